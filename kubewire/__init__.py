@@ -1,0 +1,12 @@
+"""The Kubernetes API as both of its ends speak it. Nothing here knows of pools.
+
+The centre is the `mirror`: one resource's objects and recent events, kept as wire bytes under the
+cloud's own resourceVersions.
+
+    a server -> client -> feed -> mirror -> serving -> server -> any number of readers
+
+- `requests`, `options`, `selectors`, `negotiation` and `paging` say what a request asks for.
+- `schema`, `protobuf`, `codec` and `framing` turn wire bytes into entries and back.
+- `client` reaches a server over HTTP/2 or HTTP/1.1; `kubeconfig` and `tls` say as whom.
+- `flags`, `documents`, `logs`, `tasks` and `program` are what every command needs to run.
+"""

@@ -1,0 +1,184 @@
+"""Opening a TLS connection to a server, directly or through a proxy."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from urllib.parse import urlsplit
+
+from kubewire import flags, limits
+from kubewire.client.proxies import Proxy
+from kubewire.errors import LinkError, describe
+from kubewire.tasks import now
+
+READ_SIZE = 128 * limits.KIB
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    host: str
+    port: int
+    path_prefix: str = ""
+    server_name: str = ""
+    proxy: Proxy | None = None
+
+    @classmethod
+    def parse(cls, url: str) -> Endpoint:
+        parts = urlsplit(url)
+        return cls(parts.hostname or "", parts.port or 443, parts.path.rstrip("/"))
+
+    @property
+    def authority(self) -> str:
+        return flags.authority(self.host, self.port)
+
+    def __str__(self) -> str:
+        return f"https://{self.authority}{self.path_prefix}"
+
+
+@dataclass(slots=True)
+class Traffic:
+    """Bytes inside TLS, over all the connections that share this meter."""
+
+    received: int = 0
+    sent: int = 0
+    last_received_at: float = float("-inf")
+
+
+class Channel:
+    """A metered connection whose failures are all LinkErrors."""
+
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, endpoint: Endpoint, traffic: Traffic
+    ) -> None:
+        self._reader, self._writer, self._traffic = reader, writer, traffic
+        self.endpoint = endpoint
+        self.last_received_at = now()
+        self.tls: ssl.SSLObject = writer.get_extra_info("ssl_object")
+        self._closed_because = ""
+
+    @property
+    def open(self) -> bool:
+        return not (self._closed_because or self._writer.is_closing() or self._reader.at_eof())
+
+    def failure(self, cause: str) -> LinkError:
+        return LinkError(f"{self.endpoint}: {self._closed_because or cause}")
+
+    async def read(self) -> bytes:
+        """Empty when the peer has closed the connection."""
+        try:
+            data = await self._reader.read(READ_SIZE)
+        except OSError as error:
+            raise self.failure(_cause(error)) from None
+        if data:
+            self._traffic.received += len(data)
+            self._traffic.last_received_at = self.last_received_at = now()
+        elif self._closed_because:
+            raise self.failure("")
+        return data
+
+    def write(self, data: bytes) -> None:
+        """A write to a closed connection is dropped; the next `read` or `drain` reports it."""
+        if data and not self._closed_because and not self._writer.is_closing():
+            self._traffic.sent += len(data)
+            self._writer.write(data)
+
+    async def drain(self) -> None:
+        if self._closed_because or self._writer.is_closing():
+            raise self.failure("the connection was closed")
+        try:
+            await self._writer.drain()
+        except OSError as error:
+            raise self.failure(_cause(error)) from None
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        self._closed_because = self._closed_because or reason
+        self._writer.transport.abort()  # an orderly close would wait on a link that may be dead
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted: {error.verify_message}"
+    if isinstance(error, ConnectionError):
+        return os.strerror(error.errno) if error.errno else "the connection was closed"
+    return describe(error)
+
+
+async def dial(
+    endpoint: Endpoint,
+    context: ssl.SSLContext,
+    traffic: Traffic,
+    timeout: float,
+    check_peer: Callable[[ssl.SSLObject], None] | None = None,
+) -> Channel:
+    """`check_peer` raises ValueError to refuse a server that the context trusts."""
+    writer = None
+    try:
+        async with asyncio.timeout(timeout):
+            reader, writer = await _connect(endpoint)
+            connection = writer.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            if endpoint.proxy and endpoint.proxy.scheme in ("http", "https"):
+                await _tunnel(reader, writer, endpoint, endpoint.proxy)
+            await writer.start_tls(context, server_hostname=endpoint.server_name or endpoint.host)
+        channel = Channel(reader, writer, endpoint, traffic)
+        if check_peer:
+            check_peer(channel.tls)
+    except BaseException as error:
+        if writer:
+            writer.transport.abort()
+        if not isinstance(error, OSError | ValueError | EOFError | asyncio.LimitOverrunError):
+            raise
+        through = f" through the proxy {endpoint.proxy}" if endpoint.proxy else ""
+        raise LinkError(f"{endpoint}{through}: {_cause(error)}", sent=False) from None
+    return channel
+
+
+@cache
+def _public_authorities() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+async def _connect(endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    proxy = endpoint.proxy
+    if not proxy:
+        return await asyncio.open_connection(endpoint.host, endpoint.port, limit=READ_SIZE)
+    if proxy.scheme in ("http", "https"):
+        context = _public_authorities() if proxy.scheme == "https" else None
+        return await asyncio.open_connection(proxy.host, proxy.port, ssl=context, limit=READ_SIZE)
+
+    import python_socks  # few sites need it
+    from python_socks.async_.asyncio import Proxy as Socks
+
+    socks = Socks(
+        python_socks.ProxyType.SOCKS5,
+        proxy.host,
+        proxy.port,
+        proxy.user or None,
+        proxy.password or None,
+        rdns=True,
+    )
+    try:
+        connected = await socks.connect(endpoint.host, endpoint.port)
+    except python_socks.ProxyError as error:
+        raise ValueError(str(error)) from None
+    return await asyncio.open_connection(sock=connected, limit=READ_SIZE)
+
+
+async def _tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, endpoint: Endpoint, proxy: Proxy) -> None:
+    lines = [f"CONNECT {endpoint.authority} HTTP/1.1", f"Host: {endpoint.authority}"]
+    if proxy.user or proxy.password:
+        secret = base64.b64encode(f"{proxy.user}:{proxy.password}".encode()).decode()
+        lines.append(f"Proxy-Authorization: Basic {secret}")
+    writer.write("\r\n".join([*lines, "", ""]).encode())
+    status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].partition(b" ")[2]
+    if not status.startswith(b"2"):
+        raise ValueError(f"it answered {status[:60].decode(errors='replace')}")

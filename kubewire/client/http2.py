@@ -1,0 +1,291 @@
+"""One HTTP/2 connection, carrying many requests at once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import h2.config
+import h2.connection
+import h2.errors
+import h2.events
+import h2.exceptions
+import h2.settings
+
+from kubewire import limits
+from kubewire.client.dial import Channel
+from kubewire.client.messages import Request, Response
+from kubewire.errors import ApiError, LinkError, bad_request
+from kubewire.tasks import Owner, Signal, first_of, now
+
+_STREAM_WINDOW = 512 * limits.KIB
+_SMALLEST_WINDOW = 64 * limits.KIB
+_LARGEST_WINDOW = 4 * limits.MIB
+_UNUSED_SECONDS = 600.0
+_LAST_STREAM_ID = 2**31 - 3
+
+
+class _DrainingConnection(h2.connection.H2Connection):
+    """Lets open streams finish after GOAWAY, which h2 treats as the end of the connection.
+
+    The apiserver sends GOAWAY after every 401. One pod's bad token must not end the others' watches.
+    """
+
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
+        event = h2.events.ConnectionTerminated()
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
+class ReceiveWindow:
+    """How much the server may have in flight: about a second of the link's recent rate.
+
+    On a slow link a larger window is only a longer queue in front of a PING or a Lease renewal.
+    """
+
+    def __init__(self, at: float) -> None:
+        self.size = _SMALLEST_WINDOW
+        self._since = at
+        self._received = 0
+
+    def record(self, received: int, at: float) -> None:
+        self._received += received
+        elapsed = at - self._since
+        if elapsed >= 1 or (elapsed >= 0.25 and self._received >= 2 * self.size):
+            self.size = max(_SMALLEST_WINDOW, min(_LARGEST_WINDOW, int(self._received / elapsed)))
+            self._since, self._received = at, 0
+
+
+class _Stream(Response):
+    def __init__(self, connection: Http2Connection, stream_id: int) -> None:
+        super().__init__(0, [])
+        self.id = stream_id
+        self.changed = Signal()
+        self.received: list[bytes] = []
+        self.unacknowledged = 0
+        self.ended = False
+        self.error: Exception | None = None
+        self.upload: asyncio.Task[None] | None = None
+        self._connection = connection
+
+    def fail(self, error: Exception) -> None:
+        # A reset after a whole reply only says that the rest of the request is not wanted.
+        if not self.ended and not self.error:
+            self.error = error
+        self.changed.notify()
+
+    async def _read(self) -> bytes:
+        while not self.received:
+            if self.error:
+                raise self.error
+            if self.ended:
+                return b""
+            await self.changed.wait()
+        data = b"".join(self.received)
+        self.received.clear()
+        # Credit follows consumption, so a reader that stops holds back its own stream and no other.
+        if self.unacknowledged >= _STREAM_WINDOW // 4:
+            self._connection.acknowledge(self)
+        return data
+
+    def close(self) -> None:
+        if self.upload:
+            self.upload.cancel()
+        self._connection.release(self)
+
+
+class Http2Connection:
+    def __init__(
+        self,
+        channel: Channel,
+        tasks: Owner,
+        *,
+        ping_interval: float,
+        ping_patience: float,
+        on_close: Callable[[Http2Connection], None],
+    ) -> None:
+        self.channel = channel
+        self._tasks, self._on_close = tasks, on_close
+        self._ping_interval, self._ping_patience = ping_interval, ping_patience
+        self._streams: dict[int, _Stream] = {}
+        self._window = ReceiveWindow(now())
+        self._heard = Signal()
+        self._greeted = self._retired = False
+        self._failure: LinkError | None = None
+        self._last_used = now()
+        self._state = _DrainingConnection(h2.config.H2Configuration(client_side=True, header_encoding=None))
+        self._state.initiate_connection()
+        codes = h2.settings.SettingCodes
+        self._state.update_settings({codes.ENABLE_PUSH: 0, codes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW})
+        self._flush()
+        tasks.spawn(self._run())
+
+    async def greeted(self, timeout: float) -> None:
+        """Waits for the server's settings, which say how many streams it allows."""
+        await self._heard.until(lambda: self._greeted or self._failure, timeout)
+        if not self._greeted:
+            self.channel.close("it did not answer in HTTP/2")
+            raise LinkError(str(self._failure or self.channel.failure("")), sent=False)
+
+    @property
+    def usable(self) -> bool:
+        return self._greeted and not self._retired and self.channel.open
+
+    @property
+    def has_room(self) -> bool:
+        return self.usable and len(self._streams) < self._state.remote_settings.max_concurrent_streams
+
+    def retire(self) -> None:
+        """Takes no new request, and closes after the last."""
+        self._retired = True
+        if not self._streams:
+            self.channel.close()
+
+    async def send(self, request: Request) -> Response:
+        endpoint = self.channel.endpoint
+        stream = _Stream(self, self._state.get_next_available_stream_id())
+        headers = [
+            (b":method", request.method.encode()),
+            (b":scheme", b"https"),
+            (b":authority", endpoint.authority.encode()),
+            (b":path", (endpoint.path_prefix + request.target).encode()),
+            *request.framed_headers(),
+        ]
+        try:
+            self._state.send_headers(stream.id, headers, end_stream=not request.body)
+        except h2.exceptions.ProtocolError:
+            self.retire()  # the table of header compression may now be ahead of the server's
+            raise bad_request("a header of the request cannot be sent over HTTP/2") from None
+        self._streams[stream.id] = stream
+        self._retired = self._retired or stream.id >= _LAST_STREAM_ID
+        try:
+            if request.body:
+                stream.upload = self._tasks.spawn(self._upload(stream, request.body))
+            if not request.body or not isinstance(request.body, bytes):
+                self._flush()  # otherwise the head leaves in one TLS record with the body
+            await stream.changed.until(lambda: stream.status or stream.error)
+            if stream.error and not stream.status:
+                raise stream.error
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    async def _upload(self, stream: _Stream, body: bytes | AsyncIterator[bytes]) -> None:
+        try:
+            # The reading side reports a reset stream or a failed link.
+            with contextlib.suppress(h2.exceptions.ProtocolError, LinkError):
+                if isinstance(body, bytes):
+                    await self._send_data(stream, body)
+                else:
+                    async for chunk in body:
+                        await self._send_data(stream, chunk)
+                        self._flush()
+                        await self.channel.drain()
+                self._state.end_stream(stream.id)
+                self._flush()
+        except (ApiError, ConnectionError) as error:
+            stream.fail(error)
+
+    async def _send_data(self, stream: _Stream, data: bytes) -> None:
+        position = 0
+        while position < len(data):
+            room = min(self._state.local_flow_control_window(stream.id), self._state.max_outbound_frame_size)
+            if room > 0:
+                self._state.send_data(stream.id, data[position : position + room])
+                position += room
+            elif self._failure:
+                raise self._failure
+            else:
+                self._flush()
+                await self._heard.wait()
+
+    def acknowledge(self, stream: _Stream) -> None:
+        if not (stream.ended or stream.error):
+            with contextlib.suppress(h2.exceptions.StreamClosedError, KeyError):
+                self._state.increment_flow_control_window(stream.unacknowledged, stream.id)
+            stream.unacknowledged = 0
+            self._flush()
+
+    def release(self, stream: _Stream) -> None:
+        if not self._streams.pop(stream.id, None):
+            return
+        self._last_used = now()
+        with contextlib.suppress(h2.exceptions.ProtocolError):  # if both sides had finished already
+            self._state.reset_stream(stream.id, h2.errors.ErrorCodes.CANCEL)
+        self._flush()
+        if self._retired:
+            self.retire()
+
+    async def ping(self, timeout: float) -> bool:
+        """Whether anything at all arrived in time: on a slow link the answer waits behind other data."""
+        before = self.channel.last_received_at
+        if not self._failure:
+            self._state.ping(b"\0" * 8)
+            self._flush()
+        await self._heard.until(lambda: self._failure or self.channel.last_received_at > before, timeout)
+        return self.channel.last_received_at > before
+
+    def _flush(self) -> None:
+        self.channel.write(self._state.data_to_send())
+
+    async def _run(self) -> None:
+        failure = self.channel.failure("the connection was closed")
+        try:
+            await first_of(self._receive(), self._keep_alive())
+        except LinkError as error:
+            failure = error
+        except h2.exceptions.ProtocolError as error:
+            failure = self.channel.failure(f"it broke the HTTP/2 protocol ({type(error).__name__})")
+        finally:
+            self._failure = failure
+            self.channel.close()
+            for stream in self._streams.values():
+                stream.fail(failure)
+            self._heard.notify()
+            self._on_close(self)
+
+    async def _keep_alive(self) -> None:
+        """Also keeps proxies and NATs from dropping a connection whose watches are quiet."""
+        while self._streams or now() - self._last_used < _UNUSED_SECONDS:
+            quiet_for = now() - self.channel.last_received_at
+            if quiet_for < self._ping_interval:
+                await asyncio.sleep(self._ping_interval - quiet_for + 0.001)
+            elif not await self.ping(self._ping_patience):
+                raise self.channel.failure(f"no answer to a PING in {self._ping_patience:g}s")
+
+    async def _receive(self) -> None:
+        while data := await self.channel.read():
+            for event in self._state.receive_data(data):
+                self._handle(event)
+            self._window.record(len(data), now())
+            missing = self._window.size - self._state.inbound_flow_control_window
+            if missing >= self._window.size // 2:
+                self._state.increment_flow_control_window(missing)
+            self._flush()
+            self._heard.notify()
+
+    def _handle(self, event: h2.events.Event) -> None:
+        if isinstance(event, h2.events.RemoteSettingsChanged):
+            self._greeted = True
+        elif isinstance(event, h2.events.ConnectionTerminated):
+            for unseen in self._streams.values():
+                if unseen.id > (event.last_stream_id or 0):
+                    unseen.fail(LinkError(f"{self.channel.endpoint}: it is closing the connection", sent=False))
+            self.retire()
+        elif stream := self._streams.get(getattr(event, "stream_id", 0)):
+            if isinstance(event, h2.events.DataReceived):
+                stream.unacknowledged += event.flow_controlled_length
+                if event.data:
+                    stream.received.append(event.data)
+            elif isinstance(event, h2.events.ResponseReceived):
+                stream.status = int(dict(event.headers)[b":status"])
+                stream.headers = [(name, value) for name, value in event.headers if not name.startswith(b":")]
+            elif isinstance(event, h2.events.StreamEnded):
+                stream.ended = True
+            elif isinstance(event, h2.events.StreamReset):
+                refused = event.error_code == h2.errors.ErrorCodes.REFUSED_STREAM
+                stream.fail(LinkError(f"{self.channel.endpoint}: it reset the request", sent=not refused))
+            stream.changed.notify()

@@ -1,0 +1,109 @@
+"""Requests and responses, whichever HTTP version carries them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+from kubewire import limits
+from kubewire.decoding import decode_status
+from kubewire.errors import ApiError, WireError
+from kubewire.framing import gunzip
+from kubewire.negotiation import Encoding
+
+Headers = list[tuple[bytes, bytes]]
+"""Names are in lower case. Values are bytes, so that a proxied one is not changed."""
+
+
+def make_headers(values: dict[str, str]) -> Headers:
+    return [(name.encode(), value.encode()) for name, value in values.items()]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    target: str
+    headers: Headers = field(default_factory=list, repr=False)
+    body: bytes | AsyncIterator[bytes] = field(default=b"", repr=False)
+    """A body of bytes can be sent again after a failure. For a stream the caller sets any content-length."""
+
+    @property
+    def upgrades(self) -> bool:
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def framed_headers(self) -> Headers:
+        if isinstance(self.body, bytes) and (self.body or self.method in ("POST", "PUT", "PATCH")):
+            return [*self.headers, (b"content-length", b"%d" % len(self.body))]
+        return self.headers
+
+
+class Response(ABC):
+    """Must be closed, which tells the server to stop if the body was not read to its end."""
+
+    def __init__(self, status: int, headers: Headers) -> None:
+        self.status = status
+        self.headers = headers
+        self.on_bytes: Callable[[int], None] = lambda _: None
+        """Told the size of each piece of the body as it was on the wire."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    async def _read(self) -> bytes:
+        """The next piece of the body; empty at its end. Raises LinkError if it was cut short."""
+
+    def header_values(self, name: str) -> list[str]:
+        wanted = name.encode()
+        return [value.decode(errors="replace") for each, value in self.headers if each == wanted]
+
+    def header(self, name: str) -> str:
+        return next(iter(self.header_values(name)), "")
+
+    @property
+    def encoding(self) -> Encoding:
+        encoding = Encoding.of(self.header("content-type"))
+        if encoding is None:
+            raise WireError(f"unexpected content type {self.header('content-type')[:80]!r}")
+        return encoding
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """The body as it was sent."""
+        while chunk := await self._read():
+            self.on_bytes(len(chunk))
+            yield chunk
+
+    def plain_chunks(self) -> AsyncIterator[bytes]:
+        return gunzip(self.chunks()) if self.header("content-encoding") == "gzip" else self.chunks()
+
+    async def read(self, limit: int = limits.WATCH_EVENT) -> bytes:
+        pieces, size = [], 0
+        async for piece in self.plain_chunks():
+            size += len(piece)
+            if size > limit:
+                raise WireError(f"a reply is larger than the limit of {limit} bytes")
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    async def successful(self) -> Self:
+        """Itself, or closes itself and raises the ApiError that it holds."""
+        if 200 <= self.status < 300:
+            return self
+        with self:
+            body = await self.read()
+        try:
+            error = decode_status(body, self.encoding)
+        except WireError:
+            error = ApiError(self.status, "", f"HTTP {self.status}: {body[:200].decode(errors='replace')}")
+        wait = self.header("retry-after")
+        if wait.isascii() and wait.isdigit() and len(wait) < 6:
+            error.details = (error.details or {}) | {"retryAfterSeconds": int(wait)}
+        raise error

@@ -1,0 +1,190 @@
+"""Connections to interchangeable servers under one TLS identity."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from kubewire.client.dial import Channel, Endpoint, Traffic, dial
+from kubewire.client.http1 import Http1Connection
+from kubewire.client.http2 import Http2Connection
+from kubewire.client.messages import Request, Response
+from kubewire.errors import LinkError
+from kubewire.tasks import Owner, SingleFlight, now
+
+_IDLE_HTTP1 = 8
+_IDLE_HTTP1_SECONDS = 60.0
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where connections go, and as whom."""
+
+    endpoints: Sequence[Endpoint]
+    make_context: Callable[[], ssl.SSLContext]
+    http2: bool = True
+    check_peer: Callable[[ssl.SSLObject], None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Patience:
+    dial: float = 10.0
+    ping_interval: float = 10.0
+    ping: float = 6.0
+
+
+class Session:
+    """Stays with the server that last answered, and tries the others in order when it does not."""
+
+    def __init__(self, route: Route, patience: Patience, traffic: Traffic | None = None) -> None:
+        self._patience = patience
+        self._traffic = traffic or Traffic()
+        self._tasks = Owner()
+        self._dials: SingleFlight[None] = SingleFlight()
+        self._http2: list[Http2Connection] = []
+        self._http1: set[Http1Connection] = set()
+        self._idle: list[Http1Connection] = []
+        self.reroute(route)
+
+    def reroute(self, route: Route) -> None:
+        """New requests take the new route. Those under way finish on the connections that they have."""
+
+        @cache
+        def context(*protocols: str) -> ssl.SSLContext:
+            made = route.make_context()
+            made.set_alpn_protocols(protocols)
+            return made
+
+        self._route, self._context = route, context
+        self._reusable: set[Http1Connection] = set()
+        self.endpoint = route.endpoints[0]
+        self.http2_offered = route.http2
+        for connection in list(self._http2):
+            connection.retire()
+        self._drop_idle()
+
+    async def send(self, request: Request) -> Response:
+        """Raises LinkError. A request is sent again only where that cannot repeat its effect."""
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            connection = await self._connection(request)
+            try:
+                return await connection.send(request)
+            except LinkError as error:
+                harmless = not error.sent or (request.method in ("GET", "HEAD") and not request.upgrades)
+                if not (attempts_left and harmless and isinstance(request.body, bytes)):
+                    raise
+                self._drop_idle()  # they are as old as the one that failed
+        raise AssertionError("unreachable")
+
+    async def open(self, request: Request) -> Response:
+        """Like `send`, but a failure that the server reports is raised as an ApiError."""
+        return await (await self.send(request)).successful()
+
+    @property
+    def connected(self) -> bool:
+        """Whether a request could be sent without dialling."""
+        return any(each.has_room for each in self._http2) or any(each.channel.open for each in self._idle)
+
+    @property
+    def dial_seconds(self) -> float:
+        """The longest that finding a server can take."""
+        return self._patience.dial * len(self._route.endpoints)
+
+    async def ping(self, timeout: float) -> bool | None:
+        """None if there is no HTTP/2 connection to ping."""
+        connection = next((each for each in self._http2 if each.usable), None)
+        return await connection.ping(timeout) if connection else None
+
+    def disconnect(self, reason: str) -> None:
+        """Fails every request under way, and starts with the next server."""
+        for channel in [each.channel for each in self._http2] + [each.channel for each in self._http1]:
+            channel.close(reason)
+        self._drop_idle()
+        self._leave(self.endpoint)
+
+    async def close(self) -> None:
+        await self._dials.close()
+        self.disconnect("the client was closed")
+        await self._tasks.close()
+
+    def _leave(self, endpoint: Endpoint) -> None:
+        endpoints = self._route.endpoints
+        if endpoint == self.endpoint:
+            self.endpoint = endpoints[(endpoints.index(endpoint) + 1) % len(endpoints)]
+
+    async def _connection(self, request: Request) -> Http1Connection | Http2Connection:
+        dials = 0
+        while self.http2_offered and not request.upgrades:
+            if shared := next((each for each in self._http2 if each.has_room), None):
+                return shared
+            # Dialling goes on while connections fill up, but not while they die as fast as they are made.
+            dials = 0 if any(each.usable for each in self._http2) else dials + 1
+            if dials > _ATTEMPTS:
+                raise LinkError(f"{self.endpoint}: it keeps closing new connections", sent=False)
+            await self._dials.join(None, self._add_connection)
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.channel.open and now() - connection.channel.last_received_at < _IDLE_HTTP1_SECONDS:
+                return connection
+            self._drop(connection)
+        return self._adopt(await self._dial(offer_http2=False))
+
+    async def _add_connection(self) -> None:
+        channel = await self._dial(offer_http2=True)
+        if channel.tls.selected_alpn_protocol() != "h2":
+            self.http2_offered = False
+            self._idle.append(self._adopt(channel))
+            return
+        patience = self._patience
+        connection = Http2Connection(
+            channel,
+            self._tasks,
+            ping_interval=patience.ping_interval,
+            ping_patience=patience.ping,
+            on_close=self._http2.remove,
+        )
+        self._http2.append(connection)
+        await connection.greeted(patience.dial)
+
+    async def _dial(self, *, offer_http2: bool) -> Channel:
+        failures = []
+        route = self._route
+        first = route.endpoints.index(self.endpoint)
+        context = self._context("h2", "http/1.1") if offer_http2 else self._context("http/1.1")
+        for endpoint in (*route.endpoints[first:], *route.endpoints[:first]):
+            try:
+                channel = await dial(endpoint, context, self._traffic, self._patience.dial, route.check_peer)
+            except LinkError as error:
+                failures.append(str(error))
+                continue
+            if route is not self._route:
+                channel.close()
+                return await self._dial(offer_http2=offer_http2)
+            self.endpoint = endpoint
+            return channel
+        self.http2_offered = self._route.http2  # whatever answers next may be another server
+        raise LinkError("; ".join(failures), sent=False)
+
+    def _adopt(self, channel: Channel) -> Http1Connection:
+        connection = Http1Connection(channel, self._tasks, self._freed)
+        self._http1.add(connection)
+        self._reusable.add(connection)
+        return connection
+
+    def _freed(self, connection: Http1Connection) -> None:
+        if connection.channel.open and connection in self._reusable and len(self._idle) < _IDLE_HTTP1:
+            self._idle.append(connection)
+        else:
+            self._drop(connection)
+
+    def _drop(self, connection: Http1Connection) -> None:
+        connection.channel.close()
+        self._http1.discard(connection)
+        self._reusable.discard(connection)
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._drop(self._idle.pop())

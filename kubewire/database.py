@@ -1,0 +1,80 @@
+"""A private, versioned SQLite file, used from one thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import os
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+
+from kubewire.errors import ConfigError, describe
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+class Database:
+    """For data that can be made again: a damaged file is set aside, and an empty one takes its place."""
+
+    def __init__(self, path: Path, tables: str, version: int) -> None:
+        """Raises ConfigError."""
+        self.path = path
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        except OSError as error:
+            raise ConfigError(f"{path.parent}: {describe(error)}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._connection = self._open_or_replace(tables, version)
+        except (OSError, sqlite3.Error, ConfigError) as error:
+            os.close(self._lock)
+            cause = "another process is using it" if isinstance(error, BlockingIOError) else describe(error)
+            raise ConfigError(f"{path}: {cause}") from None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
+
+    def _open_or_replace(self, tables: str, version: int) -> sqlite3.Connection:
+        try:
+            return self._open(tables, version)
+        except sqlite3.OperationalError:
+            raise  # a full or read-only disk: the file itself may be sound
+        except sqlite3.DatabaseError as error:
+            log.error("a damaged file was set aside", file=f"{self.path}.damaged", error=str(error))
+            for suffix in ("", "-wal", "-shm"):
+                if (part := Path(f"{self.path}{suffix}")).exists():
+                    part.replace(f"{self.path}.damaged{suffix}")
+            return self._open(tables, version)
+
+    def _open(self, tables: str, version: int) -> sqlite3.Connection:
+        os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
+        connection = sqlite3.connect(self.path, check_same_thread=False)
+        try:
+            (found,) = connection.execute("PRAGMA user_version").fetchone()
+            if found not in (0, version):
+                raise ConfigError(f"a newer release wrote it (format {found}; this one reads format {version})")
+            if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError("it fails SQLite's integrity check")
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("PRAGMA synchronous = FULL")
+            if not found:
+                connection.executescript(f"BEGIN; {tables}; PRAGMA user_version = {version}; COMMIT;")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Calls run one at a time, in order, and to their end even if the caller is cancelled."""
+        running = asyncio.get_running_loop().run_in_executor(self._thread, work, self._connection)
+        return await asyncio.shield(running)
+
+    async def close(self) -> None:
+        await self.run(sqlite3.Connection.close)
+        self._thread.shutdown()
+        os.close(self._lock)

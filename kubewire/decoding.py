@@ -1,0 +1,118 @@
+"""Reading the apiserver's lists, watch events and Status replies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from kubewire import protobuf
+from kubewire.encoding import MAGIC, json_type_prefix
+from kubewire.entries import decode_json, parse_version
+from kubewire.errors import ApiError, WireError
+from kubewire.negotiation import Encoding
+from kubewire.resources import ResourceType
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    deletion_timestamp: str | None = None
+    uid: str = ""
+
+
+class _Object(msgspec.Struct):
+    kind: str = ""
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+
+
+class _List(_Object):
+    items: list[msgspec.Raw] | None = None
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class _Status(msgspec.Struct):
+    code: int
+    reason: str = ""
+    message: str = ""
+    details: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    kind: str
+    version: int
+    items: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """The little that can be read from any object without its schema."""
+
+    version: int
+    uid: str
+    deleting: bool
+
+
+def _open_envelope(body: bytes) -> tuple[str, bytes]:
+    if not body.startswith(MAGIC):
+        raise WireError("a protobuf body lacks the k8s prefix")
+    envelope = protobuf.parse("Envelope", body[len(MAGIC) :])
+    return protobuf.text(envelope.typeMeta.kind), envelope.raw
+
+
+def decode_list(body: bytes, encoding: Encoding) -> Listing:
+    if encoding is Encoding.PROTOBUF:
+        kind, raw = _open_envelope(body)
+        parsed = protobuf.parse("List", raw)
+        return Listing(kind, parse_version(protobuf.text(parsed.metadata.resourceVersion)), list(parsed.items))
+    found: _List = decode_json(body, _List)
+    items = [bytes(item) for item in found.items or ()]
+    return Listing(found.kind, parse_version(found.metadata.resource_version), items)
+
+
+def decode_event(frame: bytes, encoding: Encoding, resource_type: ResourceType) -> tuple[str, bytes]:
+    """The event's type, and its object as a list item. An ERROR event is raised as an ApiError."""
+    if encoding is Encoding.PROTOBUF:
+        parsed = protobuf.parse("WatchEvent", frame)
+        event_type, body = protobuf.text(parsed.type), parsed.object.raw
+    else:
+        found: _Event = decode_json(frame, _Event)
+        event_type, body = found.type, bytes(found.object)
+    if event_type == "ERROR":
+        raise decode_status(body, encoding)
+    if event_type not in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK"):
+        raise WireError(f"unknown watch event type {event_type[:40]!r}")
+    if encoding is Encoding.PROTOBUF:
+        return event_type, _open_envelope(body)[1]
+    prefix = json_type_prefix(resource_type.resource.api_version, resource_type.kind)
+    return event_type, b"{" + body[len(prefix) :] if body.startswith(prefix) else body
+
+
+def item_stamp(item: bytes, encoding: Encoding) -> Stamp:
+    if encoding is Encoding.PROTOBUF:
+        meta = protobuf.parse("AnyObject", item).metadata
+        version = parse_version(protobuf.text(meta.resourceVersion))
+        return Stamp(version, protobuf.text(meta.uid), meta.HasField("deletionTimestamp"))
+    found = decode_json(item, _Object).metadata
+    return Stamp(parse_version(found.resource_version), found.uid, found.deletion_timestamp is not None)
+
+
+def object_stamp(body: bytes, encoding: Encoding) -> Stamp:
+    """Raises WireError if the body is not an object with a version: a Status, for one."""
+    if encoding is Encoding.PROTOBUF:
+        kind, body = _open_envelope(body)
+        if kind == "Status":
+            raise WireError("a Status has no version")
+    return item_stamp(body, encoding)
+
+
+def decode_status(body: bytes, encoding: Encoding) -> ApiError:
+    if encoding is Encoding.PROTOBUF:
+        body = msgspec.json.encode(protobuf.converter("Status")(protobuf.parse("Status", _open_envelope(body)[1])))
+    status: _Status = decode_json(body, _Status)
+    return ApiError(status.code, status.reason, status.message, status.details)

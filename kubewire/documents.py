@@ -1,0 +1,103 @@
+"""Reading the files that operators write. No error quotes their content, which may be a credential."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kubewire import limits
+from kubewire.errors import ConfigError, describe
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limits.DOCUMENT + 1)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {describe(error)}") from None
+    if len(content) > limits.DOCUMENT:
+        raise ConfigError(f"{path}: larger than the limit of {limits.DOCUMENT} bytes")
+    return content
+
+
+def read_text(path: Path) -> str:
+    """Also as Windows saves it: with a byte-order mark, or as UTF-16."""
+    content = read_file(path)
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}: line {line}: not UTF-8 text") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps each scalar as it was written, so that a node named `no` or `1.10` keeps its name."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > limits.DOCUMENT_DEPTH:
+            problem = f"nested deeper than the limit of {limits.DOCUMENT_DEPTH}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def plain(self, node: yaml.Node, done: dict[int, Any]) -> Any:
+        """`done` makes an alias cost nothing, however often it is used."""
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value in _NULLS else node.value
+        if id(node) not in done:
+            done[id(node)] = None
+            many = isinstance(node, yaml.SequenceNode)
+            done[id(node)] = [self.plain(item, done) for item in node.value] if many else self._map(node, done)
+        return done[id(node)]
+
+    def _map(self, node: yaml.Node, done: dict[int, Any]) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in own:
+                problem = "a key is given twice" if isinstance(key, yaml.ScalarNode) else "a key must be text"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            converted = self.plain(value, done)
+            if key.value == "<<" and isinstance(converted, dict):
+                merged = converted
+            else:
+                own[key.value] = converted
+        return merged | own
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """One YAML or JSON mapping, of dicts, lists, strings and None."""
+    text = read_text(path)
+    if "\t" in text:
+        # JSON is YAML, except where it is indented with tabs.
+        with contextlib.suppress(ValueError, RecursionError):
+            text = json.dumps(json.loads(text), ensure_ascii=False)
+    try:
+        loader = _Loader(text)
+        documents = []
+        while loader.check_node():
+            node = loader.get_node()
+            if node and (document := loader.plain(node, {})) is not None:
+                documents.append(document)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}: line {line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path}: character {error.position + 1} is a control character") from None
+    if len(documents) > 1:
+        raise ConfigError(f"{path}: holds {len(documents)} YAML documents; it must hold one")
+    if documents and not isinstance(documents[0], dict):
+        raise ConfigError(f"{path}: must be a YAML mapping of names to values")
+    return documents[0] if documents else {}

@@ -1,0 +1,102 @@
+"""Errors, sorted by whose fault they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class ConfigError(Exception):
+    """The operator's input is wrong. The message is one line that names the file or flag."""
+
+
+class LinkError(Exception):
+    """The peer could not be reached, or went away before it had answered in full."""
+
+    def __init__(self, message: str, *, sent: bool = True) -> None:
+        super().__init__(message)
+        self.sent = sent
+        """False only when the peer certainly did not act on the request."""
+
+
+class WireError(Exception):
+    """The peer sent bytes that make no sense."""
+
+
+class UnknownFieldError(WireError):
+    """A protobuf object has a field that our schema lacks, so JSON made from it would lose data."""
+
+
+class ApiError(Exception):
+    """A failure with a Kubernetes Status: one that a server sent us, or one that we will send."""
+
+    def __init__(self, code: int, reason: str, message: str, details: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+        self.message = message
+        self.details = details
+
+    @property
+    def retry_after(self) -> int:
+        seconds = (self.details or {}).get("retryAfterSeconds")
+        return seconds if isinstance(seconds, int) else 0
+
+    def status(self) -> dict[str, Any]:
+        """The Status object, without its kind and apiVersion."""
+        status: dict[str, Any] = {"metadata": {}, "status": "Failure", "message": self.message}
+        if self.reason:
+            status["reason"] = self.reason
+        if self.details is not None:
+            status["details"] = self.details
+        return status | {"code": self.code}
+
+
+PEER_ERRORS = (LinkError, WireError, ApiError)
+"""All that a call to another program can end in."""
+
+
+def bad_request(message: str) -> ApiError:
+    return ApiError(400, "BadRequest", message)
+
+
+def forbidden(message: str) -> ApiError:
+    return ApiError(403, "Forbidden", message)
+
+
+def no_such_path() -> ApiError:
+    return ApiError(404, "NotFound", "the server could not find the requested resource", {})
+
+
+def conflict(message: str) -> ApiError:
+    return ApiError(409, "Conflict", message)
+
+
+def expired(message: str) -> ApiError:
+    return ApiError(410, "Expired", message)
+
+
+def too_large(limit: int) -> ApiError:
+    return ApiError(413, "RequestEntityTooLarge", f"Request entity too large: limit is {limit}")
+
+
+def too_many_requests(message: str) -> ApiError:
+    return ApiError(429, "TooManyRequests", message, {"retryAfterSeconds": 1})
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(503, "ServiceUnavailable", message)
+
+
+def version_ahead(asked: int, current: int) -> ApiError:
+    """client-go recognises this by its cause, and then lists without a version."""
+    cause = {"reason": "ResourceVersionTooLarge", "message": "Too large resource version"}
+    message = f"Timeout: Too large resource version: {asked}, current: {current}"
+    return ApiError(504, "Timeout", message, {"causes": [cause], "retryAfterSeconds": 1})
+
+
+def describe(error: BaseException) -> str:
+    """One line for a log or a status; some exceptions, timeouts among them, have no text."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    if not text:
+        text = "timed out" if isinstance(error, TimeoutError) else type(error).__name__
+    return " ".join(text.split())

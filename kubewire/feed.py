@@ -1,0 +1,153 @@
+"""Keeping a mirror equal to a server's resource: list once, then watch and resume."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import structlog
+
+from kubewire import limits
+from kubewire.client.messages import Response
+from kubewire.decoding import decode_event, decode_list, item_stamp
+from kubewire.entries import Shape, make_entry
+from kubewire.errors import ApiError, LinkError, UnknownFieldError, WireError
+from kubewire.framing import Framer
+from kubewire.mirror import Mirror
+from kubewire.negotiation import EITHER, Encoding
+from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
+from kubewire.tasks import Pacer, Signal, first_of, now
+
+log = structlog.get_logger()
+
+_WATCH_SECONDS = (1800, 3600)
+_OVERDUE_SECONDS = 60
+_QUIET_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """Where a source stands, just before it is read."""
+
+    type: ResourceType
+    epoch: str
+    version: int
+
+
+class Source(Protocol):
+    async def locate(self, mirror: Mirror) -> Position:
+        """An epoch other than the mirror's means that the mirror cannot be resumed."""
+
+    async def get(self, target: str, accept: str, epoch: str) -> Response:
+        """A successful reply, or an ApiError."""
+
+
+class Feed:
+    """One mirror's reader. It can be given a different source each time, and resumes where it was."""
+
+    def __init__(self, resource: Resource, mirror: Mirror, on_live: Callable[[], None]) -> None:
+        self._resource, self._mirror, self._on_live = resource, mirror, on_live
+        self._json_only = resource not in PROTOBUF_TYPES
+        self._must_list = False
+        self._expired_by: Source | None = None  # another source may still have the history
+        self._last_received_at = 0.0
+        self._must_restart = Signal()
+        self.following: Source | None = None
+        self.live = False
+        """Whether a watch is open and has delivered what the source had when it began."""
+
+    def hold_as_json(self, why: str) -> None:
+        """For when protobuf would lose a field. It ends the watch, and the next `follow` lists again."""
+        log.warning("changing to JSON", resource=str(self._resource), why=why)
+        self._json_only = self._must_list = True
+        self._must_restart.notify()
+
+    async def fill(self, source: Source) -> Position:
+        """Lists, unless the mirror can be resumed."""
+        position = await source.locate(self._mirror)
+        resumable = self._mirror.shape and position.epoch == self._mirror.epoch
+        if not resumable or self._must_list or source is self._expired_by:
+            try:
+                await self._list(source, position)
+            except UnknownFieldError as error:
+                self.hold_as_json(str(error))
+                await self._list(source, position)
+        return position
+
+    async def follow(self, source: Source) -> None:
+        """Returns when one watch has ended, and the caller should call again.
+
+        Raises LinkError, WireError or ApiError.
+        """
+        self.following = source
+        position = await self.fill(source)
+        try:
+            await self._watch(source, position)
+        except UnknownFieldError as error:
+            self.hold_as_json(str(error))
+        except ApiError as error:
+            if error.code != 410:
+                raise
+            log.info("the source no longer has our version; listing again", resource=str(self._resource))
+            self._expired_by = source
+        finally:
+            self._set_live(False)
+
+    async def _list(self, source: Source, position: Position) -> None:
+        # No version and no limit: the latest state, in one gzipped body. Small pages would not be gzipped.
+        accept = Encoding.JSON.value if self._json_only else EITHER
+        with await source.get(self._resource.path, accept, position.epoch) as reply:
+            listing = decode_list(await reply.read(limits.LIST_BODY), reply.encoding)
+        if position.epoch == self._mirror.epoch and listing.version < self._mirror.version:
+            raise WireError(f"the source is at version {listing.version}, behind our {self._mirror.version}")
+        shape = Shape(position.type, reply.encoding, listing.kind, tuple(reply.header_values("warning")))
+        entries, pacer = [], Pacer()
+        for item in listing.items:
+            entries.append(make_entry(shape, item))
+            await pacer.breathe()
+        self._mirror.replace(shape, position.epoch, listing.version, entries)
+        self._must_list, self._expired_by = False, None
+
+    async def _watch(self, source: Source, position: Position) -> None:
+        # Always from a version: on etcd 3.4 the apiserver stalls a watch without one.
+        mirror, shape = self._mirror, self._mirror.shape
+        assert shape
+        seconds = random.randint(*_WATCH_SECONDS)
+        query = f"?watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={mirror.version}"
+        accept = Encoding.JSON.value if shape.encoding is Encoding.JSON else EITHER
+        with await source.get(self._resource.path + query, accept, position.epoch) as reply:
+            if reply.encoding is not shape.encoding:
+                raise UnknownFieldError("the source no longer offers protobuf")
+            self._last_received_at = now()
+            await first_of(self._apply_events(reply, shape, position), self._time(position, seconds))
+
+    async def _apply_events(self, reply: Response, shape: Shape, position: Position) -> None:
+        framer, pacer = Framer(shape.encoding), Pacer()
+        async for chunk in reply.plain_chunks():
+            self._last_received_at = now()
+            for frame in framer.feed(chunk):
+                event_type, item = decode_event(frame, shape.encoding, shape.type)
+                if event_type == "BOOKMARK":
+                    self._mirror.advance(item_stamp(item, shape.encoding).version)
+                else:
+                    self._mirror.apply(event_type, make_entry(shape, item))
+            if self._mirror.version >= position.version:
+                self._set_live(True)
+            await pacer.breathe()
+
+    async def _time(self, position: Position, seconds: int) -> None:
+        # Nothing marks the end of a replay, and the source's version may be that of another resource's
+        # write. So a watch has caught up when it reaches that version or first falls quiet.
+        while self._mirror.version < position.version and now() - self._last_received_at < _QUIET_SECONDS:
+            await asyncio.sleep(_QUIET_SECONDS / 4)
+        self._set_live(True)
+        if not await self._must_restart.until(lambda: self._must_list, seconds + _OVERDUE_SECONDS):
+            raise LinkError("the watch outlived its timeout")
+
+    def _set_live(self, live: bool) -> None:
+        if live != self.live:
+            self.live = live
+            self._on_live()

@@ -1,0 +1,149 @@
+"""One resource's objects and a byte-bounded history of its recent events.
+
+A mirror has no I/O and no `await`. Readers keep only a version as their place in it, so a slow one
+costs no memory, and reading a snapshot and then following from its version can miss nothing.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from kubewire import limits
+from kubewire.entries import Entry, Shape
+
+_EVENT_OVERHEAD = 500  # about what the Python objects around an event's bytes take
+_VERSION = attrgetter("entry.version")
+
+
+@dataclass(slots=True, eq=False)
+class Event:
+    type: str
+    entry: Entry
+    previous: Entry | None
+    departure: Entry | None = None
+    """`previous` under this event's version, made when a selector first needs it."""
+
+    @property
+    def size(self) -> int:
+        return len(self.entry.raw) + _EVENT_OVERHEAD
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The objects at one version. It is valid only until the mirror next changes: do not `await` with one."""
+
+    keys: Sequence[str]
+    objects: Mapping[str, Entry]
+
+    def span(self, namespace: str = "", start: str = "") -> range:
+        """The places in `keys` of one namespace, or of all, from the name or key `start` on."""
+        if not namespace:
+            return range(bisect_left(self.keys, start), len(self.keys))
+        # "0" is the character after "/".
+        return range(bisect_left(self.keys, f"{namespace}/{start}"), bisect_left(self.keys, f"{namespace}0"))
+
+    def entries(self, span: range | None = None) -> Iterator[Entry]:
+        return (self.objects[self.keys[place]] for place in (self.span() if span is None else span))
+
+
+class Mirror:
+    def __init__(self, on_change: Callable[[], None] = lambda: None, history_limit: int = limits.HISTORY) -> None:
+        self.shape: Shape | None = None
+        """None until the first list: unknown is not empty."""
+        self.epoch = ""
+        """Versions can be compared only within one epoch, which is one life of the cluster."""
+        self.version = 0
+        self.floor = 0
+        """Every event after this version is in the history."""
+        self.listed_at = 0
+        self._on_change = on_change
+        self._objects: dict[str, Entry] = {}
+        self._keys: list[str] = []
+        self._history: list[Event] = []
+        self._history_size = 0
+        self._history_limit = history_limit
+
+    def __len__(self) -> int:
+        return len(self._objects)
+
+    def replace(self, shape: Shape, epoch: str, version: int, entries: Iterable[Entry]) -> None:
+        """Swaps the whole state in one step. Within an epoch the caller must not go backwards."""
+        self._objects = {entry.key: entry for entry in entries}
+        self._keys = sorted(self._objects)
+        self._history, self._history_size = [], 0
+        self.shape, self.epoch = shape, epoch
+        self.version = self.floor = self.listed_at = version
+        self._on_change()
+
+    def apply(self, event_type: str, entry: Entry) -> list[Event]:
+        """Takes the next event, and returns those that left the history to make room for it.
+
+        An event that is not new is ignored, so a source may repeat itself.
+        """
+        if entry.version <= self.version:
+            return []
+        key = entry.key
+        event = Event(event_type, entry, self._objects.get(key))
+        if event_type != "DELETED":
+            self._objects[key] = entry
+            if event.previous is None:
+                insort(self._keys, key)
+        elif event.previous is not None:
+            del self._objects[key]
+            del self._keys[bisect_left(self._keys, key)]
+        self.version = entry.version
+        self._history.append(event)
+        self._history_size += event.size
+        evicted = self._trim()
+        self._on_change()
+        return evicted
+
+    def advance(self, version: int) -> None:
+        """A bookmark: nothing happened to this resource up to `version`."""
+        if version > self.version:
+            self.version = version
+            self._on_change()
+
+    def _trim(self) -> list[Event]:
+        count = 0
+        # The newest event stays whatever its size, or no watcher would ever get it.
+        while self._history_size > self._history_limit and count < len(self._history) - 1:
+            self._history_size -= self._history[count].size
+            count += 1
+        evicted = self._history[:count]
+        if evicted:
+            del self._history[:count]
+            self.floor = evicted[-1].entry.version
+        return evicted
+
+    def get(self, key: str) -> Entry | None:
+        return self._objects.get(key)
+
+    def remembers(self, version: int) -> bool:
+        return self.floor <= version <= self.version
+
+    def events_after(self, version: int, size_limit: float = float("inf")) -> list[Event]:
+        """The next events, at least one if there is any. `version` must not be below the floor."""
+        events, size = [], 0
+        for place in range(bisect_right(self._history, version, key=_VERSION), len(self._history)):
+            events.append(self._history[place])
+            size += events[-1].size
+            if size >= size_limit:
+                break
+        return events
+
+    def snapshot(self, version: int | None = None) -> Snapshot:
+        """The present state, or the one at a version that the mirror `remembers`."""
+        later = [] if version is None else self.events_after(version)
+        if not later:
+            return Snapshot(self._keys, self._objects)
+        objects = self._objects.copy()
+        for event in reversed(later):
+            if event.previous is None:
+                objects.pop(event.entry.key, None)
+            else:
+                objects[event.entry.key] = event.previous
+        return Snapshot(sorted(objects), objects)

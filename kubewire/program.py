@@ -1,0 +1,81 @@
+"""How each command starts and ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import resource
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from importlib.metadata import version
+from typing import Any
+
+import uvloop
+
+from kubewire.errors import ConfigError
+from kubewire.logs import held_logs
+from kubewire.tasks import Owner
+
+BAD_INPUT = 2
+
+
+def release() -> str:
+    return version("yurthub")
+
+
+def run_command(name: str, command: Callable[[Sequence[str]], int], arguments: Sequence[str] | None) -> int:
+    try:
+        return command(sys.argv[1:] if arguments is None else arguments)
+    except ConfigError as error:
+        line = "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(error))
+        print(f"{name}: {line}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+class Essentials(Owner):
+    """Tasks that a daemon cannot do without. If one ends, so does the daemon, and its supervisor restarts it."""
+
+    def __init__(self, stop: asyncio.Event) -> None:
+        super().__init__()
+        self._stop = stop
+        self.failed = False
+
+    def start(self, *work: Coroutine[Any, Any, None]) -> None:
+        for each in work:
+            self.spawn(each).add_done_callback(self._check)
+
+    def _check(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self.failed = True
+            self._stop.set()
+
+
+def run_daemon(service: Callable[[Essentials], AbstractAsyncContextManager[object]]) -> int:
+    """Keeps the service entered until SIGTERM or SIGINT. Returns the exit code."""
+
+    async def run() -> int:
+        stop = asyncio.Event()
+        essentials = Essentials(stop)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with AsyncExitStack() as stack:
+            with held_logs():
+                await stack.enter_async_context(service(essentials))
+            await stop.wait()
+        return int(essentials.failed)
+
+    # Each watch takes a descriptor, and the usual soft limit is 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return uvloop.run(run())
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("   ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,173 @@
+"""Message classes built from `schema`, and their conversion to the JSON that the apiserver would write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any
+
+import msgspec
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from kubewire import schema
+from kubewire.errors import UnknownFieldError, WireError
+
+_Descriptor = descriptor_pb2.FieldDescriptorProto
+_SCALARS = {
+    "string": _Descriptor.TYPE_BYTES,  # a Go string need not be UTF-8
+    "bytes": _Descriptor.TYPE_BYTES,
+    "int32": _Descriptor.TYPE_INT32,
+    "int64": _Descriptor.TYPE_INT64,
+    "bool": _Descriptor.TYPE_BOOL,
+}
+_UNIX_EPOCH = datetime(1970, 1, 1)
+
+Convert = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class _Field:
+    number: int
+    name: str
+    type: str
+    repeated: bool
+    presence: str
+
+
+@cache
+def _fields(message: str) -> tuple[_Field, ...]:
+    fields = []
+    for line in schema.MESSAGES[message].split(","):
+        number, marked_name, type_name = line.split()
+        name = marked_name.rstrip("?!")
+        repeated = type_name.startswith("[]")
+        fields.append(_Field(int(number), name, type_name.lstrip("[]"), repeated, marked_name[len(name) :]))
+    return tuple(fields)
+
+
+@cache
+def _descriptors() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="kubewire.proto", syntax="proto2")
+    for message in schema.MESSAGES:
+        described = file.message_type.add(name=message)
+        for field in _fields(message):
+            many = field.repeated or field.type == "map"
+            label = _Descriptor.LABEL_REPEATED if many else _Descriptor.LABEL_OPTIONAL
+            added = described.field.add(name=field.name, number=field.number, label=label)
+            added.type = _SCALARS.get(field.type, _Descriptor.TYPE_MESSAGE)
+            if field.type not in _SCALARS:
+                added.type_name = "Pair" if field.type == "map" else field.type
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return pool
+
+
+@cache
+def message_class(message: str) -> Any:
+    return message_factory.GetMessageClass(_descriptors().FindMessageTypeByName(message))
+
+
+def parse(message: str, raw: bytes) -> Any:
+    try:
+        return message_class(message).FromString(raw)
+    except DecodeError as error:
+        raise WireError(f"not a protobuf {message}: {error}") from None
+
+
+def parse_whole(message: str, raw: bytes) -> Any:
+    """Like `parse`, but only if the schema has every field that is there."""
+    parsed = parse(message, raw)
+    size = parsed.ByteSize()
+    parsed.DiscardUnknownFields()
+    if parsed.ByteSize() != size:
+        raise UnknownFieldError(f"a {message} has a protobuf field that this release does not know")
+    return parsed
+
+
+def text(value: bytes) -> str:
+    return value.decode(errors="replace")
+
+
+def mapping(pairs: Any) -> dict[str, str]:
+    return {text(pair.key): text(pair.value) for pair in pairs}
+
+
+def _time(value: Any) -> str | None:
+    if not value.ByteSize():
+        return None
+    try:
+        return (_UNIX_EPOCH + timedelta(seconds=value.seconds)).isoformat() + "Z"
+    except OverflowError:
+        raise WireError(f"{value.seconds} is not a time that JSON can hold") from None
+
+
+_OWN_RULES: dict[str, Convert] = {
+    "string": text,
+    "int32": int,
+    "int64": int,
+    "bool": bool,
+    "map": mapping,
+    "Time": _time,
+    "IntOrString": lambda value: text(value.strVal) if value.type else value.intVal,
+    "FieldsV1": lambda value: msgspec.Raw(value.raw or b"null"),
+}
+
+
+@cache
+def converter(type_name: str) -> Convert:
+    """A function from a parsed message of this type to what msgspec encodes as its JSON."""
+    if type_name in _OWN_RULES:
+        return _OWN_RULES[type_name]
+    rules = {}
+    always = {}
+    for field in _fields(type_name):
+        convert = _each(converter(field.type)) if field.repeated else converter(field.type)
+        rules[field.number] = (field.name, convert, bool(field.presence))
+        if field.presence == "!":
+            always[field.name] = None if field.repeated else convert(getattr(parse(type_name, b""), field.name))
+
+    def convert_message(message: Any) -> dict[str, Any]:
+        result = always.copy()
+        for descriptor, value in message.ListFields():
+            name, convert, keep_zero = rules[descriptor.number]
+            if (converted := convert(value)) or keep_zero:
+                result[name] = converted
+        return result
+
+    return convert_message
+
+
+def _each(convert: Convert) -> Convert:
+    return lambda values: [convert(value) for value in values]
+
+
+def serialize(message: str, fields: dict[str, Any]) -> bytes:
+    """For the small messages that we make ourselves, given as their JSON."""
+    return bytes(message_class(message)(**_as_arguments(message, fields)).SerializeToString())
+
+
+def _as_arguments(message: str, fields: dict[str, Any]) -> dict[str, Any]:
+    def argument(type_name: str, value: Any) -> Any:
+        if type_name == "map":
+            return [_as_arguments("Pair", {"key": key, "value": each}) for key, each in value.items()]
+        if isinstance(value, list):
+            return [argument(type_name, each) for each in value]
+        if isinstance(value, dict):
+            return _as_arguments(type_name, value)
+        return value.encode(errors="replace") if isinstance(value, str) else value
+
+    known = [field for field in _fields(message) if field.name in fields]
+    return {field.name: argument(field.type, fields[field.name]) for field in known}
+
+
+def field_header(number: int, length: int) -> bytes:
+    """What precedes a length-delimited field, so that stored bytes can be nested without parsing them."""
+    header = bytearray([number << 3 | 2])
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    header.append(length)
+    return bytes(header)

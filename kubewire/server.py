@@ -1,0 +1,155 @@
+"""An HTTP listener that answers every failure with a Status and never logs a request's bytes."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+import structlog
+from aiohttp import web
+from aiohttp.http_exceptions import LineTooLong
+
+from kubewire import limits
+from kubewire.encoding import encode_status
+from kubewire.errors import ApiError, ConfigError, bad_request, describe, too_large
+from kubewire.negotiation import Encoding, negotiate
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+log = structlog.get_logger()
+
+_DRAIN_SECONDS = 3.0
+_IDLE_SECONDS = 120.0  # longer than client-go's 90, so that the client is the one to close
+
+
+def accept_header(request: web.BaseRequest) -> str:
+    return request.headers.get("Accept", "")
+
+
+def status_reply(error: ApiError, accept: str = "") -> web.Response:
+    encoding = negotiate(accept, protobuf=True).encoding or Encoding.JSON
+    body = b"".join(encode_status(error, encoding)) + (b"\n" if encoding is Encoding.JSON else b"")
+    headers = {"Retry-After": str(error.retry_after)} if error.retry_after else None
+    return web.Response(status=error.code, body=body, content_type=encoding.value, headers=headers)
+
+
+def json_reply(value: Any) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value) + b"\n", content_type=Encoding.JSON.value)
+
+
+def abort(request: web.BaseRequest) -> None:
+    """Ends a reply that has begun, so that the client cannot take it for whole."""
+    if request.transport:
+        request.transport.abort()
+
+
+async def body_chunks(request: web.BaseRequest, limit: int | None) -> AsyncIterator[bytes]:
+    """The request's body. Raises an ApiError once it is longer than `limit`."""
+    if request.headers.get("Expect", "").lower() == "100-continue":
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0  # an interim reply does not rule out a Status later
+    size = 0
+    try:
+        async for chunk in request.content.iter_any():
+            size += len(chunk)
+            if limit is not None and size > limit:
+                raise too_large(limit)
+            yield chunk
+    except web.RequestPayloadError:
+        raise bad_request("the request's body is not valid HTTP") from None
+
+
+def _headers_too_large() -> ApiError:
+    return ApiError(
+        431,
+        "RequestEntityTooLarge",
+        f"the request's head is too large: the limits are {limits.REQUEST_LINE} bytes for the URL, "
+        f"{limits.HEADER_FIELD} for a header, {limits.HEADERS_TOTAL} for all, and {limits.HEADER_COUNT} headers",
+    )
+
+
+class _Connection(web.RequestHandler):
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        # aiohttp's own report quotes the offending line, which may hold a token.
+        if status != 400:
+            log.error("a request failed", exc_info=exc)
+            error = ApiError(500, "InternalError", "internal error; the server's log has the cause")
+        elif isinstance(exc, LineTooLong) or "too many headers" in (message or "").lower():
+            error = _headers_too_large()
+        else:
+            error = bad_request("the request is not valid HTTP/1.1")
+        if request.writer.output_size:
+            raise ConnectionError("the reply has begun")
+        reply = status_reply(error)
+        reply.force_close()
+        return reply
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        log.warning("a connection failed", error=type(kw.get("exc_info")).__name__)
+
+
+def _guarded(handler: Handler) -> Handler:
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            if sum(len(name) + len(value) for name, value in request.raw_headers) > limits.HEADERS_TOTAL:
+                raise _headers_too_large()
+            return await handler(request)
+        except ApiError as error:
+            if request.writer.output_size:
+                abort(request)
+            return status_reply(error, accept_header(request))
+        except ConnectionError:
+            abort(request)
+            return web.Response(status=499)  # never sent: the client has gone
+
+    return handle
+
+
+@asynccontextmanager
+async def listen(
+    handler: Handler,
+    host: str,
+    port: int,
+    *,
+    flag: str,
+    tls: ssl.SSLContext | None = None,
+    on_stop: Callable[[], None] = lambda: None,
+) -> AsyncIterator[None]:
+    """Serves while the block runs. `on_stop` should end long requests; the rest get a moment to finish."""
+    loop = asyncio.get_running_loop()
+    manager = web.Server(_guarded(handler), handler_cancellation=True)
+
+    def connection() -> _Connection:
+        return _Connection(
+            manager,
+            loop=loop,
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            keepalive_timeout=_IDLE_SECONDS,
+            max_line_size=limits.REQUEST_LINE,
+            max_field_size=limits.HEADER_FIELD,
+            max_headers=limits.HEADER_COUNT,
+        )
+
+    try:
+        listener = await loop.create_server(connection, host, port, ssl=tls, backlog=1024)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else describe(error)
+        raise ConfigError(f"{flag}: cannot listen on {host} port {port}: {cause}") from None
+    try:
+        yield
+    finally:
+        listener.close()
+        on_stop()
+        manager.pre_shutdown()
+        await manager.shutdown(_DRAIN_SECONDS / 2)  # aiohttp waits this long twice

@@ -1,0 +1,149 @@
+"""Owned tasks, and ways for them to wait on each other."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
+
+import structlog
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+class Owner:
+    """Holds background tasks, so that none is lost, fails unheard or outlives `close`."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.get_running_loop().create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+    async def close(self) -> None:
+        while tasks := list(self._tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+
+class SingleFlight(Generic[T]):
+    """Callers that want the same thing at the same time share one attempt, which outlives any one of them."""
+
+    def __init__(self) -> None:
+        self._flights: dict[Hashable, asyncio.Task[T]] = {}
+
+    async def join(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        flight = self._flights.get(key)
+        if flight is None or flight.done():
+            flight = self._flights[key] = asyncio.get_running_loop().create_task(start())
+            flight.add_done_callback(lambda done: self._landed(key, done))
+        return await asyncio.shield(flight)
+
+    def _landed(self, key: Hashable, flight: asyncio.Task[T]) -> None:
+        if self._flights.get(key) is flight:
+            del self._flights[key]
+        if not flight.cancelled():
+            flight.exception()  # its callers have it; if all of them left, nobody needs it
+
+    async def close(self) -> None:
+        flights = list(self._flights.values())
+        for flight in flights:
+            flight.cancel()
+        await asyncio.gather(*flights, return_exceptions=True)
+
+
+class Signal:
+    """Wakes whoever is waiting now. It has no memory, so a waiter checks its condition first."""
+
+    def __init__(self) -> None:
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    def notify(self) -> None:
+        waiters, self._waiters = self._waiters, set()
+        for waiter in waiters:
+            _wake(waiter)
+
+    async def wait(self, timeout: float | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
+        self._waiters.add(waiter)
+        # uvloop's timers count in milliseconds; a shorter one would fire at once and spin its caller.
+        timer = None if timeout is None else loop.call_later(max(timeout, 0.001), _wake, waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.discard(waiter)
+            if timer:
+                timer.cancel()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Whether the condition came true in time."""
+        deadline = None if timeout is None else now() + timeout
+        while not condition():
+            if deadline is not None and now() >= deadline:
+                return False
+            await self.wait(None if deadline is None else deadline - now())
+        return True
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+def now() -> float:
+    """Monotonic seconds. An edge machine's wall clock is often wrong."""
+    return asyncio.get_running_loop().time()
+
+
+async def first_of(*work: Coroutine[Any, Any, Any]) -> None:
+    """Runs all until one ends, cancels the rest, and raises what that one raised."""
+    tasks = [asyncio.get_running_loop().create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+class Pacer:
+    """Cuts long work into slices, so that other requests are served between them."""
+
+    _SLICE = 0.005
+
+    def __init__(self) -> None:
+        self._until = now() + self._SLICE
+
+    async def breathe(self) -> None:
+        if now() >= self._until:
+            await asyncio.sleep(0)
+            self._until = now() + self._SLICE
+
+
+class Backoff:
+    """Delays that double up to a ceiling, jittered so that a site's hubs do not retry in step."""
+
+    def __init__(self, first: float, ceiling: float) -> None:
+        self._first = self._next = first
+        self._ceiling = ceiling
+
+    def reset(self) -> None:
+        self._next = self._first
+
+    def delay(self) -> float:
+        delay, self._next = self._next, min(self._next * 2, self._ceiling)
+        return delay * random.uniform(0.75, 1.25)
