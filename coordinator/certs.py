@@ -1,0 +1,152 @@
+"""Issuing a pool's certificates without a cluster."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from coordinator.pki import COORDINATOR, NODE, PoolCredential, PoolIdentity, alternative_names, issued_by
+from kubewire.errors import ConfigError, describe
+from kubewire.tls import PEM, KeyPair, Pem, key_pem
+
+_AUTHORITY_LIFE = timedelta(days=3650)
+_BACKDATE = timedelta(days=1)  # a site's clocks differ
+_OWN_MACHINE = ("localhost", "127.0.0.1", "::1")
+_USAGES = (
+    "digital_signature",
+    "content_commitment",
+    "key_encipherment",
+    "data_encipherment",
+    "key_agreement",
+    "key_cert_sign",
+    "crl_sign",
+    "encipher_only",
+    "decipher_only",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Authority:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def create(cls, name: str) -> Authority:
+        key = ec.generate_private_key(ec.SECP256R1())
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name[:64])])
+        builder = _builder(subject, subject, key, _AUTHORITY_LIFE, signs=True)
+        return cls(builder.sign(key, hashes.SHA256()), key)
+
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(PEM)
+
+    def issue(
+        self, subject: x509.Name, names: Sequence[x509.GeneralName], life: timedelta, *, serves: bool
+    ) -> tuple[bytes, bytes]:
+        """A certificate for a client, which can also be a server's if it `serves`, and its key."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        purposes = [ExtendedKeyUsageOID.CLIENT_AUTH, *([ExtendedKeyUsageOID.SERVER_AUTH] if serves else [])]
+        builder = (
+            _builder(subject, self.certificate.subject, key, life, signs=False)
+            .add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), critical=False)
+        )
+        if names:
+            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+        return builder.sign(self.key, hashes.SHA256()).public_bytes(PEM), key_pem(key)
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, life: timedelta, *, signs: bool
+) -> x509.CertificateBuilder:
+    today = datetime.now(UTC)
+    usage = dict.fromkeys(_USAGES, False) | {"digital_signature": True, "key_cert_sign": signs}
+    return (
+        x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
+        .not_valid_before(today - _BACKDATE)
+        .not_valid_after(today + life)
+        .add_extension(x509.BasicConstraints(ca=signs, path_length=None), critical=True)
+        .add_extension(x509.KeyUsage(**usage), critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def init_pool(out: Path, pool: str, hosts: Sequence[str], nodes: Sequence[str], life: timedelta) -> Iterator[str]:
+    """Makes what is missing or near its end and keeps the rest. Yields a line for each folder."""
+    try:
+        authority = _authority(out, pool)
+        names = [host_name(host) for host in (*hosts, *_OWN_MACHINE)]
+        yield _ensure(out / "coordinator", authority, PoolIdentity(pool, COORDINATOR), names, life)
+        for node in nodes:
+            yield _ensure(out / "nodes" / node, authority, PoolIdentity(pool, NODE, node), [], life)
+    except OSError as error:
+        raise ConfigError(f"{error.filename or out}: {describe(error)}") from None
+
+
+def _authority(out: Path, pool: str) -> Authority:
+    certificate, key = out / "ca" / "ca.crt", out / "ca" / "ca.key"
+    issued = out / "coordinator" / "tls.crt"
+    if issued.exists():
+        owner = PoolIdentity.of(Pem.read(issued).certificates()[0])
+        if owner and owner.pool != pool:
+            raise ConfigError(f"{out}: holds the certificates of pool {owner.pool}; give each pool its own folder")
+    elif not certificate.exists():
+        authority = Authority.create(f"yurthub pool {pool}")
+        _write(key, key_pem(authority.key))
+        _write(certificate, authority.pem)
+    # With certificates already issued, a missing CA is an error: a new one would split the pool.
+    pair = KeyPair(Pem.read(certificate), Pem.read(key))
+    private = pair.key.private_key()
+    if not isinstance(private, ec.EllipticCurvePrivateKey):
+        raise ConfigError(f"{key}: is not an elliptic-curve key")
+    return Authority(pair.check(), private)
+
+
+def _ensure(
+    folder: Path, authority: Authority, identity: PoolIdentity, hosts: list[x509.GeneralName], life: timedelta
+) -> str:
+    names = [x509.UniformResourceIdentifier(identity.uri), *hosts]
+    try:
+        held = PoolCredential.load(folder, identity).key_pair.check()
+    except ConfigError:
+        pass
+    else:
+        earlier = list(alternative_names(held))
+        lasts = held.not_valid_after_utc - datetime.now(UTC) > life / 3
+        if lasts and set(names) <= set(earlier) and issued_by(held, authority.certificate):
+            return f"kept   {folder}"
+        names += earlier  # hubs may still use a host that was given before
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, (identity.node or identity.role)[:64])])
+    certificate, key = authority.issue(subject, list(dict.fromkeys(names)), life, serves=bool(hosts))
+    for name, content in (("ca.crt", authority.pem), ("tls.key", key), ("tls.crt", certificate)):
+        _write(folder / name, content)
+    return f"issued {folder}"
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".new")
+    partial.unlink(missing_ok=True)
+    mode = 0o600 if path.suffix == ".key" else 0o644
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

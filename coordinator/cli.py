@@ -1,0 +1,134 @@
+"""The `pool-coordinator` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+
+import msgspec
+import uvloop
+
+from coordinator.certs import init_pool
+from coordinator.client import PoolClient
+from coordinator.pki import COORDINATOR, PoolCredential, PoolIdentity
+from coordinator.protocol import PoolStatus
+from coordinator.server import CoordinatorSettings, run_coordinator
+from kubewire import flags, logs
+from kubewire.errors import PEER_ERRORS
+from kubewire.program import print_table, release, run_command, run_daemon
+
+DEFAULT_PORT = 10270
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command("pool-coordinator", _dispatch, arguments)
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    parsed = build_parser().parse(arguments)
+    return int(parsed.run(parsed))
+
+
+def build_parser() -> flags.Parser:
+    parser = flags.Parser(
+        prog="pool-coordinator", description="Where a site's hubs share what they read from the cloud."
+    )
+    parser.add_argument("--version", action="version", version=f"pool-coordinator {release()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    certs = commands.add_parser("certs", help="make a pool's certificates").add_subparsers(
+        required=True, metavar="init"
+    )
+    init = certs.add_parser("init", help="make or renew them, keeping those that are still good")
+    init.flag("--out", flags.path, "DIR", "gets ca/, coordinator/ and nodes/NAME/", required=True)
+    init.flag("--pool", flags.dns_name, "NAME", "the pool's name", required=True)
+    repeated = {"action": "extend", "nargs": "+", "default": []}
+    init.flag(
+        "--host",
+        flags.several(flags.host),
+        "HOST",
+        "a name or address at which hubs reach the coordinator",
+        **repeated,
+    )
+    init.flag("--node", flags.several(flags.dns_name), "NAME", "a node of the pool", **repeated)
+    init.flag("--validity", flags.positive_duration, "DURATION", "the life of each certificate", default="43800h")
+    init.set_defaults(run=_init)
+
+    serve = commands.add_parser("serve", help="run the coordinator")
+    serve.flag("--pool", flags.dns_name, "NAME", "the pool's name", required=True)
+    serve.flag("--bind-address", flags.host, "ADDRESS", "where to listen", default="0.0.0.0")
+    serve.flag("--port", flags.port, "PORT", "the TLS port", default=str(DEFAULT_PORT))
+    serve.flag("--pki-dir", flags.path, "DIR", "the coordinator's ca.crt, tls.crt and tls.key", required=True)
+    serve.flag("--data-dir", flags.path, "DIR", "where the store is kept", required=True)
+    serve.flag("--log-level", flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), default="info")
+    serve.flag("--log-format", flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), default="text")
+    serve.set_defaults(run=_serve)
+
+    status = commands.add_parser("status", help="show the leader, the members and how fresh each resource is")
+    status.flag("--server", flags.https_url, "URL", "the coordinator", required=True)
+    status.flag("--pki-dir", flags.path, "DIR", "any certificate of the pool", required=True)
+    status.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
+    status.set_defaults(run=_status)
+    return parser
+
+
+def _init(parsed: argparse.Namespace) -> int:
+    hosts = [host for group in parsed.host for host in group]
+    nodes = [node for group in parsed.node for node in group]
+    for line in init_pool(parsed.out, parsed.pool, hosts, nodes, timedelta(seconds=parsed.validity)):
+        print(line)
+    return 0
+
+
+def _serve(parsed: argparse.Namespace) -> int:
+    logs.configure_logs(parsed.log_level, parsed.log_format)
+    credential = PoolCredential.load(parsed.pki_dir, PoolIdentity(parsed.pool, COORDINATOR))
+    settings = CoordinatorSettings(credential, parsed.bind_address, parsed.port, parsed.data_dir)
+    return run_daemon(lambda _: run_coordinator(settings))
+
+
+def _status(parsed: argparse.Namespace) -> int:
+    credential = PoolCredential.load(parsed.pki_dir)
+
+    async def ask() -> PoolStatus:
+        client = PoolClient([parsed.server], credential)
+        try:
+            return await client.status()
+        finally:
+            await client.close()
+
+    try:
+        status = uvloop.run(ask())
+    except PEER_ERRORS as error:
+        print(f"pool-coordinator: {error}", file=sys.stderr)
+        return 1
+    if parsed.output == "json":
+        print(msgspec.json.format(msgspec.json.encode(status)).decode())
+        return 0
+    print(f"Pool:   {status.pool}\nLeader: {status.leader or 'none'}\n")
+    members = [
+        (
+            each.node,
+            each.role,
+            "reachable" if each.cloud_healthy else "unreachable",
+            ", ".join(each.wants) or "-",
+        )
+        for each in status.members
+    ]
+    print_table([("MEMBER", "ROLE", "CLOUD", "READS"), *members])
+    print()
+    resources = [
+        (
+            name,
+            each.state.value,
+            each.objects,
+            each.resource_version,
+            f"{each.seconds_since_change:.0f}s ago",
+            each.watchers,
+        )
+        for name, each in status.resources.items()
+    ]
+    print_table([("RESOURCE", "FEED", "OBJECTS", "VERSION", "CHANGED", "WATCHERS"), *resources])
+    return 0

@@ -1,0 +1,102 @@
+"""A hub's end of the pool protocol. Calls raise LinkError, WireError or ApiError."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from coordinator import protocol
+from coordinator.pki import PoolCredential
+from coordinator.protocol import Campaign, Fence, Head, PoolStatus, Report, View, Write, frame
+from kubewire.client.dial import Endpoint
+from kubewire.client.messages import Request, Response, make_headers
+from kubewire.client.session import Patience, Route, Session
+from kubewire.entries import decode_json
+from kubewire.errors import LinkError
+from kubewire.tls import client_context
+
+T = TypeVar("T")
+
+_DIAL_SECONDS = 2.0
+_CALL_SECONDS = 5.0
+_REPLACE_SECONDS = 300.0
+
+
+class PoolClient:
+    def __init__(self, urls: Sequence[str], credential: PoolCredential) -> None:
+        # No endpoint has a proxy: the pool's traffic stays on the site's own network.
+        route = Route(
+            [Endpoint.parse(url) for url in urls],
+            lambda: client_context(credential.authority, credential.key_pair),
+            http2=False,
+            check_peer=credential.check_coordinator,
+        )
+        self.session = Session(route, Patience(dial=_DIAL_SECONDS))
+        self._spare_seconds = _DIAL_SECONDS * (len(urls) - 1)
+
+    async def close(self) -> None:
+        await self.session.close()
+
+    async def view(self, after: str = "", wait: float = 0) -> View:
+        """The view, as soon as its tag is not `after`, or when `wait` seconds have passed."""
+        wait = min(wait, protocol.LONGEST_WAIT)
+        return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", View, wait + _CALL_SECONDS)
+
+    async def status(self) -> PoolStatus:
+        return await self._call("GET", "/status", b"", PoolStatus)
+
+    async def report(self, report: Report) -> None:
+        await self._call("PUT", "/member", msgspec.json.encode(report), dict[str, Any])
+
+    async def leave(self) -> None:
+        await self._call("DELETE", "/member", b"", dict[str, Any])
+
+    async def acquire(self, campaign: Campaign) -> Fence:
+        return await self._call("POST", "/lease", msgspec.json.encode(campaign), Fence)
+
+    async def renew(self, fence: Fence) -> None:
+        await self._call("PUT", "/lease", msgspec.json.encode(fence), dict[str, Any])
+
+    async def release(self, fence: Fence) -> None:
+        await self._call("DELETE", "/lease", msgspec.json.encode(fence), dict[str, Any])
+
+    async def append(self, write: Write, records: Iterable[bytes]) -> Head:
+        body = b"".join(_frames(write, records))
+        return await self._call("POST", f"/resources/{write.shape.type.resource}", body, Head)
+
+    async def replace(self, write: Write, records: Iterable[bytes]) -> Head:
+        async def body() -> AsyncIterator[bytes]:
+            for each in _frames(write, records):
+                yield each
+
+        return await self._call("PUT", f"/resources/{write.shape.type.resource}", body(), Head, _REPLACE_SECONDS)
+
+    async def read(self, target: str, accept: str, epoch: str) -> Response:
+        """A list or watch. Nothing of the hub's own callers is in it: the pool certificate stands for them."""
+        headers = make_headers({"accept": accept, protocol.EPOCH_HEADER: epoch})
+        return await self.session.open(Request("GET", target, headers))
+
+    async def _call(
+        self,
+        method: str,
+        route: str,
+        body: bytes | AsyncIterator[bytes],
+        model: type[T],
+        timeout: float = _CALL_SECONDS,
+    ) -> T:
+        try:
+            async with asyncio.timeout(timeout + self._spare_seconds):
+                with await self.session.open(Request(method, protocol.PREFIX + route, body=body)) as reply:
+                    answer: T = decode_json(await reply.read(), model)
+                    return answer
+        except TimeoutError:
+            raise LinkError(f"{self.session.endpoint}: no answer in {timeout:g}s") from None
+
+
+def _frames(write: Write, records: Iterable[bytes]) -> Iterable[bytes]:
+    yield frame(msgspec.json.encode(write))
+    yield from map(frame, records)
+    yield frame(b"")

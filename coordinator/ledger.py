@@ -1,0 +1,178 @@
+"""Every write to the store: the lease, members' reports, and the leader's fenced writes."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import AsyncIterator
+from itertools import islice
+
+import msgspec
+
+from coordinator import layout
+from coordinator.protocol import (
+    BATCH_EVENTS,
+    SNAPSHOT,
+    Campaign,
+    Fence,
+    Head,
+    Leader,
+    Report,
+    Write,
+    decode_record,
+)
+from coordinator.replica import Replica
+from coordinator.store import Condition, Delete, HasRevision, HasValue, Operation, Put, Store, prefix_end
+from kubewire import limits
+from kubewire.entries import make_entry
+from kubewire.errors import bad_request, conflict, too_large
+
+_RETIRED_PER_WRITE = 38  # each takes up to two operations
+_TRANSACTION_BYTES = 512 * limits.KIB
+_DEMAND_SECONDS = 3600.0  # as long as a watch lasts by default
+
+
+async def claim_store(store: Store, pool: str) -> str:
+    """Gives a new store its id and its pool. Returns the pool that the store belongs to."""
+    first = [Put(layout.STORE_ID, secrets.token_hex(16).encode()), Put(layout.POOL_NAME, pool.encode())]
+    await store.transact([HasRevision(layout.STORE_ID, 0)], first)
+    record = await store.get(layout.POOL_NAME)
+    return record.value.decode() if record else ""
+
+
+class Ledger:
+    """Raises ApiError: 409 for a writer that is no longer the leader, or whose write would leave a gap."""
+
+    def __init__(self, store: Store, replica: Replica) -> None:
+        self._store, self._replica = store, replica
+
+    async def acquire(self, node: str, campaign: Campaign) -> Fence:
+        held = await self._store.get(layout.LEADER)
+        if held:
+            holder = msgspec.json.decode(held.value, type=Leader).node
+            if holder != node or not campaign.reclaim:
+                raise conflict(f"{holder} holds the lease")
+        lease = await self._store.grant(campaign.seconds)
+        claim = Put(layout.LEADER, msgspec.json.encode(Leader(node, lease)), lease)
+        if not await self._commit([HasRevision(layout.LEADER, held.revision if held else 0)], [claim]):
+            await self._store.revoke(lease)
+            raise conflict("another hub took the lease first")
+        return Fence(self._replica.store_id, lease)
+
+    async def renew(self, node: str, fence: Fence) -> None:
+        if not (await self._commit(_fenced(node, fence), []) and await self._store.keep_alive(fence.lease)):
+            raise conflict("the lease has ended")
+
+    async def release(self, node: str, fence: Fence) -> None:
+        if await self._commit(_fenced(node, fence), [Delete(layout.LEADER)]):
+            await self._store.revoke(fence.lease)
+
+    async def report(self, node: str, report: Report) -> None:
+        await self._keep(layout.MEMBERS + node, msgspec.json.encode(report), report.seconds)
+
+    async def leave(self, node: str) -> None:
+        await self._commit([], [Delete(layout.MEMBERS + node)])
+
+    async def demand(self, resource: str) -> None:
+        """A client of the coordinator's own reads this resource, so the leader should feed it."""
+        await self._keep(layout.DEMAND + resource, b"", _DEMAND_SECONDS)
+
+    async def _keep(self, key: str, value: bytes, seconds: float) -> None:
+        """An unchanged value only renews its lease, which writes nothing to the disk."""
+        held = await self._store.get(key)
+        if held and held.value == value and await self._store.keep_alive(held.lease):
+            return
+        await self._commit([], [Put(key, value, await self._store.grant(seconds))])
+        if held:
+            await self._store.revoke(held.lease)
+
+    async def append(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
+        head, unchanged = await self._head(resource, write)
+        if not head or (head.version, head.epoch, head.shape.encoding) != (
+            write.after,
+            write.epoch,
+            write.shape.encoding,
+        ):
+            raise conflict("the write does not follow what the coordinator holds")
+        operations: list[Operation] = []
+        async for put in _checked(resource, head, write, records, snapshot=False):
+            operations.append(put)
+            if len(operations) > BATCH_EVENTS:
+                raise bad_request(f"an append holds at most {BATCH_EVENTS} events")
+
+        # Records that the history no longer needs go in the transaction that moves the floor past them.
+        floor, copy = head.floor, self._replica.copies.get(resource)
+        if copy and copy.head.generation == head.generation:
+            for version, keys in islice((each for each in copy.garbage if each[0] > head.floor), _RETIRED_PER_WRITE):
+                floor = version
+                operations += map(Delete, keys)
+        head = msgspec.structs.replace(head, floor=floor, version=write.through)
+        operations.append(Put(layout.head_key(resource), msgspec.json.encode(head)))
+        await self._commit_fenced(node, write, unchanged, operations)
+        return head
+
+    async def replace(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
+        """Fills a new generation in several transactions; the last makes it the head."""
+        earlier, unchanged = await self._head(resource, write)
+        if earlier and earlier.epoch == write.epoch and write.through < earlier.version:
+            raise conflict("the write is older than what the coordinator holds")
+        head = Head(secrets.token_hex(8), write.shape, write.epoch, write.after, write.through)
+        operations: list[Operation] = []
+        pending = total = 0
+        async for put in _checked(resource, head, write, records, snapshot=True):
+            operations.append(put)
+            pending, total = pending + len(put.value), total + len(put.value)
+            if total > limits.LIST_BODY:
+                raise too_large(limits.LIST_BODY)
+            if pending >= _TRANSACTION_BYTES or len(operations) >= 2 * BATCH_EVENTS:
+                await self._commit_fenced(node, write, unchanged, operations)
+                operations, pending = [], 0
+        every, own = layout.log_prefix(resource), layout.log_prefix(resource, head.generation)
+        operations += (Delete(every, own), Delete(prefix_end(own), prefix_end(every)))
+        operations.append(Put(layout.head_key(resource), msgspec.json.encode(head)))
+        await self._commit_fenced(node, write, unchanged, operations)
+        return head
+
+    async def _head(self, resource: str, write: Write) -> tuple[Head | None, Condition]:
+        """The head that the write names, and the condition that it has not moved since."""
+        if str(write.shape.type.resource) != resource or write.through < write.after:
+            raise bad_request("the write names another resource, or ends before it begins")
+        record = await self._store.get(layout.head_key(resource))
+        head = msgspec.json.decode(record.value, type=Head) if record else None
+        if (head.generation if head else "") != write.generation:
+            raise conflict("the coordinator holds another generation")
+        return head, HasRevision(layout.head_key(resource), record.revision if record else 0)
+
+    async def _commit_fenced(self, node: str, write: Write, unchanged: Condition, operations: list[Operation]) -> None:
+        if not await self._commit([*_fenced(node, write.fence), unchanged], operations):
+            raise conflict("the writer is not the leader, or another write came first")
+
+    async def _commit(self, conditions: list[Condition], operations: list[Operation]) -> bool:
+        """Returns once readers can see the write."""
+        revision = await self._store.transact(conditions, operations)
+        if revision is not None:
+            await self._replica.advanced.until(lambda: self._replica.revision >= revision)
+        return revision is not None
+
+
+def _fenced(node: str, fence: Fence) -> list[Condition]:
+    leader = msgspec.json.encode(Leader(node, fence.lease))
+    return [HasValue(layout.STORE_ID, fence.store.encode()), HasValue(layout.LEADER, leader)]
+
+
+async def _checked(
+    resource: str, head: Head, write: Write, records: AsyncIterator[bytes], *, snapshot: bool
+) -> AsyncIterator[Put]:
+    """Nothing is stored that the replica could not load again."""
+    latest = write.after
+    async for record in records:
+        record_type, raw = decode_record(record)
+        entry = make_entry(head.shape, raw)
+        if record_type == SNAPSHOT:
+            in_order = snapshot and entry.version <= write.after
+        else:
+            in_order, latest = latest < entry.version <= write.through, entry.version
+        if not in_order:
+            raise bad_request(
+                f"version {entry.version} is out of order in a write from {write.after} to {write.through}"
+            )
+        yield Put(layout.record_key(resource, head.generation, entry), record)

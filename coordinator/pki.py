@@ -1,0 +1,93 @@
+"""Who a pool certificate names, and the folder that holds one."""
+
+from __future__ import annotations
+
+import re
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+
+from kubewire.errors import ConfigError
+from kubewire.tls import KeyPair, Pem
+
+NODE = "node"
+COORDINATOR = "coordinator"
+_URI = re.compile(rf"yurthub://pool/([-a-z0-9.]+)/({NODE}|{COORDINATOR})(?:/([-a-z0-9.]+))?")
+
+
+@dataclass(frozen=True, slots=True)
+class PoolIdentity:
+    """Carried as a URI among the certificate's names, since a common name is too short for a node's."""
+
+    pool: str
+    role: str
+    node: str = ""
+
+    @property
+    def uri(self) -> str:
+        return f"yurthub://pool/{self.pool}/{self.role}" + (f"/{self.node}" if self.node else "")
+
+    def __str__(self) -> str:
+        return f"{f'node {self.node}' if self.role == NODE else 'the coordinator'} of pool {self.pool}"
+
+    @classmethod
+    def among(cls, uris: Iterable[str]) -> PoolIdentity | None:
+        found = [cls(*parts.groups("")) for uri in uris if (parts := _URI.fullmatch(uri))]
+        return found[0] if len(found) == 1 and bool(found[0].node) == (found[0].role == NODE) else None
+
+    @classmethod
+    def of_peer(cls, peer: Any) -> PoolIdentity | None:
+        """From a certificate as `ssl` gives it."""
+        return cls.among(value for kind, value in (peer or {}).get("subjectAltName", ()) if kind == "URI")
+
+    @classmethod
+    def of(cls, certificate: x509.Certificate) -> PoolIdentity | None:
+        return cls.among(alternative_names(certificate).get_values_for_type(x509.UniformResourceIdentifier))
+
+
+def alternative_names(certificate: x509.Certificate) -> x509.SubjectAlternativeName:
+    try:
+        return certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except x509.ExtensionNotFound:
+        return x509.SubjectAlternativeName([])
+
+
+@dataclass(frozen=True, slots=True)
+class PoolCredential:
+    authority: Pem
+    key_pair: KeyPair
+    identity: PoolIdentity
+
+    @classmethod
+    def load(cls, folder: Path, expected: PoolIdentity | None = None) -> PoolCredential:
+        """Raises ConfigError."""
+        authority = Pem.read(folder / "ca.crt")
+        key_pair = KeyPair(Pem.read(folder / "tls.crt"), Pem.read(folder / "tls.key"))
+        origin = key_pair.certificate.origin
+        identity = PoolIdentity.of(key_pair.check())
+        if identity is None:
+            raise ConfigError(f"{origin}: names no pool; make it with `pool-coordinator certs init`")
+        if expected and identity != expected:
+            raise ConfigError(f"{origin}: is for {identity}, not for {expected}")
+        chain = key_pair.certificate.certificates()
+        if not any(issued_by(link, anchor) for link in chain for anchor in authority.certificates()):
+            raise ConfigError(f"{origin}: was not issued by {authority.origin}")
+        return cls(authority, key_pair, identity)
+
+    def check_coordinator(self, tls: ssl.SSLObject) -> None:
+        found = PoolIdentity.of_peer(tls.getpeercert())
+        if found != PoolIdentity(self.identity.pool, COORDINATOR):
+            raise ValueError(f"it is {found or 'of no pool'}, not the coordinator of pool {self.identity.pool}")
+
+
+def issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True

@@ -1,0 +1,152 @@
+"""What hubs and the coordinator say to each other. docs/architecture.md describes the routes.
+
+Readers ignore fields that they do not know, so a field with a default can be added within a version.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Annotated
+
+import msgspec
+
+from kubewire.entries import Shape
+from kubewire.errors import WireError
+
+PREFIX = "/pool/v1"
+EPOCH_HEADER = "pool-epoch"
+"""On a hub's list or watch: the epoch that it expects. Another is answered with 410."""
+
+LONGEST_WAIT = 30.0
+MOST_RESOURCES = 256
+BATCH_EVENTS = 48  # with the records that a batch retires, within etcd's 128 operations a transaction
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
+Names = Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_RESOURCES)]
+Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
+
+
+class FeedState(enum.Enum):
+    """How the pool's copy of one resource is being kept."""
+
+    LIVE = "live"
+    """The leader's watch on the cloud is open, and its events reach the coordinator."""
+    STARTING = "starting"
+    STALLED = "stalled"
+    DECLINED = "declined"
+    """The leader does not share this resource, or its node may not read it."""
+    UNLED = "unled"
+    """There is no leader, or it has fallen silent."""
+
+
+class Fence(msgspec.Struct, frozen=True):
+    """One term of leadership. A rebuilt store has another id, so no term outlives it."""
+
+    store: str
+    lease: Annotated[int, msgspec.Meta(gt=0, le=2**63 - 1)]
+
+
+class Leader(msgspec.Struct, frozen=True):
+    node: str
+    lease: int
+
+
+class Campaign(msgspec.Struct, frozen=True):
+    seconds: Seconds
+    reclaim: bool = False
+    """Take over a lease that this node held before it restarted, without waiting for it to end."""
+
+
+class Report(msgspec.Struct, frozen=True):
+    """A member's heartbeat."""
+
+    seconds: Seconds
+    """How long the member counts as present without another."""
+    wants: Names = ()
+    cloud_healthy: bool = False
+    lease: int = 0
+    """With `offers` and `feeds`, only from a leader."""
+    offers: Names = ()
+    feeds: dict[str, FeedState] = {}
+
+
+class Head(msgspec.Struct, frozen=True):
+    """Where the pool's copy of one resource stands."""
+
+    generation: str
+    """Changes whenever the state is replaced."""
+    shape: Shape
+    epoch: str
+    floor: int
+    version: int
+
+
+class View(msgspec.Struct, frozen=True):
+    """The pool as a hub needs to know it."""
+
+    tag: str
+    """Changes with everything but the heads' versions and floors."""
+    store: str
+    leader: Leader | None
+    wanted: tuple[str, ...]
+    heads: dict[str, Head]
+    feeds: dict[str, FeedState]
+    """One for each resource that the leader offers."""
+    leader_heard: bool
+
+    def feed(self, resource: str) -> FeedState:
+        return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED
+
+
+class Write(msgspec.Struct, frozen=True):
+    """The first frame of a write. Records follow it, then an empty frame."""
+
+    fence: Fence
+    generation: str
+    """The generation that is being added to, or replaced; empty if there is none yet."""
+    after: Version
+    """An append: the head's version. A replacement: that of its snapshot."""
+    through: Version
+    shape: Shape
+    epoch: str
+
+
+SNAPSHOT = "SNAPSHOT"
+_RECORD_TYPES = {each[0].encode(): each for each in (SNAPSHOT, "ADDED", "MODIFIED", "DELETED")}
+
+
+def encode_record(record_type: str, raw: bytes) -> bytes:
+    return record_type[0].encode() + raw
+
+
+def decode_record(record: bytes) -> tuple[str, bytes]:
+    if record[:1] not in _RECORD_TYPES:
+        raise WireError("a record is of no known type")
+    return _RECORD_TYPES[record[:1]], record[1:]
+
+
+def frame(content: bytes) -> bytes:
+    return len(content).to_bytes(4) + content
+
+
+class MemberStatus(msgspec.Struct, rename="camel"):
+    node: str
+    role: str
+    cloud_healthy: bool
+    wants: tuple[str, ...]
+
+
+class ResourceStatus(msgspec.Struct, rename="camel"):
+    state: FeedState
+    objects: int
+    resource_version: str
+    seconds_since_change: float
+    watchers: int
+
+
+class PoolStatus(msgspec.Struct):
+    pool: str
+    store: str
+    leader: str | None
+    members: list[MemberStatus]
+    resources: dict[str, ResourceStatus]

@@ -1,0 +1,169 @@
+"""The store's content in the form that readers need: a mirror for each resource, and a view of the pool."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections import deque
+from dataclasses import dataclass, field
+
+import msgspec
+import structlog
+
+from coordinator import layout
+from coordinator.protocol import FeedState, Head, Leader, Report, View, decode_record
+from coordinator.store import Commit, CompactedError, Store, StoreError
+from kubewire.entries import Entry, make_entry
+from kubewire.serving import ServedMirror
+from kubewire.tasks import Pacer, Signal, now
+
+log = structlog.get_logger()
+
+_BOOKMARK_SECONDS = 1.0  # the LAN is cheap, and a follower's freshness can hang on a bookmark
+_RETRY_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class Copy:
+    """The pool's copy of one resource."""
+
+    head: Head
+    served: ServedMirror
+    revision: int
+    """The store's revision when it was loaded."""
+    changed_at: float
+    garbage: deque[tuple[int, list[str]]] = field(default_factory=deque)
+    """For each event that has left the history: its version, and the records that are then not needed."""
+
+    def apply(self, resource: str, record_type: str, entry: Entry) -> None:
+        for evicted in self.served.mirror.apply(record_type, entry):
+            dead = [evicted.previous, evicted.entry if evicted.type == "DELETED" else None]
+            keys = [layout.record_key(resource, self.head.generation, each) for each in dead if each]
+            self.garbage.append((evicted.entry.version, keys))
+
+    def move_head(self, head: Head) -> None:
+        self.head, self.changed_at = head, now()
+        self.served.mirror.advance(head.version)
+        while self.garbage and self.garbage[0][0] <= head.floor:
+            self.garbage.popleft()
+
+
+class Replica:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.revision = 0
+        self.store_id = ""
+        self.leader: Leader | None = None
+        self.members: dict[str, Report] = {}
+        self.copies: dict[str, Copy] = {}
+        self.advanced = Signal()
+        """With each commit."""
+        self.view_changed = Signal()
+        self.tag = ""
+        self._demand: set[str] = set()
+        self._wanted: tuple[str, ...] = ()
+        self._feeds: dict[str, FeedState] | None = None
+
+    def view(self) -> View:
+        heads = {resource: copy.head for resource, copy in self.copies.items()}
+        heard = self._feeds is not None
+        return View(self.tag, self.store_id, self.leader, self._wanted, heads, self._feeds or {}, heard)
+
+    async def load(self) -> None:
+        everything = await self._store.range(layout.ROOT)
+        self.leader, self.members, self._demand = None, {}, set()
+        for record in everything.records:
+            if not record.key.startswith(layout.RESOURCES):
+                self._set(record.key, record.value)
+            elif record.key == layout.head_key(resource := layout.resource_of(record.key)):
+                await self._load_copy(resource)
+        self.revision = everything.revision
+        self._refresh_view()
+        self.advanced.notify()
+
+    async def follow(self) -> None:
+        behind = False
+        while True:
+            try:
+                if behind:
+                    await self.load()
+                async for commit in self._store.watch(self.revision):
+                    await self._apply(commit)
+            except CompactedError:
+                log.info("fell behind the store; loading it again")
+            except StoreError:
+                await asyncio.sleep(_RETRY_SECONDS)
+            behind = True
+
+    async def _apply(self, commit: Commit) -> None:
+        view_changed = False
+        for key, value in commit.changes:
+            if not key.startswith(layout.RESOURCES):
+                self._set(key, value)
+                view_changed = True
+                continue
+            resource = layout.resource_of(key)
+            copy = self.copies.get(resource)
+            if value is None or (copy and commit.revision <= copy.revision):
+                continue
+            if key == layout.head_key(resource):
+                head = msgspec.json.decode(value, type=Head)
+                if copy and head.generation == copy.head.generation:
+                    copy.move_head(head)
+                else:
+                    await self._load_copy(resource)
+                    view_changed = True
+            elif copy and key.startswith(layout.log_prefix(resource, copy.head.generation)):
+                record_type, raw = decode_record(value)
+                copy.apply(resource, record_type, make_entry(copy.head.shape, raw))
+        self.revision = commit.revision
+        if view_changed:
+            self._refresh_view()
+        self.advanced.notify()
+
+    def _set(self, key: str, value: bytes | None) -> None:
+        if key == layout.STORE_ID:
+            self.store_id = (value or b"").decode()
+        elif key == layout.LEADER:
+            self.leader = msgspec.json.decode(value, type=Leader) if value else None
+        elif key.startswith(layout.MEMBERS):
+            node = key.removeprefix(layout.MEMBERS)
+            if value is None:
+                self.members.pop(node, None)
+            else:
+                self.members[node] = msgspec.json.decode(value, type=Report)
+        elif key.startswith(layout.DEMAND):
+            (self._demand.discard if value is None else self._demand.add)(key.removeprefix(layout.DEMAND))
+
+    async def _load_copy(self, resource: str) -> None:
+        stored = await self._store.range(layout.resource_prefix(resource))
+        (head_record,) = (each for each in stored.records if each.key == layout.head_key(resource))
+        head = msgspec.json.decode(head_record.value, type=Head)
+        prefix = layout.log_prefix(resource, head.generation)
+        records, pacer = [], Pacer()
+        for record in stored.records:
+            if record.key.startswith(prefix):
+                record_type, raw = decode_record(record.value)
+                records.append((record_type, make_entry(head.shape, raw)))
+                await pacer.breathe()
+
+        # No `await` from here on: readers see the old state or the new.
+        earlier = self.copies.get(resource)
+        served = earlier.served if earlier else ServedMirror(_BOOKMARK_SECONDS)
+        copy = self.copies[resource] = Copy(head, served, stored.revision, now())
+        base = [entry for _, entry in records if entry.version <= head.floor]
+        served.mirror.replace(head.shape, head.epoch, head.floor, base)
+        for record_type, entry in records[len(base) :]:
+            copy.apply(resource, record_type, entry)
+        copy.move_head(head)
+
+    def _refresh_view(self) -> None:
+        self._wanted = tuple(sorted(self._demand.union(*(each.wants for each in self.members.values()))))
+        report = self.members.get(self.leader.node) if self.leader else None
+        self._feeds = None
+        if self.leader and report and report.lease == self.leader.lease:
+            self._feeds = {name: report.feeds.get(name, FeedState.STARTING) for name in report.offers}
+        generations = {resource: copy.head.generation for resource, copy in self.copies.items()}
+        summary = msgspec.json.encode([self.store_id, self.leader, self._wanted, self._feeds, generations])
+        self.tag = hashlib.sha256(summary).hexdigest()[:16]
+        self.view_changed.notify()

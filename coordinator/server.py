@@ -1,0 +1,139 @@
+"""A running coordinator: its store, and one mutual-TLS port for both of its APIs."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from coordinator import protocol
+from coordinator.ledger import Ledger, claim_store
+from coordinator.pki import PoolCredential, PoolIdentity
+from coordinator.pool_api import PoolApi
+from coordinator.read_api import ReadApi
+from coordinator.replica import Replica
+from coordinator.store import Store, StoreError
+from coordinator.store.embedded import EmbeddedStore
+from kubewire.errors import ConfigError, forbidden, unavailable
+from kubewire.exposition import Exposition, family
+from kubewire.requests import parse_request
+from kubewire.server import listen
+from kubewire.tasks import Owner
+from kubewire.tls import mutual_server_context
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class CoordinatorSettings:
+    credential: PoolCredential
+    host: str
+    port: int
+    data_dir: Path
+    address_flag: str = "--port"
+
+
+class _Coordinator:
+    def __init__(self, pool: str, store: Store, replica: Replica, tasks: Owner) -> None:
+        ledger = Ledger(store, replica)
+        self._pool, self._store, self._replica = pool, store, replica
+        self._pool_api, self._read_api = PoolApi(pool, replica, ledger), ReadApi(replica, ledger)
+        self._exposition = Exposition(self._metrics)
+        self._following = tasks.spawn(replica.follow())
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        caller = PoolIdentity.of_peer(request.get_extra_info("peercert"))
+        if caller is None or caller.pool != self._pool:
+            raise forbidden(
+                f"this is the coordinator of pool {self._pool}; the certificate is for {caller or 'no pool'}"
+            )
+        api = parse_request(request.method, request.raw_path)
+        if api.path == "/metrics":
+            return self._exposition.reply()
+        # A store that cannot record a leader's end would let followers trust a dead one, so say so.
+        failure = self._store.failure or ("it has stopped reading its store" if self._following.done() else "")
+        if failure and (api.method == "GET" or self._following.done()):
+            raise unavailable(f"the coordinator has failed: {failure}")
+        if api.path in ("/healthz", "/readyz"):
+            return web.Response(text="ok\n")
+        try:
+            if api.path.startswith(protocol.PREFIX + "/"):
+                return await self._pool_api.handle(request, api, caller)
+            return await self._read_api.handle(request, api)
+        except StoreError as error:
+            raise unavailable(f"the coordinator has failed: {error}") from None
+
+    def stop(self) -> None:
+        self._pool_api.close()
+        for copy in self._replica.copies.values():
+            copy.served.close()
+
+    def _metrics(self) -> Iterator[Metric]:
+        status, gauge = self._pool_api.status(), GaugeMetricFamily
+        resources = status.resources.items()
+        yield gauge("pool_coordinator_members", "Hubs that are reporting.", len(status.members))
+        yield gauge("pool_coordinator_has_leader", "1 while a hub holds the lease.", status.leader is not None)
+        yield family(
+            gauge,
+            "pool_coordinator_objects",
+            "Objects held.",
+            ["resource"],
+            [(name, each.objects) for name, each in resources],
+        )
+        yield family(
+            gauge,
+            "pool_coordinator_watches",
+            "Open watches.",
+            ["resource"],
+            [(name, each.watchers) for name, each in resources],
+        )
+        live = [(name, each.state is protocol.FeedState.LIVE) for name, each in resources]
+        yield family(gauge, "pool_coordinator_feed_live", "1 while the leader feeds the resource.", ["resource"], live)
+        served = [(name, copy.served.bytes_served) for name, copy in self._replica.copies.items()]
+        yield family(
+            CounterMetricFamily,
+            "pool_coordinator_served_bytes",
+            "Body bytes sent to readers.",
+            ["resource"],
+            served,
+        )
+
+
+@asynccontextmanager
+async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
+    """Serves while the block runs. Raises ConfigError."""
+    credential = settings.credential
+    pool = credential.identity.pool
+    tls = mutual_server_context(credential.authority, credential.key_pair)
+    async with AsyncExitStack() as stack:
+        store = await EmbeddedStore.open(settings.data_dir)
+        stack.push_async_callback(store.close)
+        replica = Replica(store)
+        try:
+            owner = await claim_store(store, pool)
+            if owner != pool:
+                raise ConfigError(f"{settings.data_dir}: holds the data of pool {owner}, not of pool {pool}")
+            await replica.load()
+        except StoreError as error:
+            raise ConfigError(str(error)) from None
+        tasks = Owner()
+        stack.push_async_callback(tasks.close)
+        coordinator = _Coordinator(pool, store, replica, tasks)
+        await stack.enter_async_context(
+            listen(
+                coordinator.handle,
+                settings.host,
+                settings.port,
+                flag=settings.address_flag,
+                tls=tls,
+                on_stop=coordinator.stop,
+            )
+        )
+        log.info("the coordinator is serving", pool=pool, host=settings.host, port=settings.port)
+        yield
+    log.info("the coordinator has stopped")
