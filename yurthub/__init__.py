@@ -1,0 +1,17 @@
+"""The node daemon: a proxy to the apiserver that shares pool-scope reads with its node and its pool.
+
+A request's way, in `gate`:
+
+    parse -> `identity` -> `access` -> `routing` -> a mirror, or `forward` to the cloud
+
+What fills the mirrors:
+
+- `shares` keeps one mirror for each pool-scope resource in use, read from one of the `sources`.
+  `source_choice` says which.
+- `membership` is this hub's place in the pool; `election` says when it competes for the lease.
+- `publisher` runs on the leader, and copies its mirrors to the coordinator.
+
+`routing`, `election` and `source_choice` are pure: facts and a monotonic time in, a decision and its
+reason out. `cloud` holds the connections and the node's credential, and `link` their health.
+`daemon` puts it all together.
+"""

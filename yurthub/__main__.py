@@ -1,0 +1,3 @@
+from yurthub.cli import main
+
+raise SystemExit(main())

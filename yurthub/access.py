@@ -1,0 +1,134 @@
+"""The token swap's guard: before a mirror answers, the apiserver says whether the caller may ask."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from typing import Any
+
+import msgspec
+
+from kubewire.entries import decode_json
+from kubewire.errors import ApiError, LinkError, WireError
+from kubewire.negotiation import Encoding
+from kubewire.queries import Query
+from kubewire.resources import Resource
+from kubewire.selectors import required_value
+from kubewire.tasks import SingleFlight, now
+from yurthub.cloud import Cloud
+from yurthub.decisions import THE_NODE, Decisions
+from yurthub.identity import NODE, Caller
+from yurthub.link import Link
+
+REUSE_SECONDS = 10.0
+_REVIEW_SECONDS = 15.0
+_MOST_ANSWERS = 10_000
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+Attributes = dict[str, Any]
+
+
+class _Verdict(msgspec.Struct):
+    allowed: bool = False
+
+
+class _Review(msgspec.Struct):
+    status: _Verdict
+
+
+def _about(resource: Resource, verb: str) -> Attributes:
+    return {"verb": verb, "group": resource.group, "version": resource.version, "resource": resource.name}
+
+
+def attributes_of(query: Query) -> Attributes:
+    """What the apiserver's authorizer would be given for this request."""
+    request = query.request
+    assert request.resource
+    attributes = _about(request.resource, request.verb) | {
+        "namespace": request.namespace,
+        "name": request.name,
+    }
+    if request.verb != "get" and not request.legacy_watch:
+        name = required_value(query.options.fields, "metadata.name") or ""
+        if name not in (".", "..") and "/" not in name and "%" not in name:
+            attributes["name"] = name
+        for selector in ("fieldSelector", "labelSelector"):
+            if raw := request.query.get(selector):
+                attributes[selector] = {"rawSelector": raw}
+    return attributes
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(value)).digest()
+
+
+def _credential(caller: Caller) -> bytes:
+    return THE_NODE if caller.is_node else _digest(caller.authorization)
+
+
+def _key(caller: Caller, attributes: Attributes) -> tuple[bytes, bytes]:
+    return _credential(caller), _digest([caller.impersonation, attributes])
+
+
+class Access:
+    """Answers are True, False, or None when the apiserver has given none."""
+
+    def __init__(self, cloud: Cloud, link: Link, decisions: Decisions) -> None:
+        self._cloud, self._link, self._decisions = cloud, link, decisions
+        self._recent: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
+        self._reviews: SingleFlight[bool | None] = SingleFlight()
+
+    async def close(self) -> None:
+        await self._reviews.close()
+
+    async def allows(self, caller: Caller, attributes: Attributes) -> bool | None:
+        key = _key(caller, attributes)
+        until, allowed = self._recent.get(key, (0, False))
+        if now() < until:
+            return allowed
+        if self._link.down:
+            return await self._decisions.recall(*key)
+        return await self._reviews.join(key, lambda: self._review(caller, attributes, key))
+
+    async def remembers(self, caller: Caller, attributes: Attributes) -> bool | None:
+        """The last answer, however old. Only for when the cloud cannot be asked."""
+        return await self._decisions.recall(*_key(caller, attributes))
+
+    async def node_may_mirror(self, resource: Resource) -> bool | None:
+        answers = await asyncio.gather(*(self.allows(NODE, _about(resource, verb)) for verb in ("list", "watch")))
+        return False if False in answers else all(answers) or None
+
+    async def rejected(self, caller: Caller) -> None:
+        """The apiserver has answered this caller with 401, so nothing that it was allowed still holds."""
+        credential = _credential(caller)
+        self._recent = {key: answer for key, answer in self._recent.items() if key[0] != credential}
+        await self._decisions.forget(credential)
+
+    async def _review(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool | None:
+        review = {
+            "kind": "SelfSubjectAccessReview",
+            "apiVersion": "authorization.k8s.io/v1",
+            "spec": {"resourceAttributes": attributes},
+        }
+        asked_at = now()
+        try:
+            async with asyncio.timeout(_REVIEW_SECONDS):
+                body = msgspec.json.encode(review)
+                with await self._cloud.ask(_REVIEWS, Encoding.JSON.value, caller=caller, post=body) as reply:
+                    allowed: bool = decode_json(await reply.read(), _Review).status.allowed
+        except (LinkError, TimeoutError):
+            return await self._decisions.recall(*key)
+        except WireError:
+            return None
+        except ApiError as error:
+            if error.code == 401:
+                await self.rejected(caller)
+            if error.code != 403:
+                return None
+            allowed = False  # it may not ask, or may not impersonate
+        self._recent.pop(key, None)
+        self._recent[key] = (asked_at + REUSE_SECONDS, allowed)
+        if len(self._recent) > _MOST_ANSWERS:
+            del self._recent[next(iter(self._recent))]
+        await self._decisions.record(*key, allowed)
+        return allowed

@@ -1,0 +1,153 @@
+"""The `yurthub` command: the daemon, and the subcommands that ask a running one."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import yaml
+
+from kubewire import flags, logs
+from kubewire.errors import ConfigError, describe
+from kubewire.program import print_table, release, run_command, run_daemon
+from yurthub import config
+
+_EXIT_CODES = {"healthy": 0, "degraded": 1, "not serving": 2}
+_ASK_SECONDS = 5
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command("yurthub", _dispatch, arguments)
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0].startswith("-"):
+        return _daemon(arguments)
+    if arguments[0] not in _SUBCOMMANDS:
+        hint = flags.suggestion(arguments[0], _SUBCOMMANDS)
+        raise ConfigError(f"unknown subcommand{hint}; there are {', '.join(_SUBCOMMANDS)}")
+    return _SUBCOMMANDS[arguments[0]](arguments[1:])
+
+
+def daemon_parser() -> flags.Parser:
+    parser = flags.Parser(
+        prog="yurthub",
+        usage="yurthub --kubeconfig FILE [FLAG ...]\n       yurthub health | status | kubeconfig [--help]",
+        description="A node's proxy to the apiserver, which shares pool-scope reads with its node and its pool.",
+    )
+    parser.add_argument("--version", action="version", version=f"yurthub {release()}")
+    config.add_flags(parser)
+    return parser
+
+
+def _daemon(arguments: Sequence[str]) -> int:
+    settings = config.load_settings(daemon_parser(), arguments)
+    logs.configure_logs(settings.log_level, settings.log_format)
+    from yurthub.daemon import run_hub  # the subcommands start faster without it
+
+    return run_daemon(lambda essentials: run_hub(settings, essentials))
+
+
+def _parser(name: str, description: str, address_flag: str, port_flag: str) -> flags.Parser:
+    parser = flags.Parser(prog=f"yurthub {name}", description=description)
+    parser.flag("--config", flags.path, "FILE", "the hub's configuration, to take the address and port from")
+    parser.flag(address_flag, flags.host, "ADDRESS", "as given to the hub", dest="address")
+    parser.flag(port_flag, flags.port, "PORT", "as given to the hub", dest="port")
+    return parser
+
+
+def _where(parsed: Any, address_setting: str, port_setting: str, default_port: str) -> tuple[str, int]:
+    configured = config.read_config(parsed.config) if parsed.config else {}
+    address = parsed.address or configured.get(address_setting, "127.0.0.1")
+    return flags.reachable(address), parsed.port or configured.get(port_setting, int(default_port))
+
+
+def _ask_status(parsed: Any) -> dict[str, Any]:
+    """A hub that does not answer has the status "not serving"."""
+    address, port = _where(parsed, "bind_address", "serve_port", config.SERVE_PORT)
+    connection = http.client.HTTPConnection(address, port, timeout=_ASK_SECONDS)
+    try:
+        connection.request("GET", "/v1/status")
+        status = json.loads(connection.getresponse().read())
+        if isinstance(status, dict) and status.get("health") in list(_EXIT_CODES):
+            return status
+        problem = "what answers there is not a hub"
+    except (ValueError, http.client.HTTPException):
+        problem = "what answers there is not a hub"
+    except OSError as error:
+        problem = describe(error)
+    finally:
+        connection.close()
+    return {"health": "not serving", "problems": [f"{flags.authority(address, port)}: {problem}"]}
+
+
+def _verdict(status: dict[str, Any]) -> str:
+    return "\n  ".join([status["health"], *status["problems"]])
+
+
+def _health(arguments: Sequence[str]) -> int:
+    about = "Exits with 0 if the hub is healthy, 1 if it is degraded but serving, and 2 if it is not serving."
+    status = _ask_status(_parser("health", about, "--bind-address", "--serve-port").parse(arguments))
+    print(_verdict(status))
+    return _EXIT_CODES[status["health"]]
+
+
+def _status(arguments: Sequence[str]) -> int:
+    parser = _parser("status", "Shows the hub's role and what it mirrors.", "--bind-address", "--serve-port")
+    parser.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
+    parsed = parser.parse(arguments)
+    status = _ask_status(parsed)
+    if "node" not in status:
+        print(f"yurthub: no hub answers at {status['problems'][0]}", file=sys.stderr)
+        return _EXIT_CODES["not serving"]
+    if parsed.output == "json":
+        print(json.dumps(status, indent=2))
+        return 0
+    cloud = status["cloud"]
+    print(f"Node:   {status['node']}\nPool:   {status['pool'] or 'none'}")
+    print(f"Role:   {status['role']} ({status['reason']})")
+    print(f"Cloud:  {cloud['server']}, {cloud['protocol'] if cloud['healthy'] else 'not healthy'}")
+    print(f"Health: {_verdict(status)}\n")
+    rows = [
+        (
+            name,
+            each["source"],
+            "yes" if each["synced"] else "no",
+            each["objects"],
+            each["resourceVersion"],
+            each["watchers"],
+            each["reason"],
+        )
+        for name, each in status["resources"].items()
+    ]
+    if rows:
+        print_table([("RESOURCE", "SOURCE", "SYNCED", "OBJECTS", "VERSION", "WATCHERS", "WHY"), *rows])
+    else:
+        print("No mirrors: no client has listed or watched a pool-scope resource lately.")
+    return 0
+
+
+def _kubeconfig(arguments: Sequence[str]) -> int:
+    about = "Prints a kubeconfig that points at the hub. It holds no credential: see --node-users."
+    parsed = _parser("kubeconfig", about, "--bind-proxy-address", "--proxy-port").parse(arguments)
+    server = f"http://{flags.authority(*_where(parsed, 'bind_proxy_address', 'proxy_port', config.PROXY_PORT))}"
+    document = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "yurthub",
+        "clusters": [{"name": "yurthub", "cluster": {"server": server}}],
+        "users": [{"name": "node", "user": {}}],
+        "contexts": [{"name": "yurthub", "context": {"cluster": "yurthub", "user": "node", "namespace": "default"}}],
+    }
+    print(yaml.safe_dump(document, sort_keys=False), end="")
+    return 0
+
+
+_SUBCOMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+    "health": _health,
+    "status": _status,
+    "kubeconfig": _kubeconfig,
+}

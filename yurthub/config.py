@@ -1,0 +1,212 @@
+"""The daemon's settings: one table for the flags, the configuration file and the help."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import pwd
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kubewire import flags, logs
+from kubewire.documents import read_mapping
+from kubewire.errors import ConfigError
+from kubewire.resources import Resource
+
+SERVE_PORT = "10267"
+PROXY_PORT = "10261"
+_ROOT_DIR = Path("/var/lib/yurthub")
+_CACHE_DIR = Path("/etc/kubernetes/cache")
+
+
+def _user(text: str) -> int:
+    if text.isascii() and text.isdigit():
+        return int(text)
+    try:
+        return pwd.getpwnam(text).pw_uid
+    except (KeyError, ValueError):
+        raise ValueError(f"this machine has no user {text!r}") from None
+
+
+def _pool_scope(text: str) -> Resource:
+    resource = Resource.parse(text)
+    if resource.qualified_name == "secrets":
+        raise ValueError("Secrets cannot be pool-scope, because every member of the pool could read them")
+    return resource
+
+
+def _setting(parse: Callable[[str], Any], metavar: str, text: str, default: str | None = None) -> Any:
+    """A default is given as it would be typed. Without one, the setting is None or is filled in later."""
+    return dataclasses.field(metadata={"parse": parse, "metavar": metavar, "text": text, "default": default})
+
+
+_URLS = flags.several(flags.https_url)
+_COUNT = flags.integer(1, 1_000_000)
+_SECONDS = flags.integer(1, 3600)
+_DURATION = flags.positive_duration
+_NO_PODS_PORT = "accepted for OpenYurt's command lines; this release has no port for pods"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    kubeconfig: Path = _setting(flags.path, "FILE", "the node's credential and the cluster's CA (required)")
+    server_addr: tuple[str, ...] | None = _setting(_URLS, "URL[,URL]", "the apiservers (default: the kubeconfig's)")
+    node_name: str = _setting(flags.dns_name, "NAME", "this node's name (default: the host name)")
+    nodepool_name: str | None = _setting(flags.dns_name, "NAME", "the pool to join")
+    node_users: tuple[int, ...] = _setting(
+        flags.several(_user),
+        "USER[,USER]",
+        "local users whose requests without credentials are the node's (default: root and the hub's own)",
+    )
+    root_dir: Path = _setting(flags.path, "DIR", f"the hub's state (default: {_ROOT_DIR})")
+    disk_cache_path: Path = _setting(
+        flags.path,
+        "DIR",
+        f"what is kept for use offline (default: cache/ under a given --root-dir, else {_CACHE_DIR})",
+    )
+    bind_address: str = _setting(flags.host, "ADDRESS", "where health, status and metrics are served", "127.0.0.1")
+    serve_port: int = _setting(flags.port, "PORT", "their port", SERVE_PORT)
+    bind_proxy_address: str = _setting(flags.host, "ADDRESS", "where the plain-HTTP proxy listens", "127.0.0.1")
+    proxy_port: int = _setting(flags.port, "PORT", "its port", PROXY_PORT)
+    proxy_secure_port: int | None = _setting(flags.integer(0, 65535), "PORT", _NO_PODS_PORT)
+    enable_dummy_if: bool | None = _setting(flags.boolean, "BOOL", _NO_PODS_PORT)
+    dummy_if_ip: str | None = _setting(flags.host, "ADDRESS", _NO_PODS_PORT)
+    pool_scope_resources: tuple[Resource, ...] = _setting(
+        flags.several(_pool_scope),
+        "G/V/R[,G/V/R]",
+        "the resources that are read once and shared",
+        "/v1/services,/v1/endpoints,discovery.k8s.io/v1/endpointslices",
+    )
+    consistent_reads: str = _setting(
+        flags.one_of("mirror", "cloud"),
+        "mirror|cloud",
+        "what answers a read with no resourceVersion",
+        "mirror",
+    )
+    mirror_idle_timeout: float = _setting(_DURATION, "DURATION", "how long a mirror outlasts its last reader", "30m")
+    max_open_watches: int = _setting(
+        _COUNT, "N", "the node may have this many, and other callers as many again", "5000"
+    )
+    enable_coordinator: bool = _setting(
+        flags.boolean, "BOOL", "share reads with the pool (default: false, unless embedded)"
+    )
+    coordinator_server_addr: tuple[str, ...] = _setting(
+        _URLS, "URL[,URL]", "the coordinator (default: the embedded one)"
+    )
+    coordinator_pki_dir: Path | None = _setting(
+        flags.path, "DIR", "this node's pool certificate: ca.crt, tls.crt, tls.key"
+    )
+    embed_coordinator: tuple[str, int] | None = _setting(
+        flags.host_and_port, "HOST:PORT", "also run the pool's coordinator in this process"
+    )
+    embed_coordinator_pki_dir: Path | None = _setting(
+        flags.path, "DIR", "its certificate (default: ../../coordinator from --coordinator-pki-dir)"
+    )
+    coordinator_grace_period: float = _setting(
+        _DURATION,
+        "DURATION",
+        "how long a follower waits for a new leader before it reads from the cloud",
+        "30s",
+    )
+    leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
+    leader_elect_lease_duration: float = _setting(
+        _DURATION, "DURATION", "how long a silent leader keeps the lease", "15s"
+    )
+    leader_elect_renew_deadline: float = _setting(
+        _DURATION, "DURATION", "how long a leader goes on without a renewal", "10s"
+    )
+    leader_elect_retry_period: float = _setting(
+        _DURATION, "DURATION", "the time between renewals and between reports", "2s"
+    )
+    heartbeat_interval_seconds: int = _setting(_SECONDS, "N", "the silence after which the cloud is pinged", "10")
+    heartbeat_timeout_seconds: int = _setting(_SECONDS, "N", "how long a ping is waited for", "2")
+    heartbeat_failed_retry: int = _setting(_COUNT, "N", "failures in a row after which the link is down", "3")
+    heartbeat_healthy_threshold: int = _setting(_COUNT, "N", "successes in a row after which it is up again", "2")
+    log_level: str = _setting(flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), "info")
+    log_format: str = _setting(flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), "text")
+
+
+_FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings)}
+
+
+def add_flags(parser: flags.Parser) -> None:
+    parser.flag("--config", flags.path, "FILE", "these settings as YAML, by their names without the dashes in front")
+    for name, field in _FIELDS.items():
+        about = field.metadata
+        text = about["text"] + (f" (default: {about['default']})" if about["default"] else "")
+        parser.flag(f"--{name}", about["parse"], about["metavar"], text, default=argparse.SUPPRESS)
+
+
+def load_settings(parser: flags.Parser, arguments: Sequence[str]) -> Settings:
+    """A flag beats the file, and the file the default. Raises ConfigError."""
+    given = vars(parser.parse(arguments))
+    config = given.pop("config")
+    values = {
+        field.name: field.metadata["default"] and field.metadata["parse"](field.metadata["default"])
+        for field in _FIELDS.values()
+    }
+    values |= (read_config(config) if config else {}) | given
+    try:
+        return _checked(Settings(**_completed(values)))
+    except ValueError as error:
+        raise ConfigError(f"{error} (in {config} or the flags)" if config else str(error)) from None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    values = {}
+    for name, written in read_mapping(path).items():
+        if name not in _FIELDS:
+            raise ConfigError(f"{path}: unknown setting {name[:60]!r}{flags.suggestion(name, _FIELDS)}")
+        if written is None:
+            continue
+        field = _FIELDS[name]
+        takes_list = "[," in field.metadata["metavar"]
+        if takes_list and isinstance(written, list) and all(isinstance(item, str) for item in written):
+            written = ",".join(written)
+        if not isinstance(written, str):
+            raise ConfigError(f"{path}: {name} must be {'a list of values' if takes_list else 'one value'}")
+        try:
+            value = field.metadata["parse"](written.strip())
+        except ValueError as error:
+            raise ConfigError(f"{path}: {name}: {error}") from None
+        values[field.name] = path.parent / value if isinstance(value, Path) else value
+    return values
+
+
+def _completed(values: dict[str, Any]) -> dict[str, Any]:
+    """Fills in the defaults that depend on the machine or on other settings."""
+    embedded, pki = values["embed_coordinator"], values["coordinator_pki_dir"]
+    own_coordinator = embedded and f"https://{flags.authority(flags.reachable(embedded[0]), embedded[1])}"
+    derived = {
+        "node_name": socket.gethostname().strip().lower(),
+        "node_users": (0, os.geteuid()),
+        "root_dir": _ROOT_DIR,
+        "disk_cache_path": values["root_dir"] / "cache" if values["root_dir"] else _CACHE_DIR,
+        "enable_coordinator": bool(embedded),
+        "coordinator_server_addr": (own_coordinator,) if embedded else (),
+        "embed_coordinator_pki_dir": pki and pki.absolute().parent.parent / "coordinator",
+    }
+    return values | {name: value for name, value in derived.items() if values[name] is None}
+
+
+def _checked(settings: Settings) -> Settings:
+    if not settings.kubeconfig:
+        raise ValueError("--kubeconfig is required")
+    if settings.enable_coordinator or settings.embed_coordinator:
+        for name in ("nodepool-name", "coordinator-pki-dir", "coordinator-server-addr"):
+            if not getattr(settings, _FIELDS[name].name):
+                raise ValueError(f"--{name} is required to use a coordinator")
+    lease, deadline = settings.leader_elect_lease_duration, settings.leader_elect_renew_deadline
+    if not deadline < lease <= 86400:
+        raise ValueError(
+            "--leader-elect-lease-duration must be longer than --leader-elect-renew-deadline, and at most 24h"
+        )
+    if not 1.2 * settings.leader_elect_retry_period < deadline or settings.leader_elect_retry_period > 3600:
+        raise ValueError(
+            "--leader-elect-renew-deadline must be over 1.2 times --leader-elect-retry-period, which is at most 1h"
+        )
+    return settings

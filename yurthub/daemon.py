@@ -1,0 +1,105 @@
+"""Starting and stopping the hub's parts, in order."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import structlog
+
+from coordinator.client import PoolClient
+from coordinator.pki import COORDINATOR, NODE, PoolCredential, PoolIdentity
+from kubewire.errors import ConfigError
+from kubewire.program import Essentials, release
+from kubewire.server import listen
+from kubewire.tasks import Signal
+from yurthub.access import Access
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+from yurthub.decisions import Decisions
+from yurthub.freshness import Freshness
+from yurthub.gate import Gate
+from yurthub.link import Link
+from yurthub.management import Management
+from yurthub.membership import Membership
+from yurthub.meters import Meters
+from yurthub.share import Surroundings
+from yurthub.shares import Shares
+
+log = structlog.get_logger()
+
+
+@asynccontextmanager
+async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[None]:
+    """Serves while the block runs. Raises ConfigError."""
+    meters, changed = Meters(), Signal()
+    async with AsyncExitStack() as stack:
+        cloud = Cloud(settings, meters)
+        stack.push_async_callback(cloud.close)
+        link = Link(cloud, settings, changed)
+        pool_client = _pool_client(settings)
+        membership = Membership(pool_client, settings, link, changed) if pool_client else None
+        if settings.embed_coordinator:
+            await _embed_coordinator(stack, settings, settings.embed_coordinator)
+        if membership:
+            stack.push_async_callback(membership.client.close)
+
+        decisions = Decisions(settings.disk_cache_path)
+        access = Access(cloud, link, decisions)
+        freshness = Freshness(cloud, settings.pool_scope_resources, lambda resource: shares.wake(resource))
+        around = Surroundings(settings, cloud, link, access, freshness, meters, membership, changed)
+        shares = Shares(around)
+        for part in (decisions, access, freshness, shares):
+            stack.push_async_callback(part.close)
+
+        management = Management(around, shares, decisions)
+        await stack.enter_async_context(
+            listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
+        )
+        proxy = Gate(around, shares).handle
+        await stack.enter_async_context(
+            listen(
+                proxy,
+                settings.bind_proxy_address,
+                settings.proxy_port,
+                flag="--proxy-port",
+                on_stop=shares.end_watches,
+            )
+        )
+        # The lease goes before the proxy drains, so that the pool is not kept waiting.
+        if membership:
+            stack.push_async_callback(membership.leave)
+        stack.push_async_callback(essentials.close)
+
+        log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
+        if settings.proxy_secure_port or settings.enable_dummy_if or settings.dummy_if_ip:
+            log.warning("this release has no port for pods; --proxy-secure-port and the dummy interface are ignored")
+        essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
+        if membership:
+            essentials.start(membership.follow_view(), membership.take_part(shares.needs))
+        management.serving = True
+        yield
+        management.serving = False
+    log.info("the hub has stopped")
+
+
+def _pool_client(settings: Settings) -> PoolClient | None:
+    if not (settings.enable_coordinator and settings.coordinator_pki_dir and settings.nodepool_name):
+        return None
+    identity = PoolIdentity(settings.nodepool_name, NODE, settings.node_name)
+    return PoolClient(settings.coordinator_server_addr, PoolCredential.load(settings.coordinator_pki_dir, identity))
+
+
+async def _embed_coordinator(stack: AsyncExitStack, settings: Settings, address: tuple[str, int]) -> None:
+    from coordinator.server import CoordinatorSettings, run_coordinator  # most hubs never need it
+
+    assert settings.embed_coordinator_pki_dir
+    assert settings.nodepool_name
+    try:
+        credential = PoolCredential.load(
+            settings.embed_coordinator_pki_dir, PoolIdentity(settings.nodepool_name, COORDINATOR)
+        )
+    except ConfigError as error:
+        raise ConfigError(f"--embed-coordinator-pki-dir: {error}") from None
+    embedded = CoordinatorSettings(credential, *address, settings.root_dir / "coordinator", "--embed-coordinator")
+    await stack.enter_async_context(run_coordinator(embedded))

@@ -1,0 +1,152 @@
+"""Passing a request to the cloud and its reply back, streamed both ways with back-pressure."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from kubewire import limits
+from kubewire.client.http1 import Tunnel
+from kubewire.client.messages import Headers, Request, Response
+from kubewire.errors import LinkError, WireError, bad_request, too_large
+from kubewire.negotiation import accepts_gzip
+from kubewire.requests import ApiRequest
+from kubewire.server import abort, body_chunks
+from kubewire.tasks import first_of
+
+_HOP_BY_HOP = frozenset(
+    [
+        b"connection",
+        b"expect",
+        b"host",
+        b"http2-settings",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    ]
+)
+_HELD_BODY = 64 * limits.KIB
+
+
+def lower_case_headers(request: web.BaseRequest) -> Headers:
+    return [(name.lower(), value) for name, value in request.raw_headers]
+
+
+def _end_to_end(headers: Headers) -> Headers:
+    named = {each.strip().lower() for name, value in headers if name == b"connection" for each in value.split(b",")}
+    return [each for each in headers if each[0] not in _HOP_BY_HOP and each[0] not in named]
+
+
+def asks_upgrade(request: web.BaseRequest) -> bool:
+    # h2c is an offer to this hop, which curl and Java make unasked; it is declined by ignoring it.
+    protocol = request.headers.get("Upgrade", "h2c").lower()
+    return protocol != "h2c" and "upgrade" in ",".join(request.headers.getall("Connection", ())).lower()
+
+
+def _adds_gzip(request: web.BaseRequest, api: ApiRequest) -> bool:
+    """A list crosses the link compressed even for a client that did not ask for that."""
+    return api.method == "GET" and api.verb == "list" and not accepts_gzip(request.headers.get("Accept-Encoding", ""))
+
+
+async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers) -> Request:
+    """The request as the cloud will get it. Raises an ApiError for one that cannot be sent."""
+    if not request.raw_path.startswith("/") or not request.raw_path.isascii():
+        raise bad_request("the request's target must be a path in ASCII, with other characters percent-encoded")
+    headers = _end_to_end(headers)
+    if asks_upgrade(request):
+        headers += [
+            (b"connection", b"Upgrade"),
+            (b"upgrade", request.headers["Upgrade"].encode(errors="replace")),
+        ]
+    elif _adds_gzip(request, api):
+        headers = [
+            *(each for each in headers if each[0] != b"accept-encoding"),
+            (b"accept-encoding", b"gzip"),
+        ]
+
+    # What goes on to a pod or a node is not the apiserver's to limit.
+    limit = None if api.subresource == "proxy" else limits.REQUEST_BODY
+    size = request.content_length
+    if size and limit and size > limit:
+        raise too_large(limit)
+    if request.body_exists and (size is None or size > _HELD_BODY):
+        return Request(api.method, request.raw_path, headers, body_chunks(request, limit))
+    # A small body is held, so that it can be sent again if a connection turns out to be closing.
+    body = b"".join([chunk async for chunk in body_chunks(request, limit)]) if request.body_exists else b""
+    return Request(api.method, request.raw_path, [each for each in headers if each[0] != b"content-length"], body)
+
+
+def _reply_headers(reply: Response, *, decoded: bool) -> CIMultiDict[str]:
+    dropped = (b"content-encoding", b"content-length") if decoded else ()
+    return CIMultiDict(
+        (name.decode().title(), value.decode(errors="replace"))
+        for name, value in _end_to_end(reply.headers)
+        if name not in dropped
+    )
+
+
+def whole_reply(reply: Response, body: bytes) -> web.Response:
+    """For a reply that has been read already."""
+    return web.Response(status=reply.status, headers=_reply_headers(reply, decoded=True), body=body)
+
+
+async def relay(request: web.BaseRequest, api: ApiRequest, reply: Response) -> web.StreamResponse:
+    if isinstance(reply, Tunnel):
+        return await _join(request, reply)
+    decoded = _adds_gzip(request, api) and reply.header("content-encoding") == "gzip"
+    answer = web.StreamResponse(status=reply.status, headers=_reply_headers(reply, decoded=decoded))
+    if asks_upgrade(request):
+        answer.force_close()  # refused, and the client may already have sent bytes that are not HTTP
+    await answer.prepare(request)
+    try:
+        async for chunk in reply.plain_chunks() if decoded else reply.chunks():
+            await answer.write(chunk)
+    except (LinkError, WireError):
+        abort(request)
+    return answer
+
+
+async def _join(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:
+    """After a 101, for WebSocket and SPDY alike, the connection is taken from aiohttp and carries bytes."""
+    transport = request.transport
+    if transport is None:
+        raise ConnectionResetError
+    reader = asyncio.StreamReader(limit=_HELD_BODY)
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport.set_protocol(protocol)
+    protocol.connection_made(transport)
+    writer = asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop())
+
+    async def upward() -> None:
+        while data := await reader.read(_HELD_BODY):
+            await tunnel.write(data)
+
+    async def downward(chunks: AsyncIterator[bytes]) -> None:
+        async for chunk in chunks:
+            writer.write(chunk)
+            await writer.drain()
+
+    try:
+        lines = [
+            b"HTTP/1.1 101 Switching Protocols",
+            *(b"%b: %b" % each for each in tunnel.headers),
+            b"",
+            b"",
+        ]
+        writer.write(b"\r\n".join(lines))
+        await first_of(upward(), downward(tunnel.chunks()))
+    except (LinkError, OSError):
+        transport.abort()
+    finally:
+        transport.close()
+        # aiohttp no longer hears from the transport, and would keep the connection on its books for ever.
+        asyncio.get_running_loop().call_soon(request.protocol.connection_lost, None)
+    return web.Response(status=101)  # never sent

@@ -1,0 +1,92 @@
+"""Whether the cloud can be reached."""
+
+from __future__ import annotations
+
+import asyncio
+
+import structlog
+
+from kubewire.errors import ApiError, LinkError, WireError, describe
+from kubewire.negotiation import Encoding
+from kubewire.tasks import Signal, now
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+
+log = structlog.get_logger()
+
+_SOONEST_SECONDS = 1.0
+
+
+class Link:
+    def __init__(self, cloud: Cloud, settings: Settings, changed: Signal) -> None:
+        self._cloud, self._settings, self._changed = cloud, settings, changed
+        self._needed = Signal()
+        self.down = False
+        """No apiserver answers. Until the first heartbeat has ended, the link is neither down nor healthy."""
+        self.healthy = False
+        """An apiserver answers, and accepts the node's credential."""
+        self.problem = "the cloud has not answered yet"
+
+    def needed(self) -> None:
+        """A request has failed for want of the link, so the next heartbeat should not wait for its turn."""
+        self._needed.notify()
+
+    async def monitor(self) -> None:
+        settings, traffic = self._settings, self._cloud.traffic
+        failures = successes = 0
+        while True:
+            began = now()
+            try:
+                refusal = await self._heartbeat()
+            except (LinkError, WireError, TimeoutError) as error:
+                # On a slow link the answer waits behind other data, and any byte is a sign of life.
+                if not (isinstance(error, TimeoutError) and traffic.last_received_at > began):
+                    failures, successes = failures + 1, 0
+                if failures >= settings.heartbeat_failed_retry:
+                    if not self.down:
+                        self._cloud.disconnect("the link to the cloud is down")
+                    self._set(down=True, problem=f"the cloud cannot be reached: {describe(error)}")
+            else:
+                failures, successes = 0, successes + 1
+                if not self.down or successes >= settings.heartbeat_healthy_threshold:
+                    self._set(down=False, problem=refusal)
+            await self._pause(in_doubt=(successes > 0) if self.down else (failures > 0), since=began)
+
+    async def _pause(self, *, in_doubt: bool, since: float) -> None:
+        settings, traffic = self._settings, self._cloud.traffic
+        await asyncio.sleep(max(0, since + _SOONEST_SECONDS - now()))
+        if in_doubt:
+            return
+        await self._needed.wait(since + settings.heartbeat_interval_seconds - now())
+        while self.healthy and (left := traffic.last_received_at + settings.heartbeat_interval_seconds - now()) > 0:
+            await asyncio.sleep(left + 0.001)
+
+    async def _heartbeat(self) -> str:
+        """Why the cloud, although it answers, is of no use to the node; empty if it is of use."""
+        session, timeout = self._cloud.node_session, self._settings.heartbeat_timeout_seconds
+        answered = await session.ping(timeout) if self.healthy else None
+        if answered is False:
+            raise TimeoutError
+        if answered:
+            return ""
+        # With no connection open, the handshakes alone can take longer than a ping may.
+        handshakes = 0 if session.connected else session.dial_seconds
+        try:
+            async with asyncio.timeout(timeout + handshakes):
+                with await self._cloud.ask("/livez/ping", Encoding.JSON.value) as reply:
+                    await reply.read()
+        except ApiError as error:
+            if error.code == 401:
+                return "the apiserver refuses the node's credential"
+            if error.code in (502, 503, 504):  # a load balancer with no apiserver behind it
+                raise LinkError(f"{session.endpoint}: HTTP {error.code}") from None
+        return ""
+
+    def _set(self, *, down: bool, problem: str) -> None:
+        if problem and problem != self.problem:
+            log.warning("the link is not healthy", why=problem)
+        elif not problem and not self.healthy:
+            log.info("the link is healthy", server=str(self._cloud.node_session.endpoint))
+        if (down, problem) != (self.down, self.problem):
+            self.down, self.healthy, self.problem = down, not problem, problem
+            self._changed.notify()

@@ -1,0 +1,136 @@
+"""The management port: health, status and metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from aiohttp import web
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import Metric
+
+from kubewire.errors import ApiError, no_such_path, unavailable
+from kubewire.exposition import Exposition, family
+from kubewire.program import release
+from kubewire.server import json_reply
+from yurthub.decisions import Decisions
+from yurthub.share import Share, Surroundings
+from yurthub.shares import Shares
+
+
+class Management:
+    def __init__(self, around: Surroundings, shares: Shares, decisions: Decisions) -> None:
+        self._around, self._shares, self._decisions = around, shares, decisions
+        self._exposition = Exposition(self._metrics)
+        self.serving = False
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.method not in ("GET", "HEAD"):
+            raise ApiError(405, "MethodNotAllowed", "the management port is read-only")
+        if request.path == "/v1/readyz" and not self.serving:
+            raise unavailable("the proxy is not serving")
+        if request.path in ("/v1/healthz", "/v1/readyz"):
+            return web.Response(text="OK")
+        if request.path == "/v1/status":
+            return json_reply(self._status())
+        if request.path == "/metrics":
+            return self._exposition.reply()
+        raise no_such_path()
+
+    def _status(self) -> dict[str, Any]:
+        settings, link, membership = self._around.settings, self._around.link, self._around.membership
+        session, problems = self._around.cloud.node_session, list(self._problems())
+        return {
+            "node": settings.node_name,
+            "pool": settings.nodepool_name,
+            "role": membership.role if membership else "standalone",
+            "reason": membership.reason if membership else "this hub uses no coordinator",
+            "leader": membership.leader if membership else None,
+            "health": "not serving" if not self.serving else "degraded" if problems else "healthy",
+            "problems": problems,
+            "release": release(),
+            "cloud": {
+                "healthy": link.healthy,
+                "server": str(session.endpoint),
+                "protocol": "HTTP/2" if session.http2_offered else "HTTP/1.1",
+            },
+            "coordinator": membership
+            and {"healthy": bool(membership.view), "server": str(membership.client.session.endpoint)},
+            "resources": {str(resource): _resource_status(share) for resource, share in self._shares.running.items()},
+        }
+
+    def _problems(self) -> Iterator[str]:
+        around, membership = self._around, self._around.membership
+        yield from filter(None, (around.link.problem, around.cloud.credential_problem, self._decisions.problem))
+        if membership and not membership.leader:
+            yield membership.reason
+        for resource, share in self._shares.running.items():
+            publisher = self._shares.publishers.get(resource)
+            if problem := share.problem or (publisher and publisher.problem):
+                yield f"{resource}: {problem}"
+
+    def _metrics(self) -> Iterator[Metric]:
+        around, meters, membership = self._around, self._around.meters, self._around.membership
+        shares = self._shares.running.items()
+        traffic = around.cloud.traffic
+        yield family(
+            Counter,
+            "yurthub_link_bytes",
+            "Body bytes received, as they were on the wire. Only the source 'cloud' crosses the link.",
+            ["resource", "source"],
+            [(*labels, size) for labels, size in meters.received.items()],
+        )
+        yield family(
+            Counter,
+            "yurthub_cloud_connection_bytes",
+            "All bytes inside TLS on the connections to the cloud.",
+            ["direction"],
+            [("received", traffic.received), ("sent", traffic.sent)],
+        )
+        yield family(
+            Counter,
+            "yurthub_mirror_served_bytes",
+            "Body bytes sent to clients from a mirror.",
+            ["resource"],
+            [(resource, share.served.bytes_served) for resource, share in shares],
+        )
+        yield family(
+            Counter,
+            "yurthub_requests",
+            "Requests that have ended. Code 499 is one whose client left first.",
+            ["verb", "answered_by", "code"],
+            [(*labels, count) for labels, count in meters.requests.items()],
+        )
+        yield Gauge("yurthub_open_watches", "Clients' open watches.", meters.open_watches.total())
+        yield Gauge("yurthub_cloud_healthy", "1 while the cloud answers the node.", around.link.healthy)
+        yield Gauge("yurthub_leader", "1 while this hub leads its pool.", bool(membership and membership.fence))
+        yield Gauge(
+            "yurthub_coordinator_healthy",
+            "1 while the coordinator answers.",
+            bool(membership and membership.view),
+        )
+        objects = [(resource, len(share.served.mirror)) for resource, share in shares]
+        yield family(Gauge, "yurthub_mirror_objects", "Objects in a mirror.", ["resource"], objects)
+        live = [(resource, share.source, share.live) for resource, share in shares]
+        yield family(
+            Gauge,
+            "yurthub_mirror_live",
+            "1 while the cloud's events reach a mirror.",
+            ["resource", "source"],
+            live,
+        )
+
+
+def _resource_status(share: Share) -> dict[str, Any]:
+    mirror = share.served.mirror
+    return {
+        "source": share.source,
+        "reason": share.problem or share.choice.reason,
+        "synced": share.proven,
+        "live": share.live,
+        "objects": len(mirror),
+        "resourceVersion": str(mirror.version) if mirror.shape else "",
+        "encoding": mirror.shape.encoding.name.lower() if mirror.shape else None,
+        "watchers": share.served.watchers,
+    }

@@ -1,0 +1,127 @@
+"""The leader's work: keeping the coordinator's copy of one resource equal to its own mirror."""
+
+from __future__ import annotations
+
+import asyncio
+from itertools import chain
+
+import structlog
+
+from coordinator.client import PoolClient
+from coordinator.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, Head, Write, encode_record
+from kubewire import limits
+from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.mirror import Mirror
+from kubewire.tasks import Backoff, Signal
+from yurthub.share import Share
+from yurthub.sources import next_epoch
+
+log = structlog.get_logger()
+
+_BATCH_BYTES = 512 * limits.KIB
+
+
+def can_continue(head: Head | None, mirror: Mirror) -> bool:
+    """Whether the mirror's history has all that follows the head. Otherwise the state must be replaced."""
+    if head is None or mirror.shape is None:
+        return False
+    return (head.epoch, head.shape.encoding) == (
+        mirror.epoch,
+        mirror.shape.encoding,
+    ) and head.version >= mirror.floor
+
+
+class Publisher:
+    def __init__(self, share: Share, client: PoolClient, fence: Fence, changed: Signal) -> None:
+        self.share, self.fence = share, fence
+        self._client, self._changed = client, changed
+        self._in_step = False
+        self.problem = ""
+
+    @property
+    def state(self) -> FeedState:
+        if self.share.declined:
+            return FeedState.DECLINED
+        if self._reads_cloud() and self._in_step:
+            return FeedState.LIVE
+        return FeedState.STALLED if self.problem or self.share.problem else FeedState.STARTING
+
+    def _reads_cloud(self) -> bool:
+        return self.share.feed.following is self.share.cloud_source and self.share.feed.live
+
+    async def run(self) -> None:
+        backoff = Backoff(0.1, 5)
+        while True:
+            # Only what the cloud has confirmed since this hub began to lead is published.
+            await self._changed.until(self._reads_cloud)
+            try:
+                await self._publish(backoff)
+            except PEER_ERRORS as error:
+                if isinstance(error, ApiError) and error.code == 415:
+                    self.share.feed.hold_as_json("the coordinator is of an older release, which lacks a field")
+                if str(error) != self.problem:
+                    log.warning(
+                        "could not write to the coordinator",
+                        resource=str(self.share.resource),
+                        error=str(error),
+                    )
+                self.problem = str(error)
+            self._set_in_step(False)
+            await asyncio.sleep(backoff.delay())
+
+    async def _publish(self, backoff: Backoff) -> None:
+        """Returns if the share drops its mirror."""
+        served = self.share.served
+        mirror = served.mirror
+        head = (await self._client.view()).heads.get(str(self.share.resource))
+        if head and head.epoch == mirror.epoch and head.version > mirror.version:
+            await self._check_for_restore(head, mirror)
+        while not served.closed:
+            if not head or not can_continue(head, mirror):
+                self._set_in_step(False)
+                head = await self._replace(head, mirror)
+            elif head.version < mirror.version:
+                head = await self._append(head, mirror)
+            else:
+                # The head may be ahead, if this hub was lagging when it took over. Its watch will catch up.
+                self._set_in_step(True)
+                await served.changed.wait()
+                continue
+            backoff.reset()
+            if mirror.version >= head.version and len(mirror.events_after(head.version, _BATCH_BYTES)) < BATCH_EVENTS:
+                self._set_in_step(True)
+
+    async def _check_for_restore(self, head: Head, mirror: Mirror) -> None:
+        if mirror.shape and not await self.share.cloud_source.has_reached(head.version):
+            log.warning("the pool's copy is from before the cluster was restored", resource=str(self.share.resource))
+            mirror.replace(mirror.shape, next_epoch(mirror.epoch), mirror.version, list(mirror.snapshot().entries()))
+
+    async def _append(self, head: Head, mirror: Mirror) -> Head:
+        events = mirror.events_after(head.version, _BATCH_BYTES)[:BATCH_EVENTS]
+        through = events[-1].entry.version if events else mirror.version
+        write = Write(self.fence, head.generation, head.version, through, head.shape, head.epoch)
+        return await self._client.append(write, [encode_record(each.type, each.entry.raw) for each in events])
+
+    async def _replace(self, head: Head | None, mirror: Mirror) -> Head:
+        # With the history, so that a follower which is a little behind can resume and need not list.
+        assert mirror.shape
+        base, history = list(mirror.snapshot(mirror.floor).entries()), mirror.events_after(mirror.floor)
+        records = chain(
+            (encode_record(SNAPSHOT, entry.raw) for entry in base),
+            (encode_record(event.type, event.entry.raw) for event in history),
+        )
+        write = Write(
+            self.fence,
+            head.generation if head else "",
+            mirror.floor,
+            mirror.version,
+            mirror.shape,
+            mirror.epoch,
+        )
+        return await self._client.replace(write, records)
+
+    def _set_in_step(self, in_step: bool) -> None:
+        if in_step != self._in_step:
+            self._in_step = in_step
+            self.problem = "" if in_step else self.problem
+            self._changed.notify()

@@ -1,0 +1,203 @@
+"""One pool-scope resource on this hub: its mirror, and the task that keeps it fed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+from dataclasses import dataclass
+
+import structlog
+
+from coordinator.protocol import FeedState
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError, forbidden, unavailable
+from kubewire.feed import Feed
+from kubewire.resources import Resource
+from kubewire.serving import ServedMirror
+from kubewire.tasks import Backoff, Signal, first_of, now
+from yurthub.access import Access
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+from yurthub.freshness import Freshness
+from yurthub.link import Link
+from yurthub.membership import Membership
+from yurthub.meters import Meters
+from yurthub.routing import MirrorState
+from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
+from yurthub.sources import CloudSource, CoordinatorSource
+
+log = structlog.get_logger()
+
+_COORDINATOR_ATTEMPTS = 5
+_SHUN_SECONDS = 30.0
+_BROKEN_SECONDS = 60.0
+_STEADY_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What every share works with."""
+
+    settings: Settings
+    cloud: Cloud
+    link: Link
+    access: Access
+    freshness: Freshness
+    meters: Meters
+    membership: Membership | None
+    changed: Signal
+    """Notified whenever the link, the pool or a share changes state; not with each event."""
+
+
+class Share:
+    def __init__(self, resource: Resource, around: Surroundings) -> None:
+        self.resource, self._around = resource, around
+        self.used_at = -NEVER
+        """When one of this node's own clients last read it."""
+        self.choice = Choice(None, "it is starting")
+        self.problem = ""
+        self.declined = False
+        """The node may not read the resource, or the cluster has none such."""
+        settings, membership = around.settings, around.membership
+        self._chooser = SourceChooser(
+            grace=settings.coordinator_grace_period * random.uniform(1, 1.2),
+            election_time=2 * settings.leader_elect_retry_period,
+        )
+        self.cloud_source = CloudSource(around.cloud, resource)
+        self._pool_source = membership and CoordinatorSource(
+            membership.client, resource, lambda: membership.head(resource), around.meters
+        )
+        self._shun_until = -NEVER
+        self._epoch: str | None = None
+        self._empty()
+
+    def _empty(self) -> None:
+        self.served = ServedMirror()
+        self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
+        self.proven = False
+        self._broken_since = NEVER
+
+    @property
+    def live(self) -> bool:
+        fed = self.choice.origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE
+        return self.feed.live and fed
+
+    def state(self) -> MirrorState:
+        return MirrorState(
+            self.served.mirror,
+            starting=not self.proven and not self.problem,
+            proven=self.proven,
+            live=self.live,
+            last_write=self._around.freshness.last_write(self.resource),
+        )
+
+    async def run(self) -> None:
+        self.choice = self._choose()
+        try:
+            while True:
+                log.info(
+                    "choosing a source",
+                    resource=str(self.resource),
+                    source=self.source,
+                    why=self.choice.reason,
+                )
+                await first_of(self._read(self.choice.origin), self._until_source_changes())
+        finally:
+            self.served.close()
+
+    @property
+    def source(self) -> str:
+        return (self.choice.origin or Origin.COORDINATOR).value
+
+    def _pool_facts(self) -> PoolFacts:
+        membership = self._around.membership
+        if not membership:
+            return PoolFacts(Contact.OFF)
+        facts = membership.facts(self.resource)
+        return dataclasses.replace(facts, contact=Contact.LOST) if now() < self._shun_until else facts
+
+    def _choose(self) -> Choice:
+        return self._chooser.choose(now(), self._pool_facts(), self.served.mirror)
+
+    async def _until_source_changes(self) -> None:
+        origin, seen = self.choice.origin, None
+        while True:
+            self.choice = self._choose()
+            if seen != (seen := (self.live, self.proven, self.problem)):
+                self.served.changed.notify()  # requests that wait on this share look again
+            if self.choice.origin is not origin:
+                return
+            wait = self.choice.review_at - now()
+            await self._around.changed.wait(None if wait == NEVER else wait)
+
+    async def _read(self, origin: Origin | None) -> None:
+        if origin is None:
+            await asyncio.Future()
+        backoff, failures = Backoff(0.1, 30), 0
+        while True:
+            began, wait = now(), 0.0
+            try:
+                await self._read_once(origin)
+                failures = 0
+            except PEER_ERRORS as error:
+                failures = 1 if self._was_steady(began) else failures + 1
+                if origin is Origin.COORDINATOR and failures >= _COORDINATOR_ATTEMPTS:
+                    self._shun_until = now() + _SHUN_SECONDS
+                self._failed(error, origin)
+                wait = min(error.retry_after, 60) if isinstance(error, ApiError) else 0
+            if self._was_steady(began):
+                backoff.reset()
+            else:
+                wait = max(wait, backoff.delay())
+            # There is no point in waiting out a delay that a link's outage caused, once it is over.
+            link, was_healthy = self._around.link, self._around.link.healthy
+            await self._around.changed.until(lambda: link.healthy and not was_healthy, wait)  # noqa: B023
+
+    def _was_steady(self, began: float) -> bool:
+        return self.proven and not self.problem and now() - began > _STEADY_SECONDS
+
+    async def _read_once(self, origin: Origin | None) -> None:
+        allowed = await self._around.access.node_may_mirror(self.resource)
+        if allowed is False:
+            raise forbidden(f"this node may not list and watch {self.resource.qualified_name}")
+        if allowed is None and not self.proven:
+            raise unavailable(f"the cloud has not said whether this node may read {self.resource.qualified_name}")
+        if origin is Origin.COORDINATOR and self._pool_source:
+            await self.feed.follow(self._pool_source)
+            return
+        if self._pool_source and not self.served.mirror.shape and self._pool_facts().head:
+            # Resuming from the pool's copy, even an old one, may save a list on the link.
+            with contextlib.suppress(*PEER_ERRORS):
+                await self.feed.fill(self._pool_source)
+        await self.feed.follow(self.cloud_source)
+
+    def _failed(self, error: Exception, origin: Origin | None) -> None:
+        self.declined = isinstance(error, ApiError) and error.code in (403, 404, 405)
+        if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._around.link.down:
+            log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
+            self._around.changed.notify()
+            return  # clients go on waiting: this ends with the coordinator's answer, or at the cloud
+        if str(error) != self.problem:
+            log.warning(
+                "the mirror is not being fed",
+                resource=str(self.resource),
+                source=self.source,
+                error=str(error),
+            )
+        self.problem = str(error)
+        # While the cloud answers others, a mirror that cannot be fed would only hide its changes.
+        hides_cloud = self._around.link.healthy and not isinstance(error, LinkError)
+        self._broken_since = min(self._broken_since, now()) if hides_cloud else NEVER
+        if self.served.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
+            self.served.close()
+            self._empty()
+        self._around.changed.notify()
+
+    def _feed_changed(self) -> None:
+        if self.feed.live:
+            self.proven, self.problem, self.declined, self._broken_since = True, "", False, NEVER
+            if self._epoch not in (None, self.served.mirror.epoch):
+                self._around.freshness.new_epoch(self.resource)
+            self._epoch = self.served.mirror.epoch
+        self._around.changed.notify()

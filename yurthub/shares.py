@@ -1,0 +1,85 @@
+"""Which mirrors this hub keeps: those that its clients read and, while it leads, those that the pool reads."""
+
+from __future__ import annotations
+
+import asyncio
+
+import structlog
+
+from coordinator.protocol import FeedState
+from kubewire.resources import Resource
+from kubewire.tasks import Owner, now
+from yurthub.publisher import Publisher
+from yurthub.share import Share, Surroundings
+
+log = structlog.get_logger()
+
+
+class Shares:
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self.running: dict[Resource, Share] = {}
+        self.publishers: dict[Resource, Publisher] = {}
+        self._jobs: dict[Share | Publisher, asyncio.Task[None]] = {}
+        self._tasks = Owner()
+
+    def use(self, resource: Resource, *, start: bool) -> Share | None:
+        """For a client of this node. One get is not worth a whole list, so not every read starts a mirror."""
+        share = self.running.get(resource) or (self._start(resource) if start else None)
+        if share:
+            news = not self._in_use(share)
+            share.used_at = now()
+            if news:
+                self._around.changed.notify()
+        return share
+
+    def needs(self) -> tuple[tuple[str, ...], dict[str, FeedState]]:
+        wants = tuple(str(resource) for resource, share in self.running.items() if self._in_use(share))
+        return wants, {str(resource): publisher.state for resource, publisher in self.publishers.items()}
+
+    def wake(self, resource: Resource) -> None:
+        for share in self.running.values():
+            if share.resource.qualified_name == resource.qualified_name:
+                share.served.changed.notify()
+
+    def end_watches(self) -> None:
+        for share in self.running.values():
+            share.served.close()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def manage(self) -> None:
+        while True:
+            self._reconcile()
+            await self._around.changed.wait(min(self._around.settings.mirror_idle_timeout / 4, 10))
+
+    def _in_use(self, share: Share) -> bool:
+        return now() - share.used_at < self._around.settings.mirror_idle_timeout
+
+    def _reconcile(self) -> None:
+        around, membership = self._around, self._around.membership
+        fence = membership.fence if membership else None
+        wanted = membership.view.wanted if membership and membership.view and fence else ()
+        for resource in around.settings.pool_scope_resources:
+            share, publisher = self.running.get(resource), self.publishers.get(resource)
+            if share and share.served.watchers:
+                share.used_at = now()
+            # A job ends by itself only through a bug, which its owner has logged. Begin afresh.
+            if share and (self._jobs[share].done() or not (self._in_use(share) or str(resource) in wanted)):
+                log.info("stopping a mirror", resource=str(resource))
+                self._jobs.pop(self.running.pop(resource)).cancel()
+                share = None
+            if not share and str(resource) in wanted:
+                share = self._start(resource)
+            if publisher and (self._jobs[publisher].done() or (publisher.share, publisher.fence) != (share, fence)):
+                self._jobs.pop(self.publishers.pop(resource)).cancel()
+                publisher = None
+            if not publisher and share and membership and fence:
+                publisher = self.publishers[resource] = Publisher(share, membership.client, fence, around.changed)
+                self._jobs[publisher] = self._tasks.spawn(publisher.run())
+
+    def _start(self, resource: Resource) -> Share:
+        share = self.running[resource] = Share(resource, self._around)
+        self._jobs[share] = self._tasks.spawn(share.run())
+        return share

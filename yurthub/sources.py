@@ -1,0 +1,111 @@
+"""The two places that a mirror can be fed from."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+
+import msgspec
+
+from coordinator.client import PoolClient
+from coordinator.protocol import Head
+from kubewire.client.messages import Response
+from kubewire.decoding import Listing, decode_list, item_stamp
+from kubewire.entries import decode_json
+from kubewire.errors import ApiError, WireError, no_such_path
+from kubewire.feed import Position
+from kubewire.mirror import Mirror
+from kubewire.negotiation import Encoding
+from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
+from yurthub.cloud import Cloud
+from yurthub.meters import Meters
+
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_CLUSTER_SERVICE = "/api/v1/namespaces/default/services?fieldSelector=metadata.name%3Dkubernetes"
+
+
+class _Described(msgspec.Struct, rename="camel"):
+    name: str
+    kind: str
+    namespaced: bool = False
+    short_names: tuple[str, ...] = ()
+
+
+class _Discovery(msgspec.Struct):
+    resources: list[_Described]
+
+
+def next_epoch(epoch: str) -> str:
+    """An epoch is the UID of the `kubernetes` Service and, after a restore, a random suffix."""
+    return f"{epoch.partition('/')[0]}/{secrets.token_hex(4)}"
+
+
+async def _small_list(cloud: Cloud, target: str) -> Listing:
+    with await cloud.ask(target, _METADATA_ONLY) as reply:
+        return decode_list(await reply.read(), Encoding.JSON)
+
+
+async def present_version(cloud: Cloud, resource: Resource) -> int:
+    """The version of the storage that holds the resource, for the price of one object's metadata."""
+    return (await _small_list(cloud, f"{resource.path}?limit=1")).version
+
+
+class CloudSource:
+    def __init__(self, cloud: Cloud, resource: Resource) -> None:
+        self._cloud, self._resource = cloud, resource
+
+    async def get(self, target: str, accept: str, epoch: str) -> Response:
+        return await self._cloud.ask(target, accept)
+
+    async def locate(self, mirror: Mirror) -> Position:
+        # A watch from a version that the cloud has not reached would wait in silence, so look first.
+        resource_type = mirror.shape.type if mirror.shape else await self._discover()
+        uid, version = await self._identify_cluster()
+        if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
+            return Position(resource_type, uid, version)
+        restored = version < mirror.version and await present_version(self._cloud, self._resource) < mirror.version
+        return Position(resource_type, next_epoch(mirror.epoch) if restored else mirror.epoch, version)
+
+    async def has_reached(self, version: int) -> bool:
+        """False means that the cluster was restored from a backup made before that version."""
+        if (await self._identify_cluster())[1] >= version:
+            return True
+        # A resource can be kept in an etcd of its own, with versions of its own.
+        return await present_version(self._cloud, self._resource) >= version
+
+    async def _identify_cluster(self) -> tuple[str, int]:
+        """Its UID, which is empty if it cannot be read, and its present version."""
+        try:
+            listing = await _small_list(self._cloud, _CLUSTER_SERVICE)
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            return "", await present_version(self._cloud, self._resource)
+        return item_stamp(listing.items[0], Encoding.JSON).uid if listing.items else "", listing.version
+
+    async def _discover(self) -> ResourceType:
+        resource = self._resource
+        if resource in PROTOBUF_TYPES:
+            return PROTOBUF_TYPES[resource]
+        with await self._cloud.ask(resource.discovery_path, Encoding.JSON.value) as reply:
+            discovery: _Discovery = decode_json(await reply.read(), _Discovery)
+        for each in discovery.resources:
+            if each.name == resource.name:
+                return ResourceType(resource, each.kind, each.namespaced, each.short_names)
+        raise no_such_path()
+
+
+class CoordinatorSource:
+    def __init__(self, client: PoolClient, resource: Resource, head: Callable[[], Head | None], meters: Meters) -> None:
+        self._client, self._resource, self._head, self._meters = client, resource, head, meters
+
+    async def get(self, target: str, accept: str, epoch: str) -> Response:
+        reply = await self._client.read(target, accept, epoch)
+        reply.on_bytes = self._meters.receiver(self._resource, "coordinator")
+        return reply
+
+    async def locate(self, mirror: Mirror) -> Position:
+        head = self._head()
+        if head is None:
+            raise WireError(f"the coordinator has no copy of {self._resource}")
+        return Position(head.shape.type, head.epoch, head.version)
