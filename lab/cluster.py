@@ -1,0 +1,223 @@
+"""The cloud: real etcd and kube-apiserver, and credentials for them."""
+
+from __future__ import annotations
+
+import base64
+import json
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import yaml
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.x509.oid import NameOID
+
+from coordinator.certs import Authority, host_name
+from lab.api import Api
+from lab.processes import Daemon, Outcome, accepts_connections, eventually, free_port, run
+from lab.programs import program
+
+NODE_RBAC = Path(__file__).parent.parent / "docs" / "rbac.yaml"
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["ResponseStarted", "ResponseComplete"],
+    "rules": [{"level": "None", "userGroups": ["system:masters"]}, {"level": "Metadata"}],
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    certificate: Path
+    key: Path
+
+    def embedded(self) -> dict[str, str]:
+        return {"client-certificate-data": _base64(self.certificate), "client-key-data": _base64(self.key)}
+
+
+def _base64(path: Path) -> str:
+    return base64.b64encode(path.read_bytes()).decode()
+
+
+@dataclass(frozen=True)
+class Audited:
+    """A request as the apiserver's own audit log has it."""
+
+    user: str
+    verb: str
+    resource: str
+    name: str
+    uri: str
+
+
+class Cluster:
+    def __init__(self, folder: Path, stack: AsyncExitStack) -> None:
+        self.folder, self._stack = folder, stack
+        self.authority = Authority.create("lab cluster")
+        self.ca_file = folder / "ca.crt"
+        self.ca_file.write_bytes(self.authority.pem)
+        self.port, self._etcd_port = free_port(), free_port()
+        self.url = f"https://127.0.0.1:{self.port}"
+        self._admin = self.identity("admin", "system:masters")
+        self.admin = self.client(self._admin)
+        self.admin_kubeconfig = self.kubeconfig(folder / "admin.kubeconfig", self.url, self._admin.embedded())
+        self.etcd: Daemon
+        self.apiserver: Daemon
+
+    def identity(
+        self, user: str, *groups: str, hosts: tuple[str, ...] = (), life: timedelta = timedelta(days=7)
+    ) -> Identity:
+        names = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in groups]
+        subject = x509.Name([*names, x509.NameAttribute(NameOID.COMMON_NAME, user)])
+        certificate, key = self.authority.issue(subject, [host_name(host) for host in hosts], life, serves=bool(hosts))
+        stem = self.folder / f"identity-{len(list(self.folder.glob('identity-*.crt')))}"
+        made = Identity(stem.with_suffix(".crt"), stem.with_suffix(".key"))
+        made.certificate.write_bytes(certificate)
+        made.key.write_bytes(key)
+        return made
+
+    def node_identity(self, node: str) -> Identity:
+        return self.identity(f"system:node:{node}", "system:nodes")
+
+    def kubeconfig(self, path: Path, server: str, user: dict[str, str], cluster: dict[str, str] | None = None) -> Path:
+        about = {"server": server, "certificate-authority-data": _base64(self.ca_file)} | (cluster or {})
+        document = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": about}],
+            "users": [{"name": "lab", "user": user}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        }
+        path.write_text(yaml.safe_dump(document))
+        return path
+
+    def client(self, identity: Identity | None, url: str | None = None) -> Api:
+        """It is closed with the cluster."""
+        tls = ssl.create_default_context(cafile=self.ca_file)
+        if identity:
+            tls.load_cert_chain(identity.certificate, identity.key)
+        api = Api(url or self.url, tls)
+        self._stack.push_async_callback(api.close)
+        return api
+
+    async def kubectl(self, *arguments: object, kubeconfig: Path | None = None, stdin: str = "") -> Outcome:
+        return await run(*await self.kubectl_command(kubeconfig or self.admin_kubeconfig), *arguments, stdin=stdin)
+
+    async def kubectl_command(self, kubeconfig: Path) -> list[object]:
+        return [await program("kubectl"), "--kubeconfig", kubeconfig, "--cache-dir", self.folder / "kubectl"]
+
+    async def create_namespace(self, name: str) -> str:
+        await self.admin.write("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        return name
+
+    def audited(self) -> list[Audited]:
+        """Every request so far, except the admin's."""
+        found = []
+        for path in sorted(self.folder.glob("audit-*.log")):
+            for line in path.read_text().split("\n")[:-1]:
+                event = json.loads(line)
+                about = event.get("objectRef", {})
+                user = event["user"].get("username", "")
+                found.append(
+                    Audited(
+                        user,
+                        event["verb"],
+                        about.get("resource", ""),
+                        about.get("name", ""),
+                        event["requestURI"],
+                    )
+                )
+        return found
+
+    async def start_etcd(self, binary: Path) -> None:
+        client, peer = f"http://127.0.0.1:{self._etcd_port}", f"http://127.0.0.1:{free_port()}"
+        settings = {
+            "data-dir": self.folder / "etcd",
+            "listen-client-urls": client,
+            "advertise-client-urls": client,
+            "listen-peer-urls": peer,
+            "initial-advertise-peer-urls": peer,
+            "initial-cluster": f"default={peer}",
+            "unsafe-no-fsync": "true",
+        }
+        self.etcd = Daemon(self.folder / "etcd.log", binary, *_as_flags(settings))
+        self._stack.push_async_callback(self.etcd.kill)
+        await self.etcd.start(lambda: accepts_connections(self._etcd_port))
+
+    async def start_apiserver(self, port: int, *extra: str) -> Daemon:
+        serving = self.identity("apiserver", hosts=("127.0.0.1", "localhost"))
+        signing_key, policy = self.folder / "service-accounts.key", self.folder / "audit.json"
+        if not signing_key.exists():
+            key = ec.generate_private_key(ec.SECP256R1())
+            signing_key.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()))
+            policy.write_text(json.dumps(_AUDIT_POLICY))
+        settings = {
+            "etcd-servers": f"http://127.0.0.1:{self._etcd_port}",
+            "bind-address": "127.0.0.1",
+            "advertise-address": "127.0.0.1",
+            "endpoint-reconciler-type": "none",
+            "secure-port": port,
+            "tls-cert-file": serving.certificate,
+            "tls-private-key-file": serving.key,
+            "client-ca-file": self.ca_file,
+            "authorization-mode": "Node,RBAC",
+            "enable-admission-plugins": "NodeRestriction",
+            "enable-bootstrap-token-auth": "true",
+            "service-account-issuer": "https://kubernetes.default.svc",
+            "service-account-key-file": signing_key,
+            "service-account-signing-key-file": signing_key,
+            "service-cluster-ip-range": "10.96.0.0/16",
+            "audit-policy-file": policy,
+            "audit-log-path": self.folder / f"audit-{port}.log",
+        }
+        binary = await program("kube-apiserver")
+        daemon = Daemon(self.folder / f"apiserver-{port}.log", binary, *_as_flags(settings), *extra)
+        self._stack.push_async_callback(daemon.kill)
+        api = self.client(self._admin, f"https://127.0.0.1:{port}")
+        await daemon.start(lambda: _is_ready(api))
+        return daemon
+
+    async def restart_apiserver(self) -> None:
+        """It comes back with none of its history."""
+        await self.apiserver.kill()
+        await self.apiserver.start(lambda: _is_ready(self.admin))
+
+    async def wait_for_access(
+        self, user: str, groups: list[str], attributes: dict[str, str], allowed: bool = True
+    ) -> None:
+        """A change of RBAC takes a moment to reach the authorizer."""
+        review = {"spec": {"user": user, "groups": groups, "resourceAttributes": attributes}}
+
+        async def decided() -> bool:
+            answer = await self.admin.write("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
+            return bool(answer["status"]["allowed"] == allowed)
+
+        await eventually(decided, f"the access of {user} to change")
+
+
+def _as_flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+async def _is_ready(api: Api) -> bool:
+    needed = ("/readyz", "/api/v1/namespaces/default/services/kubernetes")
+    return all([(await api.get(path)).status == 200 for path in needed])
+
+
+@asynccontextmanager
+async def start_cluster(folder: Path, *apiserver_flags: str, etcd: Path | None = None) -> AsyncIterator[Cluster]:
+    async with AsyncExitStack() as stack:
+        folder.mkdir(parents=True, exist_ok=True)
+        cluster = Cluster(folder, stack)
+        await cluster.start_etcd(etcd or await program("etcd"))
+        cluster.apiserver = await cluster.start_apiserver(cluster.port, *apiserver_flags)
+        (await cluster.kubectl("create", "--validate=false", "-f", NODE_RBAC)).checked()
+        await cluster.wait_for_access("system:node:any", ["system:nodes"], {"verb": "list", "resource": "endpoints"})
+        yield cluster

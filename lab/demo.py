@@ -1,0 +1,111 @@
+"""`make demo`: three hubs serve their clients from a single list and watch on the cloud."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from kubewire.program import print_table
+from lab.api import JSON, PROTOBUF
+from lab.cluster import start_cluster
+from lab.comparison import Arrangement, direct, measure, through
+from lab.programs import program
+from lab.rollout import Rollout
+from lab.site import Hub, start_site
+
+_NODES = ("a", "b", "c")
+_COUNT = 1000
+
+
+class _Narrator:
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+
+    def say(self, text: str, end: str = "\n") -> None:
+        print(f"[{time.monotonic() - self._began:4.0f}s] {text}", end=end, flush=True)
+
+    def counting(self, what: str) -> Callable[[int], None]:
+        def progress(done: int) -> None:
+            if done % (10 if sys.stdout.isatty() else 250) == 0:
+                self.say(
+                    f"  {what}: {done} of {_COUNT}",
+                    end="\r" if sys.stdout.isatty() and done < _COUNT else "\n",
+                )
+
+        return progress
+
+
+async def _demo(folder: Path) -> bool:
+    await program("kube-apiserver")
+    narrator = _Narrator()
+    narrator.say("Starting etcd and kube-apiserver")
+    async with (
+        start_cluster(folder) as cluster,
+        start_site(cluster, "shop") as pooled,
+        start_site(cluster, "alone") as unpooled,
+    ):
+        narrator.say("Creating the rollout: 10 EndpointSlices of 100 endpoints and 990 of 10")
+        rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
+        await rollout.create(narrator.counting("slices"))
+
+        narrator.say("Starting a coordinator with three hubs, and for comparison three hubs without one")
+        pool = await pooled.start_pool(_NODES)
+        alone = await asyncio.gather(*(unpooled.add_hub(node) for node in _NODES))
+        narrator.say(f"  {pool[0].name} leads the pool")
+
+        arrangements = [
+            await direct(unpooled, "One protobuf watcher, direct", 1, [PROTOBUF]),
+            await direct(unpooled, "Three nodes, no hubs", len(_NODES), [PROTOBUF, JSON]),
+            through(alone, "Three hubs, no pool"),
+            through(pool, "Three hubs in a pool"),
+        ]
+        narrator.say("Each node has a protobuf and a JSON client. They list, and watch while endpoints are replaced")
+        await measure(cluster.admin, rollout, arrangements, _COUNT, narrator.counting("updates"))
+        _print_bytes(arrangements)
+        await _print_pool(pool)
+    narrator.say("Every process has been stopped")
+    return all(each.exact == len(each.clients) for each in arrangements)
+
+
+def _print_bytes(arrangements: list[Arrangement]) -> None:
+    print("\nBytes on all links together (TCP payload in both directions, TLS included):\n")
+    rows = [
+        (
+            each.name,
+            f"{each.list_bytes / 1e6:5.2f} MB",
+            f"{each.update_bytes / 1e6:6.2f} MB",
+            f"{each.update_bytes / arrangements[0].update_bytes:5.2f} x",
+            f"{each.exact} of {len(each.clients)}",
+        )
+        for each in arrangements
+    ]
+    print_table([("", "LISTS", "UPDATES", "VS ONE WATCHER", "WATCHERS WITH EXACT EVENTS"), *rows])
+
+
+async def _print_pool(pool: list[Hub]) -> None:
+    print("\nThe pool's EndpointSlice requests, from the apiserver's audit log:\n")
+    rows = []
+    for hub in pool:
+        status = await hub.status()
+        counts = [len(hub.cloud_requests(verb, "endpointslices")) for verb in ("list", "watch")]
+        rows.append((hub.name, status["role"], *(each["source"] for each in status["resources"].values()), *counts))
+    print_table([("HUB", "ROLE", "READS FROM", "LISTS", "WATCHES"), *rows])
+    print()
+
+
+def main() -> int:
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    with tempfile.TemporaryDirectory(prefix="yurthub-demo-") as folder:
+        try:
+            return 0 if asyncio.run(_demo(Path(folder))) else 1
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

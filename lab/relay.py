@@ -1,0 +1,93 @@
+"""The thin link: a TCP relay that counts bytes, and can be cut, stalled and throttled."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+
+from kubewire.tasks import Owner, first_of
+from lab.processes import free_port
+
+_DOWN, _UP = 0, 1
+
+
+class Relay:
+    def __init__(self, target_port: int) -> None:
+        self.target_port = target_port
+        self.port = free_port()
+        self.connections = 0
+        """How many have been made in all."""
+        self._carried = [0, 0]
+        self._free_at = [0.0, 0.0]
+        self._bytes_per_second: float | None = None
+        self._flowing = asyncio.Event()
+        self._listener: asyncio.Server | None = None
+        self._tasks = Owner()
+
+    @property
+    def url(self) -> str:
+        return f"https://127.0.0.1:{self.port}"
+
+    @property
+    def bytes(self) -> int:
+        """TCP payload in both directions, TLS included."""
+        return sum(self._carried)
+
+    @property
+    def bytes_up(self) -> int:
+        return self._carried[_UP]
+
+    async def restore(self) -> None:
+        """Starts the link, or ends a cut, a stall or a throttle."""
+        self._bytes_per_second = None
+        self._flowing.set()
+        self._listener = self._listener or await asyncio.start_server(
+            self._accept, "127.0.0.1", self.port, backlog=1024
+        )
+
+    async def cut(self) -> None:
+        """Resets every connection and refuses new ones."""
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+        await self._tasks.close()
+
+    def stall(self) -> None:
+        """Carries nothing and closes nothing, as a link does that drops every packet."""
+        self._flowing.clear()
+
+    def throttle(self, bits_per_second: float) -> None:
+        """Each direction gets this rate, shared by all connections."""
+        self._bytes_per_second = bits_per_second / 8
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not self._listener:
+            writer.transport.abort()
+            return
+        self.connections += 1
+        self._tasks.spawn(self._carry(reader, writer)).add_done_callback(
+            lambda task: writer.transport.abort() if task.cancelled() else writer.close()
+        )
+
+    async def _carry(self, near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError):
+            await self._flowing.wait()
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target_port)
+            try:
+                await first_of(self._pump(far_reader, near_writer, _DOWN), self._pump(near_reader, far_writer, _UP))
+            finally:
+                far_writer.close()
+
+    async def _pump(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: int) -> None:
+        while True:
+            data = await reader.read(4096 if self._bytes_per_second else 256 * 1024)
+            if rate := self._bytes_per_second:
+                self._free_at[direction] = max(self._free_at[direction], time.monotonic()) + len(data) / rate
+                await asyncio.sleep(self._free_at[direction] - time.monotonic())
+            await self._flowing.wait()
+            if not data:
+                return
+            self._carried[direction] += len(data)
+            writer.write(data)
+            await writer.drain()

@@ -1,0 +1,188 @@
+"""An edge site: hubs and a coordinator as real processes, each hub behind a link of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from lab.api import Api
+from lab.cluster import Audited, Cluster
+from lab.processes import Daemon, Outcome, accepts_connections, eventually, free_port, run
+from lab.relay import Relay
+
+
+class Hub:
+    def __init__(self, site: Site, name: str, link: Relay) -> None:
+        self._site, self.name, self.link = site, name, link
+        self.folder = site.folder / name
+        self.folder.mkdir()
+        self.proxy_port, self.serve_port = free_port(), free_port()
+        self.api = Api(f"http://127.0.0.1:{self.proxy_port}")
+        self.management = Api(f"http://127.0.0.1:{self.serve_port}")
+        self.identity = site.cluster.node_identity(name)
+        self.kubeconfig = site.cluster.kubeconfig(self.folder / "node.kubeconfig", link.url, self.identity.embedded())
+        self.process: Daemon
+
+    async def start(self) -> None:
+        async def ready() -> bool:
+            return (await self.management.get("/v1/readyz")).status == 200
+
+        await self.process.start(ready)
+
+    async def status(self) -> Any:
+        return await self.management.read("/v1/status")
+
+    async def command(self, subcommand: str, *arguments: object) -> Outcome:
+        port = ("--proxy-port", self.proxy_port) if subcommand == "kubeconfig" else ("--serve-port", self.serve_port)
+        return await run(self._site.bin / "yurthub", subcommand, *port, *arguments)
+
+    async def client_kubeconfig(self) -> Path:
+        path = self.folder / "client.kubeconfig"
+        path.write_text((await self.command("kubeconfig")).checked())
+        return path
+
+    async def reads_from(self, resource: str, source: str) -> None:
+        """Waits until the mirror is live from there."""
+
+        async def live() -> bool:
+            state = (await self.status())["resources"].get(resource, {})
+            return bool(state.get("live") and state["source"] == source)
+
+        await eventually(live, f"{self.name} to read {resource} from the {source}")
+
+    def cloud_requests(self, verb: str, resource: str) -> list[Audited]:
+        """This node's, by the apiserver's audit log; those for one named object are left out."""
+        wanted = (f"system:node:{self.name}", verb, resource, "")
+        return [
+            each for each in self._site.cluster.audited() if (each.user, each.verb, each.resource, each.name) == wanted
+        ]
+
+
+class Site:
+    def __init__(self, cluster: Cluster, folder: Path, pool: str, programs: Path, stack: AsyncExitStack) -> None:
+        self.cluster, self.folder, self.pool, self.bin, self._stack = cluster, folder, pool, programs, stack
+        self.pki = folder / "pki"
+        self.coordinator_port = free_port()
+        self.coordinator_url = f"https://127.0.0.1:{self.coordinator_port}"
+        self.coordinator = Daemon(
+            folder / "coordinator.log",
+            *(programs / "pool-coordinator", "serve", "--pool", pool, "--pki-dir", self.pki / "coordinator"),
+            *(
+                "--bind-address",
+                "127.0.0.1",
+                "--port",
+                self.coordinator_port,
+                "--data-dir",
+                folder / "coordinator",
+            ),
+        )
+        stack.push_async_callback(self.coordinator.kill)
+        self.hubs: list[Hub] = []
+
+    @property
+    def link_bytes(self) -> int:
+        return sum(hub.link.bytes for hub in self.hubs)
+
+    def node_name(self, short: str) -> str:
+        return f"{self.pool}-{short}"
+
+    async def link(self, target_port: int | None = None) -> Relay:
+        relay = Relay(target_port or self.cluster.port)
+        self._stack.push_async_callback(relay.cut)
+        await relay.restore()
+        return relay
+
+    async def issue_certificates(self, *short_names: str) -> None:
+        nodes = [flag for short in short_names for flag in ("--node", self.node_name(short))]
+        command = (self.bin / "pool-coordinator", "certs", "init", "--out", self.pki, "--pool", self.pool)
+        (await run(*command, "--host", "127.0.0.1", *nodes)).checked()
+
+    async def start_coordinator(self) -> None:
+        await self.coordinator.start(lambda: accepts_connections(self.coordinator_port))
+
+    def coordinator_client(self, pki_dir: Path | None = None) -> Api:
+        folder = pki_dir or self.pki / "coordinator"
+        tls = ssl.create_default_context(cafile=self.pki / "coordinator" / "ca.crt")
+        tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+        api = Api(self.coordinator_url, tls)
+        self._stack.push_async_callback(api.close)
+        return api
+
+    async def make_hub(
+        self,
+        short: str,
+        *flags: object,
+        pooled: bool = False,
+        env: Mapping[str, str] | None = None,
+        program: Sequence[object] = (),
+    ) -> Hub:
+        """Not started yet, so that its kubeconfig can still be changed."""
+        hub = Hub(self, self.node_name(short), await self.link())
+        command = [
+            *(program or [self.bin / "yurthub"]),
+            "--kubeconfig",
+            hub.kubeconfig,
+            "--node-name",
+            hub.name,
+        ]
+        command += ["--root-dir", hub.folder, "--proxy-port", hub.proxy_port, "--serve-port", hub.serve_port]
+        if pooled:
+            pki_dir = self.pki / "nodes" / hub.name
+            if not pki_dir.exists():
+                await self.issue_certificates(short)
+            command += [
+                "--enable-coordinator",
+                "--nodepool-name",
+                self.pool,
+                "--coordinator-pki-dir",
+                pki_dir,
+            ]
+            command += ["--coordinator-server-addr", self.coordinator_url]
+        hub.process = Daemon(hub.folder / "hub.log", *command, *flags, env=env)
+        for closing in (hub.process.kill, hub.api.close, hub.management.close):
+            self._stack.push_async_callback(closing)
+        self.hubs.append(hub)
+        return hub
+
+    async def add_hub(self, short: str, *flags: object, **settings: Any) -> Hub:
+        hub = await self.make_hub(short, *flags, **settings)
+        await hub.start()
+        return hub
+
+    async def start_pool(self, short_names: Sequence[str], *flags: object) -> list[Hub]:
+        """A coordinator and hubs that have elected a leader. The leader comes first."""
+        await self.issue_certificates(*short_names)
+        await self.start_coordinator()
+        hubs = await asyncio.gather(*(self.add_hub(short, *flags, pooled=True) for short in short_names))
+        leader = await self.leader()
+        return sorted(hubs, key=lambda hub: hub is not leader)
+
+    async def leader(self) -> Hub:
+        """Waits until all running hubs agree on one that is running."""
+
+        async def agreed() -> Hub | None:
+            running = [hub for hub in self.hubs if hub.process.running]
+            statuses = [await hub.status() for hub in running]
+            leaders = [hub for hub, status in zip(running, statuses, strict=True) if status["role"] == "leader"]
+            return (
+                leaders[0]
+                if len(leaders) == 1 and all(each["leader"] == leaders[0].name for each in statuses)
+                else None
+            )
+
+        hub: Hub = await eventually(agreed, f"pool {self.pool} to have one leader")
+        return hub
+
+
+@asynccontextmanager
+async def start_site(cluster: Cluster, pool: str, programs: Path | None = None) -> AsyncIterator[Site]:
+    """`programs` is the folder of the commands to run; by default those installed beside this Python."""
+    folder = cluster.folder / pool
+    folder.mkdir()
+    async with AsyncExitStack() as stack:
+        yield Site(cluster, folder, pool, programs or Path(sys.executable).parent, stack)
