@@ -41,13 +41,17 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(*name.split(), type=checked, metavar=metavar, help=text, **settings)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        parsed, unknown = self.parse_known_args(arguments)
+        return self.parse_args(arguments)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuses here, where a subcommand still knows its own flags."""
+        parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
             # The name only: what follows a misspelt flag may be a token.
             name = unknown[0].partition("=")[0]
             problem = f"unknown flag {name}" if name.startswith("-") else "an argument belongs to no flag"
             raise ConfigError(f"{problem}{suggestion(name, self._option_string_actions)}; see --help")
-        return parsed
+        return parsed, []
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

@@ -83,6 +83,9 @@ def parse_options(request: ApiRequest) -> ReadOptions:
         if continuation:
             version = continuation.version if continuation.version > 0 else None
         match = query.get("resourceVersionMatch")
+        # For one named object, the apiserver may not take a version with a limit to mean an exact one.
+        if version and not match and limit > 0 and required_value(fields, "metadata.name"):
+            understood = False
         exact = bool(version) and (match == "Exact" or bool(continuation) or (not match and limit > 0))
         # From the cache, which a version of 0 asks for, the apiserver gives everything at once.
         limit = 0 if query.get("resourceVersion") == "0" and not continuation else max(limit, 0)

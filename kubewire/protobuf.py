@@ -23,6 +23,7 @@ _SCALARS = {
     "int64": _Descriptor.TYPE_INT64,
     "bool": _Descriptor.TYPE_BOOL,
 }
+_ZEROS = {"string": "", "bytes": b"", "int32": 0, "int64": 0, "bool": False}
 _UNIX_EPOCH = datetime(1970, 1, 1)
 
 Convert = Callable[[Any], Any]
@@ -159,8 +160,14 @@ def _as_arguments(message: str, fields: dict[str, Any]) -> dict[str, Any]:
             return _as_arguments(type_name, value)
         return value.encode(errors="replace") if isinstance(value, str) else value
 
-    known = [field for field in _fields(message) if field.name in fields]
-    return {field.name: argument(field.type, fields[field.name]) for field in known}
+    # As Go does, every field that is not a pointer or a list is written, even if it is zero.
+    zeros = {
+        field.name: _ZEROS.get(field.type, {})
+        for field in _fields(message)
+        if field.presence != "?" and not field.repeated and message != "Time"
+    }
+    values = zeros | fields
+    return {field.name: argument(field.type, values[field.name]) for field in _fields(message) if field.name in values}
 
 
 def field_header(number: int, length: int) -> bytes:

@@ -12,7 +12,7 @@ from kubewire.negotiation import Choice, Encoding, negotiate
 from kubewire.options import ReadOptions
 from kubewire.paging import Continuation
 from kubewire.requests import ApiRequest
-from kubewire.resources import ResourceType, indexed_fields, is_dns_label
+from kubewire.resources import ResourceType, indexed_fields
 from kubewire.selectors import required_value
 
 
@@ -79,10 +79,11 @@ class Query:
         version = options.version if options.exact and options.version else mirror.version
         snapshot = mirror.snapshot(version)
         metadata: dict[str, Any] = {"resourceVersion": str(version)}
-        namespace = self._only_namespace()
+        namespace = self.request.namespace
         name = None if options.continuation else required_value(options.fields, "metadata.name")
-        if name and mirror.shape and (namespace or not mirror.shape.type.namespaced):
-            entry = snapshot.objects.get(key_of(namespace, name))
+        only_namespace = namespace or required_value(options.fields, "metadata.namespace") or ""
+        if name and mirror.shape and (only_namespace or not mirror.shape.type.namespaced):
+            entry = snapshot.objects.get(key_of(only_namespace, name))
             return Page([entry] if entry and self.matches(entry) else [], metadata)
 
         span = snapshot.span(namespace, options.continuation.start if options.continuation else "")
@@ -98,11 +99,6 @@ class Query:
                     metadata["remainingItemCount"] = len(span) - seen
                 break
         return Page(entries, metadata)
-
-    def _only_namespace(self) -> str:
-        """The namespace that a continue token's key is relative to, chosen as the apiserver chooses it."""
-        selected = required_value(self.options.fields, "metadata.namespace") or ""
-        return self.request.namespace or (selected if is_dns_label(selected) else "")
 
     def view(self, shape: Shape, event: Event) -> tuple[str, Entry] | None:
         """The event as this watcher sees it: entering its selection is ADDED, and leaving is DELETED."""

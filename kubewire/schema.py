@@ -14,7 +14,7 @@ before it makes a list. A field that is missing here is never dropped: see Unkno
 MESSAGES = {
     # The envelope, and what travels in it.
     "TypeMeta": "1 apiVersion string, 2 kind string",
-    "Envelope": "1 typeMeta TypeMeta, 2 raw bytes, 3 contentEncoding string, 4 contentType string",
+    "Envelope": "1 typeMeta TypeMeta, 2 raw? bytes",
     "RawObject": "1 raw bytes",
     "WatchEvent": "1 type string, 2 object RawObject",
     "List": "1 metadata ListMeta, 2 items []bytes",

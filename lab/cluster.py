@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 import json
+import shutil
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -145,7 +146,6 @@ class Cluster:
             "listen-peer-urls": peer,
             "initial-advertise-peer-urls": peer,
             "initial-cluster": f"default={peer}",
-            "unsafe-no-fsync": "true",
         }
         self.etcd = Daemon(self.folder / "etcd.log", binary, *_as_flags(settings))
         self._stack.push_async_callback(self.etcd.kill)
@@ -188,6 +188,27 @@ class Cluster:
         """It comes back with none of its history."""
         await self.apiserver.kill()
         await self.apiserver.start(lambda: _is_ready(self.admin))
+
+    async def back_up(self) -> Path:
+        backup = self.folder / "etcd-backup"
+        await self._with_etcd_stopped(lambda: shutil.copytree(self.folder / "etcd", backup))
+        return backup
+
+    async def restore(self, backup: Path) -> None:
+        """The cluster's versions go back to those of the backup."""
+
+        def swap() -> None:
+            shutil.rmtree(self.folder / "etcd")
+            shutil.copytree(backup, self.folder / "etcd")
+
+        await self._with_etcd_stopped(swap)
+
+    async def _with_etcd_stopped(self, work: Callable[[], object]) -> None:
+        await self.apiserver.kill()
+        await self.etcd.stop()
+        work()
+        await self.etcd.start(lambda: accepts_connections(self._etcd_port))
+        await self.restart_apiserver()
 
     async def wait_for_access(
         self, user: str, groups: list[str], attributes: dict[str, str], allowed: bool = True

@@ -1,4 +1,7 @@
-"""Kubernetes and etcd from conda-forge, installed once and kept in a cache."""
+"""Programs from conda-forge, installed once and kept in a cache.
+
+`python -m lab.programs [PACKAGE ...]` installs them and prints the folder of their commands.
+"""
 
 from __future__ import annotations
 
@@ -8,46 +11,44 @@ import hashlib
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 PACKAGES = ("etcd ==3.4.16", "kubernetes-server ==1.34.3", "kubernetes-client ==1.34.3")
 
 
-def cache_folder() -> Path:
+def _prefix(packages: Sequence[str]) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yurthub-lab"
-    return Path(os.environ.get("YURTHUB_LAB_CACHE") or default)
-
-
-def _prefix() -> Path:
-    return cache_folder() / hashlib.sha256(" ".join(PACKAGES).encode()).hexdigest()[:12]
+    cache = Path(os.environ.get("YURTHUB_LAB_CACHE") or default).absolute()
+    return cache / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
 
 
 async def program(name: str) -> Path:
-    if not (_prefix() / "installed").exists():
+    if not (_prefix(PACKAGES) / "installed").exists():
         # In a process of its own, which takes py-rattler's threads with it when it ends.
         installer = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "lab.programs", cwd=Path(__file__).parent.parent
+            sys.executable, "-m", "lab.programs", cwd=Path(__file__).parent.parent, stdout=asyncio.subprocess.DEVNULL
         )
         if await installer.wait():
             raise RuntimeError(f"could not install {', '.join(PACKAGES)} from conda-forge")
-    return _prefix() / "bin" / name
+    return _prefix(PACKAGES) / "bin" / name
 
 
-async def _install() -> None:
+async def _install(packages: Sequence[str]) -> Path:
     import rattler
 
-    prefix = _prefix()
+    prefix = _prefix(packages)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with prefix.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if (prefix / "installed").exists():
-            return
-        print(f"Installing {', '.join(PACKAGES)} from conda-forge into {prefix} ...", flush=True)
-        shutil.rmtree(prefix, ignore_errors=True)
-        records = await rattler.solve(["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
-        await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
-        (prefix / "installed").touch()
+        if not (prefix / "installed").exists():
+            print(f"Installing {', '.join(packages)} from conda-forge into {prefix} ...", file=sys.stderr)
+            shutil.rmtree(prefix, ignore_errors=True)
+            records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
+            await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
+            (prefix / "installed").touch()
+    return prefix / "bin"
 
 
 if __name__ == "__main__":
-    asyncio.run(_install())
+    print(asyncio.run(_install(sys.argv[1:] or PACKAGES)))

@@ -97,10 +97,10 @@ class Site:
         await relay.restore()
         return relay
 
-    async def issue_certificates(self, *short_names: str) -> None:
+    async def issue_certificates(self, *short_names: str, hosts: Sequence[str] = ("127.0.0.1",)) -> None:
         nodes = [flag for short in short_names for flag in ("--node", self.node_name(short))]
         command = (self.bin / "pool-coordinator", "certs", "init", "--out", self.pki, "--pool", self.pool)
-        (await run(*command, "--host", "127.0.0.1", *nodes)).checked()
+        (await run(*command, "--host", *hosts, *nodes)).checked()
 
     async def start_coordinator(self) -> None:
         await self.coordinator.start(lambda: accepts_connections(self.coordinator_port))

@@ -41,8 +41,8 @@ def lower_case_headers(request: web.BaseRequest) -> Headers:
 
 
 def _end_to_end(headers: Headers) -> Headers:
-    named = {each.strip().lower() for name, value in headers if name == b"connection" for each in value.split(b",")}
-    return [each for each in headers if each[0] not in _HOP_BY_HOP and each[0] not in named]
+    # Headers that Connection names are kept: dropping a credential would change who the caller is.
+    return [each for each in headers if each[0] not in _HOP_BY_HOP]
 
 
 def asks_upgrade(request: web.BaseRequest) -> bool:

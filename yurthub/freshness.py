@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kubewire.errors import PEER_ERRORS
 from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
-from kubewire.tasks import Owner
+from kubewire.tasks import Owner, now
 from yurthub.cloud import Cloud
 from yurthub.sources import present_version
 
@@ -23,6 +23,7 @@ class _Mark:
     settled: int = 0
     """How many of those `version` is known to cover."""
     asking: bool = False
+    at: float = float("-inf")
 
 
 class Freshness:
@@ -42,6 +43,7 @@ class Freshness:
     def wrote(self, resource: Resource, version: int | None) -> None:
         """None for a write that may have happened but gave no version: most deletes, or a timeout."""
         mark = self._marks[resource.qualified_name]
+        mark.at = now()
         if version is None:
             mark.unversioned += 1
             # At once: any later, and the cloud's version has moved on with other resources' writes.
@@ -61,6 +63,9 @@ class Freshness:
         mark = self._marks[resource.qualified_name]
         self._settle(mark)
         return mark.version if mark.settled == mark.unversioned else None
+
+    def since_last_write(self, resource: Resource) -> float:
+        return now() - self._marks[resource.qualified_name].at
 
     def _settle(self, mark: _Mark) -> None:
         if mark.settled < mark.unversioned and not mark.asking:

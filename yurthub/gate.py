@@ -133,7 +133,7 @@ class Gate:
                 raise too_many_requests(f"the mirror of {resource.qualified_name} is still being filled")
             if left <= 0:
                 break
-            await share.served.changed.wait(left)
+            await share.served.changed.wait(min(left, routing.EVENT_SECONDS))
         return None
 
     async def _forward(self, exchange: _Exchange) -> web.StreamResponse:

@@ -24,6 +24,9 @@ _RUN_OR_MOUNTED = frozenset(
     ]
 )
 
+EVENT_SECONDS = 0.25
+"""About how long after a write's reply its event can be expected."""
+
 
 class Way(enum.Enum):
     MIRROR = "mirror"
@@ -49,6 +52,7 @@ class MirrorState:
     """The whole chain from the cloud to this mirror is delivering."""
     last_write: int | None = 0
     """The version of this hub's last write to the resource; None while that is unknown."""
+    since_last_write: float = 0
 
 
 def is_pool_scope_read(api: ApiRequest, pool_scope: Collection[Resource], *, from_node: bool) -> bool:
@@ -82,7 +86,9 @@ def route(query: Query, state: MirrorState) -> Decision:
         if not state.live:
             return Decision(Way.LAGGING, "the mirror is not known to be up to date")
         if state.last_write is None or state.last_write > mirror.version:
-            return Decision(Way.LAGGING, "the mirror may not have this hub's last write")
+            # That version may be another resource's, which no event of this one will ever bring.
+            way = Way.LAGGING if state.since_last_write < EVENT_SECONDS else Way.CLOUD
+            return Decision(way, "the mirror may not have this hub's last write")
     return Decision(Way.MIRROR, "the mirror can answer exactly")
 
 

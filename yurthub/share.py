@@ -90,6 +90,7 @@ class Share:
             proven=self.proven,
             live=self.live,
             last_write=self._around.freshness.last_write(self.resource),
+            since_last_write=self._around.freshness.since_last_write(self.resource),
         )
 
     async def run(self) -> None:

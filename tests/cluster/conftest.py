@@ -1,0 +1,76 @@
+"""These tests run real hubs and coordinators against a real etcd and kube-apiserver."""
+
+import contextlib
+import itertools
+
+import pytest
+
+from lab.cluster import start_cluster
+from lab.rollout import slices_in
+from lab.site import start_site
+from tests.support.accounts import EVERYTHING, make_account
+
+_numbers = itertools.count(1)
+
+
+@pytest.fixture(scope="session")
+async def cluster(tmp_path_factory):
+    async with start_cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+@pytest.fixture
+async def own_cluster(tmp_path):
+    """For a test that restarts the apiserver or counts all that it does."""
+    async with start_cluster(tmp_path) as running:
+        yield running
+
+
+@contextlib.asynccontextmanager
+async def checked_site(cluster, **settings):
+    """A site whose programs must not have logged a bug by the end."""
+    async with start_site(cluster, f"pool{next(_numbers)}", **settings) as site:
+        yield site
+        logs = {path: path.read_text() for path in site.folder.glob("**/*.log") if path.stem in ("hub", "coordinator")}
+    for path, log in logs.items():
+        print(f"--- {path}\n{log[-4000:]}")
+    assert not [path for path, log in logs.items() if "Traceback" in log]
+
+
+@pytest.fixture
+async def site(cluster):
+    async with checked_site(cluster) as running:
+        yield running
+
+
+@pytest.fixture
+async def own_site(own_cluster):
+    async with checked_site(own_cluster) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+async def shared_site(cluster):
+    async with checked_site(cluster) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+async def follower(shared_site):
+    """Shared by a module's tests, which must leave it running."""
+    return (await shared_site.start_pool("ab", "--log-level", "debug"))[1]
+
+
+@pytest.fixture
+async def namespace(cluster):
+    name = await cluster.create_namespace(f"test-{next(_numbers)}")
+    yield name
+    await cluster.admin.write("DELETE", slices_in(name))
+    for held in (await cluster.admin.read(slices_in(name)))["items"]:
+        target = f"{slices_in(name)}/{held['metadata']['name']}"
+        await cluster.admin.write("PATCH", target, {"metadata": {"finalizers": None}})
+
+
+@pytest.fixture(scope="session")
+async def admin_account(cluster):
+    return await make_account(cluster, "default", "admin", EVERYTHING)

@@ -1,0 +1,103 @@
+"""The parts of a watch that a test against the apiserver cannot bring about at will."""
+
+import json
+
+import pytest
+
+from kubewire import limits
+from kubewire.options import parse_options
+from kubewire.queries import Query
+from kubewire.requests import parse_request
+from kubewire.server import listen
+from kubewire.serving import ServedMirror
+from lab.api import PROTOBUF, Api
+from lab.processes import eventually, free_port
+from lab.watchers import Watcher, frames
+from tests.support.mirrors import SHAPE, entry
+
+WATCH = "/api/v1/endpoints?watch=1"
+
+
+@pytest.fixture
+def served():
+    made = ServedMirror(bookmark_interval=0.05)
+    made.mirror.replace(SHAPE, "one", 10, [entry("a", 5)])
+    return made
+
+
+@pytest.fixture
+async def api(served, no_leaked_tasks):
+    async def handle(request):
+        parsed = parse_request(request.method, request.raw_path)
+        return await served.serve(request, Query(parsed, parse_options(parsed), request.headers["Accept"]))
+
+    client = Api(f"http://127.0.0.1:{(port := free_port())}")
+    async with listen(handle, "127.0.0.1", port, flag="--port", on_stop=served.close):
+        yield client
+        await client.close()
+
+
+def summary(watcher):
+    bodies = [(each["type"], each["object"]) for each in watcher.events]
+    return [(kind, body.get("code") or int(body["metadata"]["resourceVersion"])) for kind, body in bodies]
+
+
+async def test_a_watch_ahead_of_the_mirror_gets_nothing_at_or_below_its_version(served, api):
+    bookmarks = f"{WATCH}&allowWatchBookmarks=true&resourceVersion="
+    async with Watcher(api, f"{bookmarks}20") as ahead, Watcher(api, f"{bookmarks}10") as level:
+        served.mirror.apply("MODIFIED", entry("a", 15))
+        served.mirror.advance(20)
+        await level.wait_for(2)
+        served.mirror.apply("MODIFIED", entry("a", 21))
+        await level.wait_for(3)
+        await ahead.wait_for(1)
+    assert summary(level) == [("MODIFIED", 15), ("BOOKMARK", 20), ("MODIFIED", 21)]
+    assert summary(ahead) == [("MODIFIED", 21)]
+
+
+async def test_a_bookmark_comes_before_the_timeout_and_only_if_asked_for(served, api):
+    served.bookmark_interval = 3600
+    served.mirror.apply("ADDED", entry("b", 11))
+    target = f"{WATCH}&resourceVersion=10&timeoutSeconds=1&labelSelector=nothing"
+    async with Watcher(api, f"{target}&allowWatchBookmarks=1") as asked, Watcher(api, target) as unasked:
+        await asked.wait_until_ended()
+        await unasked.wait_until_ended()
+    assert (summary(asked), summary(unasked)) == ([("BOOKMARK", 11)], [])
+
+
+@pytest.mark.parametrize(("epoch", "version"), [("one", 30), ("two", 3), ("two", 10)])
+async def test_a_replaced_state_expires_its_watchers(served, api, epoch, version):
+    async with Watcher(api, f"{WATCH}&resourceVersion=10") as watcher:
+        served.mirror.replace(SHAPE, epoch, version, [])
+        await watcher.wait_until_ended()
+    assert summary(watcher) == [("ERROR", 410)]
+
+
+async def test_a_watch_from_before_the_history_gets_one_error_event(api):
+    async with Watcher(api, f"{WATCH}&resourceVersion=9") as watcher:
+        await watcher.wait_until_ended()
+    assert summary(watcher) == [("ERROR", 410)]
+    assert watcher.events[0]["object"]["reason"] == "Expired"
+
+
+async def test_a_slow_watcher_is_closed_cleanly_skips_nothing_and_delays_nobody(served, api):
+    count, size = 4 * limits.HISTORY // limits.MIB, limits.MIB
+    slow = await api.open("GET", f"{WATCH}&resourceVersion=10")
+    async with Watcher(api, f"{WATCH}&resourceVersion=10", keep=False) as quick:
+        for done in range(1, count + 1):
+            served.mirror.apply("MODIFIED", entry("a", 10 + done, padding=size))
+            await quick.wait_for(done)
+    versions = [int(json.loads(frame)["object"]["metadata"]["resourceVersion"]) async for frame in frames(slow)]
+    assert 0 < len(versions) < count
+    assert versions == list(range(11, 11 + len(versions)))
+    await eventually(lambda: served.watchers == 0, "both watches to be forgotten")
+
+
+async def test_what_a_mirror_cannot_give_is_an_error_and_never_an_empty_list(api):
+    for target, accept, status in (
+        ("?resourceVersion=11", "*/*", 504),
+        ("?resourceVersion=9&resourceVersionMatch=Exact", "*/*", 410),
+        ("?fieldSelector=spec.other=1", "*/*", 400),
+        ("", PROTOBUF, 406),
+    ):
+        assert (await api.get(f"/api/v1/endpoints{target}", {"Accept": accept})).status == status
