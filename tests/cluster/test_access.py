@@ -150,7 +150,8 @@ async def test_a_user_outside_node_users_is_not_the_node(site):
 
 async def test_by_default_another_local_user_is_not_the_node(follower):
     need(os.geteuid() == 0, "root, to act as another user")
-    script = f"exec 3<>/dev/tcp/127.0.0.1/{follower.proxy_port}; printf 'GET {SLICES_PATH} HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+    script = f"exec 3<>/dev/tcp/127.0.0.1/{follower.proxy_port}; "
+    script += f"printf 'GET {SLICES_PATH} HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
     as_root = (await run(need_program("bash"), "-c", script)).checked()
     as_nobody = (await run(need_program("setpriv"), "--reuid=65534", "bash", "-c", script)).checked()
     assert "200 OK" in as_root

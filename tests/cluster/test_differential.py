@@ -135,7 +135,11 @@ class Scenario:
         elif roll < 0.7 and self.resource == SERVICES:
             await self.write("PATCH", f"{target}/status", self.objects.service_status())
         elif roll < 0.8:
-            await self.write("PUT", target, self.objects.make(self.resource, name))
+            body = self.objects.make(self.resource, name)
+            if self.resource == SERVICES:
+                # Some changes of a Service's type make the apiserver panic.
+                body["spec"] = (await self.pair.ask(self.pair.cloud, target, JSON)).json.get("spec", body["spec"])
+            await self.write("PUT", target, body)
         elif roll < 0.93:
             await self.write("DELETE", target)
         else:

@@ -30,7 +30,8 @@ async def tinyproxy(site):
     """It wants a password, and drops a tunnel that has been idle for three seconds."""
     port, config = free_port(), site.folder / "tinyproxy.conf"
     config.write_text(
-        f"Port {port}\nListen 127.0.0.1\nAllow 127.0.0.1\nTimeout 3\nMaxClients 50\nLogLevel Info\nBasicAuth edge {PASSWORD}\n"
+        f"Port {port}\nListen 127.0.0.1\nAllow 127.0.0.1\nTimeout 3\nMaxClients 50\n"
+        f"LogLevel Info\nBasicAuth edge {PASSWORD}\n"
     )
     async with running(
         Daemon(site.folder / "tinyproxy.log", need_program("tinyproxy"), "-d", "-c", config), port

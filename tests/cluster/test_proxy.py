@@ -141,7 +141,8 @@ async def test_a_large_list_crosses_the_link_gzipped_whatever_the_client_accepts
 async def test_a_mirror_gzips_large_lists_for_those_who_accept_it(cluster, hub, namespace):
     await Rollout(cluster.admin, namespace, small=0).create()
     expected = await cluster.admin.read(slices_in(namespace))
-    target = f"{slices_in(namespace)}?resourceVersion={max(int(each['metadata']['resourceVersion']) for each in expected['items'])}"
+    latest = max(int(each["metadata"]["resourceVersion"]) for each in expected["items"])
+    target = f"{slices_in(namespace)}?resourceVersion={latest}"
     for coding, decode in (("gzip", gzip.decompress), ("identity", bytes)):
         reply = await hub.api.call("GET", target, headers={"Accept-Encoding": coding}, auto_decompress=False)
         assert json.loads(decode(reply.body))["items"] == expected["items"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -118,7 +119,7 @@ def test_durations():
 
 def cut(data, places):
     edges = [0, *sorted(place % (len(data) + 1) for place in places), len(data)]
-    return [data[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    return [data[start:end] for start, end in pairwise(edges)]
 
 
 @given(st.lists(st.binary(min_size=1).map(lambda each: each.replace(b"\n", b"n"))), st.lists(st.integers(0)))

@@ -114,7 +114,8 @@ async def refusal(folder, *flags):
     return line
 
 
-POOL = "--kubeconfig kubeconfig --enable-coordinator --coordinator-server-addr 127.0.0.1:1 --nodepool-name shop --node-name a"
+POOL = "--kubeconfig kubeconfig --enable-coordinator --coordinator-server-addr 127.0.0.1:1"
+POOL += " --nodepool-name shop --node-name a"
 
 
 @pytest.mark.parametrize(
