@@ -109,6 +109,8 @@ class Scenario:
         self.namespaces = [stem, f"{stem}-y"]
         self.objects, self.queries = Objects(self.rng), Queries(self.rng, NAMES, self.namespaces)
         self.versions = []
+        self.latest = None
+        """The resource's last event, unless that was a deletion, whose version the writer is not told."""
 
     async def begin(self):
         for namespace in self.namespaces:
@@ -120,8 +122,13 @@ class Scenario:
 
     async def write(self, method, target, body=None):
         reply = await self.pair.write(method, target, body)
-        if reply.status < 300 and method != "DELETE":
-            self.versions = sorted({*self.versions, int(reply.json["metadata"]["resourceVersion"])})
+        if reply.status < 300:
+            metadata = reply.json["metadata"]
+            if method == "DELETE" or "deletionTimestamp" in metadata:
+                self.latest = None
+            elif (version := int(metadata["resourceVersion"])) > max(self.versions, default=0):
+                self.versions.append(version)
+                self.latest = version
         return reply
 
     async def random_write(self):
@@ -153,7 +160,7 @@ class Scenario:
         return self.rng.choice([JSON, PROTOBUF])
 
     async def random_reads(self):
-        await self.pair.compare_list(self.scope(), self.queries.valid_list(self.resource, self.versions), self.accept())
+        await self.pair.compare_list(self.scope(), self.queries.valid_list(self.resource, self.versions, self.latest), self.accept())
         target = path(self.resource, self.rng.choice([*self.namespaces * 4, None]), self.rng.choice(NAMES))
         await self.pair.compare_get(target, self.accept())
 

@@ -41,8 +41,8 @@ class Queries:
             chosen["fieldSelector"] = self.field_selector(resource)
         return chosen
 
-    def valid_list(self, resource, versions):
-        """`versions` are those of earlier writes."""
+    def valid_list(self, resource, versions, latest):
+        """`versions` are those of earlier writes. "Not older than" has one right answer only for the `latest`."""
         version = self.rng.choice(versions)
         options = self.rng.choice(
             [
@@ -51,8 +51,8 @@ class Queries:
                 {"limit": -1},
                 {"resourceVersion": version, "limit": self.rng.randint(1, 4)},
                 {"resourceVersion": version, "resourceVersionMatch": "Exact"},
-                {"resourceVersion": versions[-1], "resourceVersionMatch": "NotOlderThan", "limit": 3},
-                {"resourceVersion": versions[-1], "timeout": "30s"},
+                {"resourceVersion": latest, "resourceVersionMatch": "NotOlderThan", "limit": 3} if latest else {},
+                {"resourceVersion": latest or "", "timeout": "30s"},
             ]
         )
         selectors = self.selectors(resource)
