@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-long bench lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
 
 test: .venv/dev
 	$(BIN)/pytest $(TESTS)
+
+test-long: .venv/dev
+	YURTHUB_TEST_SEEDS=12 YURTHUB_TEST_SCHEDULES=10000 YURTHUB_TEST_FAULTS=20 $(BIN)/pytest \
+		tests/robustness tests/cluster/test_differential.py tests/cluster/test_chaos.py
+
+bench: .venv/lab
+	@$(BIN)/python -m bench.failover
 
 lint: .venv/dev
 	$(BIN)/ruff check .

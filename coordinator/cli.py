@@ -6,6 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import msgspec
 import uvloop
@@ -15,9 +16,11 @@ from coordinator.client import PoolClient
 from coordinator.pki import COORDINATOR, PoolCredential, PoolIdentity
 from coordinator.protocol import PoolStatus
 from coordinator.server import CoordinatorSettings, run_coordinator
+from coordinator.store.etcd_gateway import EtcdSettings
 from kubewire import flags, logs
-from kubewire.errors import PEER_ERRORS
+from kubewire.errors import PEER_ERRORS, ConfigError
 from kubewire.program import print_table, release, run_command, run_daemon
+from kubewire.tls import KeyPair, Pem, client_context
 
 DEFAULT_PORT = 10270
 
@@ -46,11 +49,7 @@ def build_parser() -> flags.Parser:
     init.flag("--pool", flags.dns_name, "NAME", "the pool's name", required=True)
     repeated = {"action": "extend", "nargs": "+", "default": []}
     init.flag(
-        "--host",
-        flags.several(flags.host),
-        "HOST",
-        "a name or address at which hubs reach the coordinator",
-        **repeated,
+        "--host", flags.several(flags.host), "HOST", "a name or address at which hubs reach the coordinator", **repeated
     )
     init.flag("--node", flags.several(flags.dns_name), "NAME", "a node of the pool", **repeated)
     init.flag("--validity", flags.positive_duration, "DURATION", "the life of each certificate", default="43800h")
@@ -61,7 +60,11 @@ def build_parser() -> flags.Parser:
     serve.flag("--bind-address", flags.host, "ADDRESS", "where to listen", default="0.0.0.0")
     serve.flag("--port", flags.port, "PORT", "the TLS port", default=str(DEFAULT_PORT))
     serve.flag("--pki-dir", flags.path, "DIR", "the coordinator's ca.crt, tls.crt and tls.key", required=True)
-    serve.flag("--data-dir", flags.path, "DIR", "where the store is kept", required=True)
+    serve.flag("--data-dir", flags.path, "DIR", "where the embedded store is kept")
+    serve.flag("--etcd-servers", flags.several(flags.http_or_https_url), "URL[,URL]", "keep the store in etcd instead")
+    serve.flag("--etcd-cafile", flags.path, "FILE", "etcd's CA (default: the machine's own)")
+    serve.flag("--etcd-certfile", flags.path, "FILE", "a client certificate for etcd")
+    serve.flag("--etcd-keyfile", flags.path, "FILE", "its key")
     serve.flag("--log-level", flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), default="info")
     serve.flag("--log-format", flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), default="text")
     serve.set_defaults(run=_serve)
@@ -85,15 +88,32 @@ def _init(parsed: argparse.Namespace) -> int:
 def _serve(parsed: argparse.Namespace) -> int:
     logs.configure_logs(parsed.log_level, parsed.log_format)
     credential = PoolCredential.load(parsed.pki_dir, PoolIdentity(parsed.pool, COORDINATOR))
-    settings = CoordinatorSettings(credential, parsed.bind_address, parsed.port, parsed.data_dir)
+    settings = CoordinatorSettings(credential, parsed.bind_address, parsed.port, _store(parsed))
     return run_daemon(lambda _: run_coordinator(settings))
+
+
+def _store(parsed: argparse.Namespace) -> Path | EtcdSettings:
+    files = (parsed.etcd_cafile, parsed.etcd_certfile, parsed.etcd_keyfile)
+    if any(files) and not (parsed.etcd_servers and all(url.startswith("https:") for url in parsed.etcd_servers)):
+        raise ConfigError("etcd's certificate flags need --etcd-servers that begin with https://")
+    if not parsed.etcd_servers:
+        if not parsed.data_dir:
+            raise ConfigError("--data-dir or --etcd-servers is required")
+        return Path(parsed.data_dir)
+    authority, certificate, key = (Pem.read(file) if file else None for file in files)
+    if bool(certificate) != bool(key):
+        raise ConfigError("--etcd-certfile and --etcd-keyfile must be given together")
+    own = KeyPair(certificate, key) if certificate and key else None
+    if own:
+        own.check()
+    return EtcdSettings(parsed.etcd_servers, client_context(authority, own))
 
 
 def _status(parsed: argparse.Namespace) -> int:
     credential = PoolCredential.load(parsed.pki_dir)
 
     async def ask() -> PoolStatus:
-        client = PoolClient([parsed.server], credential)
+        client = PoolClient(parsed.server, credential)
         try:
             return await client.status()
         finally:
@@ -109,12 +129,7 @@ def _status(parsed: argparse.Namespace) -> int:
         return 0
     print(f"Pool:   {status.pool}\nLeader: {status.leader or 'none'}\n")
     members = [
-        (
-            each.node,
-            each.role,
-            "reachable" if each.cloud_healthy else "unreachable",
-            ", ".join(each.wants) or "-",
-        )
+        (each.node, each.role, "reachable" if each.cloud_healthy else "unreachable", ", ".join(each.wants) or "-")
         for each in status.members
     ]
     print_table([("MEMBER", "ROLE", "CLOUD", "READS"), *members])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,21 +21,21 @@ from kubewire.tls import client_context
 T = TypeVar("T")
 
 _DIAL_SECONDS = 2.0
+_VIEW_SECONDS = 3.0
 _CALL_SECONDS = 5.0
 _REPLACE_SECONDS = 300.0
 
 
 class PoolClient:
-    def __init__(self, urls: Sequence[str], credential: PoolCredential) -> None:
-        # No endpoint has a proxy: the pool's traffic stays on the site's own network.
+    def __init__(self, url: str, credential: PoolCredential) -> None:
+        # The endpoint has no proxy: the pool's traffic stays on the site's own network.
         route = Route(
-            [Endpoint.parse(url) for url in urls],
+            [Endpoint.parse(url)],
             lambda: client_context(credential.authority, credential.key_pair),
             http2=False,
             check_peer=credential.check_coordinator,
         )
         self.session = Session(route, Patience(dial=_DIAL_SECONDS))
-        self._spare_seconds = _DIAL_SECONDS * (len(urls) - 1)
 
     async def close(self) -> None:
         await self.session.close()
@@ -43,7 +43,7 @@ class PoolClient:
     async def view(self, after: str = "", wait: float = 0) -> View:
         """The view, as soon as its tag is not `after`, or when `wait` seconds have passed."""
         wait = min(wait, protocol.LONGEST_WAIT)
-        return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", View, wait + _CALL_SECONDS)
+        return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", View, wait + _VIEW_SECONDS)
 
     async def status(self) -> PoolStatus:
         return await self._call("GET", "/status", b"", PoolStatus)
@@ -88,7 +88,7 @@ class PoolClient:
         timeout: float = _CALL_SECONDS,
     ) -> T:
         try:
-            async with asyncio.timeout(timeout + self._spare_seconds):
+            async with asyncio.timeout(timeout):
                 with await self.session.open(Request(method, protocol.PREFIX + route, body=body)) as reply:
                     answer: T = decode_json(await reply.read(), model)
                     return answer

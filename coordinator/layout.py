@@ -11,6 +11,8 @@ from kubewire.entries import Entry
 ROOT = "/"
 STORE_ID = "/id"
 POOL_NAME = "/pool"
+FORMAT = "/format"
+FORMAT_NUMBER = b"1"
 LEADER = "/leader"
 MEMBERS = "/members/"
 DEMAND = "/demand/"

@@ -9,17 +9,7 @@ from itertools import islice
 import msgspec
 
 from coordinator import layout
-from coordinator.protocol import (
-    BATCH_EVENTS,
-    SNAPSHOT,
-    Campaign,
-    Fence,
-    Head,
-    Leader,
-    Report,
-    Write,
-    decode_record,
-)
+from coordinator.protocol import BATCH_EVENTS, SNAPSHOT, Campaign, Fence, Head, Leader, Report, Write, decode_record
 from coordinator.replica import Replica
 from coordinator.store import Condition, Delete, HasRevision, HasValue, Operation, Put, Store, prefix_end
 from kubewire import limits
@@ -28,15 +18,8 @@ from kubewire.errors import bad_request, conflict, too_large
 
 _RETIRED_PER_WRITE = 38  # each takes up to two operations
 _TRANSACTION_BYTES = 512 * limits.KIB
+_VISIBLE_SECONDS = 2.0
 _DEMAND_SECONDS = 3600.0  # as long as a watch lasts by default
-
-
-async def claim_store(store: Store, pool: str) -> str:
-    """Gives a new store its id and its pool. Returns the pool that the store belongs to."""
-    first = [Put(layout.STORE_ID, secrets.token_hex(16).encode()), Put(layout.POOL_NAME, pool.encode())]
-    await store.transact([HasRevision(layout.STORE_ID, 0)], first)
-    record = await store.get(layout.POOL_NAME)
-    return record.value.decode() if record else ""
 
 
 class Ledger:
@@ -51,12 +34,14 @@ class Ledger:
             holder = msgspec.json.decode(held.value, type=Leader).node
             if holder != node or not campaign.reclaim:
                 raise conflict(f"{holder} holds the lease")
+        store_id = self._replica.store_id
         lease = await self._store.grant(campaign.seconds)
         claim = Put(layout.LEADER, msgspec.json.encode(Leader(node, lease)), lease)
-        if not await self._commit([HasRevision(layout.LEADER, held.revision if held else 0)], [claim]):
+        unchanged = HasRevision(layout.LEADER, held.revision if held else 0)
+        if not await self._commit([HasValue(layout.STORE_ID, store_id.encode()), unchanged], [claim]):
             await self._store.revoke(lease)
             raise conflict("another hub took the lease first")
-        return Fence(self._replica.store_id, lease)
+        return Fence(store_id, lease)
 
     async def renew(self, node: str, fence: Fence) -> None:
         if not (await self._commit(_fenced(node, fence), []) and await self._store.keep_alive(fence.lease)):
@@ -105,7 +90,7 @@ class Ledger:
             for version, keys in islice((each for each in copy.garbage if each[0] > head.floor), _RETIRED_PER_WRITE):
                 floor = version
                 operations += map(Delete, keys)
-        head = msgspec.structs.replace(head, floor=floor, version=write.through)
+        head = msgspec.structs.replace(head, floor=floor, version=write.through, writer=write.fence.lease)
         operations.append(Put(layout.head_key(resource), msgspec.json.encode(head)))
         await self._commit_fenced(node, write, unchanged, operations)
         return head
@@ -115,7 +100,7 @@ class Ledger:
         earlier, unchanged = await self._head(resource, write)
         if earlier and earlier.epoch == write.epoch and write.through < earlier.version:
             raise conflict("the write is older than what the coordinator holds")
-        head = Head(secrets.token_hex(8), write.shape, write.epoch, write.after, write.through)
+        head = Head(secrets.token_hex(8), write.shape, write.epoch, write.after, write.through, write.fence.lease)
         operations: list[Operation] = []
         pending = total = 0
         async for put in _checked(resource, head, write, records, snapshot=True):
@@ -147,10 +132,10 @@ class Ledger:
             raise conflict("the writer is not the leader, or another write came first")
 
     async def _commit(self, conditions: list[Condition], operations: list[Operation]) -> bool:
-        """Returns once readers can see the write."""
+        """Returns once readers can see the write, unless the replica has fallen behind."""
         revision = await self._store.transact(conditions, operations)
-        if revision is not None:
-            await self._replica.advanced.until(lambda: self._replica.revision >= revision)
+        if revision:
+            await self._replica.advanced.until(lambda: self._replica.revision >= revision, _VISIBLE_SECONDS)
         return revision is not None
 
 

@@ -68,6 +68,8 @@ class Report(msgspec.Struct, frozen=True):
     """With `offers` and `feeds`, only from a leader."""
     offers: Names = ()
     feeds: dict[str, FeedState] = {}
+    succeeds: int = 0
+    """The lease of a leader that has lost the cloud, from a hub that is ready to take over."""
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -79,6 +81,8 @@ class Head(msgspec.Struct, frozen=True):
     epoch: str
     floor: int
     version: int
+    writer: int = 0
+    """The lease under which it was last written."""
 
 
 class View(msgspec.Struct, frozen=True):
@@ -93,6 +97,8 @@ class View(msgspec.Struct, frozen=True):
     feeds: dict[str, FeedState]
     """One for each resource that the leader offers."""
     leader_heard: bool
+    leader_offline: bool = False
+    has_successor: bool = False
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED

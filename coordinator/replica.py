@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import secrets
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -12,8 +13,9 @@ import structlog
 
 from coordinator import layout
 from coordinator.protocol import FeedState, Head, Leader, Report, View, decode_record
-from coordinator.store import Commit, CompactedError, Store, StoreError
+from coordinator.store import Commit, CompactedError, Delete, HasRevision, Put, Range, Store, StoreError, prefix_end
 from kubewire.entries import Entry, make_entry
+from kubewire.errors import WireError
 from kubewire.serving import ServedMirror
 from kubewire.tasks import Pacer, Signal, now
 
@@ -49,9 +51,11 @@ class Copy:
 
 
 class Replica:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, pool: str) -> None:
+        self._store, self._pool = store, pool
         self.revision = 0
+        self.behind = False
+        """It has lost its place in the store, and is loading it again."""
         self.store_id = ""
         self.leader: Leader | None = None
         self.members: dict[str, Report] = {}
@@ -63,37 +67,51 @@ class Replica:
         self._demand: set[str] = set()
         self._wanted: tuple[str, ...] = ()
         self._feeds: dict[str, FeedState] | None = None
+        self._handover = (False, False)
 
     def view(self) -> View:
         heads = {resource: copy.head for resource, copy in self.copies.items()}
         heard = self._feeds is not None
-        return View(self.tag, self.store_id, self.leader, self._wanted, heads, self._feeds or {}, heard)
+        return View(
+            self.tag, self.store_id, self.leader, self._wanted, heads, self._feeds or {}, heard, *self._handover
+        )
 
     async def load(self) -> None:
+        """Gives an empty store its id first. Raises StoreError."""
+        first = [Put(layout.STORE_ID, secrets.token_hex(16).encode()), Put(layout.POOL_NAME, self._pool.encode())]
+        await self._store.transact(
+            [HasRevision(layout.STORE_ID, 0)], [*first, Put(layout.FORMAT, layout.FORMAT_NUMBER)]
+        )
         everything = await self._store.range(layout.ROOT)
+        values = {each.key: each.value for each in everything.records if not each.key.startswith(layout.RESOURCES)}
+        if (owner := values.get(layout.POOL_NAME, b"").decode()) != self._pool:
+            raise StoreError(f"holds the data of pool {owner}, not of pool {self._pool}")
+        if (found := values.get(layout.FORMAT, layout.FORMAT_NUMBER)) != layout.FORMAT_NUMBER:
+            raise StoreError(f"a newer release wrote it (format {found.decode()})")
+        stored = {layout.resource_of(each.key) for each in everything.records if each.key not in values}
+        for resource in stored | self.copies.keys():
+            await self._load_copy(resource)
         self.leader, self.members, self._demand = None, {}, set()
-        for record in everything.records:
-            if not record.key.startswith(layout.RESOURCES):
-                self._set(record.key, record.value)
-            elif record.key == layout.head_key(resource := layout.resource_of(record.key)):
-                await self._load_copy(resource)
+        for key, value in values.items():
+            self._set(key, value)
         self.revision = everything.revision
         self._refresh_view()
         self.advanced.notify()
 
     async def follow(self) -> None:
-        behind = False
         while True:
             try:
-                if behind:
+                if self.behind:
                     await self.load()
+                    self.behind = False
                 async for commit in self._store.watch(self.revision):
                     await self._apply(commit)
             except CompactedError:
                 log.info("fell behind the store; loading it again")
-            except StoreError:
+            except (StoreError, WireError, msgspec.DecodeError) as error:
+                log.warning("could not read the store", error=str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
-            behind = True
+            self.behind = True
 
     async def _apply(self, commit: Commit) -> None:
         view_changed = False
@@ -104,16 +122,16 @@ class Replica:
                 continue
             resource = layout.resource_of(key)
             copy = self.copies.get(resource)
-            if value is None or (copy and commit.revision <= copy.revision):
+            if copy and commit.revision <= copy.revision:
                 continue
             if key == layout.head_key(resource):
-                head = msgspec.json.decode(value, type=Head)
-                if copy and head.generation == copy.head.generation:
+                head = msgspec.json.decode(value, type=Head) if value else None
+                if copy and head and head.generation == copy.head.generation:
                     copy.move_head(head)
                 else:
                     await self._load_copy(resource)
                     view_changed = True
-            elif copy and key.startswith(layout.log_prefix(resource, copy.head.generation)):
+            elif copy and value and key.startswith(layout.log_prefix(resource, copy.head.generation)):
                 record_type, raw = decode_record(value)
                 copy.apply(resource, record_type, make_entry(copy.head.shape, raw))
         self.revision = commit.revision
@@ -137,15 +155,18 @@ class Replica:
 
     async def _load_copy(self, resource: str) -> None:
         stored = await self._store.range(layout.resource_prefix(resource))
-        (head_record,) = (each for each in stored.records if each.key == layout.head_key(resource))
-        head = msgspec.json.decode(head_record.value, type=Head)
-        prefix = layout.log_prefix(resource, head.generation)
-        records, pacer = [], Pacer()
-        for record in stored.records:
-            if record.key.startswith(prefix):
-                record_type, raw = decode_record(record.value)
-                records.append((record_type, make_entry(head.shape, raw)))
-                await pacer.breathe()
+        try:
+            head, records = await _read_copy(resource, stored)
+        except (WireError, msgspec.DecodeError) as error:
+            # Damaged, or written by a newer release. The leader can write it again.
+            log.warning("dropping a copy that cannot be read", resource=resource, error=str(error))
+            prefix = layout.resource_prefix(resource)
+            await self._store.transact([], [Delete(prefix, prefix_end(prefix))])
+            head, records = None, []
+        if head is None:
+            if gone := self.copies.pop(resource, None):
+                gone.served.close()
+            return
 
         # No `await` from here on: readers see the old state or the new.
         earlier = self.copies.get(resource)
@@ -163,7 +184,27 @@ class Replica:
         self._feeds = None
         if self.leader and report and report.lease == self.leader.lease:
             self._feeds = {name: report.feeds.get(name, FeedState.STARTING) for name in report.offers}
+        offline = bool(self._feeds is not None and report and not report.cloud_healthy)
+        offers = (each.succeeds for each in self.members.values())
+        self._handover = (offline, bool(offline and self.leader and self.leader.lease in offers))
         generations = {resource: copy.head.generation for resource, copy in self.copies.items()}
-        summary = msgspec.json.encode([self.store_id, self.leader, self._wanted, self._feeds, generations])
+        summary = msgspec.json.encode(
+            [self.store_id, self.leader, self._wanted, self._feeds, self._handover, generations]
+        )
         self.tag = hashlib.sha256(summary).hexdigest()[:16]
         self.view_changed.notify()
+
+
+async def _read_copy(resource: str, stored: Range) -> tuple[Head | None, list[tuple[str, Entry]]]:
+    head_record = next((each for each in stored.records if each.key == layout.head_key(resource)), None)
+    if head_record is None:
+        return None, []
+    head = msgspec.json.decode(head_record.value, type=Head)
+    prefix = layout.log_prefix(resource, head.generation)
+    records, pacer = [], Pacer()
+    for record in stored.records:
+        if record.key.startswith(prefix):
+            record_type, raw = decode_record(record.value)
+            records.append((record_type, make_entry(head.shape, raw)))
+            await pacer.breathe()
+    return head, records

@@ -12,13 +12,15 @@ from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coordinator import protocol
-from coordinator.ledger import Ledger, claim_store
+from coordinator.ledger import Ledger
 from coordinator.pki import PoolCredential, PoolIdentity
 from coordinator.pool_api import PoolApi
 from coordinator.read_api import ReadApi
 from coordinator.replica import Replica
 from coordinator.store import Store, StoreError
 from coordinator.store.embedded import EmbeddedStore
+from coordinator.store.etcd import EtcdStore
+from coordinator.store.etcd_gateway import EtcdSettings
 from kubewire.errors import ConfigError, forbidden, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.requests import parse_request
@@ -34,7 +36,8 @@ class CoordinatorSettings:
     credential: PoolCredential
     host: str
     port: int
-    data_dir: Path
+    store: Path | EtcdSettings
+    """A data folder for the embedded store, or an etcd."""
     address_flag: str = "--port"
 
 
@@ -56,9 +59,10 @@ class _Coordinator:
         if api.path == "/metrics":
             return self._exposition.reply()
         # A store that cannot record a leader's end would let followers trust a dead one, so say so.
-        failure = self._store.failure or ("it has stopped reading its store" if self._following.done() else "")
-        if failure and (api.method == "GET" or self._following.done()):
-            raise unavailable(f"the coordinator has failed: {failure}")
+        if self._following.done() or self._replica.behind:
+            raise unavailable("the coordinator is not following its store")
+        if self._store.failure and api.method == "GET":
+            raise unavailable(f"the coordinator has failed: {self._store.failure}")
         if api.path in ("/healthz", "/readyz"):
             return web.Response(text="ok\n")
         try:
@@ -96,11 +100,7 @@ class _Coordinator:
         yield family(gauge, "pool_coordinator_feed_live", "1 while the leader feeds the resource.", ["resource"], live)
         served = [(name, copy.served.bytes_served) for name, copy in self._replica.copies.items()]
         yield family(
-            CounterMetricFamily,
-            "pool_coordinator_served_bytes",
-            "Body bytes sent to readers.",
-            ["resource"],
-            served,
+            CounterMetricFamily, "pool_coordinator_served_bytes", "Body bytes sent to readers.", ["resource"], served
         )
 
 
@@ -111,16 +111,14 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
     pool = credential.identity.pool
     tls = mutual_server_context(credential.authority, credential.key_pair)
     async with AsyncExitStack() as stack:
-        store = await EmbeddedStore.open(settings.data_dir)
+        where = settings.store
+        store: Store = await EmbeddedStore.open(where) if isinstance(where, Path) else EtcdStore(where, pool)
         stack.push_async_callback(store.close)
-        replica = Replica(store)
+        replica = Replica(store, pool)
         try:
-            owner = await claim_store(store, pool)
-            if owner != pool:
-                raise ConfigError(f"{settings.data_dir}: holds the data of pool {owner}, not of pool {pool}")
             await replica.load()
         except StoreError as error:
-            raise ConfigError(str(error)) from None
+            raise ConfigError(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
         tasks = Owner()
         stack.push_async_callback(tasks.close)
         coordinator = _Coordinator(pool, store, replica, tasks)

@@ -1,5 +1,5 @@
 # A node's identity may already read Services. A hub mirrors only what its own node may list and
-# watch, so add a rule here for each resource that you add to --pool-scope-resources.
+# watch, so add a rule here for each resource that you make pool-scope.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -11,6 +11,10 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [get, list, watch]
+  # For the pool's spec.poolScopeMetadata, in a cluster that has OpenYurt's NodePools.
+  - apiGroups: [apps.openyurt.io]
+    resources: [nodepools]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

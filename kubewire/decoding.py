@@ -14,6 +14,8 @@ from kubewire.errors import ApiError, WireError
 from kubewire.negotiation import Encoding
 from kubewire.resources import ResourceType
 
+METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+
 
 class _Metadata(msgspec.Struct, rename="camel"):
     resource_version: str = ""

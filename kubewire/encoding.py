@@ -79,10 +79,7 @@ def encode_list(shape: Shape, metadata: dict[str, Any], items: list[bytes], enco
         for item in items:
             body += (protobuf.field_header(2, len(item)), item)
         return _enveloped(api_version, shape.list_kind, body)
-    body = [
-        json_type_prefix(api_version, shape.list_kind),
-        b'"metadata":%b,"items":[' % msgspec.json.encode(metadata),
-    ]
+    body = [json_type_prefix(api_version, shape.list_kind), b'"metadata":%b,"items":[' % msgspec.json.encode(metadata)]
     for index, item in enumerate(items):
         body += (b",", item) if index else (item,)
     return [*body, b"]}\n"]

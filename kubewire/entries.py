@@ -24,6 +24,8 @@ class Shape(msgspec.Struct, frozen=True):
     list_kind: str
     warnings: tuple[str, ...] = ()
     """The apiserver's Warning headers, such as a notice of deprecation."""
+    release: str = ""
+    """That of the apiserver which the objects were listed from, if it is known."""
 
 
 @dataclass(slots=True, eq=False)

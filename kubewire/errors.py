@@ -75,6 +75,10 @@ def expired(message: str) -> ApiError:
     return ApiError(410, "Expired", message)
 
 
+def earlier_epoch() -> ApiError:
+    return expired("the cluster was restored or rebuilt, and its versions began again")
+
+
 def too_large(limit: int) -> ApiError:
     return ApiError(413, "RequestEntityTooLarge", f"Request entity too large: limit is {limit}")
 

@@ -7,17 +7,19 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
+from urllib.parse import urlencode
 
 import structlog
 
 from kubewire import limits
 from kubewire.client.messages import Response
 from kubewire.decoding import decode_event, decode_list, item_stamp
-from kubewire.entries import Shape, make_entry
+from kubewire.entries import Entry, Shape, make_entry
 from kubewire.errors import ApiError, LinkError, UnknownFieldError, WireError
 from kubewire.framing import Framer
 from kubewire.mirror import Mirror
 from kubewire.negotiation import EITHER, Encoding
+from kubewire.relist import relist
 from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.tasks import Pacer, Signal, first_of, now
 
@@ -26,6 +28,7 @@ log = structlog.get_logger()
 _WATCH_SECONDS = (1800, 3600)
 _OVERDUE_SECONDS = 60
 _QUIET_SECONDS = 0.25
+_SMALL_LIST = 128 * limits.KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +41,14 @@ class Position:
 
 
 class Source(Protocol):
+    distant: bool
+    """Whether its bytes cross the link, and so are worth saving."""
+
     async def locate(self, mirror: Mirror) -> Position:
-        """An epoch other than the mirror's means that the mirror cannot be resumed."""
+        """An epoch or a type other than the mirror's means that the mirror cannot be resumed."""
+
+    async def release(self) -> str:
+        """That of the apiserver whose objects these are."""
 
     async def get(self, target: str, accept: str, epoch: str) -> Response:
         """A successful reply, or an ApiError."""
@@ -48,13 +57,16 @@ class Source(Protocol):
 class Feed:
     """One mirror's reader. It can be given a different source each time, and resumes where it was."""
 
-    def __init__(self, resource: Resource, mirror: Mirror, on_live: Callable[[], None]) -> None:
+    def __init__(
+        self, resource: Resource, mirror: Mirror, on_live: Callable[[], None] = lambda: None, only_name: str = ""
+    ) -> None:
         self._resource, self._mirror, self._on_live = resource, mirror, on_live
+        self._selection = {"fieldSelector": f"metadata.name={only_name}"} if only_name else {}
         self._json_only = resource not in PROTOBUF_TYPES
         self._must_list = False
+        self._must_restart = Signal()
         self._expired_by: Source | None = None  # another source may still have the history
         self._last_received_at = 0.0
-        self._must_restart = Signal()
         self.following: Source | None = None
         self.live = False
         """Whether a watch is open and has delivered what the source had when it began."""
@@ -67,14 +79,18 @@ class Feed:
 
     async def fill(self, source: Source) -> Position:
         """Lists, unless the mirror can be resumed."""
-        position = await source.locate(self._mirror)
-        resumable = self._mirror.shape and position.epoch == self._mirror.epoch
-        if not resumable or self._must_list or source is self._expired_by:
-            try:
-                await self._list(source, position)
-            except UnknownFieldError as error:
-                self.hold_as_json(str(error))
-                await self._list(source, position)
+        mirror = self._mirror
+        position = await source.locate(mirror)
+        resumable = mirror.shape and (position.epoch, position.type) == (mirror.epoch, mirror.shape.type)
+        if resumable and not self._must_list and source is not self._expired_by:
+            return position
+        release = await source.release()
+        try:
+            if not (resumable and not self._must_list and await self._relist(source, position, release)):
+                await self._list(source, position, release)
+        except UnknownFieldError as error:
+            self.hold_as_json(str(error))
+            await self._list(source, position, release)
         return position
 
     async def follow(self, source: Source) -> None:
@@ -96,19 +112,40 @@ class Feed:
         finally:
             self._set_live(False)
 
-    async def _list(self, source: Source, position: Position) -> None:
+    def _target(self, **parameters: object) -> str:
+        return f"{self._resource.path}?{urlencode(parameters | self._selection)}".removesuffix("?")
+
+    async def _list(self, source: Source, position: Position, release: str) -> None:
         # No version and no limit: the latest state, in one gzipped body. Small pages would not be gzipped.
         accept = Encoding.JSON.value if self._json_only else EITHER
-        with await source.get(self._resource.path, accept, position.epoch) as reply:
+        with await source.get(self._target(), accept, position.epoch) as reply:
             listing = decode_list(await reply.read(limits.LIST_BODY), reply.encoding)
-        if position.epoch == self._mirror.epoch and listing.version < self._mirror.version:
-            raise WireError(f"the source is at version {listing.version}, behind our {self._mirror.version}")
-        shape = Shape(position.type, reply.encoding, listing.kind, tuple(reply.header_values("warning")))
+        shape = Shape(position.type, reply.encoding, listing.kind, tuple(reply.header_values("warning")), release)
         entries, pacer = [], Pacer()
         for item in listing.items:
             entries.append(make_entry(shape, item))
             await pacer.breathe()
-        self._mirror.replace(shape, position.epoch, listing.version, entries)
+        self._swap(shape, position, listing.version, entries)
+
+    async def _relist(self, source: Source, position: Position, release: str) -> bool:
+        """Fetches only what differs, where an unchanged version is sure to mean unchanged bytes.
+
+        It is not after an upgrade of the apiserver, nor ever for a custom resource: either can gain defaults.
+        """
+        shape, held = self._mirror.shape, list(self._mirror.snapshot().entries())
+        if not (source.distant and shape and release and shape.release == release) or self._selection:
+            return False
+        if sum(len(entry.raw) for entry in held) < _SMALL_LIST or held[0].self_describing:
+            return False
+        found = await relist(self._mirror, lambda target, accept: source.get(target, accept, position.epoch))
+        if found:
+            self._swap(shape, position, *found)
+        return found is not None
+
+    def _swap(self, shape: Shape, position: Position, version: int, entries: list[Entry]) -> None:
+        if position.epoch == self._mirror.epoch and version < self._mirror.version:
+            raise WireError(f"the source is at version {version}, behind our {self._mirror.version}")
+        self._mirror.replace(shape, position.epoch, version, entries)
         self._must_list, self._expired_by = False, None
 
     async def _watch(self, source: Source, position: Position) -> None:
@@ -116,9 +153,11 @@ class Feed:
         mirror, shape = self._mirror, self._mirror.shape
         assert shape
         seconds = random.randint(*_WATCH_SECONDS)
-        query = f"?watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={mirror.version}"
+        target = self._target(
+            watch="true", allowWatchBookmarks="true", timeoutSeconds=seconds, resourceVersion=mirror.version
+        )
         accept = Encoding.JSON.value if shape.encoding is Encoding.JSON else EITHER
-        with await source.get(self._resource.path + query, accept, position.epoch) as reply:
+        with await source.get(target, accept, position.epoch) as reply:
             if reply.encoding is not shape.encoding:
                 raise UnknownFieldError("the source no longer offers protobuf")
             self._last_received_at = now()

@@ -140,15 +140,24 @@ def reachable(bound_host: str) -> str:
 
 def https_url(text: str) -> str:
     """`https://` may be left out, as it may for client-go."""
-    url = text if "://" in text else f"https://{text}"
+    return _url(
+        text if "://" in text else f"https://{text}", ("https",), f"{text!r} is not a URL such as https://host:6443"
+    )
+
+
+def http_or_https_url(text: str) -> str:
+    return _url(text, ("http", "https"), f"{text!r} is not a URL that begins with https:// or http://")
+
+
+def _url(url: str, schemes: tuple[str, ...], refusal: str) -> str:
     if "@" in url or "?" in url or "#" in url:
         raise ValueError("a server's URL must not hold a user, a password or a query")
     try:
         parts = urlsplit(url)
-        valid = parts.scheme == "https" and parts.port != 0 and re.fullmatch(r"[!-~]+", url)
+        valid = parts.scheme in schemes and parts.port != 0 and re.fullmatch(r"[!-~]+", url)
         host((parts.hostname or "").removesuffix("."))
     except ValueError:
         valid = False
     if not valid:
-        raise ValueError(f"{text!r} is not a URL such as https://host:6443")
+        raise ValueError(refusal)
     return url.rstrip("/")

@@ -56,6 +56,34 @@ class Framer:
         return size
 
 
+class FrameEdges:
+    """Knows whether a watch that is only being passed on stands between two frames. It keeps no frame."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self._encoding = encoding
+        self._prefix, self._left = b"", 0
+
+    @property
+    def between_frames(self) -> bool:
+        return not (self._prefix or self._left)
+
+    def feed(self, data: bytes) -> None:
+        if self._encoding is Encoding.JSON:
+            self._left = int(not data.endswith(b"\n")) if data else self._left
+            return
+        place = 0
+        while place < len(data):
+            if self._left:
+                step = min(self._left, len(data) - place)
+                self._left -= step
+            else:
+                step = 4 - len(self._prefix)
+                self._prefix += data[place : place + step]
+                if len(self._prefix) == 4:
+                    self._prefix, self._left = b"", int.from_bytes(self._prefix)
+            place += step
+
+
 async def gunzip(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     """Inflates any number of gzip members, in pieces of bounded size."""
     member = None

@@ -59,6 +59,7 @@ class Mirror:
         self.floor = 0
         """Every event after this version is in the history."""
         self.listed_at = 0
+        self._earlier_epoch_reached = 0
         self._on_change = on_change
         self._objects: dict[str, Entry] = {}
         self._keys: list[str] = []
@@ -74,6 +75,8 @@ class Mirror:
         self._objects = {entry.key: entry for entry in entries}
         self._keys = sorted(self._objects)
         self._history, self._history_size = [], 0
+        if epoch != self.epoch:
+            self._earlier_epoch_reached = max(self._earlier_epoch_reached, self.version)
         self.shape, self.epoch = shape, epoch
         self.version = self.floor = self.listed_at = version
         self._on_change()
@@ -122,8 +125,9 @@ class Mirror:
     def get(self, key: str) -> Entry | None:
         return self._objects.get(key)
 
-    def remembers(self, version: int) -> bool:
-        return self.floor <= version <= self.version
+    def is_of_earlier_epoch(self, version: int) -> bool:
+        """A client that holds such a version would otherwise wait for the cluster to reach it again."""
+        return self.version < version <= self._earlier_epoch_reached
 
     def events_after(self, version: int, size_limit: float = float("inf")) -> list[Event]:
         """The next events, at least one if there is any. `version` must not be below the floor."""
@@ -136,7 +140,7 @@ class Mirror:
         return events
 
     def snapshot(self, version: int | None = None) -> Snapshot:
-        """The present state, or the one at a version that the mirror `remembers`."""
+        """The present state, or the one at a version from the floor on."""
         later = [] if version is None else self.events_after(version)
         if not later:
             return Snapshot(self._keys, self._objects)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubewire.entries import Entry, Shape, key_of, restamped
-from kubewire.errors import ApiError, bad_request, expired, no_such_path, version_ahead
+from kubewire.errors import ApiError, bad_request, earlier_epoch, expired, no_such_path, version_ahead
 from kubewire.mirror import Event, Mirror
 from kubewire.negotiation import Choice, Encoding, negotiate
 from kubewire.options import ReadOptions
@@ -51,6 +51,8 @@ class Query:
         version = self.options.version
         if not version or (self.request.verb == "watch" and not self.options.initial_events):
             return None
+        if mirror.is_of_earlier_epoch(version):
+            return earlier_epoch()
         if version > mirror.version:
             return version_ahead(version, mirror.version)
         if self.options.exact and version < mirror.floor:

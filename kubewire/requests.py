@@ -8,14 +8,7 @@ from urllib.parse import unquote, unquote_plus
 
 from kubewire.resources import Resource
 
-_VERBS = {
-    "GET": "get",
-    "HEAD": "get",
-    "POST": "create",
-    "PUT": "update",
-    "PATCH": "patch",
-    "DELETE": "delete",
-}
+_VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _PLAIN_PATH = re.compile(r"(?:/[A-Za-z0-9][-A-Za-z0-9._:]*+)++")
 _ODD_QUERY = re.compile(r";|%(?![0-9A-Fa-f]{2})|%00|[^!-~]")
 

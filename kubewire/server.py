@@ -74,11 +74,7 @@ def _headers_too_large() -> ApiError:
 
 class _Connection(web.RequestHandler):
     def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
+        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
         # aiohttp's own report quotes the offending line, which may hold a token.
         if status != 400:

@@ -14,7 +14,7 @@ from multidict import CIMultiDict
 from kubewire import limits
 from kubewire.encoding import Pieces, encode_bookmark, encode_event, encode_list, encode_object, encode_status
 from kubewire.entries import Entry, Shape, item_bytes
-from kubewire.errors import ApiError, expired
+from kubewire.errors import ApiError, earlier_epoch, expired
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding, accepts_gzip
 from kubewire.queries import Query
@@ -83,11 +83,7 @@ class ServedMirror:
         return await self._send(request, reply, _body_batches(body, compress), _LIST_SECONDS)
 
     async def _send(
-        self,
-        request: web.BaseRequest,
-        reply: web.StreamResponse,
-        batches: AsyncIterator[bytes],
-        timeout: float,
+        self, request: web.BaseRequest, reply: web.StreamResponse, batches: AsyncIterator[bytes], timeout: float
     ) -> web.StreamResponse:
         try:
             async with asyncio.timeout(timeout), aclosing(batches):  # type: ignore[type-var]
@@ -182,12 +178,12 @@ class _Watch:
 
     def _expiry(self) -> ApiError | None:
         mirror = self._served.mirror
-        if mirror.epoch != self._epoch:
-            return expired("the cluster was restored or rebuilt, and its versions began again")
+        if mirror.epoch != self._epoch or mirror.is_of_earlier_epoch(self._cursor):
+            return earlier_epoch()
         if self._too_old or self._cursor < mirror.listed_at:
             return expired(f"too old resource version: {self._cursor} ({mirror.floor})")
-        if mirror.shape and mirror.shape.encoding is not self._shape.encoding:
-            return expired("the resource's encoding has changed")
+        if mirror.shape and (mirror.shape.type, mirror.shape.encoding) != (self._shape.type, self._shape.encoding):
+            return expired("the resource's definition or encoding has changed")
         return None
 
     def _next_events(self) -> bytes:

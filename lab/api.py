@@ -43,12 +43,7 @@ class Api:
         await self._session.close()
 
     async def open(
-        self,
-        method: str,
-        target: str,
-        body: Any = None,
-        headers: Mapping[str, str] | None = None,
-        **settings: Any,
+        self, method: str, target: str, body: Any = None, headers: Mapping[str, str] | None = None, **settings: Any
     ) -> aiohttp.ClientResponse:
         """`target` is sent exactly as given. A dict is sent as JSON."""
         own = {"Accept": JSON}
@@ -61,12 +56,7 @@ class Api:
         )
 
     async def call(
-        self,
-        method: str,
-        target: str,
-        body: Any = None,
-        headers: Mapping[str, str] | None = None,
-        **settings: Any,
+        self, method: str, target: str, body: Any = None, headers: Mapping[str, str] | None = None, **settings: Any
     ) -> Reply:
         async with await self.open(method, target, body, headers, **settings) as response:
             return Reply(response.status, response.headers, await response.read())

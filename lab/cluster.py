@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import base64
 import json
-import shutil
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
 
 import yaml
 from cryptography import x509
@@ -21,7 +19,8 @@ from cryptography.x509.oid import NameOID
 
 from coordinator.certs import Authority, host_name
 from lab.api import Api
-from lab.processes import Daemon, Outcome, accepts_connections, eventually, free_port, run
+from lab.etcd import Etcd, start_etcd
+from lab.processes import Daemon, Outcome, as_flags, eventually, free_port, run
 from lab.programs import program
 
 NODE_RBAC = Path(__file__).parent.parent / "docs" / "rbac.yaml"
@@ -50,7 +49,9 @@ def _base64(path: Path) -> str:
 class Audited:
     """A request as the apiserver's own audit log has it."""
 
+    at: float
     user: str
+    agent: str
     verb: str
     resource: str
     name: str
@@ -63,20 +64,20 @@ class Cluster:
         self.authority = Authority.create("lab cluster")
         self.ca_file = folder / "ca.crt"
         self.ca_file.write_bytes(self.authority.pem)
-        self.port, self._etcd_port = free_port(), free_port()
+        self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         self._admin = self.identity("admin", "system:masters")
         self.admin = self.client(self._admin)
         self.admin_kubeconfig = self.kubeconfig(folder / "admin.kubeconfig", self.url, self._admin.embedded())
-        self.etcd: Daemon
+        self.etcd: Etcd
         self.apiserver: Daemon
 
-    def identity(
-        self, user: str, *groups: str, hosts: tuple[str, ...] = (), life: timedelta = timedelta(days=7)
-    ) -> Identity:
+    def identity(self, user: str, *groups: str, hosts: tuple[str, ...] = ()) -> Identity:
         names = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in groups]
         subject = x509.Name([*names, x509.NameAttribute(NameOID.COMMON_NAME, user)])
-        certificate, key = self.authority.issue(subject, [host_name(host) for host in hosts], life, serves=bool(hosts))
+        certificate, key = self.authority.issue(
+            subject, [host_name(host) for host in hosts], timedelta(days=7), serves=bool(hosts)
+        )
         stem = self.folder / f"identity-{len(list(self.folder.glob('identity-*.crt')))}"
         made = Identity(stem.with_suffix(".crt"), stem.with_suffix(".key"))
         made.certificate.write_bytes(certificate)
@@ -125,33 +126,13 @@ class Cluster:
             for line in path.read_text().split("\n")[:-1]:
                 event = json.loads(line)
                 about = event.get("objectRef", {})
-                user = event["user"].get("username", "")
-                found.append(
-                    Audited(
-                        user,
-                        event["verb"],
-                        about.get("resource", ""),
-                        about.get("name", ""),
-                        event["requestURI"],
-                    )
-                )
+                at = datetime.fromisoformat(event["requestReceivedTimestamp"]).timestamp()
+                who = (event["user"].get("username", ""), event.get("userAgent", ""))
+                what = (event["verb"], about.get("resource", ""), about.get("name", ""), event["requestURI"])
+                found.append(Audited(at, *who, *what))
         return found
 
-    async def start_etcd(self, binary: Path) -> None:
-        client, peer = f"http://127.0.0.1:{self._etcd_port}", f"http://127.0.0.1:{free_port()}"
-        settings = {
-            "data-dir": self.folder / "etcd",
-            "listen-client-urls": client,
-            "advertise-client-urls": client,
-            "listen-peer-urls": peer,
-            "initial-advertise-peer-urls": peer,
-            "initial-cluster": f"default={peer}",
-        }
-        self.etcd = Daemon(self.folder / "etcd.log", binary, *_as_flags(settings))
-        self._stack.push_async_callback(self.etcd.kill)
-        await self.etcd.start(lambda: accepts_connections(self._etcd_port))
-
-    async def start_apiserver(self, port: int, *extra: str) -> Daemon:
+    async def start_apiserver(self, port: int, *extra: str, etcd_url: str = "") -> Daemon:
         serving = self.identity("apiserver", hosts=("127.0.0.1", "localhost"))
         signing_key, policy = self.folder / "service-accounts.key", self.folder / "audit.json"
         if not signing_key.exists():
@@ -159,7 +140,7 @@ class Cluster:
             signing_key.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()))
             policy.write_text(json.dumps(_AUDIT_POLICY))
         settings = {
-            "etcd-servers": f"http://127.0.0.1:{self._etcd_port}",
+            "etcd-servers": etcd_url or self.etcd.urls[0],
             "bind-address": "127.0.0.1",
             "advertise-address": "127.0.0.1",
             "endpoint-reconciler-type": "none",
@@ -178,37 +159,33 @@ class Cluster:
             "audit-log-path": self.folder / f"audit-{port}.log",
         }
         binary = await program("kube-apiserver")
-        daemon = Daemon(self.folder / f"apiserver-{port}.log", binary, *_as_flags(settings), *extra)
-        self._stack.push_async_callback(daemon.kill)
         api = self.client(self._admin, f"https://127.0.0.1:{port}")
-        await daemon.start(lambda: _is_ready(api))
+        daemon = Daemon(
+            self.folder / f"apiserver-{port}.log", binary, *as_flags(settings), *extra, ready=lambda: _is_ready(api)
+        )
+        self._stack.push_async_callback(daemon.kill)
+        await daemon.start()
         return daemon
 
     async def restart_apiserver(self) -> None:
         """It comes back with none of its history."""
         await self.apiserver.kill()
-        await self.apiserver.start(lambda: _is_ready(self.admin))
+        await self.apiserver.start()
 
-    async def back_up(self) -> Path:
-        backup = self.folder / "etcd-backup"
-        await self._with_etcd_stopped(lambda: shutil.copytree(self.folder / "etcd", backup))
-        return backup
-
-    async def restore(self, backup: Path) -> None:
-        """The cluster's versions go back to those of the backup."""
-
-        def swap() -> None:
-            shutil.rmtree(self.folder / "etcd")
-            shutil.copytree(backup, self.folder / "etcd")
-
-        await self._with_etcd_stopped(swap)
-
-    async def _with_etcd_stopped(self, work: Callable[[], object]) -> None:
+    async def restore(self, snapshot: Path | None) -> None:
+        """The cluster's versions go back to those of `etcd.snapshot`."""
         await self.apiserver.kill()
-        await self.etcd.stop()
-        work()
-        await self.etcd.start(lambda: accepts_connections(self._etcd_port))
+        await self.etcd.restore(snapshot)
         await self.restart_apiserver()
+
+    async def rebuild(self) -> None:
+        """A new, empty cluster with the same address and CA."""
+        await self.restore(None)
+        await self.allow_pool_scope_reads()
+
+    async def allow_pool_scope_reads(self) -> None:
+        (await self.kubectl("create", "--validate=false", "-f", NODE_RBAC)).checked()
+        await self.wait_for_access("system:node:any", ["system:nodes"], {"verb": "list", "resource": "endpoints"})
 
     async def wait_for_access(
         self, user: str, groups: list[str], attributes: dict[str, str], allowed: bool = True
@@ -223,10 +200,6 @@ class Cluster:
         await eventually(decided, f"the access of {user} to change")
 
 
-def _as_flags(settings: dict[str, Any]) -> list[str]:
-    return [f"--{name}={value}" for name, value in settings.items()]
-
-
 async def _is_ready(api: Api) -> bool:
     needed = ("/readyz", "/api/v1/namespaces/default/services/kubernetes")
     return all([(await api.get(path)).status == 200 for path in needed])
@@ -237,8 +210,7 @@ async def start_cluster(folder: Path, *apiserver_flags: str, etcd: Path | None =
     async with AsyncExitStack() as stack:
         folder.mkdir(parents=True, exist_ok=True)
         cluster = Cluster(folder, stack)
-        await cluster.start_etcd(etcd or await program("etcd"))
+        cluster.etcd = await stack.enter_async_context(start_etcd(folder / "etcd", binary=etcd))
         cluster.apiserver = await cluster.start_apiserver(cluster.port, *apiserver_flags)
-        (await cluster.kubectl("create", "--validate=false", "-f", NODE_RBAC)).checked()
-        await cluster.wait_for_access("system:node:any", ["system:nodes"], {"verb": "list", "resource": "endpoints"})
+        await cluster.allow_pool_scope_reads()
         yield cluster

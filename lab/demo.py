@@ -32,10 +32,7 @@ class _Narrator:
     def counting(self, what: str) -> Callable[[int], None]:
         def progress(done: int) -> None:
             if done % (10 if sys.stdout.isatty() else 250) == 0:
-                self.say(
-                    f"  {what}: {done} of {_COUNT}",
-                    end="\r" if sys.stdout.isatty() and done < _COUNT else "\n",
-                )
+                self.say(f"  {what}: {done} of {_COUNT}", end="\r" if sys.stdout.isatty() and done < _COUNT else "\n")
 
         return progress
 

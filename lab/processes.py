@@ -34,6 +34,10 @@ def free_port() -> int:
                 return port
 
 
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
 def _environment(extra: Mapping[str, str] | None) -> dict[str, str]:
     # The machine's own proxy and cluster must never be reached from the lab.
     kept = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
@@ -47,11 +51,7 @@ def _die_with_parent() -> None:
 async def spawn(*command: object, env: Mapping[str, str] | None = None, **settings: Any) -> asyncio.subprocess.Process:
     settings.setdefault("stdin", asyncio.subprocess.DEVNULL)
     return await asyncio.create_subprocess_exec(
-        *map(str, command),
-        env=_environment(env),
-        preexec_fn=_die_with_parent,
-        start_new_session=True,
-        **settings,
+        *map(str, command), env=_environment(env), preexec_fn=_die_with_parent, start_new_session=True, **settings
     )
 
 
@@ -81,8 +81,14 @@ async def run(*command: object, stdin: str = "", timeout: float = 120, **setting
 class Daemon:
     """A long-running program, with its output in a file. It can be started again after it has ended."""
 
-    def __init__(self, log: Path, *command: object, env: Mapping[str, str] | None = None) -> None:
-        self.log_path, self.command, self._env = log, list(command), env
+    def __init__(
+        self,
+        log: Path,
+        *command: object,
+        env: Mapping[str, str] | None = None,
+        ready: Callable[[], object] = lambda: True,
+    ) -> None:
+        self.log_path, self.command, self._env, self._ready = log, list(command), env, ready
         self._child: asyncio.subprocess.Process | None = None
 
     @property
@@ -97,14 +103,14 @@ class Daemon:
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
-    async def start(self, ready: Callable[[], object] = lambda: True) -> None:
+    async def start(self) -> None:
         with self.log_path.open("ab") as log:
             self._child = await spawn(*self.command, env=self._env, stdout=log, stderr=log, cwd=self.log_path.parent)
 
         def alive_and_ready() -> object:
             if not self.running:
                 raise RuntimeError(f"{self.command[0]} has ended:\n{self.log()[-3000:]}")
-            return ready()
+            return self._ready()
 
         await eventually(alive_and_ready, f"{self.log_path.stem} to start", timeout=90)
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from lab.api import Api
 from lab.cluster import Audited, Cluster
-from lab.processes import Daemon, Outcome, accepts_connections, eventually, free_port, run
+from lab.etcd import Etcd, start_etcd
+from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventually, free_port, run
 from lab.relay import Relay
 
 
@@ -29,10 +30,10 @@ class Hub:
         self.process: Daemon
 
     async def start(self) -> None:
-        async def ready() -> bool:
-            return (await self.management.get("/v1/readyz")).status == 200
+        await self.process.start()
 
-        await self.process.start(ready)
+    async def is_ready(self) -> bool:
+        return (await self.management.get("/v1/readyz")).status == 200
 
     async def status(self) -> Any:
         return await self.management.read("/v1/status")
@@ -69,19 +70,8 @@ class Site:
         self.pki = folder / "pki"
         self.coordinator_port = free_port()
         self.coordinator_url = f"https://127.0.0.1:{self.coordinator_port}"
-        self.coordinator = Daemon(
-            folder / "coordinator.log",
-            *(programs / "pool-coordinator", "serve", "--pool", pool, "--pki-dir", self.pki / "coordinator"),
-            *(
-                "--bind-address",
-                "127.0.0.1",
-                "--port",
-                self.coordinator_port,
-                "--data-dir",
-                folder / "coordinator",
-            ),
-        )
-        stack.push_async_callback(self.coordinator.kill)
+        """What pooled hubs are given; several can be joined with commas."""
+        self.coordinator = self.make_coordinator(self.coordinator_port, "--data-dir", folder / "coordinator")
         self.hubs: list[Hub] = []
 
     @property
@@ -102,14 +92,30 @@ class Site:
         command = (self.bin / "pool-coordinator", "certs", "init", "--out", self.pki, "--pool", self.pool)
         (await run(*command, "--host", *hosts, *nodes)).checked()
 
+    def make_coordinator(self, port: int, *store_flags: object) -> Daemon:
+        settings = {"pool": self.pool, "pki-dir": self.pki / "coordinator", "bind-address": "127.0.0.1", "port": port}
+        command = (self.bin / "pool-coordinator", "serve", *as_flags(settings), *store_flags)
+        daemon = Daemon(self.folder / f"coordinator-{port}.log", *command, ready=lambda: accepts_connections(port))
+        self._stack.push_async_callback(daemon.kill)
+        return daemon
+
     async def start_coordinator(self) -> None:
-        await self.coordinator.start(lambda: accepts_connections(self.coordinator_port))
+        await self.coordinator.start()
+
+    async def start_coordinators_on_etcd(self, count: int, members: int) -> tuple[list[Daemon], Etcd]:
+        """In place of the one coordinator. Hubs that are added later are given all of them."""
+        etcd = await self._stack.enter_async_context(start_etcd(self.folder / "etcd", members, tls=True))
+        ports = [self.coordinator_port, *(free_port() for _ in range(count - 1))]
+        coordinators = [self.make_coordinator(port, *etcd.coordinator_flags()) for port in ports]
+        await asyncio.gather(*(each.start() for each in coordinators))
+        self.coordinator_url = ",".join(f"https://127.0.0.1:{port}" for port in ports)
+        return coordinators, etcd
 
     def coordinator_client(self, pki_dir: Path | None = None) -> Api:
         folder = pki_dir or self.pki / "coordinator"
         tls = ssl.create_default_context(cafile=self.pki / "coordinator" / "ca.crt")
         tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
-        api = Api(self.coordinator_url, tls)
+        api = Api(f"https://127.0.0.1:{self.coordinator_port}", tls)
         self._stack.push_async_callback(api.close)
         return api
 
@@ -123,27 +129,15 @@ class Site:
     ) -> Hub:
         """Not started yet, so that its kubeconfig can still be changed."""
         hub = Hub(self, self.node_name(short), await self.link())
-        command = [
-            *(program or [self.bin / "yurthub"]),
-            "--kubeconfig",
-            hub.kubeconfig,
-            "--node-name",
-            hub.name,
-        ]
+        command = [*(program or [self.bin / "yurthub"]), "--kubeconfig", hub.kubeconfig, "--node-name", hub.name]
         command += ["--root-dir", hub.folder, "--proxy-port", hub.proxy_port, "--serve-port", hub.serve_port]
         if pooled:
             pki_dir = self.pki / "nodes" / hub.name
             if not pki_dir.exists():
                 await self.issue_certificates(short)
-            command += [
-                "--enable-coordinator",
-                "--nodepool-name",
-                self.pool,
-                "--coordinator-pki-dir",
-                pki_dir,
-            ]
+            command += ["--enable-coordinator", "--nodepool-name", self.pool, "--coordinator-pki-dir", pki_dir]
             command += ["--coordinator-server-addr", self.coordinator_url]
-        hub.process = Daemon(hub.folder / "hub.log", *command, *flags, env=env)
+        hub.process = Daemon(hub.folder / "hub.log", *command, *flags, env=env, ready=hub.is_ready)
         for closing in (hub.process.kill, hub.api.close, hub.management.close):
             self._stack.push_async_callback(closing)
         self.hubs.append(hub)

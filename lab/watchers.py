@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -32,19 +33,14 @@ class Watcher:
     """One watch request. It never resumes, so a break shows as `ended`."""
 
     def __init__(
-        self,
-        api: Api,
-        target: str,
-        accept: str = JSON,
-        headers: Mapping[str, str] | None = None,
-        *,
-        keep: bool = True,
+        self, api: Api, target: str, accept: str = JSON, headers: Mapping[str, str] | None = None, *, keep: bool = True
     ) -> None:
         """Without `keep`, only digests are recorded."""
         self._api, self._target, self.accept = api, target, accept
         self._headers, self._keep = {"Accept": accept, **(headers or {})}, keep
         self.digests: list[bytes] = []
         """Of protobuf as it was sent, and of JSON with its keys sorted."""
+        self.times: list[float] = []
         self.events: list[Any] = []
         self.ended = False
         self._tasks = Owner()
@@ -66,6 +62,7 @@ class Watcher:
                 event = frame if self.response.content_type == PROTOBUF else msgspec.json.decode(frame)
                 canonical = event if isinstance(event, bytes) else msgspec.json.encode(event, order="sorted")
                 self.digests.append(hashlib.sha256(canonical).digest())
+                self.times.append(time.monotonic())
                 if self._keep:
                     self.events.append(event)
         self.ended = True

@@ -44,10 +44,7 @@ def attributes_of(query: Query) -> Attributes:
     """What the apiserver's authorizer would be given for this request."""
     request = query.request
     assert request.resource
-    attributes = _about(request.resource, request.verb) | {
-        "namespace": request.namespace,
-        "name": request.name,
-    }
+    attributes = _about(request.resource, request.verb) | {"namespace": request.namespace, "name": request.name}
     if request.verb != "get" and not request.legacy_watch:
         name = required_value(query.options.fields, "metadata.name") or ""
         if name not in (".", "..") and "/" not in name and "%" not in name:

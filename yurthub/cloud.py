@@ -10,7 +10,7 @@ from pathlib import Path
 import structlog
 
 from kubewire.client.dial import Endpoint, Traffic
-from kubewire.client.messages import Request, Response, make_headers
+from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience, Route, Session
 from kubewire.errors import ConfigError
@@ -53,8 +53,7 @@ class Cloud:
     async def send(self, caller: Caller, request: Request) -> Response:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
         if caller.is_node and self._kubeconfig.token:
-            token = make_headers({"authorization": f"Bearer {self._kubeconfig.token}"})
-            request = dataclasses.replace(request, headers=[*request.headers, *token])
+            request = dataclasses.replace(request, headers=[*request.headers, *self._node_token()])
         reply = await (self.node_session if caller.is_node else self._others_session).send(request)
         resource = parse_request(request.method, request.target).resource if reply.status < 300 else None
         reply.on_bytes = self._meters.receiver(resource, "cloud")
@@ -67,9 +66,25 @@ class Cloud:
         reply = await self.send(caller, Request("POST" if post else "GET", target, headers, post))
         return await reply.successful()
 
-    def disconnect(self, reason: str) -> None:
-        self.node_session.disconnect(reason)
-        self._others_session.disconnect(reason)
+    async def probe(self, path: str, endpoint: Endpoint | None = None) -> None:
+        """A health check of the apiserver in use, or of another on a connection of its own. Raises as `ask` does."""
+        session = self.node_session
+        if endpoint:
+            session = Session(dataclasses.replace(session.route, endpoints=[endpoint]), Patience(), self.traffic)
+        try:
+            with await session.open(Request("GET", path, [*self._user_agent, *self._node_token()])) as reply:
+                await reply.read()
+        finally:
+            if endpoint:
+                await session.close()
+
+    def _node_token(self) -> Headers:
+        token = self._kubeconfig.token
+        return make_headers({"authorization": f"Bearer {token}"} if token else {})
+
+    def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
+        self.node_session.disconnect(reason, then)
+        self._others_session.disconnect(reason, self.node_session.endpoint)
 
     async def close(self) -> None:
         await self.node_session.close()

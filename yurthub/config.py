@@ -32,7 +32,7 @@ def _user(text: str) -> int:
         raise ValueError(f"this machine has no user {text!r}") from None
 
 
-def _pool_scope(text: str) -> Resource:
+def pool_scope_resource(text: str) -> Resource:
     resource = Resource.parse(text)
     if resource.qualified_name == "secrets":
         raise ValueError("Secrets cannot be pool-scope, because every member of the pool could read them")
@@ -56,7 +56,9 @@ class Settings:
     kubeconfig: Path = _setting(flags.path, "FILE", "the node's credential and the cluster's CA (required)")
     server_addr: tuple[str, ...] | None = _setting(_URLS, "URL[,URL]", "the apiservers (default: the kubeconfig's)")
     node_name: str = _setting(flags.dns_name, "NAME", "this node's name (default: the host name)")
-    nodepool_name: str | None = _setting(flags.dns_name, "NAME", "the pool to join")
+    nodepool_name: str | None = _setting(
+        flags.dns_name, "NAME", "the pool to join, and the NodePool to take pool-scope resources from"
+    )
     node_users: tuple[int, ...] = _setting(
         flags.several(_user),
         "USER[,USER]",
@@ -64,9 +66,7 @@ class Settings:
     )
     root_dir: Path = _setting(flags.path, "DIR", f"the hub's state (default: {_ROOT_DIR})")
     disk_cache_path: Path = _setting(
-        flags.path,
-        "DIR",
-        f"what is kept for use offline (default: cache/ under a given --root-dir, else {_CACHE_DIR})",
+        flags.path, "DIR", f"what is kept for use offline (default: cache/ under a given --root-dir, else {_CACHE_DIR})"
     )
     bind_address: str = _setting(flags.host, "ADDRESS", "where health, status and metrics are served", "127.0.0.1")
     serve_port: int = _setting(flags.port, "PORT", "their port", SERVE_PORT)
@@ -76,16 +76,13 @@ class Settings:
     enable_dummy_if: bool | None = _setting(flags.boolean, "BOOL", _NO_PODS_PORT)
     dummy_if_ip: str | None = _setting(flags.host, "ADDRESS", _NO_PODS_PORT)
     pool_scope_resources: tuple[Resource, ...] = _setting(
-        flags.several(_pool_scope),
+        flags.several(pool_scope_resource),
         "G/V/R[,G/V/R]",
         "the resources that are read once and shared",
         "/v1/services,/v1/endpoints,discovery.k8s.io/v1/endpointslices",
     )
     consistent_reads: str = _setting(
-        flags.one_of("mirror", "cloud"),
-        "mirror|cloud",
-        "what answers a read with no resourceVersion",
-        "mirror",
+        flags.one_of("mirror", "cloud"), "mirror|cloud", "what answers a read with no resourceVersion", "mirror"
     )
     mirror_idle_timeout: float = _setting(_DURATION, "DURATION", "how long a mirror outlasts its last reader", "30m")
     max_open_watches: int = _setting(
@@ -95,7 +92,7 @@ class Settings:
         flags.boolean, "BOOL", "share reads with the pool (default: false, unless embedded)"
     )
     coordinator_server_addr: tuple[str, ...] = _setting(
-        _URLS, "URL[,URL]", "the coordinator (default: the embedded one)"
+        _URLS, "URL[,URL]", "the coordinators, best first (default: the embedded one)"
     )
     coordinator_pki_dir: Path | None = _setting(
         flags.path, "DIR", "this node's pool certificate: ca.crt, tls.crt, tls.key"
@@ -107,10 +104,7 @@ class Settings:
         flags.path, "DIR", "its certificate (default: ../../coordinator from --coordinator-pki-dir)"
     )
     coordinator_grace_period: float = _setting(
-        _DURATION,
-        "DURATION",
-        "how long a follower waits for a new leader before it reads from the cloud",
-        "30s",
+        _DURATION, "DURATION", "how long a follower waits for a new leader before it reads from the cloud", "30s"
     )
     leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
     leader_elect_lease_duration: float = _setting(

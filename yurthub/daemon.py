@@ -14,8 +14,10 @@ from kubewire.program import Essentials, release
 from kubewire.server import listen
 from kubewire.tasks import Signal
 from yurthub.access import Access
+from yurthub.apiservers import prefer_ready_apiserver
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
+from yurthub.coordinators import Coordinators
 from yurthub.decisions import Decisions
 from yurthub.freshness import Freshness
 from yurthub.gate import Gate
@@ -23,6 +25,7 @@ from yurthub.link import Link
 from yurthub.management import Management
 from yurthub.membership import Membership
 from yurthub.meters import Meters
+from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
 
@@ -37,17 +40,19 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         cloud = Cloud(settings, meters)
         stack.push_async_callback(cloud.close)
         link = Link(cloud, settings, changed)
-        pool_client = _pool_client(settings)
-        membership = Membership(pool_client, settings, link, changed) if pool_client else None
+        clients = _pool_clients(settings)
+        coordinators = Coordinators(clients, settings.leader_elect_retry_period, changed) if clients else None
+        membership = Membership(coordinators, settings, link, changed) if coordinators else None
         if settings.embed_coordinator:
             await _embed_coordinator(stack, settings, settings.embed_coordinator)
-        if membership:
-            stack.push_async_callback(membership.client.close)
+        if coordinators:
+            stack.push_async_callback(coordinators.close)
 
         decisions = Decisions(settings.disk_cache_path)
         access = Access(cloud, link, decisions)
-        freshness = Freshness(cloud, settings.pool_scope_resources, lambda resource: shares.wake(resource))
-        around = Surroundings(settings, cloud, link, access, freshness, meters, membership, changed)
+        scope = Scope(settings.pool_scope_resources)
+        freshness = Freshness(cloud, scope, lambda resource: shares.wake(resource))
+        around = Surroundings(settings, scope, cloud, link, access, freshness, meters, membership, changed)
         shares = Shares(around)
         for part in (decisions, access, freshness, shares):
             stack.push_async_callback(part.close)
@@ -56,14 +61,15 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
-        proxy = Gate(around, shares).handle
+        gate = Gate(around, shares)
+        scope.on_change.append(changed.notify)
         await stack.enter_async_context(
             listen(
-                proxy,
+                gate.handle,
                 settings.bind_proxy_address,
                 settings.proxy_port,
                 flag="--proxy-port",
-                on_stop=shares.end_watches,
+                on_stop=gate.end_watches,
             )
         )
         # The lease goes before the proxy drains, so that the pool is not kept waiting.
@@ -75,19 +81,24 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         if settings.proxy_secure_port or settings.enable_dummy_if or settings.dummy_if_ip:
             log.warning("this release has no port for pods; --proxy-secure-port and the dummy interface are ignored")
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
-        if membership:
-            essentials.start(membership.follow_view(), membership.take_part(shares.needs))
+        essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
+        if settings.nodepool_name:
+            essentials.start(scope.follow(cloud, settings.nodepool_name))
+        if coordinators and membership:
+            essentials.start(coordinators.follow(), coordinators.return_to_preferred(membership.leave))
+            essentials.start(membership.take_part(shares.needs))
         management.serving = True
         yield
         management.serving = False
     log.info("the hub has stopped")
 
 
-def _pool_client(settings: Settings) -> PoolClient | None:
+def _pool_clients(settings: Settings) -> list[PoolClient]:
     if not (settings.enable_coordinator and settings.coordinator_pki_dir and settings.nodepool_name):
-        return None
+        return []
     identity = PoolIdentity(settings.nodepool_name, NODE, settings.node_name)
-    return PoolClient(settings.coordinator_server_addr, PoolCredential.load(settings.coordinator_pki_dir, identity))
+    credential = PoolCredential.load(settings.coordinator_pki_dir, identity)
+    return [PoolClient(url, credential) for url in settings.coordinator_server_addr]
 
 
 async def _embed_coordinator(stack: AsyncExitStack, settings: Settings, address: tuple[str, int]) -> None:

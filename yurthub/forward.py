@@ -12,7 +12,8 @@ from kubewire import limits
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Headers, Request, Response
 from kubewire.errors import LinkError, WireError, bad_request, too_large
-from kubewire.negotiation import accepts_gzip
+from kubewire.framing import FrameEdges
+from kubewire.negotiation import Encoding, accepts_gzip
 from kubewire.requests import ApiRequest
 from kubewire.server import abort, body_chunks
 from kubewire.tasks import first_of
@@ -62,15 +63,9 @@ async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers) 
         raise bad_request("the request's target must be a path in ASCII, with other characters percent-encoded")
     headers = _end_to_end(headers)
     if asks_upgrade(request):
-        headers += [
-            (b"connection", b"Upgrade"),
-            (b"upgrade", request.headers["Upgrade"].encode(errors="replace")),
-        ]
+        headers += [(b"connection", b"Upgrade"), (b"upgrade", request.headers["Upgrade"].encode(errors="replace"))]
     elif _adds_gzip(request, api):
-        headers = [
-            *(each for each in headers if each[0] != b"accept-encoding"),
-            (b"accept-encoding", b"gzip"),
-        ]
+        headers = [*(each for each in headers if each[0] != b"accept-encoding"), (b"accept-encoding", b"gzip")]
 
     # What goes on to a pod or a node is not the apiserver's to limit.
     limit = None if api.subresource == "proxy" else limits.REQUEST_BODY
@@ -98,16 +93,53 @@ def whole_reply(reply: Response, body: bytes) -> web.Response:
     return web.Response(status=reply.status, headers=_reply_headers(reply, decoded=True), body=body)
 
 
-async def relay(request: web.BaseRequest, api: ApiRequest, reply: Response) -> web.StreamResponse:
+class Recall:
+    """Ends a passed-on watch cleanly, between two events, so that its client resumes it."""
+
+    def __init__(self) -> None:
+        self._asked = False
+        self._waiting: asyncio.Timeout | None = None
+
+    def ask(self) -> None:
+        if self._waiting and not self._asked:
+            self._waiting.reschedule(0)
+        self._asked = True
+
+    async def chunks(self, reply: Response) -> AsyncIterator[bytes]:
+        edges, chunks = FrameEdges(reply.encoding), reply.chunks()
+        while not (self._asked and edges.between_frames):
+            try:
+                async with asyncio.timeout(None) as waiting:
+                    self._waiting = waiting if edges.between_frames else None
+                    chunk = await anext(chunks)
+            except (TimeoutError, StopAsyncIteration):
+                return
+            finally:
+                self._waiting = None
+            edges.feed(chunk)
+            yield chunk
+
+
+async def relay(
+    request: web.BaseRequest, api: ApiRequest, reply: Response, recall: Recall | None
+) -> web.StreamResponse:
     if isinstance(reply, Tunnel):
         return await _join(request, reply)
     decoded = _adds_gzip(request, api) and reply.header("content-encoding") == "gzip"
     answer = web.StreamResponse(status=reply.status, headers=_reply_headers(reply, decoded=decoded))
     if asks_upgrade(request):
         answer.force_close()  # refused, and the client may already have sent bytes that are not HTTP
+    chunks = reply.plain_chunks() if decoded else reply.chunks()
+    if (
+        recall
+        and reply.status == 200
+        and Encoding.of(reply.header("content-type"))
+        and not reply.header("content-encoding")
+    ):
+        chunks = recall.chunks(reply)
     await answer.prepare(request)
     try:
-        async for chunk in reply.plain_chunks() if decoded else reply.chunks():
+        async for chunk in chunks:
             await answer.write(chunk)
     except (LinkError, WireError):
         abort(request)
@@ -135,12 +167,7 @@ async def _join(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:
             await writer.drain()
 
     try:
-        lines = [
-            b"HTTP/1.1 101 Switching Protocols",
-            *(b"%b: %b" % each for each in tunnel.headers),
-            b"",
-            b"",
-        ]
+        lines = [b"HTTP/1.1 101 Switching Protocols", *(b"%b: %b" % each for each in tunnel.headers), b"", b""]
         writer.write(b"\r\n".join(lines))
         await first_of(upward(), downward(tunnel.chunks()))
     except (LinkError, OSError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kubewire.errors import PEER_ERRORS
@@ -11,7 +11,10 @@ from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
 from kubewire.tasks import Owner, now
 from yurthub.cloud import Cloud
+from yurthub.scope import Scope
 from yurthub.sources import present_version
+
+_MOST_UNTRACKED = 1000
 
 
 @dataclass(slots=True)
@@ -27,18 +30,34 @@ class _Mark:
 
 
 class Freshness:
-    def __init__(self, cloud: Cloud, pool_scope: Collection[Resource], on_change: Callable[[Resource], None]) -> None:
-        self._cloud, self._on_change = cloud, on_change
-        # A write through one API version shows in all of them.
-        self._marks = {resource.qualified_name: _Mark(resource) for resource in pool_scope}
+    def __init__(self, cloud: Cloud, scope: Scope, on_change: Callable[[Resource], None]) -> None:
+        self._cloud, self._scope, self._on_change = cloud, scope, on_change
+        self._marks: dict[str, _Mark] = {}
+        """By qualified name: a write through one API version shows in all of them."""
+        self._untracked: set[str] = set()
         self._tasks = Owner()
+        self._take_scope()
+        scope.on_change.append(self._take_scope)
+
+    def _take_scope(self) -> None:
+        for resource in self._scope.resources:
+            name = resource.qualified_name
+            written = name in self._untracked or len(self._untracked) >= _MOST_UNTRACKED
+            self._marks.setdefault(name, _Mark(resource, unversioned=int(written))).resource = resource
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    def concerns(self, api: ApiRequest) -> bool:
-        changes = api.verb and not api.reads and api.subresource != "proxy" and not api.query.get("dryRun")
-        return bool(changes and api.resource and api.resource.qualified_name in self._marks)
+    def begin(self, api: ApiRequest) -> Resource | None:
+        """The resource, if this request is a write whose outcome `wrote` must be told."""
+        if not (api.verb and api.resource) or api.reads or api.subresource == "proxy" or api.query.get("dryRun"):
+            return None
+        name = api.resource.qualified_name
+        if name in self._marks:
+            return api.resource
+        if len(self._untracked) < _MOST_UNTRACKED:
+            self._untracked.add(name[:320])  # in case it becomes pool-scope
+        return None
 
     def wrote(self, resource: Resource, version: int | None) -> None:
         """None for a write that may have happened but gave no version: most deletes, or a timeout."""

@@ -37,6 +37,7 @@ class _Exchange:
         self.mistake: ApiError | None = None
         """If it is an invalid one."""
         self.answered_by = "hub"
+        self.recall = forward.Recall() if api.verb == "watch" else None
 
 
 class Gate:
@@ -44,6 +45,22 @@ class Gate:
         self._around, self._shares = around, shares
         self._identifier = Identifier(around.settings.node_users)
         self._strict = around.settings.consistent_reads == "cloud"
+        self._watches: set[_Exchange] = set()
+        around.scope.on_change.append(self._recall_newly_shared)
+
+    def end_watches(self) -> None:
+        self._shares.end_watches()
+        for exchange in self._watches:
+            if exchange.recall:
+                exchange.recall.ask()
+
+    def _recall_newly_shared(self) -> None:
+        """A watch that is being passed on would go on crossing the link for up to an hour."""
+        for exchange in self._watches:
+            if exchange.query is None and exchange.recall:
+                self._parse_query(exchange)
+                if exchange.query and routing.wants_mirror(exchange.query, consistent_from_cloud=self._strict):
+                    exchange.recall.ask()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         api = parse_request(request.method, request.raw_path)
@@ -77,10 +94,12 @@ class Gate:
         if counts[is_node] >= limit:
             raise too_many_requests(f"this hub has reached its limit of {limit} open watches (--max-open-watches)")
         counts[is_node] += 1
+        self._watches.add(exchange)
         try:
             return await self._answer(exchange)
         finally:
             counts[is_node] -= 1
+            self._watches.discard(exchange)
 
     async def _answer(self, exchange: _Exchange) -> web.StreamResponse:
         self._parse_query(exchange)
@@ -97,12 +116,12 @@ class Gate:
                 problem = f"the cloud cannot be reached: {error}"
                 if not exchange.api.reads and getattr(error, "sent", True):
                     problem = f"the link failed, and the write may or may not have been made: {error}"
-        self._around.link.needed()
+        self._around.link.check()
         return await self._offline(exchange, problem)
 
     def _parse_query(self, exchange: _Exchange) -> None:
         request, api = exchange.request, exchange.api
-        pool_scope = self._around.settings.pool_scope_resources
+        pool_scope = self._around.scope
         if routing.is_pool_scope_read(api, pool_scope, from_node=exchange.caller.is_node) and not forward.asks_upgrade(
             request
         ):
@@ -140,7 +159,7 @@ class Gate:
         around, api = self._around, exchange.api
         outbound = await forward.outbound(exchange.request, api, exchange.headers)
         # Until the reply says otherwise, a write has to be taken as made, at a version that is unknown.
-        written = api.resource if around.freshness.concerns(api) else None
+        written = around.freshness.begin(api)
         try:
             with await around.cloud.send(exchange.caller, outbound) as reply:
                 exchange.answered_by = "cloud"
@@ -155,7 +174,7 @@ class Gate:
                 if written and (reply.status == 409 or not 400 <= reply.status < 500):
                     around.freshness.wrote(written, None)
                 written = None
-                return await forward.relay(exchange.request, api, reply)
+                return await forward.relay(exchange.request, api, reply, exchange.recall)
         except LinkError as error:
             written = written if error.sent else None
             raise

@@ -7,7 +7,6 @@ import asyncio
 import structlog
 
 from kubewire.errors import ApiError, LinkError, WireError, describe
-from kubewire.negotiation import Encoding
 from kubewire.tasks import Signal, now
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
@@ -20,46 +19,52 @@ _SOONEST_SECONDS = 1.0
 class Link:
     def __init__(self, cloud: Cloud, settings: Settings, changed: Signal) -> None:
         self._cloud, self._settings, self._changed = cloud, settings, changed
-        self._needed = Signal()
+        self._wake, self._check_asked = Signal(), False
+        self.confirmed_at = self.failed_at = float("-inf")
         self.down = False
         """No apiserver answers. Until the first heartbeat has ended, the link is neither down nor healthy."""
         self.healthy = False
         """An apiserver answers, and accepts the node's credential."""
         self.problem = "the cloud has not answered yet"
 
-    def needed(self) -> None:
-        """A request has failed for want of the link, so the next heartbeat should not wait for its turn."""
-        self._needed.notify()
+    def check(self) -> None:
+        """Has the next heartbeat sent soon, without waiting for its turn."""
+        self._check_asked = True
+        self._wake.notify()
 
     async def monitor(self) -> None:
         settings, traffic = self._settings, self._cloud.traffic
         failures = successes = 0
         while True:
-            began = now()
+            began, self._check_asked = now(), False
             try:
                 refusal = await self._heartbeat()
             except (LinkError, WireError, TimeoutError) as error:
                 # On a slow link the answer waits behind other data, and any byte is a sign of life.
                 if not (isinstance(error, TimeoutError) and traffic.last_received_at > began):
                     failures, successes = failures + 1, 0
+                    self.failed_at = now()
                 if failures >= settings.heartbeat_failed_retry:
                     if not self.down:
                         self._cloud.disconnect("the link to the cloud is down")
                     self._set(down=True, problem=f"the cloud cannot be reached: {describe(error)}")
             else:
                 failures, successes = 0, successes + 1
+                self.confirmed_at = began
                 if not self.down or successes >= settings.heartbeat_healthy_threshold:
                     self._set(down=False, problem=refusal)
+            self._changed.notify()
             await self._pause(in_doubt=(successes > 0) if self.down else (failures > 0), since=began)
 
     async def _pause(self, *, in_doubt: bool, since: float) -> None:
         settings, traffic = self._settings, self._cloud.traffic
         await asyncio.sleep(max(0, since + _SOONEST_SECONDS - now()))
-        if in_doubt:
-            return
-        await self._needed.wait(since + settings.heartbeat_interval_seconds - now())
-        while self.healthy and (left := traffic.last_received_at + settings.heartbeat_interval_seconds - now()) > 0:
-            await asyncio.sleep(left + 0.001)
+        while not (in_doubt or self._check_asked):
+            last_sign = max(since, traffic.last_received_at) if self.healthy else since
+            left = last_sign + settings.heartbeat_interval_seconds - now()
+            if left <= 0:
+                return
+            await self._wake.wait(left)
 
     async def _heartbeat(self) -> str:
         """Why the cloud, although it answers, is of no use to the node; empty if it is of use."""
@@ -73,8 +78,7 @@ class Link:
         handshakes = 0 if session.connected else session.dial_seconds
         try:
             async with asyncio.timeout(timeout + handshakes):
-                with await self._cloud.ask("/livez/ping", Encoding.JSON.value) as reply:
-                    await reply.read()
+                await self._cloud.probe("/livez/ping")
         except ApiError as error:
             if error.code == 401:
                 return "the apiserver refuses the node's credential"
@@ -87,6 +91,4 @@ class Link:
             log.warning("the link is not healthy", why=problem)
         elif not problem and not self.healthy:
             log.info("the link is healthy", server=str(self._cloud.node_session.endpoint))
-        if (down, problem) != (self.down, self.problem):
-            self.down, self.healthy, self.problem = down, not problem, problem
-            self._changed.notify()
+        self.down, self.healthy, self.problem = down, not problem, problem

@@ -56,13 +56,16 @@ class Management:
                 "protocol": "HTTP/2" if session.http2_offered else "HTTP/1.1",
             },
             "coordinator": membership
-            and {"healthy": bool(membership.view), "server": str(membership.client.session.endpoint)},
+            and {"healthy": bool(membership.view), "server": str(membership.coordinators.client.session.endpoint)},
+            "poolScope": [str(resource) for resource in self._around.scope.resources],
             "resources": {str(resource): _resource_status(share) for resource, share in self._shares.running.items()},
         }
 
     def _problems(self) -> Iterator[str]:
         around, membership = self._around, self._around.membership
-        yield from filter(None, (around.link.problem, around.cloud.credential_problem, self._decisions.problem))
+        yield from filter(
+            None, (around.link.problem, around.cloud.credential_problem, around.scope.problem, self._decisions.problem)
+        )
         if membership and not membership.leader:
             yield membership.reason
         for resource, share in self._shares.running.items():
@@ -106,19 +109,13 @@ class Management:
         yield Gauge("yurthub_cloud_healthy", "1 while the cloud answers the node.", around.link.healthy)
         yield Gauge("yurthub_leader", "1 while this hub leads its pool.", bool(membership and membership.fence))
         yield Gauge(
-            "yurthub_coordinator_healthy",
-            "1 while the coordinator answers.",
-            bool(membership and membership.view),
+            "yurthub_coordinator_healthy", "1 while the coordinator answers.", bool(membership and membership.view)
         )
         objects = [(resource, len(share.served.mirror)) for resource, share in shares]
         yield family(Gauge, "yurthub_mirror_objects", "Objects in a mirror.", ["resource"], objects)
         live = [(resource, share.source, share.live) for resource, share in shares]
         yield family(
-            Gauge,
-            "yurthub_mirror_live",
-            "1 while the cloud's events reach a mirror.",
-            ["resource", "source"],
-            live,
+            Gauge, "yurthub_mirror_live", "1 while the cloud's events reach a mirror.", ["resource", "source"], live
         )
 
 

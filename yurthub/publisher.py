@@ -7,12 +7,13 @@ from itertools import chain
 
 import structlog
 
-from coordinator.client import PoolClient
 from coordinator.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, Head, Write, encode_record
 from kubewire import limits
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.mirror import Mirror
 from kubewire.tasks import Backoff, Signal
+from yurthub.coordinators import Coordinators
+from yurthub.publishing import Move, next_move
 from yurthub.share import Share
 from yurthub.sources import next_epoch
 
@@ -21,20 +22,10 @@ log = structlog.get_logger()
 _BATCH_BYTES = 512 * limits.KIB
 
 
-def can_continue(head: Head | None, mirror: Mirror) -> bool:
-    """Whether the mirror's history has all that follows the head. Otherwise the state must be replaced."""
-    if head is None or mirror.shape is None:
-        return False
-    return (head.epoch, head.shape.encoding) == (
-        mirror.epoch,
-        mirror.shape.encoding,
-    ) and head.version >= mirror.floor
-
-
 class Publisher:
-    def __init__(self, share: Share, client: PoolClient, fence: Fence, changed: Signal) -> None:
+    def __init__(self, share: Share, coordinators: Coordinators, fence: Fence, changed: Signal) -> None:
         self.share, self.fence = share, fence
-        self._client, self._changed = client, changed
+        self._coordinators, self._changed = coordinators, changed
         self._in_step = False
         self.problem = ""
 
@@ -61,9 +52,7 @@ class Publisher:
                     self.share.feed.hold_as_json("the coordinator is of an older release, which lacks a field")
                 if str(error) != self.problem:
                     log.warning(
-                        "could not write to the coordinator",
-                        resource=str(self.share.resource),
-                        error=str(error),
+                        "could not write to the coordinator", resource=str(self.share.resource), error=str(error)
                     )
                 self.problem = str(error)
             self._set_in_step(False)
@@ -73,17 +62,17 @@ class Publisher:
         """Returns if the share drops its mirror."""
         served = self.share.served
         mirror = served.mirror
-        head = (await self._client.view()).heads.get(str(self.share.resource))
+        head = (await self._coordinators.client.view()).heads.get(str(self.share.resource))
         if head and head.epoch == mirror.epoch and head.version > mirror.version:
             await self._check_for_restore(head, mirror)
         while not served.closed:
-            if not head or not can_continue(head, mirror):
+            move = next_move(head, mirror)
+            if move is Move.REPLACE or not head:
                 self._set_in_step(False)
                 head = await self._replace(head, mirror)
-            elif head.version < mirror.version:
+            elif move is Move.APPEND:
                 head = await self._append(head, mirror)
             else:
-                # The head may be ahead, if this hub was lagging when it took over. Its watch will catch up.
                 self._set_in_step(True)
                 await served.changed.wait()
                 continue
@@ -100,7 +89,9 @@ class Publisher:
         events = mirror.events_after(head.version, _BATCH_BYTES)[:BATCH_EVENTS]
         through = events[-1].entry.version if events else mirror.version
         write = Write(self.fence, head.generation, head.version, through, head.shape, head.epoch)
-        return await self._client.append(write, [encode_record(each.type, each.entry.raw) for each in events])
+        return await self._coordinators.client.append(
+            write, [encode_record(each.type, each.entry.raw) for each in events]
+        )
 
     async def _replace(self, head: Head | None, mirror: Mirror) -> Head:
         # With the history, so that a follower which is a little behind can resume and need not list.
@@ -111,14 +102,9 @@ class Publisher:
             (encode_record(event.type, event.entry.raw) for event in history),
         )
         write = Write(
-            self.fence,
-            head.generation if head else "",
-            mirror.floor,
-            mirror.version,
-            mirror.shape,
-            mirror.epoch,
+            self.fence, head.generation if head else "", mirror.floor, mirror.version, mirror.shape, mirror.epoch
         )
-        return await self._client.replace(write, records)
+        return await self._coordinators.client.replace(write, records)
 
     def _set_in_step(self, in_step: bool) -> None:
         if in_step != self._in_step:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import dataclass
 
 from kubewire.mirror import Mirror
@@ -14,14 +14,7 @@ from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
 
 # Any member of a pool can forge what is pool-scope, so nothing that kubelet runs or mounts comes from it.
 _RUN_OR_MOUNTED = frozenset(
-    [
-        "pods",
-        "configmaps",
-        "secrets",
-        "persistentvolumes",
-        "persistentvolumeclaims",
-        "volumeattachments.storage.k8s.io",
-    ]
+    ["pods", "configmaps", "secrets", "persistentvolumes", "persistentvolumeclaims", "volumeattachments.storage.k8s.io"]
 )
 
 EVENT_SECONDS = 0.25
@@ -55,7 +48,7 @@ class MirrorState:
     since_last_write: float = 0
 
 
-def is_pool_scope_read(api: ApiRequest, pool_scope: Collection[Resource], *, from_node: bool) -> bool:
+def is_pool_scope_read(api: ApiRequest, pool_scope: Container[Resource], *, from_node: bool) -> bool:
     if api.method != "GET" or not api.plain or api.subresource or api.resource not in pool_scope:
         return False
     return not (from_node and api.resource and api.resource.qualified_name in _RUN_OR_MOUNTED)
@@ -80,6 +73,8 @@ def route(query: Query, state: MirrorState) -> Decision:
         return Decision(Way.CLOUD, "there is no mirror")
     if query.unsupported(mirror.shape.type) or not query.choice(mirror.shape).preferred:
         return Decision(Way.CLOUD, "the mirror cannot answer this exactly")
+    if mirror.is_of_earlier_epoch(query.options.version or 0):
+        return Decision(Way.MIRROR, "the cloud would not know that this version is from before its restore")
     if error := query.out_of_reach(mirror):
         return Decision(Way.LAGGING if error.code == 504 else Way.CLOUD, "the mirror does not hold that version")
     if query.options.version is None:

@@ -24,6 +24,7 @@ from yurthub.link import Link
 from yurthub.membership import Membership
 from yurthub.meters import Meters
 from yurthub.routing import MirrorState
+from yurthub.scope import Scope
 from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
 from yurthub.sources import CloudSource, CoordinatorSource
 
@@ -40,6 +41,7 @@ class Surroundings:
     """What every share works with."""
 
     settings: Settings
+    scope: Scope
     cloud: Cloud
     link: Link
     access: Access
@@ -65,9 +67,7 @@ class Share:
             election_time=2 * settings.leader_elect_retry_period,
         )
         self.cloud_source = CloudSource(around.cloud, resource)
-        self._pool_source = membership and CoordinatorSource(
-            membership.client, resource, lambda: membership.head(resource), around.meters
-        )
+        self._pool_source = CoordinatorSource(membership.coordinators, resource, around.meters) if membership else None
         self._shun_until = -NEVER
         self._epoch: str | None = None
         self._empty()
@@ -97,12 +97,7 @@ class Share:
         self.choice = self._choose()
         try:
             while True:
-                log.info(
-                    "choosing a source",
-                    resource=str(self.resource),
-                    source=self.source,
-                    why=self.choice.reason,
-                )
+                log.info("choosing a source", resource=str(self.resource), source=self.source, why=self.choice.reason)
                 await first_of(self._read(self.choice.origin), self._until_source_changes())
         finally:
             self.served.close()
@@ -137,6 +132,9 @@ class Share:
             await asyncio.Future()
         backoff, failures = Backoff(0.1, 30), 0
         while True:
+            if origin is Origin.COORDINATOR:
+                # An open watch outlasts a leader, but nothing new is taken from a copy that none vouches for.
+                await self._around.changed.until(lambda: self._pool_facts().feed is FeedState.LIVE)
             began, wait = now(), 0.0
             try:
                 await self._read_once(origin)
@@ -174,6 +172,8 @@ class Share:
         await self.feed.follow(self.cloud_source)
 
     def _failed(self, error: Exception, origin: Origin | None) -> None:
+        if origin is Origin.CLOUD and isinstance(error, LinkError):
+            self._around.link.check()
         self.declined = isinstance(error, ApiError) and error.code in (403, 404, 405)
         if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._around.link.down:
             log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
@@ -181,10 +181,7 @@ class Share:
             return  # clients go on waiting: this ends with the coordinator's answer, or at the cloud
         if str(error) != self.problem:
             log.warning(
-                "the mirror is not being fed",
-                resource=str(self.resource),
-                source=self.source,
-                error=str(error),
+                "the mirror is not being fed", resource=str(self.resource), source=self.source, error=str(error)
             )
         self.problem = str(error)
         # While the cloud answers others, a mirror that cannot be fed would only hide its changes.

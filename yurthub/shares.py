@@ -6,9 +6,9 @@ import asyncio
 
 import structlog
 
-from coordinator.protocol import FeedState
 from kubewire.resources import Resource
 from kubewire.tasks import Owner, now
+from yurthub.membership import Needs
 from yurthub.publisher import Publisher
 from yurthub.share import Share, Surroundings
 
@@ -25,6 +25,8 @@ class Shares:
 
     def use(self, resource: Resource, *, start: bool) -> Share | None:
         """For a client of this node. One get is not worth a whole list, so not every read starts a mirror."""
+        if resource not in self._around.scope:
+            return None
         share = self.running.get(resource) or (self._start(resource) if start else None)
         if share:
             news = not self._in_use(share)
@@ -33,9 +35,10 @@ class Shares:
                 self._around.changed.notify()
         return share
 
-    def needs(self) -> tuple[tuple[str, ...], dict[str, FeedState]]:
+    def needs(self) -> Needs:
         wants = tuple(str(resource) for resource, share in self.running.items() if self._in_use(share))
-        return wants, {str(resource): publisher.state for resource, publisher in self.publishers.items()}
+        feeds = {str(resource): publisher.state for resource, publisher in self.publishers.items()}
+        return Needs(wants, tuple(map(str, self._around.scope.resources)), feeds)
 
     def wake(self, resource: Resource) -> None:
         for share in self.running.values():
@@ -61,22 +64,23 @@ class Shares:
         around, membership = self._around, self._around.membership
         fence = membership.fence if membership else None
         wanted = membership.view.wanted if membership and membership.view and fence else ()
-        for resource in around.settings.pool_scope_resources:
+        for resource in dict.fromkeys([*around.scope.resources, *self.running]):
             share, publisher = self.running.get(resource), self.publishers.get(resource)
             if share and share.served.watchers:
                 share.used_at = now()
+            needed = resource in around.scope and ((share and self._in_use(share)) or str(resource) in wanted)
             # A job ends by itself only through a bug, which its owner has logged. Begin afresh.
-            if share and (self._jobs[share].done() or not (self._in_use(share) or str(resource) in wanted)):
+            if share and (self._jobs[share].done() or not needed):
                 log.info("stopping a mirror", resource=str(resource))
                 self._jobs.pop(self.running.pop(resource)).cancel()
                 share = None
-            if not share and str(resource) in wanted:
+            if not share and needed:
                 share = self._start(resource)
             if publisher and (self._jobs[publisher].done() or (publisher.share, publisher.fence) != (share, fence)):
                 self._jobs.pop(self.publishers.pop(resource)).cancel()
                 publisher = None
             if not publisher and share and membership and fence:
-                publisher = self.publishers[resource] = Publisher(share, membership.client, fence, around.changed)
+                publisher = self.publishers[resource] = Publisher(share, membership.coordinators, fence, around.changed)
                 self._jobs[publisher] = self._tasks.spawn(publisher.run())
 
     def _start(self, resource: Resource) -> Share:

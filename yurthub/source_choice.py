@@ -94,10 +94,7 @@ class SourceChooser:
             origin, patience = Origin.COORDINATOR, self._grace
         else:
             # Clients are waiting, and there is nothing to serve them meanwhile.
-            origin, patience = (
-                None,
-                _FIRST_LIST_SECONDS if starting else min(self._grace, self._election_time),
-            )
+            origin, patience = (None, _FIRST_LIST_SECONDS if starting else min(self._grace, self._election_time))
         if now < since + patience:
             return Choice(origin, f"{why}; waiting before going to the cloud", since + patience)
         return Choice(Origin.CLOUD, why)

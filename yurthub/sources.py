@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
 
 import msgspec
 
-from coordinator.client import PoolClient
 from coordinator.protocol import Head
 from kubewire.client.messages import Response
-from kubewire.decoding import Listing, decode_list, item_stamp
+from kubewire.decoding import METADATA_ONLY, Listing, decode_list, item_stamp
 from kubewire.entries import decode_json
 from kubewire.errors import ApiError, WireError, no_such_path
 from kubewire.feed import Position
@@ -18,9 +16,9 @@ from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
 from yurthub.cloud import Cloud
+from yurthub.coordinators import Coordinators
 from yurthub.meters import Meters
 
-_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 _CLUSTER_SERVICE = "/api/v1/namespaces/default/services?fieldSelector=metadata.name%3Dkubernetes"
 
 
@@ -41,7 +39,7 @@ def next_epoch(epoch: str) -> str:
 
 
 async def _small_list(cloud: Cloud, target: str) -> Listing:
-    with await cloud.ask(target, _METADATA_ONLY) as reply:
+    with await cloud.ask(target, METADATA_ONLY) as reply:
         return decode_list(await reply.read(), Encoding.JSON)
 
 
@@ -51,15 +49,24 @@ async def present_version(cloud: Cloud, resource: Resource) -> int:
 
 
 class CloudSource:
+    distant = True
+
     def __init__(self, cloud: Cloud, resource: Resource) -> None:
         self._cloud, self._resource = cloud, resource
 
     async def get(self, target: str, accept: str, epoch: str) -> Response:
         return await self._cloud.ask(target, accept)
 
+    async def release(self) -> str:
+        try:
+            with await self._cloud.ask("/version", Encoding.JSON.value) as reply:
+                return str(decode_json(await reply.read(), dict[str, object]).get("gitVersion", ""))
+        except ApiError:
+            return ""
+
     async def locate(self, mirror: Mirror) -> Position:
         # A watch from a version that the cloud has not reached would wait in silence, so look first.
-        resource_type = mirror.shape.type if mirror.shape else await self._discover()
+        resource_type = await self._discover()
         uid, version = await self._identify_cluster()
         if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
             return Position(resource_type, uid, version)
@@ -96,16 +103,26 @@ class CloudSource:
 
 
 class CoordinatorSource:
-    def __init__(self, client: PoolClient, resource: Resource, head: Callable[[], Head | None], meters: Meters) -> None:
-        self._client, self._resource, self._head, self._meters = client, resource, head, meters
+    distant = False
+
+    def __init__(self, coordinators: Coordinators, resource: Resource, meters: Meters) -> None:
+        self._coordinators, self._resource, self._meters = coordinators, resource, meters
 
     async def get(self, target: str, accept: str, epoch: str) -> Response:
-        reply = await self._client.read(target, accept, epoch)
+        reply = await self._coordinators.client.read(target, accept, epoch)
         reply.on_bytes = self._meters.receiver(self._resource, "coordinator")
         return reply
 
+    async def release(self) -> str:
+        return self._head().shape.release
+
     async def locate(self, mirror: Mirror) -> Position:
         head = self._head()
+        return Position(head.shape.type, head.epoch, head.version)
+
+    def _head(self) -> Head:
+        view = self._coordinators.view
+        head = view.heads.get(str(self._resource)) if view else None
         if head is None:
             raise WireError(f"the coordinator has no copy of {self._resource}")
-        return Position(head.shape.type, head.epoch, head.version)
+        return head

@@ -80,7 +80,7 @@ def prefix_end(prefix: str) -> str:
 class Store(Protocol):
     @property
     def failure(self) -> str:
-        """Why the last write failed; empty if it did not."""
+        """Why the store cannot be relied on just now; empty if it can."""
 
     async def get(self, key: str) -> Record | None: ...
 
@@ -88,7 +88,7 @@ class Store(Protocol):
         """All keys under the prefix, at one revision."""
 
     async def transact(self, conditions: Sequence[Condition], operations: Sequence[Operation]) -> int | None:
-        """The store's revision afterwards, or None if a condition failed or a lease has ended."""
+        """The new revision, or 0 if nothing changed. None if a condition failed or a lease has ended."""
 
     def watch(self, after: int) -> AsyncIterator[Commit]:
         """Every commit after that revision, in order. Raises CompactedError."""

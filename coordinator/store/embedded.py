@@ -157,7 +157,7 @@ class EmbeddedStore:
                 revision = _revision(sql)
                 changes = change(sql, revision + 1)
                 if not changes:
-                    return None if changes is None else revision
+                    return None if changes is None else 0
                 sql.execute("UPDATE clock SET revision = revision + 1")
             # From this thread, so that watchers get commits in order, also those whose caller has gone.
             loop.call_soon_threadsafe(self._publish, Commit(revision + 1, changes))

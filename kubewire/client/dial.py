@@ -60,6 +60,7 @@ class Channel:
         self._reader, self._writer, self._traffic = reader, writer, traffic
         self.endpoint = endpoint
         self.last_received_at = now()
+        self.received = 0
         self.tls: ssl.SSLObject = writer.get_extra_info("ssl_object")
         self._closed_because = ""
 
@@ -77,6 +78,7 @@ class Channel:
         except OSError as error:
             raise self.failure(_cause(error)) from None
         if data:
+            self.received += len(data)
             self._traffic.received += len(data)
             self._traffic.last_received_at = self.last_received_at = now()
         elif self._closed_because:
@@ -159,12 +161,7 @@ async def _connect(endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.St
     from python_socks.async_.asyncio import Proxy as Socks
 
     socks = Socks(
-        python_socks.ProxyType.SOCKS5,
-        proxy.host,
-        proxy.port,
-        proxy.user or None,
-        proxy.password or None,
-        rdns=True,
+        python_socks.ProxyType.SOCKS5, proxy.host, proxy.port, proxy.user or None, proxy.password or None, rdns=True
     )
     try:
         connected = await socks.connect(endpoint.host, endpoint.port)

@@ -221,12 +221,12 @@ class Http2Connection:
 
     async def ping(self, timeout: float) -> bool:
         """Whether anything at all arrived in time: on a slow link the answer waits behind other data."""
-        before = self.channel.last_received_at
+        before = self.channel.received
         if not self._failure:
             self._state.ping(b"\0" * 8)
             self._flush()
-        await self._heard.until(lambda: self._failure or self.channel.last_received_at > before, timeout)
-        return self.channel.last_received_at > before
+        await self._heard.until(lambda: self._failure or self.channel.received > before, timeout)
+        return self.channel.received > before
 
     def _flush(self) -> None:
         self.channel.write(self._state.data_to_send())

@@ -58,7 +58,7 @@ class Session:
             made.set_alpn_protocols(protocols)
             return made
 
-        self._route, self._context = route, context
+        self.route, self._context = route, context
         self._reusable: set[Http1Connection] = set()
         self.endpoint = route.endpoints[0]
         self.http2_offered = route.http2
@@ -91,29 +91,26 @@ class Session:
     @property
     def dial_seconds(self) -> float:
         """The longest that finding a server can take."""
-        return self._patience.dial * len(self._route.endpoints)
+        return self._patience.dial * len(self.route.endpoints)
 
     async def ping(self, timeout: float) -> bool | None:
         """None if there is no HTTP/2 connection to ping."""
         connection = next((each for each in self._http2 if each.usable), None)
         return await connection.ping(timeout) if connection else None
 
-    def disconnect(self, reason: str) -> None:
-        """Fails every request under way, and starts with the next server."""
+    def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
+        """Fails every request under way, and goes on with the given server or the next."""
         for channel in [each.channel for each in self._http2] + [each.channel for each in self._http1]:
             channel.close(reason)
         self._drop_idle()
-        self._leave(self.endpoint)
+        endpoints = self.route.endpoints
+        following = endpoints[(endpoints.index(self.endpoint) + 1) % len(endpoints)]
+        self.endpoint = then if then and then in endpoints else following
 
     async def close(self) -> None:
         await self._dials.close()
         self.disconnect("the client was closed")
         await self._tasks.close()
-
-    def _leave(self, endpoint: Endpoint) -> None:
-        endpoints = self._route.endpoints
-        if endpoint == self.endpoint:
-            self.endpoint = endpoints[(endpoints.index(endpoint) + 1) % len(endpoints)]
 
     async def _connection(self, request: Request) -> Http1Connection | Http2Connection:
         dials = 0
@@ -151,7 +148,7 @@ class Session:
 
     async def _dial(self, *, offer_http2: bool) -> Channel:
         failures = []
-        route = self._route
+        route = self.route
         first = route.endpoints.index(self.endpoint)
         context = self._context("h2", "http/1.1") if offer_http2 else self._context("http/1.1")
         for endpoint in (*route.endpoints[first:], *route.endpoints[:first]):
@@ -160,12 +157,12 @@ class Session:
             except LinkError as error:
                 failures.append(str(error))
                 continue
-            if route is not self._route:
+            if route is not self.route:
                 channel.close()
                 return await self._dial(offer_http2=offer_http2)
             self.endpoint = endpoint
             return channel
-        self.http2_offered = self._route.http2  # whatever answers next may be another server
+        self.http2_offered = self.route.http2  # whatever answers next may be another server
         raise LinkError("; ".join(failures), sent=False)
 
     def _adopt(self, channel: Channel) -> Http1Connection:

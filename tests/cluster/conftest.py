@@ -31,7 +31,11 @@ async def checked_site(cluster, **settings):
     """A site whose programs must not have logged a bug by the end."""
     async with start_site(cluster, f"pool{next(_numbers)}", **settings) as site:
         yield site
-        logs = {path: path.read_text() for path in site.folder.glob("**/*.log") if path.stem in ("hub", "coordinator")}
+        logs = {
+            path: path.read_text()
+            for path in site.folder.glob("**/*.log")
+            if path.stem.startswith(("hub", "coordinator"))
+        }
     for path, log in logs.items():
         print(f"--- {path}\n{log[-4000:]}")
     assert not [path for path, log in logs.items() if "Traceback" in log]

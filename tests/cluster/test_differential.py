@@ -4,7 +4,6 @@ import asyncio
 import os
 import random
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +16,7 @@ from lab.processes import eventually
 from lab.watchers import Watcher
 from tests.cluster.conftest import checked_site
 from tests.support.accounts import EVERYTHING, make_account
-from tests.support.needs import need
+from tests.support.needs import etcd_binary
 from tests.support.objects import RESOURCES, SERVICES, Objects, path
 from tests.support.queries import Queries, with_query
 
@@ -86,15 +85,14 @@ class Pair:
 
 @pytest.fixture(scope="module", params=["etcd-3.4", "etcd-3.5"])
 async def pair(request, tmp_path_factory):
-    newer = request.param == "etcd-3.5"
-    etcd = Path(need(os.environ.get("YURTHUB_TEST_ETCD"), "etcd 3.5 or later in YURTHUB_TEST_ETCD")) if newer else None
+    etcd = etcd_binary(request.param)
     async with (
         start_cluster(tmp_path_factory.mktemp("differential"), etcd=etcd) as cluster,
         checked_site(cluster) as site,
     ):
         _, follower = await site.start_pool("ab")
         account = await make_account(cluster, "default", "admin", EVERYTHING)
-        made = Pair(cluster, site, follower, account, streams_lists=newer)
+        made = Pair(cluster, site, follower, account, streams_lists=etcd is not None)
         for prefix, plural in RESOURCES:
             (await made.ask(follower.api, path((prefix, plural)), JSON)).checked()
             await follower.reads_from(f"{prefix.removeprefix('/apis/').removeprefix('/api')}/{plural}", "coordinator")
@@ -160,7 +158,9 @@ class Scenario:
         return self.rng.choice([JSON, PROTOBUF])
 
     async def random_reads(self):
-        await self.pair.compare_list(self.scope(), self.queries.valid_list(self.resource, self.versions, self.latest), self.accept())
+        await self.pair.compare_list(
+            self.scope(), self.queries.valid_list(self.resource, self.versions, self.latest), self.accept()
+        )
         target = path(self.resource, self.rng.choice([*self.namespaces * 4, None]), self.rng.choice(NAMES))
         await self.pair.compare_get(target, self.accept())
 

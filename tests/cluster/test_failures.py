@@ -1,6 +1,6 @@
 """Sharing is an optimisation: when a part of it fails, clients keep their watches and miss nothing."""
 
-import contextlib
+import asyncio
 import shutil
 import signal
 import sys
@@ -8,48 +8,11 @@ import sys
 import pytest
 
 from lab.api import JSON, PROTOBUF
-from lab.processes import eventually
-from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
+from lab.processes import eventually, free_port
+from lab.rollout import SLICES, SLICES_PATH, slices_in
 from lab.watchers import Watcher, list_version, watch_from
+from tests.support.audience import QUICK, audience_of, lists_on_the_link
 from tests.support.objects import small_slice
-
-QUICK = ("--leader-elect-lease-duration=4s", "--leader-elect-renew-deadline=3s", "--leader-elect-retry-period=500ms")
-
-
-class Audience:
-    """A watch on each hub, and one on the apiserver to hold them to."""
-
-    def __init__(self, rollout, truth, watchers):
-        self.rollout, self.truth, self.watchers = rollout, truth, watchers
-        self.expected = 0
-
-    async def update(self, count=20):
-        await self.rollout.update(count)
-        self.expected += count
-
-    async def sees_updates(self):
-        await self.update()
-        for watcher in (self.truth, *self.watchers):
-            await watcher.wait_for(self.expected)
-        assert all(watcher.digests == self.truth.digests and not watcher.ended for watcher in self.watchers)
-
-
-@contextlib.asynccontextmanager
-async def audience_of(cluster, namespace, hubs):
-    rollout = Rollout(cluster.admin, namespace, large=2, small=5)
-    await rollout.create()
-    versions = [int(await list_version(hub.api, SLICES_PATH)) for hub in hubs]
-    target = watch_from(rollout.path, max(versions))
-    async with contextlib.AsyncExitStack() as stack:
-        apis = (cluster.admin, *(hub.api for hub in hubs))
-        truth, *watchers = [await stack.enter_async_context(Watcher(api, target, keep=False)) for api in apis]
-        audience = Audience(rollout, truth, watchers)
-        await audience.sees_updates()
-        yield audience
-
-
-def lists_on_the_link(site):
-    return sum(len(hub.cloud_requests("list", "endpointslices")) for hub in site.hubs)
 
 
 @pytest.mark.parametrize("data", ["kept", "lost", "damaged"])
@@ -141,91 +104,6 @@ async def test_a_hub_that_starts_without_a_working_pool_serves_from_the_cloud(si
     await hub.reads_from("/v1/services", "cloud")
 
 
-async def test_a_cut_link_leaves_watches_open_and_they_go_on_without_a_gap(cluster, site, namespace):
-    hub = await site.add_hub("a", "--heartbeat-interval-seconds=1")
-    await hub.api.read(slices_in(namespace))
-    async with audience_of(cluster, namespace, [hub]) as audience:
-        await hub.link.cut()
-        await audience.update()
-        await eventually(lambda: "the link is not healthy" in hub.process.log(), "the hub to notice")
-        assert (await hub.command("health")).code == 1
-
-        table = {"Accept": f"{JSON};as=Table;v=v1;g=meta.k8s.io,{JSON}"}
-        plain = await hub.api.get(slices_in(namespace), table)
-        assert (plain.json["kind"], "out of date" in plain.headers["Warning"]) == ("EndpointSliceList", True)
-        never_seen = await hub.api.get("/api/v1/services?resourceVersion=0")
-        write = await hub.api.call("POST", slices_in(namespace), small_slice("one"))
-        for refused in (never_seen, write):
-            assert (refused.status, refused.json["kind"]) == (503, "Status")
-            assert "the cloud cannot be reached" in refused.json["message"]
-        assert (await hub.api.get(f"{slices_in(namespace)}?limit=many")).status == 400
-
-        await hub.link.restore()
-        await audience.sees_updates()
-    assert lists_on_the_link(site) == 1
-
-
-async def test_a_silent_link_is_noticed_and_no_request_hangs_on_it(site):
-    hub = await site.add_hub("a", "--heartbeat-interval-seconds=1", "--heartbeat-timeout-seconds=1")
-    async with Watcher(hub.api, "/apis/node.k8s.io/v1/runtimeclasses?watch=1&resourceVersion=0") as proxied:
-        hub.link.stall()
-        await proxied.wait_until_ended()
-    assert (await hub.api.get("/version")).status == 503
-    await hub.link.restore()
-
-    async def answers():
-        return (await hub.api.get("/version")).status == 200
-
-    await eventually(answers, "the link to be used again")
-
-
-async def test_a_slow_link_is_not_taken_for_dead(cluster, site, namespace):
-    await Rollout(cluster.admin, namespace, small=390).create()
-    hub = await site.add_hub("a", "--heartbeat-interval-seconds=1", "--heartbeat-timeout-seconds=1")
-    await hub.api.read("/version")
-    hub.link.throttle(256_000)
-    assert len((await hub.api.read(slices_in(namespace)))["items"]) == 400
-    assert (hub.link.connections, lists_on_the_link(site)) == (1, 1)
-    assert "not healthy" not in hub.process.log()
-
-
-async def test_when_the_clouds_history_is_gone_watchers_get_410_and_list_again_locally(own_cluster, own_site):
-    leader, follower = await own_site.start_pool("ab", "--coordinator-grace-period=1h", "--heartbeat-failed-retry=1000")
-    slices = slices_in("default")
-    await own_cluster.admin.write("POST", slices, small_slice("old"))
-    async with Watcher(follower.api, watch_from(slices, await list_version(follower.api, slices))) as watcher:
-        await leader.link.cut()
-        await own_cluster.admin.write("DELETE", f"{slices}/old")
-        await own_cluster.admin.write("POST", slices, small_slice("new"))
-        await own_cluster.restart_apiserver()
-        await leader.link.restore()
-        await watcher.wait_until_ended()
-    assert [(each["type"], each["object"]["code"]) for each in watcher.events] == [("ERROR", 410)]
-    assert [each["metadata"]["name"] for each in (await follower.api.read(f"{slices}?resourceVersion=0"))["items"]] == [
-        "new"
-    ]
-    assert not follower.cloud_requests("list", "endpointslices")
-
-
-async def test_a_restored_cluster_is_a_new_epoch_and_the_pool_converges_on_it(own_cluster, own_site):
-    slices = slices_in("default")
-    await own_cluster.admin.write("POST", slices, small_slice("kept"))
-    backup = await own_cluster.back_up()
-    rollout = Rollout(own_cluster.admin, "default", large=1, small=200)
-    await rollout.create()
-    hubs = await own_site.start_pool("ab")
-    async with Watcher(hubs[1].api, watch_from(slices, await list_version(hubs[1].api, slices))) as watcher:
-        await own_cluster.restore(backup)
-        await watcher.wait_until_ended()
-    assert watcher.events[-1]["object"]["code"] == 410
-
-    async def converged():
-        listed = [(await hub.api.get(f"{slices}?resourceVersion=0")).json.get("items", []) for hub in hubs]
-        return [[each["metadata"]["name"] for each in items] for items in listed] == [["kept"], ["kept"]]
-
-    await eventually(converged, "both hubs to show the restored state")
-
-
 OLDER_RELEASE = """
 import sys
 from kubewire import schema
@@ -257,3 +135,145 @@ async def test_a_field_that_one_program_does_not_know_is_never_dropped(cluster, 
     assert reply.json["items"] == (await cluster.admin.read(slices))["items"]
     only_protobuf = await follower.api.get(f"{slices}?resourceVersion=0", {"Accept": PROTOBUF})
     assert b"north" in only_protobuf.body
+
+
+def elections(site):
+    return sum(hub.process.log().count("event='leading the pool'") for hub in site.hubs)
+
+
+def follower_watches(hubs):
+    return [each for hub in hubs for each in hub.cloud_requests("watch", "endpointslices")]
+
+
+async def test_a_cut_shorter_than_the_grace_period_sends_no_follower_to_the_cloud(cluster, site, namespace):
+    await site.issue_certificates("a", "b", "c")
+    await site.start_coordinator()
+    leader = await site.add_hub("a", pooled=True)
+    followers = [await site.add_hub(name, "--leader-elect=false", pooled=True) for name in "bc"]
+    await site.leader()
+    async with audience_of(cluster, namespace, followers) as audience:
+        await leader.link.cut()
+        await audience.update()
+
+        async def leaderless():
+            return (await followers[0].status())["leader"] is None
+
+        await eventually(leaderless, "the leader to step down")
+        status = await followers[0].status()
+        assert "--leader-elect=false" in status["reason"]
+        assert "no leader is feeding the pool; waiting" in status["resources"][SLICES]["reason"]
+        await leader.link.restore()
+        await audience.sees_updates()
+    assert (follower_watches(followers), lists_on_the_link(site)) == ([], 1)
+
+
+async def test_a_flapping_site_link_causes_no_election_and_no_storm(cluster, site, namespace):
+    leader, *followers = await site.start_pool("abc")
+
+    async def noticed():
+        return not (await leader.status())["cloud"]["healthy"]
+
+    async with audience_of(cluster, namespace, followers) as audience:
+        for _ in range(4):
+            for hub in site.hubs:
+                await hub.link.cut()
+            await eventually(noticed, "the leader to notice")
+            for hub in site.hubs:
+                await hub.link.restore()
+            await audience.sees_updates()
+            await eventually(lambda: healthy(leader), "the leader's link to be healthy")
+    assert (elections(site), follower_watches(followers), lists_on_the_link(site)) == (1, [], 1)
+
+
+async def healthy(hub):
+    return (await hub.status())["cloud"]["healthy"]
+
+
+async def test_a_paused_leader_that_wakes_after_its_successor_changes_nothing(cluster, site, namespace):
+    leader, follower = await site.start_pool("ab")
+    coordinator = site.coordinator_client()
+
+    async def held():
+        view = await coordinator.read("/pool/v1/view")
+        head = view["heads"][SLICES]
+        return view["leader"], head["generation"], head["writer"], (await coordinator.read(SLICES_PATH))["items"]
+
+    async with audience_of(cluster, namespace, [follower]) as audience:
+        # These events wait in its socket, so it wakes with something to write.
+        leader.process.send_signal(signal.SIGSTOP)
+        await audience.sees_updates()
+        latest = (await cluster.admin.read(SLICES_PATH))["items"]
+
+        async def published():
+            return (await held())[3] == latest
+
+        await eventually(published, "the successor to have written everything")
+        before = await held()
+        leader.process.send_signal(signal.SIGCONT)
+        await leader.reads_from(SLICES, "coordinator")
+        assert await held() == before
+        assert before[0]["node"] == follower.name
+        await audience.sees_updates()
+
+
+async def test_the_pool_moves_to_a_standby_coordinator_and_back_without_a_list(cluster, site, namespace):
+    await site.issue_certificates("a", "b", "c")
+    ports = [site.coordinator_port, free_port()]
+    urls = [f"https://127.0.0.1:{port}" for port in ports]
+    site.coordinator_url = ",".join(urls)
+    first, second = [
+        await site.add_hub(name, "--embed-coordinator", f"127.0.0.1:{port}", pooled=True)
+        for name, port in zip("ab", ports, strict=True)
+    ]
+    third = await site.add_hub("c", pooled=True)
+
+    async def gathered_at(url):
+        async def all_there():
+            return all(
+                [
+                    (await hub.status())["coordinator"] == {"healthy": True, "server": url}
+                    for hub in site.hubs
+                    if hub.process.running
+                ]
+            )
+
+        await eventually(all_there, f"every hub to use {url}")
+        leader = await site.leader()
+        for hub in (second, third):
+            await hub.reads_from(SLICES, "cloud" if hub is leader else "coordinator")
+
+    async with audience_of(cluster, namespace, [second, third]) as audience:
+        await gathered_at(urls[0])
+        await first.process.kill()
+        await audience.sees_updates()
+        await gathered_at(urls[1])
+        await audience.sees_updates()
+        await first.start()
+        await gathered_at(urls[0])
+        await audience.sees_updates()
+    assert lists_on_the_link(site) == 1
+
+
+async def test_two_coordinators_on_etcd_outlast_the_loss_of_one_and_of_a_member(cluster, site, namespace):
+    await site.issue_certificates("a", "b", "c")
+    coordinators, etcd = await site.start_coordinators_on_etcd(2, members=3)
+    hubs = [await site.add_hub(name, pooled=True) for name in "ab"]
+    # This one prefers the other coordinator, so the two serve the pool together.
+    site.coordinator_url = ",".join(reversed(site.coordinator_url.split(",")))
+    hubs.append(await site.add_hub("c", pooled=True))
+    leader = await site.leader()
+    async with audience_of(cluster, namespace, hubs) as audience:
+        await asyncio.gather(audience.update(100), coordinators[0].kill(), etcd.members[0].kill())
+        await audience.sees_updates()
+        assert await site.leader() is leader
+        assert follower_watches([hub for hub in hubs if hub is not leader]) == []
+
+        # With no quorum the coordinator says that it has failed, and the hubs go to the cloud.
+        await etcd.members[1].kill()
+        await audience.sees_updates()
+        await etcd.restore(None)
+        leader = await site.leader()
+        for hub in hubs:
+            await hub.reads_from(SLICES, "cloud" if hub is leader else "coordinator")
+        await audience.sees_updates()
+    assert lists_on_the_link(site) == 1

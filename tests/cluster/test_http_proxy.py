@@ -9,7 +9,7 @@ import pytest
 from lab.processes import Daemon, accepts_connections, eventually, free_port
 from lab.rollout import SLICES, slices_in
 from lab.watchers import Watcher
-from tests.cluster.test_failures import audience_of, lists_on_the_link
+from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.needs import need_program
 from tests.support.objects import small_slice
 
@@ -19,7 +19,8 @@ PASSWORD = "s3cret-word"
 @contextlib.asynccontextmanager
 async def running(daemon, port):
     try:
-        await daemon.start(lambda: accepts_connections(port))
+        await daemon.start()
+        await eventually(lambda: accepts_connections(port), "the proxy to listen")
         yield daemon
     finally:
         await daemon.kill()

@@ -9,6 +9,7 @@ from lab.processes import eventually, run
 from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.accounts import grant
+from tests.support.definitions import define
 from tests.support.objects import small_slice
 
 
@@ -128,17 +129,8 @@ async def test_kubectl_and_the_status_command_read_from_the_coordinator(cluster,
 
 async def test_any_other_resource_crosses_as_json_and_kubelets_own_never_comes_from_the_pool(cluster, site, namespace):
     group = f"{namespace}.example.com"
-    version = {"name": "v1", "served": True, "storage": True}
-    version["schema"] = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {"group": group, "scope": "Cluster", "names": {"plural": "geese", "kind": "Goose", "listKind": "Flock"}}
-    definition = {"metadata": {"name": f"geese.{group}"}, "spec": spec | {"versions": [version]}}
-    await cluster.admin.write("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-    geese, goose = f"/apis/{group}/v1/geese", {"apiVersion": f"{group}/v1", "kind": "Goose", "honk": [1, 2.5, None]}
-
-    async def served():
-        return (await cluster.admin.get(f"{geese}?resourceVersion=0")).status == 200
-
-    await eventually(served, "the definition to be served")
+    geese = await define(cluster, group, "geese", "Goose", listKind="Flock")
+    goose = {"apiVersion": f"{group}/v1", "kind": "Goose", "honk": [1, 2.5, None]}
     await cluster.admin.write("POST", geese, goose | {"metadata": {"name": "one", "labels": {"loud": "yes"}}})
     leader, follower = await site.start_pool(
         "ab", "--pool-scope-resources", f"{group}/v1/geese,/v1/configmaps,/v1/namespaces"

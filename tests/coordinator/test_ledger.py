@@ -30,8 +30,7 @@ class Pool:
         self.folder, self.port, self.running = folder, free_port(), AsyncExitStack()
         list(init_pool(folder, "pool", [], ["a", "b"], timedelta(days=1)))
         self.a, self.b = (
-            PoolClient([f"https://127.0.0.1:{self.port}"], PoolCredential.load(folder / "nodes" / node))
-            for node in "ab"
+            PoolClient(f"https://127.0.0.1:{self.port}", PoolCredential.load(folder / "nodes" / node)) for node in "ab"
         )
 
     async def restart(self, data="data", pki=None):

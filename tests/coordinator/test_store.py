@@ -1,16 +1,34 @@
+"""One contract, for both back ends."""
+
 import asyncio
-import sqlite3
+import contextlib
+import signal
 
 import pytest
 
 from coordinator.store import CompactedError, Delete, HasRevision, HasValue, Put, StoreError
 from coordinator.store.embedded import EmbeddedStore
-from kubewire.errors import ConfigError
+from coordinator.store.etcd import EtcdStore
+from coordinator.store.etcd_gateway import EtcdSettings
+from lab.etcd import start_etcd
+from lab.processes import eventually
+from tests.support.needs import etcd_binary
+
+
+@pytest.fixture(scope="module", params=["embedded", "etcd-3.4", "etcd-3.5"])
+async def etcd(request, tmp_path_factory):
+    if request.param == "embedded":
+        yield None
+        return
+    async with start_etcd(
+        tmp_path_factory.mktemp("store") / "etcd", tls=True, binary=etcd_binary(request.param)
+    ) as running:
+        yield running
 
 
 @pytest.fixture
-async def store(tmp_path, no_leaked_tasks):
-    opened = await EmbeddedStore.open(tmp_path / "data")
+async def store(etcd, tmp_path, no_leaked_tasks):
+    opened = EtcdStore(etcd.settings(), tmp_path.name) if etcd else await EmbeddedStore.open(tmp_path)
     yield opened
     await opened.close()
 
@@ -24,7 +42,7 @@ async def test_a_transaction_is_one_revision_and_all_or_nothing(store):
     for failing in (HasRevision("/a", 0), HasValue("/b", b"2"), HasValue("/c", b"")):
         assert await store.transact([HasValue("/a", b"1"), failing], [Delete("/a")]) is None
     assert await store.transact([], [Put("/c", b""), Put("/d", b"", lease=7)]) is None
-    assert await store.transact([], [Delete("/absent")]) == first
+    assert await store.transact([], [Delete("/absent")]) == 0
     assert await store.transact([HasRevision("/b", first)], [Put("/c", b"2"), Delete("/a", "/b")]) == first + 1
     assert await content(store) == {"/b": b"1", "/c": b"2"}
 
@@ -48,14 +66,6 @@ async def test_a_watch_gets_each_commit_in_order_until_it_is_compacted(store):
         await anext(store.watch(start))
 
 
-async def test_the_history_is_bounded(store):
-    start = (await store.range("/")).revision
-    for _ in range(6):
-        await store.transact([], [Put("/a", bytes(2**20))])
-    with pytest.raises(CompactedError):
-        await anext(store.watch(start))
-
-
 async def test_a_lease_that_ends_takes_its_keys_with_it(store):
     short, revoked, kept = await store.grant(1), await store.grant(3600), await store.grant(3600)
     revision = await store.transact(
@@ -67,33 +77,31 @@ async def test_a_lease_that_ends_takes_its_keys_with_it(store):
     assert await content(store) == {"/kept": b""}
 
 
-async def test_keys_revisions_and_leases_outlast_a_restart(tmp_path):
-    store = await EmbeddedStore.open(tmp_path)
-    lease = await store.grant(3600)
-    revision = await store.transact([], [Put("/a", b"\0\xff", lease)])
-    await store.close()
-    store = await EmbeddedStore.open(tmp_path)
-    assert (await content(store), await store.keep_alive(lease)) == ({"/a": b"\0\xff"}, True)
-    assert await store.transact([HasRevision("/a", revision)], [Put("/b", b"")]) == revision + 1
-    await store.close()
-    assert (tmp_path / "store.db").stat().st_mode & 0o077 == 0
+async def test_a_range_of_many_keys_is_whole_and_stops_at_its_prefix(store):
+    for start in range(0, 1200, 100):
+        await store.transact([], [Put(f"/many/{number:04}", b"\0\xff") for number in range(start, start + 100)])
+    revision = await store.transact([], [Put("/many0", b""), Put("/many", b"")])
+    found = await store.range("/many/")
+    assert found.revision >= revision
+    assert [each.key for each in found.records] == [f"/many/{number:04}" for number in range(1200)]
+    assert (await store.get("/many")).value == b""
+    assert await store.get("/absent") is None
 
 
-async def test_a_full_disk_is_reported_and_loses_nothing(store):
-    await store.transact([], [Put("/a", b"1")])
-    await store._database.run(lambda sql: sql.execute("PRAGMA max_page_count = 20").fetchall())
-    with pytest.raises(StoreError, match="full"):
-        await store.transact([], [Delete("/a"), Put("/b", bytes(2**20))])
-    assert ("full" in store.failure, await content(store)) == (True, {"/a": b"1"})
-    await store.transact([], [Put("/a", b"2")])
-    assert not store.failure
+async def test_a_watch_on_etcd_goes_on_when_its_member_falls_silent(tmp_path):
+    async with start_etcd(tmp_path / "etcd", 3) as etcd:
+        reader, writer = EtcdStore(etcd.settings(), "pool"), EtcdStore(EtcdSettings((etcd.urls[2],)), "pool")
+        watch = reader.watch(0)
+        await writer.transact([], [Put("/a", b"1")])
+        assert (await anext(watch)).changes == [("/a", b"1")]
+        etcd.members[0].send_signal(signal.SIGSTOP)
 
+        async def written():
+            with contextlib.suppress(StoreError):  # while the others elect a leader
+                await writer.transact([HasRevision("/b", 0)], [Put("/b", b"2")])
+                return True
 
-async def test_a_newer_releases_file_is_refused_and_left_alone(tmp_path):
-    file = sqlite3.connect(tmp_path / "store.db")
-    file.execute("PRAGMA user_version = 2")
-    file.close()
-    before = (tmp_path / "store.db").read_bytes()
-    with pytest.raises(ConfigError, match=r"store.db: a newer release wrote it \(format 2"):
-        await EmbeddedStore.open(tmp_path)
-    assert (tmp_path / "store.db").read_bytes() == before
+        await eventually(written, "a write")
+        assert (await anext(watch)).changes == [("/b", b"2")]
+        for close in (watch.aclose, reader.close, writer.close):
+            await close()

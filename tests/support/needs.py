@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -14,3 +15,10 @@ def need(present, what):
 
 def need_program(name):
     return need(shutil.which(name), f"`{name}` on the PATH")
+
+
+def etcd_binary(which):
+    """None for the lab's own."""
+    if which == "etcd-3.4":
+        return None
+    return Path(need(os.environ.get("YURTHUB_TEST_ETCD"), "etcd 3.5 or later in YURTHUB_TEST_ETCD"))

@@ -1,0 +1,1 @@
+"""Measurements on the lab. They print figures; the tests never depend on time."""

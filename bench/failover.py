@@ -1,0 +1,132 @@
+"""How long clients wait for events when a part of the pool fails, with the default timings."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from kubewire.program import print_table
+from kubewire.tasks import Owner
+from lab.api import PROTOBUF
+from lab.cluster import Cluster, start_cluster
+from lab.processes import eventually
+from lab.rollout import SLICES, SLICES_PATH, Rollout
+from lab.site import Hub, Site, start_site
+from lab.watchers import Watcher, list_version, watch_from
+
+_UPDATES_A_SECOND = 20
+_RUNS = 3
+
+Fault = Callable[[Site, Hub], Awaitable[object]]
+FAULTS: dict[str, tuple[Fault, float | None]] = {
+    "Coordinator killed": (lambda site, _: site.coordinator.kill(), 3),
+    "Leader stopped with SIGTERM": (lambda _, leader: leader.process.stop(signal.SIGTERM), 3),
+    "Leader killed": (lambda _, leader: leader.process.kill(), 20),
+    "Leader's link cut": (lambda _, leader: leader.link.cut(), None),
+}
+"""Each fault, and the seconds within which events must flow again."""
+
+
+async def _roll(rollout: Rollout) -> None:
+    while True:
+        await asyncio.gather(rollout.update(1), asyncio.sleep(1 / _UPDATES_A_SECOND))
+
+
+async def _failover(site: Site, rollout: Rollout, fault: Fault) -> tuple[float, bool, int]:
+    """The longest that an event took to reach a follower's client, whether all were exact, and lists on the link."""
+    leader, *followers = await site.start_pool("abc")
+    async with AsyncExitStack() as stack:
+        version = max([int(await list_version(hub.api, SLICES_PATH, PROTOBUF)) for hub in site.hubs])
+        apis = (site.cluster.admin, *(hub.api for hub in followers))
+        target = watch_from(SLICES_PATH, str(version))
+        truth, *watchers = [await stack.enter_async_context(Watcher(api, target, PROTOBUF, keep=False)) for api in apis]
+        stack.push_async_callback((tasks := Owner()).close)
+        tasks.spawn(_roll(rollout))
+        await truth.wait_for(40)
+        await fault(site, leader)
+        for ahead in (20, 60):
+            count = len(truth.digests) + ahead
+            await asyncio.gather(*(each.wait_for(count) for each in (truth, *watchers)))
+        delay = max(late - due for each in watchers for due, late in zip(truth.times, each.times, strict=False))
+        exact = all(each.digests[:count] == truth.digests[:count] and not each.ended for each in watchers)
+    return delay, exact, sum(len(hub.cloud_requests("list", "endpointslices")) for hub in site.hubs) - 1
+
+
+async def _cloud_faults(cluster: Cluster, rollout: Rollout) -> bool:
+    async with start_site(cluster, "cloud-faults") as site:
+        hubs = await site.start_pool("abc")
+
+        async def disturb(fault: Callable[[], Awaitable[None]]) -> float:
+            """Seconds from the apiserver's return until every hub's watch has expired and it lists the true state."""
+            async with AsyncExitStack() as stack:
+                targets = [watch_from(SLICES_PATH, await list_version(hub.api, SLICES_PATH, PROTOBUF)) for hub in hubs]
+                watchers = [
+                    await stack.enter_async_context(Watcher(hub.api, to)) for hub, to in zip(hubs, targets, strict=True)
+                ]
+                await fault()
+                began = time.monotonic()
+                await asyncio.gather(*(each.wait_until_ended() for each in watchers))
+            truth = (await cluster.admin.read(SLICES_PATH))["items"]
+
+            async def converged() -> bool:
+                return all([(await hub.api.read(f"{SLICES_PATH}?resourceVersion=0"))["items"] == truth for hub in hubs])
+
+            await eventually(converged, "the hubs to converge")
+            return time.monotonic() - began
+
+        await list_version(hubs[0].api, SLICES_PATH, PROTOBUF)
+        one_list = await hubs[0].management.metric("yurthub_link_bytes_total", resource=SLICES, source="cloud")
+        await cluster.create_namespace("moves-the-version-on")
+        before = site.link_bytes
+        await disturb(cluster.restart_apiserver)
+        share = (site.link_bytes - before) / one_list
+        print(
+            f"Apiserver restarted: {share * one_list / 1e3:.0f} KB on all links, {share:.2f} of a gzipped list (target: 0.20)"
+        )
+
+        snapshot = await cluster.etcd.snapshot()
+        await rollout.update(100)
+        await eventually(lambda: _has_latest(cluster, hubs), "the hubs to pass the snapshot")
+        seconds = await disturb(lambda: cluster.restore(snapshot))
+        print(f"etcd restored: every hub converged {seconds:.1f} s after the apiserver was back (target: 60 s)")
+        return share <= 0.2 and seconds <= 60
+
+
+async def _has_latest(cluster: Cluster, hubs: list[Hub]) -> bool:
+    latest = max(int(each["metadata"]["resourceVersion"]) for each in (await cluster.admin.read(SLICES_PATH))["items"])
+    return all([int(await list_version(hub.api, SLICES_PATH, PROTOBUF)) >= latest for hub in hubs])
+
+
+async def _bench(folder: Path) -> bool:
+    rows: list[tuple[object, ...]] = [("FAULT", "LONGEST DELAY", "TARGET", "EVENTS", "LISTS ON THE LINK")]
+    met = True
+    async with start_cluster(folder) as cluster:
+        rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
+        await rollout.create()
+        for number, (name, (fault, target)) in enumerate(FAULTS.items()):
+            runs = []
+            for run in range(1, _RUNS + 1):
+                print(f"{name}: run {run} of {_RUNS}", flush=True)
+                async with start_site(cluster, f"pool-{number}-{run}") as site:
+                    runs.append(await _failover(site, rollout, fault))
+            delays, exact, lists = zip(*runs, strict=True)
+            met = met and all(exact) and not sum(lists) and max(delays) <= (target or float("inf"))
+            span = f"{min(delays):.2f} to {max(delays):.2f} s"
+            rows.append(
+                (name, span, f"{target} s" if target else "none", "exact" if all(exact) else "WRONG", sum(lists))
+            )
+        print()
+        print_table(rows)
+        print()
+        return await _cloud_faults(cluster, rollout) and met
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="yurthub-bench-") as scratch:
+        sys.exit(0 if asyncio.run(_bench(Path(scratch))) else 1)

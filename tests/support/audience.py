@@ -1,0 +1,44 @@
+"""Watchers that must stay open, and see every event, whatever happens to the pool."""
+
+import contextlib
+
+from lab.rollout import SLICES_PATH, Rollout
+from lab.watchers import Watcher, list_version, watch_from
+
+QUICK = ("--leader-elect-lease-duration=4s", "--leader-elect-renew-deadline=3s", "--leader-elect-retry-period=500ms")
+
+
+class Audience:
+    """A watch on each hub, and one on the apiserver to hold them to."""
+
+    def __init__(self, rollout, truth, watchers):
+        self.rollout, self.truth, self.watchers = rollout, truth, watchers
+        self.expected = 0
+
+    async def update(self, count=20):
+        await self.rollout.update(count)
+        self.expected += count
+
+    async def sees_updates(self):
+        await self.update()
+        for watcher in (self.truth, *self.watchers):
+            await watcher.wait_for(self.expected)
+        assert all(watcher.digests == self.truth.digests and not watcher.ended for watcher in self.watchers)
+
+
+@contextlib.asynccontextmanager
+async def audience_of(cluster, namespace, hubs):
+    rollout = Rollout(cluster.admin, namespace, large=2, small=5)
+    await rollout.create()
+    versions = [int(await list_version(hub.api, SLICES_PATH)) for hub in hubs]
+    target = watch_from(rollout.path, max(versions))
+    async with contextlib.AsyncExitStack() as stack:
+        apis = (cluster.admin, *(hub.api for hub in hubs))
+        truth, *watchers = [await stack.enter_async_context(Watcher(api, target, keep=False)) for api in apis]
+        audience = Audience(rollout, truth, watchers)
+        await audience.sees_updates()
+        yield audience
+
+
+def lists_on_the_link(site):
+    return sum(len(hub.cloud_requests("list", "endpointslices")) for hub in site.hubs)

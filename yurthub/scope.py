@@ -1,0 +1,98 @@
+"""Which resources are pool-scope: those of the flag, and those that the pool's NodePool object names."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+import structlog
+
+from coordinator.protocol import MOST_RESOURCES
+from kubewire.entries import decode_json
+from kubewire.errors import PEER_ERRORS, ApiError, WireError
+from kubewire.feed import Feed
+from kubewire.mirror import Mirror
+from kubewire.resources import Resource
+from kubewire.tasks import Backoff, now
+from yurthub.cloud import Cloud
+from yurthub.config import pool_scope_resource
+from yurthub.sources import CloudSource
+
+log = structlog.get_logger()
+
+NODE_POOLS = Resource("apps.openyurt.io", "v1beta2", "nodepools")
+_LONGEST_PAUSE = 60.0
+
+
+class _Named(msgspec.Struct):
+    group: str = ""
+    version: str = ""
+    resource: str = ""
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    pool_scope_metadata: list[_Named] | None = None
+
+
+class _NodePool(msgspec.Struct):
+    spec: _Spec | None = None
+
+
+class Scope:
+    def __init__(self, fixed: tuple[Resource, ...]) -> None:
+        self._fixed = self.resources = fixed
+        self.problem = ""
+        self.on_change: list[Callable[[], None]] = []
+
+    def __contains__(self, resource: object) -> bool:
+        return resource in self.resources
+
+    async def follow(self, cloud: Cloud, pool: str) -> None:
+        """A cluster need not have NodePools. While one cannot be read, the set stays as it was last seen."""
+        mirror = Mirror(lambda: self._take(mirror, pool))
+        feed, source = Feed(NODE_POOLS, mirror, only_name=pool), CloudSource(cloud, NODE_POOLS)
+        backoff = Backoff(0.5, _LONGEST_PAUSE)
+        while True:
+            began = now()
+            try:
+                await feed.follow(source)
+            except PEER_ERRORS as error:
+                log.debug("the NodePool cannot be read", error=str(error))
+                if isinstance(error, ApiError) and error.code == 403:
+                    self._report(f"NodePool {pool} cannot be read: {error}")
+                elif isinstance(error, ApiError) and error.code == 404:
+                    self._set([], [])
+            if now() - began > _LONGEST_PAUSE:
+                backoff.reset()
+            await asyncio.sleep(backoff.delay())
+
+    def _take(self, mirror: Mirror, pool: str) -> None:
+        entry, named, refusals = mirror.get(pool), [], []
+        try:
+            spec = decode_json(entry.raw, _NodePool).spec if entry else None
+        except WireError as error:
+            self._report(f"NodePool {pool}: {error}")
+            return
+        for each in (spec and spec.pool_scope_metadata) or ():
+            try:
+                named.append(pool_scope_resource(f"{each.group}/{each.version}/{each.resource}"))
+            except ValueError as error:
+                refusals.append(f"NodePool {pool}: {error}")
+        self._set(named, refusals)
+
+    def _set(self, named: list[Resource], refusals: list[str]) -> None:
+        resources = tuple(dict.fromkeys([*self._fixed, *named]))
+        if len(resources) > MOST_RESOURCES:
+            refusals.insert(0, f"only the first {MOST_RESOURCES} pool-scope resources are shared")
+        self._report(refusals[0] if refusals else "")
+        if resources[:MOST_RESOURCES] != self.resources:
+            self.resources = resources[:MOST_RESOURCES]
+            log.info("the pool-scope resources have changed", resources=",".join(map(str, self.resources)))
+            for changed in self.on_change:
+                changed()
+
+    def _report(self, problem: str) -> None:
+        if problem and problem != self.problem:
+            log.warning("the NodePool is not followed in full", error=problem)
+        self.problem = problem
