@@ -86,9 +86,8 @@ async def _cloud_faults(cluster: Cluster, rollout: Rollout) -> bool:
         before = site.link_bytes
         await disturb(cluster.restart_apiserver)
         share = (site.link_bytes - before) / one_list
-        print(
-            f"Apiserver restarted: {share * one_list / 1e3:.0f} KB on all links, {share:.2f} of a gzipped list (target: 0.20)"
-        )
+        spent = f"{share * one_list / 1e3:.0f} KB on all links"
+        print(f"Apiserver restarted: {spent}, {share:.2f} of a gzipped list (target: 0.20)")
 
         snapshot = await cluster.etcd.snapshot()
         await rollout.update(100)

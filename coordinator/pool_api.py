@@ -20,7 +20,7 @@ from kubewire.framing import Framer
 from kubewire.negotiation import Encoding
 from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
-from kubewire.server import body_chunks, json_reply
+from kubewire.server import Body, json_reply
 from kubewire.tasks import now
 
 T = TypeVar("T")
@@ -109,14 +109,14 @@ class PoolApi:
 
 
 async def _message(request: web.BaseRequest, model: type[T]) -> T:
-    message: T = decode_json(b"".join([chunk async for chunk in body_chunks(request, _MESSAGE_BYTES)]), model)
+    message: T = decode_json(await Body(request, _MESSAGE_BYTES).whole(), model)
     return message
 
 
 async def _frames(request: web.BaseRequest) -> AsyncIterator[bytes]:
     """Those before the empty one that ends a write. Without it the write may have been cut short."""
     framer, ended = Framer(Encoding.PROTOBUF), False
-    async for chunk in body_chunks(request, None):
+    async for chunk in Body(request, None):
         for frame in framer.feed(chunk):
             if ended:
                 raise WireError("a write goes on after its end")

@@ -15,7 +15,7 @@ from coordinator import layout
 from coordinator.protocol import FeedState, Head, Leader, Report, View, decode_record
 from coordinator.store import Commit, CompactedError, Delete, HasRevision, Put, Range, Store, StoreError, prefix_end
 from kubewire.entries import Entry, make_entry
-from kubewire.errors import WireError
+from kubewire.errors import ConfigError, WireError
 from kubewire.serving import ServedMirror
 from kubewire.tasks import Pacer, Signal, now
 
@@ -77,7 +77,7 @@ class Replica:
         )
 
     async def load(self) -> None:
-        """Gives an empty store its id first. Raises StoreError."""
+        """Gives an empty store its id first. Raises StoreError, or ConfigError if it is not ours to use."""
         first = [Put(layout.STORE_ID, secrets.token_hex(16).encode()), Put(layout.POOL_NAME, self._pool.encode())]
         await self._store.transact(
             [HasRevision(layout.STORE_ID, 0)], [*first, Put(layout.FORMAT, layout.FORMAT_NUMBER)]
@@ -85,9 +85,9 @@ class Replica:
         everything = await self._store.range(layout.ROOT)
         values = {each.key: each.value for each in everything.records if not each.key.startswith(layout.RESOURCES)}
         if (owner := values.get(layout.POOL_NAME, b"").decode()) != self._pool:
-            raise StoreError(f"holds the data of pool {owner}, not of pool {self._pool}")
+            raise ConfigError(f"holds the data of pool {owner}, not of pool {self._pool}")
         if (found := values.get(layout.FORMAT, layout.FORMAT_NUMBER)) != layout.FORMAT_NUMBER:
-            raise StoreError(f"a newer release wrote it (format {found.decode()})")
+            raise ConfigError(f"a newer release wrote it (format {found.decode()})")
         stored = {layout.resource_of(each.key) for each in everything.records if each.key not in values}
         for resource in stored | self.copies.keys():
             await self._load_copy(resource)
@@ -108,7 +108,7 @@ class Replica:
                     await self._apply(commit)
             except CompactedError:
                 log.info("fell behind the store; loading it again")
-            except (StoreError, WireError, msgspec.DecodeError) as error:
+            except (StoreError, ConfigError, WireError, msgspec.DecodeError) as error:
                 log.warning("could not read the store", error=str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             self.behind = True

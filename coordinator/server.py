@@ -21,7 +21,7 @@ from coordinator.store import Store, StoreError
 from coordinator.store.embedded import EmbeddedStore
 from coordinator.store.etcd import EtcdStore
 from coordinator.store.etcd_gateway import EtcdSettings
-from kubewire.errors import ConfigError, forbidden, unavailable
+from kubewire.errors import ConfigError, MachineError, forbidden, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.requests import parse_request
 from kubewire.server import listen
@@ -117,8 +117,9 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
         replica = Replica(store, pool)
         try:
             await replica.load()
-        except StoreError as error:
-            raise ConfigError(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
+        except (StoreError, ConfigError) as error:
+            kind = MachineError if isinstance(error, StoreError) else ConfigError
+            raise kind(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
         tasks = Owner()
         stack.push_async_callback(tasks.close)
         coordinator = _Coordinator(pool, store, replica, tasks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import fcntl
 import os
 import sqlite3
@@ -13,10 +14,15 @@ from typing import TypeVar
 
 import structlog
 
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError, MachineError, describe
 
 T = TypeVar("T")
 log = structlog.get_logger()
+
+
+def _kind(error: Exception) -> type[ConfigError]:
+    failing_disk = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
+    return MachineError if failing_disk or isinstance(error, sqlite3.OperationalError) else ConfigError
 
 
 class Database:
@@ -29,14 +35,14 @@ class Database:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
-            raise ConfigError(f"{path.parent}: {describe(error)}") from None
+            raise _kind(error)(f"{path.parent}: {describe(error)}") from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._connection = self._open_or_replace(tables, version)
         except (OSError, sqlite3.Error, ConfigError) as error:
             os.close(self._lock)
             cause = "another process is using it" if isinstance(error, BlockingIOError) else describe(error)
-            raise ConfigError(f"{path}: {cause}") from None
+            raise _kind(error)(f"{path}: {cause}") from None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
 
     def _open_or_replace(self, tables: str, version: int) -> sqlite3.Connection:

@@ -9,6 +9,10 @@ class ConfigError(Exception):
     """The operator's input is wrong. The message is one line that names the file or flag."""
 
 
+class MachineError(ConfigError):
+    """The input may be right, but the machine cannot do it now: a full disk, an address not yet assigned."""
+
+
 class LinkError(Exception):
     """The peer could not be reached, or went away before it had answered in full."""
 

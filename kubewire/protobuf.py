@@ -24,6 +24,7 @@ _SCALARS = {
     "bool": _Descriptor.TYPE_BOOL,
 }
 _ZEROS = {"string": "", "bytes": b"", "int32": 0, "int64": 0, "bool": False}
+_SECONDS_IN_400_YEARS = 146_097 * 86_400
 _UNIX_EPOCH = datetime(1970, 1, 1)
 
 Convert = Callable[[Any], Any]
@@ -99,10 +100,11 @@ def mapping(pairs: Any) -> dict[str, str]:
 def _time(value: Any) -> str | None:
     if not value.ByteSize():
         return None
-    try:
-        return (_UNIX_EPOCH + timedelta(seconds=value.seconds)).isoformat() + "Z"
-    except OverflowError:
-        raise WireError(f"{value.seconds} is not a time that JSON can hold") from None
+    # The apiserver accepts years that `datetime` does not, and the calendar repeats every 400 years.
+    cycles, seconds = divmod(value.seconds, _SECONDS_IN_400_YEARS)
+    moment = _UNIX_EPOCH + timedelta(seconds=seconds)
+    year = moment.year + 400 * cycles
+    return f"{'-' if year < 0 else ''}{abs(year):04}{moment.isoformat()[4:]}Z"
 
 
 _OWN_RULES: dict[str, Convert] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -16,7 +17,7 @@ from aiohttp.http_exceptions import LineTooLong
 
 from kubewire import limits
 from kubewire.encoding import encode_status
-from kubewire.errors import ApiError, ConfigError, bad_request, describe, too_large
+from kubewire.errors import ApiError, ConfigError, MachineError, bad_request, describe, too_large
 from kubewire.negotiation import Encoding, negotiate
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -47,20 +48,34 @@ def abort(request: web.BaseRequest) -> None:
         request.transport.abort()
 
 
-async def body_chunks(request: web.BaseRequest, limit: int | None) -> AsyncIterator[bytes]:
-    """The request's body. Raises an ApiError once it is longer than `limit`."""
-    if request.headers.get("Expect", "").lower() == "100-continue":
-        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        request.writer.output_size = 0  # an interim reply does not rule out a Status later
-    size = 0
-    try:
-        async for chunk in request.content.iter_any():
-            size += len(chunk)
-            if limit is not None and size > limit:
-                raise too_large(limit)
+class Body:
+    """A request's body. Reading raises an ApiError once it is longer than `limit`."""
+
+    def __init__(self, request: web.BaseRequest, limit: int | None) -> None:
+        self._request, self._limit, self._size = request, limit, 0
+        self._client_waits = request.headers.get("Expect", "").lower() == "100-continue"
+
+    async def read(self) -> bytes:
+        """The next piece; empty at the end. Nothing is lost if this is cancelled."""
+        if self._client_waits:
+            self._client_waits = False
+            await self._request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._request.writer.output_size = 0  # an interim reply does not rule out a Status later
+        try:
+            chunk = await self._request.content.readany()
+        except web.RequestPayloadError:
+            raise bad_request("the request's body is not valid HTTP") from None
+        self._size += len(chunk)
+        if self._limit is not None and self._size > self._limit:
+            raise too_large(self._limit)
+        return chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await self.read():
             yield chunk
-    except web.RequestPayloadError:
-        raise bad_request("the request's body is not valid HTTP") from None
+
+    async def whole(self) -> bytes:
+        return b"".join([chunk async for chunk in self])
 
 
 def _headers_too_large() -> ApiError:
@@ -141,7 +156,8 @@ async def listen(
         listener = await loop.create_server(connection, host, port, ssl=tls, backlog=1024)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else describe(error)
-        raise ConfigError(f"{flag}: cannot listen on {host} port {port}: {cause}") from None
+        kind = MachineError if error.errno == errno.EADDRNOTAVAIL else ConfigError
+        raise kind(f"{flag}: cannot listen on {host} port {port}: {cause}") from None
     try:
         yield
     finally:

@@ -84,6 +84,12 @@ class Cluster:
         made.key.write_bytes(key)
         return made
 
+    def server_tls(self) -> ssl.SSLContext:
+        """For a server on loopback that the cluster's clients trust."""
+        identity, tls = self.identity("server", hosts=("127.0.0.1",)), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(identity.certificate, identity.key)
+        return tls
+
     def node_identity(self, node: str) -> Identity:
         return self.identity(f"system:node:{node}", "system:nodes")
 

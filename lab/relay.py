@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ssl
 import time
 
 from kubewire.tasks import Owner, first_of
@@ -13,8 +14,9 @@ _DOWN, _UP = 0, 1
 
 
 class Relay:
-    def __init__(self, target_port: int) -> None:
-        self.target_port = target_port
+    def __init__(self, target_port: int, tls: ssl.SSLContext | None = None) -> None:
+        """With `tls`, it ends TLS itself."""
+        self.target_port, self._tls = target_port, tls
         self.port = free_port()
         self.connections = 0
         """How many have been made in all."""
@@ -43,7 +45,7 @@ class Relay:
         self._bytes_per_second = None
         self._flowing.set()
         self._listener = self._listener or await asyncio.start_server(
-            self._accept, "127.0.0.1", self.port, backlog=1024
+            self._accept, "127.0.0.1", self.port, backlog=1024, ssl=self._tls
         )
 
     async def cut(self) -> None:

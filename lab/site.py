@@ -81,8 +81,8 @@ class Site:
     def node_name(self, short: str) -> str:
         return f"{self.pool}-{short}"
 
-    async def link(self, target_port: int | None = None) -> Relay:
-        relay = Relay(target_port or self.cluster.port)
+    async def link(self, target_port: int | None = None, tls: ssl.SSLContext | None = None) -> Relay:
+        relay = Relay(target_port or self.cluster.port, tls)
         self._stack.push_async_callback(relay.cut)
         await relay.restore()
         return relay

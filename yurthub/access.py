@@ -102,30 +102,35 @@ class Access:
         await self._decisions.forget(credential)
 
     async def _review(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool | None:
-        review = {
-            "kind": "SelfSubjectAccessReview",
-            "apiVersion": "authorization.k8s.io/v1",
-            "spec": {"resourceAttributes": attributes},
-        }
-        asked_at = now()
         try:
-            async with asyncio.timeout(_REVIEW_SECONDS):
-                body = msgspec.json.encode(review)
-                with await self._cloud.ask(_REVIEWS, Encoding.JSON.value, caller=caller, post=body) as reply:
-                    allowed: bool = decode_json(await reply.read(), _Review).status.allowed
-        except (LinkError, TimeoutError):
-            return await self._decisions.recall(*key)
-        except WireError:
+            asked_at, allowed = now(), await self._ask(caller, attributes)
+            if not allowed and await self._decisions.recall(*key):
+                await self._cloud.until_ready()  # an apiserver that is starting forbids what RBAC allows
+                asked_at, allowed = now(), await self._ask(caller, attributes)
+        except LinkError as error:
+            # Only a cloud that cannot be reached at all lets an old answer rule.
+            return await self._decisions.recall(*key) if self._link.down or not error.sent else None
+        except (TimeoutError, WireError):
             return None
         except ApiError as error:
             if error.code == 401:
                 await self.rejected(caller)
-            if error.code != 403:
-                return None
-            allowed = False  # it may not ask, or may not impersonate
+            return None
         self._recent.pop(key, None)
         self._recent[key] = (asked_at + REUSE_SECONDS, allowed)
         if len(self._recent) > _MOST_ANSWERS:
             del self._recent[next(iter(self._recent))]
         await self._decisions.record(*key, allowed)
         return allowed
+
+    async def _ask(self, caller: Caller, attributes: Attributes) -> bool:
+        review = {"kind": "SelfSubjectAccessReview", "apiVersion": "authorization.k8s.io/v1"}
+        body = msgspec.json.encode(review | {"spec": {"resourceAttributes": attributes}})
+        try:
+            async with asyncio.timeout(_REVIEW_SECONDS):
+                with await self._cloud.ask(_REVIEWS, Encoding.JSON.value, caller=caller, post=body) as reply:
+                    return bool(decode_json(await reply.read(), _Review).status.allowed)
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            return False  # it may not ask, or may not impersonate

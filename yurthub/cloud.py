@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
@@ -13,7 +14,7 @@ from kubewire.client.dial import Endpoint, Traffic
 from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience, Route, Session
-from kubewire.errors import ConfigError
+from kubewire.errors import ApiError, ConfigError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.program import release
 from kubewire.requests import parse_request
@@ -25,6 +26,7 @@ from yurthub.meters import Meters
 log = structlog.get_logger()
 
 _RELOAD_SECONDS = 1.0
+_START_SECONDS = 15.0
 
 
 class Cloud:
@@ -39,7 +41,7 @@ class Cloud:
         self._settings, self._meters = settings, meters
         self._user_agent = make_headers({"user-agent": f"yurthub/{release()}"})
         self.traffic = Traffic()
-        self.credential_problem = ""
+        self.problem = ""
         self._kubeconfig, node_route, others_route = self._load()
         patience = Patience(
             ping_interval=settings.heartbeat_interval_seconds,
@@ -78,6 +80,15 @@ class Cloud:
             if endpoint:
                 await session.close()
 
+    async def until_ready(self) -> None:
+        """Waits, but not for long, until the apiserver says that it has started. Raises LinkError."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_START_SECONDS):
+                while True:
+                    with contextlib.suppress(ApiError):
+                        return await self.probe("/readyz")
+                    await asyncio.sleep(_RELOAD_SECONDS)
+
     def _node_token(self) -> Headers:
         token = self._kubeconfig.token
         return make_headers({"authorization": f"Bearer {token}"} if token else {})
@@ -97,7 +108,7 @@ class Cloud:
             await asyncio.sleep(_RELOAD_SECONDS)
             # Looked at before the reading, so that a change made during it is seen next time.
             stamps = [_stamp(path) for path in self._kubeconfig.files]
-            if stamps != seen or self.credential_problem:
+            if stamps != seen or self.problem:
                 seen = stamps
                 self._reload()
 
@@ -105,11 +116,11 @@ class Cloud:
         try:
             kubeconfig, node_route, others_route = self._load()
         except ConfigError as error:
-            if str(error) != self.credential_problem:
+            if str(error) != self.problem:
                 log.warning("keeping the earlier credential", error=str(error))
-            self.credential_problem = str(error)
+            self.problem = str(error)
             return
-        earlier, self._kubeconfig, self.credential_problem = self._kubeconfig, kubeconfig, ""
+        earlier, self._kubeconfig, self.problem = self._kubeconfig, kubeconfig, ""
         if kubeconfig != earlier:
             log.info("took up a changed credential", file=str(self._settings.kubeconfig))
         if dataclasses.replace(kubeconfig, token=earlier.token) != earlier:
@@ -124,6 +135,7 @@ class Cloud:
             dataclasses.replace(
                 each,
                 server_name=found.server_name,
+                proxy_authority=found.authority,
                 proxy=found.proxy or proxy_from_environment(each.host, each.port, os.environ),
             )
             for each in map(Endpoint.parse, servers or [found.server])

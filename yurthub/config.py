@@ -36,6 +36,8 @@ def pool_scope_resource(text: str) -> Resource:
     resource = Resource.parse(text)
     if resource.qualified_name == "secrets":
         raise ValueError("Secrets cannot be pool-scope, because every member of the pool could read them")
+    if resource.qualified_name in ("events", "events.events.k8s.io"):
+        raise ValueError("Events cannot be pool-scope: many expire under one version, so a watch cannot be resumed")
     return resource
 
 
@@ -127,18 +129,30 @@ class Settings:
 _FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings)}
 
 
+def _takes_list(field: dataclasses.Field[Any]) -> bool:
+    return "[," in field.metadata["metavar"]
+
+
 def add_flags(parser: flags.Parser) -> None:
     parser.flag("--config", flags.path, "FILE", "these settings as YAML, by their names without the dashes in front")
     for name, field in _FIELDS.items():
         about = field.metadata
         text = about["text"] + (f" (default: {about['default']})" if about["default"] else "")
-        parser.flag(f"--{name}", about["parse"], about["metavar"], text, default=argparse.SUPPRESS)
+        parser.flag(
+            f"--{name}",
+            about["parse"],
+            about["metavar"],
+            text,
+            default=argparse.SUPPRESS,
+            action="extend" if _takes_list(field) else "store",
+        )
 
 
 def load_settings(parser: flags.Parser, arguments: Sequence[str]) -> Settings:
     """A flag beats the file, and the file the default. Raises ConfigError."""
     given = vars(parser.parse(arguments))
     config = given.pop("config")
+    given = {name: tuple(dict.fromkeys(value)) if isinstance(value, list) else value for name, value in given.items()}
     values = {
         field.name: field.metadata["default"] and field.metadata["parse"](field.metadata["default"])
         for field in _FIELDS.values()
@@ -155,10 +169,12 @@ def read_config(path: Path) -> dict[str, Any]:
     for name, written in read_mapping(path).items():
         if name not in _FIELDS:
             raise ConfigError(f"{path}: unknown setting {name[:60]!r}{flags.suggestion(name, _FIELDS)}")
+        field = _FIELDS[name]
+        takes_list = _takes_list(field)
+        if written is None and takes_list:
+            raise ConfigError(f"{path}: {name} has no value; write [] for none, or leave it out for the default")
         if written is None:
             continue
-        field = _FIELDS[name]
-        takes_list = "[," in field.metadata["metavar"]
         if takes_list and isinstance(written, list) and all(isinstance(item, str) for item in written):
             written = ",".join(written)
         if not isinstance(written, str):

@@ -8,8 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import structlog
 
 from coordinator.client import PoolClient
-from coordinator.pki import COORDINATOR, NODE, PoolCredential, PoolIdentity
-from kubewire.errors import ConfigError
+from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from kubewire.program import Essentials, release
 from kubewire.server import listen
 from kubewire.tasks import Signal
@@ -22,7 +21,7 @@ from yurthub.decisions import Decisions
 from yurthub.freshness import Freshness
 from yurthub.gate import Gate
 from yurthub.link import Link
-from yurthub.management import Management
+from yurthub.management import Management, MayHaveProblem
 from yurthub.membership import Membership
 from yurthub.meters import Meters
 from yurthub.scope import Scope
@@ -43,8 +42,14 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         clients = _pool_clients(settings)
         coordinators = Coordinators(clients, settings.leader_elect_retry_period, changed) if clients else None
         membership = Membership(coordinators, settings, link, changed) if coordinators else None
+        troubled: list[MayHaveProblem] = [link, cloud]
         if settings.embed_coordinator:
-            await _embed_coordinator(stack, settings, settings.embed_coordinator)
+            from yurthub.embedding import EmbeddedCoordinator  # most hubs never need the server's code
+
+            embedded = EmbeddedCoordinator(settings)
+            stack.push_async_callback(embedded.close)
+            await embedded.start()
+            troubled.append(embedded)
         if coordinators:
             stack.push_async_callback(coordinators.close)
 
@@ -57,7 +62,7 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         for part in (decisions, access, freshness, shares):
             stack.push_async_callback(part.close)
 
-        management = Management(around, shares, decisions)
+        management = Management(around, shares, [*troubled, scope, decisions])
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
@@ -99,18 +104,3 @@ def _pool_clients(settings: Settings) -> list[PoolClient]:
     identity = PoolIdentity(settings.nodepool_name, NODE, settings.node_name)
     credential = PoolCredential.load(settings.coordinator_pki_dir, identity)
     return [PoolClient(url, credential) for url in settings.coordinator_server_addr]
-
-
-async def _embed_coordinator(stack: AsyncExitStack, settings: Settings, address: tuple[str, int]) -> None:
-    from coordinator.server import CoordinatorSettings, run_coordinator  # most hubs never need it
-
-    assert settings.embed_coordinator_pki_dir
-    assert settings.nodepool_name
-    try:
-        credential = PoolCredential.load(
-            settings.embed_coordinator_pki_dir, PoolIdentity(settings.nodepool_name, COORDINATOR)
-        )
-    except ConfigError as error:
-        raise ConfigError(f"--embed-coordinator-pki-dir: {error}") from None
-    embedded = CoordinatorSettings(credential, *address, settings.root_dir / "coordinator", "--embed-coordinator")
-    await stack.enter_async_context(run_coordinator(embedded))

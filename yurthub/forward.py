@@ -10,12 +10,12 @@ from multidict import CIMultiDict
 
 from kubewire import limits
 from kubewire.client.http1 import Tunnel
-from kubewire.client.messages import Headers, Request, Response
+from kubewire.client.messages import Headers, Replayable, Request, Response
 from kubewire.errors import LinkError, WireError, bad_request, too_large
 from kubewire.framing import FrameEdges
 from kubewire.negotiation import Encoding, accepts_gzip
 from kubewire.requests import ApiRequest
-from kubewire.server import abort, body_chunks
+from kubewire.server import Body, abort
 from kubewire.tasks import first_of
 
 _HOP_BY_HOP = frozenset(
@@ -72,10 +72,10 @@ async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers) 
     size = request.content_length
     if size and limit and size > limit:
         raise too_large(limit)
+    incoming = Body(request, limit)
     if request.body_exists and (size is None or size > _HELD_BODY):
-        return Request(api.method, request.raw_path, headers, body_chunks(request, limit))
-    # A small body is held, so that it can be sent again if a connection turns out to be closing.
-    body = b"".join([chunk async for chunk in body_chunks(request, limit)]) if request.body_exists else b""
+        return Request(api.method, request.raw_path, headers, Replayable(incoming.read) if limit else incoming)
+    body = await incoming.whole() if request.body_exists else b""
     return Request(api.method, request.raw_path, [each for each in headers if each[0] != b"content-length"], body)
 
 

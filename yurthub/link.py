@@ -41,12 +41,12 @@ class Link:
                 refusal = await self._heartbeat()
             except (LinkError, WireError, TimeoutError) as error:
                 # On a slow link the answer waits behind other data, and any byte is a sign of life.
-                if not (isinstance(error, TimeoutError) and traffic.last_received_at > began):
-                    failures, successes = failures + 1, 0
-                    self.failed_at = now()
+                if isinstance(error, TimeoutError) and traffic.last_received_at > began:
+                    failures = 0
+                else:
+                    failures, successes, self.failed_at = failures + 1, 0, now()
                 if failures >= settings.heartbeat_failed_retry:
-                    if not self.down:
-                        self._cloud.disconnect("the link to the cloud is down")
+                    self._cloud.disconnect("the link to the cloud is down")  # and so on to the next apiserver
                     self._set(down=True, problem=f"the cloud cannot be reached: {describe(error)}")
             else:
                 failures, successes = 0, successes + 1

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 from aiohttp import web
 from prometheus_client.core import CounterMetricFamily as Counter
@@ -14,14 +14,17 @@ from kubewire.errors import ApiError, no_such_path, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.program import release
 from kubewire.server import json_reply
-from yurthub.decisions import Decisions
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
 
+class MayHaveProblem(Protocol):
+    problem: str
+
+
 class Management:
-    def __init__(self, around: Surroundings, shares: Shares, decisions: Decisions) -> None:
-        self._around, self._shares, self._decisions = around, shares, decisions
+    def __init__(self, around: Surroundings, shares: Shares, parts: Sequence[MayHaveProblem]) -> None:
+        self._around, self._shares, self._parts = around, shares, parts
         self._exposition = Exposition(self._metrics)
         self.serving = False
 
@@ -62,10 +65,8 @@ class Management:
         }
 
     def _problems(self) -> Iterator[str]:
-        around, membership = self._around, self._around.membership
-        yield from filter(
-            None, (around.link.problem, around.cloud.credential_problem, around.scope.problem, self._decisions.problem)
-        )
+        membership = self._around.membership
+        yield from (part.problem for part in self._parts if part.problem)
         if membership and not membership.leader:
             yield membership.reason
         for resource, share in self._shares.running.items():

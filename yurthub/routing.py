@@ -94,4 +94,5 @@ def serves_offline(query: Query, state: MirrorState, *, consistent_from_cloud: b
         return False
     if query.unsupported(mirror.shape.type) or query.out_of_reach(mirror):
         return False
-    return query.options.version is not None or not (consistent_from_cloud or (state.last_write or 0) > mirror.version)
+    has_own_writes = state.last_write is not None and state.last_write <= mirror.version
+    return query.options.version is not None or (has_own_writes and not consistent_from_cloud)

@@ -59,7 +59,7 @@ class SourceChooser:
         if pool.feed is FeedState.LIVE:
             self._unfed_since = None
         elif self._unfed_since is None or link_returned:
-            self._unfed_since = now
+            self._unfed_since, self._origin = now, None if link_returned else self._origin
         choice = self._choose(now, pool, mirror)
         self._origin = choice.origin
         return choice
@@ -86,11 +86,12 @@ class SourceChooser:
     def _while_unfed(self, now: float, since: float, pool: PoolFacts, mirror: Mirror) -> Choice:
         starting = pool.feed is FeedState.STARTING
         why = "the leader is still reading it from the cloud" if starting else "no leader is feeding the pool"
+        # Also for a hub that was reading from the cloud: when the link returns, only the leader should list.
+        if mirror.shape and not pool.cloud_healthy:
+            return Choice(Origin.COORDINATOR, f"{why}, and the cloud cannot be reached")
         if self._origin is Origin.CLOUD:
             return Choice(Origin.CLOUD, why)
         if mirror.shape:
-            if not pool.cloud_healthy:
-                return Choice(Origin.COORDINATOR, f"{why}, and the cloud cannot be reached")
             origin, patience = Origin.COORDINATOR, self._grace
         else:
             # Clients are waiting, and there is nothing to serve them meanwhile.

@@ -115,8 +115,9 @@ class EtcdStore:
         while True:
             if self._gateway.rewinds != rewinds:
                 raise CompactedError("etcd was restored or emptied")
-            # etcd's start revision is inclusive.
-            request = {"create_request": everything | {"start_revision": after + 1}}
+            # From the last revision seen, not the next: etcd before 3.5.16 silently leaves out the
+            # deletions of the very revision that it was compacted at.
+            request = {"create_request": everything | {"start_revision": max(after, 1)}}
             async with contextlib.aclosing(self._gateway.stream("watch", request)) as results:
                 async for result in results:
                     if result.get("compact_revision"):
@@ -126,6 +127,8 @@ class EtcdStore:
                     for revision, events in groupby(
                         result.get("events", ()), lambda each: int(each["kv"]["mod_revision"])
                     ):
+                        if revision <= after:
+                            continue
                         changes = [(self._record(each["kv"]), each.get("type") == "DELETE") for each in events]
                         yield Commit(
                             revision, [(record.key, None if gone else record.value) for record, gone in changes]
@@ -135,7 +138,7 @@ class EtcdStore:
 
     async def compact(self, revision: int) -> None:
         try:
-            await self._gateway.call("kv/compaction", {"revision": revision + 1})
+            await self._gateway.call("kv/compaction", {"revision": revision})
         except EtcdError as error:
             if error.code != OUT_OF_RANGE:  # another coordinator was first, or nothing has happened since
                 raise
@@ -146,7 +149,7 @@ class EtcdStore:
             revision = self._gateway.revision
             await asyncio.sleep(_COMPACT_SECONDS)
             with contextlib.suppress(StoreError):
-                await self.compact(revision - 1)
+                await self.compact(revision)
 
     async def grant(self, seconds: float) -> int:
         lease = secrets.randbits(53) + 1

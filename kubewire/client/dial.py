@@ -9,13 +9,14 @@ import socket
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from kubewire import flags, limits
 from kubewire.client.proxies import Proxy
 from kubewire.errors import LinkError, describe
 from kubewire.tasks import now
+from kubewire.tls import Pem, client_context
 
 READ_SIZE = 128 * limits.KIB
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
@@ -28,6 +29,8 @@ class Endpoint:
     path_prefix: str = ""
     server_name: str = ""
     proxy: Proxy | None = None
+    proxy_authority: Pem | None = None
+    """Trusted for an https:// proxy, beside the machine's own."""
 
     @classmethod
     def parse(cls, url: str) -> Endpoint:
@@ -144,9 +147,11 @@ async def dial(
     return channel
 
 
-@cache
-def _public_authorities() -> ssl.SSLContext:
-    return ssl.create_default_context()
+@lru_cache(maxsize=2)
+def _proxy_context(authority: Pem | None) -> ssl.SSLContext:
+    context = client_context(authority, None)
+    context.load_default_certs()
+    return context
 
 
 async def _connect(endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -154,7 +159,7 @@ async def _connect(endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.St
     if not proxy:
         return await asyncio.open_connection(endpoint.host, endpoint.port, limit=READ_SIZE)
     if proxy.scheme in ("http", "https"):
-        context = _public_authorities() if proxy.scheme == "https" else None
+        context = _proxy_context(endpoint.proxy_authority) if proxy.scheme == "https" else None
         return await asyncio.open_connection(proxy.host, proxy.port, ssl=context, limit=READ_SIZE)
 
     import python_socks  # few sites need it

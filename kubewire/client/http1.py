@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, Callable
 
 import h11
 
@@ -57,7 +57,7 @@ class Http1Connection:
     def _put(self, event: h11.Event) -> None:
         self.channel.write(self._state.send(event) or b"")
 
-    async def _send_body(self, body: AsyncIterator[bytes]) -> None:
+    async def _send_body(self, body: AsyncIterable[bytes]) -> None:
         try:
             # The reading side reports a failure of the link, or the server's early answer.
             with contextlib.suppress(LinkError, h11.LocalProtocolError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 import h2.config
@@ -173,7 +173,7 @@ class Http2Connection:
             raise
         return stream
 
-    async def _upload(self, stream: _Stream, body: bytes | AsyncIterator[bytes]) -> None:
+    async def _upload(self, stream: _Stream, body: bytes | AsyncIterable[bytes]) -> None:
         try:
             # The reading side reports a reset stream or a failed link.
             with contextlib.suppress(h2.exceptions.ProtocolError, LinkError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -21,13 +21,28 @@ def make_headers(values: dict[str, str]) -> Headers:
     return [(name.encode(), value.encode()) for name, value in values.items()]
 
 
+class Replayable:
+    """A streamed body that keeps what it has given, for when a connection turns out to be closing."""
+
+    def __init__(self, read: Callable[[], Awaitable[bytes]]) -> None:
+        self._read = read
+        self._given: list[bytes] = []
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self._given[:]:
+            yield chunk
+        while chunk := await self._read():
+            self._given.append(chunk)
+            yield chunk
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     method: str
     target: str
     headers: Headers = field(default_factory=list, repr=False)
-    body: bytes | AsyncIterator[bytes] = field(default=b"", repr=False)
-    """A body of bytes can be sent again after a failure. For a stream the caller sets any content-length."""
+    body: bytes | AsyncIterable[bytes] = field(default=b"", repr=False)
+    """For a stream the caller sets any content-length."""
 
     @property
     def upgrades(self) -> bool:

@@ -10,7 +10,7 @@ from functools import cache
 from kubewire.client.dial import Channel, Endpoint, Traffic, dial
 from kubewire.client.http1 import Http1Connection
 from kubewire.client.http2 import Http2Connection
-from kubewire.client.messages import Request, Response
+from kubewire.client.messages import Replayable, Request, Response
 from kubewire.errors import LinkError
 from kubewire.tasks import Owner, SingleFlight, now
 
@@ -74,7 +74,7 @@ class Session:
                 return await connection.send(request)
             except LinkError as error:
                 harmless = not error.sent or (request.method in ("GET", "HEAD") and not request.upgrades)
-                if not (attempts_left and harmless and isinstance(request.body, bytes)):
+                if not (attempts_left and harmless and isinstance(request.body, bytes | Replayable)):
                     raise
                 self._drop_idle()  # they are as old as the one that failed
         raise AssertionError("unreachable")

@@ -1,5 +1,6 @@
 """The token swap: a mirror answers only those whom the apiserver would answer."""
 
+import asyncio
 import base64
 import json
 import os
@@ -10,6 +11,7 @@ import pytest
 from cryptography import x509
 
 from coordinator.certs import Authority, init_pool
+from kubewire.tasks import first_of
 from kubewire.tls import KeyPair, Pem
 from lab.api import PROTOBUF
 from lab.processes import eventually, run
@@ -139,6 +141,22 @@ async def test_one_callers_bad_token_does_not_end_anothers_watch(cluster, follow
         await cluster.admin.write("POST", maps, {"metadata": {"name": "one"}})
         await watcher.wait_for(1)
         assert not watcher.ended
+
+
+async def test_one_callers_bad_token_does_not_fail_anothers_large_write(follower, namespace, admin_account):
+    maps = f"/api/v1/namespaces/{namespace}/configmaps"
+
+    async def keep_failing():
+        while True:
+            assert (await follower.api.get(maps, {"Authorization": "Bearer wrong"})).status == 401
+            await asyncio.sleep(0.05)
+
+    async def write():
+        for number in range(200):
+            body = {"metadata": {"name": f"map-{number}"}, "data": {"big": "x" * 100_000}}
+            assert (await follower.api.call("POST", f"{maps}?dryRun=All", body, admin_account.headers)).status == 201
+
+    await first_of(keep_failing(), write())
 
 
 async def test_a_user_outside_node_users_is_not_the_node(site):

@@ -1,10 +1,14 @@
 """Faults of the cloud and of the link to it."""
 
+import asyncio
 import contextlib
 from itertools import pairwise
 
 import pytest
+from aiohttp import web
 
+from kubewire.server import listen
+from kubewire.tasks import first_of
 from lab.api import JSON
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
@@ -61,22 +65,73 @@ async def test_a_slow_link_is_not_taken_for_dead(cluster, site, namespace):
     assert "not healthy" not in hub.process.log()
 
 
-async def test_when_the_clouds_history_is_gone_watchers_get_410_and_list_again_locally(own_cluster, own_site):
-    leader, follower = await own_site.start_pool("ab", "--coordinator-grace-period=1h", "--heartbeat-failed-retry=1000")
+async def test_after_an_outage_past_the_clouds_history_one_hub_lists_for_the_pool(own_cluster, own_site):
+    hubs = leader, early, late = await own_site.start_pool("abc")
     slices = slices_in("default")
     await own_cluster.admin.write("POST", slices, small_slice("old"))
-    async with Watcher(follower.api, watch_from(slices, await list_version(follower.api, slices))) as watcher:
-        await leader.link.cut()
+    async with contextlib.AsyncExitStack() as stack:
+        targets = [watch_from(slices, await list_version(hub.api, slices)) for hub in hubs]
+        watchers = [
+            await stack.enter_async_context(Watcher(hub.api, to)) for hub, to in zip(hubs, targets, strict=True)
+        ]
+        for hub in hubs:
+            await hub.link.cut()
         await own_cluster.admin.write("DELETE", f"{slices}/old")
         await own_cluster.admin.write("POST", slices, small_slice("new"))
         await own_cluster.restart_apiserver()
-        await leader.link.restore()
-        await watcher.wait_until_ended()
-    assert [(each["type"], each["object"]["code"]) for each in watcher.events] == [("ERROR", 410)]
-    assert [each["metadata"]["name"] for each in (await follower.api.read(f"{slices}?resourceVersion=0"))["items"]] == [
-        "new"
-    ]
-    assert not follower.cloud_requests("list", "endpointslices")
+
+        async def role_of(hub, wanted):
+            return (await hub.status())["role"] == wanted
+
+        await eventually(lambda: role_of(leader, "follower"), "the leader to step down")
+        await early.link.restore()
+        await eventually(lambda: role_of(early, "leader"), "the first hub with a link to lead")
+        for hub in (leader, late):
+            await hub.link.restore()
+        for watcher in watchers:
+            await watcher.wait_until_ended()
+            assert [(each["type"], each["object"]["code"]) for each in watcher.events] == [("ERROR", 410)]
+    for hub in hubs:
+        assert [each["metadata"]["name"] for each in (await hub.api.read(f"{slices}?resourceVersion=0"))["items"]] == [
+            "new"
+        ]
+    assert [len(hub.cloud_requests("list", "endpointslices")) for hub in hubs] == [1, 1, 0]
+
+
+async def test_what_an_apiserver_refuses_while_it_starts_costs_neither_a_mirror_nor_a_permission(own_cluster, own_site):
+    hub = await own_site.add_hub("a")
+    target = f"{SLICES_PATH}?resourceVersion=0&labelSelector=app"
+    await hub.api.read(target)
+
+    async def keep_asking():
+        while True:
+            await hub.api.get(target)
+            await asyncio.sleep(0.01)
+
+    async def restart():
+        for _ in range(3):
+            await own_cluster.restart_apiserver()
+            await hub.reads_from(SLICES, "cloud")
+
+    await first_of(keep_asking(), restart())
+    await hub.link.cut()
+    assert (await hub.api.get(target)).status == 200
+    assert "may not list" not in hub.process.log()
+
+
+async def test_a_balancer_with_no_apiserver_behind_it_is_left_whenever_another_answers(cluster, site):
+    async def unavailable(_):
+        return web.Response(status=503)
+
+    tls, port, working = cluster.server_tls(), free_port(), await site.link()
+    await working.cut()
+    async with listen(unavailable, "127.0.0.1", port, flag="--port", tls=tls):
+        hub = await site.add_hub(
+            "a", "--server-addr", f"https://127.0.0.1:{port},{working.url}", "--heartbeat-interval-seconds=1"
+        )
+        await eventually(lambda: "HTTP 503" in hub.process.log(), "the link to be down")
+        await working.restore()
+        await eventually(lambda: "the link is healthy" in hub.process.log(), "the other server to be found")
 
 
 async def test_a_restored_cluster_is_a_new_epoch_and_the_pool_converges_on_it(own_cluster, own_site):

@@ -113,6 +113,13 @@ async def test_no_proxy_is_honoured_and_a_wrong_password_is_named_but_not_shown(
     assert "wrong-word" not in reply.json["message"] + refused.process.log()
 
 
+async def test_a_proxy_behind_tls_is_trusted_by_the_clusters_own_authority(cluster, site, tinyproxy):
+    front = await site.link(int(tinyproxy.url.rpartition(":")[2]), cluster.server_tls())
+    hub = await make_hub(site, "a", proxy_url=f"https://edge:{PASSWORD}@127.0.0.1:{front.port}")
+    assert (await hub.api.read("/api/v1/services"))["items"]
+    assert tinyproxy.tunnels()
+
+
 async def test_a_socks_proxy_can_be_used(cluster, site, namespace):
     port, password = free_port(), "p@ss:w/rd"
     command = (need_program("microsocks"), "-i", "127.0.0.1", "-p", port, "-u", "edge", "-P", password)

@@ -71,3 +71,15 @@ async def test_a_cache_folder_that_cannot_be_used_degrades_health_but_not_the_pr
     assert (await hub.api.read("/api/v1/services"))["items"]
     health = await hub.command("health")
     assert (health.code, "a-file/cache: Not a directory" in health.out) == (1, True)
+
+
+async def test_an_embedded_coordinator_that_cannot_run_yet_does_not_stop_the_proxy(site):
+    hub = await site.make_hub("a", "--embed-coordinator", f"127.0.0.1:{site.coordinator_port}", pooled=True)
+    # SQLite cannot make its log where a folder is, much as on a full disk.
+    (obstacle := hub.folder / "coordinator" / "store.db-wal").mkdir(parents=True)
+    await hub.start()
+    assert (await hub.api.read("/api/v1/services"))["items"]
+    health = await hub.command("health")
+    assert (health.code, "the embedded coordinator is not running" in health.out) == (1, True)
+    obstacle.rmdir()
+    assert await site.leader() is hub

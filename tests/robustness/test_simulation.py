@@ -67,8 +67,9 @@ def test_a_leader_whose_own_link_flaps_is_replaced_once(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_after_a_long_outage_of_the_site_one_hub_lists_for_all(seed):
     world = steady(seed)
-    world.inflict(10 * GRACE, "site link")
+    for hub in world.hubs:
+        world.inflict(10 * GRACE + world.rng.randint(0, 15), "link", hub.name)
     world.run(10 * GRACE)
-    world.cloud_readers.clear()
+    world.run(30)
     world.settle()
-    assert (len(world.cloud_readers), world.lists, violations(world.history)) == (1, 1, [])
+    assert (len(world.leaders()), world.lists, violations(world.history)) == (1, 1, [])

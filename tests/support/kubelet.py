@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ssl
 
 from kubewire.tasks import Owner
 from lab.processes import free_port
@@ -51,9 +50,7 @@ class StreamServer:
 @contextlib.asynccontextmanager
 async def pod_with_streams(cluster, namespace):
     """Yields the path of a pod on a node whose kubelet is a StreamServer, and that server."""
-    identity, port, server = cluster.identity("kubelet", hosts=("127.0.0.1",)), free_port(), StreamServer()
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(identity.certificate, identity.key)
+    tls, port, server = cluster.server_tls(), free_port(), StreamServer()
 
     def accept(reader, writer):
         server.tasks.spawn(server.serve(reader, writer))

@@ -7,6 +7,7 @@ RESOURCES = (SERVICES, ENDPOINTS, SLICES)
 
 LABEL_KEYS = ["app", "tier", "example.com/zone", "in", "n"]
 LABEL_VALUES = ["web", "db", "", "7", "12", "007", "notin", "A_b.c"]
+TIMES = ["2020-02-29T23:59:59Z", "1969-07-20T20:17:00Z", "0000-02-29T00:00:00Z", "9999-12-31T23:59:59Z"]
 TEXTS = ["", "plain", '<&> "quoted" \\', "line\nbreak\ttab", "\u00e9\u4e16\U0001f600\u2028", "x" * 40_000]
 
 
@@ -90,7 +91,7 @@ class Objects:
         ports = [{"port": 80, "protocol": "TCP", **self.some(error="example.com/Broken")}]
         ingress = [{"ip": "192.0.2.3", "ipMode": "Proxy", "ports": ports}, {"hostname": "lb.example.com"}]
         condition = {"type": "Ready", "status": "True", "reason": "Fine", "message": self.rng.choice(TEXTS[:4])}
-        condition |= {"lastTransitionTime": self.rng.choice(["2020-02-29T23:59:59Z", "1969-07-20T20:17:00Z"])}
+        condition |= {"lastTransitionTime": self.rng.choice(TIMES)}
         return {
             "status": {
                 "loadBalancer": {"ingress": ingress},

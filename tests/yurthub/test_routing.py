@@ -56,4 +56,5 @@ def test_offline_a_mirror_stands_in_only_where_it_misleads_nobody():
     assert not serves(query(), mirror=Mirror())
     assert not serves(query(), strict=True)
     assert not serves(query(), last_write=11)
+    assert not serves(query(), last_write=None)
     assert not serves(query("resourceVersion=11"))

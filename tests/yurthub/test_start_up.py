@@ -71,6 +71,11 @@ def test_booleans_are_written_as_in_go(spelling, value):
     assert settings_of(f"--leader-elect{spelling}", "--kubeconfig", "k").leader_elect is value
 
 
+def test_a_list_flag_can_be_repeated():
+    settings = settings_of("--kubeconfig", "k", "--server-addr", "a,b", "--server-addr", "c", "--node-users=")
+    assert (settings.server_addr, settings.node_users) == (("https://a", "https://b", "https://c"), ())
+
+
 SAVED_AS = {
     "plain": str.encode,
     "with a byte-order mark": lambda text: codecs.BOM_UTF8 + text.encode(),
@@ -159,6 +164,8 @@ async def test_a_wrong_flag_is_named_in_one_line(folder, flags, cause):
         ("proxy-port: 1\nproxy-port: 2", "line 2: a key is given twice"),
         ("proxy-port: [1]", "proxy-port must be one value"),
         ("proxy-port: many", "proxy-port: 'many' is not a whole number"),
+        ("node-users:", "node-users has no value; write []"),
+        ("pool-scope-resources: /v1/events", "pool-scope-resources: Events cannot be pool-scope"),
         ("- a list", "must be a YAML mapping"),
         ("a: 1\n---\nb: 2", "holds 2 YAML documents"),
         ("a:\n\tb: hunter2", "line 2: found character '\\t'"),
