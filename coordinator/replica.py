@@ -13,7 +13,18 @@ import structlog
 
 from coordinator import layout
 from coordinator.protocol import FeedState, Head, Leader, Report, View, decode_record
-from coordinator.store import Commit, CompactedError, Delete, HasRevision, Put, Range, Store, StoreError, prefix_end
+from coordinator.store import (
+    Commit,
+    CompactedError,
+    Delete,
+    HasRevision,
+    Put,
+    Range,
+    Record,
+    Store,
+    StoreError,
+    prefix_end,
+)
 from kubewire.entries import Entry, make_entry
 from kubewire.errors import ConfigError, WireError
 from kubewire.serving import ServedMirror
@@ -88,9 +99,12 @@ class Replica:
             raise ConfigError(f"holds the data of pool {owner}, not of pool {self._pool}")
         if (found := values.get(layout.FORMAT, layout.FORMAT_NUMBER)) != layout.FORMAT_NUMBER:
             raise ConfigError(f"a newer release wrote it (format {found.decode()})")
-        stored = {layout.resource_of(each.key) for each in everything.records if each.key not in values}
-        for resource in stored | self.copies.keys():
-            await self._load_copy(resource)
+        stored: dict[str, list[Record]] = {resource: [] for resource in self.copies}
+        for record in everything.records:
+            if record.key not in values:
+                stored.setdefault(layout.resource_of(record.key), []).append(record)
+        for resource, records in stored.items():
+            await self._load_copy(resource, Range(everything.revision, records))
         self.leader, self.members, self._demand = None, {}, set()
         for key, value in values.items():
             self._set(key, value)
@@ -129,7 +143,7 @@ class Replica:
                 if copy and head and head.generation == copy.head.generation:
                     copy.move_head(head)
                 else:
-                    await self._load_copy(resource)
+                    await self._load_copy(resource, await self._store.range(layout.resource_prefix(resource)))
                     view_changed = True
             elif copy and value and key.startswith(layout.log_prefix(resource, copy.head.generation)):
                 record_type, raw = decode_record(value)
@@ -153,8 +167,7 @@ class Replica:
         elif key.startswith(layout.DEMAND):
             (self._demand.discard if value is None else self._demand.add)(key.removeprefix(layout.DEMAND))
 
-    async def _load_copy(self, resource: str) -> None:
-        stored = await self._store.range(layout.resource_prefix(resource))
+    async def _load_copy(self, resource: str, stored: Range) -> None:
         try:
             head, records = await _read_copy(resource, stored)
         except (WireError, msgspec.DecodeError) as error:

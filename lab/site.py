@@ -38,6 +38,9 @@ class Hub:
     async def status(self) -> Any:
         return await self.management.read("/v1/status")
 
+    async def reaches_cloud(self) -> bool:
+        return bool((await self.status())["cloud"]["healthy"])
+
     async def command(self, subcommand: str, *arguments: object) -> Outcome:
         port = ("--proxy-port", self.proxy_port) if subcommand == "kubeconfig" else ("--serve-port", self.serve_port)
         return await run(self._site.bin / "yurthub", subcommand, *port, *arguments)

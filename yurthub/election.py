@@ -39,6 +39,9 @@ class LeaseFacts:
     leader: Leader | None
     leader_offline: bool = False
     has_successor: bool = False
+    store: str = ""
+    must_list: bool = False
+    """The pool reads something that neither the coordinator nor this hub holds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,7 @@ class Election:
         self._offline_since: float | None = None
         """Of the leader, be it this hub or another."""
         self._offered_since: float | None = None
+        self._vacant_since, self._store = LONG_AGO, ""
 
     def leads(self, now: float) -> bool:
         return self.fence is not None and now < self._leads_until
@@ -74,6 +78,8 @@ class Election:
             self._offered_since = None
         elif self._offered_since is None:
             self._offered_since = now
+        if lease.leader or lease.store != self._store:
+            self._vacant_since, self._store = now, lease.store
         if self.fence:
             return self._as_holder(now, link)
         if lease.leader and not (lease.leader.node == self._node and self.may_reclaim):
@@ -82,6 +88,8 @@ class Election:
             return Step(Action.NOTHING, "the pool has no leader, and this hub has --leader-elect=false")
         if not link.healthy:
             return Step(Action.NOTHING, "the pool has no leader, and this hub cannot reach the cloud")
+        if lease.must_list and now < self._vacant_since + self._renew_deadline / 2:
+            return Step(Action.NOTHING, "the pool has no leader, and another hub may be able to refill it over the LAN")
         return Step(Action.ACQUIRE, "the pool has no leader, and this hub is competing")
 
     def _as_holder(self, now: float, link: LinkFacts) -> Step:

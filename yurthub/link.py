@@ -20,7 +20,7 @@ class Link:
     def __init__(self, cloud: Cloud, settings: Settings, changed: Signal) -> None:
         self._cloud, self._settings, self._changed = cloud, settings, changed
         self._wake, self._check_asked = Signal(), False
-        self.confirmed_at = self.failed_at = float("-inf")
+        self.confirmed_at = self.failed_at = self._down_since = float("-inf")
         self.down = False
         """No apiserver answers. Until the first heartbeat has ended, the link is neither down nor healthy."""
         self.healthy = False
@@ -61,7 +61,9 @@ class Link:
         await asyncio.sleep(max(0, since + _SOONEST_SECONDS - now()))
         while not (in_doubt or self._check_asked):
             last_sign = max(since, traffic.last_received_at) if self.healthy else since
-            left = last_sign + settings.heartbeat_interval_seconds - now()
+            # Most outages are short, so a link that has just fallen is tried more often.
+            eagerness = (since - self._down_since) / 4 if self.down else float("inf")
+            left = last_sign + min(settings.heartbeat_interval_seconds, eagerness) - now()
             if left <= 0:
                 return
             await self._wake.wait(left)
@@ -91,4 +93,5 @@ class Link:
             log.warning("the link is not healthy", why=problem)
         elif not problem and not self.healthy:
             log.info("the link is healthy", server=str(self._cloud.node_session.endpoint))
+        self._down_since = self._down_since if self.down else now()
         self.down, self.healthy, self.problem = down, not problem, problem

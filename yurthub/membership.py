@@ -32,10 +32,8 @@ class Needs:
     offers: tuple[str, ...]
     """Those that it would share as the leader."""
     feeds: dict[str, FeedState]
-
-
-def _lease_facts(view: View) -> LeaseFacts:
-    return LeaseFacts(view.leader, view.leader_offline, view.has_successor)
+    held: tuple[str, ...]
+    """Those of which it has a filled mirror."""
 
 
 class Membership:
@@ -46,6 +44,7 @@ class Membership:
             settings.node_name, candidate=settings.leader_elect, renew_deadline=settings.leader_elect_renew_deadline
         )
         self._step = Step(Action.NOTHING, "this hub is joining the pool")
+        self._pool_reads: set[str] = set()
         self._turn = asyncio.Lock()
 
     @property
@@ -85,14 +84,14 @@ class Membership:
         def situation() -> object:
             view, link = self.view, self._link
             heartbeats = view and view.leader_offline and (link.confirmed_at, link.failed_at)
-            return view and (view.store, _lease_facts(view), link.healthy, heartbeats, self._election.fence, needs())
+            return view and (self._lease_facts(view, needs()), link.healthy, heartbeats, self._election.fence, needs())
 
         while True:
             await self._changed.until(lambda: self.view)
             began, before = now(), situation()
             async with self._turn:
                 try:
-                    await self._elect()
+                    await self._elect(needs())
                     await self.coordinators.client.report(self._report(needs()))
                 except PEER_ERRORS as error:
                     log.debug("the coordinator did not take a report", error=str(error))
@@ -111,12 +110,18 @@ class Membership:
                 if self.view:
                     await client.leave()
 
-    async def _elect(self) -> None:
+    def _lease_facts(self, view: View, needs: Needs) -> LeaseFacts:
+        # A rebuilt coordinator does not know yet what the pool reads, so the last that was fed is kept.
+        self._pool_reads = set(view.heads) & set(view.wanted) if view.leader_heard else self._pool_reads
+        missing = self._pool_reads.difference(view.heads, needs.held)
+        return LeaseFacts(view.leader, view.leader_offline, view.has_successor, view.store, bool(missing))
+
+    async def _elect(self, needs: Needs) -> None:
         election, link, client, asked_at = self._election, self._link, self.coordinators.client, now()
         if not self.view:
             return
         link_facts = LinkFacts(link.healthy, link.confirmed_at, link.failed_at)
-        step = self._step = election.step(asked_at, _lease_facts(self.view), link_facts)
+        step = self._step = election.step(asked_at, self._lease_facts(self.view, needs), link_facts)
         if step.check_link:
             link.check()
         try:

@@ -202,6 +202,8 @@ class Share:
 
     def _feed_changed(self) -> None:
         if self.feed.live:
+            if self.feed.following is self.cloud_source and not self._around.link.healthy:
+                self._around.link.check()
             self.proven, self.problem, self.declined, self._broken_since = True, "", False, NEVER
             if self._epoch not in (None, self.served.mirror.epoch):
                 self._around.freshness.new_epoch(self.resource)

@@ -38,7 +38,8 @@ class Shares:
     def needs(self) -> Needs:
         wants = tuple(str(resource) for resource, share in self.running.items() if self._in_use(share))
         feeds = {str(resource): publisher.state for resource, publisher in self.publishers.items()}
-        return Needs(wants, tuple(map(str, self._around.scope.resources)), feeds)
+        held = tuple(str(resource) for resource, share in self.running.items() if share.proven)
+        return Needs(wants, tuple(map(str, self._around.scope.resources)), feeds, held)
 
     def wake(self, resource: Resource) -> None:
         for share in self.running.values():

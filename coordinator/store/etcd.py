@@ -7,7 +7,7 @@ import base64
 import contextlib
 import math
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -23,7 +23,7 @@ from coordinator.store import (
     StoreError,
     prefix_end,
 )
-from coordinator.store.etcd_gateway import NOT_FOUND, OUT_OF_RANGE, EtcdError, EtcdSettings, Gateway
+from coordinator.store.etcd_gateway import NOT_FOUND, OUT_OF_RANGE, RESOURCE_EXHAUSTED, EtcdError, EtcdSettings, Gateway
 from kubewire.tasks import Owner
 
 _PAGE = 500
@@ -71,16 +71,21 @@ class EtcdStore:
 
     async def range(self, prefix: str) -> Range:
         records: list[Record] = []
-        query = {"key": self._key(prefix), "range_end": self._key(prefix_end(prefix)), "limit": _PAGE}
-        reply = await self._gateway.call("kv/range", query)
-        revision = _revision(reply)
+        query = {"key": self._key(prefix), "range_end": self._key(prefix_end(prefix))}
+        revision, limit = 0, _PAGE
         while True:
+            try:
+                reply = await self._gateway.call("kv/range", query | {"revision": revision, "limit": limit})
+            except EtcdError as error:
+                if error.code != RESOURCE_EXHAUSTED or limit == 1:
+                    raise
+                limit = max(1, limit // 4)  # the gateway of etcd 3.4 passes on at most 4 MiB
+                continue
             records += map(self._record, reply.get("kvs", ()))
+            revision, limit = revision or _revision(reply), min(_PAGE, limit + 1 + limit // 4)
             if not reply.get("more"):
                 return Range(revision, records)
-            reply = await self._gateway.call(
-                "kv/range", query | {"key": self._key(records[-1].key + "\0"), "revision": revision}
-            )
+            query["key"] = self._key(records[-1].key + "\0")
 
     async def transact(self, conditions: Sequence[Condition], operations: Sequence[Operation]) -> int | None:
         request = {"compare": list(map(self._compare, conditions)), "success": list(map(self._operation, operations))}
@@ -117,24 +122,28 @@ class EtcdStore:
                 raise CompactedError("etcd was restored or emptied")
             # From the last revision seen, not the next: etcd before 3.5.16 silently leaves out the
             # deletions of the very revision that it was compacted at.
-            request = {"create_request": everything | {"start_revision": max(after, 1)}}
+            request = {"create_request": everything | {"start_revision": max(after, 1), "fragment": True}}
+            events = []
             async with contextlib.aclosing(self._gateway.stream("watch", request)) as results:
                 async for result in results:
                     if result.get("compact_revision"):
                         raise CompactedError(f"revision {after} is older than {result['compact_revision']}")
                     if result.get("canceled") or self._gateway.rewinds != rewinds:
                         break
-                    for revision, events in groupby(
-                        result.get("events", ()), lambda each: int(each["kv"]["mod_revision"])
-                    ):
-                        if revision <= after:
-                            continue
-                        changes = [(self._record(each["kv"]), each.get("type") == "DELETE") for each in events]
-                        yield Commit(
-                            revision, [(record.key, None if gone else record.value) for record, gone in changes]
-                        )
-                        after = revision
+                    events += result.get("events", ())
+                    if result.get("fragment"):
+                        continue  # a revision may go on in the next
+                    for commit in self._commits(events):
+                        if commit.revision > after:
+                            yield commit
+                            after = commit.revision
+                    events = []
             await self._gateway.recovered()
+
+    def _commits(self, events: list[dict[str, Any]]) -> Iterator[Commit]:
+        for revision, own in groupby(events, lambda event: int(event["kv"]["mod_revision"])):
+            changes = [(self._record(event["kv"]), event.get("type") == "DELETE") for event in own]
+            yield Commit(revision, [(record.key, None if gone else record.value) for record, gone in changes])
 
     async def compact(self, revision: int) -> None:
         try:

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from kubewire.server import listen
-from kubewire.tasks import first_of
+from kubewire.tasks import Owner, first_of
 from lab.api import JSON
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
@@ -205,6 +205,7 @@ async def test_a_version_from_before_a_restore_gets_410_and_a_rebuilt_cluster_is
         return await names() == ["new"]
 
     await eventually(converged, "the new cluster's state")
+    await eventually(hub.reaches_cloud, "the link to be healthy")
     # This client was between two watches just then.
     async with Watcher(hub.api, watch_from(slices, old)) as late:
         await late.wait_until_ended()
@@ -230,12 +231,26 @@ async def test_a_429_is_retried_no_sooner_than_the_apiserver_asks(cluster, site,
     limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
     level = {"metadata": {"name": site.pool}, "spec": {"type": "Limited", "limited": limited}}
     reads = {"verbs": ["list", "watch"], "apiGroups": ["discovery.k8s.io"], "resources": ["*"], "clusterScope": True}
-    rule = {"subjects": [{"kind": "User", "user": {"name": f"system:node:{hub.name}"}}], "resourceRules": [reads]}
+    reviews = reads | {"verbs": ["create"], "apiGroups": ["authentication.k8s.io"]}
+    rule = {
+        "subjects": [{"kind": "User", "user": {"name": f"system:node:{hub.name}"}}],
+        "resourceRules": [reads, reviews],
+    }
     spec = {"priorityLevelConfiguration": {"name": site.pool}, "matchingPrecedence": 2, "rules": [rule]}
     await cluster.admin.write("POST", f"{flow}/prioritylevelconfigurations", level)
     await cluster.admin.write("POST", f"{flow}/flowschemas", {"metadata": {"name": site.pool}, "spec": spec})
 
+    async def endless():
+        yield b"{"
+        await asyncio.Future()
+
+    # Even this level has one seat, which a request whose body never ends keeps taken.
+    node, occupying = cluster.client(hub.identity), Owner()
+
     async def refused():
+        occupying.spawn(
+            node.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", endless(), {"Content-Type": JSON})
+        )
         reply = await hub.api.get(f"{SLICES_PATH}?pretty=true")
         return reply.status == 429 and int(reply.headers["Retry-After"])
 
@@ -248,6 +263,7 @@ async def test_a_429_is_retried_no_sooner_than_the_apiserver_asks(cluster, site,
     await eventually(lambda: len(attempts()) >= 3, "the hub to try again")
     # A lower bound, by the apiserver's own clock: a slow machine cannot fail it.
     assert min(later - earlier for earlier, later in pairwise(attempts())) >= wait - 0.01
+    await occupying.close()
     await cluster.admin.write("DELETE", f"{flow}/flowschemas/{site.pool}")
     await hub.reads_from(SLICES, "cloud")
 

@@ -171,7 +171,7 @@ async def test_a_flapping_site_link_causes_no_election_and_no_storm(cluster, sit
     leader, *followers = await site.start_pool("abc")
 
     async def noticed():
-        return not (await leader.status())["cloud"]["healthy"]
+        return not await leader.reaches_cloud()
 
     async with audience_of(cluster, namespace, followers) as audience:
         for _ in range(4):
@@ -181,12 +181,8 @@ async def test_a_flapping_site_link_causes_no_election_and_no_storm(cluster, sit
             for hub in site.hubs:
                 await hub.link.restore()
             await audience.sees_updates()
-            await eventually(lambda: healthy(leader), "the leader's link to be healthy")
+            await eventually(leader.reaches_cloud, "the leader's link to be healthy")
     assert (elections(site), follower_watches(followers), lists_on_the_link(site)) == (1, [], 1)
-
-
-async def healthy(hub):
-    return (await hub.status())["cloud"]["healthy"]
 
 
 async def test_a_paused_leader_that_wakes_after_its_successor_changes_nothing(cluster, site, namespace):
@@ -199,6 +195,7 @@ async def test_a_paused_leader_that_wakes_after_its_successor_changes_nothing(cl
         return view["leader"], head["generation"], head["writer"], (await coordinator.read(SLICES_PATH))["items"]
 
     async with audience_of(cluster, namespace, [follower]) as audience:
+        await leader.api.read(SLICES_PATH)  # so that it keeps its mirror when it no longer leads
         # These events wait in its socket, so it wakes with something to write.
         leader.process.send_signal(signal.SIGSTOP)
         await audience.sees_updates()
@@ -276,4 +273,19 @@ async def test_two_coordinators_on_etcd_outlast_the_loss_of_one_and_of_a_member(
         for hub in hubs:
             await hub.reads_from(SLICES, "cloud" if hub is leader else "coordinator")
         await audience.sees_updates()
+    assert lists_on_the_link(site) == 1
+
+
+async def test_a_rebuilt_coordinator_is_refilled_by_the_one_hub_that_has_the_resource(cluster, site, namespace):
+    *_, reader = await site.start_pool("abc")
+    async with audience_of(cluster, namespace, [reader]) as audience:
+        await site.coordinator.kill()
+        await reader.reads_from(SLICES, "cloud")
+        shutil.rmtree(site.folder / "coordinator")
+        await site.start_coordinator()
+        assert await site.leader() is reader
+        await audience.sees_updates()
+        assert (await site.coordinator_client().read(SLICES_PATH))["items"] == (await cluster.admin.read(SLICES_PATH))[
+            "items"
+        ]
     assert lists_on_the_link(site) == 1

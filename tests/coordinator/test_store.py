@@ -88,6 +88,19 @@ async def test_a_range_of_many_keys_is_whole_and_stops_at_its_prefix(store):
     assert await store.get("/absent") is None
 
 
+async def test_megabytes_can_be_read_and_watched_at_once(store):
+    start, value = (await store.range("/")).revision, bytes(100_000)
+    watch = store.watch(start)
+    for batch in range(15):
+        await store.transact([], [Put(f"/{batch:02}/{number}", value) for number in range(4)])
+        if isinstance(store, EmbeddedStore):  # whose history is shorter
+            assert len((await anext(watch)).changes) == 4
+    if not isinstance(store, EmbeddedStore):
+        assert [len((await anext(watch)).changes) for _ in range(15)] == [4] * 15
+    await watch.aclose()
+    assert list((await content(store)).values()) == [value] * 60
+
+
 async def test_a_watch_on_etcd_goes_on_when_its_member_falls_silent(tmp_path):
     async with start_etcd(tmp_path / "etcd", 3) as etcd:
         reader, writer = EtcdStore(etcd.settings(), "pool"), EtcdStore(EtcdSettings((etcd.urls[2],)), "pool")

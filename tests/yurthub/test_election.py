@@ -59,3 +59,12 @@ def test_a_follower_offers_only_a_link_that_it_has_just_tried_and_that_has_been_
     assert election.step(20, offline, LinkFacts(True, confirmed_at=19)).check_link
     assert election.step(21, offline, LinkFacts(True, confirmed_at=21, failed_at=15)).action is Action.NOTHING
     assert election.step(21, offline, LinkFacts(True, confirmed_at=21)).action is Action.OFFER
+
+
+def test_a_hub_that_would_have_to_list_lets_the_others_go_first():
+    election, rebuilt = election_of_a(), LeaseFacts(None, store="rebuilt", must_list=True)
+    assert [election.step(now, rebuilt, HEALTHY).action for now in (100, 104, 105)] == [
+        Action.NOTHING,
+        Action.NOTHING,
+        Action.ACQUIRE,
+    ]
