@@ -2,7 +2,7 @@
 
     leader hub -> server -> ledger -> store -> replica -> read_api -> follower hubs, kubectl
 
-- `store` is an etcd-like key-value store, and `layout` says what the pool keeps in it.
+- `store` is an etcd-like key-value store, embedded or real etcd, and `layout` says what the pool keeps in it.
 - `ledger` is the only writer. Each write is one transaction that checks the leader's fence.
 - `replica` follows the store's watch into mirrors and a view of the pool; all reads come from it.
 - `protocol` is what hubs and coordinator say to each other, and `client` is the hubs' end of it.

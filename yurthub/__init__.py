@@ -8,10 +8,11 @@ What fills the mirrors:
 
 - `shares` keeps one mirror for each pool-scope resource in use, read from one of the `sources`.
   `source_choice` says which.
-- `membership` is this hub's place in the pool; `election` says when it competes for the lease.
-- `publisher` runs on the leader, and copies its mirrors to the coordinator.
+- `scope` says which resources are pool-scope.
+- `coordinators` finds the pool, and `membership` takes part in it; `election` says when to compete for the lease.
+- `publisher` runs on the leader, and copies its mirrors to the coordinator as `publishing` says.
 
-`routing`, `election` and `source_choice` are pure: facts and a monotonic time in, a decision and its
+`routing`, `election`, `publishing` and `source_choice` are pure: facts and a monotonic time in, a decision and its
 reason out. `cloud` holds the connections and the node's credential, and `link` their health.
 `daemon` puts it all together.
 """
