@@ -77,6 +77,16 @@ class _Loader(yaml.SafeLoader):
         return merged | own
 
 
+def _unseen_cause(text: str, line: int) -> str:
+    """What a web page or an editor leaves in a file, and the reader cannot see."""
+    for number, content in list(enumerate(text.split("\n"), 1))[max(line - 2, 0) : line]:
+        if "\u00a0" in content:
+            return f" (line {number} has a no-break space; use an ordinary one)"
+        if content.lstrip(" ").startswith("\t"):
+            return f" (line {number} is indented with a tab; use spaces)"
+    return ""
+
+
 def read_mapping(path: Path) -> dict[str, Any]:
     """One YAML or JSON mapping, of dicts, lists, strings and None."""
     text = read_text(path)
@@ -93,7 +103,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
                 documents.append(document)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}: line {line}: {error.problem}") from None
+        raise ConfigError(f"{path}: line {line}: {error.problem}{_unseen_cause(text, line)}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: character {error.position + 1} is a control character") from None
     if len(documents) > 1:

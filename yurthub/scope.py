@@ -50,13 +50,18 @@ class Scope:
 
     async def follow(self, cloud: Cloud, pool: str) -> None:
         """A cluster need not have NodePools. While one cannot be read, the set stays as it was last seen."""
-        mirror = Mirror(lambda: self._take(mirror, pool))
-        feed, source = Feed(NODE_POOLS, mirror, only_name=pool), CloudSource(cloud, NODE_POOLS)
+
+        def take() -> None:
+            if feed.live:  # so that a replay of old changes does not start and stop mirrors
+                self._take(mirror, pool)
+
+        mirror = Mirror(take)
+        feed, source = Feed(NODE_POOLS, mirror, take, only_name=pool), CloudSource(cloud, NODE_POOLS)
         backoff = Backoff(0.5, _LONGEST_PAUSE)
         while True:
             began = now()
             try:
-                await feed.follow(source)
+                await source.feed(feed, doubt_refusal=self.resources != self._fixed)
             except PEER_ERRORS as error:
                 log.debug("the NodePool cannot be read", error=str(error))
                 if isinstance(error, ApiError) and error.code == 403:

@@ -26,12 +26,11 @@ from yurthub.meters import Meters
 from yurthub.routing import MirrorState
 from yurthub.scope import Scope
 from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
-from yurthub.sources import CloudSource, CoordinatorSource
+from yurthub.sources import REFUSALS, CloudSource, CoordinatorSource
 
 log = structlog.get_logger()
 
 _COORDINATOR_ATTEMPTS = 5
-_REFUSALS = (403, 404, 405)
 _SHUN_SECONDS = 30.0
 _BROKEN_SECONDS = 60.0
 _STEADY_SECONDS = 1.0
@@ -170,19 +169,12 @@ class Share:
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
                 await self.feed.fill(self._pool_source)
-        try:
-            await self.feed.follow(self.cloud_source)
-        except ApiError as error:
-            if error.code not in _REFUSALS or not self.proven:
-                raise
-            # A refusal costs the mirror, and an apiserver that is starting refuses what it will soon allow.
-            await self._around.cloud.until_ready()
-            await self.feed.follow(self.cloud_source)
+        await self.cloud_source.feed(self.feed, doubt_refusal=self.proven)
 
     def _failed(self, error: Exception, origin: Origin | None) -> None:
         if origin is Origin.CLOUD and isinstance(error, LinkError):
             self._around.link.check()
-        self.declined = isinstance(error, ApiError) and error.code in _REFUSALS
+        self.declined = isinstance(error, ApiError) and error.code in REFUSALS
         if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._around.link.down:
             log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
             self._around.changed.notify()

@@ -11,7 +11,7 @@ from kubewire.client.messages import Response
 from kubewire.decoding import METADATA_ONLY, Listing, decode_list, item_stamp
 from kubewire.entries import decode_json
 from kubewire.errors import ApiError, WireError, no_such_path
-from kubewire.feed import Position
+from kubewire.feed import Feed, Position
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
@@ -19,6 +19,7 @@ from yurthub.cloud import Cloud
 from yurthub.coordinators import Coordinators
 from yurthub.meters import Meters
 
+REFUSALS = (403, 404, 405)
 _CLUSTER_SERVICE = "/api/v1/namespaces/default/services?fieldSelector=metadata.name%3Dkubernetes"
 
 
@@ -72,6 +73,16 @@ class CloudSource:
             return Position(resource_type, uid, version)
         restored = version < mirror.version and await present_version(self._cloud, self._resource) < mirror.version
         return Position(resource_type, next_epoch(mirror.epoch) if restored else mirror.epoch, version)
+
+    async def feed(self, feed: Feed, *, doubt_refusal: bool) -> None:
+        """Doubt one that would cost a mirror: an apiserver that is starting refuses what it will soon allow."""
+        try:
+            await feed.follow(self)
+        except ApiError as error:
+            if error.code not in REFUSALS or not doubt_refusal:
+                raise
+            await self._cloud.until_ready()
+            await feed.follow(self)
 
     async def has_reached(self, version: int) -> bool:
         """False means that the cluster was restored from a backup made before that version."""

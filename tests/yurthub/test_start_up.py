@@ -166,6 +166,7 @@ async def test_a_wrong_flag_is_named_in_one_line(folder, flags, cause):
         ("proxy-port: many", "proxy-port: 'many' is not a whole number"),
         ("node-users:", "node-users has no value; write []"),
         ("pool-scope-resources: /v1/events", "pool-scope-resources: Events cannot be pool-scope"),
+        ("a:\u00a0b\nc: d", "line 2: mapping values are not allowed here (line 1 has a no-break space"),
         ("- a list", "must be a YAML mapping"),
         ("a: 1\n---\nb: 2", "holds 2 YAML documents"),
         ("a:\n\tb: hunter2", "line 2: found character '\\t'"),
