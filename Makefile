@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The cluster tests mostly wait, so two at a time fit on two cores.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-long bench lint clean
 
@@ -7,10 +9,10 @@ demo: .venv/lab
 	@$(BIN)/python -m lab.demo
 
 test: .venv/dev
-	$(BIN)/pytest $(TESTS)
+	$(PYTEST) $(TESTS)
 
 test-long: .venv/dev
-	YURTHUB_TEST_SEEDS=12 YURTHUB_TEST_SCHEDULES=10000 YURTHUB_TEST_FAULTS=20 $(BIN)/pytest \
+	YURTHUB_TEST_SEEDS=12 YURTHUB_TEST_SCHEDULES=10000 YURTHUB_TEST_FAULTS=20 $(PYTEST) \
 		tests/robustness tests/cluster/test_differential.py tests/cluster/test_chaos.py
 
 bench: .venv/lab

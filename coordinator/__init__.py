@@ -4,7 +4,7 @@
 
 - `store` is an etcd-like key-value store, embedded or real etcd, and `layout` says what the pool keeps in it.
 - `ledger` is the only writer. Each write is one transaction that checks the leader's fence.
-- `replica` follows the store's watch into mirrors and a view of the pool; all reads come from it.
+- `replica` follows the store's watch into mirrors and `views` of the pool; all reads come from it.
 - `protocol` is what hubs and coordinator say to each other, and `client` is the hubs' end of it.
 - `pki` reads who a certificate names, and `certs` issues them.
 """

@@ -14,6 +14,7 @@ POOL_NAME = "/pool"
 FORMAT = "/format"
 FORMAT_NUMBER = b"1"
 LEADER = "/leader"
+PROBE = "/probe"
 MEMBERS = "/members/"
 DEMAND = "/demand/"
 RESOURCES = "/resources/"
@@ -26,6 +27,11 @@ def resource_prefix(resource: str) -> str:
 
 def head_key(resource: str) -> str:
     return RESOURCES + resource + _HEAD
+
+
+def upload_key(resource: str) -> str:
+    """Names the one generation that may be being filled."""
+    return f"{resource_prefix(resource)}upload"
 
 
 def log_prefix(resource: str, generation: str | None = None) -> str:

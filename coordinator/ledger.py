@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import secrets
 from collections.abc import AsyncIterator
 from itertools import islice
@@ -11,13 +13,14 @@ import msgspec
 from coordinator import layout
 from coordinator.protocol import BATCH_EVENTS, SNAPSHOT, Campaign, Fence, Head, Leader, Report, Write, decode_record
 from coordinator.replica import Replica
-from coordinator.store import Condition, Delete, HasRevision, HasValue, Operation, Put, Store, prefix_end
+from coordinator.store import Condition, Delete, HasRevision, HasValue, Operation, Put, Store, StoreError, prefix_end
 from kubewire import limits
 from kubewire.entries import make_entry
 from kubewire.errors import bad_request, conflict, too_large
 
 _RETIRED_PER_WRITE = 38  # each takes up to two operations
 _TRANSACTION_BYTES = 512 * limits.KIB
+_CHECK_SECONDS = 5.0
 _VISIBLE_SECONDS = 2.0
 _DEMAND_SECONDS = 3600.0  # as long as a watch lasts by default
 
@@ -29,16 +32,14 @@ class Ledger:
         self._store, self._replica = store, replica
 
     async def acquire(self, node: str, campaign: Campaign) -> Fence:
-        held = await self._store.get(layout.LEADER)
-        if held:
-            holder = msgspec.json.decode(held.value, type=Leader).node
-            if holder != node or not campaign.reclaim:
-                raise conflict(f"{holder} holds the lease")
+        if held := await self._store.get(layout.LEADER):
+            raise conflict(f"{msgspec.json.decode(held.value, type=Leader).node} holds the lease")
         store_id = self._replica.store_id
         lease = await self._store.grant(campaign.seconds)
         claim = Put(layout.LEADER, msgspec.json.encode(Leader(node, lease)), lease)
-        unchanged = HasRevision(layout.LEADER, held.revision if held else 0)
-        if not await self._commit([HasValue(layout.STORE_ID, store_id.encode()), unchanged], [claim]):
+        if not await self._commit(
+            [HasValue(layout.STORE_ID, store_id.encode()), HasRevision(layout.LEADER, 0)], [claim]
+        ):
             await self._store.revoke(lease)
             raise conflict("another hub took the lease first")
         return Fence(store_id, lease)
@@ -92,7 +93,7 @@ class Ledger:
                 operations += map(Delete, keys)
         head = msgspec.structs.replace(head, floor=floor, version=write.through, writer=write.fence.lease)
         operations.append(Put(layout.head_key(resource), msgspec.json.encode(head)))
-        await self._commit_fenced(node, write, unchanged, operations)
+        await self._commit_fenced(node, write, [unchanged], operations)
         return head
 
     async def replace(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
@@ -101,21 +102,32 @@ class Ledger:
         if earlier and earlier.epoch == write.epoch and write.through < earlier.version:
             raise conflict("the write is older than what the coordinator holds")
         head = Head(secrets.token_hex(8), write.shape, write.epoch, write.after, write.through, write.fence.lease)
+        # What an upload that failed left behind goes first, and that upload can then never finish.
+        upload = HasValue(layout.upload_key(resource), head.generation.encode())
+        await self._commit_fenced(
+            node, write, [unchanged], [Put(upload.key, upload.value), *_all_but(resource, write.generation)]
+        )
         operations: list[Operation] = []
         pending = total = 0
         async for put in _checked(resource, head, write, records, snapshot=True):
+            if operations and (pending + len(put.value) > _TRANSACTION_BYTES or len(operations) >= 2 * BATCH_EVENTS):
+                await self._commit_fenced(node, write, [unchanged, upload], operations)
+                operations, pending = [], 0
             operations.append(put)
             pending, total = pending + len(put.value), total + len(put.value)
             if total > limits.LIST_BODY:
                 raise too_large(limits.LIST_BODY)
-            if pending >= _TRANSACTION_BYTES or len(operations) >= 2 * BATCH_EVENTS:
-                await self._commit_fenced(node, write, unchanged, operations)
-                operations, pending = [], 0
-        every, own = layout.log_prefix(resource), layout.log_prefix(resource, head.generation)
-        operations += (Delete(every, own), Delete(prefix_end(own), prefix_end(every)))
-        operations.append(Put(layout.head_key(resource), msgspec.json.encode(head)))
-        await self._commit_fenced(node, write, unchanged, operations)
+        operations += (*_all_but(resource, head.generation), Put(layout.head_key(resource), msgspec.json.encode(head)))
+        await self._commit_fenced(node, write, [unchanged, upload], operations)
         return head
+
+    async def check_store(self) -> None:
+        """While the store has failed, hubs make no write that would show it to have recovered."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            if self._store.failure:
+                with contextlib.suppress(StoreError):
+                    await self._store.transact([], [Put(layout.PROBE, b"", await self._store.grant(1))])
 
     async def _head(self, resource: str, write: Write) -> tuple[Head | None, Condition]:
         """The head that the write names, and the condition that it has not moved since."""
@@ -127,8 +139,10 @@ class Ledger:
             raise conflict("the coordinator holds another generation")
         return head, HasRevision(layout.head_key(resource), record.revision if record else 0)
 
-    async def _commit_fenced(self, node: str, write: Write, unchanged: Condition, operations: list[Operation]) -> None:
-        if not await self._commit([*_fenced(node, write.fence), unchanged], operations):
+    async def _commit_fenced(
+        self, node: str, write: Write, conditions: list[Condition], operations: list[Operation]
+    ) -> None:
+        if not await self._commit([*_fenced(node, write.fence), *conditions], operations):
             raise conflict("the writer is not the leader, or another write came first")
 
     async def _commit(self, conditions: list[Condition], operations: list[Operation]) -> bool:
@@ -137,6 +151,11 @@ class Ledger:
         if revision:
             await self._replica.advanced.until(lambda: self._replica.revision >= revision, _VISIBLE_SECONDS)
         return revision is not None
+
+
+def _all_but(resource: str, generation: str) -> list[Operation]:
+    every, kept = layout.log_prefix(resource), layout.log_prefix(resource, generation or "none")
+    return [Delete(every, kept), Delete(prefix_end(kept), prefix_end(every))]
 
 
 def _fenced(node: str, fence: Fence) -> list[Condition]:

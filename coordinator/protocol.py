@@ -53,8 +53,6 @@ class Leader(msgspec.Struct, frozen=True):
 
 class Campaign(msgspec.Struct, frozen=True):
     seconds: Seconds
-    reclaim: bool = False
-    """Take over a lease that this node held before it restarted, without waiting for it to end."""
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -70,6 +68,9 @@ class Report(msgspec.Struct, frozen=True):
     feeds: dict[str, FeedState] = {}
     succeeds: int = 0
     """The lease of a leader that has lost the cloud, from a hub that is ready to take over."""
+    candidate: bool = False
+    held: dict[str, str] = {}
+    """The epoch of each of its filled mirrors."""
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -99,6 +100,10 @@ class View(msgspec.Struct, frozen=True):
     leader_heard: bool
     leader_offline: bool = False
     has_successor: bool = False
+    held_epochs: dict[str, list[str]] = {}
+    """Of the members' mirrors."""
+    candidates_hold: tuple[str, ...] = ()
+    """What a member that could lead has a mirror of."""
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import secrets
 from collections import deque
 from dataclasses import dataclass, field
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from coordinator import layout
-from coordinator.protocol import FeedState, Head, Leader, Report, View, decode_record
+from coordinator.protocol import Head, Leader, Report, View, decode_record
 from coordinator.store import (
     Commit,
     CompactedError,
@@ -25,6 +25,7 @@ from coordinator.store import (
     StoreError,
     prefix_end,
 )
+from coordinator.views import make_view
 from kubewire.entries import Entry, make_entry
 from kubewire.errors import ConfigError, WireError
 from kubewire.serving import ServedMirror
@@ -74,18 +75,15 @@ class Replica:
         self.advanced = Signal()
         """With each commit."""
         self.view_changed = Signal()
-        self.tag = ""
         self._demand: set[str] = set()
-        self._wanted: tuple[str, ...] = ()
-        self._feeds: dict[str, FeedState] | None = None
-        self._handover = (False, False)
+        self._view = View("", "", None, (), {}, {}, leader_heard=False)
+
+    @property
+    def tag(self) -> str:
+        return self._view.tag
 
     def view(self) -> View:
-        heads = {resource: copy.head for resource, copy in self.copies.items()}
-        heard = self._feeds is not None
-        return View(
-            self.tag, self.store_id, self.leader, self._wanted, heads, self._feeds or {}, heard, *self._handover
-        )
+        return replace(self._view, heads={resource: copy.head for resource, copy in self.copies.items()})
 
     async def load(self) -> None:
         """Gives an empty store its id first. Raises StoreError, or ConfigError if it is not ours to use."""
@@ -192,19 +190,8 @@ class Replica:
         copy.move_head(head)
 
     def _refresh_view(self) -> None:
-        self._wanted = tuple(sorted(self._demand.union(*(each.wants for each in self.members.values()))))
-        report = self.members.get(self.leader.node) if self.leader else None
-        self._feeds = None
-        if self.leader and report and report.lease == self.leader.lease:
-            self._feeds = {name: report.feeds.get(name, FeedState.STARTING) for name in report.offers}
-        offline = bool(self._feeds is not None and report and not report.cloud_healthy)
-        offers = (each.succeeds for each in self.members.values())
-        self._handover = (offline, bool(offline and self.leader and self.leader.lease in offers))
         generations = {resource: copy.head.generation for resource, copy in self.copies.items()}
-        summary = msgspec.json.encode(
-            [self.store_id, self.leader, self._wanted, self._feeds, self._handover, generations]
-        )
-        self.tag = hashlib.sha256(summary).hexdigest()[:16]
+        self._view = make_view(self.store_id, self.leader, self.members, self._demand, generations)
         self.view_changed.notify()
 
 

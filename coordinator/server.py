@@ -48,6 +48,7 @@ class _Coordinator:
         self._pool_api, self._read_api = PoolApi(pool, replica, ledger), ReadApi(replica, ledger)
         self._exposition = Exposition(self._metrics)
         self._following = tasks.spawn(replica.follow())
+        tasks.spawn(ledger.check_store())
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         caller = PoolIdentity.of_peer(request.get_extra_info("peercert"))

@@ -19,7 +19,7 @@ from kubewire.errors import ApiError, LinkError, UnknownFieldError, WireError
 from kubewire.framing import Framer
 from kubewire.mirror import Mirror
 from kubewire.negotiation import EITHER, Encoding
-from kubewire.relist import relist
+from kubewire.relist import Get, relist
 from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.tasks import Pacer, Signal, first_of, now
 
@@ -58,16 +58,18 @@ class Feed:
     """One mirror's reader. It can be given a different source each time, and resumes where it was."""
 
     def __init__(
-        self, resource: Resource, mirror: Mirror, on_live: Callable[[], None] = lambda: None, only_name: str = ""
+        self, resource: Resource, mirror: Mirror, on_state: Callable[[], None] = lambda: None, only_name: str = ""
     ) -> None:
-        self._resource, self._mirror, self._on_live = resource, mirror, on_live
+        self._resource, self._mirror, self._on_state = resource, mirror, on_state
         self._selection = {"fieldSelector": f"metadata.name={only_name}"} if only_name else {}
         self._json_only = resource not in PROTOBUF_TYPES
         self._must_list = False
         self._must_restart = Signal()
-        self._expired_by: Source | None = None  # another source may still have the history
+        self.expired_by: Source | None = None  # another source may still have the history
         self._last_received_at = 0.0
         self.following: Source | None = None
+        self.listing = False
+        """Whether the source is sending a list."""
         self.live = False
         """Whether a watch is open and has delivered what the source had when it began."""
 
@@ -81,16 +83,27 @@ class Feed:
         """Lists, unless the mirror can be resumed."""
         mirror = self._mirror
         position = await source.locate(mirror)
-        resumable = mirror.shape and (position.epoch, position.type) == (mirror.epoch, mirror.shape.type)
-        if resumable and not self._must_list and source is not self._expired_by:
+        resumable = mirror.shape and mirror.continues(position.epoch) and position.type == mirror.shape.type
+        if resumable and not self._must_list and source is not self.expired_by:
             return position
         release = await source.release()
+
+        async def get(target: str, accept: str) -> Response:
+            reply = await source.get(target, accept, position.epoch)
+            self.listing = True
+            self._on_state()
+            return reply
+
         try:
-            if not (resumable and not self._must_list and await self._relist(source, position, release)):
-                await self._list(source, position, release)
+            if not (
+                resumable and source.distant and not self._must_list and await self._relist(get, position, release)
+            ):
+                await self._list(get, position, release)
         except UnknownFieldError as error:
             self.hold_as_json(str(error))
-            await self._list(source, position, release)
+            await self._list(get, position, release)
+        finally:
+            self.listing = False
         return position
 
     async def follow(self, source: Source) -> None:
@@ -108,17 +121,17 @@ class Feed:
             if error.code != 410:
                 raise
             log.info("the source no longer has our version; listing again", resource=str(self._resource))
-            self._expired_by = source
+            self.expired_by = source
         finally:
             self._set_live(False)
 
     def _target(self, **parameters: object) -> str:
         return f"{self._resource.path}?{urlencode(parameters | self._selection)}".removesuffix("?")
 
-    async def _list(self, source: Source, position: Position, release: str) -> None:
+    async def _list(self, get: Get, position: Position, release: str) -> None:
         # No version and no limit: the latest state, in one gzipped body. Small pages would not be gzipped.
         accept = Encoding.JSON.value if self._json_only else EITHER
-        with await source.get(self._target(), accept, position.epoch) as reply:
+        with await get(self._target(), accept) as reply:
             listing = decode_list(await reply.read(limits.LIST_BODY), reply.encoding)
         shape = Shape(position.type, reply.encoding, listing.kind, tuple(reply.header_values("warning")), release)
         entries, pacer = [], Pacer()
@@ -127,26 +140,26 @@ class Feed:
             await pacer.breathe()
         self._swap(shape, position, listing.version, entries)
 
-    async def _relist(self, source: Source, position: Position, release: str) -> bool:
+    async def _relist(self, get: Get, position: Position, release: str) -> bool:
         """Fetches only what differs, where an unchanged version is sure to mean unchanged bytes.
 
         It is not after an upgrade of the apiserver, nor ever for a custom resource: either can gain defaults.
         """
         shape, held = self._mirror.shape, list(self._mirror.snapshot().entries())
-        if not (source.distant and shape and release and shape.release == release) or self._selection:
+        if not (shape and release and shape.release == release) or self._selection:
             return False
         if sum(len(entry.raw) for entry in held) < _SMALL_LIST or held[0].self_describing:
             return False
-        found = await relist(self._mirror, lambda target, accept: source.get(target, accept, position.epoch))
+        found = await relist(self._mirror, get)
         if found:
             self._swap(shape, position, *found)
         return found is not None
 
     def _swap(self, shape: Shape, position: Position, version: int, entries: list[Entry]) -> None:
-        if position.epoch == self._mirror.epoch and version < self._mirror.version:
+        if self._mirror.continues(position.epoch) and version < self._mirror.version:
             raise WireError(f"the source is at version {version}, behind our {self._mirror.version}")
         self._mirror.replace(shape, position.epoch, version, entries)
-        self._must_list, self._expired_by = False, None
+        self._must_list, self.expired_by = False, None
 
     async def _watch(self, source: Source, position: Position) -> None:
         # Always from a version: on etcd 3.4 the apiserver stalls a watch without one.
@@ -188,5 +201,5 @@ class Feed:
 
     def _set_live(self, live: bool) -> None:
         if live != self.live:
-            self.live = live
-            self._on_live()
+            self.live, self.expired_by = live, None if live else self.expired_by
+            self._on_state()

@@ -55,6 +55,9 @@ class Mirror:
         """None until the first list: unknown is not empty."""
         self.epoch = ""
         """Versions can be compared only within one epoch, which is one life of the cluster."""
+        self.epoch_over = False
+        """The cluster is known to have been restored, and the next `replace` will begin a new epoch."""
+        self.epochs_begun = 0
         self.version = 0
         self.floor = 0
         """Every event after this version is in the history."""
@@ -70,12 +73,17 @@ class Mirror:
     def __len__(self) -> int:
         return len(self._objects)
 
+    def continues(self, epoch: str) -> bool:
+        """Whether versions of that epoch can be compared with this mirror's."""
+        return self.shape is not None and epoch == self.epoch and not self.epoch_over
+
     def replace(self, shape: Shape, epoch: str, version: int, entries: Iterable[Entry]) -> None:
         """Swaps the whole state in one step. Within an epoch the caller must not go backwards."""
         self._objects = {entry.key: entry for entry in entries}
         self._keys = sorted(self._objects)
         self._history, self._history_size = [], 0
-        if epoch != self.epoch:
+        if not self.continues(epoch):
+            self.epochs_begun, self.epoch_over = self.epochs_begun + 1, False
             self._earlier_epoch_reached = max(self._earlier_epoch_reached, self.version)
         self.shape, self.epoch = shape, epoch
         self.version = self.floor = self.listed_at = version

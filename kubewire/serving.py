@@ -135,7 +135,7 @@ class _Watch:
     def __init__(self, served: ServedMirror, shape: Shape, query: Query, encoding: Encoding) -> None:
         mirror, options = served.mirror, query.options
         self._served, self._shape, self._query, self._encoding = served, shape, query, encoding
-        self._epoch = mirror.epoch
+        self._epoch = mirror.epochs_begun
         self._initial = query.page(mirror).entries if options.initial_events else []
         self._cursor = mirror.version if options.initial_events else options.version or mirror.version
         self._too_old = self._cursor < mirror.floor
@@ -178,7 +178,7 @@ class _Watch:
 
     def _expiry(self) -> ApiError | None:
         mirror = self._served.mirror
-        if mirror.epoch != self._epoch or mirror.is_of_earlier_epoch(self._cursor):
+        if mirror.epochs_begun != self._epoch or mirror.is_of_earlier_epoch(self._cursor):
             return earlier_epoch()
         if self._too_old or self._cursor < mirror.listed_at:
             return expired(f"too old resource version: {self._cursor} ({mirror.floor})")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -91,10 +91,12 @@ class Etcd:
 
 @asynccontextmanager
 async def start_etcd(
-    folder: Path, members: int = 1, *, tls: bool = False, binary: Path | None = None
+    folder: Path, members: int = 1, *, tls: bool = False, binary: Path | None = None, flags: Sequence[str] = ()
 ) -> AsyncIterator[Etcd]:
     folder.mkdir(parents=True)
     etcd = Etcd(folder, members, tls, binary or await program("etcd"))
+    for member in etcd.members:
+        member.command += flags
     async with AsyncExitStack() as stack:
         stack.push_async_callback(etcd.kill)
         await etcd.start()

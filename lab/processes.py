@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
+import fcntl
 import inspect
 import os
 import random
@@ -13,22 +14,33 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import aiohttp
+
+from lab.programs import cache_folder
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 _ports_given: set[int] = set()
 
 
+@cache
+def _port_locks() -> int:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    return os.open(cache_folder() / "ports.lock", os.O_CREAT | os.O_RDWR)
+
+
 def free_port() -> int:
-    """From below the kernel's ephemeral range, so that no outgoing connection can take it meanwhile."""
+    """From below the kernel's ephemeral range, and locked against other labs for as long as this process lives."""
     while True:
         port = random.SystemRandom().randrange(12000, 32000)
+        locks = _port_locks()
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
+            fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             if port not in _ports_given:
                 _ports_given.add(port)
                 return port

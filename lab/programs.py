@@ -17,10 +17,13 @@ from pathlib import Path
 PACKAGES = ("etcd ==3.4.16", "kubernetes-server ==1.34.3", "kubernetes-client ==1.34.3")
 
 
-def _prefix(packages: Sequence[str]) -> Path:
+def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yurthub-lab"
-    cache = Path(os.environ.get("YURTHUB_LAB_CACHE") or default).absolute()
-    return cache / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
+    return Path(os.environ.get("YURTHUB_LAB_CACHE") or default).absolute()
+
+
+def _prefix(packages: Sequence[str]) -> Path:
+    return cache_folder() / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
 
 
 async def program(name: str) -> Path:

@@ -23,6 +23,7 @@ class Coordinators:
 
     def __init__(self, clients: Sequence[PoolClient], period: float, changed: Signal) -> None:
         self._clients, self._period, self._changed = clients, period, changed
+        self.search_interval = min(period / 4, 0.5)
         self.client = clients[0]
         self.contact = Contact.PENDING
         self.view: View | None = None
@@ -34,7 +35,7 @@ class Coordinators:
             await client.close()
 
     async def follow(self) -> None:
-        backoff = Backoff(min(0.1, self._period), self._period)
+        backoff = Backoff(self.search_interval / 4, self.search_interval)
         while True:
             client = self.client
             if self.view is None:
@@ -57,7 +58,7 @@ class Coordinators:
         """`farewell` is called before the hub leaves one store for another."""
         answers = 0
         while True:
-            await asyncio.sleep(self._period)
+            await asyncio.sleep(self.search_interval)
             found = self.view and await self._first_answer(self._clients[: self._clients.index(self.client)], [])
             answers = answers + 1 if found else 0
             if found and answers >= _ANSWERS_BEFORE_RETURN:

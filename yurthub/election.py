@@ -41,7 +41,9 @@ class LeaseFacts:
     has_successor: bool = False
     store: str = ""
     must_list: bool = False
-    """The pool reads something that neither the coordinator nor this hub holds."""
+    """Another hub probably has a mirror that this one would have to fetch from the cloud."""
+    empty_handed: bool = False
+    """This hub has no mirror at all, as when it has just started."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,44 +54,50 @@ class LinkFacts:
     failed_at: float = LONG_AGO
 
 
+def _since(began: float | None, holds: object, now: float) -> float | None:
+    """When a condition began to hold without a break; None if it does not hold."""
+    return (now if began is None else began) if holds else None
+
+
 class Election:
-    def __init__(self, node: str, *, candidate: bool, renew_deadline: float) -> None:
+    def __init__(self, node: str, *, candidate: bool, renew_deadline: float, gather: float = 0) -> None:
+        """`gather` is how long the other hubs take to find a coordinator that has come up."""
+        self._gather = gather
         self._node, self._candidate, self._renew_deadline = node, candidate, renew_deadline
         self.fence: Fence | None = None
         """The last lease that was granted, until it is known to have ended."""
-        self.may_reclaim = True
+        self._may_reclaim = True
         """Once after a start. Otherwise two hubs with one name would take the lease from each other for ever."""
         self._leads_until = LONG_AGO
         self._offline_since: float | None = None
         """Of the leader, be it this hub or another."""
         self._offered_since: float | None = None
-        self._vacant_since, self._store = LONG_AGO, ""
+        self._vacant_since: float | None = None
+        self._store, self._joined_at = "", LONG_AGO
 
     def leads(self, now: float) -> bool:
         return self.fence is not None and now < self._leads_until
 
     def step(self, now: float, lease: LeaseFacts, link: LinkFacts) -> Step:
-        offline = not link.healthy if self.fence else lease.leader_offline
-        if not offline:
-            self._offline_since = None
-        elif self._offline_since is None:
-            self._offline_since = now
-        if not lease.has_successor:
-            self._offered_since = None
-        elif self._offered_since is None:
-            self._offered_since = now
-        if lease.leader or lease.store != self._store:
-            self._vacant_since, self._store = now, lease.store
+        if lease.store != self._store:
+            self._store, self._joined_at, self._vacant_since = lease.store, now, None
+        self._offline_since = _since(self._offline_since, not link.healthy if self.fence else lease.leader_offline, now)
+        self._offered_since = _since(self._offered_since, lease.has_successor, now)
+        self._vacant_since = _since(self._vacant_since, not lease.leader, now)
+        if lease.leader and lease.leader.node == self._node and self._may_reclaim:
+            # It is from before this hub restarted. Giving it up spares the pool the wait for its end.
+            self.fence, self._may_reclaim = Fence(lease.store, lease.leader.lease), False
         if self.fence:
             return self._as_holder(now, link)
-        if lease.leader and not (lease.leader.node == self._node and self.may_reclaim):
+        if lease.leader:
             return self._as_follower(now, lease.leader, link)
         if not self._candidate:
             return Step(Action.NOTHING, "the pool has no leader, and this hub has --leader-elect=false")
         if not link.healthy:
             return Step(Action.NOTHING, "the pool has no leader, and this hub cannot reach the cloud")
-        if lease.must_list and now < self._vacant_since + self._renew_deadline / 2:
-            return Step(Action.NOTHING, "the pool has no leader, and another hub may be able to refill it over the LAN")
+        gathering = lease.empty_handed and now < self._joined_at + self._gather
+        if gathering or (lease.must_list and now - (self._vacant_since or 0) < self._renew_deadline / 2):
+            return Step(Action.NOTHING, "the pool has no leader, and this hub lets any that holds more go first")
         return Step(Action.ACQUIRE, "the pool has no leader, and this hub is competing")
 
     def _as_holder(self, now: float, link: LinkFacts) -> Step:
@@ -119,7 +127,7 @@ class Election:
 
     def granted(self, fence: Fence, asked_at: float) -> None:
         """Also for a renewal. The term counts from the asking, so it ends here before it ends there."""
-        self.fence, self.may_reclaim = fence, False
+        self.fence, self._may_reclaim = fence, False
         self._leads_until = asked_at + self._renew_deadline
 
     def ended(self) -> None:

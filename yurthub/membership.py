@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import structlog
+from msgspec.structs import replace
 
 from coordinator.protocol import Campaign, FeedState, Fence, Head, Report, View
 from kubewire.errors import PEER_ERRORS, ApiError
@@ -32,8 +33,8 @@ class Needs:
     offers: tuple[str, ...]
     """Those that it would share as the leader."""
     feeds: dict[str, FeedState]
-    held: tuple[str, ...]
-    """Those of which it has a filled mirror."""
+    held: dict[str, str]
+    """The epoch of each of its filled mirrors."""
 
 
 class Membership:
@@ -41,10 +42,14 @@ class Membership:
         self.coordinators = coordinators
         self._settings, self._link, self._changed = settings, link, changed
         self._election = Election(
-            settings.node_name, candidate=settings.leader_elect, renew_deadline=settings.leader_elect_renew_deadline
+            settings.node_name,
+            candidate=settings.leader_elect,
+            renew_deadline=settings.leader_elect_renew_deadline,
+            gather=3.5 * coordinators.search_interval,
         )
         self._step = Step(Action.NOTHING, "this hub is joining the pool")
-        self._pool_reads: set[str] = set()
+        self._last_fed: dict[str, str] = {}
+        """The generation of each copy that is wanted, when it was last seen live."""
         self._turn = asyncio.Lock()
 
     @property
@@ -96,7 +101,9 @@ class Membership:
                 except PEER_ERRORS as error:
                     log.debug("the coordinator did not take a report", error=str(error))
             self._changed.notify()
-            due = began + self._settings.leader_elect_retry_period
+            due = began + (
+                self._settings.leader_elect_retry_period if self.leader else self.coordinators.search_interval
+            )
             await self._changed.until(lambda: situation() != before, due - now())  # noqa: B023
 
     async def leave(self) -> None:
@@ -111,10 +118,22 @@ class Membership:
                     await client.leave()
 
     def _lease_facts(self, view: View, needs: Needs) -> LeaseFacts:
-        # A rebuilt coordinator does not know yet what the pool reads, so the last that was fed is kept.
-        self._pool_reads = set(view.heads) & set(view.wanted) if view.leader_heard else self._pool_reads
-        missing = self._pool_reads.difference(view.heads, needs.held)
-        return LeaseFacts(view.leader, view.leader_offline, view.has_successor, view.store, bool(missing))
+        if view.leader_heard:
+            fed = {name: head.generation for name, head in view.heads.items() if view.feed(name) is FeedState.LIVE}
+            self._last_fed = {
+                name: generation for name, generation in (self._last_fed | fed).items() if name in view.wanted
+            }
+        # Any other copy may be too old to resume from. And a rebuilt coordinator does not know yet what is read.
+        current = {name for name, head in view.heads.items() if head.generation == self._last_fed.get(name)}
+        missing = {*self._last_fed, *view.candidates_hold}.difference(current, needs.held)
+        return LeaseFacts(
+            view.leader, view.leader_offline, view.has_successor, view.store, bool(missing), not (needs.held or current)
+        )
+
+    def can_resume_from(self, resource: Resource) -> bool:
+        """Whether the coordinator has a copy, fed or not, that no member knows to be from before a restore."""
+        head = self.head(resource)
+        return bool(self.view and head and set(self.view.held_epochs.get(str(resource), ())) <= {head.epoch})
 
     async def _elect(self, needs: Needs) -> None:
         election, link, client, asked_at = self._election, self._link, self.coordinators.client, now()
@@ -126,7 +145,7 @@ class Membership:
             link.check()
         try:
             if step.action is Action.ACQUIRE:
-                campaign = Campaign(self._settings.leader_elect_lease_duration, election.may_reclaim)
+                campaign = Campaign(self._settings.leader_elect_lease_duration)
                 election.granted(await client.acquire(campaign), asked_at)
                 log.info("leading the pool")
             elif step.action is Action.RENEW and (fence := election.fence):
@@ -144,8 +163,11 @@ class Membership:
             election.ended()
 
     def _report(self, needs: Needs) -> Report:
-        seconds, healthy = _MISSED_REPORTS * self._settings.leader_elect_retry_period, self._link.healthy
+        settings = self._settings
+        seconds = _MISSED_REPORTS * settings.leader_elect_retry_period
+        report = Report(seconds, needs.wants, self._link.healthy, candidate=settings.leader_elect, held=needs.held)
         if fence := self.fence:
-            return Report(seconds, needs.wants, healthy, fence.lease, needs.offers, needs.feeds)
-        leader = self.view.leader if self.view and self._step.action is Action.OFFER else None
-        return Report(seconds, needs.wants, healthy, succeeds=leader.lease if leader else 0)
+            return replace(report, lease=fence.lease, offers=needs.offers, feeds=needs.feeds)
+        if self.view and self.view.leader and self._step.action is Action.OFFER:
+            return replace(report, succeeds=self.view.leader.lease)
+        return report

@@ -19,6 +19,7 @@ from yurthub.sources import next_epoch
 
 log = structlog.get_logger()
 
+_RECHECK_SECONDS = 2.0
 _BATCH_BYTES = 512 * limits.KIB
 
 
@@ -59,10 +60,11 @@ class Publisher:
             await asyncio.sleep(backoff.delay())
 
     async def _publish(self, backoff: Backoff) -> None:
-        """Returns if the share drops its mirror."""
+        """Returns if the share drops its mirror, or the coordinator its copy."""
         served = self.share.served
         mirror = served.mirror
-        head = (await self._coordinators.client.view()).heads.get(str(self.share.resource))
+        name = str(self.share.resource)
+        head = (await self._coordinators.client.view()).heads.get(name)
         if head and head.epoch == mirror.epoch and head.version > mirror.version:
             await self._check_for_restore(head, mirror)
         while not served.closed:
@@ -74,7 +76,10 @@ class Publisher:
                 head = await self._append(head, mirror)
             else:
                 self._set_in_step(True)
-                await served.changed.wait()
+                await served.changed.wait(_RECHECK_SECONDS)
+                view = self._coordinators.view
+                if view and view.feed(name) is FeedState.STALLED and name not in view.heads:
+                    return
                 continue
             backoff.reset()
             if mirror.version >= head.version and len(mirror.events_after(head.version, _BATCH_BYTES)) < BATCH_EVENTS:
@@ -87,6 +92,8 @@ class Publisher:
 
     async def _append(self, head: Head, mirror: Mirror) -> Head:
         events = mirror.events_after(head.version, _BATCH_BYTES)[:BATCH_EVENTS]
+        if len(events) > 1 and events[-1].size > _BATCH_BYTES:
+            events.pop()  # it goes alone, to stay within what etcd takes in one request
         through = events[-1].entry.version if events else mirror.version
         write = Write(self.fence, head.generation, head.version, through, head.shape, head.epoch)
         return await self._coordinators.client.append(

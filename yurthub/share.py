@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import structlog
 
 from coordinator.protocol import FeedState
-from kubewire.errors import PEER_ERRORS, ApiError, LinkError, forbidden, unavailable
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
 from kubewire.feed import Feed
 from kubewire.resources import Resource
 from kubewire.serving import ServedMirror
@@ -52,6 +52,10 @@ class Surroundings:
     """Notified whenever the link, the pool or a share changes state; not with each event."""
 
 
+class _NotForThisNodeError(ApiError):
+    """The apiserver's word, whatever the source."""
+
+
 class Share:
     def __init__(self, resource: Resource, around: Surroundings) -> None:
         self.resource, self._around = resource, around
@@ -64,12 +68,12 @@ class Share:
         settings, membership = around.settings, around.membership
         self._chooser = SourceChooser(
             grace=settings.coordinator_grace_period * random.uniform(1, 1.2),
-            election_time=2 * settings.leader_elect_retry_period,
+            election_time=3 * settings.leader_elect_retry_period,
         )
         self.cloud_source = CloudSource(around.cloud, resource)
         self._pool_source = CoordinatorSource(membership.coordinators, resource, around.meters) if membership else None
         self._shun_until = -NEVER
-        self._epoch: str | None = None
+        self._epoch: tuple[str, int] | None = None
         self._empty()
 
     def _empty(self) -> None:
@@ -110,7 +114,9 @@ class Share:
         membership = self._around.membership
         if not membership:
             return PoolFacts(Contact.OFF)
-        facts = membership.facts(self.resource)
+        facts = dataclasses.replace(
+            membership.facts(self.resource), cloud_expired=self.feed.expired_by is self.cloud_source
+        )
         return dataclasses.replace(facts, contact=Contact.LOST) if now() < self._shun_until else facts
 
     def _choose(self) -> Choice:
@@ -159,22 +165,50 @@ class Share:
     async def _read_once(self, origin: Origin | None) -> None:
         allowed = await self._around.access.node_may_mirror(self.resource)
         if allowed is False:
-            raise forbidden(f"this node may not list and watch {self.resource.qualified_name}")
+            raise _NotForThisNodeError(
+                403, "Forbidden", f"this node may not list and watch {self.resource.qualified_name}"
+            )
         if allowed is None and not self.proven:
             raise unavailable(f"the cloud has not said whether this node may read {self.resource.qualified_name}")
         if origin is Origin.COORDINATOR and self._pool_source:
-            await self.feed.follow(self._pool_source)
+            await first_of(self.feed.follow(self._pool_source), self._until_restore_shows())
             return
-        if self._pool_source and not self.served.mirror.shape and self._pool_facts().head:
+        membership = self._around.membership
+        if (
+            self._pool_source
+            and membership
+            and not self.served.mirror.shape
+            and membership.can_resume_from(self.resource)
+        ):
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
                 await self.feed.fill(self._pool_source)
         await self.cloud_source.feed(self.feed, doubt_refusal=self.proven)
 
+    async def _until_restore_shows(self) -> None:
+        """A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore."""
+        mirror, link = self.served.mirror, self._around.link
+
+        def ahead() -> bool:
+            head = self._pool_facts().head
+            return bool(head and mirror.continues(head.epoch) and head.version < mirror.version)
+
+        joined_at, backoff = mirror.version, Backoff(1, 5)
+        while ahead() and mirror.version == joined_at:
+            with contextlib.suppress(*PEER_ERRORS):
+                if not link.down:
+                    if await self.cloud_source.has_reached(joined_at):
+                        break
+                    mirror.epoch_over = True
+                    return
+            await asyncio.sleep(backoff.delay())
+        await asyncio.Future()
+
     def _failed(self, error: Exception, origin: Origin | None) -> None:
         if origin is Origin.CLOUD and isinstance(error, LinkError):
             self._around.link.check()
-        self.declined = isinstance(error, ApiError) and error.code in REFUSALS
+        refused = origin is Origin.CLOUD and isinstance(error, ApiError) and error.code in REFUSALS
+        self.declined = refused or isinstance(error, _NotForThisNodeError)
         if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._around.link.down:
             log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
             self._around.changed.notify()
@@ -184,8 +218,8 @@ class Share:
                 "the mirror is not being fed", resource=str(self.resource), source=self.source, error=str(error)
             )
         self.problem = str(error)
-        # While the cloud answers others, a mirror that cannot be fed would only hide its changes.
-        hides_cloud = self._around.link.healthy and not isinstance(error, LinkError)
+        # A mirror that cannot read what the cloud sends would only hide its changes.
+        hides_cloud = origin is Origin.CLOUD and isinstance(error, WireError)
         self._broken_since = min(self._broken_since, now()) if hides_cloud else NEVER
         if self.served.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
             self.served.close()
@@ -193,11 +227,14 @@ class Share:
         self._around.changed.notify()
 
     def _feed_changed(self) -> None:
+        if self.feed.listing:
+            self.problem = ""  # so that the pool waits for this list, however slow the link
         if self.feed.live:
             if self.feed.following is self.cloud_source and not self._around.link.healthy:
                 self._around.link.check()
             self.proven, self.problem, self.declined, self._broken_since = True, "", False, NEVER
-            if self._epoch not in (None, self.served.mirror.epoch):
+            epoch = (self.served.mirror.epoch, self.served.mirror.epochs_begun)
+            if self._epoch not in (None, epoch):
                 self._around.freshness.new_epoch(self.resource)
-            self._epoch = self.served.mirror.epoch
+            self._epoch = epoch
         self._around.changed.notify()

@@ -38,7 +38,7 @@ class Shares:
     def needs(self) -> Needs:
         wants = tuple(str(resource) for resource, share in self.running.items() if self._in_use(share))
         feeds = {str(resource): publisher.state for resource, publisher in self.publishers.items()}
-        held = tuple(str(resource) for resource, share in self.running.items() if share.proven)
+        held = {str(resource): share.served.mirror.epoch for resource, share in self.running.items() if share.proven}
         return Needs(wants, tuple(map(str, self._around.scope.resources)), feeds, held)
 
     def wake(self, resource: Resource) -> None:

@@ -9,7 +9,7 @@ from coordinator.protocol import FeedState, Head
 from kubewire.mirror import Mirror
 
 NEVER = float("inf")
-_FIRST_LIST_SECONDS = 120.0
+_LIST_SECONDS = 600.0  # a thin link is slow, and a second list would only halve its speed
 
 
 class Origin(enum.Enum):
@@ -33,6 +33,8 @@ class PoolFacts:
     feed: FeedState = FeedState.UNLED
     head: Head | None = None
     cloud_healthy: bool = True
+    cloud_expired: bool = False
+    """The cloud no longer has the history after this mirror's version."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +79,9 @@ class SourceChooser:
             return Choice(Origin.CLOUD, "the leader does not share this resource")
         if self._unfed_since is None:
             head = pool.head
-            ours_is_older = head and head.epoch == mirror.epoch and mirror.version < head.floor
-            if self._origin is Origin.CLOUD and mirror.shape and ours_is_older and pool.cloud_healthy:
+            ours_is_older = head and mirror.continues(head.epoch) and mirror.version < head.floor
+            cloud_resumes = pool.cloud_healthy and not pool.cloud_expired
+            if self._origin is Origin.CLOUD and ours_is_older and cloud_resumes:
                 return Choice(Origin.CLOUD, "the pool's history does not reach back to this mirror yet")
             return Choice(Origin.COORDINATOR, "the leader feeds the pool")
         return self._while_unfed(now, self._unfed_since, pool, mirror)
@@ -92,10 +95,10 @@ class SourceChooser:
         if self._origin is Origin.CLOUD:
             return Choice(Origin.CLOUD, why)
         if mirror.shape:
-            origin, patience = Origin.COORDINATOR, self._grace
+            origin, patience = Origin.COORDINATOR, max(self._grace, _LIST_SECONDS if starting else 0)
         else:
             # Clients are waiting, and there is nothing to serve them meanwhile.
-            origin, patience = (None, _FIRST_LIST_SECONDS if starting else min(self._grace, self._election_time))
+            origin, patience = (None, _LIST_SECONDS if starting else min(self._grace, self._election_time))
         if now < since + patience:
             return Choice(origin, f"{why}; waiting before going to the cloud", since + patience)
         return Choice(Origin.CLOUD, why)

@@ -71,8 +71,9 @@ class CloudSource:
         uid, version = await self._identify_cluster()
         if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
             return Position(resource_type, uid, version)
-        restored = version < mirror.version and await present_version(self._cloud, self._resource) < mirror.version
-        return Position(resource_type, next_epoch(mirror.epoch) if restored else mirror.epoch, version)
+        if version < mirror.version and await present_version(self._cloud, self._resource) < mirror.version:
+            mirror.epoch_over = True  # remembered, because the cloud may have passed it by the time a list succeeds
+        return Position(resource_type, next_epoch(mirror.epoch) if mirror.epoch_over else mirror.epoch, version)
 
     async def feed(self, feed: Feed, *, doubt_refusal: bool) -> None:
         """Doubt one that would cost a mirror: an apiserver that is starting refuses what it will soon allow."""

@@ -98,6 +98,25 @@ async def test_after_an_outage_past_the_clouds_history_one_hub_lists_for_the_poo
     assert [len(hub.cloud_requests("list", "endpointslices")) for hub in hubs] == [1, 1, 0]
 
 
+async def test_followers_wait_for_a_leader_that_lists_over_a_slow_link(own_cluster, own_site):
+    hubs = await own_site.start_pool("ab", "--coordinator-grace-period=3s", "--heartbeat-failed-retry=1000")
+    for hub in hubs:
+        await hub.api.read(SLICES_PATH)
+    # Stalled, so that the follower's grace period begins only when the leader finds its history gone.
+    hubs[0].link.stall()
+    await Rollout(own_cluster.admin, "default", large=0, small=400).create()
+    await own_cluster.restart_apiserver()
+    await hubs[0].link.cut()
+    await hubs[0].link.restore()
+    hubs[0].link.throttle(128_000)
+
+    async def has_all():
+        return len((await hubs[1].api.read(f"{SLICES_PATH}?resourceVersion=0"))["items"]) == 400
+
+    await eventually(has_all, "the follower to have the new state")
+    assert [len(hub.cloud_requests("list", "endpointslices")) for hub in hubs] == [2, 0]
+
+
 async def test_what_an_apiserver_refuses_while_it_starts_costs_neither_a_mirror_nor_a_permission(own_cluster, own_site):
     hub = await own_site.add_hub("a")
     target = f"{SLICES_PATH}?resourceVersion=0&labelSelector=app"

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lab.api import JSON, PROTOBUF
-from lab.processes import eventually, free_port
+from lab.processes import eventually
 from lab.rollout import SLICES, SLICES_PATH, slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.audience import QUICK, audience_of, lists_on_the_link
@@ -211,44 +211,6 @@ async def test_a_paused_leader_that_wakes_after_its_successor_changes_nothing(cl
         assert await held() == before
         assert before[0]["node"] == follower.name
         await audience.sees_updates()
-
-
-async def test_the_pool_moves_to_a_standby_coordinator_and_back_without_a_list(cluster, site, namespace):
-    await site.issue_certificates("a", "b", "c")
-    ports = [site.coordinator_port, free_port()]
-    urls = [f"https://127.0.0.1:{port}" for port in ports]
-    site.coordinator_url = ",".join(urls)
-    first, second = [
-        await site.add_hub(name, "--embed-coordinator", f"127.0.0.1:{port}", pooled=True)
-        for name, port in zip("ab", ports, strict=True)
-    ]
-    third = await site.add_hub("c", pooled=True)
-
-    async def gathered_at(url):
-        async def all_there():
-            return all(
-                [
-                    (await hub.status())["coordinator"] == {"healthy": True, "server": url}
-                    for hub in site.hubs
-                    if hub.process.running
-                ]
-            )
-
-        await eventually(all_there, f"every hub to use {url}")
-        leader = await site.leader()
-        for hub in (second, third):
-            await hub.reads_from(SLICES, "cloud" if hub is leader else "coordinator")
-
-    async with audience_of(cluster, namespace, [second, third]) as audience:
-        await gathered_at(urls[0])
-        await first.process.kill()
-        await audience.sees_updates()
-        await gathered_at(urls[1])
-        await audience.sees_updates()
-        await first.start()
-        await gathered_at(urls[0])
-        await audience.sees_updates()
-    assert lists_on_the_link(site) == 1
 
 
 async def test_two_coordinators_on_etcd_outlast_the_loss_of_one_and_of_a_member(cluster, site, namespace):

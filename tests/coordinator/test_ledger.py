@@ -1,5 +1,6 @@
 """Fenced writes, through the real client, server and store."""
 
+import contextlib
 import random
 from contextlib import AsyncExitStack
 from datetime import timedelta
@@ -18,7 +19,8 @@ from kubewire.decoding import decode_list
 from kubewire.entries import make_entry
 from kubewire.errors import ApiError, ConfigError, LinkError
 from kubewire.negotiation import Encoding
-from lab.processes import free_port
+from lab.etcd import start_etcd
+from lab.processes import eventually, free_port
 from tests.support.mirrors import SHAPE, entry
 
 RESOURCE = str(SHAPE.type.resource)
@@ -38,7 +40,10 @@ class Pool:
         for client in (self.a, self.b):
             client.session.disconnect("restarted")
         settings = CoordinatorSettings(
-            PoolCredential.load(pki or self.folder / "coordinator"), "127.0.0.1", self.port, self.folder / data
+            PoolCredential.load(pki or self.folder / "coordinator"),
+            "127.0.0.1",
+            self.port,
+            self.folder / data if isinstance(data, str) else data,
         )
         await self.running.enter_async_context(run_coordinator(settings))
 
@@ -76,15 +81,16 @@ async def refused(code, call):
 
 async def test_one_hub_at_a_time_holds_the_lease(pool):
     first = await pool.a.acquire(HOUR)
-    await refused(409, pool.b.acquire(Campaign(3600, reclaim=True)))
+    await refused(409, pool.b.acquire(HOUR))
     await refused(409, pool.b.renew(first))
     await pool.b.release(first)
     await refused(409, pool.a.acquire(HOUR))
-    reclaimed = await pool.a.acquire(Campaign(3600, reclaim=True))
+    await pool.a.release(first)
+    second = await pool.a.acquire(HOUR)
     await refused(409, pool.a.renew(first))
     await pool.a.release(first)
-    await pool.a.renew(reclaimed)
-    await pool.a.release(reclaimed)
+    await pool.a.renew(second)
+    await pool.a.release(second)
     await pool.b.acquire(HOUR)
     assert (await pool.a.view()).leader.node == "b"
 
@@ -121,7 +127,9 @@ async def test_a_write_that_makes_no_sense_is_refused_whole(pool):
 async def test_a_replacement_that_fails_halfway_leaves_the_old_state(pool):
     write = await lead(pool)
     many = [record(SNAPSHOT, f"y{number}", 5, padding=10_000) for number in range(300)]
-    await refused(400, pool.a.replace(write, [*many, b"A{"]))
+    for _ in range(3):
+        await refused(400, pool.a.replace(write, [*many, b"A{"]))
+    assert await stored_records(pool) <= 1 + len(many)
     await pool.restart()
     assert await pool.state() == {"x": 4}
     await pool.a.replace(write, [record(SNAPSHOT, "z", 7), record("ADDED", "w", 11)])
@@ -156,7 +164,7 @@ async def test_state_and_history_outlast_restarts_and_the_store_stays_bounded(po
 
 
 async def test_a_feed_is_live_only_while_the_present_leader_says_so(pool):
-    fence = await pool.a.acquire(HOUR)
+    fence = (await lead(pool)).fence
     live = Report(3600, lease=fence.lease, offers=(RESOURCE, "/v1/services"), feeds={RESOURCE: FeedState.LIVE})
     await pool.b.report(replace(live, wants=("/v1/services",)))
     assert (await pool.b.view()).feed(RESOURCE) is FeedState.UNLED
@@ -171,6 +179,28 @@ async def test_a_feed_is_live_only_while_the_present_leader_says_so(pool):
     await pool.a.report(replace(live, seconds=0.2))
     silent = await pool.b.view(view.tag, wait=30)
     assert (silent.leader.node, silent.feed(RESOURCE)) == ("a", FeedState.UNLED)
+
+
+async def test_a_coordinator_whose_etcd_was_full_serves_again_by_itself(pool, tmp_path):
+    async def answers():
+        with contextlib.suppress(ApiError):
+            return await pool.b.view()
+
+    async with start_etcd(tmp_path / "etcd", flags=["--quota-backend-bytes=2000000"]) as etcd:
+        await pool.restart(etcd.settings())
+        write = await lead(pool)
+        with pytest.raises(ApiError, match="space exceeded"):  # noqa: PT012
+            for version in range(11, 200):
+                await pool.a.append(
+                    replace(write, after=version - 1, through=version), [record("MODIFIED", "x", version, 500_000)]
+                )
+        await refused(503, pool.b.view())
+        etcd.members[0].command.append("--quota-backend-bytes=2000000000")
+        await etcd.kill()
+        await etcd.members[0].start()
+        (await etcd.control("alarm", "disarm")).checked()
+        await eventually(answers, "the coordinator to serve again")
+        await pool.running.aclose()
 
 
 async def test_a_data_folder_belongs_to_one_pool_and_a_hub_trusts_only_its_coordinator(pool, tmp_path):

@@ -91,3 +91,12 @@ def test_leaving_a_selection_does_not_change_the_entry_that_others_share():
     event_type, body = query("labelSelector=colour=red").view(SHAPE, mirror.events_after(10)[0])
     assert (event_type, body.version, body.labels) == ("DELETED", 11, {"colour": "red"})
     assert (before.raw, before.version) == (raw, 9)
+
+
+def test_a_restore_that_was_seen_is_not_forgotten_even_if_the_epoch_keeps_its_name():
+    mirror = filled(1000)
+    mirror.epoch_over = True
+    assert not mirror.continues("one")
+    mirror.replace(SHAPE, "one", 900, [])
+    assert (mirror.continues("one"), mirror.epochs_begun) == (True, 2)
+    assert [mirror.is_of_earlier_epoch(version) for version in (900, 901, 1000, 1001)] == [False, True, True, False]

@@ -6,6 +6,7 @@ tick, and one that a paused hub had sent arrives when it wakes: that is how late
 """
 
 import random
+from dataclasses import replace
 
 from coordinator.protocol import FeedState, Fence, Head, Leader
 from kubewire.entries import Entry
@@ -58,13 +59,17 @@ class Coordinator:
         leading = next((each for each in reports if self.leader and each["lease"] == self.leader.lease), None)
         offline = bool(leading and not leading["healthy"])
         offered = offline and any(each["succeeds"] == self.leader.lease for each in reports)
-        return LeaseFacts(self.leader, offline, offered), leading["feed"] if leading else FeedState.UNLED, self.head
+        return (
+            LeaseFacts(self.leader, offline, offered, self.id),
+            leading["feed"] if leading else FeedState.UNLED,
+            self.head,
+        )
 
     def holds(self, node, fence):
         return fence.store == self.id and self.leader == Leader(node, fence.lease)
 
-    def lease(self, node, action, fence, reclaim):
-        if action is Action.ACQUIRE and (not self.leader or (reclaim and self.leader.node == node)):
+    def lease(self, node, action, fence):
+        if action is Action.ACQUIRE and not self.leader:
             self.world.elections += 1
             self.holder = Leader(node, self.world.elections)
         elif action is Action.ACQUIRE or not self.holds(node, fence):
@@ -95,8 +100,8 @@ class Hub:
         self.start()
 
     def start(self):
-        self.election = Election(self.name, candidate=self.candidate, renew_deadline=DEADLINE)
-        self.chooser = SourceChooser(grace=GRACE * self.world.rng.uniform(1, 1.2), election_time=2 * PERIOD)
+        self.election = Election(self.name, candidate=self.candidate, renew_deadline=DEADLINE, gather=PERIOD)
+        self.chooser = SourceChooser(grace=GRACE * self.world.rng.uniform(1, 1.2), election_time=3 * PERIOD)
         self.mirror, self.origin, self.watch = mirror_of(60), None, None
         self.link, self.streak, self.next_heartbeat = LinkFacts(healthy=True), 0, 0
         self.in_flight, self.next_round, self.last_news = [], 0, None
@@ -160,7 +165,9 @@ class Hub:
         if now < self.next_round and news == self.last_news:
             return
         self.next_round, self.last_news = now + PERIOD, news
-        step = election.step(now, lease, self.link)
+        empty = not self.mirror.shape
+        must_list = empty and any(hub.candidate and hub.mirror.shape for hub in self.world.hubs)
+        step = election.step(now, replace(lease, must_list=must_list, empty_handed=empty), self.link)
         if step.check_link:
             self.next_heartbeat = now
         report = {"ends": now + 3 * PERIOD, "lease": own_lease, "healthy": self.link.healthy, "feed": feed}
@@ -169,7 +176,7 @@ class Hub:
         def deliver(coordinator):
             coordinator.reports[self.name] = report
             if step.action in (Action.ACQUIRE, Action.RENEW, Action.RELEASE):
-                fence = coordinator.lease(self.name, step.action, election.fence, election.may_reclaim)
+                fence = coordinator.lease(self.name, step.action, election.fence)
                 election.granted(fence, now) if fence else election.ended()
 
         self.in_flight.append(deliver)

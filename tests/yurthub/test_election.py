@@ -21,12 +21,23 @@ def test_only_a_candidate_that_reaches_the_cloud_competes():
     assert actions == [Action.ACQUIRE, Action.NOTHING, Action.NOTHING]
 
 
-def test_a_lease_from_before_a_restart_is_reclaimed_once_only():
+def test_a_lease_from_before_a_restart_is_given_up_once_only():
     election = election_of_a()
-    assert election.step(0, OWN, HEALTHY).action is Action.ACQUIRE
-    election.granted(Fence("store", 2), 0)
+    assert (election.step(0, OWN, HEALTHY).action, election.leads(0)) == (Action.RELEASE, False)
     election.ended()
     assert election.step(1, OWN, HEALTHY).action is Action.NOTHING
+
+
+def test_a_hub_with_no_mirror_waits_for_the_others_to_find_a_new_coordinator():
+    election, new = (
+        Election("a", candidate=True, renew_deadline=DEADLINE, gather=2),
+        LeaseFacts(None, store="new", empty_handed=True),
+    )
+    assert [election.step(now, new, HEALTHY).action for now in (100, 101, 102)] == [
+        Action.NOTHING,
+        Action.NOTHING,
+        Action.ACQUIRE,
+    ]
 
 
 def test_a_term_ends_by_the_hubs_own_clock():

@@ -36,6 +36,12 @@ def test_a_follower_waits_out_the_grace_period_and_returns_when_the_pool_is_fed(
     assert origins(filled(), *timeline) == [COORDINATOR] * 3 + [CLOUD] * 2 + [COORDINATOR] * 2
 
 
+def test_a_follower_waits_longer_than_the_grace_period_for_a_leader_that_is_listing():
+    assert origins(filled(), (0, FED), (1, UNLED), (20, STARTING), (300, STARTING), (301, UNLED)) == [
+        COORDINATOR
+    ] * 4 + [CLOUD]
+
+
 def test_the_grace_period_starts_again_when_the_hubs_own_link_returns():
     offline = replace(UNLED, cloud_healthy=False)
     assert origins(filled(), (0, FED), (1, offline), (99, offline), (100, UNLED), (129, UNLED), (130, UNLED)) == [
@@ -45,7 +51,7 @@ def test_the_grace_period_starts_again_when_the_hubs_own_link_returns():
 
 def test_an_empty_mirror_waits_briefly_for_an_election_and_longer_for_a_first_list():
     assert origins(Mirror(), (0, PoolFacts(Contact.PENDING)), (3, UNLED), (4, UNLED)) == [None, None, CLOUD]
-    assert origins(Mirror(), (0, STARTING), (119, STARTING), (120, STARTING)) == [None, None, CLOUD]
+    assert origins(Mirror(), (0, STARTING), (599, STARTING), (600, STARTING)) == [None, None, CLOUD]
 
 
 def test_a_hub_on_the_cloud_returns_only_if_that_costs_its_clients_no_410():
@@ -55,6 +61,7 @@ def test_a_hub_on_the_cloud_returns_only_if_that_costs_its_clients_no_410():
         CLOUD,
         COORDINATOR,
     ]
+    assert origins(filled(4), (0, lost), (1, replace(FED, cloud_expired=True))) == [CLOUD, COORDINATOR]
     assert origins(filled(5), (0, lost), (1, FED)) == [CLOUD, COORDINATOR]
 
 
