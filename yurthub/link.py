@@ -21,6 +21,8 @@ class Link:
         self._cloud, self._settings, self._changed = cloud, settings, changed
         self._wake, self._check_asked = Signal(), False
         self.confirmed_at = self.failed_at = self._down_since = float("-inf")
+        self.recoveries = 0
+        """Counts the heartbeats that show the link to be coming back."""
         self.down = False
         """No apiserver answers. Until the first heartbeat has ended, the link is neither down nor healthy."""
         self.healthy = False
@@ -49,6 +51,7 @@ class Link:
                     self._cloud.disconnect("the link to the cloud is down")  # and so on to the next apiserver
                     self._set(down=True, problem=f"the cloud cannot be reached: {describe(error)}")
             else:
+                self.recoveries += bool(failures or self.down)
                 failures, successes = 0, successes + 1
                 self.confirmed_at = began
                 if not self.down or successes >= settings.heartbeat_healthy_threshold:

@@ -136,12 +136,12 @@ class Share:
     async def _read(self, origin: Origin | None) -> None:
         if origin is None:
             await asyncio.Future()
-        backoff, failures = Backoff(0.1, 30), 0
+        link, backoff, failures = self._around.link, Backoff(0.1, 30), 0
         while True:
             if origin is Origin.COORDINATOR:
                 # An open watch outlasts a leader, but nothing new is taken from a copy that none vouches for.
                 await self._around.changed.until(lambda: self._pool_facts().feed is FeedState.LIVE)
-            began, wait = now(), 0.0
+            began, wait, recoveries = now(), 0.0, link.recoveries
             try:
                 await self._read_once(origin)
                 failures = 0
@@ -155,9 +155,9 @@ class Share:
                 backoff.reset()
             else:
                 wait = max(wait, backoff.delay())
-            # There is no point in waiting out a delay that a link's outage caused, once it is over.
-            link, was_healthy = self._around.link, self._around.link.healthy
-            await self._around.changed.until(lambda: link.healthy and not was_healthy, wait)  # noqa: B023
+            # A delay that the link's outage caused ends with the outage.
+            if await self._around.changed.until(lambda: link.recoveries != recoveries, wait):  # noqa: B023
+                backoff.reset()
 
     def _was_steady(self, began: float) -> bool:
         return self.proven and not self.problem and now() - began > _STEADY_SECONDS
