@@ -11,13 +11,13 @@ import structlog
 from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from coordinator import protocol
+from coordinator import layout, protocol
 from coordinator.ledger import Ledger
 from coordinator.pki import PoolCredential, PoolIdentity
 from coordinator.pool_api import PoolApi
 from coordinator.read_api import ReadApi
 from coordinator.replica import Replica
-from coordinator.store import Store, StoreError
+from coordinator.store import Delete, Store, StoreError, prefix_end
 from coordinator.store.embedded import EmbeddedStore
 from coordinator.store.etcd import EtcdStore
 from coordinator.store.etcd_gateway import EtcdSettings
@@ -117,6 +117,9 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
         stack.push_async_callback(store.close)
         replica = Replica(store, pool)
         try:
+            if isinstance(where, Path):
+                # Reports from before this start would vouch for a copy that may be long out of date.
+                await store.transact([], [Delete(layout.MEMBERS, prefix_end(layout.MEMBERS))])
             await replica.load()
         except (StoreError, ConfigError) as error:
             kind = MachineError if isinstance(error, StoreError) else ConfigError

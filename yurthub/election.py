@@ -67,7 +67,7 @@ class Election:
         self.fence: Fence | None = None
         """The last lease that was granted, until it is known to have ended."""
         self._may_reclaim = True
-        """Once after a start. Otherwise two hubs with one name would take the lease from each other for ever."""
+        """Once on joining a store. Otherwise two hubs with one name would take the lease from each other for ever."""
         self._leads_until = LONG_AGO
         self._offline_since: float | None = None
         """Of the leader, be it this hub or another."""
@@ -80,12 +80,14 @@ class Election:
 
     def step(self, now: float, lease: LeaseFacts, link: LinkFacts) -> Step:
         if lease.store != self._store:
-            self._store, self._joined_at, self._vacant_since = lease.store, now, None
+            self._store, self._joined_at, self._vacant_since, self._may_reclaim = lease.store, now, None, True
         self._offline_since = _since(self._offline_since, not link.healthy if self.fence else lease.leader_offline, now)
         self._offered_since = _since(self._offered_since, lease.has_successor, now)
         self._vacant_since = _since(self._vacant_since, not lease.leader, now)
-        if lease.leader and lease.leader.node == self._node and self._may_reclaim:
-            # It is from before this hub restarted. Giving it up spares the pool the wait for its end.
+        if self.fence and self.fence.store != lease.store:
+            self.ended()
+        if not self.fence and lease.leader and lease.leader.node == self._node and self._may_reclaim:
+            # It is from before this hub restarted or left. Giving it up spares the pool the wait for its end.
             self.fence, self._may_reclaim = Fence(lease.store, lease.leader.lease), False
         if self.fence:
             return self._as_holder(now, link)
@@ -132,3 +134,4 @@ class Election:
 
     def ended(self) -> None:
         self.fence = self._offline_since = None
+        self._leads_until = LONG_AGO

@@ -176,6 +176,10 @@ async def test_a_feed_is_live_only_while_the_present_leader_says_so(pool):
         "declined",
     ]
     assert view.wanted == ("/v1/services",)
+    await pool.restart()
+    assert (await pool.b.view()).feed(RESOURCE) is FeedState.UNLED
+    await pool.a.report(live)
+    view = await pool.b.view()
     await pool.a.report(replace(live, seconds=0.2))
     silent = await pool.b.view(view.tag, wait=30)
     assert (silent.leader.node, silent.feed(RESOURCE)) == ("a", FeedState.UNLED)

@@ -5,7 +5,7 @@ from yurthub.election import Action, Election, LeaseFacts, LinkFacts
 
 DEADLINE = 10
 HEALTHY, DOWN = LinkFacts(healthy=True), LinkFacts(healthy=False, failed_at=0)
-OWN = LeaseFacts(Leader("a", 1))
+OWN = LeaseFacts(Leader("a", 1), store="store")
 
 
 def election_of_a(*, leading=False, candidate=True):
@@ -26,6 +26,13 @@ def test_a_lease_from_before_a_restart_is_given_up_once_only():
     assert (election.step(0, OWN, HEALTHY).action, election.leads(0)) == (Action.RELEASE, False)
     election.ended()
     assert election.step(1, OWN, HEALTHY).action is Action.NOTHING
+
+
+def test_a_hub_that_returns_to_a_store_gives_up_the_lease_that_it_left_there():
+    election = election_of_a(leading=True)
+    election.step(1, LeaseFacts(None, store="standby"), HEALTHY)
+    election.granted(Fence("standby", 7), 1)
+    assert (election.step(2, OWN, HEALTHY).action, election.fence) == (Action.RELEASE, Fence("store", 1))
 
 
 def test_a_hub_with_no_mirror_waits_for_the_others_to_find_a_new_coordinator():
@@ -59,7 +66,10 @@ def test_a_leader_without_the_cloud_steps_down_at_the_deadline_even_with_no_succ
 
 
 def test_a_leader_hands_over_once_its_link_has_failed_after_anothers_worked():
-    election, offered = election_of_a(leading=True), LeaseFacts(OWN.leader, leader_offline=True, has_successor=True)
+    election, offered = (
+        election_of_a(leading=True),
+        LeaseFacts(OWN.leader, leader_offline=True, has_successor=True, store="store"),
+    )
     step = election.step(1, offered, DOWN)
     assert (step.action, step.check_link) == (Action.RENEW, True)
     assert election.step(2, offered, LinkFacts(healthy=False, failed_at=2)).action is Action.RELEASE
