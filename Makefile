@@ -14,6 +14,7 @@ test: .venv/dev
 test-long: .venv/dev
 	YURTHUB_TEST_SEEDS=12 YURTHUB_TEST_SCHEDULES=10000 YURTHUB_TEST_FAULTS=20 $(PYTEST) \
 		tests/robustness tests/cluster/test_differential.py tests/cluster/test_chaos.py
+	YURTHUB_TEST_WHOLE_ROLLOUT=1 $(PYTEST) tests/cluster/test_failures.py tests/cluster/test_standby.py
 
 bench: .venv/lab
 	@$(BIN)/python -m bench.failover

@@ -1,10 +1,12 @@
 """Watchers that must stay open, and see every event, whatever happens to the pool."""
 
 import contextlib
+import os
 
 from lab.rollout import SLICES_PATH, Rollout
 from lab.watchers import Watcher, list_version, watch_from
 
+SIZE = {} if os.environ.get("YURTHUB_TEST_WHOLE_ROLLOUT") else {"large": 2, "small": 5}
 QUICK = ("--leader-elect-lease-duration=4s", "--leader-elect-renew-deadline=3s", "--leader-elect-retry-period=500ms")
 
 
@@ -28,7 +30,7 @@ class Audience:
 
 @contextlib.asynccontextmanager
 async def audience_of(cluster, namespace, hubs):
-    rollout = Rollout(cluster.admin, namespace, large=2, small=5)
+    rollout = Rollout(cluster.admin, namespace, **SIZE)
     await rollout.create()
     versions = [int(await list_version(hub.api, SLICES_PATH)) for hub in hubs]
     target = watch_from(rollout.path, max(versions))
