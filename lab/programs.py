@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 PACKAGES = ("etcd ==3.4.16", "kubernetes-server ==1.34.3", "kubernetes-client ==1.34.3")
+DNS_PACKAGES = ("coredns ==1.8.4",)
 
 
 def cache_folder() -> Path:
@@ -26,15 +27,16 @@ def _prefix(packages: Sequence[str]) -> Path:
     return cache_folder() / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
 
 
-async def program(name: str) -> Path:
-    if not (_prefix(PACKAGES) / "installed").exists():
+async def program(name: str, packages: Sequence[str] = PACKAGES) -> Path:
+    if not (_prefix(packages) / "installed").exists():
         # In a process of its own, which takes py-rattler's threads with it when it ends.
+        command = (sys.executable, "-m", "lab.programs", *packages)
         installer = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "lab.programs", cwd=Path(__file__).parent.parent, stdout=asyncio.subprocess.DEVNULL
+            *command, cwd=Path(__file__).parent.parent, stdout=asyncio.subprocess.DEVNULL
         )
         if await installer.wait():
-            raise RuntimeError(f"could not install {', '.join(PACKAGES)} from conda-forge")
-    return _prefix(PACKAGES) / "bin" / name
+            raise RuntimeError(f"could not install {', '.join(packages)} from conda-forge")
+    return _prefix(packages) / "bin" / name
 
 
 async def _install(packages: Sequence[str]) -> Path:
@@ -54,4 +56,6 @@ async def _install(packages: Sequence[str]) -> Path:
 
 
 if __name__ == "__main__":
-    print(asyncio.run(_install(sys.argv[1:] or PACKAGES)))
+    print(asyncio.run(_install(sys.argv[1:] or PACKAGES)), flush=True)
+    # py-rattler's threads can abort an interpreter that is shutting down.
+    os._exit(0)
