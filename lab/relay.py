@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import socket
 import ssl
 import time
+from collections.abc import Callable
 
 from kubewire.tasks import Owner, first_of
 from lab.processes import free_port
 
 _DOWN, _UP = 0, 1
+Network = Callable[[], socket.socket]
+"""Makes a TCP socket in some network namespace."""
+
+
+def tcp_socket() -> socket.socket:
+    # asyncio turns off Nagle's algorithm only where the protocol is named.
+    return socket.socket(proto=socket.IPPROTO_TCP)
 
 
 class Relay:
-    def __init__(self, target_port: int, tls: ssl.SSLContext | None = None) -> None:
-        """With `tls`, it ends TLS itself."""
+    def __init__(
+        self, target_port: int, tls: ssl.SSLContext | None = None, *, port: int = 0, far: Network = tcp_socket
+    ) -> None:
+        """With `tls`, it ends TLS itself. The target is on the loopback of `far`."""
         self.target_port, self._tls = target_port, tls
-        self.port = free_port()
+        self.port = port or free_port()
+        self._near: Network | None = tcp_socket
+        self._far, self._is_cut = far, True
         self.connections = 0
         """How many have been made in all."""
         self._carried = [0, 0]
@@ -44,12 +57,28 @@ class Relay:
         """Starts the link, or ends a cut, a stall or a throttle."""
         self._bytes_per_second = None
         self._flowing.set()
-        self._listener = self._listener or await asyncio.start_server(
-            self._accept, "127.0.0.1", self.port, backlog=1024, ssl=self._tls
-        )
+        self._is_cut = False
+        await self._listen()
 
     async def cut(self) -> None:
         """Resets every connection and refuses new ones."""
+        self._is_cut = True
+        await self._hang_up()
+
+    async def move(self, near: Network | None) -> None:
+        """Ends every connection and listens there, or nowhere. A cut, a stall or a throttle goes on."""
+        self._near = near
+        await self._hang_up()
+        await self._listen()
+
+    async def _listen(self) -> None:
+        if self._near and not self._is_cut and not self._listener:
+            listening = self._near()
+            listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listening.bind(("127.0.0.1", self.port))
+            self._listener = await asyncio.start_server(self._accept, sock=listening, backlog=1024, ssl=self._tls)
+
+    async def _hang_up(self) -> None:
         if self._listener:
             self._listener.close()
             self._listener = None
@@ -75,11 +104,21 @@ class Relay:
     async def _carry(self, near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError):
             await self._flowing.wait()
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target_port)
+            far_reader, far_writer = await self._dial()
             try:
                 await first_of(self._pump(far_reader, near_writer, _DOWN), self._pump(near_reader, far_writer, _UP))
             finally:
                 far_writer.close()
+
+    async def _dial(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        far = self._far()
+        try:
+            far.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(far, ("127.0.0.1", self.target_port))
+        except BaseException:
+            far.close()
+            raise
+        return await asyncio.open_connection(sock=far)
 
     async def _pump(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: int) -> None:
         while True:
