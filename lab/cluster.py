@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import json
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -24,6 +25,8 @@ from lab.processes import Daemon, Outcome, as_flags, eventually, free_port, run
 from lab.programs import program
 
 NODE_RBAC = Path(__file__).parent.parent / "docs" / "rbac.yaml"
+SERVICE_RANGE = "10.96.0.0/16"
+_CONTROLLERS = ("endpointslice", "endpoint", "serviceaccount", "root-ca-cert-publisher", "garbagecollector")
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -69,6 +72,8 @@ class Cluster:
         self._admin = self.identity("admin", "system:masters")
         self.admin = self.client(self._admin)
         self.admin_kubeconfig = self.kubeconfig(folder / "admin.kubeconfig", self.url, self._admin.embedded())
+        self.node_numbers = itertools.count(1)
+        """Real nodes take their addresses from these."""
         self.etcd: Etcd
         self.apiserver: Daemon
 
@@ -160,7 +165,9 @@ class Cluster:
             "service-account-issuer": "https://kubernetes.default.svc",
             "service-account-key-file": signing_key,
             "service-account-signing-key-file": signing_key,
-            "service-cluster-ip-range": "10.96.0.0/16",
+            "service-cluster-ip-range": SERVICE_RANGE,
+            "kubelet-client-certificate": self._admin.certificate,
+            "kubelet-client-key": self._admin.key,
             "audit-policy-file": policy,
             "audit-log-path": self.folder / f"audit-{port}.log",
         }
@@ -169,6 +176,29 @@ class Cluster:
         daemon = Daemon(
             self.folder / f"apiserver-{port}.log", binary, *as_flags(settings), *extra, ready=lambda: _is_ready(api)
         )
+        self._stack.push_async_callback(daemon.kill)
+        await daemon.start()
+        return daemon
+
+    async def start_controllers(self, *more: str, flags: Sequence[str] = ()) -> Daemon:
+        """A kube-controller-manager with what pods and Services need, and the controllers named in `more`.
+
+        It acts on the whole cluster, so a test that wants it needs a cluster of its own.
+        """
+        settings = {
+            "kubeconfig": self.admin_kubeconfig,
+            "controllers": ",".join((*_CONTROLLERS, *more)),
+            "root-ca-file": self.ca_file,
+            "leader-elect": "false",
+            "secure-port": 0,
+        }
+
+        async def at_work() -> bool:
+            made = ("serviceaccounts/default", "configmaps/kube-root-ca.crt")
+            return all([(await self.admin.get(f"/api/v1/namespaces/default/{each}")).status == 200 for each in made])
+
+        binary = await program("kube-controller-manager")
+        daemon = Daemon(self.folder / "controllers.log", binary, *as_flags(settings), *flags, ready=at_work)
         self._stack.push_async_callback(daemon.kill)
         await daemon.start()
         return daemon
