@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import ssl
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,9 @@ class Site:
 
     def node_name(self, short: str) -> str:
         return f"{self.pool}-{short}"
+
+    def on_close(self, closing: Callable[[], Awaitable[object]]) -> None:
+        self._stack.push_async_callback(closing)
 
     async def link(self, target_port: int | None = None, tls: ssl.SSLContext | None = None) -> Relay:
         relay = Relay(target_port or self.cluster.port, tls)

@@ -6,9 +6,11 @@ import itertools
 import pytest
 
 from lab.cluster import start_cluster
+from lab.node import start_node
 from lab.rollout import slices_in
 from lab.site import start_site
 from tests.support.accounts import EVERYTHING, make_account
+from tests.support.needs import need_real_node
 
 _numbers = itertools.count(1)
 
@@ -63,6 +65,21 @@ async def shared_site(cluster):
 async def follower(shared_site):
     """Shared by a module's tests, which must leave it running."""
     return (await shared_site.start_pool("ab", "--log-level", "debug"))[1]
+
+
+@pytest.fixture(scope="module")
+async def node_site(tmp_path_factory):
+    """For real nodes, in a cluster of the module's own that has controllers."""
+    need_real_node()
+    async with start_cluster(tmp_path_factory.mktemp("nodes")) as own, checked_site(own) as running:
+        await own.start_controllers()
+        yield running
+
+
+@pytest.fixture(scope="module")
+async def node(node_site):
+    """Shared by a module's tests, which must leave it on."""
+    return await start_node(node_site, "a")
 
 
 @pytest.fixture

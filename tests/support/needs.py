@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import lab.node
+
 
 def need(present, what):
     if not present:
@@ -15,6 +17,11 @@ def need(present, what):
 
 def need_program(name):
     return need(shutil.which(name), f"`{name}` on the PATH")
+
+
+def need_real_node():
+    lacking = lab.node.missing()
+    need(not lacking, "; ".join(lacking))
 
 
 def etcd_binary(which):

@@ -1,0 +1,129 @@
+"""A node's life: installed once, then switched on and off."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lab.cluster import Cluster
+from lab.node import settings
+from lab.node.machine import ROOT_ID, Machine
+from lab.node.network import Network
+from lab.node.registration import admit, allow_add_ons
+from lab.node.requirements import missing
+from lab.node.runtime import Container, Runtime
+from lab.processes import Daemon, Outcome, as_flags, free_port
+from lab.programs import DNS_PACKAGES, program
+from lab.relay import Relay
+from lab.site import Hub, Site
+
+
+class Node:
+    def __init__(self, cluster: Cluster, folder: Path, machine: Machine, hub: Hub) -> None:
+        self._cluster, self.folder, self.machine, self.hub, self.name = cluster, folder, machine, hub, hub.name
+        self.network = Network(machine, next(cluster.node_numbers))
+        self.programs: dict[str, Daemon] = {}
+        """containerd, kubelet, kube-proxy and coredns, of the latest boot. Nothing restarts one that ends."""
+        self.kubelet_started_at = 0.0
+        """By `time.monotonic`."""
+        self._runtime = Runtime(machine, self.network)
+        self._kubelet_port = free_port()
+        ports = (hub.proxy_port, hub.serve_port, self._kubelet_port)
+        self._ways_in = [Relay(port, port=port, far=machine.socket) for port in ports]
+        self._installed = False
+
+    async def power_on(self, new_addresses: bool = True) -> None:
+        """Returns once kubelet is started, and needs no cloud. Each pod gets a new address, or else its last one."""
+        kubernetes, dns = await program("kubelet"), await program("coredns", DNS_PACKAGES)
+        await self.machine.boot({"/opt/kubernetes": kubernetes.parent.parent, "/opt/dns": dns.parent.parent})
+        self.network.configure_pods(new_addresses)
+        await self.network.bring_up()
+        await self.hub.link.move(self.machine.socket)
+        for way in self._ways_in:
+            await way.restore()
+        await self.hub.start()
+        if not self._installed:
+            await self._write_settings()
+        socket = Path(f"/proc/{self.machine.pid}/root{settings.CONTAINERD_SOCKET}")
+        await self._start("containerd", {"config": "/opt/config/containerd.toml"}, socket.exists)
+        if not self._installed:
+            await self._runtime.import_image()
+            self._installed = True
+        kubelet = {
+            "config": "/opt/config/kubelet.json",
+            "kubeconfig": settings.KUBECONFIG,
+            "node-ip": self.network.address,
+            "cloud-provider": "external",  # see `admit`
+            "v": 2,
+        }
+        self.kubelet_started_at = time.monotonic()
+        await self._start("/opt/kubernetes/bin/kubelet", kubelet)
+        await self._start("/opt/kubernetes/bin/kube-proxy", {"config": "/opt/config/kube-proxy.json"})
+        await self._start("/opt/dns/bin/coredns", {"conf": "/opt/config/Corefile"})
+
+    async def power_off(self) -> None:
+        """Kills everything. Only the disk and the state of the link stay."""
+        self.hub.process.send_signal(signal.SIGKILL)
+        await self.machine.halt()
+        await asyncio.gather(*(each.kill() for each in (self.hub.process, *self.programs.values())))
+        await self.hub.link.move(None)
+        for way in self._ways_in:
+            await way.cut()
+
+    async def containers(self) -> list[Container]:
+        """Those that have ended too, until kubelet removes them; no sandboxes."""
+        return await self._runtime.containers()
+
+    async def exec(self, namespace: str, pod: str, *command: object, timeout: float = 60) -> Outcome:
+        """In a running container of the pod. With none, the outcome is a failure that says so."""
+        return await self._runtime.exec(namespace, pod, *command, timeout=timeout)
+
+    async def run(self, *command: object, stdin: str = "", timeout: float = 60) -> Outcome:
+        """As the node's root, in all its namespaces."""
+        return await self.machine.run(*command, stdin=stdin, timeout=timeout)
+
+    async def _start(self, path: str, flags: dict[str, Any], ready: Callable[[], object] = lambda: True) -> None:
+        name = Path(path).name
+        command = (*self.machine.inside(), path, *as_flags(flags))
+        self.programs[name] = Daemon(self.folder / f"{name}.log", *command, ready=ready)
+        await self.programs[name].start()
+
+    async def _write_settings(self) -> None:
+        serving = self._cluster.identity(self.name, hosts=("127.0.0.1", self.network.address))
+        files = {
+            "kubeconfig": (await self.hub.command("kubeconfig")).checked(),
+            "ca.crt": self._cluster.ca_file.read_text(),
+            "kubelet.crt": serving.certificate.read_text(),
+            "kubelet.key": serving.key.read_text(),
+            "containerd.toml": settings.containerd(),
+            "kubelet.json": settings.kubelet(self.network.address, self._kubelet_port),
+            "kube-proxy.json": settings.kube_proxy(self.name),
+            "Corefile": settings.coredns(self.network.address),
+        }
+        for name, text in files.items():
+            self.machine.write_config(name, text.encode())
+
+
+async def start_node(site: Site, short: str, *hub_flags: object, **hub_settings: Any) -> Node:
+    """Returns when the Node is Ready. It ends with the site. `hub_settings` are those of `Site.make_hub`."""
+    if lacking := missing():
+        raise RuntimeError(f"a real node needs {'; '.join(lacking)}")
+    name = site.node_name(short)
+    folder = site.folder / f"{name}-machine"
+    machine = Machine(folder, name)
+    hub = await site.make_hub(short, "--node-users", f"0,{ROOT_ID}", *hub_flags, **hub_settings)
+    hub.process.command[:0] = machine.beside()
+    node = Node(site.cluster, folder, machine, hub)
+    site.on_close(node.power_off)
+    await allow_add_ons(site.cluster, name)
+    await node.power_on()
+    try:
+        await admit(site.cluster, name, node.network.address)
+    except TimeoutError as error:
+        error.add_note(f"kubelet's log ends:\n{node.programs['kubelet'].log()[-3000:]}")
+        raise
+    return node
