@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from lab.cluster import SERVICE_RANGE
@@ -50,8 +51,13 @@ class Network:
         """host-local goes round its range, so a pod gets an address again only by asking for it."""
         for stale in self.machine.config.glob("address-*"):
             stale.unlink()
+        held = self.pod_addresses()
+        if held:
+            # It goes on from the address that it gave last, which after such requests may be any of them.
+            last = self.machine.var_lib / "cni" / "networks" / "pods" / "last_reserved_ip.0"
+            last.write_text(max(held.values(), key=IPv4Address))
         if not new_addresses:
-            for uid, address in self.pod_addresses().items():
+            for uid, address in held.items():
                 self.machine.write_config(f"address-{uid}", address.encode())
         ipam = {"type": "lab-ipam", "ranges": [[{"subnet": self.pod_range}]]}
         bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "hairpinMode": True, "ipam": ipam}

@@ -115,7 +115,7 @@ async def test_kubectl_exec_and_logs_work_through_the_hub(node_site, cloud, shop
     assert "forbidden" in as_node.err.lower()
 
 
-@pytest.mark.parametrize("new_addresses", [True, False])
+@pytest.mark.parametrize("new_addresses", [False, True])
 async def test_the_pods_come_back_after_a_power_cut(shop, new_addresses):
     before, boot = await running(shop), (await shop.run("cat", BOOT_ID)).checked()
     (await shop.run("touch", "/run/mark", "/var/lib/mark")).checked()
