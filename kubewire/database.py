@@ -25,12 +25,44 @@ def _kind(error: Exception) -> type[ConfigError]:
     return MachineError if failing_disk or isinstance(error, sqlite3.OperationalError) else ConfigError
 
 
+def is_damage(error: Exception) -> bool:
+    """As opposed to a full or read-only disk, on which the file itself may be sound."""
+    return type(error) is sqlite3.DatabaseError
+
+
+def _format(connection: sqlite3.Connection, version: int) -> int:
+    """0 for a file with no tables yet."""
+    (found,) = connection.execute("PRAGMA user_version").fetchone()
+    if found not in (0, version):
+        raise ConfigError(f"a newer release wrote it (format {found}; this one reads format {version})")
+    return int(found)
+
+
+def open_to_read(path: Path, version: int) -> sqlite3.Connection:
+    """Writes nothing, so it works on a full or read-only disk and beside the file's owner. Raises ConfigError."""
+    try:
+        path.open("rb").close()  # SQLite does not say why it cannot open a file
+        mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+        connection = sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True, check_same_thread=False)
+        try:
+            if not _format(connection, version):
+                raise ConfigError("it is empty")
+        except BaseException:
+            connection.close()
+            raise
+    except (OSError, sqlite3.Error, ConfigError) as error:
+        raise _kind(error)(f"{path}: {describe(error)}") from None
+    return connection
+
+
 class Database:
     """For data that can be made again: a damaged file is set aside, and an empty one takes its place."""
 
     def __init__(self, path: Path, tables: str, version: int) -> None:
         """Raises ConfigError."""
-        self.path = path
+        self.path, self._tables, self._version = path, tables, version
+        self.set_aside: Path | None = None
+        """Where a damaged file was put."""
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
@@ -38,38 +70,40 @@ class Database:
             raise _kind(error)(f"{path.parent}: {describe(error)}") from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._connection = self._open_or_replace(tables, version)
+            self._connection = self._open_or_replace()
         except (OSError, sqlite3.Error, ConfigError) as error:
             os.close(self._lock)
             cause = "another process is using it" if isinstance(error, BlockingIOError) else describe(error)
             raise _kind(error)(f"{path}: {cause}") from None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
 
-    def _open_or_replace(self, tables: str, version: int) -> sqlite3.Connection:
+    def _open_or_replace(self) -> sqlite3.Connection:
         try:
-            return self._open(tables, version)
-        except sqlite3.OperationalError:
-            raise  # a full or read-only disk: the file itself may be sound
+            return self._open()
         except sqlite3.DatabaseError as error:
-            log.error("a damaged file was set aside", file=f"{self.path}.damaged", error=str(error))
-            for suffix in ("", "-wal", "-shm"):
-                if (part := Path(f"{self.path}{suffix}")).exists():
-                    part.replace(f"{self.path}.damaged{suffix}")
-            return self._open(tables, version)
+            if not is_damage(error):
+                raise
+            return self._replace(error)
 
-    def _open(self, tables: str, version: int) -> sqlite3.Connection:
+    def _replace(self, error: Exception) -> sqlite3.Connection:
+        self.set_aside = Path(f"{self.path}.damaged")
+        log.error("a damaged file was set aside", file=str(self.set_aside), error=str(error))
+        for suffix in ("", "-wal", "-shm"):
+            if (part := Path(f"{self.path}{suffix}")).exists():
+                part.replace(f"{self.set_aside}{suffix}")
+        return self._open()
+
+    def _open(self) -> sqlite3.Connection:
         os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
         connection = sqlite3.connect(self.path, check_same_thread=False)
         try:
-            (found,) = connection.execute("PRAGMA user_version").fetchone()
-            if found not in (0, version):
-                raise ConfigError(f"a newer release wrote it (format {found}; this one reads format {version})")
+            found = _format(connection, self._version)
             if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("it fails SQLite's integrity check")
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = FULL")
             if not found:
-                connection.executescript(f"BEGIN; {tables}; PRAGMA user_version = {version}; COMMIT;")
+                connection.executescript(f"BEGIN; {self._tables}; PRAGMA user_version = {self._version}; COMMIT;")
         except BaseException:
             connection.close()
             raise
@@ -77,8 +111,17 @@ class Database:
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Calls run one at a time, in order, and to their end even if the caller is cancelled."""
-        running = asyncio.get_running_loop().run_in_executor(self._thread, work, self._connection)
+        running = asyncio.get_running_loop().run_in_executor(self._thread, lambda: work(self._connection))
         return await asyncio.shield(running)
+
+    async def replace(self, damage: Exception) -> None:
+        """For damage that shows while the file is in use. Raises OSError or sqlite3.Error."""
+
+        def begin_again(damaged: sqlite3.Connection) -> None:
+            damaged.close()
+            self._connection = self._replace(damage)
+
+        await self.run(begin_again)
 
     async def close(self) -> None:
         await self.run(sqlite3.Connection.close)

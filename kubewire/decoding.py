@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -13,6 +13,8 @@ from kubewire.entries import decode_json, parse_version
 from kubewire.errors import ApiError, WireError
 from kubewire.negotiation import Encoding
 from kubewire.resources import ResourceType
+
+T = TypeVar("T")
 
 METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
@@ -60,16 +62,34 @@ class Stamp:
     deleting: bool
 
 
-def _open_envelope(body: bytes) -> tuple[str, bytes]:
+class Envelope(NamedTuple):
+    api_version: str
+    kind: str
+    raw: bytes
+
+
+def open_envelope(body: bytes) -> Envelope:
     if not body.startswith(MAGIC):
         raise WireError("a protobuf body lacks the k8s prefix")
     envelope = protobuf.parse("Envelope", body[len(MAGIC) :])
-    return protobuf.text(envelope.typeMeta.kind), envelope.raw
+    return Envelope(protobuf.text(envelope.typeMeta.apiVersion), protobuf.text(envelope.typeMeta.kind), envelope.raw)
+
+
+def decode_item(item: bytes, encoding: Encoding, message: str, model: type[T]) -> T:
+    """The fields that `model` has, from either encoding. `message` is what `schema` calls them."""
+    if encoding is Encoding.PROTOBUF:
+        item = msgspec.json.encode(protobuf.converter(message)(protobuf.parse(message, item)))
+    return cast(T, decode_json(item, model))
+
+
+def decode_object(body: bytes, encoding: Encoding, message: str, model: type[T]) -> T:
+    """As `decode_item`, for the body of a request or reply."""
+    return decode_item(open_envelope(body).raw if encoding is Encoding.PROTOBUF else body, encoding, message, model)
 
 
 def decode_list(body: bytes, encoding: Encoding) -> Listing:
     if encoding is Encoding.PROTOBUF:
-        kind, raw = _open_envelope(body)
+        _, kind, raw = open_envelope(body)
         parsed = protobuf.parse("List", raw)
         return Listing(kind, parse_version(protobuf.text(parsed.metadata.resourceVersion)), list(parsed.items))
     found: _List = decode_json(body, _List)
@@ -77,8 +97,8 @@ def decode_list(body: bytes, encoding: Encoding) -> Listing:
     return Listing(found.kind, parse_version(found.metadata.resource_version), items)
 
 
-def decode_event(frame: bytes, encoding: Encoding, resource_type: ResourceType) -> tuple[str, bytes]:
-    """The event's type, and its object as a list item. An ERROR event is raised as an ApiError."""
+def split_event(frame: bytes, encoding: Encoding) -> tuple[str, bytes]:
+    """The event's type, and its object as the reply to a get. An ERROR event is raised as an ApiError."""
     if encoding is Encoding.PROTOBUF:
         parsed = protobuf.parse("WatchEvent", frame)
         event_type, body = protobuf.text(parsed.type), parsed.object.raw
@@ -89,10 +109,21 @@ def decode_event(frame: bytes, encoding: Encoding, resource_type: ResourceType) 
         raise decode_status(body, encoding)
     if event_type not in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK"):
         raise WireError(f"unknown watch event type {event_type[:40]!r}")
+    return event_type, body
+
+
+def decode_event(frame: bytes, encoding: Encoding, resource_type: ResourceType) -> tuple[str, bytes]:
+    """As `split_event`, with the object as a list item."""
+    event_type, body = split_event(frame, encoding)
     if encoding is Encoding.PROTOBUF:
-        return event_type, _open_envelope(body)[1]
-    prefix = json_type_prefix(resource_type.resource.api_version, resource_type.kind)
-    return event_type, b"{" + body[len(prefix) :] if body.startswith(prefix) else body
+        return event_type, open_envelope(body).raw
+    return event_type, json_item(body, resource_type.resource.api_version, resource_type.kind)
+
+
+def json_item(body: bytes, api_version: str, kind: str) -> bytes:
+    """A built-in object loses its kind and apiVersion in a list. A custom one, written in another order, does not."""
+    prefix = json_type_prefix(api_version, kind)
+    return b"{" + body[len(prefix) :] if body.startswith(prefix) else body
 
 
 def item_stamp(item: bytes, encoding: Encoding) -> Stamp:
@@ -107,14 +138,12 @@ def item_stamp(item: bytes, encoding: Encoding) -> Stamp:
 def object_stamp(body: bytes, encoding: Encoding) -> Stamp:
     """Raises WireError if the body is not an object with a version: a Status, for one."""
     if encoding is Encoding.PROTOBUF:
-        kind, body = _open_envelope(body)
+        _, kind, body = open_envelope(body)
         if kind == "Status":
             raise WireError("a Status has no version")
     return item_stamp(body, encoding)
 
 
 def decode_status(body: bytes, encoding: Encoding) -> ApiError:
-    if encoding is Encoding.PROTOBUF:
-        body = msgspec.json.encode(protobuf.converter("Status")(protobuf.parse("Status", _open_envelope(body)[1])))
-    status: _Status = decode_json(body, _Status)
+    status = decode_object(body, encoding, "Status", _Status)
     return ApiError(status.code, status.reason, status.message, status.details)

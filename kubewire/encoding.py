@@ -15,7 +15,7 @@ from kubewire.resources import PROTOBUF_TYPES
 
 MAGIC = b"k8s\0"
 _ENVELOPE_END = b'\x1a\x00"\x00'  # the empty contentEncoding and contentType, as the apiserver writes them
-_INITIAL_EVENTS_END = {"k8s.io/initial-events-end": "true"}
+INITIAL_EVENTS_END = "k8s.io/initial-events-end"
 
 Pieces = list[bytes | memoryview]
 
@@ -61,12 +61,14 @@ def encode_status(error: ApiError, encoding: Encoding) -> Pieces:
 def encode_bookmark(shape: Shape, version: int, encoding: Encoding, *, ends_initial_events: bool) -> Pieces:
     metadata: dict[str, Any] = {"resourceVersion": str(version)}
     if ends_initial_events:
-        metadata["annotations"] = _INITIAL_EVENTS_END
+        metadata["annotations"] = {INITIAL_EVENTS_END: "true"}
     resource, kind = shape.type.resource, shape.type.kind
     if resource in PROTOBUF_TYPES:
         item = protobuf.serialize(kind, {"metadata": metadata})
         if encoding is Encoding.JSON:
             item = msgspec.json.encode(protobuf.converter(kind)(protobuf.parse(kind, item)))
+    elif encoding is Encoding.PROTOBUF:
+        item = protobuf.serialize("AnyObject", {"metadata": metadata})
     else:
         item = msgspec.json.encode({"metadata": metadata})
     return _typed(resource.api_version, kind, item, encoding)

@@ -71,6 +71,11 @@ def no_such_path() -> ApiError:
     return ApiError(404, "NotFound", "the server could not find the requested resource", {})
 
 
+def not_found(group: str, plural: str, name: str) -> ApiError:
+    details = {part: value for part, value in {"name": name, "group": group, "kind": plural}.items() if value}
+    return ApiError(404, "NotFound", f'{plural}{"." if group else ""}{group} "{name}" not found', details)
+
+
 def conflict(message: str) -> ApiError:
     return ApiError(409, "Conflict", message)
 

@@ -79,12 +79,12 @@ class Feed:
         self._json_only = self._must_list = True
         self._must_restart.notify()
 
-    async def fill(self, source: Source) -> Position:
-        """Lists, unless the mirror can be resumed."""
+    async def fill(self, source: Source, *, anew: bool = False) -> Position:
+        """Lists if told to, or if the mirror cannot be resumed."""
         mirror = self._mirror
         position = await source.locate(mirror)
         resumable = mirror.shape and mirror.continues(position.epoch) and position.type == mirror.shape.type
-        if resumable and not self._must_list and source is not self.expired_by:
+        if resumable and not (anew or self._must_list) and source is not self.expired_by:
             return position
         release = await source.release()
 

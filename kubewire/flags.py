@@ -86,6 +86,15 @@ def positive_duration(text: str) -> float:
     return seconds
 
 
+def size(text: str) -> int:
+    """Bytes, written as in Kubernetes."""
+    found = re.fullmatch(r"([0-9]{1,15})(?:([kKMG])(i?))?", text)
+    if not found:
+        raise ValueError(f"{text!r} is not a size such as 256Mi or 1G")
+    power = " KMG".index((found[2] or " ").upper())
+    return int(int(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:

@@ -24,6 +24,11 @@ class Framer:
     def mid_frame(self) -> bool:
         return bool(self._buffer)
 
+    @property
+    def buffered(self) -> int:
+        """How many of the last bytes belong to a frame that is not whole yet."""
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> list[bytes]:
         """The frames that `data` completes."""
         self._buffer += data

@@ -37,30 +37,30 @@ class Choice:
 def negotiate(accept: str, *, protobuf: bool) -> Choice:
     """`protobuf` says whether that encoding is on offer; JSON always is."""
     preferred = True
-    for media_type, plain in _by_preference(accept or "*/*"):
-        encoding = Encoding.JSON if media_type in _WILDCARDS else _BY_MEDIA_TYPE.get(media_type)
-        if not plain or encoding is None:
+    for encoding, parameters in media_ranges(accept):
+        if parameters or encoding is None:
             preferred = False
         elif protobuf or encoding is Encoding.JSON:
             return Choice(encoding, preferred)
     return Choice(None, False)
 
 
-def _by_preference(accept: str) -> list[tuple[str, bool]]:
-    """Each media range, and whether it is free of parameters that change the reply."""
+def media_ranges(accept: str) -> list[tuple[Encoding | None, dict[str, str]]]:
+    """By preference, each with the parameters that change the reply. None is a type that we cannot read."""
     ranked = []
-    for clause in accept.split(","):
-        media_type, *parameters = (part.strip() for part in clause.split(";"))
-        quality, plain = 1.0, True
-        for parameter in parameters:
+    for clause in (accept or "*/*").split(","):
+        media_type, *written = (part.strip() for part in clause.split(";"))
+        quality, parameters = 1.0, {}
+        for parameter in written:
             name, _, value = parameter.partition("=")
             if name == "q" and value.isascii() and value.replace(".", "", 1).isdigit():
                 quality = float(value)
             elif name != "charset":
-                plain = False
-        ranked.append((-quality, media_type.count("*"), media_type, plain))
+                parameters[name] = value
+        encoding = Encoding.JSON if media_type in _WILDCARDS else _BY_MEDIA_TYPE.get(media_type)
+        ranked.append((-quality, media_type.count("*"), encoding, parameters))
     ranked.sort(key=lambda each: each[:2])
-    return [(media_type, plain) for _, _, media_type, plain in ranked]
+    return [(encoding, parameters) for _, _, encoding, parameters in ranked]
 
 
 def accepts_gzip(accept_encoding: str) -> bool:

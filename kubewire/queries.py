@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubewire.entries import Entry, Shape, key_of, restamped
-from kubewire.errors import ApiError, bad_request, earlier_epoch, expired, no_such_path, version_ahead
+from kubewire.errors import ApiError, bad_request, earlier_epoch, expired, no_such_path, not_found, version_ahead
 from kubewire.mirror import Event, Mirror
 from kubewire.negotiation import Choice, Encoding, negotiate
 from kubewire.options import ReadOptions
@@ -72,9 +72,7 @@ class Query:
         if entry := mirror.get(key_of(request.namespace, request.name)):
             return entry
         assert request.resource
-        details = {"name": request.name, "group": request.resource.group, "kind": request.resource.name}
-        message = f'{request.resource.qualified_name} "{request.name}" not found'
-        raise ApiError(404, "NotFound", message, {name: value for name, value in details.items() if value})
+        raise not_found(request.resource.group, request.resource.name, request.name)
 
     def page(self, mirror: Mirror) -> Page:
         options = self.options

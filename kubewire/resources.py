@@ -68,8 +68,12 @@ class ResourceType(msgspec.Struct, frozen=True):
 
 
 SERVICES = Resource("", "v1", "services")
+PODS = Resource("", "v1", "pods")
 ENDPOINTS = Resource("", "v1", "endpoints")
 ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices")
+
+EVENTS = ("events", "events.events.k8s.io")
+"""Qualified names. Many Events expire under one version, so a version does not mark a place among them."""
 
 PROTOBUF_TYPES = {
     SERVICES: ResourceType(SERVICES, "Service", True, ("svc",)),
@@ -78,10 +82,7 @@ PROTOBUF_TYPES = {
 }
 """The resources that `schema` describes, and that therefore cross the link as protobuf."""
 
-_INDEXED_FIELDS = {
-    SERVICES: ("spec.clusterIP", "spec.type"),
-    Resource("", "v1", "pods"): ("spec.nodeName", "status.phase"),
-}
+_INDEXED_FIELDS = {SERVICES: ("spec.clusterIP", "spec.type"), PODS: ("spec.nodeName", "status.phase")}
 
 
 def indexed_fields(resource: Resource) -> tuple[str, ...]:

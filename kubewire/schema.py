@@ -44,6 +44,17 @@ MESSAGES = {
         4 lastTransitionTime! Time, 5 reason! string, 6 message! string""",
     "Reference": """1 kind string, 2 namespace string, 3 name string, 4 uid string, 5 apiVersion string,
         6 resourceVersion string, 7 fieldPath string""",
+    # Only the fields that the hub looks at. These are never converted for a client.
+    "TokenRequest": "2 spec TokenSpec, 3 status TokenStatus",
+    "TokenSpec": "1 audiences []string, 3 boundObjectRef? BoundObject, 4 expirationSeconds? int64",
+    "BoundObject": "1 kind string, 3 name string, 4 uid string",
+    "TokenStatus": "1 token string",
+    "Pod": "1 metadata ObjectMeta, 3 status PodStatus",
+    "PodStatus": "2 conditions []PodCondition, 12 podIPs []PodIP",
+    "PodCondition": "1 type string, 2 status string",
+    "PodIP": "1 ip string",
+    "Lease": "2 spec LeaseSpec",
+    "LeaseSpec": "1 holderIdentity string",
     # /v1/services
     "Service": "1 metadata! ObjectMeta, 2 spec! ServiceSpec, 3 status! ServiceStatus",
     "ServiceSpec": """1 ports []ServicePort, 2 selector map, 3 clusterIP string, 4 type string,

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
+import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import msgspec
@@ -137,6 +138,23 @@ async def listen(
     on_stop: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[None]:
     """Serves while the block runs. `on_stop` should end long requests; the rest get a moment to finish."""
+    async with AsyncExitStack() as stack:
+        try:
+            await stack.enter_async_context(_serve(handler, on_stop, host=host, port=port, ssl=tls))
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else describe(error)
+            kind = MachineError if error.errno == errno.EADDRNOTAVAIL else ConfigError
+            raise kind(f"{flag}: cannot listen on {host} port {port}: {cause}") from None
+        yield
+
+
+def listen_on(handler: Handler, bound: socket.socket) -> AbstractAsyncContextManager[None]:
+    """As `listen`, on a socket that the caller has made."""
+    return _serve(handler, lambda: None, sock=bound)
+
+
+@asynccontextmanager
+async def _serve(handler: Handler, on_stop: Callable[[], None], **where: Any) -> AsyncIterator[None]:
     loop = asyncio.get_running_loop()
     manager = web.Server(_guarded(handler), handler_cancellation=True)
 
@@ -152,12 +170,7 @@ async def listen(
             max_headers=limits.HEADER_COUNT,
         )
 
-    try:
-        listener = await loop.create_server(connection, host, port, ssl=tls, backlog=1024)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else describe(error)
-        kind = MachineError if error.errno == errno.EADDRNOTAVAIL else ConfigError
-        raise kind(f"{flag}: cannot listen on {host} port {port}: {cause}") from None
+    listener = await loop.create_server(connection, backlog=1024, **where)
     try:
         yield
     finally:

@@ -13,10 +13,12 @@ from multidict import CIMultiDict
 
 from kubewire import limits
 from kubewire.encoding import Pieces, encode_bookmark, encode_event, encode_list, encode_object, encode_status
-from kubewire.entries import Entry, Shape, item_bytes
+from kubewire.entries import Entry, Shape, item_bytes, restamped
 from kubewire.errors import ApiError, earlier_epoch, expired
+from kubewire.lens import Lens
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding, accepts_gzip
+from kubewire.options import ReadOptions
 from kubewire.queries import Query
 from kubewire.server import abort
 from kubewire.tasks import Pacer, Signal, now
@@ -29,12 +31,17 @@ _UNREAD_GRACE = 10.0
 _LIST_SECONDS = 60.0
 
 
+def watch_seconds(options: ReadOptions) -> float:
+    return options.timeout or random.uniform(*_DEFAULT_WATCH_SECONDS)
+
+
 class ServedMirror:
     """A mirror, and the means for its readers to wait on it."""
 
     def __init__(self, bookmark_interval: float = 60.0) -> None:
         self.changed = Signal()
         self.mirror = Mirror(self.changed.notify)
+        self.lens = Lens(self.mirror, self.changed.notify)
         self.bookmark_interval = bookmark_interval
         self.closed = False
         self.watchers = 0
@@ -69,11 +76,12 @@ class ServedMirror:
                 self.watchers -= 1
 
         if query.request.verb == "get":
-            body = encode_object(shape, query.get(mirror), encoding)
+            body = encode_object(shape, self.lens.show(query.get(mirror)), encoding)
             body += [b"\n"] if encoding is Encoding.JSON else []
         else:
             page = query.page(mirror)
-            body = encode_list(shape, page.metadata, await _items(shape, page.entries, encoding), encoding)
+            items = await _items(shape, self.lens.show_all(page.entries), encoding)
+            body = encode_list(shape, page.metadata, items, encoding)
         size = sum(map(len, body))
         compress = size > _GZIP_ABOVE and accepts_gzip(request.headers.get("Accept-Encoding", ""))
         if compress:
@@ -136,13 +144,15 @@ class _Watch:
         mirror, options = served.mirror, query.options
         self._served, self._shape, self._query, self._encoding = served, shape, query, encoding
         self._epoch = mirror.epochs_begun
-        self._initial = query.page(mirror).entries if options.initial_events else []
+        self._initial = served.lens.show_all(query.page(mirror).entries) if options.initial_events else []
         self._cursor = mirror.version if options.initial_events else options.version or mirror.version
         self._too_old = self._cursor < mirror.floor
         # The latest version that the client would resume from; a bookmark is worth sending only past it.
         self._told = 0 if options.initial_events else self._cursor
         self._start = self._told
-        self.deadline = now() + (options.timeout or random.uniform(*_DEFAULT_WATCH_SECONDS))
+        self._lens_serial = served.lens.serial
+        self._to_repeat = set() if options.initial_events else served.lens.unsure_at(self._cursor)
+        self.deadline = now() + watch_seconds(options)
 
     async def batches(self) -> AsyncIterator[bytes]:
         served, mirror, options = self._served, self._served.mirror, self._query.options
@@ -166,6 +176,9 @@ class _Watch:
                 if batch := self._next_events():
                     yield batch
                 await pacer.breathe()
+            elif self._cursor == mirror.version and (self._to_repeat or self._lens_serial < served.lens.serial):
+                if batch := self._lens_events():
+                    yield batch
             elif not options.bookmarks:
                 await served.changed.wait(self.deadline - now())
             elif now() >= min(next_bookmark, last_bookmark):
@@ -193,8 +206,20 @@ class _Watch:
         pieces: Pieces = []
         for event in events:
             if seen := self._query.view(self._shape, event):
-                pieces += self._frame(*seen)
+                pieces += self._frame(seen[0], self._served.lens.show(seen[1]))
                 self._told = event.entry.version
+        return b"".join(pieces)
+
+    def _lens_events(self) -> bytes:
+        """Under the mirror's version and never the object's own, since the client resumes from its last event."""
+        mirror, lens = self._served.mirror, self._served.lens
+        keys = self._to_repeat | lens.changed_since(self._lens_serial)
+        self._to_repeat, self._lens_serial = set(), lens.serial
+        pieces: Pieces = []
+        for entry in filter(None, map(mirror.get, sorted(keys))):
+            if self._query.matches(entry):
+                pieces += self._frame("MODIFIED", restamped(self._shape, lens.show(entry), mirror.version))
+                self._told = mirror.version
         return b"".join(pieces)
 
     def _frame(self, event_type: str, entry: Entry) -> Pieces:
