@@ -2,7 +2,7 @@
 
 A request's way, in `gate`:
 
-    parse -> `identity` -> `access` -> `routing` -> a mirror, or `forward` to the cloud
+    parse -> `identity` -> `access` -> `routing` -> a mirror, or `forward` to the cloud, or the `offline` cache
 
 What fills the mirrors:
 

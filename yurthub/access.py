@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 from typing import Any
 
 import msgspec
@@ -14,11 +13,12 @@ from kubewire.negotiation import Encoding
 from kubewire.queries import Query
 from kubewire.resources import Resource
 from kubewire.selectors import required_value
-from kubewire.tasks import SingleFlight, now
+from kubewire.tasks import Owner, SingleFlight, now
 from yurthub.cloud import Cloud
 from yurthub.decisions import THE_NODE, Decisions
-from yurthub.identity import NODE, Caller
+from yurthub.identity import NODE, Caller, digest
 from yurthub.link import Link
+from yurthub.offline.tokens import Tokens
 
 REUSE_SECONDS = 10.0
 _REVIEW_SECONDS = 15.0
@@ -55,41 +55,52 @@ def attributes_of(query: Query) -> Attributes:
     return attributes
 
 
-def _digest(value: object) -> bytes:
-    return hashlib.sha256(msgspec.msgpack.encode(value)).digest()
-
-
 def _credential(caller: Caller) -> bytes:
-    return THE_NODE if caller.is_node else _digest(caller.authorization)
+    return THE_NODE if caller.is_node else caller.credential
 
 
 def _key(caller: Caller, attributes: Attributes) -> tuple[bytes, bytes]:
-    return _credential(caller), _digest([caller.impersonation, attributes])
+    return _credential(caller), digest([caller.impersonation, attributes])
+
+
+def _holders(caller: Caller, owner: str | None) -> list[bytes]:
+    """An answer is kept for the token and for its owner, whose next token may first be used offline."""
+    return [_credential(caller), *([digest(["owner", owner])] if owner and caller.authorization else [])]
 
 
 class Access:
     """Answers are True, False, or None when the apiserver has given none."""
 
-    def __init__(self, cloud: Cloud, link: Link, decisions: Decisions) -> None:
-        self._cloud, self._link, self._decisions = cloud, link, decisions
+    def __init__(self, cloud: Cloud, link: Link, decisions: Decisions, tokens: Tokens | None = None) -> None:
+        """Without `tokens`, an answer is kept only for the very token that asked."""
+        self._cloud, self._link, self._decisions, self._tokens = cloud, link, decisions, tokens
+        self._tasks = Owner()
+        if tokens:
+            tokens.on_forgotten = self._forget_token
         self._recent: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
         self._reviews: SingleFlight[bool | None] = SingleFlight()
 
     async def close(self) -> None:
         await self._reviews.close()
+        await self._tasks.close()
 
     async def allows(self, caller: Caller, attributes: Attributes) -> bool | None:
         key = _key(caller, attributes)
         until, allowed = self._recent.get(key, (0, False))
         if now() < until:
             return allowed
-        if self._link.down:
-            return await self._decisions.recall(*key)
+        if self._link.down or self._link.unheard:
+            remembered = await self.remembers(caller, attributes)
+            if self._link.down or remembered:
+                return remembered
         return await self._reviews.join(key, lambda: self._review(caller, attributes, key))
 
     async def remembers(self, caller: Caller, attributes: Attributes) -> bool | None:
         """The last answer, however old. Only for when the cloud cannot be asked."""
-        return await self._decisions.recall(*_key(caller, attributes))
+        question, owner = _key(caller, attributes)[1], self._tokens.owner(caller) if self._tokens else None
+        await asyncio.sleep(0)  # if the token has just been found to have expired, its answers go first
+        answers = [await self._decisions.recall(each, question) for each in _holders(caller, owner)]
+        return False if False in answers else any(answers) or None
 
     async def node_may_mirror(self, resource: Resource) -> bool | None:
         answers = await asyncio.gather(*(self.allows(NODE, _about(resource, verb)) for verb in ("list", "watch")))
@@ -97,19 +108,26 @@ class Access:
 
     async def rejected(self, caller: Caller) -> None:
         """The apiserver has answered this caller with 401, so nothing that it was allowed still holds."""
-        credential = _credential(caller)
+        if self._tokens:
+            await self._tokens.rejected(caller.credential)
+        await self._forget(_credential(caller))
+
+    def _forget_token(self, credential: bytes) -> None:
+        self._tasks.spawn(self._forget(credential))
+
+    async def _forget(self, credential: bytes) -> None:
         self._recent = {key: answer for key, answer in self._recent.items() if key[0] != credential}
         await self._decisions.forget(credential)
 
     async def _review(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool | None:
         try:
             asked_at, allowed = now(), await self._ask(caller, attributes)
-            if not allowed and await self._decisions.recall(*key):
+            if not allowed and await self.remembers(caller, attributes):
                 await self._cloud.until_ready()  # an apiserver that is starting forbids what RBAC allows
                 asked_at, allowed = now(), await self._ask(caller, attributes)
         except LinkError as error:
             # Only a cloud that cannot be reached at all lets an old answer rule.
-            return await self._decisions.recall(*key) if self._link.down or not error.sent else None
+            return await self.remembers(caller, attributes) if self._link.down or not error.sent else None
         except (TimeoutError, WireError):
             return None
         except ApiError as error:
@@ -120,7 +138,8 @@ class Access:
         self._recent[key] = (asked_at + REUSE_SECONDS, allowed)
         if len(self._recent) > _MOST_ANSWERS:
             del self._recent[next(iter(self._recent))]
-        await self._decisions.record(*key, allowed)
+        for holder in _holders(caller, await self._tokens.confirm(caller) if self._tokens else None):
+            await self._decisions.record(holder, key[1], allowed)
         return allowed
 
     async def _ask(self, caller: Caller, attributes: Attributes) -> bool:

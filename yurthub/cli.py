@@ -35,7 +35,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 def daemon_parser() -> flags.Parser:
     parser = flags.Parser(
         prog="yurthub",
-        usage="yurthub --kubeconfig FILE [FLAG ...]\n       yurthub health | status | kubeconfig [--help]",
+        usage="yurthub --kubeconfig FILE [FLAG ...]\n       yurthub health | status | kubeconfig | cache [--help]",
         description="A node's proxy to the apiserver, which shares pool-scope reads with its node and its pool.",
     )
     parser.add_argument("--version", action="version", version=f"yurthub {release()}")
@@ -110,6 +110,8 @@ def _status(arguments: Sequence[str]) -> int:
     print(f"Node:   {status['node']}\nPool:   {status['pool'] or 'none'}")
     print(f"Role:   {status['role']} ({status['reason']})")
     print(f"Cloud:  {cloud['server']}, {cloud['protocol'] if cloud['healthy'] else 'not healthy'}")
+    if cache := status.get("cache"):
+        print(f"Cache:  {cache['entries']} entries, {cache['bytes'] / 2**20:.1f} of {cache['limit'] / 2**20:g} MiB")
     print(f"Health: {_verdict(status)}\n")
     rows = [
         (
@@ -146,8 +148,15 @@ def _kubeconfig(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _cache(arguments: Sequence[str]) -> int:
+    from yurthub.offline import command  # the other subcommands start faster without it
+
+    return command.run(arguments)
+
+
 _SUBCOMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "health": _health,
     "status": _status,
     "kubeconfig": _kubeconfig,
+    "cache": _cache,
 }

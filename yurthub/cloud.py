@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 import structlog
@@ -14,10 +15,11 @@ from kubewire.client.dial import Endpoint, Traffic
 from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience, Route, Session
-from kubewire.errors import ApiError, ConfigError
+from kubewire.errors import ApiError, ConfigError, LinkError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.program import release
 from kubewire.requests import parse_request
+from kubewire.tasks import now
 from kubewire.tls import client_context
 from yurthub.config import Settings
 from yurthub.identity import NODE, Caller
@@ -27,6 +29,7 @@ log = structlog.get_logger()
 
 _RELOAD_SECONDS = 1.0
 _START_SECONDS = 15.0
+_LINK_DOWN = "the link to the cloud is down"
 
 
 class Cloud:
@@ -42,6 +45,8 @@ class Cloud:
         self._user_agent = make_headers({"user-agent": f"yurthub/{release()}"})
         self.traffic = Traffic()
         self.problem = ""
+        self._unanswered: set[asyncio.Timeout] = set()
+        self._dated = ("", 0.0)
         self._kubeconfig, node_route, others_route = self._load()
         patience = Patience(
             ping_interval=settings.heartbeat_interval_seconds,
@@ -56,9 +61,18 @@ class Cloud:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
         if caller.is_node and self._kubeconfig.token:
             request = dataclasses.replace(request, headers=[*request.headers, *self._node_token()])
-        reply = await (self.node_session if caller.is_node else self._others_session).send(request)
-        resource = parse_request(request.method, request.target).resource if reply.status < 300 else None
-        reply.on_bytes = self._meters.receiver(resource, "cloud")
+        try:
+            async with asyncio.timeout(None) as waiting:
+                self._unanswered.add(waiting)
+                reply = await (self.node_session if caller.is_node else self._others_session).send(request)
+        except TimeoutError:
+            raise LinkError(f"{self.node_session.endpoint}: {_LINK_DOWN}") from None
+        finally:
+            self._unanswered.discard(waiting)
+        api = parse_request(request.method, request.target)
+        if api.resource and not api.subresource and (date := reply.header("date")):  # never a proxied pod's
+            self._dated = (date, now())
+        reply.on_bytes = self._meters.receiver(api.resource if reply.status < 300 else None, "cloud")
         return reply
 
     async def ask(self, target: str, accept: str, *, caller: Caller = NODE, post: bytes = b"") -> Response:
@@ -96,6 +110,21 @@ class Cloud:
     def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
         self.node_session.disconnect(reason, then)
         self._others_session.disconnect(reason, self.node_session.endpoint)
+
+    def give_up(self) -> None:
+        """Fails all that waits on the cloud, which would otherwise dial again, and goes on to the next apiserver."""
+        self.disconnect(_LINK_DOWN)
+        while self._unanswered:
+            self._unanswered.pop().reschedule(0)
+
+    @property
+    def time_last_heard(self) -> float:
+        """When the cloud last sent anything, by its own clock, since this machine's may be wrong. 0 if unknown."""
+        date, at = self._dated
+        try:
+            return parsedate_to_datetime(date).timestamp() + self.traffic.last_received_at - at
+        except ValueError:
+            return 0
 
     async def close(self) -> None:
         await self.node_session.close()

@@ -7,15 +7,15 @@ import dataclasses
 import os
 import pwd
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kubewire import flags, logs
+from kubewire import flags, limits, logs
 from kubewire.documents import read_mapping
 from kubewire.errors import ConfigError
-from kubewire.resources import Resource
+from kubewire.resources import EVENTS, Resource
 
 SERVE_PORT = "10267"
 PROXY_PORT = "10261"
@@ -36,9 +36,15 @@ def pool_scope_resource(text: str) -> Resource:
     resource = Resource.parse(text)
     if resource.qualified_name == "secrets":
         raise ValueError("Secrets cannot be pool-scope, because every member of the pool could read them")
-    if resource.qualified_name in ("events", "events.events.k8s.io"):
+    if resource.qualified_name in EVENTS:
         raise ValueError("Events cannot be pool-scope: many expire under one version, so a watch cannot be resumed")
     return resource
+
+
+def _cache_size(text: str) -> int:
+    if (size := flags.size(text)) < limits.MIB:
+        raise ValueError(f"{text!r} is less than 1Mi")
+    return size
 
 
 def _setting(parse: Callable[[str], Any], metavar: str, text: str, default: str | None = None) -> Any:
@@ -69,6 +75,18 @@ class Settings:
     root_dir: Path = _setting(flags.path, "DIR", f"the hub's state (default: {_ROOT_DIR})")
     disk_cache_path: Path = _setting(
         flags.path, "DIR", f"what is kept for use offline (default: cache/ under a given --root-dir, else {_CACHE_DIR})"
+    )
+    cache_max_size: int = _setting(_cache_size, "SIZE", "the most that the offline cache holds", "256Mi")
+    cache_max_idle: float = _setting(
+        _DURATION, "DURATION", "how long, with the link up, it keeps what nobody asks for", "720h"
+    )
+    cache_exclude_resources: tuple[Resource, ...] = _setting(
+        flags.several(Resource.parse), "G/V/R[,G/V/R]", "resources that it leaves out, in all of their versions"
+    )
+    cache_key_file: Path | None = _setting(
+        flags.path,
+        "FILE",
+        "its key for Secrets and tokens (default: a systemd credential, else cache.key in --root-dir)",
     )
     bind_address: str = _setting(flags.host, "ADDRESS", "where health, status and metrics are served", "127.0.0.1")
     serve_port: int = _setting(flags.port, "PORT", "their port", SERVE_PORT)
@@ -133,9 +151,10 @@ def _takes_list(field: dataclasses.Field[Any]) -> bool:
     return "[," in field.metadata["metavar"]
 
 
-def add_flags(parser: flags.Parser) -> None:
+def add_flags(parser: flags.Parser, names: Iterable[str] = _FIELDS) -> None:
     parser.flag("--config", flags.path, "FILE", "these settings as YAML, by their names without the dashes in front")
-    for name, field in _FIELDS.items():
+    for name in names:
+        field = _FIELDS[name]
         about = field.metadata
         text = about["text"] + (f" (default: {about['default']})" if about["default"] else "")
         parser.flag(
@@ -149,19 +168,26 @@ def add_flags(parser: flags.Parser) -> None:
 
 
 def load_settings(parser: flags.Parser, arguments: Sequence[str]) -> Settings:
-    """A flag beats the file, and the file the default. Raises ConfigError."""
-    given = vars(parser.parse(arguments))
-    config = given.pop("config")
-    given = {name: tuple(dict.fromkeys(value)) if isinstance(value, list) else value for name, value in given.items()}
+    """Raises ConfigError."""
+    parsed = parser.parse(arguments)
+    try:
+        return _checked(Settings(**some_settings(parsed)))
+    except ValueError as error:
+        raise ConfigError(f"{error} (in {parsed.config} or the flags)" if parsed.config else str(error)) from None
+
+
+def some_settings(parsed: argparse.Namespace) -> dict[str, Any]:
+    """By field name, with none required. A flag beats the file, and the file the default. Raises ConfigError."""
     values = {
         field.name: field.metadata["default"] and field.metadata["parse"](field.metadata["default"])
         for field in _FIELDS.values()
     }
-    values |= (read_config(config) if config else {}) | given
-    try:
-        return _checked(Settings(**_completed(values)))
-    except ValueError as error:
-        raise ConfigError(f"{error} (in {config} or the flags)" if config else str(error)) from None
+    given = {
+        name: tuple(dict.fromkeys(value)) if isinstance(value, list) else value
+        for name, value in vars(parsed).items()
+        if name in values
+    }
+    return _completed(values | (read_config(parsed.config) if parsed.config else {}) | given)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -196,6 +222,7 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
         "node_users": (0, os.geteuid()),
         "root_dir": _ROOT_DIR,
         "disk_cache_path": values["root_dir"] / "cache" if values["root_dir"] else _CACHE_DIR,
+        "cache_exclude_resources": (),
         "enable_coordinator": bool(embedded),
         "coordinator_server_addr": (own_coordinator,) if embedded else (),
         "embed_coordinator_pki_dir": pki and pki.absolute().parent.parent / "coordinator",

@@ -24,6 +24,9 @@ from yurthub.link import Link
 from yurthub.management import Management, MayHaveProblem
 from yurthub.membership import Membership
 from yurthub.meters import Meters
+from yurthub.offline.cache import Cache
+from yurthub.offline.control import serve_control
+from yurthub.offline.overlay import Overlay
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -53,20 +56,28 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         if coordinators:
             stack.push_async_callback(coordinators.close)
 
+        cache = Cache(settings, cloud, link)
+        stack.push_async_callback(cache.close)
+        await cache.open()
+        if cache.store.disk.writable:
+            await stack.enter_async_context(serve_control(settings.disk_cache_path, cache.upkeep))
         decisions = Decisions(settings.disk_cache_path)
-        access = Access(cloud, link, decisions)
-        scope = Scope(settings.pool_scope_resources)
+        access = Access(cloud, link, decisions, cache.tokens)
+        scope = Scope(settings.pool_scope_resources, cache.store)
+        if settings.nodepool_name:
+            scope.recall(settings.nodepool_name)
         freshness = Freshness(cloud, scope, lambda resource: shares.wake(resource))
-        around = Surroundings(settings, scope, cloud, link, access, freshness, meters, membership, changed)
+        around = Surroundings(settings, scope, cloud, link, access, freshness, cache, meters, membership, changed)
         shares = Shares(around)
         for part in (decisions, access, freshness, shares):
             stack.push_async_callback(part.close)
 
-        management = Management(around, shares, [*troubled, scope, decisions])
+        overlay = Overlay(cache.pods, link, settings.node_name, shares.running)
+        gate = Gate(around, shares, overlay)
+        management = Management(around, shares, gate, [*troubled, scope, cache, decisions])
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
-        gate = Gate(around, shares)
         scope.on_change.append(changed.notify)
         await stack.enter_async_context(
             listen(
@@ -86,6 +97,7 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         if settings.proxy_secure_port or settings.enable_dummy_if or settings.dummy_if_ip:
             log.warning("this release has no port for pods; --proxy-secure-port and the dummy interface are ignored")
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
+        essentials.start(cache.upkeep.run(), overlay.run(changed))
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))

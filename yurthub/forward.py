@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -36,6 +36,9 @@ _HOP_BY_HOP = frozenset(
 )
 _HELD_BODY = 64 * limits.KIB
 
+Tap = Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]
+"""Sees a reply's body on its way to the client."""
+
 
 def lower_case_headers(request: web.BaseRequest) -> Headers:
     return [(name.lower(), value) for name, value in request.raw_headers]
@@ -57,8 +60,13 @@ def _adds_gzip(request: web.BaseRequest, api: ApiRequest) -> bool:
     return api.method == "GET" and api.verb == "list" and not accepts_gzip(request.headers.get("Accept-Encoding", ""))
 
 
-async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers) -> Request:
-    """The request as the cloud will get it. Raises an ApiError for one that cannot be sent."""
+def passes_gzip(request: web.BaseRequest, api: ApiRequest, reply: Response) -> bool:
+    """Whether the client gets the body compressed. The hub has to see where a watch's events end."""
+    return reply.header("content-encoding") == "gzip" and not _adds_gzip(request, api) and api.verb != "watch"
+
+
+async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers, body: bytes | None) -> Request:
+    """The request as the cloud will get it, with `body` if that has been read. Raises an ApiError if it cannot be."""
     if not request.raw_path.startswith("/") or not request.raw_path.isascii():
         raise bad_request("the request's target must be a path in ASCII, with other characters percent-encoded")
     headers = _end_to_end(headers)
@@ -73,9 +81,10 @@ async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers) 
     if size and limit and size > limit:
         raise too_large(limit)
     incoming = Body(request, limit)
-    if request.body_exists and (size is None or size > _HELD_BODY):
+    if body is None and request.body_exists and (size is None or size > _HELD_BODY):
         return Request(api.method, request.raw_path, headers, Replayable(incoming.read) if limit else incoming)
-    body = await incoming.whole() if request.body_exists else b""
+    if body is None:
+        body = await incoming.whole() if request.body_exists else b""
     return Request(api.method, request.raw_path, [each for each in headers if each[0] != b"content-length"], body)
 
 
@@ -105,8 +114,8 @@ class Recall:
             self._waiting.reschedule(0)
         self._asked = True
 
-    async def chunks(self, reply: Response) -> AsyncIterator[bytes]:
-        edges, chunks = FrameEdges(reply.encoding), reply.chunks()
+    async def chunks(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> AsyncIterator[bytes]:
+        edges = FrameEdges(encoding)
         while not (self._asked and edges.between_frames):
             try:
                 async with asyncio.timeout(None) as waiting:
@@ -121,22 +130,19 @@ class Recall:
 
 
 async def relay(
-    request: web.BaseRequest, api: ApiRequest, reply: Response, recall: Recall | None
+    request: web.BaseRequest, api: ApiRequest, reply: Response, recall: Recall | None, tap: Tap | None
 ) -> web.StreamResponse:
     if isinstance(reply, Tunnel):
         return await _join(request, reply)
-    decoded = _adds_gzip(request, api) and reply.header("content-encoding") == "gzip"
+    decoded = reply.header("content-encoding") == "gzip" and not passes_gzip(request, api, reply)
     answer = web.StreamResponse(status=reply.status, headers=_reply_headers(reply, decoded=decoded))
     if asks_upgrade(request):
         answer.force_close()  # refused, and the client may already have sent bytes that are not HTTP
     chunks = reply.plain_chunks() if decoded else reply.chunks()
-    if (
-        recall
-        and reply.status == 200
-        and Encoding.of(reply.header("content-type"))
-        and not reply.header("content-encoding")
-    ):
-        chunks = recall.chunks(reply)
+    if tap:
+        chunks = tap(chunks)
+    if recall and reply.status == 200 and (encoding := Encoding.of(reply.header("content-type"))):
+        chunks = recall.chunks(chunks, encoding)
     await answer.prepare(request)
     try:
         async for chunk in chunks:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from kubewire.errors import PEER_ERRORS
+from kubewire.errors import PEER_ERRORS, LinkError
 from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
 from kubewire.tasks import Owner, now
@@ -29,6 +30,25 @@ class _Mark:
     at: float = float("-inf")
 
 
+class Write:
+    """A request that may change a mirrored resource. Only the first word on its outcome counts."""
+
+    def __init__(self, on_made: Callable[[int | None], None] | None) -> None:
+        self._on_made = on_made
+
+    @property
+    def open(self) -> bool:
+        return self._on_made is not None
+
+    def made(self, version: int | None) -> None:
+        on_made, self._on_made = self._on_made, None
+        if on_made:
+            on_made(version)
+
+    def not_made(self) -> None:
+        self._on_made = None
+
+
 class Freshness:
     def __init__(self, cloud: Cloud, scope: Scope, on_change: Callable[[Resource], None]) -> None:
         self._cloud, self._scope, self._on_change = cloud, scope, on_change
@@ -48,8 +68,21 @@ class Freshness:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def begin(self, api: ApiRequest) -> Resource | None:
-        """The resource, if this request is a write whose outcome `wrote` must be told."""
+    @contextlib.contextmanager
+    def writing(self, api: ApiRequest) -> Iterator[Write]:
+        """Unless the block says otherwise, a write has to be taken as made, at a version that is unknown."""
+        resource = self._written(api)
+        write = Write(partial(self._wrote, resource) if resource else None)
+        try:
+            yield write
+        except LinkError as error:
+            if not error.sent:
+                write.not_made()
+            raise
+        finally:
+            write.made(None)
+
+    def _written(self, api: ApiRequest) -> Resource | None:
         if not (api.verb and api.resource) or api.reads or api.subresource == "proxy" or api.query.get("dryRun"):
             return None
         name = api.resource.qualified_name
@@ -59,7 +92,7 @@ class Freshness:
             self._untracked.add(name[:320])  # in case it becomes pool-scope
         return None
 
-    def wrote(self, resource: Resource, version: int | None) -> None:
+    def _wrote(self, resource: Resource, version: int | None) -> None:
         """None for a write that may have happened but gave no version: most deletes, or a timeout."""
         mark = self._marks[resource.qualified_name]
         mark.at = now()
@@ -75,7 +108,7 @@ class Freshness:
         mark = self._marks[resource.qualified_name]
         if mark.version:
             mark.version = 0
-            self.wrote(resource, None)
+            self._wrote(resource, None)
 
     def last_write(self, resource: Resource) -> int | None:
         """None until the cloud has told its version since a write that gave none."""

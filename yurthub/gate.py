@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 import structlog
 from aiohttp import web
 
-from kubewire.client.messages import Headers
+from kubewire import limits
+from kubewire.client.messages import Response
 from kubewire.decoding import object_stamp
 from kubewire.errors import ApiError, LinkError, WireError, forbidden, too_many_requests, unavailable
 from kubewire.negotiation import Encoding
 from kubewire.options import check_selector_sizes, parse_options
 from kubewire.queries import Query
-from kubewire.requests import ApiRequest, parse_request
-from kubewire.server import accept_header
+from kubewire.requests import parse_request
+from kubewire.server import Body
 from kubewire.tasks import now
 from yurthub import forward, routing
 from yurthub.access import attributes_of
+from yurthub.exchange import Exchange
+from yurthub.freshness import Write
 from yurthub.identity import Caller, Identifier
+from yurthub.offline.overlay import Overlay
 from yurthub.routing import Way
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
@@ -27,36 +33,32 @@ _PATIENCE = {Way.FILLING: 30.0, Way.LAGGING: 0.5}
 _OFFLINE = '299 - "the cloud cannot be reached, so this answer from the node\'s mirror may be out of date"'
 
 
-class _Exchange:
-    """One request, and what has been learnt of it so far."""
-
-    def __init__(self, request: web.BaseRequest, api: ApiRequest, headers: Headers, caller: Caller) -> None:
-        self.request, self.api, self.headers, self.caller = request, api, headers, caller
-        self.query: Query | None = None
-        """If it is a valid read of a pool-scope resource."""
-        self.mistake: ApiError | None = None
-        """If it is an invalid one."""
-        self.answered_by = "hub"
-        self.recall = forward.Recall() if api.verb == "watch" else None
-
-
 class Gate:
-    def __init__(self, around: Surroundings, shares: Shares) -> None:
-        self._around, self._shares = around, shares
+    def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay) -> None:
+        self._around, self._shares, self._overlay = around, shares, overlay
         self._identifier = Identifier(around.settings.node_users)
         self._strict = around.settings.consistent_reads == "cloud"
-        self._watches: set[_Exchange] = set()
+        # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
+        self._watches: dict[bool, set[Exchange]] = {True: set(), False: set()}
         around.scope.on_change.append(self._recall_newly_shared)
+
+    @property
+    def open_watches(self) -> int:
+        return sum(map(len, self._watches.values()))
 
     def end_watches(self) -> None:
         self._shares.end_watches()
-        for exchange in self._watches:
+        self._around.link.end_waits()
+        for exchange in self._open_watches():
             if exchange.recall:
                 exchange.recall.ask()
 
+    def _open_watches(self) -> list[Exchange]:
+        return [exchange for watches in self._watches.values() for exchange in watches]
+
     def _recall_newly_shared(self) -> None:
         """A watch that is being passed on would go on crossing the link for up to an hour."""
-        for exchange in self._watches:
+        for exchange in self._open_watches():
             if exchange.query is None and exchange.recall:
                 self._parse_query(exchange)
                 if exchange.query and routing.wants_mirror(exchange.query, consistent_from_cloud=self._strict):
@@ -65,7 +67,7 @@ class Gate:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         api = parse_request(request.method, request.raw_path)
         headers = forward.lower_case_headers(request)
-        exchange = _Exchange(request, api, headers, self._identifier.identify(request, headers))
+        exchange = Exchange(request, api, headers, self._identifier.identify(request, headers))
         status = 499  # the client left first
         try:
             check_selector_sizes(api)
@@ -87,46 +89,58 @@ class Gate:
                 status=status,
             )
 
-    async def _watch(self, exchange: _Exchange) -> web.StreamResponse:
-        # Counted apart, so that other callers cannot use up kubelet's watches.
-        counts, is_node = self._around.meters.open_watches, exchange.caller.is_node
-        limit = self._around.settings.max_open_watches
-        if counts[is_node] >= limit:
+    async def _watch(self, exchange: Exchange) -> web.StreamResponse:
+        watches, limit = self._watches[exchange.caller.is_node], self._around.settings.max_open_watches
+        if len(watches) >= limit:
             raise too_many_requests(f"this hub has reached its limit of {limit} open watches (--max-open-watches)")
-        counts[is_node] += 1
-        self._watches.add(exchange)
+        watches.add(exchange)
         try:
             return await self._answer(exchange)
         finally:
-            counts[is_node] -= 1
-            self._watches.discard(exchange)
+            watches.discard(exchange)
 
-    async def _answer(self, exchange: _Exchange) -> web.StreamResponse:
+    async def _answer(self, exchange: Exchange) -> web.StreamResponse:
+        link = self._around.link
+        if self._around.cache.reads_body(exchange):
+            exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
+        if link.unheard:
+            await link.first_heartbeat()
         self._parse_query(exchange)
         query = exchange.query
         if query and (share := await self._exact_mirror(exchange.caller, query)):
-            exchange.answered_by = "mirror"
-            return await share.served.serve(exchange.request, query)
+            return await self._serve(exchange, share, query)
+        # A node that boots on a silent link must not wait for each of its requests to time out.
+        if link.unheard and not link.down and (reply := await self._early(exchange)) is not None:
+            return reply
         # Refusals and mistakes go to the cloud too, so that the Status is the apiserver's own.
-        problem = self._around.link.problem
-        if not self._around.link.down:
+        problem = link.problem
+        if not link.down:
             try:
                 return await self._forward(exchange)
             except (LinkError, WireError) as error:
                 problem = f"the cloud cannot be reached: {error}"
                 if not exchange.api.reads and getattr(error, "sent", True):
                     problem = f"the link failed, and the write may or may not have been made: {error}"
-        self._around.link.check()
-        return await self._offline(exchange, problem)
+        link.check()
+        if (reply := await self._offline(exchange, problem)) is not None:
+            return reply
+        raise unavailable(
+            f"this node has no copy of that for this caller, and {problem}" if exchange.api.reads else problem
+        )
 
-    def _parse_query(self, exchange: _Exchange) -> None:
+    async def _serve(self, exchange: Exchange, share: Share, query: Query, *warnings: str) -> web.StreamResponse:
+        exchange.answered_by = "mirror"
+        self._overlay.refresh()
+        return await share.served.serve(exchange.request, query, warnings)
+
+    def _parse_query(self, exchange: Exchange) -> None:
         request, api = exchange.request, exchange.api
         pool_scope = self._around.scope
         if routing.is_pool_scope_read(api, pool_scope, from_node=exchange.caller.is_node) and not forward.asks_upgrade(
             request
         ):
             try:
-                exchange.query = Query(api, parse_options(api), accept_header(request))
+                exchange.query = Query(api, parse_options(api), exchange.accept)
             except ApiError as error:
                 exchange.mistake = error
 
@@ -155,46 +169,70 @@ class Gate:
             await share.served.changed.wait(min(left, routing.EVENT_SECONDS))
         return None
 
-    async def _forward(self, exchange: _Exchange) -> web.StreamResponse:
-        around, api = self._around, exchange.api
-        outbound = await forward.outbound(exchange.request, api, exchange.headers)
-        # Until the reply says otherwise, a write has to be taken as made, at a version that is unknown.
-        written = around.freshness.begin(api)
-        try:
-            with await around.cloud.send(exchange.caller, outbound) as reply:
-                exchange.answered_by = "cloud"
-                if reply.status == 401 and api.subresource != "proxy":
-                    await around.access.rejected(exchange.caller)
-                if written and reply.status < 300 and not api.verb.startswith("delete"):
-                    body = await reply.read()
-                    around.freshness.wrote(written, _version_written(body, reply.header("content-type")))
-                    written = None
-                    return forward.whole_reply(reply, body)
-                # A conflict shows that the cloud holds something which the mirror may not have yet.
-                if written and (reply.status == 409 or not 400 <= reply.status < 500):
-                    around.freshness.wrote(written, None)
-                written = None
-                return await forward.relay(exchange.request, api, reply, exchange.recall)
-        except LinkError as error:
-            written = written if error.sent else None
-            raise
-        finally:
-            if written:
-                around.freshness.wrote(written, None)
+    async def _forward(self, exchange: Exchange) -> web.StreamResponse:
+        around, request, api = self._around, exchange.request, exchange.api
+        outbound = await forward.outbound(request, api, exchange.headers, exchange.body)
+        with ExitStack() as until_end:
+            write = until_end.enter_context(around.freshness.writing(api))
+            reply = until_end.enter_context(await around.cloud.send(exchange.caller, outbound))
+            exchange.answered_by = "cloud"
+            if reply.status == 401 and api.subresource != "proxy":
+                await around.access.rejected(exchange.caller)
+            if not api.reads and (whole := await self._take_write(exchange, reply, write)) is not None:
+                return whole
+            tap = None if self._is_mirrored(exchange) else await around.cache.tap(exchange, reply, until_end)
+            return await forward.relay(request, api, reply, exchange.recall, tap)
 
-    async def _offline(self, exchange: _Exchange, problem: str) -> web.StreamResponse:
+    async def _take_write(self, exchange: Exchange, reply: Response, write: Write) -> web.Response | None:
+        """The reply, if it had to be read whole."""
+        take = await self._around.cache.on_write(exchange, reply)
+        has_version = write.open and reply.status < 300 and not exchange.api.verb.startswith("delete")
+        body = await reply.read() if take or has_version else None
+        # A conflict shows that the cloud holds something which the mirror may not have yet.
+        if 400 <= reply.status < 500 and reply.status != 409:
+            write.not_made()
+        write.made(_version_written(body, reply.header("content-type")) if body and has_version else None)
+        if take and body:
+            take(body)
+        return None if body is None else forward.whole_reply(reply, body)
+
+    def _is_mirrored(self, exchange: Exchange) -> bool:
+        """Whether a mirror will answer this offline, so that a second copy would only be an older one."""
         query, resource = exchange.query, exchange.api.resource
+        if not (query and resource and resource in self._shares.running) or self._shares.running[resource].declined:
+            return False
+        return routing.wants_mirror(query, consistent_from_cloud=False)
+
+    async def _early(self, exchange: Exchange) -> web.StreamResponse | None:
+        """While the link may only be slow, nothing is refused that the cloud might yet allow."""
+        try:
+            return await self._offline(exchange, self._around.link.problem)
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            return None
+
+    async def _offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
+        query, resource, cache = exchange.query, exchange.api.resource, self._around.cache
         if exchange.mistake:
             raise exchange.mistake
         if query and resource:
             allowed = await self._around.access.remembers(exchange.caller, attributes_of(query))
             if allowed is False:
                 raise forbidden(f"{resource.qualified_name} is forbidden: so the apiserver last said, and {problem}")
-            share = self._shares.use(resource, start=False) if allowed else None
-            if share and routing.serves_offline(query, share.state(), consistent_from_cloud=self._strict):
-                exchange.answered_by = "mirror"
-                return await share.served.serve(exchange.request, query, [_OFFLINE])
-        raise unavailable(problem)
+            share = self._shares.use(resource, start=resource in cache.mirrors) if allowed else None
+            if share:
+                await share.loaded.wait()
+                if routing.serves_offline(query, share.state(), consistent_from_cloud=self._strict):
+                    return await self._serve(exchange, share, query, _OFFLINE)
+                if share.served.mirror.shape and self._is_mirrored(exchange):
+                    return None  # the mirror has its reason, and any other copy is older
+            if self._strict and query.options.version is None:
+                return None
+        exchange.answered_by = "cache"
+        reply = await cache.answer(exchange)
+        exchange.answered_by = "hub" if reply is None else "cache"
+        return reply
 
 
 def _version_written(body: bytes, content_type: str) -> int | None:

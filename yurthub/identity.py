@@ -1,11 +1,13 @@
-"""Who is calling. A token is never read here: only the apiserver can say whose it is."""
+"""Who is calling. A token is never trusted here: only the apiserver can say whose it is."""
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+import msgspec
 from aiohttp import web
 
 from kubewire.client.messages import Headers
@@ -14,12 +16,21 @@ from yurthub.peers import peer_uid
 _WEBSOCKET_TOKEN = b"base64url.bearer.authorization.k8s.io."
 
 
+def digest(value: object) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(value)).digest()
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     is_node: bool
     """Only such a caller's requests go to the cloud under the node's credential."""
     authorization: Headers = field(default_factory=list, repr=False)
     impersonation: Headers = field(default_factory=list)
+
+    @property
+    def credential(self) -> bytes:
+        """What stands for its token, in memory and on disk."""
+        return digest(self.authorization)
 
 
 NODE = Caller(is_node=True)

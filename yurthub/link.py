@@ -21,10 +21,11 @@ class Link:
         self._cloud, self._settings, self._changed = cloud, settings, changed
         self._wake, self._check_asked = Signal(), False
         self.confirmed_at = self.failed_at = self._down_since = float("-inf")
+        self._began, self._stopping = now(), False
         self.recoveries = 0
         """Counts the heartbeats that show the link to be coming back."""
         self.down = False
-        """No apiserver answers. Until the first heartbeat has ended, the link is neither down nor healthy."""
+        """No apiserver answers. At first the link is neither down nor healthy."""
         self.healthy = False
         """An apiserver answers, and accepts the node's credential."""
         self.problem = "the cloud has not answered yet"
@@ -33,6 +34,26 @@ class Link:
         """Has the next heartbeat sent soon, without waiting for its turn."""
         self._check_asked = True
         self._wake.notify()
+
+    @property
+    def unheard(self) -> bool:
+        """The cloud has sent nothing since this hub started. The link may be dead, or only slow."""
+        return self._cloud.traffic.last_received_at < self._began
+
+    async def first_heartbeat(self) -> None:
+        """Gives the cloud a moment to answer, so that what is on disk is not served while it can be reached."""
+        left = self._began + self._settings.heartbeat_timeout_seconds - now()
+        await self._changed.until(lambda: not self.unheard or self.failed_at >= self._began, left)
+
+    async def until_confirmed(self, timeout: float) -> None:
+        """Waits until a heartbeat that is sent from now on shows the link to be up."""
+        since = now()
+        self.check()
+        await self._changed.until(lambda: self._stopping or (self.confirmed_at >= since and not self.down), timeout)
+
+    def end_waits(self) -> None:
+        self._stopping = True
+        self._changed.notify()
 
     async def monitor(self) -> None:
         settings, traffic = self._settings, self._cloud.traffic
@@ -47,8 +68,8 @@ class Link:
                     failures = 0
                 else:
                     failures, successes, self.failed_at = failures + 1, 0, now()
-                if failures >= settings.heartbeat_failed_retry:
-                    self._cloud.disconnect("the link to the cloud is down")  # and so on to the next apiserver
+                if failures >= settings.heartbeat_failed_retry or (failures and not self._patience()):
+                    self._cloud.give_up()
                     self._set(down=True, problem=f"the cloud cannot be reached: {describe(error)}")
             else:
                 self.recoveries += bool(failures or self.down)
@@ -71,6 +92,13 @@ class Link:
                 return
             await self._wake.wait(left)
 
+    def _patience(self) -> float:
+        """How much longer the link may be silent. Heartbeats that have to dial are too slow to be counted."""
+        settings = self._settings
+        silence = now() - max(self._began, self._cloud.traffic.last_received_at)
+        allowed = settings.heartbeat_timeout_seconds * (settings.heartbeat_failed_retry + 1)
+        return max(0, settings.heartbeat_interval_seconds + allowed - silence)
+
     async def _heartbeat(self) -> str:
         """Why the cloud, although it answers, is of no use to the node; empty if it is of use."""
         session, timeout = self._cloud.node_session, self._settings.heartbeat_timeout_seconds
@@ -80,9 +108,9 @@ class Link:
         if answered:
             return ""
         # With no connection open, the handshakes alone can take longer than a ping may.
-        handshakes = 0 if session.connected else session.dial_seconds
+        allowed = timeout + (0 if session.connected else session.dial_seconds)
         try:
-            async with asyncio.timeout(timeout + handshakes):
+            async with asyncio.timeout(allowed if self.down else min(allowed, max(self._patience(), timeout))):
                 await self._cloud.probe("/livez/ping")
         except ApiError as error:
             if error.code == 401:

@@ -14,17 +14,19 @@ from kubewire.errors import ApiError, no_such_path, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.program import release
 from kubewire.server import json_reply
+from yurthub.gate import Gate
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
 
 class MayHaveProblem(Protocol):
-    problem: str
+    @property
+    def problem(self) -> str: ...
 
 
 class Management:
-    def __init__(self, around: Surroundings, shares: Shares, parts: Sequence[MayHaveProblem]) -> None:
-        self._around, self._shares, self._parts = around, shares, parts
+    def __init__(self, around: Surroundings, shares: Shares, gate: Gate, parts: Sequence[MayHaveProblem]) -> None:
+        self._around, self._shares, self._gate, self._parts = around, shares, gate, parts
         self._exposition = Exposition(self._metrics)
         self.serving = False
 
@@ -60,8 +62,20 @@ class Management:
             },
             "coordinator": membership
             and {"healthy": bool(membership.view), "server": str(membership.coordinators.client.session.endpoint)},
+            "cache": self._cache_status(),
             "poolScope": [str(resource) for resource in self._around.scope.resources],
             "resources": {str(resource): _resource_status(share) for resource, share in self._shares.running.items()},
+        }
+
+    def _cache_status(self) -> dict[str, Any]:
+        cache = self._around.cache
+        cache.upkeep.gather()
+        return {
+            "entries": len(cache.store.collections),
+            "bytes": cache.store.size,
+            "limit": self._around.settings.cache_max_size,
+            "unsaved": cache.store.due,
+            "overlaidPods": len(cache.pods.by_uid),
         }
 
     def _problems(self) -> Iterator[str]:
@@ -106,12 +120,19 @@ class Management:
             ["verb", "answered_by", "code"],
             [(*labels, count) for labels, count in meters.requests.items()],
         )
-        yield Gauge("yurthub_open_watches", "Clients' open watches.", meters.open_watches.total())
+        yield Gauge("yurthub_open_watches", "Clients' open watches.", self._gate.open_watches)
         yield Gauge("yurthub_cloud_healthy", "1 while the cloud answers the node.", around.link.healthy)
         yield Gauge("yurthub_leader", "1 while this hub leads its pool.", bool(membership and membership.fence))
         yield Gauge(
             "yurthub_coordinator_healthy", "1 while the coordinator answers.", bool(membership and membership.view)
         )
+        cache = around.cache
+        yield Gauge("yurthub_cache_healthy", "1 while the offline cache has no problem.", not cache.problem)
+        yield Gauge("yurthub_cache_entries", "Lists, objects and documents in it.", len(cache.store.collections))
+        yield Gauge("yurthub_cache_bytes", "Their size, as --cache-max-size counts it.", cache.store.size)
+        yield Counter("yurthub_cache_written_bytes", "Objects' bytes written to its file.", cache.store.bytes_written)
+        yield Counter("yurthub_cache_evictions", "Entries removed for room or as unused.", cache.upkeep.evicted)
+        yield Gauge("yurthub_overlaid_pods", "Pods whose live state is put into endpoints.", len(cache.pods.by_uid))
         objects = [(resource, len(share.served.mirror)) for resource, share in shares]
         yield family(Gauge, "yurthub_mirror_objects", "Objects in a mirror.", ["resource"], objects)
         live = [(resource, share.source, share.live) for resource, share in shares]
@@ -123,9 +144,9 @@ class Management:
 def _resource_status(share: Share) -> dict[str, Any]:
     mirror = share.served.mirror
     return {
-        "source": share.source,
+        "source": "disk" if share.from_disk else share.source,
         "reason": share.problem or share.choice.reason,
-        "synced": share.proven,
+        "synced": share.proven or share.from_disk,
         "live": share.live,
         "objects": len(mirror),
         "resourceVersion": str(mirror.version) if mirror.shape else "",

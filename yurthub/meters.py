@@ -16,8 +16,6 @@ class Meters:
         """Body bytes, by resource and source."""
         self.requests: Counter[tuple[str, str, int]] = Counter()
         """By verb, what answered, and status."""
-        self.open_watches: Counter[bool] = Counter()
-        """By whether they are the node's."""
 
     def receiver(self, resource: Resource | None, source: str) -> Callable[[int], None]:
         """Pass a resource only once a server has confirmed it, or callers could invent labels."""

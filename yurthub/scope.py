@@ -17,6 +17,8 @@ from kubewire.resources import Resource
 from kubewire.tasks import Backoff, now
 from yurthub.cloud import Cloud
 from yurthub.config import pool_scope_resource
+from yurthub.offline.keys import HUB, Key, Kind
+from yurthub.offline.store import Store
 from yurthub.sources import CloudSource
 
 log = structlog.get_logger()
@@ -39,14 +41,24 @@ class _NodePool(msgspec.Struct):
     spec: _Spec | None = None
 
 
+def _key(pool: str) -> Key:
+    return Key(Kind.STATE, HUB, name=f"scope of {pool}")
+
+
 class Scope:
-    def __init__(self, fixed: tuple[Resource, ...]) -> None:
+    def __init__(self, fixed: tuple[Resource, ...], store: Store) -> None:
         self._fixed = self.resources = fixed
+        self._store = store
         self.problem = ""
         self.on_change: list[Callable[[], None]] = []
 
     def __contains__(self, resource: object) -> bool:
         return resource in self.resources
+
+    def recall(self, pool: str) -> None:
+        """Begins with what the NodePool named when it was last read."""
+        if saved := self._store.collections.get(_key(pool)):
+            self._set(pool, [Resource.parse(each) for each in saved.about.decode().split()], [])
 
     async def follow(self, cloud: Cloud, pool: str) -> None:
         """A cluster need not have NodePools. While one cannot be read, the set stays as it was last seen."""
@@ -67,7 +79,7 @@ class Scope:
                 if isinstance(error, ApiError) and error.code == 403:
                     self._report(f"NodePool {pool} cannot be read: {error}")
                 elif isinstance(error, ApiError) and error.code == 404:
-                    self._set([], [])
+                    self._set(pool, [], [])
             if now() - began > _LONGEST_PAUSE:
                 backoff.reset()
             await asyncio.sleep(backoff.delay())
@@ -84,9 +96,13 @@ class Scope:
                 named.append(pool_scope_resource(f"{each.group}/{each.version}/{each.resource}"))
             except ValueError as error:
                 refusals.append(f"NodePool {pool}: {error}")
-        self._set(named, refusals)
+        self._set(pool, named, refusals)
 
-    def _set(self, named: list[Resource], refusals: list[str]) -> None:
+    def _set(self, pool: str, named: list[Resource], refusals: list[str]) -> None:
+        if named:
+            self._store.replace(_key(pool), " ".join(map(str, named[:MOST_RESOURCES])).encode(), 0, {})
+        else:
+            self._store.drop(_key(pool))
         resources = tuple(dict.fromkeys([*self._fixed, *named]))
         if len(resources) > MOST_RESOURCES:
             refusals.insert(0, f"only the first {MOST_RESOURCES} pool-scope resources are shared")

@@ -23,6 +23,7 @@ from yurthub.freshness import Freshness
 from yurthub.link import Link
 from yurthub.membership import Membership
 from yurthub.meters import Meters
+from yurthub.offline.cache import Cache
 from yurthub.routing import MirrorState
 from yurthub.scope import Scope
 from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
@@ -46,6 +47,7 @@ class Surroundings:
     link: Link
     access: Access
     freshness: Freshness
+    cache: Cache
     meters: Meters
     membership: Membership | None
     changed: Signal
@@ -74,12 +76,15 @@ class Share:
         self._pool_source = CoordinatorSource(membership.coordinators, resource, around.meters) if membership else None
         self._shun_until = -NEVER
         self._epoch: tuple[str, int] | None = None
+        self.loaded = asyncio.Event()
+        """Set once the mirror has what was on disk."""
         self._empty()
 
     def _empty(self) -> None:
         self.served = ServedMirror()
         self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
         self.proven = False
+        self._saved_at = 0
         self._broken_since = NEVER
 
     @property
@@ -87,10 +92,19 @@ class Share:
         fed = self.choice.origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE
         return self.feed.live and fed
 
+    @property
+    def from_disk(self) -> bool:
+        """It holds what was saved, and no source has confirmed that yet."""
+        return not self.proven and self.served.mirror.shape is not None and self.served.mirror.version == self._saved_at
+
     def state(self) -> MirrorState:
+        link = self._around.link
+        # The pool may fill a mirror while this hub's own link is down, but it is not waited for if there is a copy.
+        hopeless = link.down and self.choice.origin is Origin.CLOUD
+        stands_in = self.from_disk and (link.down or link.unheard)
         return MirrorState(
             self.served.mirror,
-            starting=not self.proven and not self.problem,
+            starting=not (self.proven or self.problem or hopeless or stands_in),
             proven=self.proven,
             live=self.live,
             last_write=self._around.freshness.last_write(self.resource),
@@ -98,12 +112,19 @@ class Share:
         )
 
     async def run(self) -> None:
-        self.choice = self._choose()
+        saved = self._around.cache.mirrors
         try:
+            await saved.resume(self.resource, self.served.mirror)
+            self._saved_at = self.served.mirror.version
+            self.loaded.set()
+            self._around.changed.notify()
+            self.choice = self._choose()
             while True:
                 log.info("choosing a source", resource=str(self.resource), source=self.source, why=self.choice.reason)
                 await first_of(self._read(self.choice.origin), self._until_source_changes())
         finally:
+            saved.stop(self.resource, self.served.mirror)
+            self.loaded.set()
             self.served.close()
 
     @property
@@ -115,7 +136,9 @@ class Share:
         if not membership:
             return PoolFacts(Contact.OFF)
         facts = dataclasses.replace(
-            membership.facts(self.resource), cloud_expired=self.feed.expired_by is self.cloud_source
+            membership.facts(self.resource),
+            cloud_expired=self.feed.expired_by is self.cloud_source,
+            from_disk=self.from_disk,
         )
         return dataclasses.replace(facts, contact=Contact.LOST) if now() < self._shun_until else facts
 
@@ -173,17 +196,18 @@ class Share:
         if origin is Origin.COORDINATOR and self._pool_source:
             await first_of(self.feed.follow(self._pool_source), self._until_restore_shows())
             return
-        membership = self._around.membership
-        if (
-            self._pool_source
-            and membership
-            and not self.served.mirror.shape
-            and membership.can_resume_from(self.resource)
-        ):
+        if self._pool_source and self._pool_has_more():
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
-                await self.feed.fill(self._pool_source)
-        await self.cloud_source.feed(self.feed, doubt_refusal=self.proven)
+                await self.feed.fill(self._pool_source, anew=True)
+        await self.cloud_source.feed(self.feed, doubt_refusal=self.served.mirror.shape is not None)
+
+    def _pool_has_more(self) -> bool:
+        membership, mirror = self._around.membership, self.served.mirror
+        head = membership.head(self.resource) if membership and membership.can_resume_from(self.resource) else None
+        if head is None or not mirror.shape:
+            return head is not None
+        return self.from_disk and mirror.continues(head.epoch) and head.version > mirror.version
 
     async def _until_restore_shows(self) -> None:
         """A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore."""
@@ -224,6 +248,7 @@ class Share:
         if self.served.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
             self.served.close()
             self._empty()
+            self._around.cache.mirrors.begin_again(self.resource, self.served.mirror)
         self._around.changed.notify()
 
     def _feed_changed(self) -> None:

@@ -70,6 +70,7 @@ class Shares:
             if share and share.served.watchers:
                 share.used_at = now()
             needed = resource in around.scope and ((share and self._in_use(share)) or str(resource) in wanted)
+            used_at = share.used_at if share else None
             # A job ends by itself only through a bug, which its owner has logged. Begin afresh.
             if share and (self._jobs[share].done() or not needed):
                 log.info("stopping a mirror", resource=str(resource))
@@ -77,6 +78,7 @@ class Shares:
                 share = None
             if not share and needed:
                 share = self._start(resource)
+                share.used_at = share.used_at if used_at is None else used_at
             if publisher and (self._jobs[publisher].done() or (publisher.share, publisher.fence) != (share, fence)):
                 self._jobs.pop(self.publishers.pop(resource)).cancel()
                 publisher = None

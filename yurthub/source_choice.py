@@ -35,6 +35,8 @@ class PoolFacts:
     cloud_healthy: bool = True
     cloud_expired: bool = False
     """The cloud no longer has the history after this mirror's version."""
+    from_disk: bool = False
+    """The mirror is only what was saved, which is not served while the cloud can be reached."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +96,7 @@ class SourceChooser:
             return Choice(Origin.COORDINATOR, f"{why}, and the cloud cannot be reached")
         if self._origin is Origin.CLOUD:
             return Choice(Origin.CLOUD, why)
-        if mirror.shape:
+        if mirror.shape and not pool.from_disk:
             origin, patience = Origin.COORDINATOR, max(self._grace, _LIST_SECONDS if starting else 0)
         else:
             # Clients are waiting, and there is nothing to serve them meanwhile.

@@ -1,0 +1,27 @@
+"""One request, and what has been learnt of it so far."""
+
+from __future__ import annotations
+
+from aiohttp import web
+
+from kubewire.client.messages import Headers
+from kubewire.errors import ApiError
+from kubewire.queries import Query
+from kubewire.requests import ApiRequest
+from kubewire.server import accept_header
+from yurthub.forward import Recall
+from yurthub.identity import Caller
+
+
+class Exchange:
+    def __init__(self, request: web.BaseRequest, api: ApiRequest, headers: Headers, caller: Caller) -> None:
+        self.request, self.api, self.headers, self.caller = request, api, headers, caller
+        self.accept = accept_header(request)
+        self.body: bytes | None = None
+        """If it has been read whole."""
+        self.query: Query | None = None
+        """If it is a valid read of a pool-scope resource."""
+        self.mistake: ApiError | None = None
+        """If it is an invalid one."""
+        self.answered_by = "hub"
+        self.recall = Recall() if api.verb == "watch" else None

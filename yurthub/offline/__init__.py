@@ -1,0 +1,14 @@
+"""What keeps the node working without the cloud. `cache.Cache` is the way in.
+
+All that is kept is a *collection*: named objects at one version, under a `keys.Key` that says whose they are.
+
+- `store` has the collections' index in memory and writes changes in batches, through `disk`, to the `tables` of one
+  SQLite file. `sealing` encrypts Secrets and tokens. `upkeep` says when to write, and `eviction` what has to go.
+- `recording` takes in the replies that pass, and `following` the watches. `holdings` keeps them consistent and finds
+  the one that answers a request, and `replay` answers from it. `forms` takes replies apart and puts them together.
+- `tokens` knows whose each token is, and `grants` replays TokenRequests.
+- `mirrors` saves the pool-scope mirrors.
+- `pods` learns the addresses of this node's pods from kubelet, and `overlay` shows them in the `endpoints`.
+- `command` is `yurthub cache`. It reads the file itself, prints objects as `showing` says, and
+  reaches a running hub through `control`.
+"""

@@ -1,0 +1,88 @@
+"""A socket in the cache's folder, by which `yurthub cache prune` reaches the hub that has the file open.
+
+Whoever can open it could as well change the file, so it asks for no other proof.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import msgspec
+import structlog
+from aiohttp import web
+
+from kubewire import limits
+from kubewire.errors import ConfigError, bad_request, describe, no_such_path, unavailable
+from kubewire.server import Body, json_reply, listen_on
+from yurthub.offline.disk import DiskError
+from yurthub.offline.keys import Key
+from yurthub.offline.upkeep import Pruning, Upkeep
+
+log = structlog.get_logger()
+
+_NAME = "control.sock"
+_PRUNE_SECONDS = 600
+
+
+@contextlib.contextmanager
+def _address(folder: Path) -> Iterator[str]:
+    """A socket's path can have only 107 bytes, and the folder's can be longer."""
+    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{handle}/{_NAME}"
+    finally:
+        os.close(handle)
+
+
+@asynccontextmanager
+async def serve_control(folder: Path, upkeep: Upkeep) -> AsyncIterator[None]:
+    """Only for the hub that holds the file's lock."""
+
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        if (request.method, request.path) != ("POST", "/prune"):
+            raise no_such_path()
+        try:
+            pruning = msgspec.json.decode(await Body(request, limits.DOCUMENT).whole(), type=Pruning)
+            return json_reply(await upkeep.prune(pruning))
+        except ValueError as error:
+            raise bad_request(str(error)) from None
+        except DiskError as error:
+            raise unavailable(str(error)) from None
+
+    async with AsyncExitStack() as stack:
+        bound = stack.enter_context(socket.socket(socket.AF_UNIX))
+        try:
+            (folder / _NAME).unlink(missing_ok=True)
+            os.fchmod(bound.fileno(), 0o600)  # the file takes its mode from the socket
+            with _address(folder) as address:
+                bound.bind(address)
+            await stack.enter_async_context(listen_on(handle, bound))
+        except OSError as error:
+            log.warning("`yurthub cache prune` will not reach this hub", error=describe(error))
+        yield
+
+
+def ask_hub(folder: Path, pruning: Pruning) -> list[Key] | None:
+    """None if no hub is running. Raises ConfigError."""
+    connection = http.client.HTTPConnection("hub")
+    with socket.socket(socket.AF_UNIX) as connection.sock:
+        connection.sock.settimeout(_PRUNE_SECONDS)
+        try:
+            with _address(folder) as address:
+                connection.sock.connect(address)
+            connection.request("POST", "/prune", msgspec.json.encode(pruning))
+            reply = connection.getresponse()
+            body = reply.read()
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        except (OSError, http.client.HTTPException) as error:
+            raise ConfigError(f"{folder / _NAME}: {describe(error)}") from None
+    if reply.status != 200:
+        raise ConfigError(msgspec.json.decode(body)["message"])
+    return msgspec.json.decode(body, type=list[Key])

@@ -1,0 +1,201 @@
+"""Keeping a stored list up to date from a watch that passes to its caller."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import quote, urlencode
+
+import structlog
+
+from kubewire import limits
+from kubewire.client.messages import Response
+from kubewire.decoding import split_event
+from kubewire.entries import parse_version
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError
+from kubewire.framing import Framer
+from kubewire.serving import watch_seconds
+from kubewire.tasks import Backoff, Owner, now
+from yurthub.link import Link
+from yurthub.offline import forms
+from yurthub.offline.forms import Form
+from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.recording import Recorder, items_of
+from yurthub.offline.store import Item, Store
+
+log = structlog.get_logger()
+
+_BEFORE_LISTING = 1.0  # many watches end at once, and the caller's own list may still be on its way in
+
+Ask = Callable[[str, str], Awaitable[Response]]
+"""From a target and an Accept header to a successful reply, as the watch's own caller."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    store: Store
+    holdings: Holdings
+    recorder: Recorder
+    link: Link
+    tasks: Owner
+
+
+@dataclass(frozen=True, slots=True)
+class _Event:
+    version: int
+    change: dict[str, Item | None]
+
+
+class Follower:
+    """One watch. Where the stored list is missing or behind its start, the hub lists for the caller.
+
+    A client lists once and then watches for months, so nothing else would ever fill a cache that was lost.
+    """
+
+    def __init__(self, parts: Parts, read: Read, form: Form, ask: Ask) -> None:
+        self._parts, self._read, self._form, self._ask = parts, read, form, ask
+        self._key = read.list_key(form)
+        options = read.options
+        self._from = None if options.initial_events else options.version or None
+        """The watch brings every event after this version that has not been taken. None while that is unknown."""
+        self._waiting: list[_Event] = []
+        self._waiting_size = 0
+        marked = options.initial_events and options.bookmarks and read.api.flag("sendInitialEvents")
+        self._initial: dict[str, Item] | None = {} if marked and not form.is_table else None
+        """The state that the watch begins with, until the bookmark that ends it."""
+        self._deadline = now() + watch_seconds(options)
+        self._following = self._overflowed = False
+
+    def __enter__(self) -> Self:
+        self._following = True
+        self._parts.store.watched[self._key] += 1
+        self._filling = self._parts.tasks.spawn(self._fill_when_needed())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        store = self._parts.store
+        if self._following:
+            self._following = False
+            self._filling.cancel()
+            store.watched[self._key] -= 1
+            if not store.watched[self._key]:
+                del store.watched[self._key]
+            if collection := store.collections.get(self._key):
+                store.touch(collection)
+
+    async def tap(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """Passes on whole events only, so that when the link fails the watch can stay open."""
+        framer, unsent = Framer(self._form.encoding), b""
+        try:
+            async for chunk in chunks:
+                for frame in framer.feed(chunk):
+                    self._take(frame)
+                unsent += chunk
+                if whole := len(unsent) - framer.buffered:
+                    yield unsent[:whole]
+                    unsent = unsent[whole:]
+        except LinkError:
+            if self._initial is not None or (self._read.options.initial_events and self._from is None):
+                raise  # the client may have only a part of the state
+            self._filling.cancel()
+            await self._parts.link.until_confirmed(self._deadline - now())
+
+    def _take(self, frame: bytes) -> None:
+        try:
+            if self._following:
+                self._take_event(*split_event(frame, self._form.encoding))
+        except (WireError, ApiError) as error:
+            log.debug("a watch is no longer followed", resource=self._read.resource, error=str(error))
+            self._stop()
+
+    def _take_event(self, event_type: str, body: bytes) -> None:
+        contents = forms.split_object(body, self._form.encoding, self._read.api)
+        if contents.form != self._form:
+            raise WireError("its events are not in the form that was asked for")
+        if event_type == "BOOKMARK" and contents.version:  # a Table's has no row to speak of
+            self._queue(_Event(parse_version(contents.version), {}), 0)
+            return
+        if len(contents.items) != 1:
+            raise WireError("an event has no object of its own")
+        found = forms.describe(self._form, contents.items[0])
+        entry = found.entry
+        item = Item(entry.version, found.uid, entry.raw)
+        if self._initial is None:
+            change = {} if event_type == "BOOKMARK" else {entry.key: None if event_type == "DELETED" else item}
+            self._queue(_Event(entry.version, change), len(body))
+        elif event_type == "ADDED":
+            self._initial[entry.key] = item
+            self._waiting_size += len(body)
+            if self._waiting_size > self._parts.recorder.largest:
+                self._parts.store.refuse(self._key)
+                raise WireError("its state is too large")
+        elif found.ends_initial_events:
+            self._parts.holdings.take_list(self._key, contents.layout, entry.version, self._initial)
+            self._initial, self._from, self._waiting_size = None, entry.version, 0
+            self._parts.store.lost.notify()
+        elif event_type != "BOOKMARK":
+            raise WireError("an event came before the end of its state")
+
+    def _queue(self, event: _Event, size: int) -> None:
+        self._waiting.append(event)
+        self._waiting_size += size
+        if not self._catch_up() and (self._waiting_size > limits.HISTORY or self._key in self._parts.store.refused):
+            self._from, self._waiting, self._waiting_size, self._overflowed = None, [], 0, True
+
+    def _catch_up(self) -> bool:
+        """Whether the stored list has now had all that this watch has brought."""
+        collection = self._parts.store.collections.get(self._key)
+        if collection is None or self._from is None or collection.version < self._from:
+            return False
+        for event in self._waiting:
+            if event.version > collection.version:
+                self._parts.holdings.take_event(collection, event.version, event.change)
+            self._from = max(self._from, event.version)
+        self._waiting, self._waiting_size = [], 0
+        return True
+
+    def _needs_list(self) -> bool:
+        return self._initial is None and self._key not in self._parts.store.refused and not self._catch_up()
+
+    async def _fill_when_needed(self) -> None:
+        backoff = Backoff(_BEFORE_LISTING, 600)
+        while True:
+            await self._parts.store.lost.until(self._needs_list)
+            await asyncio.sleep(backoff.delay())
+            await self._parts.recorder.settled()
+            try:
+                if self._needs_list():
+                    await self._fill()
+            except PEER_ERRORS as error:
+                log.debug("a watched list is not kept for use offline", resource=self._read.resource, error=str(error))
+                if isinstance(error, WireError):
+                    self._parts.store.refuse(self._key)
+                elif isinstance(error, ApiError) and error.code in (401, 403, 404, 405):
+                    return
+
+    async def _fill(self) -> None:
+        read, self._overflowed = self._read, False
+        query = {name: value for name, value in read.api.query.items() if name.endswith(("Selector", "includeObject"))}
+        if read.api.name:  # a watch by the old path
+            query["fieldSelector"] = f"metadata.name={read.api.name}"
+        scope = f"/namespaces/{quote(read.api.namespace, safe='')}" if read.api.namespace else ""
+        resource = read.api.resource
+        assert resource
+        # With no version, the list is at least as new as all that the watch has brought so far.
+        target = f"{resource.discovery_path}{scope}/{resource.name}?{urlencode(query)}".removesuffix("?")
+        with await self._ask(target, self._form.list_accept) as reply:
+            contents = forms.split_list(await reply.read(self._parts.recorder.largest), reply.encoding, read.api)
+        if contents.form != self._form or contents.continuation:
+            raise WireError("its list is not in the form of its events")
+        items, version = await items_of(contents), parse_version(contents.version)
+        if self._overflowed or not self._needs_list():
+            return
+        self._parts.holdings.take_list(self._key, contents.layout, version, items)
+        self._from = self._from or version
+        if not self._catch_up():
+            self._stop()  # the watch is from before a restore, and waits for a version that may never come

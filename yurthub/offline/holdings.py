@@ -1,0 +1,223 @@
+"""Keeping each caller's lists and objects consistent with each other, and finding the one that answers a request.
+
+A list is always a state that the apiserver had: it is replaced whole, and takes an event only from a watch that
+has missed none before it. An object that was got alone is kept only while no list of its owner has it as new.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+
+from kubewire.decoding import decode_item
+from kubewire.entries import key_of
+from kubewire.options import ReadOptions
+from kubewire.requests import ApiRequest
+from kubewire.resources import PODS
+from yurthub.offline import forms
+from yurthub.offline.forms import Form, Layout
+from yurthub.offline.keys import NODE, Key, Kind, name_term, selectors_of
+from yurthub.offline.store import Item, Store
+from yurthub.offline.tables import Collection
+
+_LEASES = "coordination.k8s.io/v1/leases"
+_MOST_LEASES = 20_000
+_SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace")
+
+
+@dataclass(frozen=True)
+class Read:
+    """A get, list or watch by a known caller."""
+
+    owner: str
+    api: ApiRequest
+    options: ReadOptions
+    accept: str
+
+    @cached_property
+    def forms(self) -> list[Form]:
+        return forms.accepted(self.accept, self.api)
+
+    @cached_property
+    def selectors(self) -> tuple[str, ...]:
+        return selectors_of(self.options)
+
+    @cached_property
+    def resource(self) -> str:
+        return str(self.api.resource)
+
+    @property
+    def object_name(self) -> str:
+        return key_of(self.api.namespace, self.api.name)
+
+    def list_key(self, form: Form) -> Key:
+        return Key(Kind.LIST, self.owner, self.resource, self.api.namespace, "", self.selectors, str(form))
+
+    def object_key(self, form: Form) -> Key:
+        return Key(Kind.OBJECT, self.owner, self.resource, self.api.namespace, self.api.name, (), str(form))
+
+    def document_key(self) -> Key:
+        """For a reply that cannot be taken apart, and so answers only the very same request."""
+        api = self.api
+        query = tuple(sorted(f"{name}={value}" for name, value in api.query.items() if name != "timeout"))
+        return Key(Kind.DOCUMENT, self.owner, self.resource if api.resource else "", "", api.path, query, self.accept)
+
+
+class _LeaseSpec(msgspec.Struct, rename="camel"):
+    holder_identity: str | None = None
+
+
+class _Lease(msgspec.Struct):
+    spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
+
+
+class Holdings:
+    def __init__(self, store: Store, node_name: str) -> None:
+        self._store = store
+        self._own_pods = (f"field spec.nodeName={node_name}",)
+        self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
+        self.on_pods_gone: list[Callable[[set[str]], None]] = []
+        """Told the UIDs of this node's pods that have been deleted."""
+
+    def pod_list(self) -> Collection | None:
+        """kubelet's list of the pods of this node."""
+        lists = [each for each in self._store.group(Kind.LIST, NODE, str(PODS)) if self._is_pod_list(each.key)]
+        return max(lists, key=lambda each: each.version, default=None)
+
+    def pod_uids(self) -> set[str]:
+        pods = self.pod_list()
+        return {each.uid for each in pods.held.values()} if pods else set()
+
+    def newest_copy(self, listed: Collection, name: str) -> Collection:
+        """What a get of one of the list's objects is answered from, in the list's form."""
+        key = listed.key
+        namespace, _, short_name = name.rpartition("/")
+        alone = self._store.collections.get(
+            Key(Kind.OBJECT, key.owner, key.resource, namespace, short_name, (), key.form)
+        )
+        return alone if alone and alone.held and alone.version >= listed.version else listed
+
+    def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, Item]) -> None:
+        before = self._store.collections.get(key)
+        gone = dict.fromkeys(before.held.keys() - items.keys()) if before else {}
+        due = self._prepare(key, version, {**gone, **items})
+        self._store.refused.pop(key, None)
+        self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
+
+    def take_event(self, collection: Collection, version: int, change: Mapping[str, Item | None]) -> None:
+        self._store.update(collection, version, change, due=self._prepare(collection.key, version, change))
+
+    def take_object(self, read: Read, form: Form, layout: Layout, item: Item) -> None:
+        key, name = read.object_key(form), read.object_name
+        for alone in self._alone(key):
+            if not alone.held:
+                self._store.drop(alone.key)
+        for listed in self._lists(read):
+            if listed.key.form == key.form and name in listed.held and listed.held[name].version >= item.version:
+                self._store.drop(key)
+                self._store.touch(listed)
+                return
+        due = not self._is_renewal(key, name, item)
+        self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
+
+    def take_absence(self, read: Read) -> None:
+        """A get has found nothing. A 404 has no version, but it is newer than any list that still has the object."""
+        key = read.object_key(forms.ALL[0])
+        for alone in self._alone(key):
+            if alone.key != key:
+                self._store.drop(alone.key)
+        versions = [each.version for each in self._lists(read) if read.object_name in each.held]
+        self._store.replace(key, b"", max(versions, default=0), {})
+
+    def forget_object(self, read: Read) -> None:
+        for alone in self._alone(read.object_key(forms.ALL[0])):
+            self._store.drop(alone.key)
+
+    def forbidden(self, read: Read) -> None:
+        """What would answer this request offline goes, unless an open watch shows that the caller may still read it."""
+        for collection in self._answering(read, forms.ALL):
+            if collection.key not in self._store.watched:
+                self._store.drop(collection.key)
+        self._store.drop(read.document_key())
+
+    def has_seen(self, read: Read) -> bool:
+        return bool(self._answering(read, forms.ALL))
+
+    def find(self, read: Read) -> Collection | None:
+        """The newest that can answer, in the view that the caller likes best. For a get it may lack the object."""
+        for view in dict.fromkeys(form.view for form in read.forms):
+            if found := self._answering(read, [form for form in read.forms if form.view == view]):
+                return max(found, key=lambda each: (each.version, each.key.kind is Kind.OBJECT))
+        return None
+
+    def _answering(self, read: Read, wanted: Iterable[Form]) -> list[Collection]:
+        names, lists = {str(form) for form in wanted}, self._lists(read)
+        if read.api.verb in ("list", "watch"):
+            return [each for each in lists if each.key.form in names and _covers(each.key, read.selectors)]
+        name, by_name = read.object_name, {name_term(read.api.name)}
+        # That an object is not there is known in any form, but not from a list that might have left it out.
+        return [
+            each
+            for each in (*self._alone(read.object_key(forms.ALL[0])), *lists)
+            if (each.key.form in names if name in each.held else by_name.issuperset(each.key.selectors))
+        ]
+
+    def _lists(self, read: Read) -> list[Collection]:
+        lists = self._store.group(Kind.LIST, read.owner, read.resource)
+        return [each for each in lists if each.key.namespace in ("", read.api.namespace)]
+
+    def _alone(self, key: Key) -> list[Collection]:
+        """That object in each form."""
+        found = (self._store.collections.get(msgspec.structs.replace(key, form=str(form))) for form in forms.ALL)
+        return [each for each in found if each]
+
+    def _is_pod_list(self, key: Key) -> bool:
+        mine = (key.owner, key.resource, key.namespace, key.selectors) == (NODE, str(PODS), "", self._own_pods)
+        return mine and not Form.parse(key.form).view
+
+    def _prepare(self, key: Key, version: int, change: Mapping[str, Item | None]) -> bool:
+        """Does what follows from a change to a list, and says whether it has to be written soon."""
+        store = self._store
+        held = store.collections[key].held if key in store.collections else {}
+        if self._is_pod_list(key):
+            replaced = (
+                name for name, item in change.items() if name in held and (not item or item.uid != held[name].uid)
+            )
+            if gone := {held[name].uid for name in replaced}:
+                for listener in self.on_pods_gone:
+                    listener(gone)
+        for name, item in change.items() if store.group(Kind.OBJECT, key.owner, key.resource) else ():
+            namespace, _, short_name = name.rpartition("/")
+            for alone in self._alone(Key(Kind.OBJECT, key.owner, key.resource, namespace, short_name)):
+                if _supersedes(key, version, item, alone):
+                    store.drop(alone.key)
+        renewals = [item is not None and self._is_renewal(key, name, item) for name, item in change.items()]
+        return not all(renewals)
+
+    def _is_renewal(self, key: Key, name: str, item: Item) -> bool:
+        """A Lease changes every few seconds for ever, and only its holder is worth a write to flash memory."""
+        if key.resource != _LEASES:
+            return False
+        if len(self._holders) > _MOST_LEASES:
+            self._holders.clear()
+        form = Form.parse(key.form)
+        holder = None if form.view else decode_item(item.body, form.encoding, "Lease", _Lease).spec.holder_identity
+        before, self._holders[key, name] = self._holders.get((key, name)), (item.uid, holder)
+        return before == (item.uid, holder)
+
+
+def _covers(key: Key, selectors: tuple[str, ...]) -> bool:
+    """Whether the list has all that these selectors match, and the rest can be told from metadata."""
+    rest = set(selectors).difference(key.selectors)
+    return set(selectors).issuperset(key.selectors) and all(term.startswith(_SELECTABLE) for term in rest)
+
+
+def _supersedes(key: Key, version: int, item: Item | None, alone: Collection) -> bool:
+    if item is None:
+        return bool(alone.held) and version > alone.version
+    if not alone.held:
+        return item.version > alone.version
+    return item.version >= alone.version and key.form == alone.key.form

@@ -1,0 +1,72 @@
+"""What a collection is filed under. A key is part of the stored format."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+
+import msgspec
+
+from kubewire.options import ReadOptions
+from kubewire.resources import Resource
+from kubewire.selectors import FieldRequirement, LabelRequirement
+
+NODE = "node"
+HUB = "hub"
+ANONYMOUS = "system:anonymous"
+
+
+class Kind(enum.StrEnum):
+    LIST = "list"
+    """A whole list, with the events that followed it."""
+    OBJECT = "object"
+    """The reply to a get. It has no object if that was a 404."""
+    DOCUMENT = "document"
+    """A reply that is kept in one piece, such as discovery."""
+    GRANT = "grant"
+    """The reply to a TokenRequest."""
+    MIRROR = "mirror"
+    TOKENS = "tokens"
+    STATE = "state"
+
+
+class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
+    kind: Kind
+    owner: str
+    resource: str = ""
+    """GROUP/VERSION/RESOURCE."""
+    namespace: str = ""
+    name: str = ""
+    selectors: tuple[str, ...] = ()
+    form: str = ""
+
+    @property
+    def id(self) -> str:
+        """A short name, for people."""
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:10]
+
+    @property
+    def qualified_name(self) -> str:
+        return Resource(*self.resource.split("/")).qualified_name if self.resource else ""
+
+    @property
+    def sealed(self) -> bool:
+        return self.kind in (Kind.GRANT, Kind.TOKENS) or self.resource.endswith("/secrets")
+
+
+def term(requirement: LabelRequirement | FieldRequirement) -> str:
+    """One spelling for all the ways to write a requirement."""
+    if isinstance(requirement, FieldRequirement):
+        return f"field {requirement.field}{'=' if requirement.equal else '!='}{requirement.value}"
+    key, operator = requirement.key, requirement.operator
+    if operator in ("in", "notin"):
+        return f"label {key} {operator} ({','.join(sorted(requirement.values))})"
+    return f"label {key} {operator} {requirement.bound}" if operator in "<>" else f"label {key} {operator}"
+
+
+def selectors_of(options: ReadOptions) -> tuple[str, ...]:
+    return tuple(sorted({*map(term, options.labels), *map(term, options.fields)}))
+
+
+def name_term(name: str) -> str:
+    return term(FieldRequirement("metadata.name", name))

@@ -1,0 +1,192 @@
+"""Taking in the replies to gets and lists as they pass to their callers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+
+import msgspec
+import structlog
+
+from kubewire.client.messages import Response
+from kubewire.decoding import decode_status
+from kubewire.entries import parse_version
+from kubewire.errors import ApiError, WireError
+from kubewire.framing import gunzip
+from kubewire.limits import MIB
+from kubewire.negotiation import Encoding
+from kubewire.tasks import Owner, Pacer, now
+from yurthub.offline import forms
+from yurthub.offline.forms import Contents
+from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.keys import Key
+from yurthub.offline.store import Item, Store
+
+log = structlog.get_logger()
+
+LARGEST_REPLY = 64 * MIB
+_PAGING_SECONDS = 300.0  # after that the apiserver has usually compacted the version away
+_MOST_PAGED = 64
+
+
+class Document(msgspec.Struct, omit_defaults=True):
+    """What a document has besides its body. It is part of the stored format."""
+
+    content_type: str
+
+
+@dataclass(slots=True)
+class _Pages:
+    """A list whose last page has not come yet."""
+
+    first: Contents
+    historic: bool
+    """It was asked for at an exact version."""
+    items: dict[str, Item] = field(default_factory=dict)
+    size: int = 0
+    at: float = 0
+
+
+async def items_of(contents: Contents) -> dict[str, Item]:
+    items, pacer = {}, Pacer()
+    for body in contents.items:
+        found = forms.describe(contents.form, body)
+        items[found.entry.key] = Item(found.entry.version, found.uid, body)
+        await pacer.breathe()
+    return items
+
+
+class Recorder:
+    def __init__(self, store: Store, holdings: Holdings, size_limit: int) -> None:
+        self._store, self._holdings = store, holdings
+        self.largest = min(LARGEST_REPLY, size_limit)
+        self._paged: dict[tuple[Key, str], _Pages] = {}
+        self._turn = asyncio.Lock()  # a list's pages must be taken in the order in which they came
+        self._tasks = Owner()
+
+    async def close(self) -> None:
+        await self.settled()
+        await self._tasks.close()
+
+    async def settled(self) -> None:
+        """Waits until every reply that a client has had is in the store."""
+        await asyncio.sleep(0)
+        async with self._turn:
+            pass
+
+    def tap(
+        self, read: Read, reply: Response, *, gzipped: bool
+    ) -> Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]:
+        async def passing(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+            kept: list[bytes] = []
+            size, last = 0, b""
+            # One piece behind, since a client that has the last may leave, and that ends its request.
+            async for chunk in chunks:
+                if last:
+                    yield last
+                size, last = size + len(chunk), chunk
+                kept = kept if size <= self.largest else []
+                kept.append(chunk)
+            self._tasks.spawn(self._take(read, reply, kept if size <= self.largest else None, gzipped))
+            yield last
+
+        return passing
+
+    def take_write(self, read: Read, body: bytes, encoding: Encoding) -> None:
+        """So that offline a caller does not get an older object than it has written itself."""
+        with contextlib.suppress(WireError):
+            self._take_object(read, forms.split_object(body, encoding, read.api))
+
+    async def _take(self, read: Read, reply: Response, chunks: list[bytes] | None, gzipped: bool) -> None:
+        async with self._turn:
+            try:
+                body = await _joined(chunks, self.largest, gzipped) if chunks is not None else None
+                if body is None:
+                    self._too_large(read)
+                elif reply.status == 404:
+                    self._take_404(read, decode_status(body, reply.encoding))
+                elif not (read.api.resource and not read.api.subresource and await self._take_apart(read, reply, body)):
+                    self._take_document(read, reply, body)
+            except WireError as error:
+                log.debug("a reply is not kept for use offline", resource=read.resource, error=str(error))
+
+    async def _take_apart(self, read: Read, reply: Response, body: bytes) -> bool:
+        """False if it has no versions or is in a form that we cannot read, such as YAML."""
+        try:
+            if read.api.verb == "list":
+                await self._take_page(read, forms.split_list(body, reply.encoding, read.api), len(body))
+            else:
+                self._take_object(read, forms.split_object(body, reply.encoding, read.api))
+        except WireError:
+            return False
+        return True
+
+    def _take_404(self, read: Read, error: ApiError) -> None:
+        # One that names no object is of an unknown resource, or from an apiserver that is still starting.
+        if read.api.verb == "get" and not read.api.subresource and (error.details or {}).get("name"):
+            self._holdings.take_absence(read)
+        self._store.drop(read.document_key())
+
+    def _take_object(self, read: Read, contents: Contents) -> None:
+        found = [forms.describe(contents.form, body) for body in contents.items]
+        if [each.entry.key for each in found] != [read.object_name]:
+            raise WireError("it is not the object that was asked for")
+        item = Item(found[0].entry.version, found[0].uid, found[0].entry.raw)
+        self._holdings.take_object(read, contents.form, contents.layout, item)
+
+    def _take_document(self, read: Read, reply: Response, body: bytes) -> None:
+        if not (read.options.limit or read.options.continuation):
+            about = msgspec.json.encode(Document(reply.header("content-type")))
+            self._store.replace(read.document_key(), about, 0, {"": Item(0, "", body)})
+
+    async def _take_page(self, read: Read, page: Contents, size: int) -> None:
+        key, version, token = read.list_key(page.form), parse_version(page.version), read.api.query.get("continue")
+        pages = self._paged.pop((key, token), None) if token else _Pages(page, read.options.exact)
+        if pages is None or pages.first.version != page.version:
+            return  # its first page was not seen, or it went on from a later version and is of no one moment
+        pages.items |= await items_of(page)
+        pages.size, pages.at = pages.size + size, now()
+        if pages.size > self.largest:
+            self._store.refuse(key)
+        elif page.continuation:
+            self._paged[key, page.continuation] = pages
+            self.forget_abandoned()
+        else:
+            # A lower version can be that of a restored cluster, so only a watch that is ahead outranks a list.
+            held = self._store.collections.get(key)
+            if not (held and held.version > version and (pages.historic or key in self._store.watched)):
+                self._holdings.take_list(key, pages.first.layout, version, pages.items)
+
+    def forget_abandoned(self) -> None:
+        while self._paged:
+            name, oldest = next(iter(self._paged.items()))
+            crowded = len(self._paged) > _MOST_PAGED or sum(each.size for each in self._paged.values()) > self.largest
+            if not crowded and now() - oldest.at < _PAGING_SECONDS:
+                return
+            del self._paged[name]
+
+    def _too_large(self, read: Read) -> None:
+        """An older and smaller copy must not stand in for it."""
+        log.warning("a reply is too large for the offline cache", resource=read.resource, limit=self.largest)
+        self._store.drop(read.document_key())
+        for form in read.forms if read.api.resource else ():
+            self._store.refuse(read.list_key(form) if read.api.verb == "list" else read.object_key(form))
+
+
+async def _joined(chunks: list[bytes], limit: int, gzipped: bool) -> bytes | None:
+    """None if it is larger than the limit."""
+
+    async def given() -> AsyncIterator[bytes]:
+        for chunk in chunks:
+            yield chunk
+
+    pieces, size, pacer = [], 0, Pacer()
+    async for piece in gunzip(given()) if gzipped else given():
+        size += len(piece)
+        if size > limit:
+            return None
+        pieces.append(piece)
+        await pacer.breathe()
+    return b"".join(pieces)
