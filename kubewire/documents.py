@@ -28,8 +28,11 @@ def read_file(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
+    return decode_text(read_file(path), path)
+
+
+def decode_text(content: bytes, path: Path) -> str:
     """Also as Windows saves it: with a byte-order mark, or as UTF-16."""
-    content = read_file(path)
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if wide else "utf-8-sig")
@@ -87,13 +90,14 @@ def _unseen_cause(text: str, line: int) -> str:
     return ""
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """One YAML or JSON mapping, of dicts, lists, strings and None."""
-    text = read_text(path)
+def read_documents(path: Path) -> list[Any]:
+    """The YAML or JSON documents that are not empty, made of dicts, lists, strings and None."""
+    # Files that were joined with `cat` keep their byte-order marks.
+    text = read_text(path).replace("\n\ufeff", "\n")
     if "\t" in text:
         # JSON is YAML, except where it is indented with tabs.
         with contextlib.suppress(ValueError, RecursionError):
-            text = json.dumps(json.loads(text), ensure_ascii=False)
+            text = json.dumps(json.loads(text, parse_float=str), ensure_ascii=False)
     try:
         loader = _Loader(text)
         documents = []
@@ -106,6 +110,12 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: line {line}: {error.problem}{_unseen_cause(text, line)}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: character {error.position + 1} is a control character") from None
+    return documents
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A file's one document."""
+    documents = read_documents(path)
     if len(documents) > 1:
         raise ConfigError(f"{path}: holds {len(documents)} YAML documents; it must hold one")
     if documents and not isinstance(documents[0], dict):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from kubewire.tls import KeyPair, Pem
 
 T = TypeVar("T")
 _UNSUPPORTED = ("exec", "auth-provider", "username", "password", "as", "as-uid", "as-groups")
+_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,24 @@ def load_kubeconfig(path: Path, *, need_server: bool = True) -> Kubeconfig:
     if not key_pair and not token:
         raise user.error("has no client certificate, token or tokenFile")
     return Kubeconfig(server or "", authority, verify, server_name, proxy, key_pair, token, tuple(files))
+
+
+def in_pod(environment: Mapping[str, str]) -> bool:
+    return bool(environment.get("KUBERNETES_SERVICE_HOST"))
+
+
+def load_service_account(environment: Mapping[str, str], folder: Path = _SERVICE_ACCOUNT) -> Kubeconfig:
+    """What kubelet gives a pod in place of a kubeconfig. Raises ConfigError."""
+    try:
+        host = flags.host(environment.get("KUBERNETES_SERVICE_HOST", ""))
+        port = flags.port(environment.get("KUBERNETES_SERVICE_PORT", "443"))
+    except ValueError as error:
+        raise ConfigError(f"KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT: {error}") from None
+    files = [folder / "ca.crt"]
+    authority = Pem.read(files[0])
+    authority.certificates()
+    token = _token(_Section(folder / "token", "", {"tokenFile": "token"}, files))
+    return Kubeconfig(f"https://{flags.authority(host, port)}", authority, True, "", None, None, token, tuple(files))
 
 
 def _key_pair(user: _Section) -> KeyPair | None:

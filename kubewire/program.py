@@ -25,12 +25,16 @@ def release() -> str:
     return version("yurthub")
 
 
+def printable(text: str) -> str:
+    """On one line, with nothing that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def run_command(name: str, command: Callable[[Sequence[str]], int], arguments: Sequence[str] | None) -> int:
     try:
         return command(sys.argv[1:] if arguments is None else arguments)
     except ConfigError as error:
-        line = "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(error))
-        print(f"{name}: {line}", file=sys.stderr)
+        print(f"{name}: {printable(str(error))}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

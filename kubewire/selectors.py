@@ -35,6 +35,16 @@ def parse_int64(text: str) -> int | None:
     return number if -(2**63) <= number < 2**63 else None
 
 
+def is_label_key(text: str) -> bool:
+    """Annotations, taints and resources have keys of the same form."""
+    prefix, slash, name = text.rpartition("/")
+    return bool(_LABEL_NAME.fullmatch(name)) and (not slash or is_dns_subdomain(prefix))
+
+
+def is_label_value(text: str) -> bool:
+    return not text or bool(_LABEL_NAME.fullmatch(text))
+
+
 @dataclass(frozen=True, slots=True)
 class LabelRequirement:
     key: str
@@ -77,8 +87,7 @@ def parse_labels(text: str) -> tuple[LabelRequirement, ...]:
 
 def _label_requirement(found: re.Match[str]) -> LabelRequirement:
     key = found["absent"] or found["key"]
-    prefix, slash, name = key.rpartition("/")
-    if not _LABEL_NAME.fullmatch(name) or (slash and not is_dns_subdomain(prefix)):
+    if not is_label_key(key):
         raise ValueError(f"unable to parse requirement: {key[:80]!r} is not a label key")
     if found["absent"]:
         return LabelRequirement(key, "absent")
@@ -98,7 +107,7 @@ def _label_requirement(found: re.Match[str]) -> LabelRequirement:
 
 
 def _label_value(value: str) -> str:
-    if value and not _LABEL_NAME.fullmatch(value):
+    if not is_label_value(value):
         raise ValueError(f"unable to parse requirement: {value[:80]!r} is not a label value")
     return value
 
