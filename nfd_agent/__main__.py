@@ -1,0 +1,3 @@
+from nfd_agent.cli import main
+
+raise SystemExit(main())

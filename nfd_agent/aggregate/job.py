@@ -1,0 +1,170 @@
+"""Watches the nodes and the ManagedCluster, and writes what `lifting` decides."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import structlog
+
+from kubewire.apiclient import ApiClient
+from kubewire.errors import ApiError
+from kubewire.informer import Collection, Informer
+from kubewire.tasks import now
+from nfd_agent import limits, ownership
+from nfd_agent.aggregate.lifting import Decision, Lifter, Plan
+from nfd_agent.aggregate.nodes import Node, is_schedulable
+from nfd_agent.aggregate.tally import Tally
+from nfd_agent.aggregate.thresholds import Thresholds
+from nfd_agent.clusters import ManagedCluster
+from nfd_agent.job import Job
+from nfd_agent.kinds import MANAGED_CLUSTERS, NODES, path_in
+from nfd_agent.parent import Parent
+
+log = structlog.get_logger()
+
+_ADVICE = "if that is Clusternet's agent, run it with --labels-aggregate-prefix=unused.invalid/"
+
+
+class Aggregate(Job):
+    def __init__(self, child: ApiClient, parent: Parent, thresholds: Thresholds, lifter: Lifter) -> None:
+        where = Collection(NODES.path, metadata_only=True)
+        self._nodes = Informer("the nodes", child, lambda: where, lambda found: Node.of(found, thresholds))
+        self._nodes.on_item = self._node_changed
+        super().__init__([self._nodes, parent.clusters], [child, parent.client])
+        self._child, self._parent, self._lifter = child, parent, lifter
+        self._workers = self._counted = Tally(thresholds)
+        self._control_plane: dict[str, Node] = {}
+        self._schedulable: dict[tuple[str, str], bool] = {}
+        """By a control-plane node's name and version."""
+        self._cluster: ManagedCluster | None = None
+        self._plan = Plan()
+        self._interruptions = 0
+
+    def _node_changed(self, name: str, node: Node | None) -> None:
+        self._control_plane.pop(name, None)
+        if node and node.control_plane_version:
+            self._control_plane[name] = node
+        self._workers.put(name, node.labels if node and not node.control_plane_version else None)
+        self._lifter.notice(self._workers)
+
+    async def step(self) -> float | None:
+        await self._decide()
+        if self._plan.takes_away and self._can_write:
+            await self._nodes.confirm()
+            await self._decide()  # with whatever a link that had stalled brought before its answer
+        if self._cluster and self._can_write:
+            await self._apply(self._plan, self._cluster)
+        due_at = self._plan.due_at
+        return max(due_at - now(), 0) if due_at is not None and self._nodes.live else None
+
+    @property
+    def _can_write(self) -> bool:
+        return self.live and self.may_write()
+
+    async def _decide(self) -> None:
+        """With the parent away it still plans, on what it last saw there, so that the delays run true."""
+        counted = self._workers if len(self._workers) or not self._nodes.live else await self._count_control_plane()
+        if self._interruptions != self._nodes.interruptions:
+            self._interruptions = self._nodes.interruptions
+            self._lifter.restart_delays()
+        if not self._nodes.live or not self._parent.clusters.lists:
+            return
+        try:
+            cluster = self._parent.own_cluster()
+            owned = ownership.read_record(cluster.annotations).get("labels", {})
+        except ValueError as error:
+            self._lifter.restart_delays()
+            self.problems, self.blocked, self._cluster, self._plan = [str(error)], True, None, Plan()
+            return
+        self._counted, self._cluster = counted, cluster
+        self._plan = self._lifter.plan(counted, cluster.labels, owned, now())
+        self.problems, self.blocked = _problems(self._plan, cluster), False
+
+    async def _count_control_plane(self) -> Tally:
+        """Metadata does not say whether a node is schedulable, so these few are read whole when they change."""
+        while True:
+            versions = [(name, node.control_plane_version) for name, node in self._control_plane.items()]
+            unread = [each for each in versions if each not in self._schedulable]
+            if not unread:
+                break
+            self._schedulable[unread[0]] = await self._is_schedulable(unread[0][0])
+        self._schedulable = {each: self._schedulable[each] for each in versions}
+        if len(self._workers):
+            return self._workers  # one joined while we read
+        tally = Tally(self._workers.thresholds)
+        for (name, _), schedulable in self._schedulable.items():
+            if schedulable:
+                tally.put(name, self._control_plane[name].labels)
+        return tally
+
+    async def _is_schedulable(self, name: str) -> bool:
+        try:
+            return is_schedulable((await self._child.call("GET", f"{NODES.path}/{name}")).get("spec") or {})
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return False
+
+    async def _apply(self, plan: Plan, cluster: ManagedCluster) -> None:
+        record = ownership.read_record(cluster.annotations)
+        if plan.changes or plan.owned != record.get("labels", {}):
+            annotations = {ownership.ANNOTATION: ownership.write_record(record | {"labels": plan.owned})}
+            # The version makes it fail if anyone wrote since we looked, a deposed leader's successor included.
+            metadata = {"resourceVersion": cluster.version, "labels": plan.changes, "annotations": annotations}
+            path = f"{path_in(cluster.namespace, MANAGED_CLUSTERS)}/{cluster.name}"
+            self._parent.clusters.absorb(await self.write(self._parent.client, "PATCH", path, {"metadata": metadata}))
+            for key, value in plan.changes.items():
+                event = "removed a label" if value is None else "lifted a label"
+                log.info(event, cluster=str(cluster), label=key, value=value, why=plan.decisions[key].reason)
+        self._lifter.applied(plan, now())
+
+    @property
+    def unfinished(self) -> bool:
+        return any(each.state == "held" for each in self._plan.decisions.values())
+
+    def _decisions(self) -> dict[str, Decision]:
+        """With the labels that too few nodes have, which a plan does not go through."""
+        keys = self._counted.all_keys() if self._cluster else []
+        rare = {key: Decision("below-threshold", self._counted.best(key, None)) for key in keys}
+        return dict(sorted((rare | self._plan.decisions).items()))
+
+    def status(self) -> dict[str, Any]:
+        decisions = {
+            key: {
+                "state": each.state,
+                "value": each.support.value,
+                "having": each.support.having,
+                "needed": each.support.needed,
+                "reason": each.reason,
+            }
+            for key, each in self._decisions().items()
+        }
+        return {
+            "cluster": str(self._cluster) if self._cluster else None,
+            "nodes": len(self._counted),
+            "counting": "workers" if self._counted is self._workers else "schedulable control-plane nodes",
+            "labels": {key: each["value"] for key, each in decisions.items() if each["state"] in ("lifted", "held")},
+            "changes": self._plan.changes,
+            "decisions": decisions,
+        }
+
+    def report(self) -> list[Sequence[object]]:
+        rows = [(f"{key}={each.support.value}", each.state, each.reason) for key, each in self._decisions().items()]
+        return [("LABEL", "STATE", "WHY"), *rows]
+
+    def states(self) -> Counter[str]:
+        return Counter(each.state for each in self._decisions().values())
+
+
+def _problems(plan: Plan, cluster: ManagedCluster) -> list[str]:
+    problems = []
+    if contested := [key for key, each in plan.decisions.items() if each.state == "contested"]:
+        problems.append(f"backing off: another writer keeps undoing {', '.join(contested[:10])}; {_ADVICE}")
+    for key, each in plan.decisions.items():
+        if each.state == "foreign" and each.support.value != cluster.labels[key]:
+            problems.append(f"{key} is not lifted: {each.note}")
+    if any(each.state == "over-limit" for each in plan.decisions.values()):
+        problems.append(f"some labels are not lifted: the limit is {limits.ENTRIES}")
+    return problems

@@ -1,0 +1,36 @@
+"""Which nodes count."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from kubewire.apiclient import Object
+from nfd_agent.aggregate.thresholds import Thresholds
+from nfd_agent.rules.outputs import FEATURE_NAMESPACE
+
+_CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+# A worker counts while it reboots, or is set aside for its hardware; so must a small site's only node.
+_HARMLESS_TAINTS = ("node.kubernetes.io/", f"{FEATURE_NAMESPACE}/")
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    labels: dict[str, str]
+    """Those that may be lifted."""
+    control_plane_version: str = ""
+    """Empty for a worker. Metadata shows a change of taints only as a new version."""
+
+    @classmethod
+    def of(cls, found: Object, thresholds: Thresholds) -> Node:
+        metadata = found["metadata"]
+        labels = metadata.get("labels") or {}
+        covered = {sys.intern(key): sys.intern(value) for key, value in labels.items() if thresholds.covers(key)}
+        return cls(covered, metadata["resourceVersion"] if any(role in labels for role in _CONTROL_PLANE) else "")
+
+
+def is_schedulable(spec: Object) -> bool:
+    return not spec.get("unschedulable") and not any(
+        taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_HARMLESS_TAINTS)
+        for taint in spec.get("taints") or ()
+    )

@@ -1,0 +1,99 @@
+"""Counts of the nodes' labels, kept up as nodes change. No change and no question goes through all the nodes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from nfd_agent.aggregate.thresholds import Thresholds, needed
+
+
+class _Ranking:
+    """Counts of things, indexed by count as well. There are few different counts, however many things."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, int] = {}
+        self._by_count: dict[int, set[str]] = {}
+
+    @property
+    def highest(self) -> int:
+        return max(self._by_count, default=0)
+
+    def put(self, thing: str, count: int) -> None:
+        if earlier := self.counts.pop(thing, 0):
+            self._by_count[earlier].remove(thing)
+            if not self._by_count[earlier]:
+                del self._by_count[earlier]
+        if count:
+            self.counts[thing] = count
+            self._by_count.setdefault(count, set()).add(thing)
+
+    def at_least(self, least: int) -> Iterator[str]:
+        return (thing for count, things in self._by_count.items() if count >= least for thing in things)
+
+
+@dataclass(frozen=True, slots=True)
+class Support:
+    """How many of the nodes that count have a label with this value."""
+
+    value: str
+    having: int
+    nodes: int
+    needed: int
+
+    @property
+    def enough(self) -> bool:
+        return self.having >= self.needed
+
+    def __str__(self) -> str:
+        return f"{self.having} of {self.nodes} nodes have it; it needs {self.needed}"
+
+
+class Tally:
+    def __init__(self, thresholds: Thresholds) -> None:
+        self.thresholds = thresholds
+        self._nodes: dict[str, Mapping[str, str]] = {}
+        self._values: dict[str, _Ranking] = {}
+        self._keys: dict[Fraction, _Ranking] = defaultdict(_Ranking)
+        """For each threshold, its keys by the count of their commonest value."""
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def put(self, node: str, labels: Mapping[str, str] | None) -> None:
+        """`labels` are those that the thresholds cover; None takes the node out."""
+        earlier = self._nodes.pop(node, {})
+        if labels is not None:
+            self._nodes[node] = labels
+        for key, value in earlier.items() - (labels or {}).items():
+            self._count(key, value, -1)
+        for key, value in (labels or {}).items() - earlier.items():
+            self._count(key, value, 1)
+
+    def _count(self, key: str, value: str, change: int) -> None:
+        values = self._values.get(key) or self._values.setdefault(key, _Ranking())
+        values.put(value, values.counts.get(value, 0) + change)
+        self._keys[self.thresholds.share(key)].put(key, values.highest)
+        if not values.counts:
+            del self._values[key]
+
+    def all_keys(self) -> list[str]:
+        return list(self._values)
+
+    def common_keys(self) -> list[str]:
+        """Those that have a value on enough nodes."""
+        return [key for share, keys in self._keys.items() for key in keys.at_least(needed(share, len(self)))]
+
+    def support(self, key: str, value: str) -> Support:
+        values = self._values.get(key)
+        least = needed(self.thresholds.share(key), len(self)) if self.thresholds.covers(key) else 1
+        return Support(value, values.counts.get(value, 0) if values else 0, len(self), least)
+
+    def best(self, key: str, incumbent: str | None) -> Support:
+        """The commonest value. Among equals the incumbent stays, or else the first in order wins."""
+        values = self._values.get(key)
+        if not values or (incumbent is not None and values.counts.get(incumbent) == values.highest):
+            return self.support(key, incumbent or "")
+        return self.support(key, min(values.at_least(values.highest)))

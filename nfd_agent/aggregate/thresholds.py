@@ -1,0 +1,49 @@
+"""Which labels are lifted, and what share of the nodes each needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from math import ceil
+
+from kubewire.selectors import is_label_key
+from nfd_agent.fields import quoted
+
+DEFAULT_PREFIX = "node.clusternet.io/"
+# A node can give itself these. On the ManagedCluster they would say which cluster it is, and who made it.
+_RESERVED = ("clusters.clusternet.io/", "apps.clusternet.io/", "clusternet.io/")
+
+
+def parse_share(text: str) -> Fraction:
+    """Exact, so that 0.8 of 5 is 4."""
+    if text == "any":
+        return Fraction(0)
+    if not re.fullmatch(r"[01]|[01]?\.[0-9]{1,9}", text) or Fraction(text) > 1:
+        raise ValueError(f"{quoted(text)} is neither `any` nor a share from 0 to 1, such as 0.8")
+    return Fraction(text)
+
+
+def parse_prefix(text: str) -> tuple[str, Fraction | None]:
+    """`PREFIX` or `PREFIX=SHARE`."""
+    prefix, equals, share = text.partition("=")
+    if not prefix or not any(is_label_key(prefix + rest) for rest in ("", "a", "/a", "a/a")):
+        raise ValueError(f"no label can begin with {quoted(prefix)}")
+    return prefix, parse_share(share) if equals else None
+
+
+def needed(share: Fraction, nodes: int) -> int:
+    return max(1, ceil(share * nodes))
+
+
+class Thresholds:
+    def __init__(self, shares: Mapping[str, Fraction]) -> None:
+        self._shares = dict(sorted(shares.items(), key=lambda pair: -len(pair[0])))
+        self._prefixes = tuple(shares)
+
+    def covers(self, key: str) -> bool:
+        return key.startswith(self._prefixes) and not key.startswith(_RESERVED)
+
+    def share(self, key: str) -> Fraction:
+        """That of the longest prefix of a key that is covered."""
+        return next(share for prefix, share in self._shares.items() if key.startswith(prefix))

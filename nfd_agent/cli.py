@@ -1,0 +1,209 @@
+"""The `nfd-agent` command."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import signal
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import structlog
+import uvloop
+
+from kubewire import logs
+from kubewire.apiclient import ApiClient
+from kubewire.errors import PEER_ERRORS, ConfigError, describe
+from kubewire.kubeconfig import in_pod
+from kubewire.leases import LeaderElection, LeaseTimings
+from kubewire.program import Essentials, release, run_command, run_daemon
+from kubewire.resources import is_dns_subdomain
+from kubewire.server import listen
+from nfd_agent import queries
+from nfd_agent.aggregate.job import Aggregate
+from nfd_agent.aggregate.lifting import Lifter
+from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX, Thresholds
+from nfd_agent.arguments import build_parser
+from nfd_agent.credentials import connect
+from nfd_agent.discover.job import Discover, Sources, Target
+from nfd_agent.features.machine import read_machine
+from nfd_agent.features.model import Machine
+from nfd_agent.features.node_feature import as_node_feature, read_node_feature
+from nfd_agent.job import Job
+from nfd_agent.management import Management
+from nfd_agent.parent import Parent
+from nfd_agent.printing import complain, print_json, print_rows
+from nfd_agent.rules.files import RuleFiles
+from nfd_agent.runner import Runner, run_once
+from nfd_agent.sync_rules import SyncRules
+
+log = structlog.get_logger()
+
+FAILED = 1
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command("nfd-agent", _dispatch, arguments)
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    parsed = build_parser().parse(arguments)
+    try:
+        code = _COMMANDS[parsed.command](parsed)
+        sys.stdout.flush()
+    except PEER_ERRORS as error:
+        complain(describe(error))
+        return FAILED
+    except BrokenPipeError:  # as under `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return code
+
+
+def _aggregate(parsed: Namespace) -> int:
+    if parsed.labels_aggregate_prefix == []:
+        raise ConfigError("--labels-aggregate-prefix: it is empty")
+    prefixes = parsed.labels_aggregate_prefix or [(DEFAULT_PREFIX, None)]
+    shares = {prefix: parsed.labels_aggregate_threshold if share is None else share for prefix, share in prefixes}
+    child, parent = _both_clusters(parsed)
+    job = Aggregate(child, parent, Thresholds(shares), Lifter(parsed.removal_delay, parsed.conflict_backoff))
+    return _run(job, parsed, _election(parsed, child))
+
+
+def _sync_rules(parsed: Namespace) -> int:
+    child, parent = _both_clusters(parsed)
+    return _run(SyncRules(child, parent), parsed, _election(parsed, child))
+
+
+def _both_clusters(parsed: Namespace) -> tuple[ApiClient, Parent]:
+    given = (parsed.parent_kubeconfig, parsed.namespace, parsed.cluster_id)
+    if any(given) if parsed.parent_secret else not all(given):
+        raise ConfigError("give either --parent-secret, or all of --parent-kubeconfig, --cluster-id and --namespace")
+    child = connect(parsed.kubeconfig)
+    return child, Parent.from_secret(child, *parsed.parent_secret) if parsed.parent_secret else Parent.from_kubeconfig(
+        *given
+    )
+
+
+def _election(parsed: Namespace, child: ApiClient) -> LeaderElection | None:
+    if not parsed.leader_elect or parsed.dry_run:
+        return None
+    if parsed.once:
+        raise ConfigError("--leader-elect cannot go with --once")
+    try:
+        timings = LeaseTimings(
+            parsed.leader_elect_lease_duration, parsed.leader_elect_renew_deadline, parsed.leader_elect_retry_period
+        )
+    except ValueError as error:
+        raise ConfigError(f"--leader-elect: {error}") from None
+    name = parsed.leader_elect_resource_name or f"nfd-agent-{parsed.command}"
+    identity = f"{socket.gethostname()}_{secrets.token_hex(8)}"
+    return LeaderElection(child, parsed.leader_elect_resource_namespace, name, identity, timings)
+
+
+def _discover(parsed: Namespace) -> int:
+    if parsed.features and parsed.host_root:
+        raise ConfigError("--features cannot go with --host-root")
+    node_name = parsed.node_name or socket.gethostname().lower()
+    read = _machine_reader(parsed, node_name)
+    if parsed.print_features:
+        machine = read()
+        print_json(as_node_feature(machine, node_name))
+        return _conclude(machine.problems, failed=parsed.strict)
+    if parsed.prune:
+        parsed.once = True
+        sources = Sources(Machine, RuleFiles([]), False, parsed.interval)
+    else:
+        cluster_rules = not parsed.rules if parsed.cluster_rules is None else parsed.cluster_rules
+        sources = Sources(read, RuleFiles(parsed.rules or []), cluster_rules, parsed.interval)
+    return _run(Discover(sources, _target(parsed, node_name)), parsed)
+
+
+def _machine_reader(parsed: Namespace, node_name: str) -> Callable[[], Machine]:
+    builtin = bool(parsed.builtin_labels)
+    if parsed.features:
+        return partial(read_node_feature, parsed.features, with_builtin_labels=builtin)
+    return partial(read_machine, parsed.host_root or Path("/"), node_name, with_builtin_labels=builtin)
+
+
+def _target(parsed: Namespace, node_name: str) -> Target:
+    enable_taints = bool(parsed.enable_taints)
+    if parsed.dry_run and not parsed.kubeconfig:
+        if parsed.cluster_rules or parsed.prune:
+            raise ConfigError("--cluster-rules and --prune need --kubeconfig, in a dry run too")
+        return Target(node_name, None, None, enable_taints)
+    if not is_dns_subdomain(node_name):
+        raise ConfigError(f"the host name {node_name!r} cannot be a Node's; give --node-name")
+    client, taint_client = connect(parsed.kubeconfig), None
+    if parsed.taint_kubeconfig:
+        taint_client = connect(parsed.taint_kubeconfig)
+    elif enable_taints:
+        taint_client = connect(None) if in_pod(os.environ) else client
+    return Target(node_name, client, taint_client, enable_taints)
+
+
+def _run(job: Job, parsed: Namespace, election: LeaderElection | None = None) -> int:
+    logs.configure_logs(parsed.log_level, parsed.log_format)
+    if not (parsed.once or parsed.dry_run):
+        return run_daemon(partial(_serve, Runner(job, election), parsed))
+    uvloop.run(run_once(job, dry=bool(parsed.dry_run)))
+    if parsed.output == "json":
+        print_json(job.status() | {"problems": job.problems})
+    elif not job.blocked:
+        print_rows(job.report())
+    return _conclude(job.problems, failed=job.blocked or parsed.strict)
+
+
+def _conclude(problems: Sequence[str], *, failed: bool) -> int:
+    """`failed` says whether problems make the run fail."""
+    for problem in problems:
+        complain(problem)
+    return FAILED if problems and failed else 0
+
+
+@asynccontextmanager
+async def _serve(runner: Runner, parsed: Namespace, essentials: Essentials) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        if parsed.serve_port:
+            handle = Management(runner).handle
+            await stack.enter_async_context(listen(handle, parsed.bind_address, parsed.serve_port, flag="--serve-port"))
+        await stack.enter_async_context(runner.running(essentials))
+        log.info("started", command=parsed.command, release=release())
+        yield
+
+
+def _match(parsed: Namespace) -> int:
+    name, selector = queries.read_subscription(parsed.filename, parsed.name)
+    result = queries.match(name, selector, _list_clusters(parsed))
+    if parsed.output == "json":
+        print_json(result)
+    else:
+        print_rows(queries.match_table(result))
+    return 0
+
+
+def _clusters(parsed: Namespace) -> int:
+    result = queries.hardware(_list_clusters(parsed), parsed.selector or ())
+    if parsed.output == "json":
+        print_json(result)
+    else:
+        print_rows(queries.hardware_table(result))
+    return 0
+
+
+def _list_clusters(parsed: Namespace) -> queries.Listed:
+    return uvloop.run(queries.list_clusters(connect(parsed.parent_kubeconfig), parsed.namespace))
+
+
+_COMMANDS = {
+    "aggregate": _aggregate,
+    "discover": _discover,
+    "sync-rules": _sync_rules,
+    "match": _match,
+    "clusters": _clusters,
+}

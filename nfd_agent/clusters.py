@@ -1,0 +1,38 @@
+"""ManagedClusters, as far as they matter here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kubewire.apiclient import Object
+from nfd_agent import ownership
+from nfd_agent.kinds import CLUSTER_ID_LABEL
+
+
+@dataclass(frozen=True, slots=True)
+class ManagedCluster:
+    namespace: str
+    name: str
+    id: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    """Only our own."""
+    taints: tuple[Object, ...] = ()
+    version: str = ""
+
+    @classmethod
+    def of(cls, found: Object) -> ManagedCluster:
+        metadata, spec = found["metadata"], found.get("spec") or {}
+        labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+        return cls(
+            namespace=metadata.get("namespace", ""),
+            name=metadata["name"],
+            id=labels.get(CLUSTER_ID_LABEL) or spec.get("clusterId", ""),
+            labels=labels,
+            annotations={key: value for key, value in annotations.items() if key == ownership.ANNOTATION},
+            taints=tuple(spec.get("taints") or ()),
+            version=metadata["resourceVersion"],
+        )
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"

@@ -1,0 +1,24 @@
+"""Clients of a cluster, from a kubeconfig or a pod's service account."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from kubewire.apiclient import ApiClient
+from kubewire.errors import ConfigError
+from kubewire.kubeconfig import in_pod, load_kubeconfig, load_service_account
+from kubewire.program import release
+
+
+def user_agent() -> str:
+    return f"nfd-agent/{release()}"
+
+
+def connect(kubeconfig: Path | None) -> ApiClient:
+    """Raises ConfigError. No default kubeconfig is looked for: with two clusters about, it could be the wrong one."""
+    if kubeconfig:
+        return ApiClient.from_files(lambda: load_kubeconfig(kubeconfig), user_agent())
+    if not in_pod(os.environ):
+        raise ConfigError("--kubeconfig is required outside a pod")
+    return ApiClient.from_files(lambda: load_service_account(os.environ), user_agent())

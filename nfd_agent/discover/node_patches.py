@@ -1,0 +1,117 @@
+"""The patches that bring a Node to what the rules ask, and touch nothing that another writer set.
+
+There are three, since they need different rights. Each carries its own part of the record, and the Node's version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nfd_agent import ownership
+from nfd_agent.fields import quoted
+from nfd_agent.quantities import parse_quantity
+from nfd_agent.rules.outputs import Outputs
+
+Changes = dict[str, str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    version: str
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    capacity: dict[str, str]
+    taints: list[dict[str, str]]
+
+    @classmethod
+    def of(cls, found: dict[str, Any]) -> Node:
+        metadata, spec, status = found["metadata"], found.get("spec") or {}, found.get("status") or {}
+        held = (metadata.get("labels"), metadata.get("annotations"), status.get("capacity"))
+        labels, annotations, capacity = (each or {} for each in held)
+        return cls(metadata["resourceVersion"], labels, annotations, capacity, spec.get("taints") or [])
+
+
+@dataclass(slots=True)
+class Patch:
+    body: dict[str, Any] = field(default_factory=dict)
+    """Empty if there is nothing to write."""
+    changes: dict[str, Changes] = field(default_factory=dict)
+    """By section of the record."""
+    conflicts: list[str] = field(default_factory=list)
+
+
+class _Draft:
+    def __init__(self, node: Node, complete: bool) -> None:
+        """Raises ValueError if the record cannot be read."""
+        self._node, self._complete = node, complete
+        self.earlier = ownership.read_record(node.annotations)
+        self._record, self._patch = dict(self.earlier), Patch()
+
+    def settle(
+        self,
+        section: str,
+        wanted: Mapping[str, str],
+        present: Mapping[str, str],
+        meaning: Callable[[str], object] = str,
+        blank: str | None = None,
+    ) -> Changes:
+        """An entry is ours while it has the value that we gave it, or `blank`."""
+        owned = {
+            key: value
+            for key, value in self.earlier.get(section, {}).items()
+            if key in present and (present[key] == blank or meaning(present[key]) == meaning(value))
+        }
+        # What could not be read may be the very thing that gave an entry its value.
+        wanted = wanted if self._complete else {**wanted, **owned}
+        changes: Changes = {key: None for key in owned if key not in wanted}
+        record = self._record[section] = {}
+        for key, value in wanted.items():
+            differs = key not in present or meaning(present[key]) != meaning(value)
+            if key in owned or key not in present:
+                record[key] = value
+                if differs:
+                    changes[key] = value
+            elif differs:
+                self._patch.conflicts.append(f"{key} is not set: another writer has it as {quoted(present[key])}")
+        if changes:
+            self._patch.changes[section] = changes
+        return changes
+
+    def finish(self, *, metadata: dict[str, Changes] | None = None, **parts: dict[str, Any]) -> Patch:
+        record = ownership.write_record(self._record)
+        if self._patch.changes or record != ownership.write_record(self.earlier):
+            own: dict[str, Any] = {"resourceVersion": self._node.version, **(metadata or {})}
+            own["annotations"] = own.get("annotations", {}) | {ownership.ANNOTATION: record}
+            self._patch.body = {"metadata": own, **parts}
+        return self._patch
+
+
+def metadata_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
+    draft = _Draft(node, complete)
+    labels = draft.settle("labels", outputs.labels, node.labels)
+    annotations = draft.settle("annotations", outputs.annotations, node.annotations)
+    return draft.finish(metadata={"labels": labels, "annotations": annotations})
+
+
+def resources_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
+    """For the `status` subresource."""
+    draft = _Draft(node, complete)
+    # kubelet sets every extended resource to 0 when it registers again. That does not make them its own.
+    changes = draft.settle("resources", outputs.resources, node.capacity, parse_quantity, blank="0")
+    return draft.finish(status={"capacity": changes, "allocatable": changes})
+
+
+def taints_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
+    draft = _Draft(node, complete)
+    present = {f"{each['key']}:{each['effect']}": each for each in node.taints}
+    changes = draft.settle("taints", outputs.taints, {name: each.get("value", "") for name, each in present.items()})
+    kept = [each for name, each in present.items() if name not in changes]
+    added = [taint_of(name, value) for name, value in changes.items() if value is not None]
+    return draft.finish(spec={"taints": kept + added})
+
+
+def taint_of(name: str, value: str) -> dict[str, str]:
+    key, _, effect = name.rpartition(":")
+    return {"key": key, "value": value, "effect": effect}

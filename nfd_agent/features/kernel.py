@@ -1,0 +1,78 @@
+"""The `kernel.*` features."""
+
+from __future__ import annotations
+
+import re
+import zlib
+
+from nfd_agent import limits
+from nfd_agent.features.host import Host, truth
+
+_CONFIGS = (
+    "boot/config-{}",
+    "usr/lib/modules/{}/config",
+    "lib/modules/{}/config",
+    "usr/lib/ostree-boot/config-{}",
+    "usr/lib/kernel/config-{}",
+    "lib/modules/{}/build/.config",
+    "usr/src/linux-headers-{}/.config",
+    "usr/src/linux-rt-headers-{}/.config",
+    "usr/src/linux-{}/.config",
+    "usr/src/linux-rt-{}/.config",
+    "usr/src/linux/.config",
+)
+"""Last comes the one that may be another kernel's."""
+
+
+def _release(host: Host) -> str:
+    return host.text("proc/sys/kernel/osrelease") or ""
+
+
+def version(host: Host) -> dict[str, str] | None:
+    full = re.sub(r"[^-A-Za-z0-9_.]", "_", _release(host)).strip("-_.")
+    if not full:
+        return None
+    numbers = re.match(r"([0-9]+)(?:\.([0-9]+))?(?:\.([0-9]+))?", full)
+    return {"full": full} | dict(
+        zip(("major", "minor", "revision"), numbers.groups("") if numbers else (), strict=False)
+    )
+
+
+def config(host: Host) -> dict[str, str] | None:
+    if packed := host.content("proc/config.gz"):
+        inflater = zlib.decompressobj(wbits=31)
+        try:
+            content: bytes | None = inflater.decompress(packed, limits.HOST_FILE)
+        except zlib.error as error:
+            raise ValueError(f"proc/config.gz: {error}") from None
+        if not inflater.eof:
+            raise ValueError(f"proc/config.gz is cut short, or larger than the limit of {limits.HOST_FILE} bytes")
+    else:
+        release = _release(host)
+        content = next(filter(None, (host.content(each.format(release)) for each in _CONFIGS)), None)
+    if content is None:
+        return None
+    options = re.findall(r"^CONFIG_(\w+)=(.*)$", content.decode(errors="replace"), re.MULTILINE)
+    return {name: value.strip().strip('"') for name, value in options}
+
+
+def loaded_modules(host: Host) -> frozenset[str] | None:
+    listed = host.text("proc/modules")
+    return None if listed is None else frozenset(line.split()[0] for line in listed.splitlines() if line.strip())
+
+
+def enabled_modules(host: Host) -> frozenset[str] | None:
+    path = f"lib/modules/{_release(host)}/modules.builtin"
+    listed = host.text(path) or host.text(f"usr/{path}")
+    if listed is None:
+        return None
+    built_in = {each.rpartition("/")[2].removesuffix(".ko") for each in listed.split() if each.endswith(".ko")}
+    return frozenset(built_in | (loaded_modules(host) or set()))
+
+
+def selinux(host: Host) -> dict[str, str] | None:
+    return {"enabled": truth(host.text("sys/fs/selinux/enforce") == "1")} if host.exists("sys/fs") else None
+
+
+def kvm(host: Host) -> dict[str, str]:
+    return {"enabled": truth(host.exists("sys/devices/virtual/misc/kvm"))}

@@ -1,0 +1,84 @@
+"""Reads every feature of a machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+from kubewire.errors import ConfigError, describe
+from nfd_agent.features import cpu, devices, kernel, memory, system
+from nfd_agent.features.builtin_labels import builtin_labels
+from nfd_agent.features.host import Host
+from nfd_agent.features.local import read_local
+from nfd_agent.features.model import Machine
+
+T = TypeVar("T")
+Readers = Mapping[str, Callable[[Host], T | None]]
+"""Each gives None if the machine has no such feature."""
+
+FLAGS: Readers[frozenset[str]] = {
+    "cpu.cpuid": cpu.cpuid,
+    "kernel.enabledmodule": kernel.enabled_modules,
+    "kernel.loadedmodule": kernel.loaded_modules,
+}
+ATTRIBUTES: Readers[dict[str, str]] = {
+    "cpu.coprocessor": cpu.coprocessor,
+    "cpu.cstate": cpu.cstate,
+    "cpu.model": cpu.model,
+    "cpu.pstate": cpu.pstate,
+    "cpu.rdt": cpu.rdt,
+    "cpu.security": cpu.security,
+    "cpu.sst": cpu.speed_select,
+    "cpu.topology": cpu.topology,
+    "kernel.config": kernel.config,
+    "kernel.kvm": kernel.kvm,
+    "kernel.selinux": kernel.selinux,
+    "kernel.version": kernel.version,
+    "memory.hugepages": memory.huge_pages,
+    "memory.numa": memory.numa,
+    "memory.swap": memory.swap,
+    "system.dmiid": system.dmi,
+    "system.osrelease": system.os_release,
+}
+INSTANCES: Readers[devices.Instances] = {
+    "memory.nv": memory.non_volatile,
+    "network.device": devices.physical_interfaces,
+    "network.virtual": devices.virtual_interfaces,
+    "pci.device": devices.pci,
+    "storage.block": devices.disks,
+    "usb.device": devices.usb,
+}
+
+
+def read_machine(root: Path, node_name: str, *, with_builtin_labels: bool = False) -> Machine:
+    """Raises ConfigError if `root` is no machine's: a mount that is missing must not look like hardware that is."""
+    if not any(os.path.isdir(root / folder) for folder in ("proc", "sys", "etc", "boot")):
+        raise ConfigError(f"--host-root: {root} is not a folder that holds proc, sys, etc or boot")
+    host, machine = Host(root), Machine()
+    features = machine.features
+    features.flags = _read(FLAGS, host, machine)
+    features.attributes = _read(ATTRIBUTES, host, machine)
+    features.instances = _read(INSTANCES, host, machine)
+    local = read_local(host, datetime.now(UTC))
+    features.attributes |= {"system.name": {"nodename": node_name}, "local.label": local.labels}
+    features.attributes["local.feature"] = local.features
+    machine.labels = (builtin_labels(features) if with_builtin_labels else {}) | local.labels
+    machine.labels_complete = local.complete and not (with_builtin_labels and machine.unreadable)
+    machine.problems += local.problems
+    return machine
+
+
+def _read(readers: Readers[T], host: Host, machine: Machine) -> dict[str, T]:
+    found = {}
+    for name, reader in readers.items():
+        try:
+            if (value := reader(host)) is not None:
+                found[name] = value
+        except (OSError, ValueError) as error:
+            file = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+            machine.problems.append(f"cannot read {name}: {file}{describe(error)}")
+            machine.unreadable.add(name)
+    return found

@@ -1,0 +1,38 @@
+"""The three kinds of feature, by names such as `kernel.config`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Features:
+    flags: dict[str, frozenset[str]] = field(default_factory=dict)
+    attributes: dict[str, dict[str, str]] = field(default_factory=dict)
+    instances: dict[str, list[dict[str, str]]] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.flags or name in self.attributes or name in self.instances
+
+    def as_spec(self) -> dict[str, Any]:
+        """As in a NodeFeature's `spec.features`."""
+        return {
+            "flags": {name: {"elements": {flag: {} for flag in sorted(each)}} for name, each in self.flags.items()},
+            "attributes": {name: {"elements": each} for name, each in self.attributes.items()},
+            "instances": {
+                name: {"elements": [{"attributes": instance} for instance in each]}
+                for name, each in self.instances.items()
+            },
+        }
+
+
+@dataclass(slots=True)
+class Machine:
+    features: Features = field(default_factory=Features)
+    labels: dict[str, str] = field(default_factory=dict)
+    """Those that need no rule."""
+    labels_complete: bool = True
+    unreadable: set[str] = field(default_factory=set)
+    """Features that the machine may have, but that could not be read."""
+    problems: list[str] = field(default_factory=list)

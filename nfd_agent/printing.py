@@ -1,0 +1,21 @@
+"""What commands print. Text from a file or a cluster cannot steer the terminal."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from kubewire.program import print_table, printable
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_rows(rows: Iterable[Sequence[object]]) -> None:
+    print_table([[printable(str(cell)) for cell in row] for row in rows])
+
+
+def complain(message: str) -> None:
+    print(f"nfd-agent: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,119 @@
+"""`nfd-agent match` and `nfd-agent clusters`: questions to the parent."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kubewire.apiclient import ApiClient, Object
+from kubewire.errors import PEER_ERRORS, ConfigError, LinkError
+from kubewire.informer import Collection, Informer
+from kubewire.selectors import LabelRequirement
+from nfd_agent import ownership
+from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX
+from nfd_agent.clusters import ManagedCluster
+from nfd_agent.fields import quoted
+from nfd_agent.kinds import MANAGED_CLUSTERS, path_in
+from nfd_agent.manifests import name_of, read_objects
+from nfd_agent.quantities import parse_quantity
+from nfd_agent.rules.outputs import FEATURE_NAMESPACE
+from nfd_agent.subscriptions import Selector, parse_selector
+
+Listed = list[tuple[ManagedCluster, Object]]
+"""Each with its status."""
+_HARDWARE_PREFIXES = (DEFAULT_PREFIX, f"{FEATURE_NAMESPACE}/")
+_NODE_STATES = ("readyNodes", "notReadyNodes", "unknownNodes", "lostNodes")
+
+
+async def list_clusters(client: ApiClient, namespace: str | None) -> Listed:
+    """Closes the client."""
+    where = Collection(path_in(namespace, MANAGED_CLUSTERS) if namespace else MANAGED_CLUSTERS.path)
+    clusters = Informer("the parent's ManagedClusters", client, lambda: where, _with_status)
+    try:
+        await clusters.load()
+    except PEER_ERRORS as error:
+        raise LinkError(clusters.failure(error)) from None
+    finally:
+        await client.close()
+    return [found for _, found in sorted(clusters.items.items())]
+
+
+def _with_status(found: Object) -> tuple[ManagedCluster, Object]:
+    return ManagedCluster.of(found), found.get("status") or {}
+
+
+def read_subscription(path: Path, name: str | None) -> tuple[str, Selector]:
+    """Raises ConfigError."""
+    try:
+        found = [(name_of(each), each) for each in read_objects(path, "Subscription")]
+        chosen = [pair for pair in found if name in (None, pair[0])]
+        if len(chosen) != 1:
+            names = ", ".join(quoted(each) for each, _ in found[:10])
+            raise ValueError(f"choose one of its Subscriptions with --name: {names}")
+        return chosen[0][0], parse_selector(chosen[0][1].get("spec"))
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def match(name: str, selector: Selector, clusters: Listed) -> dict[str, Any]:
+    rows = []
+    for cluster, _ in clusters:
+        selection = selector.select(cluster.labels, cluster.taints)
+        rows.append(_identity(cluster) | {"selected": selection.selected, "reasons": list(selection.reasons)})
+    selected = [f"{each['namespace']}/{each['name']}" for each in rows if each["selected"]]
+    return {"subscription": name, "selected": selected, "clusters": rows}
+
+
+def match_table(result: dict[str, Any]) -> list[Sequence[object]]:
+    rows = [
+        (each["namespace"], each["name"], "yes" if each["selected"] else "no", "; ".join(each["reasons"]))
+        for each in result["clusters"]
+    ]
+    return [("NAMESPACE", "CLUSTER", "SELECTED", "WHY NOT"), *rows]
+
+
+def hardware(clusters: Listed, selector: Sequence[LabelRequirement]) -> dict[str, Any]:
+    rows = []
+    for cluster, status in clusters:
+        if all(each.matches(cluster.labels) for each in selector):
+            nodes = status.get("nodeStatistics") or {}
+            counts = {
+                "nodes": sum(nodes.get(each, 0) for each in _NODE_STATES),
+                "readyNodes": nodes.get("readyNodes", 0),
+            }
+            reported = {"platform": status.get("platform"), "capacity": status.get("capacity") or {}}
+            rows.append(
+                _identity(cluster)
+                | (counts if nodes else dict.fromkeys(counts))
+                | reported
+                | {"labels": _features(cluster)}
+            )
+    return {"clusters": rows}
+
+
+def hardware_table(result: dict[str, Any]) -> list[Sequence[object]]:
+    """One line for each feature. The columns that only Clusternet's agent fills are left out where it fills none."""
+    rows: list[Sequence[object]] = [("NAMESPACE", "CLUSTER", "READY", "CPU", "MEMORY", "FEATURES")]
+    for each in result["clusters"]:
+        ready = "-" if each["nodes"] is None else f"{each['readyNodes']}/{each['nodes']}"
+        memory = parse_quantity(str(each["capacity"].get("memory")))
+        sizes = (each["capacity"].get("cpu", "-"), "-" if memory is None else f"{float(memory) / 2**30:.1f}Gi")
+        features = [f"{key}={value}" for key, value in each["labels"].items()] or ["-"]
+        rows.append((each["namespace"], each["name"], ready, *sizes, features[0]))
+        rows += [("",) * 5 + (feature,) for feature in features[1:]]
+    reported = any(each["nodes"] is not None or each["capacity"] for each in result["clusters"])
+    return rows if reported else [(*row[:2], row[-1]) for row in rows]
+
+
+def _identity(cluster: ManagedCluster) -> dict[str, Any]:
+    return {"namespace": cluster.namespace, "name": cluster.name, "id": cluster.id}
+
+
+def _features(cluster: ManagedCluster) -> dict[str, str]:
+    lifted: dict[str, str] = {}
+    with contextlib.suppress(ValueError):  # `aggregate` reports a record that cannot be read
+        lifted = ownership.read_record(cluster.annotations).get("labels", {})
+    labels = sorted(cluster.labels.items())
+    return {key: value for key, value in labels if key in lifted or key.startswith(_HARDWARE_PREFIXES)}

@@ -1,0 +1,139 @@
+"""Runs all rules on one machine's features."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nfd_agent import limits
+from nfd_agent.budget import Budget
+from nfd_agent.features.model import Features, Machine
+from nfd_agent.fields import inside, quoted
+from nfd_agent.rules.matching import Match, match_terms
+from nfd_agent.rules.model import Rule, RuleObject, parse_rule
+from nfd_agent.rules.outputs import Outputs, Requests
+from nfd_agent.template.execution import render
+from nfd_agent.template.tree import Template
+
+_BACK_REFERENCES = "rule.matched"
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    object: str
+    rule: str
+    result: Literal["matched", "unmatched", "error"]
+    reason: str = ""
+
+
+@dataclass(slots=True)
+class Evaluation:
+    outputs: Outputs = field(default_factory=Outputs)
+    variables: dict[str, str] = field(default_factory=dict)
+    verdicts: list[Verdict] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    complete: bool = True
+    """False if something that could not be read or run might have given more outputs."""
+
+
+def evaluate(objects: Iterable[RuleObject], machine: Machine) -> Evaluation:
+    run = _Pass(machine)
+    for each in sorted(objects, key=lambda found: found.name):
+        run.run_object(each)
+    return run.finish()
+
+
+class _Pass:
+    def __init__(self, machine: Machine) -> None:
+        self._unreadable = machine.unreadable
+        self._features = dataclasses.replace(machine.features, attributes=dict(machine.features.attributes))
+        self._earlier = dict(machine.features.attributes.get(_BACK_REFERENCES, {}))
+        self._requests = Requests()
+        self._requests.add("the machine's own labels", Outputs(machine.labels))
+        self._result = Evaluation(problems=list(machine.problems), complete=machine.labels_complete)
+        self._steps_left = limits.PASS_STEPS
+
+    def run_object(self, found: RuleObject) -> None:
+        origin = f"{found.origin}: " * bool(found.origin) + f"NodeFeatureRule {quoted(found.name)}"
+        try:
+            rules = found.rules()
+        except ValueError as error:
+            self._result.verdicts.append(Verdict(found.name, "", "error", str(error)))
+            self._result.problems.append(f"{origin} is skipped: {error}")
+            return
+        for number, raw in enumerate(rules, 1):
+            if self._steps_left <= 0:
+                cause = f"all rules together need more than the limit of {limits.PASS_STEPS} steps"
+                self._result.problems.append(f"{origin} is skipped from rule {number} on: {cause}")
+                self._result.complete = False
+                return
+            name = str(raw.get("name") or "") if isinstance(raw, dict) else ""
+            self._run_rule(raw, found.name, name, f"{origin}, rule {quoted(name) if name else number}")
+
+    def _run_rule(self, raw: Any, owner: str, name: str, origin: str) -> None:
+        budget = Budget(limits.RULE_STEPS)
+        try:
+            why_not = self._apply(parse_rule(raw, budget), origin, budget)
+        except (ValueError, RecursionError) as error:
+            cause = str(error) if isinstance(error, ValueError) else "its template is nested too deeply"
+            self._result.verdicts.append(Verdict(owner, name, "error", cause))
+            self._result.problems.append(f"{origin} is skipped: {cause}")
+        else:
+            self._result.verdicts.append(Verdict(owner, name, "unmatched" if why_not else "matched", why_not))
+            # As in NFD, the feature is there once any rule has run, whether or not that matched.
+            self._features.attributes[_BACK_REFERENCES] = self._earlier
+        self._steps_left -= budget.spent
+
+    def _apply(self, rule: Rule, origin: str, budget: Budget) -> str:
+        """Why it did not match; empty if it did."""
+        if rule.features & self._unreadable:
+            self._result.complete = False
+        matches, why_not = _match(rule, self._features, budget)
+        if why_not:
+            return why_not
+        with inside("labelsTemplate"):
+            labels = _expand(rule.labels_template, matches, budget) | rule.labels
+        with inside("varsTemplate"):
+            variables = _expand(rule.variables_template, matches, budget) | rule.variables
+        self._requests.add(origin, Outputs(labels, rule.annotations, rule.resources, rule.taints))
+        self._earlier |= labels | variables
+        self._result.variables |= variables
+        return ""
+
+    def finish(self) -> Evaluation:
+        self._result.outputs, refused = self._requests.allowed(self._features)
+        self._result.problems += refused
+        return self._result
+
+
+def _match(rule: Rule, features: Features, budget: Budget) -> tuple[list[Match], str]:
+    """Each match that the templates run on, or why the rule does not match."""
+    tried = []
+    for terms in rule.any_of:
+        tried.append(match_terms(terms, features, budget))
+        if not tried[-1].why_not and not (rule.labels_template or rule.variables_template):
+            break
+    matches = [each for each in tried if not each.why_not]
+    if tried and not matches:
+        return [], f"nothing in matchAny matches: {'; '.join(each.why_not for each in tried[:5])}"
+    if not rule.all_of:
+        return matches, ""
+    match = match_terms(rule.all_of, features, budget)
+    return [*matches, match], match.why_not
+
+
+def _expand(template: Template | None, matches: Sequence[Match], budget: Budget) -> dict[str, str]:
+    entries: dict[str, str] = {}
+    if not template:
+        return entries
+    for match in matches:
+        lines = render(template, match.elements, budget).split("\n")
+        budget.spend(len(lines))
+        for line in filter(None, map(str.strip, lines)):
+            key, equals, value = line.partition("=")
+            if not equals:
+                raise ValueError(f"it gave the line {quoted(line)}, which is not key=value")
+            entries[key] = value
+    return entries

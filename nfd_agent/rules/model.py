@@ -1,0 +1,116 @@
+"""A rule, read and checked. Whatever is wrong with one is a ValueError that names the field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nfd_agent.budget import Budget
+from nfd_agent.fields import inside, mapping, quoted, sequence, text, text_mapping
+from nfd_agent.rules.expressions import Expression, parse_expression
+from nfd_agent.template.parser import parse_template
+from nfd_agent.template.tree import Template
+
+_OUTPUTS = ("labels", "labelsTemplate", "vars", "varsTemplate", "annotations", "taints", "extendedResources")
+
+
+@dataclass(frozen=True, slots=True)
+class RuleObject:
+    """A NodeFeatureRule. Its rules are read one by one as they run, so that a bad one stops no other."""
+
+    name: str
+    spec: Any
+    origin: str = ""
+    """Its file; empty for the cluster."""
+
+    def rules(self) -> list[Any]:
+        spec = mapping(self.spec, "spec", ("rules",))
+        if "rules" not in spec:
+            raise ValueError("it has no spec.rules")
+        return sequence(spec["rules"], "spec.rules")
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    feature: str
+    expressions: dict[str, Expression] | None
+    name: Expression | None
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    all_of: list[Term]
+    any_of: list[list[Term]]
+    labels: dict[str, str]
+    labels_template: Template | None
+    variables: dict[str, str]
+    variables_template: Template | None
+    annotations: dict[str, str]
+    resources: dict[str, str]
+    taints: dict[str, str]
+    """Values by `key:effect`, which is what makes two taints the same."""
+
+    @property
+    def features(self) -> set[str]:
+        """Those that it matches on, or takes a value from."""
+        values = [each for each in (*self.labels.values(), *self.resources.values()) if each.startswith("@")]
+        matched = {term.feature.lower() for terms in (self.all_of, *self.any_of) for term in terms}
+        return matched | {".".join(each[1:].split(".")[:2]) for each in values}
+
+
+def parse_rule(raw: Any, budget: Budget) -> Rule:
+    found = mapping(raw, "the rule", ("name", "matchFeatures", "matchAny", *_OUTPUTS))
+    if not text(found.get("name"), "name"):
+        raise ValueError("it has no name")
+    any_of = []
+    for place, each in enumerate(sequence(found.get("matchAny"), "matchAny")):
+        with inside(f"matchAny[{place}]"):
+            any_of.append(_terms(mapping(each, "it", ("matchFeatures",)).get("matchFeatures"), budget))
+    return Rule(
+        all_of=_terms(found.get("matchFeatures"), budget),
+        any_of=any_of,
+        labels=text_mapping(found.get("labels"), "labels"),
+        labels_template=_template(found, "labelsTemplate", budget),
+        variables=text_mapping(found.get("vars"), "vars"),
+        variables_template=_template(found, "varsTemplate", budget),
+        annotations=text_mapping(found.get("annotations"), "annotations"),
+        resources=text_mapping(found.get("extendedResources"), "extendedResources"),
+        taints=dict(map(_taint, sequence(found.get("taints"), "taints"))),
+    )
+
+
+def _terms(raw: Any, budget: Budget) -> list[Term]:
+    terms = []
+    for place, each in enumerate(sequence(raw, "matchFeatures")):
+        budget.spend()
+        with inside(f"matchFeatures[{place}]"):
+            terms.append(_term(mapping(each, "it", ("feature", "matchExpressions", "matchName")), budget))
+    return terms
+
+
+def _term(found: dict[str, Any], budget: Budget) -> Term:
+    feature = text(found.get("feature"), "feature")
+    if "." not in feature or not feature.isprintable():
+        raise ValueError(f"feature must be a name such as kernel.config, not {quoted(feature)}")
+    expressions, name = None, None
+    if found.get("matchExpressions") is not None:
+        expressions = {}
+        for element, raw in mapping(found["matchExpressions"], "matchExpressions").items():
+            with inside(quoted(element)):
+                expressions[text(element, "the name")] = parse_expression(raw, budget)
+    if found.get("matchName") is not None:
+        with inside("matchName"):
+            name = parse_expression(found["matchName"], budget)
+    return Term(feature, expressions, name)
+
+
+def _template(found: dict[str, Any], field: str, budget: Budget) -> Template | None:
+    source = text(found.get(field), field)
+    with inside(field):
+        budget.spend(len(source))
+        return parse_template(source) if source else None
+
+
+def _taint(raw: Any) -> tuple[str, str]:
+    found = text_mapping(mapping(raw, "a taint", ("key", "value", "effect", "timeAdded")), "a taint")
+    return f"{found.get('key', '')}:{found.get('effect', '')}", found.get("value", "")

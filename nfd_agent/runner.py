@@ -1,0 +1,112 @@
+"""Runs a job: for ever, or once."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import structlog
+
+from kubewire.errors import PEER_ERRORS, LinkError, describe
+from kubewire.informer import Informer
+from kubewire.leases import LeaderElection
+from kubewire.program import Essentials
+from kubewire.tasks import Backoff, Signal
+from nfd_agent.job import Job, is_stale
+
+log = structlog.get_logger()
+
+_GATHER_SECONDS = 0.05  # a burst of changes makes one step
+_ATTEMPTS = 5
+
+
+class Runner:
+    def __init__(self, job: Job, election: LeaderElection | None = None) -> None:
+        self.job, self.election = job, election
+        self.steps = 0
+        self._changed, self._due = Signal(), True
+        self._failure = ""
+        self._told: set[str] = set()
+        job.wake = self._wake
+        job.may_write = lambda: not election or election.leading
+        self._sources: list[Informer[Any] | LeaderElection] = [*job.informers, *([election] if election else [])]
+        for source in self._sources:
+            source.on_change = self._wake
+
+    @property
+    def problems(self) -> list[str]:
+        return list(filter(None, [*(each.problem for each in self._sources), self._failure, *self.job.problems]))
+
+    @asynccontextmanager
+    async def running(self, essentials: Essentials) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(_close, self.job)
+            if self.election:
+                stack.push_async_callback(self.election.release)
+                essentials.start(self.election.run())
+            stack.push_async_callback(essentials.close)
+            essentials.start(self._repeat(), *(each.run() for each in self.job.informers), *self.job.background())
+            yield
+
+    def _wake(self) -> None:
+        self._due = True
+        self._changed.notify()
+
+    async def _repeat(self) -> None:
+        backoff = Backoff(0.1, 30)
+        while True:
+            self._due = False
+            try:
+                wait, self._failure = await self.job.step(), ""
+                backoff.reset()
+            except PEER_ERRORS as error:
+                wait, self._failure = backoff.delay(), "" if is_stale(error) else f"will try again: {describe(error)}"
+            self.steps += 1
+            self._tell()
+            # While writes fail, changes must not hurry the next attempt by much.
+            await asyncio.sleep(min(wait or 0, 1) if self._failure else 0)
+            await self._changed.until(lambda: self._due, wait)
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    def _tell(self) -> None:
+        """Each problem is logged when it begins and when it ends."""
+        problems = self.problems
+        for problem in problems:
+            if problem not in self._told:
+                log.warning(problem)
+        if self._told and not problems:
+            log.info("all problems are over")
+        self._told = set(problems)
+
+
+async def run_once(job: Job, *, dry: bool) -> None:
+    """Raises one of PEER_ERRORS if a cluster cannot be read or written."""
+    job.may_write = lambda: not dry
+    try:
+        while (wait := await _fresh_step(job)) is not None and job.unfinished and not dry:
+            log.info("waiting for --removal-delay", seconds=round(wait, 1))
+            await asyncio.sleep(wait)
+    finally:
+        await _close(job)
+
+
+async def _fresh_step(job: Job) -> float | None:
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        for informer in job.informers:
+            try:
+                await informer.load()
+            except PEER_ERRORS as error:
+                raise LinkError(informer.failure(error)) from None
+        try:
+            return await job.step()
+        except PEER_ERRORS as error:
+            if not (attempts_left and is_stale(error)):
+                raise
+    raise AssertionError("unreachable")
+
+
+async def _close(job: Job) -> None:
+    for client in job.clients:
+        await client.close()

@@ -1,0 +1,237 @@
+"""The Sprig functions that make sense for labels. Those of time, chance and cryptography would make labels flap."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from kubewire.selectors import parse_int64
+from nfd_agent import limits
+from nfd_agent.patterns import Pattern
+from nfd_agent.template.values import check_length, kind_of, quote, show
+
+Function = tuple[str, Callable[..., Any]]
+"""The kinds of the arguments, of which a last one with `*` may come any number of times; and what to call."""
+
+_GROUP = re.compile(r"\$(\$|\{\w+\}|\w+)", re.ASCII)
+
+
+def _integer(value: Any) -> int:
+    """As in Sprig, what is not a number is 0, and text is read as a Go literal: `010` is 8."""
+    if isinstance(value, str):
+        digits = re.sub(r"\.[0-9]*$", "", value[:80])
+        try:
+            number = int(digits, 8 if re.match(r"[+-]?0[0-9]", digits) else 0)
+        except ValueError:
+            return 0
+        return number if digits == digits.strip() and number == _wrapped(number) else 0
+    return _wrapped(int(value)) if isinstance(value, int | float) else 0
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _product(*values: Any) -> int:
+    product = 1
+    for value in values:
+        product = _wrapped(product * _integer(value))
+    return product
+
+
+def _quotient(left: Any, right: Any) -> int:
+    """Rounded towards zero."""
+    dividend, divisor = _integer(left), _integer(right)
+    return abs(dividend) // abs(divisor) * (1 if (dividend < 0) == (divisor < 0) else -1)
+
+
+def _real(value: Any) -> float:
+    try:
+        return float(value)
+    except (ValueError, TypeError):
+        return 0.0
+
+
+def _repeat(count: int, text: str) -> str:
+    if count < 0:
+        raise ValueError("the count is negative")
+    check_length(count * len(text))
+    return text * count
+
+
+def _replace(old: str, new: str, text: str) -> str:
+    check_length(len(text) + text.count(old) * (len(new) - len(old)))
+    return text.replace(old, new)
+
+
+def _substring(start: int, end: int, text: str) -> str:
+    if start > len(text) or 0 <= end < start or (start < 0 and not 0 <= end <= len(text)):
+        raise ValueError(f"{start} to {end} is out of range")
+    return text[max(start, 0) : end if end >= 0 else None]
+
+
+def _split(separator: str, text: str) -> list[str]:
+    return text.split(separator) if separator else list(text)
+
+
+def _strings(value: Any) -> list[str]:
+    return [show(each) for each in (value if isinstance(value, list) else [value]) if each is not None]
+
+
+def _join(separator: str, value: Any) -> str:
+    pieces = _strings(value)
+    check_length(len(separator) * len(pieces))
+    return separator.join(pieces)
+
+
+def _steps(start: int, stop: int, step: int) -> list[int]:
+    numbers = range(start, stop, step) if step else range(0)
+    if numbers[limits.RULE_STEPS :]:
+        raise ValueError(f"it needs more than the limit of {limits.RULE_STEPS} steps")
+    return list(numbers)
+
+
+def _slice(items: list[Any], *bounds: Any) -> list[Any]:
+    start = _integer(bounds[0]) if bounds else 0
+    end = _integer(bounds[1]) if len(bounds) > 1 else len(items)
+    if items and not 0 <= start <= end <= len(items):
+        raise ValueError(f"{start} to {end} is out of range")
+    return items[start:end]
+
+
+def _identity(value: Any) -> tuple[str, str]:
+    return kind_of(value), show(value)
+
+
+def _without(items: list[Any], *unwanted: Any) -> list[Any]:
+    dropped = set(map(_identity, unwanted))
+    return [each for each in items if _identity(each) not in dropped]
+
+
+def _dictionary(*items: Any) -> dict[str, Any]:
+    return dict(zip(map(show, items[::2]), (*items[1::2], ""), strict=False))
+
+
+def _set(target: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    target[key] = value
+    return target
+
+
+def _find_all(pattern: Pattern, text: str, most: int) -> list[str]:
+    return [found.group() for found in pattern.matches(text)][: most if most >= 0 else None]
+
+
+def _replace_all(pattern: Pattern, text: str, replacement: str, *, literal: bool = False) -> str:
+    # Literal text and references to groups take turns.
+    parts = [replacement] if literal else _GROUP.split(replacement)
+    pieces, position, length = [], 0, 0
+    for found in pattern.matches(text):
+        pieces.append(text[position : found.start()])
+        position = found.end()
+        for place, part in enumerate(parts):
+            pieces.append(_group(found, part.strip("{}")) if place % 2 else part)
+            length += len(pieces[-1]) or 1
+            check_length(length)
+    return "".join(pieces) + text[position:]
+
+
+def _group(found: Any, name: str) -> str:
+    """What `$1`, `${name}` or `$$` stands for."""
+    if name == "$":
+        return name
+    try:
+        return str(found.group(int(name) if name.isdigit() else name) or "")
+    except IndexError:
+        return ""
+
+
+def _fail(message: str) -> None:
+    raise ValueError(repr(message[:200]))
+
+
+_TEXT: dict[str, Function] = {
+    "trim": ("string", str.strip),
+    "trimAll": ("string string", lambda characters, text: text.strip("".join(set(characters)))),
+    "trimPrefix": ("string string", lambda prefix, text: text.removeprefix(prefix)),
+    "trimSuffix": ("string string", lambda suffix, text: text.removesuffix(suffix)),
+    "upper": ("string", str.upper),
+    "lower": ("string", str.lower),
+    "title": ("string", lambda text: re.sub(r"\b\w", lambda first: first[0].upper(), text)),
+    "nospace": ("string", lambda text: "".join(text.split())),
+    "repeat": ("int string", _repeat),
+    "replace": ("string string string", _replace),
+    "substr": ("int int string", _substring),
+    "trunc": ("int string", lambda count, text: text[:count] if count >= 0 else text[count:]),
+    "contains": ("string string", lambda part, text: part in text),
+    "hasPrefix": ("string string", lambda prefix, text: text.startswith(prefix)),
+    "hasSuffix": ("string string", lambda suffix, text: text.endswith(suffix)),
+    "quote": ("any*", lambda *values: " ".join(map(quote, _strings(list(values))))),
+    "squote": ("any*", lambda *values: " ".join(f"'{each}'" for each in _strings(list(values)))),
+    "cat": ("any*", lambda *values: " ".join(_strings(list(values)))),
+    "split": ("string string", lambda *given: {f"_{place}": each for place, each in enumerate(_split(*given))}),
+    "splitList": ("string string", _split),
+    "join": ("string any", _join),
+    "toString": ("any", show),
+    "toStrings": ("any", _strings),
+    "sha256sum": ("string", lambda text: hashlib.sha256(text.encode()).hexdigest()),
+    "regexMatch": ("regexp string", Pattern.found_in),
+    "regexFind": ("regexp string", lambda pattern, text: next((each.group() for each in pattern.matches(text)), "")),
+    "regexFindAll": ("regexp string int", _find_all),
+    "regexReplaceAll": ("regexp string string", _replace_all),
+    "regexReplaceAllLiteral": ("regexp string string", lambda *given: _replace_all(*given, literal=True)),
+}
+_NUMBERS: dict[str, Function] = {
+    "atoi": ("string", lambda text: parse_int64(text) or 0),
+    "int": ("any", _integer),
+    "int64": ("any", _integer),
+    "float64": ("any", _real),
+    "add": ("any*", lambda *values: _wrapped(sum(map(_integer, values)))),
+    "add1": ("any", lambda value: _wrapped(_integer(value) + 1)),
+    "sub": ("any any", lambda left, right: _wrapped(_integer(left) - _integer(right))),
+    "mul": ("any any*", _product),
+    "div": ("any any", _quotient),
+    "mod": ("any any", lambda left, right: _integer(left) - _quotient(left, right) * _integer(right)),
+    "max": ("any any*", lambda *values: max(map(_integer, values))),
+    "min": ("any any*", lambda *values: min(map(_integer, values))),
+    "floor": ("any", lambda value: float(math.floor(_real(value)))),
+    "ceil": ("any", lambda value: float(math.ceil(_real(value)))),
+    "until": ("int", lambda count: _steps(0, count, 1 if count >= 0 else -1)),
+    "untilStep": ("int int int", _steps),
+}
+_COLLECTIONS: dict[str, Function] = {
+    "list": ("any*", lambda *items: list(items)),
+    "first": ("list", lambda items: items[0] if items else None),
+    "last": ("list", lambda items: items[-1] if items else None),
+    "rest": ("list", lambda items: items[1:]),
+    "initial": ("list", lambda items: items[:-1]),
+    "append": ("list any", lambda items, item: [*items, item]),
+    "prepend": ("list any", lambda items, item: [item, *items]),
+    "concat": ("list*", lambda *lists: [item for each in lists for item in each]),
+    "reverse": ("list", lambda items: items[::-1]),
+    "uniq": ("list", lambda items: list({_identity(each): each for each in items}.values())),
+    "without": ("list any*", _without),
+    "has": ("any list", lambda item, items: _identity(item) in map(_identity, items)),
+    "compact": ("list", lambda items: [each for each in items if each]),
+    "slice": ("list any*", _slice),
+    "sortAlpha": ("any", lambda items: sorted(_strings(items))),
+    "dict": ("any*", _dictionary),
+    "get": ("map string", lambda found, key: found.get(key, "")),
+    "set": ("map string any", _set),
+    "hasKey": ("map string", lambda found, key: key in found),
+    "keys": ("map*", lambda *maps: [key for each in maps for key in sorted(each)]),
+    "values": ("map", lambda found: [found[key] for key in sorted(found)]),
+    "pluck": ("string map*", lambda key, *maps: [each[key] for each in maps if key in each]),
+}
+_CHOICES: dict[str, Function] = {
+    "default": ("any any*", lambda fallback, *given: given[0] if given and given[0] else fallback),
+    "empty": ("any", lambda value: not value),
+    "coalesce": ("any*", lambda *values: next(filter(None, values), None)),
+    "all": ("any*", lambda *values: all(values)),
+    "any": ("any*", lambda *values: any(values)),
+    "ternary": ("any any bool", lambda yes, no, condition: yes if condition else no),
+    "fail": ("string", _fail),
+}
+SPRIG = _TEXT | _NUMBERS | _COLLECTIONS | _CHOICES
