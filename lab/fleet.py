@@ -1,0 +1,139 @@
+"""A parent cluster, its children, and nfd-agent's processes between them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kubewire.resources import Resource
+from lab.api import Api
+from lab.cluster import Cluster
+from lab.processes import Daemon, Outcome, eventually, free_port, run
+from nfd_agent.kinds import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, RULES, SUBSCRIPTIONS, path_in
+
+NFD_AGENT = Path(sys.executable).parent / "nfd-agent"
+_DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+_KINDS = {
+    RULES: ("NodeFeatureRule", "Cluster"),
+    MANAGED_CLUSTERS: ("ManagedCluster", "Namespaced"),
+    SUBSCRIPTIONS: ("Subscription", "Namespaced"),
+}
+
+
+async def define_kinds(cluster: Cluster) -> None:
+    """NFD's and Clusternet's resources, with definitions that take any content. Those already there stay."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    for resource, (kind, scope) in _KINDS.items():
+        version = {"name": resource.version, "served": True, "storage": True, "schema": schema}
+        names = {"plural": resource.name, "kind": kind}
+        spec = {"group": resource.group, "scope": scope, "names": names, "versions": [version]}
+        reply = await cluster.admin.call(
+            "POST", _DEFINITIONS, {"metadata": {"name": resource.qualified_name}, "spec": spec}
+        )
+        if reply.status != 409:
+            reply.checked()
+
+    async def served() -> bool:
+        return all([(await cluster.admin.get(f"{each.path}?resourceVersion=0")).status == 200 for each in _KINDS])
+
+    await eventually(served, "the custom resources to be served")
+
+
+def custom_object(resource: Resource, name: str, spec: Mapping[str, Any], **metadata: Any) -> dict[str, Any]:
+    kind, _ = _KINDS[resource]
+    return {"apiVersion": resource.api_version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
+
+
+def subscription(name: str, match_labels: Mapping[str, str], *rules: str) -> dict[str, Any]:
+    feeds = [{"apiVersion": RULES.api_version, "kind": "NodeFeatureRule", "name": rule} for rule in rules]
+    spec = {"subscribers": [{"clusterAffinity": {"matchLabels": match_labels}}], "feeds": feeds}
+    return custom_object(SUBSCRIPTIONS, name, spec)
+
+
+async def add_node(cluster: Cluster, name: str, labels: Mapping[str, str], **spec: Any) -> None:
+    await cluster.admin.write("POST", NODES.path, {"metadata": {"name": name, "labels": labels}, "spec": spec})
+
+
+async def relabel(cluster: Cluster, path: str, labels: Mapping[str, str | None]) -> None:
+    await cluster.admin.write("PATCH", path, {"metadata": {"labels": labels}})
+
+
+def node_kubeconfig(cluster: Cluster, node: str) -> Path:
+    return cluster.kubeconfig(
+        cluster.folder / f"node-{node}.kubeconfig", cluster.url, cluster.node_identity(node).embedded()
+    )
+
+
+@dataclass(frozen=True)
+class Member:
+    """A child's ManagedCluster. Its name is also its namespace's and its id."""
+
+    parent: Cluster
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"{path_in(self.name, MANAGED_CLUSTERS)}/{self.name}"
+
+    def flags(self, child_kubeconfig: Path, parent_kubeconfig: Path) -> list[object]:
+        parent = ["--parent-kubeconfig", parent_kubeconfig, "--cluster-id", self.name, "--namespace", self.name]
+        return ["--kubeconfig", child_kubeconfig, *parent]
+
+    async def create(self) -> None:
+        """Its namespace must be there."""
+        spec = {"clusterId": self.name, "syncMode": "Pull"}
+        body = custom_object(MANAGED_CLUSTERS, self.name, spec, labels={CLUSTER_ID_LABEL: self.name})
+        await self.parent.admin.write("POST", path_in(self.name, MANAGED_CLUSTERS), body)
+
+    async def labels(self) -> dict[str, str]:
+        """Without its id."""
+        labels = (await self.parent.admin.read(self.path))["metadata"]["labels"]
+        return {key: value for key, value in labels.items() if key != CLUSTER_ID_LABEL}
+
+    async def wait_for(self, labels: Mapping[str, str]) -> None:
+        async def reached() -> bool:
+            return await self.labels() == labels
+
+        await eventually(reached, f"the labels of {self.name} to be {labels}")
+
+
+class Agent:
+    """An nfd-agent daemon with its management port."""
+
+    def __init__(self, log: Path, *arguments: object) -> None:
+        port = free_port()
+        self.api = Api(f"http://127.0.0.1:{port}")
+        self.process = Daemon(
+            log, NFD_AGENT, *arguments, f"--serve-port={port}", ready=lambda: self.api.get("/v1/healthz")
+        )
+
+    async def status(self) -> dict[str, Any]:
+        return dict(await self.api.read("/v1/status"))
+
+
+class Agents:
+    def __init__(self, folder: Path, stack: AsyncExitStack) -> None:
+        self._folder, self._stack = folder, stack
+        self.started: list[Agent] = []
+
+    async def start(self, command: str, *arguments: object) -> Agent:
+        agent = Agent(self._folder / f"{command}-{len(self.started)}.log", command, *arguments)
+        self.started.append(agent)
+        self._stack.push_async_callback(agent.api.close)
+        self._stack.push_async_callback(agent.process.kill)
+        await agent.process.start()
+        return agent
+
+
+@asynccontextmanager
+async def agents_in(folder: Path) -> AsyncIterator[Agents]:
+    async with AsyncExitStack() as stack:
+        yield Agents(folder, stack)
+
+
+async def nfd_agent(*arguments: object) -> Outcome:
+    return await run(NFD_AGENT, *arguments)
