@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import signal
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,18 +14,13 @@ from lab.comparison import Arrangement, direct, measure, through
 from lab.programs import program
 from lab.rollout import Rollout
 from lab.site import Hub, start_site
+from lab.story import Narrator, tell
 
 _NODES = ("a", "b", "c")
 _COUNT = 1000
 
 
-class _Narrator:
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-
-    def say(self, text: str, end: str = "\n") -> None:
-        print(f"[{time.monotonic() - self._began:4.0f}s] {text}", end=end, flush=True)
-
+class _Narrator(Narrator):
     def counting(self, what: str) -> Callable[[int], None]:
         def progress(done: int) -> None:
             if done % (10 if sys.stdout.isatty() else 250) == 0:
@@ -95,14 +87,5 @@ async def _print_pool(pool: list[Hub]) -> None:
     print()
 
 
-def main() -> int:
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with tempfile.TemporaryDirectory(prefix="yurthub-demo-") as folder:
-        try:
-            return 0 if asyncio.run(_demo(Path(folder))) else 1
-        except KeyboardInterrupt:
-            return 128 + signal.SIGINT
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(tell(_demo))

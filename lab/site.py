@@ -41,6 +41,14 @@ class Hub:
     async def reaches_cloud(self) -> bool:
         return bool((await self.status())["cloud"]["healthy"])
 
+    async def cache_saved(self) -> None:
+        """Waits until a crash would lose nothing of the offline cache."""
+
+        async def saved() -> bool:
+            return not (await self.status())["cache"]["unsaved"]
+
+        await eventually(saved, f"{self.name} to write its cache")
+
     async def command(self, subcommand: str, *arguments: object) -> Outcome:
         port = ("--proxy-port", self.proxy_port) if subcommand == "kubeconfig" else ("--serve-port", self.serve_port)
         return await run(self._site.bin / "yurthub", subcommand, *port, *arguments)

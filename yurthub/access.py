@@ -102,6 +102,15 @@ class Access:
         answers = [await self._decisions.recall(each, question) for each in _holders(caller, owner)]
         return False if False in answers else any(answers) or None
 
+    async def allows_offline(self, caller: Caller, attributes: Attributes) -> bool | None:
+        """As `remembers`, but whoever was given a whole list may also get one of its objects."""
+        allowed = await self.remembers(caller, attributes)
+        if allowed is None and attributes["verb"] == "get":
+            for namespace in {attributes["namespace"], ""}:
+                if await self.remembers(caller, attributes | {"verb": "list", "namespace": namespace, "name": ""}):
+                    return True
+        return allowed
+
     async def node_may_mirror(self, resource: Resource) -> bool | None:
         answers = await asyncio.gather(*(self.allows(NODE, _about(resource, verb)) for verb in ("list", "watch")))
         return False if False in answers else all(answers) or None

@@ -217,7 +217,7 @@ class Gate:
         if exchange.mistake:
             raise exchange.mistake
         if query and resource:
-            allowed = await self._around.access.remembers(exchange.caller, attributes_of(query))
+            allowed = await self._around.access.allows_offline(exchange.caller, attributes_of(query))
             if allowed is False:
                 raise forbidden(f"{resource.qualified_name} is forbidden: so the apiserver last said, and {problem}")
             share = self._shares.use(resource, start=resource in cache.mirrors) if allowed else None

@@ -46,6 +46,7 @@ def kubelet(address: str, port: int) -> str:
         "cgroupsPerQOS": False,
         "enforceNodeAllocatable": [],
         "oomScoreAdj": 0,
+        "syncFrequency": "3s",  # so that an edited ConfigMap is mounted soon
         # The real machine's swap, memory and disk are not the node's business.
         "failSwapOn": False,
         "evictionHard": {"memory.available": "0%"},

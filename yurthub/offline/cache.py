@@ -105,11 +105,11 @@ class Cache:
         if self._is_token_request(exchange):
             if asked := self._asked(exchange, await self.tokens.confirm(exchange.caller)):
                 takers.append(lambda body: self._grants.take(asked, body, encoding))
-        elif api.name and api.subresource in ("", "status") and (owner := self.tokens.owner(exchange.caller)):
+        elif api.subresource in ("", "status") and (owner := self.tokens.owner(exchange.caller)):
             read = Read(owner, api, ReadOptions(), exchange.accept)
             if api.verb == "delete":
                 self._holdings.forget_object(read)
-            elif self._holdings.has_seen(read):
+            elif api.verb != "deletecollection" and self._holdings.has_any(owner, read.resource):
                 takers.append(lambda body: self._recorder.take_write(read, body, encoding))
         if self.pods.by_uid and exchange.caller.is_node and pods.is_status_patch(api):
             takers.append(lambda body: self.pods.accepted(api, body, encoding))

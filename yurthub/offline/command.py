@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import contextlib
 import json
 import sqlite3
@@ -13,22 +12,17 @@ from typing import Any
 
 import yaml
 
-from kubewire import flags, logs
+from kubewire import flags
 from kubewire.database import open_to_read
 from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
-from kubewire.program import print_table
+from kubewire.program import print_table, printable
 from yurthub import config
 from yurthub.offline import tables
-from yurthub.offline.control import ask_hub
-from yurthub.offline.disk import DiskError
-from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import Key
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.showing import selection, shown
-from yurthub.offline.store import Store, size_of
-from yurthub.offline.tables import Collection, DamagedError
-from yurthub.offline.upkeep import Pruning, prune
+from yurthub.offline.tables import Collection, DamagedError, size_of
 
 _SETTINGS = ("root-dir", "disk-cache-path", "cache-key-file", "node-name")
 _Settings = dict[str, Any]
@@ -56,7 +50,6 @@ def run(arguments: Sequence[str]) -> int:
     pruning.flag("--dry-run", flags.boolean, "BOOL", "only say what would go", default="false")
     pruning.flag("--force", flags.boolean, "BOOL", "also while the hub cannot reach the cloud", default="false")
     parsed = parser.parse(arguments)
-    logs.configure_logs("error", "text")
     return int(parsed.action(parsed, config.some_settings(parsed)))
 
 
@@ -90,7 +83,7 @@ def _summary(collection: Collection, clock: float) -> dict[str, Any]:
 
 def _cell(value: object) -> str:
     """Callers chose some of this text, and it goes to root's terminal."""
-    text = "".join(each if each.isprintable() else "?" for each in str(value)) or "-"
+    text = printable(str(value)) or "-"
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
@@ -148,31 +141,17 @@ def _verify(_parsed: argparse.Namespace, settings: _Settings) -> int:
 def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
     if parsed.ids and parsed.unused_for is not None:
         raise ConfigError("give either IDs or --unused-for")
+    # The other commands start faster without these.
+    from yurthub.offline.control import prune_anyhow
+    from yurthub.offline.upkeep import Pruning
+
     pruning = Pruning(tuple(parsed.ids), parsed.unused_for, parsed.dry_run, parsed.force)
     with _reading(settings):
         pass  # says what is wrong with the path, and keeps a mistyped one from being made
-    pruned = ask_hub(settings["disk_cache_path"], pruning)
-    if pruned is None:
-        pruned = asyncio.run(_prune_file(settings, pruning))
+    pruned = prune_anyhow(settings, pruning)
     for key in pruned:
         print(_name(key))
     print(
         f"{len(pruned)} {'entry' if len(pruned) == 1 else 'entries'} {'would be ' if pruning.dry_run else ''}removed."
     )
     return 0
-
-
-async def _prune_file(settings: _Settings, pruning: Pruning) -> list[Key]:
-    keyring = Keyring(settings["cache_key_file"], settings["root_dir"], may_change=False)
-    store = Store(settings["disk_cache_path"], keyring)
-    await store.open()
-    try:
-        if not store.disk.writable:
-            raise DiskError(store.problem)
-        if not pruning.ids:
-            store.locked.clear()  # the hub may have a key that this command was not given
-        return await prune(store, Holdings(store, settings["node_name"]), pruning, settings["cache_max_idle"])
-    except (ValueError, DiskError) as error:
-        raise ConfigError(str(error)) from None
-    finally:
-        await store.disk.close()

@@ -5,6 +5,7 @@ Whoever can open it could as well change the file, so it asks for no other proof
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import http.client
 import os
@@ -12,17 +13,21 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import structlog
 from aiohttp import web
 
-from kubewire import limits
+from kubewire import limits, logs
 from kubewire.errors import ConfigError, bad_request, describe, no_such_path, unavailable
 from kubewire.server import Body, json_reply, listen_on
 from yurthub.offline.disk import DiskError
+from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import Key
-from yurthub.offline.upkeep import Pruning, Upkeep
+from yurthub.offline.sealing import Keyring
+from yurthub.offline.store import Store
+from yurthub.offline.upkeep import Pruning, Upkeep, prune
 
 log = structlog.get_logger()
 
@@ -68,7 +73,30 @@ async def serve_control(folder: Path, upkeep: Upkeep) -> AsyncIterator[None]:
         yield
 
 
-def ask_hub(folder: Path, pruning: Pruning) -> list[Key] | None:
+def prune_anyhow(settings: dict[str, Any], pruning: Pruning) -> list[Key]:
+    """Through the hub if one is running, and otherwise in the file itself. Raises ConfigError."""
+    logs.configure_logs("error", "text")
+    pruned = _ask_hub(settings["disk_cache_path"], pruning)
+    return asyncio.run(_prune_file(settings, pruning)) if pruned is None else pruned
+
+
+async def _prune_file(settings: dict[str, Any], pruning: Pruning) -> list[Key]:
+    keyring = Keyring(settings["cache_key_file"], settings["root_dir"], may_change=False)
+    store = Store(settings["disk_cache_path"], keyring)
+    await store.open()
+    try:
+        if not store.disk.writable:
+            raise DiskError(store.problem)
+        if not pruning.ids:
+            store.locked.clear()  # the hub may have a key that this command was not given
+        return await prune(store, Holdings(store, settings["node_name"]), pruning, settings["cache_max_idle"])
+    except (ValueError, DiskError) as error:
+        raise ConfigError(str(error)) from None
+    finally:
+        await store.disk.close()
+
+
+def _ask_hub(folder: Path, pruning: Pruning) -> list[Key] | None:
     """None if no hub is running. Raises ConfigError."""
     connection = http.client.HTTPConnection("hub")
     with socket.socket(socket.AF_UNIX) as connection.sock:

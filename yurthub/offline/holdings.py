@@ -103,7 +103,7 @@ class Holdings:
     def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, Item]) -> None:
         before = self._store.collections.get(key)
         gone = dict.fromkeys(before.held.keys() - items.keys()) if before else {}
-        due = self._prepare(key, version, {**gone, **items})
+        due = self._prepare(key, version, {**gone, **items}) or before is None
         self._store.refused.pop(key, None)
         self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
 
@@ -142,6 +142,9 @@ class Holdings:
             if collection.key not in self._store.watched:
                 self._store.drop(collection.key)
         self._store.drop(read.document_key())
+
+    def has_any(self, owner: str, resource: str) -> bool:
+        return any(self._store.group(kind, owner, resource) for kind in (Kind.LIST, Kind.OBJECT))
 
     def has_seen(self, read: Read) -> bool:
         return bool(self._answering(read, forms.ALL))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
@@ -95,9 +95,15 @@ class Recorder:
         return passing
 
     def take_write(self, read: Read, body: bytes, encoding: Encoding) -> None:
-        """So that offline a caller does not get an older object than it has written itself."""
-        with contextlib.suppress(WireError):
-            self._take_object(read, forms.split_object(body, encoding, read.api))
+        """So that offline a caller does not get less than it has written itself. Raises WireError.
+
+        kubelet ends if the CSINode that it once made is said not to exist, and cannot be made again.
+        """
+        contents = forms.split_object(body, encoding, read.api)
+        name = read.api.name or (forms.describe(contents.form, contents.items[0]).entry.name if contents.items else "")
+        read = dataclasses.replace(read, api=dataclasses.replace(read.api, name=name, verb="get"))
+        if self._holdings.has_seen(read):
+            self._take_object(read, contents)
 
     async def _take(self, read: Read, reply: Response, chunks: list[bytes] | None, gzipped: bool) -> None:
         async with self._turn:

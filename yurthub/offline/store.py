@@ -21,13 +21,12 @@ from yurthub.offline import tables
 from yurthub.offline.disk import Disk, DiskError
 from yurthub.offline.keys import Key, Kind
 from yurthub.offline.sealing import Keyring
-from yurthub.offline.tables import Change, Collection, DamagedError, Held
+from yurthub.offline.tables import Change, Collection, DamagedError, size_of, weight
 
 log = structlog.get_logger()
 
 MOST_UNSAVED = 64 * MIB
 _MOST_REFUSED = 10_000
-_OBJECT_OVERHEAD = 200
 
 
 class Item(NamedTuple):
@@ -45,14 +44,6 @@ class _Unsaved:
     bodies: dict[str, bytes | None] = field(default_factory=dict)
 
 
-def size_of(collection: Collection) -> int:
-    return len(collection.about) + sum(map(_weight, collection.held.values()))
-
-
-def _weight(held: Held | None) -> int:
-    return held.size + _OBJECT_OVERHEAD if held else 0
-
-
 class Store:
     def __init__(self, folder: Path, keyring: Keyring) -> None:
         self._keyring = keyring
@@ -61,6 +52,7 @@ class Store:
         self._groups: defaultdict[tuple[Kind, str, str], dict[Key, Collection]] = defaultdict(dict)
         self._unsaved: dict[Key, _Unsaved] = {}
         self._dropped: set[Key] = set()
+        self._on_disk: set[Key] = set()
         self._saving, self._indexed = asyncio.Lock(), False
         self._failure = self._key_failure = ""
         self.locked: set[Key] = set()
@@ -106,6 +98,7 @@ class Store:
             self._failed(self._failure or error)
             return
         self._indexed, self.clock = True, max(self.clock, index.clock)
+        self._on_disk |= index.seals.keys()
         for key in set(index.incomplete).difference(self.collections):
             log.error("a damaged entry of the offline cache was dropped", entry=key.id, error="it is not whole")
             self._dropped.add(key)
@@ -126,11 +119,11 @@ class Store:
         return self._groups.get((kind, owner, resource), {}).values()
 
     def replace(self, key: Key, about: bytes, version: int, items: Mapping[str, Item], *, due: bool = True) -> None:
-        """Only the objects that differ are written again."""
+        """Only the objects that differ are written again. Without `due`, the change can wait."""
         collection = self.collections.get(key)
         if collection is None:
             collection = self._add(Collection(key))
-            self._unsaved[key] = _Unsaved(anew=True, due=True)
+            self._unsaved[key] = _Unsaved(anew=True, due=due or key in self._on_disk)
             self._dropped.discard(key)
             self.locked.discard(key)
         elif version < collection.version:
@@ -138,7 +131,7 @@ class Store:
         if about != collection.about:
             self.size += len(about) - len(collection.about)
             collection.about = about
-            self._edit(collection, due=True)
+            self._edit(collection, due=due)
         self.update(collection, version, dict.fromkeys(collection.held.keys() - items.keys()) | dict(items), due=due)
 
     def update(
@@ -149,7 +142,7 @@ class Store:
             before, after = collection.held.get(name), item and tables.describe_object(collection.key, *item)
             if before == after and (not after or after.checksum or after.version):
                 continue
-            self.size += _weight(after) - _weight(before)
+            self.size += weight(after) - weight(before)
             if after:
                 collection.held[name] = after
             else:
@@ -171,7 +164,7 @@ class Store:
             if not self._groups[group]:
                 del self._groups[group]
             self.lost.notify()
-        if collection or key in self.locked:
+        if key in self._on_disk or not self._indexed:
             self._dropped.add(key)
             self.locked.discard(key)
 
@@ -213,6 +206,7 @@ class Store:
             try:
                 if not self.disk.writable:
                     raise DiskError(self._failure)
+                self._on_disk = self._on_disk.union(change.key for change in changes)
                 await self.disk.run(lambda sql: tables.write(sql, self._keyring.current, clock, dropped, changes))
             except DiskError as error:
                 self._failed(error)
@@ -220,6 +214,7 @@ class Store:
                 return False
             self._failure = ""
             self._dropped -= dropped
+            self._on_disk -= dropped
             for (key, unsaved, edits), change in zip(batch, changes, strict=True):
                 self._saved(unsaved, change)
                 if self._unsaved.get(key) is unsaved and unsaved.edits == edits:

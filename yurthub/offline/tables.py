@@ -15,6 +15,7 @@ from yurthub.offline.sealing import Keyring, Seal
 
 FILE = "cache.db"
 FORMAT = 1
+_OBJECT_OVERHEAD = 200
 TABLES = """
     CREATE TABLE collections (
         id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, version INTEGER NOT NULL, count INTEGER NOT NULL,
@@ -73,6 +74,15 @@ class Change:
     anew: bool
     """Whatever the file has under this key goes first."""
     objects: dict[str, tuple[Held, bytes] | None]
+
+
+def weight(held: Held | None) -> int:
+    return held.size + _OBJECT_OVERHEAD if held else 0
+
+
+def size_of(collection: Collection) -> int:
+    """About what it takes in the file."""
+    return len(collection.about) + sum(map(weight, collection.held.values()))
 
 
 def describe_object(key: Key, version: int, uid: str, body: bytes) -> Held:

@@ -15,7 +15,7 @@ from yurthub.offline import eviction, tables
 from yurthub.offline.disk import DiskError
 from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import HUB, NODE, Key
-from yurthub.offline.store import Store, size_of
+from yurthub.offline.store import Store
 
 log = structlog.get_logger()
 
@@ -116,7 +116,7 @@ class Upkeep:
     def _make_room(self) -> None:
         store = self._store
         if store.size > self._limit or len(store.collections) > eviction.MOST_COLLECTIONS:
-            sizes = {each: size_of(each) for each in store.collections.values()}
+            sizes = {each: tables.size_of(each) for each in store.collections.values()}
             self._evict(store.refuse, eviction.for_room(sizes, store.watched, self._limit), "there is no room")
 
     def _evict(self, remove: Callable[[Key], None], keys: Iterable[Key], why: str) -> None:

@@ -1,0 +1,81 @@
+"""A real node reboots with no cloud. The tests are one story, in order."""
+
+import pytest
+
+from lab.processes import eventually
+from lab.shop import DEFAULT, TOKEN, Shop
+
+
+@pytest.fixture(scope="module")
+async def shop(node_site, node):
+    opened = Shop(node_site.cluster, node)
+    await opened.open()
+    return opened
+
+
+@pytest.mark.parametrize(("fault", "new_addresses"), [("stall", False), ("cut", True)])
+async def test_pods_volumes_dns_and_services_come_back_after_a_reboot_with_no_cloud(shop, fault, new_addresses):
+    link = shop.node.hub.link
+    before, token = await shop.running(), await shop.in_till("cat", TOKEN)
+    link.stall()
+    if fault == "cut":
+        await link.cut()
+    carried = link.bytes
+    await shop.reboot(new_addresses=new_addresses)
+    after = await shop.running()
+    for name, container in after.items():
+        assert (container.pod_uid, container.id == before[name].id) == (before[name].pod_uid, False)
+        assert (container.address != before[name].address) == new_addresses
+    assert await shop.in_till("cat", "/config/tea", "/secret/code", TOKEN) == f"3open sesame{token}"
+    assert token.count(".") == 2
+
+    address = (await shop.cluster.admin.read(f"{DEFAULT}/services/stock"))["spec"]["clusterIP"]
+    assert address in await shop.in_till("nslookup", "stock.default.svc.cluster.local")
+    assert await shop.in_till("wget", "-qO-", f"http://{address}") == "stock-1\n"
+    assert link.bytes == carried
+    # kubelet ends half a minute after its start unless it has found its CSINode.
+    assert "Failed to publish CSINode" not in shop.node.programs["kubelet"].log().rpartition("Kubelet version")[2]
+
+
+async def test_offline_a_local_pod_that_fails_its_probe_gets_no_traffic(shop):
+    address = (await shop.running())["stock-1"].address
+
+    async def in_rules(wanted):
+        return (address in (await shop.node.run("nft", "list", "ruleset")).checked()) == wanted
+
+    for command, wanted in (("rm", False), ("touch", True)):
+        (await shop.node.exec("default", "stock-1", command, "/www/ready")).checked()
+        await eventually(lambda: in_rules(wanted), "kube-proxy's rules to follow")  # noqa: B023
+
+
+async def test_when_the_link_returns_changes_arrive_nothing_restarts_and_nothing_is_listed_again(shop):
+    hub, cloud = shop.node.hub, shop.cluster
+
+    def pool_scope_lists():
+        return [len(hub.cloud_requests("list", resource)) for resource in ("services", "endpointslices")]
+
+    before, lists, renewed = await shop.running(), pool_scope_lists(), await last_renewal(shop)
+    await shop.change_in_the_cloud()
+    await hub.link.restore()
+    after = await shop.changes_arrive()
+    await shop.node_is_ready(renewed)
+    assert [after[name].id for name in ("till", "stock-1")] == [before[name].id for name in ("till", "stock-1")]
+
+    async def overlay_has_ended():
+        return not (await hub.status())["cache"]["overlaidPods"]
+
+    await eventually(overlay_has_ended, "the cloud's endpoints to show the pods")
+    slices = await cloud.admin.read(
+        "/apis/discovery.k8s.io/v1/endpointslices?labelSelector=kubernetes.io/service-name=stock"
+    )
+    assert [each["addresses"] for each in slices["items"][0]["endpoints"]] == [[after["stock-1"].address]]
+    assert await shop.stock_answers() == "stock-1"
+    assert pool_scope_lists() == lists
+    assert (await hub.command("health")).code == 0
+
+
+async def last_renewal(shop):
+    lease = await shop.cluster.admin.get(
+        f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{shop.node.name}"
+    )
+    return lease.json.get("spec", {}).get("renewTime", "")
