@@ -33,11 +33,15 @@ OPERATORS = ("In", "NotIn", "InRegexp", *_WITHOUT_VALUES, *_COMPARISONS)
 _VERSION = re.compile(r"v?([0-9]{1,19})(?:\.([0-9]{1,19}))?(?:\.([0-9]{1,19}))?(?:[-+_].*)?")
 
 
+class IncomparableError(ValueError):
+    """A value is not the integer or version that a comparison needs."""
+
+
 @dataclass(frozen=True, slots=True)
 class Expression:
     op: str
     accepts: Callable[[str], bool]
-    """Tries a value that is there. Raises ValueError if a comparison cannot read it."""
+    """Tries a value that is there."""
     wording: str
 
     def holds(self, value: str | None) -> bool:
@@ -96,12 +100,12 @@ def _integer(value: str) -> tuple[int, ...]:
     number = parse_int64(value)
     if number is None:
         hint = "; versions need `type: version`" if _VERSION.fullmatch(value) else ""
-        raise ValueError(f"{quoted(value)} is not an integer{hint}")
+        raise IncomparableError(f"{quoted(value)} is not an integer{hint}")
     return (number,)
 
 
 def _version(value: str) -> tuple[int, ...]:
     found = _VERSION.fullmatch(value)
     if not found:
-        raise ValueError(f"{quoted(value)} is not a version such as 1.10 or 6.1.0")
+        raise IncomparableError(f"{quoted(value)} is not a version such as 1.10 or 6.1.0")
     return tuple(int(part or 0) for part in found.groups())

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features
 from nfd_agent.fields import inside, quoted
-from nfd_agent.rules.expressions import Expression
+from nfd_agent.rules.expressions import Expression, IncomparableError
 from nfd_agent.rules.model import Term
 
 Element = dict[str, str]
+_PRESENCE = ("Exists", "DoesNotExist")
 
 
 @dataclass(slots=True)
@@ -57,34 +58,31 @@ class _Feature:
     def satisfying(self, expressions: Mapping[str, Expression]) -> tuple[list[Element], str]:
         """The elements that match, or why there are none."""
         found, why_not = self._elements(expressions)
-        instances = [dict(each) for each in self._instances if self._instance_satisfies(each, expressions)]
+        self._budget.spend(len(self._instances) * (1 + len(expressions)))
+        instances = [dict(each) for each in self._instances if _first_failure(expressions, each) is None]
         return found + instances, "" if instances else why_not
 
     def _elements(self, expressions: Mapping[str, Expression]) -> tuple[list[Element], str]:
         if self._flags is None and self._attributes is None:
             return [], f"none of its {len(self._instances)} instances satisfies all expressions"
+        flags, attributes = self._flags or frozenset(), self._attributes or {}
+        self._budget.spend(len(expressions))
+        # A flag that is set settles Exists and DoesNotExist, whatever the attributes say.
+        asked = {name: each for name, each in expressions.items() if name not in flags or each.op not in _PRESENCE}
+        banned = (name for name, each in expressions.items() if name in flags and each.op == "DoesNotExist")
+        failed = next(banned, None)
+        if failed is None:
+            failed = _first_failure(asked, attributes)
+        if failed is not None:
+            state = quoted(attributes[failed]) if failed in attributes else "a flag" if failed in flags else "missing"
+            return [], f"{quoted(failed)} is {state}, which fails {expressions[failed].wording}"
         found = []
         for name, expression in sorted(expressions.items()):
-            self._budget.spend()
-            value = (self._attributes or {}).get(name)
-            is_flag = name in (self._flags or ())
-            hits = []
-            if self._flags is not None and expression.holds_for_flag(is_flag):
-                hits.append({"Name": name})
-            with inside(quoted(name)):
-                if self._attributes is not None and expression.holds(value):
-                    hits.append({"Name": name, "Value": value or ""})
-            if not hits or (expression.op == "DoesNotExist" and (is_flag or value is not None)):
-                state = quoted(value) if value is not None else "a flag that is set" if is_flag else "missing"
-                return [], f"{quoted(name)} is {state}, which fails {expression.wording}"
-            found += hits
+            if self._flags is not None and expression.holds_for_flag(name in flags):
+                found.append({"Name": name})
+            if self._attributes is not None and expression.holds(attributes.get(name)):
+                found.append({"Name": name, "Value": attributes.get(name, "")})
         return found, ""
-
-    def _instance_satisfies(self, instance: Element, expressions: Mapping[str, Expression]) -> bool:
-        self._budget.spend(1 + len(expressions))
-        # Comparisons come last, so that a device which the others rule out cannot put the rule in error.
-        ordered = sorted(expressions.items(), key=lambda pair: pair[1].op.startswith(("G", "L")))
-        return all(expression.holds(instance.get(name)) for name, expression in ordered)
 
     def named(self, expression: Expression) -> list[Element]:
         flags, attributes = self._flags or frozenset(), self._attributes or {}
@@ -93,3 +91,17 @@ class _Feature:
         found += [{"Name": name, "Value": value} for name, value in attributes.items() if expression.holds(name)]
         found.sort(key=lambda element: element["Name"])
         return found + [dict(each) for each in self._instances if any(map(expression.holds, each))]
+
+
+def _first_failure(expressions: Mapping[str, Expression], values: Mapping[str, str]) -> str | None:
+    """A value that a comparison cannot read is an error only where nothing else rules the match out."""
+    unreadable = None
+    for name, expression in expressions.items():
+        try:
+            if not expression.holds(values.get(name)):
+                return name
+        except IncomparableError as error:
+            unreadable = unreadable or f"{quoted(name)}: {error}"
+    if unreadable:
+        raise ValueError(unreadable)
+    return None

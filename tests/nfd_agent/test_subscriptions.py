@@ -1,0 +1,106 @@
+import pytest
+
+from lab.fleet import subscription
+from nfd_agent.clusters import ManagedCluster
+from nfd_agent.ownership import ANNOTATION
+from nfd_agent.subscriptions import parse_selector
+from nfd_agent.sync_rules import Subscription, decide
+
+LABELS = {"gpu": "t4", "tier": "gold"}
+OURS = {
+    "metadata": {"name": "r", "annotations": {ANNOTATION: '{"version":1,"rule":{"name":"r"}}'}},
+    "spec": {"rules": []},
+}
+
+
+def expression(key, operator, *values):
+    return {"matchExpressions": [{"key": key, "operator": operator, "values": list(values)}]}
+
+
+def spec(*affinities, **more):
+    return {"subscribers": [{"clusterAffinity": each} for each in affinities], **more}
+
+
+@pytest.mark.parametrize(
+    ("affinities", "reasons"),
+    [
+        ([{}], []),
+        ([None], ["there is no clusterAffinity"]),
+        ([], ["there are no subscribers"]),
+        ([{"matchLabels": LABELS}], []),
+        ([{"matchLabels": {"gpu": "a1", "fpga": "u"}}], ["gpu is 't4', not 'a1', it has no label fpga"]),
+        ([expression("gpu", "In", "a1", "t4") | {"matchLabels": {"tier": "tin"}}], ["tier is 'gold', not 'tin'"]),
+        ([expression("fpga", "NotIn", "u")], []),
+        ([expression("gpu", "NotIn", "t4")], ["gpu is 't4', which is ruled out"]),
+        ([expression("gpu", "DoesNotExist"), expression("gpu", "Exists")], []),
+        (
+            [None, expression("a", "Exists")],
+            ["subscriber 1: there is no clusterAffinity", "subscriber 2: it has no label a"],
+        ),
+    ],
+)
+def test_affinities_select_or_say_why_not(affinities, reasons):
+    assert list(parse_selector(spec(*affinities)).select(LABELS, ()).reasons) == reasons
+
+
+@pytest.mark.parametrize(
+    ("effect", "toleration", "selected"),
+    [
+        ("PreferNoSchedule", {"key": "other"}, True),
+        ("NoSchedule", {"key": "other", "operator": "Exists"}, False),
+        ("NoSchedule", {"key": "k", "value": "v"}, True),
+        ("NoSchedule", {"key": "k"}, False),
+        ("NoExecute", {"operator": "Exists"}, True),
+        ("NoExecute", {"operator": "Exists", "effect": "NoSchedule"}, False),
+    ],
+)
+def test_taints_must_be_tolerated(effect, toleration, selected):
+    selector = parse_selector(spec({}, clusterTolerations=[toleration]))
+    assert selector.select({}, ({"key": "k", "value": "v", "effect": effect},)).selected == selected
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        (spec({"matchLabel": LABELS}), "did you mean matchLabels"),
+        (spec(LABELS), "unknown field 'gpu'"),
+        (spec(expression("a", "Gt", "1")), "not one of the operators"),
+        (spec(expression("a", "In")), "In needs values"),
+        (spec({"matchLabels": {"a": "b c"}}), "not a label value"),
+        (spec({}, tolerations=[], clusterToleration=[]), "did you mean clusterTolerations"),
+        ({}, "no spec.subscribers"),
+    ],
+)
+def test_a_wrong_subscription_is_refused_rather_than_selecting_everything(wrong, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_selector(wrong)
+
+
+def action(found, held, taint=None):
+    cluster = ManagedCluster("n", "c", taints=({"key": "k", "effect": taint},) if taint else ())
+    decisions = decide(cluster, {"s": Subscription.of(found)}, {"r": {"rules": []}}, {"r": held} if held else {})
+    return decisions["r"].action if decisions else None
+
+
+def test_a_subscription_that_cannot_be_read_neither_delivers_nor_removes():
+    wrong = subscription("s", {"a": "b c"}, "r")
+    for each in (wrong, wrong | {"spec": {"feeds": "text"}}):
+        assert (action(each, OURS), action(each, None)) == ("kept", None)
+
+
+def test_a_no_schedule_taint_bars_new_rules_and_no_execute_removes_them():
+    found = subscription("s", {}, "r")
+    assert [action(found, OURS, each) for each in (None, "NoSchedule", "NoExecute")] == ["synced", "kept", "remove"]
+    assert action(found, None, "NoSchedule") is None
+
+
+def test_only_feeds_that_are_rules_count_and_only_while_the_subscription_lasts():
+    other, going = subscription("s", {}, "r"), subscription("s", {}, "r")
+    other["spec"]["feeds"][0]["apiVersion"] = "example.com/v1"
+    going["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z"
+    assert action(other, OURS) == action(going, OURS) == "remove"
+
+
+def test_a_copy_of_our_rule_under_another_name_is_not_ours():
+    copy = OURS | {"metadata": OURS["metadata"] | {"name": "copy"}}
+    assert decide(ManagedCluster("n", "c"), {}, {}, {"copy": copy}) == {}

@@ -1,0 +1,101 @@
+"""What nfd-agent's tests on real clusters share."""
+
+import contextlib
+import itertools
+import json
+import os
+from pathlib import Path
+
+from lab import charts
+from lab.fleet import Member, agents_in, define_kinds
+from lab.processes import eventually
+from lab.relay import Relay
+from nfd_agent.kinds import MANAGED_CLUSTERS, path_in
+
+_numbers = itertools.count(1)
+
+
+async def prepare(cluster):
+    """With the real definitions, if a folder of them is named."""
+    if folder := os.environ.get("YURTHUB_TEST_NFD_DEFINITIONS"):
+        files = [f"--filename={each}" for name in ("*nfd*", "*clusternet*") for each in Path(folder).glob(name)]
+        (await cluster.kubectl("apply", "--server-side", *files)).checked()
+    await define_kinds(cluster)
+
+
+async def make_member(parent):
+    """With the chart's accounts for it."""
+    member = Member(parent, await parent.create_namespace(f"site-{next(_numbers)}"))
+    await member.create()
+    await charts.install_in_parent(parent, member.name)
+    await wait_for_account(parent, member.name, "sync-rules", "list", "apps.clusternet.io", "subscriptions")
+    return member
+
+
+async def wait_for_account(cluster, namespace, component, verb, group, resource, allowed=True):
+    user = f"system:serviceaccount:{namespace}:{charts.RELEASE}-{component}"
+    await cluster.wait_for_access(user, [], {"verb": verb, "group": group, "resource": resource}, allowed)
+
+
+@contextlib.asynccontextmanager
+async def checked_agents(folder):
+    """They must not have logged a bug or a token by the end."""
+    async with agents_in(folder) as agents:
+        yield agents
+    logs = [each.process.log() for each in agents.started]
+    print(*logs, sep="\n---\n")
+    assert not [log for log in logs if "Traceback" in log or "eyJhbGci" in log]
+
+
+@contextlib.asynccontextmanager
+async def link_to(cluster):
+    link = Relay(cluster.port)
+    await link.restore()
+    try:
+        yield link
+    finally:
+        await link.cut()
+
+
+async def status_when(agent, condition, what):
+    async def reached():
+        status = await agent.status()
+        return status if condition(status) else None
+
+    return await eventually(reached, what)
+
+
+async def problem_with(agent, words):
+    return await status_when(agent, lambda status: words in " ".join(status["problems"]), f"the problem {words!r}")
+
+
+async def more_steps(agent, count):
+    """Waits until the agent has looked again so many times."""
+    wanted = await agent.api.metric("nfd_agent_steps_total") + count
+
+    async def taken():
+        return await agent.api.metric("nfd_agent_steps_total") >= wanted
+
+    await eventually(taken, "the agent to look again")
+
+
+def writes(cluster, resource):
+    """The attempts of nfd-agent, by the apiserver's own log."""
+    asked = [each for each in cluster.audited() if each.agent.startswith("nfd-agent/") and each.resource == resource]
+    return [each for each in asked if each.verb not in ("get", "list", "watch")]
+
+
+async def version_of(cluster, path):
+    return (await cluster.admin.read(path))["metadata"]["resourceVersion"]
+
+
+async def values_since(member, version, key):
+    """Each value that a label of the ManagedCluster has taken since that version; None where it was gone."""
+    values, last = [], await version_of(member.parent, member.path)
+    target = f"{path_in(member.name, MANAGED_CLUSTERS)}?watch=true&resourceVersion={version}"
+    async with await member.parent.admin.open("GET", target) as reply:
+        while version != last:
+            metadata = json.loads(await reply.content.readline())["object"]["metadata"]
+            version = metadata["resourceVersion"]
+            values.append(metadata["labels"].get(key))
+    return [value for value, _ in itertools.groupby(values)]
