@@ -75,7 +75,7 @@ async def _measure(child: Cluster, parent: Cluster, nodes: int) -> Figures:
         await child.restart_apiserver()
 
         async def listed_again() -> bool:
-            return await agent.api.metric("nfd_agent_lists_total", view="the nodes") > 1
+            return await agent.api.metric("nfd_agent_lists_total", view="nodes") > 1
 
         await eventually(listed_again, "the second list", timeout=300)
         peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{agent.process.pid}/status").read_text())[0]

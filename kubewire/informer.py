@@ -13,10 +13,10 @@ import msgspec
 from kubewire.apiclient import JSON, ApiClient, Object
 from kubewire.decoding import decode_status
 from kubewire.entries import decode_json
-from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe
+from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, expired
 from kubewire.framing import Framer
 from kubewire.negotiation import Encoding
-from kubewire.tasks import Backoff, Pacer, now
+from kubewire.tasks import Backoff, Pacer, first_of, now
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ _PAGE = 500
 _WATCH_SECONDS = (1800, 3600)
 _OVERDUE_SECONDS = 60
 _SHORTEST_WATCH_SECONDS = 1.0
+_MOVE_CHECK_SECONDS = 15.0
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
@@ -69,7 +70,7 @@ class Informer(Generic[T]):
         """Called when an item, `live` or `problem` has changed."""
         self._versions: dict[str, int] = {}
         self._position = 0
-        self._listed: Collection | None = None
+        self._listed = Collection("")
 
     async def run(self) -> None:
         backoff = Backoff(0.1, 10)
@@ -77,10 +78,10 @@ class Informer(Generic[T]):
             try:
                 # A list after each failure: a watch that resumed on a restored cluster would wait in silence.
                 await self.load()
-                while self._position and self._listed == self._where():
+                while self._position:
                     began = now()
                     try:
-                        await self._watch()
+                        await first_of(self._watch(), self._fail_if_moved())
                     finally:
                         if now() - began > _SHORTEST_WATCH_SECONDS:
                             backoff.reset()
@@ -149,7 +150,7 @@ class Informer(Generic[T]):
         return page
 
     async def _watch(self) -> None:
-        where, seconds = self._where(), random.randint(*_WATCH_SECONDS)
+        where, seconds = self._listed, random.randint(*_WATCH_SECONDS)
         query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": self._position}
         query |= {"timeoutSeconds": seconds} | _selection(where)
         accept = _METADATA.format("") if where.metadata_only else JSON
@@ -161,6 +162,13 @@ class Informer(Generic[T]):
                     for frame in framer.feed(chunk):
                         self._apply(decode_json(frame, _Event))
                     await pacer.breathe()
+
+    async def _fail_if_moved(self) -> None:
+        """A quiet watch makes no request that would load a new credential."""
+        while self._listed == self._where():
+            await asyncio.sleep(_MOVE_CHECK_SECONDS)
+            await self._client.refresh()
+        raise expired("the collection has moved")
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":

@@ -112,15 +112,17 @@ class LeaderElection:
 
     async def release(self) -> None:
         """Lets a standby take over at once. Call it after `run` and the leader's work have ended."""
-        if self.holder != self._candidate.identity:
-            return
         self._candidate.resign()
         with contextlib.suppress(*PEER_ERRORS):
             async with self._client.within(_RELEASE_SECONDS):
-                lease = await self._read()
-                if lease and lease["spec"].get("holderIdentity") == self._candidate.identity:
+                # A renewal that was cancelled may still land between our read and our write.
+                while (lease := await self._read()) and lease["spec"].get("holderIdentity") == self._candidate.identity:
                     lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1}
-                    await self._client.call("PUT", f"{self._leases}/{self._name}", lease)
+                    try:
+                        await self._client.call("PUT", f"{self._leases}/{self._name}", lease)
+                    except ApiError as error:
+                        if error.code != 409:
+                            raise
 
     async def _contend(self) -> bool:
         """Whether it won the lease while it did not lead."""

@@ -112,13 +112,20 @@ def _show(text: str) -> None:
     print("\n" + textwrap.indent(text, "        "), flush=True)
 
 
+async def _start(stack: AsyncExitStack, folder: Path) -> Cluster:
+    cluster = await stack.enter_async_context(start_cluster(folder))
+    await define_kinds(cluster)
+    return cluster
+
+
 async def _demo(folder: Path) -> bool:
     await program("kube-apiserver")
     async with AsyncExitStack() as stack:
         demo = _Demo(folder, await stack.enter_async_context(agents_in(folder)))
         demo.say("Starting a parent and two children, each a real etcd and kube-apiserver")
-        clusters = {name: await stack.enter_async_context(start_cluster(folder / name)) for name in ("parent", *_SITES)}
-        await asyncio.gather(*map(define_kinds, clusters.values()))
+        async with asyncio.TaskGroup() as tasks:
+            starting = {name: tasks.create_task(_start(stack, folder / name)) for name in ("parent", *_SITES)}
+        clusters = {name: task.result() for name, task in starting.items()}
         return await demo.run(clusters.pop("parent"), clusters)
 
 

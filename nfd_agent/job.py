@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from kubewire.apiclient import ApiClient, Object
@@ -13,8 +13,9 @@ from kubewire.informer import Informer
 
 
 class Job(ABC):
-    def __init__(self, informers: Sequence[Informer[Any]], clients: Sequence[ApiClient]) -> None:
-        self.informers, self.clients = informers, clients
+    def __init__(self, views: Mapping[str, Informer[Any]], clients: Sequence[ApiClient]) -> None:
+        """The views' names are public, in metrics."""
+        self.views, self.clients = views, clients
         self.problems: list[str] = []
         """What the last step found wrong."""
         self.blocked = False
@@ -26,7 +27,7 @@ class Job(ABC):
 
     @property
     def live(self) -> bool:
-        return all(each.live for each in self.informers)
+        return all(each.live for each in self.views.values())
 
     @abstractmethod
     async def step(self) -> float | None:

@@ -13,7 +13,6 @@ from prometheus_client.core import Metric
 from kubewire.errors import ApiError, no_such_path, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.program import release
-from kubewire.server import json_reply
 from nfd_agent.runner import Runner
 
 
@@ -31,7 +30,7 @@ class Management:
             case "/v1/healthz" | "/v1/readyz":
                 return web.Response(text="OK")
             case "/v1/status":
-                return json_reply(self._status())
+                return web.json_response(self._status())  # which can encode a file name that is not UTF-8
             case "/metrics":
                 return self._exposition.reply()
         raise no_such_path()
@@ -47,12 +46,12 @@ class Management:
         }
 
     def _metrics(self) -> Iterator[Metric]:
-        job, informers = self._job, self._job.informers
-        live = [(each.what, each.live) for each in informers]
+        job, views = self._job, self._job.views.items()
+        live = [(name, each.live) for name, each in views]
         yield family(Gauge, "nfd_agent_view_live", "Whether a view is whole and current", ["view"], live)
-        sizes = [(each.what, len(each.items)) for each in informers]
+        sizes = [(name, len(each.items)) for name, each in views]
         yield family(Gauge, "nfd_agent_view_objects", "Objects in a view", ["view"], sizes)
-        lists = [(each.what, each.lists) for each in informers]
+        lists = [(name, each.lists) for name, each in views]
         yield family(Counter, "nfd_agent_lists", "Whole lists read", ["view"], lists)
         writes = [(result, job.writes[result]) for result in ("done", "stale", "failed")]
         yield family(Counter, "nfd_agent_writes", "Writes, without those of the lease", ["result"], writes)

@@ -31,7 +31,7 @@ class Runner:
         self._told: set[str] = set()
         job.wake = self._wake
         job.may_write = lambda: not election or election.leading
-        self._sources: list[Informer[Any] | LeaderElection] = [*job.informers, *([election] if election else [])]
+        self._sources: list[Informer[Any] | LeaderElection] = [*job.views.values(), *([election] if election else [])]
         for source in self._sources:
             source.on_change = self._wake
 
@@ -47,7 +47,7 @@ class Runner:
                 stack.push_async_callback(self.election.release)
                 essentials.start(self.election.run())
             stack.push_async_callback(essentials.close)
-            essentials.start(self._repeat(), *(each.run() for each in self.job.informers), *self.job.background())
+            essentials.start(self._repeat(), *(each.run() for each in self.job.views.values()), *self.job.background())
             yield
 
     def _wake(self) -> None:
@@ -94,7 +94,7 @@ async def run_once(job: Job, *, dry: bool) -> None:
 
 async def _fresh_step(job: Job) -> float | None:
     for attempts_left in reversed(range(_ATTEMPTS)):
-        for informer in job.informers:
+        for informer in job.views.values():
             try:
                 await informer.load()
             except PEER_ERRORS as error:

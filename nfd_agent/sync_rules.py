@@ -98,7 +98,9 @@ class SyncRules(Job):
         )
         self._offered = Informer("the parent's NodeFeatureRules", parent.client, lambda: rules, _spec)
         self._held: Informer[Object] = Informer("the child's NodeFeatureRules", child, lambda: rules, dict)
-        super().__init__([parent.clusters, self._subscriptions, self._offered, self._held], [child, parent.client])
+        views: dict[str, Informer[Any]] = {"parent-clusters": parent.clusters, "parent-rules": self._offered}
+        views |= {"parent-subscriptions": self._subscriptions, "rules": self._held}
+        super().__init__(views, [child, parent.client])
         self._child, self._parent = child, parent
         self._decisions: dict[str, Decision] = {}
 
@@ -141,7 +143,9 @@ class SyncRules(Job):
             self._held.absorb(await self.write(self._child, "POST", RULES.path, _new_rule(name, spec), query=_STRICT))
         elif decision.action == "update":
             self._held.absorb(await self.write(self._child, "PUT", path, held | {"spec": spec}, query=_STRICT))
-        elif not held["metadata"].get("deletionTimestamp"):
+        elif held["metadata"].get("deletionTimestamp"):
+            return  # another writer's finalizer holds it
+        else:
             preconditions = {key: held["metadata"][key] for key in ("uid", "resourceVersion")}
             try:
                 await self.write(self._child, "DELETE", path, {"preconditions": preconditions})

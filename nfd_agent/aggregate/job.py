@@ -32,7 +32,7 @@ class Aggregate(Job):
         where = Collection(NODES.path, metadata_only=True)
         self._nodes = Informer("the nodes", child, lambda: where, lambda found: Node.of(found, thresholds))
         self._nodes.on_item = self._node_changed
-        super().__init__([self._nodes, parent.clusters], [child, parent.client])
+        super().__init__({"nodes": self._nodes, "parent-clusters": parent.clusters}, [child, parent.client])
         self._child, self._parent, self._lifter = child, parent, lifter
         self._workers = self._counted = Tally(thresholds)
         self._control_plane: dict[str, Node] = {}

@@ -53,14 +53,16 @@ class Discover(Job):
         self._scan_problems: list[str] = []
         self._node: Informer[Node] | None = None
         self._rules: Informer[RuleObject] | None = None
+        views: dict[str, Informer[Any]] = {}
         if target.client:
             own_node = Collection(NODES.path, only_name=target.node_name)
-            self._node = Informer("the Node", target.client, lambda: own_node, Node.of)
+            self._node = views["nodes"] = Informer("the Node", target.client, lambda: own_node, Node.of)
             if sources.cluster_rules:
                 rules = Collection(RULES.path, may_be_undefined=True)
-                self._rules = Informer("the NodeFeatureRules", target.client, lambda: rules, _rule_object)
-        informers: list[Informer[Any] | None] = [self._node, self._rules]
-        super().__init__(list(filter(None, informers)), list(filter(None, [target.client, target.taint_client])))
+                self._rules = views["rules"] = Informer(
+                    "the NodeFeatureRules", target.client, lambda: rules, _rule_object
+                )
+        super().__init__(views, list(filter(None, [target.client, target.taint_client])))
         self._evaluated: tuple[list[RuleObject], Machine] | None = None
         self._evaluation = Evaluation()
         self._changes: dict[str, Any] = {}

@@ -18,6 +18,8 @@ from nfd_agent.template.execution import render
 from nfd_agent.template.tree import Template
 
 _BACK_REFERENCES = "rule.matched"
+_MOST_PROBLEMS = 100
+_STEPS_AN_ENTRY = 25  # it is kept, so this bounds memory too
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +106,9 @@ class _Pass:
 
     def finish(self) -> Evaluation:
         self._result.outputs, refused = self._requests.allowed(self._features)
-        self._result.problems += refused
+        problems = self._result.problems = self._result.problems + refused
+        if len(problems) > _MOST_PROBLEMS:
+            problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more problems"]
         return self._result
 
 
@@ -132,6 +136,7 @@ def _expand(template: Template | None, matches: Sequence[Match], budget: Budget)
         lines = render(template, match.elements, budget).split("\n")
         budget.spend(len(lines))
         for line in filter(None, map(str.strip, lines)):
+            budget.spend(_STEPS_AN_ENTRY)
             key, equals, value = line.partition("=")
             if not equals:
                 raise ValueError(f"it gave the line {quoted(line)}, which is not key=value")

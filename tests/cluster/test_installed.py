@@ -1,6 +1,7 @@
 """The commands work when they are installed outside the checkout, and the demo works from it."""
 
 import asyncio
+import json
 import os
 import re
 import sys
@@ -11,10 +12,12 @@ import pytest
 
 from lab.api import PROTOBUF
 from lab.comparison import direct, measure, through
+from lab.machines import make_machine
 from lab.processes import run
 from lab.rollout import Rollout
 from tests.cluster.conftest import checked_site
 from tests.support.needs import need, need_program
+from tests.support.rules import op, rule, rule_object, term
 
 CHECKOUT = Path(__file__).parent.parent.parent
 
@@ -32,7 +35,7 @@ async def test_the_installed_commands_run_the_job(cluster, namespace, tmp_path, 
         await with_network(sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT, cwd=tmp_path)
         (requirement,) = tmp_path.glob("*.whl")
         packages = {name.split("/")[0] for name in zipfile.ZipFile(requirement).namelist() if ".dist-info" not in name}
-        assert packages == {"kubewire", "coordinator", "yurthub"}
+        assert packages == {"kubewire", "coordinator", "yurthub", "nfd_agent"}
     else:
         need(need_program("git") and (CHECKOUT / ".git").exists(), "a git checkout")
         requirement = f"git+file://{CHECKOUT}"
@@ -41,6 +44,12 @@ async def test_the_installed_commands_run_the_job(cluster, namespace, tmp_path, 
     await with_network(programs / "pip", "install", "--quiet", requirement, cwd=tmp_path)
     where = (await run(programs / "python", "-c", "import yurthub; print(yurthub.__file__)", cwd=tmp_path)).checked()
     assert where.startswith(str(tmp_path))
+
+    by_pattern = rule(term("kernel.config", X86=op("InRegexp", "^y$")), labels={"example.com/x86": "true"})
+    (tmp_path / "rules.json").write_text(json.dumps(rule_object("installed", by_pattern)))
+    sources = ("--rules", "rules.json", "--host-root", make_machine(tmp_path / "machine"))
+    found = await run(programs / "nfd-agent", "discover", "--dry-run", "-o", "json", *sources, cwd=tmp_path)
+    assert json.loads(found.checked())["labels"] == {"example.com/x86": "true"}
 
     async with checked_site(cluster, programs=programs) as site:
         rollout = Rollout(cluster.admin, namespace, small=20)

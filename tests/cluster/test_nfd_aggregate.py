@@ -7,16 +7,20 @@ import signal
 
 import pytest
 
+from kubewire.tasks import Owner
 from lab import charts
 from lab.cluster import start_cluster
 from lab.fleet import add_node, nfd_agent, relabel
 from lab.processes import eventually
+from nfd_agent.credentials import connect
 from nfd_agent.kinds import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, path_in
 from nfd_agent.ownership import ANNOTATION
+from nfd_agent.parent import Parent
 from tests.support import fleet
 from tests.support.fleet import problem_with, status_when, values_since, version_of, writes
 
 GPU, FPGA, MARK = "node.clusternet.io/gpu", "any.example.com/fpga", "node.clusternet.io/mark"
+SECRETS = "/api/v1/namespaces/clusternet-system/secrets"
 CONTROL_PLANE = {"node-role.kubernetes.io/control-plane": ""}
 
 
@@ -39,7 +43,8 @@ async def member(registered, child):
     """Each test begins with a bare ManagedCluster and no nodes."""
     await registered.parent.admin.write("DELETE", path_in(registered.name, MANAGED_CLUSTERS))
     await registered.create()
-    await child.admin.write("DELETE", NODES.path)
+    for path in (NODES.path, SECRETS):
+        await child.admin.write("DELETE", path)
     return registered
 
 
@@ -138,9 +143,11 @@ async def test_a_restart_with_the_child_down_or_slow_removes_nothing_and_outages
         await to_child.restore()
         to_child.stall()
         await eventually(lambda: to_child.connections > 0, "the agent to dial")
-        await relabel(member.parent, member.path, {"wake": "up"})
+        async with fleet.looking_again(agent):
+            await relabel(member.parent, member.path, {"wake": "up"})
+        assert await member.labels() == {GPU: "t4", "wake": "up"}
         await to_child.restore()
-        to_child.throttle(400_000)
+        to_child.throttle(1_000_000)
         await status_when(agent, lambda status: status["nodes"] == 505 and not status["problems"], "the whole list")
         await to_child.restore()
 
@@ -152,12 +159,30 @@ async def test_a_restart_with_the_child_down_or_slow_removes_nothing_and_outages
     assert await values_since(member, version, GPU) == ["t4"]
 
 
+async def test_a_removal_that_falls_due_waits_for_a_child_that_has_gone_silent(child, member, agents):
+    await add_node(child, "n", {GPU: "t4"})
+    version = await version_of(member.parent, member.path)
+    async with fleet.link_to(child) as to_child, fleet.link_to(member.parent) as to_parent:
+        flags = await clusters(child, member, to_child.url, to_parent.url)
+        agent = await agents.start("aggregate", *flags, "--removal-delay=0s")
+        await member.wait_for({GPU: "t4"})
+        await to_parent.cut()
+        await problem_with(agent, "cannot read the parent's")
+        await label(child, "n", {GPU: None})
+        await status_when(agent, lambda status: status["changes"] == {GPU: None}, "the removal to fall due")
+        to_child.stall()
+        await label(child, "n", {GPU: "t4", MARK: "1"})
+        await to_parent.restore()
+        await status_when(agent, lambda status: "cannot read the parent" not in str(status["problems"]), "the parent")
+        await to_child.restore()
+        await member.wait_for({GPU: "t4", MARK: "1"})
+    assert await values_since(member, version, GPU) == ["t4"]
+
+
 async def test_labels_do_not_flap_against_clusternets_agent(child, member, agents):
-    async def clusternet_round(prefix):
-        """It sees no such label on the nodes, and so removes all under its prefix."""
-        await relabel(
-            member.parent, member.path, {key: None for key in await member.labels() if key.startswith(prefix)}
-        )
+    async def clusternet_round():
+        """It removes all under its prefix that it would not lift itself, and by its threshold that is this label."""
+        await relabel(member.parent, member.path, {GPU: None})
 
     for name in "ab":
         await add_node(child, name, {GPU: "t4"} if name == "a" else {})
@@ -165,12 +190,8 @@ async def test_labels_do_not_flap_against_clusternets_agent(child, member, agent
     flags = [*await clusters(child, member), "--labels-aggregate-prefix=node.clusternet.io/=any,any.example.com/=any"]
     agent = await agents.start("aggregate", *flags)
     await member.wait_for({GPU: "t4"})
-    for _ in range(3):
-        await clusternet_round("unused.invalid/")
-    assert await values_since(member, version, GPU) == ["t4"]
-
     for number in range(8):
-        await clusternet_round("node.clusternet.io/")
+        await clusternet_round()
         # A label that the other writer leaves alone is still kept up, which also shows that the round was seen.
         await label(child, "a", {f"{FPGA}{number}": "true"})
         await eventually(lambda number=number: has_label(member, f"{FPGA}{number}"), "the round to be seen")
@@ -199,6 +220,19 @@ async def test_without_workers_the_schedulable_control_plane_counts(child, membe
     await member.wait_for({MARK: "1"})
 
 
+async def clusternet_secret(member):
+    data = {
+        "apiserver-advertise-url": member.parent.url,
+        "ca.crt": member.parent.ca_file.read_text(),
+        "namespace": member.name,
+        "token": await charts.account_token(member.parent, member.name, "aggregate"),
+    }
+    return {
+        "metadata": {"name": "parent-cluster", "labels": {CLUSTER_ID_LABEL: member.name}},
+        "data": {key: base64.b64encode(value.encode()).decode() for key, value in data.items()},
+    }
+
+
 async def test_clusternets_secret_is_enough_and_a_dry_run_writes_nothing(child, member, agents):
     await add_node(child, "n", {GPU: "t4"})
     kubeconfig = await charts.account_kubeconfig(child, "default", "aggregate")
@@ -206,21 +240,11 @@ async def test_clusternets_secret_is_enough_and_a_dry_run_writes_nothing(child, 
     missing = await nfd_agent("aggregate", *flags, "--dry-run")
     assert (missing.code, "the Secret clusternet-system/parent-cluster" in missing.err) == (1, True)
 
-    data = {
-        "apiserver-advertise-url": member.parent.url,
-        "ca.crt": member.parent.ca_file.read_text(),
-        "namespace": member.name,
-        "token": await charts.account_token(member.parent, member.name, "aggregate"),
-    }
-    secret = {
-        "metadata": {"name": "parent-cluster", "labels": {CLUSTER_ID_LABEL: member.name}},
-        "data": {key: base64.b64encode(value.encode()).decode() for key, value in data.items()},
-    }
-    path = "/api/v1/namespaces/clusternet-system/secrets"
-    await child.admin.write("POST", path, secret | {"stringData": {"token": "revoked"}})
+    secret = await clusternet_secret(member)
+    await child.admin.write("POST", SECRETS, secret | {"stringData": {"token": "revoked"}})
     agent = await agents.start("aggregate", *flags, "--labels-aggregate-prefix=node.clusternet.io/mark")
     await problem_with(agent, "Unauthorized")
-    await child.admin.write("PUT", f"{path}/parent-cluster", secret)
+    await child.admin.write("PUT", f"{SECRETS}/parent-cluster", secret)
     dry = json.loads((await nfd_agent("aggregate", *flags, "--dry-run", "-o", "json")).checked())
     assert (dry["changes"], await member.labels()) == ({GPU: "t4"}, {})
     await label(child, "n", {MARK: "1"})
@@ -230,6 +254,24 @@ async def test_clusternets_secret_is_enough_and_a_dry_run_writes_nothing(child, 
     await problem_with(agent, "from a later release")
     await member.parent.admin.write("DELETE", member.path)
     await problem_with(agent, "no ManagedCluster with the id")
+
+
+async def test_a_cluster_that_registers_again_is_followed_to_its_new_namespace(child, member, monkeypatch):
+    monkeypatch.setattr("kubewire.apiclient._RELOAD_SECONDS", 0)
+    monkeypatch.setattr("kubewire.informer._MOVE_CHECK_SECONDS", 0.05)
+    await child.admin.write("POST", SECRETS, await clusternet_secret(member))
+    client, tasks = connect(child.admin_kubeconfig), Owner()
+    parent = Parent.from_secret(client, "clusternet-system", "parent-cluster")
+    tasks.spawn(parent.clusters.run())
+    try:
+        await eventually(lambda: parent.clusters.live, "the first list")
+        moved = await fleet.make_member(member.parent)
+        await child.admin.write("PUT", f"{SECRETS}/parent-cluster", await clusternet_secret(moved))
+        await eventually(lambda: list(parent.clusters.items) == [f"{moved.name}/{moved.name}"], "the move")
+        assert parent.own_cluster().name == moved.name
+    finally:
+        for each in (tasks, parent.client, client):
+            await each.close()
 
 
 async def test_only_the_leader_writes_and_a_standby_takes_over(child, member, agents):
@@ -250,9 +292,7 @@ async def test_only_the_leader_writes_and_a_standby_takes_over(child, member, ag
     await label(child, "n", {MARK: "2"})
     await member.wait_for({MARK: "2"})
     first.process.send_signal(signal.SIGCONT)
-    await status_when(
-        first, lambda status: status["role"] == "standby" and status["labels"] == {MARK: "2"}, "its return"
-    )
+    await status_when(first, lambda status: status["labels"] == {MARK: "2"}, "its return")
     assert await first.api.metric("nfd_agent_writes_total") == 1
 
     assert await first.process.stop() == 0

@@ -101,7 +101,7 @@ async def test_watched_rules_and_the_hardware_decide_and_nothing_else_is_touched
     before = writes(cluster, "nodes")
     await fleet.more_steps(agent, 3)
     assert writes(cluster, "nodes") == before
-    assert {each.user for each in before if each.name == node.name} == {f"system:node:{node.name}"}
+    assert {user for user, path in before if node.name in path.split("/")} == {f"system:node:{node.name}"}
 
     # As kubelet does when it registers again, and as an admin might by mistake.
     await cluster.admin.write("PATCH", f"{node.path}/status", {"status": {"capacity": {"example.com/lanes": "0"}}})

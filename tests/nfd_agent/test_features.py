@@ -39,7 +39,7 @@ def arm64(tmp_path):
         "proc/sys/kernel/osrelease": "6.6.31+rpt-v8\n",
         "proc/modules": "vc4 376832 6 - Live 0x0\napex 16384 0 - Live 0x0 (O)\n",
         "proc/swaps": "Filename Type Size Used Priority\n/var/swap file 102396 0 -2\n",
-        "boot/config-6.6.31+rpt-v8": 'CONFIG_ARM64=y\n# CONFIG_X86 is not set\nCONFIG_LSM="apparmor"\nCONFIG_PREEMPT=y\n',
+        "boot/config-6.6.31+rpt-v8": 'CONFIG_ARM64=y\n# CONFIG_X86 is not set\nCONFIG_LSM="yama"\nCONFIG_PREEMPT=y\n',
         "usr/lib/modules/6.6.31+rpt-v8/modules.builtin": "kernel/fs/ext4/ext4.ko\n",
         "usr/lib/os-release": 'ID=boardos\nVERSION_ID="12.04"\n# a comment\n',
         "sys/bus/node/devices/node0/meminfo": "",
@@ -78,7 +78,7 @@ def test_an_arm64_machine_gives_its_features(arm64):
     assert {name: each for name, each in machine.features.attributes.items() if each} == {
         "cpu.model": {"vendor_id": "ARM", "family": "79", "id": "53425", "hypervisor": "none"},
         "cpu.topology": {"hardware_multithreading": "false", "socket_count": "1"},
-        "kernel.config": {"ARM64": "y", "LSM": "apparmor", "PREEMPT": "y"},
+        "kernel.config": {"ARM64": "y", "LSM": "yama", "PREEMPT": "y"},
         "kernel.kvm": {"enabled": "false"},
         "kernel.version": {"full": "6.6.31_rpt-v8", "major": "6", "minor": "6", "revision": "31"},
         "memory.hugepages": {"enabled": "true", "hugepages-64Ki": "0", "hugepages-1Gi": "2"},

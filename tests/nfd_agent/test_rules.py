@@ -231,6 +231,11 @@ def test_too_many_labels_are_cut_off_with_one_message():
     assert (len(found.outputs.labels), len(found.problems)) == (limits.ENTRIES, 1)
 
 
+def test_a_flood_of_problems_is_counted():
+    found = run(rule(term("kernel.config"), labelsTemplate="{{ range 2000 }}not a key {{ . }}=b\n{{ end }}"))
+    assert found.problems[100:] == ["and 1900 more problems"]
+
+
 def test_a_regular_expression_cannot_hang_the_agent():
     machine = Machine(Features(attributes={"local.feature": {"short": "a" * 200 + "!", "long": "a" * 60_000}}))
     backtracking = rule(term("local.feature", short=op("InRegexp", "^(a+)+$", "(a|aa)*b")))

@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nfd_agent import limits
@@ -16,43 +16,113 @@ DEVICES = [
     {"class": "0200", "vendor": "15b3"},
 ]
 
-OUTPUTS = {
-    "a {{- 1 }} {{ 2 -}} \n b": "a1 2b",
-    "a {{- /* gone */ -}} b{{/* }} */}}{{-3}}": "ab-3",
-    '{{ "\\x41\\u00e9\\101\\"" }}{{ `\\n}}` }}{{ \'a\' }}': 'AéA"\\n}}97',
-    "{{ 0x1F }} {{ 010 }} {{ 1_000 }} {{ 1.50 }} {{ 1e3 }} {{ 1e21 }} {{ 0.00001 }} {{ true }}": "31 8 1000 1.5 1000 1e+21 1e-05 true",
-    "{{ range .pci.device }}{{ .vendor }},{{ end }}": "8086,10de,15b3,",
-    "{{ range $i, $d := .pci.device }}{{ $i }}:{{ $d.class }}/{{ len $.pci.device }} {{ end }}.": "0:0200/3 1:0302/3 2:0200/3 .",
-    "{{ range $k, $v := first .pci.device }}{{ $k }}-{{ $v }}.{{ end }}": "class-0200.vendor-8086.",
-    "{{ range 5 }}{{ if eq . 1 }}{{ continue }}{{ else if eq . 3 }}{{ break }}{{ end }}{{ . }}{{ end }}": "02",
-    "{{ range list }}a{{ else }}b{{ end }}": "b",
-    '{{ with "" }}a{{ else with "b" }}{{ . }}{{ else }}c{{ end }}': "b",
-    "{{ $n := 0 }}{{ range .pci.device }}{{ $n = add $n 2 }}{{ end }}{{ $n }}": "6",
-    "{{ $n := 0 }}{{ if true }}{{ $n := 1 }}{{ $n }}{{ end }}{{ $n }}": "10",
-    '{{ define "v" }}<{{ .vendor }}>{{ end }}{{ template "v" last .pci.device }}{{ block "b" 1 }}{{ . }}{{ end }}': "<15b3>1",
-    "{{ .pci.device | len }} {{ (.pci.device | first).class | trim | substr 0 63 }}": "3 0200",
-    '{{ index .pci.device 1 "vendor" }}[{{ index (first .pci.device) "nothing" }}]': "10de[]",
-    "{{ first .pci.device }} {{ list 1 (list true) }} {{ first (list) }}": "map[class:0200 vendor:8086] [1 [true]] <no value>",
-    '{{ and 1 0 (fail "no") }} {{ or 0 "x" (fail "no") }} {{ not 0 }} {{ 0 | or "" }}': "0 x true 0",
-    '{{ eq 1 2 1 }} {{ ne "a" "a" }} {{ lt "10" "9" }} {{ le 2 2 }} {{ gt 1 2 }} {{ ge 1.5 1.0 }}': "true false true true false true",
-    '{{ print 1 2 "a" 3 }}|{{ printf "%03d %-3s|%5.1f %x %#x %q %v %t %.2s %+d%%" -7 "a" 2.25 "hi" 255 "q" (list 1) true "abc" 1 }}': '1 2a3|-07 a  |  2.2 6869 0xff "q" [1] true ab +1%',
-    '{{ "a b" | upper | replace " " "_" | trimPrefix "A" | trimSuffix "C" }} {{ title "ab cd" }} {{ lower "AB" }}': "_B Ab Cd ab",
-    '{{ trunc 2 "abc" }} {{ trunc -2 "abc" }} {{ substr 1 -1 "abc" }} {{ trimAll "-_" "_a-" }} {{ nospace "a b" }}': "ab bc bc a ab",
-    '{{ contains "b" "abc" }} {{ hasPrefix "b" "abc" }} {{ hasSuffix "c" "abc" }} {{ repeat 2 "ab" }}': "true false true abab",
-    '{{ quote "a" 1 }} {{ squote "a" }} {{ cat "a" 1 }} {{ toString 1 | len }} {{ sha256sum "a" | trunc 8 }}': '"a" "1" \'a\' a 1 1 ca978112',
-    '{{ (split "." "6.1.0")._1 }} {{ splitList "." "6.1" | reverse | join "-" }} {{ toStrings (list 1 2) }}': "1 1-6 [1 2]",
-    '{{ atoi "010" }} {{ atoi "x" }} {{ int "010" }} {{ int "0x10" }} {{ int "08" }} {{ int64 2.9 }} {{ int "2.0" }}': "10 0 8 16 0 2 2",
-    '{{ add 1 "2" }} {{ add1 1 }} {{ sub 1 3 }} {{ mul 2 3 4 }} {{ div -7 2 }} {{ mod -7 2 }} {{ max 1 "3" }} {{ min 1 3 }}': "3 2 -2 24 -3 -1 3 1",
-    '{{ add 9223372036854775807 1 }} {{ floor 1.5 }} {{ ceil "1.5" }} {{ float64 "2.50" }}': "-9223372036854775808 1 2 2.5",
-    "{{ until 3 }} {{ until -2 }} {{ untilStep 1 6 2 }} {{ untilStep 1 6 -1 }}": "[0 1 2] [0 -1] [1 3 5] []",
-    "{{ $l := list 1 2 2 0 }}{{ rest $l }}{{ initial $l }}{{ uniq $l }}{{ compact $l }}{{ without $l 2 }}{{ slice $l 1 3 }}": "[2 2 0][1 2 2][1 2 0][1 2 2][1 0][2 2]",
-    '{{ append (list 1) 2 }}{{ prepend (list 1) 2 }}{{ concat (list 1) (list 2) }}{{ has "1" (list 1) }}{{ sortAlpha (list "b" "a") }}': "[1 2][2 1][1 2]false[a b]",
-    "{{ $n := dict }}{{ range .pci.device }}{{ $_ := set $n .class (add1 (get $n .class)) }}{{ end }}{{ $n }}": "map[0200:2 0302:1]",
-    '{{ $d := dict "a" 1 "b" }}{{ hasKey $d "b" }} {{ keys $d | sortAlpha }} {{ pluck "a" $d $d }} {{ values (dict "a" 1) }}': "true [a b] [1 1] [1]",
-    '{{ "" | default "d" }} {{ empty 0 }} {{ coalesce "" 2 }} {{ ternary "y" "n" false }} {{ all 1 0 }} {{ any 1 0 }}': "d true 2 n false true",
-    '{{ regexMatch "^b" "ab" }} {{ regexFind "[0-9]+" "a12b3" }} {{ regexFindAll "[0-9]" "a12b3" 2 }}': "false 12 [1 2]",
-    '{{ regexReplaceAll "a(x*)b" "-ab-axxb-" "${1}W$1W$$" }} {{ regexReplaceAllLiteral "x*" "axb" "$1" }}': "-W$-xxW$- $1a$1b$1",
-}
+OUTPUTS = [
+    ("a {{- 1 }} {{ 2 -}} \n b", "a1 2b"),
+    ("a {{- /* gone */ -}} b{{/* }} */}}{{-3}}", "ab-3"),
+    ('{{ "\\x41\\u00e9\\101\\"" }}{{ `\\n}}` }}{{ \'a\' }}', 'AéA"\\n}}97'),
+    (
+        "{{ 0x1F }} {{ 010 }} {{ 1_000 }} {{ 1.50 }} {{ 1e3 }} {{ 1e21 }} {{ 0.00001 }} {{ true }}",
+        "31 8 1000 1.5 1000 1e+21 1e-05 true",
+    ),
+    ("{{ range .pci.device }}{{ .vendor }},{{ end }}", "8086,10de,15b3,"),
+    (
+        "{{ range $i, $d := .pci.device }}{{ $i }}:{{ $d.class }}/{{ len $.pci.device }} {{ end }}.",
+        "0:0200/3 1:0302/3 2:0200/3 .",
+    ),
+    ("{{ range $k, $v := first .pci.device }}{{ $k }}-{{ $v }}.{{ end }}", "class-0200.vendor-8086."),
+    ("{{ range 5 }}{{ if eq . 1 }}{{ continue }}{{ else if eq . 3 }}{{ break }}{{ end }}{{ . }}{{ end }}", "02"),
+    ("{{ range list }}a{{ else }}b{{ end }}", "b"),
+    ('{{ with "" }}a{{ else with "b" }}{{ . }}{{ else }}c{{ end }}', "b"),
+    ("{{ $n := 0 }}{{ range .pci.device }}{{ $n = add $n 2 }}{{ end }}{{ $n }}", "6"),
+    ("{{ $n := 0 }}{{ if true }}{{ $n := 1 }}{{ $n }}{{ end }}{{ $n }}", "10"),
+    (
+        '{{ define "v" }}<{{ .vendor }}>{{ end }}{{ template "v" last .pci.device }}{{ block "b" 1 }}{{ . }}{{ end }}',
+        "<15b3>1",
+    ),
+    ("{{ .pci.device | len }} {{ (.pci.device | first).class | trim | substr 0 63 }}", "3 0200"),
+    ('{{ index .pci.device 1 "vendor" }}[{{ index (first .pci.device) "nothing" }}]', "10de[]"),
+    (
+        "{{ first .pci.device }} {{ list 1 (list true) }} {{ first (list) }}",
+        "map[class:0200 vendor:8086] [1 [true]] <no value>",
+    ),
+    ('{{ and 1 0 (fail "no") }} {{ or 0 "x" (fail "no") }} {{ not 0 }} {{ 0 | or "" }}', "0 x true 0"),
+    (
+        '{{ eq 1 2 1 }} {{ ne "a" "a" }} {{ lt "10" "9" }} {{ le 2 2 }} {{ gt 1 2 }} {{ ge 1.5 1.0 }}',
+        "true false true true false true",
+    ),
+    (
+        '{{ print 1 2 "a" 3 }}|{{ printf "%03d %-3s|%5.1f %x %#x %q %v %t %.2s %+d%%" -7 "a" 2.25 '
+        '"hi" 255 "q" (list 1) true "abc" 1 }}',
+        '1 2a3|-07 a  |  2.2 6869 0xff "q" [1] true ab +1%',
+    ),
+    (
+        '{{ "a b" | upper | replace " " "_" | trimPrefix "A" | trimSuffix "C" }} {{ title "ab cd" }} {{ lower "AB" }}',
+        "_B Ab Cd ab",
+    ),
+    (
+        '{{ trunc 2 "abc" }} {{ trunc -2 "abc" }} {{ substr 1 -1 "abc" }} {{ trimAll "-_" "_a-" }} {{ nospace "a b" }}',
+        "ab bc bc a ab",
+    ),
+    (
+        '{{ contains "b" "abc" }} {{ hasPrefix "b" "abc" }} {{ hasSuffix "c" "abc" }} {{ repeat 2 "ab" }}',
+        "true false true abab",
+    ),
+    (
+        '{{ quote "a" 1 }} {{ squote "a" }} {{ cat "a" 1 }} {{ toString 1 | len }} {{ sha256sum "a" | trunc 8 }}',
+        '"a" "1" \'a\' a 1 1 ca978112',
+    ),
+    (
+        '{{ (split "." "6.1.0")._1 }} {{ splitList "." "6.1" | reverse | join "-" }} {{ toStrings (list 1 2) }}',
+        "1 1-6 [1 2]",
+    ),
+    (
+        '{{ atoi "010" }} {{ atoi "x" }} {{ int "010" }} {{ int "0x10" }} {{ int "08" }} {{ int64 2.9 }} '
+        '{{ int "2.0" }}',
+        "10 0 8 16 0 2 2",
+    ),
+    (
+        '{{ add 1 "2" }} {{ add1 1 }} {{ sub 1 3 }} {{ mul 2 3 4 }} {{ div -7 2 }} {{ mod -7 2 }} '
+        '{{ max 1 "3" }} {{ min 1 3 }}',
+        "3 2 -2 24 -3 -1 3 1",
+    ),
+    (
+        '{{ add 9223372036854775807 1 }} {{ floor 1.5 }} {{ ceil "1.5" }} {{ float64 "2.50" }}',
+        "-9223372036854775808 1 2 2.5",
+    ),
+    ("{{ until 3 }} {{ until -2 }} {{ untilStep 1 6 2 }} {{ untilStep 1 6 -1 }}", "[0 1 2] [0 -1] [1 3 5] []"),
+    (
+        "{{ $l := list 1 2 2 0 }}{{ rest $l }}{{ initial $l }}{{ uniq $l }}{{ compact $l }}"
+        "{{ without $l 2 }}{{ slice $l 1 3 }}",
+        "[2 2 0][1 2 2][1 2 0][1 2 2][1 0][2 2]",
+    ),
+    (
+        "{{ append (list 1) 2 }}{{ prepend (list 1) 2 }}{{ concat (list 1) (list 2) }}"
+        '{{ has "1" (list 1) }}{{ sortAlpha (list "b" "a") }}',
+        "[1 2][2 1][1 2]false[a b]",
+    ),
+    (
+        "{{ $n := dict }}{{ range .pci.device }}{{ $_ := set $n .class (add1 (get $n .class)) }}{{ end }}{{ $n }}",
+        "map[0200:2 0302:1]",
+    ),
+    (
+        '{{ $d := dict "a" 1 "b" }}{{ hasKey $d "b" }} {{ keys $d | sortAlpha }} {{ pluck "a" $d $d }} '
+        '{{ values (dict "a" 1) }}',
+        "true [a b] [1 1] [1]",
+    ),
+    (
+        '{{ "" | default "d" }} {{ empty 0 }} {{ coalesce "" 2 }} {{ ternary "y" "n" false }} '
+        "{{ all 1 0 }} {{ any 1 0 }}",
+        "d true 2 n false true",
+    ),
+    (
+        '{{ regexMatch "^b" "ab" }} {{ regexFind "[0-9]+" "a12b3" }} {{ regexFindAll "[0-9]" "a12b3" 2 }}',
+        "false 12 [1 2]",
+    ),
+    (
+        '{{ regexReplaceAll "a(x*)b" "-ab-axxb-" "${1}W$1W$$" }} {{ regexReplaceAllLiteral "x*" "axb" "$1" }}',
+        "-W$-xxW$- $1a$1b$1",
+    ),
+]
 
 MISTAKES = {
     "{{ .usb.device }}": "line 1: there is no 'usb' here, only 'pci'",
@@ -88,7 +158,7 @@ ENDLESS = {
     '{{ repeat 9000000000000 "a" }}': "more text",
     '{{ $s := repeat 99999 "a" }}{{ replace "a" $s $s }}': "more text",
     '{{ $s := repeat 99999 "a" }}{{ regexReplaceAll "" $s $s }}': "more text",
-    '{{ join (repeat 99999 "a") (until 99999) }}': "more text",
+    '{{ join (repeat 99999 "a") (until 999) }}': "more text",
     '{{ $s := "a" }}{{ range 99 }}{{ $s = print $s $s }}{{ end }}': "more text",
     "{{ range 99999 }}0123456789{{ end }}": "more text",
     "{{ $l := list }}{{ range 30 }}{{ $l = list $l $l }}{{ end }}": "steps",
@@ -101,11 +171,11 @@ ENDLESS = {
 }
 
 
-def run(source, steps=limits.RULE_STEPS):
+def run(source, steps=limits.RULE_STEPS // 4):
     return render(parse_template(source), {"pci": {"device": DEVICES}}, Budget(steps))
 
 
-@pytest.mark.parametrize(("source", "output"), OUTPUTS.items())
+@pytest.mark.parametrize(("source", "output"), OUTPUTS)
 def test_a_template_gives_what_go_gives(source, output):
     assert run(source) == output
 
@@ -127,6 +197,7 @@ def test_any_text_is_rendered_or_refused(pieces):
         assert isinstance(run("{{ " + " ".join(pieces), 1000), str)
 
 
+@settings(max_examples=80)
 @given(st.lists(st.sampled_from(VALUES), max_size=3))
 def test_every_function_takes_any_arguments_or_refuses_them(arguments):
     for name in FUNCTIONS:

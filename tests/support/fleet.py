@@ -12,6 +12,7 @@ from lab.processes import eventually
 from lab.relay import Relay
 from nfd_agent.kinds import MANAGED_CLUSTERS, path_in
 
+_READS = ("get", "list", "watch")
 _numbers = itertools.count(1)
 
 
@@ -69,9 +70,11 @@ async def problem_with(agent, words):
     return await status_when(agent, lambda status: words in " ".join(status["problems"]), f"the problem {words!r}")
 
 
-async def more_steps(agent, count):
-    """Waits until the agent has looked again so many times."""
-    wanted = await agent.api.metric("nfd_agent_steps_total") + count
+@contextlib.asynccontextmanager
+async def looking_again(agent, times=1):
+    """After the block, waits until the agent has taken so many steps since before it."""
+    wanted = await agent.api.metric("nfd_agent_steps_total") + times
+    yield
 
     async def taken():
         return await agent.api.metric("nfd_agent_steps_total") >= wanted
@@ -79,10 +82,17 @@ async def more_steps(agent, count):
     await eventually(taken, "the agent to look again")
 
 
+async def more_steps(agent, times):
+    async with looking_again(agent, times):
+        pass
+
+
 def writes(cluster, resource):
-    """The attempts of nfd-agent, by the apiserver's own log."""
-    asked = [each for each in cluster.audited() if each.agent.startswith("nfd-agent/") and each.resource == resource]
-    return [each for each in asked if each.verb not in ("get", "list", "watch")]
+    """Who and where, for each attempt of nfd-agent, by the apiserver's own log."""
+    # Not `cluster.audited()`: other tests may have left a shared cluster with a long log to parse.
+    lines = [line for path in cluster.folder.glob("audit-*.log") for line in path.read_text().split("\n")[:-1]]
+    asked = [json.loads(line) for line in lines if '"nfd-agent/' in line and f'"resource":"{resource}"' in line]
+    return [(each["user"]["username"], each["requestURI"]) for each in asked if each["verb"] not in _READS]
 
 
 async def version_of(cluster, path):
