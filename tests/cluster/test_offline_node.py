@@ -38,14 +38,17 @@ async def test_pods_volumes_dns_and_services_come_back_after_a_reboot_with_no_cl
 
 
 async def test_offline_a_local_pod_that_fails_its_probe_gets_no_traffic(shop):
-    address = (await shop.running())["stock-1"].address
+    async def reaches(target, wanted):
+        return (await shop.in_till("timeout", 1, "wget", "-qO-", f"http://{target}") == "stock-1\n") == wanted
 
-    async def in_rules(wanted):
-        return (address in (await shop.node.run("nft", "list", "ruleset")).checked()) == wanted
-
-    for command, wanted in (("rm", False), ("touch", True)):
-        (await shop.node.exec("default", "stock-1", command, "/www/ready")).checked()
-        await eventually(lambda: in_rules(wanted), "kube-proxy's rules to follow")  # noqa: B023
+    (await shop.node.exec("default", "stock-1", "rm", "/www/ready")).checked()
+    try:
+        await eventually(lambda: reaches("stock", False), "the Service to leave the pod out")
+        assert await reaches(f"{(await shop.running())['stock-1'].address}:8080", True)
+        assert await reaches("stock", False)
+    finally:
+        (await shop.node.exec("default", "stock-1", "touch", "/www/ready")).checked()
+    await shop.stock_answers()
 
 
 async def test_when_the_link_returns_changes_arrive_nothing_restarts_and_nothing_is_listed_again(shop):
