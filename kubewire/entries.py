@@ -28,7 +28,7 @@ class Shape(msgspec.Struct, frozen=True):
     """That of the apiserver which the objects were listed from, if it is known."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Entry:
     namespace: str
     name: str

@@ -147,6 +147,11 @@ class Mirror:
                 break
         return events
 
+    def last_event_at(self, version: int) -> int:
+        """The version of the last event up to that one, or the floor."""
+        place = bisect_right(self._history, version, key=_VERSION)
+        return self._history[place - 1].entry.version if place else self.floor
+
     def snapshot(self, version: int | None = None) -> Snapshot:
         """The present state, or the one at a version from the floor on."""
         later = [] if version is None else self.events_after(version)

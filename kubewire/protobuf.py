@@ -31,22 +31,26 @@ Convert = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, slots=True)
-class _Field:
+class Field:
     number: int
     name: str
     type: str
     repeated: bool
     presence: str
 
+    @property
+    def is_message(self) -> bool:
+        return self.type not in _OWN_RULES
+
 
 @cache
-def _fields(message: str) -> tuple[_Field, ...]:
+def fields_of(message: str) -> tuple[Field, ...]:
     fields = []
     for line in schema.MESSAGES[message].split(","):
         number, marked_name, type_name = line.split()
         name = marked_name.rstrip("?!")
         repeated = type_name.startswith("[]")
-        fields.append(_Field(int(number), name, type_name.lstrip("[]"), repeated, marked_name[len(name) :]))
+        fields.append(Field(int(number), name, type_name.lstrip("[]"), repeated, marked_name[len(name) :]))
     return tuple(fields)
 
 
@@ -55,7 +59,7 @@ def _descriptors() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="kubewire.proto", syntax="proto2")
     for message in schema.MESSAGES:
         described = file.message_type.add(name=message)
-        for field in _fields(message):
+        for field in fields_of(message):
             many = field.repeated or field.type == "map"
             label = _Descriptor.LABEL_REPEATED if many else _Descriptor.LABEL_OPTIONAL
             added = described.field.add(name=field.name, number=field.number, label=label)
@@ -109,6 +113,7 @@ def _time(value: Any) -> str | None:
 
 _OWN_RULES: dict[str, Convert] = {
     "string": text,
+    "bytes": bytes,
     "int32": int,
     "int64": int,
     "bool": bool,
@@ -126,7 +131,7 @@ def converter(type_name: str) -> Convert:
         return _OWN_RULES[type_name]
     rules = {}
     always = {}
-    for field in _fields(type_name):
+    for field in fields_of(type_name):
         convert = _each(converter(field.type)) if field.repeated else converter(field.type)
         rules[field.number] = (field.name, convert, bool(field.presence))
         if field.presence == "!":
@@ -152,24 +157,31 @@ def serialize(message: str, fields: dict[str, Any]) -> bytes:
     return bytes(message_class(message)(**_as_arguments(message, fields)).SerializeToString())
 
 
-def _as_arguments(message: str, fields: dict[str, Any]) -> dict[str, Any]:
-    def argument(type_name: str, value: Any) -> Any:
-        if type_name == "map":
-            return [_as_arguments("Pair", {"key": key, "value": each}) for key, each in value.items()]
-        if isinstance(value, list):
-            return [argument(type_name, each) for each in value]
-        if isinstance(value, dict):
-            return _as_arguments(type_name, value)
-        return value.encode(errors="replace") if isinstance(value, str) else value
+def merge_field(parsed: Any, field: Field, value: Any) -> None:
+    parsed.MergeFrom(type(parsed)(**{field.name: _as_argument(field.type, value)}))
 
+
+def _as_argument(type_name: str, value: Any) -> Any:
+    if type_name == "map":
+        return [_as_arguments("Pair", {"key": key, "value": each}) for key, each in value.items()]
+    if isinstance(value, list):
+        return [_as_argument(type_name, each) for each in value]
+    if isinstance(value, dict):
+        return _as_arguments(type_name, value)
+    return value.encode(errors="replace") if isinstance(value, str) else value
+
+
+def _as_arguments(message: str, fields: dict[str, Any]) -> dict[str, Any]:
     # As Go does, every field that is not a pointer or a list is written, even if it is zero.
     zeros = {
         field.name: _ZEROS.get(field.type, {})
-        for field in _fields(message)
+        for field in fields_of(message)
         if field.presence != "?" and not field.repeated and message != "Time"
     }
     values = zeros | fields
-    return {field.name: argument(field.type, values[field.name]) for field in _fields(message) if field.name in values}
+    return {
+        field.name: _as_argument(field.type, values[field.name]) for field in fields_of(message) if field.name in values
+    }
 
 
 def field_header(number: int, length: int) -> bytes:

@@ -68,6 +68,8 @@ class ResourceType(msgspec.Struct, frozen=True):
 
 
 SERVICES = Resource("", "v1", "services")
+CONFIG_MAPS = Resource("", "v1", "configmaps")
+NODES = Resource("", "v1", "nodes")
 PODS = Resource("", "v1", "pods")
 ENDPOINTS = Resource("", "v1", "endpoints")
 ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices")

@@ -53,6 +53,11 @@ MESSAGES = {
     "PodStatus": "2 conditions []PodCondition, 12 podIPs []PodIP",
     "PodCondition": "1 type string, 2 status string",
     "PodIP": "1 ip string",
+    "PodEnvironment": "2 spec PodSpec",
+    "PodSpec": "2 containers []Container, 20 initContainers []Container",
+    "Container": "7 env []EnvVar",
+    "EnvVar": "1 name string, 2 value string, 3 valueFrom? bytes",
+    "ConfigMap": "2 data map",
     "Lease": "2 spec LeaseSpec",
     "LeaseSpec": "1 holderIdentity string",
     # /v1/services

@@ -16,6 +16,7 @@ from kubewire import flags, limits, logs
 from kubewire.documents import read_mapping
 from kubewire.errors import ConfigError
 from kubewire.resources import EVENTS, Resource
+from yurthub.filters.names import FILTER_NAMES
 
 SERVE_PORT = "10267"
 PROXY_PORT = "10261"
@@ -103,6 +104,14 @@ class Settings:
     )
     consistent_reads: str = _setting(
         flags.one_of("mirror", "cloud"), "mirror|cloud", "what answers a read with no resourceVersion", "mirror"
+    )
+    enable_resource_filter: bool = _setting(flags.boolean, "BOOL", "false: no filter is applied", "true")
+    disabled_resource_filters: tuple[str, ...] = _setting(
+        flags.several(flags.one_of(*FILTER_NAMES, "*")), "NAME[,NAME]", "the filters that are not applied, or * for all"
+    )
+    namespace: str = _setting(flags.dns_name, "NAME", "the namespace of the ConfigMap yurt-hub-cfg", "kube-system")
+    working_mode: str = _setting(
+        flags.one_of("edge", "cloud"), "edge|cloud", "cloud: without the filters that are only for edge nodes", "edge"
     )
     mirror_idle_timeout: float = _setting(_DURATION, "DURATION", "how long a mirror outlasts its last reader", "30m")
     max_open_watches: int = _setting(
@@ -223,6 +232,7 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
         "root_dir": _ROOT_DIR,
         "disk_cache_path": values["root_dir"] / "cache" if values["root_dir"] else _CACHE_DIR,
         "cache_exclude_resources": (),
+        "disabled_resource_filters": (),
         "enable_coordinator": bool(embedded),
         "coordinator_server_addr": (own_coordinator,) if embedded else (),
         "embed_coordinator_pki_dir": pki and pki.absolute().parent.parent / "coordinator",

@@ -18,6 +18,7 @@ from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.decisions import Decisions
+from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Freshness
 from yurthub.gate import Gate
 from yurthub.link import Link
@@ -73,8 +74,10 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
             stack.push_async_callback(part.close)
 
         overlay = Overlay(cache.pods, link, settings.node_name, shares.running)
-        gate = Gate(around, shares, overlay)
-        management = Management(around, shares, gate, [*troubled, scope, cache, decisions])
+        filtering = Filtering(around, shares, lambda: None)
+        stack.push_async_callback(filtering.close)
+        gate = Gate(around, shares, overlay, filtering)
+        management = Management(around, shares, gate, [*troubled, scope, cache, decisions, filtering])
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
@@ -97,7 +100,7 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         if settings.proxy_secure_port or settings.enable_dummy_if or settings.dummy_if_ip:
             log.warning("this release has no port for pods; --proxy-secure-port and the dummy interface are ignored")
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
-        essentials.start(cache.upkeep.run(), overlay.run(changed))
+        essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))

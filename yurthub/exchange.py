@@ -23,5 +23,7 @@ class Exchange:
         """If it is a valid read of a pool-scope resource."""
         self.mistake: ApiError | None = None
         """If it is an invalid one."""
+        self.filtered_as: str | None = None
+        """The filters' signature, once a reply that is not a mirror's has begun."""
         self.answered_by = "hub"
         self.recall = Recall() if api.verb == "watch" else None

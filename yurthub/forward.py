@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple, Protocol
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -38,6 +39,26 @@ _HELD_BODY = 64 * limits.KIB
 
 Tap = Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]
 """Sees a reply's body on its way to the client."""
+
+
+class Rewriter(Protocol):
+    """Changes a reply's body, which is given to it uncompressed."""
+
+    async def whole(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> bytes: ...
+
+    def events(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> AsyncIterator[bytes]: ...
+
+
+class Answer(NamedTuple):
+    """A reply that has not begun."""
+
+    status: int
+    headers: CIMultiDict[str]
+    chunks: AsyncIterator[bytes]
+
+
+async def one_chunk(body: bytes) -> AsyncIterator[bytes]:
+    yield body
 
 
 def lower_case_headers(request: web.BaseRequest) -> Headers:
@@ -97,9 +118,11 @@ def _reply_headers(reply: Response, *, decoded: bool) -> CIMultiDict[str]:
     )
 
 
-def whole_reply(reply: Response, body: bytes) -> web.Response:
+def whole_answer(reply: Response, body: bytes) -> Answer:
     """For a reply that has been read already."""
-    return web.Response(status=reply.status, headers=_reply_headers(reply, decoded=True), body=body)
+    headers = _reply_headers(reply, decoded=True)
+    headers["Content-Length"] = str(len(body))
+    return Answer(reply.status, headers, one_chunk(body))
 
 
 class Recall:
@@ -129,30 +152,38 @@ class Recall:
             yield chunk
 
 
-async def relay(
-    request: web.BaseRequest, api: ApiRequest, reply: Response, recall: Recall | None, tap: Tap | None
-) -> web.StreamResponse:
-    if isinstance(reply, Tunnel):
-        return await _join(request, reply)
-    decoded = reply.header("content-encoding") == "gzip" and not passes_gzip(request, api, reply)
-    answer = web.StreamResponse(status=reply.status, headers=_reply_headers(reply, decoded=decoded))
-    if asks_upgrade(request):
-        answer.force_close()  # refused, and the client may already have sent bytes that are not HTTP
+def passing_answer(reply: Response, tap: Tap | None, *, gzipped: bool) -> Answer:
+    decoded = reply.header("content-encoding") == "gzip" and not gzipped
     chunks = reply.plain_chunks() if decoded else reply.chunks()
-    if tap:
-        chunks = tap(chunks)
-    if recall and reply.status == 200 and (encoding := Encoding.of(reply.header("content-type"))):
+    return Answer(reply.status, _reply_headers(reply, decoded=decoded), tap(chunks) if tap else chunks)
+
+
+async def deliver(
+    request: web.BaseRequest, answer: Answer, recall: Recall | None, rewriter: Rewriter | None
+) -> web.StreamResponse:
+    """Only a watch has a `recall`."""
+    status, headers, chunks = answer
+    encoding = Encoding.of(headers.get("Content-Type", ""))
+    if recall and status == 200 and encoding:
         chunks = recall.chunks(chunks, encoding)
-    await answer.prepare(request)
+    if rewriter and encoding:
+        headers.popall("Content-Length", None)
+        if not recall:
+            return web.Response(status=status, headers=headers, body=await rewriter.whole(chunks, encoding))
+        chunks = rewriter.events(chunks, encoding)
+    reply = web.StreamResponse(status=status, headers=headers)
+    if asks_upgrade(request):
+        reply.force_close()  # refused, and the client may already have sent bytes that are not HTTP
+    await reply.prepare(request)
     try:
         async for chunk in chunks:
-            await answer.write(chunk)
+            await reply.write(chunk)
     except (LinkError, WireError):
         abort(request)
-    return answer
+    return reply
 
 
-async def _join(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:
+async def join(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:
     """After a 101, for WebSocket and SPDY alike, the connection is taken from aiohttp and carries bytes."""
     transport = request.transport
     if transport is None:

@@ -8,6 +8,7 @@ import structlog
 from aiohttp import web
 
 from kubewire import limits
+from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Response
 from kubewire.decoding import object_stamp
 from kubewire.errors import ApiError, LinkError, WireError, forbidden, too_many_requests, unavailable
@@ -20,6 +21,7 @@ from kubewire.tasks import now
 from yurthub import forward, routing
 from yurthub.access import attributes_of
 from yurthub.exchange import Exchange
+from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Write
 from yurthub.identity import Caller, Identifier
 from yurthub.offline.overlay import Overlay
@@ -34,13 +36,14 @@ _OFFLINE = '299 - "the cloud cannot be reached, so this answer from the node\'s 
 
 
 class Gate:
-    def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay) -> None:
-        self._around, self._shares, self._overlay = around, shares, overlay
+    def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
+        self._around, self._shares, self._overlay, self._filtering = around, shares, overlay, filtering
         self._identifier = Identifier(around.settings.node_users)
         self._strict = around.settings.consistent_reads == "cloud"
         # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
         self._watches: dict[bool, set[Exchange]] = {True: set(), False: set()}
         around.scope.on_change.append(self._recall_newly_shared)
+        filtering.on_change = self._follow_filters
 
     @property
     def open_watches(self) -> int:
@@ -63,6 +66,11 @@ class Gate:
                 self._parse_query(exchange)
                 if exchange.query and routing.wants_mirror(exchange.query, consistent_from_cloud=self._strict):
                     exchange.recall.ask()
+
+    def _follow_filters(self) -> None:
+        for exchange in self._open_watches():
+            if self._filtering.concerns(exchange) and not self._filtering.follow(exchange) and exchange.recall:
+                exchange.recall.ask()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         api = parse_request(request.method, request.raw_path)
@@ -105,6 +113,8 @@ class Gate:
             exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
         if link.unheard:
             await link.first_heartbeat()
+        if self._filtering.concerns(exchange):
+            await self._filtering.prepare(exchange)
         self._parse_query(exchange)
         query = exchange.query
         if query and (share := await self._exact_mirror(exchange.caller, query)):
@@ -131,7 +141,11 @@ class Gate:
     async def _serve(self, exchange: Exchange, share: Share, query: Query, *warnings: str) -> web.StreamResponse:
         exchange.answered_by = "mirror"
         self._overlay.refresh()
-        return await share.served.serve(exchange.request, query, warnings)
+        view = self._filtering.view(exchange, share) if self._filtering.concerns(exchange) else None
+        return await share.served.serve(exchange.request, query, warnings, view)
+
+    async def _sieve(self, exchange: Exchange, status: int) -> forward.Rewriter | None:
+        return await self._filtering.sieve(exchange) if status < 300 and self._filtering.concerns(exchange) else None
 
     def _parse_query(self, exchange: Exchange) -> None:
         request, api = exchange.request, exchange.api
@@ -178,12 +192,17 @@ class Gate:
             exchange.answered_by = "cloud"
             if reply.status == 401 and api.subresource != "proxy":
                 await around.access.rejected(exchange.caller)
-            if not api.reads and (whole := await self._take_write(exchange, reply, write)) is not None:
-                return whole
-            tap = None if self._is_mirrored(exchange) else await around.cache.tap(exchange, reply, until_end)
-            return await forward.relay(request, api, reply, exchange.recall, tap)
+            if isinstance(reply, Tunnel):
+                return await forward.join(request, reply)
+            answer = None if api.reads else await self._take_write(exchange, reply, write)
+            sieve = await self._sieve(exchange, reply.status)
+            if answer is None:
+                gzipped, mirrored = forward.passes_gzip(request, api, reply) and not sieve, self._is_mirrored(exchange)
+                tap = None if mirrored else await around.cache.tap(exchange, reply, until_end, gzipped=gzipped)
+                answer = forward.passing_answer(reply, tap, gzipped=gzipped)
+            return await forward.deliver(request, answer, exchange.recall, sieve)
 
-    async def _take_write(self, exchange: Exchange, reply: Response, write: Write) -> web.Response | None:
+    async def _take_write(self, exchange: Exchange, reply: Response, write: Write) -> forward.Answer | None:
         """The reply, if it had to be read whole."""
         take = await self._around.cache.on_write(exchange, reply)
         has_version = write.open and reply.status < 300 and not exchange.api.verb.startswith("delete")
@@ -194,7 +213,7 @@ class Gate:
         write.made(_version_written(body, reply.header("content-type")) if body and has_version else None)
         if take and body:
             take(body)
-        return None if body is None else forward.whole_reply(reply, body)
+        return None if body is None else forward.whole_answer(reply, body)
 
     def _is_mirrored(self, exchange: Exchange) -> bool:
         """Whether a mirror will answer this offline, so that a second copy would only be an older one."""
@@ -230,9 +249,12 @@ class Gate:
             if self._strict and query.options.version is None:
                 return None
         exchange.answered_by = "cache"
-        reply = await cache.answer(exchange)
-        exchange.answered_by = "hub" if reply is None else "cache"
-        return reply
+        if (answer := await cache.answer(exchange)) is None:
+            exchange.answered_by = "hub"
+            return None
+        return await forward.deliver(
+            exchange.request, answer, exchange.recall, await self._sieve(exchange, answer.status)
+        )
 
 
 def _version_written(body: bytes, content_type: str) -> int | None:

@@ -82,6 +82,7 @@ class Share:
 
     def _empty(self) -> None:
         self.served = ServedMirror()
+        self.served.is_live = lambda: self.live
         self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
         self.proven = False
         self._saved_at = 0

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from aiohttp import web
-
 from kubewire.client.messages import Response
 from kubewire.errors import ApiError, WireError
 from kubewire.negotiation import Encoding
@@ -79,7 +77,9 @@ class Cache:
         """Whether the request's body matters here, and so must be in `exchange.body`."""
         return self._is_token_request(exchange) or (exchange.caller.is_node and pods.is_status_patch(exchange.api))
 
-    async def tap(self, exchange: Exchange, reply: Response, until_end: ExitStack) -> forward.Tap | None:
+    async def tap(
+        self, exchange: Exchange, reply: Response, until_end: ExitStack, *, gzipped: bool
+    ) -> forward.Tap | None:
         """For the reply to a read: what to pass its body through, if it is to be kept."""
         options = self._options(exchange) if reply.status in (200, 403, 404) else None
         owner = options and await self.tokens.confirm(exchange.caller)
@@ -94,7 +94,7 @@ class Cache:
         if reply.status == 403:
             self._holdings.forbidden(read)
             return None
-        return self._recorder.tap(read, reply, gzipped=forward.passes_gzip(exchange.request, read.api, reply))
+        return self._recorder.tap(read, reply, gzipped=gzipped)
 
     async def on_write(self, exchange: Exchange, reply: Response) -> TakeBody | None:
         """For the reply to a write: what wants its whole body, if anything does."""
@@ -121,7 +121,7 @@ class Cache:
 
         return take if takers else None
 
-    async def answer(self, exchange: Exchange) -> web.StreamResponse | None:
+    async def answer(self, exchange: Exchange) -> forward.Answer | None:
         """In place of the cloud. None for what this caller has never been given. Raises ApiError for a known 404."""
         await self._recorder.settled()
         api, owner = exchange.api, self.tokens.owner(exchange.caller)
@@ -134,7 +134,7 @@ class Cache:
         options = self._options(exchange)
         if not (options and owner):
             return None
-        return await self._replay.answer(exchange.request, Read(owner, api, options, exchange.accept))
+        return await self._replay.answer(Read(owner, api, options, exchange.accept))
 
     def _excludes(self, resource: Resource) -> bool:
         return resource.qualified_name in self._excluded

@@ -16,8 +16,8 @@ from kubewire.decoding import split_event
 from kubewire.entries import parse_version
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError
 from kubewire.framing import Framer
-from kubewire.serving import watch_seconds
 from kubewire.tasks import Backoff, Owner, now
+from kubewire.watching import watch_seconds
 from yurthub.link import Link
 from yurthub.offline import forms
 from yurthub.offline.forms import Form

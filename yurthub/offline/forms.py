@@ -142,6 +142,16 @@ def _form(encoding: Encoding, api_version: str, kind: str, api: ApiRequest) -> F
     return Form(encoding, view)
 
 
+def has_objects(body: bytes, encoding: Encoding) -> bool:
+    """False for a Table, metadata alone, or a Status. Raises WireError."""
+    if encoding is Encoding.PROTOBUF:
+        api_version, kind, _ = open_envelope(body)
+    else:
+        found: _Object = decode_json(body, _Object)
+        api_version, kind = found.api_version, found.kind
+    return kind != "Status" and not api_version.startswith("meta.k8s.io/")
+
+
 def _split_table(form: Form, body: bytes) -> Contents:
     table: _Table = decode_json(body, _Table)
     layout = Layout(_META, "Table", "Table", table.column_definitions.copy())

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Container
 
 import msgspec
-from aiohttp import web
 
 from kubewire.decoding import decode_object
 from kubewire.errors import WireError
 from kubewire.negotiation import Encoding, negotiate
 from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
+from yurthub.forward import Answer
 from yurthub.offline.forms import Form
 from yurthub.offline.keys import Key, Kind
+from yurthub.offline.replay import whole
 from yurthub.offline.store import Item, Store
 from yurthub.offline.tokens import Tokens, account_owner
 
@@ -79,7 +80,7 @@ class Grants:
             self._tokens.issued(token, asked.account, asked.pod)
         self._store.replace(asked.key, str(Form(encoding)).encode(), 0, {"": Item(0, asked.pod, body)})
 
-    async def replay(self, asked: Asked, accept: str) -> web.Response | None:
+    async def replay(self, asked: Asked, accept: str) -> Answer | None:
         collection = self._store.collections.get(asked.key)
         if collection is None:
             return None
@@ -88,8 +89,11 @@ class Grants:
             return None
         self._store.touch(collection)
         bodies = await self._store.read(collection)
-        headers = {"Content-Type": encoding.value, "Cache-Control": "no-cache, private", "Warning": _WARNING}
-        return web.Response(status=201, body=bodies[""], headers=headers) if bodies else None
+        if not bodies:
+            return None
+        answer = whole(bodies[""], encoding.value, 201)
+        answer.headers["Warning"] = _WARNING
+        return answer
 
     def forget_pods(self, uids: Container[str]) -> None:
         for key, collection in list(self._store.collections.items()):

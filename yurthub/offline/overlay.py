@@ -73,7 +73,7 @@ class Overlay:
             served.lens.refocus(self._rule if self._shown else None, self._naming(served, self._shown))
             # A client may still hold what an earlier run of the hub showed it.
             if self._restarted and served not in self._repeated and served.mirror.shape:
-                served.lens.repeat(
+                served.lens.changes.note(
                     [each.key for each in served.mirror.snapshot().entries() if self._node_name in each.raw]
                 )
                 if share.proven:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import AsyncIterator
 
 import msgspec
-from aiohttp import web
+from multidict import CIMultiDict
 
 from kubewire.encoding import Pieces, encode_bookmark, encode_event
 from kubewire.errors import not_found
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from kubewire.queries import Page, Query
-from kubewire.serving import watch_seconds
 from kubewire.tasks import Pacer
+from kubewire.watching import watch_seconds
+from yurthub.forward import Answer, one_chunk
 from yurthub.link import Link
 from yurthub.offline import forms
 from yurthub.offline.forms import Form, Layout
@@ -25,21 +27,26 @@ from yurthub.offline.tables import Collection
 _WARNING = '299 - "the cloud cannot be reached, so this answer from the node\'s cache may be out of date"'
 
 
-def _headers(content_type: str) -> dict[str, str]:
-    return {"Content-Type": content_type, "Cache-Control": "no-cache, private", "Warning": _WARNING}
+def _headers(content_type: str) -> CIMultiDict[str]:
+    return CIMultiDict({"Content-Type": content_type, "Cache-Control": "no-cache, private", "Warning": _WARNING})
 
 
-def _reply(body: Pieces, encoding: Encoding) -> web.Response:
-    whole = b"".join(body)
-    ending = b"\n" if encoding is Encoding.JSON and not whole.endswith(b"\n") else b""
-    return web.Response(body=whole + ending, headers=_headers(encoding.value))
+def whole(body: bytes, content_type: str, status: int = 200) -> Answer:
+    headers = _headers(content_type)
+    headers["Content-Length"] = str(len(body))
+    return Answer(status, headers, one_chunk(body))
+
+
+def _reply(body: Pieces, encoding: Encoding) -> Answer:
+    joined = b"".join(body)
+    return whole(joined + (b"\n" if encoding is Encoding.JSON and not joined.endswith(b"\n") else b""), encoding.value)
 
 
 class Replay:
     def __init__(self, store: Store, holdings: Holdings, link: Link) -> None:
         self._store, self._holdings, self._link = store, holdings, link
 
-    async def answer(self, request: web.BaseRequest, read: Read) -> web.StreamResponse | None:
+    async def answer(self, read: Read) -> Answer | None:
         """None for what was never seen. Raises the 404 of an object that is known not to exist."""
         api = read.api
         if document := self._store.collections.get(read.document_key()):
@@ -52,16 +59,16 @@ class Replay:
             return await self._object(read, collection)
         form, layout = Form.parse(collection.key.form), msgspec.json.decode(collection.about, type=Layout)
         if api.verb == "watch":
-            return await self._watch(request, read, collection, form, layout)
+            return await self._watch(read, collection, form, layout)
         page = await self._page(read, collection, form, layout)
         return _reply(forms.join_list(form, layout, page.metadata, page.entries), form.encoding) if page else None
 
-    async def _document(self, collection: Collection) -> web.Response | None:
+    async def _document(self, collection: Collection) -> Answer | None:
         self._store.touch(collection)
         about, bodies = msgspec.json.decode(collection.about, type=Document), await self._store.read(collection)
-        return web.Response(body=bodies[""], headers=_headers(about.content_type)) if bodies else None
+        return whole(bodies[""], about.content_type) if bodies else None
 
-    async def _object(self, read: Read, collection: Collection) -> web.Response | None:
+    async def _object(self, read: Read, collection: Collection) -> Answer | None:
         assert read.api.resource
         if read.object_name not in collection.held:
             raise not_found(read.api.resource.group, read.api.resource.name, read.api.name)
@@ -89,9 +96,7 @@ class Replay:
             page.metadata.pop("remainingItemCount", None)
         return page
 
-    async def _watch(
-        self, request: web.BaseRequest, read: Read, collection: Collection, form: Form, layout: Layout
-    ) -> web.StreamResponse | None:
+    async def _watch(self, read: Read, collection: Collection, form: Form, layout: Layout) -> Answer | None:
         """It is quiet until the link is back. Then it ends, and the client resumes from the cloud with no gap."""
         options, encoding = read.options, form.encoding
         events: Pieces = []
@@ -106,12 +111,13 @@ class Replay:
                 shape, version = layout.shape(form, namespaced=True), int(page.metadata["resourceVersion"])
                 bookmark = encode_bookmark(shape, version, encoding, ends_initial_events=True)
                 events += encode_event("BOOKMARK", bookmark, encoding)
-        reply = web.StreamResponse(headers=_headers(encoding.watch_content_type))
-        await reply.prepare(request)
-        await reply.write(b"".join(events))
-        events.clear()
-        await self._link.until_confirmed(watch_seconds(options))
-        return reply
+        return Answer(200, _headers(encoding.watch_content_type), self._quietly(events, watch_seconds(options)))
+
+    async def _quietly(self, events: Pieces, seconds: float) -> AsyncIterator[bytes]:
+        if events:
+            yield b"".join(events)
+            events.clear()
+        await self._link.until_confirmed(seconds)
 
 
 def _reaches(read: Read, version: int) -> bool:

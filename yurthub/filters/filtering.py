@@ -1,0 +1,215 @@
+"""The filters as the rest of the hub sees them: a view for a mirror's reader, and a sieve for any other reply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from kubewire.entries import Entry
+from kubewire.errors import ApiError, unavailable
+from kubewire.lens import View
+from kubewire.options import ReadOptions, parse_options
+from kubewire.resources import Resource
+from kubewire.selectors import required_value
+from kubewire.tasks import Signal, first_of, now
+from yurthub.exchange import Exchange
+from yurthub.filters.chain import Chain, Results
+from yurthub.filters.configuration import NOT_IN_THE_CLOUD, RESOURCES, Configuration, component_of
+from yurthub.filters.inputs import Gatherer
+from yurthub.filters.interface import Filter, PodsPort
+from yurthub.filters.listings import UNKNOWN, Listings, signature_of
+from yurthub.filters.sieve import Sieve
+from yurthub.filters.topology import ServiceTopology, service_of
+from yurthub.filters.views import Views
+from yurthub.offline.keys import selectors_of
+from yurthub.share import Share, Surroundings
+from yurthub.shares import Shares
+
+_CONFIGURATION_SECONDS, _INPUT_SECONDS = 2.0, 30.0
+_MOST_PRESUMED = 10_000
+
+
+class Filtering:
+    def __init__(self, around: Surroundings, shares: Shares, pods_port: Callable[[], PodsPort | None]) -> None:
+        self._around, self._shares, settings = around, shares, around.settings
+        self._disabled = {
+            *settings.disabled_resource_filters,
+            *(NOT_IN_THE_CLOUD if settings.working_mode == "cloud" else ()),
+        }
+        if not settings.enable_resource_filter:
+            self._disabled.add("*")
+        self._gatherer = Gatherer(around, shares, pods_port)
+        self.configuration = Configuration(self._gatherer.configuration or {}, self._disabled)
+        self._listings, self._results = Listings(around.cache.store), Results()
+        self._views = Views(self._listings)
+        self._readers: set[tuple[str, Resource]] = set()
+        """The components whose views are kept up to date."""
+        self._presumed: set[str] = set()
+        """Unknown Services whose endpoints a sieve has narrowed."""
+        self._presumptions_ended = 0
+        self._seen: object = None
+        self._refreshed = Signal()
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def problem(self) -> str:
+        return self.configuration.problem or self._gatherer.problem
+
+    def status(self) -> dict[str, Any]:
+        inputs = self._gatherer.inputs
+        return {
+            "components": self.configuration.components,
+            "pool": inputs.pool,
+            "poolNodes": sorted(inputs.pool_nodes),
+        }
+
+    async def close(self) -> None:
+        await self._gatherer.close()
+
+    async def run(self) -> None:
+        while True:
+            self.refresh()
+            await self._gatherer.wait()
+
+    def concerns(self, exchange: Exchange) -> bool:
+        """Whether some configuration could give this request a filter."""
+        api = exchange.api
+        return api.resource in RESOURCES and api.subresource in ("", "status") and api.method in ("GET", "PATCH")
+
+    async def prepare(self, exchange: Exchange) -> None:
+        """Waits for the inputs of the request's filters. Raises ApiError: what is unknown must not widen a view."""
+        gatherer, began = self._gatherer, now()
+        if "*" not in self._disabled:
+            await self._refreshed.until(lambda: gatherer.configuration is not None, _CONFIGURATION_SECONDS)
+        if self._admit(exchange):
+            self.refresh()
+
+        def lacking() -> str:
+            return next(filter(None, (gatherer.lacks(each.name) for each in self._filters(exchange))), "")
+
+        while what := lacking():
+            if self._around.link.down or now() - began > _INPUT_SECONDS:
+                raise unavailable(f"this client's view is filtered by {what}, which the hub has not been able to read")
+            await first_of(self._refreshed.wait(1), self._around.changed.wait())
+
+    def view(self, exchange: Exchange, share: Share) -> Callable[[], View]:
+        """With no `await` between this and the mirror's answer."""
+        if self._admit(exchange):
+            self.refresh()
+            self._served_by_mirror(exchange)
+        return self._views.chooser(share.served, self._component(exchange))
+
+    def _served_by_mirror(self, exchange: Exchange) -> None:
+        """Its client is corrected as it watches, so no list says what it holds."""
+        if exchange.api.verb != "get" and self.signature(exchange):
+            self._listings.note_list(self._client(exchange), UNKNOWN, 0)
+
+    async def sieve(self, exchange: Exchange) -> Sieve | None:
+        """For a successful reply that does not come from a mirror."""
+        if self._filters(exchange):
+            await self._around.cache.tokens.confirm(exchange.caller)
+        api, options, signature = exchange.api, _options(exchange), self.signature(exchange)
+        assert api.resource
+        exchange.filtered_as = signature
+        chain, client = self._chain(api.resource, self._filters(exchange)), self._client(exchange)
+        on_listed = partial(self._listings.note_list, client, signature)
+        sieve = Sieve(api, chain, partial(self._altered, self._component(exchange), chain), on_listed)
+        if api.verb == "watch" and options.initial_events:
+            on_listed(0)
+        elif api.verb == "watch" and options.version:
+            sieve.stale = not self._listings.may_resume(client, signature, options.version)
+        if not (chain.filters or sieve.stale):
+            if api.verb == "list":
+                on_listed(0)
+            return None
+        return sieve
+
+    def signature(self, exchange: Exchange) -> str:
+        """Stands for all that decides what this request is shown. Empty if that is just what the cloud has."""
+        assert exchange.api.resource
+        filters = self._filters(exchange)
+        dependencies = self._chain(exchange.api.resource, filters).dependencies
+        if self._presumptions_ended and any(each.name == ServiceTopology.name for each in filters):
+            dependencies["presumptions"] = self._presumptions_ended
+        return signature_of(dependencies) if dependencies else ""
+
+    def refresh(self) -> None:
+        gatherer = self._gatherer
+        if "*" not in self._disabled:
+            gatherer.gather()
+        if (gatherer.configuration or {}) != self.configuration.data:
+            self.configuration = Configuration(gatherer.configuration or {}, self._disabled)
+        if ended := {key for key in self._presumed if key in gatherer.services}:
+            self._presumed -= ended
+            self._presumptions_ended += 1
+        seen = (self.configuration, gatherer.inputs, self._presumptions_ended)
+        if seen != self._seen:
+            self._seen = seen
+            self.on_change()
+        for component, resource in self._readers:
+            filters = self.configuration.filters(component, resource)
+            share = self._shares.running.get(resource)
+            if share and not any(gatherer.lacks(each.name) for each in filters):
+                self._views.refocus(share.served, component, self._chain(resource, filters), proven=share.proven)
+        self._refreshed.notify()
+
+    def follow(self, exchange: Exchange) -> bool:
+        """For an open watch, after a change. False if it has to end, and its client to list again."""
+        self._admit(exchange)
+        if exchange.answered_by == "mirror":
+            self._served_by_mirror(exchange)
+        return exchange.filtered_as is None or exchange.filtered_as == self.signature(exchange)
+
+    def _admit(self, exchange: Exchange) -> bool:
+        """Whether its component has, or has had, a filter on that resource."""
+        component, resource = self._component(exchange), exchange.api.resource
+        assert resource
+        filters = self.configuration.filters(component, resource)
+        for each in filters:
+            self._gatherer.need(each.name)
+        if filters or self._listings.altered_in_earlier_run(component, resource):
+            self._readers.add((component, resource))
+        return (component, resource) in self._readers
+
+    def _altered(self, component: str, chain: Chain, entry: Entry) -> None:
+        self._listings.note_altered(component, chain.resource, entry.namespace)
+        if chain.resource in ServiceTopology.resources and len(self._presumed) < _MOST_PRESUMED:
+            if (service := service_of(chain.resource, entry)) not in chain.services:
+                self._presumed.add(service)
+                self._gatherer.changed.notify()  # it may have come since this chain was made
+
+    def _chain(self, resource: Resource, filters: tuple[Filter[Any], ...]) -> Chain:
+        return Chain(resource, filters, self._gatherer.inputs, self._gatherer.services, self._results)
+
+    def _component(self, exchange: Exchange) -> str:
+        return component_of(exchange.request.headers.get("User-Agent", ""))
+
+    def _filters(self, exchange: Exchange) -> tuple[Filter[Any], ...]:
+        """Those that could change something of the reply. kubelet watches hundreds of ConfigMaps, one by one."""
+        api = exchange.api
+        assert api.resource
+        filters = self.configuration.filters(self._component(exchange), api.resource)
+        if not filters:
+            return ()
+        name = api.name or required_value(_options(exchange).fields, "metadata.name")
+        return tuple(
+            each
+            for each in filters
+            if api.verb in each.verbs
+            and (not each.only or (api.namespace in ("", each.only[0]) and name in (None, each.only[1])))
+        )
+
+    def _client(self, exchange: Exchange) -> str:
+        """As near as clients can be told apart."""
+        api, owner = exchange.api, self._around.cache.tokens.owner(exchange.caller)
+        selection = (str(api.resource), api.namespace, selectors_of(_options(exchange)))
+        return signature_of([owner, self._component(exchange), selection])
+
+
+def _options(exchange: Exchange) -> ReadOptions:
+    """One that the apiserver will refuse is taken to ask for everything."""
+    try:
+        return parse_options(exchange.api) if exchange.api.reads else ReadOptions()
+    except ApiError:
+        return ReadOptions()

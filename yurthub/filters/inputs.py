@@ -1,0 +1,180 @@
+"""Gathering what filters depend on. Each input is read only once some client's filter needs it.
+
+The last inputs are kept on disk, so that a node which boots offline filters as it did before.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Container
+from urllib.parse import quote
+
+import msgspec
+
+from kubewire.editing import Json
+from kubewire.resources import NODES, SERVICES, is_dns_subdomain
+from kubewire.tasks import Owner, Signal, first_of
+from yurthub.filters.configuration import CONFIG_MAP, relevant
+from yurthub.filters.interface import Inputs, PodsPort
+from yurthub.filters.known_services import KnownServices
+from yurthub.filters.services import NodePortIsolation
+from yurthub.filters.topology import POOL, ServiceTopology
+from yurthub.filters.watched import Watched
+from yurthub.offline.keys import HUB, Key, Kind
+from yurthub.scope import NODE_POOLS
+from yurthub.share import Share, Surroundings
+from yurthub.shares import Shares
+
+_KEY = Key(Kind.STATE, HUB, name="filter inputs")
+_OWN_LABEL, _OPENYURTS_LABEL = "node-restriction.kubernetes.io/nodepool", "apps.openyurt.io/nodepool"
+_KEEP_IN_USE_SECONDS = 10.0
+
+
+class _Saved(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It is part of the stored format."""
+
+    inputs: Inputs
+    has_topologies: bool = False
+    configuration: dict[str, str] | None = None
+
+
+class _Everything:
+    def __contains__(self, _key: object) -> bool:
+        return True
+
+
+class Gatherer:
+    def __init__(self, around: Surroundings, shares: Shares, pods_port: Callable[[], PodsPort | None]) -> None:
+        self._around, self._shares, self._pods_port = around, shares, pods_port
+        self._state = _Saved(Inputs(around.settings.node_name))
+        if saved := around.cache.store.collections.get(_KEY):
+            with contextlib.suppress(msgspec.DecodeError):
+                self._state = msgspec.json.decode(saved.about, type=_Saved)
+        self.services: Container[str] = _Everything()
+        """Those that exist, as of `inputs`."""
+        self.problem = ""
+        self.changed = Signal()
+        self._needed: set[str] = set()
+        self._known = KnownServices()
+        self._share: Share | None = None
+        self._watches: dict[str, tuple[Watched, asyncio.Task[None]]] = {}
+        self._in_use: set[str] = set()
+        self._pending = False
+        self._tasks = Owner()
+
+    @property
+    def inputs(self) -> Inputs:
+        return self._state.inputs
+
+    @property
+    def configuration(self) -> dict[str, str] | None:
+        """The ConfigMap's data; None until the cloud has first been asked for it."""
+        return self._state.configuration
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def need(self, filter_name: str) -> None:
+        if filter_name not in self._needed:
+            self._needed.add(filter_name)
+            self.changed.notify()
+
+    def lacks(self, filter_name: str) -> str:
+        """What is still needed before that filter may be applied."""
+        if filter_name == ServiceTopology.name and not self._state.has_topologies:
+            return "the Services"
+        if filter_name == NodePortIsolation.name and self.inputs.pool is None and self._pending:
+            return "this node's pool"
+        return ""
+
+    async def wait(self) -> None:
+        """Until an input may have changed."""
+        also = [self._share.served.changed.wait()] if self._share else []
+        await first_of(self.changed.wait(_KEEP_IN_USE_SECONDS), self._around.changed.wait(), *also)
+
+    def gather(self) -> None:
+        """Takes up what has changed. An input that has only just been asked for holds back those that need it."""
+        self._in_use, self._pending, self.problem = set(), False, ""
+        configuration = self._configuration()
+        state = msgspec.structs.replace(self._state, configuration=configuration)
+        inputs = msgspec.structs.replace(state.inputs, pods_port=self._pods_port())
+        self._pending = False
+        if self._needed & {ServiceTopology.name, NodePortIsolation.name}:
+            services = self._services() if ServiceTopology.name in self._needed else None
+            topologies = inputs.topologies
+            if services is not None and services is not self.services:
+                topologies = {key: topology for key, topology in services.items() if topology}
+            pool = self._pool()
+            members = self._members(pool) if pool and POOL in topologies.values() else frozenset()
+            if members is None:
+                members = inputs.pool_nodes if pool == inputs.pool else frozenset()
+            if not self._pending:
+                inputs = msgspec.structs.replace(inputs, pool=pool, pool_nodes=members, topologies=topologies)
+                if services is not None:
+                    self.services, state = services, msgspec.structs.replace(state, has_topologies=True)
+        self._take(msgspec.structs.replace(state, inputs=inputs))
+        for name in self._watches.keys() - self._in_use:
+            self._watches.pop(name)[1].cancel()
+
+    def _take(self, state: _Saved) -> None:
+        store = self._around.cache.store
+        if state != self._state or _KEY not in store.collections:
+            self._state = state
+            store.replace(_KEY, msgspec.json.encode(state, order="sorted"), 0, {})
+
+    def _watch(self, path: str, *, whole: bool = False, **selection: str) -> Watched:
+        around, name = self._around, f"{path} {selection}"
+        if name not in self._watches:
+            watched = Watched(path, selection, whole=whole)
+            running = watched.run(around.cloud, around.link, around.changed, self.changed)
+            self._watches[name] = (watched, self._tasks.spawn(running))
+        self._in_use.add(name)
+        watched = self._watches[name][0]
+        self._pending |= not (watched.tried or around.link.down)
+        return watched
+
+    def _configuration(self) -> dict[str, str] | None:
+        path = f"/api/v1/namespaces/{quote(self._around.settings.namespace, safe='')}/configmaps"
+        watched = self._watch(path, whole=True, fieldSelector=f"metadata.name={CONFIG_MAP}")
+        if watched.objects is not None:
+            return relevant(_only(watched).get("data") or {})
+        # A cluster need not let nodes read it. What was last read holds.
+        return self.configuration if self.configuration is not None or self._pending else {}
+
+    def _services(self) -> dict[str, str] | None:
+        share = self._share = self._shares.use(SERVICES, start=True)
+        if share and share.served.mirror.shape:
+            self._known.read_mirror(share.served.mirror)
+        elif not share or share.problem:
+            watched = self._watch(SERVICES.path)
+            if watched.objects is not None:
+                self._known.read_objects(watched.objects, watched.revision)
+        return self._known.by_key
+
+    def _pool(self) -> str | None:
+        settings = self._around.settings
+        own = self._watch(NODES.path, fieldSelector=f"metadata.name={settings.node_name}")
+        if own.objects is None:
+            return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
+        labels = _only(own).get("metadata", {}).get("labels") or {}
+        return str(labels.get(_OWN_LABEL) or labels.get(_OPENYURTS_LABEL) or settings.nodepool_name or "")
+
+    def _members(self, pool: str) -> frozenset[str] | None:
+        """By the nodes' labels, which needs no controller. Under OpenYurt's RBAC, by the NodePool's status."""
+        selectors = (f"{_OWN_LABEL}={pool}", f"{_OPENYURTS_LABEL}={pool},!{_OWN_LABEL}")
+        groups = [self._watch(NODES.path, labelSelector=each) for each in selectors]
+        if all(each.objects is not None for each in groups):
+            return frozenset(name for each in groups for name in each.objects or ())
+        refusal = groups[0].refusal
+        if refusal and is_dns_subdomain(pool):
+            node_pool = self._watch(NODE_POOLS.path, whole=True, fieldSelector=f"metadata.name={pool}")
+            if node_pool.objects:
+                return frozenset(map(str, (_only(node_pool).get("status") or {}).get("nodes") or ()))
+        if refusal and not self._pending:
+            self.problem = f"servicetopology cannot learn the nodes of pool {pool}: {refusal}"
+        return None
+
+
+def _only(watched: Watched) -> Json:
+    return next(iter((watched.objects or {}).values()), {})

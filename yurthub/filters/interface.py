@@ -1,0 +1,59 @@
+"""What a filter is, and what it may depend on."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Container
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from kubewire.editing import Json
+from kubewire.entries import Entry
+from kubewire.resources import Resource
+
+T = TypeVar("T")
+
+
+class PodsPort(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    has_service_names: bool = False
+    """Whether its certificate is good for the `kubernetes` Service."""
+
+
+class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It is part of the stored format."""
+
+    node: str
+    pool: str | None = None
+    """Empty for a node in no pool; None while that is unknown."""
+    pool_nodes: frozenset[str] = frozenset()
+    """Those that are known to be in it."""
+    topologies: dict[str, str] = {}
+    """The topology of each Service that has one, by its namespace and name."""
+    pods_port: PodsPort | None = None
+    """None unless pods can reach the hub."""
+
+
+class Filter(ABC, Generic[T]):
+    """Two steps, so that an object is filtered again only if what matters to it has changed."""
+
+    name: ClassVar[str]
+    components: ClassVar[tuple[str, ...]]
+    resources: ClassVar[tuple[Resource, ...]]
+    verbs: ClassVar[tuple[str, ...]] = ("get", "list", "watch")
+    only: ClassVar[tuple[str, str] | None] = None
+    """The namespace and name of the one object that it is for."""
+
+    @abstractmethod
+    def depends_on(self, inputs: Inputs) -> Any:
+        """All of the inputs that its results depend on. None if it leaves every object alone."""
+
+    @abstractmethod
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> T | None:
+        """What to apply to this object; None to leave it alone. It must be cheap. `services` are those that exist."""
+
+    @abstractmethod
+    def apply(self, body: Json, setting: T) -> bool:
+        """Changes a private copy in place. False hides the object."""

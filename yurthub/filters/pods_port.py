@@ -1,0 +1,99 @@
+"""The filters that send pods to the hub in place of the apiserver. None acts unless the pods' port is there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container
+from typing import ClassVar
+
+from kubewire.editing import Json
+from kubewire.entries import Entry
+from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Resource
+from yurthub.filters.interface import Filter, Inputs, PodsPort
+
+_KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
+
+
+class _Redirection(Filter[PodsPort]):
+    components: ClassVar[tuple[str, ...]] = ("kubelet",)
+
+    def depends_on(self, inputs: Inputs) -> PodsPort | None:
+        return inputs.pods_port
+
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsPort | None:
+        return self.depends_on(inputs)
+
+
+def _set_https_port(holder: Json, port: int) -> None:
+    for each in holder.get("ports") or ():
+        if each.get("name") == "https":
+            each["port"] = port
+
+
+class MasterService(_Redirection):
+    """kubelet gives each pod this Service's address in its environment."""
+
+    name = "masterservice"
+    resources = (SERVICES,)
+    only = ("default", "kubernetes")
+
+    def apply(self, body: Json, setting: PodsPort) -> bool:
+        spec = body.setdefault("spec", {})
+        spec.update(clusterIP=setting.host, clusterIPs=[setting.host])
+        _set_https_port(spec, setting.port)
+        return True
+
+
+class InClusterConfig(_Redirection):
+    """Without a kubeconfig of its own, kube-proxy goes where its environment says."""
+
+    name = "inclusterconfig"
+    resources = (CONFIG_MAPS,)
+    only = ("kube-system", "kube-proxy")
+
+    def apply(self, body: Json, setting: PodsPort) -> bool:
+        if text := (body.get("data") or {}).get("config.conf"):
+            body["data"]["config.conf"] = _KUBECONFIG_LINE.sub(r"\1#", text)
+        return True
+
+
+class ServiceEnvUpdater(_Redirection):
+    """For pods that set the apiserver's address themselves, as a CNI's often do."""
+
+    name = "serviceenvupdater"
+    resources = (PODS,)
+    verbs = ("get", "list", "watch", "patch")
+
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsPort | None:
+        return inputs.pods_port if b"KUBERNETES_SERVICE_" in entry.raw else None
+
+    def apply(self, body: Json, setting: PodsPort) -> bool:
+        values = {"KUBERNETES_SERVICE_HOST": setting.host, "KUBERNETES_SERVICE_PORT": str(setting.port)}
+        spec = body.get("spec") or {}
+        for container in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ())):
+            for variable in container.get("env") or ():
+                if value := values.get(variable.get("name")):
+                    variable["value"] = value
+                    variable.pop("valueFrom", None)
+        return True
+
+
+class ForwardKubeSvcTraffic(Filter[PodsPort]):
+    """For pods that use the `kubernetes` Service's name or cluster IP, whatever their environment says."""
+
+    name = "forwardkubesvctraffic"
+    components = ("kube-proxy",)
+    resources = (ENDPOINT_SLICES,)
+    only = ("default", "kubernetes")
+
+    def depends_on(self, inputs: Inputs) -> PodsPort | None:
+        return inputs.pods_port if inputs.pods_port and inputs.pods_port.has_service_names else None
+
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsPort | None:
+        return self.depends_on(inputs)
+
+    def apply(self, body: Json, setting: PodsPort) -> bool:
+        if body.get("addressType") == ("IPv6" if ":" in setting.host else "IPv4"):
+            body["endpoints"] = [{"addresses": [setting.host], "conditions": {"ready": True}}]
+            _set_https_port(body, setting.port)
+        return True

@@ -1,0 +1,69 @@
+"""The filters that hide a Service from kube-proxy."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from kubewire.editing import Json
+from kubewire.entries import Entry
+from kubewire.resources import SERVICES, Resource
+from yurthub.filters.interface import Filter, Inputs
+
+_DISCARD = "svc.openyurt.io/discard"
+_TUNNEL = "kube-system/x-tunnel-server-internal-svc"
+_LISTEN = "nodeport.openyurt.io/listen"
+
+
+def _annotation(body: Json, name: str) -> str | None:
+    return (body["metadata"].get("annotations") or {}).get(name)
+
+
+def _type(body: Json) -> str | None:
+    return (body.get("spec") or {}).get("type")
+
+
+class DiscardCloudService(Filter[str]):
+    name = "discardcloudservice"
+    components = ("kube-proxy",)
+    resources = (SERVICES,)
+
+    def depends_on(self, inputs: Inputs) -> Any:
+        return ()
+
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> str | None:
+        return entry.key if entry.key == _TUNNEL or _DISCARD.encode() in entry.raw else None
+
+    def apply(self, body: Json, setting: str) -> bool:
+        return not (setting == _TUNNEL or (_type(body) == "LoadBalancer" and _annotation(body, _DISCARD) == "true"))
+
+
+class _Place(NamedTuple):
+    pool: str | None
+
+
+class NodePortIsolation(Filter[_Place]):
+    name = "nodeportisolation"
+    components = ("kube-proxy",)
+    resources = (SERVICES,)
+
+    def depends_on(self, inputs: Inputs) -> Any:
+        return None if inputs.pool == "" else _Place(inputs.pool)
+
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> _Place | None:
+        return _Place(inputs.pool) if inputs.pool != "" and _LISTEN.encode() in entry.raw else None
+
+    def apply(self, body: Json, setting: _Place) -> bool:
+        listen = _annotation(body, _LISTEN)
+        if listen is None or _type(body) not in ("NodePort", "LoadBalancer"):
+            return True
+        terms = [each.strip() for each in listen.split(",")]
+        if setting.pool is None:
+            return bool(_allows(terms, "*")) and not any(each.startswith("-") for each in terms)
+        allowed = _allows(terms, setting.pool)
+        return bool(_allows(terms, "*") if allowed is None else allowed)
+
+
+def _allows(terms: list[str], name: str) -> bool | None:
+    """The first mention decides."""
+    return next((each == name for each in terms if each.removeprefix("-") == name), None)
