@@ -58,6 +58,7 @@ class Watch:
         self._start = self._told
         self._view_serial = view().serial
         self._to_repeat = set() if options.initial_events else view().unsure_at(self._cursor)
+        self._corrected_early: set[str] = set()
         self._sent_while_ahead: dict[str, Entry] = {}
         self.deadline = now() + watch_seconds(options)
 
@@ -80,7 +81,7 @@ class Watch:
             if self._cursor < mirror.floor:
                 return  # too slow: closing is the only way not to skip an event
             if self._cursor < mirror.version:
-                if batch := self._next_events():
+                if batch := self._early_corrections() + self._next_events():
                     yield batch
                 await pacer.breathe()
             elif self._needs_correction():
@@ -120,6 +121,26 @@ class Watch:
                 self._told = event.entry.version
         return b"".join(pieces)
 
+    def _early_corrections(self) -> bytes:
+        """A client that left between the replay and its corrections would resume too late to be sent them again."""
+        self._take_view_changes()
+        keys, self._corrected_early = self._to_repeat - self._corrected_early, set(self._to_repeat)
+        objects = self._served.mirror.snapshot(self._cursor).objects if keys else {}
+        entries = (entry for key in sorted(keys) if (entry := objects.get(key)) and self._query.matches(entry))
+        return b"".join(piece for entry in entries for piece in self._correction(*self._view().again(entry)))
+
+    def _take_view_changes(self) -> None:
+        view = self._view()
+        if self._view_serial < view.serial:
+            changed, self._view_serial = view.changed_since(self._view_serial), view.serial
+            self._to_repeat |= changed
+            self._corrected_early -= changed
+
+    def _correction(self, event_type: str, shown: Entry) -> Pieces:
+        """Under the watch's version and never the object's own, since the client resumes from its last event."""
+        self._told = self._cursor
+        return self._frame(event_type, restamped(self._shape, shown, self._cursor))
+
     def _needs_correction(self) -> bool:
         """A client that listed in the cloud can stay ahead of a live mirror for as long as the resource is quiet."""
         if not (self._to_repeat or self._sent_while_ahead or self._view_serial < self._view().serial):
@@ -131,11 +152,8 @@ class Watch:
         return self._served.is_live() and bool(self._to_repeat or overtaken or self._view_serial < self._view().serial)
 
     def _corrections(self) -> bytes:
-        """Under the watch's version and never the object's own, since the client resumes from its last event."""
         mirror, view, sent = self._served.mirror, self._view(), self._sent_while_ahead
-        if self._view_serial < view.serial:
-            self._to_repeat |= view.changed_since(self._view_serial)
-            self._view_serial = view.serial
+        self._take_view_changes()
         self._to_repeat.update(key for key, entry in sent.items() if mirror.get(key) is not entry)
         pieces: Pieces = []
         for key in sorted(self._to_repeat):
@@ -147,9 +165,8 @@ class Watch:
                 event_type, shown = "DELETED", earlier
             else:
                 continue
-            pieces += self._frame(event_type, restamped(self._shape, shown, self._cursor))
-            self._told = self._cursor
-        self._to_repeat = set()
+            pieces += self._correction(event_type, shown)
+        self._to_repeat, self._corrected_early = set(), set()
         if self._cursor == mirror.version:
             sent.clear()
         return b"".join(pieces)

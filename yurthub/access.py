@@ -100,6 +100,9 @@ class Access:
         question, owner = _key(caller, attributes)[1], self._tokens.owner(caller) if self._tokens else None
         await asyncio.sleep(0)  # if the token has just been found to have expired, its answers go first
         answers = [await self._decisions.recall(each, question) for each in _holders(caller, owner)]
+        if answers.count(None) == len(answers) and attributes["verb"] == "list":
+            # An informer lists once and then only watches, and a watch can give the same objects.
+            return await self.remembers(caller, attributes | {"verb": "watch"}) or None
         return False if False in answers else any(answers) or None
 
     async def allows_offline(self, caller: Caller, attributes: Attributes) -> bool | None:
@@ -116,7 +119,7 @@ class Access:
         return False if False in answers else all(answers) or None
 
     async def rejected(self, caller: Caller) -> None:
-        """The apiserver has answered this caller with 401, so nothing that it was allowed still holds."""
+        """The apiserver has answered this caller with 401, so nothing that its token was allowed still holds."""
         if self._tokens:
             await self._tokens.rejected(caller.credential)
         await self._forget(_credential(caller))
@@ -126,7 +129,8 @@ class Access:
 
     async def _forget(self, credential: bytes) -> None:
         self._recent = {key: answer for key, answer in self._recent.items() if key[0] != credential}
-        await self._decisions.forget(credential)
+        if credential != THE_NODE:  # with a certificate that was renewed late, it is still the node
+            await self._decisions.forget(credential)
 
     async def _review(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool | None:
         try:

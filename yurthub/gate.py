@@ -242,6 +242,7 @@ class Gate:
             share = self._shares.use(resource, start=resource in cache.mirrors) if allowed else None
             if share:
                 await share.loaded.wait()
+            if share and not (share.from_disk and cache.has_newer(exchange, share.served.mirror.version)):
                 if routing.serves_offline(query, share.state(), consistent_from_cloud=self._strict):
                     return await self._serve(exchange, share, query, _OFFLINE)
                 if share.served.mirror.shape and self._is_mirrored(exchange):

@@ -7,13 +7,14 @@ import asyncio
 import structlog
 
 from kubewire.errors import ApiError, LinkError, WireError, describe
-from kubewire.tasks import Signal, now
+from kubewire.tasks import Signal, first_of, now
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 
 log = structlog.get_logger()
 
 _SOONEST_SECONDS = 1.0
+_LONGEST_PROBE = 120.0
 
 
 class Link:
@@ -94,10 +95,23 @@ class Link:
 
     def _patience(self) -> float:
         """How much longer the link may be silent. Heartbeats that have to dial are too slow to be counted."""
+        return max(0, max(self._began, self._cloud.traffic.last_received_at) + self._longest_silence - now())
+
+    @property
+    def _longest_silence(self) -> float:
         settings = self._settings
-        silence = now() - max(self._began, self._cloud.traffic.last_received_at)
         allowed = settings.heartbeat_timeout_seconds * (settings.heartbeat_failed_retry + 1)
-        return max(0, settings.heartbeat_interval_seconds + allowed - silence)
+        return settings.heartbeat_interval_seconds + allowed
+
+    async def _time_out(self, seconds: float) -> None:
+        """A link that is coming back needs the answer itself, which may be waiting behind a backlog."""
+        began = now()
+        await asyncio.sleep(seconds)
+        while not self.healthy and self._cloud.traffic.last_received_at > began and (left := self._patience()):
+            if now() - began > _LONGEST_PROBE:
+                break
+            await asyncio.sleep(left)
+        raise TimeoutError
 
     async def _heartbeat(self) -> str:
         """Why the cloud, although it answers, is of no use to the node; empty if it is of use."""
@@ -109,9 +123,11 @@ class Link:
             return ""
         # With no connection open, the handshakes alone can take longer than a ping may.
         allowed = timeout + (0 if session.connected else session.dial_seconds)
+        if session.connected and not self.healthy:
+            allowed = self._longest_silence  # or a link that is slow enough to stay up could never come back
+        allowed = allowed if self.down else min(allowed, max(self._patience(), timeout))
         try:
-            async with asyncio.timeout(allowed if self.down else min(allowed, max(self._patience(), timeout))):
-                await self._cloud.probe("/livez/ping")
+            await first_of(self._cloud.probe("/livez/ping"), self._time_out(allowed))
         except ApiError as error:
             if error.code == 401:
                 return "the apiserver refuses the node's credential"

@@ -23,13 +23,21 @@ async def test_an_unchanged_answer_is_not_written_again(tmp_path):
     await decisions.close()
 
 
-async def test_a_refusal_that_could_not_be_written_does_not_leave_the_old_permission(tmp_path):
+async def test_what_the_disk_does_not_take_overrules_the_file_and_is_written_later(tmp_path):
+    async def answers():
+        return [await decisions.recall(each, b"q") for each in (b"refused", b"forgotten", b"untouched", b"new")]
+
     decisions = Decisions(tmp_path)
-    await decisions.record(b"pod", b"q", True)
+    for each in (b"refused", b"forgotten", b"untouched"):
+        await decisions.record(each, b"q", True)
     await decisions._database.run(lambda sql: sql.execute("PRAGMA query_only = true").fetchall())
-    await decisions.record(b"pod", b"q", False)
-    assert (await decisions.recall(b"pod", b"q"), "readonly" in decisions.problem) == (None, True)
+    await decisions.record(b"refused", b"q", False)
+    await decisions.forget(b"forgotten")
+    assert (await answers(), "readonly" in decisions.problem) == ([False, None, True, None], True)
     await decisions._database.run(lambda sql: sql.execute("PRAGMA query_only = false").fetchall())
-    await decisions.record(b"other", b"q", True)
-    assert (await decisions.recall(b"pod", b"q"), await decisions.recall(b"other", b"q")) == (None, True)
+    await decisions.record(b"new", b"q", True)
+    assert not decisions.problem
+    await decisions.close()
+    decisions = Decisions(tmp_path)
+    assert await answers() == [False, None, True, True]
     await decisions.close()

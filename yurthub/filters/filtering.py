@@ -174,10 +174,10 @@ class Filtering:
 
     def _altered(self, component: str, chain: Chain, entry: Entry) -> None:
         self._listings.note_altered(component, chain.resource, entry.namespace)
-        if chain.resource in ServiceTopology.resources and len(self._presumed) < _MOST_PRESUMED:
-            if (service := service_of(chain.resource, entry)) not in chain.services:
-                self._presumed.add(service)
-                self._gatherer.changed.notify()  # it may have come since this chain was made
+        service = service_of(chain.resource, entry) if chain.resource in ServiceTopology.resources else None
+        if service and service not in chain.services and len(self._presumed) < _MOST_PRESUMED:
+            self._presumed.add(service)
+            self._gatherer.changed.notify()  # it may have come since this chain was made
 
     def _chain(self, resource: Resource, filters: tuple[Filter[Any], ...]) -> Chain:
         return Chain(resource, filters, self._gatherer.inputs, self._gatherer.services, self._results)

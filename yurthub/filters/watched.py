@@ -52,7 +52,7 @@ class Watched:
                 if isinstance(error, ApiError) and error.code in (403, 404):
                     self.refusal = error
                 self._changed(changed)
-            if now() - began > 60 or await link_changed.until(lambda: link.recoveries != recoveries, backoff.delay()):
+            if now() - began > 60 or await link_changed.until(lambda: link.recoveries != recoveries, backoff.delay()):  # noqa: B023
                 backoff.reset()
             await link_changed.until(lambda: not link.down)
 

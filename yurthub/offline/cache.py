@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,9 +33,18 @@ from yurthub.offline.tokens import Tokens
 from yurthub.offline.upkeep import Upkeep
 
 _DOCUMENTS = re.compile(r"/(version|api(/[^/]+)?|apis(/[^/]+){0,2}|openapi/v2|openapi/v3(/.+)?)/?")
+_LISTS_AT_ONCE = 4
 _PLAIN_SUBRESOURCES = ("", "status", "scale")
+_NAMESPACES = Resource("", "v1", "namespaces")
 
 TakeBody = Callable[[bytes], None]
+
+
+def _read(owner: str, exchange: Exchange, options: ReadOptions) -> Read:
+    api = exchange.api
+    if api.resource == _NAMESPACES:  # its path has its name where another object's has its namespace
+        api = dataclasses.replace(api, namespace="")
+    return Read(owner, api, options, exchange.accept)
 
 
 class Cache:
@@ -45,8 +56,8 @@ class Cache:
         holdings = self._holdings = Holdings(store, settings.node_name)
         self._recorder = Recorder(store, holdings, settings.cache_max_size)
         self._replay = Replay(store, holdings, link)
-        self._parts = Parts(store, holdings, self._recorder, link, Owner())
-        self.tokens = Tokens(store, cloud, holdings.pod_uids)
+        self._parts = Parts(store, holdings, self._recorder, link, Owner(), asyncio.Semaphore(_LISTS_AT_ONCE))
+        self.tokens = Tokens(store, cloud, holdings.pod_uids, lambda uid: uid in holdings.gone_pods)
         self.mirrors = SavedMirrors(store, self._excludes)
         self.pods = pods.LivePods(store, holdings)
         self._grants = grants.Grants(store, self.tokens)
@@ -69,6 +80,7 @@ class Cache:
     async def close(self) -> None:
         await self._parts.tasks.close()
         await self._recorder.close()
+        await self._replay.close()
         await self.tokens.close()
         self.upkeep.gather()
         await self.store.close()
@@ -85,7 +97,7 @@ class Cache:
         owner = options and await self.tokens.confirm(exchange.caller)
         if not (options and owner):
             return None
-        read = Read(owner, exchange.api, options, exchange.accept)
+        read = _read(owner, exchange, options)
         if read.api.verb == "watch":
             encoding = Encoding.of(reply.header("content-type")) if reply.status == 200 else None
             form = next((each for each in read.forms if each.encoding is encoding), None)
@@ -99,6 +111,10 @@ class Cache:
     async def on_write(self, exchange: Exchange, reply: Response) -> TakeBody | None:
         """For the reply to a write: what wants its whole body, if anything does."""
         api, encoding = exchange.api, Encoding.of(reply.header("content-type"))
+        # A starting apiserver forbids the node what it will soon allow, and kubelet does not ask again for long.
+        refused = reply.status == 403 and self._is_token_request(exchange) and not exchange.caller.is_node
+        if asked := refused and self._asked(exchange, self.tokens.owner(exchange.caller)):
+            self.store.drop(asked.key)
         if not (api.resource and encoding and reply.status < 300) or api.query.get("dryRun"):
             return None
         takers: list[TakeBody] = []
@@ -106,7 +122,7 @@ class Cache:
             if asked := self._asked(exchange, await self.tokens.confirm(exchange.caller)):
                 takers.append(lambda body: self._grants.take(asked, body, encoding))
         elif api.subresource in ("", "status") and (owner := self.tokens.owner(exchange.caller)):
-            read = Read(owner, api, ReadOptions(), exchange.accept)
+            read = _read(owner, exchange, ReadOptions())
             if api.verb == "delete":
                 self._holdings.forget_object(read)
             elif api.verb != "deletecollection" and self._holdings.has_any(owner, read.resource):
@@ -134,7 +150,15 @@ class Cache:
         options = self._options(exchange)
         if not (options and owner):
             return None
-        return await self._replay.answer(Read(owner, api, options, exchange.accept))
+        return await self._replay.answer(_read(owner, exchange, options))
+
+    def has_newer(self, exchange: Exchange, version: int) -> bool:
+        """Whether its caller's get can be answered from a later state than that."""
+        options, owner = self._options(exchange), self.tokens.owner(exchange.caller)
+        found = (
+            options and owner and exchange.api.verb == "get" and self._holdings.find(_read(owner, exchange, options))
+        )
+        return bool(found and found.version > version)
 
     def _excludes(self, resource: Resource) -> bool:
         return resource.qualified_name in self._excluded

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import sqlite3
 from collections.abc import Callable
 from pathlib import Path
@@ -39,8 +40,8 @@ class Disk:
     @property
     def set_aside(self) -> Path | None:
         """A damaged file, until someone has looked at it and removed it."""
-        damaged = self._database and self._database.set_aside
-        return damaged if damaged and damaged.exists() else None
+        damaged = Path(f"{self.path}.damaged")
+        return damaged if os.path.exists(damaged) else None
 
     async def open(self) -> None:
         """Raises DiskError, after which `run` may still be able to read."""
@@ -57,6 +58,10 @@ class Disk:
 
     def _prepare(self, sql: sqlite3.Connection) -> None:
         sql.execute(f"PRAGMA journal_size_limit = {4 * MIB}")
+        self.finish_change_of_key(sql)
+
+    def finish_change_of_key(self, sql: sqlite3.Connection) -> None:
+        """Before any write, or a collection would be under two keys."""
         if self._keyring.earlier:
             tables.reseal(sql, self._keyring.earlier, self._keyring.current)
             self._keyring.retire_earlier()

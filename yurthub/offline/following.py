@@ -40,6 +40,7 @@ class Parts:
     recorder: Recorder
     link: Link
     tasks: Owner
+    listing: asyncio.Semaphore
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,8 +170,9 @@ class Follower:
             await asyncio.sleep(backoff.delay())
             await self._parts.recorder.settled()
             try:
-                if self._needs_list():
-                    await self._fill()
+                async with self._parts.listing:
+                    if self._needs_list():
+                        await self._fill()
             except PEER_ERRORS as error:
                 log.debug("a watched list is not kept for use offline", resource=self._read.resource, error=str(error))
                 if isinstance(error, WireError):

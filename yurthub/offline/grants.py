@@ -76,6 +76,8 @@ class Grants:
         token = decode_object(body, encoding, "TokenRequest", _TokenRequest).status.token
         if not token:
             raise WireError("the reply has no token")
+        if self._tokens.is_gone(asked.pod):
+            return
         if asked.for_apiserver:  # one for another audience would get a 401
             self._tokens.issued(token, asked.account, asked.pod)
         self._store.replace(asked.key, str(Form(encoding)).encode(), 0, {"": Item(0, asked.pod, body)})
@@ -91,7 +93,7 @@ class Grants:
         bodies = await self._store.read(collection)
         if not bodies:
             return None
-        answer = whole(bodies[""], encoding.value, 201)
+        answer = whole([bodies[""]], encoding.value, 201)
         answer.headers["Warning"] = _WARNING
         return answer
 

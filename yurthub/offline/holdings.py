@@ -6,7 +6,7 @@ has missed none before it. An object that was got alone is kept only while no li
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,6 +25,7 @@ from yurthub.offline.tables import Collection
 
 _LEASES = "coordination.k8s.io/v1/leases"
 _MOST_LEASES = 20_000
+_MOST_GONE = 1000
 _SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace")
 
 
@@ -74,13 +75,23 @@ class _Lease(msgspec.Struct):
     spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
 
 
+@dataclass(frozen=True)
+class _AllBut:
+    kept: Container[str]
+
+    def __contains__(self, uid: object) -> bool:
+        return uid not in self.kept
+
+
 class Holdings:
     def __init__(self, store: Store, node_name: str) -> None:
         self._store = store
         self._own_pods = (f"field spec.nodeName={node_name}",)
         self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
-        self.on_pods_gone: list[Callable[[set[str]], None]] = []
+        self.on_pods_gone: list[Callable[[Container[str]], None]] = []
         """Told the UIDs of this node's pods that have been deleted."""
+        self.gone_pods: dict[str, None] = {}
+        """The latest of them. The apiserver goes on accepting their tokens for some seconds."""
 
     def pod_list(self) -> Collection | None:
         """kubelet's list of the pods of this node."""
@@ -103,6 +114,8 @@ class Holdings:
     def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, Item]) -> None:
         before = self._store.collections.get(key)
         gone = dict.fromkeys(before.held.keys() - items.keys()) if before else {}
+        if self._is_pod_list(key) and self.pod_list() is None:  # deletions went unseen while there was none
+            self._pods_gone(_AllBut({"", *(item.uid for item in items.values())}))
         due = self._prepare(key, version, {**gone, **items}) or before is None
         self._store.refused.pop(key, None)
         self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
@@ -138,8 +151,10 @@ class Holdings:
 
     def forbidden(self, read: Read) -> None:
         """What would answer this request offline goes, unless an open watch shows that the caller may still read it."""
+        # That is also what a node is told of a pod that has gone, and it says nothing of the node's lists.
+        keeps_lists = read.owner == NODE and read.api.verb == "get"
         for collection in self._answering(read, forms.ALL):
-            if collection.key not in self._store.watched:
+            if collection.key not in self._store.watched and not (keeps_lists and collection.key.kind is Kind.LIST):
                 self._store.drop(collection.key)
         self._store.drop(read.document_key())
 
@@ -190,8 +205,8 @@ class Holdings:
                 name for name, item in change.items() if name in held and (not item or item.uid != held[name].uid)
             )
             if gone := {held[name].uid for name in replaced}:
-                for listener in self.on_pods_gone:
-                    listener(gone)
+                self._pods_gone(gone)
+                self.gone_pods = dict.fromkeys([*self.gone_pods, *gone][-_MOST_GONE:])
         for name, item in change.items() if store.group(Kind.OBJECT, key.owner, key.resource) else ():
             namespace, _, short_name = name.rpartition("/")
             for alone in self._alone(Key(Kind.OBJECT, key.owner, key.resource, namespace, short_name)):
@@ -199,6 +214,10 @@ class Holdings:
                     store.drop(alone.key)
         renewals = [item is not None and self._is_renewal(key, name, item) for name, item in change.items()]
         return not all(renewals)
+
+    def _pods_gone(self, uids: Container[str]) -> None:
+        for listener in self.on_pods_gone:
+            listener(uids)
 
     def _is_renewal(self, key: Key, name: str, item: Item) -> bool:
         """A Lease changes every few seconds for ever, and only its holder is worth a write to flash memory."""

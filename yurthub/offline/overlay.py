@@ -26,6 +26,7 @@ _KUBELET_SECONDS = 30.0
 class Mirrored(Protocol):
     served: ServedMirror
     proven: bool
+    declined: bool
 
     @property
     def live(self) -> bool: ...
@@ -113,7 +114,7 @@ class Overlay:
             return
         waited = now() - self._healthy_since > _KUBELET_SECONDS
         done = [uid for uid in pods.by_uid if uid not in pods.noted_at and waited]
-        if all(share.live for share in shares):
+        if all(share.live or share.declined for share in shares):
             for uid, noted_at in pods.noted_at.items():
                 if self._link.confirmed_at < noted_at:
                     self._link.check()  # a link that has just failed still counts as healthy

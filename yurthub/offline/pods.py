@@ -6,7 +6,7 @@ They come from the status that kubelet keeps trying to write, so the hub needs n
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Container
 from pathlib import Path
 
 import msgspec
@@ -133,8 +133,8 @@ class LivePods:
         if pod.metadata.uid in self.by_uid:
             self._note(pod.metadata.uid, _live(api.namespace, pod.status))
 
-    def forget(self, uids: Iterable[str]) -> None:
-        if known := self.by_uid.keys() & uids:
+    def forget(self, uids: Container[str]) -> None:
+        if known := [uid for uid in self.by_uid if uid in uids]:
             for uid in known:
                 del self.by_uid[uid]
                 self.noted_at.pop(uid, None)

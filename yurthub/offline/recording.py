@@ -21,7 +21,7 @@ from kubewire.tasks import Owner, Pacer, now
 from yurthub.offline import forms
 from yurthub.offline.forms import Contents
 from yurthub.offline.holdings import Holdings, Read
-from yurthub.offline.keys import Key
+from yurthub.offline.keys import NODE, Key
 from yurthub.offline.store import Item, Store
 
 log = structlog.get_logger()
@@ -65,6 +65,8 @@ class Recorder:
         self._paged: dict[tuple[Key, str], _Pages] = {}
         self._turn = asyncio.Lock()  # a list's pages must be taken in the order in which they came
         self._tasks = Owner()
+        self._in_flight = 0
+        """The bytes of all replies that have not reached the store yet."""
 
     async def close(self) -> None:
         await self.settled()
@@ -80,17 +82,27 @@ class Recorder:
         self, read: Read, reply: Response, *, gzipped: bool
     ) -> Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]:
         async def passing(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-            kept: list[bytes] = []
-            size, last = 0, b""
-            # One piece behind, since a client that has the last may leave, and that ends its request.
-            async for chunk in chunks:
-                if last:
-                    yield last
-                size, last = size + len(chunk), chunk
-                kept = kept if size <= self.largest else []
-                kept.append(chunk)
-            self._tasks.spawn(self._take(read, reply, kept if size <= self.largest else None, gzipped))
-            yield last
+            kept: list[bytes] | None = []
+            size = held = 0
+            last = b""
+            try:
+                # One piece behind, since a client that has the last may leave, and that ends its request.
+                async for chunk in chunks:
+                    if last:
+                        yield last
+                    size, last = size + len(chunk), chunk
+                    crowded = self._in_flight > LARGEST_REPLY and read.owner != NODE
+                    if kept is None or size > self.largest or crowded:
+                        kept, self._in_flight, held = None, self._in_flight - held, 0
+                    else:
+                        kept.append(chunk)
+                        self._in_flight, held = self._in_flight + len(chunk), held + len(chunk)
+                if kept is not None or size > self.largest:
+                    self._tasks.spawn(self._take(read, reply, kept, gzipped, held))
+                    held = 0
+                yield last
+            finally:
+                self._in_flight -= held
 
         return passing
 
@@ -105,7 +117,7 @@ class Recorder:
         if self._holdings.has_seen(read):
             self._take_object(read, contents)
 
-    async def _take(self, read: Read, reply: Response, chunks: list[bytes] | None, gzipped: bool) -> None:
+    async def _take(self, read: Read, reply: Response, chunks: list[bytes] | None, gzipped: bool, held: int) -> None:
         async with self._turn:
             try:
                 body = await _joined(chunks, self.largest, gzipped) if chunks is not None else None
@@ -117,6 +129,8 @@ class Recorder:
                     self._take_document(read, reply, body)
             except WireError as error:
                 log.debug("a reply is not kept for use offline", resource=read.resource, error=str(error))
+            finally:
+                self._in_flight -= held
 
     async def _take_apart(self, read: Read, reply: Response, body: bytes) -> bool:
         """False if it has no versions or is in a form that we cannot read, such as YAML."""
@@ -145,7 +159,10 @@ class Recorder:
     def _take_document(self, read: Read, reply: Response, body: bytes) -> None:
         if not (read.options.limit or read.options.continuation):
             about = msgspec.json.encode(Document(reply.header("content-type")))
-            self._store.replace(read.document_key(), about, 0, {"": Item(0, "", body)})
+            key = read.document_key()
+            # One of a resource, such as metrics, can be polled and differ each time.
+            due = not (read.api.resource and key in self._store.collections)
+            self._store.replace(key, about, 0, {"": Item(0, "", body)}, due=due)
 
     async def _take_page(self, read: Read, page: Contents, size: int) -> None:
         key, version, token = read.list_key(page.form), parse_version(page.version), read.api.query.get("continue")

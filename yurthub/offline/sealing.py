@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hmac
 import os
 import secrets
@@ -11,7 +10,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError, MachineError, describe
 
 CREDENTIAL = "yurthub-cache-key"
 _SHORTEST, _LONGEST = 32, 4096
@@ -43,16 +42,25 @@ class Keyring:
         """Only a hub `may_change` which key is in use. Raises ConfigError."""
         self._own_file = root_dir / "cache.key"
         self.unsaved = b""
-        own = None
-        with contextlib.suppress(ConfigError):
+        own, unreadable = None, ""
+        try:
             own = Seal(_read(self._own_file))
+        except MachineError as error:  # it may be sound, so it must not be replaced
+            unreadable = str(error) if os.path.lexists(self._own_file) else ""
+        except ConfigError:
+            pass
+        self.problem = ""
         if given := given or _systemd_credential():
-            self.current = Seal(_read(given))
+            try:
+                self.current = Seal(_read(given))
+            except MachineError as error:
+                raise ConfigError(str(error)) from None
         elif own:
             self.current = own
         else:
             made = secrets.token_hex(32).encode()
-            self.current, self.unsaved = Seal(made), made if may_change else b""
+            self.current, self.unsaved = Seal(made), made if may_change and not unreadable else b""
+            self.problem = unreadable
         self._seals = {seal.id: seal for seal in (own, self.current) if seal}
         self.earlier = own if own and may_change and own.id != self.current.id else None
         """The hub's own key, when the operator's has just taken its place."""
@@ -85,7 +93,7 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             material = file.read(_LONGEST + 1)
     except OSError as error:
-        raise ConfigError(f"{path}: {describe(error)}") from None
+        raise MachineError(f"{path}: {describe(error)}") from None
     if not _SHORTEST <= len(material) <= _LONGEST or len(material.strip()) < _SHORTEST // 2:
         raise ConfigError(f"{path}: the cache's key must be {_SHORTEST} to {_LONGEST} random bytes")
     return material.removeprefix(b"\xef\xbb\xbf").strip()  # so that saving it in an editor does not change it

@@ -7,6 +7,8 @@ writes each changed collection as it stands, which is always a state that it rea
 from __future__ import annotations
 
 import asyncio
+import math
+import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, ValuesView
 from dataclasses import dataclass, field
@@ -27,6 +29,7 @@ log = structlog.get_logger()
 
 MOST_UNSAVED = 64 * MIB
 _MOST_REFUSED = 10_000
+_LONGEST_PAUSE = 86400.0
 
 
 class Item(NamedTuple):
@@ -57,8 +60,9 @@ class Store:
         self._failure = self._key_failure = ""
         self.locked: set[Key] = set()
         """On disk, but encrypted with a key that this hub does not have."""
-        self.refused: dict[Key, None] = {}
-        """There was no room for these, so the hub does not fetch them of its own accord."""
+        self.refused: dict[Key, float] = {}
+        """There was no room for these, so until that time on `clock` the hub does not fetch them of its own accord."""
+        self._pauses: dict[Key, float] = {}
         self.watched: Counter[Key] = Counter()
         self.lost = Signal()
         """Notified when a collection goes or moves back, so that whoever feeds it can fill it again."""
@@ -68,7 +72,7 @@ class Store:
 
     @property
     def failing(self) -> str:
-        return self._failure or self._key_failure
+        return self._failure or self._key_failure or self._keyring.problem
 
     @property
     def problem(self) -> str:
@@ -170,9 +174,22 @@ class Store:
 
     def refuse(self, key: Key) -> None:
         self.drop(key)
-        self.refused[key] = None
-        if len(self.refused) > _MOST_REFUSED:
-            del self.refused[next(iter(self.refused))]
+        # A mirror is at hand, but a list has to cross the link again.
+        pause = self._pauses.pop(key, 5.0 if key.kind is Kind.MIRROR else 300.0)
+        self.refused[key], self._pauses[key] = self.clock + pause, min(4 * pause, _LONGEST_PAUSE)
+        if len(self._pauses) > _MOST_REFUSED:
+            del self._pauses[oldest := next(iter(self._pauses))]
+            self.refused.pop(oldest, None)
+
+    def end_refusals(self) -> None:
+        """Of what is watched, since no client will list that again."""
+        self._reconsider([key for key in self.watched if self.refused.get(key, math.inf) <= self.clock])
+
+    def _reconsider(self, keys: list[Key]) -> None:
+        for key in keys:
+            del self.refused[key]
+        if keys:
+            self.lost.notify()
 
     async def read(self, collection: Collection, names: Iterable[str] | None = None) -> dict[str, bytes] | None:
         """The bodies as they are now, whatever changes while they are read. None if they cannot be."""
@@ -207,12 +224,14 @@ class Store:
                 if not self.disk.writable:
                     raise DiskError(self._failure)
                 self._on_disk = self._on_disk.union(change.key for change in changes)
-                await self.disk.run(lambda sql: tables.write(sql, self._keyring.current, clock, dropped, changes))
+                await self.disk.run(lambda sql: self._write(sql, clock, dropped, changes))
             except DiskError as error:
                 self._failed(error)
                 self._shed()
                 return False
-            self._failure = ""
+            if self._failure and self._indexed:
+                self._failure = ""
+                self._reconsider(list(self.refused))
             self._dropped -= dropped
             self._on_disk -= dropped
             for (key, unsaved, edits), change in zip(batch, changes, strict=True):
@@ -220,6 +239,10 @@ class Store:
                 if self._unsaved.get(key) is unsaved and unsaved.edits == edits:
                     del self._unsaved[key]
             return True
+
+    def _write(self, sql: sqlite3.Connection, clock: float, dropped: set[Key], changes: list[Change]) -> None:
+        self.disk.finish_change_of_key(sql)
+        tables.write(sql, self._keyring.current, clock, dropped, changes)
 
     def _add(self, collection: Collection) -> Collection:
         key = collection.key

@@ -19,11 +19,12 @@ _OBJECT_OVERHEAD = 200
 TABLES = """
     CREATE TABLE collections (
         id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, version INTEGER NOT NULL, count INTEGER NOT NULL,
-        used INTEGER NOT NULL, seal TEXT NOT NULL, about BLOB NOT NULL
+        used INTEGER NOT NULL, seal TEXT NOT NULL, about BLOB NOT NULL, row_sum INTEGER NOT NULL
     );
     CREATE TABLE objects (
         collection INTEGER NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL, uid TEXT NOT NULL,
-        size INTEGER NOT NULL, checksum INTEGER NOT NULL, body BLOB NOT NULL, UNIQUE (collection, name)
+        size INTEGER NOT NULL, checksum INTEGER NOT NULL, row_sum INTEGER NOT NULL, body BLOB NOT NULL,
+        UNIQUE (collection, name)
     );
     CREATE TABLE clock (seconds_online INTEGER NOT NULL);
     INSERT INTO clock VALUES (0)
@@ -61,7 +62,7 @@ class Index:
     collections: list[Collection]
     seals: dict[Key, str]
     incomplete: list[Key]
-    """Those with fewer or more objects than were written, which must not pass for a shorter list."""
+    """Those whose rows are not what was written, which must not pass for a shorter or another list."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,19 +98,30 @@ def _place(key_text: str, name: str) -> bytes:
     return f"{key_text}\0{name}".encode()
 
 
+def _row_sum(*columns: object) -> int:
+    """SQLite checks its own structure, and not what the columns hold."""
+    return zlib.crc32(msgspec.msgpack.encode(columns))
+
+
 def read_index(sql: sqlite3.Connection) -> Index:
     found, counts, seals = {}, {}, {}
+    sql.text_factory = lambda text: text.decode(errors="replace")  # the sums then tell of the damage
     try:
-        for row, text, version, count, used, seal, about in sql.execute("SELECT * FROM collections"):
-            key = msgspec.json.decode(text, type=Key)
-            found[row], counts[key], seals[key] = Collection(key, about, version, used), count, seal
-        for row, name, *held in sql.execute("SELECT collection, name, version, uid, size, checksum FROM objects"):
-            found[row].held[name] = Held(*held)
+        for row, text, version, count, used, seal, about, row_sum in sql.execute("SELECT * FROM collections"):
+            key, sound = msgspec.json.decode(text, type=Key), row_sum == _row_sum(text, version, count, about)
+            if not sound and (_text(key) != text or "\ufffd" in text):
+                raise KeyError(row)  # it could not be removed by its key
+            found[row], seals[key] = Collection(key, about, version, float(used)), seal
+            counts[key] = count if sound else -1
+        select = "SELECT collection, row_sum, name, version, uid, size, checksum FROM objects"
+        for row, row_sum, name, *held in sql.execute(select):
+            if row_sum == _row_sum(name, *held):
+                found[row].held[name] = Held(*held)
         (clock,) = sql.execute("SELECT seconds_online FROM clock").fetchone()
-    except (msgspec.DecodeError, KeyError, TypeError):
+        whole = [each for each in found.values() if len(each.held) == counts[each.key]]
+        return Index(float(clock), whole, seals, list(counts.keys() - {each.key for each in whole}))
+    except (msgspec.DecodeError, KeyError, TypeError, ValueError):
         raise sqlite3.DatabaseError("its index of collections is not valid") from None
-    whole = [each for each in found.values() if len(each.held) == counts[each.key]]
-    return Index(clock, whole, seals, list(counts.keys() - {each.key for each in whole}))
 
 
 def read_bodies(sql: sqlite3.Connection, keyring: Keyring | None, key: Key, names: list[str]) -> dict[str, bytes]:
@@ -145,18 +157,22 @@ def write(sql: sqlite3.Connection, seal: Seal, clock: float, dropped: Iterable[K
 def _write_change(sql: sqlite3.Connection, seal: Seal | None, change: Change) -> None:
     text = _text(change.key)
     (row,) = sql.execute("SELECT id FROM collections WHERE key = ?", (text,)).fetchone() or (None,)
-    values = (change.version, change.count, int(change.used), seal.id if seal else "", change.about)
+    row_sum = _row_sum(text, change.version, change.count, change.about)
+    values = (change.version, change.count, int(change.used), seal.id if seal else "", change.about, row_sum)
     if row is None:
-        row = sql.execute("INSERT INTO collections VALUES (NULL, ?, ?, ?, ?, ?, ?)", (text, *values)).lastrowid
+        row = sql.execute("INSERT INTO collections VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", (text, *values)).lastrowid
     else:
-        update = "UPDATE collections SET version = ?, count = ?, used = ?, seal = ?, about = ? WHERE id = ?"
+        update = (
+            "UPDATE collections SET version = ?, count = ?, used = ?, seal = ?, about = ?, row_sum = ? WHERE id = ?"
+        )
         sql.execute(update, (*values, row))
     for name, put in change.objects.items():
         if put is None:
             sql.execute("DELETE FROM objects WHERE collection = ? AND name = ?", (row, name))
         else:
             body = seal.close(put[1], _place(text, name)) if seal else put[1]
-            sql.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?, ?)", (row, name, *put[0], body))
+            columns = (row, name, *put[0], _row_sum(name, *put[0]), body)
+            sql.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", columns)
 
 
 def reseal(sql: sqlite3.Connection, earlier: Seal, current: Seal) -> None:
@@ -179,7 +195,7 @@ def faults(sql: sqlite3.Connection, keyring: Keyring) -> Iterator[tuple[Key | No
     """Reads all of the file. None stands for the file as a whole."""
     yield from ((None, fault) for (fault,) in sql.execute("PRAGMA integrity_check(10)").fetchall() if fault != "ok")
     index = read_index(sql)
-    yield from ((key, "it has lost or gained objects") for key in index.incomplete)
+    yield from ((key, "its index is not what was written") for key in index.incomplete)
     for collection in index.collections:
         if collection.key.sealed and not keyring.find(index.seals[collection.key]):
             yield collection.key, "it is encrypted with another key"

@@ -85,9 +85,11 @@ def _expiry(token: str) -> float:
 
 
 class Tokens:
-    def __init__(self, store: Store, cloud: Cloud, local_pods: Callable[[], Container[str]]) -> None:
-        """`local_pods` gives the UIDs of this node's pods."""
-        self._store, self._cloud, self._local_pods = store, cloud, local_pods
+    def __init__(
+        self, store: Store, cloud: Cloud, local_pods: Callable[[], Container[str]], is_gone: Callable[[str], bool]
+    ) -> None:
+        """`local_pods` gives the UIDs of this node's pods, and `is_gone` knows those that have just been deleted."""
+        self._store, self._cloud, self._local_pods, self.is_gone = store, cloud, local_pods, is_gone
         self._known: dict[bytes, Known] = {}
         """By the credential's hash, the one last used at the end."""
         self._changed = False
@@ -161,6 +163,8 @@ class Tokens:
             self._forget(digest)
 
     def _learn(self, digest: bytes, known: Known) -> None:
+        if self.is_gone(known.pod):
+            return
         self._known[digest], self._changed = known, True
         # Counted apart, so that no pod can push out another's.
         alike = [each for each, other in self._known.items() if (other.owner, other.pod) == (known.owner, known.pod)]

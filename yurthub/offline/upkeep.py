@@ -52,11 +52,14 @@ async def prune(store: Store, holdings: Holdings, pruning: Pruning, usual_idle: 
     return chosen
 
 
+async def _pods(store: Store, holdings: Holdings) -> dict[str, bytes] | None:
+    pod_list = holdings.pod_list()
+    return await store.read(pod_list) if pod_list else {}
+
+
 async def _unused(store: Store, holdings: Holdings, seconds: float) -> list[Key]:
     """Also those that no key opens any more."""
-    pod_list = holdings.pod_list()
-    pods = await store.read(pod_list) if pod_list else {}
-    if pods is None:
+    if (pods := await _pods(store, holdings)) is None:
         return []
     found = eviction.unused(store.collections.values(), store.watched, store.clock - seconds, pods.values())
     return [*found, *store.locked]
@@ -99,9 +102,11 @@ class Upkeep:
             await asyncio.sleep(_LOOK_SECONDS)
             self.gather()
             elapsed, looked_at = now() - looked_at, now()
+            if not (link.down or link.unheard):
+                await self._make_room()
             if link.healthy:
                 store.clock += elapsed
-                self._make_room()
+                store.end_refusals()
                 if store.clock - swept_at > min(_SWEEP_SECONDS, self._idle / 4):
                     self._evict(store.drop, await _unused(store, self._holdings, self._idle), "it is not asked for")
                     swept_at, everything = store.clock, True
@@ -113,11 +118,12 @@ class Upkeep:
                     write_at = now() + _AFTER_FAILURE
                 everything = False
 
-    def _make_room(self) -> None:
+    async def _make_room(self) -> None:
         store = self._store
         if store.size > self._limit or len(store.collections) > eviction.MOST_COLLECTIONS:
+            pods = (await _pods(store, self._holdings) or {}).values()
             sizes = {each: tables.size_of(each) for each in store.collections.values()}
-            self._evict(store.refuse, eviction.for_room(sizes, store.watched, self._limit), "there is no room")
+            self._evict(store.refuse, eviction.for_room(sizes, store.watched, self._limit, pods), "there is no room")
 
     def _evict(self, remove: Callable[[Key], None], keys: Iterable[Key], why: str) -> None:
         for key in keys:

@@ -17,7 +17,7 @@ def cloud():
 
 @pytest.fixture
 def tokens(tmp_path, cloud):
-    return Tokens(Store(tmp_path, Keyring(None, tmp_path)), cloud, lambda: {"local"})
+    return Tokens(Store(tmp_path, Keyring(None, tmp_path)), cloud, lambda: {"local"}, lambda uid: uid == "deleted")
 
 
 def issue(tokens, expires, pod=""):
@@ -37,6 +37,10 @@ def test_only_the_newest_expired_token_of_a_local_pod_stays(tokens, cloud):
     callers = [issue(tokens, 1001, "local"), issue(tokens, 1002, "local"), issue(tokens, 1002, "elsewhere")]
     cloud.time_last_heard = 5000
     assert [tokens.owner(each) for each in callers] == [None, "account", None]
+
+
+def test_the_token_of_a_pod_that_has_just_been_deleted_is_not_learnt_again(tokens):
+    assert tokens.owner(issue(tokens, 2000, "deleted")) is None
 
 
 def test_a_pod_that_asks_for_many_tokens_pushes_out_only_its_own(tokens):
