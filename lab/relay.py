@@ -1,4 +1,4 @@
-"""The thin link: a TCP relay that counts bytes, and can be cut, stalled and throttled."""
+"""The thin link: a TCP relay that counts bytes, and can be cut, stalled, delayed and throttled."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Relay:
         self._carried = [0, 0]
         self._free_at = [0.0, 0.0]
         self._bytes_per_second: float | None = None
+        self.round_trip = 0.0
+        """Seconds. Each piece waits for the one before it, so this is only for a link that carries little."""
         self._flowing = asyncio.Event()
         self._listener: asyncio.Server | None = None
         self._tasks = Owner()
@@ -126,6 +128,8 @@ class Relay:
             if rate := self._bytes_per_second:
                 self._free_at[direction] = max(self._free_at[direction], time.monotonic()) + len(data) / rate
                 await asyncio.sleep(self._free_at[direction] - time.monotonic())
+            if self.round_trip:
+                await asyncio.sleep(self.round_trip / 2)
             await self._flowing.wait()
             if not data:
                 return

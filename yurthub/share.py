@@ -197,11 +197,18 @@ class Share:
         if origin is Origin.COORDINATOR and self._pool_source:
             await first_of(self.feed.follow(self._pool_source), self._until_restore_shows())
             return
+        if self.from_disk and self._pool_knows_another_epoch():
+            self.served.mirror.epoch_over = True  # the cloud may have been restored, and since passed its version
         if self._pool_source and self._pool_has_more():
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
                 await self.feed.fill(self._pool_source, anew=True)
         await self.cloud_source.feed(self.feed, doubt_refusal=self.served.mirror.shape is not None)
+
+    def _pool_knows_another_epoch(self) -> bool:
+        membership, head = self._around.membership, self._pool_facts().head
+        held = membership.view.held_epochs.get(str(self.resource), []) if membership and membership.view else []
+        return any(epoch != self.served.mirror.epoch for epoch in (*held, *([head.epoch] if head else [])))
 
     def _pool_has_more(self) -> bool:
         membership, mirror = self._around.membership, self.served.mirror

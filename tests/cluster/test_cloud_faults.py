@@ -15,6 +15,7 @@ from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.objects import small_slice
+from tests.support.offline import go_online
 
 
 async def test_a_cut_link_leaves_watches_open_and_they_go_on_without_a_gap(cluster, site, namespace):
@@ -43,16 +44,26 @@ async def test_a_cut_link_leaves_watches_open_and_they_go_on_without_a_gap(clust
 
 async def test_a_silent_link_is_noticed_and_no_request_hangs_on_it(site):
     hub = await site.add_hub("a", "--heartbeat-interval-seconds=1", "--heartbeat-timeout-seconds=1")
-    async with Watcher(hub.api, "/apis/node.k8s.io/v1/runtimeclasses?watch=1&resourceVersion=0") as proxied:
+    # It is not cached, so nothing keeps it open.
+    async with Watcher(hub.api, "/apis/node.k8s.io/v1/runtimeclasses?watch=1&resourceVersion=0&new=1") as proxied:
         hub.link.stall()
         await proxied.wait_until_ended()
     assert (await hub.api.get("/version")).status == 503
+    await go_online(hub)
+
+
+async def test_a_link_that_is_slower_than_a_heartbeat_comes_back(site):
+    hub = await site.add_hub("a", "--heartbeat-timeout-seconds=1")
+    await hub.link.cut()
+
+    async def down():
+        await hub.api.get("/version")
+        return "cannot be reached" in " ".join((await hub.status())["problems"])
+
+    await eventually(down, "the link to be down")
+    hub.link.round_trip = 1.2
     await hub.link.restore()
-
-    async def answers():
-        return (await hub.api.get("/version")).status == 200
-
-    await eventually(answers, "the link to be used again")
+    await eventually(hub.reaches_cloud, "the link to be up")
 
 
 async def test_a_slow_link_is_not_taken_for_dead(cluster, site, namespace):

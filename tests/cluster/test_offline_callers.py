@@ -10,7 +10,16 @@ from lab.processes import eventually
 from lab.rollout import slices_in
 from lab.watchers import Watcher
 from tests.support.accounts import READ_SLICES, grant, make_account
-from tests.support.offline import bare_pod, config_map, go_online, names, own_pods, reboot_offline
+from tests.support.offline import (
+    bare_pod,
+    cache_command,
+    config_map,
+    entries,
+    go_online,
+    names,
+    own_pods,
+    reboot_offline,
+)
 
 READ_MAPS = {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "list", "watch"]}
 
@@ -165,3 +174,55 @@ async def test_only_the_very_same_token_request_of_the_same_caller_is_replayed(
         (tokens, b"not JSON", {"Content-Type": JSON}),
     ]
     assert [(await hub.api.call("POST", *each)).status for each in others] == [503] * len(others)
+
+
+async def test_a_pod_deleted_during_an_outage_costs_the_node_only_that_pod(cluster, site, hub, namespace, maps, tokens):
+    pod, _ = [await bare_pod(cluster, namespace, name, hub.name) for name in ("goes", "stays")]
+    await hub.api.read(own_pods(hub))
+    await kubelet_gets_token(hub, tokens, token_request(pod))
+    await cluster.admin.write("DELETE", target := f"/api/v1/namespaces/{namespace}/pods/goes")
+
+    async def refused():  # the node authorizer's answer for a pod that is gone
+        return (await hub.api.get(target)).status == 403
+
+    await eventually(refused, "a 403")
+    await reboot_offline(hub)
+    assert "stays" in names(await hub.api.get(own_pods(hub)))
+
+    # Even if the list that had the pod is lost, the next one shows that it has gone.
+    await go_online(hub)
+    (listed,) = await entries(site, hub, kind="list", resource="/v1/pods")
+    (await cache_command(site, hub, "prune", "--force", listed["id"])).checked()
+    await hub.api.read(own_pods(hub))
+    await reboot_offline(hub)
+    assert (await hub.api.call("POST", tokens, token_request(pod))).status == 503
+
+
+async def test_a_token_request_that_was_last_forbidden_is_not_replayed(cluster, hub, namespace, tokens):
+    account = await make_account(cluster, namespace, "app")
+    revoke = await grant(
+        cluster, account.user, {"apiGroups": [""], "resources": ["serviceaccounts/token"], "verbs": ["create"]}
+    )
+
+    async def status():
+        return (await hub.api.call("POST", tokens, {"spec": {}}, account.headers)).status
+
+    assert await status() == 201
+    await revoke()
+    assert await status() == 403
+    await reboot_offline(hub)
+    assert await status() == 503
+
+
+async def test_an_informer_that_has_only_been_watching_can_list_after_a_reboot(cluster, hub):
+    version = (await cluster.admin.read(services := "/api/v1/services"))["metadata"]["resourceVersion"]
+    async with Watcher(hub.api, f"{services}?watch=1&resourceVersion={version}"):
+        await hub.reads_from("/v1/services", "cloud")
+    await reboot_offline(hub)
+    assert "kubernetes" in names(await hub.api.get(f"{services}?resourceVersion=0"))
+
+
+async def test_a_listed_namespace_is_found_by_its_name(hub, namespace, admin_account):
+    await hub.api.get("/api/v1/namespaces", admin_account.headers)
+    await reboot_offline(hub)
+    assert (await hub.api.get(f"/api/v1/namespaces/{namespace}", admin_account.headers)).status == 200

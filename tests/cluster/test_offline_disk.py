@@ -13,8 +13,10 @@ import yaml
 
 from lab.api import PROTOBUF
 from lab.processes import Daemon, eventually, run
+from lab.rollout import slices_in
 from lab.watchers import Watcher, watch_from
 from tests.support.needs import need
+from tests.support.objects import small_slice
 from tests.support.offline import cache_command, config_map, entries, go_online, names, reboot_offline
 
 CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
@@ -238,6 +240,18 @@ async def test_a_damaged_object_or_file_is_never_served_and_is_reported(cluster,
     assert (await hub.api.get("/version")).status == 200
 
 
+async def test_a_mirror_that_had_no_room_is_kept_again_when_it_has(cluster, site, namespace):
+    hub, slices = await site.add_hub("a", "--cache-max-size=1Mi"), slices_in(namespace)
+    for number in range(6):
+        await cluster.admin.write("POST", slices, small_slice(f"s{number}", annotations={"a": "x" * 200_000}))
+    await hub.api.read(slices)
+    await has_problem(hub, "no room")
+    await cluster.admin.write("DELETE", slices)
+    await eventually(lambda: entries(site, hub, kind="mirror"), "the mirror to be saved")
+    await reboot_offline(hub)
+    assert names(await hub.api.get(slices)) == []
+
+
 @pytest.fixture
 async def small_disk(tmp_path):
     """The command that runs a program where `tmp_path` is a disk of 4 MiB. No other process sees that mount."""
@@ -260,6 +274,7 @@ async def test_a_full_or_read_only_disk_degrades_health_and_loses_nothing(
     hub = await site.add_hub("a", "--disk-cache-path", disk / "cache", program=[*inside, site.bin / "yurthub"])
 
     async def listed():
+        assert "kubernetes" in names(await hub.api.get("/api/v1/services?resourceVersion=0"))
         return names(await hub.api.get(maps, admin_account.headers))
 
     await config_map(cluster, namespace, "old")

@@ -110,3 +110,29 @@ async def test_a_write_that_fails_halfway_through_a_replacement_keeps_the_old_li
     again = await opened(tmp_path)
     assert await contents(again) == before
     await again.close()
+
+
+@pytest.mark.parametrize(
+    ("written", "damaged"),
+    [(b"layout", b"lay0ut"), (b"prices", b"pricer"), (b"the-uid", b"the-\xe3id"), (b"/v1/pods", b"/v1/\xe3ods")],
+)
+async def test_a_damaged_byte_outside_the_bodies_is_noticed_and_the_store_goes_on(tmp_path, written, damaged):
+    store = await opened(tmp_path)
+    store.replace(KEYS[0], b"layout", 1, {"prices": Item(1, "the-uid", b"body")})
+    await store.close()
+    raw = store.disk.path.read_bytes()
+    assert written in raw
+    store.disk.path.write_bytes(raw.replace(written, damaged))
+    store = await opened(tmp_path)
+    assert await contents(store) == {}
+    store.replace(KEYS[0], b"", 2, {"new": Item(2, "uid", b"new")})
+    await store.close()
+    store = await opened(tmp_path)
+    assert await contents(store) == {KEYS[0]: (2, {"new": b"new"})}
+    await store.close()
+
+
+def test_a_key_that_cannot_be_read_is_not_replaced(tmp_path):
+    (tmp_path / "cache.key").mkdir()
+    keyring = Keyring(None, tmp_path)
+    assert (keyring.unsaved, "cache.key" in keyring.problem) == (b"", True)

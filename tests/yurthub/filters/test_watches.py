@@ -1,0 +1,227 @@
+"""A client that applies a filtered watch ends with the filtered list, whatever changes and wherever it is cut off."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+from kubewire import protobuf
+from kubewire.encoding import encode_event, encode_list, encode_object
+from kubewire.entries import Shape, item_bytes, make_entry
+from kubewire.negotiation import Encoding
+from kubewire.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, ResourceType
+from kubewire.serving import ServedMirror
+from kubewire.tasks import Owner
+from kubewire.watching import Watch
+from tests.support.filters import KEYS, comparable, expected, random_inputs, random_object
+from tests.support.mirrors import query
+from yurthub.filters.chain import Chain, Results
+from yurthub.filters.configuration import FILTERS
+from yurthub.filters.listings import Listings
+from yurthub.filters.names import FILTER_NAMES
+from yurthub.filters.sieve import Sieve
+from yurthub.filters.views import Views
+from yurthub.forward import one_chunk
+from yurthub.offline.sealing import Keyring
+from yurthub.offline.store import Store
+
+TYPES = PROTOBUF_TYPES | {
+    PODS: ResourceType(PODS, "Pod", True),
+    CONFIG_MAPS: ResourceType(CONFIG_MAPS, "ConfigMap", True),
+}
+CASES = [
+    pytest.param(
+        each,
+        Shape(TYPES[resource], encoding, f"{TYPES[resource].kind}List"),
+        id=f"{each.name}-{resource.name}-{encoding.name}",
+    )
+    for each in FILTERS
+    for resource in each.resources
+    for encoding in (Encoding if resource in PROTOBUF_TYPES else [Encoding.JSON])
+]
+
+
+def key_of(body):
+    return f"{body['metadata']['namespace']}/{body['metadata']['name']}"
+
+
+class World:
+    """The cloud's objects, the filter's inputs, and a hub's mirror and views of them."""
+
+    def __init__(self, step, shape, seed, folder):
+        self.step, self.shape, self.rng = step, shape, random.Random(seed)
+        self.objects, self.version, self.store = {}, 10, Store(folder, Keyring(None, folder))
+        (self.inputs, self.services), self.enabled = random_inputs(self.rng), self.rng.random() < 0.7
+        self.start()
+
+    def entry(self, body):
+        as_json = self.shape.encoding is Encoding.JSON
+        return make_entry(
+            self.shape, json.dumps(body).encode() if as_json else protobuf.serialize(self.shape.type.kind, body)
+        )
+
+    def start(self):
+        self.served, self.views, self.results = ServedMirror(), Views(Listings(self.store)), Results()
+        self.served.is_live = lambda: True
+        self.served.mirror.replace(self.shape, "one", self.version, map(self.entry, self.objects.values()))
+        self.refocus()
+
+    def chain(self):
+        return Chain(
+            self.shape.type.resource, (self.step,) if self.enabled else (), self.inputs, self.services, self.results
+        )
+
+    def refocus(self):
+        self.views.refocus(self.served, "filtered", self.chain(), proven=True)
+
+    def write(self):
+        key, self.version = self.rng.choice(KEYS), self.version + 2  # the odd versions are other resources'
+        earlier = self.objects.pop(key, None)
+        deleted = earlier and self.rng.random() < 0.25
+        body = earlier if deleted else random_object(self.rng, self.shape.type.resource, key)
+        body["metadata"]["resourceVersion"] = str(self.version)
+        self.objects |= {} if deleted else {key: body}
+        event = ("DELETED" if deleted else "MODIFIED" if earlier else "ADDED", self.entry(body))
+        self.served.mirror.apply(*event)
+        return event
+
+    def change_inputs(self):
+        inputs, services = random_inputs(self.rng)
+        if self.rng.random() < 0.3:  # only Services with no topology come and go
+            services = self.inputs.topologies | {key: "" for key in services if key not in self.inputs.topologies}
+            inputs = self.inputs
+        self.inputs, self.services, self.enabled = inputs, services, self.rng.random() < 0.85
+
+    def truth(self, filtered):
+        shown = (
+            expected(self.step.name, each, self.inputs, self.services) if filtered and self.enabled else each
+            for each in self.objects.values()
+        )
+        return {key_of(each): comparable(each) for each in shown if each}
+
+
+class Informer:
+    def __init__(self, world, component):
+        self.world, self.component, self.tasks = world, component, Owner()
+        self.batches = self.waiting = None
+        self.unread = []
+        self.list()
+
+    def view(self):
+        return self.world.views.chooser(self.world.served, self.component)
+
+    def list(self):
+        world = self.world
+        shown = self.view()().show_all(list(world.served.mirror.snapshot().entries()))
+        self.held = {each.key: comparable(json.loads(item_bytes(world.shape, each, Encoding.JSON))) for each in shown}
+        self.version = world.version + world.rng.randrange(2)  # a list in the cloud is ahead of the mirror
+
+    async def disconnect(self):
+        await self.tasks.close()
+        self.batches, self.waiting, self.unread = None, None, []
+
+    async def read_one(self):
+        """False if there is nothing to read."""
+        if self.batches is None:
+            asked = query(f"watch=1&resourceVersion={self.version}", path=self.world.shape.type.resource.path)
+            self.batches = Watch(self.world.served, self.world.shape, asked, Encoding.JSON, self.view()).batches()
+        if not self.unread:
+            self.waiting = self.waiting or self.tasks.spawn(anext(self.batches))
+            for _ in range(8):
+                await asyncio.sleep(0)
+            if not self.waiting.done():
+                return False
+            self.unread, self.waiting = self.waiting.result().splitlines(), None
+        event = json.loads(self.unread.pop(0))
+        if event["type"] == "ERROR":
+            await self.disconnect()
+            self.list()
+            return True
+        version = int(event["object"]["metadata"]["resourceVersion"])
+        assert version >= self.version + (self.component != "filtered")
+        self.version = version
+        apply(self.held, event)
+        return True
+
+
+def apply(held, event):
+    held.pop(key := key_of(event["object"]), None)
+    held |= {} if event["type"] == "DELETED" else {key: comparable(event["object"])}
+
+
+@pytest.mark.parametrize(("step", "shape"), CASES)
+async def test_from_a_mirror_across_new_inputs_reconnects_and_restarts(tmp_path, step, shape):
+    altered = 0
+    for seed in range(40):
+        world = World(step, shape, seed, tmp_path)
+        clients = [Informer(world, name) for name in ("filtered", "filtered", "other")]
+        for turn in range(1, 61):
+            dice, client = world.rng.random(), world.rng.choice(clients)
+            if dice < 0.3:
+                world.write()
+            elif dice < 0.45:
+                world.change_inputs()
+                world.refocus()
+            elif dice < 0.55:
+                await client.disconnect()
+            elif dice < 0.58:
+                for each in clients:
+                    await each.disconnect()
+                world.change_inputs()
+                world.start()
+            else:
+                await client.read_one()
+            if turn % 20 == 0:
+                for each in clients:
+                    while await each.read_one():
+                        pass
+                    assert each.held == world.truth(each.component == "filtered"), f"seed {seed}, turn {turn}"
+                altered += clients[0].held != clients[2].held
+        for each in clients:
+            await each.disconnect()
+    assert altered
+
+
+@pytest.mark.parametrize(("step", "shape"), [each for each in CASES if each.values[1].encoding is Encoding.JSON])
+async def test_from_the_cloud_a_sieved_list_and_its_sieved_events_give_the_sieved_state(tmp_path, step, shape):
+    def sieve(text):
+        asked = query(text, path=shape.type.resource.path)
+        return Sieve(asked.request, world.chain(), lambda _: None, lambda _: None)
+
+    for seed in range(20):
+        world = World(step, shape, seed, tmp_path)
+        for _ in range(4):
+            world.write()
+        items = [world.entry(each).raw for each in world.objects.values()]
+        listed = b"".join(encode_list(shape, {"resourceVersion": "1"}, items, Encoding.JSON))
+        held = {
+            key_of(each): comparable(each)
+            for each in json.loads(await sieve("").whole(one_chunk(listed), Encoding.JSON))["items"]
+        }
+        for _ in range(15):
+            assert held == world.truth(True), f"seed {seed}"
+            event_type, entry = world.write()
+            frame = b"".join(encode_event(event_type, encode_object(shape, entry, Encoding.JSON), Encoding.JSON))
+            async for passed in sieve("watch=1").events(one_chunk(frame), Encoding.JSON):
+                apply(held, json.loads(passed))
+
+
+@pytest.mark.parametrize(("step", "shape"), CASES)
+async def test_a_result_is_made_once_and_the_mirrors_bytes_stay_as_they_were(tmp_path, step, shape):
+    shared = 0
+    for seed in range(60):
+        world = World(step, shape, seed, tmp_path)
+        world.views.refocus(world.served, "second", world.chain(), proven=True)
+        _, entry = world.write()
+        raw = entry.raw
+        first, second, other = (
+            world.views.chooser(world.served, name)().show(entry) for name in ("filtered", "second", "other")
+        )
+        assert (first is second, other is entry, entry.raw is raw) == (True, True, True)
+        shared += first is not entry
+    assert shared
+
+
+def test_the_flags_know_every_filter():
+    assert tuple(each.name for each in FILTERS) == FILTER_NAMES
