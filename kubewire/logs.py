@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import EventDict, Processor, WrappedLogger
 
-LEVELS = ("debug", "info", "warning", "error")
+from kubewire.systemd import logs_to_journal
+
+_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
+LEVELS = tuple(_PRIORITIES)
 FORMATS = ("text", "json")
 
 
@@ -54,17 +57,32 @@ class _LibraryLogs(logging.Handler):
         structlog.get_logger().warning(first_line, library=record.name, exc_info=record.exc_info)
 
 
+def journal_prefix(level: str) -> str:
+    """What gives a line its priority in the journal, which removes it. Empty if the line goes elsewhere."""
+    return f"<{_PRIORITIES[level]}>" if logs_to_journal() else ""
+
+
+def _for_journal(renderer: Processor) -> Processor:
+    def render(logger: WrappedLogger, method: str, event: EventDict) -> str:
+        return f"<{_PRIORITIES[event['level']]}>{renderer(logger, method, event)!s}"
+
+    return render
+
+
 def configure_logs(level: str, log_format: str) -> None:
+    journal = logs_to_journal()
     renderer: Processor = structlog.processors.JSONRenderer()
     if log_format == "text":
         # Values are written as Python literals, so a client's text cannot begin a line of its own.
-        renderer = structlog.processors.KeyValueRenderer(key_order=["time", "level", "event"])
+        renderer = structlog.processors.KeyValueRenderer(key_order=["time", "level", "event"], drop_missing=True)
+    # The journal has its own time for each line.
+    stamps = [] if journal else [structlog.processors.TimeStamper(fmt="iso", key="time")]
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso", key="time"),
+            *stamps,
             structlog.processors.format_exc_info,
-            renderer,
+            _for_journal(renderer) if journal else renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _OUTPUT,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import faulthandler
 import resource
 import signal
 import sys
@@ -14,8 +15,9 @@ from typing import Any
 
 import uvloop
 
+from kubewire import systemd
 from kubewire.errors import ConfigError
-from kubewire.logs import held_logs
+from kubewire.logs import held_logs, journal_prefix
 from kubewire.tasks import Owner
 
 BAD_INPUT = 2
@@ -34,7 +36,7 @@ def run_command(name: str, command: Callable[[Sequence[str]], int], arguments: S
     try:
         return command(sys.argv[1:] if arguments is None else arguments)
     except ConfigError as error:
-        print(f"{name}: {printable(str(error))}", file=sys.stderr)
+        print(f"{journal_prefix('error')}{name}: {printable(str(error))}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -69,7 +71,13 @@ def run_daemon(service: Callable[[Essentials], AbstractAsyncContextManager[objec
         async with AsyncExitStack() as stack:
             with held_logs():
                 await stack.enter_async_context(service(essentials))
+            if period := systemd.watchdog_seconds():
+                faulthandler.enable()  # the watchdog's SIGABRT then logs where each thread hung
+                essentials.start(systemd.feed_watchdog(period))
+            systemd.notify("READY=1")
             await stop.wait()
+            systemd.notify("STOPPING=1")
+        await essentials.close()
         return int(essentials.failed)
 
     # Each watch takes a descriptor, and the usual soft limit is 1,024.

@@ -16,7 +16,7 @@ import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
 
-from kubewire import limits
+from kubewire import limits, systemd
 from kubewire.encoding import encode_status
 from kubewire.errors import ApiError, ConfigError, MachineError, bad_request, describe, too_large
 from kubewire.negotiation import Encoding, negotiate
@@ -137,12 +137,20 @@ async def listen(
     tls: ssl.SSLContext | None = None,
     on_stop: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[None]:
-    """Serves while the block runs. `on_stop` should end long requests; the rest get a moment to finish."""
+    """Serves while the block runs. `on_stop` should end long requests; the rest get a moment to finish.
+
+    If a socket unit holds that address and port, its socket is used, and clients wait in it between runs.
+    """
+    held = systemd.inherited_listeners(port)
+    inherited = held.get("127.0.0.1" if host == "localhost" else host)
+    where = {"sock": inherited.dup()} if inherited else {"host": host, "port": port}
     async with AsyncExitStack() as stack:
         try:
-            await stack.enter_async_context(_serve(handler, on_stop, host=host, port=port, ssl=tls))
+            await stack.enter_async_context(_serve(handler, on_stop, ssl=tls, **where))
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else describe(error)
+            if held and error.errno == errno.EADDRINUSE:
+                cause = f"the socket unit holds that port on {', '.join(held)}; give it this address instead"
             kind = MachineError if error.errno == errno.EADDRNOTAVAIL else ConfigError
             raise kind(f"{flag}: cannot listen on {host} port {port}: {cause}") from None
         yield
