@@ -1,9 +1,8 @@
-"""Issuing a pool's certificates without a cluster."""
+"""Issuing certificates, and a pool's without a cluster."""
 
 from __future__ import annotations
 
 import ipaddress
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -12,14 +11,17 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from coordinator.pki import COORDINATOR, NODE, PoolCredential, PoolIdentity, alternative_names, issued_by
+from coordinator.pki import COORDINATOR, NODE, PoolCredential, PoolIdentity, alternative_names
 from kubewire.errors import ConfigError, describe
-from kubewire.tls import PEM, KeyPair, Pem, key_pem
+from kubewire.files import replace_file
+from kubewire.tls import PEM, KeyPair, Pem, issued_by, key_pem
 
 _AUTHORITY_LIFE = timedelta(days=3650)
-_BACKDATE = timedelta(days=1)  # a site's clocks differ
+BACKDATE = timedelta(days=1)  # a site's clocks differ
+_ALWAYS = (datetime(1969, 12, 31, tzinfo=UTC), datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC))
 _OWN_MACHINE = ("localhost", "127.0.0.1", "::1")
 _USAGES = (
     "digital_signature",
@@ -40,21 +42,44 @@ class Authority:
     key: ec.EllipticCurvePrivateKey
 
     @classmethod
-    def create(cls, name: str) -> Authority:
-        key = ec.generate_private_key(ec.SECP256R1())
+    def create(
+        cls, name: str, life: timedelta | None = _AUTHORITY_LIFE, key: ec.EllipticCurvePrivateKey | None = None
+    ) -> Authority:
+        """With the name and `key` of an earlier one, it vouches for all that that one issued."""
+        key = key or ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name[:64])])
-        builder = _builder(subject, subject, key, _AUTHORITY_LIFE, signs=True)
+        builder = _builder(subject, subject, key.public_key(), life, signs=True)
         return cls(builder.sign(key, hashes.SHA256()), key)
+
+    @classmethod
+    def load(cls, pair: KeyPair, *, may_have_expired: bool = False) -> Authority:
+        """Raises ConfigError."""
+        private = pair.key.private_key()
+        if not isinstance(private, ec.EllipticCurvePrivateKey):
+            raise ConfigError(f"{pair.key.origin}: is not an elliptic-curve key")
+        return cls(pair.check(may_have_expired=may_have_expired), private)
 
     @property
     def pem(self) -> bytes:
         return self.certificate.public_bytes(PEM)
 
     def issue(
-        self, subject: x509.Name, names: Sequence[x509.GeneralName], life: timedelta, *, serves: bool
+        self, subject: x509.Name, names: Sequence[x509.GeneralName], life: timedelta | None, *, serves: bool
     ) -> tuple[bytes, bytes]:
-        """A certificate for a client, which can also be a server's if it `serves`, and its key."""
+        """A certificate and its key."""
         key = ec.generate_private_key(ec.SECP256R1())
+        return self.sign(key.public_key(), subject, names, life, serves=serves), key_pem(key)
+
+    def sign(
+        self,
+        key: CertificatePublicKeyTypes,
+        subject: x509.Name,
+        names: Sequence[x509.GeneralName],
+        life: timedelta | None,
+        *,
+        serves: bool,
+    ) -> bytes:
+        """A certificate for a client, which can also be a server's if it `serves`."""
         purposes = [ExtendedKeyUsageOID.CLIENT_AUTH, *([ExtendedKeyUsageOID.SERVER_AUTH] if serves else [])]
         builder = (
             _builder(subject, self.certificate.subject, key, life, signs=False)
@@ -63,22 +88,33 @@ class Authority:
         )
         if names:
             builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
-        return builder.sign(self.key, hashes.SHA256()).public_bytes(PEM), key_pem(key)
+        return builder.sign(self.key, hashes.SHA256()).public_bytes(PEM)
 
 
 def _builder(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, life: timedelta, *, signs: bool
+    subject: x509.Name, issuer: x509.Name, key: CertificatePublicKeyTypes, life: timedelta | None, *, signs: bool
 ) -> x509.CertificateBuilder:
+    """With no `life`, it is valid whatever the clock says."""
     today = datetime.now(UTC)
+    start, end = _ALWAYS if life is None else (today - BACKDATE, today + life)
     usage = dict.fromkeys(_USAGES, False) | {"digital_signature": True, "key_cert_sign": signs}
     return (
-        x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
-        .not_valid_before(today - _BACKDATE)
-        .not_valid_after(today + life)
+        x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
+        .not_valid_before(start)
+        .not_valid_after(end)
         .add_extension(x509.BasicConstraints(ca=signs, path_length=None), critical=True)
         .add_extension(x509.KeyUsage(**usage), critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )
+
+
+def node_subject(node: str) -> x509.NameAttribute[str]:
+    """Kubernetes wants the whole name here, also where that is longer than X.509 allows."""
+    return x509.NameAttribute(NameOID.COMMON_NAME, f"system:node:{node}", _validate=False)
+
+
+def pool_subject(identity: PoolIdentity) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, (identity.node or identity.role)[:64])])
 
 
 def host_name(host: str) -> x509.GeneralName:
@@ -112,11 +148,7 @@ def _authority(out: Path, pool: str) -> Authority:
         _write(key, key_pem(authority.key))
         _write(certificate, authority.pem)
     # With certificates already issued, a missing CA is an error: a new one would split the pool.
-    pair = KeyPair(Pem.read(certificate), Pem.read(key))
-    private = pair.key.private_key()
-    if not isinstance(private, ec.EllipticCurvePrivateKey):
-        raise ConfigError(f"{key}: is not an elliptic-curve key")
-    return Authority(pair.check(), private)
+    return Authority.load(KeyPair(Pem.read(certificate), Pem.read(key)))
 
 
 def _ensure(
@@ -133,20 +165,11 @@ def _ensure(
         if lasts and set(names) <= set(earlier) and issued_by(held, authority.certificate):
             return f"kept   {folder}"
         names += earlier  # hubs may still use a host that was given before
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, (identity.node or identity.role)[:64])])
-    certificate, key = authority.issue(subject, list(dict.fromkeys(names)), life, serves=bool(hosts))
+    certificate, key = authority.issue(pool_subject(identity), list(dict.fromkeys(names)), life, serves=bool(hosts))
     for name, content in (("ca.crt", authority.pem), ("tls.key", key), ("tls.crt", certificate)):
         _write(folder / name, content)
     return f"issued {folder}"
 
 
 def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".new")
-    partial.unlink(missing_ok=True)
-    mode = 0o600 if path.suffix == ".key" else 0o644
-    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    replace_file(path, content, 0o600 if path.suffix == ".key" else 0o644)

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
 
 from kubewire.errors import ConfigError
-from kubewire.tls import KeyPair, Pem
+from kubewire.tls import KeyPair, Pem, issued_by
 
 NODE = "node"
 COORDINATOR = "coordinator"
@@ -50,7 +49,12 @@ class PoolIdentity:
         return cls.among(alternative_names(certificate).get_values_for_type(x509.UniformResourceIdentifier))
 
 
-def alternative_names(certificate: x509.Certificate) -> x509.SubjectAlternativeName:
+def hosts_of(certificate: x509.Certificate | x509.CertificateSigningRequest) -> frozenset[str]:
+    names = alternative_names(certificate)
+    return frozenset(str(each.value) for each in names if isinstance(each, x509.DNSName | x509.IPAddress))
+
+
+def alternative_names(certificate: x509.Certificate | x509.CertificateSigningRequest) -> x509.SubjectAlternativeName:
     try:
         return certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     except x509.ExtensionNotFound:
@@ -83,11 +87,3 @@ class PoolCredential:
         found = PoolIdentity.of_peer(tls.getpeercert())
         if found != PoolIdentity(self.identity.pool, COORDINATOR):
             raise ValueError(f"it is {found or 'of no pool'}, not the coordinator of pool {self.identity.pool}")
-
-
-def issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
-    try:
-        certificate.verify_directly_issued_by(authority)
-    except (ValueError, TypeError, InvalidSignature):
-        return False
-    return True

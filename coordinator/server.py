@@ -26,7 +26,7 @@ from kubewire.exposition import Exposition, family
 from kubewire.requests import parse_request
 from kubewire.server import listen
 from kubewire.tasks import Owner
-from kubewire.tls import mutual_server_context
+from kubewire.tls import server_context
 
 log = structlog.get_logger()
 
@@ -110,7 +110,7 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
     """Serves while the block runs. Raises ConfigError."""
     credential = settings.credential
     pool = credential.identity.pool
-    tls = mutual_server_context(credential.authority, credential.key_pair)
+    tls = server_context([credential.authority], credential.key_pair)
     async with AsyncExitStack() as stack:
         where = settings.store
         store: Store = await EmbeddedStore.open(where) if isinstance(where, Path) else EtcdStore(where, pool)

@@ -16,10 +16,12 @@ class MachineError(ConfigError):
 class LinkError(Exception):
     """The peer could not be reached, or went away before it had answered in full."""
 
-    def __init__(self, message: str, *, sent: bool = True) -> None:
+    def __init__(self, message: str, *, sent: bool = True, untrusted: bool = False) -> None:
         super().__init__(message)
         self.sent = sent
         """False only when the peer certainly did not act on the request."""
+        self.untrusted = untrusted
+        """The peer answered, with a certificate that did not pass."""
 
 
 class WireError(Exception):

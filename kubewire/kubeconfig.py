@@ -84,7 +84,7 @@ class _Section:
         return _Section(self._path, f"{kind} {name!r}: ", values, self._files)
 
 
-def load_kubeconfig(path: Path, *, need_server: bool = True) -> Kubeconfig:
+def load_kubeconfig(path: Path, *, need_server: bool = True, may_have_expired: bool = False) -> Kubeconfig:
     """Raises ConfigError. Paths in the file are relative to its folder."""
     files = [path]
     top = _Section(path, "", read_mapping(path), files)
@@ -109,7 +109,7 @@ def load_kubeconfig(path: Path, *, need_server: bool = True) -> Kubeconfig:
     for key in _UNSUPPORTED:
         if user.values.get(key):
             raise user.error(f"{key} is not supported; use a client certificate, token or tokenFile")
-    key_pair, token = _key_pair(user), _token(user)
+    key_pair, token = _key_pair(user, may_have_expired), _token(user)
     if not key_pair and not token:
         raise user.error("has no client certificate, token or tokenFile")
     return Kubeconfig(server or "", authority, verify, server_name, proxy, key_pair, token, tuple(files))
@@ -133,14 +133,14 @@ def load_service_account(environment: Mapping[str, str], folder: Path = _SERVICE
     return Kubeconfig(f"https://{flags.authority(host, port)}", authority, True, "", None, None, token, tuple(files))
 
 
-def _key_pair(user: _Section) -> KeyPair | None:
+def _key_pair(user: _Section, may_have_expired: bool) -> KeyPair | None:
     certificate, key = user.pem("client-certificate"), user.pem("client-key")
     if not certificate and not key:
         return None
     if not certificate or not key:
         raise user.error("needs both client-certificate and client-key")
     pair = KeyPair(certificate, key)
-    pair.check()
+    pair.check(may_have_expired=may_have_expired)
     return pair
 
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import ssl
+import warnings
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, PublicKeyTypes
 
 from kubewire.documents import read_text
 from kubewire.errors import ConfigError, describe
 
 PEM = serialization.Encoding.PEM
+# A node's name can be longer than the 64 characters that X.509 allows a common name, and Kubernetes does not mind.
+warnings.filterwarnings("ignore", "Attribute's length must be")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +34,18 @@ class Pem:
     @classmethod
     def read(cls, path: Path) -> Pem:
         return cls(str(path), read_text(path).encode())
+
+    @classmethod
+    def of(cls, origin: str, certificates: Iterable[x509.Certificate]) -> Pem:
+        return cls(origin, b"".join(each.public_bytes(PEM) for each in certificates))
+
+    def pins(self) -> frozenset[str]:
+        return _pins(self)
+
+    def pinned(self, pins: Collection[str]) -> Pem | None:
+        """Those of its certificates that have one of the pins."""
+        found = [each for each in self.certificates() if key_pin(each.public_key()) in pins]
+        return Pem.of(self.origin, found) if found else None
 
     def certificates(self) -> list[x509.Certificate]:
         try:
@@ -44,6 +62,31 @@ class Pem:
             raise ConfigError(f"{self.origin}: holds no valid PEM private key") from None
 
 
+@lru_cache(maxsize=8)
+def _pins(pem: Pem) -> frozenset[str]:
+    return frozenset(key_pin(each.public_key()) for each in pem.certificates())
+
+
+def key_pin(key: PublicKeyTypes) -> str:
+    """As kubeadm writes a CA's hash."""
+    info = key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return f"sha256:{hashlib.sha256(info).hexdigest()}"
+
+
+def common_name(subject: x509.Name) -> str:
+    """Empty unless there is exactly one."""
+    found = subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    return str(found[0].value) if len(found) == 1 else ""
+
+
+def issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
 def key_pem(key: PrivateKeyTypes) -> bytes:
     return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
@@ -53,7 +96,7 @@ class KeyPair:
     certificate: Pem
     key: Pem
 
-    def check(self) -> x509.Certificate:
+    def check(self, *, may_have_expired: bool = False) -> x509.Certificate:
         """The first certificate, if the key is its own and it has not expired.
 
         One that is not valid yet passes: the clock of an edge machine may start in the past.
@@ -61,7 +104,7 @@ class KeyPair:
         leaf = self.certificate.certificates()[0]
         if leaf.public_key() != self.key.private_key().public_key():
             raise ConfigError(f"{self.key.origin}: is not the key of the certificate in {self.certificate.origin}")
-        if leaf.not_valid_after_utc < datetime.now(UTC):
+        if not may_have_expired and leaf.not_valid_after_utc < datetime.now(UTC):
             when = f"{leaf.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
             raise ConfigError(f"{self.certificate.origin}: the certificate expired on {when}")
         return leaf
@@ -96,9 +139,27 @@ def client_context(authority: Pem | None, own: KeyPair | None, *, verify: bool =
     return context
 
 
-def mutual_server_context(authority: Pem, own: KeyPair) -> ssl.SSLContext:
+def server_context(clients: Iterable[Pem], own: KeyPair, verify: ssl.VerifyMode = ssl.CERT_REQUIRED) -> ssl.SSLContext:
+    """`clients` are the CAs of their certificates."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.verify_mode = ssl.CERT_REQUIRED
-    _trust(context, authority)
+    context.verify_mode = verify
+    for authority in clients:
+        _trust(context, authority)
     own.load_into(context)
     return context
+
+
+class ChangingContext:
+    """Lets a listener on `front` change its certificate and CAs without closing."""
+
+    def __init__(self) -> None:
+        self.front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.front.num_tickets = 0  # a resumed session would skip the check against a CA that has changed
+        self.front.options |= ssl.OP_NO_TICKET
+
+    def use(self, context: ssl.SSLContext) -> None:
+        def switch(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+            connection.context = context
+
+        # OpenSSL calls this for every handshake, with or without a server name.
+        self.front.verify_mode, self.front.sni_callback = context.verify_mode, switch

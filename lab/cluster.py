@@ -19,6 +19,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import NameOID
 
 from coordinator.certs import Authority, host_name
+from kubewire.tls import key_pem
 from lab.api import Api
 from lab.etcd import Etcd, start_etcd
 from lab.processes import Daemon, Outcome, as_flags, eventually, free_port, run
@@ -67,6 +68,8 @@ class Cluster:
         self.authority = Authority.create("lab cluster")
         self.ca_file = folder / "ca.crt"
         self.ca_file.write_bytes(self.authority.pem)
+        self.ca_key_file = folder / "ca.key"
+        self.ca_key_file.write_bytes(key_pem(self.authority.key))
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         self._admin = self.identity("admin", "system:masters")
@@ -79,7 +82,7 @@ class Cluster:
 
     def identity(self, user: str, *groups: str, hosts: tuple[str, ...] = ()) -> Identity:
         names = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in groups]
-        subject = x509.Name([*names, x509.NameAttribute(NameOID.COMMON_NAME, user)])
+        subject = x509.Name([*names, x509.NameAttribute(NameOID.COMMON_NAME, user, _validate=False)])
         certificate, key = self.authority.issue(
             subject, [host_name(host) for host in hosts], timedelta(days=7), serves=bool(hosts)
         )
@@ -189,6 +192,9 @@ class Cluster:
             "kubeconfig": self.admin_kubeconfig,
             "controllers": ",".join((*_CONTROLLERS, *more)),
             "root-ca-file": self.ca_file,
+            "cluster-signing-cert-file": self.ca_file,
+            "cluster-signing-key-file": self.ca_key_file,
+            "service-account-private-key-file": self.folder / "service-accounts.key",
             "leader-elect": "false",
             "secure-port": 0,
         }

@@ -115,7 +115,7 @@ class Daemon:
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
-    async def start(self) -> None:
+    async def start(self, wait: bool = True) -> None:
         with self.log_path.open("ab") as log:
             self._child = await spawn(*self.command, env=self._env, stdout=log, stderr=log, cwd=self.log_path.parent)
 
@@ -124,7 +124,8 @@ class Daemon:
                 raise RuntimeError(f"{self.command[0]} has ended:\n{self.log()[-3000:]}")
             return self._ready()
 
-        await eventually(alive_and_ready, f"{self.log_path.stem} to start", timeout=90)
+        if wait:
+            await eventually(alive_and_ready, f"{self.log_path.stem} to start", timeout=90)
 
     def send_signal(self, number: signal.Signals) -> None:
         if self._child and self.running:

@@ -20,7 +20,7 @@ from lab.relay import Relay
 class Hub:
     def __init__(self, site: Site, name: str, link: Relay) -> None:
         self._site, self.name, self.link = site, name, link
-        self.folder = site.folder / name
+        self.cluster, self.folder = site.cluster, site.folder / name
         self.folder.mkdir()
         self.proxy_port, self.serve_port = free_port(), free_port()
         self.api = Api(f"http://127.0.0.1:{self.proxy_port}")
@@ -140,11 +140,15 @@ class Site:
         pooled: bool = False,
         env: Mapping[str, str] | None = None,
         program: Sequence[object] = (),
+        join: Sequence[object] | None = None,
     ) -> Hub:
-        """Not started yet, so that its kubeconfig can still be changed."""
+        """Not started yet, so that its kubeconfig can still be changed. `join` are flags in place of that file."""
         hub = Hub(self, self.node_name(short), await self.link())
-        command = [*(program or [self.bin / "yurthub"]), "--kubeconfig", hub.kubeconfig, "--node-name", hub.name]
+        credential = ["--kubeconfig", hub.kubeconfig] if join is None else ["--server-addr", hub.link.url, *join]
+        command = [*(program or [self.bin / "yurthub"]), *credential, "--node-name", hub.name]
         command += ["--root-dir", hub.folder, "--proxy-port", hub.proxy_port, "--serve-port", hub.serve_port]
+        # In the machine's own network a hub must make no interface. A test that wants the port says so in `flags`.
+        command += ["--proxy-secure-port", 0, "--enable-dummy-if=false"]
         if pooled:
             pki_dir = self.pki / "nodes" / hub.name
             if not pki_dir.exists():

@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import time
+from collections.abc import AsyncIterator
 from email.utils import parsedate_to_datetime
-from pathlib import Path
 
 import structlog
 
@@ -16,11 +17,14 @@ from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience, Route, Session
 from kubewire.errors import ApiError, ConfigError, LinkError
-from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
+from kubewire.files import stamp
+from kubewire.kubeconfig import Kubeconfig
 from kubewire.program import release
 from kubewire.requests import parse_request
-from kubewire.tasks import now
-from kubewire.tls import client_context
+from kubewire.tasks import Signal, now
+from kubewire.tls import KeyPair, Pem, client_context
+from yurthub.certificates.node import NodeCredential
+from yurthub.certificates.slots import when
 from yurthub.config import Settings
 from yurthub.identity import NODE, Caller
 from yurthub.meters import Meters
@@ -32,6 +36,25 @@ _START_SECONDS = 15.0
 _LINK_DOWN = "the link to the cloud is down"
 
 
+class Guest:
+    """The way to the apiservers for a node that has no credential, or does not trust them yet."""
+
+    def __init__(self, session: Session, headers: Headers) -> None:
+        self._session, self._headers = session, headers
+
+    async def ask(self, target: str, accept: str, *, post: bytes = b"") -> Response:
+        return await self._session.open(_own_request(target, accept, post, self._headers))
+
+
+def _own_request(target: str, accept: str, post: bytes, headers: Headers) -> Request:
+    own = {"accept": accept, "accept-encoding": "gzip"} | ({"content-type": "application/json"} if post else {})
+    return Request("POST" if post else "GET", target, [*make_headers(own), *headers], post)
+
+
+def _bearer(token: str) -> Headers:
+    return make_headers({"authorization": f"Bearer {token}"} if token else {})
+
+
 class Cloud:
     """Other callers' requests use connections with no client certificate.
 
@@ -39,12 +62,17 @@ class Cloud:
     connections every caller would be the node.
     """
 
-    def __init__(self, settings: Settings, meters: Meters) -> None:
+    def __init__(self, settings: Settings, meters: Meters, node: NodeCredential, changed: Signal) -> None:
         """Raises ConfigError."""
-        self._settings, self._meters = settings, meters
+        self._settings, self._meters, self._node, self._changed = settings, meters, node, changed
         self._user_agent = make_headers({"user-agent": f"yurthub/{release()}"})
         self.traffic = Traffic()
         self.problem = ""
+        self.refused = False
+        """The apiserver's last answer to the node was 401."""
+        self.distrusts = False
+        """At the last heartbeat, the server's certificate did not pass."""
+        self._lapsed = ""
         self._unanswered: set[asyncio.Timeout] = set()
         self._dated = ("", 0.0)
         self._kubeconfig, node_route, others_route = self._load()
@@ -57,10 +85,21 @@ class Cloud:
         if not self._kubeconfig.verify:
             log.warning("the kubeconfig turns off the check of the apiserver's certificate")
 
+    @property
+    def joined(self) -> bool:
+        return bool(self._kubeconfig.key_pair or self._kubeconfig.token)
+
+    @property
+    def authority(self) -> Pem | None:
+        return self._kubeconfig.authority
+
     async def send(self, caller: Caller, request: Request) -> Response:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
+        if caller.is_node or not self.joined:
+            self._require_credential()
         if caller.is_node and self._kubeconfig.token:
             request = dataclasses.replace(request, headers=[*request.headers, *self._node_token()])
+        used = self._kubeconfig
         try:
             async with asyncio.timeout(None) as waiting:
                 self._unanswered.add(waiting)
@@ -72,27 +111,75 @@ class Cloud:
         api = parse_request(request.method, request.target)
         if api.resource and not api.subresource and (date := reply.header("date")):  # never a proxied pod's
             self._dated = (date, now())
+        if caller.is_node and api.subresource != "proxy" and (api.resource or reply.status == 401):
+            self._note_answer(reply, used)
         reply.on_bytes = self._meters.receiver(api.resource if reply.status < 300 else None, "cloud")
         return reply
 
     async def ask(self, target: str, accept: str, *, caller: Caller = NODE, post: bytes = b"") -> Response:
         """A request of the hub's own. Raises LinkError, or ApiError unless it succeeds."""
-        own = {"accept": accept, "accept-encoding": "gzip"} | ({"content-type": "application/json"} if post else {})
-        headers = [*make_headers(own), *self._user_agent, *caller.authorization, *caller.impersonation]
-        reply = await self.send(caller, Request("POST" if post else "GET", target, headers, post))
-        return await reply.successful()
+        headers = [*self._user_agent, *caller.authorization, *caller.impersonation]
+        return await (await self.send(caller, _own_request(target, accept, post, headers))).successful()
 
     async def probe(self, path: str, endpoint: Endpoint | None = None) -> None:
         """A health check of the apiserver in use, or of another on a connection of its own. Raises as `ask` does."""
-        session = self.node_session
+        self._require_credential()
+        session, used = self.node_session, self._kubeconfig
         if endpoint:
             session = Session(dataclasses.replace(session.route, endpoints=[endpoint]), Patience(), self.traffic)
         try:
-            with await session.open(Request("GET", path, [*self._user_agent, *self._node_token()])) as reply:
-                await reply.read()
+            with await session.send(Request("GET", path, [*self._user_agent, *self._node_token()])) as reply:
+                if not endpoint:
+                    self.distrusts = False
+                    self._dated = (reply.header("date"), now()) if reply.header("date") else self._dated
+                    self._note_answer(reply, used)
+                await (await reply.successful()).read()
+        except LinkError as error:
+            self.distrusts |= error.untrusted and not endpoint and used is self._kubeconfig
+            raise
         finally:
             if endpoint:
                 await session.close()
+
+    async def accepts_node(self) -> bool:
+        """Raises one of PEER_ERRORS if the cloud does not say."""
+        try:
+            await self.probe("/livez/ping")
+        except (ApiError, LinkError):
+            if not self.refused:
+                raise
+        return not self.refused
+
+    @contextlib.asynccontextmanager
+    async def visit(
+        self, authority: Pem | None, key_pair: KeyPair | None = None, token: str = "", *, verify: bool = True
+    ) -> AsyncIterator[Guest]:
+        """On connections of its own, whose bytes are no sign that the link is of use to the node."""
+        route = Route(self.node_session.route.endpoints, lambda: client_context(authority, key_pair, verify=verify))
+        session = Session(route, Patience())
+        try:
+            yield Guest(session, [*self._user_agent, *_bearer(token)])
+        finally:
+            await session.close()
+
+    def _require_credential(self) -> None:
+        if self._lapsed or not self.joined:
+            raise LinkError(self._lapsed or "this node has not joined the cluster", sent=False)
+
+    def _note_answer(self, reply: Response, used: Kubeconfig) -> None:
+        """With an expired certificate the node is as good as offline, and its clients are better served from disk."""
+        held, refused = self._node.held, reply.status == 401
+        if used.key_pair != self._kubeconfig.key_pair:
+            return
+        if refused != self.refused:
+            self.refused = refused
+            self._changed.notify()
+        # The Date header is cut to whole seconds.
+        if refused and held and held.expires <= self.time + 1:
+            self._lapsed = f"the node's certificate expired at {when(held.expires)}"
+            reply.close()
+            self.node_session.disconnect(self._lapsed, self.node_session.endpoint)
+            self._require_credential()
 
     async def until_ready(self) -> None:
         """Waits, but not for long, until the apiserver says that it has started. Raises LinkError."""
@@ -104,8 +191,7 @@ class Cloud:
                     await asyncio.sleep(_RELOAD_SECONDS)
 
     def _node_token(self) -> Headers:
-        token = self._kubeconfig.token
-        return make_headers({"authorization": f"Bearer {token}"} if token else {})
+        return _bearer(self._kubeconfig.token)
 
     def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
         self.node_session.disconnect(reason, then)
@@ -126,6 +212,12 @@ class Cloud:
         except ValueError:
             return 0
 
+    @property
+    def time(self) -> float:
+        """Now, by the cloud's clock once that is known."""
+        heard = self.time_last_heard
+        return heard + now() - self.traffic.last_received_at if heard else time.time()
+
     async def close(self) -> None:
         await self.node_session.close()
         await self._others_session.close()
@@ -136,12 +228,12 @@ class Cloud:
         while True:
             await asyncio.sleep(_RELOAD_SECONDS)
             # Looked at before the reading, so that a change made during it is seen next time.
-            stamps = [_stamp(path) for path in self._kubeconfig.files]
+            stamps = [stamp(path) for path in self._kubeconfig.files]
             if stamps != seen or self.problem:
                 seen = stamps
-                self._reload()
+                self.reload()
 
-    def _reload(self) -> None:
+    def reload(self) -> None:
         try:
             kubeconfig, node_route, others_route = self._load()
         except ConfigError as error:
@@ -151,7 +243,12 @@ class Cloud:
             return
         earlier, self._kubeconfig, self.problem = self._kubeconfig, kubeconfig, ""
         if kubeconfig != earlier:
-            log.info("took up a changed credential", file=str(self._settings.kubeconfig))
+            log.info("took up a changed credential", file=str(kubeconfig.files[0]) if kubeconfig.files else None)
+            self._changed.notify()
+        if (kubeconfig.key_pair, kubeconfig.token) != (earlier.key_pair, earlier.token):
+            self.refused, self._lapsed = False, ""
+        if kubeconfig.authority != earlier.authority:
+            self.distrusts = False
         if dataclasses.replace(kubeconfig, token=earlier.token) != earlier:
             self.node_session.reroute(node_route)
         if dataclasses.replace(kubeconfig, token=earlier.token, key_pair=earlier.key_pair) != earlier:
@@ -159,7 +256,7 @@ class Cloud:
 
     def _load(self) -> tuple[Kubeconfig, Route, Route]:
         servers = self._settings.server_addr
-        found = load_kubeconfig(self._settings.kubeconfig, need_server=not servers)
+        found = self._node.load()
         endpoints = [
             dataclasses.replace(
                 each,
@@ -173,11 +270,3 @@ class Cloud:
         as_others = Route(endpoints, lambda: client_context(found.authority, None, verify=found.verify))
         as_node.make_context()  # what OpenSSL refuses should be refused now
         return found, as_node, as_others
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_ctime_ns, found.st_size

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import ipaddress
 import os
 import pwd
+import re
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ from kubewire.resources import EVENTS, Resource
 
 SERVE_PORT = "10267"
 PROXY_PORT = "10261"
+SECURE_PORT = "10268"
+KUBELET_MODE = "kubeletcertificate"
 _ROOT_DIR = Path("/var/lib/yurthub")
 _CACHE_DIR = Path("/etc/kubernetes/cache")
 
@@ -47,21 +51,88 @@ def _cache_size(text: str) -> int:
     return size
 
 
+def join_token(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]{6}\.[a-z0-9]{16}", text):
+        raise ValueError("a join token is 6 lower-case letters or digits, a dot, and 16 more")
+    return text
+
+
+def _optional(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """OpenYurt's manifests pass some flags empty."""
+    return lambda text: parse(text) if text else None
+
+
+def _pin(text: str) -> str:
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", text.lower()):
+        raise ValueError("a CA's hash is sha256: and 64 hexadecimal digits")
+    return text.lower()
+
+
+def _group(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,64}", text):
+        raise ValueError(f"{text[:80]!r} is not a group's name of at most 64 ASCII characters with no space")
+    return text
+
+
+def _lifetime(text: str) -> float:
+    if not 600 <= (seconds := flags.positive_duration(text)) < 2**31:
+        raise ValueError("Kubernetes takes a lifetime from 10m to 68 years")
+    return seconds
+
+
+def _own_address(text: str) -> str:
+    address = ipaddress.ip_address(text)
+    if address.is_unspecified or address.is_multicast or "%" in text:
+        raise ValueError(f"{text!r} is not an address that an interface can have")
+    return str(address)
+
+
+def _interface(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][-A-Za-z0-9_.]{0,14}", text):
+        raise ValueError(f"{text!r} is not an interface's name of at most 15 letters, digits, '-', '_' and '.'")
+    return text
+
+
 def _setting(parse: Callable[[str], Any], metavar: str, text: str, default: str | None = None) -> Any:
     """A default is given as it would be typed. Without one, the setting is None or is filled in later."""
-    return dataclasses.field(metadata={"parse": parse, "metavar": metavar, "text": text, "default": default})
+    return dataclasses.field(
+        repr=metavar != "TOKEN", metadata={"parse": parse, "metavar": metavar, "text": text, "default": default}
+    )
 
 
 _URLS = flags.several(flags.https_url)
 _COUNT = flags.integer(1, 1_000_000)
 _SECONDS = flags.integer(1, 3600)
 _DURATION = flags.positive_duration
-_NO_PODS_PORT = "accepted for OpenYurt's command lines; this release has no port for pods"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    kubeconfig: Path = _setting(flags.path, "FILE", "the node's credential and the cluster's CA (required)")
+    kubeconfig: Path | None = _setting(
+        flags.path, "FILE", "the node's credential and the cluster's CA, in place of joining"
+    )
+    join_token: str | None = _setting(_optional(join_token), "TOKEN", "a bootstrap token to join with")
+    join_token_file: Path | None = _setting(
+        flags.path, "FILE", "holds one, and is read again when it is needed (default: a systemd credential)"
+    )
+    bootstrap_file: Path | None = _setting(
+        _optional(flags.path), "FILE", "a kubeconfig to join with, which has a token or kubelet's certificate"
+    )
+    bootstrap_mode: str = _setting(
+        flags.one_of("token", KUBELET_MODE), "MODE", f"token, or {KUBELET_MODE} to use kubelet's own", "token"
+    )
+    discovery_token_ca_cert_hash: tuple[str, ...] = _setting(
+        flags.several(_pin), "HASH[,HASH]", "sha256:... of the cluster's CA, as kubeadm prints it"
+    )
+    discovery_token_unsafe_skip_ca_verification: bool = _setting(
+        flags.boolean, "BOOL", "with no hash, trust a CA that is signed with the join token", "false"
+    )
+    hub_cert_organizations: tuple[str, ...] = _setting(
+        flags.several(_group), "GROUP[,GROUP]", "more groups for the node's certificate, which the chart must list"
+    )
+    certificate_lifetime: float | None = _setting(
+        _lifetime, "DURATION", "how long the certificates that the hub asks for last (default: as the signer likes)"
+    )
     server_addr: tuple[str, ...] | None = _setting(_URLS, "URL[,URL]", "the apiservers (default: the kubeconfig's)")
     node_name: str = _setting(flags.dns_name, "NAME", "this node's name (default: the host name)")
     nodepool_name: str | None = _setting(
@@ -92,9 +163,16 @@ class Settings:
     serve_port: int = _setting(flags.port, "PORT", "their port", SERVE_PORT)
     bind_proxy_address: str = _setting(flags.host, "ADDRESS", "where the plain-HTTP proxy listens", "127.0.0.1")
     proxy_port: int = _setting(flags.port, "PORT", "its port", PROXY_PORT)
-    proxy_secure_port: int | None = _setting(flags.integer(0, 65535), "PORT", _NO_PODS_PORT)
-    enable_dummy_if: bool | None = _setting(flags.boolean, "BOOL", _NO_PODS_PORT)
-    dummy_if_ip: str | None = _setting(flags.host, "ADDRESS", _NO_PODS_PORT)
+    proxy_secure_port: int = _setting(
+        flags.integer(0, 65535), "PORT", "the TLS port, for pods and kubelet; 0 turns it off", SECURE_PORT
+    )
+    enable_dummy_if: bool = _setting(flags.boolean, "BOOL", "make an interface with the pods' address", "true")
+    dummy_if_ip: str | None = _setting(
+        _optional(_own_address),
+        "ADDRESS",
+        "the pods' address (default: 169.254.2.1, or fd00::2:1 if --bind-address is IPv6; none with no interface)",
+    )
+    dummy_if_name: str = _setting(_interface, "NAME", "that interface's name", "hub-dummy0")
     pool_scope_resources: tuple[Resource, ...] = _setting(
         flags.several(pool_scope_resource),
         "G/V/R[,G/V/R]",
@@ -112,10 +190,10 @@ class Settings:
         flags.boolean, "BOOL", "share reads with the pool (default: false, unless embedded)"
     )
     coordinator_server_addr: tuple[str, ...] = _setting(
-        _URLS, "URL[,URL]", "the coordinators, best first (default: the embedded one)"
+        _URLS, "URL[,URL]", "the coordinators, best first (default: the embedded one, else the manager's)"
     )
     coordinator_pki_dir: Path | None = _setting(
-        flags.path, "DIR", "this node's pool certificate: ca.crt, tls.crt, tls.key"
+        flags.path, "DIR", "this node's pool certificate: ca.crt, tls.crt, tls.key (default: from the manager)"
     )
     embed_coordinator: tuple[str, int] | None = _setting(
         flags.host_and_port, "HOST:PORT", "also run the pool's coordinator in this process"
@@ -142,6 +220,11 @@ class Settings:
     heartbeat_healthy_threshold: int = _setting(_COUNT, "N", "successes in a row after which it is up again", "2")
     log_level: str = _setting(flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), "info")
     log_format: str = _setting(flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), "text")
+
+    @property
+    def pods_address(self) -> str | None:
+        """None if there is to be no port for pods."""
+        return self.dummy_if_ip if self.proxy_secure_port else None
 
 
 _FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings)}
@@ -217,12 +300,16 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
     """Fills in the defaults that depend on the machine or on other settings."""
     embedded, pki = values["embed_coordinator"], values["coordinator_pki_dir"]
     own_coordinator = embedded and f"https://{flags.authority(flags.reachable(embedded[0]), embedded[1])}"
+    dummy_address = "fd00::2:1" if ":" in values["bind_address"] else "169.254.2.1"
     derived = {
         "node_name": socket.gethostname().strip().lower(),
         "node_users": (0, os.geteuid()),
         "root_dir": _ROOT_DIR,
         "disk_cache_path": values["root_dir"] / "cache" if values["root_dir"] else _CACHE_DIR,
         "cache_exclude_resources": (),
+        "discovery_token_ca_cert_hash": (),
+        "hub_cert_organizations": (),
+        "dummy_if_ip": dummy_address if values["enable_dummy_if"] else None,
         "enable_coordinator": bool(embedded),
         "coordinator_server_addr": (own_coordinator,) if embedded else (),
         "embed_coordinator_pki_dir": pki and pki.absolute().parent.parent / "coordinator",
@@ -231,12 +318,15 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked(settings: Settings) -> Settings:
-    if not settings.kubeconfig:
-        raise ValueError("--kubeconfig is required")
-    if settings.enable_coordinator or settings.embed_coordinator:
-        for name in ("nodepool-name", "coordinator-pki-dir", "coordinator-server-addr"):
-            if not getattr(settings, _FIELDS[name].name):
-                raise ValueError(f"--{name} is required to use a coordinator")
+    joins = settings.join_token or settings.join_token_file or settings.bootstrap_file
+    if settings.kubeconfig and settings.bootstrap_mode != KUBELET_MODE and (joins or settings.hub_cert_organizations):
+        raise ValueError("with --kubeconfig the hub does not join; to join with that file, give it as --bootstrap-file")
+    if (settings.enable_coordinator or settings.embed_coordinator) and not settings.nodepool_name:
+        raise ValueError("--nodepool-name is required to use a coordinator")
+    if settings.embed_coordinator and not settings.coordinator_pki_dir:
+        raise ValueError("--coordinator-pki-dir is required to embed a coordinator")
+    if settings.enable_coordinator and settings.coordinator_pki_dir and not settings.coordinator_server_addr:
+        raise ValueError("--coordinator-server-addr is required with --coordinator-pki-dir")
     lease, deadline = settings.leader_elect_lease_duration, settings.leader_elect_renew_deadline
     if not deadline < lease <= 86400:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -11,9 +12,12 @@ from coordinator.client import PoolClient
 from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from kubewire.program import Essentials, release
 from kubewire.server import listen
-from kubewire.tasks import Signal
+from kubewire.tasks import Signal, first_of
 from yurthub.access import Access
 from yurthub.apiservers import prefer_ready_apiserver
+from yurthub.certificates.keeper import Certificates
+from yurthub.certificates.node import NodeCredential
+from yurthub.certificates.origin import Origin
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
@@ -37,11 +41,39 @@ log = structlog.get_logger()
 @asynccontextmanager
 async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[None]:
     """Serves while the block runs. Raises ConfigError."""
+    stop, moved = asyncio.Event(), asyncio.Event()
+    parts = Essentials(stop)
+
+    async def begin_again() -> None:
+        """In another cluster nothing that the hub holds is true, in memory or on disk."""
+        while not stop.is_set():
+            await first_of(stop.wait(), moved.wait())
+            if not stop.is_set():
+                moved.clear()
+                log.warning("the cluster has another CA, so the hub begins again")
+                await running.aclose()
+                await running.enter_async_context(_run_parts(settings, parts, moved))
+
+    async with AsyncExitStack() as running:
+        await running.enter_async_context(_run_parts(settings, parts, moved))
+        essentials.start(begin_again())
+        try:
+            yield
+        finally:
+            await essentials.close()
+    log.info("the hub has stopped")
+
+
+@asynccontextmanager
+async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.Event) -> AsyncIterator[None]:
     meters, changed = Meters(), Signal()
     async with AsyncExitStack() as stack:
-        cloud = Cloud(settings, meters)
+        origin = Origin(settings.disk_cache_path, settings.node_name)
+        node = NodeCredential(settings, has_run=origin.has_run)
+        cloud = Cloud(settings, meters, node, changed)
         stack.push_async_callback(cloud.close)
         link = Link(cloud, settings, changed)
+        certificates = Certificates(node, settings, cloud, link, changed)
         clients = _pool_clients(settings)
         coordinators = Coordinators(clients, settings.leader_elect_retry_period, changed) if clients else None
         membership = Membership(coordinators, settings, link, changed) if coordinators else None
@@ -56,6 +88,7 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         if coordinators:
             stack.push_async_callback(coordinators.close)
 
+        origin.claim(cloud.authority)
         cache = Cache(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
@@ -74,7 +107,7 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
 
         overlay = Overlay(cache.pods, link, settings.node_name, shares.running)
         gate = Gate(around, shares, overlay)
-        management = Management(around, shares, gate, [*troubled, scope, cache, decisions])
+        management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions])
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
@@ -88,14 +121,15 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
                 on_stop=gate.end_watches,
             )
         )
+        stack.push_async_callback(certificates.pods_port.close)
+        await certificates.pods_port.open(gate.handle, gate.end_watches)
         # The lease goes before the proxy drains, so that the pool is not kept waiting.
         if membership:
             stack.push_async_callback(membership.leave)
         stack.push_async_callback(essentials.close)
 
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
-        if settings.proxy_secure_port or settings.enable_dummy_if or settings.dummy_if_ip:
-            log.warning("this release has no port for pods; --proxy-secure-port and the dummy interface are ignored")
+        essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
         essentials.start(cache.upkeep.run(), overlay.run(changed))
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
@@ -104,10 +138,19 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
         if coordinators and membership:
             essentials.start(coordinators.follow(), coordinators.return_to_preferred(membership.leave))
             essentials.start(membership.take_part(shares.needs))
-        management.serving = True
+        management.started = True
+        stack.callback(setattr, management, "started", False)
         yield
-        management.serving = False
-    log.info("the hub has stopped")
+
+
+async def _follow_authority(origin: Origin, cloud: Cloud, changed: Signal, moved: asyncio.Event) -> None:
+    while True:
+        seen = cloud.authority
+        if origin.differs(seen):
+            moved.set()
+        else:
+            origin.record(seen)
+        await changed.until(lambda: cloud.authority != seen)  # noqa: B023
 
 
 def _pool_clients(settings: Settings) -> list[PoolClient]:

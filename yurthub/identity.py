@@ -36,6 +36,10 @@ class Caller:
 NODE = Caller(is_node=True)
 
 
+KUBELET = web.RequestKey("kubelet", bool)
+"""Set by the TLS port on a request whose connection has shown kubelet's certificate."""
+
+
 class Identifier:
     def __init__(self, node_users: Collection[int]) -> None:
         self._node_users = node_users
@@ -48,8 +52,11 @@ class Identifier:
         has_credential = authorization or any(
             name == b"sec-websocket-protocol" and _WEBSOCKET_TOKEN in value for name, value in headers
         )
-        is_node = not has_credential and self._owner(request) in self._node_users
-        return Caller(is_node, authorization, impersonation)
+        is_node = request.get(KUBELET, False) if request.secure else not has_credential and self.is_node_user(request)
+        return Caller(is_node and not has_credential, authorization, impersonation)
+
+    def is_node_user(self, request: web.BaseRequest) -> bool:
+        return self._owner(request) in self._node_users
 
     def _owner(self, request: web.BaseRequest) -> int | None:
         connection = request.protocol

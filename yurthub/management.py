@@ -10,11 +10,15 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 
-from kubewire.errors import ApiError, no_such_path, unavailable
+from kubewire.entries import decode_json
+from kubewire.errors import ApiError, WireError, bad_request, forbidden, no_such_path, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.program import release
-from kubewire.server import json_reply
+from kubewire.server import Body, json_reply
+from yurthub.certificates.keeper import Certificates
+from yurthub.config import join_token
 from yurthub.gate import Gate
+from yurthub.identity import Identifier
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
@@ -25,16 +29,30 @@ class MayHaveProblem(Protocol):
 
 
 class Management:
-    def __init__(self, around: Surroundings, shares: Shares, gate: Gate, parts: Sequence[MayHaveProblem]) -> None:
+    def __init__(
+        self,
+        around: Surroundings,
+        shares: Shares,
+        gate: Gate,
+        certificates: Certificates,
+        parts: Sequence[MayHaveProblem],
+    ) -> None:
         self._around, self._shares, self._gate, self._parts = around, shares, gate, parts
         self._exposition = Exposition(self._metrics)
-        self.serving = False
+        self._certificates, self._identifier = certificates, Identifier(around.settings.node_users)
+        self.started = False
+
+    @property
+    def serving(self) -> bool:
+        return self.started and self._around.cloud.joined
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == "/v1/token" and request.method in ("POST", "PUT"):
+            return await self._take_token(request)
         if request.method not in ("GET", "HEAD"):
-            raise ApiError(405, "MethodNotAllowed", "the management port is read-only")
+            raise ApiError(405, "MethodNotAllowed", "the management port is read-only, but for /v1/token")
         if request.path == "/v1/readyz" and not self.serving:
-            raise unavailable("the proxy is not serving")
+            raise unavailable(self._certificates.node.problem if self.started else "the proxy is not serving")
         if request.path in ("/v1/healthz", "/v1/readyz"):
             return web.Response(text="OK")
         if request.path == "/v1/status":
@@ -42,6 +60,22 @@ class Management:
         if request.path == "/metrics":
             return self._exposition.reply()
         raise no_such_path()
+
+    async def _take_token(self, request: web.BaseRequest) -> web.Response:
+        # A page in a browser on the node could post here too, and browsers always name its origin.
+        if not self._identifier.is_node_user(request) or "Origin" in request.headers:
+            raise forbidden("only a user in --node-users may set the join token; others can write --join-token-file")
+        if not self._certificates.node.active:
+            raise ApiError(409, "Conflict", "this hub has its credential from --kubeconfig, and does not join")
+        try:
+            token = join_token(str(decode_json(await Body(request, 4096).whole(), dict).get("jointoken")).strip())
+        except WireError:
+            raise bad_request('the body must be JSON such as {"jointoken": "..."}') from None
+        except ValueError as error:
+            raise bad_request(f"jointoken: {error}") from None
+        if problem := self._certificates.node.take_token(token):
+            raise ApiError(500, "InternalError", f"the token is in use until the hub restarts: {problem}")
+        return web.Response(text="OK")
 
     def _status(self) -> dict[str, Any]:
         settings, link, membership = self._around.settings, self._around.link, self._around.membership
@@ -62,6 +96,8 @@ class Management:
             },
             "coordinator": membership
             and {"healthy": bool(membership.view), "server": str(membership.coordinators.client.session.endpoint)},
+            "certificates": self._certificates.status(),
+            "podsPort": self._certificates.pods_port.status(),
             "cache": self._cache_status(),
             "poolScope": [str(resource) for resource in self._around.scope.resources],
             "resources": {str(resource): _resource_status(share) for resource, share in self._shares.running.items()},
@@ -80,6 +116,7 @@ class Management:
 
     def _problems(self) -> Iterator[str]:
         membership = self._around.membership
+        yield from self._certificates.problems()
         yield from (part.problem for part in self._parts if part.problem)
         if membership and not membership.leader:
             yield membership.reason
@@ -126,6 +163,14 @@ class Management:
         yield Gauge(
             "yurthub_coordinator_healthy", "1 while the coordinator answers.", bool(membership and membership.view)
         )
+        yield family(
+            Gauge,
+            "yurthub_certificate_expiry_timestamp_seconds",
+            "When a certificate in use ends.",
+            ["certificate"],
+            self._certificates.expiries().items(),
+        )
+        yield Gauge("yurthub_pods_port_serving", "1 while pods can use it.", self._certificates.pods_port.serving)
         cache = around.cache
         yield Gauge("yurthub_cache_healthy", "1 while the offline cache has no problem.", not cache.problem)
         yield Gauge("yurthub_cache_entries", "Lists, objects and documents in it.", len(cache.store.collections))

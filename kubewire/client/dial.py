@@ -143,7 +143,8 @@ async def dial(
         if not isinstance(error, OSError | ValueError | EOFError | asyncio.LimitOverrunError):
             raise
         through = f" through the proxy {endpoint.proxy}" if endpoint.proxy else ""
-        raise LinkError(f"{endpoint}{through}: {_cause(error)}", sent=False) from None
+        untrusted = isinstance(error, ssl.SSLCertVerificationError)
+        raise LinkError(f"{endpoint}{through}: {_cause(error)}", sent=False, untrusted=untrusted) from None
     return channel
 
 

@@ -155,7 +155,7 @@ class Session:
             try:
                 channel = await dial(endpoint, context, self._traffic, self._patience.dial, route.check_peer)
             except LinkError as error:
-                failures.append(str(error))
+                failures.append(error)
                 continue
             if route is not self.route:
                 channel.close()
@@ -163,7 +163,7 @@ class Session:
             self.endpoint = endpoint
             return channel
         self.http2_offered = self.route.http2  # whatever answers next may be another server
-        raise LinkError("; ".join(failures), sent=False)
+        raise LinkError("; ".join(map(str, failures)), sent=False, untrusted=any(each.untrusted for each in failures))
 
     def _adopt(self, channel: Channel) -> Http1Connection:
         connection = Http1Connection(channel, self._tasks, self._freed)

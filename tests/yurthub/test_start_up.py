@@ -112,13 +112,14 @@ def test_a_kubeconfig_can_be_json_indented_with_tabs(folder):
 
 
 async def refusal(folder, *flags):
-    ports = ("--serve-port", free_port(), "--proxy-port", free_port(), "--root-dir", folder)
+    ports = ("--serve-port", free_port(), "--proxy-port", free_port(), "--root-dir", folder, "--proxy-secure-port", 0)
     outcome = await run(sys.executable, "-m", "yurthub", *ports, *flags, cwd=folder, timeout=60)
     (line,) = outcome.err.splitlines()
     assert (outcome.code, outcome.out, "hunter2" in line) == (2, "", False)
     return line
 
 
+PIN = "sha256:" + "0" * 64
 POOL = "--kubeconfig kubeconfig --enable-coordinator --coordinator-server-addr 127.0.0.1:1"
 POOL += " --nodepool-name shop --node-name a"
 
@@ -126,12 +127,22 @@ POOL += " --nodepool-name shop --node-name a"
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("", "--kubeconfig is required"),
+        ("", "one of --kubeconfig, --join-token, --join-token-file and --bootstrap-file is required"),
+        ("--join-token abcdef.hunter2hunter2aa --server-addr a", "--discovery-token-ca-cert-hash is required to join"),
+        (f"--join-token abcdef.hunter2hunter2aa --discovery-token-ca-cert-hash {PIN}", "--server-addr is required"),
+        ("--join-token-file kubeconfig", "kubeconfig: a join token is 6 lower-case"),
+        ("--discovery-token-ca-cert-hash abcdef.hunter2hunter2aa", "a CA's hash is sha256: and 64"),
+        (f"--bootstrap-file kubeconfig --discovery-token-ca-cert-hash {PIN}", "which is not a --discovery-token-ca"),
+        ("--kubeconfig kubeconfig --bootstrap-file kubeconfig", "with --kubeconfig the hub does not join"),
+        ("--kubeconfig kubeconfig --bootstrap-mode kubeletcertificate --node-name b", "is for 'a', but this node is"),
+        ("--certificate-lifetime 9m", "a lifetime from 10m"),
+        ("--dummy-if-name a/b", "'a/b' is not an interface's name"),
+        ("--dummy-if-ip 0.0.0.0", "not an address that an interface can have"),
         ("--kubeconfig absent", "absent: No such file or directory"),
         ("--kubeconfig pki", "pki: Is a directory"),
         ("--kubeconfig /dev/zero", "/dev/zero: larger than the limit"),
         ("--kubconfig=hunter2", "unknown flag --kubconfig (did you mean --kubeconfig?)"),
-        ("--join-token hunter2", "unknown flag --join-token"),
+        ("--join-token hunter2", "--join-token: a join token is 6 lower-case"),
         ("--proxy-port 70000", "--proxy-port: '70000' is not a whole number from 1 to 65535"),
         ("--coordinator-grace-period 30", "--coordinator-grace-period: '30' is not a duration"),
         ("--leader-elect=maybe", "--leader-elect: 'maybe' is neither true nor false"),

@@ -1,0 +1,92 @@
+"""Finding the cluster's CA. No token is sent before the server has shown that it has a certificate from it."""
+
+from __future__ import annotations
+
+import base64
+import hmac
+from collections.abc import Sequence
+
+import yaml
+
+from coordinator.contract import ROOT_CA, config_maps
+from kubewire.errors import ApiError, ConfigError, LinkError, WireError
+from kubewire.tls import Pem
+from yurthub.certificates.node import mismatch
+from yurthub.certificates.requests import RefusedError
+from yurthub.cloud import Cloud
+from yurthub.objects import Asker, Object, find
+
+_PUBLIC = config_maps("kube-public")
+
+
+async def discover(cloud: Cloud, pins: Sequence[str], tokens: Sequence[str]) -> Pem:
+    """By its pin or, with no pins, by a token's signature. Raises RefusedError or one of PEER_ERRORS."""
+    async with cloud.visit(None, verify=False) as unverified:
+        offered, data = await _published(unverified)
+    if not pins:
+        if not any(_is_signed(data, token) for token in tokens):
+            raise RefusedError("cluster-info is not signed with the join token, which may be wrong or have expired")
+        return offered
+    if not (pinned := offered.pinned(pins)):
+        raise RefusedError(mismatch(offered))
+    # Anyone on the path could have added a CA beside the pinned one, so the others count only when read again.
+    async with cloud.visit(pinned) as verified:
+        return (await _published(verified))[0]
+
+
+async def vouches_for_server(cloud: Cloud, authority: Pem) -> bool:
+    """Raises LinkError if that cannot be told."""
+    try:
+        async with cloud.visit(authority) as guest:
+            await find(guest, "/version")
+    except ApiError:
+        pass
+    except LinkError as error:
+        if not error.untrusted:
+            raise
+        return False
+    return True
+
+
+def in_root_ca(config_map: Object) -> Pem:
+    """Raises WireError."""
+    return _checked(ROOT_CA, str((config_map.get("data") or {}).get("ca.crt", "")).encode())
+
+
+async def _published(asker: Asker) -> tuple[Pem, Object]:
+    try:
+        if info := await find(asker, f"{_PUBLIC}/cluster-info"):
+            return _in_cluster_info(info), info["data"]
+        if root := await find(asker, f"{_PUBLIC}/{ROOT_CA}"):
+            return in_root_ca(root), {}
+    except ApiError as error:
+        if error.code != 401:
+            raise
+    raise RefusedError("the cluster does not show its CA to anonymous callers; use --bootstrap-file")
+
+
+def _in_cluster_info(info: Object) -> Pem:
+    try:
+        cluster = yaml.safe_load(info["data"]["kubeconfig"][:100_000])["clusters"][0]["cluster"]
+        return _checked("cluster-info", base64.b64decode(cluster["certificate-authority-data"]))
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, yaml.YAMLError):
+        raise WireError("cluster-info holds no kubeconfig with a CA") from None
+
+
+def _checked(origin: str, content: bytes) -> Pem:
+    try:
+        return Pem.of(origin, Pem(origin, content).certificates())
+    except ConfigError as error:
+        raise WireError(str(error)) from None
+
+
+def _is_signed(data: Object, token: str) -> bool:
+    """The controller-manager signs cluster-info for each token: a JWS with HS256, whose payload is left out."""
+    name, _, secret = token.partition(".")
+    header, _, signature = str(data.get(f"jws-kubeconfig-{name}", "")).encode().partition(b"..")
+    signed = header + b"." + _base64url(str(data.get("kubeconfig", "")).encode())
+    return bool(secret) and hmac.compare_digest(signature, _base64url(hmac.digest(secret.encode(), signed, "sha256")))
+
+
+def _base64url(content: bytes) -> bytes:
+    return base64.urlsafe_b64encode(content).rstrip(b"=")

@@ -1,0 +1,212 @@
+"""Getting the node's certificate: by the one that it has, by one that has expired, or by a join token."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import structlog
+
+from coordinator import contract
+from coordinator.contract import Wish
+from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
+from kubewire.tasks import Signal
+from kubewire.tls import KeyPair, Pem
+from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
+from yurthub.certificates.node import NodeCredential
+from yurthub.certificates.renewal import Renewal
+from yurthub.certificates.requests import RefusedError
+from yurthub.certificates.slots import Held, Kept
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+from yurthub.link import Link
+from yurthub.objects import find
+from yurthub.published import Published
+
+log = structlog.get_logger()
+
+_APPROVAL_SECONDS = 120.0
+_PROVISION_SECONDS = 6 * 3600.0
+_RETRY_SECONDS = 10.0
+_KUBELETS_LAST_CHANCE = 0.92  # it renews between 70% and 90%
+_TO_RENEW = "renew"
+
+
+@dataclass(frozen=True, slots=True)
+class _Way:
+    name: str
+    token: str = field(default="", repr=False)
+    key_pair: KeyPair | None = None
+    expired: Held | None = None
+
+
+class Joining(Renewal):
+    def __init__(self, node: NodeCredential, settings: Settings, cloud: Cloud, link: Link, changed: Signal) -> None:
+        super().__init__("node", node.slot, settings, cloud, link, changed)
+        self._node = node
+        self.active = node.joins or node.borrows
+        """Otherwise the kubeconfig's owner renews it."""
+        self._tokens = node.tokens()
+        extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
+        signer = contract.CLIENT_SIGNER if extra else contract.NODE_SIGNER
+        self._wished = Wish(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
+
+    @property
+    def held(self) -> Held | None:
+        return self._node.held
+
+    @property
+    def problem(self) -> str:
+        if self._cloud.joined:
+            return super().problem or (self.reason if self._is_locked_out() else "")
+        other = self._node.slot.held
+        cloned = f"; the certificate on its disk is that of node {other.node}" if other and not self._node.own else ""
+        return f"this node has not joined: {self.reason or 'it is about to'}{cloned}"
+
+    def status(self) -> dict[str, object]:
+        source = "kubeconfig" if not self.active else "kubelet" if self._is_lent() and self._node.borrows else "hub"
+        return super().status() | {"source": source} | ({} if self.active else {"renewAt": None})
+
+    def take_token(self, token: str) -> str:
+        """Returns why it will not outlast this process, or nothing."""
+        self._node.posted_token.keep(token.encode())
+        self._tokens = self._node.tokens()
+        self._changed.notify()
+        return self._node.posted_token.problem
+
+    async def follow_tokens(self) -> None:
+        while True:
+            await asyncio.sleep(1 if self._is_locked_out() else _RETRY_SECONDS)
+            if (tokens := self._node.tokens()) != self._tokens:
+                self._tokens = tokens
+                self._changed.notify()
+
+    async def provide(self, published: Published) -> None:
+        """Fetches, while it can, what the node will need after a long outage."""
+        while True:
+            await self._changed.until(lambda: self._link.healthy)
+            seen, pause = (published.settings, self.held), _PROVISION_SECONDS
+            try:
+                await self._follow_authority()
+                if seen[0] and not await self._fetch_recovery_token(seen[0].namespace, seen[0].recovery_window):
+                    pause = _RETRY_SECONDS * 6
+            except PEER_ERRORS as error:
+                log.debug("cannot read the cluster's CA or the recovery token", error=describe(error))
+                pause = _RETRY_SECONDS
+            await self._changed.until(lambda: (published.settings, self.held) != seen, pause)  # noqa: B023
+
+    async def _follow_authority(self) -> None:
+        path = f"{contract.config_maps(contract.SETTINGS_NAMESPACE)}/{contract.ROOT_CA}"
+        if self._node.joins and (found := await find(self._cloud, path)):
+            offered = in_root_ca(found)
+            # A load balancer may have a certificate from a CA that pods know nothing of.
+            if offered.content != self._node.authority.content and await vouches_for_server(self._cloud, offered):
+                self._trust(offered)
+
+    async def _fetch_recovery_token(self, namespace: str, window: str) -> bool:
+        """False if it should be there, and is not yet."""
+        secret = await find(self._cloud, f"/api/v1/namespaces/{namespace}/secrets/{contract.RECOVERY_ACCOUNT}")
+        token = base64.b64decode(((secret or {}).get("data") or {}).get("token", ""))
+        if usable := bool(re.fullmatch(rb"[!-~]+", token)):
+            self._node.recovery_token.keep(token)
+        return usable or window == "0"
+
+    def _trust(self, authority: Pem) -> None:
+        if authority.pins() != (self._cloud.authority.pins() if self._cloud.authority else None):
+            log.info("trusting the cluster's CA", hashes=",".join(sorted(authority.pins())))
+        self._node.authority.keep(authority.content)
+        self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
+        self._cloud.reload()
+
+    def _wish(self) -> Wish:
+        return self._wished
+
+    def _files(self) -> list[Kept]:
+        return self._node.files
+
+    def _take_up(self) -> None:
+        if self._node.joins and self._cloud.authority:
+            self._trust(self._cloud.authority)
+        self._cloud.reload()
+        self._link.check()
+
+    def _is_lent(self) -> bool:
+        return self.held is not self._node.own
+
+    def _is_locked_out(self) -> bool:
+        cloud = self._cloud
+        return self.active and (not cloud.joined or cloud.refused or (cloud.distrusts and self._node.joins))
+
+    def _can_ask(self) -> bool:
+        return self._is_locked_out() or self._link.healthy
+
+    def _situation(self) -> Hashable:
+        return self._is_locked_out(), self._can_ask(), tuple(self._tokens), self._node.given
+
+    def _due(self, held: Held) -> float:
+        return held.after(_KUBELETS_LAST_CHANCE) if self._node.borrows and self._is_lent() else super()._due(held)
+
+    def _seconds_left(self) -> float:
+        if self._is_locked_out():
+            return 0
+        if self._node.borrows and self._is_lent() and self._wished.signer == contract.NODE_SIGNER:
+            return min(self._due(self.held) - self._cloud.time, _RETRY_SECONDS) if self.held else _RETRY_SECONDS
+        return super()._seconds_left()
+
+    async def _renew(self) -> None:
+        if not self._is_locked_out():
+            return await super()._renew()
+        if self._node.joins and (self._cloud.distrusts or not self._cloud.authority):
+            await self._find_authority()
+        # One 401 can come from an apiserver that is starting, and a new CA may accept the old certificate.
+        if self._cloud.joined and await self._cloud.accepts_node():
+            return None
+        failures = []
+        for way in self._ways():
+            try:
+                return await self._join(way)
+            except TimeoutError:
+                failures.append(f"{way.name}: {self.reason}")
+            except (RefusedError, ApiError) as error:
+                rejected = isinstance(error, ApiError) and error.code == 401
+                failures.append(f"{way.name}: {'it is wrong or has expired' if rejected else describe(error)}")
+        raise RefusedError("; ".join(failures) or "it needs a join token, in --join-token-file or by POST /v1/token")
+
+    async def _find_authority(self) -> None:
+        settings = self._settings
+        try:
+            found = self._node.given_authority()
+        except ConfigError as error:
+            raise RefusedError(str(error)) from None
+        for known in (self._cloud.authority, found):
+            if known and await vouches_for_server(self._cloud, known):
+                return self._trust(known)
+        changed = "the apiserver's certificate is not from the CA that this node knows: " * bool(self._cloud.authority)
+        pins = settings.discovery_token_ca_cert_hash
+        if not (pins or settings.discovery_token_unsafe_skip_ca_verification):
+            raise RefusedError(f"{changed}give the new one by --discovery-token-ca-cert-hash or --bootstrap-file")
+        try:
+            return self._trust(await discover(self._cloud, pins, self._tokens))
+        except RefusedError as error:
+            raise RefusedError(f"{changed}{error}") from None
+
+    def _ways(self) -> Iterator[_Way]:
+        node = self._node
+        if node.given.key_pair and node.joins and not (self.held and self._is_lent()):
+            yield _Way("the bootstrap file's certificate", key_pair=node.given.key_pair)
+        if self.held and self.expired and node.recovery_token.content:
+            yield _Way("recovery by the expired certificate", node.recovery_token.content.decode(), expired=self.held)
+        for token in self._tokens:
+            yield _Way("the join token", token)
+
+    async def _join(self, way: _Way) -> None:
+        # A recovered certificate has an old key. With another purpose, it is replaced at once.
+        purpose = _TO_RENEW if way.expired else self._purpose(self._wished)
+        async with (
+            self._cloud.visit(self._cloud.authority, way.key_pair, way.token) as guest,
+            asyncio.timeout(_APPROVAL_SECONDS),
+        ):
+            self._got(await self._requester.obtain(guest, self._wished, purpose, way.expired))

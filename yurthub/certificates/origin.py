@@ -1,0 +1,69 @@
+"""Whose state the disk holds. Another node's or cluster's cache would have kubelet start the wrong pods."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from kubewire.errors import MachineError, describe
+from kubewire.tls import Pem
+from yurthub.certificates.slots import Kept
+from yurthub.offline import tables
+
+log = structlog.get_logger()
+
+SET_ASIDE = "set-aside"
+_DATABASES = (tables.FILE, "access.db")
+
+
+class _Record(msgspec.Struct):
+    node: str
+    authorities: list[str]
+    format: int = 1
+
+
+class Origin:
+    """The record lies beside the cache, which may be on another disk than the keys."""
+
+    def __init__(self, cache: Path, node: str) -> None:
+        self._cache, self._node, self._file = cache, node, Kept(cache / "origin.json")
+        try:
+            self._record: _Record | None = msgspec.json.decode(self._file.content, type=_Record)
+        except msgspec.DecodeError:
+            self._record = None
+
+    @property
+    def has_run(self) -> bool:
+        return (self._cache / tables.FILE).exists()
+
+    def differs(self, authority: Pem | None) -> str:
+        """How, or nothing. A CA that was replaced step by step, with both trusted for a while, is the same cluster."""
+        record = self._record
+        if record and record.node != self._node:
+            return f"it is that of node {record.node}"
+        if record and record.authorities and authority and authority.pins().isdisjoint(record.authorities):
+            return "it is from a cluster with another CA"
+        return ""
+
+    def claim(self, authority: Pem | None) -> None:
+        """Call it before the cache is opened. Raises MachineError."""
+        if why := self.differs(authority):
+            aside = self._cache / SET_ASIDE
+            try:
+                if files := [path for name in _DATABASES for path in self._cache.glob(f"{name}*")]:
+                    shutil.rmtree(aside, ignore_errors=True)
+                    aside.mkdir(mode=0o700)
+                for path in files:
+                    path.rename(aside / path.name)
+            except OSError as error:
+                raise MachineError(f"{self._cache}: {why}, and cannot be set aside: {describe(error)}") from None
+            log.warning("the offline cache was set aside", why=why, folder=str(aside))
+        self.record(authority)
+
+    def record(self, authority: Pem | None) -> None:
+        pins = sorted(authority.pins()) if authority else self._record.authorities if self._record else []
+        self._record = _Record(self._node, pins)
+        self._file.keep(msgspec.json.encode(self._record))

@@ -1,0 +1,100 @@
+"""Asking the cluster for a certificate, and waiting for it."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Callable
+from contextlib import aclosing
+from datetime import datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import NameOID
+
+from coordinator.certs import host_name, node_subject
+from coordinator.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, Wish
+from kubewire.errors import ApiError, ConfigError
+from kubewire.tls import PEM, key_pem, key_pin
+from yurthub.certificates.slots import Held, Slot
+from yurthub.objects import Asker, Object, call, states
+
+SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+
+
+class RefusedError(Exception):
+    """The request is over, and has brought no certificate."""
+
+
+def purpose_of(wish: Wish, authorities: frozenset[str]) -> str:
+    """Changes when a certificate that was issued for this wish is no longer the one to have."""
+    member = wish.member.uri if wish.member else ""
+    parts = [wish.signer, wish.node, member, *sorted(wish.groups), *sorted(wish.hosts), *sorted(authorities)]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+
+
+def signing_request(wish: Wish, key: SigningKey) -> Object:
+    """A CertificateSigningRequest's spec."""
+    groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in sorted(wish.groups)]
+    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([*groups, node_subject(wish.node)]))
+    names = [host_name(host) for host in sorted(wish.hosts)]
+    if wish.member:
+        names.append(x509.UniformResourceIdentifier(wish.member.uri))
+    if names:
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+    request = base64.b64encode(builder.sign(key, hashes.SHA256()).public_bytes(PEM)).decode()
+    return {"signerName": wish.signer, "usages": list(wish.usages), "request": request}
+
+
+class Requester:
+    def __init__(self, kind: str, slot: Slot, lifetime: float | None, report: Callable[[str], None]) -> None:
+        """`report` is told the name of a request that has to wait."""
+        self._kind, self._slot, self._lifetime, self._report = kind, slot, lifetime, report
+
+    async def obtain(self, asker: Asker, wish: Wish, purpose: str, expired: Held | None = None) -> Held:
+        """Puts a certificate into the slot, however long that takes. Raises RefusedError or one of PEER_ERRORS.
+
+        With `expired`, the request is for that certificate's key, which shows that this node held it.
+        """
+        fresh = self._slot.next_key()
+        key = expired.pair.key.private_key() if expired else fresh
+        if not isinstance(key, SigningKey):
+            raise RefusedError("the expired certificate's key is neither RSA nor ECDSA")
+        mark = hashlib.sha256(f"{key_pin(fresh.public_key())} {purpose} {bool(expired)}".encode()).hexdigest()[:16]
+        name = f"yurthub-{self._kind}-{wish.node[:180].rstrip('.-')}-{mark}"
+        metadata: Object = {"name": name, "labels": {CSR_LABEL: self._kind}}
+        if expired:
+            metadata["annotations"] = {EXPIRED_CERTIFICATE: expired.leaf.public_bytes(PEM).decode()}
+        spec = signing_request(wish, key) | ({"expirationSeconds": int(self._lifetime)} if self._lifetime else {})
+        try:
+            await call(asker, CSRS, {"metadata": metadata, "spec": spec})
+        except ApiError as error:
+            if error.code != 409:
+                raise
+        try:
+            chain, issued = await self._outcome(asker, name)
+            return self._slot.put(chain, key_pem(key), issued, purpose)
+        except (RefusedError, ConfigError, ValueError) as error:
+            self._slot.drop_next_key()
+            raise RefusedError(f"the request {name} {error if isinstance(error, RefusedError) else _UNFIT}") from None
+
+    async def _outcome(self, asker: Asker, name: str) -> tuple[bytes, float]:
+        async with aclosing(states(asker, CSRS, name)) as changes:
+            async for request in changes:
+                if request is None:
+                    break
+                status = request.get("status") or {}
+                conditions = {each.get("type"): each for each in status.get("conditions") or ()}
+                for ending, verb in (("Denied", "was denied"), ("Failed", "failed")):
+                    if found := conditions.get(ending):
+                        raise RefusedError(f"{verb}: {str(found.get('message') or found.get('reason'))[:300]}")
+                if chain := status.get("certificate"):
+                    approved = conditions.get("Approved", {}).get("lastUpdateTime")
+                    issued = datetime.fromisoformat(approved or request["metadata"]["creationTimestamp"])
+                    return base64.b64decode(chain), issued.timestamp()
+                self._report(f"the request {name} waits to be {'signed' if 'Approved' in conditions else 'approved'}")
+        raise RefusedError("was deleted")
+
+
+_UNFIT = "was answered with something that is not a certificate for its key"

@@ -1,0 +1,36 @@
+"""The certificate of the pods' port, which pods accept with the ca.crt that they mount."""
+
+from __future__ import annotations
+
+from coordinator import contract
+from coordinator.contract import Wish
+from coordinator.pki import hosts_of
+from kubewire.tasks import Signal
+from yurthub.certificates.renewal import Renewal
+from yurthub.certificates.slots import Held, Slot
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+from yurthub.link import Link
+from yurthub.published import Published
+
+
+class ServingCertificate(Renewal):
+    def __init__(
+        self, address: str, published: Published, settings: Settings, cloud: Cloud, link: Link, changed: Signal
+    ) -> None:
+        super().__init__("serving", Slot(settings.root_dir / "pki" / "serving.pem"), settings, cloud, link, changed)
+        self._address, self._published = address, published
+
+    @property
+    def held(self) -> Held | None:
+        held = self._slot.held
+        return held if held and held.node == self._settings.node_name and self._address in hosts_of(held.leaf) else None
+
+    def _wish(self) -> Wish | None:
+        if self._published.service_names is None:
+            return None
+        hosts = self._published.service_names | {self._address}
+        return Wish(contract.SERVING_SIGNER, self._settings.node_name, contract.SERVER_USAGES, hosts=hosts)
+
+    def _take_up(self) -> None:
+        """The port sees it at the next signal."""

@@ -1,0 +1,162 @@
+"""The TLS port: on the dummy address for pods, and on loopback for kubelet."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import structlog
+from aiohttp import web
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from coordinator.pki import hosts_of
+from kubewire import flags
+from kubewire.errors import ApiError, ConfigError, describe
+from kubewire.server import Handler, listen
+from kubewire.tasks import Signal
+from kubewire.tls import ChangingContext, KeyPair, Pem, server_context
+from yurthub import interface
+from yurthub.certificates.local import KubeletCredential, ensure_kubelet_credential
+from yurthub.certificates.serving import ServingCertificate
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+from yurthub.identity import KUBELET
+
+log = structlog.get_logger()
+
+_CHECK_SECONDS = 5.0
+
+
+class _Listener:
+    def __init__(self, address: str, port: int) -> None:
+        self.address, self._port = address, port
+        self.stack = AsyncExitStack()
+        self.open = False
+        self._tls = ChangingContext()
+        self._made_of: object = None
+
+    async def serve(self, handler: Handler, own: KeyPair, clients: list[Pem], on_stop: Callable[[], None]) -> None:
+        """Connections that are open keep the certificate that they began with. Raises ConfigError."""
+        if (own, clients) != self._made_of:
+            self._tls.use(server_context(clients, own, ssl.CERT_OPTIONAL))
+            self._made_of = own, clients
+        if not self.open:
+            await self.stack.enter_async_context(
+                listen(
+                    handler, self.address, self._port, flag="--proxy-secure-port", tls=self._tls.front, on_stop=on_stop
+                )
+            )
+            self.open = True
+
+
+class PodsPort:
+    """All of it can be read at any time. `on_change` is called when `serving` or `has_service_names` has changed."""
+
+    def __init__(self, settings: Settings, certificate: ServingCertificate | None, cloud: Cloud, changed: Signal):
+        self._settings, self._certificate, self._cloud, self._changed = settings, certificate, cloud, changed
+        self.address, self.port = settings.pods_address or "", settings.proxy_secure_port
+        self.serving = False
+        """Whether a pod that dials `address` and `port` now gets an answer that it can trust."""
+        self.has_service_names = False
+        """Whether it is serving, and can also stand in for the `kubernetes` Service."""
+        self.on_change: list[Callable[[], None]] = []
+        self.reason = "--enable-dummy-if is false" if self.port else "--proxy-secure-port is 0"
+        """Why it is not serving."""
+        self._pods = _Listener(self.address, self.port)
+        self._kubelet = _Listener(flags.reachable(settings.bind_proxy_address), self.port)
+        self._kubelet_reason = "" if self.port else self.reason
+        self._local: KubeletCredential | None = None
+
+    @property
+    def problem(self) -> str:
+        """A port that never had a certificate is no fault: the cluster may have no manager."""
+        if self._certificate and self._certificate.held and not self.serving and not self._certificate.expired:
+            return f"the pods' port is not serving: {self.reason}"
+        return ""
+
+    def status(self) -> dict[str, object]:
+        return {
+            "serving": self.serving,
+            "address": self.address or None,
+            "port": self.port,
+            "kubernetesServiceNames": self.has_service_names,
+            "reason": self.reason,
+            "kubelet": {
+                "serving": self._kubelet.open,
+                "address": self._kubelet.address,
+                "reason": self._kubelet_reason,
+            },
+        }
+
+    async def open(self, handler: Handler, end_watches: Callable[[], None]) -> None:
+        """With what the disk holds, so that the port is there when the hub says that it is ready."""
+        self._gate, self._end_watches = handler, end_watches
+        await self._bring_up()
+
+    async def close(self) -> None:
+        await self._pods.stack.aclose()
+        await self._kubelet.stack.aclose()
+
+    async def run(self) -> None:
+        def news() -> object:
+            certificate = self._certificate
+            return self._cloud.authority, certificate and (certificate.held, certificate.reason)
+
+        while True:
+            seen = news()
+            await self._bring_up()
+            await self._changed.until(lambda: news() != seen, _CHECK_SECONDS)  # noqa: B023
+
+    async def _bring_up(self) -> None:
+        if not self.port:
+            return
+        self._kubelet_reason = await self._serve_kubelet()
+        if not self._certificate:
+            return
+        reason, held = await self._serve_pods(self._certificate), self._certificate.held
+        state = not reason, bool(not reason and held and "kubernetes.default.svc" in hosts_of(held.leaf))
+        if reason != self.reason and held:
+            log.info("the pods' port is off" if reason else "the pods' port is serving", why=reason or None)
+        self.reason = reason
+        if state != (self.serving, self.has_service_names):
+            self.serving, self.has_service_names = state
+            for callback in self.on_change:
+                callback()
+
+    async def _handler(self, request: web.BaseRequest) -> web.StreamResponse:
+        tls = request.get_extra_info("ssl_object")
+        if shown := tls and tls.getpeercert(binary_form=True):
+            if not self._local or shown != self._local.client.public_bytes(Encoding.DER):
+                raise ApiError(401, "Unauthorized", "the hub cannot pass a client certificate on; use a token")
+            request[KUBELET] = True
+        return await self._gate(request)
+
+    def _clients(self) -> list[Pem]:
+        """The cluster's certificates pass the handshake only so that they can be told, by a 401, why they fail."""
+        return [each for each in (self._local and self._local.authority, self._cloud.authority) if each]
+
+    async def _serve_kubelet(self) -> str:
+        try:
+            self._local = self._local or ensure_kubelet_credential(self._settings.root_dir)
+            if self._kubelet.address == self.address:
+                return "the pods' port has that address"
+            await self._kubelet.serve(self._handler, self._local.server, self._clients(), self._end_watches)
+        except ConfigError as error:
+            return str(error)
+        return ""
+
+    async def _serve_pods(self, certificate: ServingCertificate) -> str:
+        if not certificate.held:
+            return f"it has no certificate yet: {certificate.reason or 'the cloud has not been asked'}"
+        name = self._settings.dummy_if_name
+        try:
+            # Looked at each time, since a network manager may take the address away.
+            if self._settings.enable_dummy_if and not interface.is_local(self.address):
+                interface.ensure_address(name, self.address)
+            await self._pods.serve(self._handler, certificate.held.pair, self._clients(), self._end_watches)
+        except OSError as error:
+            return f"cannot give the interface {name} the address {self.address}: {describe(error)}"
+        except ConfigError as error:
+            return str(error)
+        return "its certificate has expired" if certificate.expired else ""
