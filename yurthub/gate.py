@@ -37,7 +37,7 @@ _OFFLINE = '299 - "the cloud cannot be reached, so this answer from the node\'s 
 
 class Gate:
     def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
-        self._around, self._shares, self._overlay, self._filtering = around, shares, overlay, filtering
+        self._around, self._shares, self._overlay, self.filtering = around, shares, overlay, filtering
         self._identifier = Identifier(around.settings.node_users)
         self._strict = around.settings.consistent_reads == "cloud"
         # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
@@ -69,7 +69,7 @@ class Gate:
 
     def _follow_filters(self) -> None:
         for exchange in self._open_watches():
-            if self._filtering.concerns(exchange) and not self._filtering.follow(exchange) and exchange.recall:
+            if self.filtering.concerns(exchange) and not self.filtering.follow(exchange) and exchange.recall:
                 exchange.recall.ask()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -113,8 +113,8 @@ class Gate:
             exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
         if link.unheard:
             await link.first_heartbeat()
-        if self._filtering.concerns(exchange):
-            await self._filtering.prepare(exchange)
+        if self.filtering.concerns(exchange):
+            await self.filtering.prepare(exchange)
         self._parse_query(exchange)
         query = exchange.query
         if query and (share := await self._exact_mirror(exchange.caller, query)):
@@ -141,11 +141,11 @@ class Gate:
     async def _serve(self, exchange: Exchange, share: Share, query: Query, *warnings: str) -> web.StreamResponse:
         exchange.answered_by = "mirror"
         self._overlay.refresh()
-        view = self._filtering.view(exchange, share) if self._filtering.concerns(exchange) else None
+        view = self.filtering.view(exchange, share) if self.filtering.concerns(exchange) else None
         return await share.served.serve(exchange.request, query, warnings, view)
 
     async def _sieve(self, exchange: Exchange, status: int) -> forward.Rewriter | None:
-        return await self._filtering.sieve(exchange) if status < 300 and self._filtering.concerns(exchange) else None
+        return await self.filtering.sieve(exchange) if status < 300 and self.filtering.concerns(exchange) else None
 
     def _parse_query(self, exchange: Exchange) -> None:
         request, api = exchange.request, exchange.api

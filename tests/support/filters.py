@@ -3,7 +3,7 @@
 import copy
 
 from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, ENDPOINTS, PODS, SERVICES
-from yurthub.filters.interface import Inputs, PodsPort
+from yurthub.filters.interface import Inputs, PodsAddress
 
 TOPOLOGY, LISTEN, DISCARD = "openyurt.io/topologyKeys", "nodeport.openyurt.io/listen", "svc.openyurt.io/discard"
 KEYS = ["default/kubernetes", "default/web", "shop/web", "kube-system/kube-proxy"]
@@ -16,7 +16,7 @@ LISTENERS = {"p": {"p"}, "*": {"p", "q", None}, "-p, *": {"q"}, "q,-q,-p,p": {"q
 def random_inputs(rng):
     """With the Services that exist."""
     services = {key: rng.choice(["", "node", "pool"]) for key in KEYS if rng.random() < 0.8}
-    port = rng.choice([None, PodsPort("169.254.2.1", 10268), PodsPort("169.254.2.9", 443, True)])
+    port = rng.choice([None, PodsAddress("169.254.2.1", 10268), PodsAddress("169.254.2.9", 443, True)])
     topologies = {key: topology for key, topology in services.items() if topology}
     return Inputs(
         "a", rng.choice(["p", "q", "", None]), frozenset(rng.sample("bc", rng.randrange(3))), topologies, port

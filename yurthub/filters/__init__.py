@@ -1,6 +1,6 @@
 """OpenYurt's filters: what some components are shown in place of the cloud's objects. `filtering` is the way in.
 
-- `interface` says what a filter is, and `topology`, `services` and `pods_port` have the seven. `chain` applies
+- `interface` says what a filter is, and `topology`, `services` and `redirection` have the seven. `chain` applies
   several, and shares the results. `configuration` says which component gets which. All of these are pure.
 - `inputs` gathers what filters depend on, from the Services' mirror and from small watches of its own (`watched`).
 - `views` filters what a mirror serves, and corrects open watches when an input changes.

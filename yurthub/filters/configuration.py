@@ -8,7 +8,7 @@ from typing import Any
 from kubewire.resources import Resource
 from yurthub.filters.interface import Filter
 from yurthub.filters.names import FILTER_NAMES
-from yurthub.filters.pods_port import ForwardKubeSvcTraffic, InClusterConfig, MasterService, ServiceEnvUpdater
+from yurthub.filters.redirection import ForwardKubeSvcTraffic, InClusterConfig, MasterService, ServiceEnvUpdater
 from yurthub.filters.services import DiscardCloudService, NodePortIsolation
 from yurthub.filters.topology import ServiceTopology
 

@@ -17,12 +17,13 @@ from yurthub.exchange import Exchange
 from yurthub.filters.chain import Chain, Results
 from yurthub.filters.configuration import NOT_IN_THE_CLOUD, RESOURCES, Configuration, component_of
 from yurthub.filters.inputs import Gatherer
-from yurthub.filters.interface import Filter, PodsPort
+from yurthub.filters.interface import Filter
 from yurthub.filters.listings import UNKNOWN, Listings, signature_of
 from yurthub.filters.sieve import Sieve
 from yurthub.filters.topology import ServiceTopology, service_of
 from yurthub.filters.views import Views
 from yurthub.offline.keys import selectors_of
+from yurthub.pods_port import PodsPort
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
@@ -31,7 +32,7 @@ _MOST_PRESUMED = 10_000
 
 
 class Filtering:
-    def __init__(self, around: Surroundings, shares: Shares, pods_port: Callable[[], PodsPort | None]) -> None:
+    def __init__(self, around: Surroundings, shares: Shares, pods_port: PodsPort) -> None:
         self._around, self._shares, settings = around, shares, around.settings
         self._disabled = {
             *settings.disabled_resource_filters,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Container
+from collections.abc import Container
 from urllib.parse import quote
 
 import msgspec
@@ -16,12 +16,13 @@ from kubewire.editing import Json
 from kubewire.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.tasks import Owner, Signal, first_of
 from yurthub.filters.configuration import CONFIG_MAP, relevant
-from yurthub.filters.interface import Inputs, PodsPort
+from yurthub.filters.interface import Inputs, PodsAddress
 from yurthub.filters.known_services import KnownServices
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
 from yurthub.filters.watched import Watched
 from yurthub.offline.keys import HUB, Key, Kind
+from yurthub.pods_port import PodsPort
 from yurthub.scope import NODE_POOLS
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
@@ -45,7 +46,7 @@ class _Everything:
 
 
 class Gatherer:
-    def __init__(self, around: Surroundings, shares: Shares, pods_port: Callable[[], PodsPort | None]) -> None:
+    def __init__(self, around: Surroundings, shares: Shares, pods_port: PodsPort) -> None:
         self._around, self._shares, self._pods_port = around, shares, pods_port
         self._state = _Saved(Inputs(around.settings.node_name))
         if saved := around.cache.store.collections.get(_KEY):
@@ -55,6 +56,7 @@ class Gatherer:
         """Those that exist, as of `inputs`."""
         self.problem = ""
         self.changed = Signal()
+        pods_port.on_change.append(self.changed.notify)
         self._needed: set[str] = set()
         self._known = KnownServices()
         self._share: Share | None = None
@@ -98,7 +100,7 @@ class Gatherer:
         self._in_use, self._pending, self.problem = set(), False, ""
         configuration = self._configuration()
         state = msgspec.structs.replace(self._state, configuration=configuration)
-        inputs = msgspec.structs.replace(state.inputs, pods_port=self._pods_port())
+        inputs = msgspec.structs.replace(state.inputs, pods_port=self._pods_address())
         self._pending = False
         if self._needed & {ServiceTopology.name, NodePortIsolation.name}:
             services = self._services() if ServiceTopology.name in self._needed else None
@@ -141,6 +143,13 @@ class Gatherer:
             return relevant(_only(watched).get("data") or {})
         # A cluster need not let nodes read it. What was last read holds.
         return self.configuration if self.configuration is not None or self._pending else {}
+
+    def _pods_address(self) -> PodsAddress | None:
+        port = self._pods_port
+        if port.serving:
+            return PodsAddress(port.address, port.port, port.has_service_names)
+        # Offline the apiserver is no better a place, and before 1.31 kubelet restarts a container whose spec changes.
+        return None if self._around.link.healthy else self.inputs.pods_port
 
     def _services(self) -> dict[str, str] | None:
         share = self._share = self._shares.use(SERVICES, start=True)

@@ -15,7 +15,7 @@ from kubewire.resources import Resource
 T = TypeVar("T")
 
 
-class PodsPort(msgspec.Struct, frozen=True):
+class PodsAddress(msgspec.Struct, frozen=True):
     host: str
     port: int
     has_service_names: bool = False
@@ -32,7 +32,7 @@ class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
     """Those that are known to be in it."""
     topologies: dict[str, str] = {}
     """The topology of each Service that has one, by its namespace and name."""
-    pods_port: PodsPort | None = None
+    pods_port: PodsAddress | None = None
     """None unless pods can reach the hub."""
 
 

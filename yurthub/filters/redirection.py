@@ -9,18 +9,18 @@ from typing import ClassVar
 from kubewire.editing import Json
 from kubewire.entries import Entry
 from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Resource
-from yurthub.filters.interface import Filter, Inputs, PodsPort
+from yurthub.filters.interface import Filter, Inputs, PodsAddress
 
 _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
 
 
-class _Redirection(Filter[PodsPort]):
+class _Redirection(Filter[PodsAddress]):
     components: ClassVar[tuple[str, ...]] = ("kubelet",)
 
-    def depends_on(self, inputs: Inputs) -> PodsPort | None:
+    def depends_on(self, inputs: Inputs) -> PodsAddress | None:
         return inputs.pods_port
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsPort | None:
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
         return self.depends_on(inputs)
 
 
@@ -37,7 +37,7 @@ class MasterService(_Redirection):
     resources = (SERVICES,)
     only = ("default", "kubernetes")
 
-    def apply(self, body: Json, setting: PodsPort) -> bool:
+    def apply(self, body: Json, setting: PodsAddress) -> bool:
         spec = body.setdefault("spec", {})
         spec.update(clusterIP=setting.host, clusterIPs=[setting.host])
         _set_https_port(spec, setting.port)
@@ -51,7 +51,7 @@ class InClusterConfig(_Redirection):
     resources = (CONFIG_MAPS,)
     only = ("kube-system", "kube-proxy")
 
-    def apply(self, body: Json, setting: PodsPort) -> bool:
+    def apply(self, body: Json, setting: PodsAddress) -> bool:
         if text := (body.get("data") or {}).get("config.conf"):
             body["data"]["config.conf"] = _KUBECONFIG_LINE.sub(r"\1#", text)
         return True
@@ -64,10 +64,10 @@ class ServiceEnvUpdater(_Redirection):
     resources = (PODS,)
     verbs = ("get", "list", "watch", "patch")
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsPort | None:
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
         return inputs.pods_port if b"KUBERNETES_SERVICE_" in entry.raw else None
 
-    def apply(self, body: Json, setting: PodsPort) -> bool:
+    def apply(self, body: Json, setting: PodsAddress) -> bool:
         values = {"KUBERNETES_SERVICE_HOST": setting.host, "KUBERNETES_SERVICE_PORT": str(setting.port)}
         spec = body.get("spec") or {}
         for container in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ())):
@@ -78,7 +78,7 @@ class ServiceEnvUpdater(_Redirection):
         return True
 
 
-class ForwardKubeSvcTraffic(Filter[PodsPort]):
+class ForwardKubeSvcTraffic(Filter[PodsAddress]):
     """For pods that use the `kubernetes` Service's name or cluster IP, whatever their environment says."""
 
     name = "forwardkubesvctraffic"
@@ -86,13 +86,13 @@ class ForwardKubeSvcTraffic(Filter[PodsPort]):
     resources = (ENDPOINT_SLICES,)
     only = ("default", "kubernetes")
 
-    def depends_on(self, inputs: Inputs) -> PodsPort | None:
+    def depends_on(self, inputs: Inputs) -> PodsAddress | None:
         return inputs.pods_port if inputs.pods_port and inputs.pods_port.has_service_names else None
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsPort | None:
+    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
         return self.depends_on(inputs)
 
-    def apply(self, body: Json, setting: PodsPort) -> bool:
+    def apply(self, body: Json, setting: PodsAddress) -> bool:
         if body.get("addressType") == ("IPv6" if ":" in setting.host else "IPv4"):
             body["endpoints"] = [{"addresses": [setting.host], "conditions": {"ready": True}}]
             _set_https_port(body, setting.port)
