@@ -165,7 +165,7 @@ async def test_topology_follows_each_input_and_no_other_clients_bytes_change(clu
         change = {"endpoints": [{"addresses": ["10.0.0.2"], "nodeName": scene.nodes[1]}]}
         await cluster.admin.write("PATCH", f"{scene.slices}/web", change)
         await all_show("")
-        assert (await hub.api.get(f"{scene.slices}/web", KUBE_PROXY)).json["endpoints"] == []
+        assert not (await hub.api.get(f"{scene.slices}/web", KUBE_PROXY)).json["endpoints"]
         await scene.annotate(None)
         await all_show("2")
         await direct.wait_for(1)
