@@ -20,9 +20,9 @@ _GROUP = re.compile(r"\$(\$|\{\w+\}|\w+)", re.ASCII)
 
 
 def _integer(value: Any) -> int:
-    """As in Sprig, what is not a number is 0, and text is read as a Go literal: `010` is 8."""
+    """As in Sprig, what is not a number is 0, and text is read as a Go literal: `010` is 8, and `22.04` is 0."""
     if isinstance(value, str):
-        digits = re.sub(r"\.[0-9]*$", "", value[:80])
+        digits = re.sub(r"\.0+$", "", value[:80])
         try:
             number = int(digits, 8 if re.match(r"[+-]?0[0-9]", digits) else 0)
         except ValueError:
@@ -50,7 +50,7 @@ def _quotient(left: Any, right: Any) -> int:
 
 def _real(value: Any) -> float:
     try:
-        return float(value)
+        return 0.0 if isinstance(value, str) and value != value.strip() else float(value)
     except (ValueError, TypeError):
         return 0.0
 
@@ -94,10 +94,12 @@ def _steps(start: int, stop: int, step: int) -> list[int]:
     return list(numbers)
 
 
-def _slice(items: list[Any], *bounds: Any) -> list[Any]:
+def _slice(items: list[Any], *bounds: Any) -> list[Any] | None:
+    if not items:
+        return None
     start = _integer(bounds[0]) if bounds else 0
     end = _integer(bounds[1]) if len(bounds) > 1 else len(items)
-    if items and not 0 <= start <= end <= len(items):
+    if not 0 <= start <= end <= len(items):
         raise ValueError(f"{start} to {end} is out of range")
     return items[start:end]
 

@@ -58,7 +58,7 @@ def _show_float(value: float) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "+Inf" if value > 0 else "-Inf"
     shortest = Decimal(repr(value)).normalize()
-    if -4 <= shortest.adjusted() < 21:
+    if -4 <= shortest.adjusted() < 6:
         return f"{shortest:f}"
     return f"{value:.{len(shortest.as_tuple().digits) - 1}e}"
 

@@ -24,6 +24,8 @@ OUTPUTS = [
         "{{ 0x1F }} {{ 010 }} {{ 1_000 }} {{ 1.50 }} {{ 1e3 }} {{ 1e21 }} {{ 0.00001 }} {{ true }}",
         "31 8 1000 1.5 1000 1e+21 1e-05 true",
     ),
+    ("{{ 999999.0 }} {{ floor 1000000 }} {{ 2500000.5 }}", "999999 1e+06 2.5000005e+06"),
+    ('{{ int "22.04" }} {{ add 1 "1.5" }} {{ int "2." }} {{ float64 " 1" }} {{ slice list }}', "0 1 0 0 <no value>"),
     ("{{ range .pci.device }}{{ .vendor }},{{ end }}", "8086,10de,15b3,"),
     (
         "{{ range $i, $d := .pci.device }}{{ $i }}:{{ $d.class }}/{{ len $.pci.device }} {{ end }}.",
@@ -39,7 +41,7 @@ OUTPUTS = [
         '{{ define "v" }}<{{ .vendor }}>{{ end }}{{ template "v" last .pci.device }}{{ block "b" 1 }}{{ . }}{{ end }}',
         "<15b3>1",
     ),
-    ("{{ .pci.device | len }} {{ (.pci.device | first).class | trim | substr 0 63 }}", "3 0200"),
+    ("{{ (last .pci.device).vendor | upper | trunc 3 }} {{ rest .pci.device | len }}", "15B 2"),
     ('{{ index .pci.device 1 "vendor" }}[{{ index (first .pci.device) "nothing" }}]', "10de[]"),
     (
         "{{ first .pci.device }} {{ list 1 (list true) }} {{ first (list) }}",
@@ -119,8 +121,8 @@ OUTPUTS = [
         "false 12 [1 2]",
     ),
     (
-        '{{ regexReplaceAll "a(x*)b" "-ab-axxb-" "${1}W$1W$$" }} {{ regexReplaceAllLiteral "x*" "axb" "$1" }}',
-        "-W$-xxW$- $1a$1b$1",
+        '{{ regexReplaceAll "eth([0-9]*)" "eth.eth10." "${1}g$1g$$" }} {{ regexReplaceAllLiteral "x*" "axb" "$1" }}',
+        "g$.10g$. $1a$1b$1",
     ),
 ]
 
