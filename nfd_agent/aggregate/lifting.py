@@ -80,7 +80,7 @@ class Lifter:
                 self._review(plan, key, tally.support(key, present), best, held_since.get(key), now)
             elif not best.enough:
                 plan.decisions[key] = Decision("below-threshold", best)
-            elif key in owned or (present is None and key in self._written):
+            elif key in owned or (present is None and (key in self._written or self._backs_off(key, now))):
                 self._restore(plan, key, best, present, now)
             elif present is not None:
                 plan.decisions[key] = Decision("foreign", best, f"another writer has set it to {present!r}")
@@ -99,6 +99,11 @@ class Lifter:
             earlier = self._disputes.get(key)
             doubled = min(earlier.backoff * 2, max(_LONGEST_BACKOFF, self._backoff)) if earlier else self._backoff
             self._disputes[key] = _Dispute(now, doubled)
+
+    def _backs_off(self, key: str, now: float) -> bool:
+        """It goes on while the nodes are without the label, or each rolling restart would make it flap."""
+        dispute = self._disputes.get(key)
+        return bool(dispute and dispute.resume_at is not None and now < dispute.resume_at)
 
     def _review(
         self, plan: Plan, key: str, own: Support, best: Support, held: tuple[str, float] | None, now: float

@@ -104,6 +104,18 @@ def test_a_writer_that_undoes_a_label_every_three_minutes_is_fought_ever_more_ra
     assert [(later - earlier - 180) / BACKOFF for earlier, later in itertools.pairwise(repairs)] == [1, 2, 4, 8]
 
 
+def test_a_rolling_restart_does_not_end_the_backoff():
+    site = Site(a={"most/gpu": "t4"})
+    for _ in range(3):
+        site.labels = {}
+        site.step(180)
+    site.put("a", {})
+    site.step(DELAY)
+    site.put("a", {"most/gpu": "t4"})
+    assert (site.step(DELAY), site.plan.decisions["most/gpu"].state) == ({}, "contested")
+    assert site.step(BACKOFF) == {"most/gpu": "t4"}
+
+
 def test_a_slip_now_and_then_is_always_repaired():
     site = Site(a={"most/gpu": "t4"})
     for _ in range(3):
