@@ -67,6 +67,7 @@ def read_machine(root: Path, node_name: str, *, with_builtin_labels: bool = Fals
     features.attributes["local.feature"] = local.features
     machine.labels = (builtin_labels(features) if with_builtin_labels else {}) | local.labels
     machine.labels_complete = local.complete and not (with_builtin_labels and machine.unreadable)
+    machine.partial = set() if local.complete else {"local.label", "local.feature"}
     machine.problems += local.problems
     return machine
 

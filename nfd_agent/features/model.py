@@ -35,4 +35,6 @@ class Machine:
     labels_complete: bool = True
     unreadable: set[str] = field(default_factory=set)
     """Features that the machine may have, but that could not be read."""
+    partial: set[str] = field(default_factory=set)
+    """Features of which only a part could be read."""
     problems: list[str] = field(default_factory=list)

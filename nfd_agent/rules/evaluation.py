@@ -11,13 +11,13 @@ from nfd_agent import limits
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features, Machine
 from nfd_agent.fields import inside, quoted
+from nfd_agent.rules.doubts import Doubts
 from nfd_agent.rules.matching import Match, match_terms
-from nfd_agent.rules.model import Rule, RuleObject, parse_rule
+from nfd_agent.rules.model import BACK_REFERENCES, Rule, RuleObject, parse_rule
 from nfd_agent.rules.outputs import Outputs, Requests
 from nfd_agent.template.execution import render
 from nfd_agent.template.tree import Template
 
-_BACK_REFERENCES = "rule.matched"
 _MOST_PROBLEMS = 100
 _STEPS_AN_ENTRY = 25  # it is kept, so this bounds memory too
 
@@ -49,9 +49,9 @@ def evaluate(objects: Iterable[RuleObject], machine: Machine) -> Evaluation:
 
 class _Pass:
     def __init__(self, machine: Machine) -> None:
-        self._unreadable = machine.unreadable
+        self._unreadable, self._doubts = machine.unreadable, Doubts(machine)
         self._features = dataclasses.replace(machine.features, attributes=dict(machine.features.attributes))
-        self._earlier = dict(machine.features.attributes.get(_BACK_REFERENCES, {}))
+        self._earlier = dict(machine.features.attributes.get(BACK_REFERENCES, {}))
         self._requests = Requests()
         self._requests.add("the machine's own labels", Outputs(machine.labels))
         self._result = Evaluation(problems=list(machine.problems), complete=machine.labels_complete)
@@ -85,14 +85,15 @@ class _Pass:
         else:
             self._result.verdicts.append(Verdict(owner, name, "unmatched" if why_not else "matched", why_not))
             # As in NFD, the feature is there once any rule has run, whether or not that matched.
-            self._features.attributes[_BACK_REFERENCES] = self._earlier
+            self._features.attributes[BACK_REFERENCES] = self._earlier
         self._steps_left -= budget.spent
 
     def _apply(self, rule: Rule, origin: str, budget: Budget) -> str:
         """Why it did not match; empty if it did."""
         if rule.features & self._unreadable:
             self._result.complete = False
-        matches, why_not = _match(rule, self._features, budget)
+        matches, why_not = _match(rule, self._features, self._doubts, budget)
+        self._doubts.note(rule, matched=not why_not)
         if why_not:
             return why_not
         with inside("labelsTemplate"):
@@ -112,11 +113,11 @@ class _Pass:
         return self._result
 
 
-def _match(rule: Rule, features: Features, budget: Budget) -> tuple[list[Match], str]:
+def _match(rule: Rule, features: Features, doubts: Doubts, budget: Budget) -> tuple[list[Match], str]:
     """Each match that the templates run on, or why the rule does not match."""
     tried = []
     for terms in rule.any_of:
-        tried.append(match_terms(terms, features, budget))
+        tried.append(match_terms(terms, features, doubts, budget))
         if not tried[-1].why_not and not (rule.labels_template or rule.variables_template):
             break
     matches = [each for each in tried if not each.why_not]
@@ -124,7 +125,7 @@ def _match(rule: Rule, features: Features, budget: Budget) -> tuple[list[Match],
         return [], f"nothing in matchAny matches: {'; '.join(each.why_not for each in tried[:5])}"
     if not rule.all_of:
         return matches, ""
-    match = match_terms(rule.all_of, features, budget)
+    match = match_terms(rule.all_of, features, doubts, budget)
     return [*matches, match], match.why_not
 
 

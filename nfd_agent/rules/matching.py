@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features
 from nfd_agent.fields import inside, quoted
+from nfd_agent.rules.doubts import Doubts
 from nfd_agent.rules.expressions import Expression, IncomparableError
 from nfd_agent.rules.model import Term
 
@@ -23,10 +24,12 @@ class Match:
     """What templates see: by domain and feature, the matches of every term."""
 
 
-def match_terms(terms: Sequence[Term], features: Features, budget: Budget) -> Match:
+def match_terms(terms: Sequence[Term], features: Features, doubts: Doubts, budget: Budget) -> Match:
     match = Match()
     for term in terms:
         budget.spend()
+        if doubt := doubts.about(term):
+            return Match(doubt)
         name = term.feature.lower()
         if name not in features:
             return Match(f"this machine has no feature {quoted(name)}")

@@ -11,6 +11,7 @@ from nfd_agent.rules.expressions import Expression, parse_expression
 from nfd_agent.template.parser import parse_template
 from nfd_agent.template.tree import Template
 
+BACK_REFERENCES = "rule.matched"
 _OUTPUTS = ("labels", "labelsTemplate", "vars", "varsTemplate", "annotations", "taints", "extendedResources")
 
 
@@ -51,10 +52,14 @@ class Rule:
     """Values by `key:effect`, which is what makes two taints the same."""
 
     @property
+    def terms(self) -> list[Term]:
+        return [term for terms in (self.all_of, *self.any_of) for term in terms]
+
+    @property
     def features(self) -> set[str]:
         """Those that it matches on, or takes a value from."""
         values = [each for each in (*self.labels.values(), *self.resources.values()) if each.startswith("@")]
-        matched = {term.feature.lower() for terms in (self.all_of, *self.any_of) for term in terms}
+        matched = {term.feature.lower() for term in self.terms}
         return matched | {".".join(each[1:].split(".")[:2]) for each in values}
 
 

@@ -1,6 +1,9 @@
 import pytest
 
+from lab.machines import write_tree
 from nfd_agent import limits
+from nfd_agent.features.local import FOLDER
+from nfd_agent.features.machine import read_machine
 from nfd_agent.features.model import Features, Machine
 from nfd_agent.rules.evaluation import evaluate
 from nfd_agent.rules.model import RuleObject
@@ -254,3 +257,38 @@ def test_a_feature_that_could_not_be_read_matters_only_to_rules_that_use_it():
     machine = Machine(unreadable={"kernel.config"})
     rules = [rule(term("pci.device")), rule(term("kernel.config")), rule(labels={"a": "@kernel.config.HZ"})]
     assert [run(each, machine=machine).complete for each in rules] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("finds_it", "asks"),
+    [
+        ({"vars": {"gpu": "t4"}}, {"gpu": op("DoesNotExist")}),
+        ({"varsTemplate": "gpu=t4"}, {"gpu": op("DoesNotExist")}),
+        ({"vars": {"tier": "high"}}, {"tier": ["low"]}),
+    ],
+)
+def test_what_could_not_be_read_is_not_taken_for_absent_by_later_rules(finds_it, asks):
+    rules = [
+        rule(vars={"tier": "low", "sure": "true"}),
+        rule(term("pci.device", vendor=["10de"]), **finds_it),
+        rule(term("rule.matched", **asks), vars={"poor": "true"}),
+        rule(term("rule.matched", sure=op("IsTrue")), labels={"a.test/sure": "true"}),
+        rule(term("rule.matched", poor=op("DoesNotExist")), labels={"a.test/rich": "true"}),
+        rule(term("rule.matched", poor=op("IsTrue")), taints=[{"key": "a.test/poor", "effect": "NoExecute"}]),
+    ]
+    assert run(*rules, machine=Machine()).outputs.taints
+    unknown = run(*rules, machine=Machine(unreadable={"pci.device"}))
+    assert (unknown.outputs.taints, unknown.outputs.labels) == ({}, {"a.test/sure": "true"})
+    assert unknown.verdicts[1].reason == "pci.device cannot be read"
+
+
+def test_a_local_file_that_could_not_be_read_may_hold_any_feature(tmp_path):
+    folder = write_tree(tmp_path / FOLDER, {"good": "camera"})
+    rules = [rule(term("local.feature", camera=op("Exists"))), rule(term("local.feature", fpga=op("DoesNotExist")))]
+
+    def results():
+        return [each.result for each in run(*rules, machine=read_machine(tmp_path, "n")).verdicts]
+
+    assert results() == ["matched", "matched"]
+    (folder / "loop").symlink_to("loop")
+    assert results() == ["matched", "unmatched"]

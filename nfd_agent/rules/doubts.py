@@ -1,0 +1,38 @@
+"""What a pass cannot know because something could not be read. No term may match on that.
+
+Otherwise "taint the node unless an earlier rule found its GPU" would evict the pods of a node whose bus is unreadable.
+"""
+
+from __future__ import annotations
+
+from nfd_agent.features.model import Machine
+from nfd_agent.fields import quoted
+from nfd_agent.rules.model import BACK_REFERENCES, Rule, Term
+
+
+class Doubts:
+    def __init__(self, machine: Machine) -> None:
+        self._unreadable = machine.unreadable
+        self._partial = set(machine.partial)
+        """Features that may have more elements than they show."""
+        self._outputs: set[str] = set()
+        """The labels and vars that an earlier rule might have set."""
+
+    def about(self, term: Term) -> str:
+        """Why the term cannot be decided; empty if it can."""
+        feature = term.feature.lower()
+        if feature in self._unreadable:
+            return f"{feature} cannot be read"
+        for name, expression in (term.expressions or {}).items():
+            may_be_there = feature in self._partial and expression.op == "DoesNotExist"
+            if may_be_there or (feature == BACK_REFERENCES and name in self._outputs):
+                return f"{feature}: {quoted(name)} depends on something that cannot be read"
+        return ""
+
+    def note(self, rule: Rule, *, matched: bool) -> None:
+        """Call after each rule that has run."""
+        if rule.features & (self._unreadable | self._partial) or any(map(self.about, rule.terms)):
+            if rule.labels_template or rule.variables_template:
+                self._partial.add(BACK_REFERENCES)
+            if not matched:
+                self._outputs |= {*rule.labels, *rule.variables}
