@@ -6,7 +6,6 @@ import asyncio
 import re
 import statistics
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from kubewire.program import print_table
 from lab.cluster import Cluster, start_cluster
 from lab.fleet import Agent, Member, add_node, agents_in, define_kinds, relabel
 from lab.processes import eventually
+from lab.story import tell
 from nfd_agent.kinds import NODES
 
 _SIZES = (50, 5000)
@@ -112,10 +112,5 @@ async def _bench(folder: Path) -> bool:
     return prompt and growth < _MOST_GROWTH and large.peak_megabytes < _MOST_MEGABYTES
 
 
-def main() -> int:
-    with tempfile.TemporaryDirectory(prefix="nfd-bench-") as folder:
-        return 0 if asyncio.run(_bench(Path(folder))) else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(tell(_bench))

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
-import signal
 import sys
-import tempfile
 import textwrap
-import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -30,6 +27,7 @@ from lab.fleet import (
 from lab.machines import load_modules, make_machine
 from lab.processes import eventually
 from lab.programs import program
+from lab.story import Narrator, tell
 from nfd_agent.kinds import RULES, SUBSCRIPTIONS, path_in
 
 _LABEL = {"node.clusternet.io/my-HA-feature": "true"}
@@ -48,13 +46,10 @@ _NODES = ("a", "b")
 _REMOVAL_DELAY = "2s"
 
 
-class _Demo:
+class _Demo(Narrator):
     def __init__(self, folder: Path, agents: Agents) -> None:
+        super().__init__()
         self._folder, self._agents = folder, agents
-        self._began = time.monotonic()
-
-    def say(self, text: str) -> None:
-        print(f"[{time.monotonic() - self._began:4.0f}s] {text}", flush=True)
 
     async def run(self, parent: Cluster, children: dict[str, Cluster]) -> bool:
         self.say("Installing the chart's RBAC, and starting discover on each node, sync-rules and aggregate")
@@ -129,14 +124,5 @@ async def _demo(folder: Path) -> bool:
         return await demo.run(clusters.pop("parent"), clusters)
 
 
-def main() -> int:
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with tempfile.TemporaryDirectory(prefix="nfd-demo-") as folder:
-        try:
-            return 0 if asyncio.run(_demo(Path(folder))) else 1
-        except KeyboardInterrupt:
-            return 128 + signal.SIGINT
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(tell(_demo))

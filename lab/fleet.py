@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -84,8 +85,8 @@ class Member:
         return ["--kubeconfig", child_kubeconfig, *parent]
 
     async def create(self) -> None:
-        """Its namespace must be there."""
-        spec = {"clusterId": self.name, "syncMode": "Pull"}
+        """Its namespace must be there. Clusternet's definition takes only a UUID in the spec."""
+        spec = {"clusterId": str(uuid.uuid4()), "syncMode": "Pull"}
         body = custom_object(MANAGED_CLUSTERS, self.name, spec, labels={CLUSTER_ID_LABEL: self.name})
         await self.parent.admin.write("POST", path_in(self.name, MANAGED_CLUSTERS), body)
 
