@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from kubewire.documents import read_documents
 from kubewire.errors import ConfigError
 from nfd_agent import limits
 from nfd_agent.fields import inside, mapping, quoted, sequence, text
+
+_ALIKE = 0.9  # NodeFeature and NodeFeatureRule, which both exist, are 0.85 alike
 
 
 def read_objects(path: Path, kind: str) -> list[dict[str, Any]]:
@@ -42,7 +45,7 @@ def _objects_in(document: Any, wanted: str) -> list[dict[str, Any]]:
     if not kind:
         raise ValueError(f"it has no kind; expected `kind: {wanted}`")
     # Other kinds are passed over, so a slip in this one would lose the object in silence.
-    if kind != wanted and kind.lower() in (wanted.lower(), wanted.lower() + "s"):
+    if kind != wanted and SequenceMatcher(None, kind[:100].lower(), wanted.lower()).ratio() > _ALIKE:
         raise ValueError(f"its kind is {quoted(kind)}; expected {wanted}")
     return [document]
 

@@ -47,7 +47,9 @@ class Parent:
         found = [each for each in self.clusters.items.values() if each.id == self.cluster_id]
         if len(found) != 1:
             count = f"{len(found)} ManagedClusters" if found else "no ManagedCluster"
-            raise ValueError(f"the parent has {count} with the id {quoted(self.cluster_id)} in {self.namespace}")
+            others = sorted({quoted(each.id) for each in self.clusters.items.values()})[:5]
+            hint = f", only {', '.join(others)}" if others and not found else ""
+            raise ValueError(f"the parent has {count} with the id {quoted(self.cluster_id)} in {self.namespace}{hint}")
         return found[0]
 
     def _collection(self) -> Collection:

@@ -14,7 +14,12 @@ def print_json(value: object) -> None:
 
 
 def print_rows(rows: Iterable[Sequence[object]]) -> None:
-    print_table([[printable(str(cell)) for cell in row] for row in rows])
+    print_table([[_encodable(printable(str(cell))) for cell in row] for row in rows])
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def complain(message: str) -> None:

@@ -42,12 +42,15 @@ class Support:
     having: int
     nodes: int
     needed: int
+    covered: bool = True
 
     @property
     def enough(self) -> bool:
         return self.having >= self.needed
 
     def __str__(self) -> str:
+        if not self.covered:
+            return "no --labels-aggregate-prefix covers it any more"
         return f"{self.having} of {self.nodes} nodes have it; it needs {self.needed}"
 
 
@@ -87,8 +90,9 @@ class Tally:
         return [key for share, keys in self._keys.items() for key in keys.at_least(needed(share, len(self)))]
 
     def support(self, key: str, value: str) -> Support:
-        values = self._values.get(key)
-        least = needed(self.thresholds.share(key), len(self)) if self.thresholds.covers(key) else 1
+        if not self.thresholds.covers(key):
+            return Support(value, 0, len(self), 1, covered=False)
+        values, least = self._values.get(key), needed(self.thresholds.share(key), len(self))
         return Support(value, values.counts.get(value, 0) if values else 0, len(self), least)
 
     def best(self, key: str, incumbent: str | None) -> Support:

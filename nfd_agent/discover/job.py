@@ -154,6 +154,9 @@ class Discover(Job):
             "taint" if self._target.enable_taints else "taint (off)": outputs.taints,
         }
         rows = [(kind, key, value) for kind, entries in kinds.items() for key, value in sorted(entries.items())]
+        for section, changes in self._changes.items():
+            gone = sorted(key for key, value in changes.items() if value is None)
+            rows += [(section.removesuffix("s"), key, "(removed)") for key in gone]
         for each in self._evaluation.verdicts:
             rows.append(("rule", f"{each.object}/{each.rule}", f"{each.result}: {each.reason}".removesuffix(": ")))
         return [("KIND", "NAME", "VALUE"), *rows]

@@ -250,6 +250,9 @@ async def test_clusternets_secret_is_enough_and_a_dry_run_writes_nothing(child, 
     await label(child, "n", {MARK: "1"})
     await member.wait_for({MARK: "1"})
 
+    await relabel(member.parent, member.path, {CLUSTER_ID_LABEL: "another"})
+    await problem_with(agent, f"in {member.name}, only 'another'")
+    await relabel(member.parent, member.path, {CLUSTER_ID_LABEL: member.name})
     await member.parent.admin.write("PATCH", member.path, {"metadata": {"annotations": {ANNOTATION: '{"version":2}'}}})
     await problem_with(agent, "from a later release")
     await member.parent.admin.write("DELETE", member.path)

@@ -151,7 +151,9 @@ async def test_taints_need_a_service_account_and_hold_back_nothing_else(cluster,
     ):
         assert not await allowed(node.path, patch)
 
-    (await nfd_agent("discover", *node.flags, "--prune", "--taint-kubeconfig", account)).checked()
+    pruned = (await nfd_agent("discover", *node.flags, "--prune", "--taint-kubeconfig", account)).checked()
+    removed = [line.split()[0] for line in pruned.splitlines() if line.endswith("(removed)")]
+    assert removed == ["label", "label", "annotation", "resource", "taint"]
     assert await node.state() == ({}, {}, {}, [])
 
 

@@ -1,6 +1,7 @@
 """The command, on files as people really save them."""
 
 import codecs
+import io
 import json
 
 import pytest
@@ -78,7 +79,7 @@ def dry_run(command, tmp_path):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace('"', ""),
-        f"# a title\n---\n{EMPTY_RULE}---\n---\nkind: Subscription\n---\n{CLEAN}...\n",
+        f"# a title\n---\n{EMPTY_RULE}---\n---\nkind: NodeFeatureGroup\n---\n{CLEAN}...\n",
         f"\ufeff{EMPTY_RULE}\ufeff---\n{CLEAN}",
         "kind: List\nitems:\n-\n" + "".join(f"  {line}\n" for line in CLEAN.splitlines()),
     ],
@@ -101,6 +102,7 @@ def test_a_number_in_json_with_tabs_keeps_its_zero(dry_run):
         (CLEAN.replace("one", "caf\xe9").encode("latin-1"), "line 4: not UTF-8 text"),
         (CLEAN.replace("kind: NodeFeatureRule\n", ""), "document 1: it has no kind"),
         (CLEAN.replace("NodeFeatureRule", "NodeFeatureRules"), "expected NodeFeatureRule"),
+        (f"{CLEAN}---\n{EMPTY_RULE.replace('Feature', 'Feture')}", "document 2: its kind is 'NodeFetureRule'"),
         (FEATURES, "holds no NodeFeatureRule, only 'NodeFeature'"),
         ("", "holds no NodeFeatureRule"),
         ("- name: a rule alone", "must be a mapping"),
@@ -122,6 +124,12 @@ def test_a_bad_rule_fails_the_run_only_if_it_is_strict_and_its_name_stays_text(d
     assert (code, json.loads(out)["labels"], err.count("\n")) == (0, LABELS, 1)
     code, out, err = dry_run(saved, "--strict", "-o", "text")
     assert (code, "bad\\x1b[2J\\nline" in out, "\x1b" in out + err) == (1, True, False)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(dry_run, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert dry_run(CLEAN.replace("versions", "caf\xe9"), "-o", "text")[0] == 0
+    assert rb"one/caf\xe9" in terminal.buffer.getvalue()
 
 
 def test_a_folder_follows_its_files_and_outlasts_their_faults(tmp_path):

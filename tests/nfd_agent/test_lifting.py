@@ -123,6 +123,14 @@ def test_a_slip_now_and_then_is_always_repaired():
         assert site.step(BACKOFF) == {"most/gpu": "t4"}
 
 
+def test_a_label_whose_prefix_was_dropped_goes_and_says_why():
+    site = Site(a={})
+    site.labels = site.owned = {"former/gpu": "t4"}
+    site.step()
+    assert site.step(DELAY) == {}
+    assert site.plan.decisions["former/gpu"].reason == "no --labels-aggregate-prefix covers it any more"
+
+
 def test_the_number_of_labels_is_bounded():
     site = Site(a={f"any/{number}": "1" for number in range(limits.ENTRIES + 5)})
     assert len(site.step()) == len(site.step()) == limits.ENTRIES
