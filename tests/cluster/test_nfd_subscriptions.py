@@ -44,8 +44,8 @@ async def agents(member, tmp_path):
         yield running
 
 
-async def clusters(child, member, parent_url=""):
-    in_child = await charts.account_kubeconfig(child, "default", "sync-rules")
+async def clusters(child, member, parent_url="", child_url=""):
+    in_child = await charts.account_kubeconfig(child, "default", "sync-rules", child_url)
     return member.flags(in_child, await charts.account_kubeconfig(member.parent, member.name, "sync-rules", parent_url))
 
 
@@ -121,6 +121,32 @@ async def test_a_failed_read_of_the_parent_removes_nothing(child, member, agents
         assert await marks(child) == {"a": "parent"}
         await charts.install_in_parent(parent, member.name)
         await wait_for(child, {})
+
+
+async def test_a_removal_waits_for_a_parent_that_has_gone_silent(child, member, agents):
+    parent, subscriptions = member.parent, path_in(member.name, SUBSCRIPTIONS)
+    for name in "ab":
+        await parent.admin.write("POST", RULES.path, marked(name, "parent"))
+    await parent.admin.write("POST", subscriptions, subscription("all", {}, "a"))
+    async with fleet.link_to(parent) as to_parent, fleet.link_to(child) as to_child:
+        agent = await agents.start("sync-rules", *await clusters(child, member, to_parent.url, to_child.url))
+        await wait_for(child, {"a": "parent"})
+        delivered = await fleet.version_of(child, f"{RULES.path}/a")
+        await to_child.cut()
+        await problem_with(agent, "cannot read the child's")
+        await parent.admin.write("DELETE", subscriptions)
+
+        async def seen():
+            return await agent.api.metric("nfd_agent_view_objects", view="parent-subscriptions") == 0
+
+        await eventually(seen, "the Subscription to go")
+        to_parent.stall()
+        await parent.admin.write("POST", subscriptions, subscription("all", {}, "a", "b"))
+        await to_child.restore()
+        await status_when(agent, lambda status: "a" in status["rules"], "the removal to fall due")
+        await to_parent.restore()
+        await wait_for(child, {"a": "parent", "b": "parent"})
+    assert await fleet.version_of(child, f"{RULES.path}/a") == delivered
 
 
 async def test_match_and_clusters_and_the_parents_least_privilege(member, tmp_path):
