@@ -160,6 +160,7 @@ async def test_a_restart_with_the_child_down_or_slow_removes_nothing_and_outages
 
 
 async def test_a_removal_that_falls_due_waits_for_a_child_that_has_gone_silent(child, member, agents):
+    theirs = "node.clusternet.io/theirs"
     await add_node(child, "n", {GPU: "t4"})
     version = await version_of(member.parent, member.path)
     async with fleet.link_to(child) as to_child, fleet.link_to(member.parent) as to_parent:
@@ -168,14 +169,15 @@ async def test_a_removal_that_falls_due_waits_for_a_child_that_has_gone_silent(c
         await member.wait_for({GPU: "t4"})
         await to_parent.cut()
         await problem_with(agent, "cannot read the parent's")
-        await label(child, "n", {GPU: None})
-        await status_when(agent, lambda status: status["changes"] == {GPU: None}, "the removal to fall due")
+        await label(child, "n", {GPU: None, theirs: "1"})
+        await status_when(agent, lambda status: GPU in status["changes"], "the removal to fall due")
+        await relabel(member.parent, member.path, {theirs: "1"})
         to_child.stall()
         await label(child, "n", {GPU: "t4", MARK: "1"})
         await to_parent.restore()
-        await status_when(agent, lambda status: "cannot read the parent" not in str(status["problems"]), "the parent")
+        await status_when(agent, state_of(theirs, "foreign"), "a plan made with the parent back")
         await to_child.restore()
-        await member.wait_for({GPU: "t4", MARK: "1"})
+        await member.wait_for({GPU: "t4", MARK: "1", theirs: "1"})
     assert await values_since(member, version, GPU) == ["t4"]
 
 
