@@ -279,6 +279,7 @@ async def test_a_cluster_that_registers_again_is_followed_to_its_new_namespace(c
             await each.close()
 
 
+@pytest.mark.long
 async def test_only_the_leader_writes_and_a_standby_takes_over(child, member, agents):
     await add_node(child, "n", {MARK: "1"})
     election = {"resource-namespace": "default", "resource-name": "nfd-aggregate", "retry-period": "200ms"}

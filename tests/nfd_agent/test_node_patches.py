@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,10 +8,7 @@ from nfd_agent.discover.node_patches import Node, metadata_patch, resources_patc
 from nfd_agent.ownership import ANNOTATION, read_record, write_record
 from nfd_agent.rules.outputs import Outputs
 
-VERSION_1 = (
-    '{"version":1,"annotations":{"a.test/note":"n"},"labels":{"a.test/gpu":"t4"},'
-    '"resources":{"a.test/lanes":"4000"},"taints":{"a.test/t:NoSchedule":""}}'
-)
+VERSION_1 = (Path(__file__).parent.parent / "formats" / "nfd-record-1.json").read_text().strip()
 FOREIGN_TAINT = {"key": "a.test/t", "effect": "NoExecute", "timeAdded": "2030-01-01T00:00:00Z"}
 
 
