@@ -3,16 +3,32 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from aiohttp.test_utils import make_mocked_request
 
 from coordinator.pki import PoolIdentity
 from coordinator.protocol import FeedState
 from coordinator.replica import Replica
 from coordinator.store.embedded import EmbeddedStore
+from kubewire.errors import ApiError
+from kubewire.mirror import Mirror
+from kubewire.requests import parse_request
+from kubewire.resources import ENDPOINT_SLICES
 from kubewire.tls import Pem
 from tests.support.mirrors import query
 from yurthub.access import Access, attributes_of
+from yurthub.cli import daemon_parser
+from yurthub.config import load_settings
 from yurthub.decisions import Decisions
+from yurthub.exchange import Exchange
+from yurthub.filters.inputs import Gatherer
+from yurthub.filters.listings import Listings
 from yurthub.identity import NODE, Caller
+from yurthub.offline import tables
+from yurthub.offline.cache import Cache
+from yurthub.offline.sealing import Keyring
 
 SAMPLES = Path(__file__).parent
 
@@ -49,6 +65,38 @@ async def test_access_decisions_of_format_1(tmp_path):
     asked = [(NODE, "labelSelector=a"), (pod, "watch=1"), (pod, "labelSelector=a")]
     assert [await access.remembers(caller, attributes_of(query(text))) for caller, text in asked] == [True, False, None]
     await decisions.close()
+
+
+async def test_an_offline_cache_of_format_1(tmp_path):
+    restore("cache-1.sql", tmp_path / "cache.db")
+    (key := tmp_path / "key").write_text("the key of the sample, which protects nothing\n")
+    with closing(sqlite3.connect(tmp_path / "cache.db")) as sql:
+        assert list(tables.faults(sql, Keyring(key, tmp_path))) == []
+    flags = f"--kubeconfig=none --node-name=pool1-a --root-dir={tmp_path}"
+    flags += f" --disk-cache-path={tmp_path} --cache-key-file={key}"
+    cache = Cache(settings := load_settings(daemon_parser(), flags.split()), SimpleNamespace(time_last_heard=0), None)
+    await cache.open()
+
+    async def answer(target, method="GET", body=None):
+        request = make_mocked_request(method, target, {"Accept": "application/vnd.kubernetes.protobuf, */*"})
+        exchange = Exchange(request, parse_request(method, target), [], NODE)
+        exchange.body = body
+        return b"".join([chunk async for chunk in (await cache.answer(exchange)).chunks])
+
+    assert b"till" in await answer("/api/v1/pods?fieldSelector=spec.nodeName%3Dpool1-a")
+    assert b"c2FtcGxl" in await answer("/api/v1/namespaces/default/secrets/safe")
+    assert b"sample" in await answer("/api/v1/namespaces/default/serviceaccounts/app/token", "POST", b'{"spec":{}}')
+    with pytest.raises(ApiError, match="not found"):
+        await answer("/apis/storage.k8s.io/v1/csinodes/pool1-a")
+    assert (
+        cache.tokens.owner(Caller(False, [(b"authorization", b"Bearer sample")])) == "system:serviceaccount:default:app"
+    )
+    await cache.mirrors.resume(ENDPOINT_SLICES, mirror := Mirror())
+    assert mirror.snapshot().keys == ["default/web"]
+    gatherer = Gatherer(SimpleNamespace(settings=settings, cache=cache), None, SimpleNamespace(on_change=[]))
+    assert gatherer.inputs.topologies == {"default/kubernetes": "node"}
+    assert Listings(cache.store).altered_in_earlier_run("kube-proxy", ENDPOINT_SLICES) == ["default"]
+    await cache.close()
 
 
 def test_a_certificate_of_format_1():
