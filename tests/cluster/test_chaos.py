@@ -48,7 +48,7 @@ def faults_of(processes, relays):
 
 
 @pytest.mark.timeout(120 + 60 * ROUNDS)
-@pytest.mark.parametrize("store", ["embedded", "etcd"])
+@pytest.mark.parametrize("store", ["embedded", pytest.param("etcd", marks=pytest.mark.long)])
 async def test_no_promise_is_broken_by_random_faults(cluster, site, namespace, admin_account, store):
     rng, rollout = random.Random(f"{SEED}{store}"), Rollout(cluster.admin, namespace, large=3, small=20)
     await rollout.create()

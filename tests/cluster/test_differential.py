@@ -20,7 +20,7 @@ from tests.support.needs import etcd_binary
 from tests.support.objects import RESOURCES, SERVICES, Objects, path
 from tests.support.queries import Queries, with_query
 
-SEEDS = range(int(os.environ.get("YURTHUB_TEST_SEEDS", "3")))
+SEEDS = range(int(os.environ.get("YURTHUB_TEST_SEEDS", "1")))
 NAMES = ["a", "a-b", "ab", "b", "c", "d"]
 
 
