@@ -6,5 +6,6 @@
 - `ledger` is the only writer. Each write is one transaction that checks the leader's fence.
 - `replica` follows the store's watch into mirrors and `views` of the pool; all reads come from it.
 - `protocol` is what hubs and coordinator say to each other, and `client` is the hubs' end of it.
-- `pki` reads who a certificate names, and `certs` issues them.
+- `pki` reads who a certificate names, and `certs` issues them. `door` admits the pool's `members`.
+- `manager` runs in the cloud, and `contract` is what it, the chart and the hubs agree on.
 """

@@ -154,7 +154,7 @@ def _authority(out: Path, pool: str) -> Authority:
 def _ensure(
     folder: Path, authority: Authority, identity: PoolIdentity, hosts: list[x509.GeneralName], life: timedelta
 ) -> str:
-    names = [x509.UniformResourceIdentifier(identity.uri), *hosts]
+    names = [identity.name, *hosts]
     try:
         held = PoolCredential.load(folder, identity).key_pair.check()
     except ConfigError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -18,7 +19,9 @@ from coordinator.protocol import PoolStatus
 from coordinator.server import CoordinatorSettings, run_coordinator
 from coordinator.store.etcd_gateway import EtcdSettings
 from kubewire import flags, logs
+from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ConfigError
+from kubewire.kubeconfig import in_pod, load_kubeconfig, load_service_account
 from kubewire.program import print_table, release, run_command, run_daemon
 from kubewire.tls import KeyPair, Pem, client_context
 
@@ -61,13 +64,24 @@ def build_parser() -> flags.Parser:
     serve.flag("--port", flags.port, "PORT", "the TLS port", default=str(DEFAULT_PORT))
     serve.flag("--pki-dir", flags.path, "DIR", "the coordinator's ca.crt, tls.crt and tls.key", required=True)
     serve.flag("--data-dir", flags.path, "DIR", "where the embedded store is kept")
+    serve.flag("--members-file", flags.path, "FILE", "the only nodes to admit, one a line (default: all of the pool)")
     serve.flag("--etcd-servers", flags.several(flags.http_or_https_url), "URL[,URL]", "keep the store in etcd instead")
     serve.flag("--etcd-cafile", flags.path, "FILE", "etcd's CA (default: the machine's own)")
     serve.flag("--etcd-certfile", flags.path, "FILE", "a client certificate for etcd")
     serve.flag("--etcd-keyfile", flags.path, "FILE", "its key")
-    serve.flag("--log-level", flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), default="info")
-    serve.flag("--log-format", flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), default="text")
     serve.set_defaults(run=_serve)
+
+    manager = commands.add_parser(
+        "manager", help="in the cloud: sign certificates, and run a coordinator for each pool"
+    )
+    manager.flag("--kubeconfig", flags.path, "FILE", "the cluster (default: the pod's own account)")
+    manager.flag("--bind-address", flags.host, "ADDRESS", "where health and metrics are served", default="127.0.0.1")
+    manager.flag("--port", flags.integer(0, 65535), "PORT", "their port; 0 for none", default="0")
+    manager.set_defaults(run=_manage)
+
+    for daemon in (serve, manager):
+        daemon.flag("--log-level", flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), default="info")
+        daemon.flag("--log-format", flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), default="text")
 
     status = commands.add_parser("status", help="show the leader, the members and how fresh each resource is")
     status.flag("--server", flags.https_url, "URL", "the coordinator", required=True)
@@ -88,8 +102,23 @@ def _init(parsed: argparse.Namespace) -> int:
 def _serve(parsed: argparse.Namespace) -> int:
     logs.configure_logs(parsed.log_level, parsed.log_format)
     credential = PoolCredential.load(parsed.pki_dir, PoolIdentity(parsed.pool, COORDINATOR))
-    settings = CoordinatorSettings(credential, parsed.bind_address, parsed.port, _store(parsed))
+    settings = CoordinatorSettings(
+        credential, parsed.bind_address, parsed.port, _store(parsed), members_file=parsed.members_file
+    )
     return run_daemon(lambda _: run_coordinator(settings))
+
+
+def _manage(parsed: argparse.Namespace) -> int:
+    logs.configure_logs(parsed.log_level, parsed.log_format)
+    from coordinator.manager.daemon import run_manager  # a coordinator at the edge never needs it
+
+    if not parsed.kubeconfig and not in_pod(os.environ):
+        raise ConfigError("--kubeconfig is required outside a pod")
+    client = ApiClient.from_files(
+        lambda: load_kubeconfig(parsed.kubeconfig) if parsed.kubeconfig else load_service_account(os.environ),
+        f"yurthub-manager/{release()}",
+    )
+    return run_daemon(lambda essentials: run_manager(client, parsed.bind_address, parsed.port, essentials))
 
 
 def _store(parsed: argparse.Namespace) -> Path | EtcdSettings:

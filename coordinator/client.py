@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, TypeVar
 
@@ -24,18 +25,29 @@ _DIAL_SECONDS = 2.0
 _VIEW_SECONDS = 3.0
 _CALL_SECONDS = 5.0
 _REPLACE_SECONDS = 300.0
+_VERSIONS = make_headers({protocol.VERSIONS_HEADER: f"{protocol.OLDEST}-{protocol.NEWEST}"})
 
 
 class PoolClient:
     def __init__(self, url: str, credential: PoolCredential) -> None:
+        self.url, self._credential = url, credential
+        self.session = Session(self._route(), Patience(dial=_DIAL_SECONDS))
+
+    def use(self, credential: PoolCredential) -> None:
+        """Requests under way finish with the earlier one."""
+        if credential != self._credential:
+            self._credential = credential
+            self.session.reroute(self._route())
+
+    def _route(self) -> Route:
+        credential = self._credential
         # The endpoint has no proxy: the pool's traffic stays on the site's own network.
-        route = Route(
-            [Endpoint.parse(url)],
+        return Route(
+            [dataclasses.replace(Endpoint.parse(self.url), server_name=credential.server_name)],
             lambda: client_context(credential.authority, credential.key_pair),
             http2=False,
             check_peer=credential.check_coordinator,
         )
-        self.session = Session(route, Patience(dial=_DIAL_SECONDS))
 
     async def close(self) -> None:
         await self.session.close()
@@ -77,7 +89,7 @@ class PoolClient:
     async def read(self, target: str, accept: str, epoch: str) -> Response:
         """A list or watch. Nothing of the hub's own callers is in it: the pool certificate stands for them."""
         headers = make_headers({"accept": accept, protocol.EPOCH_HEADER: epoch})
-        return await self.session.open(Request("GET", target, headers))
+        return await self.session.open(Request("GET", target, [*headers, *_VERSIONS]))
 
     async def _call(
         self,
@@ -89,7 +101,7 @@ class PoolClient:
     ) -> T:
         try:
             async with asyncio.timeout(timeout):
-                with await self.session.open(Request(method, protocol.PREFIX + route, body=body)) as reply:
+                with await self.session.open(Request(method, protocol.PREFIX + route, _VERSIONS, body)) as reply:
                     answer: T = decode_json(await reply.read(), model)
                     return answer
         except TimeoutError:

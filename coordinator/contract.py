@@ -6,6 +6,7 @@ Readers ignore fields that they do not know, so a field with a default can be ad
 from __future__ import annotations
 
 import hashlib
+import ipaddress
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from typing import Annotated, Any
 import msgspec
 
 from coordinator.pki import PoolIdentity
+from kubewire.durations import parse_duration
 from kubewire.errors import WireError
 
 CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
@@ -62,6 +64,14 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     recovery_window: str = "8760h"
     """How long after its end a node's certificate still buys a new one; 0 for not at all."""
     coordinator: CoordinatorPods = CoordinatorPods()
+
+    def __post_init__(self) -> None:
+        parse_duration(self.recovery_window)
+        if not 60 <= parse_duration(self.pool_certificate_lifetime) <= 5 * 365 * 86400:
+            raise ValueError("poolCertificateLifetime must be from 1m to 43800h")
+        for address in self.dummy_addresses:
+            if str(ipaddress.ip_address(address)) != address:
+                raise ValueError(f"write the address {address} as {ipaddress.ip_address(address)}")
 
     @classmethod
     def of(cls, config_map: dict[str, Any]) -> ClusterSettings:

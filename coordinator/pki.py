@@ -5,17 +5,20 @@ from __future__ import annotations
 import re
 import ssl
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cryptography import x509
 
 from kubewire.errors import ConfigError
-from kubewire.tls import KeyPair, Pem, issued_by
+from kubewire.tls import KeyPair, Pem, common_name, issued_by
 
 NODE = "node"
 COORDINATOR = "coordinator"
+MANAGED_CA = "yurthub manager's pool CA"
+MANAGED_SERVER_NAME = "pool-coordinator.invalid"
+"""In the certificate of each coordinator that the manager runs, whose address changes when its pod moves."""
 _URI = re.compile(rf"yurthub://pool/([-a-z0-9.]+)/({NODE}|{COORDINATOR})(?:/([-a-z0-9.]+))?")
 
 
@@ -30,6 +33,10 @@ class PoolIdentity:
     @property
     def uri(self) -> str:
         return f"yurthub://pool/{self.pool}/{self.role}" + (f"/{self.node}" if self.node else "")
+
+    @property
+    def name(self) -> x509.GeneralName:
+        return x509.UniformResourceIdentifier(self.uri)
 
     def __str__(self) -> str:
         return f"{f'node {self.node}' if self.role == NODE else 'the coordinator'} of pool {self.pool}"
@@ -66,14 +73,28 @@ class PoolCredential:
     authority: Pem
     key_pair: KeyPair
     identity: PoolIdentity
+    folder: Path | None = field(default=None, compare=False)
 
     @classmethod
-    def load(cls, folder: Path, expected: PoolIdentity | None = None) -> PoolCredential:
+    def load(
+        cls, folder: Path, expected: PoolIdentity | None = None, *, may_have_expired: bool = False
+    ) -> PoolCredential:
         """Raises ConfigError."""
-        authority = Pem.read(folder / "ca.crt")
-        key_pair = KeyPair(Pem.read(folder / "tls.crt"), Pem.read(folder / "tls.key"))
+        return cls.of(*_read(folder), expected, folder, may_have_expired=may_have_expired)
+
+    @classmethod
+    def of(
+        cls,
+        authority: Pem,
+        key_pair: KeyPair,
+        expected: PoolIdentity | None,
+        folder: Path | None = None,
+        *,
+        may_have_expired: bool = False,
+    ) -> PoolCredential:
+        """Raises ConfigError."""
         origin = key_pair.certificate.origin
-        identity = PoolIdentity.of(key_pair.check())
+        identity = PoolIdentity.of(key_pair.check(may_have_expired=may_have_expired))
         if identity is None:
             raise ConfigError(f"{origin}: names no pool; make it with `pool-coordinator certs init`")
         if expected and identity != expected:
@@ -81,9 +102,26 @@ class PoolCredential:
         chain = key_pair.certificate.certificates()
         if not any(issued_by(link, anchor) for link in chain for anchor in authority.certificates()):
             raise ConfigError(f"{origin}: was not issued by {authority.origin}")
-        return cls(authority, key_pair, identity)
+        return cls(authority, key_pair, identity, folder)
+
+    def reloaded(self) -> PoolCredential:
+        """Itself, unless its files have changed. Raises ConfigError."""
+        files = _read(self.folder) if self.folder else (self.authority, self.key_pair)
+        if files == (self.authority, self.key_pair):
+            return self
+        return self.of(*files, self.identity, self.folder, may_have_expired=True)
+
+    @property
+    def server_name(self) -> str:
+        """To expect of the coordinator in place of its address, if any."""
+        managed = any(common_name(each.subject) == MANAGED_CA for each in self.authority.certificates())
+        return MANAGED_SERVER_NAME if managed else ""
 
     def check_coordinator(self, tls: ssl.SSLObject) -> None:
         found = PoolIdentity.of_peer(tls.getpeercert())
         if found != PoolIdentity(self.identity.pool, COORDINATOR):
             raise ValueError(f"it is {found or 'of no pool'}, not the coordinator of pool {self.identity.pool}")
+
+
+def _read(folder: Path) -> tuple[Pem, KeyPair]:
+    return Pem.read(folder / "ca.crt"), KeyPair(Pem.read(folder / "tls.crt"), Pem.read(folder / "tls.key"))

@@ -92,7 +92,9 @@ class PoolApi:
         replica, view = self._replica, self._replica.view()
         leader = view.leader.node if view.leader else None
         members = [
-            MemberStatus(node, "leader" if node == leader else "follower", report.cloud_healthy, report.wants)
+            MemberStatus(
+                node, "leader" if node == leader else "follower", report.cloud_healthy, report.wants, report.release
+            )
             for node, report in sorted(replica.members.items())
         ]
         resources = {
@@ -105,7 +107,7 @@ class PoolApi:
             )
             for name, copy in sorted(replica.copies.items())
         }
-        return PoolStatus(self._pool, view.store, leader, members, resources)
+        return PoolStatus(self._pool, view.store, leader, members, resources, view.protocol)
 
 
 async def _message(request: web.BaseRequest, model: type[T]) -> T:

@@ -1,19 +1,24 @@
 """What hubs and the coordinator say to each other. docs/architecture.md describes the routes.
 
-Readers ignore fields that they do not know, so a field with a default can be added within a version.
+Readers ignore fields that they do not know, so a field with a default can be added within a version. Any
+other change raises NEWEST. OLDEST follows a release later at the soonest, so that adjacent releases share a pool.
 """
 
 from __future__ import annotations
 
 import enum
+import re
 from typing import Annotated
 
 import msgspec
 
 from kubewire.entries import Shape
-from kubewire.errors import WireError
+from kubewire.errors import ApiError, WireError, bad_request
 
 PREFIX = "/pool/v1"
+OLDEST, NEWEST = 1, 1
+VERSIONS_HEADER = "pool-protocol"
+"""On each of a hub's requests: the versions that it speaks, as OLDEST-NEWEST. The first release sent none."""
 EPOCH_HEADER = "pool-epoch"
 """On a hub's list or watch: the epoch that it expects. Another is answered with 410."""
 
@@ -24,6 +29,19 @@ BATCH_EVENTS = 48  # with the records that a batch retires, within etcd's 128 op
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
 Names = Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_RESOURCES)]
 Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
+
+
+def check_versions(offered: str | None) -> None:
+    """Raises ApiError unless the caller and this coordinator have a version in common."""
+    if offered is None:
+        return
+    found = re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})", offered)
+    if not found:
+        raise bad_request(f"the header {VERSIONS_HEADER} must be two versions, such as 1-2")
+    if int(found[1]) > NEWEST or int(found[2]) < OLDEST:
+        older = "coordinator" if int(found[1]) > NEWEST else "hub"
+        spoken = f"the hub speaks versions {offered} of the pool's protocol, and the coordinator {OLDEST}-{NEWEST}"
+        raise ApiError(406, "NotAcceptable", f"{spoken}; upgrade the {older}")
 
 
 class FeedState(enum.Enum):
@@ -71,6 +89,9 @@ class Report(msgspec.Struct, frozen=True):
     candidate: bool = False
     held: dict[str, str] = {}
     """The epoch of each of its filled mirrors."""
+    release: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    protocol: int = 1
+    """The newest version that it speaks."""
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -104,6 +125,8 @@ class View(msgspec.Struct, frozen=True):
     """Of the members' mirrors."""
     candidates_hold: tuple[str, ...] = ()
     """What a member that could lead has a mirror of."""
+    protocol: int = 1
+    """The newest version that the coordinator and all its members speak. A leader writes nothing newer."""
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED
@@ -145,6 +168,7 @@ class MemberStatus(msgspec.Struct, rename="camel"):
     role: str
     cloud_healthy: bool
     wants: tuple[str, ...]
+    release: str = ""
 
 
 class ResourceStatus(msgspec.Struct, rename="camel"):
@@ -161,3 +185,4 @@ class PoolStatus(msgspec.Struct):
     leader: str | None
     members: list[MemberStatus]
     resources: dict[str, ResourceStatus]
+    protocol: int = 1

@@ -12,8 +12,9 @@ from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coordinator import layout, protocol
+from coordinator.door import Door
 from coordinator.ledger import Ledger
-from coordinator.pki import PoolCredential, PoolIdentity
+from coordinator.pki import PoolCredential
 from coordinator.pool_api import PoolApi
 from coordinator.read_api import ReadApi
 from coordinator.replica import Replica
@@ -21,12 +22,11 @@ from coordinator.store import Delete, Store, StoreError, prefix_end
 from coordinator.store.embedded import EmbeddedStore
 from coordinator.store.etcd import EtcdStore
 from coordinator.store.etcd_gateway import EtcdSettings
-from kubewire.errors import ConfigError, MachineError, forbidden, unavailable
+from kubewire.errors import ConfigError, MachineError, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.requests import parse_request
 from kubewire.server import listen
 from kubewire.tasks import Owner
-from kubewire.tls import server_context
 
 log = structlog.get_logger()
 
@@ -39,26 +39,25 @@ class CoordinatorSettings:
     store: Path | EtcdSettings
     """A data folder for the embedded store, or an etcd."""
     address_flag: str = "--port"
+    members_file: Path | None = None
 
 
 class _Coordinator:
-    def __init__(self, pool: str, store: Store, replica: Replica, tasks: Owner) -> None:
+    def __init__(self, pool: str, door: Door, store: Store, replica: Replica, tasks: Owner) -> None:
         ledger = Ledger(store, replica)
-        self._pool, self._store, self._replica = pool, store, replica
+        self._door, self._store, self._replica = door, store, replica
         self._pool_api, self._read_api = PoolApi(pool, replica, ledger), ReadApi(replica, ledger)
         self._exposition = Exposition(self._metrics)
         self._following = tasks.spawn(replica.follow())
         tasks.spawn(ledger.check_store())
+        tasks.spawn(door.follow_files())
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        caller = PoolIdentity.of_peer(request.get_extra_info("peercert"))
-        if caller is None or caller.pool != self._pool:
-            raise forbidden(
-                f"this is the coordinator of pool {self._pool}; the certificate is for {caller or 'no pool'}"
-            )
+        caller = self._door.admit(request)
         api = parse_request(request.method, request.raw_path)
         if api.path == "/metrics":
             return self._exposition.reply()
+        protocol.check_versions(request.headers.get(protocol.VERSIONS_HEADER))
         # A store that cannot record a leader's end would let followers trust a dead one, so say so.
         if self._following.done() or self._replica.behind:
             raise unavailable("the coordinator is not following its store")
@@ -110,7 +109,7 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
     """Serves while the block runs. Raises ConfigError."""
     credential = settings.credential
     pool = credential.identity.pool
-    tls = server_context([credential.authority], credential.key_pair)
+    door = Door(credential, settings.members_file)
     async with AsyncExitStack() as stack:
         where = settings.store
         store: Store = await EmbeddedStore.open(where) if isinstance(where, Path) else EtcdStore(where, pool)
@@ -126,14 +125,14 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
             raise kind(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
         tasks = Owner()
         stack.push_async_callback(tasks.close)
-        coordinator = _Coordinator(pool, store, replica, tasks)
+        coordinator = _Coordinator(pool, door, store, replica, tasks)
         await stack.enter_async_context(
             listen(
                 coordinator.handle,
                 settings.host,
                 settings.port,
                 flag=settings.address_flag,
-                tls=tls,
+                tls=door.tls.front,
                 on_stop=coordinator.stop,
             )
         )

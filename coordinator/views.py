@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from coordinator.protocol import FeedState, Leader, Report, View
+from coordinator.protocol import NEWEST, FeedState, Leader, Report, View
 
 
 def make_view(
@@ -41,6 +41,7 @@ def make_view(
         candidates_hold=tuple(
             sorted({name for each in reports if each.candidate and each.cloud_healthy for name in each.held})
         ),
+        protocol=min([NEWEST, *(each.protocol for each in reports)]),
     )
     digest = hashlib.sha256(msgspec.json.encode([view, generations], order="sorted")).hexdigest()
     return msgspec.structs.replace(view, tag=digest[:16])

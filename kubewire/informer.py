@@ -35,6 +35,8 @@ class Collection:
     metadata_only: bool = False
     may_be_undefined: bool = False
     """Whether a custom resource that has no definition counts as empty."""
+    labels: str = ""
+    """A label selector."""
 
 
 class _ListMeta(msgspec.Struct):
@@ -202,7 +204,8 @@ class Informer(Generic[T]):
 
 
 def _selection(where: Collection) -> dict[str, object]:
-    return {"fieldSelector": f"metadata.name={where.only_name}"} if where.only_name else {}
+    selectors = {"fieldSelector": where.only_name and f"metadata.name={where.only_name}", "labelSelector": where.labels}
+    return {name: value for name, value in selectors.items() if value}
 
 
 def _stamp(item: Object) -> tuple[str, int]:

@@ -6,7 +6,7 @@ import base64
 import itertools
 import json
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -80,6 +80,9 @@ class Cluster:
         self.etcd: Etcd
         self.apiserver: Daemon
 
+    def on_close(self, closing: Callable[[], Awaitable[object]]) -> None:
+        self._stack.push_async_callback(closing)
+
     def identity(self, user: str, *groups: str, hosts: tuple[str, ...] = ()) -> Identity:
         names = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in groups]
         subject = x509.Name([*names, x509.NameAttribute(NameOID.COMMON_NAME, user, _validate=False)])
@@ -147,7 +150,7 @@ class Cluster:
         return found
 
     async def start_apiserver(self, port: int, *extra: str, etcd_url: str = "") -> Daemon:
-        serving = self.identity("apiserver", hosts=("127.0.0.1", "localhost"))
+        serving = self.identity("apiserver", hosts=("127.0.0.1", "localhost", "10.96.0.1"))
         signing_key, policy = self.folder / "service-accounts.key", self.folder / "audit.json"
         if not signing_key.exists():
             key = ec.generate_private_key(ec.SECP256R1())
@@ -208,6 +211,12 @@ class Cluster:
         self._stack.push_async_callback(daemon.kill)
         await daemon.start()
         return daemon
+
+    async def start_scheduler(self) -> None:
+        settings = {"kubeconfig": self.admin_kubeconfig, "leader-elect": "false", "secure-port": 0}
+        daemon = Daemon(self.folder / "scheduler.log", await program("kube-scheduler"), *as_flags(settings))
+        self._stack.push_async_callback(daemon.kill)
+        await daemon.start()
 
     async def restart_apiserver(self) -> None:
         """It comes back with none of its history."""

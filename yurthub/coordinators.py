@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import takewhile
 
 import structlog
 
 from coordinator.client import PoolClient
+from coordinator.pki import PoolCredential
 from coordinator.protocol import View
-from kubewire.errors import PEER_ERRORS
-from kubewire.tasks import Backoff, Signal
+from kubewire.errors import PEER_ERRORS, LinkError
+from kubewire.tasks import Backoff, Owner, Signal
 from yurthub.source_choice import Contact
 
 log = structlog.get_logger()
@@ -21,24 +23,54 @@ _ANSWERS_BEFORE_RETURN = 2
 class Coordinators:
     """Every hub prefers the first that answers, so hubs that see the same network meet at the same one."""
 
-    def __init__(self, clients: Sequence[PoolClient], period: float, changed: Signal) -> None:
-        self._clients, self._period, self._changed = clients, period, changed
+    def __init__(self, period: float, changed: Signal) -> None:
+        self._period, self._changed = period, changed
         self.search_interval = min(period / 4, 0.5)
-        self.client = clients[0]
+        self._clients: list[PoolClient] = []
+        self._client: PoolClient | None = None
+        self._closing = Owner()
+        self._lacking = ""
         self.contact = Contact.PENDING
         self.view: View | None = None
         """None unless contact is made."""
         self.problem = "the coordinator has not answered yet"
 
-    async def close(self) -> None:
+    @property
+    def client(self) -> PoolClient:
+        """Raises LinkError while no coordinator is known."""
+        if not self._client:
+            raise LinkError(self.problem, sent=False)
+        return self._client
+
+    @property
+    def server(self) -> str | None:
+        return str(self._client.session.endpoint) if self._client else None
+
+    def offer(self, urls: Sequence[str], credential: PoolCredential | None, lacking: str = "") -> None:
+        """The coordinators from now on, best first. `lacking` says why, if there is none or no credential."""
+        known = {each.url: each for each in (*self._clients, self._client) if each}
+        self._clients = [known.get(url) or PoolClient(url, credential) for url in urls] if credential else []
+        self._lacking = lacking
         for client in self._clients:
-            await client.close()
+            assert credential
+            client.use(credential)
+        for dropped in known.values():
+            if dropped not in (*self._clients, self._client):
+                self._closing.spawn(dropped.close())
+        self._client = self._client or next(iter(self._clients), None)
+        self._changed.notify()
+
+    async def close(self) -> None:
+        for client in {*self._clients, self._client}:
+            if client:
+                await client.close()
+        await self._closing.close()
 
     async def follow(self) -> None:
         backoff = Backoff(self.search_interval / 4, self.search_interval)
         while True:
-            client = self.client
-            if self.view is None:
+            client = self._client
+            if self.view is None or client is None or client not in self._clients:
                 if not await self._search(self._clients, []):
                     await asyncio.sleep(backoff.delay())
                 continue
@@ -59,7 +91,8 @@ class Coordinators:
         answers = 0
         while True:
             await asyncio.sleep(self.search_interval)
-            found = self.view and await self._first_answer(self._clients[: self._clients.index(self.client)], [])
+            better = list(takewhile(lambda each: each is not self._client, self._clients))
+            found = self.view and await self._first_answer(better, [])
             answers = answers + 1 if found else 0
             if found and answers >= _ANSWERS_BEFORE_RETURN:
                 if self.view and self.view.store != found[1].store:
@@ -71,9 +104,10 @@ class Coordinators:
         if found := await self._first_answer(clients, failures):
             self._use(*found)
             return True
-        problem = f"the coordinator cannot be used: {'; '.join(failures)}"
+        why = "; ".join(failures) or self._lacking
+        problem = f"the coordinator cannot be used: {why}"
         if problem != self.problem:
-            log.warning("the coordinator cannot be used", error="; ".join(failures))
+            log.warning("the coordinator cannot be used", error=why)
         self.contact, self.view, self.problem = Contact.LOST, None, problem
         self._changed.notify()
         return False
@@ -89,7 +123,9 @@ class Coordinators:
     def _use(self, client: PoolClient, view: View) -> None:
         if client is not self.client or not self.view:
             log.info("joined the pool", coordinator=str(client.session.endpoint))
-        if client is not self.client:
-            self.client.session.disconnect("the hub has moved to another coordinator")
-        self.client, self.contact, self.view, self.problem = client, Contact.MADE, view, ""
+        if self._client and client is not self._client:
+            self._client.session.disconnect("the hub has moved to another coordinator")
+            if self._client not in self._clients:
+                self._closing.spawn(self._client.close())
+        self._client, self.contact, self.view, self.problem = client, Contact.MADE, view, ""
         self._changed.notify()

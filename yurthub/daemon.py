@@ -8,8 +8,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
 
-from coordinator.client import PoolClient
-from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from kubewire.program import Essentials, release
 from kubewire.server import listen
 from kubewire.tasks import Signal, first_of
@@ -73,15 +71,16 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         cloud = Cloud(settings, meters, node, changed)
         stack.push_async_callback(cloud.close)
         link = Link(cloud, settings, changed)
-        certificates = Certificates(node, settings, cloud, link, changed)
-        clients = _pool_clients(settings)
-        coordinators = Coordinators(clients, settings.leader_elect_retry_period, changed) if clients else None
+        coordinators = (
+            Coordinators(settings.leader_elect_retry_period, changed) if settings.enable_coordinator else None
+        )
+        certificates = Certificates(node, coordinators, settings, cloud, link, changed)
         membership = Membership(coordinators, settings, link, changed) if coordinators else None
         troubled: list[MayHaveProblem] = [link, cloud]
         if settings.embed_coordinator:
             from yurthub.embedding import EmbeddedCoordinator  # most hubs never need the server's code
 
-            embedded = EmbeddedCoordinator(settings)
+            embedded = EmbeddedCoordinator(settings, has_run=origin.has_run)
             stack.push_async_callback(embedded.close)
             await embedded.start()
             troubled.append(embedded)
@@ -151,11 +150,3 @@ async def _follow_authority(origin: Origin, cloud: Cloud, changed: Signal, moved
         else:
             origin.record(seen)
         await changed.until(lambda: cloud.authority != seen)  # noqa: B023
-
-
-def _pool_clients(settings: Settings) -> list[PoolClient]:
-    if not (settings.enable_coordinator and settings.coordinator_pki_dir and settings.nodepool_name):
-        return []
-    identity = PoolIdentity(settings.nodepool_name, NODE, settings.node_name)
-    credential = PoolCredential.load(settings.coordinator_pki_dir, identity)
-    return [PoolClient(url, credential) for url in settings.coordinator_server_addr]

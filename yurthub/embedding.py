@@ -17,14 +17,14 @@ log = structlog.get_logger()
 
 
 class EmbeddedCoordinator:
-    def __init__(self, settings: Settings) -> None:
-        """Raises ConfigError."""
+    def __init__(self, settings: Settings, *, has_run: bool) -> None:
+        """A hub that `has_run` starts also with an expired certificate. Raises ConfigError."""
         folder, pool, address = settings.embed_coordinator_pki_dir, settings.nodepool_name, settings.embed_coordinator
         assert folder
         assert pool
         assert address
         try:
-            credential = PoolCredential.load(folder, PoolIdentity(pool, COORDINATOR))
+            credential = PoolCredential.load(folder, PoolIdentity(pool, COORDINATOR), may_have_expired=has_run)
         except ConfigError as error:
             raise ConfigError(f"--embed-coordinator-pki-dir: {error}") from None
         self._settings = CoordinatorSettings(

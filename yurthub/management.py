@@ -94,8 +94,7 @@ class Management:
                 "server": str(session.endpoint),
                 "protocol": "HTTP/2" if session.http2_offered else "HTTP/1.1",
             },
-            "coordinator": membership
-            and {"healthy": bool(membership.view), "server": str(membership.coordinators.client.session.endpoint)},
+            "coordinator": membership and {"healthy": bool(membership.view), "server": membership.coordinators.server},
             "certificates": self._certificates.status(),
             "podsPort": self._certificates.pods_port.status(),
             "cache": self._cache_status(),

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import structlog
 from msgspec.structs import replace
 
-from coordinator.protocol import Campaign, FeedState, Fence, Head, Report, View
+from coordinator.protocol import NEWEST, Campaign, FeedState, Fence, Head, Report, View
 from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.program import release
 from kubewire.resources import Resource
 from kubewire.tasks import Signal, now
 from yurthub.config import Settings
@@ -50,6 +51,7 @@ class Membership:
         self._step = Step(Action.NOTHING, "this hub is joining the pool")
         self._last_fed: dict[str, str] = {}
         """The generation of each copy that is wanted, when it was last seen live."""
+        self._release = release()
         self._turn = asyncio.Lock()
 
     @property
@@ -108,8 +110,8 @@ class Membership:
 
     async def leave(self) -> None:
         """Hands the lease over at once. If that fails, it ends by itself."""
-        client = self.coordinators.client
         with contextlib.suppress(*PEER_ERRORS, TimeoutError):
+            client = self.coordinators.client
             async with asyncio.timeout(_FAREWELL_SECONDS), self._turn:
                 if self.view and (fence := self._election.fence):
                     self._election.ended()
@@ -166,6 +168,7 @@ class Membership:
         settings = self._settings
         seconds = _MISSED_REPORTS * settings.leader_elect_retry_period
         report = Report(seconds, needs.wants, self._link.healthy, candidate=settings.leader_elect, held=needs.held)
+        report = replace(report, release=self._release, protocol=NEWEST)
         if fence := self.fence:
             return replace(report, lease=fence.lease, offers=needs.offers, feeds=needs.feeds)
         if self.view and self.view.leader and self._step.action is Action.OFFER:

@@ -25,6 +25,10 @@ class Published:
         self.problem = "the cloud has not answered yet"
         """Why there are no settings."""
 
+    @property
+    def namespace(self) -> str:
+        return self.settings.namespace if self.settings else ""
+
     async def follow(self) -> None:
         await self.follow_config_map(contract.SETTINGS_NAMESPACE, contract.SETTINGS_NAME, self._take, self._failed)
 

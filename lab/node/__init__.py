@@ -8,9 +8,9 @@ at each boot. The hub joins only the network. That network has no interface to t
 process carries the link out, and the hub's and kubelet's ports in, through sockets that it opens on both sides.
 """
 
-from lab.node.lifecycle import Node, start_node
+from lab.node.lifecycle import Node, add_hub_beside, start_node
 from lab.node.pods import web_pod
 from lab.node.requirements import missing
 from lab.node.runtime import Container
 
-__all__ = ["Container", "Node", "missing", "start_node", "web_pod"]
+__all__ = ["Container", "Node", "add_hub_beside", "missing", "start_node", "web_pod"]

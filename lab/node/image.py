@@ -9,6 +9,7 @@ import platform
 import tarfile
 from pathlib import Path
 
+from lab.node import product
 from lab.processes import run
 
 IMAGE = "lab.invalid/busybox:1"
@@ -31,7 +32,8 @@ async def image_archive() -> bytes:
     """In the form that `ctr images import` reads."""
     commands = (await run(BUSYBOX, "--list")).checked().split()
     links = {f"bin/{name}": "busybox" for name in commands if name != "busybox"}
-    layer = _tar({"bin/busybox": BUSYBOX.read_bytes()}, links, ("bin", "tmp", "www"))
+    programs = {"bin/busybox": BUSYBOX.read_bytes(), "bin/pool-coordinator": product.POOL_COORDINATOR.encode()}
+    layer = _tar(programs, links | product.LIBRARY_LINKS, ("bin", "tmp", "www"))
     config = {
         "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
         "os": "linux",

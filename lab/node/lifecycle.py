@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lab.cluster import Cluster
-from lab.node import settings
+from lab.cluster import Cluster, Identity
+from lab.node import product, settings
 from lab.node.machine import ROOT_ID, Machine
 from lab.node.network import Network
 from lab.node.registration import admit, allow_add_ons
@@ -20,10 +21,13 @@ from lab.processes import Daemon, Outcome, as_flags, free_port
 from lab.programs import DNS_PACKAGES, program
 from lab.relay import Relay
 from lab.site import Hub, Site
+from yurthub.certificates.local import kubelet_folder
 
 
 class Node:
-    def __init__(self, cluster: Cluster, folder: Path, machine: Machine, hub: Hub) -> None:
+    def __init__(self, cluster: Cluster, folder: Path, machine: Machine, hub: Hub, tls_port: int = 0) -> None:
+        """With `tls_port`, kubelet uses that port of the hub, and the credential that the hub has made for it."""
+        self._tls_port = tls_port
         self._cluster, self.folder, self.machine, self.hub, self.name = cluster, folder, machine, hub, hub.name
         self.network = Network(machine, next(cluster.node_numbers))
         self.programs: dict[str, Daemon] = {}
@@ -39,7 +43,9 @@ class Node:
     async def power_on(self, new_addresses: bool = True) -> None:
         """Returns once kubelet is started, and needs no cloud. Each pod gets a new address, or else its last one."""
         kubernetes, dns = await program("kubelet"), await program("coredns", DNS_PACKAGES)
-        await self.machine.boot({"/opt/kubernetes": kubernetes.parent.parent, "/opt/dns": dns.parent.parent})
+        await self.machine.boot(
+            {"/opt/kubernetes": kubernetes.parent.parent, "/opt/dns": dns.parent.parent, **product.FOLDERS}
+        )
         self.network.configure_pods(new_addresses)
         await self.network.bring_up()
         await self.hub.link.move(self.machine.socket)
@@ -55,7 +61,7 @@ class Node:
             self._installed = True
         kubelet = {
             "config": "/opt/config/kubelet.json",
-            "kubeconfig": settings.KUBECONFIG,
+            "kubeconfig": "/opt/config/kubelet.kubeconfig" if self._tls_port else settings.KUBECONFIG,
             "node-ip": self.network.address,
             "cloud-provider": "external",  # see `admit`
             "v": 2,
@@ -104,20 +110,30 @@ class Node:
             "kube-proxy.json": settings.kube_proxy(self.name),
             "Corefile": settings.coredns(self.network.address),
         }
+        if self._tls_port:
+            own = kubelet_folder(self.hub.folder)
+            user, server = Identity(own / "tls.crt", own / "tls.key").embedded(), f"https://127.0.0.1:{self._tls_port}"
+            trust = {"certificate-authority-data": base64.b64encode((own / "ca.crt").read_bytes()).decode()}
+            made = self._cluster.kubeconfig(self.folder / "kubelet.kubeconfig", server, user, trust)
+            files[made.name] = made.read_text()
         for name, text in files.items():
             self.machine.write_config(name, text.encode())
 
 
-async def start_node(site: Site, short: str, *hub_flags: object, **hub_settings: Any) -> Node:
-    """Returns when the Node is Ready. It ends with the site. `hub_settings` are those of `Site.make_hub`."""
+async def start_node(site: Site, short: str, *hub_flags: object, tls_port: int = 0, **hub_settings: Any) -> Node:
+    """Returns when the Node is Ready. It ends with the site. `hub_settings` are those of `Site.make_hub`.
+
+    With `tls_port`, the hub serves pods and kubelet there, and makes its interface in the node's network.
+    """
     if lacking := missing():
         raise RuntimeError(f"a real node needs {'; '.join(lacking)}")
     name = site.node_name(short)
     folder = site.folder / f"{name}-machine"
     machine = Machine(folder, name)
-    hub = await site.make_hub(short, "--node-users", f"0,{ROOT_ID}", *hub_flags, **hub_settings)
+    secure = ("--proxy-secure-port", tls_port, "--enable-dummy-if") if tls_port else ()
+    hub = await site.make_hub(short, "--node-users", f"0,{ROOT_ID}", *secure, *hub_flags, **hub_settings)
     hub.process.command[:0] = machine.beside()
-    node = Node(site.cluster, folder, machine, hub)
+    node = Node(site.cluster, folder, machine, hub, tls_port)
     site.on_close(node.power_off)
     await allow_add_ons(site.cluster, name)
     await node.power_on()
@@ -127,3 +143,16 @@ async def start_node(site: Site, short: str, *hub_flags: object, **hub_settings:
         error.add_note(f"kubelet's log ends:\n{node.programs['kubelet'].log()[-3000:]}")
         raise
     return node
+
+
+async def add_hub_beside(site: Site, node: Node, short: str, *flags: object, **hub_settings: Any) -> Hub:
+    """Another node's hub with no kubelet, in this node's network as if on its LAN, until this node is switched off."""
+    hub = await site.make_hub(short, *flags, **hub_settings)
+    hub.process.command[:0] = node.machine.beside()
+    await hub.link.move(node.machine.socket)
+    for port in (hub.proxy_port, hub.serve_port):
+        way_in = Relay(port, port=port, far=node.machine.socket)
+        site.on_close(way_in.cut)
+        await way_in.restore()
+    await hub.start()
+    return hub

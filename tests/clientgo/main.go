@@ -22,6 +22,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	discoveryclient "k8s.io/client-go/kubernetes/typed/discovery/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/clientcmd"
 )
@@ -62,13 +63,18 @@ func inform(ctx context.Context, client cache.Getter, resource string, example r
 }
 
 func main() {
-	kubeconfig := flag.String("kubeconfig", "", "the server to read from (required)")
+	kubeconfig := flag.String("kubeconfig", "", "the server to read from")
+	inCluster := flag.Bool("in-cluster", false, "use only what kubelet gives a pod")
 	accept := flag.String("accept", runtime.ContentTypeJSON, "the only media type to accept")
 	flag.Parse()
-	if *kubeconfig == "" {
-		log.Fatal("--kubeconfig is required")
+	if (*kubeconfig != "") == *inCluster {
+		log.Fatal("one of --kubeconfig and --in-cluster is required")
 	}
-	config, err := clientcmd.BuildConfigFromFlags("", *kubeconfig)
+	load := rest.InClusterConfig
+	if !*inCluster {
+		load = func() (*rest.Config, error) { return clientcmd.BuildConfigFromFlags("", *kubeconfig) }
+	}
+	config, err := load()
 	if err != nil {
 		log.Fatal(err)
 	}

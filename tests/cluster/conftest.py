@@ -1,7 +1,9 @@
 """These tests run real hubs and coordinators against a real etcd and kube-apiserver."""
 
+import asyncio
 import contextlib
 import itertools
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,7 @@ from lab.node import start_node
 from lab.rollout import slices_in
 from lab.site import start_site
 from tests.support.accounts import EVERYTHING, make_account
-from tests.support.needs import need_real_node
+from tests.support.needs import need_program, need_real_node
 
 _numbers = itertools.count(1)
 
@@ -95,3 +97,15 @@ async def namespace(cluster):
 @pytest.fixture(scope="session")
 async def admin_account(cluster):
     return await make_account(cluster, "default", "admin", EVERYTHING)
+
+
+@pytest.fixture(scope="session")
+async def informers(tmp_path_factory):
+    binary = tmp_path_factory.mktemp("clientgo") / "clientgo"
+    source = Path(__file__).parent.parent / "clientgo"
+    # Unlike everything else here it may need the machine's proxy, to fetch its modules.
+    build = await asyncio.create_subprocess_exec(
+        need_program("go"), "build", "-buildvcs=false", "-o", binary, ".", cwd=source
+    )
+    assert await build.wait() == 0
+    return binary

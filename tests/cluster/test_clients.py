@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,6 @@ from lab.api import JSON, PROTOBUF
 from lab.processes import eventually, spawn
 from lab.rollout import Rollout, slices_in
 from tests.support.accounts import grant
-from tests.support.needs import need_program
 from tests.support.objects import RESOURCES, Objects, path, small_slice
 
 PIPE = asyncio.subprocess.PIPE
@@ -68,18 +66,6 @@ async def test_kubectl_gets_tables_applies_watches_and_pages(cluster, follower, 
     assert (await cluster.admin.read(f"{slices_in(namespace)}/applied"))["metadata"]["labels"] == {"n": "3"}
     (await kubectl("delete", "endpointslice", "applied")).checked()
     assert "NotFound" in (await kubectl("get", "endpointslice", "applied", "-o", "json")).err
-
-
-@pytest.fixture(scope="module")
-async def informers(tmp_path_factory):
-    binary = tmp_path_factory.mktemp("clientgo") / "clientgo"
-    source = Path(__file__).parent.parent / "clientgo"
-    # Unlike everything else here it may need the machine's proxy, to fetch its modules.
-    build = await asyncio.create_subprocess_exec(
-        need_program("go"), "build", "-buildvcs=false", "-o", binary, ".", cwd=source
-    )
-    assert await build.wait() == 0
-    return binary
 
 
 @pytest.mark.timeout(900)  # the first case builds client-go

@@ -49,6 +49,10 @@ async def is_healthy(hub):
     return await status_when(hub, lambda status: status["health"] == "healthy", f"{hub.name} to be healthy")
 
 
+def pool_flags(site):
+    return ["--enable-coordinator", "--nodepool-name", site.pool, "--leader-elect-retry-period", "500ms"]
+
+
 def tls_client(site, address, port, ca_file, certificate=None, key=None):
     tls = ssl.create_default_context(cafile=ca_file)
     if certificate:

@@ -25,7 +25,7 @@ _NOTHING = Kubeconfig("", None, True, "", None, None, "", ())
 class NodeCredential:
     def __init__(self, settings: Settings, *, has_run: bool) -> None:
         """A hub that `has_run` starts with an expired certificate, to serve from disk. Raises ConfigError."""
-        self._settings, self._has_run = settings, has_run
+        self._settings, self.has_run = settings, has_run
         folder = settings.root_dir / "pki"
         self.borrows = settings.bootstrap_mode == KUBELET_MODE
         """It uses kubelet's certificate, and gets one of its own only if kubelet lets that run out."""
@@ -120,7 +120,7 @@ class NodeCredential:
         settings = self._settings
         need_server = not settings.server_addr
         if settings.kubeconfig:
-            lenient = self._has_run or self.borrows
+            lenient = self.has_run or self.borrows
             return load_kubeconfig(settings.kubeconfig, need_server=need_server, may_have_expired=lenient)
         if self.borrows:
             return _kubelets_own(need_server=need_server)

@@ -75,21 +75,26 @@ class Renewal(ABC):
         }
 
     async def run(self) -> None:
-        failures, refusals = Backoff(0.5, 60), Backoff(5, 600)
+        failures, refusals, repeats = Backoff(0.5, 60), Backoff(5, 600), Backoff(_SOONEST_SECONDS, 600)
         while True:
             for file in self._files():
                 file.retry()
             situation, pause = self._situation(), self._seconds_left()
             if pause > 0:
-                self.reason = self.reason if pause == _LOOK_SECONDS and not self._wish() else ""
+                self.reason = ""
+                repeats.reset()
             elif not self._can_ask():
                 self.reason, pause = self._link.problem, _LOOK_SECONDS
             else:
                 try:
+                    before = self._slot.held
                     await first_of(self._renew(), self._until_changed(situation))
                     failures.reset()
                     refusals.reset()
-                    await asyncio.sleep(_SOONEST_SECONDS)
+                    # A signer whose certificates are of no use, or due at once, is not asked every second.
+                    again = self._slot.held is not before and self._seconds_left() <= 0
+                    await asyncio.sleep(repeats.delay() if again else _SOONEST_SECONDS)
+                    continue
                 except (RefusedError, *PEER_ERRORS) as error:
                     if describe(error) != self.reason:
                         log.warning("a certificate cannot be had", certificate=self.kind, why=describe(error))

@@ -40,7 +40,7 @@ def signing_request(wish: Wish, key: SigningKey) -> Object:
     builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([*groups, node_subject(wish.node)]))
     names = [host_name(host) for host in sorted(wish.hosts)]
     if wish.member:
-        names.append(x509.UniformResourceIdentifier(wish.member.uri))
+        names.append(wish.member.name)
     if names:
         builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
     request = base64.b64encode(builder.sign(key, hashes.SHA256()).public_bytes(PEM)).decode()

@@ -1,0 +1,63 @@
+image:
+  # Build it from the repository's Containerfile. None is published.
+  repository: yurthub
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent # Always would keep a coordinator from starting offline
+imagePullSecrets: []
+
+join:
+  # Tokens of these groups may join nodes. kubeadm's own group needs no entry.
+  groups: ["system:bootstrappers:yurthub"]
+  # Nodes may renew their certificates, as kubeadm also allows.
+  allowRenewal: true
+  # Shows the cluster's CA to anonymous callers, for a cluster that has no kube-public/cluster-info.
+  publishCA: true
+  # How long after its end a node's certificate still buys a new one. "0" turns that off, and takes from the
+  # manager its right to approve nodes' certificates.
+  recoveryWindow: 8760h
+  # What --hub-cert-organizations may ask for, such as openyurt:tenant:NAMESPACE. Any node may have any of them.
+  # With an entry here the manager may approve client certificates.
+  organizations: []
+
+podsPort:
+  # What hubs may give as --dummy-if-ip.
+  addresses: [169.254.2.1, "fd00::2:1"]
+  # Adds the names of the `kubernetes` Service. Any node can then pose as the apiserver.
+  kubernetesServiceNames: false
+  clusterDomain: cluster.local
+
+pools:
+  # Also takes a node's pool from apps.openyurt.io/nodepool. A node can set that itself, and so enter any pool.
+  trustOpenYurtLabel: false
+  certificateLifetime: 8760h
+  # Rules for resources that you make pool-scope, such as {apiGroups: [""], resources: [nodes]}.
+  # All nodes may then get, list and watch them.
+  extraResources: []
+
+manager:
+  replicas: 2
+  port: 10271
+  extraArgs: []
+  nodeSelector: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 10m, memory: 96Mi}
+    limits: {memory: 512Mi}
+  extraVolumes: []
+  extraVolumeMounts: []
+
+coordinator:
+  # For each pool. The second is a standby. With 0, run your own.
+  replicas: 1
+  port: 10270
+  extraArgs: []
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  extraVolumes: []
+  extraVolumeMounts: []

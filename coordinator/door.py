@@ -1,0 +1,92 @@
+"""Who may come in: the coordinator's certificate, CA and members, followed as their files change."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import structlog
+from aiohttp import web
+
+from coordinator.certs import BACKDATE
+from coordinator.members import Members
+from coordinator.pki import NODE, PoolCredential, PoolIdentity
+from kubewire.documents import read_text
+from kubewire.errors import ApiError, ConfigError, forbidden
+from kubewire.tls import ChangingContext, server_context
+
+log = structlog.get_logger()
+
+_LOOK_SECONDS = 1.0
+
+
+class Door:
+    def __init__(self, credential: PoolCredential, members_file: Path | None) -> None:
+        """Raises ConfigError."""
+        self._credential, self._members_file = credential, members_file
+        self._members = self._read_members()
+        self._inside: WeakKeyDictionary[web.RequestHandler, Any] = WeakKeyDictionary()
+        self.tls = ChangingContext()
+        self.tls.use(server_context([credential.authority], credential.key_pair))
+
+    def admit(self, request: web.BaseRequest) -> PoolIdentity:
+        """Raises ApiError."""
+        peer = request.get_extra_info("peercert")
+        caller = self._check(peer)
+        self._inside[request.protocol] = peer
+        return caller
+
+    async def follow_files(self) -> None:
+        complaint = ""
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            try:
+                self._follow_members()
+                self._follow_credential()
+                complaint = ""
+            except ConfigError as error:
+                if str(error) != complaint:
+                    log.warning("keeping the earlier certificate and members", error=str(error))
+                complaint = str(error)
+
+    def _check(self, peer: Any) -> PoolIdentity:
+        caller, pool = PoolIdentity.of_peer(peer), self._credential.identity.pool
+        if caller is None or caller.pool != pool:
+            raise forbidden(f"this is the coordinator of pool {pool}; the certificate is for {caller or 'no pool'}")
+        if self._members and caller.role == NODE and caller.node not in self._members.nodes:
+            issued = ssl.cert_time_to_seconds(peer["notBefore"]) + BACKDATE.total_seconds()
+            if not self._members.admits(caller.node, issued):
+                raise forbidden(f"node {caller.node} is not a member of pool {pool}")
+        return caller
+
+    def _read_members(self) -> Members | None:
+        return Members.parse(read_text(self._members_file)) if self._members_file else None
+
+    def _follow_members(self) -> None:
+        earlier, self._members = self._members, self._read_members()
+        if self._members == earlier:
+            return
+        for connection, peer in list(self._inside.items()):
+            try:
+                self._check(peer)
+            except ApiError:
+                _hang_up(connection)
+
+    def _follow_credential(self) -> None:
+        earlier, found = self._credential, self._credential.reloaded()
+        if found is earlier:
+            return
+        self.tls.use(server_context([found.authority], found.key_pair))
+        self._credential = found
+        log.info("took up a changed certificate")
+        if not earlier.authority.pins() <= found.authority.pins():
+            for connection in list(self._inside):
+                _hang_up(connection)
+
+
+def _hang_up(connection: web.RequestHandler) -> None:
+    if connection.transport:
+        connection.transport.abort()

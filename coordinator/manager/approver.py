@@ -1,0 +1,106 @@
+"""Answering certificate requests."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from urllib.parse import quote
+
+import structlog
+
+from coordinator import contract
+from coordinator.certs import pool_subject
+from coordinator.manager.authority import pool_authority
+from coordinator.manager.controller import Controller
+from coordinator.manager.policy import Facts, Outcome, Verdict, judge, parse_request
+from coordinator.manager.state import State
+from kubewire.apiclient import Object
+from kubewire.durations import parse_duration
+from kubewire.errors import ConfigError
+from kubewire.tasks import Pacer
+from kubewire.tls import Pem
+
+log = structlog.get_logger()
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+_JOINING = {
+    "verb": "create",
+    "group": "certificates.k8s.io",
+    "resource": "certificatesigningrequests",
+    "subresource": "nodeclient",
+}
+
+
+class Approver(Controller):
+    name = "approver"
+
+    def __init__(self, state: State, may_act: Callable[[], bool]) -> None:
+        super().__init__(state, may_act)
+        self.answers: Counter[tuple[str, str]] = Counter()
+        """By signer and answer."""
+
+    async def reconcile(self) -> None:
+        pacer = Pacer()
+        for name, request in list(self._state.requests.items.items()):
+            status = request.get("status") or {}
+            conditions = {each["type"] for each in status.get("conditions") or ()}
+            ours_to_sign = request["spec"]["signerName"] == contract.POOL_SIGNER
+            if not (status.get("certificate") or conditions & {"Denied", "Failed"}):
+                with self._working_on(f"CSR {name}"):
+                    if "Approved" not in conditions:
+                        await self._answer(request)
+                    elif ours_to_sign:
+                        await self._sign(request)
+                await pacer.breathe()
+
+    def _facts(self) -> Facts:
+        state, authorities = self._state, []
+        for found in state.root_ca.items.values():
+            with contextlib.suppress(ConfigError):
+                authorities = Pem("", (found.get("data") or {}).get("ca.crt", "").encode()).certificates()
+        names = state.settings.service_names(next(iter(state.service.items.values()), {}))
+        return Facts(state.settings, state.nodes.items, names, authorities, time.time())
+
+    async def _answer(self, request: Object) -> None:
+        verdict = judge(request, self._facts())
+        if verdict.outcome is Outcome.APPROVE_IF_MAY_JOIN and not await self._may_join(request["spec"]):
+            verdict = Verdict(Outcome.DENY, "the token may not have nodes' certificates approved")
+        if verdict.outcome is not Outcome.LEAVE:
+            answer = "Denied" if verdict.outcome is Outcome.DENY else "Approved"
+            await self._add_condition(request, "approval", answer, verdict.message)
+
+    async def _may_join(self, spec: Object) -> bool:
+        who = {"user": spec["username"], "groups": spec.get("groups"), "extra": spec.get("extra")}
+        review = await self._state.client.call("POST", _REVIEWS, {"spec": who | {"resourceAttributes": _JOINING}})
+        return bool(review["status"].get("allowed"))
+
+    async def _sign(self, request: Object) -> None:
+        """Judged again: someone else may have approved it, or the Node may have gone since."""
+        verdict, authority = judge(request, self._facts()), pool_authority(self._state)
+        if verdict.outcome is Outcome.DENY:
+            await self._add_condition(request, "status", "Failed", verdict.message)
+        elif verdict.member and authority:
+            longest = parse_duration(self._state.settings.pool_certificate_lifetime)
+            life = timedelta(seconds=min(request["spec"].get("expirationSeconds") or longest, longest))
+            key, member = parse_request(request).public_key(), verdict.member
+            certificate = authority.sign(key, pool_subject(member), [member.name], life, serves=False)
+            await self._write(request, "status", {"certificate": base64.b64encode(certificate).decode()})
+            self.answers[contract.POOL_SIGNER, "signed"] += 1
+
+    async def _add_condition(self, request: Object, subresource: str, kind: str, message: str) -> None:
+        condition = {"type": kind, "status": "True", "reason": f"YurthubManager{kind}", "message": message}
+        earlier = (request.get("status") or {}).get("conditions") or ()
+        await self._write(request, subresource, {"conditions": [*earlier, condition]})
+        self.answers[request["spec"]["signerName"], kind.lower()] += 1
+        log.info("answered a request", request=request["metadata"]["name"], answer=kind.lower(), why=message)
+
+    async def _write(self, request: Object, subresource: str, status: Object) -> None:
+        path = f"{contract.CSRS}/{quote(request['metadata']['name'], safe='')}/{subresource}"
+        written = await self._state.client.call(
+            "PUT", path, request | {"status": (request.get("status") or {}) | status}
+        )
+        self._state.requests.absorb(written)

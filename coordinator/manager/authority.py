@@ -1,0 +1,60 @@
+"""The pool CA, in a Secret that outlives the chart."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from functools import lru_cache
+
+import structlog
+from cryptography import x509
+
+from coordinator.certs import Authority
+from coordinator.manager.controller import Controller
+from coordinator.manager.manifests import decoded, encoded, own_metadata
+from coordinator.manager.state import State
+from coordinator.pki import MANAGED_CA
+from kubewire.errors import ConfigError
+from kubewire.tls import KeyPair, Pem, key_pem
+
+log = structlog.get_logger()
+
+SECRET = "yurthub-pool-ca"
+
+
+def pool_authority(state: State) -> Authority | None:
+    """None until it has been made, and while it is damaged."""
+    try:
+        return _held(state)
+    except ConfigError:
+        return None
+
+
+def _held(state: State) -> Authority | None:
+    secret = state.secrets.get(SECRET)
+    files = decoded(secret)
+    return _load(files.get("tls.crt", b""), files.get("tls.key", b"")) if secret else None
+
+
+@lru_cache(maxsize=1)
+def _load(certificate: bytes, key: bytes) -> Authority:
+    return Authority.load(KeyPair(Pem("tls.crt", certificate), Pem("tls.key", key)), may_have_expired=True)
+
+
+def is_half_spent(certificate: x509.Certificate, issued: datetime) -> bool:
+    return datetime.now(UTC) > issued + (certificate.not_valid_after_utc - issued) / 2
+
+
+class AuthorityKeeper(Controller):
+    """A damaged CA is reported and not replaced: a new one splits each pool until all of it has reached the cloud."""
+
+    name = "authority"
+
+    async def reconcile(self) -> None:
+        with self._working_on(f"Secret {SECRET}"):
+            held = _held(self._state)
+            if held and not is_half_spent(held.certificate, held.certificate.not_valid_before_utc):
+                return
+            made = Authority.create(MANAGED_CA, key=held.key if held else None)
+            data = encoded({"tls.crt": made.pem, "tls.key": key_pem(made.key)})
+            await self._state.secrets.put({"metadata": own_metadata(SECRET), "type": "kubernetes.io/tls", "data": data})
+            log.info("renewed the pool CA, with the same key" if held else "made the pool CA")

@@ -1,0 +1,122 @@
+"""A running manager: the election, the controllers' loops, and a port for health and metrics."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import structlog
+from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from coordinator import contract
+from coordinator.contract import ClusterSettings
+from coordinator.manager.admission import Admission
+from coordinator.manager.approver import Approver
+from coordinator.manager.authority import AuthorityKeeper, pool_authority
+from coordinator.manager.controller import Controller, DeposedError
+from coordinator.manager.pools import Pools
+from coordinator.manager.state import State
+from kubewire.apiclient import ApiClient
+from kubewire.errors import PEER_ERRORS, ConfigError, describe, no_such_path, unavailable
+from kubewire.exposition import Exposition, family
+from kubewire.leases import LeaderElection, LeaseTimings
+from kubewire.program import Essentials, release
+from kubewire.server import json_reply, listen
+from kubewire.tasks import Backoff
+
+log = structlog.get_logger()
+
+LEASE = "yurthub-manager"
+_RESYNC_SECONDS = 15.0  # some work falls due by the clock alone
+_GATHER_SECONDS = 0.05
+
+
+class _Manager:
+    def __init__(self, state: State, election: LeaderElection) -> None:
+        self._state, self._election = state, election
+        self._approver = Approver(state, self._may_act)
+        self.controllers: list[Controller] = [
+            self._approver,
+            *(kind(state, self._may_act) for kind in (AuthorityKeeper, Admission, Pools)),
+        ]
+        self._failures: dict[str, list[str]] = {}
+        self._exposition = Exposition(self._metrics)
+
+    def _may_act(self) -> bool:
+        return self._election.leading and self._state.live
+
+    async def drive(self, controller: Controller) -> None:
+        state, backoff = self._state, Backoff(0.5, _RESYNC_SECONDS)
+        while True:
+            seen, controller.failures = state.changes, []
+            try:
+                if self._may_act():
+                    await controller.reconcile()
+            except DeposedError:
+                pass
+            except PEER_ERRORS as error:
+                controller.failures.append(describe(error))
+            for failure in set(controller.failures).difference(self._failures.get(controller.name, ())):
+                log.warning("a controller has failed", controller=controller.name, error=failure)
+            self._failures[controller.name] = controller.failures
+            if not controller.failures:
+                backoff.reset()
+            pause = backoff.delay() if controller.failures else _RESYNC_SECONDS
+            await state.changed.until(lambda: state.changes != seen, pause)  # noqa: B023
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    def _problems(self) -> list[str]:
+        failures = (each for found in self._failures.values() for each in found[:10])
+        return list(filter(None, [*self._state.problems, self._election.problem, *failures]))
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == "/v1/readyz" and not self._state.live:
+            raise unavailable("; ".join(self._state.problems) or "the manager is reading the cluster")
+        if request.path in ("/v1/healthz", "/v1/readyz"):
+            return web.Response(text="OK")
+        if request.path == "/v1/status":
+            about = {"leading": self._election.leading, "leader": self._election.holder, "release": release()}
+            return json_reply(about | {"problems": self._problems(), "pools": len(self._state.pools())})
+        if request.path == "/metrics":
+            return self._exposition.reply()
+        raise no_such_path()
+
+    def _metrics(self) -> Iterator[Metric]:
+        gauge, pools = GaugeMetricFamily, self._state.pools()
+        yield gauge("yurthub_manager_leader", "1 while this replica leads.", self._election.leading)
+        yield gauge("yurthub_manager_healthy", "1 while it has no problem.", not self._problems())
+        sizes = [(pool, len(nodes)) for pool, nodes in pools.items()]
+        yield family(gauge, "yurthub_manager_pool_nodes", "Nodes in a pool.", ["pool"], sizes)
+        answers = [(*labels, count) for labels, count in self._approver.answers.items()]
+        yield family(CounterMetricFamily, "yurthub_manager_requests", "CSRs answered.", ["signer", "answer"], answers)
+        if authority := pool_authority(self._state):
+            end = authority.certificate.not_valid_after_utc.timestamp()
+            yield gauge("yurthub_manager_ca_expiry_timestamp_seconds", "When the pool CA ends.", end)
+
+
+@asynccontextmanager
+async def run_manager(client: ApiClient, host: str, port: int, essentials: Essentials) -> AsyncIterator[None]:
+    """Works while the block runs. Raises ConfigError."""
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(client.close)
+        try:
+            path = f"{contract.config_maps(contract.SETTINGS_NAMESPACE)}/{contract.SETTINGS_NAME}"
+            settings = ClusterSettings.of(await client.call("GET", path))
+        except PEER_ERRORS as error:
+            raise ConfigError(f"cannot read the settings that the yurthub chart installs: {describe(error)}") from None
+        state, identity = State(client, settings), f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        election = LeaderElection(client, settings.namespace, LEASE, identity, LeaseTimings())
+        election.on_change = state.note_change
+        manager = _Manager(state, election)
+        if port:
+            await stack.enter_async_context(listen(manager.handle, host, port, flag="--port"))
+        stack.push_async_callback(election.release)
+        stack.push_async_callback(essentials.close)
+        essentials.start(election.run(), *(each.run() for each in state.informers))
+        essentials.start(*map(manager.drive, manager.controllers))
+        log.info("the manager is running", namespace=settings.namespace, release=release())
+        yield

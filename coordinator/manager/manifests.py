@@ -1,0 +1,136 @@
+"""The objects that make up a pool's coordinator. It has no I/O."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from coordinator import contract
+from coordinator.contract import ClusterSettings
+from kubewire import flags
+
+Object = dict[str, Any]
+
+ACCOUNT = "yurthub-coordinator"
+POOL = "yurthub.io/pool"
+DIGEST = "yurthub.io/digest"
+_MANAGED_BY = {"app.kubernetes.io/managed-by": "yurthub-manager"}
+MANAGED = "app.kubernetes.io/managed-by=yurthub-manager"
+_PKI, _DATA = "/etc/pool-coordinator", "/var/lib/pool-coordinator"
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Placement:
+    """Sorted as hubs should prefer them. Readiness is left out: the cloud cannot tell it of a node that is cut off."""
+
+    leaving: bool
+    created: str
+    name: str
+    pool: str
+    url: str
+
+
+def placement(pod: Object) -> Placement:
+    metadata, status = pod["metadata"], pod.get("status") or {}
+    ports = [port["containerPort"] for each in pod["spec"]["containers"] for port in each.get("ports") or ()]
+    runs = ports and status.get("hostIP") and status.get("phase") not in ("Failed", "Succeeded")
+    url = f"https://{flags.authority(status['hostIP'], ports[0])}" if runs else ""
+    pool = metadata["labels"].get(POOL, "")
+    return Placement("deletionTimestamp" in metadata, metadata["creationTimestamp"], metadata["name"], pool, url)
+
+
+def own_metadata(name: str) -> Object:
+    return {"name": name, "labels": dict(_MANAGED_BY)}
+
+
+def pool_metadata(pool: str, account: Object | None) -> Object:
+    """The chart's account is the owner, so that the coordinators go when the chart does."""
+    metadata = {"name": contract.pool_object_name(pool), "labels": _MANAGED_BY | {POOL: pool}}
+    owner = account and {
+        "apiVersion": "v1",
+        "kind": "ServiceAccount",
+        "name": ACCOUNT,
+        "uid": account["metadata"]["uid"],
+    }
+    return metadata | ({"ownerReferences": [owner]} if owner else {})
+
+
+def encoded(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: base64.b64encode(content).decode() for name, content in files.items()}
+
+
+def decoded(secret: Object | None) -> dict[str, bytes]:
+    return {name: base64.b64decode(text) for name, text in ((secret or {}).get("data") or {}).items()}
+
+
+def record(authority: bytes, placements: Iterable[Placement]) -> dict[str, str]:
+    """The data of the ConfigMap that a pool's hubs follow."""
+    urls = dict.fromkeys(each.url for each in sorted(placements) if each.url)
+    return {"ca.crt": authority.decode(), "servers": ",".join(urls)}
+
+
+def deployment(pool: str, members: int, metadata: Object, settings: ClusterSettings) -> Object:
+    """On the host's network, so that hubs reach it with no CNI, kube-proxy or DNS."""
+    given, selector = settings.coordinator, {"app.kubernetes.io/name": "pool-coordinator", POOL: pool}
+    arguments = {
+        "pool": pool,
+        "port": given.port,
+        "pki-dir": _PKI,
+        "members-file": f"{_PKI}/members",
+        "data-dir": _DATA,
+    }
+    container = given.container | {
+        "name": "coordinator",
+        "command": ["pool-coordinator", "serve", "--bind-address=$(HOST_IP)"],
+        "args": [*(f"--{name}={value}" for name, value in arguments.items()), *given.container.get("args", ())],
+        "env": [
+            {"name": "HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}},
+            *given.container.get("env", ()),
+        ],
+        "ports": [{"name": "pool", "containerPort": given.port, "hostPort": given.port}],
+        "readinessProbe": {"tcpSocket": {"port": given.port}, "periodSeconds": 5},
+        "volumeMounts": [
+            {"name": "pki", "mountPath": _PKI, "readOnly": True},
+            {"name": "data", "mountPath": _DATA},
+            *given.container.get("volumeMounts", ()),
+        ],
+    }
+    affinity = given.pod.get("affinity") or {}
+    in_pool = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": _in_pool(pool, settings)}}
+    pod = given.pod | {
+        "hostNetwork": True,
+        "dnsPolicy": "Default",
+        "enableServiceLinks": False,
+        "serviceAccountName": ACCOUNT,
+        "automountServiceAccountToken": False,
+        "affinity": affinity | {"nodeAffinity": (affinity.get("nodeAffinity") or {}) | in_pool},
+        "containers": [container],
+        "volumes": [
+            {"name": "pki", "secret": {"secretName": metadata["name"]}},
+            {"name": "data", "emptyDir": {}},
+            *given.pod.get("volumes", ()),
+        ],
+    }
+    spec = {
+        "replicas": min(given.replicas, members),
+        "revisionHistoryLimit": 2,
+        "selector": {"matchLabels": selector},
+        # No surge, since the port is the node's. Not Recreate, which would wait for ever for a pod on a dead node.
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        "template": {"metadata": {"labels": selector | _MANAGED_BY}, "spec": pod},
+    }
+    digest = hashlib.sha256(msgspec.json.encode([metadata, spec], order="sorted")).hexdigest()[:16]
+    return {"metadata": metadata | {"annotations": {DIGEST: digest}}, "spec": spec}
+
+
+def _in_pool(pool: str, settings: ClusterSettings) -> list[Object]:
+    terms: list[list[Object]] = [[{"key": contract.POOL_LABEL, "operator": "In", "values": [pool]}]]
+    if settings.trust_open_yurt_label:
+        unlabelled = {"key": contract.POOL_LABEL, "operator": "DoesNotExist"}
+        terms.append([unlabelled, {"key": contract.OPENYURT_POOL_LABEL, "operator": "In", "values": [pool]}])
+    return [{"matchExpressions": each} for each in terms]

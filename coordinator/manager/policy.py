@@ -1,0 +1,219 @@
+"""Which certificate requests are granted. It has no I/O."""
+
+from __future__ import annotations
+
+import base64
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from coordinator import contract
+from coordinator.contract import NODE_PREFIX, NODES_GROUP, ClusterSettings
+from coordinator.pki import NODE, PoolIdentity, alternative_names, hosts_of
+from kubewire.durations import parse_duration
+from kubewire.resources import is_dns_subdomain
+from kubewire.tls import common_name, issued_by
+
+PATIENCE = 120.0
+"""How long a request for a pool waits for its Node and that Node's label."""
+_BOOTSTRAP_PREFIX = "system:bootstrap:"
+_MALFORMED = (ValueError, UnsupportedAlgorithm, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
+
+
+class Outcome(enum.Enum):
+    LEAVE = "leave"
+    APPROVE = "approve"
+    APPROVE_IF_MAY_JOIN = "approve if the requester could also get a plain node certificate"
+    DENY = "deny"
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    outcome: Outcome
+    message: str = ""
+    member: PoolIdentity | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFacts:
+    created: float
+    label: str = ""
+    openyurt_label: str = ""
+
+    def pool(self, settings: ClusterSettings) -> str:
+        """A node can set OpenYurt's label itself. A value that no hub could be given names no pool."""
+        named = self.label or (self.openyurt_label if settings.trust_open_yurt_label else "")
+        return named if is_dns_subdomain(named) else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    settings: ClusterSettings
+    nodes: Mapping[str, NodeFacts]
+    service_names: frozenset[str]
+    cluster_authorities: Sequence[x509.Certificate]
+    time: float
+
+
+class _DeniedError(Exception):
+    pass
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise _DeniedError(otherwise)
+
+
+def timestamp(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()
+
+
+def parse_request(request: Mapping[str, Any]) -> x509.CertificateSigningRequest:
+    """Raises ValueError."""
+    return x509.load_pem_x509_csr(base64.b64decode(request["spec"]["request"]))
+
+
+def judge(request: Mapping[str, Any], facts: Facts) -> Verdict:
+    """Kubernetes' own signers serve others too, so a request for one of them is denied only if a hub made it."""
+    spec = request["spec"]
+    signer, from_hub = spec["signerName"], contract.CSR_LABEL in (request["metadata"].get("labels") or {})
+    recovers = spec.get("username") == f"system:serviceaccount:{facts.settings.namespace}:{contract.RECOVERY_ACCOUNT}"
+    if signer == contract.POOL_SIGNER:
+        rule = _pool
+    elif signer == contract.SERVING_SIGNER:
+        rule = _serving
+    elif recovers and signer in (contract.NODE_SIGNER, contract.CLIENT_SIGNER):
+        rule = _recovery
+    elif from_hub and signer == contract.CLIENT_SIGNER and facts.settings.organizations:
+        rule = _extra_groups
+    else:
+        return Verdict(Outcome.LEAVE)
+    try:
+        return rule(request, parse_request(request), facts)
+    except _DeniedError as denial:
+        message = str(denial)
+    except _MALFORMED:
+        message = "the request cannot be read"
+    return Verdict(Outcome.DENY, message[:500]) if from_hub or rule is not _serving else Verdict(Outcome.LEAVE)
+
+
+def _node_named(
+    request: Mapping[str, Any], asked: x509.CertificateSigningRequest, usages: Sequence[str], extra: Sequence[str] = ()
+) -> str:
+    """Checks what all kinds have in common."""
+    key, name = asked.public_key(), common_name(asked.subject)
+    _require(asked.is_signature_valid, "the request is not signed with its own key")
+    strong = (
+        isinstance(key, ed25519.Ed25519PublicKey)
+        or (isinstance(key, ec.EllipticCurvePublicKey) and key.key_size >= 256)
+        or (isinstance(key, rsa.RSAPublicKey) and key.key_size >= 2048)
+    )
+    _require(strong, "the key must be Ed25519, ECDSA of 256 bits or RSA of 2048 bits, or longer")
+    node = name.removeprefix(NODE_PREFIX)
+    _require(node != name and is_dns_subdomain(node), f"the common name must be {NODE_PREFIX} and a node's name")
+    groups = {str(each.value) for each in asked.subject.get_attributes_for_oid(NameOID.ORGANIZATION_NAME)}
+    _require(not (others := groups - {NODES_GROUP, *extra}), f"these groups are not allowed: {_listed(others)}")
+    _require(NODES_GROUP in groups, f"the groups must include {NODES_GROUP}")
+    wanted = set(request["spec"].get("usages") or ()) - {"key encipherment"}
+    _require(wanted == set(usages), f"the usages must be {_listed(set(usages))}")
+    return node
+
+
+def _listed(names: set[str] | frozenset[str]) -> str:
+    return ", ".join(sorted(names))
+
+
+def _require_requester(request: Mapping[str, Any], node: str) -> None:
+    user, groups = request["spec"].get("username"), request["spec"].get("groups") or ()
+    _require(user == NODE_PREFIX + node and NODES_GROUP in groups, f"{user} may not ask in the name of node {node}")
+
+
+def _pool(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+    node = _node_named(request, asked, contract.CLIENT_USAGES)
+    _require_requester(request, node)
+    names = alternative_names(asked)
+    member = PoolIdentity.among(names.get_values_for_type(x509.UniformResourceIdentifier))
+    if not member or len(names) != 1:
+        raise _DeniedError("the only alternative name must be yurthub://pool/POOL/node/NAME")
+    _require((member.role, member.node) == (NODE, node), f"node {node} may not ask in the name of {member}")
+    known = facts.nodes.get(node)
+    pool = known.pool(facts.settings) if known else ""
+    if not pool and facts.time - timestamp(request["metadata"]["creationTimestamp"]) < PATIENCE:
+        return Verdict(Outcome.LEAVE)
+    _require(known, f"there is no Node {node}")
+    _require(pool, f"Node {node} has no pool's name in its label {contract.POOL_LABEL}")
+    _require(pool == member.pool, f"Node {node} is in pool {pool}, not in pool {member.pool}")
+    return Verdict(Outcome.APPROVE, f"the requester is {member}", member)
+
+
+def _serving(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+    node = _node_named(request, asked, contract.SERVER_USAGES)
+    _require_requester(request, node)
+    names, hosts = alternative_names(asked), hosts_of(asked)
+    _require(len(names) == len(hosts), "the alternative names must be DNS names and addresses, each given once")
+    dummy = {str(each) for each in names.get_values_for_type(x509.IPAddress)} & set(facts.settings.dummy_addresses)
+    allowed = dummy | (facts.service_names if facts.settings.kubernetes_service_names else frozenset())
+    _require(hosts <= allowed, f"the chart's podsPort values do not allow these names: {_listed(hosts - allowed)}")
+    _require(len(dummy) == 1, "the names must include exactly one of the chart's podsPort.addresses")
+    return Verdict(Outcome.APPROVE, f"it is for the pods' port of node {node}")
+
+
+def _client(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> str:
+    node = _node_named(request, asked, contract.CLIENT_USAGES, facts.settings.organizations)
+    _require(not len(alternative_names(asked)), "a node's certificate has no alternative names")
+    return node
+
+
+def _extra_groups(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+    node, message = _client(request, asked, facts), "the chart lists its groups"
+    if str(request["spec"].get("username")).startswith(_BOOTSTRAP_PREFIX):
+        return Verdict(Outcome.APPROVE_IF_MAY_JOIN, message)
+    _require_requester(request, node)
+    return Verdict(Outcome.APPROVE, message)
+
+
+def _recovery(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+    """Every node has the account's token, so it proves nothing. The key does."""
+    node, window = _client(request, asked, facts), parse_duration(facts.settings.recovery_window)
+    _require(window, "recovery is turned off")
+    shown = (request["metadata"].get("annotations") or {}).get(contract.EXPIRED_CERTIFICATE, "")
+    _require(shown, f"the annotation {contract.EXPIRED_CERTIFICATE} is missing")
+    old = x509.load_pem_x509_certificate(shown.encode())
+    from_cluster = any(issued_by(old, each) for each in facts.cluster_authorities)
+    _require(from_cluster, f"the expired certificate is not from a CA in {contract.ROOT_CA}")
+    _require(old.public_key() == asked.public_key(), "the request is not signed with the expired certificate's key")
+    purposes = [each.value for each in old.extensions if isinstance(each.value, x509.ExtendedKeyUsage)]
+    as_node = x509.NameAttribute(NameOID.ORGANIZATION_NAME, NODES_GROUP) in old.subject
+    as_node &= common_name(old.subject) == NODE_PREFIX + node
+    as_node &= all(ExtendedKeyUsageOID.CLIENT_AUTH in each for each in purposes)
+    _require(as_node, f"the expired certificate is not that of node {node}")
+    known, ended = facts.nodes.get(node), old.not_valid_after_utc.timestamp()
+    _require(known, f"there is no Node {node}")
+    _require(known and known.created <= ended, f"Node {node} was made after the certificate had expired")
+    _require(facts.time - ended <= window, f"the certificate expired more than {facts.settings.recovery_window} ago")
+    return Verdict(Outcome.APPROVE, f"the requester has the key of node {node}'s expired certificate")
+
+
+def invited(request: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The node and the pool, if this request got a node its certificate by a join token that names one pool."""
+    spec, prefix = request["spec"], contract.POOL_GROUP_PREFIX
+    pools = [group.removeprefix(prefix) for group in spec.get("groups") or () if group.startswith(prefix)]
+    joined = spec["signerName"] in (contract.NODE_SIGNER, contract.CLIENT_SIGNER) and request["status"].get(
+        "certificate"
+    )
+    if not (joined and len(pools) == 1 and str(spec.get("username")).startswith(_BOOTSTRAP_PREFIX)):
+        return None
+    try:
+        name = common_name(parse_request(request).subject)
+    except _MALFORMED:
+        return None
+    node = name.removeprefix(NODE_PREFIX)
+    valid = node != name and is_dns_subdomain(node) and is_dns_subdomain(pools[0]) and len(pools[0]) <= 63
+    return (node, pools[0]) if valid else None

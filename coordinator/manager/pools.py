@@ -1,0 +1,104 @@
+"""One coordinator for each pool: its certificate, its Deployment, and the record by which hubs find it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from datetime import timedelta
+from functools import lru_cache
+
+import structlog
+from cryptography import x509
+
+from coordinator.certs import BACKDATE, Authority, pool_subject
+from coordinator.manager import manifests
+from coordinator.manager.authority import is_half_spent, pool_authority
+from coordinator.manager.controller import Controller
+from coordinator.manager.manifests import DIGEST, POOL, Placement
+from coordinator.members import Members
+from coordinator.pki import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity
+from kubewire.apiclient import Object
+from kubewire.durations import parse_duration
+from kubewire.errors import ConfigError
+from kubewire.tasks import Pacer
+from kubewire.tls import KeyPair, Pem, issued_by
+
+log = structlog.get_logger()
+
+
+class Pools(Controller):
+    name = "pools"
+
+    async def reconcile(self) -> None:
+        state, pacer = self._state, Pacer()
+        # The time is taken with the members: a certificate that is younger was signed on a later view.
+        pools, as_of, authority = state.pools(), int(time.time()), pool_authority(state)
+        if not authority:
+            return
+        placed: dict[str, list[Placement]] = defaultdict(list)
+        for pod in state.pods.items.values():
+            placed[pod.pool].append(pod)
+        for pool, nodes in pools.items():
+            with self._working_on(f"pool {pool}"):
+                await self._run(pool, Members(frozenset(nodes), as_of), authority, placed[pool])
+            await pacer.breathe()
+        for kind in (state.config_maps, state.deployments, state.secrets):
+            for held in kind.all():
+                pool = held["metadata"]["labels"].get(POOL)
+                if pool and pool not in pools and "deletionTimestamp" not in held["metadata"]:
+                    with self._working_on(f"pool {pool}"):
+                        await kind.delete(held)
+
+    async def _run(self, pool: str, members: Members, authority: Authority, placed: list[Placement]) -> None:
+        state = self._state
+        metadata = manifests.pool_metadata(pool, next(iter(state.account.items.values()), None))
+        name = metadata["name"]
+
+        secret = state.secrets.get(name)
+        data = manifests.encoded(self._files(pool, manifests.decoded(secret), members, authority))
+        if _differs(secret, metadata, data):
+            await state.secrets.put({"metadata": metadata, "type": "kubernetes.io/tls", "data": data})
+
+        data = manifests.record(authority.pem, placed)
+        if _differs(state.config_maps.get(name), metadata, data):
+            await state.config_maps.put({"metadata": metadata, "data": data})
+            log.info("published a pool's coordinators", pool=pool, servers=data["servers"])
+
+        wanted, held = (
+            manifests.deployment(pool, len(members.nodes), metadata, state.settings),
+            state.deployments.get(name),
+        )
+        if (
+            not held
+            or (held["metadata"].get("annotations") or {}).get(DIGEST) != wanted["metadata"]["annotations"][DIGEST]
+        ):
+            await state.deployments.put(wanted)
+
+    def _files(self, pool: str, held: dict[str, bytes], members: Members, authority: Authority) -> dict[str, bytes]:
+        certificate, key, identity = held.get("tls.crt", b""), held.get("tls.key", b""), PoolIdentity(pool, COORDINATOR)
+        leaf = _leaf(certificate, key, authority.certificate)
+        if not leaf or PoolIdentity.of(leaf) != identity or is_half_spent(leaf, leaf.not_valid_before_utc + BACKDATE):
+            life = timedelta(seconds=parse_duration(self._state.settings.pool_certificate_lifetime))
+            names = [identity.name, x509.DNSName(MANAGED_SERVER_NAME)]
+            certificate, key = authority.issue(pool_subject(identity), names, life, serves=True)
+            log.info("issued a coordinator's certificate", pool=pool)
+        listed = held.get("members", b"")
+        if Members.parse(listed.decode(errors="replace")).nodes != members.nodes:
+            listed = str(members).encode()
+        return {"ca.crt": authority.pem, "tls.crt": certificate, "tls.key": key, "members": listed}
+
+
+def _differs(held: Object | None, metadata: Object, data: dict[str, str]) -> bool:
+    return not held or (held.get("data"), held["metadata"].get("ownerReferences")) != (
+        data,
+        metadata.get("ownerReferences"),
+    )
+
+
+@lru_cache(maxsize=8192)
+def _leaf(certificate: bytes, key: bytes, authority: x509.Certificate) -> x509.Certificate | None:
+    with contextlib.suppress(ConfigError):
+        if issued_by(leaf := KeyPair(Pem("", certificate), Pem("", key)).check(), authority):
+            return leaf
+    return None

@@ -1,0 +1,123 @@
+"""What the manager knows of the cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from coordinator import contract
+from coordinator.contract import ClusterSettings
+from coordinator.manager.manifests import ACCOUNT, MANAGED, Placement, placement
+from coordinator.manager.policy import NodeFacts, timestamp
+from kubewire.apiclient import ApiClient, Object
+from kubewire.errors import WireError
+from kubewire.informer import Collection, Informer
+from kubewire.tasks import Signal
+
+T = TypeVar("T")
+
+
+class State:
+    def __init__(self, client: ApiClient, settings: ClusterSettings) -> None:
+        self.client, self.settings = client, settings
+        """The last that could be used."""
+        self.changed = Signal()
+        self.changes = 0
+        self.informers: list[Informer[Any]] = []
+        self._settings_problem = ""
+        system, own = contract.config_maps(contract.SETTINGS_NAMESPACE), f"/namespaces/{settings.namespace}"
+        published = self.inform("the settings", Collection(system, contract.SETTINGS_NAME), _whole)
+        published.on_item = lambda _, found: self._take_settings(found)
+        self.root_ca = self.inform("the cluster's CA", Collection(system, contract.ROOT_CA), _whole)
+        services = contract.KUBERNETES_SERVICE.rpartition("/")
+        self.service = self.inform("the kubernetes Service", Collection(services[0], services[2]), _whole)
+        self.nodes = self.inform("Nodes", Collection("/api/v1/nodes", metadata_only=True), _node)
+        self.requests = self.inform("CSRs", Collection(contract.CSRS), _whole)
+        self.account = self.inform("its account", Collection(f"/api/v1{own}/serviceaccounts", ACCOUNT), _whole)
+        self.pods: Informer[Placement] = self.inform(
+            "coordinators' pods", Collection(f"/api/v1{own}/pods", labels=MANAGED), placement
+        )
+        self.secrets = Managed(self, f"/api/v1{own}/secrets")
+        self.config_maps = Managed(self, f"/api/v1{own}/configmaps")
+        self.deployments = Managed(self, f"/apis/apps/v1{own}/deployments")
+
+    @property
+    def live(self) -> bool:
+        """Unknown is not absent: nothing is denied or removed on a view that may be stale."""
+        return all(each.live for each in self.informers)
+
+    @property
+    def problems(self) -> list[str]:
+        return list(filter(None, [self._settings_problem, *(each.problem for each in self.informers)]))
+
+    def pools(self) -> dict[str, list[str]]:
+        """Each with its nodes. A pool exists while it has one."""
+        found: dict[str, list[str]] = {}
+        for name, node in sorted(self.nodes.items.items()):
+            if pool := node.pool(self.settings):
+                found.setdefault(pool, []).append(name)
+        return found
+
+    def note_change(self) -> None:
+        self.changes += 1
+        self.changed.notify()
+
+    def inform(self, what: str, where: Collection, keep: Callable[[Object], T]) -> Informer[T]:
+        informer = Informer(what, self.client, lambda: where, keep)
+        informer.on_change = self.note_change
+        self.informers.append(informer)
+        return informer
+
+    def _take_settings(self, config_map: Object | None) -> None:
+        try:
+            settings = ClusterSettings.of(config_map or {})
+            if settings.namespace != self.settings.namespace:
+                raise WireError(f"they are now those of a manager in namespace {settings.namespace}")
+        except WireError as error:
+            self._settings_problem = f"keeping the earlier settings: {error}"
+        else:
+            self.settings, self._settings_problem = settings, ""
+
+
+class Managed:
+    """The objects of one kind that the manager has made."""
+
+    def __init__(self, state: State, path: str) -> None:
+        self._client, self._path, self._prefix = state.client, path, f"{state.settings.namespace}/"
+        self._informer = state.inform(path.rpartition("/")[2], Collection(path, labels=MANAGED), _whole)
+
+    def get(self, name: str) -> Object | None:
+        return self._informer.items.get(self._prefix + name)
+
+    def all(self) -> list[Object]:
+        return list(self._informer.items.values())
+
+    async def put(self, wanted: Object) -> None:
+        """Only over the version that is known, so that a deposed leader's late write is refused."""
+        name = wanted["metadata"]["name"]
+        if held := self.get(name):
+            kept = {key: held["metadata"].get(key) for key in ("resourceVersion", "finalizers")}
+            written = await self._client.call(
+                "PUT", f"{self._path}/{name}", wanted | {"metadata": wanted["metadata"] | kept}
+            )
+        else:
+            written = await self._client.call("POST", self._path, wanted)
+        self._informer.absorb(written)
+
+    async def delete(self, held: Object) -> None:
+        only_this = {"preconditions": {"uid": held["metadata"]["uid"]}}
+        await self._client.call("DELETE", f"{self._path}/{held['metadata']['name']}", only_this)
+
+
+def _whole(item: Object) -> Object:
+    item["metadata"].pop("managedFields", None)
+    return item
+
+
+def _node(item: Object) -> NodeFacts:
+    labels = item["metadata"].get("labels") or {}
+    return NodeFacts(
+        timestamp(item["metadata"]["creationTimestamp"]),
+        labels.get(contract.POOL_LABEL, ""),
+        labels.get(contract.OPENYURT_POOL_LABEL, ""),
+    )

@@ -1,0 +1,29 @@
+"""Which nodes a coordinator still admits. A certificate alone would outlast the deletion of its Node."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_AS_OF = re.compile(r"^# as of (\d{1,12})\s*$", re.MULTILINE)
+_CLOCKS_DIFFER = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Members:
+    nodes: frozenset[str]
+    as_of: int | None = None
+    """When the list was true, by the signer's clock."""
+
+    @classmethod
+    def parse(cls, text: str) -> Members:
+        """Names, apart by spaces, commas or lines. `#` begins a comment."""
+        names, dated = re.sub(r"#.*", "", text).replace(",", " ").split(), _AS_OF.search(text)
+        return cls(frozenset(names), int(dated[1]) if dated else None)
+
+    def __str__(self) -> str:
+        return "".join(f"{line}\n" for line in (f"# as of {self.as_of}", *sorted(self.nodes)))
+
+    def admits(self, node: str, issued: float) -> bool:
+        """A certificate that is younger than the list is the later word, so a new node need not wait for the list."""
+        return node in self.nodes or (self.as_of is not None and issued > self.as_of + _CLOCKS_DIFFER)

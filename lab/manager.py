@@ -1,0 +1,66 @@
+"""The yurthub chart, installed by helm, and its manager as a process with the chart's account."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from coordinator.contract import POOL_LABEL
+from lab.api import Api
+from lab.charts import helm
+from lab.cluster import Cluster
+from lab.joining import Invitation, invite
+from lab.processes import Daemon, free_port
+
+CHART = Path(__file__).parent.parent / "charts" / "yurthub"
+NAMESPACE = "yurthub-system"
+JOIN_GROUP = "system:bootstrappers:yurthub"
+WORKLOAD_CONTROLLERS = ("deployment", "replicaset")
+
+
+async def install_chart(cluster: Cluster, values: Mapping[str, Any] | None = None) -> None:
+    """Or upgrades it. The lab's own role for nodes goes, so that the chart's RBAC is all that there is."""
+    await cluster.admin.call("DELETE", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/yurthub-pool-scope")
+    arguments = ("upgrade", "--install", "yurthub", CHART, "--create-namespace", "--reset-values", "--values", "-")
+    (await helm(*arguments, *helm_target(cluster), stdin=json.dumps(values or {}))).checked()
+
+
+def helm_target(cluster: Cluster) -> list[object]:
+    return ["--kubeconfig", cluster.admin_kubeconfig, "--namespace", NAMESPACE]
+
+
+class Manager:
+    def __init__(self, cluster: Cluster, kubeconfig: Path) -> None:
+        port = free_port()
+        self.api = Api(f"http://127.0.0.1:{port}")
+        command = (Path(sys.executable).parent / "pool-coordinator", "manager", "--kubeconfig", kubeconfig)
+        self.process = Daemon(cluster.folder / f"manager-{port}.log", *command, "--port", port, ready=self._is_ready)
+        cluster.on_close(self.api.close)
+        cluster.on_close(self.process.kill)
+
+    async def _is_ready(self) -> bool:
+        return (await self.api.get("/v1/readyz")).status == 200
+
+    async def status(self) -> Any:
+        return await self.api.read("/v1/status")
+
+
+async def start_manager(cluster: Cluster) -> Manager:
+    account = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/yurthub-manager"
+    token = (await cluster.admin.write("POST", f"{account}/token", {"spec": {}}))["status"]["token"]
+    manager = Manager(cluster, cluster.kubeconfig(cluster.folder / "manager.kubeconfig", cluster.url, {"token": token}))
+    await manager.process.start()
+    return manager
+
+
+async def invite_to(cluster: Cluster, pool: str = "") -> Invitation:
+    return await invite(cluster, pool, JOIN_GROUP)
+
+
+async def register(cluster: Cluster, node: str, pool: str = "") -> None:
+    """A Node for a hub that has no kubelet. With `pool`, it has the label that an administrator would set."""
+    labels = {POOL_LABEL: pool} if pool else {}
+    await cluster.admin.write("POST", "/api/v1/nodes", {"metadata": {"name": node, "labels": labels}})

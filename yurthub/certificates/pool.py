@@ -1,0 +1,177 @@
+"""The node's pool certificate, and where its coordinators are: from the manager, or from files and flags."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+import msgspec
+import structlog
+
+from coordinator import contract
+from coordinator.contract import Wish
+from coordinator.pki import NODE, PoolCredential, PoolIdentity
+from kubewire import flags
+from kubewire.errors import ConfigError, WireError
+from kubewire.tasks import Signal, first_of
+from kubewire.tls import Pem
+from yurthub.certificates.renewal import Renewal
+from yurthub.certificates.slots import Held, Kept, Slot, when
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+from yurthub.coordinators import Coordinators
+from yurthub.link import Link
+from yurthub.objects import Object
+from yurthub.published import Published
+
+log = structlog.get_logger()
+
+_LOOK_SECONDS = 5.0
+_MOST_SERVERS = 16
+
+
+class _Remembered(msgspec.Struct, frozen=True):
+    pool: str
+    servers: tuple[str, ...]
+    format: int = 1
+
+
+def _identity(settings: Settings) -> PoolIdentity:
+    assert settings.nodepool_name
+    return PoolIdentity(settings.nodepool_name, NODE, settings.node_name)
+
+
+class IssuedPoolCertificate(Renewal):
+    """Its folder is one that `pool-coordinator status --pki-dir` and kubectl can use."""
+
+    def __init__(
+        self,
+        coordinators: Coordinators,
+        published: Published,
+        settings: Settings,
+        cloud: Cloud,
+        link: Link,
+        changed: Signal,
+    ) -> None:
+        self._folder = folder = settings.root_dir / "pki" / "pool"
+        super().__init__("pool", Slot(folder / "current.pem"), settings, cloud, link, changed)
+        self._coordinators, self._published, self._identity = coordinators, published, _identity(settings)
+        self._ca, self._record = Kept(folder / "ca.crt", 0o644), Kept(folder / "coordinators.json", 0o644)
+        self._credential: PoolCredential | None = None
+        self._trusted: Pem | None = None
+        self._listed = False
+        """Whether the manager is known to have this pool."""
+        self._unlisted = "the cloud has not answered yet"
+        self._take_up()
+
+    @property
+    def held(self) -> Held | None:
+        return self._slot.held if self._credential else None
+
+    async def follow_record(self) -> None:
+        published, name = self._published, contract.pool_object_name(self._identity.pool)
+        while True:
+            seen = published.namespace, published.problem
+            moved = self._changed.until(lambda: (published.namespace, published.problem) != seen)  # noqa: B023
+            if published.namespace:
+                await first_of(moved, published.follow_config_map(published.namespace, name, self._take, self._failed))
+            else:
+                self._failed(published.problem)
+                await moved
+
+    async def _take(self, record: Object | None) -> None:
+        """What was known stays when the record goes: a coordinator that still runs is still of use."""
+        self._listed, pool = record is not None, self._identity.pool
+        if record is None:
+            return self._failed(f"the manager knows no pool {pool}: no Node has the label {contract.POOL_LABEL}={pool}")
+        data = record.get("data") or {}
+        try:
+            authority = Pem.of("", Pem("ca.crt", data.get("ca.crt", "").encode()).certificates())
+            servers = flags.several(flags.https_url)(data.get("servers", ""))[:_MOST_SERVERS]
+        except (ConfigError, ValueError) as error:
+            raise WireError(f"the manager's record of pool {pool}: {error}") from None
+        self._ca.keep(authority.content)
+        self._record.keep(msgspec.json.encode(_Remembered(pool, servers)))
+        return self._take_up()
+
+    def _failed(self, why: str) -> None:
+        self._unlisted = why
+        self._offer()
+
+    def _wish(self) -> Wish | None:
+        return Wish(contract.POOL_SIGNER, self._identity.node, member=self._identity) if self._listed else None
+
+    def _authority(self) -> Pem | None:
+        return self._trusted
+
+    def _files(self) -> list[Kept]:
+        return [self._slot.file, self._ca, self._record]
+
+    def _report(self, reason: str) -> None:
+        super()._report(reason)
+        self._offer()
+
+    def _take_up(self) -> None:
+        self._credential = self._trusted = None
+        with contextlib.suppress(ConfigError):
+            self._trusted = self._ca.pem if self._ca.pem.certificates() else None
+            if held := self._slot.held:
+                self._credential = PoolCredential.of(self._ca.pem, held.pair, self._identity, may_have_expired=True)
+        for name in ("tls.crt", "tls.key") if self._credential else ():
+            with contextlib.suppress(OSError):
+                (self._folder / name).symlink_to(self._slot.file.path.name)
+        self._offer()
+
+    def _offer(self) -> None:
+        servers = self._settings.coordinator_server_addr or self._remembered()
+        if not self._listed and not (servers and self._credential):
+            lacking = self._unlisted
+        elif not self._credential:
+            lacking = f"this node has no pool certificate yet: {self.reason or 'it is about to ask'}"
+        else:
+            lacking = "its pod has not started on any node"
+        self._coordinators.offer(servers, self._credential, lacking)
+
+    def _remembered(self) -> tuple[str, ...]:
+        try:
+            record = msgspec.json.decode(self._record.content, type=_Remembered)
+            return tuple(map(flags.https_url, record.servers)) if record.pool == self._identity.pool else ()
+        except (msgspec.DecodeError, ValueError):
+            return ()
+
+
+class CopiedPoolCertificate:
+    """One from `pool-coordinator certs init`, which the operator renews."""
+
+    kind = "pool"
+
+    def __init__(self, coordinators: Coordinators, settings: Settings, cloud: Cloud, *, has_run: bool) -> None:
+        """Raises ConfigError."""
+        assert settings.coordinator_pki_dir
+        self._coordinators, self._servers, self._cloud = coordinators, settings.coordinator_server_addr, cloud
+        self._broken = ""
+        self._use(PoolCredential.load(settings.coordinator_pki_dir, _identity(settings), may_have_expired=has_run))
+
+    @property
+    def problem(self) -> str:
+        expired = self.held.expires <= self._cloud.time
+        return f"the pool certificate expired at {when(self.held.expires)}" if expired else ""
+
+    def status(self) -> dict[str, object]:
+        state = "expired" if self.problem else "valid"
+        return {"state": state, "notAfter": when(self.held.expires), "renewAt": None, "reason": self._broken}
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            try:
+                if (found := self._credential.reloaded()) is not self._credential:
+                    self._use(found)
+                    log.info("took up a changed pool certificate")
+                self._broken = ""
+            except ConfigError as error:
+                self._broken = str(error)
+
+    def _use(self, credential: PoolCredential) -> None:
+        self._credential, self.held = credential, Held.of(credential.key_pair)
+        self._coordinators.offer(self._servers, credential)
