@@ -61,11 +61,11 @@ def hosts_of(certificate: x509.Certificate | x509.CertificateSigningRequest) -> 
     return frozenset(str(each.value) for each in names if isinstance(each, x509.DNSName | x509.IPAddress))
 
 
-def alternative_names(certificate: x509.Certificate | x509.CertificateSigningRequest) -> x509.SubjectAlternativeName:
+def alternative_names(certificate: x509.Certificate | x509.CertificateSigningRequest) -> x509.GeneralNames:
     try:
-        return certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return x509.GeneralNames(certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
     except x509.ExtensionNotFound:
-        return x509.SubjectAlternativeName([])
+        return x509.GeneralNames([])
 
 
 @dataclass(frozen=True, slots=True)

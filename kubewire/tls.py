@@ -44,13 +44,13 @@ class Pem:
 
     def pinned(self, pins: Collection[str]) -> Pem | None:
         """Those of its certificates that have one of the pins."""
-        found = [each for each in self.certificates() if key_pin(each.public_key()) in pins]
+        found = [each for each in self.certificates() if _pin(each) in pins]
         return Pem.of(self.origin, found) if found else None
 
     def certificates(self) -> list[x509.Certificate]:
         try:
             return x509.load_pem_x509_certificates(self.content)
-        except ValueError:
+        except (ValueError, x509.InvalidVersion):
             raise ConfigError(f"{self.origin}: holds no valid PEM certificate") from None
 
     def private_key(self) -> PrivateKeyTypes:
@@ -64,7 +64,14 @@ class Pem:
 
 @lru_cache(maxsize=8)
 def _pins(pem: Pem) -> frozenset[str]:
-    return frozenset(key_pin(each.public_key()) for each in pem.certificates())
+    return frozenset(map(_pin, pem.certificates()))
+
+
+def _pin(certificate: x509.Certificate) -> str:
+    try:
+        return key_pin(certificate.public_key())
+    except (ValueError, UnsupportedAlgorithm):  # a bundle may hold a kind of key that we cannot read
+        return f"unreadable:{certificate.serial_number:x}"
 
 
 def key_pin(key: PublicKeyTypes) -> str:

@@ -72,13 +72,17 @@ class Cluster:
         self.ca_key_file.write_bytes(key_pem(self.authority.key))
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
-        self._admin = self.identity("admin", "system:masters")
-        self.admin = self.client(self._admin)
-        self.admin_kubeconfig = self.kubeconfig(folder / "admin.kubeconfig", self.url, self._admin.embedded())
+        self.make_admin()
         self.node_numbers = itertools.count(1)
         """Real nodes take their addresses from these."""
         self.etcd: Etcd
         self.apiserver: Daemon
+
+    def make_admin(self) -> None:
+        """Again after `authority` has been changed."""
+        self._admin = self.identity("admin", "system:masters")
+        self.admin = self.client(self._admin)
+        self.admin_kubeconfig = self.kubeconfig(self.folder / "admin.kubeconfig", self.url, self._admin.embedded())
 
     def on_close(self, closing: Callable[[], Awaitable[object]]) -> None:
         self._stack.push_async_callback(closing)

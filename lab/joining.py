@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from coordinator.contract import POOL_GROUP_PREFIX, config_maps
@@ -33,9 +34,11 @@ class Invitation:
         return f"/api/v1/namespaces/kube-system/secrets/bootstrap-token-{self.token[:6]}"
 
 
-async def start_signers(cluster: Cluster, *more: str, lifetime: str = "8760h") -> Daemon:
+async def start_signers(cluster: Cluster, *more: str, lifetime: str = "8760h", flags: Sequence[str] = ()) -> Daemon:
     """As `Cluster.start_controllers`, with those that approve and sign nodes' certificates."""
-    return await cluster.start_controllers(*CONTROLLERS, *more, flags=[f"--cluster-signing-duration={lifetime}"])
+    return await cluster.start_controllers(
+        *CONTROLLERS, *more, flags=[f"--cluster-signing-duration={lifetime}", *flags]
+    )
 
 
 async def prepare_like_kubeadm(cluster: Cluster) -> None:

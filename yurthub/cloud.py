@@ -243,7 +243,8 @@ class Cloud:
             return
         earlier, self._kubeconfig, self.problem = self._kubeconfig, kubeconfig, ""
         if kubeconfig != earlier:
-            log.info("took up a changed credential", file=str(kubeconfig.files[0]) if kubeconfig.files else None)
+            if not self._node.joins:
+                log.info("took up a changed credential", file=str(kubeconfig.files[0]))
             self._changed.notify()
         if (kubeconfig.key_pair, kubeconfig.token) != (earlier.key_pair, earlier.token):
             self.refused, self._lapsed = False, ""

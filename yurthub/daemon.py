@@ -66,10 +66,11 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
 async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.Event) -> AsyncIterator[None]:
     meters, changed = Meters(), Signal()
     async with AsyncExitStack() as stack:
-        origin = Origin(settings.disk_cache_path, settings.node_name)
+        origin = Origin(settings.disk_cache_path, settings.root_dir, settings.node_name)
         node = NodeCredential(settings, has_run=origin.has_run)
         cloud = Cloud(settings, meters, node, changed)
         stack.push_async_callback(cloud.close)
+        origin.claim(cloud.authority)
         link = Link(cloud, settings, changed)
         coordinators = (
             Coordinators(settings.leader_elect_retry_period, changed) if settings.enable_coordinator else None
@@ -87,7 +88,6 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         if coordinators:
             stack.push_async_callback(coordinators.close)
 
-        origin.claim(cloud.authority)
         cache = Cache(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()

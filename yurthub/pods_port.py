@@ -62,18 +62,11 @@ class PodsPort:
         """Whether it is serving, and can also stand in for the `kubernetes` Service."""
         self.on_change: list[Callable[[], None]] = []
         self.reason = "--enable-dummy-if is false" if self.port else "--proxy-secure-port is 0"
-        """Why it is not serving."""
+        """Why it is not serving. That is not counted against the hub's health: a node can do without the port."""
         self._pods = _Listener(self.address, self.port)
         self._kubelet = _Listener(flags.reachable(settings.bind_proxy_address), self.port)
         self._kubelet_reason = "" if self.port else self.reason
         self._local: KubeletCredential | None = None
-
-    @property
-    def problem(self) -> str:
-        """A port that never had a certificate is no fault: the cluster may have no manager."""
-        if self._certificate and self._certificate.held and not self.serving and not self._certificate.expired:
-            return f"the pods' port is not serving: {self.reason}"
-        return ""
 
     def status(self) -> dict[str, object]:
         return {

@@ -48,16 +48,11 @@ def own_metadata(name: str) -> Object:
     return {"name": name, "labels": dict(_MANAGED_BY)}
 
 
-def pool_metadata(pool: str, account: Object | None) -> Object:
+def pool_metadata(pool: str, account: Object) -> Object:
     """The chart's account is the owner, so that the coordinators go when the chart does."""
     metadata = {"name": contract.pool_object_name(pool), "labels": _MANAGED_BY | {POOL: pool}}
-    owner = account and {
-        "apiVersion": "v1",
-        "kind": "ServiceAccount",
-        "name": ACCOUNT,
-        "uid": account["metadata"]["uid"],
-    }
-    return metadata | ({"ownerReferences": [owner]} if owner else {})
+    owner = {"apiVersion": "v1", "kind": "ServiceAccount", "name": ACCOUNT, "uid": account["metadata"]["uid"]}
+    return metadata | {"ownerReferences": [owner]}
 
 
 def encoded(files: Mapping[str, bytes]) -> dict[str, str]:

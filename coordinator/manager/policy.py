@@ -24,7 +24,14 @@ from kubewire.tls import common_name, issued_by
 PATIENCE = 120.0
 """How long a request for a pool waits for its Node and that Node's label."""
 _BOOTSTRAP_PREFIX = "system:bootstrap:"
-_MALFORMED = (ValueError, UnsupportedAlgorithm, x509.DuplicateExtension, x509.UnsupportedGeneralNameType)
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    UnsupportedAlgorithm,
+    x509.InvalidVersion,
+    x509.DuplicateExtension,
+    x509.UnsupportedGeneralNameType,
+)
 
 
 class Outcome(enum.Enum):

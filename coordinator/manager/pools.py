@@ -34,14 +34,15 @@ class Pools(Controller):
         state, pacer = self._state, Pacer()
         # The time is taken with the members: a certificate that is younger was signed on a later view.
         pools, as_of, authority = state.pools(), int(time.time()), pool_authority(state)
-        if not authority:
+        account = next(iter(state.account.items.values()), None)
+        if not (authority and account):  # with no account the chart is being removed, and all that it owns
             return
         placed: dict[str, list[Placement]] = defaultdict(list)
         for pod in state.pods.items.values():
             placed[pod.pool].append(pod)
         for pool, nodes in pools.items():
             with self._working_on(f"pool {pool}"):
-                await self._run(pool, Members(frozenset(nodes), as_of), authority, placed[pool])
+                await self._run(pool, account, Members(frozenset(nodes), as_of), authority, placed[pool])
             await pacer.breathe()
         for kind in (state.config_maps, state.deployments, state.secrets):
             for held in kind.all():
@@ -50,9 +51,11 @@ class Pools(Controller):
                     with self._working_on(f"pool {pool}"):
                         await kind.delete(held)
 
-    async def _run(self, pool: str, members: Members, authority: Authority, placed: list[Placement]) -> None:
+    async def _run(
+        self, pool: str, account: Object, members: Members, authority: Authority, placed: list[Placement]
+    ) -> None:
         state = self._state
-        metadata = manifests.pool_metadata(pool, next(iter(state.account.items.values()), None))
+        metadata = manifests.pool_metadata(pool, account)
         name = metadata["name"]
 
         secret = state.secrets.get(name)

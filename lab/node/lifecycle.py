@@ -148,11 +148,16 @@ async def start_node(site: Site, short: str, *hub_flags: object, tls_port: int =
 async def add_hub_beside(site: Site, node: Node, short: str, *flags: object, **hub_settings: Any) -> Hub:
     """Another node's hub with no kubelet, in this node's network as if on its LAN, until this node is switched off."""
     hub = await site.make_hub(short, *flags, **hub_settings)
-    hub.process.command[:0] = node.machine.beside()
-    await hub.link.move(node.machine.socket)
-    for port in (hub.proxy_port, hub.serve_port):
-        way_in = Relay(port, port=port, far=node.machine.socket)
-        site.on_close(way_in.cut)
-        await way_in.restore()
+    await move_beside(site, node.machine, hub)
     await hub.start()
     return hub
+
+
+async def move_beside(site: Site, machine: Machine, hub: Hub) -> None:
+    """The hub, not started yet, will run in the machine's network."""
+    hub.process.command[:0] = machine.beside()
+    await hub.link.move(machine.socket)
+    for port in (hub.proxy_port, hub.serve_port):
+        way_in = Relay(port, port=port, far=machine.socket)
+        site.on_close(way_in.cut)
+        await way_in.restore()

@@ -11,22 +11,22 @@ from lab.charts import helm
 from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.manager import NAMESPACE, WORKLOAD_CONTROLLERS, helm_target, install_chart, invite_to, register, start_manager
-from lab.node import add_hub_beside, start_node
+from lab.node import add_hub_beside, start_node, web_pod
 from lab.node.image import IMAGE
 from lab.node.product import chart_values, host_folders
 from lab.processes import Daemon, eventually
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.cluster.conftest import checked_site
-from tests.support.accounts import make_account
+from tests.support.accounts import EVERYTHING, make_account
 from tests.support.certificates import is_healthy, pool_flags, status_when
+from tests.support.managed import DEPLOYMENTS
 from tests.support.needs import need_real_node
 from tests.support.objects import small_slice
 
 pytestmark = pytest.mark.timeout(900)
 
 SLICES = "discovery.k8s.io/v1/endpointslices"
-DEPLOYMENTS = f"/apis/apps/v1/namespaces/{NAMESPACE}/deployments"
 VALUES = chart_values(IMAGE)
 VALUES["manager"]["replicas"] = 0  # a process stands in for the pod, but for the last test
 
@@ -113,6 +113,22 @@ async def test_in_cluster_client_go_reaches_the_pods_port_with_what_a_pod_mounts
     assert [each["metadata"]["name"] for each in report["services"]] == ["kubernetes"]
     assert {each["status"] for each in report["requests"]} == {200}
     assert "selfsubjectaccessreviews" in {each.resource for each in cloud.audited() if each.user == account.user}
+
+
+@pytest.mark.long
+async def test_the_tls_port_carries_exec_and_gets_its_interface_back(cloud, shop):
+    node, account = shop.node, await make_account(cloud, "default", "operator", EVERYTHING)
+    await cloud.admin.write("POST", "/api/v1/namespaces/default/pods", web_pod("web", node.name))
+    (await node.run("ip", "link", "delete", "hub-dummy0")).checked()
+    about = {"certificate-authority-data": "", "certificate-authority": "/opt/config/ca.crt"}
+    made = cloud.kubeconfig(shop.folder / "operator", "https://169.254.2.1:10268", {"token": account.token}, about)
+    node.machine.write_config("operator", made.read_bytes())
+    kubectl = ("/opt/kubernetes/bin/kubectl", "--kubeconfig=/opt/config/operator", "--cache-dir=/tmp")
+
+    async def echoes():
+        return (await node.run(*kubectl, "exec", "-i", "web", "--", "cat", stdin="there and back")).out
+
+    assert await eventually(echoes, "exec through the pods' port", 120) == "there and back"
 
 
 @pytest.mark.long

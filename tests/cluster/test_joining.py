@@ -1,12 +1,18 @@
 """Joining and the TLS port, in a cluster like kubeadm's that has no manager."""
 
+import os
 import shutil
+from datetime import timedelta
 
 import aiohttp
 import pytest
+from cryptography import x509
 
+from coordinator.certs import init_pool
 from lab.cluster import start_cluster
 from lab.joining import invite, prepare_like_kubeadm, start_signers
+from lab.node.lifecycle import move_beside
+from lab.node.machine import Machine
 from lab.processes import eventually
 from tests.cluster.conftest import checked_site
 from tests.cluster.test_access import user_of
@@ -21,6 +27,7 @@ from tests.support.certificates import (
     status_when,
     tls_client,
 )
+from tests.support.needs import need_program, need_real_node
 
 SERVICES = "/api/v1/services"
 WRONG_TOKEN = "abcdef.0123456789abcdef"
@@ -45,7 +52,9 @@ async def test_a_hub_joins_by_token_and_serves_pods_and_kubelet_also_after_an_of
     hub = await site.add_hub("a", *secure, "--log-level=debug", "--node-users=", join=invitation.flags)
     await status_when(hub, lambda status: "waits to be approved" in status["podsPort"]["reason"], "the request")
     await is_healthy(hub)
+    assert (await hub.management.call("POST", "/v1/token", {"jointoken": WRONG_TOKEN})).status == 403
     await hub.process.stop()
+    hub.process.command += ["--node-users", os.geteuid()]
     await hub.start()
     await approve_by_hand(hub, "serving")
     status = await status_when(hub, lambda status: status["podsPort"]["serving"], "the pods' port")
@@ -57,9 +66,9 @@ async def test_a_hub_joins_by_token_and_serves_pods_and_kubelet_also_after_an_of
     own, account = hub.folder / "pki" / "kubelet", await make_account(cluster, "default", site.pool, EVERYTHING)
     pod = tls_client(site, PODS_ADDRESS, secure[-1], cluster.ca_file)
     kubelet = tls_client(site, "127.0.0.1", secure[-1], own / "ca.crt", own / "tls.crt", own / "tls.key")
-    assert await user_of(kubelet) == f"system:node:{hub.name}"
+    assert await user_of(kubelet) == await user_of(hub.api) == f"system:node:{hub.name}"
     assert await user_of(pod, account.headers) == await user_of(kubelet, account.headers) == account.user
-    for anonymous in (pod, hub.api, tls_client(site, "127.0.0.1", secure[-1], own / "ca.crt")):
+    for anonymous in (pod, tls_client(site, "127.0.0.1", secure[-1], own / "ca.crt")):
         assert "system:anonymous" in (await anonymous.get(SERVICES)).json["message"]
     for pair in ((hub.identity.certificate, hub.identity.key), (own / "hub.pem", None)):
         other = tls_client(site, PODS_ADDRESS, secure[-1], cluster.ca_file, *pair)
@@ -75,7 +84,6 @@ async def test_a_hub_joins_by_token_and_serves_pods_and_kubelet_also_after_an_of
         (await pod.get(SERVICES, account.headers)).checked().json["items"],
         (await kubelet.read(SERVICES))["items"],
     ]
-    assert (await hub.management.call("POST", "/v1/token", {"jointoken": WRONG_TOKEN})).status == 403
     await hub.process.stop()
     await hub.link.cut()
     await hub.start()
@@ -161,3 +169,48 @@ async def test_a_cloned_disk_is_neither_served_nor_used_as_the_other_node(cluste
     await clone.link.restore()
     await is_healthy(clone)
     assert await user_of(clone.api) == f"system:node:{clone.name}"
+
+
+@pytest.mark.long
+async def test_a_hub_with_only_a_kubeconfig_stays_healthy_when_its_tls_port_cannot_be_had(cluster, site):
+    # The port is taken on loopback, and without this capability no interface can be made.
+    powerless = [need_program("setpriv"), "--bounding-set=-net_admin", "--inh-caps=-net_admin", site.bin / "yurthub"]
+    need_real_node()
+    hub = await site.make_hub("a", "--enable-dummy-if", program=powerless)
+    hub.process.command += ["--proxy-secure-port", hub.proxy_port]
+    machine = Machine(site.folder / "machine", hub.name)
+    site.on_close(machine.halt)
+    await machine.boot({})
+    (await machine.run("ip", "link", "set", "lo", "up")).checked()
+    await move_beside(site, machine, hub)
+    await hub.start()
+    await approve_by_hand(hub, "serving")
+    status = await status_when(hub, lambda now: "hub-dummy0" in now["podsPort"]["reason"], "the cause")
+    assert (status["health"], status["podsPort"]["serving"]) == ("healthy", False)
+    assert "Address already in use" in status["podsPort"]["kubelet"]["reason"]
+
+
+@pytest.mark.long
+async def test_certificates_that_were_copied_may_expire_and_be_renewed_while_the_hub_serves(cluster, site):
+    await site.issue_certificates("a")
+    await site.start_coordinator()
+    hub = await site.add_hub("a", pooled=True)
+    await is_healthy(hub)
+    held = (await hub.api.read(SERVICES))["items"]
+    await hub.process.stop()
+    good = hub.kubeconfig.read_text()
+    subject = x509.Name.from_rfc4514_string(f"CN=system:node:{hub.name},O=system:nodes")
+    (hub.folder / "old.pem").write_bytes(
+        b"".join(cluster.authority.issue(subject, [], -timedelta(hours=1), serves=False))
+    )
+    cluster.kubeconfig(hub.kubeconfig, hub.link.url, {"client-certificate": "old.pem", "client-key": "old.pem"})
+    shutil.rmtree(site.pki / "nodes")
+    list(init_pool(site.pki, site.pool, [], [hub.name], -timedelta(hours=1)))
+
+    await hub.start()
+    for kind in ("node", "pool"):
+        await has_problem(hub, f"the {kind} certificate expired at")
+    assert (await hub.api.read(SERVICES))["items"] == held
+    hub.kubeconfig.write_text(good)
+    await site.issue_certificates("a")
+    await is_healthy(hub)

@@ -1,5 +1,6 @@
 """What an earlier release stored still opens whole."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,9 +9,16 @@ from coordinator.pki import PoolIdentity
 from coordinator.protocol import FeedState
 from coordinator.replica import Replica
 from coordinator.store.embedded import EmbeddedStore
+from kubewire.tasks import Signal
 from kubewire.tls import Pem
 from tests.support.mirrors import query
 from yurthub.access import Access, attributes_of
+from yurthub.certificates.node import NodeCredential
+from yurthub.certificates.origin import Origin
+from yurthub.certificates.pool import IssuedPoolCertificate
+from yurthub.cli import daemon_parser
+from yurthub.config import load_settings
+from yurthub.coordinators import Coordinators
 from yurthub.decisions import Decisions
 from yurthub.identity import NODE, Caller
 
@@ -53,3 +61,18 @@ async def test_access_decisions_of_format_1(tmp_path):
 
 def test_a_certificate_of_format_1():
     assert PoolIdentity.of(Pem.read(SAMPLES / "node-1.crt").certificates()[0]) == PoolIdentity("pool", "node", "a")
+
+
+def test_a_hubs_certificates_of_format_1(tmp_path):
+    """The keys in the sample were made for it, by a cluster that no longer exists."""
+    shutil.copytree(SAMPLES / "hub-1", tmp_path, dirs_exist_ok=True)
+    flags = f"--root-dir {tmp_path} --node-name pool1-a --server-addr cloud --enable-coordinator --nodepool-name pool1"
+    settings = load_settings(daemon_parser(), flags.split())
+    node, origin = NodeCredential(settings, has_run=True), Origin(tmp_path / "cache", tmp_path, "pool1-a")
+    credential = node.load()
+    assert (credential.key_pair, round((node.held.expires - node.held.issued) / 60)) == (node.own.pair, 10)
+    assert (origin.differs(credential.authority), bool(origin.differs(Pem.read(SAMPLES / "node-1.crt")))) == ("", True)
+    coordinators = Coordinators(2, Signal())
+    pool = IssuedPoolCertificate(coordinators, None, settings, None, None, Signal())
+    assert PoolIdentity.of(pool.held.leaf) == PoolIdentity("pool1", "node", "pool1-a")
+    assert coordinators.server.startswith("https://127.0.0.3:")

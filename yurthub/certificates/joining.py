@@ -13,7 +13,7 @@ import structlog
 from coordinator import contract
 from coordinator.contract import Wish
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
-from kubewire.tasks import Signal
+from kubewire.tasks import Backoff, Signal
 from kubewire.tls import KeyPair, Pem
 from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
 from yurthub.certificates.node import NodeCredential
@@ -23,7 +23,7 @@ from yurthub.certificates.slots import Held, Kept
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.link import Link
-from yurthub.objects import find
+from yurthub.objects import Object, find
 from yurthub.published import Published
 
 log = structlog.get_logger()
@@ -68,7 +68,10 @@ class Joining(Renewal):
 
     def status(self) -> dict[str, object]:
         source = "kubeconfig" if not self.active else "kubelet" if self._is_lent() and self._node.borrows else "hub"
-        return super().status() | {"source": source} | ({} if self.active else {"renewAt": None})
+        return super().status() | {"source": source} | (self._recovery() if self.active else {"renewAt": None})
+
+    def _recovery(self) -> dict[str, object]:
+        return {"canRecover": bool(self._node.recovery_token.content)}
 
     def take_token(self, token: str) -> str:
         """Returns why it will not outlast this process, or nothing."""
@@ -84,33 +87,41 @@ class Joining(Renewal):
                 self._tokens = tokens
                 self._changed.notify()
 
-    async def provide(self, published: Published) -> None:
-        """Fetches, while it can, what the node will need after a long outage."""
-        while True:
-            await self._changed.until(lambda: self._link.healthy)
-            seen, pause = (published.settings, self.held), _PROVISION_SECONDS
-            try:
-                await self._follow_authority()
-                if seen[0] and not await self._fetch_recovery_token(seen[0].namespace, seen[0].recovery_window):
-                    pause = _RETRY_SECONDS * 6
-            except PEER_ERRORS as error:
-                log.debug("cannot read the cluster's CA or the recovery token", error=describe(error))
-                pause = _RETRY_SECONDS
-            await self._changed.until(lambda: (published.settings, self.held) != seen, pause)  # noqa: B023
+    async def follow_authority(self, published: Published) -> None:
+        """The cluster names its next CA beside the present one, before it uses it."""
+        await published.follow_config_map(contract.SETTINGS_NAMESPACE, contract.ROOT_CA, self._offered, lambda _: None)
 
-    async def _follow_authority(self) -> None:
-        path = f"{contract.config_maps(contract.SETTINGS_NAMESPACE)}/{contract.ROOT_CA}"
-        if self._node.joins and (found := await find(self._cloud, path)):
-            offered = in_root_ca(found)
-            # A load balancer may have a certificate from a CA that pods know nothing of.
-            if offered.content != self._node.authority.content and await vouches_for_server(self._cloud, offered):
-                self._trust(offered)
+    async def _offered(self, config_map: Object | None) -> None:
+        offered = in_root_ca(config_map) if config_map else None
+        # A load balancer may have a certificate from a CA that pods know nothing of.
+        if (
+            offered
+            and offered.content != self._node.authority.content
+            and await vouches_for_server(self._cloud, offered)
+        ):
+            self._trust(offered)
+
+    async def provide_for_recovery(self, published: Published) -> None:
+        """Fetches, while it can, what the node will need after a long outage."""
+        missing = Backoff(0.5, _PROVISION_SECONDS)
+        while True:
+            await self._changed.until(lambda: self._link.healthy and published.settings)
+            seen, pause = (published.settings, self.held), missing.delay()
+            assert seen[0]
+            try:
+                if await self._fetch_recovery_token(seen[0].namespace, seen[0].recovery_window):
+                    pause = _PROVISION_SECONDS
+                    missing.reset()
+            except PEER_ERRORS as error:
+                log.debug("cannot read the recovery token", error=describe(error))
+            await self._changed.until(lambda: (published.settings, self.held) != seen, pause)  # noqa: B023
 
     async def _fetch_recovery_token(self, namespace: str, window: str) -> bool:
         """False if it should be there, and is not yet."""
         secret = await find(self._cloud, f"/api/v1/namespaces/{namespace}/secrets/{contract.RECOVERY_ACCOUNT}")
         token = base64.b64decode(((secret or {}).get("data") or {}).get("token", ""))
-        if usable := bool(re.fullmatch(rb"[!-~]+", token)):
+        usable = bool(re.fullmatch(rb"[!-~]+", token))
+        if usable or window == "0":
             self._node.recovery_token.keep(token)
         return usable or window == "0"
 
@@ -144,7 +155,13 @@ class Joining(Renewal):
         return self._is_locked_out() or self._link.healthy
 
     def _situation(self) -> Hashable:
-        return self._is_locked_out(), self._can_ask(), tuple(self._tokens), self._node.given
+        return (
+            self._is_locked_out(),
+            self._can_ask(),
+            tuple(self._tokens),
+            self._node.given,
+            self._purpose(self._wished),
+        )
 
     def _due(self, held: Held) -> float:
         return held.after(_KUBELETS_LAST_CHANCE) if self._node.borrows and self._is_lent() else super()._due(held)
@@ -184,7 +201,7 @@ class Joining(Renewal):
         for known in (self._cloud.authority, found):
             if known and await vouches_for_server(self._cloud, known):
                 return self._trust(known)
-        changed = "the apiserver's certificate is not from the CA that this node knows: " * bool(self._cloud.authority)
+        changed = "the apiserver's certificate does not pass with this node's CA: " * bool(self._cloud.authority)
         pins = settings.discovery_token_ca_cert_hash
         if not (pins or settings.discovery_token_unsafe_skip_ca_verification):
             raise RefusedError(f"{changed}give the new one by --discovery-token-ca-cert-hash or --bootstrap-file")

@@ -31,7 +31,7 @@ class Certificates:
         changed: Signal,
     ) -> None:
         """Raises ConfigError."""
-        self._cloud = cloud
+        self._cloud, self._joins = cloud, node.joins
         self.published = Published(cloud, link, changed)
         self.node = Joining(node, settings, cloud, link, changed)
         address = settings.pods_address
@@ -50,7 +50,9 @@ class Certificates:
     def work(self) -> Iterator[Coroutine[Any, Any, None]]:
         """A hub that needs nothing from the cluster asks it nothing."""
         if self.node.active:
-            yield from (self.node.run(), self.node.follow_tokens(), self.node.provide(self.published))
+            yield from (self.node.run(), self.node.follow_tokens(), self.node.provide_for_recovery(self.published))
+        if self._joins:
+            yield self.node.follow_authority(self.published)
         if self.node.active or self._issued:
             yield self.published.follow()
         if self._pool:
@@ -60,7 +62,7 @@ class Certificates:
         yield from (each.run() for each in self._others)
 
     def problems(self) -> Iterator[str]:
-        return filter(None, [self.node.problem, *(each.problem for each in self._others), self.pods_port.problem])
+        return filter(None, [self.node.problem, *(each.problem for each in self._others)])
 
     def status(self) -> dict[str, Any]:
         shown = [self.node] if self.node.held or self.node.active else []

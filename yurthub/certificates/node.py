@@ -141,7 +141,7 @@ def mismatch(authority: Pem) -> str:
 
 def _read_token(path: Path) -> str:
     try:
-        return join_token(read_text(path).strip())
+        return (text := read_text(path).strip()) and join_token(text)
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
 

@@ -28,8 +28,9 @@ class _Record(msgspec.Struct):
 class Origin:
     """The record lies beside the cache, which may be on another disk than the keys."""
 
-    def __init__(self, cache: Path, node: str) -> None:
+    def __init__(self, cache: Path, root_dir: Path, node: str) -> None:
         self._cache, self._node, self._file = cache, node, Kept(cache / "origin.json")
+        self._pki = root_dir / "pki"
         try:
             self._record: _Record | None = msgspec.json.decode(self._file.content, type=_Record)
         except msgspec.DecodeError:
@@ -58,6 +59,10 @@ class Origin:
                     aside.mkdir(mode=0o700)
                 for path in files:
                     path.rename(aside / path.name)
+                if self._record and self._record.node == self._node:
+                    # Pods would not trust the one, and the other would lead to the old cluster's pool.
+                    (self._pki / "serving.pem").unlink(missing_ok=True)
+                    shutil.rmtree(self._pki / "pool", ignore_errors=True)
             except OSError as error:
                 raise MachineError(f"{self._cache}: {why}, and cannot be set aside: {describe(error)}") from None
             log.warning("the offline cache was set aside", why=why, folder=str(aside))

@@ -22,11 +22,14 @@ log = structlog.get_logger()
 
 _LOOK_SECONDS = 30.0  # the clock may be set at any time
 _SOONEST_SECONDS = 1.0
-_DAY = 86400.0
+_HOUR = 3600.0
 _LATE = 0.9
 
 
 class Renewal(ABC):
+    _longest_pause = 600.0
+    """After a refusal."""
+
     def __init__(self, kind: str, slot: Slot, settings: Settings, cloud: Cloud, link: Link, changed: Signal) -> None:
         self.kind, self._slot, self._settings = kind, slot, settings
         self._cloud, self._link, self._changed = cloud, link, changed
@@ -75,7 +78,7 @@ class Renewal(ABC):
         }
 
     async def run(self) -> None:
-        failures, refusals, repeats = Backoff(0.5, 60), Backoff(5, 600), Backoff(_SOONEST_SECONDS, 600)
+        failures, refusals, repeats = Backoff(0.5, 60), Backoff(5, self._longest_pause), Backoff(_SOONEST_SECONDS, 600)
         while True:
             for file in self._files():
                 file.retry()
@@ -114,8 +117,7 @@ class Renewal(ABC):
         await self._changed.until(lambda: self._situation() != situation)
 
     def _purpose(self, wish: Wish) -> str:
-        authority = self._authority()
-        return purpose_of(wish, authority.pins() if authority else frozenset())
+        return purpose_of(wish, self._authority())
 
     def _seconds_left(self) -> float:
         wish, held = self._wish(), self.held
@@ -130,8 +132,8 @@ class Renewal(ABC):
         authority = self._authority()
         known = authority.certificates() if authority else []
         signers = [each for each in known if issued_by(held.leaf, each)]
-        outgoing = signers and max(known, key=lambda each: each.not_valid_before_utc) not in signers
-        return min(held.due, held.issued + _DAY) if outgoing else held.due
+        newest = max(known, key=lambda each: each.not_valid_before_utc, default=None)
+        return min(held.due, held.issued + _HOUR) if signers and newest not in signers else held.due
 
     async def _renew(self) -> None:
         wish = self._wish()

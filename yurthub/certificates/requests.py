@@ -16,7 +16,7 @@ from cryptography.x509.oid import NameOID
 from coordinator.certs import host_name, node_subject
 from coordinator.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, Wish
 from kubewire.errors import ApiError, ConfigError
-from kubewire.tls import PEM, key_pem, key_pin
+from kubewire.tls import PEM, Pem, key_pem, key_pin
 from yurthub.certificates.slots import Held, Slot
 from yurthub.objects import Asker, Object, call, states
 
@@ -27,11 +27,11 @@ class RefusedError(Exception):
     """The request is over, and has brought no certificate."""
 
 
-def purpose_of(wish: Wish, authorities: frozenset[str]) -> str:
+def purpose_of(wish: Wish, authority: Pem | None) -> str:
     """Changes when a certificate that was issued for this wish is no longer the one to have."""
     member = wish.member.uri if wish.member else ""
-    parts = [wish.signer, wish.node, member, *sorted(wish.groups), *sorted(wish.hosts), *sorted(authorities)]
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+    parts = [wish.signer, wish.node, member, *sorted(wish.groups), *sorted(wish.hosts)]
+    return hashlib.sha256("\n".join(parts).encode() + (authority.content if authority else b"")).hexdigest()[:16]
 
 
 def signing_request(wish: Wish, key: SigningKey) -> Object:

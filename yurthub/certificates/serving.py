@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from coordinator import contract
 from coordinator.contract import Wish
 from coordinator.pki import hosts_of
@@ -15,6 +17,8 @@ from yurthub.published import Published
 
 
 class ServingCertificate(Renewal):
+    _longest_pause = 6 * 3600.0  # a cluster with no manager may have an approver that denies them all
+
     def __init__(
         self, address: str, published: Published, settings: Settings, cloud: Cloud, link: Link, changed: Signal
     ) -> None:
@@ -31,6 +35,10 @@ class ServingCertificate(Renewal):
             return None
         hosts = self._published.service_names | {self._address}
         return Wish(contract.SERVING_SIGNER, self._settings.node_name, contract.SERVER_USAGES, hosts=hosts)
+
+    def _situation(self) -> Hashable:
+        """What was denied may be allowed by the chart's next values."""
+        return super()._situation(), self._published.settings
 
     def _take_up(self) -> None:
         """The port sees it at the next signal."""
