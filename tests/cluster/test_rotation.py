@@ -55,13 +55,14 @@ async def test_rotation_of_ten_minute_certificates_under_load_loses_no_event(tmp
         readers = [(cluster.admin, None), (pod, token), *((hub.api, None) for hub in hubs)]
         watchers = {slices: [], CLASSES: []}  # one that is mirrored, and one that is passed on
         for path, found in watchers.items():
-            target = watch_from(path, await list_version(cluster.admin, path))
             for api, headers in readers:
+                target = watch_from(path, await list_version(hubs[0].api if headers else api, path))
                 found.append(await stack.enter_async_context(Watcher(api, target, headers=headers, keep=False)))
 
         writes = 0
         while time.time() < max(ends) + 20:
             writes += 1
+            assert not [each for found in watchers.values() for each in found if each.ended]
             for path in watchers:
                 await cluster.admin.write("PATCH", f"{path}/busy", {"metadata": {"labels": {"n": str(writes)}}})
             (await pod.get(f"{CLASSES}/busy", token | {"Connection": "close"})).checked()
