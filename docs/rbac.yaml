@@ -1,3 +1,5 @@
+# For a cluster without the chart, which grants the same.
+#
 # A node's identity may already read Services. A hub mirrors only what its own node may list and
 # watch, so add a rule here for each resource that you make pool-scope.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -15,6 +17,10 @@ rules:
   - apiGroups: [apps.openyurt.io]
     resources: [nodepools]
     verbs: [list, watch]
+  # For the servicetopology filter, which must know the pool's nodes.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -24,6 +30,31 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: yurthub-pool-scope
+subjects:
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:nodes
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: yurthub-configuration
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [yurt-hub-cfg]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: yurthub-configuration
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: yurthub-configuration
 subjects:
   - apiGroup: rbac.authorization.k8s.io
     kind: Group

@@ -20,6 +20,7 @@ from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.decisions import Decisions
+from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Freshness
 from yurthub.gate import Gate
 from yurthub.link import Link
@@ -105,8 +106,10 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             stack.push_async_callback(part.close)
 
         overlay = Overlay(cache.pods, link, settings.node_name, shares.running)
-        gate = Gate(around, shares, overlay)
-        management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions])
+        filtering = Filtering(around, shares, certificates.pods_port)
+        stack.push_async_callback(filtering.close)
+        gate = Gate(around, shares, overlay, filtering)
+        management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions, filtering])
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
@@ -130,7 +133,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
         essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
-        essentials.start(cache.upkeep.run(), overlay.run(changed))
+        essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))

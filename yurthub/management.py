@@ -98,6 +98,7 @@ class Management:
             "certificates": self._certificates.status(),
             "podsPort": self._certificates.pods_port.status(),
             "cache": self._cache_status(),
+            "filters": self._gate.filtering.status(),
             "poolScope": [str(resource) for resource in self._around.scope.resources],
             "resources": {str(resource): _resource_status(share) for resource, share in self._shares.running.items()},
         }

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import AsyncIterator
+from weakref import WeakValueDictionary
 
 import msgspec
-from aiohttp import web
+from multidict import CIMultiDict
 
 from kubewire.encoding import Pieces, encode_bookmark, encode_event
-from kubewire.errors import not_found
+from kubewire.errors import expired, not_found
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from kubewire.queries import Page, Query
-from kubewire.serving import watch_seconds
-from kubewire.tasks import Pacer
+from kubewire.tasks import Pacer, SingleFlight
+from kubewire.watching import batched, watch_seconds
+from yurthub.forward import Answer
 from yurthub.link import Link
 from yurthub.offline import forms
 from yurthub.offline.forms import Form, Layout
 from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.keys import Key
 from yurthub.offline.recording import Document
 from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection
@@ -25,43 +29,66 @@ from yurthub.offline.tables import Collection
 _WARNING = '299 - "the cloud cannot be reached, so this answer from the node\'s cache may be out of date"'
 
 
-def _headers(content_type: str) -> dict[str, str]:
-    return {"Content-Type": content_type, "Cache-Control": "no-cache, private", "Warning": _WARNING}
+def _headers(content_type: str) -> CIMultiDict[str]:
+    return CIMultiDict({"Content-Type": content_type, "Cache-Control": "no-cache, private", "Warning": _WARNING})
 
 
-def _reply(body: Pieces, encoding: Encoding) -> web.Response:
-    whole = b"".join(body)
-    ending = b"\n" if encoding is Encoding.JSON and not whole.endswith(b"\n") else b""
-    return web.Response(body=whole + ending, headers=_headers(encoding.value))
+def whole(body: Pieces, content_type: str, status: int = 200, source: object = None) -> Answer:
+    """`source` is kept alive while the body is sent."""
+
+    async def chunks(_source: object) -> AsyncIterator[bytes]:
+        for batch in batched(body):
+            yield batch
+
+    headers = _headers(content_type)
+    headers["Content-Length"] = str(sum(map(len, body)))
+    return Answer(status, headers, chunks(source))
+
+
+def _reply(body: Pieces, encoding: Encoding, source: object = None) -> Answer:
+    ending: Pieces = [b"\n"] if encoding is Encoding.JSON and body[-1][-1:] != b"\n" else []
+    return whole(body + ending, encoding.value, source=source)
 
 
 class Replay:
     def __init__(self, store: Store, holdings: Holdings, link: Link) -> None:
         self._store, self._holdings, self._link = store, holdings, link
+        self._loaded: WeakValueDictionary[tuple[Key, int], Mirror] = WeakValueDictionary()
+        """So that clients which read one list at the same time hold it in memory once."""
+        self._loading: SingleFlight[Mirror | None] = SingleFlight()
 
-    async def answer(self, request: web.BaseRequest, read: Read) -> web.StreamResponse | None:
+    async def close(self) -> None:
+        await self._loading.close()
+
+    async def answer(self, read: Read) -> Answer | None:
         """None for what was never seen. Raises the 404 of an object that is known not to exist."""
         api = read.api
         if document := self._store.collections.get(read.document_key()):
             return await self._document(document)
         collection = self._holdings.find(read) if api.resource and not api.subresource else None
-        if collection is None or not _reaches(read, collection.version):
+        if collection is None:
+            return None
+        if not _reaches(read, collection.version):
+            if read.options.continuation:
+                raise expired("the list that this token continues is not in the node's cache")
             return None
         self._store.touch(collection)
         if api.verb == "get":
             return await self._object(read, collection)
         form, layout = Form.parse(collection.key.form), msgspec.json.decode(collection.about, type=Layout)
         if api.verb == "watch":
-            return await self._watch(request, read, collection, form, layout)
-        page = await self._page(read, collection, form, layout)
-        return _reply(forms.join_list(form, layout, page.metadata, page.entries), form.encoding) if page else None
+            return await self._watch(read, collection, form, layout)
+        if (mirror := await self._mirror(collection, form, layout)) is None:
+            return None
+        page = _page(read, mirror)
+        return _reply(forms.join_list(form, layout, page.metadata, page.entries), form.encoding, mirror)
 
-    async def _document(self, collection: Collection) -> web.Response | None:
+    async def _document(self, collection: Collection) -> Answer | None:
         self._store.touch(collection)
         about, bodies = msgspec.json.decode(collection.about, type=Document), await self._store.read(collection)
-        return web.Response(body=bodies[""], headers=_headers(about.content_type)) if bodies else None
+        return whole([bodies[""]], about.content_type) if bodies else None
 
-    async def _object(self, read: Read, collection: Collection) -> web.Response | None:
+    async def _object(self, read: Read, collection: Collection) -> Answer | None:
         assert read.api.resource
         if read.object_name not in collection.held:
             raise not_found(read.api.resource.group, read.api.resource.name, read.api.name)
@@ -73,7 +100,15 @@ class Replay:
             forms.join_object(form, layout, forms.describe(form, bodies[read.object_name]).entry), form.encoding
         )
 
-    async def _page(self, read: Read, collection: Collection, form: Form, layout: Layout) -> Page | None:
+    async def _mirror(self, collection: Collection, form: Form, layout: Layout) -> Mirror | None:
+        name = (collection.key, collection.version)
+        if (mirror := self._loaded.get(name)) is not None:
+            return mirror
+        return await self._loading.join(name, lambda: self._load(collection, form, layout))
+
+    async def _load(self, collection: Collection, form: Form, layout: Layout) -> Mirror | None:
+        if self._store.collections.get(collection.key) is not collection:
+            return None  # it has been dropped since it was found
         version, bodies = collection.version, await self._store.read(collection)
         if bodies is None:
             return None
@@ -82,36 +117,41 @@ class Replay:
             entries.append(forms.describe(form, body).entry)
             await pacer.breathe()
         mirror.replace(layout.shape(form, namespaced=any(each.namespace for each in entries)), "", version, entries)
-        # The apiserver has applied the selectors that only it could.
-        fields = tuple(each for each in read.options.fields if each.field in ("metadata.name", "metadata.namespace"))
-        page = Query(read.api, dataclasses.replace(read.options, fields=fields), read.accept).page(mirror)
-        if read.selectors:
-            page.metadata.pop("remainingItemCount", None)
-        return page
+        self._loaded[collection.key, version] = mirror
+        return mirror
 
-    async def _watch(
-        self, request: web.BaseRequest, read: Read, collection: Collection, form: Form, layout: Layout
-    ) -> web.StreamResponse | None:
+    async def _watch(self, read: Read, collection: Collection, form: Form, layout: Layout) -> Answer | None:
         """It is quiet until the link is back. Then it ends, and the client resumes from the cloud with no gap."""
         options, encoding = read.options, form.encoding
         events: Pieces = []
         if options.initial_events:
             marked = options.bookmarks and read.api.flag("sendInitialEvents")
-            page = None if marked and form.is_table else await self._page(read, collection, form, layout)
-            if page is None:
+            mirror = None if marked and form.is_table else await self._mirror(collection, form, layout)
+            if mirror is None:
                 return None
+            page = _page(read, mirror)
             for entry in page.entries:
                 events += encode_event("ADDED", forms.join_object(form, layout, entry), encoding)
             if marked:
                 shape, version = layout.shape(form, namespaced=True), int(page.metadata["resourceVersion"])
                 bookmark = encode_bookmark(shape, version, encoding, ends_initial_events=True)
                 events += encode_event("BOOKMARK", bookmark, encoding)
-        reply = web.StreamResponse(headers=_headers(encoding.watch_content_type))
-        await reply.prepare(request)
-        await reply.write(b"".join(events))
+        return Answer(200, _headers(encoding.watch_content_type), self._quietly(events, watch_seconds(options)))
+
+    async def _quietly(self, events: Pieces, seconds: float) -> AsyncIterator[bytes]:
+        for batch in batched(events):
+            yield batch
         events.clear()
-        await self._link.until_confirmed(watch_seconds(options))
-        return reply
+        await self._link.until_confirmed(seconds)
+
+
+def _page(read: Read, mirror: Mirror) -> Page:
+    # The apiserver has applied the selectors that only it could.
+    fields = tuple(each for each in read.options.fields if each.field in ("metadata.name", "metadata.namespace"))
+    page = Query(read.api, dataclasses.replace(read.options, fields=fields), read.accept).page(mirror)
+    if read.selectors:
+        page.metadata.pop("remainingItemCount", None)
+    return page
 
 
 def _reaches(read: Read, version: int) -> bool:
