@@ -18,6 +18,7 @@ class Members:
     @classmethod
     def parse(cls, text: str) -> Members:
         """Names, apart by spaces, commas or lines. `#` begins a comment."""
+        text = "\n".join(text.splitlines())
         names, dated = re.sub(r"#.*", "", text).replace(",", " ").split(), _AS_OF.search(text)
         return cls(frozenset(names), int(dated[1]) if dated else None)
 

@@ -147,7 +147,7 @@ def test_only_a_granted_request_by_a_token_with_one_pool_is_an_invitation():
 def test_members_are_those_listed_and_those_signed_for_since():
     members = Members.parse(str(Members(frozenset("ab"), 1000)))
     assert [members.admits(*each) for each in (("a", 0), ("c", 1000), ("c", 1010))] == [True, False, True]
-    by_hand = Members.parse("a, b # tills\r\n\r\n# c\r\n d")
+    by_hand = Members.parse("a, b # tills\r\n\r\n# c\r d")
     assert (by_hand.nodes, by_hand.admits("c", NOW)) == ({*"abd"}, False)
 
 
