@@ -17,10 +17,6 @@ rules:
   - apiGroups: [apps.openyurt.io]
     resources: [nodepools]
     verbs: [list, watch]
-  # For the servicetopology filter, which must know the pool's nodes.
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -35,27 +31,40 @@ subjects:
     kind: Group
     name: system:nodes
 ---
+# The servicetopology filter must know the pool's nodes.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: yurthub-filters
+  labels: {app.kubernetes.io/component: filters}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: yurthub-filters
+  labels: {app.kubernetes.io/component: filters}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: yurthub-filters}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# The filters' configuration.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: yurthub-configuration
+  name: yurthub-filters
   namespace: kube-system
+  labels: {app.kubernetes.io/component: filters}
 rules:
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [yurt-hub-cfg]
-    verbs: [list, watch]
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [yurt-hub-cfg], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: yurthub-configuration
+  name: yurthub-filters
   namespace: kube-system
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: yurthub-configuration
+  labels: {app.kubernetes.io/component: filters}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: yurthub-filters}
 subjects:
-  - apiGroup: rbac.authorization.k8s.io
-    kind: Group
-    name: system:nodes
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}

@@ -239,7 +239,12 @@ class Cluster:
         await self.allow_pool_scope_reads()
 
     async def allow_pool_scope_reads(self) -> None:
-        (await self.kubectl("create", "--validate=false", "-f", NODE_RBAC)).checked()
+        """Without what only the filters need, which their tests grant or withhold."""
+        (
+            await self.kubectl(
+                "create", "--validate=false", "-l", "app.kubernetes.io/component!=filters", "-f", NODE_RBAC
+            )
+        ).checked()
         await self.wait_for_access("system:node:any", ["system:nodes"], {"verb": "list", "resource": "endpoints"})
 
     async def wait_for_access(

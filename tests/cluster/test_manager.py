@@ -13,6 +13,7 @@ from coordinator.contract import CSRS, POOL_LABEL, Wish
 from coordinator.pki import PoolIdentity
 from kubewire.tls import Pem
 from lab.charts import helm
+from lab.cluster import NODE_RBAC
 from lab.manager import CHART, NAMESPACE, install_chart, invite_to, register, start_manager
 from lab.processes import eventually, run
 from lab.rollout import slices_in
@@ -107,6 +108,10 @@ async def test_the_chart_lints_and_refuses_wrong_values_and_gives_no_more_than_i
         (node, {"verb": "update", "resource": "configmaps", "namespace": NAMESPACE}),
     ):
         await cluster.wait_for_access(user, ["system:nodes"] * (user == node), attributes, allowed=False)
+    configuration = {"resource": "configmaps", "namespace": "kube-system", "name": "yurt-hub-cfg"}
+    for needed_by_filters in ({"resource": "nodes"}, configuration):
+        await cluster.wait_for_access(node, ["system:nodes"], needed_by_filters | {"verb": "watch"})
+    (await cluster.kubectl("create", "--dry-run=server", "--validate=strict", "-f", NODE_RBAC)).checked()
 
 
 @pytest.mark.long
