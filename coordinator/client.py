@@ -6,12 +6,14 @@ import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import msgspec
 
 from coordinator import protocol
 from coordinator.pki import PoolCredential
 from coordinator.protocol import Campaign, Fence, Head, PoolStatus, Report, View, Write, frame
+from coordinator.statements import News, Statement
 from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request, Response, make_headers
 from kubewire.client.session import Patience, Route, Session
@@ -65,6 +67,15 @@ class PoolClient:
 
     async def leave(self) -> None:
         await self._call("DELETE", "/member", b"", dict[str, Any])
+
+    async def state(self, statement: Statement) -> None:
+        """A coordinator of the first release answers this and `news` with 404."""
+        await self._call("PUT", "/pods", msgspec.json.encode(statement), dict[str, Any])
+
+    async def news(self, after: str = "", wait: float = 0) -> News:
+        """The statements made since the news that had this tag; with none, all of them."""
+        target = f"/pods?after={quote(after)}&wait={wait:.3f}s"
+        return await self._call("GET", target, b"", News, wait + _VIEW_SECONDS)
 
     async def acquire(self, campaign: Campaign) -> Fence:
         return await self._call("POST", "/lease", msgspec.json.encode(campaign), Fence)

@@ -1,4 +1,4 @@
-"""The routes under /pool/v1, by which hubs join, elect a leader and feed the pool."""
+"""The routes under /pool/v1, by which hubs join, elect a leader, feed the pool and tell of their pods."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import TypeVar
 from aiohttp import web
 
 from coordinator import protocol
+from coordinator.board import Board
 from coordinator.ledger import Ledger
 from coordinator.pki import NODE, PoolIdentity
 from coordinator.protocol import Campaign, Fence, MemberStatus, PoolStatus, Report, ResourceStatus, Write
 from coordinator.replica import Replica
+from coordinator.statements import STATEMENT_BYTES, Statement
 from kubewire import limits
 from kubewire.durations import parse_duration
 from kubewire.entries import decode_json
@@ -30,17 +32,19 @@ _MESSAGE_BYTES = 256 * limits.KIB
 class PoolApi:
     def __init__(self, pool: str, replica: Replica, ledger: Ledger) -> None:
         self._pool, self._replica, self._ledger = pool, replica, ledger
+        self._board = Board(replica)
         self._closed = False
 
     def close(self) -> None:
         self._closed = True
+        self._board.close()
         self._replica.view_changed.notify()
 
     async def handle(self, request: web.BaseRequest, api: ApiRequest, caller: PoolIdentity) -> web.Response:
         route = api.path.removeprefix(protocol.PREFIX)
         try:
             if api.method == "GET":
-                return json_reply(await self._read(route, api.query))
+                return json_reply(await self._read(route, api.query, caller.node))
             if caller.role != NODE:
                 raise forbidden("only a node's certificate may write")
             return json_reply(await self._write(request, route, caller.node))
@@ -49,16 +53,18 @@ class PoolApi:
         except WireError as error:
             raise bad_request(str(error)) from None
 
-    async def _read(self, route: str, query: dict[str, str]) -> object:
+    async def _read(self, route: str, query: dict[str, str], node: str) -> object:
         replica = self._replica
         if route == "/status":
             return self.status()
-        if route != "/view":
+        if route not in ("/view", "/pods"):
             raise no_such_path()
         try:
             wait = min(parse_duration(query.get("wait", "0")), protocol.LONGEST_WAIT)
         except ValueError as error:
             raise bad_request(f"wait: {error}") from None
+        if route == "/pods":
+            return await self._board.news(node, query.get("after", ""), wait)
         await replica.view_changed.until(lambda: self._closed or replica.tag != query.get("after"), wait)
         return replica.view()
 
@@ -69,6 +75,8 @@ class PoolApi:
                 await ledger.report(node, await _message(request, Report))
             case "DELETE", "/member":
                 await ledger.leave(node)
+            case "PUT", "/pods":
+                self._board.post(node, await _message(request, Statement, STATEMENT_BYTES))
             case "POST", "/lease":
                 return await ledger.acquire(node, await _message(request, Campaign))
             case "PUT", "/lease":
@@ -110,8 +118,8 @@ class PoolApi:
         return PoolStatus(self._pool, view.store, leader, members, resources, view.protocol)
 
 
-async def _message(request: web.BaseRequest, model: type[T]) -> T:
-    message: T = decode_json(await Body(request, _MESSAGE_BYTES).whole(), model)
+async def _message(request: web.BaseRequest, model: type[T], limit: int = _MESSAGE_BYTES) -> T:
+    message: T = decode_json(await Body(request, limit).whole(), model)
     return message
 
 

@@ -51,7 +51,7 @@ MESSAGES = {
     "TokenStatus": "1 token string",
     "Pod": "1 metadata ObjectMeta, 3 status PodStatus",
     "PodStatus": "2 conditions []PodCondition, 12 podIPs []PodIP",
-    "PodCondition": "1 type string, 2 status string",
+    "PodCondition": "1 type string, 2 status string, 5 reason string",
     "PodIP": "1 ip string",
     "PodEnvironment": "2 spec PodSpec",
     "PodSpec": "2 containers []Container, 20 initContainers []Container",
@@ -59,7 +59,7 @@ MESSAGES = {
     "EnvVar": "1 name string, 2 value string, 3 valueFrom? bytes",
     "ConfigMap": "2 data map",
     "Lease": "2 spec LeaseSpec",
-    "LeaseSpec": "1 holderIdentity string",
+    "LeaseSpec": "1 holderIdentity string, 2 leaseDurationSeconds int32",
     # /v1/services
     "Service": "1 metadata! ObjectMeta, 2 spec! ServiceSpec, 3 status! ServiceStatus",
     "ServiceSpec": """1 ports []ServicePort, 2 selector map, 3 clusterIP string, 4 type string,

@@ -30,6 +30,7 @@ from yurthub.meters import Meters
 from yurthub.offline.cache import Cache
 from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
+from yurthub.offline.site import Site
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -105,11 +106,13 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         for part in (decisions, access, freshness, shares):
             stack.push_async_callback(part.close)
 
-        overlay = Overlay(cache.pods, link, settings.node_name, shares.running)
+        site = Site(settings, cache.store, cache.pods, coordinators)
+        overlay = Overlay(cache.pods, site, link, shares.running)
         filtering = Filtering(around, shares, certificates.pods_port)
         stack.push_async_callback(filtering.close)
         gate = Gate(around, shares, overlay, filtering)
         management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions, filtering])
+        management.overlay = overlay
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
@@ -139,7 +142,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             essentials.start(scope.follow(cloud, settings.nodepool_name))
         if coordinators and membership:
             essentials.start(coordinators.follow(), coordinators.return_to_preferred(membership.leave))
-            essentials.start(membership.take_part(shares.needs))
+            essentials.start(membership.take_part(shares.needs), site.run(changed))
         management.started = True
         stack.callback(setattr, management, "started", False)
         yield

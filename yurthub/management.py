@@ -19,6 +19,7 @@ from yurthub.certificates.keeper import Certificates
 from yurthub.config import join_token
 from yurthub.gate import Gate
 from yurthub.identity import Identifier
+from yurthub.offline.overlay import Overlay
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
@@ -41,6 +42,7 @@ class Management:
         self._exposition = Exposition(self._metrics)
         self._certificates, self._identifier = certificates, Identifier(around.settings.node_users)
         self.started = False
+        self.overlay: Overlay
 
     @property
     def serving(self) -> bool:
@@ -98,6 +100,7 @@ class Management:
             "certificates": self._certificates.status(),
             "podsPort": self._certificates.pods_port.status(),
             "cache": self._cache_status(),
+            "site": self.overlay.status(),
             "filters": self._gate.filtering.status(),
             "poolScope": [str(resource) for resource in self._around.scope.resources],
             "resources": {str(resource): _resource_status(share) for resource, share in self._shares.running.items()},
@@ -178,6 +181,8 @@ class Management:
         yield Counter("yurthub_cache_written_bytes", "Objects' bytes written to its file.", cache.store.bytes_written)
         yield Counter("yurthub_cache_evictions", "Entries removed for room or as unused.", cache.upkeep.evicted)
         yield Gauge("yurthub_overlaid_pods", "Pods whose live state is put into endpoints.", len(cache.pods.by_uid))
+        silent = sum(each.silent for each in self.overlay.site.nodes())
+        yield Gauge("yurthub_silent_nodes", "Nodes of the pool whose hub or kubelet is silent.", silent)
         objects = [(resource, len(share.served.mirror)) for resource, share in shares]
         yield family(Gauge, "yurthub_mirror_objects", "Objects in a mirror.", ["resource"], objects)
         live = [(resource, share.source, share.live) for resource, share in shares]

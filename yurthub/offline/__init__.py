@@ -8,7 +8,8 @@ All that is kept is a *collection*: named objects at one version, under a `keys.
   the one that answers a request, and `replay` answers from it. `forms` takes replies apart and puts them together.
 - `tokens` knows whose each token is, and `grants` replays TokenRequests.
 - `mirrors` saves the pool-scope mirrors.
-- `pods` learns the addresses of this node's pods from kubelet, and `overlay` shows them in the `endpoints`.
+- `pods` and `kubelet` learn the state of this node's pods from their `statuses`, and `site` that of its `neighbours`.
+  `overlay` shows them in the `endpoints` for as long as `precedence` says.
 - `command` is `yurthub cache`. It reads the file itself, prints objects as `showing` says, and
   reaches a running hub through `control`.
 """

@@ -28,6 +28,7 @@ from yurthub.offline.mirrors import SavedMirrors
 from yurthub.offline.recording import Recorder
 from yurthub.offline.replay import Replay
 from yurthub.offline.sealing import Keyring
+from yurthub.offline.statuses import is_status_patch
 from yurthub.offline.store import Store
 from yurthub.offline.tokens import Tokens
 from yurthub.offline.upkeep import Upkeep
@@ -59,7 +60,7 @@ class Cache:
         self._parts = Parts(store, holdings, self._recorder, link, Owner(), asyncio.Semaphore(_LISTS_AT_ONCE))
         self.tokens = Tokens(store, cloud, holdings.pod_uids, lambda uid: uid in holdings.gone_pods)
         self.mirrors = SavedMirrors(store, self._excludes)
-        self.pods = pods.LivePods(store, holdings)
+        self.pods = pods.LivePods(store, holdings, settings.node_name)
         self._grants = grants.Grants(store, self.tokens)
         holdings.on_pods_gone += [self.tokens.forget_pods, self._grants.forget_pods, self.pods.forget]
         keepers = [self.tokens.keep, self.mirrors.keep, self.pods.keep, self._recorder.forget_abandoned]
@@ -86,8 +87,10 @@ class Cache:
         await self.store.close()
 
     def reads_body(self, exchange: Exchange) -> bool:
-        """Whether the request's body matters here, and so must be in `exchange.body`."""
-        return self._is_token_request(exchange) or (exchange.caller.is_node and pods.is_status_patch(exchange.api))
+        """Asked of each request as it arrives: whether its body matters here, and so must be in `exchange.body`."""
+        if exchange.caller.is_node:
+            self.pods.kubelet.notice(exchange.api)
+        return self._is_token_request(exchange) or (exchange.caller.is_node and is_status_patch(exchange.api))
 
     async def tap(
         self, exchange: Exchange, reply: Response, until_end: ExitStack, *, gzipped: bool
@@ -127,7 +130,7 @@ class Cache:
                 self._holdings.forget_object(read)
             elif api.verb != "deletecollection" and self._holdings.has_any(owner, read.resource):
                 takers.append(lambda body: self._recorder.take_write(read, body, encoding))
-        if self.pods.by_uid and exchange.caller.is_node and pods.is_status_patch(api):
+        if self.pods.by_uid and exchange.caller.is_node and is_status_patch(api):
             takers.append(lambda body: self.pods.accepted(api, body, encoding))
 
         def take(body: bytes) -> None:

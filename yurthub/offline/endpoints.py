@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -24,42 +27,94 @@ class LivePod(msgspec.Struct, frozen=True):
     ready: bool = False
 
 
+@dataclass(frozen=True)
+class LiveNode:
+    pods: Mapping[str, LivePod] = field(default_factory=dict)
+    """By UID."""
+    silent: bool = False
+
+    @cached_property
+    def addresses(self) -> set[str]:
+        return {address for pod in self.pods.values() for address in pod.addresses}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What the site knows of its pods."""
+
+    own: Mapping[str, LivePod] = field(default_factory=dict)
+    """This node's, by UID."""
+    nodes: Mapping[str, LiveNode] = field(default_factory=dict)
+    """A node's word counts only for the endpoints that the cloud has on that node."""
+
+    def __bool__(self) -> bool:
+        return bool(self.own or self.nodes)
+
+    def concerns(self, entry: Entry) -> bool:
+        """Quick, and true of every entry that this would change."""
+        if any(uid in entry.raw for uid in self._own_uids.get(entry.namespace, ())):
+            return True
+        return bool(self.nodes and self._node_names.search(entry.raw))
+
+    def about(self, endpoint: Json) -> tuple[LivePod | None, LiveNode] | None:
+        """With no pod, nothing is known of it but that its node is silent."""
+        uid = (endpoint.get("targetRef") or {}).get("uid", "")
+        if uid in self.own:
+            return self.own[uid], self._own_node
+        node = self.nodes.get(endpoint.get("nodeName") or "")
+        return (node.pods.get(uid), node) if node and uid and (node.silent or uid in node.pods) else None
+
+    @cached_property
+    def _own_node(self) -> LiveNode:
+        return LiveNode(self.own)
+
+    @cached_property
+    def _own_uids(self) -> dict[str, list[bytes]]:
+        found: dict[str, list[bytes]] = {}
+        for uid, pod in self.own.items():
+            found.setdefault(pod.namespace, []).append(uid.encode())
+        return found
+
+    @cached_property
+    def _node_names(self) -> re.Pattern[bytes]:
+        return re.compile(b"|".join(re.escape(name.encode()) for name in sorted(self.nodes)))
+
+
 def service_name(shape: Shape, entry: Entry) -> str:
     return entry.labels.get("kubernetes.io/service-name", "") if shape.type.resource == ENDPOINT_SLICES else entry.name
 
 
-def overlaid(shape: Shape, entry: Entry, pods: Mapping[str, LivePod], publishes_unready: bool) -> Entry:
-    """The entry itself if it shows these pods, by their UIDs, as they are."""
+def overlaid(shape: Shape, entry: Entry, picture: Picture, publishes_unready: bool) -> Entry:
+    """The entry itself if it shows these pods as they are."""
     is_slice = shape.type.resource == ENDPOINT_SLICES
-    field, message = ("endpoints", "Endpoint") if is_slice else ("subsets", "Subset")
+    listed, message = ("endpoints", "Endpoint") if is_slice else ("subsets", "Subset")
     whole = decode_json(item_bytes(shape, entry, Encoding.JSON), Json)
-    view = _View(pods, publishes_unready)
-    before = whole.get(field) or []
+    view = _View(picture, publishes_unready)
+    before = whole.get(listed) or []
     after = [new for each in before if (new := (view.endpoint if is_slice else view.subset)(each))]
     if after == before:
         return entry
     if shape.encoding is Encoding.JSON:
-        return make_entry(shape, msgspec.json.encode(whole | {field: after}))
+        return make_entry(shape, msgspec.json.encode(whole | {listed: after}))
     parsed = protobuf.parse(shape.type.kind, entry.raw)
-    parsed.ClearField(field)
+    parsed.ClearField(listed)
     for each in after:
-        getattr(parsed, field).add().MergeFromString(protobuf.serialize(message, each))
+        getattr(parsed, listed).add().MergeFromString(protobuf.serialize(message, each))
     return make_entry(shape, parsed.SerializeToString())
 
 
 class _View:
-    def __init__(self, pods: Mapping[str, LivePod], publishes_unready: bool) -> None:
-        self._pods, self._publishes_unready = pods, publishes_unready
-        self._taken = {address for pod in pods.values() for address in pod.addresses}
+    def __init__(self, picture: Picture, publishes_unready: bool) -> None:
+        self._picture, self._publishes_unready = picture, publishes_unready
 
     def endpoint(self, endpoint: Json) -> Json | None:
-        pod = self._pod(endpoint)
-        if pod is None or not endpoint.get("addresses"):
+        about = self._picture.about(endpoint)
+        if about is None or not endpoint.get("addresses"):
             return endpoint
-        address, live = self._address(pod, endpoint["addresses"][0])
+        address, live, serving = _state(*about, endpoint["addresses"][0])
         if address is None:
             return None
-        conditions, serving = endpoint.get("conditions") or {}, live and pod.ready
+        conditions = endpoint.get("conditions") or {}
         ready = (live and self._publishes_unready) or (serving and not conditions.get("terminating"))
         was_ready = conditions.get("ready", True)
         if (address, ready, serving) == (endpoint["addresses"][0], was_ready, conditions.get("serving", was_ready)):
@@ -70,22 +125,25 @@ class _View:
         lists: dict[str, list[Json]] = {"addresses": [], "notReadyAddresses": []}
         for listed_as in tuple(lists):
             for each in subset.get(listed_as) or ():
-                if (pod := self._pod(each)) is None:
+                if (about := self._picture.about(each)) is None:
                     lists[listed_as].append(each)
                     continue
-                address, live = self._address(pod, each["ip"])
+                address, live, serving = _state(*about, each["ip"])
                 if address is not None:
-                    ready = live and (pod.ready or self._publishes_unready)
+                    ready = serving or (live and self._publishes_unready)
                     lists["addresses" if ready else "notReadyAddresses"].append(each | {"ip": address})
         kept = {name: addresses for name, addresses in lists.items() if addresses}
         return kept and {name: value for name, value in subset.items() if name not in lists} | kept
 
-    def _pod(self, endpoint: Json) -> LivePod | None:
-        return self._pods.get((endpoint.get("targetRef") or {}).get("uid", ""))
 
-    def _address(self, pod: LivePod, listed: str) -> tuple[str | None, bool]:
-        """What to show, and whether the pod is there. kube-proxy keeps one endpoint for each address, so a dead one
-        must not stay at an address that another pod has been given.
-        """
-        live = next((each for each in pod.addresses if (":" in each) == (":" in listed)), None)
-        return (live, True) if live else (None if listed in self._taken else listed, False)
+def _state(pod: LivePod | None, node: LiveNode, listed: str) -> tuple[str | None, bool, bool]:
+    """The address to show, whether the pod is there, and whether it serves.
+
+    kube-proxy keeps one endpoint for each address, so a dead one must not stay at an address that another pod has been
+    given. A silent node's pod is only unready, as the cloud would show it.
+    """
+    if pod is None:
+        return listed, True, False
+    if live := next((each for each in pod.addresses if (":" in each) == (":" in listed)), None):
+        return live, True, pod.ready and not node.silent
+    return None if listed in node.addresses else listed, False, False

@@ -1,22 +1,25 @@
-"""Showing this node's live pods in the endpoints that its mirrors serve, until the cloud's own show them."""
+"""Showing the site's live pods in the endpoints that the mirrors serve, until the cloud's own show them."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 from weakref import WeakSet
 
 import msgspec
 
+from coordinator.statements import Statement
 from kubewire.decoding import decode_item
 from kubewire.entries import Entry, Shape, key_of
 from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
 from kubewire.serving import ServedMirror
 from kubewire.tasks import Signal, first_of, now
 from yurthub.link import Link
-from yurthub.offline.endpoints import LivePod, overlaid, service_name
+from yurthub.offline.endpoints import LiveNode, LivePod, Picture, overlaid, service_name
 from yurthub.offline.pods import LivePods
+from yurthub.offline.precedence import Precedence
+from yurthub.offline.site import Site
 
 _GATHER_SECONDS = 0.05
 _REVIEW_SECONDS = 1.0
@@ -41,64 +44,123 @@ class _Service(msgspec.Struct):
 
 
 class Overlay:
-    def __init__(self, pods: LivePods, link: Link, node_name: str, mirrors: Mapping[Resource, Mirrored]) -> None:
-        self._pods, self._link, self._node_name, self._mirrors = pods, link, node_name.encode(), mirrors
-        self._shown: Mapping[str, LivePod] = {}
+    def __init__(self, pods: LivePods, site: Site, link: Link, mirrors: Mapping[Resource, Mirrored]) -> None:
+        self._pods, self.site, self._link, self._mirrors = pods, site, link, mirrors
+        self._precedence = Precedence()
+        self._wanted = self._shown = Picture()
         self._inputs: object = None
+        self._converted: dict[str, tuple[Statement | None, bool, LiveNode]] = {}
         self._healthy_since = now()
         self._restarted = pods.ever_used
         self._repeated: WeakSet[ServedMirror] = WeakSet()
+        self._compose()
+
+    def status(self) -> dict[str, object]:
+        nodes = self.site.nodes()
+        return {
+            "nodes": [each.node for each in nodes],
+            "silent": [each.node for each in nodes if each.silent],
+            "overlaid": [each.node for each in nodes if each.node in self._precedence.followed],
+            "reason": self.site.problem,
+        }
 
     async def run(self, changed: Signal) -> None:
         """`changed` tells of the link and the mirrors."""
         while True:
+            await self._pods.kubelet.refresh()
             self._release()
+            self._review()
+            self._compose()
             self.refresh()
-            await first_of(self._pods.changed.wait(_REVIEW_SECONDS if self._shown else None), changed.wait())
+            await first_of(self._pods.changed.wait(_REVIEW_SECONDS), self.site.changed.wait(), changed.wait())
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
     def refresh(self) -> None:
         """Also to be called before a mirror answers, since it may have been filled a moment ago."""
+        if self._composed_at != self._pods.revision:
+            self._compose()
         mirrors = [(each.served, each.served.mirror, each.proven) for each in self._mirrors.values()]
         services = self._mirrors.get(SERVICES)
         inputs = (
-            self._pods.revision,
+            self._wanted,
             [(id(served), mirror.epochs_begun, mirror.listed_at, proven) for served, mirror, proven in mirrors],
-            self._shown and services and services.served.mirror.version,
+            bool(self._wanted) and services and services.served.mirror.version,
         )
         if inputs == self._inputs:
             return
-        self._inputs, self._shown = inputs, dict(self._pods.by_uid)
+        self._inputs, self._shown = inputs, self._wanted
         for share in self._endpoint_mirrors():
             served = share.served
-            served.lens.refocus(self._rule if self._shown else None, self._naming(served, self._shown))
+            served.lens.refocus(self._rule if self._shown else None, _concerned(served, self._shown))
             # A client may still hold what an earlier run of the hub showed it.
             if self._restarted and served not in self._repeated and served.mirror.shape:
-                served.lens.changes.note(
-                    [each.key for each in served.mirror.snapshot().entries() if self._node_name in each.raw]
-                )
+                everyone = Picture(nodes=dict.fromkeys([self.site.node_name, *self.site.neighbours.nodes], LiveNode()))
+                served.lens.changes.note([each.key for each in _concerned(served, everyone)])
                 if share.proven:
                     self._repeated.add(served)
 
     def _endpoint_mirrors(self) -> list[Mirrored]:
         return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
 
-    @staticmethod
-    def _naming(served: ServedMirror, pods: Mapping[str, LivePod]) -> Iterator[Entry]:
-        snapshot = served.mirror.snapshot()
-        for namespace in {pod.namespace for pod in pods.values()}:
-            uids = [uid.encode() for uid, pod in pods.items() if pod.namespace == namespace]
-            yield from (
-                each for each in snapshot.entries(snapshot.span(namespace)) if any(uid in each.raw for uid in uids)
-            )
+    def _caught_up(self) -> bool:
+        return all(share.live or share.declined for share in self._endpoint_mirrors())
 
-    def _rule(self, shape: Shape, entry: Entry, pods: Mapping[str, LivePod] | None = None) -> Entry:
-        pods = self._shown if pods is None else pods
-        if not any(pod.namespace == entry.namespace and uid.encode() in entry.raw for uid, pod in pods.items()):
-            return entry
-        return overlaid(
-            shape, entry, pods, self._publishes_unready(key_of(entry.namespace, service_name(shape, entry)))
+    def _review(self) -> None:
+        link, precedence, site = self._link, self._precedence, self.site
+        # At the start the link is neither down nor healthy, and that is no outage.
+        offline = link.down or (not link.healthy and link.confirmed_at > float("-inf"))
+        precedence.note_link(now(), offline=offline, online=link.healthy, caught_up=self._caught_up())
+        neighbours = site.neighbours.nodes
+        cut_off = {name for name, each in neighbours.items() if each.cut_off}
+        if self._pods.by_uid:
+            cut_off.add(site.node_name)
+        precedence.review(
+            now(),
+            [site.node_name, *neighbours],
+            cut_off,
+            lambda node: self._caught_up() and self._agrees(self._picture([node])),
         )
+        site.neighbours.tidy(precedence.followed, now())
+        site.state(cut_off=site.node_name in precedence.followed)
+
+    def _compose(self) -> None:
+        self._composed_at = self._pods.revision
+        picture = self._picture(self._precedence.followed)
+        if picture != self._wanted:
+            self._wanted = picture
+        self._converted = {name: each for name, each in self._converted.items() if name in picture.nodes}
+
+    def _picture(self, followed: Collection[str]) -> Picture:
+        site, pods = self.site, self._pods
+        own, nodes = dict(pods.by_uid), {}
+        for name in followed:
+            if name == site.node_name:
+                # A node on its own has no other pods to turn to, so there its last word is left as it is.
+                if pods.kubelet.silent and site.pooled:
+                    own, nodes[name] = {}, LiveNode(pods.all, silent=True)
+                elif not pods.kubelet.silent:
+                    own = pods.all
+            elif (neighbour := site.neighbours.nodes.get(name)) and (neighbour.statement or neighbour.silent):
+                nodes[name] = self._live_node(name, neighbour.statement, neighbour.silent)
+        return Picture(own, nodes)
+
+    def _live_node(self, name: str, statement: Statement | None, silent: bool) -> LiveNode:
+        made = self._converted.get(name)
+        if not (made and made[0] is statement and made[1] == silent):
+            stated = statement.pods if statement else ()
+            pods = {each.uid: LivePod(each.namespace, each.addresses, each.ready) for each in stated}
+            made = self._converted[name] = statement, silent, LiveNode(pods, silent)
+        return made[2]
+
+    def _rule(self, shape: Shape, entry: Entry) -> Entry:
+        shown = self._apply(shape, entry, self._shown) if self._shown.concerns(entry) else entry
+        if shown is not entry:
+            self._pods.mark_used()
+        return shown
+
+    def _apply(self, shape: Shape, entry: Entry, picture: Picture) -> Entry:
+        service = key_of(entry.namespace, service_name(shape, entry))
+        return overlaid(shape, entry, picture, self._publishes_unready(service))
 
     def _publishes_unready(self, key: str) -> bool:
         mirror = self._mirrors[SERVICES].served.mirror if SERVICES in self._mirrors else None
@@ -107,21 +169,31 @@ class Overlay:
         return decode_item(service.raw, mirror.shape.encoding, "Service", _Service).spec.publish_not_ready_addresses
 
     def _release(self) -> None:
-        """Forgets each pod that the cloud's endpoints show as it is, or of which kubelet has said nothing."""
-        shares, pods = self._endpoint_mirrors(), self._pods
+        """Forgets each pod that the cloud shows as it is, or of which kubelet has said nothing."""
+        pods = self._pods
         if not self._link.healthy:
             self._healthy_since = now()
             return
         waited = now() - self._healthy_since > _KUBELET_SECONDS
-        done = [uid for uid in pods.by_uid if uid not in pods.noted_at and waited]
-        if all(share.live or share.declined for share in shares):
+        done = [uid for uid in pods.by_uid if waited and (uid not in pods.noted_at or pods.kubelet.silent)]
+        if self._caught_up():
             for uid, noted_at in pods.noted_at.items():
+                pod = pods.by_uid[uid]
                 if self._link.confirmed_at < noted_at:
                     self._link.check()  # a link that has just failed still counts as healthy
-                elif all(self._agrees(share.served, uid) for share in shares):
+                elif pods.kubelet.listed.get(uid, pod) == pod and self._agrees(Picture({uid: pod})):
                     done.append(uid)
         pods.forget(done)
 
-    def _agrees(self, served: ServedMirror, uid: str) -> bool:
-        shape, pod = served.mirror.shape, {uid: self._pods.by_uid[uid]}
-        return not shape or all(self._rule(shape, each, pod) is each for each in self._naming(served, pod))
+    def _agrees(self, picture: Picture) -> bool:
+        return all(
+            self._apply(shape, each, picture) is each
+            for share in self._endpoint_mirrors()
+            if (shape := share.served.mirror.shape)
+            for each in _concerned(share.served, picture)
+        )
+
+
+def _concerned(served: ServedMirror, picture: Picture) -> Iterator[Entry]:
+    if picture:
+        yield from filter(picture.concerns, served.mirror.snapshot().entries())

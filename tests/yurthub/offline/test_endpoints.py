@@ -6,20 +6,22 @@ from kubewire import protobuf
 from kubewire.entries import Shape, item_bytes, make_entry
 from kubewire.negotiation import Encoding
 from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, PROTOBUF_TYPES
-from yurthub.offline.endpoints import LivePod, overlaid
+from yurthub.offline.endpoints import LiveNode, LivePod, Picture, overlaid
 
 METADATA = {"name": "web", "namespace": "ns", "resourceVersion": "7"}
 
 
 @pytest.fixture(params=list(Encoding))
 def show(request):
-    def shown(resource, body, pods, publishes_unready=False):
+    def shown(resource, body, pods, publishes_unready=False, **nodes):
         """None if the entry is left alone."""
         kind = PROTOBUF_TYPES[resource].kind
         shape, whole = Shape(PROTOBUF_TYPES[resource], request.param, f"{kind}List"), {"metadata": METADATA} | body
         as_json = request.param is Encoding.JSON
         entry = make_entry(shape, json.dumps(whole).encode() if as_json else protobuf.serialize(kind, whole))
-        result = overlaid(shape, entry, {uid: LivePod("ns", *each) for uid, each in pods.items()}, publishes_unready)
+        picture = Picture({uid: LivePod("ns", *each) for uid, each in pods.items()}, nodes)
+        result = overlaid(shape, entry, picture, publishes_unready)
+        assert result is entry or picture.concerns(entry)
         return None if result is entry else json.loads(item_bytes(shape, result, Encoding.JSON))
 
     return shown
@@ -68,3 +70,28 @@ def test_endpoints_move_between_the_ready_and_the_unready(show):
     subset = {"addresses": [address("a", "10.0.0.1")], "notReadyAddresses": [address("b", "10.0.0.2")]}
     shown = show(ENDPOINTS, {"subsets": [subset]}, {"a": ((), False), "b": (("10.0.0.9",), True)})
     assert shown["subsets"] == [{"addresses": [address("b", "10.0.0.9")], "notReadyAddresses": subset["addresses"]}]
+
+
+def on(node, listed):
+    return listed | {"nodeName": node}
+
+
+def test_a_nodes_word_counts_only_for_the_endpoints_on_that_node(show):
+    listed = [on("b", endpoint("p", "10.0.2.1")), on("c", endpoint("q", "10.0.3.1")), endpoint("r", "10.0.4.1")]
+    claims = LiveNode({uid: LivePod("ns", ("10.0.2.9",), True) for uid in "pqr"})
+    shown = show(ENDPOINT_SLICES, {"endpoints": listed}, {}, b=claims)
+    assert shown["endpoints"] == [on("b", endpoint("p", "10.0.2.9")), *listed[1:]]
+
+
+def test_a_silent_nodes_pods_are_unready_whether_or_not_they_were_heard_of(show):
+    by_hand = on("b", {"addresses": ["10.9.9.9"], "conditions": {"ready": True}})
+    listed = [on("b", endpoint("p", "10.0.2.1")), on("b", endpoint("q", "10.0.2.2")), by_hand]
+    silent = LiveNode({"p": LivePod("ns", ("10.0.2.9",), True)}, silent=True)
+    shown = show(ENDPOINT_SLICES, {"endpoints": listed}, {}, b=silent)
+    expected = [on("b", endpoint("p", "10.0.2.9", False)), on("b", endpoint("q", "10.0.2.2", False)), by_hand]
+    assert shown["endpoints"] == expected
+
+    address = {"ip": "10.0.2.2", "nodeName": "b", "targetRef": {"uid": "q"}}
+    shown = show(ENDPOINTS, {"subsets": [{"addresses": [address]}]}, {}, b=silent)
+    assert shown["subsets"] == [{"notReadyAddresses": [address]}]
+    assert show(ENDPOINTS, {"subsets": [{"addresses": [address]}]}, {}, publishes_unready=True, b=silent) is None
