@@ -12,6 +12,7 @@ from typing import Any
 
 from lab.cluster import Cluster, Identity
 from lab.node import product, settings
+from lab.node.lan import Lan
 from lab.node.machine import ROOT_ID, Machine
 from lab.node.network import Network
 from lab.node.registration import admit, allow_add_ons
@@ -39,6 +40,9 @@ class Node:
         ports = (hub.proxy_port, hub.serve_port, self._kubelet_port)
         self._ways_in = [Relay(port, port=port, far=machine.socket) for port in ports]
         self._installed = False
+        self.lan: Lan | None = None
+        self.cluster_dns = ""
+        """The address of a DNS Service. With one, kube-proxy and CoreDNS are left to pods."""
 
     async def power_on(self, new_addresses: bool = True) -> None:
         """Returns once kubelet is started, and needs no cloud. Each pod gets a new address, or else its last one."""
@@ -48,6 +52,8 @@ class Node:
         )
         self.network.configure_pods(new_addresses)
         await self.network.bring_up()
+        if self.lan:
+            await self.lan.plug(self.network)
         await self.hub.link.move(self.machine.socket)
         for way in self._ways_in:
             await way.restore()
@@ -68,6 +74,8 @@ class Node:
         }
         self.kubelet_started_at = time.monotonic()
         await self._start("/opt/kubernetes/bin/kubelet", kubelet)
+        if self.cluster_dns:
+            return
         await self._start("/opt/kubernetes/bin/kube-proxy", {"config": "/opt/config/kube-proxy.json"})
         await self._start("/opt/dns/bin/coredns", {"conf": "/opt/config/Corefile"})
 
@@ -106,7 +114,7 @@ class Node:
             "kubelet.crt": serving.certificate.read_text(),
             "kubelet.key": serving.key.read_text(),
             "containerd.toml": settings.containerd(),
-            "kubelet.json": settings.kubelet(self.network.address, self._kubelet_port),
+            "kubelet.json": settings.kubelet(self.cluster_dns or self.network.address, self._kubelet_port),
             "kube-proxy.json": settings.kube_proxy(self.name),
             "Corefile": settings.coredns(self.network.address),
         }
@@ -120,7 +128,15 @@ class Node:
             self.machine.write_config(name, text.encode())
 
 
-async def start_node(site: Site, short: str, *hub_flags: object, tls_port: int = 0, **hub_settings: Any) -> Node:
+async def start_node(
+    site: Site,
+    short: str,
+    *hub_flags: object,
+    tls_port: int = 0,
+    lan: Lan | None = None,
+    cluster_dns: str = "",
+    **hub_settings: Any,
+) -> Node:
     """Returns when the Node is Ready. It ends with the site. `hub_settings` are those of `Site.make_hub`.
 
     With `tls_port`, the hub serves pods and kubelet there, and makes its interface in the node's network.
@@ -135,7 +151,9 @@ async def start_node(site: Site, short: str, *hub_flags: object, tls_port: int =
     hub.process.command[:0] = machine.beside()
     node = Node(site.cluster, folder, machine, hub, tls_port)
     site.on_close(node.power_off)
-    await allow_add_ons(site.cluster, name)
+    node.lan, node.cluster_dns = lan, cluster_dns
+    if not cluster_dns:
+        await allow_add_ons(site.cluster, name)
     await node.power_on()
     try:
         await admit(site.cluster, name, node.network.address)

@@ -26,7 +26,7 @@ cni = {{ bin_dir = "/opt/config/cni", conf_dir = "/opt/config/cni" }}
 """
 
 
-def kubelet(address: str, port: int) -> str:
+def kubelet(dns: str, port: int) -> str:
     settings = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -35,7 +35,7 @@ def kubelet(address: str, port: int) -> str:
         "tlsCertFile": "/opt/config/kubelet.crt",
         "tlsPrivateKeyFile": "/opt/config/kubelet.key",
         "authentication": {"x509": {"clientCAFile": "/opt/config/ca.crt"}},
-        "clusterDNS": [address],
+        "clusterDNS": [dns],
         "clusterDomain": "cluster.local",
         "resolvConf": "",
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
