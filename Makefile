@@ -3,10 +3,23 @@ BIN := .venv/bin
 # The cluster tests mostly wait, so two at a time fit on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-long bench lint clean
+.PHONY: demo demo-offline demo-nfd dist reference test test-long bench lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
+
+demo-offline: .venv/lab
+	@$(BIN)/python -m lab.demo_offline
+
+demo-nfd: .venv/lab
+	@$(BIN)/python -m lab.demo_nfd
+
+# ARCH is amd64 or arm64; by default this machine's.
+dist: .venv/lab
+	@$(BIN)/python -m release.bundle $(if $(ARCH),--arch $(ARCH))
+
+reference: .venv/lab
+	$(BIN)/python -m release.reference docs/commands.md
 
 test: .venv/dev
 	$(PYTEST) $(TESTS)

@@ -1,0 +1,153 @@
+# For `promtool test rules`. Each test has a series that must alert and others that must not.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a hub that is down, and not one that restarts once
+    interval: 1m
+    input_series:
+      - {series: 'up{job="yurthub",instance="a"}', values: 1 0x5}
+      - {series: 'up{job="yurthub",instance="b"}', values: 1 1 1 0 0 1}
+      - {series: 'up{job="other",instance="c"}', values: 0x5}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: YurthubDown}
+      - eval_time: 4m
+        alertname: YurthubDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: yurthub, instance: a}
+            exp_annotations:
+              summary: The hub at a does not answer, and its kubelet depends on it.
+              action: Run `yurthub doctor` and `journalctl -u yurthub` on the node.
+
+  - name: repeated restarts, and not an upgrade that is rolled back
+    interval: 1m
+    input_series:
+      - {series: 'process_start_time_seconds{job="yurthub",instance="a"}', values: 1 2 3 4 4}
+      - {series: 'process_start_time_seconds{job="yurthub",instance="b"}', values: 1 2 3 3 3}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: YurthubRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, job: yurthub, instance: a}
+            exp_annotations:
+              summary: The hub at a has restarted 3 times in 30 minutes.
+              action: Look for the watchdog or the OOM killer in `journalctl -u yurthub`.
+
+  - name: an outage is one alert, and failures with the link up are others
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_cloud_healthy{instance="offline"}', values: 0x20}
+      - {series: 'yurthub_requests_total{instance="offline",code="503"}', values: 0+10x20}
+      - {series: 'yurthub_mirror_live{instance="offline",resource="/v1/services",source="cloud"}', values: 0x20}
+      - {series: 'yurthub_cloud_healthy{instance="sick"}', values: 1x20}
+      - {series: 'yurthub_requests_total{instance="sick",code="503"}', values: 0+10x20}
+      - {series: 'yurthub_requests_total{instance="sick",code="200"}', values: 0+30x20}
+      - {series: 'yurthub_mirror_live{instance="sick",resource="/v1/services",source="cloud"}', values: 0x20}
+      - {series: 'yurthub_cloud_healthy{instance="well"}', values: 1x20}
+      - {series: 'yurthub_requests_total{instance="well",code="404"}', values: 0+10x20}
+      - {series: 'yurthub_requests_total{instance="well",code="500"}', values: 0+1x20}
+      - {series: 'yurthub_mirror_live{instance="well",resource="/v1/services",source="cloud"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: YurthubCloudUnreachable}
+      - eval_time: 15m
+        alertname: YurthubCloudUnreachable
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: offline}
+            exp_annotations:
+              summary: The hub at offline cannot reach the cloud, and serves from its cache.
+              action: Run `yurthub doctor` on the node.
+      - eval_time: 15m
+        alertname: YurthubRequestsFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: sick}
+            exp_annotations:
+              summary: 25% of requests at sick fail, with the link up.
+              action: See on the dashboard whether the hub or the cloud answers them.
+      - eval_time: 15m
+        alertname: YurthubMirrorStale
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: sick, resource: /v1/services}
+            exp_annotations:
+              summary: Changes to /v1/services do not reach sick, with the link up.
+              action: Run `yurthub status` on the node.
+
+  - name: a cache with a problem
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_cache_healthy{instance="a"}', values: 0x12}
+      - {series: 'yurthub_cache_healthy{instance="b"}', values: 1x12}
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: YurthubCacheUnhealthy
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The node at a may not get its pods back after a reboot without the cloud.
+              action: Run `yurthub health` on the node.
+
+  - name: a certificate that runs out, and not one that is short-lived or has long to go
+    interval: 5m
+    input_series:
+      - {series: 'yurthub_certificate_expiry_timestamp_seconds{instance="a",certificate="node"}', values: 97200x340}
+      - series: 'yurthub_certificate_expiry_timestamp_seconds{instance="b",certificate="node"}'
+        values: 600+300x340
+      - {series: 'yurthub_certificate_expiry_timestamp_seconds{instance="c",certificate="node"}', values: 9000000x340}
+    alert_rule_test:
+      - eval_time: 26h
+        alertname: YurthubCertificateNotRenewed
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, certificate: node}
+            exp_annotations:
+              summary: The node certificate at a has less than a week left.
+              action: Look for pending or denied requests in `kubectl get csr`.
+      - {eval_time: 26h, alertname: YurthubCertificateExpired}
+      - eval_time: 28h
+        alertname: YurthubCertificateExpired
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, certificate: node}
+            exp_annotations:
+              summary: The node certificate at a has expired.
+              action: Run `yurthub doctor` on the node.
+
+  - name: a lost coordinator, and not a hub that runs alone
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_coordinator_healthy{instance="a"}', values: 1 0x15}
+      - {series: 'yurthub_coordinator_healthy{instance="alone"}', values: 0x15}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: YurthubCoordinatorUnreachable
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The hub at a has lost its coordinator, and uses the link by itself.
+              action: Check the coordinator and the site's LAN.
+
+  - name: a pool with no leader, and not an unused standby
+    interval: 1m
+    input_series:
+      - {series: 'pool_coordinator_has_leader{instance="first"}', values: 0x12}
+      - {series: 'pool_coordinator_members{instance="first"}', values: 3x12}
+      - {series: 'pool_coordinator_has_leader{instance="standby"}', values: 0x12}
+      - {series: 'pool_coordinator_members{instance="standby"}', values: 0x12}
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: PoolHasNoLeader
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: first}
+            exp_annotations:
+              summary: No hub leads the pool of first.
+              action: A leader needs the cloud. Run `yurthub status` on a member.
+
+  - name: nfd-agent's lasting problems, and not a passing one
+    interval: 1m
+    input_series:
+      - {series: 'nfd_agent_problems{instance="a"}', values: 2x20}
+      - {series: 'nfd_agent_problems{instance="b"}', values: 0x12 1x8}
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: NfdAgentHasProblems
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: nfd-agent at a has problems, so labels may be out of date.
+              action: Read its /v1/status or its log.

@@ -1,0 +1,98 @@
+"""`make dist`: builds the bundle, an archive that installs on a machine with no Python and no network."""
+
+from __future__ import annotations
+
+import argparse
+import compileall
+import hashlib
+import platform
+import py_compile
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+from pathlib import Path
+
+from release import interpreter
+from yurthub.installing.bundle import COMMANDS, MACHINES, write_manifest
+
+SOURCE = Path(__file__).parent.parent
+_CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+
+
+def wheel_flags(machine: str) -> list[str]:
+    """They make pip take only wheels, and only those that run wherever the bundle's Python does."""
+    tags = [f"manylinux_2_{minor}" for minor in range(interpreter.OLDEST_GLIBC[1], 16, -1)] + ["manylinux2014"]
+    return ["--only-binary=:all:", *(f"--platform={tag}_{machine}" for tag in tags)]
+
+
+def _pip(*arguments: object) -> None:
+    command = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *map(str, arguments)]
+    subprocess.run(command, check=True)
+
+
+def _add_packages(python: Path, machine: str, scratch: Path) -> None:
+    packages = interpreter.site_packages(python)
+    _pip("wheel", "--no-deps", "--wheel-dir", scratch, SOURCE)
+    _pip("install", "--no-compile", "--target", packages, *wheel_flags(machine), *scratch.glob("*.whl"))
+    # These name paths of the machine that builds.
+    shutil.rmtree(packages / "bin")
+    for each in packages.glob("*.dist-info/direct_url.json"):
+        each.unlink()
+    # The units cannot write where the bundle lies, so each start would compile all of it again.
+    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    if not compileall.compile_dir(python / "lib", quiet=1, stripdir=str(python), invalidation_mode=unchecked):
+        raise SystemExit("the bundle's modules do not compile")
+
+
+def add_commands_and_units(folder: Path, launcher: str) -> None:
+    (folder / "bin").mkdir(parents=True)
+    for command, package in COMMANDS.items():
+        (folder / "bin" / command).write_text(launcher.replace("@PACKAGE@", package))
+        (folder / "bin" / command).chmod(0o755)
+    shutil.copytree(SOURCE / "systemd", folder / "systemd")
+
+
+def _as_roots(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "root", "root"
+    entry.mode = 0o755 if entry.mode & 0o100 else 0o644
+    return entry
+
+
+def build(architecture: str, out: Path) -> Path:
+    release = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]["version"]
+    machine, archive = MACHINES[architecture], out / f"yurthub-{release}-linux-{architecture}.tar.gz"
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, archive.name.removesuffix(".tar.gz"))
+        fetch = (sys.executable, "-m", "release.interpreter", _CONDA_PLATFORMS[machine], str(folder / "python"))
+        subprocess.run(fetch, cwd=SOURCE, check=True)
+        _add_packages(folder / "python", machine, Path(scratch))
+        add_commands_and_units(folder, Path(__file__).with_name("launcher.sh").read_text())
+        for name in ("docs", "monitoring"):
+            shutil.copytree(SOURCE / name, folder / name)
+        shutil.copy(SOURCE / "LICENSE", folder)
+        write_manifest(folder, release, machine)
+        with tarfile.open(archive, "w:gz", compresslevel=6) as packed:
+            packed.add(folder, folder.name, filter=_as_roots)
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    archive.with_name(f"{archive.name}.sha256").write_text(f"{digest}  {archive.name}\n")
+    return archive
+
+
+def main() -> None:
+    own = next((name for name, machine in MACHINES.items() if machine == platform.machine()), None)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", choices=MACHINES, default=own, required=not own)
+    parser.add_argument("--out", type=Path, default=SOURCE / "dist")
+    parsed = parser.parse_args()
+    try:
+        print(build(parsed.arch, parsed.out))
+    except subprocess.CalledProcessError as error:
+        raise SystemExit(f"the bundle was not built: {error.cmd[2]} failed, as it says above") from None
+
+
+if __name__ == "__main__":
+    main()
