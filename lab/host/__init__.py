@@ -2,3 +2,8 @@
 
 It is a `lab.node` machine with an /etc of its own, so `yurthub install` can be run on it for real.
 """
+
+from lab.host.host import Host, start_host
+from lab.host.machine import missing
+
+__all__ = ["Host", "missing", "start_host"]

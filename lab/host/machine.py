@@ -23,7 +23,10 @@ _TARGETS = {
     "multi-user": "Requires=basic.target\nAfter=basic.target",
 }
 _JOURNALD = ("systemd-journald.service", "systemd-journald.socket")
+# The first two lines stop the boot unless this is a pid namespace's first process, and not the real root.
 _BOOT = f"""
+test $$ = 1
+grep -Eq '^ *0 +{ROOT_ID} ' /proc/self/uid_map
 mount --make-rshared /
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount --bind /opt/config/boot_id /proc/sys/kernel/random/boot_id
