@@ -22,15 +22,19 @@ reference: .venv/lab
 	$(BIN)/python -m release.reference docs/commands.md
 
 test: .venv/dev
-	$(PYTEST) $(TESTS)
+	$(PYTEST) -m "not long" $(TESTS)
 
 test-long: .venv/dev
 	YURTHUB_TEST_SEEDS=12 YURTHUB_TEST_SCHEDULES=10000 YURTHUB_TEST_FAULTS=20 $(PYTEST) \
 		tests/robustness tests/cluster/test_differential.py tests/cluster/test_chaos.py
 	YURTHUB_TEST_WHOLE_ROLLOUT=1 $(PYTEST) tests/cluster/test_failures.py tests/cluster/test_standby.py
+	YURTHUB_TEST_KILLS=200 $(PYTEST) tests/cluster/test_offline_crashes.py
+	$(PYTEST) -m long
 
 bench: .venv/lab
 	@$(BIN)/python -m bench.failover
+	@$(BIN)/python -m bench.offline
+	@$(BIN)/python -m bench.nfd
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -39,7 +43,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf .venv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf dist .venv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "yurthub needs Python 3.11 or later; try: make PYTHON=python3.11")'

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import http.client
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -11,12 +10,10 @@ from typing import Any
 import yaml
 
 from kubewire import flags, logs
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError
 from kubewire.program import print_table, release, run_command, run_daemon
-from yurthub import config
+from yurthub import asking, config
 
-_EXIT_CODES = {"healthy": 0, "degraded": 1, "not serving": 2}
-_ASK_SECONDS = 5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,16 +23,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         return _daemon(arguments)
-    if arguments[0] not in _SUBCOMMANDS:
-        hint = flags.suggestion(arguments[0], _SUBCOMMANDS)
-        raise ConfigError(f"unknown subcommand{hint}; there are {', '.join(_SUBCOMMANDS)}")
-    return _SUBCOMMANDS[arguments[0]](arguments[1:])
+    if arguments[0] not in SUBCOMMANDS:
+        hint = flags.suggestion(arguments[0], SUBCOMMANDS)
+        raise ConfigError(f"unknown subcommand{hint}; there are {', '.join(SUBCOMMANDS)}")
+    return SUBCOMMANDS[arguments[0]](arguments[1:])
 
 
 def daemon_parser() -> flags.Parser:
     parser = flags.Parser(
         prog="yurthub",
-        usage="yurthub --kubeconfig FILE [FLAG ...]\n       yurthub health | status | kubeconfig | cache [--help]",
+        usage=f"yurthub FLAG ...\n       yurthub {' | '.join(SUBCOMMANDS)} [--help]",
         description="A node's proxy to the apiserver, which shares pool-scope reads with its node and its pool.",
     )
     parser.add_argument("--version", action="version", version=f"yurthub {release()}")
@@ -65,23 +62,8 @@ def _where(parsed: Any, address_setting: str, port_setting: str, default_port: s
     return flags.reachable(address), parsed.port or configured.get(port_setting, int(default_port))
 
 
-def _ask_status(parsed: Any) -> dict[str, Any]:
-    """A hub that does not answer has the status "not serving"."""
-    address, port = _where(parsed, "bind_address", "serve_port", config.SERVE_PORT)
-    connection = http.client.HTTPConnection(address, port, timeout=_ASK_SECONDS)
-    try:
-        connection.request("GET", "/v1/status")
-        status = json.loads(connection.getresponse().read())
-        if isinstance(status, dict) and status.get("health") in list(_EXIT_CODES):
-            return status
-        problem = "what answers there is not a hub"
-    except (ValueError, http.client.HTTPException):
-        problem = "what answers there is not a hub"
-    except OSError as error:
-        problem = describe(error)
-    finally:
-        connection.close()
-    return {"health": "not serving", "problems": [f"{flags.authority(address, port)}: {problem}"]}
+def _ask_status(parsed: Any) -> asking.Status:
+    return asking.status(*_where(parsed, "bind_address", "serve_port", config.SERVE_PORT))
 
 
 def _verdict(status: dict[str, Any]) -> str:
@@ -92,7 +74,7 @@ def _health(arguments: Sequence[str]) -> int:
     about = "Exits with 0 if the hub is healthy, 1 if it is degraded but serving, and 2 if it is not serving."
     status = _ask_status(_parser("health", about, "--bind-address", "--serve-port").parse(arguments))
     print(_verdict(status))
-    return _EXIT_CODES[status["health"]]
+    return asking.EXIT_CODES[status["health"]]
 
 
 def _status(arguments: Sequence[str]) -> int:
@@ -102,7 +84,7 @@ def _status(arguments: Sequence[str]) -> int:
     status = _ask_status(parsed)
     if "node" not in status:
         print(f"yurthub: no hub answers at {status['problems'][0]}", file=sys.stderr)
-        return _EXIT_CODES["not serving"]
+        return asking.EXIT_CODES["not serving"]
     if parsed.output == "json":
         print(json.dumps(status, indent=2))
         return 0
@@ -149,12 +131,33 @@ def _kubeconfig(arguments: Sequence[str]) -> int:
 
 
 def _cache(arguments: Sequence[str]) -> int:
-    from yurthub.offline import command  # the other subcommands start faster without it
+    from yurthub.offline import command  # here and below: the other subcommands start faster without it
 
     return command.run(arguments)
 
 
-_SUBCOMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+def _doctor(arguments: Sequence[str]) -> int:
+    from yurthub.doctor import command
+
+    return command.run(arguments)
+
+
+def _install(arguments: Sequence[str]) -> int:
+    from yurthub.installing import install, transaction
+
+    return transaction.reported(install.run, arguments)
+
+
+def _uninstall(arguments: Sequence[str]) -> int:
+    from yurthub.installing import transaction, uninstall
+
+    return transaction.reported(uninstall.run, arguments)
+
+
+SUBCOMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+    "install": _install,
+    "uninstall": _uninstall,
+    "doctor": _doctor,
     "health": _health,
     "status": _status,
     "kubeconfig": _kubeconfig,

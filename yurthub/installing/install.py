@@ -1,0 +1,182 @@
+"""`yurthub install`, which also upgrades, rolls back and changes settings."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kubewire import flags
+from kubewire.documents import read_text
+from kubewire.errors import PEER_ERRORS, ConfigError
+from kubewire.kubeconfig import load_kubeconfig
+from yurthub import asking
+from yurthub.config import Settings
+from yurthub.installing import configuration, credentials, files, layout, plan, preview, record, suitability, units
+from yurthub.installing.bundle import Bundle
+from yurthub.installing.calls import Server
+from yurthub.installing.configuration import SettingsParser, Written
+from yurthub.installing.files import File, Files
+from yurthub.installing.kubelet import Kubelet
+from yurthub.installing.record import Record, Snapshot
+from yurthub.installing.transaction import NotBackError, alone, remove_unused_releases, say, transaction, write
+from yurthub.installing.waiting import lease_renewed_at, restart, wait_for_kubelet, wait_until
+
+_KUBELETS = (layout.KUBELET_KUBECONFIG, layout.KUBELET_DROP_IN)
+
+
+def add_common_flags(parser: flags.Parser) -> None:
+    parser.flag("--dry-run", flags.boolean, "BOOL", "only say what would change", default="false")
+    waited = "how long each wait for the hub or kubelet may take, before all is undone"
+    parser.flag("--timeout", flags.positive_duration, "DURATION", waited, default="2m")
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = SettingsParser(
+        prog="yurthub install",
+        description="Installs or upgrades to this bundle, and sends kubelet through the hub. If either does not come "
+        f"back, it undoes all and exits with 1. It also takes the daemon's flags, and keeps them in {layout.CONFIG}.",
+    )
+    add_common_flags(parser)
+    parser.flag("--rollback", flags.boolean, "BOOL", "return to the release before this one", default="false")
+    parser.add_settings()
+    parsed = parser.parse(arguments)
+    suitability.check_machine()
+    if parsed.rollback:
+        _hand_to_previous_release(arguments)
+    bundle = suitability.own_bundle()
+    with contextlib.nullcontext() if parsed.dry_run else alone():
+        change = _prepare(bundle, parser.given(parsed), parsed)
+        if parsed.dry_run:
+            change.preview()
+        else:
+            change.make(parsed.timeout)
+    return 0
+
+
+def _hand_to_previous_release(arguments: Sequence[str]) -> None:
+    """Only that release knows its units, and whether it understands the configuration."""
+    installed = record.load(layout.RECORD, Record)
+    if not installed or not installed.previous:
+        raise ConfigError("there is no earlier release on this node; run `install` from that release's bundle")
+    program = layout.RELEASES / installed.previous / "bin" / "yurthub"
+    os.execv(program, [str(program), "install", *arguments, "--rollback=false"])
+
+
+def _configuration(given: Written, source: Path | None, kubelet: Kubelet) -> tuple[str, Settings]:
+    base = source or (layout.CONFIG if layout.CONFIG.exists() else None)
+    text = read_text(base) if base else ""
+    if base:
+        anchored = configuration.paths_made_absolute(base)  # also checks the file, under its own name
+        given = (anchored if source else {}) | given
+    written = configuration.written_in(text) | given
+    if Path(written.get("root-dir") or layout.STATE) != layout.STATE:
+        raise ConfigError(f"--root-dir: the unit keeps it at {layout.STATE}; mount another disk there if you need to")
+    defaults = credentials.settings_from(kubelet, written)
+    if source or not base:
+        defaults["node-users"] = []  # or root in a hostNetwork pod would be the node
+    text = configuration.edited(text, {name: defaults[name] for name in defaults if name not in written} | given)
+    return text, configuration.settings_in(text)
+
+
+def _prepare(bundle: Bundle, given: Written, parsed: argparse.Namespace) -> _Change:
+    kubelet = suitability.running_kubelet()
+    text, settings = _configuration(given, parsed.config, kubelet)
+    suitability.check_settings(settings)
+    target = layout.RELEASES / bundle.name
+    copies = bool(bundle.damage(target))
+    suitability.check_room(bundle.size() if copies else 0)
+    wanted = plan.programs(bundle) | plan.proxy_settings(kubelet)
+    if not layout.CONFIG.exists() or read_text(layout.CONFIG) != text:
+        wanted[layout.CONFIG] = File(text.encode(), 0o600)
+    wanted |= plan.hub_units(bundle, settings) | plan.for_kubelet(settings)
+    changes = files.differing(wanted)
+    moves_kubelet = kubelet.kubeconfig != layout.KUBELET_KUBECONFIG or any(each in changes for each in _KUBELETS)
+    return _Change(bundle, settings, changes, copies, moves_kubelet)
+
+
+def _hub_as_kubelet() -> Server:
+    return Server.of(load_kubeconfig(layout.KUBELET_KUBECONFIG), {})
+
+
+@dataclass(frozen=True)
+class _Change:
+    bundle: Bundle
+    settings: Settings
+    files: Files
+    copies: bool
+    moves_kubelet: bool
+
+    def _status(self) -> asking.Status:
+        return asking.status(self.settings.bind_address, self.settings.serve_port)
+
+    def preview(self) -> None:
+        if self.copies:
+            say(f"Would copy {self.bundle.folder} to {layout.RELEASES / self.bundle.name}")
+        preview.show(self.files)
+        say(f"Would start the hub anew{', and then restart kubelet' if self.moves_kubelet else ''}. Pods keep running.")
+
+    def make(self, seconds: float) -> None:
+        """Raises UndoneError."""
+        installed = record.load(layout.RECORD, Record)
+        touched = [*self.files, *([layout.KUBELET_DROP_IN] if self.moves_kubelet else [])]
+        before = Snapshot.take([*touched, layout.RECORD])
+        # A site that is offline must be able to upgrade too. There, only the hub can be checked.
+        needs_cloud = self.moves_kubelet or self._cloud_is_reached()
+        with transaction(before):
+            self._start_hub()
+            if needs_cloud:
+                say("Waiting for the hub to reach the cloud.")
+                wait_until("the hub did not reach the cloud", self._cloud_lacking, seconds)
+                self._move_kubelet(seconds)
+            files.put(layout.RECORD, record.as_file(self._record(installed, before)))
+        if layout.CURRENT in self.files:
+            units.systemctl("try-restart", "--no-block", *layout.OTHER_SERVICES)
+        remove_unused_releases()
+        checked = "kubelet works through it" if needs_cloud else "kubelet was not checked, for want of the cloud"
+        say(f"yurthub {self.bundle.name} is installed, and {checked}.")
+        for problem in self._status()["problems"]:
+            say(f"Note: {problem}")
+
+    def _record(self, installed: Record | None, before: Snapshot) -> Record:
+        if not installed:
+            return Record(release=self.bundle.name, original=before)
+        previous = installed.previous if installed.release == self.bundle.name else installed.release
+        return Record(release=self.bundle.name, previous=previous, original=installed.original.with_the_rest_of(before))
+
+    def _start_hub(self) -> None:
+        if self.copies:
+            say(f"Copying release {self.bundle.name} to {layout.RELEASES}.")
+            self.bundle.copy_to(layout.RELEASES / self.bundle.name)
+        if layout.UNITS / layout.SOCKET in self.files:
+            units.stop(layout.SOCKET, layout.SERVICE)
+        credentials.make_kubelets()
+        write({path: file for path, file in self.files.items() if path != layout.KUBELET_DROP_IN})
+        say("Starting the hub.")
+        restart(layout.SERVICE)
+
+    def _cloud_is_reached(self) -> bool:
+        with contextlib.suppress(ConfigError, *PEER_ERRORS):
+            return not self._cloud_lacking()
+        return False
+
+    def _cloud_lacking(self) -> str:
+        status = self._status()
+        if not status.get("cloud", {}).get("healthy"):
+            return "; ".join(status["problems"]) or "it does not say why"
+        lease_renewed_at(_hub_as_kubelet(), self.settings.node_name)
+        return ""
+
+    def _move_kubelet(self, seconds: float) -> None:
+        if self.moves_kubelet:
+            say("Restarting kubelet, to go through the hub. Pods keep running.")
+            write(self.files)
+            restart(layout.KUBELET)
+        say("Waiting for kubelet to renew the node's Lease.")
+        wait_for_kubelet(_hub_as_kubelet(), self.settings.node_name, seconds)
+        kubelet = Kubelet.running()
+        if not kubelet or kubelet.kubeconfig != layout.KUBELET_KUBECONFIG:
+            raise NotBackError(f"what starts kubelet does not pass on the flags of {layout.KUBELET_DROP_IN}")

@@ -1,0 +1,26 @@
+"""Where an installed hub's files lie. The units in systemd/ name some of them too."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+SERVICE, SOCKET, KUBELET = "yurthub.service", "yurthub.socket", "kubelet.service"
+OTHER_SERVICES = ("pool-coordinator.service", "nfd-agent-*.service")
+"""Patterns. The operator sets these up, and they run from the same release."""
+
+HOME = Path("/opt/yurthub")
+RELEASES = HOME / "releases"
+CURRENT = HOME / "current"
+RECORD = HOME / "install.json"
+UNDO = HOME / "undo.json"
+LOCK = Path("/run/yurthub-install.lock")
+STATE = Path("/var/lib/yurthub")
+
+CONFIG = Path("/etc/yurthub/config.yaml")
+ENVIRONMENT = Path("/etc/yurthub/environment")
+KUBELET_KUBECONFIG = Path("/etc/yurthub/kubelet.conf")
+
+UNITS = Path("/etc/systemd/system")
+CACHE_DROP_IN = UNITS / f"{SERVICE}.d" / "10-cache-path.conf"
+KUBELET_DROP_IN = UNITS / f"{KUBELET}.d" / "zz-yurthub.conf"
+"""Drop-ins apply in the order of their names, and this one must be the last to set ExecStart."""

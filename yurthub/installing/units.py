@@ -1,0 +1,83 @@
+"""Asking and telling systemd."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from kubewire.errors import MachineError, describe
+
+_SECONDS = 200.0  # more than systemd gives a unit to stop and start
+
+
+def booted() -> bool:
+    """As sd_booted(3)."""
+    return Path("/run/systemd/system").is_dir() and bool(shutil.which("systemctl"))
+
+
+def _run(*command: str) -> str:
+    try:
+        # In a session of its own, so that Ctrl-C interrupts only its caller, who knows how to clean up.
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, start_new_session=True
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise MachineError(f"{' '.join(command)}: {describe(error)}") from None
+    if done.returncode:
+        raise MachineError(f"{' '.join(command)}: {done.stderr.strip().partition(chr(10))[0]}")
+    return done.stdout
+
+
+def systemctl(*arguments: str) -> str:
+    """Raises MachineError."""
+    return _run("systemctl", "--no-pager", "--no-ask-password", *arguments)
+
+
+def show(unit: str, name: str) -> str:
+    """Empty on a machine without systemd."""
+    return systemctl("show", "--property", name, unit).strip().partition("=")[2] if booted() else ""
+
+
+def is_active(unit: str) -> bool:
+    return show(unit, "ActiveState") in ("active", "activating", "reloading")
+
+
+def exists(unit: str) -> bool:
+    return show(unit, "LoadState") not in ("", "not-found")
+
+
+def main_pid(unit: str) -> int:
+    """0 if it has no process now."""
+    return int(show(unit, "MainPID") or 0)
+
+
+def stop(*names: str) -> None:
+    """Together, because a socket would start its service again."""
+    if present := [name for name in names if exists(name)]:
+        systemctl("stop", *present)
+
+
+def last_words(unit: str) -> str:
+    """The last lines that its program logged. Empty if there is no journal."""
+    try:
+        lines = _run("journalctl", "--quiet", "--boot", "--output=cat", "--lines=3", f"_SYSTEMD_UNIT={unit}")
+    except MachineError:
+        return ""
+    return " | ".join(line[:300] for line in lines.splitlines())
+
+
+def start_command(texts: list[str]) -> str:
+    """The ExecStart in force after a unit's file and its drop-ins, as it was written. Empty if there is none."""
+    command = ""
+    for text in texts:
+        section = ""
+        uncommented = re.sub(r"(?m)^[ \t]*[#;].*\n?", "", text.replace("\r\n", "\n"))
+        for line in map(str.strip, uncommented.replace("\\\n", " ").split("\n")):
+            key, _, value = line.partition("=")
+            if line.startswith("["):
+                section = line
+            elif section == "[Service]" and key.strip() == "ExecStart":
+                command = value.strip().removesuffix("\\").strip()
+    return command
