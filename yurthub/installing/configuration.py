@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +27,18 @@ class SettingsParser(flags.Parser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._names: list[str] = []
-        self._is_setting = False
+        self._about_config = ""
 
-    def add_settings(self) -> None:
-        self._is_setting = True
+    def add_settings(self, about_config: str) -> None:
+        """After the command's own flags. Of these, the help shows only --config."""
+        self._about_config = about_config
         config.add_flags(self)
-        self._is_setting = False
 
     def flag(self, name: str, parse: Callable[[str], Any], metavar: str, text: str, **settings: Any) -> None:
-        if not self._is_setting:
+        if not self._about_config:
             return super().flag(name, parse, metavar, text, **settings)
         if name == "--config":
-            return super().flag(name, parse, metavar, f"a configuration to install in place of {layout.CONFIG}")
+            return super().flag(name, parse, metavar, self._about_config)
 
         def kept(value: str) -> Any:
             if isinstance(parsed := parse(value), Path):
@@ -60,7 +60,7 @@ def paths_made_absolute(source: Path) -> Written:
 
 
 @contextlib.contextmanager
-def _on_disk(text: str) -> Any:
+def _on_disk(text: str) -> Iterator[Path]:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
@@ -95,6 +95,12 @@ def edited(text: str, changes: Written) -> str:
     return dump(earlier | changes)
 
 
+def settings_from(arguments: Sequence[str]) -> config.Settings:
+    parser = flags.Parser()
+    config.add_flags(parser)
+    return config.load_settings(parser, arguments)
+
+
 def settings_in(text: str) -> config.Settings:
     """As the unit's hub will have them. Raises ConfigError."""
     with _on_disk(text) as path:
@@ -102,9 +108,7 @@ def settings_in(text: str) -> config.Settings:
             name: str(layout.CONFIG.parent / written_in(text)[name].strip()) for name in paths_made_absolute(path)
         }
     with _on_disk(edited(text, anchored)) as path:
-        parser = flags.Parser()
-        config.add_flags(parser)
         try:
-            return config.load_settings(parser, ["--config", str(path), "--root-dir", str(layout.STATE)])
+            return settings_from(["--config", str(path), "--root-dir", str(layout.STATE)])
         except ConfigError as error:
             raise ConfigError(str(error).replace(str(path), str(layout.CONFIG))) from None

@@ -42,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
     )
     add_common_flags(parser)
     parser.flag("--rollback", flags.boolean, "BOOL", "return to the release before this one", default="false")
-    parser.add_settings()
+    parser.add_settings(f"a configuration to install in place of {layout.CONFIG}")
     parsed = parser.parse(arguments)
     suitability.check_machine()
     if parsed.rollback:

@@ -1,0 +1,74 @@
+"""What several checks need to know, each found out once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+
+from kubewire.errors import ConfigError
+from yurthub import asking
+from yurthub.config import Settings
+from yurthub.doctor.findings import CannotTell
+from yurthub.doctor.ways import Step, Way, walk
+from yurthub.installing import credentials, environment, layout, units
+from yurthub.installing.calls import Server
+
+
+class Node:
+    def __init__(self, load_settings: Callable[[], Settings]) -> None:
+        """`load_settings` raises ConfigError."""
+        self.load_settings = load_settings
+
+    @cached_property
+    def settings(self) -> Settings:
+        try:
+            return self.load_settings()
+        except ConfigError:
+            raise CannotTell("the configuration is not usable") from None
+
+    @cached_property
+    def has_unit(self) -> bool:
+        return units.exists(layout.SERVICE)
+
+    @cached_property
+    def environment(self) -> Mapping[str, str]:
+        """The hub's, which is not that of the operator's shell. Raises ConfigError."""
+        return environment.read(layout.ENVIRONMENT) if self.has_unit else os.environ
+
+    @cached_property
+    def status(self) -> asking.Status:
+        return asking.status(self.settings.bind_address, self.settings.serve_port)
+
+    def load_servers(self) -> list[Server]:
+        """Raises ConfigError."""
+        return [Server.of(each, self.environment) for each in credentials.of_hub(self.settings)]
+
+    @cached_property
+    def ways(self) -> list[Way]:
+        try:
+            servers = self.load_servers()
+        except ConfigError:
+            raise CannotTell("the configuration is not usable") from None
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(walk, servers))
+
+    def ways_that_reach(self, step: Step) -> list[Way]:
+        if not (found := [way for way in self.ways if way.ends_at >= step]):
+            raise CannotTell("the way to the cloud ends before this")
+        return found
+
+    @cached_property
+    def clock_ahead(self) -> float | None:
+        """Of the cloud's, in seconds. None if that is not known."""
+        try:
+            return next((way.clock_ahead for way in self.ways if way.clock_ahead is not None), None)
+        except CannotTell:
+            return None
+
+    @property
+    def now(self) -> datetime:
+        """By the cloud's clock, if it answers."""
+        return datetime.now(UTC) - timedelta(seconds=self.clock_ahead or 0)
