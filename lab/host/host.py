@@ -25,6 +25,8 @@ Type=notify
 ExecStart=/usr/bin/env containerd --config /opt/config/containerd.toml
 KillMode=process
 Delegate=yes
+[Install]
+WantedBy=multi-user.target
 """
 _KUBELET_UNIT = """
 [Unit]
@@ -108,7 +110,7 @@ class Host:
             await self.machine.write(path, text)
         await self.write_credential()
         await self.machine.systemctl("daemon-reload")
-        await self.machine.systemctl("start", "containerd")
+        await self.machine.systemctl("enable", "--now", "containerd")
         await self.runtime.import_image()
         await self.machine.systemctl("enable", "--now", "kubelet")
         try:

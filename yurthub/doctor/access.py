@@ -8,13 +8,15 @@ from cryptography import x509
 
 from kubewire.errors import PEER_ERRORS, ApiError, describe
 from kubewire.resources import Resource
+from kubewire.tls import Pem
+from yurthub.certificates.slots import Slot
 from yurthub.doctor.findings import CannotTell, Finding, Findings, fault, ok, warning
 from yurthub.doctor.node import Node
 from yurthub.doctor.ways import Step
-from yurthub.installing import credentials
 from yurthub.installing.calls import Server
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_SEE_REQUESTS = "The hub renews it when the cloud answers: look for its request in `kubectl get csr`."
 _LATE = 0.95
 """The share of a certificate's life by which it should have been replaced."""
 
@@ -29,11 +31,24 @@ def _judged(what: str, certificate: x509.Certificate, now: datetime, fix: str) -
 
 
 def certificates(node: Node) -> Findings:
-    held = credentials.certificates(node.settings)
-    for each in held:
-        yield _judged(f"the {each.name} certificate ({each.pem.origin})", each.pem.certificates()[0], node.now, each.renewal)
-    if not held:
-        raise CannotTell("the hub has none")
+    settings, authority = node.settings, node.ways[0].server.kubeconfig.authority
+    if held := node.credential.held:
+        fix = f"{_SEE_REQUESTS} If it cannot recover, run `yurthub install --join-token TOKEN` with a new token."
+        if not (node.credential.joins or node.credential.borrows):
+            fix = f"Renew it: with --kubeconfig {settings.kubeconfig} the hub does not."
+        yield _judged(f"the node's certificate ({held.pair.certificate.origin})", held.leaf, node.now, fix)
+    elif node.credential.joins:
+        why = node.status.get("certificates", {}).get("node", {}).get("reason") or "the hub has not tried yet"
+        yield fault(f"the node has not joined: {why}", "Check the join token and the CA's hash.")
+    for path in sorted((settings.root_dir / "pki").glob("*.pem")):
+        if path != node.credential.slot.file.path and (other := Slot(path).held):
+            yield _judged(f"the {path.stem} certificate", other.leaf, node.now, _SEE_REQUESTS)
+    if settings.coordinator_pki_dir:
+        leaf = Pem.read(settings.coordinator_pki_dir / "tls.crt").certificates()[0]
+        yield _judged("the pool certificate", leaf, node.now, "Run `pool-coordinator certs init` again, and copy it.")
+    if authority:
+        newest = max(authority.certificates(), key=lambda each: each.not_valid_after_utc)
+        yield _judged("the cluster's CA", newest, node.now, "The cluster's administrator must replace it.")
 
 
 def _may(server: Server, verb: str, resource: Resource) -> bool:
@@ -45,6 +60,8 @@ def rbac(node: Node) -> Findings:
     server = node.ways_that_reach(Step.DONE)[0].server
     if not server.kubeconfig.key_pair and not server.kubeconfig.token:
         raise CannotTell("the hub has no credential yet")
+    if (held := node.credential.held) and held.leaf.not_valid_after_utc < node.now:
+        raise CannotTell("the node's certificate has expired")
     # A running hub also knows the NodePool's.
     shared = [*map(Resource.parse, node.status.get("poolScope", []))] or node.settings.pool_scope_resources
     try:
@@ -52,7 +69,7 @@ def rbac(node: Node) -> Findings:
     except PEER_ERRORS as error:
         if not isinstance(error, ApiError) or error.code not in (401, 403):
             raise CannotTell(f"the cloud gave no answer: {describe(error)}") from None
-        fix = "If its certificate has not expired, it is from another cluster: join the node again."
+        fix = "It is from another cluster, or no longer valid. Run `yurthub install --join-token TOKEN`."
         yield fault(f"the cloud does not accept the node's credential: {error}", fix)
         return
     if lacking:

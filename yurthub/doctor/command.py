@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from kubewire import flags
 from kubewire.errors import ConfigError
+from kubewire.logs import configure_logs
 from kubewire.program import printable
+from yurthub.config import Settings
 from yurthub.doctor import access, link, machine
 from yurthub.doctor.findings import CannotTell, Finding, Findings, Verdict, fault
 from yurthub.doctor.node import Node
-from yurthub.installing import layout
-from yurthub.installing.configuration import SettingsParser, settings_from
+from yurthub.installing import credentials, layout
+from yurthub.installing.configuration import SettingsParser, Written, settings_from
+from yurthub.installing.kubelet import Kubelet
 from yurthub.installing.transaction import explain
 
 CHECKS: dict[str, Callable[[Node], Findings]] = {
@@ -31,6 +35,18 @@ CHECKS: dict[str, Callable[[Node], Findings]] = {
     "kubelet": machine.kubelets_way,
 }
 """Causes come before their effects, so the first fault is the one to mend. The names are public."""
+
+
+def _settings(file: Path | None, given: Written) -> Settings:
+    """Before `install`, those that it would write. Raises ConfigError."""
+    if file:
+        given = {"config": str(file)} | given
+    elif layout.CONFIG.exists():
+        given = {"config": str(layout.CONFIG), "root-dir": str(layout.STATE)} | given  # as the unit does
+    elif kubelet := Kubelet.running():
+        given = {"root-dir": str(layout.STATE)} | credentials.settings_from(kubelet, given) | given
+    texts = {name: text if isinstance(text, str) else ",".join(text) for name, text in given.items()}
+    return settings_from([f"--{name}={text}" for name, text in texts.items()])
 
 
 def examine(node: Node, names: Iterable[str]) -> Iterable[tuple[str, Finding]]:
@@ -54,13 +70,10 @@ def run(arguments: Sequence[str]) -> int:
     parser.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
     parser.add_settings(f"the hub's configuration (default: {layout.CONFIG})")
     parsed = parser.parse(arguments)
-    arguments = [f"--{name}={text if isinstance(text, str) else ','.join(text)}" for name, text in parser.given(parsed).items()]
-    if parsed.config:
-        arguments = [f"--config={parsed.config}", *arguments]
-    elif layout.CONFIG.exists():
-        arguments = [f"--config={layout.CONFIG}", f"--root-dir={layout.STATE}", *arguments]  # as the unit does
+    configure_logs("error", "text")
+    node = Node(lambda: _settings(parsed.config, parser.given(parsed)))
     found = []
-    for name, finding in examine(Node(lambda: settings_from(arguments)), parsed.checks or CHECKS):
+    for name, finding in examine(node, parsed.checks or CHECKS):
         found.append({"check": name, "verdict": finding.verdict.value, "message": finding.message, "fix": finding.fix})
         if parsed.output == "text":
             _print(name, finding)

@@ -94,7 +94,11 @@ def authority(node: Node) -> Findings:
     for way in node.ways_that_reach(Step.TRUST):
         kubeconfig = way.server.kubeconfig
         origin = kubeconfig.authority.origin if kubeconfig.authority else "the machine's own CAs"
-        if not kubeconfig.verify:
+        if node.credential.joins and not kubeconfig.authority:
+            if "ca-cert-hash" not in (said := "; ".join(node.status["problems"])):
+                raise CannotTell("the hub has not found the cluster's CA yet")
+            yield fault(f"wrong CA: {said}", "Give the hash that `kubeadm token create --print-join-command` prints.")
+        elif not kubeconfig.verify:
             yield warning("the apiserver's certificate is not checked", "Give the hub the cluster's CA.")
         elif way.ends_at is Step.DONE:
             yield ok(f"{way.server.endpoint} has a certificate from the cluster's CA")
@@ -105,5 +109,8 @@ def authority(node: Node) -> Findings:
         elif "mismatch" in way.cause:
             yield fault(way.cause, "Use an address that its certificate names, or add this one to it (certSANs).")
         else:
-            fix = "If the cluster's CA has changed, join the node again. If not, something on the way opens TLS: exempt the apiserver."
+            fix = (
+                "If the cluster's CA has changed, give `yurthub install` a new --join-token and "
+                "--discovery-token-ca-cert-hash. If not, something on the way opens TLS: exempt the apiserver there."
+            )
             yield fault(f"wrong CA: {way.server.endpoint} has a certificate that is not signed by {origin}", fix)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,13 @@ from functools import cached_property
 
 from kubewire.errors import ConfigError
 from yurthub import asking
+from yurthub.certificates.node import NodeCredential
 from yurthub.config import Settings
 from yurthub.doctor.findings import CannotTell
 from yurthub.doctor.ways import Step, Way, walk
-from yurthub.installing import credentials, environment, layout, units
+from yurthub.installing import environment, layout, units
 from yurthub.installing.calls import Server
+from yurthub.installing.kubelet import Kubelet
 
 
 class Node:
@@ -35,16 +38,25 @@ class Node:
 
     @cached_property
     def environment(self) -> Mapping[str, str]:
-        """The hub's, which is not that of the operator's shell. Raises ConfigError."""
-        return environment.read(layout.ENVIRONMENT) if self.has_unit else os.environ
+        """The hub's, or what `install` would give it. Raises ConfigError."""
+        if self.has_unit:
+            return environment.read(layout.ENVIRONMENT)
+        return kubelet.environment if (kubelet := Kubelet.running()) else os.environ
 
     @cached_property
     def status(self) -> asking.Status:
         return asking.status(self.settings.bind_address, self.settings.serve_port)
 
+    @cached_property
+    def credential(self) -> NodeCredential:
+        """Raises ConfigError."""
+        return NodeCredential(self.settings, has_run=True)
+
     def load_servers(self) -> list[Server]:
         """Raises ConfigError."""
-        return [Server.of(each, self.environment) for each in credentials.of_hub(self.settings)]
+        found = self.credential.load()
+        addresses = self.settings.server_addr or [found.server]
+        return [Server.of(dataclasses.replace(found, server=each), self.environment) for each in addresses]
 
     @cached_property
     def ways(self) -> list[Way]:

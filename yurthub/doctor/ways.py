@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
-from kubewire.errors import PEER_ERRORS, describe
+from kubewire.errors import PEER_ERRORS, LinkError, describe
 from yurthub.installing.calls import Server
 
 _DIAL_SECONDS = 10
@@ -57,5 +57,6 @@ def walk(server: Server) -> Way:
     try:
         server.anonymous(verify=server.kubeconfig.verify).date()
     except PEER_ERRORS as error:
-        return Way(server, Step.TRUST if "is not trusted" in str(error) else Step.ANSWER, describe(error), ahead)
+        untrusted = isinstance(error, LinkError) and error.untrusted
+        return Way(server, Step.TRUST if untrusted else Step.ANSWER, describe(error), ahead)
     return Way(server, Step.DONE, "", ahead)

@@ -14,6 +14,7 @@ from kubewire.documents import read_text
 from kubewire.errors import PEER_ERRORS, ConfigError
 from kubewire.kubeconfig import load_kubeconfig
 from yurthub import asking
+from yurthub.certificates.local import ensure_kubelet_credential
 from yurthub.config import Settings
 from yurthub.installing import configuration, credentials, files, layout, plan, preview, record, suitability, units
 from yurthub.installing.bundle import Bundle
@@ -123,7 +124,7 @@ class _Change:
         """Raises UndoneError."""
         installed = record.load(layout.RECORD, Record)
         touched = [*self.files, *([layout.KUBELET_DROP_IN] if self.moves_kubelet else [])]
-        before = Snapshot.take([*touched, layout.RECORD])
+        before = Snapshot.take([*touched, layout.RECORD], self.settings.dummy_if_name)
         # A site that is offline must be able to upgrade too. There, only the hub can be checked.
         needs_cloud = self.moves_kubelet or self._cloud_is_reached()
         with transaction(before):
@@ -153,7 +154,7 @@ class _Change:
             self.bundle.copy_to(layout.RELEASES / self.bundle.name)
         if layout.UNITS / layout.SOCKET in self.files:
             units.stop(layout.SOCKET, layout.SERVICE)
-        credentials.make_kubelets()
+        ensure_kubelet_credential(layout.STATE)
         write({path: file for path, file in self.files.items() if path != layout.KUBELET_DROP_IN})
         say("Starting the hub.")
         restart(layout.SERVICE)

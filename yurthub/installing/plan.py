@@ -8,8 +8,9 @@ from pathlib import Path
 import yaml
 
 from kubewire import flags
+from yurthub.certificates.local import SERVER_NAME, kubelet_folder
 from yurthub.config import Settings
-from yurthub.installing import credentials, environment, kubelet, layout, ports
+from yurthub.installing import environment, kubelet, layout, ports
 from yurthub.installing.bundle import COMMANDS, Bundle
 from yurthub.installing.files import File, Files
 
@@ -55,10 +56,10 @@ def proxy_settings(running: kubelet.Kubelet) -> Files:
 
 
 def for_kubelet(settings: Settings) -> Files:
-    folder = credentials.kubelet_folder()
+    folder = kubelet_folder(layout.STATE)
     server = f"https://{flags.authority(flags.reachable(settings.bind_proxy_address), settings.proxy_secure_port)}"
     user = {"client-certificate": str(folder / "tls.crt"), "client-key": str(folder / "tls.key")}
-    cluster = {"server": server, "certificate-authority": str(folder / "ca.crt")}
+    cluster = {"server": server, "tls-server-name": SERVER_NAME, "certificate-authority": str(folder / "ca.crt")}
     document = {
         "apiVersion": "v1",
         "kind": "Config",

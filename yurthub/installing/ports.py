@@ -42,9 +42,8 @@ def of_hub(settings: Settings) -> list[Port]:
         Port("--proxy-port", proxy, settings.proxy_port),
     ]
     if settings.proxy_secure_port:
-        found.append(Port("--proxy-secure-port", proxy, settings.proxy_secure_port))
-        if settings.enable_dummy_if and settings.dummy_if_ip and not ipaddress.ip_address(proxy).is_unspecified:
-            found.append(Port("--proxy-secure-port", settings.dummy_if_ip, settings.proxy_secure_port))
+        for address in filter(None, (flags.reachable(proxy), settings.pods_address)):
+            found.append(Port("--proxy-secure-port", address, settings.proxy_secure_port))
     return list(dict.fromkeys(found))
 
 

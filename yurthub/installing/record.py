@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
@@ -21,13 +22,15 @@ class Snapshot(msgspec.Struct, kw_only=True):
     held: dict[str, File | None]
     absent_folders: list[str]
     active_units: list[str]
+    absent_interfaces: list[str] = []
 
     @classmethod
-    def take(cls, paths: Collection[Path]) -> Snapshot:
+    def take(cls, paths: Collection[Path], *interfaces: str) -> Snapshot:
         return cls(
             held={str(path): files.read(path) for path in paths},
             absent_folders=sorted(map(str, files.absent_folders([*paths, layout.STATE / "any"]))),
             active_units=[unit for unit in (layout.SOCKET, layout.SERVICE) if units.is_active(unit)],
+            absent_interfaces=sorted(set(interfaces) - {name for _, name in socket.if_nameindex()}),
         )
 
     @property
@@ -36,8 +39,12 @@ class Snapshot(msgspec.Struct, kw_only=True):
 
     def with_the_rest_of(self, later: Snapshot) -> Snapshot:
         """A later release may touch files that the first did not."""
-        folders = sorted({*self.absent_folders, *later.absent_folders})
-        return Snapshot(held=later.held | self.held, absent_folders=folders, active_units=self.active_units)
+        return Snapshot(
+            held=later.held | self.held,
+            absent_folders=sorted({*self.absent_folders, *later.absent_folders}),
+            active_units=self.active_units,
+            absent_interfaces=sorted({*self.absent_interfaces, *later.absent_interfaces}),
+        )
 
 
 class Record(msgspec.Struct, kw_only=True):

@@ -7,11 +7,13 @@ import fcntl
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kubewire.errors import ConfigError, MachineError, describe
+from kubewire.logs import configure_logs
 from kubewire.program import printable
 from yurthub.installing import files, layout, record, units
 from yurthub.installing.files import Files
@@ -41,6 +43,7 @@ def explain(error: BaseException) -> str:
 def reported(command: Callable[[Sequence[str]], int], arguments: Sequence[str]) -> int:
     """Exit code 1 is for a change that was tried, and 2 for one that was refused."""
     os.umask(0o022)
+    configure_logs("error", "text")
     try:
         return command(arguments)
     except OSError as error:
@@ -91,9 +94,12 @@ def _undo(before: Snapshot) -> None:
 
 
 def clear_up(earlier: Snapshot, *, keep_state: bool) -> None:
-    """Removes the folders that were absent then, and the releases that are no longer needed."""
+    """Removes the folders and the interface that were absent then, and the releases that are no longer needed."""
     if str(layout.STATE) in earlier.absent_folders and not keep_state:
         shutil.rmtree(layout.STATE, ignore_errors=True)
+    for name in earlier.absent_interfaces:
+        with contextlib.suppress(OSError):  # without `ip`, it goes at the next boot
+            subprocess.run(["ip", "link", "delete", "dev", name], capture_output=True)
     remove_unused_releases()
     files.remove_if_empty([layout.RELEASES, *map(Path, earlier.absent_folders)])
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from kubewire import flags
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
-from kubewire.kubeconfig import load_kubeconfig
 from yurthub.installing import credentials, files, layout, preview, record, suitability, units
 from yurthub.installing.calls import Server
 from yurthub.installing.install import add_common_flags
@@ -30,13 +29,11 @@ def run(arguments: Sequence[str]) -> int:
             say("Nothing to do: `yurthub install` has not been run on this node.")
             return 0
         original = installed.original
-        if not parsed.force and not original.active_units:
-            _check_that_nothing_else_runs()
-        kubelet = Kubelet.running()
         # A hub that was set up by hand comes back, and may be what kubelet's own kubeconfig names.
         checks = not parsed.force and not original.active_units
-        handed_back = credentials.for_kubelets_return(kubelet) if kubelet else {}
-        direct = _kubelets_own_way(kubelet, handed_back) if checks else None
+        if checks:
+            _check_that_nothing_else_runs()
+        handed_back, direct = _kubelets_own_way(check=checks)
         changes = files.differing(original.files | handed_back)
         if parsed.dry_run:
             preview.show(changes)
@@ -53,7 +50,6 @@ def run(arguments: Sequence[str]) -> int:
             if direct:
                 wait_for_kubelet(*direct, parsed.timeout)
             return_to(original)
-        credentials.remove_pods_address(original)
         clear_up(original, keep_state=parsed.keep_state)
     say("yurthub is uninstalled.")
     return 0
@@ -65,15 +61,19 @@ def _check_that_nothing_else_runs() -> None:
         raise ConfigError(f"this would remove the program of {', '.join(names)}; stop that first, or use --force")
 
 
-def _kubelets_own_way(kubelet: Kubelet | None, handed_back: files.Files) -> tuple[Server, str]:
-    """To the cloud, and the node's name. Raises ConfigError unless it works now."""
+def _kubelets_own_way(*, check: bool) -> tuple[files.Files, tuple[Server, str] | None]:
+    """The files that it needs; and, once that is seen to work, its way to the cloud and its name."""
+    handed_back: files.Files = {}
     try:
-        if not kubelet or not kubelet.own_kubeconfig:
+        if not (kubelet := Kubelet.running()):
             raise ConfigError("it is not running")
-        kubeconfig = credentials.kubelets_own(kubelet.own_kubeconfig, handed_back)
-        server, node = Server.of(kubeconfig, kubelet.environment), credentials.node_name(kubelet, kubeconfig)
-        lease_renewed_at(server, node)
+        kubeconfig, handed_back = credentials.for_kubelets_return(kubelet)
+        if check:
+            direct = Server.of(kubeconfig, kubelet.environment), credentials.node_name(kubelet)
+            lease_renewed_at(*direct)
+            return handed_back, direct
     except (ConfigError, *PEER_ERRORS) as error:
-        reason = f"kubelet may not work without the hub: {describe(error)}"
-        raise ConfigError(f"{reason}. Nothing was changed; --force goes on regardless") from None
-    return server, node
+        if check:
+            reason = f"kubelet may not work without the hub: {describe(error)}"
+            raise ConfigError(f"{reason}. Nothing was changed; --force goes on regardless") from None
+    return handed_back, None

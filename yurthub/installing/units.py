@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -57,6 +58,8 @@ def stop(*names: str) -> None:
     """Together, because a socket would start its service again."""
     if present := [name for name in names if exists(name)]:
         systemctl("stop", *present)
+        with contextlib.suppress(MachineError):  # it refuses a unit that it has already forgotten
+            systemctl("reset-failed", *present)
 
 
 def last_words(unit: str) -> str:

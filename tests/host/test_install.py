@@ -1,0 +1,264 @@
+"""`yurthub install` and `uninstall` on a running node: systemd, containerd, kubelet and a pod."""
+
+import asyncio
+import json
+import sys
+import tarfile
+
+import pytest
+
+from lab.host import start_host
+from lab.host.host import KUBELET_CERTIFICATE, KUBELET_KUBECONFIG
+from lab.joining import invite
+from lab.processes import eventually
+from release.bundle import SOURCE
+from tests.support.hosts import CONFIG, expired_credential, fingerprint, install_units_by_hand, kubelet_arguments, start_pod, status
+from yurthub.installing.bundle import write_manifest
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
+THROUGH_THE_HUB = "--kubeconfig=/etc/yurthub/kubelet.conf"
+KUBELET_UNIT = "/etc/systemd/system/kubelet.service"
+
+
+async def running_node(site, short, **settings):
+    host = await start_host(site, short, **settings)
+    await host.join()
+    await start_pod(site.cluster, host, "till")
+    return host
+
+
+@pytest.fixture(scope="module")
+async def shared(site):
+    host = await running_node(site, "shared")
+    host.command = host.bundle("1.0")
+    yield host
+    await host.power_off()
+
+
+@pytest.fixture
+async def host(shared):
+    """The test must leave it as it was, and must not have restarted its pod."""
+    files, containers = await fingerprint(shared), await shared.runtime.containers()
+    yield shared
+    assert await fingerprint(shared) == files
+    assert await shared.runtime.containers() == containers
+    assert THROUGH_THE_HUB not in await kubelet_arguments(shared)
+
+
+async def succeeds(host, *command):
+    outcome = await host.run(*command)
+    print(outcome.out)
+    return outcome.checked()
+
+
+async def undone(host, *command):
+    """The reason."""
+    outcome = await host.run(*command)
+    print(outcome.out, outcome.err)
+    assert (outcome.code, outcome.err[-22:]) == (1, "The node is as it was\n")
+    return outcome.err
+
+
+async def refused(host, *command):
+    outcome = await host.run(*command)
+    assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1), outcome
+    return outcome.err
+
+
+async def running_release(host):
+    pid = await host.machine.show("yurthub", "MainPID")
+    variables = (await host.run("cat", f"/proc/{pid}/environ")).checked()
+    return variables.partition("YURTHUB_BUNDLE=/opt/yurthub/releases/")[2].partition("-")[0]
+
+
+async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls(site, tmp_path):
+    building = await asyncio.create_subprocess_exec(sys.executable, "-m", "release.bundle", "--out", tmp_path, cwd=SOURCE)
+    assert await building.wait() == 0
+    host = await running_node(site, "bundle", with_checkout=False)
+    for name in ("old", "new"):
+        with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+            archive.extractall(host.downloads, filter="tar")
+        next(host.downloads.glob("yurthub-*")).rename(host.downloads / name)
+    old = json.loads((host.downloads / "old" / "manifest.json").read_text())
+    write_manifest(host.downloads / "new", "99.0", old["machine"])
+    files, containers = await fingerprint(host), await host.runtime.containers()
+
+    await succeeds(host, "/opt/downloads/old/bin/yurthub", "install")
+    assert THROUGH_THE_HUB in await kubelet_arguments(host)
+    assert "No faults found." in await succeeds(host, "yurthub", "doctor")
+    kubelet = await host.machine.show("kubelet", "MainPID")
+    assert str(kubelet) not in (await host.run("ss", "-Htnp", f"dport = {host.link.port}")).checked().replace("=", ",").split(",")
+    await start_pod(site.cluster, host, "after-install")
+
+    await succeeds(host, "/opt/downloads/new/bin/yurthub", "install")
+    assert await running_release(host) == "99.0"
+    await succeeds(host, "yurthub", "install", "--rollback")
+    assert await running_release(host) == old["release"]
+    assert await host.machine.show("kubelet", "MainPID") == kubelet
+    await start_pod(site.cluster, host, "after-rollback")
+    assert "Traceback" not in await host.journal("yurthub")
+
+    await succeeds(host, "yurthub", "uninstall")
+    await start_pod(site.cluster, host, "after-uninstall")
+    now = await host.runtime.containers()
+    assert ([each.running for each in now], set(containers) - set(now)) == ([True] * 4, set())
+    assert [line for line in await fingerprint(host) if not line.startswith("veth")] == [
+        line for line in files if not line.startswith("veth")
+    ]
+    await host.power_off()
+
+
+async def test_a_dry_run_changes_nothing_and_shows_no_secret(site, host):
+    invitation = await invite(site.cluster)
+    said = await succeeds(host, host.command, "install", "--dry-run", *invitation.flags)
+    assert "Would write /etc/systemd/system/kubelet.service.d/zz-yurthub.conf" in said
+    assert f"server-addr: {host.link.url}" in said
+    assert invitation.token[7:] not in said
+
+
+async def test_what_cannot_be_served_is_refused_with_the_reason(host):
+    async def reason(*flags):
+        return await refused(host, host.command, "install", *flags)
+
+    assert "there is no earlier release" in await reason("--rollback")
+    assert "--root-dir" in await reason("--root-dir", "/data")
+    assert "kubelet will use that port" in await reason("--proxy-secure-port", 0)
+    assert "hides /root" in await reason("--cache-key-file", "/root/key")
+    assert "is in use by kubelet (pid" in await reason("--serve-port", 10250)
+    assert "--nodepool-name is required" in await reason("--enable-coordinator")
+    assert "this needs root" in await refused(host, "setpriv", "--reuid=1000", host.command, "install")
+
+    damaged = host.bundle("0.9")
+    (host.downloads / "0.9" / "systemd" / "yurthub.socket").write_text("[Sock")
+    assert "yurthub.socket: is not what the manifest says" in await refused(host, damaged, "install")
+
+    await host.machine.write("/etc/kubernetes/manifests/yurthub.yaml", "")
+    assert "such as OpenYurt's" in await reason()
+    await succeeds(host, "rm", "-r", "/etc/kubernetes/manifests")
+
+    await host.machine.write("/etc/systemd/system/k3s-agent.service", "[Service]\nExecStart=/bin/sleep infinity\n")
+    await host.machine.systemctl("start", "k3s-agent")
+    assert "k3s runs kubelet itself" in await reason()
+    await host.machine.systemctl("stop", "k3s-agent")
+    await succeeds(host, "rm", "/etc/systemd/system/k3s-agent.service")
+
+    await host.machine.systemctl("stop", "kubelet")
+    assert "kubelet is not running" in await reason()
+    await host.machine.systemctl("start", "kubelet")
+
+
+async def test_a_wrong_ca_hash_is_undone_before_kubelet_is_touched(site, host):
+    kubelet, invitation = await host.machine.show("kubelet", "MainPID"), await invite(site.cluster)
+    flags = ("--join-token", invitation.token, "--discovery-token-ca-cert-hash", "sha256:" + "0" * 64)
+    assert "is not a --discovery-token-ca-cert-hash" in await undone(host, host.command, "install", *flags, "--timeout=10s")
+    assert await host.machine.show("kubelet", "MainPID") == kubelet
+
+
+async def test_a_kubelet_that_does_not_come_back_is_put_back(site, host):
+    fussy = "/etc/systemd/system/kubelet.service.d/20-fussy.conf"
+    script = 'case "$*" in *yurthub*) echo "no such flag here"; exit 1;; esac; exec /opt/kubernetes/bin/kubelet "$@"'
+    await host.machine.write("/usr/local/bin/fussy", f"#!/bin/sh\n{script}\n", "755")
+    flags = "$KUBELET_KUBECONFIG_ARGS \\\n  $KUBELET_CONFIG_ARGS $KUBELET_EXTRA_ARGS"
+    await host.machine.write(fussy, f"[Service]\nExecStart=\nExecStart=/usr/local/bin/fussy {flags}\n")
+    await host.machine.systemctl("daemon-reload")
+    reason = await undone(host, host.command, "install", "--timeout=15s")
+    assert "kubelet did not come back" in reason
+    assert "no such flag here" in reason
+    await host.unit_is("kubelet", "active")
+    await succeeds(host, "rm", fussy, "/usr/local/bin/fussy")
+    await host.machine.systemctl("daemon-reload")
+
+
+@pytest.mark.parametrize("signal", ["TERM", "KILL"])
+async def test_an_install_that_is_cut_short_is_undone(host, signal):
+    waits = "until [ -e /etc/systemd/system/kubelet.service.d/zz-yurthub.conf ]; do kill -0 $!; sleep 0.1; done"
+    script = f"{host.command} install & {waits}; kill -{signal} $!; wait $!"
+    if signal == "TERM":
+        assert "interrupted" in await undone(host, "sh", "-ec", script)
+    else:
+        assert (await host.run("sh", "-ec", script)).code == 137
+        assert "cut short" in (await host.run("yurthub", "doctor", "--checks=config")).out
+        assert "An earlier run did not finish" in await succeeds(host, "yurthub", "uninstall")
+
+
+async def test_a_bad_release_or_setting_is_undone_and_an_upgrade_works_offline(site, host):
+    await succeeds(host, host.command, "install", *(await invite(site.cluster)).flags)
+    installed = [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line]
+    broken = host.bundle("1.1", 'case "$1" in --config) echo "this release is broken" >&2; exit 1;; esac')
+    assert "this release is broken" in await undone(host, broken, "install")
+    wrong = ("--server-addr", "127.0.0.1:6443", "--proxy-port", 10262, "--timeout=10s")
+    assert "127.0.0.1:6443: Connection refused" in await undone(host, "yurthub", "install", *wrong)
+    assert [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line] == installed
+    assert await running_release(host) == "1.0"
+
+    await host.link.cut()
+    assert "kubelet was not checked" in await succeeds(host, host.bundle("1.2"), "install")
+    assert "--force goes on" in await refused(host, "yurthub", "uninstall")
+    await succeeds(host, host.bundle("1.3"), "install")
+    assert [each[:3] for each in (await succeeds(host, "ls", "/opt/yurthub/releases")).split()] == ["1.2", "1.3"]
+    await host.link.restore()
+    assert "Would remove /var/lib/yurthub" in await succeeds(host, "yurthub", "uninstall", "--dry-run")
+    await succeeds(host, "yurthub", "uninstall")
+
+
+async def test_a_hub_that_was_set_up_by_hand_is_taken_over_and_comes_back(host):
+    script = f"""
+        mkdir /opt/yurthub/bin /etc/yurthub
+        printf '#!/bin/sh\\nexec {host.command} "$@"\\n' > /opt/yurthub/bin/yurthub
+        chmod +x /opt/yurthub/bin/yurthub
+        printf '# ours\\nkubeconfig: {KUBELET_KUBECONFIG}\\n' > {CONFIG}
+        grep -v socket /opt/source/systemd/yurthub.service > /etc/systemd/system/yurthub.service
+        systemctl start yurthub
+    """
+    await succeeds(host, "sh", "-ec", script)
+    by_hand = [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line]
+    await succeeds(host, host.command, "install")
+    assert host.machine.path(CONFIG).read_text().startswith("# ours\n")
+    assert (await status(host))["certificates"]["node"]["source"] == "kubelet"
+    await succeeds(host, "yurthub", "uninstall")
+    assert [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line] == by_hand
+    await host.machine.systemctl("stop", "yurthub")
+    await succeeds(host, "rm", "-r", "/opt/yurthub/bin", "/etc/yurthub", "/var/lib/yurthub", "/etc/systemd/system/yurthub.service")
+    await host.machine.systemctl("daemon-reload")
+
+
+async def test_a_node_behind_a_proxy_reboots_offline_and_leaves_after_kubelets_certificate_ran_out(site):
+    host = await running_node(site, "proxied")
+    password = "pa$s'w%41rd"
+    await host.machine.write("/etc/tinyproxy.conf", "Port 3128\nListen 127.0.0.1\nLogLevel Info\n")
+    proxy = "[Service]\nExecStart=/usr/bin/tinyproxy -d -c /etc/tinyproxy.conf\n[Install]\nWantedBy=multi-user.target\n"
+    await host.machine.write("/etc/systemd/system/proxy.service", proxy)
+    defaults = host.machine.path("/etc/default/kubelet").read_text()
+    url = f"http://edge:{password}@127.0.0.1:3128"
+    await host.machine.write("/etc/default/kubelet", f'{defaults}HTTPS_PROXY="{url}"\nNO_PROXY=a.invalid, b.invalid\n')
+    # The environment's proxy is not for 127.0.0.1. This is the same address, which only the proxy can read.
+    await host.write_kubeconfig(**{"server": f"https://127.1:{host.link.port}", "tls-server-name": "localhost"})
+    await host.machine.systemctl("enable", "--now", "proxy")
+    await host.machine.systemctl("restart", "kubelet")
+    command = host.bundle("1.0")
+    assert password not in await succeeds(host, command, "install", "--dry-run")
+    await succeeds(host, command, "install")
+    hub = await host.machine.show("yurthub", "MainPID")
+    variables = (await host.run("cat", f"/proc/{hub}/environ")).checked().split("\0")
+    assert {f"HTTPS_PROXY={url}", "NO_PROXY=a.invalid, b.invalid"} <= set(variables)
+    assert f"pid={hub}," in (await host.run("ss", "-Htnp", "dport = 3128")).checked()
+
+    async def settled():
+        found = await status(host)
+        return not found["cache"]["unsaved"] and host.machine.path("/var/lib/yurthub/pki/node.pem").exists()
+
+    async def pod_runs():
+        return (await host.run("ctr", "version")).code == 0 and any(each.running for each in await host.runtime.containers())
+
+    await eventually(settled, "the hub to have saved its cache and its own certificate")
+    await host.link.cut()
+    await host.power_off()
+    await host.power_on()
+    await eventually(pod_runs, "the pod to run again with no cloud", timeout=180)
+    await host.link.restore()
+
+    first = KUBELET_CERTIFICATE.replace("current", "first")
+    await host.machine.write(first, expired_credential(site.cluster, host.name), "600")
+    await succeeds(host, "yurthub", "uninstall")
+    await start_pod(site.cluster, host, "after")
+    await host.power_off()
