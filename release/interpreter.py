@@ -42,7 +42,7 @@ async def _install(platform: str, prefix: Path) -> None:
     build = "*_cpython" if sys.version_info < (3, 13) else "*_cp{}{}".format(*sys.version_info)  # not free-threaded
     wanted = [f"python {VERSION}.* {build}"]
     records = await rattler.solve(["conda-forge"], wanted, platforms=[platform, "noarch"], virtual_packages=machine)  # type: ignore[list-item]
-    await rattler.install(records, prefix, platform=rattler.Platform(platform), show_progress=sys.stderr.isatty())  # type: ignore[arg-type]
+    await rattler.install(records, prefix, platform=rattler.Platform(platform), show_progress=sys.stderr.isatty())
 
 
 def _take_what_is_used(prefix: Path, target: Path) -> None:

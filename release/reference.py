@@ -50,7 +50,9 @@ def _prose(text: str) -> str:
 
 
 def _row(action: argparse.Action) -> str:
-    usage = " ".join(filter(None, [", ".join(action.option_strings), action.metavar != "BOOL" and str(action.metavar)]))
+    usage = " ".join(
+        filter(None, [", ".join(action.option_strings), "" if action.metavar == "BOOL" else str(action.metavar)])
+    )
     parts = re.fullmatch(r"(.*?)(?: \(default: (.*)\))?", action.help or "")
     assert parts
     default = _prose(f" {parts[2] or ''}").strip()

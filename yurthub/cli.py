@@ -15,7 +15,6 @@ from kubewire.program import print_table, release, run_command, run_daemon
 from yurthub import asking, config
 
 
-
 def main(arguments: Sequence[str] | None = None) -> int:
     return run_command("yurthub", _dispatch, arguments)
 

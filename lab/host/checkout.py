@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import compileall
 import platform
 import sys
 import sysconfig
 from pathlib import Path
 
 from release.bundle import SOURCE, add_commands_and_units
-from yurthub.installing.bundle import LOCATION_VARIABLE, write_manifest
+from yurthub.installing.bundle import COMMANDS, LOCATION_VARIABLE, write_manifest
 
-FOLDERS = {"/opt/python": Path(sys.base_prefix), "/opt/packages": Path(sysconfig.get_path("purelib")), "/opt/source": SOURCE}
+FOLDERS = {
+    "/opt/python": Path(sys.base_prefix),
+    "/opt/packages": Path(sysconfig.get_path("purelib")),
+    "/opt/source": SOURCE,
+}
 """What the machine must be shown for such a bundle."""
 
 _LAUNCHER = f"""#!/bin/sh
@@ -23,5 +28,7 @@ exec /opt/python/bin/python{sysconfig.get_python_version()} -P -B -m @PACKAGE@ "
 
 def make_bundle(folder: Path, release: str, prelude: str = "") -> None:
     """`prelude` is shell that each command runs first, with which a release can be given a fault."""
+    for package in ("kubewire", *COMMANDS.values()):
+        compileall.compile_dir(SOURCE / package, quiet=1)  # the machine cannot write there
     add_commands_and_units(folder, _LAUNCHER.replace("# PRELUDE", prelude))
     write_manifest(folder, release, platform.machine())

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from datetime import timedelta
 
 import pytest
 import yaml
@@ -10,7 +9,7 @@ import yaml
 from coordinator.certs import Authority
 from lab.cluster import NODE_RBAC
 from lab.host import start_host
-from lab.host.host import KUBELET_CERTIFICATE, KUBELET_KUBECONFIG
+from lab.host.host import KUBELET_KUBECONFIG
 from lab.processes import eventually
 from tests.support.hosts import expired_credential, install_units_by_hand
 from tests.support.needs import need_program
@@ -31,7 +30,9 @@ async def stand_in_for_kubelet(host, kubeconfig):
 async def host(site):
     running = await start_host(site, "doctor")
     await install_units_by_hand(running)
-    await running.machine.write(THROUGH_THE_HUB, (await running.run("/opt/yurthub/bin/yurthub", "kubeconfig")).checked())
+    await running.machine.write(
+        THROUGH_THE_HUB, (await running.run("/opt/yurthub/bin/yurthub", "kubeconfig")).checked()
+    )
     await stand_in_for_kubelet(running, THROUGH_THE_HUB)
     await running.machine.systemctl("start", "yurthub")
     yield running

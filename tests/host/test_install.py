@@ -6,13 +6,13 @@ import sys
 import tarfile
 
 import pytest
+from lab.joining import invite
 
 from lab.host import start_host
 from lab.host.host import KUBELET_CERTIFICATE, KUBELET_KUBECONFIG
-from lab.joining import invite
 from lab.processes import eventually
 from release.bundle import SOURCE
-from tests.support.hosts import CONFIG, expired_credential, fingerprint, install_units_by_hand, kubelet_arguments, start_pod, status
+from tests.support.hosts import CONFIG, expired_credential, fingerprint, kubelet_arguments, start_pod, status
 from yurthub.installing.bundle import write_manifest
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
@@ -72,7 +72,9 @@ async def running_release(host):
 
 
 async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls(site, tmp_path):
-    building = await asyncio.create_subprocess_exec(sys.executable, "-m", "release.bundle", "--out", tmp_path, cwd=SOURCE)
+    building = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "release.bundle", "--out", tmp_path, cwd=SOURCE
+    )
     assert await building.wait() == 0
     host = await running_node(site, "bundle", with_checkout=False)
     for name in ("old", "new"):
@@ -87,7 +89,9 @@ async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls(site, tmp_
     assert THROUGH_THE_HUB in await kubelet_arguments(host)
     assert "No faults found." in await succeeds(host, "yurthub", "doctor")
     kubelet = await host.machine.show("kubelet", "MainPID")
-    assert str(kubelet) not in (await host.run("ss", "-Htnp", f"dport = {host.link.port}")).checked().replace("=", ",").split(",")
+    assert str(kubelet) not in (await host.run("ss", "-Htnp", f"dport = {host.link.port}")).checked().replace(
+        "=", ","
+    ).split(",")
     await start_pod(site.cluster, host, "after-install")
 
     await succeeds(host, "/opt/downloads/new/bin/yurthub", "install")
@@ -150,7 +154,9 @@ async def test_what_cannot_be_served_is_refused_with_the_reason(host):
 async def test_a_wrong_ca_hash_is_undone_before_kubelet_is_touched(site, host):
     kubelet, invitation = await host.machine.show("kubelet", "MainPID"), await invite(site.cluster)
     flags = ("--join-token", invitation.token, "--discovery-token-ca-cert-hash", "sha256:" + "0" * 64)
-    assert "is not a --discovery-token-ca-cert-hash" in await undone(host, host.command, "install", *flags, "--timeout=10s")
+    assert "is not a --discovery-token-ca-cert-hash" in await undone(
+        host, host.command, "install", *flags, "--timeout=10s"
+    )
     assert await host.machine.show("kubelet", "MainPID") == kubelet
 
 
@@ -218,7 +224,9 @@ async def test_a_hub_that_was_set_up_by_hand_is_taken_over_and_comes_back(host):
     await succeeds(host, "yurthub", "uninstall")
     assert [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line] == by_hand
     await host.machine.systemctl("stop", "yurthub")
-    await succeeds(host, "rm", "-r", "/opt/yurthub/bin", "/etc/yurthub", "/var/lib/yurthub", "/etc/systemd/system/yurthub.service")
+    await succeeds(
+        host, "rm", "-r", "/opt/yurthub/bin", "/etc/yurthub", "/var/lib/yurthub", "/etc/systemd/system/yurthub.service"
+    )
     await host.machine.systemctl("daemon-reload")
 
 
@@ -248,7 +256,9 @@ async def test_a_node_behind_a_proxy_reboots_offline_and_leaves_after_kubelets_c
         return not found["cache"]["unsaved"] and host.machine.path("/var/lib/yurthub/pki/node.pem").exists()
 
     async def pod_runs():
-        return (await host.run("ctr", "version")).code == 0 and any(each.running for each in await host.runtime.containers())
+        return (await host.run("ctr", "version")).code == 0 and any(
+            each.running for each in await host.runtime.containers()
+        )
 
     await eventually(settled, "the hub to have saved its cache and its own certificate")
     await host.link.cut()

@@ -20,6 +20,7 @@ async def host(site):
     running = await start_host(site, "units")
     await install_units_by_hand(running)
     yield running
+    print((await running.run("journalctl", "--lines=60")).out)
     await running.power_off()
 
 
@@ -28,7 +29,7 @@ async def test_the_hub_becomes_ready_with_no_cloud_and_before_kubelet(host):
     kubelet = f"[Service]\nType=oneshot\nRemainAfterExit=true\nExecStart=/bin/{asks}\n"
     await host.machine.write("/etc/systemd/system/kubelet.service", kubelet)
     await host.link.cut()
-    await host.machine.systemctl("start", "kubelet", "yurthub")
+    await host.machine.systemctl("start", "yurthub", "kubelet")
     hub_ready = int(await host.machine.show("yurthub", "ActiveEnterTimestampMonotonic"))
     assert 0 < hub_ready <= int(await host.machine.show("kubelet", "ExecMainStartTimestampMonotonic"))
     assert (await status(host))["health"] != "not serving"
@@ -97,7 +98,9 @@ async def test_a_bad_configuration_fails_the_start_with_its_cause_in_the_journal
 async def test_each_units_exposure_is_at_most_three(host):
     exposures = {}
     for name in SERVICES:
-        rated = (await host.run("systemd-analyze", "security", "--offline=true", f"/etc/systemd/system/{name}")).checked()
+        rated = (
+            await host.run("systemd-analyze", "security", "--offline=true", f"/etc/systemd/system/{name}")
+        ).checked()
         exposures[name] = float(re.search(r"Overall exposure level for \S+ ([0-9.]+)", rated)[1])
     print(exposures)
     assert len(exposures) >= 5
@@ -110,7 +113,9 @@ async def test_the_coordinator_and_nfd_agent_work_within_their_hardening(site, h
     (await host.run("/opt/yurthub/bin/pool-coordinator", *made)).checked()
     await host.machine.write("/etc/yurthub/coordinator.env", "OPTIONS=--pool shop --bind-address 127.0.0.1\n")
     await host.machine.write("/etc/nfd-agent/discover.env", "OPTIONS=--builtin-labels --cluster-rules=false\n")
-    await asyncio.gather(*(host.machine.systemctl("start", each) for each in ("pool-coordinator", "nfd-agent-discover")))
+    await asyncio.gather(
+        *(host.machine.systemctl("start", each) for each in ("pool-coordinator", "nfd-agent-discover"))
+    )
     asked = ("status", "--server", "https://127.0.0.1:10270", "--pki-dir", f"/etc/yurthub/pki/nodes/{host.name}")
     assert "Pool:   shop" in (await host.run("/opt/yurthub/bin/pool-coordinator", *asked)).checked()
 

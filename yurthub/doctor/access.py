@@ -52,7 +52,7 @@ def certificates(node: Node) -> Findings:
 
 
 def _may(server: Server, verb: str, resource: Resource) -> bool:
-    attributes = {"verb": verb, "group": resource.group, "resource": resource.plural}
+    attributes = {"verb": verb, "group": resource.group, "resource": resource.name}
     return bool(server.call(_REVIEWS, {"spec": {"resourceAttributes": attributes}})["status"]["allowed"])
 
 
@@ -65,7 +65,9 @@ def rbac(node: Node) -> Findings:
     # A running hub also knows the NodePool's.
     shared = [*map(Resource.parse, node.status.get("poolScope", []))] or node.settings.pool_scope_resources
     try:
-        lacking = [each.qualified_name for each in shared if not all(_may(server, verb, each) for verb in ("list", "watch"))]
+        lacking = [
+            each.qualified_name for each in shared if not all(_may(server, verb, each) for verb in ("list", "watch"))
+        ]
     except PEER_ERRORS as error:
         if not isinstance(error, ApiError) or error.code not in (401, 403):
             raise CannotTell(f"the cloud gave no answer: {describe(error)}") from None
@@ -74,6 +76,8 @@ def rbac(node: Node) -> Findings:
         return
     if lacking:
         fix = "Install the chart, and give system:nodes `list` and `watch` on each resource that you made pool-scope."
-        yield fault(f"RBAC is missing: the node may not list and watch {', '.join(lacking)}, so the hub cannot share that", fix)
+        yield fault(
+            f"RBAC is missing: the node may not list and watch {', '.join(lacking)}, so the hub cannot share that", fix
+        )
     else:
         yield ok("the node may list and watch all that is pool-scope")

@@ -64,7 +64,9 @@ def proxy(node: Node) -> Findings:
             yield fault(f"the proxy makes no tunnel: {way.cause}", fix)
     kubelets = environment.proxy_settings(kubelet.environment) if (kubelet := Kubelet.running()) else {}
     if kubelets and kubelets != environment.proxy_settings(node.environment):
-        yield warning("kubelet has other proxy settings than the hub", f"If kubelet's are right, set {where} as they are.")
+        yield warning(
+            "kubelet has other proxy settings than the hub", f"If kubelet's are right, set {where} as they are."
+        )
     if all(way.server.endpoint.proxy and way.ends_at < Step.PROXY for way in node.ways):
         raise CannotTell("the proxy is not reached")
 

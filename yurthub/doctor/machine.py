@@ -59,7 +59,9 @@ def own_ports(node: Node) -> Findings:
 
 def disk(node: Node) -> Findings:
     settings = node.settings
-    folders = {files.nearest_existing(each).stat().st_dev: each for each in (settings.root_dir, settings.disk_cache_path)}
+    folders = {
+        files.nearest_existing(each).stat().st_dev: each for each in (settings.root_dir, settings.disk_cache_path)
+    }
     for folder in folders.values():
         usage = os.statvfs(files.nearest_existing(folder))
         free = usage.f_bavail * usage.f_frsize

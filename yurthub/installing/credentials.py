@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from coordinator.contract import NODE_PREFIX
+
 from kubewire.errors import ConfigError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.tls import KeyPair, Pem, common_name

@@ -19,7 +19,9 @@ def show(changes: Files) -> None:
             text = file.content.decode(errors="replace")
             if path == layout.CONFIG:
                 written = configuration.written_in(text)
-                text = configuration.dump({name: "(hidden)" if "join-token" in name else written[name] for name in written})
+                text = configuration.dump(
+                    {name: "(hidden)" if "join-token" in name else written[name] for name in written}
+                )
             elif path == layout.ENVIRONMENT:
                 text = "\n".join(f"{line.partition('=')[0]}=(hidden)" for line in text.splitlines())
             elif path != layout.KUBELET_DROP_IN:

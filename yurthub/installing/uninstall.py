@@ -17,7 +17,9 @@ from yurthub.installing.waiting import lease_renewed_at, restart, wait_for_kubel
 
 
 def run(arguments: Sequence[str]) -> int:
-    about = "Puts back what was there before `install`. If kubelet does not come back, the hub stays and it exits with 1."
+    about = (
+        "Puts back what was there before `install`. If kubelet does not come back, the hub stays and it exits with 1."
+    )
     parser = flags.Parser(prog="yurthub uninstall", description=about)
     add_common_flags(parser)
     parser.flag("--keep-state", flags.boolean, "BOOL", f"leave the keys and cache in {layout.STATE}", default="false")
@@ -56,7 +58,9 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _check_that_nothing_else_runs() -> None:
-    listed = units.systemctl("list-units", "--plain", "--no-legend", "--state=active,activating", *layout.OTHER_SERVICES)
+    listed = units.systemctl(
+        "list-units", "--plain", "--no-legend", "--state=active,activating", *layout.OTHER_SERVICES
+    )
     if names := [line.split()[0] for line in listed.splitlines()]:
         raise ConfigError(f"this would remove the program of {', '.join(names)}; stop that first, or use --force")
 
