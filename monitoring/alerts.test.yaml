@@ -151,3 +151,17 @@ tests:
             exp_annotations:
               summary: nfd-agent at a has problems, so labels may be out of date.
               action: Read its /v1/status or its log.
+
+  - name: a pods' port that has stopped, and not one that was never wanted
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_pods_port_serving{instance="a"}', values: 1 0x15}
+      - {series: 'yurthub_pods_port_serving{instance="b"}', values: 0x16}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: YurthubPodsPortDown
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: Pods cannot reach the hub at a.
+              action: See podsPort in `yurthub status -o json` on the node.

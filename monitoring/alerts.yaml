@@ -1,4 +1,4 @@
-# Prometheus alert rules. They expect the scrape jobs yurthub, pool-coordinator and nfd-agent: see docs/operating.md.
+# Prometheus alert rules. They expect the scrape jobs yurthub, pool-coordinator and nfd-agent: see docs/operate.md.
 groups:
   - name: yurthub
     rules:
@@ -63,6 +63,13 @@ groups:
         annotations:
           summary: "Changes to {{ $labels.resource }} do not reach {{ $labels.instance }}, with the link up."
           action: Run `yurthub status` on the node.
+      - alert: YurthubPodsPortDown
+        expr: yurthub_pods_port_serving == 0 and max_over_time(yurthub_pods_port_serving[7d]) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods cannot reach the hub at {{ $labels.instance }}."
+          action: See podsPort in `yurthub status -o json` on the node.
       # A hub that has had no coordinator for a week is taken to run alone on purpose.
       - alert: YurthubCoordinatorUnreachable
         expr: yurthub_coordinator_healthy == 0 and max_over_time(yurthub_coordinator_healthy[7d]) == 1

@@ -1,7 +1,9 @@
 """The files that ship beside the code stay true to it."""
 
+import asyncio
 import re
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,10 @@ from lab.processes import run
 from nfd_agent.arguments import COMMANDS, build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
+from release import reference
 from tests.support.needs import need_program
 from yurthub.cli import daemon_parser
+from yurthub.doctor.command import CHECKS
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "docs" / "reference.md"
@@ -44,10 +48,37 @@ async def test_systemd_accepts_nfd_agents_units_and_the_agent_their_command_line
     assert (build_parser().parse(arguments).command, more) == (command, "$OPTIONS")
 
 
-def test_the_reference_names_every_flag_of_the_daemon():
-    flags = set(re.findall(r"^  (--[a-z-]+)", daemon_parser().format_help(), re.MULTILINE))
+def test_the_page_of_commands_is_current():
+    page = reference.page()
+    assert (ROOT / "docs" / "commands.md").read_text() == page, "run `make reference`"
+    flags = set(re.findall(r"^  (--[a-z-]+)", daemon_parser().format_help(), re.MULTILINE)) - {"--version"}
     assert len(flags) > 30
-    assert flags - set(re.findall(r"`(--[a-z-]+)", REFERENCE.read_text())) == set()
+    assert flags - set(re.findall(r"`(--[a-z-]+)", page)) == set()
+
+
+@pytest.mark.parametrize("name", ["install", "upgrade", "operate", "troubleshoot"])
+def test_the_operators_pages_use_only_flags_that_there_are(name):
+    text = (ROOT / "docs" / f"{name}.md").read_text().replace("\\\n", " ")
+    commands = re.findall(r"\byurthub (?:install|uninstall|doctor|status|health)\b[^`\n#|]*", text)
+    known = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "commands.md").read_text()))
+    assert commands
+    assert set(re.findall(r"--[a-z-]+", " ".join(commands))) - known == set()
+
+
+def test_the_page_on_troubleshooting_has_each_of_doctors_checks():
+    table = (ROOT / "docs" / "troubleshoot.md").read_text().partition("| Check |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(CHECKS)
+
+
+@pytest.mark.long
+async def test_the_bundle_builds_for_arm64_from_wheels_alone(tmp_path):
+    command = (sys.executable, "-m", "release.bundle", "--arch", "arm64", "--out", tmp_path)
+    assert await (await asyncio.create_subprocess_exec(*command, cwd=ROOT)).wait() == 0
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        heads = [archive.extractfile(each).read(20) for each in archive if each.isfile()]
+    machines = [int.from_bytes(head[18:], "little") for head in heads if head.startswith(b"\x7fELF")]
+    assert len(machines) > 50
+    assert set(machines) == {183}  # EM_AARCH64
 
 
 def test_the_reference_names_exactly_the_metrics_that_there_are():
