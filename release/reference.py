@@ -46,7 +46,7 @@ def _parser_of(main: Callable[[Sequence[str]], int], *words: str) -> argparse.Ar
 
 def _prose(text: str) -> str:
     quoted = re.sub(r"`[^`]*`|(--[a-z][a-z-]*[a-z])", lambda found: f"`{found[1]}`" if found[1] else found[0], text)
-    return (quoted[:1].upper() + quoted[1:]).replace("|", "\\|").replace("%%", "%").replace("<", "&lt;")
+    return quoted.replace("|", "\\|").replace("%%", "%").replace("<", "&lt;")
 
 
 def _row(action: argparse.Action) -> str:
@@ -55,7 +55,7 @@ def _row(action: argparse.Action) -> str:
     )
     parts = re.fullmatch(r"(.*?)(?: \(default: (.*)\))?", action.help or "")
     assert parts
-    default = _prose(f" {parts[2] or ''}").strip()
+    default = _prose(parts[2] or "")
     return "| `{}` | {} | {} |".format(usage.replace("|", "\\|"), default, _prose(parts[1]))
 
 
@@ -66,7 +66,7 @@ def _sections(name: str, parser: argparse.ArgumentParser, summary: str = "") -> 
     if rows or " " not in name:
         table = "\n".join(["", "| Flag | Default | Meaning |", "|---|---|---|", *rows, ""]) if rows else ""
         about = _prose(parser.description or summary).removesuffix(".")
-        yield f"{'###' if ' ' in name else '##'} `{name}`\n\n{about}.\n{table}"
+        yield f"{'###' if ' ' in name else '##'} `{name}`\n\n{about[:1].upper()}{about[1:]}.\n{table}"
     for group in groups:
         summaries = {each.dest: each.help or "" for each in group._choices_actions}
         for word, below in group.choices.items():

@@ -26,8 +26,8 @@ def names_in(expression):
     expression = re.sub(r'"[^"]*"|\[[^]]*\]', "", expression)
     label_lists = r"\{[^}]*\}|\b(?:by|on) \([^)]*\)"
     labels = set(re.findall(r"\w+", " ".join(re.findall(label_lists, expression)))) - {"by", "on"}
-    metrics = set(re.findall(r"\b[a-z]\w*\b(?! *\()", re.sub(label_lists, "()", expression)))
-    return metrics - {"and", "offset"}, labels
+    metrics = set(re.findall(r"\b[a-z]\w*\b(?! *\()", re.sub(label_lists, ",", expression)))
+    return metrics - {"and", "offset", "sum", "max"}, labels
 
 
 def test_names_are_found_in_an_expression():

@@ -2,14 +2,15 @@
 
 import asyncio
 import json
+import re
 import sys
 import tarfile
 
 import pytest
-from lab.joining import invite
 
 from lab.host import start_host
 from lab.host.host import KUBELET_CERTIFICATE, KUBELET_KUBECONFIG
+from lab.joining import invite
 from lab.processes import eventually
 from release.bundle import SOURCE
 from tests.support.hosts import CONFIG, expired_credential, fingerprint, kubelet_arguments, start_pod, status
@@ -89,9 +90,8 @@ async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls(site, tmp_
     assert THROUGH_THE_HUB in await kubelet_arguments(host)
     assert "No faults found." in await succeeds(host, "yurthub", "doctor")
     kubelet = await host.machine.show("kubelet", "MainPID")
-    assert str(kubelet) not in (await host.run("ss", "-Htnp", f"dport = {host.link.port}")).checked().replace(
-        "=", ","
-    ).split(",")
+    to_the_cloud = (await host.run("ss", "-Htnp", f"dport = {host.link.port}")).checked()
+    assert set(re.findall(r"pid=(\d+)", to_the_cloud)) == {await host.machine.show("yurthub", "MainPID")}
     await start_pod(site.cluster, host, "after-install")
 
     await succeeds(host, "/opt/downloads/new/bin/yurthub", "install")
@@ -106,9 +106,7 @@ async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls(site, tmp_
     await start_pod(site.cluster, host, "after-uninstall")
     now = await host.runtime.containers()
     assert ([each.running for each in now], set(containers) - set(now)) == ([True] * 4, set())
-    assert [line for line in await fingerprint(host) if not line.startswith("veth")] == [
-        line for line in files if not line.startswith("veth")
-    ]
+    assert await fingerprint(host) == files
     await host.power_off()
 
 
@@ -189,12 +187,12 @@ async def test_an_install_that_is_cut_short_is_undone(host, signal):
 
 async def test_a_bad_release_or_setting_is_undone_and_an_upgrade_works_offline(site, host):
     await succeeds(host, host.command, "install", *(await invite(site.cluster)).flags)
-    installed = [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line]
+    installed = await fingerprint(host, state=False)
     broken = host.bundle("1.1", 'case "$1" in --config) echo "this release is broken" >&2; exit 1;; esac')
     assert "this release is broken" in await undone(host, broken, "install")
     wrong = ("--server-addr", "127.0.0.1:6443", "--proxy-port", 10262, "--timeout=10s")
     assert "127.0.0.1:6443: Connection refused" in await undone(host, "yurthub", "install", *wrong)
-    assert [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line] == installed
+    assert await fingerprint(host, state=False) == installed
     assert await running_release(host) == "1.0"
 
     await host.link.cut()
@@ -217,12 +215,12 @@ async def test_a_hub_that_was_set_up_by_hand_is_taken_over_and_comes_back(host):
         systemctl start yurthub
     """
     await succeeds(host, "sh", "-ec", script)
-    by_hand = [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line]
+    by_hand = await fingerprint(host, state=False)
     await succeeds(host, host.command, "install")
     assert host.machine.path(CONFIG).read_text().startswith("# ours\n")
     assert (await status(host))["certificates"]["node"]["source"] == "kubelet"
     await succeeds(host, "yurthub", "uninstall")
-    assert [line for line in await fingerprint(host) if "/var/lib/yurthub" not in line] == by_hand
+    assert await fingerprint(host, state=False) == by_hand
     await host.machine.systemctl("stop", "yurthub")
     await succeeds(
         host, "rm", "-r", "/opt/yurthub/bin", "/etc/yurthub", "/var/lib/yurthub", "/etc/systemd/system/yurthub.service"

@@ -16,14 +16,15 @@ CONFIG = "/etc/yurthub/config.yaml"
 _FINGERPRINT = r"""
 find /etc /usr/local/bin /opt/yurthub /var/lib/kubelet/pki /var/lib/kubelet/config.yaml /var/lib/yurthub \
   -printf '%p %y %m %U %l\n' -type f -exec sha256sum {} + 2>/dev/null | sort
-ip -brief link | cut -d' ' -f1
+ip -brief link | cut -d' ' -f1 | grep -v ^veth
 systemctl list-units --all --plain --no-legend 'yurthub*'
 """
 
 
-async def fingerprint(host):
+async def fingerprint(host, state=True):
     """All that an install could touch: files with their modes and content, interfaces and units."""
-    return (await host.run("sh", "-c", _FINGERPRINT)).checked().splitlines()
+    lines = (await host.run("sh", "-c", _FINGERPRINT)).checked().splitlines()
+    return {line for line in lines if state or "/var/lib/yurthub" not in line}
 
 
 async def install_units_by_hand(host):

@@ -48,9 +48,9 @@ def test_a_proxy_setting_is_read_back_as_it_was(tmp_path_factory, value):
 
 
 def test_a_changed_setting_leaves_the_operators_other_lines():
-    text = "# ours\nnode-users:\n  - root\n  - 7\n# the shop\nnodepool-name: shop\nlog-level: info # for now\nnode-name: no"
+    text = "# ours\nnode-users:\n  - root\n  - 7\n# shop\nnodepool-name: shop\nlog-level: info # now\nnode-name: no"
     changed = configuration.edited(text, {"node-users": [], "log-level": "debug", "node-name": "no"})
-    assert changed == "# ours\n# the shop\nnodepool-name: shop\nnode-name: no\nnode-users: []\nlog-level: debug\n"
+    assert changed == "# ours\n# shop\nnodepool-name: shop\nnode-name: no\nnode-users: []\nlog-level: debug\n"
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,21 @@ def _hub_as_kubelet() -> Server:
     return Server.of(load_kubeconfig(layout.KUBELET_KUBECONFIG), {})
 
 
+def _cloud_lacking(settings: Settings) -> str:
+    status = asking.status(settings.bind_address, settings.serve_port)
+    if not status.get("cloud", {}).get("healthy"):
+        return "; ".join(status["problems"]) or "it does not say why"
+    lease_renewed_at(_hub_as_kubelet(), settings.node_name)
+    return ""
+
+
+def _cloud_is_reached() -> bool:
+    """By the hub that runs now, whose ports may be others."""
+    with contextlib.suppress(ConfigError, *PEER_ERRORS):
+        return not _cloud_lacking(configuration.settings_in(read_text(layout.CONFIG)))
+    return False
+
+
 @dataclass(frozen=True)
 class _Change:
     bundle: Bundle
@@ -110,9 +125,6 @@ class _Change:
     files: Files
     copies: bool
     moves_kubelet: bool
-
-    def _status(self) -> asking.Status:
-        return asking.status(self.settings.bind_address, self.settings.serve_port)
 
     def preview(self) -> None:
         if self.copies:
@@ -123,23 +135,23 @@ class _Change:
     def make(self, seconds: float) -> None:
         """Raises UndoneError."""
         installed = record.load(layout.RECORD, Record)
-        touched = [*self.files, *([layout.KUBELET_DROP_IN] if self.moves_kubelet else [])]
-        before = Snapshot.take([*touched, layout.RECORD], self.settings.dummy_if_name)
+        before = Snapshot.take([*self.files, layout.RECORD], self.settings.dummy_if_name)
         # A site that is offline must be able to upgrade too. There, only the hub can be checked.
-        needs_cloud = self.moves_kubelet or self._cloud_is_reached()
+        needs_cloud = self.moves_kubelet or _cloud_is_reached()
         with transaction(before):
             self._start_hub()
             if needs_cloud:
                 say("Waiting for the hub to reach the cloud.")
-                wait_until("the hub did not reach the cloud", self._cloud_lacking, seconds)
+                wait_until("the hub did not reach the cloud", lambda: _cloud_lacking(self.settings), seconds)
                 self._move_kubelet(seconds)
             files.put(layout.RECORD, record.as_file(self._record(installed, before)))
-        if layout.CURRENT in self.files:
-            units.systemctl("try-restart", "--no-block", *layout.OTHER_SERVICES)
+        if layout.CURRENT in self.files and (others := units.running(*layout.OTHER_SERVICES)):
+            say(f"Restarting {', '.join(others)}.")
+            units.systemctl("try-restart", "--no-block", *others)
         remove_unused_releases()
         checked = "kubelet works through it" if needs_cloud else "kubelet was not checked, for want of the cloud"
         say(f"yurthub {self.bundle.name} is installed, and {checked}.")
-        for problem in self._status()["problems"]:
+        for problem in asking.status(self.settings.bind_address, self.settings.serve_port)["problems"]:
             say(f"Note: {problem}")
 
     def _record(self, installed: Record | None, before: Snapshot) -> Record:
@@ -158,18 +170,6 @@ class _Change:
         write({path: file for path, file in self.files.items() if path != layout.KUBELET_DROP_IN})
         say("Starting the hub.")
         restart(layout.SERVICE)
-
-    def _cloud_is_reached(self) -> bool:
-        with contextlib.suppress(ConfigError, *PEER_ERRORS):
-            return not self._cloud_lacking()
-        return False
-
-    def _cloud_lacking(self) -> str:
-        status = self._status()
-        if not status.get("cloud", {}).get("healthy"):
-            return "; ".join(status["problems"]) or "it does not say why"
-        lease_renewed_at(_hub_as_kubelet(), self.settings.node_name)
-        return ""
 
     def _move_kubelet(self, seconds: float) -> None:
         if self.moves_kubelet:

@@ -17,6 +17,7 @@ from kubewire.logs import configure_logs
 from kubewire.program import printable
 from yurthub.installing import files, layout, record, units
 from yurthub.installing.files import Files
+from yurthub.installing.kubelet import Kubelet
 from yurthub.installing.record import Record, Snapshot
 
 
@@ -83,7 +84,11 @@ def return_to(earlier: Snapshot) -> None:
 
 
 def _undo(before: Snapshot) -> None:
-    moved = layout.KUBELET_DROP_IN in before.files
+    changed = files.differing(before.files)
+    # A kubelet that was never moved is left alone. One that uses the hub's kubeconfig reads it only at its start.
+    kubelet = Kubelet.running()
+    uses_hub = kubelet and kubelet.kubeconfig == layout.KUBELET_KUBECONFIG
+    moved = layout.KUBELET_DROP_IN in changed or (uses_hub and layout.KUBELET_KUBECONFIG in before.files)
     try:
         return_to(before)
     finally:
@@ -118,7 +123,7 @@ def _on_interruption(handler: signal.Handlers | None) -> None:
 
 @contextlib.contextmanager
 def transaction(before: Snapshot) -> Iterator[None]:
-    """The block may change the snapshot's files, and restarts kubelet if its drop-in is one. Raises UndoneError."""
+    """The block may change the snapshot's files, and restart the hub and kubelet. Raises UndoneError."""
     _on_interruption(None)
     files.put(layout.UNDO, record.as_file(before))
     try:

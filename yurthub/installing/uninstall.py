@@ -33,8 +33,8 @@ def run(arguments: Sequence[str]) -> int:
         original = installed.original
         # A hub that was set up by hand comes back, and may be what kubelet's own kubeconfig names.
         checks = not parsed.force and not original.active_units
-        if checks:
-            _check_that_nothing_else_runs()
+        if checks and (others := units.running(*layout.OTHER_SERVICES)):
+            raise ConfigError(f"this would remove the program of {', '.join(others)}; stop that first, or use --force")
         handed_back, direct = _kubelets_own_way(check=checks)
         changes = files.differing(original.files | handed_back)
         if parsed.dry_run:
@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> int:
                 say(f"Would remove {folder}")
             say("Would restart kubelet, and then stop the hub. Pods keep running.")
             return 0
-        with transaction(Snapshot.take({*changes, layout.KUBELET_DROP_IN})):
+        with transaction(Snapshot.take(changes)):
             say("Restarting kubelet, to go straight to the cloud. Pods keep running.")
             write({layout.KUBELET_DROP_IN: original.files.get(layout.KUBELET_DROP_IN)} | handed_back)
             if units.exists(layout.KUBELET):
@@ -55,14 +55,6 @@ def run(arguments: Sequence[str]) -> int:
         clear_up(original, keep_state=parsed.keep_state)
     say("yurthub is uninstalled.")
     return 0
-
-
-def _check_that_nothing_else_runs() -> None:
-    listed = units.systemctl(
-        "list-units", "--plain", "--no-legend", "--state=active,activating", *layout.OTHER_SERVICES
-    )
-    if names := [line.split()[0] for line in listed.splitlines()]:
-        raise ConfigError(f"this would remove the program of {', '.join(names)}; stop that first, or use --force")
 
 
 def _kubelets_own_way(*, check: bool) -> tuple[files.Files, tuple[Server, str] | None]:

@@ -62,6 +62,11 @@ def stop(*names: str) -> None:
             systemctl("reset-failed", *present)
 
 
+def running(*patterns: str) -> list[str]:
+    listed = systemctl("list-units", "--plain", "--no-legend", "--state=active,activating", *patterns)
+    return [line.split()[0] for line in listed.splitlines()]
+
+
 def last_words(unit: str) -> str:
     """The last lines that its program logged. Empty if there is no journal."""
     try:
