@@ -116,6 +116,16 @@ async def test_a_dry_run_changes_nothing_and_shows_no_secret(site, host):
     assert "Would write /etc/systemd/system/kubelet.service.d/zz-yurthub.conf" in said
     assert f"server-addr: {host.link.url}" in said
     assert invitation.token[7:] not in said
+    await host.write_kubeconfig(**{"proxy-url": "http://edge:s3cret@127.0.0.1:3128"})
+    said = await succeeds(host, host.command, "install", "--dry-run", *invitation.flags)
+    await host.write_kubeconfig()
+    assert "Would write /etc/yurthub/environment\n    HTTPS_PROXY=(hidden)\n" in said
+
+
+async def test_doctor_examines_a_node_that_has_no_hub_yet(host):
+    found = json.loads((await host.run(host.command, "doctor", "-o", "json")).out)["findings"]
+    assert [each["check"] for each in found if each["verdict"] != "ok"] == ["hub", "coordinator", "kubelet"]
+    assert "bypasses the hub" in found[-1]["message"]
 
 
 async def test_what_cannot_be_served_is_refused_with_the_reason(host):
@@ -173,12 +183,15 @@ async def test_a_kubelet_that_does_not_come_back_is_put_back(site, host):
     await host.machine.systemctl("daemon-reload")
 
 
-@pytest.mark.parametrize("signal", ["TERM", "KILL"])
-async def test_an_install_that_is_cut_short_is_undone(host, signal):
+@pytest.mark.parametrize("signal", ["TERM", "KILL", "HUP"])
+async def test_an_install_that_is_cut_short_is_undone_and_one_that_loses_its_terminal_goes_on(host, signal):
     waits = "until [ -e /etc/systemd/system/kubelet.service.d/zz-yurthub.conf ]; do kill -0 $!; sleep 0.1; done"
     script = f"{host.command} install & {waits}; kill -{signal} $!; wait $!"
     if signal == "TERM":
         assert "interrupted" in await undone(host, "sh", "-ec", script)
+    elif signal == "HUP":
+        assert "kubelet works through it" in await succeeds(host, "sh", "-ec", script)
+        await succeeds(host, "yurthub", "uninstall")
     else:
         assert (await host.run("sh", "-ec", script)).code == 137
         assert "cut short" in (await host.run("yurthub", "doctor", "--checks=config")).out

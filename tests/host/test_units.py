@@ -76,7 +76,9 @@ async def test_a_hub_that_hangs_is_restarted(host, period):
     (await host.run("busybox", "kill", "-STOP", first)).checked()
     await eventually(replaced, "another hub to start")
     await host.unit_is("yurthub", "active")
-    assert "Watchdog timeout" in await host.journal("yurthub")
+    journal = await host.journal("yurthub")
+    assert "Watchdog timeout" in journal
+    assert "most recent call first" in journal
     assert (await status(host))["node"] == host.name
 
 
@@ -93,6 +95,17 @@ async def test_a_bad_configuration_fails_the_start_with_its_cause_in_the_journal
     finally:
         await host.machine.write(CONFIG, good)
         await host.machine.systemctl("stop", "yurthub")
+
+
+async def test_the_caches_key_can_be_a_credential_of_the_unit(host):
+    drop_in, own_key = "/etc/systemd/system/yurthub.service.d/key.conf", host.machine.path("/var/lib/yurthub/cache.key")
+    await host.machine.systemctl("start", "yurthub")
+    await eventually(own_key.exists, "the hub to make a key")
+    await host.machine.write("/etc/yurthub/cache.key", "0123456789abcdef" * 4, "600")
+    await host.machine.write(drop_in, "[Service]\nLoadCredential=yurthub-cache-key:/etc/yurthub/cache.key\n")
+    await host.machine.systemctl("daemon-reload")
+    await host.machine.systemctl("restart", "yurthub")
+    await eventually(lambda: not own_key.exists(), "its own key to go")
 
 
 async def test_each_units_exposure_is_at_most_three(host):

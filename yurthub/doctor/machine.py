@@ -88,7 +88,7 @@ def kubelets_way(node: Node) -> Findings:
         return
     if not running.kubeconfig:
         raise CannotTell(f"the process of {layout.KUBELET} has no --kubeconfig")
-    server = kubelet.server_in(running.kubeconfig)
+    server = kubelet.cluster_in(running.kubeconfig)["server"]
     address, settings = urlsplit(server), node.settings
     own_hosts = ("127.0.0.1", "::1", "localhost", settings.bind_proxy_address, settings.dummy_if_ip)
     if address.hostname not in own_hosts or address.port not in (settings.proxy_port, settings.proxy_secure_port):

@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 from coordinator.contract import NODE_PREFIX
-
 from kubewire.errors import ConfigError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.tls import KeyPair, Pem, common_name
@@ -21,9 +20,10 @@ from yurthub.config import KUBELET_MODE
 from yurthub.installing import layout
 from yurthub.installing.configuration import Written
 from yurthub.installing.files import File, Files
-from yurthub.installing.kubelet import Kubelet, flag_value, server_in
+from yurthub.installing.kubelet import Kubelet, cluster_in, flag_value
 
 _TOKENS = ("join-token", "join-token-file")
+_HUBS_CERTIFICATE = layout.STATE / "pki" / "node.pem"
 _TOO_SHORT_SECONDS = 3600
 
 
@@ -52,9 +52,9 @@ def settings_from(kubelet: Kubelet, written: Written) -> Written:
     if written.get("bootstrap-file") or written.get("bootstrap-mode") == KUBELET_MODE:
         return found
     if any(map(written.get, _TOKENS)):
-        return found if written.get("server-addr") else found | {"server-addr": server_in(own)}
+        return found if written.get("server-addr") else found | {"server-addr": cluster_in(own)["server"]}
     try:
-        has_certificate = load_kubeconfig(own).key_pair
+        has_certificate = load_kubeconfig(own, may_have_expired=_HUBS_CERTIFICATE.exists()).key_pair
     except ConfigError as error:
         raise ConfigError(f"kubelet's credential is of no use to a hub, so give --join-token: {error}") from None
     return found | {"bootstrap-file" if has_certificate else "kubeconfig": str(own)}
@@ -63,7 +63,7 @@ def settings_from(kubelet: Kubelet, written: Written) -> Written:
 def for_kubelets_return(kubelet: Kubelet) -> tuple[Kubeconfig, Files]:
     """Its own credential. If that ran out behind the hub, the hub's, with the files that give it to kubelet."""
     own = load_kubeconfig(_own_kubeconfig(kubelet), may_have_expired=True)
-    pair, hubs = own.key_pair, Slot(layout.STATE / "pki" / "node.pem").held
+    pair, hubs = own.key_pair, Slot(_HUBS_CERTIFICATE).held
     if not pair or Held.of(pair).expires > time.time() + _TOO_SHORT_SECONDS:
         return own, {}
     # Where kubelet renews its certificate, it keeps both halves in one dated file, behind a link.

@@ -79,7 +79,8 @@ def _configuration(given: Written, source: Path | None, kubelet: Kubelet) -> tup
     defaults = credentials.settings_from(kubelet, written)
     if source or not base:
         defaults["node-users"] = []  # or root in a hostNetwork pod would be the node
-    text = configuration.edited(text, {name: defaults[name] for name in defaults if name not in written} | given)
+    missing = {name: value for name, value in defaults.items() if written.get(name) is None}
+    text = configuration.edited(text, missing | given)
     return text, configuration.settings_in(text)
 
 
@@ -90,7 +91,7 @@ def _prepare(bundle: Bundle, given: Written, parsed: argparse.Namespace) -> _Cha
     target = layout.RELEASES / bundle.name
     copies = bool(bundle.damage(target))
     suitability.check_room(bundle.size() if copies else 0)
-    wanted = plan.programs(bundle) | plan.proxy_settings(kubelet)
+    wanted = plan.programs(bundle) | plan.proxy_settings(kubelet, settings)
     if not layout.CONFIG.exists() or read_text(layout.CONFIG) != text:
         wanted[layout.CONFIG] = File(text.encode(), 0o600)
     wanted |= plan.hub_units(bundle, settings) | plan.for_kubelet(settings)
@@ -103,19 +104,26 @@ def _hub_as_kubelet() -> Server:
     return Server.of(load_kubeconfig(layout.KUBELET_KUBECONFIG), {})
 
 
+def _ask_the_cloud() -> None:
+    """As kubelet would, and with a write, which no cache can answer. Raises ConfigError or one of PEER_ERRORS."""
+    _hub_as_kubelet().call("/apis/authentication.k8s.io/v1/selfsubjectreviews", {"kind": "SelfSubjectReview"})
+
+
 def _cloud_lacking(settings: Settings) -> str:
     status = asking.status(settings.bind_address, settings.serve_port)
     if not status.get("cloud", {}).get("healthy"):
         return "; ".join(status["problems"]) or "it does not say why"
+    _ask_the_cloud()
     lease_renewed_at(_hub_as_kubelet(), settings.node_name)
     return ""
 
 
 def _cloud_is_reached() -> bool:
-    """By the hub that runs now, whose ports may be others."""
-    with contextlib.suppress(ConfigError, *PEER_ERRORS):
-        return not _cloud_lacking(configuration.settings_in(read_text(layout.CONFIG)))
-    return False
+    try:
+        _ask_the_cloud()
+    except (ConfigError, *PEER_ERRORS):
+        return False
+    return True
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -68,15 +69,16 @@ class Kubelet:
         return self._kubeconfig([each for each in self.arguments if each != _THROUGH_THE_HUB[0]])
 
 
-def server_in(kubeconfig: Path) -> str:
-    """Of the current context, even if the rest of the file is of no use to a hub. Raises ConfigError."""
+def cluster_in(kubeconfig: Path) -> dict[str, str]:
+    """That of the current context, even if the rest of the file is of no use to a hub. Raises ConfigError."""
     document = read_mapping(kubeconfig)
-    try:
+    with contextlib.suppress(KeyError, TypeError, AttributeError, StopIteration):
         context = next(each for each in document["contexts"] if each["name"] == document["current-context"])
         cluster = next(each for each in document["clusters"] if each["name"] == context["context"]["cluster"])
-        return str(cluster["cluster"]["server"])
-    except (KeyError, TypeError, StopIteration):
-        raise ConfigError(f"{kubeconfig}: its current context names no server") from None
+        found = {name: value for name, value in cluster["cluster"].items() if isinstance(value, str)}
+        if "server" in found:
+            return found
+    raise ConfigError(f"{kubeconfig}: its current context names no server")
 
 
 def drop_in() -> str:

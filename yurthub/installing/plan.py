@@ -47,9 +47,13 @@ def hub_units(bundle: Bundle, settings: Settings) -> Files:
     }
 
 
-def proxy_settings(running: kubelet.Kubelet) -> Files:
+def proxy_settings(running: kubelet.Kubelet, settings: Settings) -> Files:
     """kubelet's, unless the operator has given the hub some."""
     carried = environment.proxy_settings(running.environment)
+    # A hub that joins by token does not read kubelet's kubeconfig, whose proxy comes before any variable.
+    unread = None if settings.kubeconfig or settings.bootstrap_file else running.own_kubeconfig
+    if unread and unread.exists() and (url := kubelet.cluster_in(unread).get("proxy-url")):
+        carried = {"HTTPS_PROXY": url}
     if layout.ENVIRONMENT.exists() or not carried:
         return {}
     return {layout.ENVIRONMENT: _text(environment.render(carried), 0o600)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import shutil
 import subprocess
@@ -68,12 +69,14 @@ def running(*patterns: str) -> list[str]:
 
 
 def last_words(unit: str) -> str:
-    """The last lines that its program logged. Empty if there is no journal."""
+    """The last lines that its latest process logged. Empty if there is no journal."""
     try:
-        lines = _run("journalctl", "--quiet", "--boot", "--output=cat", "--lines=3", f"_SYSTEMD_UNIT={unit}")
+        lines = _run("journalctl", "--quiet", "--boot", "--output=json", "--lines=3", f"_SYSTEMD_UNIT={unit}")
     except MachineError:
         return ""
-    return " | ".join(line[:300] for line in lines.splitlines())
+    entries = [json.loads(line) for line in lines.split("\n") if line]
+    latest = [each.get("MESSAGE") for each in entries if each.get("_PID") == entries[-1].get("_PID")]
+    return " | ".join(message[:300] for message in latest if isinstance(message, str))
 
 
 def start_command(texts: list[str]) -> str:
