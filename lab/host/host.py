@@ -8,7 +8,7 @@ from typing import Any
 
 from lab.host import checkout
 from lab.host.machine import SystemdMachine, missing
-from lab.node import settings
+from lab.node import product, settings
 from lab.node.network import Network
 from lab.node.registration import admit
 from lab.node.runtime import Runtime
@@ -66,10 +66,10 @@ class Host:
         checkout.make_bundle(self.downloads / release, release, prelude)
         return f"/opt/downloads/{release}/bin/yurthub"
 
-    async def power_on(self, with_checkout: bool = True) -> None:
+    async def power_on(self) -> None:
         kubernetes = (await program("kubelet")).parent.parent
         own = {"/opt/kubernetes": kubernetes, "/opt/downloads": self.downloads}
-        await self.machine.boot(own | (checkout.FOLDERS if with_checkout else {}))
+        await self.machine.boot(own | product.FOLDERS)
         self.network.configure_pods(new_addresses=True)
         await self.network.bring_up()
         await self.link.move(self.machine.socket)
@@ -129,11 +129,11 @@ class Host:
         await eventually(reached, f"{unit} to be {state}")
 
 
-async def start_host(site: Site, short: str, with_checkout: bool = True) -> Host:
+async def start_host(site: Site, short: str) -> Host:
     """Booted, with nothing installed and no kubelet. It ends with the site."""
     if lacking := missing():
         raise RuntimeError(f"a machine with systemd needs {'; '.join(lacking)}")
     host = Host(site, site.node_name(short), await site.link())
     site.on_close(host.power_off)
-    await host.power_on(with_checkout)
+    await host.power_on()
     return host

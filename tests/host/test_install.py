@@ -1,10 +1,6 @@
 """`yurthub install` and `uninstall` on a running node: systemd, containerd, kubelet and a pod."""
 
-import asyncio
 import json
-import re
-import sys
-import tarfile
 
 import pytest
 
@@ -12,17 +8,23 @@ from lab.host import start_host
 from lab.host.host import KUBELET_CERTIFICATE, KUBELET_KUBECONFIG
 from lab.joining import invite
 from lab.processes import eventually
-from release.bundle import SOURCE
-from tests.support.hosts import CONFIG, expired_credential, fingerprint, kubelet_arguments, start_pod, status
-from yurthub.installing.bundle import write_manifest
+from tests.support.hosts import (
+    CONFIG,
+    THROUGH_THE_HUB,
+    expired_credential,
+    fingerprint,
+    kubelet_arguments,
+    running_release,
+    start_pod,
+    status,
+    succeeds,
+)
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
-THROUGH_THE_HUB = "--kubeconfig=/etc/yurthub/kubelet.conf"
-KUBELET_UNIT = "/etc/systemd/system/kubelet.service"
 
 
-async def running_node(site, short, **settings):
-    host = await start_host(site, short, **settings)
+async def running_node(site, short):
+    host = await start_host(site, short)
     await host.join()
     await start_pod(site.cluster, host, "till")
     return host
@@ -46,12 +48,6 @@ async def host(shared):
     assert THROUGH_THE_HUB not in await kubelet_arguments(shared)
 
 
-async def succeeds(host, *command):
-    outcome = await host.run(*command)
-    print(outcome.out)
-    return outcome.checked()
-
-
 async def undone(host, *command):
     """The reason."""
     outcome = await host.run(*command)
@@ -64,50 +60,6 @@ async def refused(host, *command):
     outcome = await host.run(*command)
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1), outcome
     return outcome.err
-
-
-async def running_release(host):
-    pid = await host.machine.show("yurthub", "MainPID")
-    variables = (await host.run("cat", f"/proc/{pid}/environ")).checked()
-    return variables.partition("YURTHUB_BUNDLE=/opt/yurthub/releases/")[2].partition("-")[0]
-
-
-async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls(site, tmp_path):
-    building = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "release.bundle", "--out", tmp_path, cwd=SOURCE
-    )
-    assert await building.wait() == 0
-    host = await running_node(site, "bundle", with_checkout=False)
-    for name in ("old", "new"):
-        with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
-            archive.extractall(host.downloads, filter="tar")
-        next(host.downloads.glob("yurthub-*")).rename(host.downloads / name)
-    old = json.loads((host.downloads / "old" / "manifest.json").read_text())
-    write_manifest(host.downloads / "new", "99.0", old["machine"])
-    files, containers = await fingerprint(host), await host.runtime.containers()
-
-    await succeeds(host, "/opt/downloads/old/bin/yurthub", "install")
-    assert THROUGH_THE_HUB in await kubelet_arguments(host)
-    assert "No faults found." in await succeeds(host, "yurthub", "doctor")
-    kubelet = await host.machine.show("kubelet", "MainPID")
-    to_the_cloud = (await host.run("ss", "-Htnp", f"dport = {host.link.port}")).checked()
-    assert set(re.findall(r"pid=(\d+)", to_the_cloud)) == {await host.machine.show("yurthub", "MainPID")}
-    await start_pod(site.cluster, host, "after-install")
-
-    await succeeds(host, "/opt/downloads/new/bin/yurthub", "install")
-    assert await running_release(host) == "99.0"
-    await succeeds(host, "yurthub", "install", "--rollback")
-    assert await running_release(host) == old["release"]
-    assert await host.machine.show("kubelet", "MainPID") == kubelet
-    await start_pod(site.cluster, host, "after-rollback")
-    assert "Traceback" not in await host.journal("yurthub")
-
-    await succeeds(host, "yurthub", "uninstall")
-    await start_pod(site.cluster, host, "after-uninstall")
-    now = await host.runtime.containers()
-    assert ([each.running for each in now], set(containers) - set(now)) == ([True] * 4, set())
-    assert await fingerprint(host) == files
-    await host.power_off()
 
 
 async def test_a_dry_run_changes_nothing_and_shows_no_secret(site, host):
@@ -224,7 +176,7 @@ async def test_a_hub_that_was_set_up_by_hand_is_taken_over_and_comes_back(host):
         printf '#!/bin/sh\\nexec {host.command} "$@"\\n' > /opt/yurthub/bin/yurthub
         chmod +x /opt/yurthub/bin/yurthub
         printf '# ours\\nkubeconfig: {KUBELET_KUBECONFIG}\\n' > {CONFIG}
-        grep -v socket /opt/source/systemd/yurthub.service > /etc/systemd/system/yurthub.service
+        grep -v socket /opt/product/systemd/yurthub.service > /etc/systemd/system/yurthub.service
         systemctl start yurthub
     """
     await succeeds(host, "sh", "-ec", script)

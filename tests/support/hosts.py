@@ -13,6 +13,7 @@ from lab.node import web_pod
 from lab.processes import eventually
 
 CONFIG = "/etc/yurthub/config.yaml"
+THROUGH_THE_HUB = "--kubeconfig=/etc/yurthub/kubelet.conf"
 _FINGERPRINT = r"""
 find /etc /usr/local/bin /opt/yurthub /var/lib/kubelet/pki /var/lib/kubelet/config.yaml /var/lib/yurthub \
   -printf '%p %y %m %U %l\n' -type f -exec sha256sum {} + 2>/dev/null | sort
@@ -47,6 +48,18 @@ def expired_credential(cluster, node):
     subject = x509.Name.from_rfc4514_string(f"CN=system:node:{node},O=system:nodes")
     builder = x509.CertificateBuilder(issuer, subject, key.public_key(), 1, now - timedelta(366), now - timedelta(1))
     return (builder.sign(cluster.authority.key, hashes.SHA256()).public_bytes(PEM) + key_pem(key)).decode()
+
+
+async def succeeds(host, *command):
+    outcome = await host.run(*command)
+    print(outcome.out)
+    return outcome.checked()
+
+
+async def running_release(host):
+    pid = await host.machine.show("yurthub", "MainPID")
+    variables = (await host.run("cat", f"/proc/{pid}/environ")).checked()
+    return variables.partition("YURTHUB_BUNDLE=/opt/yurthub/releases/")[2].partition("-")[0]
 
 
 async def status(host):
