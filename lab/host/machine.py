@@ -30,7 +30,8 @@ grep -Eq '^ *0 +{ROOT_ID} ' /proc/self/uid_map
 mount --make-rshared /
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount --bind /opt/config/boot_id /proc/sys/kernel/random/boot_id
-export container=lab SYSTEMD_UNIT_PATH=/etc/systemd/system:/etc/lab SYSTEMD_GENERATOR_PATH=/none
+export container=lab SYSTEMD_UNIT_PATH=/etc/systemd/system:/run/systemd/system:/etc/lab
+export SYSTEMD_GENERATOR_PATH=/none
 exec {SYSTEMD} --unit=multi-user.target
 """
 _CGROUP_PREFIX = "yurthub-lab-"

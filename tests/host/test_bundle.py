@@ -117,7 +117,9 @@ async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls_with_no_po
     await succeeds(host, "/opt/downloads/old/bin/yurthub", "install", "--nodepool-name", "shop", "--enable-coordinator")
     assert THROUGH_THE_HUB in await kubelet_arguments(host)
     await leads_its_pool(host)
-    assert {line.split()[0] for line in (await succeeds(host, "yurthub", "doctor")).splitlines()[:-2]} == {"ok"}
+    findings = json.loads(await succeeds(host, "yurthub", "doctor", "-o", "json"))["findings"]
+    assert {each["verdict"] for each in findings} == {"ok"}
+    assert [each["check"] for each in findings].count("certificates") == 4  # node, pods' port, pool and CA
     kubelet = await host.machine.show("kubelet", "MainPID")
     to_the_cloud = await succeeds(host, "ss", "-Htnp", f"dport = {host.link.port}")
     assert set(re.findall(r"pid=(\d+)", to_the_cloud)) == {await host.machine.show("yurthub", "MainPID")}

@@ -10,8 +10,9 @@ from coordinator.certs import Authority
 from lab.cluster import NODE_RBAC
 from lab.host import start_host
 from lab.host.host import KUBELET_KUBECONFIG
+from lab.joining import invite
 from lab.processes import eventually
-from tests.support.hosts import expired_credential, install_units_by_hand
+from tests.support.hosts import CONFIG, expired_credential, install_units_by_hand
 from tests.support.needs import need_program
 
 ENVIRONMENT = "/etc/yurthub/environment"
@@ -159,6 +160,30 @@ async def test_a_kubelet_that_bypasses_the_hub(host):
         assert f"kubelet bypasses the hub: {KUBELET_KUBECONFIG} sends it to" in await only_fault(host, "kubelet")
     finally:
         await stand_in_for_kubelet(host, THROUGH_THE_HUB)
+
+
+async def test_a_wrong_ca_hash(site, host):
+    good, token = host.machine.path(CONFIG).read_text(), (await invite(site.cluster)).token
+    joins = {"server-addr": host.link.url, "join-token": token, "discovery-token-ca-cert-hash": "sha256:" + "0" * 64}
+    await host.machine.write(CONFIG, json.dumps(joins))
+    try:
+        await host.machine.systemctl("restart", "yurthub")
+
+        async def named():
+            return (await faults(host)).get("ca")
+
+        assert "which is not a --discovery-token-ca-cert-hash" in await eventually(named, "the hub to try to join")
+    finally:
+        await host.machine.write(CONFIG, good)
+        await host.machine.systemctl("restart", "yurthub")
+
+
+async def test_with_no_cloud_a_clock_that_has_gone_back(host):
+    flags = ("--server-addr", "127.0.0.1:6443", "--checks", "clock")
+    assert await faults(host, *flags) == {}
+    # Files keep their real dates.
+    back = ("env", "NO_FAKE_STAT=1", need_program("faketime"), "1970-01-02")
+    assert "days before the hub was installed" in await only_fault(host, "clock", *flags, before=back)
 
 
 async def test_a_broken_configuration_is_the_one_fault(host):

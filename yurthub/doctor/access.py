@@ -37,12 +37,15 @@ def certificates(node: Node) -> Findings:
         if not (node.credential.joins or node.credential.borrows):
             fix = f"Renew it: with --kubeconfig {settings.kubeconfig} the hub does not."
         yield _judged(f"the node's certificate ({held.pair.certificate.origin})", held.leaf, node.now, fix)
-    elif node.credential.joins:
-        why = node.status.get("certificates", {}).get("node", {}).get("reason") or "the hub has not tried yet"
-        yield fault(f"the node has not joined: {why}", "Check the join token and the CA's hash.")
-    for path in sorted((settings.root_dir / "pki").glob("*.pem")):
-        if path != node.credential.slot.file.path and (other := Slot(path).held):
-            yield _judged(f"the {path.stem} certificate", other.leaf, node.now, _SEE_REQUESTS)
+    elif node.credential.joins and (state := node.status.get("certificates", {}).get("node")):
+        yield fault(f"the node has not joined: {state['reason']}", "Check the join token and the CA's hash.")
+    issued = (
+        ("the pods' port's certificate", "serving.pem", settings.pods_address),
+        ("the pool certificate", "pool/current.pem", settings.enable_coordinator and not settings.coordinator_pki_dir),
+    )
+    for what, file, in_use in issued:
+        if in_use and (other := Slot(settings.root_dir / "pki" / file).held):
+            yield _judged(what, other.leaf, node.now, _SEE_REQUESTS)
     if settings.coordinator_pki_dir:
         leaf = Pem.read(settings.coordinator_pki_dir / "tls.crt").certificates()[0]
         yield _judged("the pool certificate", leaf, node.now, "Run `pool-coordinator certs init` again, and copy it.")
