@@ -15,6 +15,7 @@ from coordinator.protocol import Campaign, Fence, Head, PoolStatus, Report, View
 from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request, Response, make_headers
 from kubewire.client.session import Patience, Route, Session
+from kubewire.clock import CLOCK
 from kubewire.entries import decode_json
 from kubewire.errors import LinkError
 from kubewire.tls import client_context
@@ -99,9 +100,10 @@ class PoolClient:
         model: type[T],
         timeout: float = _CALL_SECONDS,
     ) -> T:
+        headers = [*_VERSIONS, *make_headers({protocol.TIME_HEADER: f"{CLOCK.reached:.0f}"})]
         try:
             async with asyncio.timeout(timeout):
-                with await self.session.open(Request(method, protocol.PREFIX + route, _VERSIONS, body)) as reply:
+                with await self.session.open(Request(method, protocol.PREFIX + route, headers, body)) as reply:
                     answer: T = decode_json(await reply.read(), model)
                     return answer
         except TimeoutError:

@@ -14,9 +14,11 @@ from aiohttp import web
 from coordinator.certs import BACKDATE
 from coordinator.members import Members
 from coordinator.pki import NODE, PoolCredential, PoolIdentity
+from coordinator.protocol import TIME_HEADER
+from kubewire.clock import Clock
 from kubewire.documents import read_text
 from kubewire.errors import ApiError, ConfigError, forbidden
-from kubewire.tls import ChangingContext, server_context
+from kubewire.tls import ChangingContext, check_end, leave_dates, peer_end, server_context
 
 log = structlog.get_logger()
 
@@ -29,15 +31,32 @@ class Door:
         self._credential, self._members_file = credential, members_file
         self._members = self._read_members()
         self._inside: WeakKeyDictionary[web.RequestHandler, Any] = WeakKeyDictionary()
+        self._ends: WeakKeyDictionary[web.RequestHandler, float] = WeakKeyDictionary()
+        self._clock = Clock()
         self.tls = ChangingContext()
+        leave_dates(self.tls.front)
         self.tls.use(server_context([credential.authority], credential.key_pair))
 
     def admit(self, request: web.BaseRequest) -> PoolIdentity:
         """Raises ApiError."""
         peer = request.get_extra_info("peercert")
         caller = self._check(peer)
+        self._check_dates(request)
         self._inside[request.protocol] = peer
         return caller
+
+    def _check_dates(self, request: web.BaseRequest) -> None:
+        """A coordinator never hears the cloud, so it has the time from its members."""
+        if (end := self._ends.get(request.protocol)) is None:
+            end = self._ends[request.protocol] = peer_end(request.get_extra_info("ssl_object"))
+        told = request.headers.get(TIME_HEADER, "")
+        told_time = int(told) if told.isascii() and told.isdigit() and len(told) <= 11 else 0
+        try:
+            check_end(end, max(self._clock.now(), told_time))
+        except ssl.SSLCertVerificationError as error:
+            raise ApiError(401, "Unauthorized", f"the caller's {error.verify_message}") from None
+        if told_time:
+            self._clock.has_reached(told_time)
 
     async def follow_files(self) -> None:
         complaint = ""

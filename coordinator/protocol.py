@@ -19,6 +19,8 @@ PREFIX = "/pool/v1"
 OLDEST, NEWEST = 1, 1
 VERSIONS_HEADER = "pool-protocol"
 """On each of a hub's requests: the versions that it speaks, as OLDEST-NEWEST. The first release sent none."""
+TIME_HEADER = "pool-time"
+"""A time, in seconds since 1970, that a hub knows from the cloud to have been reached."""
 EPOCH_HEADER = "pool-epoch"
 """On a hub's list or watch: the epoch that it expects. Another is answered with 410."""
 

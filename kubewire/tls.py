@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import math
 import os
 import ssl
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -20,6 +22,7 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, Pub
 from kubewire.documents import read_text
 from kubewire.errors import ConfigError, describe
 
+_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name
 PEM = serialization.Encoding.PEM
 # A node's name can be longer than the 64 characters that X.509 allows a common name, and Kubernetes does not mind.
 warnings.filterwarnings("ignore", "Attribute's length must be")
@@ -154,6 +157,44 @@ def server_context(clients: Iterable[Pem], own: KeyPair, verify: ssl.VerifyMode 
         _trust(context, authority)
     own.load_into(context)
     return context
+
+
+def leave_dates(context: ssl.SSLContext) -> ssl.SSLContext:
+    """OpenSSL would judge them by the machine's clock. Whoever uses this context must `check_end` of each peer."""
+    context.verify_flags |= _NO_CHECK_TIME
+    return context
+
+
+def peer_end(tls: ssl.SSLObject) -> float:
+    """When the first certificate of the peer's chain expires. Infinite if none was checked."""
+    if tls.context.verify_mode == ssl.CERT_NONE:
+        return math.inf
+    # Public only from Python 3.13.
+    chain = tls._sslobj.get_verified_chain()  # type: ignore[attr-defined]
+    if not chain:
+        return 0
+    ends = [float(ssl.cert_time_to_seconds(each.get_info()["notAfter"])) for each in chain]
+    if len(chain) > 1 and ends[-1] == min(ends):
+        ends[-1] = max([ends[-1], *_ends_of_renewals(chain[-1].public_bytes().encode(), tls.context)])
+    return min(ends)
+
+
+def _ends_of_renewals(anchor: bytes, context: ssl.SSLContext) -> Iterator[float]:
+    """Blind to dates, OpenSSL may have taken the older of a CA's two certificates."""
+    for trusted in context.get_ca_certs(binary_form=True):
+        with contextlib.suppress(ValueError, UnsupportedAlgorithm):
+            one, other = x509.load_der_x509_certificate(trusted), x509.load_pem_x509_certificate(anchor)
+            if one.subject == other.subject and one.public_key() == other.public_key():
+                yield one.not_valid_after_utc.timestamp()
+
+
+def check_end(end: float, now: float) -> None:
+    """One that is not valid yet passes: its CA has signed it, so it is this machine's clock that is behind."""
+    if end < now:
+        ended, today = (f"{datetime.fromtimestamp(each, UTC):%Y-%m-%d %H:%M} UTC" for each in (end, now))
+        error = ssl.SSLCertVerificationError()
+        error.verify_message = f"certificate has expired on {ended}, and here it is {today}"
+        raise error
 
 
 class ChangingContext:

@@ -90,9 +90,8 @@ class Cluster:
     def identity(self, user: str, *groups: str, hosts: tuple[str, ...] = ()) -> Identity:
         names = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in groups]
         subject = x509.Name([*names, x509.NameAttribute(NameOID.COMMON_NAME, user, _validate=False)])
-        certificate, key = self.authority.issue(
-            subject, [host_name(host) for host in hosts], timedelta(days=7), serves=bool(hosts)
-        )
+        life = timedelta(days=365 if hosts else 7)
+        certificate, key = self.authority.issue(subject, [host_name(host) for host in hosts], life, serves=bool(hosts))
         stem = self.folder / f"identity-{len(list(self.folder.glob('identity-*.crt')))}"
         made = Identity(stem.with_suffix(".crt"), stem.with_suffix(".key"))
         made.certificate.write_bytes(certificate)

@@ -100,7 +100,7 @@ class Daemon:
         env: Mapping[str, str] | None = None,
         ready: Callable[[], object] = lambda: True,
     ) -> None:
-        self.log_path, self.command, self._env, self._ready = log, list(command), env, ready
+        self.log_path, self.command, self.env, self._ready = log, list(command), env, ready
         self._child: asyncio.subprocess.Process | None = None
 
     @property
@@ -117,7 +117,7 @@ class Daemon:
 
     async def start(self, wait: bool = True) -> None:
         with self.log_path.open("ab") as log:
-            self._child = await spawn(*self.command, env=self._env, stdout=log, stderr=log, cwd=self.log_path.parent)
+            self._child = await spawn(*self.command, env=self.env, stdout=log, stderr=log, cwd=self.log_path.parent)
 
         def alive_and_ready() -> object:
             if not self.running:

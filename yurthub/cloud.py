@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-import time
 from collections.abc import AsyncIterator
 from email.utils import parsedate_to_datetime
 
@@ -16,6 +15,7 @@ from kubewire.client.dial import Endpoint, Traffic
 from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience, Route, Session
+from kubewire.clock import CLOCK
 from kubewire.errors import ApiError, ConfigError, LinkError
 from kubewire.files import stamp
 from kubewire.kubeconfig import Kubeconfig
@@ -174,6 +174,10 @@ class Cloud:
         if refused != self.refused:
             self.refused = refused
             self._changed.notify()
+        if (
+            not refused and reply.status < 500 and self.time_last_heard
+        ):  # a cloud that takes the node's certificate is not far wrong
+            CLOCK.set(self.time)
         # The Date header is cut to whole seconds.
         if refused and held and held.expires <= self.time + 1:
             self._lapsed = f"the node's certificate expired at {when(held.expires)}"
@@ -216,7 +220,7 @@ class Cloud:
     def time(self) -> float:
         """Now, by the cloud's clock once that is known."""
         heard = self.time_last_heard
-        return heard + now() - self.traffic.last_received_at if heard else time.time()
+        return heard + now() - self.traffic.last_received_at if heard else CLOCK.now()
 
     async def close(self) -> None:
         await self.node_session.close()

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
 
+from kubewire.clock import CLOCK
 from kubewire.program import Essentials, release
 from kubewire.server import listen
 from kubewire.tasks import Signal, first_of
@@ -33,6 +34,7 @@ from yurthub.offline.overlay import Overlay
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
+from yurthub.timekeeping import Timekeeper
 
 log = structlog.get_logger()
 
@@ -67,6 +69,7 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
 async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.Event) -> AsyncIterator[None]:
     meters, changed = Meters(), Signal()
     async with AsyncExitStack() as stack:
+        timekeeper = Timekeeper(settings.root_dir, CLOCK)
         origin = Origin(settings.disk_cache_path, settings.root_dir, settings.node_name)
         node = NodeCredential(settings, has_run=origin.has_run)
         cloud = Cloud(settings, meters, node, changed)
@@ -89,6 +92,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         if coordinators:
             stack.push_async_callback(coordinators.close)
 
+        stack.push_async_callback(timekeeper.save)
         cache = Cache(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
@@ -132,7 +136,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
 
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
         essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
-        essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
+        essentials.start(link.monitor(), cloud.follow_credential(), timekeeper.run(), shares.manage())
         essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
         if settings.nodepool_name:

@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 
 from kubewire import flags, limits
 from kubewire.client.proxies import Proxy
+from kubewire.clock import CLOCK
 from kubewire.errors import LinkError, describe
 from kubewire.tasks import now
-from kubewire.tls import Pem, client_context
+from kubewire.tls import Pem, check_end, client_context, leave_dates, peer_end
 
 READ_SIZE = 128 * limits.KIB
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
@@ -131,10 +132,13 @@ async def dial(
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEPALIVE.items():
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            if with_proxy := writer.get_extra_info("ssl_object"):
+                check_end(peer_end(with_proxy), CLOCK.now())
             if endpoint.proxy and endpoint.proxy.scheme in ("http", "https"):
                 await _tunnel(reader, writer, endpoint, endpoint.proxy)
-            await writer.start_tls(context, server_hostname=endpoint.server_name or endpoint.host)
+            await writer.start_tls(leave_dates(context), server_hostname=endpoint.server_name or endpoint.host)
         channel = Channel(reader, writer, endpoint, traffic)
+        check_end(peer_end(channel.tls), CLOCK.now())
         if check_peer:
             check_peer(channel.tls)
     except BaseException as error:
@@ -152,7 +156,7 @@ async def dial(
 def _proxy_context(authority: Pem | None) -> ssl.SSLContext:
     context = client_context(authority, None)
     context.load_default_certs()
-    return context
+    return leave_dates(context)
 
 
 async def _connect(endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

@@ -1,0 +1,42 @@
+"""What time it is, on a machine whose clock may say 1970 or next month."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+
+def _uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)  # also counts a suspension
+
+
+class Clock:
+    """The cloud's word rules. Without it, the later of the machine's clock and a time known to have been reached.
+
+    So a clock that is behind revives no certificate, and one that is ahead leaves no trace once it is set right.
+    """
+
+    def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = _uptime) -> None:
+        self._wall, self._uptime = wall, uptime
+        self._booted: float | None = None
+        """The earliest that the machine can have started."""
+        self.is_set = False
+
+    def set(self, moment: float) -> None:
+        self._booted, self.is_set = moment - self._uptime(), True
+
+    def has_reached(self, moment: float) -> None:
+        if not self.is_set and moment > self.reached:
+            self._booted = moment - self._uptime()
+
+    @property
+    def reached(self) -> float:
+        """It owes nothing to the machine's clock. 0 if nothing is known."""
+        return 0 if self._booted is None else self._booted + self._uptime()
+
+    def now(self) -> float:
+        return self.reached if self.is_set else max(self.reached, self._wall())
+
+
+CLOCK = Clock()
+"""This process's, by which the certificates of the servers that it dials are judged."""
