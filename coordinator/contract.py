@@ -63,6 +63,8 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     pool_certificate_lifetime: str = "8760h"
     recovery_window: str = "8760h"
     """How long after its end a node's certificate still buys a new one; 0 for not at all."""
+    autonomy: bool = False
+    """Whether the chart has given the manager the rights to keep pods from eviction."""
     coordinator: CoordinatorPods = CoordinatorPods()
 
     def __post_init__(self) -> None:

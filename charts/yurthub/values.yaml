@@ -34,6 +34,11 @@ pools:
   # All nodes may then get, list and watch them.
   extraResources: []
 
+autonomy:
+  # Keeps the pods of nodes annotated node.openyurt.io/autonomy-duration from eviction. The manager may then read
+  # all pods and change their tolerations. Turn it off where yurt-manager does this.
+  enabled: true
+
 manager:
   replicas: 2
   port: 10271

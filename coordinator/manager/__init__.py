@@ -8,4 +8,5 @@ change, but only while this replica leads and all of `state` is live. To add one
 - `approver` answers CSRs as `policy` decides, and signs those for a pool.
 - `admission` puts a new node into the pool that its join token names.
 - `authority` keeps the pool CA, and `pools` runs a coordinator for each pool from `manifests`.
+- `autonomy` keeps autonomous nodes' pods from eviction, by changing their `tolerations`.
 """

@@ -17,6 +17,7 @@ from coordinator.contract import ClusterSettings
 from coordinator.manager.admission import Admission
 from coordinator.manager.approver import Approver
 from coordinator.manager.authority import AuthorityKeeper, pool_authority
+from coordinator.manager.autonomy import Autonomy
 from coordinator.manager.controller import Controller, DeposedError
 from coordinator.manager.pools import Pools
 from coordinator.manager.state import State
@@ -39,8 +40,10 @@ class _Manager:
     def __init__(self, state: State, election: LeaderElection) -> None:
         self._state, self._election = state, election
         self._approver = Approver(state, self._may_act)
+        self.autonomy = Autonomy(state, self._may_act)
         self.controllers: list[Controller] = [
             self._approver,
+            self.autonomy,
             *(kind(state, self._may_act) for kind in (AuthorityKeeper, Admission, Pools)),
         ]
         self._failures: dict[str, list[str]] = {}
@@ -71,7 +74,7 @@ class _Manager:
 
     def _problems(self) -> list[str]:
         failures = (each for found in self._failures.values() for each in found[:10])
-        return list(filter(None, [*self._state.problems, self._election.problem, *failures]))
+        return list(filter(None, [*self._state.problems, self._election.problem, *self.autonomy.problems, *failures]))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == "/v1/readyz" and not self._state.live:
@@ -91,6 +94,8 @@ class _Manager:
         yield gauge("yurthub_manager_healthy", "1 while it has no problem.", not self._problems())
         sizes = [(pool, len(nodes)) for pool, nodes in pools.items()]
         yield family(gauge, "yurthub_manager_pool_nodes", "Nodes in a pool.", ["pool"], sizes)
+        counts = self.autonomy.node_counts
+        yield family(gauge, "yurthub_manager_autonomous_nodes", "Nodes whose pods are kept.", ["state"], counts)
         answers = [(*labels, count) for labels, count in self._approver.answers.items()]
         yield family(CounterMetricFamily, "yurthub_manager_requests", "CSRs answered.", ["signer", "answer"], answers)
         if authority := pool_authority(self._state):
@@ -117,6 +122,6 @@ async def run_manager(client: ApiClient, host: str, port: int, essentials: Essen
         stack.push_async_callback(election.release)
         stack.push_async_callback(essentials.close)
         essentials.start(election.run(), *(each.run() for each in state.informers))
-        essentials.start(*map(manager.drive, manager.controllers))
+        essentials.start(manager.autonomy.follow(), *map(manager.drive, manager.controllers))
         log.info("the manager is running", namespace=settings.namespace, release=release())
         yield

@@ -13,6 +13,7 @@
   "recoveryWindow" (ternary (toString .Values.join.recoveryWindow) "0" (eq (include "yurthub.recovers" .) "true"))
   "trustOpenYurtLabel" .Values.pools.trustOpenYurtLabel
   "poolCertificateLifetime" .Values.pools.certificateLifetime
+  "autonomy" .Values.autonomy.enabled
   "coordinator" $coordinator }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1

@@ -1,0 +1,142 @@
+"""How long a pod on an autonomous node tolerates that node's absence. No I/O.
+
+Three facts of Kubernetes shape this. A pod's tolerations can be added to and their seconds changed, but none can be
+removed. For each taint, the first that matches counts. And an eviction that is scheduled is not moved by new seconds:
+only a toleration without end cancels it. So during an outage pods tolerate without end, and the manager keeps the time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import msgspec
+
+from coordinator.manager.policy import timestamp
+from kubewire.apiclient import Object
+from kubewire.durations import parse_duration
+
+DURATION = "node.openyurt.io/autonomy-duration"
+FOR_EVER = "node.beta.openyurt.io/autonomy"
+"""OpenYurt's earlier annotation."""
+RECORD = "yurthub.io/own-tolerations"
+TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+_EFFECT, _SECONDS = "NoExecute", "tolerationSeconds"
+
+
+class _Record(msgspec.Struct, frozen=True):
+    """On a pod, as JSON: the seconds that it had, by taint."""
+
+    seconds: dict[str, int]
+    format: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class NodeTerms:
+    seconds: float | None = None
+    """Of autonomy: None for none, and infinite for no end."""
+    absent_since: float | None = None
+    problem: str = ""
+
+    @classmethod
+    def of(cls, node: Object) -> NodeTerms:
+        annotations, taints = node["metadata"].get("annotations") or {}, (node.get("spec") or {}).get("taints") or ()
+        added = [each.get("timeAdded") for each in taints if each["key"] in TAINTS and each["effect"] == _EFFECT]
+        since = min(map(timestamp, filter(None, added)), default=None)
+        if DURATION not in annotations:
+            return cls(math.inf if annotations.get(FOR_EVER) == "true" else None, since)
+        try:
+            return cls(parse_duration(annotations[DURATION].strip()) or math.inf, since)
+        except ValueError:
+            # Whoever wrote "3d" did not want the pods gone after five minutes.
+            return cls(math.inf, since, f"{annotations[DURATION][:40]!r} is not a duration such as 72h")
+
+
+@dataclass(frozen=True, slots=True)
+class PodTerms:
+    node: str
+    seconds: tuple[float, ...]
+    """For each of TAINTS, as the pod stands."""
+    own: tuple[float, ...] | None
+    """The same before the manager changed them; None if it has not."""
+
+    @classmethod
+    def of(cls, pod: Object) -> PodTerms:
+        metadata, spec = pod["metadata"], pod["spec"]
+        seconds = tuple(_seconds(spec.get("tolerations") or (), taint) for taint in TAINTS)
+        own = None
+        if (text := (metadata.get("annotations") or {}).get(RECORD)) is not None:
+            try:
+                recorded = msgspec.json.decode(text, type=_Record).seconds
+            except (msgspec.DecodeError, RecursionError):
+                recorded = {}
+            own = tuple(_bounded(recorded.get(taint, now)) for taint, now in zip(TAINTS, seconds, strict=True))
+        return cls("" if "deletionTimestamp" in metadata else spec.get("nodeName", ""), seconds, own)
+
+
+class Step(Enum):
+    NONE = auto()
+    KEEP = auto()
+    CANCEL = auto()
+    """Autonomy has gone during an outage, but an eviction is scheduled for its old end."""
+    UNDO = auto()
+
+
+def decide(pod: PodTerms, node: NodeTerms, now: float) -> tuple[Step, tuple[float, ...]]:
+    """With the seconds that the pod should have."""
+    own = pod.own or pod.seconds
+    if node.seconds is None:
+        if pod.own is None:
+            return Step.NONE, own
+        pairs = zip(pod.seconds, own, strict=True)
+        if node.absent_since is not None and any(mine < has < math.inf for has, mine in pairs):
+            return Step.CANCEL, (math.inf,) * len(TAINTS)
+        return Step.UNDO, own
+    wanted = tuple(max(each, node.seconds) for each in own)
+    if node.absent_since is not None:
+        if now >= node.absent_since + node.seconds and pod.own is None:
+            return Step.NONE, own
+        # Where the pod's own patience is the longer, Kubernetes keeps the time.
+        held = math.inf if now < node.absent_since + node.seconds else 0
+        wanted = tuple(each if each >= node.seconds else held for each in own)
+    wanted = tuple(each if each == math.inf else math.ceil(each) for each in wanted)
+    return Step.NONE if wanted == pod.seconds else Step.KEEP, wanted
+
+
+def patch(pod: Object, step: Step, wanted: Sequence[float]) -> Object:
+    """A merge patch, for this version of the pod alone."""
+    terms, tolerations = PodTerms.of(pod), [dict(each) for each in pod["spec"].get("tolerations") or ()]
+    for taint, has, seconds in zip(TAINTS, terms.seconds, wanted, strict=True):
+        if seconds == has:
+            continue
+        first = _first_match(tolerations, taint)
+        # One for every taint stays as it is: a longer one would also hold the pod against an administrator's.
+        if first is None or not first.get("key") or not first.get("effect"):
+            tolerations.insert(0, first := {"key": taint, "operator": "Exists", "effect": _EFFECT})
+        first.pop(_SECONDS, None)
+        if seconds != math.inf:
+            first[_SECONDS] = int(seconds)
+    own = {taint: int(each) for taint, each in zip(TAINTS, terms.own or terms.seconds, strict=True) if each != math.inf}
+    record = None if step is Step.UNDO else msgspec.json.encode(_Record(own)).decode()
+    metadata = {"resourceVersion": pod["metadata"]["resourceVersion"], "annotations": {RECORD: record}}
+    return {"metadata": metadata, "spec": {"tolerations": tolerations}}
+
+
+def _first_match(tolerations: Sequence[Object], taint: str) -> Object | None:
+    for each in tolerations:
+        fits = (each.get("key") or taint, each.get("effect") or _EFFECT) == (taint, _EFFECT)
+        if fits and (each.get("operator") == "Exists" or not each.get("value")):
+            return each
+    return None
+
+
+def _seconds(tolerations: Sequence[Object], taint: str) -> float:
+    """No toleration is as good as one of no seconds."""
+    first = _first_match(tolerations, taint)
+    return 0 if first is None else _bounded(first.get(_SECONDS, math.inf))
+
+
+def _bounded(seconds: float) -> float:
+    return seconds if seconds == math.inf else min(max(0, seconds), 2**63 - 1)
