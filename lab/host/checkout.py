@@ -1,0 +1,29 @@
+"""A bundle that runs this checkout with this Python. It is made in a moment, where a real one takes a minute.
+
+It needs the folders of `lab.node.product`.
+"""
+
+from __future__ import annotations
+
+import compileall
+import platform
+import sysconfig
+from pathlib import Path
+
+from release.bundle import SOURCE, add_commands_and_units
+from yurthub.installing.bundle import COMMANDS, LOCATION_VARIABLE, write_manifest
+
+_LAUNCHER = f"""#!/bin/sh
+export {LOCATION_VARIABLE}="$(dirname "$(dirname "$(readlink -f "$0")")")"
+export LD_LIBRARY_PATH=/opt/python/lib PYTHONHOME=/opt/python PYTHONPATH=/opt/product:/opt/packages
+# PRELUDE
+exec /opt/python/bin/python{sysconfig.get_python_version()} -P -B -m @PACKAGE@ "$@"
+"""
+
+
+def make_bundle(folder: Path, release: str, prelude: str = "") -> None:
+    """`prelude` is shell that each command runs first, with which a release can be given a fault."""
+    for package in ("kubewire", *COMMANDS.values()):
+        compileall.compile_dir(SOURCE / package, quiet=1)  # the machine cannot write there
+    add_commands_and_units(folder, _LAUNCHER.replace("# PRELUDE", prelude))
+    write_manifest(folder, release, platform.machine())
