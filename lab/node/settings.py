@@ -56,11 +56,12 @@ def kubelet(dns: str, port: int) -> str:
     return json.dumps(settings)
 
 
-def kube_proxy(name: str) -> str:
+def kube_proxy(name: str, kubeconfig: str = KUBECONFIG) -> str:
+    """With no kubeconfig, it is for a pod."""
     settings = {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
-        "clientConnection": {"kubeconfig": KUBECONFIG},
+        "clientConnection": {"kubeconfig": kubeconfig},
         "hostnameOverride": name,
         "mode": "nftables",
         "clusterCIDR": POD_RANGE,
@@ -73,8 +74,13 @@ def kube_proxy(name: str) -> str:
     return json.dumps(settings)
 
 
-def coredns(address: str) -> str:
-    """It knows the cluster's names only, and has no cache that could hide what the hub serves."""
+def coredns(address: str = "") -> str:
+    """It knows the cluster's names only, and has no cache that could hide what the hub serves.
+
+    With no address, it is for a pod.
+    """
+    if not address:
+        return ".:53 {\n    errors\n    ready\n    kubernetes cluster.local in-addr.arpa\n}\n"
     return f"""
 .:53 {{
     bind {address}

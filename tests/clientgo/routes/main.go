@@ -1,0 +1,74 @@
+// Command routes stands in for a CNI daemon. As a pod, it makes the requests that flannel makes, and
+// routes each other node's pod range to that node's address.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"log"
+	"os"
+	"os/exec"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+)
+
+const addressKey = "routes.lab.invalid/address"
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		log.Fatal(err)
+	}
+	return value
+}
+
+func ip(arguments ...string) {
+	if said, err := exec.Command("ip", arguments...).CombinedOutput(); err != nil {
+		log.Printf("ip %v: %v: %s", arguments, err, said)
+	}
+}
+
+func main() {
+	ctx := context.Background()
+	core := coreclient.NewForConfigOrDie(must(rest.InClusterConfig()))
+	self := must(core.Pods(os.Getenv("POD_NAMESPACE")).Get(ctx, os.Getenv("POD_NAME"), metav1.GetOptions{})).Spec.NodeName
+
+	route := func(verb string, object any) {
+		node, known := object.(*corev1.Node)
+		if known && node.Name != self && node.Annotations[addressKey] != "" {
+			ip("route", verb, node.Spec.PodCIDR, "via", node.Annotations[addressKey])
+		}
+	}
+	nodes, informer := cache.NewInformerWithOptions(cache.InformerOptions{
+		ListerWatcher: cache.NewListWatchFromClient(core.RESTClient(), "nodes", "", fields.Everything()),
+		ObjectType:    &corev1.Node{},
+		Handler: cache.ResourceEventHandlerFuncs{
+			AddFunc:    func(added any) { route("replace", added) },
+			UpdateFunc: func(_, changed any) { route("replace", changed) },
+			DeleteFunc: func(gone any) { route("delete", gone) },
+		},
+	})
+	go informer.RunWithContext(ctx)
+	cache.WaitForCacheSync(ctx.Done(), informer.HasSynced)
+
+	own, listed, _ := nodes.GetByKey(self)
+	if !listed {
+		log.Fatalf("node %s is not listed", self)
+	}
+	// It cannot start without this write, so an offline start depends on the hub having kept its result.
+	if address := os.Getenv("NODE_IP"); own.(*corev1.Node).Annotations[addressKey] != address {
+		patch := map[string]any{"metadata": map[string]any{"annotations": map[string]string{addressKey: address}}}
+		must(core.Nodes().Patch(ctx, self, types.StrategicMergePatchType, must(json.Marshal(patch)), metav1.PatchOptions{}, "status"))
+	}
+	// This one may fail.
+	if _, err := core.Nodes().PatchStatus(ctx, self, []byte(`{"status":{"conditions":[{"type":"NetworkUnavailable","status":"False"}]}}`)); err != nil {
+		log.Print(err)
+	}
+	log.Print("routing")
+	select {}
+}
