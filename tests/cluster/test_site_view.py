@@ -153,6 +153,24 @@ async def test_a_node_that_alone_has_lost_the_cloud_keeps_its_traffic_until_it_d
 
 
 @pytest.mark.long
+async def test_at_rest_the_view_costs_no_write_and_no_byte_on_the_link(scene):
+    hubs = scene.a, scene.b
+
+    async def costs():
+        files = [*(scene.site.folder / "coordinator").iterdir()]
+        files += [path for hub in hubs for path in hub.folder.rglob("cache.db*")]
+        requests = [each for each in scene.site.cluster.audited() if scene.site.pool in each.user]
+        return {path: path.stat().st_mtime_ns for path in files}, requests
+
+    async def quiet_for_several_polls():
+        before = await costs()
+        await asyncio.sleep(7)
+        return await costs() == before
+
+    await eventually(quiet_for_several_polls, "the site to be at rest", 30)
+
+
+@pytest.mark.long
 async def test_a_lost_coordinator_withdraws_nobody_and_a_new_one_does_not_hide_a_node_that_stayed_off(scene):
     a, b, coordinator = scene.a, scene.b, scene.site.coordinator
     await scene.cut(a, b)

@@ -1,0 +1,74 @@
+"""Statements, through the real client and server."""
+
+import json
+
+import pytest
+
+from coordinator.client import PoolClient
+from coordinator.pki import PoolCredential
+from coordinator.protocol import Report
+from coordinator.statements import MOST_PODS, PodState, Statement
+from kubewire.errors import ApiError
+from lab.processes import eventually
+from tests.coordinator import test_ledger
+
+pool, refused = test_ledger.pool, test_ledger.refused
+
+POD = {"uid": "1", "namespace": "ns", "name": "web", "addresses": ["10.0.0.1"], "ready": True}
+SAID = Statement((PodState("1", "ns", "web", ("10.0.0.1",), True),))
+
+
+async def put(client, body):
+    return await client._call("PUT", "/pods", json.dumps(body).encode(), dict)
+
+
+async def test_a_statement_is_that_of_the_certificates_node_and_is_sent_once(pool):
+    await pool.b.report(Report(3600))
+    first = await pool.b.news()
+    await put(pool.a, {"node": "b", "pods": [POD | {"node": "b"}]})
+    news = await pool.b.news(first.tag, 2)
+    assert (news.members, news.stated, news.statements) == (("b",), ("a",), {"a": SAID})
+    assert (await pool.b.news(news.tag)).statements == {}
+    for tag in ("", "another-1", news.tag + "²", news.tag + "9" * 5000):
+        assert (await pool.b.news(tag)).statements == {"a": SAID}
+
+
+async def test_statements_are_not_written_to_the_disk(pool):
+    def files():
+        return {path.name: path.read_bytes() for path in (pool.folder / "data").iterdir()}
+
+    before = files()
+    await pool.a.state(SAID)
+    tag = (await pool.a.news()).tag
+    assert files() == before
+    await pool.restart()
+    assert (await pool.a.news(tag)).stated == ()
+
+
+@pytest.mark.long
+async def test_a_statement_lapses_unless_its_hub_keeps_asking(pool):
+    for client in (pool.a, pool.b):
+        await client.state(SAID)
+
+    async def only_b():
+        return (await pool.b.news()).stated == ("b",)
+
+    await eventually(only_b, "the statement to lapse")
+
+
+async def test_only_a_node_makes_one(pool):
+    client = PoolClient(pool.a.url, PoolCredential.load(pool.folder / "coordinator"))
+    await refused(403, client.state(SAID))
+    await client.close()
+
+
+async def test_a_bad_statement_is_refused_with_its_cause_and_the_last_one_stays(pool):
+    await pool.a.state(SAID)
+    addresses = ("127.0.0.1", "0.0.0.0", "169.254.2.1", "::ffff:127.0.0.1", "fd00::1%eth0", "web", "10.0.0.1\n")
+    bad = [({"pods": [POD | {"addresses": [each]}]}, "cannot be a pod's address") for each in addresses]
+    bad += [({"pods": [POD] * (MOST_PODS + 1)}, str(MOST_PODS)), ({"pods": [POD | {"uid": ""}]}, "uid"), ([], "object")]
+    for body, cause in bad:
+        with pytest.raises(ApiError, match=cause) as refusal:
+            await put(pool.a, body)
+        assert refusal.value.code == 400
+    assert (await pool.b.news()).statements == {"a": SAID}
