@@ -46,6 +46,9 @@ class Scene:
     async def served(self):
         return endpoints_of((await self.hub.api.read(f"{self.slices}?resourceVersion=0"))["items"][0])
 
+    async def hold_has_ended(self):
+        return not (await self.hub.status())["site"]["overlaid"]
+
     async def overlay_ends(self):
         async def ended():
             return not (await self.hub.status())["cache"]["overlaidPods"]
@@ -100,6 +103,7 @@ async def test_a_new_address_is_served_until_the_clouds_endpoints_show_it(cluste
         await cluster.admin.write("PATCH", f"{scene.slices}/web", {"endpoints": scene.endpoints(NEW)})
         await cluster.admin.write("DELETE", f"{scene.base}/endpoints/web")
         await scene.overlay_ends()
+        await eventually(scene.hold_has_ended, "the cloud's word to count again", 130)
         truth = await cluster.admin.write("PATCH", f"{scene.slices}/web", {"endpoints": scene.endpoints("10.1.0.77")})
         await watcher.wait_for(4)
         assert watcher.events[3]["object"] == truth

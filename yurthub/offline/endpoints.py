@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -52,9 +54,14 @@ class Picture:
 
     def concerns(self, entry: Entry) -> bool:
         """Quick, and true of every entry that this would change."""
-        if any(uid in entry.raw for uid in self._own_uids.get(entry.namespace, ())):
-            return True
-        return bool(self.nodes and self._node_names.search(entry.raw))
+        return bool(self._own_in(entry) or (self.nodes and self._node_names.search(entry.raw)))
+
+    def part_for(self, entry: Entry, nodes: Iterable[str]) -> object:
+        """Equal for two pictures that show this entry alike, given the nodes that it names."""
+        return self._own_in(entry) and self.own, [self.nodes.get(name) for name in nodes]
+
+    def _own_in(self, entry: Entry) -> bool:
+        return any(uid in entry.raw for uid in self._own_uids.get(entry.namespace, ()))
 
     def about(self, endpoint: Json) -> tuple[LivePod | None, LiveNode] | None:
         """With no pod, nothing is known of it but that its node is silent."""
@@ -101,6 +108,38 @@ def overlaid(shape: Shape, entry: Entry, picture: Picture, publishes_unready: bo
     for each in after:
         getattr(parsed, listed).add().MergeFromString(protobuf.serialize(message, each))
     return make_entry(shape, parsed.SerializeToString())
+
+
+class _Made(NamedTuple):
+    nodes: tuple[str, ...]
+    inputs: object
+    shown: Entry | None
+    """None for the entry itself, which must not be kept alive from here."""
+
+
+class Overlays:
+    """As `overlaid`, but a change on one node costs only the entries that name it."""
+
+    def __init__(self) -> None:
+        self._made: WeakKeyDictionary[Entry, _Made] = WeakKeyDictionary()
+
+    def show(self, shape: Shape, entry: Entry, picture: Picture, publishes_unready: bool) -> Entry:
+        made = self._made.get(entry)
+        nodes = made.nodes if made else _nodes_named(shape, entry)
+        inputs = picture.part_for(entry, nodes), publishes_unready
+        if not made or made.inputs != inputs:
+            shown = overlaid(shape, entry, picture, publishes_unready)
+            made = _Made(nodes, inputs, None if shown is entry else shown)
+        self._made[entry] = made._replace(inputs=inputs)
+        return made.shown or entry
+
+
+def _nodes_named(shape: Shape, entry: Entry) -> tuple[str, ...]:
+    whole = decode_json(item_bytes(shape, entry, Encoding.JSON), Json)
+    listed = [*(whole.get("endpoints") or ())]
+    for subset in whole.get("subsets") or ():
+        listed += [*(subset.get("addresses") or ()), *(subset.get("notReadyAddresses") or ())]
+    return tuple({sys.intern(each.get("nodeName") or "") for each in listed})
 
 
 class _View:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 from weakref import WeakSet
@@ -16,7 +17,7 @@ from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
 from kubewire.serving import ServedMirror
 from kubewire.tasks import Signal, first_of, now
 from yurthub.link import Link
-from yurthub.offline.endpoints import LiveNode, LivePod, Picture, overlaid, service_name
+from yurthub.offline.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid, service_name
 from yurthub.offline.pods import LivePods
 from yurthub.offline.precedence import Precedence
 from yurthub.offline.site import Site
@@ -49,6 +50,7 @@ class Overlay:
         self._precedence = Precedence()
         self._wanted = self._shown = Picture()
         self._inputs: object = None
+        self._overlays = Overlays()
         self._converted: dict[str, tuple[Statement | None, bool, LiveNode]] = {}
         self._healthy_since = now()
         self._restarted = pods.ever_used
@@ -68,10 +70,10 @@ class Overlay:
         """`changed` tells of the link and the mirrors."""
         while True:
             await self._pods.kubelet.refresh()
+            self._show()  # what follows looks only at the entries that this changes
             self._release()
             self._review()
-            self._compose()
-            self.refresh()
+            self._show()
             await first_of(self._pods.changed.wait(_REVIEW_SECONDS), self.site.changed.wait(), changed.wait())
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
@@ -89,6 +91,8 @@ class Overlay:
         if inputs == self._inputs:
             return
         self._inputs, self._shown = inputs, self._wanted
+        if not self._shown:
+            self._overlays = Overlays()
         for share in self._endpoint_mirrors():
             served = share.served
             served.lens.refocus(self._rule if self._shown else None, _concerned(served, self._shown))
@@ -98,6 +102,10 @@ class Overlay:
                 served.lens.changes.note([each.key for each in _concerned(served, everyone)])
                 if share.proven:
                     self._repeated.add(served)
+
+    def _show(self) -> None:
+        self._compose()
+        self.refresh()
 
     def _endpoint_mirrors(self) -> list[Mirrored]:
         return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
@@ -114,12 +122,12 @@ class Overlay:
         cut_off = {name for name, each in neighbours.items() if each.cut_off}
         if self._pods.by_uid:
             cut_off.add(site.node_name)
-        precedence.review(
-            now(),
-            [site.node_name, *neighbours],
-            cut_off,
-            lambda node: self._caught_up() and self._agrees(self._picture([node])),
-        )
+        changed = functools.cache(self._changed_entries)
+
+        def agrees(node: str) -> bool:
+            return self._caught_up() and self._agrees(self._picture([node]), changed())
+
+        precedence.review(now(), [site.node_name, *neighbours], cut_off, agrees)
         site.neighbours.tidy(precedence.followed, now())
         site.state(cut_off=site.node_name in precedence.followed)
 
@@ -153,16 +161,15 @@ class Overlay:
         return made[2]
 
     def _rule(self, shape: Shape, entry: Entry) -> Entry:
-        shown = self._apply(shape, entry, self._shown) if self._shown.concerns(entry) else entry
+        if not self._shown.concerns(entry):
+            return entry
+        shown = self._overlays.show(shape, entry, self._shown, self._publishes_unready(shape, entry))
         if shown is not entry:
             self._pods.mark_used()
         return shown
 
-    def _apply(self, shape: Shape, entry: Entry, picture: Picture) -> Entry:
-        service = key_of(entry.namespace, service_name(shape, entry))
-        return overlaid(shape, entry, picture, self._publishes_unready(service))
-
-    def _publishes_unready(self, key: str) -> bool:
+    def _publishes_unready(self, shape: Shape, entry: Entry) -> bool:
+        key = key_of(entry.namespace, service_name(shape, entry))
         mirror = self._mirrors[SERVICES].served.mirror if SERVICES in self._mirrors else None
         if mirror is None or not (mirror.shape and (service := mirror.get(key))):
             return False
@@ -176,21 +183,31 @@ class Overlay:
             return
         waited = now() - self._healthy_since > _KUBELET_SECONDS
         done = [uid for uid in pods.by_uid if waited and (uid not in pods.noted_at or pods.kubelet.silent)]
+        changed = functools.cache(self._changed_entries)
         if self._caught_up():
             for uid, noted_at in pods.noted_at.items():
                 pod = pods.by_uid[uid]
                 if self._link.confirmed_at < noted_at:
                     self._link.check()  # a link that has just failed still counts as healthy
-                elif pods.kubelet.listed.get(uid, pod) == pod and self._agrees(Picture({uid: pod})):
+                elif pods.kubelet.listed.get(uid, pod) == pod and self._agrees(Picture({uid: pod}), changed()):
                     done.append(uid)
         pods.forget(done)
 
-    def _agrees(self, picture: Picture) -> bool:
-        return all(
-            self._apply(shape, each, picture) is each
+    def _changed_entries(self) -> list[tuple[Shape, Entry]]:
+        return [
+            (shape, each)
             for share in self._endpoint_mirrors()
             if (shape := share.served.mirror.shape)
-            for each in _concerned(share.served, picture)
+            for each in share.served.mirror.snapshot().entries()
+            if self._rule(shape, each) is not each
+        ]
+
+    def _agrees(self, part: Picture, changed: list[tuple[Shape, Entry]]) -> bool:
+        """Whether this part of what is shown makes no difference."""
+        return all(
+            overlaid(shape, each, part, self._publishes_unready(shape, each)) is each
+            for shape, each in changed
+            if part.concerns(each)
         )
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -6,7 +7,7 @@ from kubewire import protobuf
 from kubewire.entries import Shape, item_bytes, make_entry
 from kubewire.negotiation import Encoding
 from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, PROTOBUF_TYPES
-from yurthub.offline.endpoints import LiveNode, LivePod, Picture, overlaid
+from yurthub.offline.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid
 
 METADATA = {"name": "web", "namespace": "ns", "resourceVersion": "7"}
 
@@ -95,3 +96,26 @@ def test_a_silent_nodes_pods_are_unready_whether_or_not_they_were_heard_of(show)
     shown = show(ENDPOINTS, {"subsets": [{"addresses": [address]}]}, {}, b=silent)
     assert shown["subsets"] == [{"notReadyAddresses": [address]}]
     assert show(ENDPOINTS, {"subsets": [{"addresses": [address]}]}, {}, publishes_unready=True, b=silent) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_what_is_remembered_of_an_entry_never_hides_a_change(seed):
+    chance, overlays = random.Random(seed), Overlays()
+    shape = Shape(PROTOBUF_TYPES[ENDPOINT_SLICES], Encoding.JSON, "EndpointSliceList")
+    listed = [on(node, endpoint(f"uid-{node}", f"10.0.0.{number}")) for number, node in enumerate("abc")]
+    entry = make_entry(shape, json.dumps({"metadata": METADATA, "endpoints": listed}).encode())
+
+    def pods(node):
+        return {f"uid-{node}": LivePod("ns", chance.choice([(), ("10.0.0.1",)]), chance.random() < 0.5)}
+
+    own, nodes, publishes_unready = {}, {}, False
+    for _ in range(100):
+        match chance.choice("abcp"):
+            case "a":
+                own = chance.choice([{}, pods("a")])
+            case "p":
+                publishes_unready = not publishes_unready
+            case node:
+                nodes = nodes | {node: LiveNode(pods(node), chance.random() < 0.3)}
+        given = (shape, entry, Picture(own, nodes), publishes_unready)
+        assert overlays.show(*given).raw == overlaid(*given).raw
