@@ -14,6 +14,7 @@ import uvloop
 
 from coordinator.certs import init_pool
 from coordinator.client import PoolClient
+from coordinator.gateway import command as gateway_command
 from coordinator.pki import COORDINATOR, PoolCredential, PoolIdentity
 from coordinator.protocol import PoolStatus
 from coordinator.server import CoordinatorSettings, run_coordinator
@@ -79,7 +80,11 @@ def build_parser() -> flags.Parser:
     manager.flag("--port", flags.integer(0, 65535), "PORT", "their port; 0 for none", default="0")
     manager.set_defaults(run=_manage)
 
-    for daemon in (serve, manager):
+    gateway = commands.add_parser("gateway", help="in the cloud: send each change to hubs as a delta")
+    gateway_command.add_flags(gateway)
+    gateway.set_defaults(run=_gateway)
+
+    for daemon in (serve, manager, gateway):
         daemon.flag("--log-level", flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), default="info")
         daemon.flag("--log-format", flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), default="text")
 
@@ -112,13 +117,22 @@ def _manage(parsed: argparse.Namespace) -> int:
     logs.configure_logs(parsed.log_level, parsed.log_format)
     from coordinator.manager.daemon import run_manager  # a coordinator at the edge never needs it
 
+    client = _cluster_client(parsed, "manager")
+    return run_daemon(lambda essentials: run_manager(client, parsed.bind_address, parsed.port, essentials))
+
+
+def _gateway(parsed: argparse.Namespace) -> int:
+    logs.configure_logs(parsed.log_level, parsed.log_format)
+    return gateway_command.run(parsed, _cluster_client(parsed, "gateway"))
+
+
+def _cluster_client(parsed: argparse.Namespace, program: str) -> ApiClient:
     if not parsed.kubeconfig and not in_pod(os.environ):
         raise ConfigError("--kubeconfig is required outside a pod")
-    client = ApiClient.from_files(
+    return ApiClient.from_files(
         lambda: load_kubeconfig(parsed.kubeconfig) if parsed.kubeconfig else load_service_account(os.environ),
-        f"yurthub-manager/{release()}",
+        f"yurthub-{program}/{release()}",
     )
-    return run_daemon(lambda essentials: run_manager(client, parsed.bind_address, parsed.port, essentials))
 
 
 def _store(parsed: argparse.Namespace) -> Path | EtcdSettings:

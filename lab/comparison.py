@@ -1,4 +1,4 @@
-"""One rollout, watched at once in three ways, with the bytes that each way puts on the links."""
+"""One rollout, watched at once in several ways, with the bytes that each way puts on the links."""
 
 from __future__ import annotations
 
@@ -39,9 +39,12 @@ async def direct(site: Site, name: str, nodes: int, encodings: Sequence[str]) ->
     return Arrangement(name, [(api, encoding) for api in apis for encoding in encodings], links)
 
 
-def through(hubs: Sequence[Hub], name: str) -> Arrangement:
-    clients = [(hub.api, encoding) for hub in hubs for encoding in (PROTOBUF, JSON)]
-    return Arrangement(name, clients, [hub.link for hub in hubs])
+def through(
+    hubs: Sequence[Hub], name: str, more_links: Sequence[Relay] = (), encodings: Sequence[str] = (PROTOBUF, JSON)
+) -> Arrangement:
+    """`more_links` are the hubs' ways to a gateway."""
+    clients = [(hub.api, encoding) for hub in hubs for encoding in encodings]
+    return Arrangement(name, clients, [*(hub.link for hub in hubs), *more_links])
 
 
 async def measure(

@@ -11,6 +11,7 @@ from kubewire.program import print_table
 from lab.api import JSON, PROTOBUF
 from lab.cluster import start_cluster
 from lab.comparison import Arrangement, direct, measure, through
+from lab.gateway import start_gateway
 from lab.programs import program
 from lab.rollout import Rollout
 from lab.site import Hub, start_site
@@ -37,6 +38,7 @@ async def _demo(folder: Path) -> bool:
         start_cluster(folder) as cluster,
         start_site(cluster, "shop") as pooled,
         start_site(cluster, "alone") as unpooled,
+        start_site(cluster, "far") as distant,
     ):
         narrator.say("Creating the rollout: 10 EndpointSlices of 100 endpoints and 990 of 10")
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
@@ -46,12 +48,16 @@ async def _demo(folder: Path) -> bool:
         pool = await pooled.start_pool(_NODES)
         alone = await asyncio.gather(*(unpooled.add_hub(node) for node in _NODES))
         narrator.say(f"  {pool[0].name} leads the pool")
+        narrator.say("Starting a gateway beside the apiserver, and a second pool that reads through it")
+        way = await (await start_gateway(distant)).way()
+        with_gateway = await distant.start_pool(_NODES, *way.flags)
 
         arrangements = [
             await direct(unpooled, "One protobuf watcher, direct", 1, [PROTOBUF]),
             await direct(unpooled, "Three nodes, no hubs", len(_NODES), [PROTOBUF, JSON]),
             through(alone, "Three hubs, no pool"),
             through(pool, "Three hubs in a pool"),
+            through(with_gateway, "The same, with the gateway", [way.link]),
         ]
         narrator.say("Each node has a protobuf and a JSON client. They list, and watch while endpoints are replaced")
         await measure(cluster.admin, rollout, arrangements, _COUNT, narrator.counting("updates"))

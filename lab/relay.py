@@ -13,6 +13,9 @@ from kubewire.tasks import Owner, first_of
 from lab.processes import free_port
 
 _DOWN, _UP = 0, 1
+_MOST_IN_FLIGHT = 1024
+_InFlight = asyncio.Queue[tuple[float, bytes]]
+"""Pieces, each with the time at which it lands."""
 Network = Callable[[], socket.socket]
 """Makes a TCP socket in some network namespace."""
 
@@ -24,9 +27,18 @@ def tcp_socket() -> socket.socket:
 
 class Relay:
     def __init__(
-        self, target_port: int, tls: ssl.SSLContext | None = None, *, port: int = 0, far: Network = tcp_socket
+        self,
+        target_port: int,
+        tls: ssl.SSLContext | None = None,
+        *,
+        port: int = 0,
+        far: Network = tcp_socket,
+        wire: Relay | None = None,
     ) -> None:
-        """With `tls`, it ends TLS itself. The target is on the loopback of `far`."""
+        """With `tls`, it ends TLS itself. The target is on the loopback of `far`.
+
+        With `wire`, it is a second port over that relay's link, whose rate and delay it shares.
+        """
         self.target_port, self._tls = target_port, tls
         self.port = port or free_port()
         self._near: Network | None = tcp_socket
@@ -35,9 +47,10 @@ class Relay:
         """How many have been made in all."""
         self._carried = [0, 0]
         self._free_at = [0.0, 0.0]
+        self._wire = wire or self
         self._bytes_per_second: float | None = None
         self.round_trip = 0.0
-        """Seconds. Each piece waits for the one before it, so this is only for a link that carries little."""
+        """Seconds. A piece is in flight for half of it, and those behind it do not wait for it to land."""
         self._flowing = asyncio.Event()
         self._listener: asyncio.Server | None = None
         self._tasks = Owner()
@@ -106,6 +119,8 @@ class Relay:
     async def _carry(self, near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError):
             await self._flowing.wait()
+            if self._wire.round_trip:
+                await asyncio.sleep(self._wire.round_trip)  # TCP's handshake
             far_reader, far_writer = await self._dial()
             try:
                 await first_of(self._pump(far_reader, near_writer, _DOWN), self._pump(near_reader, far_writer, _UP))
@@ -123,16 +138,35 @@ class Relay:
         return await asyncio.open_connection(sock=far)
 
     async def _pump(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: int) -> None:
+        in_flight: _InFlight = asyncio.Queue(_MOST_IN_FLIGHT)
+        await first_of(self._launch(reader, in_flight, direction), self._land(in_flight, writer, direction))
+
+    async def _launch(self, reader: asyncio.StreamReader, in_flight: _InFlight, direction: int) -> None:
+        data = b"-"
+        while data:
+            try:
+                data = await reader.read(4096 if self._wire._bytes_per_second else 256 * 1024)
+            except OSError:
+                data = b""  # what was sent before a reset still arrives
+            if rate := self._wire._bytes_per_second:
+                self._wire._free_at[direction] = (
+                    max(self._wire._free_at[direction], time.monotonic()) + len(data) / rate
+                )
+                await asyncio.sleep(self._wire._free_at[direction] - time.monotonic())
+            await in_flight.put((time.monotonic() + self._wire.round_trip / 2, data))
+            if not (self._wire.round_trip and self._flowing.is_set()):
+                await in_flight.join()  # the link then holds nothing, and a reader that stops holds back the sender
+        await asyncio.Future()
+
+    async def _land(self, in_flight: _InFlight, writer: asyncio.StreamWriter, direction: int) -> None:
         while True:
-            data = await reader.read(4096 if self._bytes_per_second else 256 * 1024)
-            if rate := self._bytes_per_second:
-                self._free_at[direction] = max(self._free_at[direction], time.monotonic()) + len(data) / rate
-                await asyncio.sleep(self._free_at[direction] - time.monotonic())
-            if self.round_trip:
-                await asyncio.sleep(self.round_trip / 2)
+            due, data = await in_flight.get()
+            if (left := due - time.monotonic()) > 0:
+                await asyncio.sleep(left)
             await self._flowing.wait()
             if not data:
                 return
             self._carried[direction] += len(data)
             writer.write(data)
             await writer.drain()
+            in_flight.task_done()

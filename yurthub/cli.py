@@ -112,6 +112,9 @@ def _status(arguments: Sequence[str]) -> int:
     print(f"Cloud:  {cloud['server']}, {cloud['protocol'] if cloud['healthy'] else 'not healthy'}")
     if cache := status.get("cache"):
         print(f"Cache:  {cache['entries']} entries, {cache['bytes'] / 2**20:.1f} of {cache['limit'] / 2**20:g} MiB")
+    if traffic := status.get("traffic"):
+        crossed, delivered = (sum(each[key] for each in traffic.values()) for key in ("linkBytes", "deliveredBytes"))
+        print(f"Shared: {crossed / 1e6:.2f} MB on the link, {delivered / 1e6:.2f} MB delivered to this node's clients")
     print(f"Health: {_verdict(status)}\n")
     rows = [
         (

@@ -93,6 +93,10 @@ class Cloud:
     def authority(self) -> Pem | None:
         return self._kubeconfig.authority
 
+    @property
+    def credential(self) -> Kubeconfig:
+        return self._kubeconfig
+
     async def send(self, caller: Caller, request: Request) -> Response:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
         if caller.is_node or not self.joined:

@@ -94,6 +94,12 @@ def _interface(text: str) -> str:
     return text
 
 
+def _gateway_url(text: str) -> str:
+    if "," in text or (url := flags.https_url(text)).count("/") > 2:
+        raise ValueError("it takes one URL with no path, such as https://host:10272; put replicas behind one address")
+    return url
+
+
 def _setting(parse: Callable[[str], Any], metavar: str, text: str, default: str | None = None) -> Any:
     """A default is given as it would be typed. Without one, the setting is None or is filled in later."""
     return dataclasses.field(
@@ -212,6 +218,12 @@ class Settings:
     )
     coordinator_grace_period: float = _setting(
         _DURATION, "DURATION", "how long a follower waits for a new leader before it reads from the cloud", "30s"
+    )
+    gateway_addr: str | None = _setting(
+        _optional(_gateway_url), "URL", "a gateway, through which pool-scope resources cross the link as deltas"
+    )
+    gateway_ca_file: Path | None = _setting(
+        _optional(flags.path), "FILE", "the CA of its certificate (default: the cluster's)"
     )
     leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
     leader_elect_lease_duration: float = _setting(
@@ -337,6 +349,8 @@ def _checked(settings: Settings) -> Settings:
         raise ValueError("--coordinator-pki-dir is required to embed a coordinator")
     if settings.enable_coordinator and settings.coordinator_pki_dir and not settings.coordinator_server_addr:
         raise ValueError("--coordinator-server-addr is required with --coordinator-pki-dir")
+    if settings.gateway_ca_file and not settings.gateway_addr:
+        raise ValueError("--gateway-addr is required with --gateway-ca-file")
     lease, deadline = settings.leader_elect_lease_duration, settings.leader_elect_renew_deadline
     if not deadline < lease <= 86400:
         raise ValueError(

@@ -100,7 +100,15 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         if settings.nodepool_name:
             scope.recall(settings.nodepool_name)
         freshness = Freshness(cloud, scope, lambda resource: shares.wake(resource))
-        around = Surroundings(settings, scope, cloud, link, access, freshness, cache, meters, membership, changed)
+        gateway = None
+        if settings.gateway_addr:
+            from yurthub.gateway import Gateway  # a hub with no gateway never needs the stream's code
+
+            gateway = Gateway(settings.gateway_addr, settings, cloud, changed)
+            stack.push_async_callback(gateway.close)
+        around = Surroundings(
+            settings, scope, cloud, link, access, freshness, cache, meters, membership, changed, gateway
+        )
         shares = Shares(around)
         for part in (decisions, access, freshness, shares):
             stack.push_async_callback(part.close)

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 
+from kubewire.client.dial import Traffic
 from kubewire.entries import decode_json
 from kubewire.errors import ApiError, WireError, bad_request, forbidden, no_such_path, unavailable
 from kubewire.exposition import Exposition, family
@@ -80,6 +81,7 @@ class Management:
     def _status(self) -> dict[str, Any]:
         settings, link, membership = self._around.settings, self._around.link, self._around.membership
         session, problems = self._around.cloud.node_session, list(self._problems())
+        gateway = self._around.gateway
         return {
             "node": settings.node_name,
             "pool": settings.nodepool_name,
@@ -95,6 +97,8 @@ class Management:
                 "protocol": "HTTP/2" if session.http2_offered else "HTTP/1.1",
             },
             "coordinator": membership and {"healthy": bool(membership.view), "server": membership.coordinators.server},
+            "gateway": gateway and {"connected": gateway.connected, "server": str(gateway.endpoint)},
+            "traffic": self._shares.traffic(),
             "certificates": self._certificates.status(),
             "podsPort": self._certificates.pods_port.status(),
             "cache": self._cache_status(),
@@ -124,6 +128,8 @@ class Management:
             publisher = self._shares.publishers.get(resource)
             if problem := share.problem or (publisher and publisher.problem):
                 yield f"{resource}: {problem}"
+        detours = dict.fromkeys(share.gateway_problem for share in self._shares.running.values())
+        yield from (f"the gateway is not used: {each}" for each in detours if each)
 
     def _metrics(self) -> Iterator[Metric]:
         around, meters, membership = self._around, self._around.meters, self._around.membership
@@ -132,7 +138,7 @@ class Management:
         yield family(
             Counter,
             "yurthub_link_bytes",
-            "Body bytes received, as they were on the wire. Only the source 'cloud' crosses the link.",
+            "Body bytes received, as they were on the wire. The sources 'cloud' and 'gateway' cross the link.",
             ["resource", "source"],
             [(*labels, size) for labels, size in meters.received.items()],
         )
@@ -148,8 +154,10 @@ class Management:
             "yurthub_mirror_served_bytes",
             "Body bytes sent to clients from a mirror.",
             ["resource"],
-            [(resource, share.served.bytes_served) for resource, share in shares],
+            [(resource, each["deliveredBytes"]) for resource, each in self._shares.traffic().items()],
         )
+        if around.gateway:
+            yield from self._gateway_metrics(around.gateway.traffic)
         yield family(
             Counter,
             "yurthub_requests",
@@ -185,12 +193,20 @@ class Management:
             Gauge, "yurthub_mirror_live", "1 while the cloud's events reach a mirror.", ["resource", "source"], live
         )
 
+    def _gateway_metrics(self, traffic: Traffic) -> Iterator[Metric]:
+        meters, directions = self._around.meters, [("received", traffic.received), ("sent", traffic.sent)]
+        text = "All bytes inside TLS on the connection to the gateway."
+        yield family(Counter, "yurthub_delta_connection_bytes", text, ["direction"], directions)
+        text = "Bytes of the objects that were rebuilt from the gateway's stream."
+        yield family(Counter, "yurthub_delta_rebuilt_bytes", text, ["resource"], meters.rebuilt.items())
+        yield Counter("yurthub_delta_mismatches", "Deltas that did not fit, and were sent whole.", meters.mismatches)
+
 
 def _resource_status(share: Share) -> dict[str, Any]:
     mirror = share.served.mirror
     return {
         "source": "disk" if share.from_disk else share.source,
-        "reason": share.problem or share.choice.reason,
+        "reason": share.reason,
         "synced": share.proven or share.from_disk,
         "live": share.live,
         "objects": len(mirror),

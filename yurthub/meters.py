@@ -14,8 +14,16 @@ class Meters:
     def __init__(self) -> None:
         self.received: Counter[tuple[str, str]] = Counter()
         """Body bytes, by resource and source."""
+        self.rebuilt: Counter[str] = Counter()
+        """By resource, the bytes of the objects that the gateway's stream stood for."""
+        self.mismatches = 0
+        self.delivered: Counter[Resource] = Counter()
+        """By resource, the bytes that mirrors which have since stopped sent to clients."""
         self.requests: Counter[tuple[str, str, int]] = Counter()
         """By verb, what answered, and status."""
+
+    def link_bytes(self, resource: Resource) -> int:
+        return sum(self.received[str(resource), source] for source in ("cloud", "gateway"))
 
     def receiver(self, resource: Resource | None, source: str) -> Callable[[int], None]:
         """Pass a resource only once a server has confirmed it, or callers could invent labels."""

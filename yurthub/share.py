@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import random
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -28,6 +29,10 @@ from yurthub.routing import MirrorState
 from yurthub.scope import Scope
 from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
 from yurthub.sources import REFUSALS, CloudSource, CoordinatorSource
+
+if TYPE_CHECKING:
+    from yurthub.gateway import Gateway
+    from yurthub.gateway_route import GatewayRoute
 
 log = structlog.get_logger()
 
@@ -52,6 +57,7 @@ class Surroundings:
     membership: Membership | None
     changed: Signal
     """Notified whenever the link, the pool or a share changes state; not with each event."""
+    gateway: Gateway | None = None
 
 
 class _NotForThisNodeError(ApiError):
@@ -74,6 +80,13 @@ class Share:
         )
         self.cloud_source = CloudSource(around.cloud, resource)
         self._pool_source = CoordinatorSource(membership.coordinators, resource, around.meters) if membership else None
+        self._route: GatewayRoute | None = None
+        if around.gateway:
+            from yurthub import gateway_route  # a hub with no gateway never needs the stream's code
+
+            self._route = gateway_route.GatewayRoute(
+                around.gateway, resource, self.cloud_source, around.meters, around.changed
+            )
         self._shun_until = -NEVER
         self._epoch: tuple[str, int] | None = None
         self.loaded = asyncio.Event()
@@ -126,11 +139,28 @@ class Share:
         finally:
             saved.stop(self.resource, self.served.mirror)
             self.loaded.set()
-            self.served.close()
+            self._close_mirror()
+
+    def _close_mirror(self) -> None:
+        self.served.close()
+        self._around.meters.delivered[self.resource] += self.served.bytes_served
 
     @property
     def source(self) -> str:
+        if self._route and self._route.in_use:
+            return "gateway"
         return (self.choice.origin or Origin.COORDINATOR).value
+
+    @property
+    def reason(self) -> str:
+        """Why it reads from where it does, or why it cannot."""
+        detour = self._route.why_not if self._route and self.choice.origin is Origin.CLOUD else ""
+        return self.problem or self.choice.reason + (f"; the gateway is not used: {detour}" if detour else "")
+
+    @property
+    def gateway_problem(self) -> str:
+        route = self._route
+        return route.why_not if route and route.at_fault and self.choice.origin is Origin.CLOUD else ""
 
     def _pool_facts(self) -> PoolFacts:
         membership = self._around.membership
@@ -203,6 +233,9 @@ class Share:
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
                 await self.feed.fill(self._pool_source, anew=True)
+        await (self._route.feed(self.feed, self._read_apiserver) if self._route else self._read_apiserver())
+
+    async def _read_apiserver(self) -> None:
         await self.cloud_source.feed(self.feed, doubt_refusal=self.served.mirror.shape is not None)
 
     def _pool_knows_another_epoch(self) -> bool:
@@ -254,7 +287,7 @@ class Share:
         hides_cloud = origin is Origin.CLOUD and isinstance(error, WireError)
         self._broken_since = min(self._broken_since, now()) if hides_cloud else NEVER
         if self.served.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
-            self.served.close()
+            self._close_mirror()
             self._empty()
             self._around.cache.mirrors.begin_again(self.resource, self.served.mirror)
         self._around.changed.notify()

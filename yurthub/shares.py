@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 
 import structlog
 
@@ -40,6 +41,17 @@ class Shares:
         feeds = {str(resource): publisher.state for resource, publisher in self.publishers.items()}
         held = {str(resource): share.served.mirror.epoch for resource, share in self.running.items() if share.proven}
         return Needs(wants, tuple(map(str, self._around.scope.resources)), feeds, held)
+
+    def traffic(self) -> dict[str, dict[str, int]]:
+        """For each resource that has been mirrored: its bytes on the link, and those sent to clients."""
+        meters = self._around.meters
+        delivered = meters.delivered + Counter(
+            {each: share.served.bytes_served for each, share in self.running.items()}
+        )
+        return {
+            str(each): {"linkBytes": meters.link_bytes(each), "deliveredBytes": delivered[each]}
+            for each in dict.fromkeys([*self.running, *delivered])
+        }
 
     def wake(self, resource: Resource) -> None:
         for share in self.running.values():

@@ -45,8 +45,8 @@ class ReceiveWindow:
     On a slow link a larger window is only a longer queue in front of a PING or a Lease renewal.
     """
 
-    def __init__(self, at: float) -> None:
-        self.size = _SMALLEST_WINDOW
+    def __init__(self, at: float, smallest: int = _SMALLEST_WINDOW) -> None:
+        self.size = self._smallest = smallest
         self._since = at
         self._received = 0
 
@@ -54,7 +54,7 @@ class ReceiveWindow:
         self._received += received
         elapsed = at - self._since
         if elapsed >= 1 or (elapsed >= 0.25 and self._received >= 2 * self.size):
-            self.size = max(_SMALLEST_WINDOW, min(_LARGEST_WINDOW, int(self._received / elapsed)))
+            self.size = max(self._smallest, min(_LARGEST_WINDOW, int(self._received / elapsed)))
             self._since, self._received = at, 0
 
 

@@ -1,0 +1,158 @@
+"""The gateway's end of one hub's connection: its subscriptions, its credit and its heartbeat."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+
+import structlog
+
+from coordinator.gateway import protocol
+from coordinator.gateway.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe
+from coordinator.gateway.reviews import Peer, Reviews
+from coordinator.gateway.sender import Sender, TooYoungError
+from coordinator.gateway.upstream import Upstreams
+from kubewire import limits
+from kubewire.errors import ApiError, WireError, bad_request, describe
+from kubewire.resources import Resource
+from kubewire.tasks import Owner, Signal, first_of, now
+
+log = structlog.get_logger()
+
+STUCK_SECONDS = 120.0
+_HELLO_SECONDS = 30.0
+_UNUSED_SECONDS = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What every connection works with."""
+
+    upstreams: Upstreams
+    reviews: Reviews
+    endings: Counter[int] = field(default_factory=Counter)
+    """Subscriptions that the gateway refused or ended, by code."""
+
+
+class Connection:
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: Peer, services: Services
+    ) -> None:
+        self._reader, self._writer, self._peer, self._services = reader, writer, peer, services
+        self._subscriptions: dict[int, tuple[asyncio.Task[None], asyncio.Future[bytes]]] = {}
+        self._last_channel = 0
+        self._tasks = Owner()
+        self._outbox = bytearray(protocol.PREFACE)
+        self._credit = protocol.FIRST_CREDIT
+        self._flushed = Signal()
+        self._written_at = self._used_at = now()
+        self._beat_seconds: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        try:
+            self._flush()
+            await first_of(self._receive(), self._beat())
+        except WireError as error:
+            log.warning("closing a hub's connection", user=self._peer.user, error=str(error))
+        except OSError as error:
+            log.debug("a hub's connection has failed", user=self._peer.user, error=describe(error))
+        finally:
+            await self._tasks.close()
+
+    async def _receive(self) -> None:
+        decoder: protocol.Decoder[FromHub] = protocol.Decoder(FromHub)
+        while data := await self._reader.read(64 * limits.KIB):
+            for message, _ in decoder.feed(data):
+                self._handle(message)
+            await asyncio.sleep(0)  # a read from a full buffer does not yield
+
+    def _handle(self, message: FromHub) -> None:
+        if isinstance(message, Hello) == self._beat_seconds.done():
+            raise WireError("the first message, and no other, must be Hello")
+        match message:
+            case Hello():
+                self._beat_seconds.set_result(message.beat_seconds)
+            case Credit():
+                self._credit += message.size
+                self._flush()
+            case Subscribe():
+                if message.channel <= self._last_channel or len(self._subscriptions) >= protocol.MOST_SUBSCRIPTIONS:
+                    raise WireError(f"channels must rise, and at most {protocol.MOST_SUBSCRIPTIONS} may be open")
+                self._last_channel, digests = message.channel, asyncio.get_running_loop().create_future()
+                task = self._tasks.spawn(self._serve(message, digests))
+                self._subscriptions[message.channel] = (task, digests)
+                task.add_done_callback(partial(self._ended, message.channel))
+            case Digests() if found := self._subscriptions.get(message.channel):
+                if not found[1].done():
+                    found[1].set_result(message.digests)
+            case Cancel() if found := self._subscriptions.get(message.channel):
+                found[0].cancel()
+
+    def _ended(self, channel: int, task: asyncio.Task[None]) -> None:
+        del self._subscriptions[channel]
+        self._used_at = now()
+        if not task.cancelled() and task.exception():
+            self._writer.transport.abort()  # or the heartbeat would vouch for a subscription that a bug has ended
+
+    async def _serve(self, asked: Subscribe, digests: asyncio.Future[bytes]) -> None:
+        with contextlib.suppress(OSError):  # `run` ends too
+            try:
+                await self._feed(asked, digests)
+            except ApiError as error:
+                self._services.endings[error.code] += 1
+                log.info("ending a subscription", user=self._peer.user, resource=asked.resource, why=error.message)
+                floor = error.floor if isinstance(error, TooYoungError) else 0
+                await self._send([End(asked.channel, error.code, error.reason, error.message, floor)])
+
+    async def _feed(self, asked: Subscribe, digests: asyncio.Future[bytes]) -> None:
+        upstreams, reviews = self._services.upstreams, self._services.reviews
+        try:
+            resource = Resource.parse(asked.resource)
+        except ValueError as error:
+            raise bad_request(str(error)) from None
+
+        async def send(messages: list[Message], stands_for: int) -> None:
+            size = await self._send(messages)
+            upstreams.sent.update({(resource, "stream"): size, (resource, "objects"): stands_for})
+
+        await reviews.require(self._peer, resource)
+        with upstreams.reading(resource, asked.json_only) as upstream:
+            try:
+                await first_of(
+                    Sender(asked, upstream, digests, send).run(), reviews.until_revoked(self._peer, resource)
+                )
+            except WireError as error:
+                raise bad_request(str(error)) from None
+
+    async def _send(self, messages: list[Message]) -> int:
+        """Waits before it adds to the outbox, so a hub that does not read costs one batch of memory."""
+        await self._writer.drain()
+        await self._flushed.until(lambda: not self._outbox)
+        data = b"".join(map(protocol.encode, messages))
+        self._outbox += data
+        self._flush()
+        return len(data)
+
+    def _flush(self) -> None:
+        if (size := min(self._credit, len(self._outbox))) and not self._writer.is_closing():
+            self._writer.write(bytes(self._outbox[:size]))
+            del self._outbox[:size]
+            self._credit, self._written_at = self._credit - size, now()
+            self._flushed.notify()
+
+    async def _beat(self) -> None:
+        """Returns when the connection is of no more use."""
+        interval = await asyncio.wait_for(self._beat_seconds, _HELLO_SECONDS)
+        while self._subscriptions or now() - self._used_at < _UNUSED_SECONDS:
+            quiet_for = now() - self._written_at
+            if self._outbox and quiet_for > interval + STUCK_SECONDS:
+                return
+            if quiet_for >= interval and not self._outbox:
+                self._outbox += protocol.encode(Beat())
+                self._flush()
+            await asyncio.sleep(
+                min(interval - quiet_for if quiet_for < interval else interval, _UNUSED_SECONDS) + 0.001
+            )

@@ -1,0 +1,100 @@
+"""The gateway's TLS port, whose certificate and CAs are followed as their files change."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from coordinator.gateway.connection import STUCK_SECONDS, Connection, Services
+from coordinator.gateway.reviews import Peer
+from kubewire.errors import ConfigError, describe
+from kubewire.tasks import Owner
+from kubewire.tls import ChangingContext, KeyPair, Pem, server_context
+
+log = structlog.get_logger()
+
+MOST_CONNECTIONS = 10_000
+MOST_OF_ONE_USER = 256
+_HANDSHAKE_SECONDS = 30.0
+_LOOK_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class TlsFiles:
+    certificate: Path
+    key: Path
+    client_authority: Path
+
+    def read(self) -> tuple[KeyPair, Pem]:
+        return KeyPair(Pem.read(self.certificate), Pem.read(self.key)), Pem.read(self.client_authority)
+
+
+class Listener:
+    def __init__(self, files: TlsFiles, services: Services) -> None:
+        """Raises ConfigError."""
+        self._files, self._services = files, services
+        self._tls, self._tasks = ChangingContext(), Owner()
+        self._server: asyncio.Server | None = None
+        self.users: Counter[str] = Counter()
+        """Their open connections."""
+        self.problem = ""
+        self._use(*files.read())
+
+    def _use(self, own: KeyPair, clients: Pem) -> None:
+        expires = own.check().not_valid_after_utc.timestamp()
+        self._tls.use(server_context([clients], own))
+        self._own, self._clients, self.expires = own, clients, expires
+
+    async def open(self, host: str, port: int) -> None:
+        """Raises ConfigError."""
+        try:
+            self._server = await asyncio.start_server(
+                self._accept, host, port, ssl=self._tls.front, ssl_handshake_timeout=_HANDSHAKE_SECONDS, backlog=1024
+            )
+        except OSError as error:
+            raise ConfigError(f"--port: cannot listen on {host} port {port}: {describe(error)}") from None
+
+    async def close(self) -> None:
+        if self._server:
+            self._server.close()
+        await self._tasks.close()
+
+    async def follow_files(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            trusted = self._clients.pins()
+            try:
+                if (found := self._files.read()) != (self._own, self._clients):
+                    self._use(*found)
+                    log.info("took up a changed certificate")
+                self.problem = ""
+            except ConfigError as error:
+                if str(error) != self.problem:
+                    log.warning("keeping the earlier certificate", error=str(error))
+                self.problem = str(error)
+            if not trusted <= self._clients.pins():
+                await self._tasks.close()  # hubs that are still trusted come back, and resume
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = Peer.of(writer.get_extra_info("peercert"))
+        if self.users.total() >= MOST_CONNECTIONS or self.users[peer.user] >= MOST_OF_ONE_USER:
+            log.warning("refusing a connection over the limit", user=peer.user)
+            writer.transport.abort()
+            return
+
+        def leave(_: object) -> None:
+            self.users -= Counter([peer.user])
+            writer.transport.abort()
+
+        # A heartbeat that is never acknowledged then shows that the hub has gone, at no cost to the link.
+        with contextlib.suppress(OSError):
+            connection = writer.get_extra_info("socket")
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STUCK_SECONDS * 1000))
+        self.users[peer.user] += 1
+        self._tasks.spawn(Connection(reader, writer, peer, self._services).run()).add_done_callback(leave)

@@ -1,0 +1,88 @@
+"""Who a hub's certificate names, and what the apiserver lets that user read."""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from kubewire.apiclient import ApiClient
+from kubewire.errors import PEER_ERRORS, ApiError, describe, forbidden, unavailable
+from kubewire.resources import EVENTS, Resource
+from kubewire.tasks import SingleFlight, now
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+_REUSE_SECONDS = 10.0
+_ANSWER_SECONDS = 10.0
+_MOST_ANSWERS = 10_000
+_AT_ONCE = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    user: str
+    groups: tuple[str, ...]
+    expires: float
+
+    @classmethod
+    def of(cls, certificate: Any) -> Peer:
+        """From a verified certificate as `ssl` gives it, by the apiserver's rules."""
+        subject = [pair for name in certificate["subject"] for pair in name]
+        names = [value for kind, value in subject if kind == "commonName"]
+        groups = [value for kind, value in subject if kind == "organizationName"]
+        expires = ssl.cert_time_to_seconds(certificate["notAfter"])
+        return cls(names[-1] if names else "", (*groups, "system:authenticated"), expires)
+
+
+class Reviews:
+    def __init__(self, client: ApiClient, interval: float) -> None:
+        self._client, self._interval = client, interval
+        self._recent: dict[tuple[Peer, Resource], tuple[float, bool]] = {}
+        self._flights: SingleFlight[bool] = SingleFlight()
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def close(self) -> None:
+        await self._flights.close()
+
+    async def require(self, peer: Peer, resource: Resource) -> None:
+        """Raises ApiError unless the apiserver says that the peer may list and watch all of the resource."""
+        if not peer.user or peer.expires <= time.time():
+            raise ApiError(401, "Unauthorized", f"the certificate {'has expired' if peer.user else 'names no user'}")
+        if resource.qualified_name in ("secrets", *EVENTS):
+            raise forbidden(f"{resource.qualified_name} are never pool-scope")
+        until, allowed = self._recent.get((peer, resource), (0, False))
+        if now() >= until:
+            allowed = await self._flights.join((peer, resource), lambda: self._review(peer, resource))
+        if not allowed:
+            raise forbidden(f"{peer.user} may not list and watch {resource.qualified_name}")
+
+    async def until_revoked(self, peer: Peer, resource: Resource) -> None:
+        """Raises the refusal. As with an open watch, a review that gets no answer ends nothing."""
+        while True:
+            await asyncio.sleep(max(min(self._interval, peer.expires - time.time()), 0.01))
+            try:
+                await self.require(peer, resource)
+            except ApiError as error:
+                if error.code != 503:
+                    raise
+
+    async def _review(self, peer: Peer, resource: Resource) -> bool:
+        asked_at = now()
+        try:
+            async with self._client.within(_ANSWER_SECONDS), self._turns:
+                allowed = await self._ask(peer, resource, "list") and await self._ask(peer, resource, "watch")
+        except PEER_ERRORS as error:
+            raise unavailable(f"the gateway cannot ask who may read it: {describe(error)}") from None
+        self._recent.pop((peer, resource), None)
+        self._recent[peer, resource] = (asked_at + min(_REUSE_SECONDS, self._interval), allowed)
+        if len(self._recent) > _MOST_ANSWERS:
+            del self._recent[next(iter(self._recent))]
+        return allowed
+
+    async def _ask(self, peer: Peer, resource: Resource, verb: str) -> bool:
+        about = {"verb": verb, "group": resource.group, "version": resource.version, "resource": resource.name}
+        review = {"spec": {"user": peer.user, "groups": peer.groups, "resourceAttributes": about}}
+        status = (await self._client.call("POST", _REVIEWS, review)).get("status")
+        return isinstance(status, dict) and status.get("allowed") is True

@@ -1,0 +1,139 @@
+"""Serving one subscription: finding where the hub stands, bringing it level, and sending each change."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+from coordinator.gateway import deltas, protocol
+from coordinator.gateway.protocol import Bookmark, Change, Compare, Live, Message, Objects, Resume, State, Subscribe
+from coordinator.gateway.upstream import Upstream
+from kubewire import limits
+from kubewire.cloud_source import cluster_of
+from kubewire.errors import ApiError, conflict, expired, unavailable
+from kubewire.mirror import Event
+from kubewire.tasks import Pacer
+
+_CATCH_UP_SECONDS = 3.0
+_DIGESTS_SECONDS = 600.0
+_BATCH = 256 * limits.KIB
+
+
+class TooYoungError(ApiError):
+    def __init__(self, floor: int) -> None:
+        super().__init__(410, protocol.TOO_YOUNG, f"the gateway's history begins only at version {floor}")
+        self.floor = floor
+
+
+class Sender:
+    def __init__(
+        self,
+        asked: Subscribe,
+        upstream: Upstream,
+        digests: asyncio.Future[bytes],
+        send: Callable[[list[Message], int], Awaitable[None]],
+    ) -> None:
+        """`send` also takes the size of the objects that the messages stand for."""
+        self._asked, self._upstream, self._digests, self._send = asked, upstream, digests, send
+        self._channel, self._mirror = asked.channel, upstream.mirror
+        self._sent_whole: set[str] = set()
+
+    async def run(self) -> None:
+        """Ends only with the ApiError to tell the hub."""
+        await self._upstream.until_live()
+        ours, theirs, held = cluster_of(self._mirror.epoch), self._asked.cluster, self._asked.held
+        if ours and theirs and ours != theirs:
+            raise conflict("the gateway reads another cluster than the hub's apiserver serves")
+        if held:
+            await self._catch_up(held)
+        life, start = self._life(), self._start()
+        await self._send([start], 0)
+        await self._stream(start.version if isinstance(start, Resume) else await self._compare(life), life)
+
+    def _life(self) -> object:
+        """What must stay the same for the hub to take the mirror's events."""
+        shape = self._mirror.shape
+        return self._mirror.epochs_begun, shape and (shape.type, shape.encoding)
+
+    def _same_form(self, held: protocol.Held) -> bool:
+        shape = self._mirror.shape
+        return shape is not None and (shape.type, shape.encoding) == (held.type, held.encoding)
+
+    async def _catch_up(self, held: protocol.Held) -> None:
+        """A hub that comes from the apiserver can be ahead: by an event on its way here, or by a mere bookmark."""
+        upstream, mirror = self._upstream, self._mirror
+
+        def level() -> bool:
+            return mirror.version >= held.version or (
+                self._same_form(held) and upstream.fingerprint(mirror.version) == held.fingerprint
+            )
+
+        if not await upstream.changed.until(level, _CATCH_UP_SECONDS):
+            raise unavailable(f"the gateway is at version {mirror.version}, behind the hub's {held.version}")
+
+    def _start(self) -> Resume | Compare:
+        asked, held, mirror = self._asked, self._asked.held, self._mirror
+        if not held or not self._same_form(held):
+            return Compare(self._channel, diverged=False)
+        start = max(held.version, mirror.floor)
+        if start <= max(held.version, asked.bridge) and self._upstream.fingerprint(start) == held.fingerprint:
+            return Resume(self._channel, start)
+        # A comparison ends clients' watches. But past a history that has filled up, a replay would swamp the link.
+        if held.version < mirror.floor == mirror.listed_at and not asked.may_compare:
+            raise TooYoungError(mirror.floor)
+        return Compare(self._channel, diverged=held.version >= mirror.floor)
+
+    async def _compare(self, life: object) -> int:
+        """Sends what the hub lacks, and returns the version that it then has."""
+        try:
+            theirs = deltas.split_digests(await asyncio.wait_for(self._digests, _DIGESTS_SECONDS))
+        except TimeoutError:
+            raise ApiError(408, "Timeout", "the hub has not sent its digests") from None
+        mirror, pacer, ours = self._mirror, Pacer(), {}
+        if life != self._life() or not mirror.shape:
+            raise expired("the gateway has listed again")
+        shape, version = mirror.shape, mirror.version
+        for entry in list(mirror.snapshot().entries()):
+            ours[self._upstream.digest(entry)] = entry.raw
+            await pacer.breathe()
+        kept, held = bytes(each in ours for each in theirs), set(theirs)
+        added = [raw for digest, raw in ours.items() if digest not in held]
+        state = State(self._channel, shape, version, deltas.pack(kept), len(added), deltas.state_digest(ours))
+        await self._send([state], 0)
+        for part in deltas.parts(added):
+            await self._send([Objects(self._channel, await asyncio.to_thread(deltas.pack, part))], len(part))
+        return version
+
+    async def _stream(self, cursor: int, life: object) -> None:
+        upstream, mirror, pacer = self._upstream, self._mirror, Pacer()
+        told_live, live_at = False, mirror.version
+        while True:
+            if life != self._life() or cursor < mirror.floor:
+                raise expired(f"the gateway no longer has the history after version {cursor}")
+            if told_live != (live := upstream.feed.live and cursor >= live_at):
+                told_live = live
+                await self._send([Live(self._channel, live)], 0)
+            elif events := mirror.events_after(cursor, _BATCH):
+                cursor = events[-1].entry.version
+                await self._send([self._change(each) for each in events], sum(len(each.entry.raw) for each in events))
+                await pacer.breathe()
+            elif cursor < mirror.version:
+                cursor = mirror.version
+                await self._send([Bookmark(self._channel, cursor)], 0)
+            elif upstream.feed.live:
+                await upstream.changed.wait()
+            else:
+                await upstream.until_live()
+                live_at = mirror.version
+
+    def _change(self, event: Event) -> Change:
+        entry = event.entry
+        if self._asked.wary and (entry.key not in self._sent_whole or not event.previous):
+            delta = self._upstream.whole(entry)
+            self._sent_whole.add(entry.key)
+        else:
+            delta = self._upstream.delta(event)
+        if event.type == "DELETED":
+            self._sent_whole.discard(entry.key)
+        return Change(self._channel, cast(protocol.EventType, event.type[0]), entry.version, *delta)

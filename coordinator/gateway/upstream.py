@@ -1,0 +1,196 @@
+"""The gateway's mirrors: one list and watch for each resource, however many hubs read it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import structlog
+
+from coordinator.gateway import deltas
+from kubewire.apiclient import ApiClient
+from kubewire.client.messages import Response
+from kubewire.cloud_source import CloudSource
+from kubewire.entries import Entry
+from kubewire.errors import PEER_ERRORS, ApiError, describe, too_many_requests, unavailable
+from kubewire.feed import Feed
+from kubewire.mirror import Event, Mirror
+from kubewire.negotiation import Encoding
+from kubewire.resources import PROTOBUF_TYPES, Resource
+from kubewire.tasks import Backoff, Owner, Signal, first_of, now
+
+log = structlog.get_logger()
+
+MOST_MIRRORS = 256
+STALE_SECONDS = 3.0
+"""Renewing a watch takes less. After this long, hubs are better off at the apiserver."""
+_START_SECONDS = 15.0
+_REFUSED_SECONDS = 10.0
+_FINGERPRINTS = 64
+
+
+class Delta(NamedTuple):
+    base: str
+    digest: bytes
+    packed: bytes
+
+
+class _Apiserver:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def ask(self, target: str, accept: str) -> Response:
+        return await self._client.open("GET", target, accept=accept)
+
+    async def until_ready(self) -> None:
+        """A refusal costs the gateway no mirror, so none is doubted."""
+
+
+class Upstream:
+    """One mirror, with what is worked out from it once for all of its readers."""
+
+    def __init__(self, client: ApiClient, resource: Resource, json_only: bool, history: int) -> None:
+        self.changed = Signal()
+        self.mirror = Mirror(self.changed.notify, history)
+        self.feed = Feed(resource, self.mirror, self._feed_changed)
+        self.feed.json_only = json_only
+        self._source = CloudSource(_Apiserver(client), resource)
+        self._source.distant = False
+        self.problem = ""
+        self.readers = 0
+        self.used_at = now()
+        self.give_up_at = now() + _START_SECONDS
+        """When readers stop waiting for a feed that is not live."""
+        self._was_live = False
+        self._digests: WeakKeyDictionary[Entry, bytes] = WeakKeyDictionary()
+        self._deltas: WeakKeyDictionary[Entry, Delta] = WeakKeyDictionary()
+        self._fingerprints: dict[tuple[int, int], bytes] = {}
+
+    async def run(self) -> None:
+        # Short delays: a restore shows only until the cluster has passed the mirror's version again.
+        backoff = Backoff(0.05, 1)
+        try:
+            while True:
+                began, wait = now(), 0.0
+                try:
+                    await self.feed.follow(self._source)
+                except PEER_ERRORS as error:
+                    self._failed(error)
+                    if isinstance(error, ApiError):
+                        refused = error.code in (403, 404) and not self.mirror.shape
+                        wait = _REFUSED_SECONDS if refused else min(error.retry_after, 60)
+                if now() - began > 1:
+                    backoff.reset()
+                await asyncio.sleep(max(wait, backoff.delay()))
+        finally:
+            self.give_up_at = now()
+            self.changed.notify()
+
+    def _failed(self, error: Exception) -> None:
+        if describe(error) != self.problem:
+            log.warning("a mirror is not being fed", resource=str(self.feed.resource), error=describe(error))
+        self.problem = describe(error)
+        if not self.mirror.shape:
+            self.give_up_at = now()
+        self.changed.notify()
+
+    def _feed_changed(self) -> None:
+        if self.feed.live:
+            self.problem = ""
+        elif self._was_live:
+            self.give_up_at = now() + STALE_SECONDS
+        self._was_live = self.feed.live
+        self.changed.notify()
+
+    async def until_live(self) -> None:
+        """Raises ApiError if that takes too long."""
+        while not self.feed.live:
+            if now() >= self.give_up_at:
+                raise unavailable(f"the gateway is not reading it: {self.problem or 'the apiserver is slow to answer'}")
+            await self.changed.wait(self.give_up_at - now())
+
+    def digest(self, entry: Entry) -> bytes:
+        if (found := self._digests.get(entry)) is None:
+            found = self._digests[entry] = deltas.digest(entry.raw)
+        return found
+
+    def fingerprint(self, version: int) -> bytes:
+        """Of the state at a version from the floor on."""
+        key = (self.mirror.epochs_begun, self.mirror.last_event_at(version))
+        if key not in self._fingerprints:
+            if len(self._fingerprints) >= _FINGERPRINTS:
+                self._fingerprints.clear()
+            self._fingerprints[key] = deltas.fingerprint(self.mirror.snapshot(version).entries())
+        return self._fingerprints[key]
+
+    def whole(self, entry: Entry) -> Delta:
+        return Delta("", self.digest(entry), deltas.pack(entry.raw))
+
+    def delta(self, event: Event) -> Delta:
+        entry = event.entry
+        if (found := self._deltas.get(entry)) is None:
+            base = event.previous or self._neighbour(entry)
+            found = Delta(base.key, self.digest(entry), deltas.pack(entry.raw, base.raw)) if base else self.whole(entry)
+            self._deltas[entry] = found
+        return found
+
+    def _neighbour(self, entry: Entry) -> Entry | None:
+        """A new object is most like those named like it. One that has not changed since is held by every reader."""
+        state = self.mirror.snapshot()
+        place = bisect_left(state.keys, entry.key)
+        nearby = (place + step for step in (-1, 0, 1, -2, 2))
+        found = (state.objects[state.keys[each]] for each in nearby if 0 <= each < len(state.keys))
+        return next((each for each in found if each.version < entry.version), None)
+
+
+class Upstreams:
+    """A mirror starts with its first reader, and outlasts the last so that its history covers an outage."""
+
+    def __init__(self, client: ApiClient, history: int, idle_seconds: float) -> None:
+        self._client, self._history, self._idle_seconds = client, history, idle_seconds
+        self.running: dict[tuple[Resource, bool], Upstream] = {}
+        """By resource, and whether it was asked for as JSON."""
+        self.sent: Counter[tuple[Resource, str]] = Counter()
+        """Bytes by resource: of the "objects", and of the "stream" that stood for them."""
+        self._tasks = Owner()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    @contextlib.contextmanager
+    def reading(self, resource: Resource, json_only: bool) -> Iterator[Upstream]:
+        """A hub that lacks one of the protobuf fields gets the apiserver's own JSON, from a second mirror."""
+        usual = self.running.get((resource, False))
+        is_json = usual and usual.mirror.shape and usual.mirror.shape.encoding is Encoding.JSON
+        key = (resource, resource not in PROTOBUF_TYPES or (json_only and not is_json))
+        if key not in self.running:
+            if len(self.running) >= MOST_MIRRORS:
+                raise too_many_requests(f"the gateway keeps at most {MOST_MIRRORS} mirrors")
+            self.running[key] = Upstream(self._client, *key, self._history)
+            self._tasks.spawn(self._keep(key, self.running[key]))
+        upstream = self.running[key]
+        upstream.readers += 1
+        try:
+            yield upstream
+        finally:
+            upstream.readers, upstream.used_at = upstream.readers - 1, now()
+
+    async def _keep(self, key: tuple[Resource, bool], upstream: Upstream) -> None:
+        log.info("starting a mirror", resource=str(key[0]))
+        try:
+            await first_of(upstream.run(), self._until_idle(upstream))
+        finally:
+            del self.running[key]
+        log.info("stopped a mirror", resource=str(key[0]))
+
+    async def _until_idle(self, upstream: Upstream) -> None:
+        def patience() -> float:
+            return self._idle_seconds if upstream.mirror.shape else min(self._idle_seconds, 60)
+
+        while upstream.readers or now() - upstream.used_at < patience():
+            await asyncio.sleep(min(self._idle_seconds / 4, 10))

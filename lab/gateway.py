@@ -1,0 +1,153 @@
+"""A gateway as a real process, the ways to it, and simulated pools that read from it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coordinator.gateway.client import GatewayConnection
+from coordinator.gateway.receiver import Receiver
+from kubewire.client.dial import Endpoint, Traffic, dial
+from kubewire.entries import Entry
+from kubewire.errors import PEER_ERRORS
+from kubewire.feed import Feed, Position
+from kubewire.mirror import Event, Mirror
+from kubewire.resources import ResourceType
+from kubewire.tasks import Owner
+from lab.api import Api
+from lab.cluster import Audited, Identity
+from lab.processes import Daemon, as_flags, free_port
+from lab.relay import Relay
+from lab.site import Hub, Site
+
+
+@dataclass(frozen=True)
+class Way:
+    """A link to a gateway, and the flags that make a hub take it."""
+
+    link: Relay
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return ("--gateway-addr", self.link.url)
+
+
+class Gateway:
+    def __init__(self, site: Site, uplink: Relay, user: str, credential: dict[str, str], *flags: object) -> None:
+        cluster = site.cluster
+        self.site, self.user, self.port, serve_port = site, user, free_port(), free_port()
+        self.uplink = uplink
+        """Its own way to the apiserver."""
+        self.api = Api(f"http://127.0.0.1:{serve_port}")
+        self.serving = cluster.identity("gateway", hosts=("127.0.0.1", "localhost"))
+        self.client_ca = site.folder / f"gateway-{self.port}-clients.crt"
+        self.client_ca.write_bytes(cluster.ca_file.read_bytes())
+        settings = {
+            "kubeconfig": cluster.kubeconfig(site.folder / f"gateway-{self.port}.kubeconfig", uplink.url, credential),
+            "bind-address": "127.0.0.1",
+            "port": self.port,
+            "serve-port": serve_port,
+            "tls-cert-file": self.serving.certificate,
+            "tls-private-key-file": self.serving.key,
+            "client-ca-file": self.client_ca,
+        }
+        command = (site.bin / "pool-coordinator", "gateway", *as_flags(settings), *flags)
+        self.process = Daemon(site.folder / f"coordinator-gateway-{self.port}.log", *command, ready=self._is_ready)
+        site.on_close(self.api.close)
+        site.on_close(self.process.kill)
+
+    async def _is_ready(self) -> bool:
+        return (await self.api.get("/v1/readyz")).status == 200
+
+    async def status(self) -> Any:
+        return await self.api.read("/v1/status")
+
+    async def way(self) -> Way:
+        return Way(await self.site.link(self.port))
+
+    async def add_hub(self, short: str, *flags: object, **settings: Any) -> tuple[Hub, Relay]:
+        """And its way here, which shares the rate and the delay of `hub.link`, but is cut and counted apart."""
+        port = free_port()
+        hub = await self.site.make_hub(short, "--gateway-addr", f"https://127.0.0.1:{port}", *flags, **settings)
+        link = Relay(self.port, port=port, wire=hub.link)
+        self.site.on_close(link.cut)
+        await link.restore()
+        await hub.start()
+        return hub, link
+
+    def cloud_requests(self, verb: str, resource: str) -> list[Audited]:
+        wanted = (self.user, verb, resource, "")
+        audited = self.site.cluster.audited()
+        return [each for each in audited if (each.user, each.verb, each.resource, each.name) == wanted]
+
+
+async def start_gateway(site: Site, *flags: object, account: tuple[str, str] | None = None) -> Gateway:
+    """`account` is a user and its token. Without one, the gateway may read anything."""
+    cluster = site.cluster
+    user = account[0] if account else f"gateway-{free_port()}"
+    if not account:  # not of system:masters, whose requests the audit log leaves out
+        role, subject = {"kind": "ClusterRole", "name": "cluster-admin"}, {"kind": "User", "name": user}
+        binding = {"metadata": {"name": user}, "roleRef": role, "subjects": [subject]}
+        await cluster.admin.write("POST", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)
+        await cluster.wait_for_access(user, [], {"verb": "list", "resource": "endpoints"})
+    credential = {"token": account[1]} if account else cluster.identity(user).embedded()
+    gateway = Gateway(site, await site.link(), user, credential, *flags)
+    await gateway.process.start()
+    return gateway
+
+
+def client_tls(authority: Path, identity: Identity | None) -> ssl.SSLContext:
+    tls = ssl.create_default_context(cafile=authority)
+    if identity:
+        tls.load_cert_chain(identity.certificate, identity.key)
+    return tls
+
+
+class Tally(Mirror):
+    """A mirror that keeps a digest of its events in place of their history."""
+
+    def __init__(self) -> None:
+        super().__init__(history_limit=0)
+        self.events, self.digest = 0, hashlib.sha256()
+
+    def apply(self, event_type: str, entry: Entry) -> list[Event]:
+        self.events += 1
+        self.digest.update(event_type.encode() + entry.raw)
+        return super().apply(event_type, entry)
+
+
+class SimulatedPool:
+    """What a pool's leader runs to read from the gateway, with its own certificate and connection, and no more."""
+
+    def __init__(self, gateway: Gateway, identity: Identity | None, resource_type: ResourceType) -> None:
+        self._gateway, self._type = gateway, resource_type
+        self._tls = client_tls(gateway.site.cluster.ca_file, identity)
+        self.mirror = Tally()
+        self.feed = Feed(resource_type.resource, self.mirror)
+        self.traffic = Traffic()
+        self.failure: Exception | None = None
+        self._tasks = Owner()
+        gateway.site.on_close(self.close)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def subscribe(self, cluster_uid: str = "") -> None:
+        """Raises what the gateway refuses with."""
+        channel = await dial(Endpoint("127.0.0.1", self._gateway.port), self._tls, self.traffic, 60)
+        connection = GatewayConnection(channel, 10, 60)
+        self._tasks.spawn(connection.run())
+        receiver = Receiver(self.feed, Position(self._type, cluster_uid, 0))
+        await receiver.open(connection)
+        self._tasks.spawn(self._read(receiver))
+
+    async def _read(self, receiver: Receiver) -> None:
+        with contextlib.closing(receiver):
+            try:
+                await receiver.run()
+            except PEER_ERRORS as error:
+                self.failure = error
