@@ -103,7 +103,7 @@ class Objects(OnChannel, frozen=True, tag=20):
 
 
 class Change(OnChannel, frozen=True, tag=21):
-    type: EventType
+    event: EventType
     version: Version
     base: str
     digest: bytes

@@ -98,7 +98,7 @@ class Receiver:
         if entry.version != change.version:
             raise WireError(f"an object of version {entry.version} was sent as version {change.version}")
         self._on_object(len(entry.raw))
-        mirror.apply(protocol.EVENT_TYPES[change.type], entry)
+        mirror.apply(protocol.EVENT_TYPES[change.event], entry)
 
     async def _compare(self, subscription: Subscription, start: Compare) -> None:
         feed, mirror, position, pacer = self._feed, self._mirror, self._position, Pacer()

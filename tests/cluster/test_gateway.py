@@ -122,7 +122,7 @@ async def test_killing_the_gateway_loses_no_event_and_hubs_come_back(cluster, si
 
 
 async def test_a_node_that_may_not_list_a_resource_gets_nothing(cluster, shared_gateway):
-    namespaces = ResourceType(Resource("", "v1", "namespaces"), "Namespace", False)
+    namespaces = ResourceType(Resource("", "v1", "namespaces"), "Namespace", False, ("ns",))
     node, user = cluster.node_identity("curious"), "system:node:curious"
     rule = {"apiGroups": [""], "resources": ["namespaces"]}
 
