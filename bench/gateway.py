@@ -1,0 +1,154 @@
+"""What the gateway saves, how it does on a slow link, and what it costs to feed many pools.
+
+`python -m bench.gateway [bytes] [slow] [pools]` runs some of the three parts.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import statistics
+import sys
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from kubewire.program import print_table
+from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
+from lab.api import PROTOBUF, Api
+from lab.cluster import start_cluster
+from lab.comparison import direct, measure, through
+from lab.gateway import Gateway, SimulatedPool, start_gateway
+from lab.processes import eventually
+from lab.rollout import SLICES, SLICES_PATH, Rollout
+from lab.site import start_site
+from lab.story import Narrator, tell
+from lab.watchers import Watcher, list_version, watch_from
+
+_UPDATES_A_SECOND = 10
+_SECONDS = 60
+_POOLS = 200
+
+Row = tuple[str, str, str, bool]
+"""What was measured, the figure, its target, and whether it holds."""
+
+
+async def _roll(rollout: Rollout) -> int:
+    began, count = time.monotonic(), _SECONDS * _UPDATES_A_SECOND
+    for number in range(count):
+        await asyncio.sleep(began + number / _UPDATES_A_SECOND - time.monotonic())
+        await rollout.update(1)
+    return count
+
+
+async def _bytes(gateway: Gateway, rollout: Rollout) -> list[Row]:
+    site, way = gateway.site, await gateway.way()
+    hubs = await site.start_pool("abcdefghij", *way.flags)
+    one, pool = await direct(site, "", 1, [PROTOBUF]), through(hubs, "", [way.link], [PROTOBUF] * 2)
+    await measure(site.cluster.admin, rollout, [one, pool])
+    share, before = len(pool.clients) * one.update_bytes / pool.update_bytes, way.link.bytes
+    await asyncio.sleep(_SECONDS)
+    return [
+        ("The list, one direct watcher", f"{one.list_bytes:,} B", "", True),
+        ("The list, 10 hubs with 2 watchers each", f"{pool.list_bytes:,} B", "", True),
+        ("The updates, one direct watcher", f"{one.update_bytes:,} B", "", True),
+        ("The updates, those hubs", f"{pool.update_bytes:,} B", "250,000 B", pool.update_bytes <= 250_000),
+        ("  as a share of 20 direct watchers", f"1/{share:.0f}", "1/1000", share >= 1000),
+        ("  watchers with exact events", f"{pool.exact} of 20", "all", pool.exact == 20),
+        (f"The idle stream, {_SECONDS} s", f"{way.link.bytes - before} B", "", True),
+    ]
+
+
+async def _slow(gateway: Gateway, rollout: Rollout) -> list[Row]:
+    site, cluster = gateway.site, gateway.site.cluster
+    await site.issue_certificates("a", "b")
+    await site.start_coordinator()
+    leader, _ = await gateway.add_hub("a", pooled=True)
+    follower, _ = await gateway.add_hub("b", "--leader-elect=false", pooled=True)
+    await site.leader()
+    alone = await direct(site, "", 1, [PROTOBUF])
+    for link in (leader.link, follower.link, *alone.links):
+        link.throttle(64_000)
+        link.round_trip = 0.3
+    began = time.monotonic()
+    await list_version(follower.api, SLICES_PATH, PROTOBUF)
+    listed_in = time.monotonic() - began
+    await leader.reads_from(SLICES, "gateway")
+    target = watch_from(SLICES_PATH, await list_version(cluster.admin, SLICES_PATH, PROTOBUF))
+    async with AsyncExitStack() as stack:
+
+        async def watch(api: Api) -> Watcher:
+            return await stack.enter_async_context(Watcher(api, target, PROTOBUF, keep=False))
+
+        truth, unaided, *ours = [
+            await watch(api) for api in (cluster.admin, alone.clients[0][0], leader.api, follower.api)
+        ]
+        count = await _roll(rollout)
+        seen = len(unaided.times)
+        behind = time.monotonic() - truth.times[seen]
+        await asyncio.gather(*(each.wait_for(count) for each in (truth, *ours)))
+    delays = [late - due for each in ours for due, late in zip(truth.times, each.times, strict=True)]
+    exact = all(each.digests == truth.digests for each in ours)
+    stayed = "the link is not healthy" not in leader.process.log()
+    return [
+        ("64 kbit/s, 300 ms: a new pool's first list", f"{listed_in:.0f} s", "", True),
+        ("  the link was never taken for dead", str(stayed), "True", stayed),
+        ("  delay to a hub's watcher, median", f"{statistics.median(delays):.2f} s", "", True),
+        ("  the longest", f"{max(delays):.2f} s", "2 s", max(delays) <= 2 and exact),
+        (f"  a direct watcher after {_SECONDS} s", f"{behind:.0f} s behind, {seen} of {count} events", "", True),
+    ]
+
+
+def _usage(pid: int) -> tuple[float, float]:
+    """Seconds of CPU, and resident megabytes."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+async def _pools(gateway: Gateway, rollout: Rollout) -> list[Row]:
+    cluster, pid = gateway.site.cluster, gateway.process.pid
+    identities = [cluster.node_identity(f"leader-{number}") for number in range(_POOLS)]
+    pools = [SimulatedPool(gateway, each, PROTOBUF_TYPES[ENDPOINT_SLICES]) for each in identities]
+    at_start, _ = _usage(pid)
+    await asyncio.gather(*(each.subscribe() for each in pools))
+    await eventually(lambda: all(each.feed.live for each in pools), "every pool to be live", 300)
+    listed, _ = _usage(pid)
+    count = await _roll(rollout)
+    await eventually(lambda: all(each.mirror.events == count for each in pools), "every event", 300)
+    rolled, memory = _usage(pid)
+    same = len({each.mirror.digest.digest() for each in pools}) == 1
+    watches = len(gateway.cloud_requests("watch", "endpointslices"))
+    return [
+        (
+            f"{_POOLS} pools: the gateway's CPU for a pool's list",
+            f"{(listed - at_start) / _POOLS * 1e3:.0f} ms",
+            "",
+            True,
+        ),
+        ("  for an event to a pool", f"{(rolled - listed) / _POOLS / count * 1e6:.0f} µs", "", True),
+        ("  its memory", f"{memory:.0f} MB", "", True),
+        ("  all got the same events", str(same), "True", same),
+        ("  watches on the apiserver", str(watches), "1", watches == 1),
+    ]
+
+
+_PARTS = {"bytes": _bytes, "slow": _slow, "pools": _pools}
+
+
+async def _bench(folder: Path) -> bool:
+    narrator, rows = Narrator(), []
+    async with start_cluster(folder) as cluster:
+        narrator.say("Creating the rollout")
+        rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
+        await rollout.create()
+        for name in sys.argv[1:] or _PARTS:
+            narrator.say(f"Measuring: {name}")
+            async with start_site(cluster, name) as site:
+                rows += await _PARTS[name](await start_gateway(site), rollout)
+    print_table([("", "MEASURED", "TARGET", ""), *((*row[:3], "" if row[3] else "MISSED") for row in rows)])
+    return all(row[3] for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(tell(_bench) if _PARTS.keys() >= set(sys.argv[1:]) else __doc__)
