@@ -72,13 +72,17 @@ class Cluster:
         self.ca_key_file.write_bytes(key_pem(self.authority.key))
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
-        self._admin = self.identity("admin", "system:masters")
-        self.admin = self.client(self._admin)
-        self.admin_kubeconfig = self.kubeconfig(folder / "admin.kubeconfig", self.url, self._admin.embedded())
+        self.make_admin()
         self.node_numbers = itertools.count(1)
         """Real nodes take their addresses from these."""
         self.etcd: Etcd
         self.apiserver: Daemon
+
+    def make_admin(self) -> None:
+        """Again after `authority` has been changed."""
+        self._admin = self.identity("admin", "system:masters")
+        self.admin = self.client(self._admin)
+        self.admin_kubeconfig = self.kubeconfig(self.folder / "admin.kubeconfig", self.url, self._admin.embedded())
 
     def on_close(self, closing: Callable[[], Awaitable[object]]) -> None:
         self._stack.push_async_callback(closing)
@@ -235,7 +239,12 @@ class Cluster:
         await self.allow_pool_scope_reads()
 
     async def allow_pool_scope_reads(self) -> None:
-        (await self.kubectl("create", "--validate=false", "-f", NODE_RBAC)).checked()
+        """Without what only the filters need, which their tests grant or withhold."""
+        (
+            await self.kubectl(
+                "create", "--validate=false", "-l", "app.kubernetes.io/component!=filters", "-f", NODE_RBAC
+            )
+        ).checked()
         await self.wait_for_access("system:node:any", ["system:nodes"], {"verb": "list", "resource": "endpoints"})
 
     async def wait_for_access(

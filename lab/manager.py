@@ -11,7 +11,7 @@ from typing import Any
 from coordinator.contract import POOL_LABEL
 from lab.api import Api
 from lab.charts import helm
-from lab.cluster import Cluster
+from lab.cluster import NODE_RBAC, Cluster
 from lab.joining import Invitation, invite
 from lab.processes import Daemon, free_port
 
@@ -23,7 +23,7 @@ WORKLOAD_CONTROLLERS = ("deployment", "replicaset")
 
 async def install_chart(cluster: Cluster, values: Mapping[str, Any] | None = None) -> None:
     """Or upgrades it. The lab's own role for nodes goes, so that the chart's RBAC is all that there is."""
-    await cluster.admin.call("DELETE", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/yurthub-pool-scope")
+    (await cluster.kubectl("delete", "--ignore-not-found", "--wait=false", "-f", NODE_RBAC)).checked()
     arguments = ("upgrade", "--install", "yurthub", CHART, "--create-namespace", "--reset-values", "--values", "-")
     (await helm(*arguments, *helm_target(cluster), stdin=json.dumps(values or {}))).checked()
 

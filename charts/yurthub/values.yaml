@@ -30,6 +30,8 @@ pools:
   # Also takes a node's pool from apps.openyurt.io/nodepool. A node can set that itself, and so enter any pool.
   trustOpenYurtLabel: false
   certificateLifetime: 8760h
+  # The servicetopology filter needs it, to know which nodes are in its pool.
+  nodesMayListNodes: true
   # Rules for resources that you make pool-scope, such as {apiGroups: [""], resources: [nodes]}.
   # All nodes may then get, list and watch them.
   extraResources: []
