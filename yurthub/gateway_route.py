@@ -47,7 +47,7 @@ class GatewayRoute:
     async def feed(self, feed: Feed, direct: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """As `Feed.follow`, which is what `direct` does. It raises only the apiserver's failures."""
         mirror = feed.mirror
-        saves_a_list = not mirror.shape or mirror.epoch_over or feed.must_list or feed.expired_by
+        saves_a_list = not mirror.shape or mirror.epoch_over or feed.must_list or feed.expired_by is self._source
         try:
             if saves_a_list or now() >= self._rest_until:
                 with contextlib.suppress(ApiError):  # `direct` knows what to make of a refusal
@@ -68,7 +68,8 @@ class GatewayRoute:
         receiver = Receiver(feed, position, lambda size: meters.rebuilt.update({str(resource): size}))
         try:
             connection = await self._gateway.connection()
-            await receiver.open(connection, meters.receiver(resource, "gateway"), bridge=bridge, wary=self._wary)
+            count, expired = meters.receiver(resource, "gateway"), feed.expired_by is self._source
+            await receiver.open(connection, count, bridge=bridge, may_compare=expired, wary=self._wary)
             self._accepted = receiver
         except PEER_ERRORS as error:
             self._rest(error)
@@ -101,9 +102,9 @@ class GatewayRoute:
                 self._meters.mismatches += 1
                 self._wary = True
                 return True
-            if steady := now() - began > _STEADY_SECONDS and _is_passing(error):
+            if steady := now() - began > _STEADY_SECONDS:
                 self._backoff.reset()
-            if not steady or isinstance(error, SilenceError):
+            if not (steady and _is_passing(error)):
                 self._rest(error)
                 return False
         finally:
@@ -136,5 +137,7 @@ class GatewayRoute:
 
 
 def _is_passing(error: Exception) -> bool:
-    """A replica that stopped or lost the apiserver, a renewed certificate, a hub that fell behind."""
-    return isinstance(error, LinkError) or (isinstance(error, ApiError) and error.code in (401, 410, 503))
+    """A replica that stopped, a renewed certificate, a hub that fell behind: another try may well work."""
+    if isinstance(error, ApiError):
+        return error.code == 410
+    return isinstance(error, LinkError) and not isinstance(error, SilenceError)

@@ -63,3 +63,28 @@ coordinator:
     limits: {memory: 1Gi}
   extraVolumes: []
   extraVolumeMounts: []
+
+gateway:
+  # Sends each change to hubs as a delta. Hubs use it only if they are given --gateway-addr.
+  enabled: false
+  # A Secret with tls.crt and tls.key, for the name at which hubs reach the Service.
+  tlsSecret: ""
+  # The CA of the nodes' certificates. With kubeadm that is the cluster's own, which every pod is given.
+  clientCAFile: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
+  replicas: 2
+  # Its load balancer must pass TCP on, and not end TLS.
+  service:
+    type: LoadBalancer
+    port: 10272
+    nodePort: 0 # any
+    annotations: {}
+  extraArgs: []
+  nodeSelector: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  priorityClassName: ""
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 2Gi}
+  extraVolumes: []
+  extraVolumeMounts: []

@@ -86,6 +86,9 @@ class Connection:
                 self._subscriptions[message.channel] = (task, digests)
                 task.add_done_callback(partial(self._ended, message.channel))
             case Digests() if found := self._subscriptions.get(message.channel):
+                given = (each for _, each in self._subscriptions.values() if each.done() and not each.cancelled())
+                if len(message.digests) + sum(len(each.result()) for each in given) > protocol.MOST_DIGEST_BYTES:
+                    raise WireError(f"a connection's digests may take at most {protocol.MOST_DIGEST_BYTES} bytes")
                 if not found[1].done():
                     found[1].set_result(message.digests)
             case Cancel() if found := self._subscriptions.get(message.channel):

@@ -20,7 +20,7 @@ from kubewire.tls import ChangingContext, KeyPair, Pem, server_context
 log = structlog.get_logger()
 
 MOST_CONNECTIONS = 10_000
-MOST_OF_ONE_USER = 256
+MOST_OF_ONE_USER = 32
 _HANDSHAKE_SECONDS = 30.0
 _LOOK_SECONDS = 1.0
 

@@ -19,10 +19,10 @@ _NAME = b"yurthub-delta/"
 PREFACE = _NAME + b"1\n"
 FIRST_CREDIT = 16 * limits.KIB
 MOST_SUBSCRIPTIONS = 256
+MOST_DIGEST_BYTES = 8 * limits.MIB
+"""Over all of a connection's open subscriptions."""
 LARGEST_FRAME = limits.WATCH_EVENT + limits.MIB
 
-EXPIRED = "Expired"
-"""The subscription cannot go on from where it is. Another one may."""
 TOO_YOUNG = "TooYoung"
 """The gateway's history begins after the hub's version, and the apiserver's may not."""
 

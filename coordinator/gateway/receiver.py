@@ -40,6 +40,7 @@ class Receiver:
         on_bytes: Callable[[int], None] = lambda _: None,
         *,
         bridge: int = 0,
+        may_compare: bool = False,
         wary: bool = False,
     ) -> None:
         """Returns once the gateway has accepted. Raises one of PEER_ERRORS."""
@@ -55,7 +56,7 @@ class Receiver:
         json_only = feed.json_only or (held is not None and held.encoding is Encoding.JSON)
         about = (str(feed.resource), cluster_of(self._position.epoch), json_only, held)
         self._subscription = connection.subscribe(
-            lambda channel: protocol.Subscribe(channel, *about, bridge, feed.expired_by is not None, wary), on_bytes
+            lambda channel: protocol.Subscribe(channel, *about, bridge, may_compare, wary), on_bytes
         )
         start = await self._subscription.next()
         resumes = isinstance(start, Resume) and held and held.version <= start.version <= max(held.version, bridge)

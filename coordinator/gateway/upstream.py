@@ -15,9 +15,9 @@ import structlog
 from coordinator.gateway import deltas
 from kubewire.apiclient import ApiClient
 from kubewire.client.messages import Response
-from kubewire.cloud_source import CloudSource
+from kubewire.cloud_source import REFUSALS, CloudSource
 from kubewire.entries import Entry
-from kubewire.errors import PEER_ERRORS, ApiError, describe, too_many_requests, unavailable
+from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, too_many_requests, unavailable
 from kubewire.feed import Feed
 from kubewire.mirror import Event, Mirror
 from kubewire.negotiation import Encoding
@@ -30,7 +30,7 @@ MOST_MIRRORS = 256
 STALE_SECONDS = 3.0
 """Renewing a watch takes less. After this long, hubs are better off at the apiserver."""
 _START_SECONDS = 15.0
-_REFUSED_SECONDS = 10.0
+_LONGEST_PAUSE = 30
 _FINGERPRINTS = 64
 
 
@@ -73,20 +73,21 @@ class Upstream:
 
     async def run(self) -> None:
         # Short delays: a restore shows only until the cluster has passed the mirror's version again.
-        backoff = Backoff(0.05, 1)
+        backoff, refusals = Backoff(0.05, 1), 0
         try:
             while True:
                 began, wait = now(), 0.0
                 try:
                     await self.feed.follow(self._source)
+                    refusals = 0
                 except PEER_ERRORS as error:
                     self._failed(error)
-                    if isinstance(error, ApiError):
-                        refused = error.code in (403, 404) and not self.mirror.shape
-                        wait = _REFUSED_SECONDS if refused else min(error.retry_after, 60)
+                    wait = min(error.retry_after, 60) if isinstance(error, ApiError) else 0
+                    lasting = isinstance(error, WireError) or (isinstance(error, ApiError) and error.code in REFUSALS)
+                    refusals = refusals + 1 if lasting else 0
                 if now() - began > 1:
                     backoff.reset()
-                await asyncio.sleep(max(wait, backoff.delay()))
+                await asyncio.sleep(max(wait, min(refusals, _LONGEST_PAUSE), backoff.delay()))
         finally:
             self.give_up_at = now()
             self.changed.notify()

@@ -308,13 +308,16 @@ async def test_other_resources_cross_as_json_deltas_whichever_way_they_were_list
     group = f"{namespace}.example.com"
     geese = await define(cluster, group, "geese", "Goose")
     goose = {"apiVersion": f"{group}/v1", "kind": "Goose", "honk": [1, 2.5, None, "<é>"]}
-    maps = f"/api/v1/namespaces/{namespace}/configmaps"
+    ranges = f"/api/v1/namespaces/{namespace}/limitranges"
     gateway = await start_gateway(site)
-    for api_group, plural in ((group, "geese"), ("", "configmaps")):
+    for api_group, plural in ((group, "geese"), ("", "limitranges")):
         rule = {"apiGroups": [api_group], "resources": [plural], "verbs": ["list", "watch"]}
         await grant(cluster, f"system:node:{site.node_name('a')}", rule)
-    hub, link = await gateway.add_hub("a", "--pool-scope-resources", f"{group}/v1/geese,/v1/configmaps")
-    for resource, path, body in ((f"{group}/v1/geese", geese, goose), ("/v1/configmaps", maps, {"data": {"a": "<é>"}})):
+    hub, link = await gateway.add_hub("a", "--pool-scope-resources", f"{group}/v1/geese,/v1/limitranges")
+    for resource, path, body in (
+        (f"{group}/v1/geese", geese, goose),
+        ("/v1/limitranges", ranges, {"spec": {"limits": []}}),
+    ):
         await link.cut()
         await cluster.admin.write("POST", path, body | {"metadata": {"name": "one"}})
         target = watch_from(path, await list_version(hub.api, path))

@@ -67,3 +67,39 @@ securityContext:
   runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/* Whoever runs the manager or the gateway can pose as it to every pool, so they stay off the pools' nodes. It takes the name. */}}
+{{- define "yurthub.inCloud" -}}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: node-restriction.kubernetes.io/nodepool, operator: DoesNotExist}
+            - {key: openyurt.io/is-edge-worker, operator: NotIn, values: ["true"]}
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        preference:
+          matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+  podAntiAffinity:
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 10
+        podAffinityTerm:
+          topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: {{ . }} }
+{{- end }}
+
+{{/* For a container with a port named management. */}}
+{{- define "yurthub.probes" -}}
+startupProbe:
+  httpGet: {path: /v1/healthz, port: management}
+  periodSeconds: 2
+  failureThreshold: 60
+livenessProbe:
+  httpGet: {path: /v1/healthz, port: management}
+  timeoutSeconds: 5
+readinessProbe:
+  httpGet: {path: /v1/readyz, port: management}
+  timeoutSeconds: 5
+{{- end }}

@@ -1,0 +1,87 @@
+"""The gateway as the chart installs it."""
+
+import pytest
+
+from lab.charts import helm
+from lab.cluster import start_cluster
+from lab.gateway import start_gateway
+from lab.manager import CHART, NAMESPACE, WORKLOAD_CONTROLLERS, install_chart
+from lab.node import add_hub_beside, start_node
+from lab.node.image import IMAGE
+from lab.node.product import chart_values
+from lab.processes import Daemon, eventually
+from lab.rollout import SLICES, SLICES_PATH, slices_in
+from tests.cluster.conftest import checked_site
+from tests.cluster.test_gateway import has_problem
+from tests.support.accounts import grant
+from tests.support.audience import audience_of, lists_on_the_link
+from tests.support.needs import need_real_node
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
+
+OWN = f"/api/v1/namespaces/{NAMESPACE}"
+ENABLED = {"enabled": True, "tlsSecret": "gateway-tls"}
+
+
+async def test_it_is_off_by_default_and_needs_a_certificate():
+    assert "yurthub-gateway" not in (await helm("template", CHART)).checked()
+    assert "gateway.tlsSecret must name" in (await helm("template", CHART, "--set", "gateway.enabled=true")).err
+
+
+async def test_its_account_reads_what_is_pool_scope_and_no_more(own_cluster, own_site):
+    extra = {"apiGroups": [""], "resources": ["namespaces"]}
+    await install_chart(own_cluster, {"gateway": ENABLED, "pools": {"extraResources": [extra]}})
+    issued = await own_cluster.admin.write("POST", f"{OWN}/serviceaccounts/yurthub-gateway/token", {"spec": {}})
+    account = (f"system:serviceaccount:{NAMESPACE}:yurthub-gateway", issued["status"]["token"])
+    gateway = await start_gateway(own_site, account=account)
+    shared = (SLICES, "/v1/services", "/v1/endpoints", "/v1/namespaces")
+    hub, _ = await gateway.add_hub("a", "--pool-scope-resources", ",".join([*shared, "/v1/limitranges"]))
+    for resource in shared:
+        await hub.api.read(SLICES_PATH if resource == SLICES else f"/api{resource}")
+        await hub.reads_from(resource, "gateway")
+
+    rule = {"apiGroups": [""], "resources": ["limitranges"], "verbs": ["list", "watch"]}
+    await grant(own_cluster, f"system:node:{hub.name}", rule)
+    await hub.api.read("/api/v1/limitranges")
+    await hub.reads_from("/v1/limitranges", "cloud")
+    await has_problem(hub, 'yurthub-gateway" cannot list resource "limitranges"')
+
+
+async def test_its_pods_feed_a_hub_through_the_service(tmp_path):
+    need_real_node()
+    async with start_cluster(tmp_path) as cloud, checked_site(cloud) as site:
+        await cloud.start_controllers(*WORKLOAD_CONTROLLERS)
+        await cloud.start_scheduler()
+        node = await start_node(site, "cloud")
+        # The `kubernetes` Service, for a node whose only way out is on its loopback.
+        onward = ("/bin/busybox", "nc", "127.0.0.1", node.hub.link.port)
+        relay = Daemon(site.folder / "nc.log", *node.machine.inside(), *onward[:2], "-ll", "-p", 6443, "-e", *onward)
+        site.on_close(relay.kill)
+        await relay.start()
+        about = {"name": "kubernetes", "labels": {"kubernetes.io/service-name": "kubernetes"}}
+        backend = {"endpoints": [{"addresses": [node.network.address]}], "ports": [{"name": "https", "port": 6443}]}
+        await cloud.admin.write("POST", slices_in("default"), {"metadata": about, "addressType": "IPv4", **backend})
+
+        values = chart_values(IMAGE)
+        await install_chart(cloud, values | {"manager": {"replicas": 0}, "gateway": values["manager"] | ENABLED})
+        address = (await cloud.admin.read(f"{OWN}/services/yurthub-gateway"))["spec"]["clusterIP"]
+        serving = cloud.identity("gateway", hosts=(address,))
+        files = {"tls.crt": serving.certificate.read_text(), "tls.key": serving.key.read_text()}
+        await cloud.admin.write("POST", f"{OWN}/secrets", {"metadata": {"name": "gateway-tls"}, "stringData": files})
+
+        async def ready():
+            found = await cloud.admin.read(f"/apis/apps/v1/namespaces/{NAMESPACE}/deployments/yurthub-gateway")
+            return found["status"].get("readyReplicas") == 2
+
+        await eventually(ready, "both replicas to be ready", 300)
+        hub = await add_hub_beside(site, node, "b", "--gateway-addr", f"https://{address}:10272")
+        async with audience_of(cloud, await cloud.create_namespace("rollout"), [hub]) as audience:
+            await hub.reads_from(SLICES, "gateway")
+            before = lists_on_the_link(site)
+            await cloud.admin.write("DELETE", f"{OWN}/pods?labelSelector=app.kubernetes.io/name%3Dyurthub-gateway")
+            await audience.sees_updates()
+            await eventually(lambda: "not the gateway" in hub.process.log(), "the hub to lose both replicas", 120)
+            await eventually(ready, "their successors", 300)
+            await hub.reads_from(SLICES, "gateway")
+            await audience.sees_updates()
+        assert lists_on_the_link(site) == before
