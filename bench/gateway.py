@@ -71,7 +71,12 @@ async def _slow(gateway: Gateway, rollout: Rollout) -> list[Row]:
         link.throttle(64_000)
         link.round_trip = 0.3
     began = time.monotonic()
-    await list_version(follower.api, SLICES_PATH, PROTOBUF)
+
+    async def listed() -> bool:
+        """A hub answers 429 while its mirror fills, and clients try again."""
+        return (await follower.api.get(f"{SLICES_PATH}?resourceVersion=0", {"Accept": PROTOBUF})).status == 200
+
+    await eventually(listed, "the first list", 300)
     listed_in = time.monotonic() - began
     await leader.reads_from(SLICES, "gateway")
     target = watch_from(SLICES_PATH, await list_version(cluster.admin, SLICES_PATH, PROTOBUF))

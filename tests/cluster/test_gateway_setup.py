@@ -15,6 +15,7 @@ from lab.watchers import Watcher, list_version, watch_from
 from tests.cluster.test_failures import OLDER_RELEASE
 from tests.cluster.test_gateway import SLICE_TYPE, has_problem
 from tests.cluster.test_http_proxy import tinyproxy  # noqa: F401
+from tests.support.accounts import READ_SLICES, grant
 from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.objects import small_slice
 
@@ -30,18 +31,26 @@ async def test_the_nodes_proxy_and_its_renewed_certificate_are_used(cluster, sit
         made = cluster.kubeconfig(hub.folder / "next", hub.link.url, identity.embedded(), {"proxy-url": tinyproxy.url})
         made.replace(hub.kubeconfig)
 
-    store(hub.identity)
+    store(cluster.identity(site.pool))
+    revoke = await grant(cluster, site.pool, READ_SLICES)
     await hub.start()
     async with audience_of(cluster, namespace, [hub]) as audience:
         await hub.reads_from(SLICES, "gateway")
         assert ("127.0.0.1", str(way.link.port)) in tinyproxy.tunnels()
         before = way.link.connections
-        store(cluster.node_identity("renewed"))
+        store(hub.identity)
         await eventually(lambda: way.link.connections > before, "a connection with the new certificate")
         await hub.reads_from(SLICES, "gateway")
         await audience.sees_updates()
-        store(cluster.identity("nobody"))
-        await eventually(lambda: "nobody may not list" in gateway.process.log() + hub.process.log(), "a refusal")
+        await revoke()
+
+        def reviews():
+            return len(gateway.cloud_requests("create", "subjectaccessreviews"))
+
+        before = reviews()
+        await eventually(lambda: reviews() >= before + 6, "the hub's access to be checked again")
+        assert await gateway.api.metric("yurthub_gateway_endings_total", code="403") == 0
+        await hub.reads_from(SLICES, "gateway")
     assert lists_on_the_link(site) == 0
 
 
