@@ -79,7 +79,7 @@ async def _slow(gateway: Gateway, rollout: Rollout) -> list[Row]:
     await eventually(listed, "the first list", 300)
     listed_in = time.monotonic() - began
     await leader.reads_from(SLICES, "gateway")
-    target = watch_from(SLICES_PATH, await list_version(cluster.admin, SLICES_PATH, PROTOBUF))
+    target = watch_from(SLICES_PATH, await list_version(follower.api, SLICES_PATH, PROTOBUF))
     async with AsyncExitStack() as stack:
 
         async def watch(api: Api) -> Watcher:
