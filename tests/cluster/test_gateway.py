@@ -190,6 +190,7 @@ async def test_one_gateway_feeds_200_pools(site, namespace):
     await many_pools(site, namespace, 200, 1000)
 
 
+@pytest.mark.long
 async def test_a_gateway_that_has_lost_the_apiserver_is_not_believed(cluster, site, namespace):
     gateway = await start_gateway(site)
     hub, _ = await gateway.add_hub("a")

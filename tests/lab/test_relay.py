@@ -1,6 +1,7 @@
 """The relay is what every figure rests on."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -48,3 +49,14 @@ async def test_a_stall_holds_bytes_back_and_loses_none(relay):
         assert relay.bytes == 0
         await relay.restore()
         assert await reader.readexactly(2) == b"aa"
+
+
+async def test_a_delay_holds_each_piece_and_not_those_behind_it(relay):
+    relay.round_trip = 0.4
+    relay.throttle(8e9)  # so that it is carried in pieces of 4 KiB, which one at a time would take ten minutes
+    async with connection(relay.port) as (reader, writer), asyncio.timeout(60):
+        began = time.monotonic()
+        writer.write(bytes(4_000_000))
+        await reader.readexactly(1)
+        assert time.monotonic() - began >= 2 * 0.39, "one round trip to connect, and one for the first byte"
+        await reader.readexactly(7_999_999)
