@@ -15,7 +15,7 @@ from lab.watchers import Watcher, list_version, watch_from
 from tests.cluster.test_failures import OLDER_RELEASE
 from tests.cluster.test_gateway import SLICE_TYPE, has_problem
 from tests.cluster.test_http_proxy import tinyproxy  # noqa: F401
-from tests.support.accounts import READ_SLICES, grant
+from tests.support.accounts import EVERYTHING, grant
 from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.objects import small_slice
 
@@ -32,7 +32,7 @@ async def test_the_nodes_proxy_and_its_renewed_certificate_are_used(cluster, sit
         made.replace(hub.kubeconfig)
 
     store(cluster.identity(site.pool))
-    revoke = await grant(cluster, site.pool, READ_SLICES)
+    revoke = await grant(cluster, site.pool, EVERYTHING)
     await hub.start()
     async with audience_of(cluster, namespace, [hub]) as audience:
         await hub.reads_from(SLICES, "gateway")
