@@ -27,7 +27,7 @@ from tests.support.certificates import (
     status_when,
     tls_client,
 )
-from tests.support.needs import need_program, need_real_node
+from tests.support.needs import need_real_node
 
 SERVICES = "/api/v1/services"
 WRONG_TOKEN = "abcdef.0123456789abcdef"
@@ -173,15 +173,16 @@ async def test_a_cloned_disk_is_neither_served_nor_used_as_the_other_node(cluste
 
 @pytest.mark.long
 async def test_a_hub_with_only_a_kubeconfig_stays_healthy_when_its_tls_port_cannot_be_had(cluster, site):
-    # The port is taken on loopback, and without this capability no interface can be made.
-    powerless = [need_program("setpriv"), "--bounding-set=-net_admin", "--inh-caps=-net_admin", site.bin / "yurthub"]
+    """The port is taken on loopback, and the node has IPv6 turned off."""
     need_real_node()
-    hub = await site.make_hub("a", "--enable-dummy-if", program=powerless)
+    hub = await site.make_hub("a", "--enable-dummy-if", "--dummy-if-ip", "fd00::2:1")
     hub.process.command += ["--proxy-secure-port", hub.proxy_port]
     machine = Machine(site.folder / "machine", hub.name)
     site.on_close(machine.halt)
     await machine.boot({})
-    (await machine.run("ip", "link", "set", "lo", "up")).checked()
+    (
+        await machine.run("sh", "-c", "ip link set lo up && echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6")
+    ).checked()
     await move_beside(site, machine, hub)
     await hub.start()
     await approve_by_hand(hub, "serving")

@@ -4,14 +4,17 @@ import asyncio
 import base64
 import json
 import signal
+from datetime import timedelta
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from coordinator import contract
+from coordinator.certs import Authority
 from coordinator.contract import CSRS, POOL_LABEL, Wish
-from coordinator.pki import PoolIdentity
-from kubewire.tls import Pem
+from coordinator.manager.manifests import decoded, encoded
+from coordinator.pki import MANAGED_CA, PoolIdentity
+from kubewire.tls import Pem, issued_by, key_pem
 from lab.charts import helm
 from lab.cluster import NODE_RBAC
 from lab.manager import CHART, NAMESPACE, install_chart, invite_to, register, start_manager
@@ -161,6 +164,23 @@ async def test_a_lost_pool_ca_is_made_again_and_the_pool_forms_under_it(cluster,
     await hub.process.stop()
     await hub.start()
     await site.leader()
+
+
+@pytest.mark.long
+async def test_a_pool_ca_past_half_its_life_is_renewed_with_its_key_and_a_damaged_one_is_not_replaced(cluster):
+    path, old = f"{OWN}/secrets/yurthub-pool-ca", Authority.create(MANAGED_CA, timedelta(hours=1))
+    await when_there(cluster, path)
+    await cluster.admin.write("PATCH", path, {"stringData": {"tls.key": "damaged"}})
+
+    async def named():
+        return "tls.key: holds no valid PEM private key" in str((await cluster.manager.status())["problems"])
+
+    await eventually(named, "the damage to be named")
+    await cluster.admin.write("PATCH", path, {"data": encoded({"tls.crt": old.pem, "tls.key": key_pem(old.key)})})
+    secret = await when_there(cluster, path, lambda found: decoded(found)["tls.crt"] != old.pem)
+    (renewed,) = Pem("", decoded(secret)["tls.crt"]).certificates()
+    assert renewed.not_valid_after_utc - old.certificate.not_valid_after_utc > timedelta(days=3000)
+    assert issued_by(old.certificate, renewed)
 
 
 @pytest.mark.long
