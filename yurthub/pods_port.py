@@ -109,8 +109,10 @@ class PodsPort:
             return
         reason, held = await self._serve_pods(self._certificate), self._certificate.held
         state = not reason, bool(not reason and held and "kubernetes.default.svc" in hosts_of(held.leaf))
-        if reason != self.reason and held:
-            log.info("the pods' port is off" if reason else "the pods' port is serving", why=reason or None)
+        if reason and reason != self.reason and held:
+            log.warning("the pods' port is off", why=reason)
+        elif self.reason and not reason:
+            log.info("the pods' port is serving", address=self.address, port=self.port)
         self.reason = reason
         if state != (self.serving, self.has_service_names):
             self.serving, self.has_service_names = state
