@@ -68,8 +68,15 @@ class Signal:
 
     def __init__(self) -> None:
         self._waiters: set[asyncio.Future[None]] = set()
+        self._count = 0
+
+    def next(self, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
+        """As `wait`, but from this call on. `first_of` begins to wait only a turn of the loop later."""
+        count = self._count
+        return self.until(lambda: self._count != count, timeout)
 
     def notify(self) -> None:
+        self._count += 1
         waiters, self._waiters = self._waiters, set()
         for waiter in waiters:
             _wake(waiter)

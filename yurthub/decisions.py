@@ -46,6 +46,7 @@ class Decisions:
 
     async def close(self) -> None:
         if self._database:
+            await self._save()
             await self._database.close()
         if self._reader:
             self._reader.close()

@@ -15,10 +15,11 @@ from lab.api import JSON, PROTOBUF
 from lab.processes import eventually
 from lab.rollout import slices_in
 from lab.watchers import Watcher, frames
-from tests.support.accounts import grant
+from tests.support.accounts import READ_SLICES, grant, make_account
 from tests.support.definitions import define
 from tests.support.filters import DISCARD, LISTEN, TOPOLOGY
-from tests.support.offline import go_online, names, reboot_offline
+from tests.support.objects import small_slice
+from tests.support.offline import TABLE, go_online, metadata_only, names, reboot_offline
 
 NODES, POOL_LABEL = "/api/v1/nodes", "apps.openyurt.io/nodepool"
 KUBE_PROXY = {"User-Agent": "kube-proxy/v1.34.3 (linux/amd64)"}
@@ -173,6 +174,8 @@ async def test_topology_follows_each_input_and_no_other_clients_bytes_change(clu
         assert (other.digests, other.ended) == (direct.digests, False)
         if hub.mirrored:
             assert [(each.lists, each.watches) for each in informers] == [(1, 1), (1, 1)]
+        else:
+            assert max(each.lists for each in informers) <= 5  # at first, and for each change of an input
 
 
 async def test_a_service_that_becomes_hidden_is_deleted_and_comes_back(scene, hub):
@@ -221,6 +224,54 @@ async def test_the_view_outlasts_an_offline_reboot_and_a_change_made_while_the_h
         await running.shows("1234", endpoints)
 
 
+async def test_a_passed_on_watch_gets_410_only_if_what_its_client_holds_is_out_of_date(cluster, scene, site, namespace):
+    async def first_event(headers, version):
+        async with Watcher(hub.api, f"{scene.slices}?watch=1&resourceVersion={version}", headers=headers) as watcher:
+            await cluster.admin.write("PATCH", f"{scene.slices}/web", {"metadata": {"labels": {"at": version}}})
+            await watcher.wait_for(1)
+        return watcher.events[0]["type"]
+
+    await scene.annotate("kubernetes.io/hostname")
+    hub = await site.add_hub("a", NOT_MIRRORED)
+    for listing, watching in ((TABLE, TABLE), (metadata_only(JSON), metadata_only(JSON, "PartialObjectMetadata"))):
+        version = (await hub.api.get(scene.slices, KUBE_PROXY | {"Accept": listing})).json["metadata"][
+            "resourceVersion"
+        ]
+        assert await first_event(KUBE_PROXY | {"Accept": watching}, version) == "MODIFIED"
+
+    account = await make_account(cluster, namespace, "dns", READ_SLICES)
+    again = await cluster.admin.write("POST", f"/api/v1/namespaces/{namespace}/serviceaccounts/dns/token", {"spec": {}})
+    first, second = (
+        KUBE_PROXY | {"Authorization": f"Bearer {each}"} for each in (account.token, again["status"]["token"])
+    )
+    async with Informer(hub.api, scene.slices, "EndpointSlice", headers=first) as replica:
+        await scene.add_service("new")
+        owner = {"apiVersion": "v1", "kind": "Service", "name": "new", "uid": "some"}
+        made = small_slice("new", {"kubernetes.io/service-name": "new"}, ownerReferences=[owner])
+        await cluster.admin.write("POST", scene.slices, made)
+        await replica.shows(["new", "web"])
+        assert replica.lists == 1
+        async with Watcher(
+            hub.api, f"{scene.slices}?watch=1&resourceVersion={replica.version}", headers=second
+        ) as slow:
+            await scene.annotate(None)
+            await replica.shows("1234", endpoints)
+            await slow.wait_until_ended()
+        assert await first_event(second, replica.version) == "ERROR"
+
+
+async def test_a_service_made_while_the_hub_was_down_is_filtered_while_its_own_link_is_silent(scene, site):
+    _, hub = await site.start_pool("ab", "--heartbeat-interval-seconds=120")
+    await hub.api.get(f"{scene.slices}?resourceVersion=0", KUBE_PROXY)
+    await hub.process.stop()
+    await scene.annotate("kubernetes.io/hostname")
+    hub.link.stall()
+    await hub.start()
+    async with Informer(hub.api, scene.slices, "EndpointSlice") as kube_proxy:
+        await kube_proxy.shows(str(scene.nodes.index(hub.name) + 1), endpoints)
+        assert "has not answered yet" in " ".join((await hub.status())["problems"])
+
+
 async def test_bookmarks_and_the_end_of_initial_events_pass(scene, site):
     await scene.annotate("kubernetes.io/hostname")
     hub = await site.add_hub("a")
@@ -256,8 +307,8 @@ async def test_unknown_inputs_never_widen_a_view(cluster, scene, site):
 
 async def test_under_openyurts_rbac_the_pool_is_what_its_node_pool_says(own_cluster, own_site):
     await (scene := Scene(own_cluster, own_site, "default")).make()
-    pools = await define(own_cluster, "apps.openyurt.io", "nodepools", "NodePool", "v1beta2")
-    pool = {"apiVersion": "apps.openyurt.io/v1beta2", "kind": "NodePool", "status": {"nodes": scene.nodes[::2]}}
+    pools = await define(own_cluster, "apps.openyurt.io", "nodepools", "NodePool", "v1alpha1")  # as OpenYurt 1.2 has it
+    pool = {"apiVersion": "apps.openyurt.io/v1alpha1", "kind": "NodePool", "status": {"nodes": scene.nodes[::2]}}
     await own_cluster.admin.write("POST", pools, pool | {"metadata": {"name": f"{own_site.pool}-near"}})
     await scene.annotate("openyurt.io/nodepool")
     hub = await own_site.add_hub("a")

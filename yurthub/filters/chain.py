@@ -13,7 +13,7 @@ from kubewire.editing import edited
 from kubewire.entries import Entry
 from kubewire.negotiation import Encoding
 from kubewire.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, Resource
-from yurthub.filters.interface import Filter, Inputs
+from yurthub.filters.interface import Filter, Inputs, Kind
 
 _MESSAGES = {PODS: "PodEnvironment", CONFIG_MAPS: "ConfigMap"} | {key: it.kind for key, it in PROTOBUF_TYPES.items()}
 
@@ -52,7 +52,7 @@ class Chain:
         for step in self.filters:
             if step.only and step.only != (entry.namespace, entry.name):
                 continue
-            if (setting := step.setting(self.resource, entry, self.inputs, self.services)) is not None:
+            if (setting := step.setting(Kind(self.resource, encoding), entry, self.inputs, self.services)) is not None:
                 if (shown := self.results.of(step, setting, entry, encoding, _MESSAGES[self.resource])) is None:
                     return None
                 entry = shown

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,13 +24,14 @@ from yurthub.filters.listings import UNKNOWN, Listings, signature_of
 from yurthub.filters.sieve import Sieve
 from yurthub.filters.topology import ServiceTopology, service_of
 from yurthub.filters.views import Views
+from yurthub.offline import forms
 from yurthub.offline.keys import selectors_of
 from yurthub.pods_port import PodsPort
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
 _CONFIGURATION_SECONDS, _INPUT_SECONDS = 2.0, 30.0
-_MOST_PRESUMED = 10_000
+_MOST_REMEMBERED = 10_000
 
 
 class Filtering:
@@ -49,6 +52,8 @@ class Filtering:
         self._presumed: set[str] = set()
         """Unknown Services whose endpoints a sieve has narrowed."""
         self._presumptions_ended = 0
+        self._recalled: dict[tuple[str, bytes], None] = {}
+        """Clients that have yet to list again, by their tokens: another replica's list does not speak for them."""
         self._seen: object = None
         self._refreshed = Signal()
         self.on_change: Callable[[], None] = lambda: None
@@ -85,6 +90,9 @@ class Filtering:
             await self._refreshed.until(lambda: gatherer.configuration is not None, _CONFIGURATION_SECONDS)
         if self._admit(exchange):
             self.refresh()
+            if exchange.api.resource in ServiceTopology.resources:
+                await gatherer.loaded()
+                self.refresh()
 
         def lacking() -> str:
             return next(filter(None, (gatherer.lacks(each.name) for each in self._filters(exchange))), "")
@@ -92,7 +100,7 @@ class Filtering:
         while what := lacking():
             if self._around.link.down or now() - began > _INPUT_SECONDS:
                 raise unavailable(f"this client's view is filtered by {what}, which the hub has not been able to read")
-            await first_of(self._refreshed.wait(1), self._around.changed.wait())
+            await first_of(self._refreshed.next(1), self._around.changed.next())
 
     def view(self, exchange: Exchange, share: Share) -> Callable[[], View]:
         """With no `await` between this and the mirror's answer."""
@@ -114,12 +122,20 @@ class Filtering:
         assert api.resource
         exchange.filtered_as = signature
         chain, client = self._chain(api.resource, self._filters(exchange)), self._client(exchange)
-        on_listed = partial(self._listings.note_list, client, signature)
+        chain = dataclasses.replace(chain, services=_WithoutTopology(self._gatherer))
+        instance = (client, exchange.caller.credential)
+
+        def on_listed(version: int) -> None:
+            self._recalled.pop(instance, None)
+            self._listings.note_list(client, signature, version)
+
         sieve = Sieve(api, chain, partial(self._altered, self._component(exchange), chain), on_listed)
         if api.verb == "watch" and options.initial_events:
             on_listed(0)
         elif api.verb == "watch" and options.version:
-            sieve.stale = not self._listings.may_resume(client, signature, options.version)
+            sieve.stale = instance in self._recalled or not self._listings.may_resume(
+                client, signature, options.version
+            )
         if not (chain.filters or sieve.stale):
             if api.verb == "list":
                 on_listed(0)
@@ -129,7 +145,7 @@ class Filtering:
     def signature(self, exchange: Exchange) -> str:
         """Stands for all that decides what this request is shown. Empty if that is just what the cloud has."""
         assert exchange.api.resource
-        filters = self._filters(exchange)
+        filters = () if _view(exchange) else self._filters(exchange)
         dependencies = self._chain(exchange.api.resource, filters).dependencies
         if self._presumptions_ended and any(each.name == ServiceTopology.name for each in filters):
             dependencies["presumptions"] = self._presumptions_ended
@@ -160,7 +176,11 @@ class Filtering:
         self._admit(exchange)
         if exchange.answered_by == "mirror":
             self._served_by_mirror(exchange)
-        return exchange.filtered_as is None or exchange.filtered_as == self.signature(exchange)
+        if exchange.filtered_as is None or exchange.filtered_as == self.signature(exchange):
+            return True
+        if len(self._recalled) < _MOST_REMEMBERED:
+            self._recalled[self._client(exchange), exchange.caller.credential] = None
+        return False
 
     def _admit(self, exchange: Exchange) -> bool:
         """Whether its component has, or has had, a filter on that resource."""
@@ -175,8 +195,9 @@ class Filtering:
 
     def _altered(self, component: str, chain: Chain, entry: Entry) -> None:
         self._listings.note_altered(component, chain.resource, entry.namespace)
-        service = service_of(chain.resource, entry) if chain.resource in ServiceTopology.resources else None
-        if service and service not in chain.services and len(self._presumed) < _MOST_PRESUMED:
+        service = service_of(chain.resource, entry) if chain.resource in ServiceTopology.resources else ""
+        unknown = service not in chain.inputs.topologies and service not in chain.services
+        if service and unknown and len(self._presumed) < _MOST_REMEMBERED:
             self._presumed.add(service)
             self._gatherer.changed.notify()  # it may have come since this chain was made
 
@@ -205,7 +226,22 @@ class Filtering:
         """As near as clients can be told apart."""
         api, owner = exchange.api, self._around.cache.tokens.owner(exchange.caller)
         selection = (str(api.resource), api.namespace, selectors_of(_options(exchange)))
-        return signature_of([owner, self._component(exchange), selection])
+        return signature_of([owner, self._component(exchange), selection, _view(exchange)])
+
+
+@dataclass(frozen=True)
+class _WithoutTopology:
+    """The Services that are known now to have none. A passed-on watch outlasts the inputs that it began with."""
+
+    gatherer: Gatherer
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.gatherer.services and key not in self.gatherer.inputs.topologies
+
+
+def _view(exchange: Exchange) -> str:
+    """Empty unless it asks for a Table or metadata, which are not filtered."""
+    return next((form.view for form in forms.accepted(exchange.accept, exchange.api)), "")
 
 
 def _options(exchange: Exchange) -> ReadOptions:

@@ -14,13 +14,13 @@ import msgspec
 
 from kubewire.editing import Json
 from kubewire.resources import NODES, SERVICES, is_dns_subdomain
-from kubewire.tasks import Owner, Signal, first_of
+from kubewire.tasks import Owner, Signal, first_of, now
 from yurthub.filters.configuration import CONFIG_MAP, relevant
 from yurthub.filters.interface import Inputs, PodsAddress
 from yurthub.filters.known_services import KnownServices
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
-from yurthub.filters.watched import Watched
+from yurthub.filters.watched import Detail, Watched
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.pods_port import PodsPort
 from yurthub.scope import NODE_POOLS
@@ -30,6 +30,8 @@ from yurthub.shares import Shares
 _KEY = Key(Kind.STATE, HUB, name="filter inputs")
 _OWN_LABEL, _OPENYURTS_LABEL = "node-restriction.kubernetes.io/nodepool", "apps.openyurt.io/nodepool"
 _KEEP_IN_USE_SECONDS = 10.0
+_RENEWAL_SECONDS = 120.0
+_NODE_POOL_VERSIONS = ("v1beta2", "v1beta1", "v1alpha1")
 
 
 class _Saved(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -63,6 +65,7 @@ class Gatherer:
         self._watches: dict[str, tuple[Watched, asyncio.Task[None]]] = {}
         self._in_use: set[str] = set()
         self._pending = False
+        self._port_lost_at: float | None = None
         self._tasks = Owner()
 
     @property
@@ -92,8 +95,13 @@ class Gatherer:
 
     async def wait(self) -> None:
         """Until an input may have changed."""
-        also = [self._share.served.changed.wait()] if self._share else []
-        await first_of(self.changed.wait(_KEEP_IN_USE_SECONDS), self._around.changed.wait(), *also)
+        also = [self._share.served.changed.next()] if self._share else []
+        await first_of(self.changed.next(_KEEP_IN_USE_SECONDS), self._around.changed.next(), *also)
+
+    async def loaded(self) -> None:
+        """Until the Services that are on disk have been read."""
+        if self._share:
+            await self._share.loaded.wait()
 
     def gather(self) -> None:
         """Takes up what has changed. An input that has only just been asked for holds back those that need it."""
@@ -111,7 +119,9 @@ class Gatherer:
             members = self._members(pool) if pool and POOL in topologies.values() else frozenset()
             if members is None:
                 members = inputs.pool_nodes if pool == inputs.pool else frozenset()
-            if not self._pending:
+            # That is only to spare a Service a moment with no endpoints, and not worth showing a new one unfiltered.
+            shown_so_far = self._around.link.healthy and not isinstance(self.services, _Everything)
+            if not (self._pending and (shown_so_far or not state.has_topologies)):
                 inputs = msgspec.structs.replace(inputs, pool=pool, pool_nodes=members, topologies=topologies)
                 if services is not None:
                     self.services, state = services, msgspec.structs.replace(state, has_topologies=True)
@@ -125,10 +135,10 @@ class Gatherer:
             self._state = state
             store.replace(_KEY, msgspec.json.encode(state, order="sorted"), 0, {})
 
-    def _watch(self, path: str, *, whole: bool = False, **selection: str) -> Watched:
+    def _watch(self, path: str, detail: Detail = Detail.METADATA, **selection: str) -> Watched:
         around, name = self._around, f"{path} {selection}"
         if name not in self._watches:
-            watched = Watched(path, selection, whole=whole)
+            watched = Watched(path, selection, detail)
             running = watched.run(around.cloud, around.link, around.changed, self.changed)
             self._watches[name] = (watched, self._tasks.spawn(running))
         self._in_use.add(name)
@@ -138,7 +148,7 @@ class Gatherer:
 
     def _configuration(self) -> dict[str, str] | None:
         path = f"/api/v1/namespaces/{quote(self._around.settings.namespace, safe='')}/configmaps"
-        watched = self._watch(path, whole=True, fieldSelector=f"metadata.name={CONFIG_MAP}")
+        watched = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={CONFIG_MAP}")
         if watched.objects is not None:
             return relevant(_only(watched).get("data") or {})
         # A cluster need not let nodes read it. What was last read holds.
@@ -146,10 +156,12 @@ class Gatherer:
 
     def _pods_address(self) -> PodsAddress | None:
         port = self._pods_port
+        self._port_lost_at = None if port.serving or not self._around.link.healthy else self._port_lost_at or now()
         if port.serving:
             return PodsAddress(port.address, port.port, port.has_service_names)
         # Offline the apiserver is no better a place, and before 1.31 kubelet restarts a container whose spec changes.
-        return None if self._around.link.healthy else self.inputs.pods_port
+        lost = self._port_lost_at and (not port.address or now() - self._port_lost_at > _RENEWAL_SECONDS)
+        return None if lost else self.inputs.pods_port
 
     def _services(self) -> dict[str, str] | None:
         share = self._share = self._shares.use(SERVICES, start=True)
@@ -164,22 +176,25 @@ class Gatherer:
     def _pool(self) -> str | None:
         settings = self._around.settings
         own = self._watch(NODES.path, fieldSelector=f"metadata.name={settings.node_name}")
-        if own.objects is None:
+        if not own.objects:  # or it has not registered yet
             return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
-        labels = _only(own).get("metadata", {}).get("labels") or {}
+        labels = _only(own)["metadata"].get("labels") or {}
         return str(labels.get(_OWN_LABEL) or labels.get(_OPENYURTS_LABEL) or settings.nodepool_name or "")
 
     def _members(self, pool: str) -> frozenset[str] | None:
         """By the nodes' labels, which needs no controller. Under OpenYurt's RBAC, by the NodePool's status."""
         selectors = (f"{_OWN_LABEL}={pool}", f"{_OPENYURTS_LABEL}={pool},!{_OWN_LABEL}")
-        groups = [self._watch(NODES.path, labelSelector=each) for each in selectors]
+        groups = [self._watch(NODES.path, Detail.NAMES, labelSelector=each) for each in selectors]
         if all(each.objects is not None for each in groups):
             return frozenset(name for each in groups for name in each.objects or ())
-        refusal = groups[0].refusal
-        if refusal and is_dns_subdomain(pool):
-            node_pool = self._watch(NODE_POOLS.path, whole=True, fieldSelector=f"metadata.name={pool}")
+        refusal = groups[0].refusal or groups[1].refusal
+        for version in _NODE_POOL_VERSIONS if refusal and is_dns_subdomain(pool) else ():
+            path = msgspec.structs.replace(NODE_POOLS, version=version).path
+            node_pool = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={pool}")
             if node_pool.objects:
                 return frozenset(map(str, (_only(node_pool).get("status") or {}).get("nodes") or ()))
+            if not (node_pool.refusal and node_pool.refusal.code == 404):
+                break
         if refusal and not self._pending:
             self.problem = f"servicetopology cannot learn the nodes of pool {pool}: {refusal}"
         return None

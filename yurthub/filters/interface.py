@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Container
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from kubewire.editing import Json
 from kubewire.entries import Entry
+from kubewire.negotiation import Encoding
 from kubewire.resources import Resource
 
 T = TypeVar("T")
@@ -36,6 +37,11 @@ class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
     """None unless pods can reach the hub."""
 
 
+class Kind(NamedTuple):
+    resource: Resource
+    encoding: Encoding
+
+
 class Filter(ABC, Generic[T]):
     """Two steps, so that an object is filtered again only if what matters to it has changed."""
 
@@ -51,7 +57,7 @@ class Filter(ABC, Generic[T]):
         """All of the inputs that its results depend on. None if it leaves every object alone."""
 
     @abstractmethod
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> T | None:
+    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> T | None:
         """What to apply to this object; None to leave it alone. It must be cheap. `services` are those that exist."""
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -31,6 +32,19 @@ class Listings:
     def note_altered(self, component: str, resource: Resource, namespace: str) -> None:
         if (row := (component, str(resource), namespace)) not in self._altered:
             self._altered.add(row)
+            self._save({"\n".join(row): Item(1, "", b"")})
+
+    def forget_altered(self, resource: Resource, is_empty: Callable[[str], bool]) -> None:
+        """In a namespace that has none of the resource, there is nothing to send again."""
+        name = str(resource)
+        if gone := {row for row in self._altered if row[1] == name and is_empty(row[2])}:
+            self._altered -= gone
+            self._save(dict.fromkeys(map("\n".join, gone)))
+
+    def _save(self, change: Mapping[str, Item | None]) -> None:
+        if saved := self._store.collections.get(_ALTERED):
+            self._store.update(saved, 0, change)
+        else:
             self._store.replace(_ALTERED, b"", 0, {"\n".join(each): Item(1, "", b"") for each in self._altered})
 
     def altered_in_earlier_run(self, component: str, resource: Resource) -> list[str]:

@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from kubewire.editing import Json
 from kubewire.entries import Entry
-from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES, Resource
-from yurthub.filters.interface import Filter, Inputs, PodsAddress
+from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES
+from yurthub.filters.interface import Filter, Inputs, Kind, PodsAddress
 
 _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
 
@@ -20,7 +20,7 @@ class _Redirection(Filter[PodsAddress]):
     def depends_on(self, inputs: Inputs) -> PodsAddress | None:
         return inputs.pods_port
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
+    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
         return self.depends_on(inputs)
 
 
@@ -64,7 +64,7 @@ class ServiceEnvUpdater(_Redirection):
     resources = (PODS,)
     verbs = ("get", "list", "watch", "patch")
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
+    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
         return inputs.pods_port if b"KUBERNETES_SERVICE_" in entry.raw else None
 
     def apply(self, body: Json, setting: PodsAddress) -> bool:
@@ -89,7 +89,7 @@ class ForwardKubeSvcTraffic(Filter[PodsAddress]):
     def depends_on(self, inputs: Inputs) -> PodsAddress | None:
         return inputs.pods_port if inputs.pods_port and inputs.pods_port.has_service_names else None
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
+    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
         return self.depends_on(inputs)
 
     def apply(self, body: Json, setting: PodsAddress) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from kubewire.editing import Json
 from kubewire.entries import Entry
-from kubewire.resources import SERVICES, Resource
-from yurthub.filters.interface import Filter, Inputs
+from kubewire.resources import SERVICES
+from yurthub.filters.interface import Filter, Inputs, Kind
 
 _DISCARD = "svc.openyurt.io/discard"
 _TUNNEL = "kube-system/x-tunnel-server-internal-svc"
@@ -31,7 +31,7 @@ class DiscardCloudService(Filter[str]):
     def depends_on(self, inputs: Inputs) -> Any:
         return ()
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> str | None:
+    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> str | None:
         return entry.key if entry.key == _TUNNEL or _DISCARD.encode() in entry.raw else None
 
     def apply(self, body: Json, setting: str) -> bool:
@@ -50,7 +50,7 @@ class NodePortIsolation(Filter[_Place]):
     def depends_on(self, inputs: Inputs) -> Any:
         return None if inputs.pool == "" else _Place(inputs.pool)
 
-    def setting(self, resource: Resource, entry: Entry, inputs: Inputs, services: Container[str]) -> _Place | None:
+    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> _Place | None:
         return _Place(inputs.pool) if inputs.pool != "" and _LISTEN.encode() in entry.raw else None
 
     def apply(self, body: Json, setting: _Place) -> bool:

@@ -6,12 +6,17 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import structlog
+
 from kubewire.entries import Entry, Shape
+from kubewire.errors import WireError
 from kubewire.lens import HidingRule, View
 from kubewire.mirror import Mirror
 from kubewire.serving import ServedMirror
 from yurthub.filters.chain import Chain
 from yurthub.filters.listings import Listings
+
+log = structlog.get_logger()
 
 
 @dataclass(slots=True)
@@ -41,6 +46,8 @@ class Views:
             affected = _affected(mirror, focus.chain, chain)
             focus.view.refocus(self._rule(component, chain) if chain.filters else None, affected)
             focus.chain = chain
+            if proven:
+                self._listings.forget_altered(chain.resource, lambda namespace: not mirror.snapshot().span(namespace))
         # A client may still hold what an earlier run showed it, and at a later version than a mirror from disk has.
         if formerly and not focus.repeated and (proven or focus.chain is chain):
             focus.view.repeat(each.key for each in _touchable(mirror, formerly))
@@ -48,7 +55,11 @@ class Views:
 
     def _rule(self, component: str, chain: Chain) -> HidingRule:
         def rule(shape: Shape, entry: Entry) -> Entry | None:
-            shown = chain.show(entry, shape.encoding)
+            try:
+                shown = chain.show(entry, shape.encoding)
+            except WireError as error:
+                log.warning("an object that cannot be filtered is hidden", object=entry.key, error=str(error))
+                shown = None
             if shown is not entry:
                 self._listings.note_altered(component, chain.resource, entry.namespace)
             return shown

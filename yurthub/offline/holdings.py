@@ -201,6 +201,8 @@ class Holdings:
         store = self._store
         held = store.collections[key].held if key in store.collections else {}
         if self._is_pod_list(key):
+            for present in filter(None, change.values()):
+                self.gone_pods.pop(present.uid, None)  # a list from an apiserver that lags had only left it out
             replaced = (
                 name for name, item in change.items() if name in held and (not item or item.uid != held[name].uid)
             )

@@ -54,7 +54,7 @@ class Overlay:
         while True:
             self._release()
             self.refresh()
-            await first_of(self._pods.changed.wait(_REVIEW_SECONDS if self._shown else None), changed.wait())
+            await first_of(self._pods.changed.next(_REVIEW_SECONDS if self._shown else None), changed.next())
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
     def refresh(self) -> None:
