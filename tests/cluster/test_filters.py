@@ -262,7 +262,8 @@ async def test_a_passed_on_watch_gets_410_only_if_what_its_client_holds_is_out_o
 
 async def test_a_service_made_while_the_hub_was_down_is_filtered_while_its_own_link_is_silent(scene, site):
     _, hub = await site.start_pool("ab", "--heartbeat-interval-seconds=120")
-    await hub.api.get(f"{scene.slices}?resourceVersion=0", KUBE_PROXY)
+    async with Informer(hub.api, scene.slices, "EndpointSlice"):
+        pass
     await hub.process.stop()
     await scene.annotate("kubernetes.io/hostname")
     hub.link.stall()
