@@ -74,7 +74,7 @@ class Overlay:
             self._release()
             self._review()
             self._show()
-            await first_of(self._pods.changed.wait(_REVIEW_SECONDS), self.site.changed.wait(), changed.wait())
+            await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
     def refresh(self) -> None:
