@@ -75,6 +75,18 @@ class Campaign(msgspec.Struct, frozen=True):
     seconds: Seconds
 
 
+class RelayNote(msgspec.Struct, frozen=True, omit_defaults=True):
+    """From a member that takes part in relaying. With a port, it offers its link."""
+
+    host: Annotated[str, msgspec.Meta(max_length=45)] = ""
+    """An IP address; empty for the coordinator's own machine."""
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
+    fingerprint: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    """SHA-256 of the certificate on that port."""
+    via: Annotated[str, msgspec.Meta(max_length=253)] = ""
+    """The neighbour whose link it uses."""
+
+
 class Report(msgspec.Struct, frozen=True):
     """A member's heartbeat."""
 
@@ -94,6 +106,7 @@ class Report(msgspec.Struct, frozen=True):
     release: Annotated[str, msgspec.Meta(max_length=64)] = ""
     protocol: int = 1
     """The newest version that it speaks."""
+    relay: RelayNote | None = None
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -129,6 +142,10 @@ class View(msgspec.Struct, frozen=True):
     """What a member that could lead has a mirror of."""
     protocol: int = 1
     """The newest version that the coordinator and all its members speak. A leader writes nothing newer."""
+    relays: dict[str, RelayNote] | None = None
+    """By node. None from a coordinator that does not know of relaying."""
+    has_linked_candidate: bool = True
+    """A member that could lead reaches the cloud by a link of its own."""
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED

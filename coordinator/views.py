@@ -42,6 +42,10 @@ def make_view(
             sorted({name for each in reports if each.candidate and each.cloud_healthy for name in each.held})
         ),
         protocol=min([NEWEST, *(each.protocol for each in reports)]),
+        relays={node: each.relay for node, each in members.items() if each.relay},
+        has_linked_candidate=any(
+            each.candidate and each.cloud_healthy and not (each.relay and each.relay.via) for each in reports
+        ),
     )
     digest = hashlib.sha256(msgspec.json.encode([view, generations], order="sorted")).hexdigest()
     return msgspec.structs.replace(view, tag=digest[:16])

@@ -91,6 +91,9 @@ def _status(arguments: Sequence[str]) -> int:
     print(f"Node:   {status['node']}\nPool:   {status['pool'] or 'none'}")
     print(f"Role:   {status['role']} ({status['reason']})")
     print(f"Cloud:  {cloud['server']}, {cloud['protocol'] if cloud['healthy'] else 'not healthy'}")
+    if relay := status.get("relay"):
+        carried = f"; it carries {', '.join(relay['tunnels'])}" if relay["tunnels"] else ""
+        print(f"Relay:  {relay['reason']}{carried}")
     if cache := status.get("cache"):
         print(f"Cache:  {cache['entries']} entries, {cache['bytes'] / 2**20:.1f} of {cache['limit'] / 2**20:g} MiB")
     if traffic := status.get("traffic"):

@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 
 import structlog
 
-from kubewire.client.dial import Endpoint, Traffic
+from kubewire.client.dial import Endpoint, Hop, Traffic
 from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience, Route, Session
@@ -55,6 +55,10 @@ def _bearer(token: str) -> Headers:
     return make_headers({"authorization": f"Bearer {token}"} if token else {})
 
 
+def _through(hop: Hop | None, route: Route) -> Route:
+    return dataclasses.replace(route, endpoints=[dataclasses.replace(each, hop=hop) for each in route.endpoints])
+
+
 class Cloud:
     """Other callers' requests use connections with no client certificate.
 
@@ -72,6 +76,8 @@ class Cloud:
         """The apiserver's last answer to the node was 401."""
         self.distrusts = False
         """At the last heartbeat, the server's certificate did not pass."""
+        self.hop: Hop | None = None
+        """The neighbour through which new connections go. None for the hub's own link."""
         self._lapsed = ""
         self._unanswered: set[asyncio.Timeout] = set()
         self._dated = ("", 0.0)
@@ -144,6 +150,30 @@ class Cloud:
         finally:
             if endpoint:
                 await session.close()
+
+    async def try_way(self, hop: Hop | None) -> None:
+        """A health check on a connection of its own, which leaves the way in use as it is. Raises as `ask` does."""
+        self._require_credential()
+        session = Session(_through(hop, self.node_session.route), Patience())
+        try:
+            with await session.open(Request("GET", "/livez/ping", [*self._user_agent, *self._node_token()])) as reply:
+                await reply.read()
+        except ApiError as error:
+            if error.code == 401 or error.code >= 500:
+                raise
+        finally:
+            await session.close()
+
+    def go_through(self, hop: Hop | None) -> None:
+        """Requests under way finish on the way that they took, unless `leave` ends them."""
+        self.hop = hop
+        for session in (self.node_session, self._others_session):
+            session.reroute(_through(hop, session.route))
+        self._changed.notify()
+
+    def leave(self, hop: Hop, reason: str) -> None:
+        for session in (self.node_session, self._others_session):
+            session.leave(hop, reason)
 
     async def accepts_node(self) -> bool:
         """Raises one of PEER_ERRORS if the cloud does not say."""
@@ -272,6 +302,7 @@ class Cloud:
                 server_name=found.server_name,
                 proxy_authority=found.authority,
                 proxy=found.proxy or proxy_from_environment(each.host, each.port, os.environ),
+                hop=self.hop,
             )
             for each in map(Endpoint.parse, servers or [found.server])
         ]

@@ -225,6 +225,13 @@ class Settings:
     gateway_ca_file: Path | None = _setting(
         _optional(flags.path), "FILE", "the CA of its certificate (default: the cluster's)"
     )
+    enable_relay: bool = _setting(
+        flags.boolean, "BOOL", "use a neighbour's link while this hub's is down, and lend this one", "false"
+    )
+    relay_address: str | None = _setting(
+        _optional(_own_address), "ADDRESS", "where neighbours reach it (default: the one that faces the coordinator)"
+    )
+    relay_port: int = _setting(flags.integer(0, 65535), "PORT", "their port; 0: this hub's link is never lent", "10269")
     leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
     leader_elect_lease_duration: float = _setting(
         _DURATION, "DURATION", "how long a silent leader keeps the lease", "15s"
@@ -349,6 +356,8 @@ def _checked(settings: Settings) -> Settings:
         raise ValueError("--coordinator-pki-dir is required to embed a coordinator")
     if settings.enable_coordinator and settings.coordinator_pki_dir and not settings.coordinator_server_addr:
         raise ValueError("--coordinator-server-addr is required with --coordinator-pki-dir")
+    if settings.enable_relay and not settings.enable_coordinator:
+        raise ValueError("--enable-coordinator is required with --enable-relay, since neighbours meet there")
     if settings.gateway_ca_file and not settings.gateway_addr:
         raise ValueError("--gateway-addr is required with --gateway-ca-file")
     lease, deadline = settings.leader_elect_lease_duration, settings.leader_elect_renew_deadline

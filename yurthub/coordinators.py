@@ -30,6 +30,7 @@ class Coordinators:
         self._client: PoolClient | None = None
         self._closing = Owner()
         self._lacking = ""
+        self.credential: PoolCredential | None = None
         self.contact = Contact.PENDING
         self.view: View | None = None
         """None unless contact is made."""
@@ -50,7 +51,7 @@ class Coordinators:
         """The coordinators from now on, best first. `lacking` says why, if there is none or no credential."""
         known = {each.url: each for each in (*self._clients, self._client) if each}
         self._clients = [known.get(url) or PoolClient(url, credential) for url in urls] if credential else []
-        self._lacking = lacking
+        self._lacking, self.credential = lacking, credential
         for client in self._clients:
             assert credential
             client.use(credential)

@@ -32,6 +32,7 @@ from yurthub.offline.cache import Cache
 from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
 from yurthub.offline.site import Site
+from yurthub.relay.part import Relay
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -83,6 +84,12 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         certificates = Certificates(node, coordinators, settings, cloud, link, changed)
         membership = Membership(coordinators, settings, link, changed) if coordinators else None
         troubled: list[MayHaveProblem] = [link, cloud]
+        relay = None
+        if settings.enable_relay and membership:
+            relay = Relay(settings, membership.coordinators, cloud, link, changed)
+            membership.relay_note = relay.note
+            troubled += (relay.borrower, relay.lender)
+            stack.push_async_callback(relay.lender.close)
         if settings.embed_coordinator:
             from yurthub.embedding import EmbeddedCoordinator  # most hubs never need the server's code
 
@@ -124,7 +131,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         stack.push_async_callback(filtering.close)
         gate = Gate(around, shares, overlay, filtering)
         management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions, filtering])
-        management.overlay = overlay
+        management.overlay, management.relay = overlay, relay
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
@@ -155,6 +162,8 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         if coordinators and membership:
             essentials.start(coordinators.follow(), coordinators.return_to_preferred(membership.leave))
             essentials.start(membership.take_part(shares.needs), site.run(changed))
+        if relay:
+            essentials.start(*relay.work())
         management.started = True
         stack.callback(setattr, management, "started", False)
         yield

@@ -46,6 +46,8 @@ class Gateway:
     async def _dial(self) -> GatewayConnection:
         settings, node, plain = self._settings, self._cloud.credential, self.endpoint
         try:
+            if self._cloud.hop:
+                raise ConfigError("a neighbour relays only to the apiservers")
             if not node.key_pair:
                 raise ConfigError("the gateway takes only a client certificate, and this node has a token")
             authority = Pem.read(settings.gateway_ca_file) if settings.gateway_ca_file else node.authority

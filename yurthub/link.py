@@ -1,4 +1,4 @@
-"""Whether the cloud can be reached."""
+"""Whether the cloud can be reached, by the way that is in use: the hub's own link, or a neighbour's."""
 
 from __future__ import annotations
 
@@ -37,6 +37,10 @@ class Link:
         self._wake.notify()
 
     @property
+    def relayed(self) -> bool:
+        return self._cloud.hop is not None
+
+    @property
     def unheard(self) -> bool:
         """The cloud has sent nothing since this hub started. The link may be dead, or only slow."""
         return self._cloud.traffic.last_received_at < self._began
@@ -60,10 +64,13 @@ class Link:
         settings, traffic = self._settings, self._cloud.traffic
         failures = successes = 0
         while True:
-            began, self._check_asked = now(), False
+            began, self._check_asked, hop = now(), False, self._cloud.hop
             try:
                 refusal = await self._heartbeat()
             except (LinkError, WireError, TimeoutError) as error:
+                if hop is not self._cloud.hop:
+                    failures = 0
+                    continue  # it says nothing of the new way
                 # On a slow link the answer waits behind other data, and any byte is a sign of life.
                 if isinstance(error, TimeoutError) and traffic.last_received_at > began:
                     failures = 0

@@ -21,6 +21,7 @@ from yurthub.config import join_token
 from yurthub.gate import Gate
 from yurthub.identity import Identifier
 from yurthub.offline.overlay import Overlay
+from yurthub.relay.part import Relay
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
@@ -44,6 +45,7 @@ class Management:
         self._certificates, self._identifier = certificates, Identifier(around.settings.node_users)
         self.started = False
         self.overlay: Overlay
+        self.relay: Relay | None = None
 
     @property
     def serving(self) -> bool:
@@ -100,6 +102,7 @@ class Management:
             },
             "coordinator": membership and {"healthy": bool(membership.view), "server": membership.coordinators.server},
             "gateway": gateway and {"connected": gateway.connected, "server": str(gateway.endpoint)},
+            "relay": self.relay and self.relay.status(),
             "traffic": self._shares.traffic(),
             "certificates": self._certificates.status(),
             "podsPort": self._certificates.pods_port.status(),
@@ -159,6 +162,8 @@ class Management:
             ["resource"],
             [(resource, each["deliveredBytes"]) for resource, each in self._shares.traffic().items()],
         )
+        if self.relay:
+            yield from self.relay.metrics()
         if around.gateway:
             yield from self._gateway_metrics(around.gateway.traffic)
         yield family(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import structlog
 from msgspec.structs import replace
 
-from coordinator.protocol import NEWEST, Campaign, FeedState, Fence, Head, Report, View
+from coordinator.protocol import NEWEST, Campaign, FeedState, Fence, Head, RelayNote, Report, View
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.program import release
 from kubewire.resources import Resource
@@ -53,6 +53,7 @@ class Membership:
         """The generation of each copy that is wanted, when it was last seen live."""
         self._release = release()
         self._turn = asyncio.Lock()
+        self.relay_note: Callable[[], RelayNote | None] = lambda: None
 
     @property
     def view(self) -> View | None:
@@ -91,7 +92,8 @@ class Membership:
         def situation() -> object:
             view, link = self.view, self._link
             heartbeats = view and view.leader_offline and (link.confirmed_at, link.failed_at)
-            return view and (self._lease_facts(view, needs()), link.healthy, heartbeats, self._election.fence, needs())
+            way = link.healthy, self._yields, self.relay_note()
+            return view and (self._lease_facts(view, needs()), way, heartbeats, self._election.fence, needs())
 
         while True:
             await self._changed.until(lambda: self.view)
@@ -119,6 +121,11 @@ class Membership:
                 if self.view:
                     await client.leave()
 
+    @property
+    def _yields(self) -> bool:
+        """A relayed hub counts as cut off in the election, while one with a link of its own could lead."""
+        return self._link.relayed and (not self.view or self.view.has_linked_candidate)
+
     def _lease_facts(self, view: View, needs: Needs) -> LeaseFacts:
         if view.leader_heard:
             fed = {name: head.generation for name, head in view.heads.items() if view.feed(name) is FeedState.LIVE}
@@ -142,6 +149,8 @@ class Membership:
         if not self.view:
             return
         link_facts = LinkFacts(link.healthy, link.confirmed_at, link.failed_at)
+        if self._yields:
+            link_facts = LinkFacts(healthy=False, failed_at=asked_at)
         step = self._step = election.step(asked_at, self._lease_facts(self.view, needs), link_facts)
         if step.check_link:
             link.check()
@@ -167,8 +176,9 @@ class Membership:
     def _report(self, needs: Needs) -> Report:
         settings = self._settings
         seconds = _MISSED_REPORTS * settings.leader_elect_retry_period
-        report = Report(seconds, needs.wants, self._link.healthy, candidate=settings.leader_elect, held=needs.held)
-        report = replace(report, release=self._release, protocol=NEWEST)
+        healthy = self._link.healthy and not self._yields
+        report = Report(seconds, needs.wants, healthy, candidate=settings.leader_elect, held=needs.held)
+        report = replace(report, release=self._release, protocol=NEWEST, relay=self.relay_note())
         if fence := self.fence:
             return replace(report, lease=fence.lease, offers=needs.offers, feeds=needs.feeds)
         if self.view and self.view.leader and self._step.action is Action.OFFER:

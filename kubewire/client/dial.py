@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import hashlib
 import os
 import socket
 import ssl
@@ -20,7 +21,26 @@ from kubewire.tasks import now
 from kubewire.tls import Pem, check_end, client_context, leave_dates, peer_end
 
 READ_SIZE = 128 * limits.KIB
+DIAL_ERRORS = (OSError, ValueError, EOFError, asyncio.LimitOverrunError)
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Hop:
+    """A CONNECT proxy that wants a client certificate, and is known by the fingerprint of its own."""
+
+    name: str
+    host: str
+    port: int
+    fingerprint: str
+    make_context: Callable[[], ssl.SSLContext]
+
+
+def fingerprint(der: bytes) -> str:
+    return hashlib.sha256(der).hexdigest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +52,8 @@ class Endpoint:
     proxy: Proxy | None = None
     proxy_authority: Pem | None = None
     """Trusted for an https:// proxy, beside the machine's own."""
+    hop: Hop | None = None
+    """Taken in place of the proxy."""
 
     @classmethod
     def parse(cls, url: str) -> Endpoint:
@@ -66,6 +88,7 @@ class Channel:
         self.last_received_at = now()
         self.received = 0
         self.tls: ssl.SSLObject = writer.get_extra_info("ssl_object")
+        self.local_host: str = (writer.get_extra_info("sockname") or [""])[0]
         self._closed_because = ""
 
     @property
@@ -127,15 +150,7 @@ async def dial(
     writer = None
     try:
         async with asyncio.timeout(timeout):
-            reader, writer = await _connect(endpoint)
-            connection = writer.get_extra_info("socket")
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in _KEEPALIVE.items():
-                connection.setsockopt(socket.IPPROTO_TCP, option, value)
-            if with_proxy := writer.get_extra_info("ssl_object"):
-                check_end(peer_end(with_proxy), CLOCK.now())
-            if endpoint.proxy and endpoint.proxy.scheme in ("http", "https"):
-                await _tunnel(reader, writer, endpoint, endpoint.proxy)
+            reader, writer = await reach(endpoint)
             await writer.start_tls(leave_dates(context), server_hostname=endpoint.server_name or endpoint.host)
         channel = Channel(reader, writer, endpoint, traffic)
         check_end(peer_end(channel.tls), CLOCK.now())
@@ -144,12 +159,43 @@ async def dial(
     except BaseException as error:
         if writer:
             writer.transport.abort()
-        if not isinstance(error, OSError | ValueError | EOFError | asyncio.LimitOverrunError):
+        if not isinstance(error, DIAL_ERRORS):
             raise
         through = f" through the proxy {endpoint.proxy}" if endpoint.proxy else ""
-        untrusted = isinstance(error, ssl.SSLCertVerificationError)
+        through = f" through {endpoint.hop.name}" if endpoint.hop else through
+        # A hop chooses the server, so a strange certificate behind it is no sign that the cluster's CA has changed.
+        untrusted = isinstance(error, ssl.SSLCertVerificationError) and not endpoint.hop
         raise LinkError(f"{endpoint}{through}: {_cause(error)}", sent=False, untrusted=untrusted) from None
     return channel
+
+
+async def reach(endpoint: Endpoint) -> Streams:
+    """A connection to the server on which nothing has been said yet. Raises one of DIAL_ERRORS."""
+    reader, writer = await _connect(endpoint)
+    try:
+        keep_alive(writer)
+        first_hop = writer.get_extra_info("ssl_object")
+        if endpoint.hop:
+            if fingerprint(first_hop.getpeercert(binary_form=True) or b"") != endpoint.hop.fingerprint:
+                raise ValueError("its certificate is not the one that it announced")
+            await _tunnel(reader, writer, endpoint, None)
+        elif endpoint.proxy and endpoint.proxy.scheme in ("http", "https"):
+            if first_hop:
+                check_end(peer_end(first_hop), CLOCK.now())
+            await _tunnel(reader, writer, endpoint, endpoint.proxy)
+    except BaseException:
+        writer.transport.abort()
+        raise
+    return reader, writer
+
+
+def keep_alive(writer: asyncio.StreamWriter) -> None:
+    """Raises OSError."""
+    if (connection := writer.get_extra_info("socket")) is None:
+        raise ConnectionError
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 @lru_cache(maxsize=2)
@@ -159,7 +205,9 @@ def _proxy_context(authority: Pem | None) -> ssl.SSLContext:
     return leave_dates(context)
 
 
-async def _connect(endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _connect(endpoint: Endpoint) -> Streams:
+    if hop := endpoint.hop:
+        return await asyncio.open_connection(hop.host, hop.port, ssl=hop.make_context(), limit=READ_SIZE)
     proxy = endpoint.proxy
     if not proxy:
         return await asyncio.open_connection(endpoint.host, endpoint.port, limit=READ_SIZE)
@@ -180,12 +228,17 @@ async def _connect(endpoint: Endpoint) -> tuple[asyncio.StreamReader, asyncio.St
     return await asyncio.open_connection(sock=connected, limit=READ_SIZE)
 
 
-async def _tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, endpoint: Endpoint, proxy: Proxy) -> None:
+async def _tunnel(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, endpoint: Endpoint, proxy: Proxy | None
+) -> None:
     lines = [f"CONNECT {endpoint.authority} HTTP/1.1", f"Host: {endpoint.authority}"]
-    if proxy.user or proxy.password:
+    if proxy and (proxy.user or proxy.password):
         secret = base64.b64encode(f"{proxy.user}:{proxy.password}".encode()).decode()
         lines.append(f"Proxy-Authorization: Basic {secret}")
     writer.write("\r\n".join([*lines, "", ""]).encode())
-    status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].partition(b" ")[2]
+    try:
+        status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].partition(b" ")[2]
+    except asyncio.IncompleteReadError:
+        raise ValueError("it closed the connection without an answer") from None
     if not status.startswith(b"2"):
         raise ValueError(f"it answered {status[:60].decode(errors='replace')}")

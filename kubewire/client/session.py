@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import ssl
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from kubewire.client.dial import Channel, Endpoint, Traffic, dial
+from kubewire.client.dial import Channel, Endpoint, Hop, Traffic, dial
 from kubewire.client.http1 import Http1Connection
 from kubewire.client.http2 import Http2Connection
 from kubewire.client.messages import Replayable, Request, Response
@@ -47,6 +48,9 @@ class Session:
         self._http2: list[Http2Connection] = []
         self._http1: set[Http1Connection] = set()
         self._idle: list[Http1Connection] = []
+        self._dialling: set[asyncio.Timeout] = set()
+        self.local_host = ""
+        """This machine's address on the latest connection."""
         self.reroute(route)
 
     def reroute(self, route: Route) -> None:
@@ -64,6 +68,8 @@ class Session:
         self.http2_offered = route.http2
         for connection in list(self._http2):
             connection.retire()
+        while self._dialling:
+            self._dialling.pop().reschedule(0)  # the old route may be one that never answers
         self._drop_idle()
 
     async def send(self, request: Request) -> Response:
@@ -100,12 +106,21 @@ class Session:
 
     def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
         """Fails every request under way, and goes on with the given server or the next."""
-        for channel in [each.channel for each in self._http2] + [each.channel for each in self._http1]:
+        for channel in self._channels():
             channel.close(reason)
         self._drop_idle()
         endpoints = self.route.endpoints
         following = endpoints[(endpoints.index(self.endpoint) + 1) % len(endpoints)]
         self.endpoint = then if then and then in endpoints else following
+
+    def leave(self, hop: Hop, reason: str) -> None:
+        """Fails the requests that still go through a hop of an earlier route."""
+        for channel in self._channels():
+            if channel.endpoint.hop is hop:
+                channel.close(reason)
+
+    def _channels(self) -> list[Channel]:
+        return [each.channel for each in self._http2] + [each.channel for each in self._http1]
 
     async def close(self) -> None:
         await self._dials.close()
@@ -153,15 +168,22 @@ class Session:
         context = self._context("h2", "http/1.1") if offer_http2 else self._context("http/1.1")
         for endpoint in (*route.endpoints[first:], *route.endpoints[:first]):
             try:
-                channel = await dial(endpoint, context, self._traffic, self._patience.dial, route.check_peer)
+                async with asyncio.timeout(None) as until_rerouted:
+                    self._dialling.add(until_rerouted)
+                    channel = await dial(endpoint, context, self._traffic, self._patience.dial, route.check_peer)
             except LinkError as error:
                 failures.append(error)
-                continue
-            if route is not self.route:
+            except TimeoutError:
+                pass
+            else:
+                if route is self.route:
+                    self.endpoint, self.local_host = endpoint, channel.local_host
+                    return channel
                 channel.close()
+            finally:
+                self._dialling.discard(until_rerouted)
+            if route is not self.route:
                 return await self._dial(offer_http2=offer_http2)
-            self.endpoint = endpoint
-            return channel
         self.http2_offered = self.route.http2  # whatever answers next may be another server
         raise LinkError("; ".join(map(str, failures)), sent=False, untrusted=any(each.untrusted for each in failures))
 
