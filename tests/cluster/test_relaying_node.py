@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 GRACE_SECONDS = 40
 PATIENCE = 180
+FIRST_NODE = "10.200.0.1"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 
 
@@ -29,11 +30,13 @@ async def test_a_kubelet_whose_link_is_cut_stays_ready_and_starts_a_pod_and_goes
         await asyncio.gather(
             cluster.start_controllers("node-lifecycle-controller", flags=autonomy.controller_flags(GRACE_SECONDS)),
             cluster.start_scheduler(),
-            lan.start_coordinator("a", "b"),
+            site.issue_certificates("a", "b", hosts=(FIRST_NODE,)),
         )
-        cut, neighbour = await asyncio.gather(
-            *(start_node(site, each, "--enable-relay", lan=lan, pooled=True) for each in "ab")
-        )
+        # Neither is given --relay-address, and the neighbour reaches the coordinator on loopback.
+        embedded = f"--embed-coordinator=0.0.0.0:{site.coordinator_port}"
+        neighbour = await start_node(site, "b", "--enable-relay", embedded, lan=lan, pooled=True)
+        site.coordinator_url = f"https://{FIRST_NODE}:{site.coordinator_port}"
+        cut = await start_node(site, "a", "--enable-relay", lan=lan, pooled=True)
 
         async def ready():
             conditions = (await cluster.admin.read(f"/api/v1/nodes/{cut.name}"))["status"]["conditions"]
@@ -47,7 +50,12 @@ async def test_a_kubelet_whose_link_is_cut_stays_ready_and_starts_a_pod_and_goes
             status = await cut.hub.status()
             return status["cloud"]["healthy"] and status["relay"]["via"] == neighbour.name
 
-        assert (await neighbour.hub.status())["relay"]["address"] == f"{neighbour.network.address}:10269"
+        async def has_a_lease():
+            return (await cluster.admin.get(f"{LEASES}/{cut.name}")).status == 200
+
+        await eventually(has_a_lease, "kubelet's lease")
+        addresses = [(await each.hub.status())["relay"]["address"] for each in (cut, neighbour)]
+        assert addresses == [f"{cut.network.address}:10269", "*:10269"]
         before, renewals, began = await ready(), {await renewed_at()}, time.time()
         assert before[0] == "True"
         cut.hub.link.stall()  # slower to notice than a link that resets connections
