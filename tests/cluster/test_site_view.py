@@ -23,6 +23,10 @@ def status(address, ready=True, was=None):
     return {"podIP": address, "podIPs": addresses, "conditions": conditions}
 
 
+def lease(hub, seconds):
+    return {"metadata": {"name": hub.name}, "spec": {"holderIdentity": hub.name, "leaseDurationSeconds": seconds}}
+
+
 def shown(whole):
     return {each["addresses"][0]: each["conditions"]["ready"] for each in whole["endpoints"]}
 
@@ -38,6 +42,9 @@ class Scene:
         self.a, self.b = a, b
         for hub, address in ((a, A), (b, B)):
             pod = await bare_pod(self.site.cluster, self.namespace, hub.name, hub.name)
+            # A kubelet with such a Lease is not silent in the time of any test.
+            await hub.api.write("POST", LEASES, lease(hub, 3600))
+            await hub.api.read(f"{LEASES}/{hub.name}")
             self.uids[hub.name] = pod["metadata"]["uid"]
             assert await self.kubelet_reports(hub, status(address)) == 200
         await self.admin.write("POST", self.slices, small_slice("web") | self.endpoints())
@@ -195,10 +202,7 @@ async def test_a_lost_coordinator_withdraws_nobody_and_a_new_one_does_not_hide_a
 @pytest.mark.long
 async def test_a_hub_does_not_vouch_for_a_silent_kubelet_even_after_a_restart(scene):
     a, b = scene.a, scene.b
-    for hub, seconds in ((a, 3600), (b, 1)):
-        lease = {"metadata": {"name": hub.name}, "spec": {"holderIdentity": hub.name, "leaseDurationSeconds": seconds}}
-        await hub.api.write("POST", LEASES, lease)
-        await hub.api.read(f"{LEASES}/{hub.name}")
+    await b.api.write("PATCH", f"{LEASES}/{b.name}", lease(b, 1))
     await scene.cut(a, b)
     for hub in (a, b):
         await scene.serves(hub, without := {A: True, B: False, FAR: True})
@@ -208,5 +212,5 @@ async def test_a_hub_does_not_vouch_for_a_silent_kubelet_even_after_a_restart(sc
     await scene.site_is(b, silent=[b.name], timeout=5)
     assert await scene.served(a) == without
 
-    assert (await b.api.call("PUT", f"{LEASES}/{b.name}", lease)).status == 503
+    assert (await b.api.call("PUT", f"{LEASES}/{b.name}", lease(b, 1))).status == 503
     await scene.serves(a, {A: True, B: True, FAR: True})
