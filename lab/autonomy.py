@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from datetime import UTC, datetime
 
-from coordinator.manager.tolerations import DURATION
+from coordinator.contract import AUTONOMY_DURATION
 from kubewire.tasks import Owner
 from lab.cluster import Cluster
 
@@ -23,7 +23,7 @@ def controller_flags(grace_seconds: int) -> list[str]:
 
 
 async def annotate(cluster: Cluster, node: str, duration: str | None) -> None:
-    await cluster.admin.write("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"annotations": {DURATION: duration}}})
+    await cluster.admin.write("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"annotations": {AUTONOMY_DURATION: duration}}})
 
 
 class BareNode:

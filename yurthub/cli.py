@@ -141,6 +141,24 @@ def _doctor(arguments: Sequence[str]) -> int:
     return command.run(arguments)
 
 
+def _pods(arguments: Sequence[str]) -> int:
+    from yurthub.inside import pods
+
+    return pods.run(arguments)
+
+
+def _logs(arguments: Sequence[str]) -> int:
+    from yurthub.inside import logs
+
+    return logs.run(arguments)
+
+
+def _restart(arguments: Sequence[str]) -> int:
+    from yurthub.inside import restart
+
+    return restart.run(arguments)
+
+
 def _install(arguments: Sequence[str]) -> int:
     from yurthub.installing import install, transaction
 
@@ -161,4 +179,7 @@ SUBCOMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "status": _status,
     "kubeconfig": _kubeconfig,
     "cache": _cache,
+    "pods": _pods,
+    "logs": _logs,
+    "restart": _restart,
 }

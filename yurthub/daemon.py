@@ -31,6 +31,7 @@ from yurthub.meters import Meters
 from yurthub.offline.cache import Cache
 from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
+from yurthub.offline.reissue import prompt_kubelet
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -138,6 +139,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
         essentials.start(link.monitor(), cloud.follow_credential(), timekeeper.run(), shares.manage())
         essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
+        essentials.start(prompt_kubelet(cache.grants, cloud, link, changed))
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))

@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import structlog
 
+from coordinator.contract import AUTONOMY_DURATION
 from coordinator.manager.controller import Controller
 from coordinator.manager.state import State
-from coordinator.manager.tolerations import DURATION, NodeTerms, PodTerms, Step, decide, patch
+from coordinator.manager.tolerations import NodeTerms, PodTerms, Step, decide, patch
 from kubewire.informer import Collection, Informer
 from kubewire.tasks import Pacer, first_of, now
 
@@ -42,7 +43,7 @@ class Autonomy(Controller):
     @property
     def problems(self) -> list[str]:
         wrong = [
-            f"node {name}: {DURATION}: {terms.problem}; its pods are kept without end"
+            f"node {name}: {AUTONOMY_DURATION}: {terms.problem}; its pods are kept without end"
             for name, terms in self._nodes.items.items()
             if terms.problem
         ]

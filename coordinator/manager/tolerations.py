@@ -14,13 +14,11 @@ from enum import Enum, auto
 
 import msgspec
 
+from coordinator.contract import AUTONOMY_FOR_EVER, AUTONOMY_DURATION
 from coordinator.manager.policy import timestamp
 from kubewire.apiclient import Object
 from kubewire.durations import parse_duration
 
-DURATION = "node.openyurt.io/autonomy-duration"
-FOR_EVER = "node.beta.openyurt.io/autonomy"
-"""OpenYurt's earlier annotation."""
 RECORD = "yurthub.io/own-tolerations"
 TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _EFFECT, _SECONDS = "NoExecute", "tolerationSeconds"
@@ -45,13 +43,13 @@ class NodeTerms:
         annotations, taints = node["metadata"].get("annotations") or {}, (node.get("spec") or {}).get("taints") or ()
         added = [each.get("timeAdded") for each in taints if each["key"] in TAINTS and each["effect"] == _EFFECT]
         since = min(map(timestamp, filter(None, added)), default=None)
-        if DURATION not in annotations:
-            return cls(math.inf if annotations.get(FOR_EVER) == "true" else None, since)
+        if AUTONOMY_DURATION not in annotations:
+            return cls(math.inf if annotations.get(AUTONOMY_FOR_EVER) == "true" else None, since)
         try:
-            return cls(parse_duration(annotations[DURATION].strip()) or math.inf, since)
+            return cls(parse_duration(annotations[AUTONOMY_DURATION].strip()) or math.inf, since)
         except ValueError:
             # Whoever wrote "3d" did not want the pods gone after five minutes.
-            return cls(math.inf, since, f"{annotations[DURATION][:40]!r} is not a duration such as 72h")
+            return cls(math.inf, since, f"{annotations[AUTONOMY_DURATION][:40]!r} is not a duration such as 72h")
 
 
 @dataclass(frozen=True, slots=True)

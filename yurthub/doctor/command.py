@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from kubewire.errors import ConfigError
 from kubewire.logs import configure_logs
 from kubewire.program import printable
 from yurthub.config import Settings
-from yurthub.doctor import access, link, machine
+from yurthub.doctor import access, bundle, link, machine, readiness
 from yurthub.doctor.findings import CannotTell, Finding, Findings, Verdict, fault
 from yurthub.doctor.node import Node
+from yurthub.inside import runtime
 from yurthub.installing import credentials, layout
 from yurthub.installing.configuration import SettingsParser, Written, settings_from
 from yurthub.installing.kubelet import Kubelet
@@ -35,6 +37,17 @@ CHECKS: dict[str, Callable[[Node], Findings]] = {
     "kubelet": machine.kubelets_way,
 }
 """Causes come before their effects, so the first fault is the one to mend. The names are public."""
+OFFLINE_CHECKS: dict[str, Callable[[Node], Findings]] = {
+    "cache": readiness.cache,
+    "images": readiness.images,
+    "volumes": readiness.volumes,
+    "restarts": readiness.restarts,
+    "cluster-dns": readiness.cluster_dns,
+    "autonomy": readiness.autonomy,
+    "boot-time": readiness.boot_time,
+}
+_ALL = CHECKS | OFFLINE_CHECKS
+_BUNDLE = "yurthub-support.tar.gz"
 
 
 def _settings(file: Path | None, given: Written) -> Settings:
@@ -53,7 +66,7 @@ def examine(node: Node, names: Iterable[str]) -> Iterable[tuple[str, Finding]]:
     """A check that cannot go on does not stop the others."""
     for name in names:
         try:
-            yield from ((name, finding) for finding in CHECKS[name](node))
+            yield from ((name, finding) for finding in _ALL[name](node))
         except CannotTell as reason:
             yield name, Finding(Verdict.SKIPPED, str(reason))
         except (ConfigError, OSError) as error:
@@ -66,20 +79,30 @@ def run(arguments: Sequence[str]) -> int:
         description="Checks the node, and says how to mend each fault. Exits with 1 if it finds one. "
         "For a hub that was not installed from the bundle, give it the flags that the hub has.",
     )
-    parser.flag("--checks", flags.several(flags.one_of(*CHECKS)), "NAME[,NAME]", f"only these, of: {', '.join(CHECKS)}")
+    parser.flag("--checks", flags.several(flags.one_of(*_ALL)), "NAME[,NAME]", f"only these, of: {', '.join(_ALL)}")
+    about = "instead, name what would not survive a reboot with no cloud"
+    parser.flag("--offline-ready", flags.boolean, "BOOL", about, default="false")
+    parser.flag("--bundle", flags.path, "FILE", "run all checks, and write a redacted .tar.gz for support", nargs="?", const=_BUNDLE)
+    runtime.add_flag(parser)
     parser.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
     parser.add_settings(f"the hub's configuration (default: {layout.CONFIG})")
     parsed = parser.parse(arguments)
     configure_logs("error", "text")
-    node = Node(lambda: _settings(parsed.config, parser.given(parsed)))
+    node = Node(lambda: _settings(parsed.config, parser.given(parsed)), runtime.Runtime(parsed.runtime_endpoint))
+    if parsed.bundle and parsed.bundle.exists():
+        raise ConfigError(f"{parsed.bundle}: is there already")
+    names = parsed.checks or (OFFLINE_CHECKS if parsed.offline_ready else _ALL if parsed.bundle else CHECKS)
     found = []
-    for name, finding in examine(node, parsed.checks or CHECKS):
+    for name, finding in examine(node, names):
         found.append({"check": name, "verdict": finding.verdict.value, "message": finding.message, "fix": finding.fix})
         if parsed.output == "text":
             _print(name, finding)
     faults = sum(each["verdict"] == Verdict.FAULT.value for each in found)
     summary = f"\n{faults or 'No'} fault{'s' * (faults != 1)} found."
     print(json.dumps({"findings": found}, indent=2) if parsed.output == "json" else summary)
+    if parsed.bundle:
+        bundle.write(parsed.bundle, node, found)
+        print(f"Wrote {printable(str(parsed.bundle))}. Read it before you send it.", file=sys.stderr)
     return int(bool(faults))
 
 

@@ -15,15 +15,16 @@ from yurthub.certificates.node import NodeCredential
 from yurthub.config import Settings
 from yurthub.doctor.findings import CannotTell
 from yurthub.doctor.ways import Step, Way, walk
+from yurthub.inside.runtime import Runtime
 from yurthub.installing import environment, layout, units
 from yurthub.installing.calls import Server
 from yurthub.installing.kubelet import Kubelet
 
 
 class Node:
-    def __init__(self, load_settings: Callable[[], Settings]) -> None:
+    def __init__(self, load_settings: Callable[[], Settings], runtime: Runtime) -> None:
         """`load_settings` raises ConfigError."""
-        self.load_settings = load_settings
+        self.load_settings, self.runtime = load_settings, runtime
 
     @cached_property
     def settings(self) -> Settings:

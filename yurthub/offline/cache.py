@@ -60,8 +60,8 @@ class Cache:
         self.tokens = Tokens(store, cloud, holdings.pod_uids, lambda uid: uid in holdings.gone_pods)
         self.mirrors = SavedMirrors(store, self._excludes)
         self.pods = pods.LivePods(store, holdings)
-        self._grants = grants.Grants(store, self.tokens)
-        holdings.on_pods_gone += [self.tokens.forget_pods, self._grants.forget_pods, self.pods.forget]
+        self.grants = grants.Grants(store, self.tokens)
+        holdings.on_pods_gone += [self.tokens.forget_pods, self.grants.forget_pods, self.pods.forget]
         keepers = [self.tokens.keep, self.mirrors.keep, self.pods.keep, self._recorder.forget_abandoned]
         self.upkeep = Upkeep(store, holdings, link, settings, keepers)
 
@@ -120,7 +120,7 @@ class Cache:
         takers: list[TakeBody] = []
         if self._is_token_request(exchange):
             if asked := self._asked(exchange, await self.tokens.confirm(exchange.caller)):
-                takers.append(lambda body: self._grants.take(asked, body, encoding))
+                takers.append(lambda body: self.grants.take(asked, body, encoding))
         elif api.subresource in ("", "status") and (owner := self.tokens.owner(exchange.caller)):
             read = _read(owner, exchange, ReadOptions())
             if api.verb == "delete":
@@ -143,7 +143,7 @@ class Cache:
         api, owner = exchange.api, self.tokens.owner(exchange.caller)
         if self._is_token_request(exchange):
             asked = self._asked(exchange, owner)
-            return await self._grants.replay(asked, exchange.accept) if asked else None
+            return await self.grants.replay(asked, exchange.accept) if asked else None
         if exchange.body and exchange.request.content_type == pods.STRATEGIC_PATCH:
             with contextlib.suppress(WireError):
                 await self.pods.refused(api, exchange.body)

@@ -88,11 +88,16 @@ def _cell(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _list(parsed: argparse.Namespace, settings: _Settings) -> int:
-    with _reading(settings) as sql:
+def list_entries(folder: Path) -> list[dict[str, Any]]:
+    """Raises ConfigError."""
+    with _reading({"disk_cache_path": folder}) as sql:
         index = tables.read_index(sql)
     ordered = sorted(index.collections, key=lambda each: (each.key.owner, each.key.resource, each.key))
-    entries = [_summary(each, index.clock) for each in ordered]
+    return [_summary(each, index.clock) for each in ordered]
+
+
+def _list(parsed: argparse.Namespace, settings: _Settings) -> int:
+    entries = list_entries(settings["disk_cache_path"])
     if parsed.output == "json":
         print(json.dumps({"entries": entries}, indent=2))
         return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,12 +14,13 @@ from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
 from yurthub.forward import Answer
 from yurthub.offline.forms import Form
-from yurthub.offline.keys import Key, Kind
+from yurthub.offline.keys import NODE, Key, Kind
 from yurthub.offline.replay import whole
 from yurthub.offline.store import Item, Store
-from yurthub.offline.tokens import Tokens, account_owner
+from yurthub.offline.tokens import Tokens, account_owner, claims_of
 
 ACCOUNTS = Resource("", "v1", "serviceaccounts")
+_KEPT_SHARE, _KEPT_SECONDS = 0.8, 86400  # of a token's life, kubelet uses it for the shorter of these
 _WARNING = '299 - "the cloud cannot be reached, so this is the last token that it issued for this request"'
 
 
@@ -43,6 +45,16 @@ class _TokenRequest(msgspec.Struct):
     status: _Status = msgspec.field(default_factory=_Status)
 
 
+class Replayed(NamedTuple):
+    """A pod that was given an earlier token."""
+
+    namespace: str
+    name: str
+    uid: str
+    due: float
+    """From when kubelet wants another, by the cloud's clock."""
+
+
 def is_token_request(api: ApiRequest) -> bool:
     asks = (api.method, api.resource, api.subresource) == ("POST", ACCOUNTS, "token")
     return asks and api.plain and not api.query.get("dryRun")
@@ -56,6 +68,7 @@ class Asked:
         spec = decode_object(body, encoding, "TokenRequest", _TokenRequest).spec
         bound = spec.bound_object_ref or _Bound()
         self.pod = bound.uid if bound.kind == "Pod" else ""
+        self.pod_name, self.seconds = bound.name, spec.expiration_seconds or 3600
         self.account = account_owner(api.namespace, api.name)
         self.for_apiserver = not spec.audiences
         terms = (
@@ -70,12 +83,14 @@ class Asked:
 class Grants:
     def __init__(self, store: Store, tokens: Tokens) -> None:
         self._store, self._tokens = store, tokens
+        self.replayed: dict[Key, Replayed] = {}
 
     def take(self, asked: Asked, body: bytes, encoding: Encoding) -> None:
         """Raises WireError."""
         token = decode_object(body, encoding, "TokenRequest", _TokenRequest).status.token
         if not token:
             raise WireError("the reply has no token")
+        self.replayed.pop(asked.key, None)
         if self._tokens.is_gone(asked.pod):
             return
         if asked.for_apiserver:  # one for another audience would get a 401
@@ -93,6 +108,10 @@ class Grants:
         bodies = await self._store.read(collection)
         if not bodies:
             return None
+        if asked.pod and asked.key.owner == NODE:
+            issued = claims_of(decode_object(bodies[""], encoding, "TokenRequest", _TokenRequest).status.token).iat
+            due = issued + min(asked.seconds * _KEPT_SHARE, _KEPT_SECONDS)
+            self.replayed[asked.key] = Replayed(asked.key.namespace, asked.pod_name, asked.pod, due)
         answer = whole([bodies[""]], encoding.value, 201)
         answer.headers["Warning"] = _WARNING
         return answer
@@ -101,3 +120,4 @@ class Grants:
         for key, collection in list(self._store.collections.items()):
             if key.kind is Kind.GRANT and collection.held[""].uid in uids:
                 self._store.drop(key)
+                self.replayed.pop(key, None)

@@ -55,8 +55,9 @@ class _Review(msgspec.Struct):
     status: _Verdict
 
 
-class _Claims(msgspec.Struct):
+class Claims(msgspec.Struct):
     exp: float = 0
+    iat: float = 0
 
 
 def account_owner(namespace: str, name: str) -> str:
@@ -75,13 +76,14 @@ def _owner_of(user: _User) -> str:
     return f"user:{user.username}#{_short_digest([user.uid, sorted(user.groups), extra])}"
 
 
-def _expiry(token: str) -> float:
+def claims_of(token: str) -> Claims:
     """Only for a token that the cloud has issued or confirmed. kubelet's outlive the expiry that their reply names."""
     try:
         claims = token.split(".")[1]
-        return float(decode_json(base64.urlsafe_b64decode(claims + "=" * (-len(claims) % 4)), _Claims).exp)
+        found: Claims = decode_json(base64.urlsafe_b64decode(claims + "=" * (-len(claims) % 4)), Claims)
     except (IndexError, ValueError, WireError):
-        return 0
+        return Claims()
+    return found
 
 
 class Tokens:
@@ -144,7 +146,7 @@ class Tokens:
     def issued(self, token: str, owner: str, pod: str) -> None:
         """The cloud has just made this token, for its own audience."""
         caller = Caller(False, [(b"authorization", f"Bearer {token}".encode())])
-        self._learn(caller.credential, Known(owner, _expiry(token), pod))
+        self._learn(caller.credential, Known(owner, claims_of(token).exp, pod))
 
     async def rejected(self, digest: bytes) -> None:
         """The cloud has answered 401. That goes to disk at once, or a crash would make the token good again."""
@@ -199,7 +201,7 @@ class Tokens:
             verdict = _Verdict()
         if verdict.authenticated:
             pod = next(iter(verdict.user.extra.get(_POD_UID, ())), "")
-            self._learn(digest, Known(_owner_of(verdict.user), _expiry(token), pod))
+            self._learn(digest, Known(_owner_of(verdict.user), claims_of(token).exp, pod))
         else:
             self._unconfirmed = {each: until for each, until in self._unconfirmed.items() if until > now()}
             self._unconfirmed[digest] = now() + _RETRY_SECONDS

@@ -1,0 +1,62 @@
+"""Single gRPC calls on a Unix socket. These few do not earn grpcio, a large compiled library, its place."""
+
+from __future__ import annotations
+
+import socket
+from pathlib import Path
+from urllib.parse import unquote
+
+import h2.config
+import h2.connection
+import h2.events
+import h2.exceptions
+
+from kubewire import limits
+from kubewire.errors import MachineError, describe
+
+NOT_FOUND = "5"
+_LARGEST_REPLY = 16 * limits.MIB  # as kubelet allows
+
+
+class RefusedError(MachineError):
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def call(address: Path, method: str, message: bytes, timeout: float) -> bytes:
+    """Raises MachineError."""
+    try:
+        with socket.socket(socket.AF_UNIX) as channel:
+            channel.settimeout(timeout)
+            channel.connect(str(address))
+            headers, body = _exchange(channel, method, message)
+    except (OSError, h2.exceptions.H2Error) as error:
+        raise MachineError(f"the container runtime at {address}: {describe(error)}") from None
+    if (code := headers.get("grpc-status", "")) != "0":
+        said = unquote(headers.get("grpc-message", "what answers there is not a container runtime"))
+        raise RefusedError(f"the container runtime at {address}: {said[:300]}", code)
+    return body[5:]
+
+
+def _exchange(channel: socket.socket, method: str, message: bytes) -> tuple[dict[str, str], bytes]:
+    connection = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
+    connection.initiate_connection()
+    request = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}
+    connection.send_headers(1, [*request.items(), ("content-type", "application/grpc"), ("te", "trailers")])
+    connection.send_data(1, b"\0" + len(message).to_bytes(4) + message, end_stream=True)
+    headers: dict[str, str] = {}
+    body = bytearray()
+    while len(body) <= _LARGEST_REPLY:
+        channel.sendall(connection.data_to_send())
+        if not (data := channel.recv(64 * limits.KIB)):
+            raise ConnectionError("it closed the connection")
+        for event in connection.receive_data(data):
+            if isinstance(event, h2.events.ResponseReceived | h2.events.TrailersReceived):
+                headers |= {str(name): str(value) for name, value in event.headers}
+            elif isinstance(event, h2.events.DataReceived):
+                body += event.data
+                connection.acknowledge_received_data(event.flow_controlled_length, 1)
+            elif isinstance(event, h2.events.StreamEnded | h2.events.StreamReset):
+                return headers, bytes(body)
+    raise ConnectionError("its reply is over 16 MiB")

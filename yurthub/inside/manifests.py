@@ -1,0 +1,94 @@
+"""What a pod's manifest asks for, read from either encoding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Object = dict[str, Any]
+_INLINED = ("volumeSource", "localObjectReference")
+_MIRROR = "kubernetes.io/config.mirror"
+
+
+class Reference(NamedTuple):
+    resource: str
+    name: str
+    optional: bool = False
+
+
+def inlined(value: Any) -> Any:
+    """Protobuf nests what JSON writes in place."""
+    if isinstance(value, list):
+        return [inlined(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    own = {name: inlined(each) for name, each in value.items()}
+    for name in _INLINED:
+        if isinstance(own.get(name), dict):
+            own |= own.pop(name)
+    return own
+
+
+@dataclass(frozen=True)
+class Manifest:
+    metadata: Object
+    spec: Object
+    phase: str
+
+    @classmethod
+    def of(cls, pod: Object) -> Manifest:
+        return cls(pod["metadata"], inlined(pod.get("spec") or {}), (pod.get("status") or {}).get("phase", ""))
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.metadata["namespace"], self.metadata["name"]
+
+    @property
+    def is_static(self) -> bool:
+        """kubelet has it from a file, and the cloud only a copy."""
+        return _MIRROR in (self.metadata.get("annotations") or {})
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase in ("Succeeded", "Failed") or "deletionTimestamp" in self.metadata
+
+    @property
+    def containers(self) -> list[Object]:
+        return [*self.spec.get("initContainers", ()), *self.spec.get("containers", ())]
+
+    @property
+    def lasting(self) -> list[str]:
+        """The containers that run for as long as the pod does."""
+        sidecars = [each for each in self.spec.get("initContainers", ()) if each.get("restartPolicy") == "Always"]
+        return [each["name"] for each in (*sidecars, *self.spec.get("containers", ()))]
+
+    def restart_policy(self, name: str) -> str:
+        own = next((each.get("restartPolicy") for each in self.containers if each["name"] == name), None)
+        return str(own or self.spec.get("restartPolicy", "Always"))
+
+    def tokens(self) -> set[tuple[str, int]]:
+        """The audience and the seconds of each."""
+        asked = [each["serviceAccountToken"] for each in self._projections() if "serviceAccountToken" in each]
+        return {(each.get("audience", ""), each.get("expirationSeconds", 3600)) for each in asked}
+
+    def references(self) -> list[Reference]:
+        """The ConfigMaps, Secrets and claims that kubelet must have to start it."""
+        return sorted(set(self._references()))
+
+    def _projections(self) -> list[Object]:
+        return [each for volume in self.spec.get("volumes", ()) for each in volume.get("projected", {}).get("sources", ())]
+
+    def _references(self) -> Iterator[Reference]:
+        volumes = self.spec.get("volumes", ())
+        variables = [each.get("valueFrom", {}) for one in self.containers for each in one.get("env", ())]
+        whole = [each for one in self.containers for each in one.get("envFrom", ())]
+        for source in (*volumes, *self._projections(), *variables, *whole):
+            for resource, stem in (("configmaps", "configMap"), ("secrets", "secret")):
+                for found in filter(None, (source.get(stem + ending) for ending in ("", "Ref", "KeyRef"))):
+                    yield Reference(resource, found.get("name") or found.get("secretName", ""), found.get("optional", False))
+        for volume in volumes:
+            if claim := volume.get("persistentVolumeClaim"):
+                yield Reference("persistentvolumeclaims", claim["claimName"])
+            elif "ephemeral" in volume:
+                yield Reference("persistentvolumeclaims", f"{self.metadata['name']}-{volume['name']}")

@@ -1,0 +1,77 @@
+"""`yurthub restart`: stops a pod's containers, so that kubelet starts them again. The pod itself stays."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kubewire import flags
+from kubewire.durations import parse_duration
+from kubewire.errors import ConfigError
+from kubewire.program import printable
+from yurthub.inside import arguments, obstacles, runtime
+from yurthub.inside.arguments import PodKey
+from yurthub.inside.cached import open_cached
+from yurthub.inside.runtime import Container, Runtime
+
+_LOOK_SECONDS = 0.3
+
+
+def run(given: Sequence[str]) -> int:
+    about = "Stops a pod's containers on this node, and waits for kubelet to start them. Exits with 1 if it does not."
+    parser = flags.Parser(prog="yurthub restart", description=about)
+    arguments.add_pod(parser, "only this one")
+    parser.flag("--force", flags.boolean, "BOOL", "also if it may not start again without the cloud", default="false")
+    parser.flag("--timeout", parse_duration, "DURATION", "how long to wait; 0 for not at all", default="2m")
+    runtime.add_flag(parser)
+    parsed, cache = arguments.parse(parser, given, "--force")
+    containers = Runtime(parsed.runtime_endpoint)
+    pods = containers.pods()
+    key = arguments.chosen_pod(parsed, [*pods, *arguments.manifests_in(cache)[0]])
+    held = pods[key].containers if key in pods else {}
+    if parsed.container:
+        arguments.check_container(parsed.container, sorted(held))
+    chosen = [each for each in held.values() if each.running and parsed.container in (None, each.name)]
+    if not chosen:
+        raise ConfigError(f"nothing of that is running in {'/'.join(key)}; see `yurthub pods` and `yurthub logs`")
+    if not parsed.force and (risks := list(_risks(key, chosen, cache, containers))):
+        raise ConfigError(f"{'/'.join(key)} may not start again: {'; '.join(risks)}. Nothing was stopped; see --force")
+    for each in chosen:
+        print(f"Stopping {printable(each.name)}, which has {each.grace_seconds} s to end.", flush=True)
+        containers.stop(each)
+    return _wait(containers, key, chosen, parsed.timeout) if parsed.timeout else 0
+
+
+def _risks(key: PodKey, chosen: Sequence[Container], cache: Path, containers: Runtime) -> Iterator[str]:
+    try:
+        with open_cached(cache) as cached:
+            if not (pod := (cached.pods or {}).get(key)):
+                yield "its manifest is not in the cache"
+                return
+            names = [each.name for each in chosen]
+            if pod.is_over:
+                yield "it has ended or is being deleted"
+            for name in names:
+                if (policy := pod.restart_policy(name)) != "Always":
+                    yield f"container {name} has the restartPolicy {policy}"
+            found = list(obstacles.with_images([each for each in pod.containers if each["name"] in names], containers.has_image))
+            yield from (each.cause for each in (*found, *obstacles.with_volumes(pod, cached)))
+    except ConfigError as error:
+        yield str(error)
+
+
+def _wait(containers: Runtime, key: PodKey, stopped: Sequence[Container], seconds: float) -> int:
+    deadline, waiting = time.monotonic() + seconds, {each.name: each.id for each in stopped}
+    while waiting and time.monotonic() < deadline:
+        time.sleep(_LOOK_SECONDS)
+        pod = containers.pods().get(key)
+        for each in pod.containers.values() if pod else ():
+            if each.running and waiting.get(each.name, each.id) != each.id:
+                print(f"{printable(each.name)} is running again.", flush=True)
+                del waiting[each.name]
+    if waiting:
+        why = "kubelet may be down, or may be waiting up to 5 minutes because it has restarted lately"
+        print(f"yurthub: after {seconds:g} s, {printable(', '.join(waiting))} is not running: {why}", file=sys.stderr)
+    return int(bool(waiting))
