@@ -4,6 +4,9 @@
   - {apiGroups: [""], resources: [endpoints], verbs: [get, list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch]}
   - {apiGroups: [apps.openyurt.io], resources: [nodepools], verbs: [list, watch]}
+  {{- if .Values.pools.nodesMayListNodes }}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  {{- end }}
   {{- range .Values.pools.extraResources }}
   - {apiGroups: {{ toJson .apiGroups }}, resources: {{ toJson .resources }}, verbs: [get, list, watch]}
   {{- end }}
@@ -12,6 +15,7 @@
     resources: [configmaps]
     resourceNames: [yurthub-settings, kube-root-ca.crt]
     verbs: [get, list, watch]
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [yurt-hub-cfg], verbs: [list, watch]}
 {{ include "yurthub.grant" (list . "yurthub-nodes" .Release.Namespace $nodes) }}
   # Each pool's record: the pool CA's certificate and the coordinators' addresses.
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
