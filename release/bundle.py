@@ -48,6 +48,11 @@ def _add_packages(python: Path, machine: str, scratch: Path) -> None:
         raise SystemExit("the bundle's modules do not compile")
 
 
+def launcher_for(machine: str) -> str:
+    script = Path(__file__).with_name("launcher.sh").read_text()
+    return script.replace("@MACHINE@", machine).replace("@GLIBC_MINOR@", str(interpreter.OLDEST_GLIBC[1]))
+
+
 def add_commands_and_units(folder: Path, launcher: str) -> None:
     (folder / "bin").mkdir(parents=True)
     for command, package in COMMANDS.items():
@@ -71,7 +76,7 @@ def build(architecture: str, out: Path) -> Path:
         fetch = (sys.executable, "-m", "release.interpreter", _CONDA_PLATFORMS[machine], str(folder / "python"))
         subprocess.run(fetch, cwd=SOURCE, check=True)
         _add_packages(folder / "python", machine, Path(scratch))
-        add_commands_and_units(folder, Path(__file__).with_name("launcher.sh").read_text())
+        add_commands_and_units(folder, launcher_for(machine))
         for name in ("docs", "monitoring"):
             shutil.copytree(SOURCE / name, folder / name)
         shutil.copy(SOURCE / "LICENSE", folder)

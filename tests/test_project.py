@@ -1,6 +1,7 @@
 """The files that ship beside the code stay true to it."""
 
 import asyncio
+import platform
 import re
 import sys
 import tarfile
@@ -14,7 +15,7 @@ from lab.processes import run
 from nfd_agent.arguments import COMMANDS, build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
-from release import reference
+from release import bundle, reference
 from tests.support.needs import need_program
 from yurthub.cli import daemon_parser
 from yurthub.doctor.command import CHECKS
@@ -68,6 +69,24 @@ def test_the_operators_pages_use_only_flags_that_there_are(name):
 def test_the_page_on_troubleshooting_has_each_of_doctors_checks():
     table = (ROOT / "docs" / "troubleshoot.md").read_text().partition("| Check |")[2].partition("\n\n")[0]
     assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "getconf", "said"),
+    [
+        ("pdp11", "echo glibc 2.36", "is built for pdp11"),
+        (platform.machine(), "echo glibc 2.17", "finds glibc 2.17"),
+        (platform.machine(), "exit 1", "finds none"),
+        (platform.machine(), "echo glibc 2.28.9000", "-m yurthub --version"),
+    ],
+)
+async def test_the_bundles_commands_name_a_machine_that_they_cannot_run_on(tmp_path, built_for, getconf, said):
+    bundle.add_commands_and_units(tmp_path, bundle.launcher_for(built_for))
+    (tmp_path / "python" / "bin").mkdir(parents=True)
+    for name, script in {"getconf": getconf, "python/bin/python3": 'echo "$*" >&2'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    assert said in (await run(tmp_path / "bin" / "yurthub", "--version", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})).err
 
 
 @pytest.mark.long

@@ -92,6 +92,14 @@ async def test_what_cannot_be_served_is_refused_with_the_reason(host):
     assert "--nodepool-name is required" in await reason("--enable-coordinator")
     assert "this needs root" in await refused(host, "setpriv", "--reuid=1000", host.command, "install")
 
+    assert "is not from a bundle" in await refused(host, host.bundle("0.8", "unset YURTHUB_BUNDLE"), "install")
+    assert "another `yurthub install`" in await refused(
+        host, "flock", "/run/yurthub-install.lock", host.command, "install"
+    )
+    await succeeds(host, "mount", "-t", "tmpfs", "-o", "size=8m", "none", "/opt/yurthub")
+    assert "its disk has 8 MiB free" in await reason()
+    await succeeds(host, "umount", "/opt/yurthub")
+
     damaged = host.bundle("0.9")
     (host.downloads / "0.9" / "systemd" / "yurthub.socket").write_text("[Sock")
     assert "yurthub.socket: is not what the manifest says" in await refused(host, damaged, "install")
@@ -168,6 +176,21 @@ async def test_a_bad_release_or_setting_is_undone_and_an_upgrade_works_offline(s
     await host.link.restore()
     assert "Would remove /var/lib/yurthub" in await succeeds(host, "yurthub", "uninstall", "--dry-run")
     await succeeds(host, "yurthub", "uninstall")
+
+
+async def test_a_cache_elsewhere_is_writable_and_a_forced_uninstall_can_keep_the_state(host):
+    cache = "/var/lib/shop's 100% cache"
+    await succeeds(host, "mkdir", cache)
+    await succeeds(host, host.command, "install", "--disk-cache-path", cache)
+    assert (await status(host))["problems"] == []
+    assert "cache.db" in await succeeds(host, "ls", cache)
+    await succeeds(host, "yurthub", "install", "--proxy-secure-port", 10269)
+    assert "https://127.0.0.1:10269" in await succeeds(host, "yurthub", "doctor", "--checks", "kubelet,ports")
+    await host.link.cut()
+    await succeeds(host, "yurthub", "uninstall", "--force", "--keep-state")
+    await host.link.restore()
+    await succeeds(host, "test", "-e", "/var/lib/yurthub/pki/node.pem")
+    await succeeds(host, "rm", "-r", "/var/lib/yurthub", cache)
 
 
 async def test_a_hub_that_was_set_up_by_hand_is_taken_over_and_comes_back(host):
