@@ -20,6 +20,7 @@ from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.decisions import Decisions
+from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Freshness
 from yurthub.gate import Gate
 from yurthub.link import Link
@@ -66,10 +67,11 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
 async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.Event) -> AsyncIterator[None]:
     meters, changed = Meters(), Signal()
     async with AsyncExitStack() as stack:
-        origin = Origin(settings.disk_cache_path, settings.node_name)
+        origin = Origin(settings.disk_cache_path, settings.root_dir, settings.node_name)
         node = NodeCredential(settings, has_run=origin.has_run)
         cloud = Cloud(settings, meters, node, changed)
         stack.push_async_callback(cloud.close)
+        origin.claim(cloud.authority)
         link = Link(cloud, settings, changed)
         coordinators = (
             Coordinators(settings.leader_elect_retry_period, changed) if settings.enable_coordinator else None
@@ -87,7 +89,6 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         if coordinators:
             stack.push_async_callback(coordinators.close)
 
-        origin.claim(cloud.authority)
         cache = Cache(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
@@ -105,8 +106,10 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             stack.push_async_callback(part.close)
 
         overlay = Overlay(cache.pods, link, settings.node_name, shares.running)
-        gate = Gate(around, shares, overlay)
-        management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions])
+        filtering = Filtering(around, shares, certificates.pods_port)
+        stack.push_async_callback(filtering.close)
+        gate = Gate(around, shares, overlay, filtering)
+        management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions, filtering])
         await stack.enter_async_context(
             listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
@@ -130,7 +133,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
         essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
-        essentials.start(cache.upkeep.run(), overlay.run(changed))
+        essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))

@@ -49,7 +49,8 @@ def run(arguments: Sequence[str]) -> int:
     pruning.flag("--unused-for", parse_duration, "DURATION", "of time online (default: the hub's --cache-max-idle)")
     pruning.flag("--dry-run", flags.boolean, "BOOL", "only say what would go", default="false")
     pruning.flag("--force", flags.boolean, "BOOL", "also while the hub cannot reach the cloud", default="false")
-    parsed = parser.parse(arguments)
+    # Or an ID that follows one of these would be taken for its value.
+    parsed = parser.parse([f"{each}=true" if each in ("--dry-run", "--force") else each for each in arguments])
     return int(parsed.action(parsed, config.some_settings(parsed)))
 
 
