@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The cluster tests mostly wait, so two at a time fit on two cores.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# The cluster tests mostly wait, so three at a time fit on two cores.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-offline demo-nfd dist reference test test-long bench lint clean
+.PHONY: demo demo-offline demo-nfd dist reference test test-long compiled bench lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
@@ -21,20 +21,26 @@ dist: .venv/lab
 reference: .venv/lab
 	$(BIN)/python -m release.reference docs/commands.md
 
-test: .venv/dev
+test: compiled
 	$(PYTEST) -m "not long" $(TESTS)
 
-test-long: .venv/dev
+test-long: compiled
 	YURTHUB_TEST_SEEDS=12 YURTHUB_TEST_SCHEDULES=10000 YURTHUB_TEST_FAULTS=20 $(PYTEST) \
 		tests/robustness tests/cluster/test_differential.py tests/cluster/test_chaos.py
 	YURTHUB_TEST_WHOLE_ROLLOUT=1 $(PYTEST) tests/cluster/test_failures.py tests/cluster/test_standby.py
 	YURTHUB_TEST_KILLS=200 $(PYTEST) tests/cluster/test_offline_crashes.py
 	$(PYTEST) -m long
 
+# With PYTHONDONTWRITEBYTECODE set, each hub that a test starts would compile the source again.
+compiled: .venv/dev
+	@$(BIN)/python -m compileall -q kubewire coordinator yurthub nfd_agent lab
+
 bench: .venv/lab
 	@$(BIN)/python -m bench.failover
 	@$(BIN)/python -m bench.offline
 	@$(BIN)/python -m bench.nfd
+	@$(BIN)/python -m bench.filters
+	@$(BIN)/python -m bench.gateway
 
 lint: .venv/dev
 	$(BIN)/ruff check .

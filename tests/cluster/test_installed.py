@@ -29,7 +29,7 @@ async def with_network(*command, cwd):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 async def test_the_installed_commands_run_the_job(cluster, namespace, tmp_path, origin):
     if origin == "wheel":
         await with_network(sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT, cwd=tmp_path)
@@ -62,6 +62,7 @@ async def test_the_installed_commands_run_the_job(cluster, namespace, tmp_path, 
         assert [(await hub.command("health")).code for hub in hubs] == [0, 0, 0]
 
 
+@pytest.mark.long
 async def test_the_demo_prints_its_table_and_leaves_no_process_behind(tmp_path):
     output = (
         await run(sys.executable, "-m", "lab.demo", env={"TMPDIR": str(tmp_path)}, cwd=CHECKOUT, timeout=280)
