@@ -9,6 +9,7 @@ from kubewire import flags
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from yurthub.installing import credentials, files, layout, preview, record, suitability, units
 from yurthub.installing.calls import Server
+from yurthub.installing.dependants import dependants
 from yurthub.installing.install import add_common_flags
 from yurthub.installing.kubelet import Kubelet
 from yurthub.installing.record import Record, Snapshot
@@ -37,6 +38,8 @@ def run(arguments: Sequence[str]) -> int:
             raise ConfigError(f"this would remove the program of {', '.join(others)}; stop that first, or use --force")
         handed_back, direct = _kubelets_own_way(check=checks)
         changes = files.differing(original.files | handed_back)
+        if names := dependants():
+            say(f"Restart these pods afterwards, since they reach the apiserver through the hub: {', '.join(names)}")
         if parsed.dry_run:
             preview.show(changes)
             gone = [layout.RELEASES, *([layout.STATE] if str(layout.STATE) in original.absent_folders else [])]
