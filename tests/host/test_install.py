@@ -128,7 +128,7 @@ async def test_a_wrong_ca_hash_is_undone_before_kubelet_is_touched(site, host):
     assert await host.machine.show("kubelet", "MainPID") == kubelet
 
 
-async def test_a_kubelet_that_does_not_come_back_is_put_back(site, host):
+async def test_a_kubelet_that_does_not_come_back_is_put_back_by_install_and_by_uninstall(host):
     fussy = "/etc/systemd/system/kubelet.service.d/20-fussy.conf"
     script = 'case "$*" in *yurthub*) echo "no such flag here"; exit 1;; esac; exec /opt/kubernetes/bin/kubelet "$@"'
     await host.machine.write("/usr/local/bin/fussy", f"#!/bin/sh\n{script}\n", "755")
@@ -139,6 +139,17 @@ async def test_a_kubelet_that_does_not_come_back_is_put_back(site, host):
     assert "kubelet did not come back" in reason
     assert "no such flag here" in reason
     await host.unit_is("kubelet", "active")
+
+    async def refuses(pattern):
+        await host.machine.write("/usr/local/bin/fussy", f"#!/bin/sh\n{script.replace('*yurthub*', pattern)}\n", "755")
+
+    await refuses("nothing")
+    await succeeds(host, host.command, "install")
+    await refuses("*external")  # the last of its own flags
+    assert "kubelet did not come back" in await undone(host, "yurthub", "uninstall", "--timeout=15s")
+    await refuses("nothing")
+    assert THROUGH_THE_HUB in await kubelet_arguments(host)
+    await succeeds(host, "yurthub", "uninstall")
     await succeeds(host, "rm", fussy, "/usr/local/bin/fussy")
     await host.machine.systemctl("daemon-reload")
 
