@@ -9,7 +9,7 @@ from lab.site import start_site
 from tests.support.needs import need
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 async def site(tmp_path_factory):
     lacking = lab.host.missing()
     need(not lacking, "; ".join(lacking))
