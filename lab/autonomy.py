@@ -23,7 +23,9 @@ def controller_flags(grace_seconds: int) -> list[str]:
 
 
 async def annotate(cluster: Cluster, node: str, duration: str | None) -> None:
-    await cluster.admin.write("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"annotations": {AUTONOMY_DURATION: duration}}})
+    await cluster.admin.write(
+        "PATCH", f"/api/v1/nodes/{node}", {"metadata": {"annotations": {AUTONOMY_DURATION: duration}}}
+    )
 
 
 class BareNode:

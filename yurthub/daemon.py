@@ -98,8 +98,9 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         cache = Cache(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
+        site = Site(settings, cache.store, cache.pods, coordinators)
         if cache.store.disk.writable:
-            await stack.enter_async_context(serve_control(settings.disk_cache_path, cache.upkeep))
+            await stack.enter_async_context(serve_control(settings.disk_cache_path, cache.upkeep, site))
         decisions = Decisions(settings.disk_cache_path)
         access = Access(cloud, link, decisions, cache.tokens)
         scope = Scope(settings.pool_scope_resources, cache.store)
@@ -111,7 +112,6 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         for part in (decisions, access, freshness, shares):
             stack.push_async_callback(part.close)
 
-        site = Site(settings, cache.store, cache.pods, coordinators)
         overlay = Overlay(cache.pods, site, link, shares.running)
         filtering = Filtering(around, shares, certificates.pods_port)
         stack.push_async_callback(filtering.close)

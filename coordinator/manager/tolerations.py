@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 import msgspec
 
-from coordinator.contract import AUTONOMY_FOR_EVER, AUTONOMY_DURATION
+from coordinator.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER
 from coordinator.manager.policy import timestamp
 from kubewire.apiclient import Object
 from kubewire.durations import parse_duration

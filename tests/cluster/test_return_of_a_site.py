@@ -17,7 +17,7 @@ from lab.watchers import Watcher, list_version, watch_from
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
 
-HUBS, BITS = 20, 256_000
+HUBS, BITS, GZIPPED_LIST = 20, 256_000, 510_000
 RESOURCES = {"/v1/services": "/api/v1/services", "/v1/endpoints": "/api/v1/endpoints", SLICES: f"/apis/{SLICES}"}
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 PERIOD = 10  # kubelet's between renewals, and its timeout for one
@@ -108,5 +108,8 @@ async def test_twenty_hubs_list_each_resource_once_and_renew_no_lease_late(own_c
         f"{changed}: lists {counts}; current after {caught_up - returned:.0f} s and {uplink.bytes - carried} B; "
         f"first renewal within {max(first):.1f} s, slowest {max(slowest):.1f} s, longest gap {max(gaps):.1f} s"
     )
-    assert counts == dict.fromkeys(RESOURCES, 1)
+    # A large resource is first listed as metadata alone. Only if most of it has changed does a whole list follow.
+    assert counts == dict.fromkeys(RESOURCES, 1) | {SLICES: 2 if changed == "everything" else 1}
+    assert len({each.user for each in lists if each.resource in ("services", "endpoints", "endpointslices")}) == 1
+    assert uplink.bytes - carried < (2 if changed == "everything" else 1) * GZIPPED_LIST
     assert max(first) < 40

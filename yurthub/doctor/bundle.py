@@ -114,7 +114,14 @@ def _metrics(node: Node) -> str:
 
 
 def _journal(unit: str) -> str:
-    command = ("journalctl", "--no-pager", "--quiet", "--output=short-iso", f"--lines={_JOURNAL_LINES}", f"--unit={unit}")
+    command = (
+        "journalctl",
+        "--no-pager",
+        "--quiet",
+        "--output=short-iso",
+        f"--lines={_JOURNAL_LINES}",
+        f"--unit={unit}",
+    )
     if not (found := subprocess.run(command, capture_output=True, timeout=_SECONDS).stdout):
         raise CannotTell(f"the journal has nothing of {unit}")
     return found.decode(errors="replace")

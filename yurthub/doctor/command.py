@@ -82,7 +82,14 @@ def run(arguments: Sequence[str]) -> int:
     parser.flag("--checks", flags.several(flags.one_of(*_ALL)), "NAME[,NAME]", f"only these, of: {', '.join(_ALL)}")
     about = "instead, name what would not survive a reboot with no cloud"
     parser.flag("--offline-ready", flags.boolean, "BOOL", about, default="false")
-    parser.flag("--bundle", flags.path, "FILE", "run all checks, and write a redacted .tar.gz for support", nargs="?", const=_BUNDLE)
+    parser.flag(
+        "--bundle",
+        flags.path,
+        "FILE",
+        "run all checks, and write a redacted .tar.gz for support",
+        nargs="?",
+        const=_BUNDLE,
+    )
     runtime.add_flag(parser)
     parser.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
     parser.add_settings(f"the hub's configuration (default: {layout.CONFIG})")

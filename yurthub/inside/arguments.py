@@ -17,7 +17,9 @@ PodKey = tuple[str, str]
 
 
 def add_pod(parser: flags.Parser, about_container: str) -> None:
-    parser.add_argument("pod", metavar="[NAMESPACE/]POD", help="the namespace is needed only where two pods share a name")
+    parser.add_argument(
+        "pod", metavar="[NAMESPACE/]POD", help="the namespace is needed only where two pods share a name"
+    )
     parser.flag("-c --container", flags.dns_name, "NAME", about_container)
 
 

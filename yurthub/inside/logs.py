@@ -39,7 +39,9 @@ def run(given: Sequence[str]) -> int:
         if len(files) < 1 + parsed.previous:
             raise ConfigError("there is no log of an earlier run of that container")
         file = files[-1 - parsed.previous]
-        records = itertools.chain(logfiles.rotated(file), logfiles.records(file, follow=parsed.follow and not parsed.previous))
+        records = itertools.chain(
+            logfiles.rotated(file), logfiles.records(file, follow=parsed.follow and not parsed.previous)
+        )
         found = logfiles.lines(records, timestamps=parsed.timestamps)
         written = itertools.takewhile(lambda line: line is not None, found)
         _write(written if parsed.tail is None else collections.deque(written, parsed.tail), at_once=False)

@@ -77,7 +77,9 @@ class Manifest:
         return sorted(set(self._references()))
 
     def _projections(self) -> list[Object]:
-        return [each for volume in self.spec.get("volumes", ()) for each in volume.get("projected", {}).get("sources", ())]
+        return [
+            each for volume in self.spec.get("volumes", ()) for each in volume.get("projected", {}).get("sources", ())
+        ]
 
     def _references(self) -> Iterator[Reference]:
         volumes = self.spec.get("volumes", ())
@@ -86,7 +88,9 @@ class Manifest:
         for source in (*volumes, *self._projections(), *variables, *whole):
             for resource, stem in (("configmaps", "configMap"), ("secrets", "secret")):
                 for found in filter(None, (source.get(stem + ending) for ending in ("", "Ref", "KeyRef"))):
-                    yield Reference(resource, found.get("name") or found.get("secretName", ""), found.get("optional", False))
+                    yield Reference(
+                        resource, found.get("name") or found.get("secretName", ""), found.get("optional", False)
+                    )
         for volume in volumes:
             if claim := volume.get("persistentVolumeClaim"):
                 yield Reference("persistentvolumeclaims", claim["claimName"])

@@ -66,7 +66,9 @@ def of_pool(cache: Path) -> tuple[list[Row], list[str]]:
             gaps.append(f"the pods of {node.node} are not known{', and it is silent' * node.silent}")
         for pod in sorted(node.pods or (), key=lambda each: (each.namespace, each.name)):
             named = {"node": node.node, "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
-            rows.append(named | {"ready": None if note else pod.ready, "address": ",".join(pod.addresses), "note": note})
+            rows.append(
+                named | {"ready": None if note else pod.ready, "address": ",".join(pod.addresses), "note": note}
+            )
     return rows, gaps
 
 
@@ -77,7 +79,9 @@ def of_node(cache: Path, containers: Runtime) -> tuple[list[Row], list[str]]:
     running, told = None, {}
     try:
         view = _site(cache)
-        told = {(pod.namespace, pod.name): pod for each in view.nodes if each.node == view.node for pod in each.pods or ()}
+        told = {
+            (pod.namespace, pod.name): pod for each in view.nodes if each.node == view.node for pod in each.pods or ()
+        }
     except ConfigError as error:
         gaps.append(f"readiness is not known: {error}")
     try:
@@ -89,8 +93,16 @@ def of_node(cache: Path, containers: Runtime) -> tuple[list[Row], list[str]]:
         manifest, pod, word = manifests.get(key), (running or {}).get(key), told.get(key)
         if manifest and pod and not manifest.is_static and pod.uid != manifest.metadata["uid"]:
             pod = None  # an earlier one of that name
-        row: Row = {"namespace": key[0], "name": key[1], "uid": manifest.metadata["uid"] if manifest else pod and pod.uid}
-        row |= dict.fromkeys(("containers", "status", "restarts")) if running is None else _state(manifest, pod, containers)
+        row: Row = {
+            "namespace": key[0],
+            "name": key[1],
+            "uid": manifest.metadata["uid"] if manifest else pod and pod.uid,
+        }
+        row |= (
+            dict.fromkeys(("containers", "status", "restarts"))
+            if running is None
+            else _state(manifest, pod, containers)
+        )
         address = (pod and containers.address(pod)) or ",".join(word.addresses if word else ())
         rows.append(row | {"ready": word and word.ready and row["status"] in (None, "Running"), "address": address})
     return rows, gaps
@@ -113,4 +125,8 @@ def _state(manifest: Manifest | None, pod: Pod | None, containers: Runtime) -> R
         status = "Exited"
     else:
         status = manifest.phase if manifest and manifest.is_over else "Pending"
-    return {"containers": f"{len(up)}/{len(names)}", "status": status, "restarts": sum(each.attempt for each in held.values())}
+    return {
+        "containers": f"{len(up)}/{len(names)}",
+        "status": status,
+        "restarts": sum(each.attempt for each in held.values()),
+    }

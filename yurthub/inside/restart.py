@@ -56,7 +56,9 @@ def _risks(key: PodKey, chosen: Sequence[Container], cache: Path, containers: Ru
             for name in names:
                 if (policy := pod.restart_policy(name)) != "Always":
                     yield f"container {name} has the restartPolicy {policy}"
-            found = list(obstacles.with_images([each for each in pod.containers if each["name"] in names], containers.has_image))
+            found = list(
+                obstacles.with_images([each for each in pod.containers if each["name"] in names], containers.has_image)
+            )
             yield from (each.cause for each in (*found, *obstacles.with_volumes(pod, cached)))
     except ConfigError as error:
         yield str(error)

@@ -60,9 +60,9 @@ class Cache:
         self._parts = Parts(store, holdings, self._recorder, link, Owner(), asyncio.Semaphore(_LISTS_AT_ONCE))
         self.tokens = Tokens(store, cloud, holdings.pod_uids, lambda uid: uid in holdings.gone_pods)
         self.mirrors = SavedMirrors(store, self._excludes)
+        self.pods = pods.LivePods(store, holdings, settings.node_name)
         self.grants = grants.Grants(store, self.tokens)
         holdings.on_pods_gone += [self.tokens.forget_pods, self.grants.forget_pods, self.pods.forget]
-        self.pods = pods.LivePods(store, holdings, settings.node_name)
         keepers = [self.tokens.keep, self.mirrors.keep, self.pods.keep, self._recorder.forget_abandoned]
         self.upkeep = Upkeep(store, holdings, link, settings, keepers)
 

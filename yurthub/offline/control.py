@@ -1,4 +1,4 @@
-"""A socket in the cache's folder, by which `yurthub cache prune` reaches the hub that has the file open.
+"""A socket in the cache's folder, by which `yurthub cache prune` and `pods` reach the hub that has the file open.
 
 Whoever can open it could as well change the file, so it asks for no other proof.
 """
@@ -13,7 +13,7 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import structlog
@@ -26,13 +26,22 @@ from yurthub.offline.disk import DiskError
 from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import Key
 from yurthub.offline.sealing import Keyring
+from yurthub.offline.site import NodePods, Site
 from yurthub.offline.store import Store
 from yurthub.offline.upkeep import Pruning, Upkeep, prune
 
+T = TypeVar("T")
 log = structlog.get_logger()
 
 _NAME = "control.sock"
-_PRUNE_SECONDS = 600
+_PRUNE_SECONDS, _READ_SECONDS = 600, 10
+
+
+class SiteView(msgspec.Struct, frozen=True):
+    node: str
+    nodes: list[NodePods]
+    problem: str
+    """Why the other nodes are not being heard."""
 
 
 @contextlib.contextmanager
@@ -46,10 +55,12 @@ def _address(folder: Path) -> Iterator[str]:
 
 
 @asynccontextmanager
-async def serve_control(folder: Path, upkeep: Upkeep) -> AsyncIterator[None]:
+async def serve_control(folder: Path, upkeep: Upkeep, site: Site) -> AsyncIterator[None]:
     """Only for the hub that holds the file's lock."""
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        if (request.method, request.path) == ("GET", "/site"):
+            return json_reply(SiteView(site.node_name, site.nodes(), site.problem))
         if (request.method, request.path) != ("POST", "/prune"):
             raise no_such_path()
         try:
@@ -69,14 +80,14 @@ async def serve_control(folder: Path, upkeep: Upkeep) -> AsyncIterator[None]:
                 bound.bind(address)
             await stack.enter_async_context(listen_on(handle, bound))
         except OSError as error:
-            log.warning("`yurthub cache prune` will not reach this hub", error=describe(error))
+            log.warning("`yurthub cache prune` and `pods` will not reach this hub", error=describe(error))
         yield
 
 
 def prune_anyhow(settings: dict[str, Any], pruning: Pruning) -> list[Key]:
     """Through the hub if one is running, and otherwise in the file itself. Raises ConfigError."""
     logs.configure_logs("error", "text")
-    pruned = _ask_hub(settings["disk_cache_path"], pruning)
+    pruned = _ask_hub(settings["disk_cache_path"], "/prune", pruning, list[Key])
     return asyncio.run(_prune_file(settings, pruning)) if pruned is None else pruned
 
 
@@ -96,15 +107,20 @@ async def _prune_file(settings: dict[str, Any], pruning: Pruning) -> list[Key]:
         await store.disk.close()
 
 
-def _ask_hub(folder: Path, pruning: Pruning) -> list[Key] | None:
+def ask_site(folder: Path) -> SiteView | None:
+    """None if no hub is running. Raises ConfigError."""
+    return _ask_hub(folder, "/site", None, SiteView)
+
+
+def _ask_hub(folder: Path, path: str, post: Pruning | None, model: type[T]) -> T | None:
     """None if no hub is running. Raises ConfigError."""
     connection = http.client.HTTPConnection("hub")
     with socket.socket(socket.AF_UNIX) as connection.sock:
-        connection.sock.settimeout(_PRUNE_SECONDS)
+        connection.sock.settimeout(_PRUNE_SECONDS if post else _READ_SECONDS)
         try:
             with _address(folder) as address:
                 connection.sock.connect(address)
-            connection.request("POST", "/prune", msgspec.json.encode(pruning))
+            connection.request("POST" if post else "GET", path, msgspec.json.encode(post) if post else None)
             reply = connection.getresponse()
             body = reply.read()
         except (FileNotFoundError, ConnectionRefusedError):
@@ -113,4 +129,4 @@ def _ask_hub(folder: Path, pruning: Pruning) -> list[Key] | None:
             raise ConfigError(f"{folder / _NAME}: {describe(error)}") from None
     if reply.status != 200:
         raise ConfigError(msgspec.json.decode(body)["message"])
-    return msgspec.json.decode(body, type=list[Key])
+    return msgspec.json.decode(body, type=model)
