@@ -13,10 +13,14 @@ import pytest
 from cryptography import x509
 
 from coordinator.certs import host_name, init_pool
+from coordinator.contract import CSRS, NODE_SIGNER, POOL_SIGNER
 from kubewire.tls import KeyPair, Pem, server_context
 from lab import clocks
+from lab.manager import invite_to, register
 from lab.processes import eventually
-from tests.support.certificates import has_problem, is_healthy
+from tests.cluster.conftest import checked_site
+from tests.support.certificates import has_problem, is_healthy, pool_flags
+from tests.support.managed import CoordinatorPod, managed_cluster
 from tests.support.needs import need
 
 SERVICES = "/api/v1/services"
@@ -110,3 +114,17 @@ async def test_a_coordinator_in_1970_learns_from_its_members_which_certificates_
 
     assert "certificate has expired on" in await eventually(refused, "the old certificate to be refused")
     assert (await good.get("/healthz")).status == 200
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("wrong", [clocks.in_1970, clocks.a_month_ahead])
+async def test_a_new_node_with_a_wrong_clock_joins_by_token_and_gets_its_pool_certificate(tmp_path, wrong):
+    async with managed_cluster(tmp_path) as cluster, checked_site(cluster) as site:
+        invitation = await invite_to(cluster, site.pool)
+        hub = await site.add_hub("a", *pool_flags(site), join=invitation.flags, env=wrong())
+        await register(cluster, hub.name)
+        await CoordinatorPod(site, "127.0.0.1").start()
+        await is_healthy(hub)
+        assert await site.leader() is hub
+        made = (await cluster.admin.read(CSRS))["items"]
+        assert sorted(each["spec"]["signerName"] for each in made) == [NODE_SIGNER, POOL_SIGNER]

@@ -9,10 +9,12 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
+from coordinator.manager.tolerations import PodTerms
 from coordinator.pki import PoolIdentity
 from coordinator.protocol import FeedState
 from coordinator.replica import Replica
 from coordinator.store.embedded import EmbeddedStore
+from kubewire.clock import Clock
 from kubewire.errors import ApiError
 from kubewire.mirror import Mirror
 from kubewire.requests import parse_request
@@ -35,6 +37,7 @@ from yurthub.identity import NODE, Caller
 from yurthub.offline import tables
 from yurthub.offline.cache import Cache
 from yurthub.offline.sealing import Keyring
+from yurthub.timekeeping import Timekeeper
 
 SAMPLES = Path(__file__).parent
 
@@ -122,3 +125,14 @@ def test_a_hubs_certificates_of_format_1(tmp_path):
     pool = IssuedPoolCertificate(coordinators, None, settings, None, None, Signal())
     assert PoolIdentity.of(pool.held.leaf) == PoolIdentity("pool1", "node", "pool1-a")
     assert coordinators.server.startswith("https://127.0.0.3:")
+
+
+def test_a_noted_time_of_format_1(tmp_path):
+    (tmp_path / "time.json").write_bytes((SAMPLES / "time-1.json").read_bytes())
+    Timekeeper(tmp_path, clock := Clock(lambda: 0, lambda: 0))
+    assert clock.now() == 1798210000
+
+
+def test_a_pods_own_tolerations_of_format_1():
+    annotations = {"yurthub.io/own-tolerations": (SAMPLES / "own-tolerations-1.json").read_text()}
+    assert PodTerms.of({"metadata": {"annotations": annotations}, "spec": {}}).own == (300, 60)
