@@ -72,7 +72,7 @@ class Overlay:
             self._review()
             self._compose()
             self.refresh()
-            await first_of(self._pods.changed.wait(_REVIEW_SECONDS), self.site.changed.wait(), changed.wait())
+            await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
     def refresh(self) -> None:
