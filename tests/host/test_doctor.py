@@ -134,12 +134,15 @@ async def test_an_expired_certificate(site, host):
 
 async def test_missing_rbac(site, host):
     cluster, endpoints = site.cluster, {"verb": "list", "resource": "endpoints"}
-    (await cluster.kubectl("delete", "-f", NODE_RBAC)).checked()
+    binding = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/yurthub-pool-scope"
+    subjects = (await cluster.admin.read(binding))["subjects"]
+    await cluster.admin.write("PATCH", binding, {"subjects": []})
     try:
         await cluster.wait_for_access("system:node:any", ["system:nodes"], endpoints, allowed=False)
         assert "list and watch endpoints, endpointslices.discovery.k8s.io," in await only_fault(host, "rbac")
     finally:
-        await cluster.allow_pool_scope_reads()
+        await cluster.admin.write("PATCH", binding, {"subjects": subjects})
+        await cluster.wait_for_access("system:node:any", ["system:nodes"], endpoints)
 
 
 async def test_a_port_in_use(host):
@@ -162,6 +165,7 @@ async def test_a_kubelet_that_bypasses_the_hub(host):
         await stand_in_for_kubelet(host, THROUGH_THE_HUB)
 
 
+@pytest.mark.long
 async def test_a_wrong_ca_hash(site, host):
     good, token = host.machine.path(CONFIG).read_text(), (await invite(site.cluster)).token
     joins = {"server-addr": host.link.url, "join-token": token, "discovery-token-ca-cert-hash": "sha256:" + "0" * 64}
@@ -178,6 +182,7 @@ async def test_a_wrong_ca_hash(site, host):
         await host.machine.systemctl("restart", "yurthub")
 
 
+@pytest.mark.long
 async def test_with_no_cloud_a_clock_that_has_gone_back(host):
     flags = ("--server-addr", "127.0.0.1:6443", "--checks", "clock")
     assert await faults(host, *flags) == {}

@@ -97,6 +97,7 @@ async def test_a_bad_configuration_fails_the_start_with_its_cause_in_the_journal
         await host.machine.systemctl("stop", "yurthub")
 
 
+@pytest.mark.long
 async def test_the_caches_key_can_be_a_credential_of_the_unit(host):
     drop_in, own_key = "/etc/systemd/system/yurthub.service.d/key.conf", host.machine.path("/var/lib/yurthub/cache.key")
     await host.machine.systemctl("start", "yurthub")
