@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 from coordinator.certs import Authority
-from lab.cluster import NODE_RBAC
 from lab.host import start_host
 from lab.host.host import KUBELET_KUBECONFIG
 from lab.joining import invite
