@@ -72,7 +72,7 @@ def build_parser() -> flags.Parser:
     serve.set_defaults(run=_serve)
 
     manager = commands.add_parser(
-        "manager", help="in the cloud: sign certificates, and run a coordinator for each pool"
+        "manager", help="in the cloud: sign certificates, run each pool's coordinator, and prevent evictions"
     )
     manager.flag("--kubeconfig", flags.path, "FILE", "the cluster (default: the pod's own account)")
     manager.flag("--bind-address", flags.host, "ADDRESS", "where health and metrics are served", default="127.0.0.1")

@@ -7,6 +7,6 @@ cloud's own resourceVersions.
 
 - `requests`, `options`, `selectors`, `negotiation` and `paging` say what a request asks for.
 - `schema`, `protobuf`, `codec` and `framing` turn wire bytes into entries and back.
-- `client` reaches a server over HTTP/2 or HTTP/1.1; `kubeconfig` and `tls` say as whom.
+- `client` reaches a server over HTTP/2 or HTTP/1.1; `kubeconfig` and `tls` say as whom, and `clock` what has expired.
 - `flags`, `documents`, `logs`, `tasks` and `program` are what every command needs to run.
 """

@@ -18,7 +18,7 @@ from nfd_agent.template.functions import FUNCTIONS
 from release import bundle, reference
 from tests.support.needs import need_program
 from yurthub.cli import daemon_parser
-from yurthub.doctor.command import CHECKS
+from yurthub.doctor.command import CHECKS, OFFLINE_CHECKS
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "docs" / "reference.md"
@@ -66,9 +66,10 @@ def test_the_operators_pages_use_only_flags_that_there_are(name):
     assert set(re.findall(r"--[a-z-]+", " ".join(commands))) - known == set()
 
 
-def test_the_page_on_troubleshooting_has_each_of_doctors_checks():
-    table = (ROOT / "docs" / "troubleshoot.md").read_text().partition("| Check |")[2].partition("\n\n")[0]
-    assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(CHECKS)
+@pytest.mark.parametrize(("page", "checks"), [("troubleshoot.md", CHECKS), ("on-site.md", OFFLINE_CHECKS)])
+def test_the_manual_has_each_of_doctors_checks(page, checks):
+    table = (ROOT / "docs" / page).read_text().partition("| Check |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(checks)
 
 
 @pytest.mark.parametrize(

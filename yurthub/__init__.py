@@ -14,5 +14,6 @@ What fills the mirrors:
 
 `routing`, `election`, `publishing` and `source_choice` are pure: facts and a monotonic time in, a decision and its
 reason out. `cloud` holds the connections and the node's credential, and `link` their health.
-`daemon` puts it all together.
+`timekeeping` carries the cloud's time across a reboot. `daemon` puts it all together, and `inside` has the commands
+that look into a node.
 """

@@ -86,7 +86,7 @@ def run(arguments: Sequence[str]) -> int:
         "--bundle",
         flags.path,
         "FILE",
-        "run all checks, and write a redacted .tar.gz for support",
+        "run all checks, and write a redacted archive for support; FILE may be left out",
         nargs="?",
         const=_BUNDLE,
     )
