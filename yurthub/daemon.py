@@ -31,6 +31,7 @@ from yurthub.meters import Meters
 from yurthub.offline.cache import Cache
 from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
+from yurthub.offline.reissue import prompt_kubelet
 from yurthub.offline.site import Site
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
@@ -97,8 +98,9 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         cache = Cache(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
+        site = Site(settings, cache.store, cache.pods, coordinators)
         if cache.store.disk.writable:
-            await stack.enter_async_context(serve_control(settings.disk_cache_path, cache.upkeep))
+            await stack.enter_async_context(serve_control(settings.disk_cache_path, cache.upkeep, site))
         decisions = Decisions(settings.disk_cache_path)
         access = Access(cloud, link, decisions, cache.tokens)
         scope = Scope(settings.pool_scope_resources, cache.store)
@@ -110,7 +112,6 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         for part in (decisions, access, freshness, shares):
             stack.push_async_callback(part.close)
 
-        site = Site(settings, cache.store, cache.pods, coordinators)
         overlay = Overlay(cache.pods, site, link, shares.running)
         filtering = Filtering(around, shares, certificates.pods_port)
         stack.push_async_callback(filtering.close)
@@ -141,6 +142,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
         essentials.start(link.monitor(), cloud.follow_credential(), timekeeper.run(), shares.manage())
         essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
+        essentials.start(prompt_kubelet(cache.grants, cloud, link, changed))
         essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))
