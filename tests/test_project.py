@@ -124,3 +124,18 @@ async def test_the_rule_in_nfd_agents_manual_gives_what_the_manual_shows(tmp_pat
     root = make_machine(tmp_path / "machine", modules=["dummy"])
     output = (await nfd_agent("discover", "--dry-run", "--rules", tmp_path / "ha.yaml", "--host-root", root)).checked()
     assert "--rules ha.yaml\n" + "".join(f"   {line}\n" for line in output.splitlines()) + "   ```" in manual
+
+
+def test_each_link_in_the_manual_leads_somewhere_and_the_readme_names_each_page():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)}
+
+    pages, broken = sorted((ROOT / "docs").glob("*.md")), []
+    for page in (ROOT / "README.md", *pages):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+    assert [page.name for page in pages if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []
