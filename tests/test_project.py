@@ -1,6 +1,7 @@
 """The files that ship beside the code stay true to it."""
 
 import asyncio
+import platform
 import re
 import sys
 import tarfile
@@ -14,10 +15,10 @@ from lab.processes import run
 from nfd_agent.arguments import COMMANDS, build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
-from release import reference
+from release import bundle, reference
 from tests.support.needs import need_program
 from yurthub.cli import daemon_parser
-from yurthub.doctor.command import CHECKS
+from yurthub.doctor.command import CHECKS, OFFLINE_CHECKS
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "docs" / "reference.md"
@@ -65,9 +66,28 @@ def test_the_operators_pages_use_only_flags_that_there_are(name):
     assert set(re.findall(r"--[a-z-]+", " ".join(commands))) - known == set()
 
 
-def test_the_page_on_troubleshooting_has_each_of_doctors_checks():
-    table = (ROOT / "docs" / "troubleshoot.md").read_text().partition("| Check |")[2].partition("\n\n")[0]
-    assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(CHECKS)
+@pytest.mark.parametrize(("page", "checks"), [("troubleshoot.md", CHECKS), ("on-site.md", OFFLINE_CHECKS)])
+def test_the_manual_has_each_of_doctors_checks(page, checks):
+    table = (ROOT / "docs" / page).read_text().partition("| Check |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(checks)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "getconf", "said"),
+    [
+        ("pdp11", "echo glibc 2.36", "is built for pdp11"),
+        (platform.machine(), "echo glibc 2.17", "finds glibc 2.17"),
+        (platform.machine(), "exit 1", "finds none"),
+        (platform.machine(), "echo glibc 2.28.9000", "-m yurthub --version"),
+    ],
+)
+async def test_the_bundles_commands_name_a_machine_that_they_cannot_run_on(tmp_path, built_for, getconf, said):
+    bundle.add_commands_and_units(tmp_path, bundle.launcher_for(built_for))
+    (tmp_path / "python" / "bin").mkdir(parents=True)
+    for name, script in {"getconf": getconf, "python/bin/python3": 'echo "$*" >&2'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    assert said in (await run(tmp_path / "bin" / "yurthub", "--version", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})).err
 
 
 @pytest.mark.long
@@ -105,3 +125,18 @@ async def test_the_rule_in_nfd_agents_manual_gives_what_the_manual_shows(tmp_pat
     root = make_machine(tmp_path / "machine", modules=["dummy"])
     output = (await nfd_agent("discover", "--dry-run", "--rules", tmp_path / "ha.yaml", "--host-root", root)).checked()
     assert "--rules ha.yaml\n" + "".join(f"   {line}\n" for line in output.splitlines()) + "   ```" in manual
+
+
+def test_each_link_in_the_manual_leads_somewhere_and_the_readme_names_each_page():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)}
+
+    pages, broken = sorted((ROOT / "docs").glob("*.md")), []
+    for page in (ROOT / "README.md", *pages):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+    assert [page.name for page in pages if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []
