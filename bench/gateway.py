@@ -142,7 +142,7 @@ _PARTS = {"bytes": _bytes, "slow": _slow, "pools": _pools}
 
 
 async def _bench(folder: Path) -> bool:
-    narrator, rows = Narrator(), []
+    narrator, met = Narrator(), True
     async with start_cluster(folder) as cluster:
         narrator.say("Creating the rollout")
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
@@ -150,9 +150,10 @@ async def _bench(folder: Path) -> bool:
         for name in sys.argv[1:] or _PARTS:
             narrator.say(f"Measuring: {name}")
             async with start_site(cluster, name) as site:
-                rows += await _PARTS[name](await start_gateway(site), rollout)
-    print_table([("", "MEASURED", "TARGET", ""), *((*row[:3], "" if row[3] else "MISSED") for row in rows)])
-    return all(row[3] for row in rows)
+                rows = await _PARTS[name](await start_gateway(site), rollout)
+            print_table([("", "MEASURED", "TARGET", ""), *((*row[:3], "" if row[3] else "MISSED") for row in rows)])
+            met = met and all(row[3] for row in rows)
+    return met
 
 
 if __name__ == "__main__":

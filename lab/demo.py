@@ -74,7 +74,7 @@ def _print_bytes(arrangements: list[Arrangement]) -> None:
             each.name,
             f"{each.list_bytes / 1e6:5.2f} MB",
             f"{each.update_bytes / 1e6:6.2f} MB",
-            f"{each.update_bytes / arrangements[0].update_bytes:5.2f} x",
+            f"{each.update_bytes / arrangements[0].update_bytes:6.3f} x",
             f"{each.exact} of {len(each.clients)}",
         )
         for each in arrangements

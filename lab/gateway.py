@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import hashlib
 import ssl
@@ -13,7 +14,7 @@ from coordinator.gateway.client import GatewayConnection
 from coordinator.gateway.receiver import Receiver
 from kubewire.client.dial import Endpoint, Traffic, dial
 from kubewire.entries import Entry
-from kubewire.errors import PEER_ERRORS
+from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.feed import Feed, Position
 from kubewire.mirror import Event, Mirror
 from kubewire.resources import ResourceType
@@ -23,6 +24,8 @@ from lab.cluster import Audited, Identity
 from lab.processes import Daemon, as_flags, free_port
 from lab.relay import Relay
 from lab.site import Hub, Site
+
+_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -141,8 +144,16 @@ class SimulatedPool:
         channel = await dial(Endpoint("127.0.0.1", self._gateway.port), self._tls, self.traffic, 60)
         connection = GatewayConnection(channel, 10, 60)
         self._tasks.spawn(connection.run())
-        receiver = Receiver(self.feed, Position(self._type, cluster_uid, 0))
-        await receiver.open(connection)
+        for tries_left in reversed(range(_TRIES)):
+            receiver = Receiver(self.feed, Position(self._type, cluster_uid, 0))
+            try:
+                await receiver.open(connection)
+                break
+            except ApiError as error:
+                receiver.close()
+                if error.code != 503 or not tries_left:  # a hub too comes back to a gateway that was too busy
+                    raise
+                await asyncio.sleep(1)
         self._tasks.spawn(self._read(receiver))
 
     async def _read(self, receiver: Receiver) -> None:

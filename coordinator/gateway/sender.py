@@ -102,7 +102,8 @@ class Sender:
         state = State(self._channel, shape, version, deltas.pack(kept), len(added), deltas.state_digest(ours))
         await self._send([state], 0)
         for part in deltas.parts(added):
-            await self._send([Objects(self._channel, await asyncio.to_thread(deltas.pack, part))], len(part))
+            await self._send([Objects(self._channel, await self._upstream.packed(part))], len(part))
+            await pacer.breathe()
         return version
 
     async def _stream(self, cursor: int, life: object) -> None:

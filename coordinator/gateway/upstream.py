@@ -22,7 +22,7 @@ from kubewire.feed import Feed
 from kubewire.mirror import Event, Mirror
 from kubewire.negotiation import Encoding
 from kubewire.resources import PROTOBUF_TYPES, Resource
-from kubewire.tasks import Backoff, Owner, Signal, first_of, now
+from kubewire.tasks import Backoff, Owner, Signal, SingleFlight, first_of, now
 
 log = structlog.get_logger()
 
@@ -32,6 +32,7 @@ STALE_SECONDS = 3.0
 _START_SECONDS = 15.0
 _LONGEST_PAUSE = 30
 _FINGERPRINTS = 64
+_PARTS = 128
 
 
 class Delta(NamedTuple):
@@ -70,6 +71,8 @@ class Upstream:
         self._digests: WeakKeyDictionary[Entry, bytes] = WeakKeyDictionary()
         self._deltas: WeakKeyDictionary[Entry, Delta] = WeakKeyDictionary()
         self._fingerprints: dict[tuple[int, int], bytes] = {}
+        self._parts: dict[bytes, bytes] = {}
+        self._packing: SingleFlight[bytes] = SingleFlight()
 
     async def run(self) -> None:
         # Short delays: a restore shows only until the cluster has passed the mirror's version again.
@@ -128,6 +131,16 @@ class Upstream:
                 self._fingerprints.clear()
             self._fingerprints[key] = deltas.fingerprint(self.mirror.snapshot(version).entries())
         return self._fingerprints[key]
+
+    async def packed(self, part: bytes) -> bytes:
+        """When many pools start together, their lists have the same parts."""
+        key = deltas.digest(part)
+        if (found := self._parts.pop(key, None)) is None:
+            found = await self._packing.join(key, lambda: asyncio.to_thread(deltas.pack, part))
+        self._parts[key] = found
+        if len(self._parts) > _PARTS:
+            del self._parts[next(iter(self._parts))]
+        return found
 
     def whole(self, entry: Entry) -> Delta:
         return Delta("", self.digest(entry), deltas.pack(entry.raw))
