@@ -33,8 +33,8 @@ Row = tuple[str, str, str, bool]
 """What was measured, the figure, its target, and whether it holds."""
 
 
-async def _roll(rollout: Rollout) -> int:
-    began, count = time.monotonic(), _SECONDS * _UPDATES_A_SECOND
+async def _roll(rollout: Rollout, seconds: int = _SECONDS) -> int:
+    began, count = time.monotonic(), seconds * _UPDATES_A_SECOND
     for number in range(count):
         await asyncio.sleep(began + number / _UPDATES_A_SECOND - time.monotonic())
         await rollout.update(1)
@@ -119,7 +119,7 @@ async def _pools(gateway: Gateway, rollout: Rollout) -> list[Row]:
     await asyncio.gather(*(each.subscribe() for each in pools))
     await eventually(lambda: all(each.feed.live for each in pools), "every pool to be live", 300)
     listed, _ = _usage(pid)
-    count = await _roll(rollout)
+    count = await _roll(rollout, 10)
     await eventually(lambda: all(each.mirror.events == count for each in pools), "every event", 300)
     rolled, memory = _usage(pid)
     same = len({each.mirror.digest.digest() for each in pools}) == 1

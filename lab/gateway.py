@@ -40,17 +40,15 @@ class Way:
 
 
 class Gateway:
-    def __init__(self, site: Site, uplink: Relay, user: str, credential: dict[str, str], *flags: object) -> None:
+    def __init__(self, site: Site, server: str, user: str, credential: dict[str, str], *flags: object) -> None:
         cluster = site.cluster
         self.site, self.user, self.port, serve_port = site, user, free_port(), free_port()
-        self.uplink = uplink
-        """Its own way to the apiserver."""
         self.api = Api(f"http://127.0.0.1:{serve_port}")
         self.serving = cluster.identity("gateway", hosts=("127.0.0.1", "localhost"))
         self.client_ca = site.folder / f"gateway-{self.port}-clients.crt"
         self.client_ca.write_bytes(cluster.ca_file.read_bytes())
         settings = {
-            "kubeconfig": cluster.kubeconfig(site.folder / f"gateway-{self.port}.kubeconfig", uplink.url, credential),
+            "kubeconfig": cluster.kubeconfig(site.folder / f"gateway-{self.port}.kubeconfig", server, credential),
             "bind-address": "127.0.0.1",
             "port": self.port,
             "serve-port": serve_port,
@@ -88,7 +86,9 @@ class Gateway:
         return [each for each in audited if (each.user, each.verb, each.resource, each.name) == wanted]
 
 
-async def start_gateway(site: Site, *flags: object, account: tuple[str, str] | None = None) -> Gateway:
+async def start_gateway(
+    site: Site, *flags: object, account: tuple[str, str] | None = None, server: str = ""
+) -> Gateway:
     """`account` is a user and its token. Without one, the gateway may read anything."""
     cluster = site.cluster
     user = account[0] if account else f"gateway-{free_port()}"
@@ -98,7 +98,7 @@ async def start_gateway(site: Site, *flags: object, account: tuple[str, str] | N
         await cluster.admin.write("POST", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)
         await cluster.wait_for_access(user, [], {"verb": "list", "resource": "endpoints"})
     credential = {"token": account[1]} if account else cluster.identity(user).embedded()
-    gateway = Gateway(site, await site.link(), user, credential, *flags)
+    gateway = Gateway(site, server or cluster.url, user, credential, *flags)
     await gateway.process.start()
     return gateway
 

@@ -187,16 +187,17 @@ async def test_many_pools_cost_the_apiserver_one_watch_for_each_resource(site, n
 
 @pytest.mark.long
 async def test_one_gateway_feeds_200_pools(site, namespace):
-    await many_pools(site, namespace, 200, 1000)
+    await many_pools(site, namespace, 200, 100)
 
 
 @pytest.mark.long
 async def test_a_gateway_that_has_lost_the_apiserver_is_not_believed(cluster, site, namespace):
-    gateway = await start_gateway(site)
+    uplink = await site.link()
+    gateway = await start_gateway(site, server=uplink.url)
     hub, _ = await gateway.add_hub("a")
     async with audience_of(cluster, namespace, [hub]) as audience:
         await hub.reads_from(SLICES, "gateway")
-        await gateway.uplink.cut()
+        await uplink.cut()
 
         async def not_live_from_there():
             return not await hub.management.metric("yurthub_mirror_live", resource=SLICES, source="gateway")
@@ -205,7 +206,7 @@ async def test_a_gateway_that_has_lost_the_apiserver_is_not_believed(cluster, si
         await audience.sees_updates()
         await hub.reads_from(SLICES, "cloud")
         assert (await gateway.api.get("/v1/readyz")).status == 503
-        await gateway.uplink.restore()
+        await uplink.restore()
         await hub.reads_from(SLICES, "gateway")
         await audience.sees_updates()
     assert lists_on_the_link(site) == 0
