@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import hashlib
 import ssl
@@ -13,7 +14,7 @@ from coordinator.gateway.client import GatewayConnection
 from coordinator.gateway.receiver import Receiver
 from kubewire.client.dial import Endpoint, Traffic, dial
 from kubewire.entries import Entry
-from kubewire.errors import PEER_ERRORS
+from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.feed import Feed, Position
 from kubewire.mirror import Event, Mirror
 from kubewire.resources import ResourceType
@@ -23,6 +24,8 @@ from lab.cluster import Audited, Identity
 from lab.processes import Daemon, as_flags, free_port
 from lab.relay import Relay
 from lab.site import Hub, Site
+
+_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,15 @@ class Way:
 
 
 class Gateway:
-    def __init__(self, site: Site, uplink: Relay, user: str, credential: dict[str, str], *flags: object) -> None:
+    def __init__(self, site: Site, server: str, user: str, credential: dict[str, str], *flags: object) -> None:
         cluster = site.cluster
         self.site, self.user, self.port, serve_port = site, user, free_port(), free_port()
-        self.uplink = uplink
-        """Its own way to the apiserver."""
         self.api = Api(f"http://127.0.0.1:{serve_port}")
         self.serving = cluster.identity("gateway", hosts=("127.0.0.1", "localhost"))
         self.client_ca = site.folder / f"gateway-{self.port}-clients.crt"
         self.client_ca.write_bytes(cluster.ca_file.read_bytes())
         settings = {
-            "kubeconfig": cluster.kubeconfig(site.folder / f"gateway-{self.port}.kubeconfig", uplink.url, credential),
+            "kubeconfig": cluster.kubeconfig(site.folder / f"gateway-{self.port}.kubeconfig", server, credential),
             "bind-address": "127.0.0.1",
             "port": self.port,
             "serve-port": serve_port,
@@ -85,7 +86,9 @@ class Gateway:
         return [each for each in audited if (each.user, each.verb, each.resource, each.name) == wanted]
 
 
-async def start_gateway(site: Site, *flags: object, account: tuple[str, str] | None = None) -> Gateway:
+async def start_gateway(
+    site: Site, *flags: object, account: tuple[str, str] | None = None, server: str = ""
+) -> Gateway:
     """`account` is a user and its token. Without one, the gateway may read anything."""
     cluster = site.cluster
     user = account[0] if account else f"gateway-{free_port()}"
@@ -95,7 +98,7 @@ async def start_gateway(site: Site, *flags: object, account: tuple[str, str] | N
         await cluster.admin.write("POST", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)
         await cluster.wait_for_access(user, [], {"verb": "list", "resource": "endpoints"})
     credential = {"token": account[1]} if account else cluster.identity(user).embedded()
-    gateway = Gateway(site, await site.link(), user, credential, *flags)
+    gateway = Gateway(site, server or cluster.url, user, credential, *flags)
     await gateway.process.start()
     return gateway
 
@@ -141,8 +144,16 @@ class SimulatedPool:
         channel = await dial(Endpoint("127.0.0.1", self._gateway.port), self._tls, self.traffic, 60)
         connection = GatewayConnection(channel, 10, 60)
         self._tasks.spawn(connection.run())
-        receiver = Receiver(self.feed, Position(self._type, cluster_uid, 0))
-        await receiver.open(connection)
+        for tries_left in reversed(range(_TRIES)):
+            receiver = Receiver(self.feed, Position(self._type, cluster_uid, 0))
+            try:
+                await receiver.open(connection)
+                break
+            except ApiError as error:
+                receiver.close()
+                if error.code != 503 or not tries_left:  # a hub too comes back to a gateway that was too busy
+                    raise
+                await asyncio.sleep(1)
         self._tasks.spawn(self._read(receiver))
 
     async def _read(self, receiver: Receiver) -> None:
