@@ -129,3 +129,18 @@ async def test_a_socks_proxy_can_be_used(cluster, site, namespace):
         assert len((await hub.api.read(slices_in(namespace)))["items"]) == 1
         await socks.kill()
         assert "through the proxy socks5://" in (await hub.api.get("/version")).json["message"]
+
+
+@pytest.mark.long
+async def test_a_neighbour_relays_through_its_own_proxy(site, tinyproxy):
+    await site.issue_certificates("a", "b")
+    await site.start_coordinator()
+    flags = ("--enable-relay", "--relay-address=127.0.0.1", "--heartbeat-interval-seconds=1", "--relay-port")
+    neighbour = await make_hub(site, "a", *flags, free_port(), proxy_url=tinyproxy.url, pooled=True)
+    cut = await site.make_hub("b", *flags, 0, pooled=True)
+    await cut.link.cut()
+    await cut.start()
+    await eventually(cut.reaches_cloud, "the relay")
+    assert (await cut.status())["relay"]["via"] == neighbour.name
+    assert set(tinyproxy.tunnels()) == {("127.1", str(neighbour.link.port))}
+    assert len(tinyproxy.tunnels()) >= 3  # its own, the trial, and the one in use

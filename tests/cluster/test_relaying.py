@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import socket
 import ssl
+from datetime import timedelta
 
 import pytest
 
+from coordinator.certs import init_pool
 from coordinator.pki import PoolCredential
 from kubewire.client.dial import Endpoint, Hop, reach
 from kubewire.tls import client_context
-from lab.processes import eventually, free_port, run
+from lab.processes import eventually, free_port
 from lab.rollout import SLICES_PATH, slices_in
 from lab.watchers import Watcher
 from tests.support.accounts import make_account
@@ -149,6 +151,7 @@ async def test_a_hub_starts_with_its_link_down_and_stays_relayed_without_the_coo
     assert await who(cut) == f"system:node:{cut.name}"
 
 
+@pytest.mark.long
 async def test_a_site_with_no_link_at_all_serves_offline_and_stops_trying(cluster, site, namespace):
     await cluster.admin.write("POST", slices_in(namespace), small_slice("kept"))
     hubs = await start_pool(site, a=(), b=())
@@ -189,7 +192,7 @@ class Door:
         self.members_folder = site.pki / "nodes" / member.name
 
     def context(self, folder):
-        return client_context(None, folder and PoolCredential.load(folder).key_pair, verify=False)
+        return client_context(None, folder and PoolCredential.load(folder, may_have_expired=True).key_pair, verify=False)
 
     @contextlib.asynccontextmanager
     async def tunnel(self, folder, port=6443, fingerprint=None):
@@ -231,13 +234,14 @@ async def test_a_tunnel_leads_to_the_apiserver_whatever_it_asks_for(cluster, doo
 
 async def test_only_members_of_the_pool_get_a_tunnel(door, tmp_path):
     site = door.site
-    await site.issue_certificates("absent")
-    init = (site.bin / "pool-coordinator", "certs", "init", "--out", tmp_path, "--pool", site.pool)
-    (await run(*init, "--host", "127.0.0.1", "--node", door.member.name)).checked()
+    for out, node in ((site.pki, "absent"), (tmp_path, door.member.name)):
+        list(init_pool(out, site.pool, ["127.0.0.1"], [node], timedelta(days=1)))
+    list(init_pool(site.pki, site.pool, ["127.0.0.1"], ["expired"], timedelta(hours=-1)))
     connections = door.lender.link.connections
 
-    assert "403 the coordinator does not list" in await door.refusal(site.pki / "nodes" / site.node_name("absent"))
+    assert "403 the coordinator does not list" in await door.refusal(site.pki / "nodes" / "absent")
     assert "403 the certificate is not for a node" in await door.refusal(site.pki / "coordinator")
+    assert "403 the pool certificate has expired" in await door.refusal(site.pki / "nodes" / "expired")
     for folder in (None, tmp_path / "nodes" / door.member.name):
         assert "answered" not in await door.refusal(folder)
     assert "not the one that it announced" in await door.refusal(door.members_folder, fingerprint="0" * 64)

@@ -1,0 +1,29 @@
+"""A session whose route changes."""
+
+import asyncio
+import socket
+
+import pytest
+
+from kubewire.client.dial import Endpoint
+from kubewire.client.messages import Request
+from kubewire.client.session import Patience, Route, Session
+from kubewire.errors import LinkError
+from kubewire.tls import client_context
+
+
+def route_to(listener):
+    return Route([Endpoint(*listener.getsockname())], lambda: client_context(None, None, verify=False))
+
+
+async def test_a_dial_that_hangs_on_the_old_route_is_made_again_on_the_new():
+    with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        silent.setblocking(False)
+        session = Session(route_to(silent), Patience(dial=3600))
+        sending = asyncio.create_task(session.send(Request("GET", "/", [])))
+        with (await asyncio.get_running_loop().sock_accept(silent))[0]:
+            session.reroute(route_to(refusing))
+            with pytest.raises(LinkError, match=f":{refusing.getsockname()[1]}: Connection refused"):
+                await asyncio.wait_for(sending, 30)
+        await session.close()
