@@ -192,7 +192,9 @@ class Door:
         self.members_folder = site.pki / "nodes" / member.name
 
     def context(self, folder):
-        return client_context(None, folder and PoolCredential.load(folder, may_have_expired=True).key_pair, verify=False)
+        return client_context(
+            None, folder and PoolCredential.load(folder, may_have_expired=True).key_pair, verify=False
+        )
 
     @contextlib.asynccontextmanager
     async def tunnel(self, folder, port=6443, fingerprint=None):

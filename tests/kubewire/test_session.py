@@ -21,9 +21,14 @@ async def test_a_dial_that_hangs_on_the_old_route_is_made_again_on_the_new():
         refusing.bind(("127.0.0.1", 0))
         silent.setblocking(False)
         session = Session(route_to(silent), Patience(dial=3600))
-        sending = asyncio.create_task(session.send(Request("GET", "/", [])))
-        with (await asyncio.get_running_loop().sock_accept(silent))[0]:
-            session.reroute(route_to(refusing))
+
+        async def send():
             with pytest.raises(LinkError, match=f":{refusing.getsockname()[1]}: Connection refused"):
-                await asyncio.wait_for(sending, 30)
+                await session.send(Request("GET", "/", []))
+
+        async with asyncio.timeout(30), asyncio.TaskGroup() as tasks:
+            sending = tasks.create_task(send())
+            with (await asyncio.get_running_loop().sock_accept(silent))[0]:
+                session.reroute(route_to(refusing))
+                await sending
         await session.close()
