@@ -40,6 +40,10 @@ class Parser(argparse.ArgumentParser):
             text += f" (default: {settings['default']})"
         self.add_argument(*name.split(), type=checked, metavar=metavar, help=text, **settings)
 
+    def hidden_flag(self, name: str, parse: Callable[[str], Any], dest: str) -> None:
+        """Not in the help, and not in the result unless it is given."""
+        self.flag(name, parse, "VALUE", argparse.SUPPRESS, dest=dest, default=argparse.SUPPRESS)
+
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         return self.parse_args(arguments)
 

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 from email.utils import parsedate_to_datetime
+from functools import partial
 
 import structlog
 
@@ -27,7 +28,9 @@ from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.slots import when
 from yurthub.config import Settings
 from yurthub.identity import NODE, Caller
+from yurthub.lanes import Lanes
 from yurthub.meters import Meters
+from yurthub.openyurt.tenant import Tenant
 
 log = structlog.get_logger()
 
@@ -82,6 +85,8 @@ class Cloud:
         )
         self.node_session = Session(node_route, patience, self.traffic)
         self._others_session = Session(others_route, patience, self.traffic)
+        self.lanes = Lanes(self.node_session, self._others_session, patience, self.traffic)
+        self.tenant = Tenant(settings.hub_cert_organizations, self)
         if not self._kubeconfig.verify:
             log.warning("the kubeconfig turns off the check of the apiserver's certificate")
 
@@ -93,7 +98,7 @@ class Cloud:
     def authority(self) -> Pem | None:
         return self._kubeconfig.authority
 
-    async def send(self, caller: Caller, request: Request) -> Response:
+    async def send(self, caller: Caller, request: Request, *, in_turn: bool = False) -> Response:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
         if caller.is_node or not self.joined:
             self._require_credential()
@@ -103,7 +108,8 @@ class Cloud:
         try:
             async with asyncio.timeout(None) as waiting:
                 self._unanswered.add(waiting)
-                reply = await (self.node_session if caller.is_node else self._others_session).send(request)
+                send = partial(self.lanes.send, as_node=caller.is_node, in_turn=in_turn)
+                reply = await self.tenant.send(caller, request, send)
         except TimeoutError:
             raise LinkError(f"{self.node_session.endpoint}: {_LINK_DOWN}") from None
         finally:
@@ -124,9 +130,7 @@ class Cloud:
     async def probe(self, path: str, endpoint: Endpoint | None = None) -> None:
         """A health check of the apiserver in use, or of another on a connection of its own. Raises as `ask` does."""
         self._require_credential()
-        session, used = self.node_session, self._kubeconfig
-        if endpoint:
-            session = Session(dataclasses.replace(session.route, endpoints=[endpoint]), Patience(), self.traffic)
+        session, used = self.lanes.to(endpoint) if endpoint else self.node_session, self._kubeconfig
         try:
             with await session.send(Request("GET", path, [*self._user_agent, *self._node_token()])) as reply:
                 if not endpoint:
@@ -137,9 +141,6 @@ class Cloud:
         except LinkError as error:
             self.distrusts |= error.untrusted and not endpoint and used is self._kubeconfig
             raise
-        finally:
-            if endpoint:
-                await session.close()
 
     async def accepts_node(self) -> bool:
         """Raises one of PEER_ERRORS if the cloud does not say."""
@@ -194,6 +195,7 @@ class Cloud:
         return _bearer(self._kubeconfig.token)
 
     def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
+        self.lanes.leave(reason)
         self.node_session.disconnect(reason, then)
         self._others_session.disconnect(reason, self.node_session.endpoint)
 
@@ -219,6 +221,8 @@ class Cloud:
         return heard + now() - self.traffic.last_received_at if heard else time.time()
 
     async def close(self) -> None:
+        await self.tenant.close()
+        await self.lanes.close()
         await self.node_session.close()
         await self._others_session.close()
 

@@ -19,6 +19,7 @@ from kubewire.documents import read_mapping
 from kubewire.errors import ConfigError
 from kubewire.resources import EVENTS, Resource
 from yurthub.filters.names import FILTER_NAMES
+from yurthub.openyurt import flags as openyurt_flags
 
 SERVE_PORT = "10267"
 PROXY_PORT = "10261"
@@ -26,6 +27,7 @@ SECURE_PORT = "10268"
 KUBELET_MODE = "kubeletcertificate"
 _ROOT_DIR = Path("/var/lib/yurthub")
 _CACHE_DIR = Path("/etc/kubernetes/cache")
+_REDIRECTING_FILTERS = ("masterservice", "serviceenvupdater", "forwardkubesvctraffic")
 
 
 def _user(text: str) -> int:
@@ -72,6 +74,8 @@ def _pin(text: str) -> str:
 def _group(text: str) -> str:
     if not re.fullmatch(r"[!-~]{1,64}", text):
         raise ValueError(f"{text[:80]!r} is not a group's name of at most 64 ASCII characters with no space")
+    if not re.fullmatch(r"(?!openyurt:tenant:).*|openyurt:tenant:[a-z0-9]([-a-z0-9]*[a-z0-9])?", text):
+        raise ValueError(f"{text!r} does not end in a namespace's name")
     return text
 
 
@@ -135,9 +139,15 @@ class Settings:
         _lifetime, "DURATION", "how long the certificates that the hub asks for last (default: as the signer likes)"
     )
     server_addr: tuple[str, ...] | None = _setting(_URLS, "URL[,URL]", "the apiservers (default: the kubeconfig's)")
+    lb_mode: str = _setting(
+        flags.one_of("sticky", "rr", "priority"),
+        "MODE",
+        "which of them: sticky (the last that answered), rr (each in turn) or priority (the first that is ready)",
+        "sticky",
+    )
     node_name: str = _setting(flags.dns_name, "NAME", "this node's name (default: the host name)")
     nodepool_name: str | None = _setting(
-        flags.dns_name, "NAME", "the pool to join, and the NodePool to take pool-scope resources from"
+        _optional(flags.dns_name), "NAME", "the pool to join, and the NodePool to take pool-scope resources from"
     )
     node_users: tuple[int, ...] = _setting(
         flags.several(_user),
@@ -187,9 +197,15 @@ class Settings:
     disabled_resource_filters: tuple[str, ...] = _setting(
         flags.several(flags.one_of(*FILTER_NAMES, "*")), "NAME[,NAME]", "the filters that are not applied, or * for all"
     )
+    access_server_through_hub: bool = _setting(
+        flags.boolean, "BOOL", "false: without the filters that point pods at the hub", "true"
+    )
     namespace: str = _setting(flags.dns_name, "NAME", "the namespace of the ConfigMap yurt-hub-cfg", "kube-system")
     working_mode: str = _setting(
-        flags.one_of("edge", "cloud"), "edge|cloud", "cloud: without the filters that are only for edge nodes", "edge"
+        openyurt_flags.working_mode, "edge|cloud", "cloud: no offline cache, and no filters for edge nodes", "edge"
+    )
+    static_pod_dir: Path = _setting(
+        flags.path, "DIR", "kubelet's static pods, for upgrades on request", "/etc/kubernetes/manifests"
     )
     mirror_idle_timeout: float = _setting(_DURATION, "DURATION", "how long a mirror outlasts its last reader", "30m")
     max_open_watches: int = _setting(
@@ -229,6 +245,8 @@ class Settings:
     heartbeat_healthy_threshold: int = _setting(_COUNT, "N", "successes in a row after which it is up again", "2")
     log_level: str = _setting(flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), "info")
     log_format: str = _setting(flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), "text")
+    unneeded_flags: tuple[str, ...] = ()
+    """Those of OpenYurt's that were given, and have no effect."""
 
     @property
     def pods_address(self) -> str | None:
@@ -236,7 +254,7 @@ class Settings:
         return self.dummy_if_ip if self.proxy_secure_port else None
 
 
-_FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings)}
+_FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings) if field.metadata}
 
 
 def _takes_list(field: dataclasses.Field[Any]) -> bool:
@@ -260,7 +278,8 @@ def add_flags(parser: flags.Parser, names: Iterable[str] = _FIELDS) -> None:
 
 
 def load_settings(parser: flags.Parser, arguments: Sequence[str]) -> Settings:
-    """Raises ConfigError."""
+    """For the daemon, which alone also takes OpenYurt's other flags. Raises ConfigError."""
+    openyurt_flags.add_to(parser)
     parsed = parser.parse(arguments)
     try:
         return _checked(Settings(**some_settings(parsed)))
@@ -279,12 +298,15 @@ def some_settings(parsed: argparse.Namespace) -> dict[str, Any]:
         for name, value in vars(parsed).items()
         if name in values
     }
-    return _completed(values | (read_config(parsed.config) if parsed.config else {}) | given)
+    configured = read_config(parsed.config) if parsed.config else {}
+    return _completed(values | configured | openyurt_flags.settings_of(parsed) | given)
 
 
 def read_config(path: Path) -> dict[str, Any]:
     values = {}
     for name, written in read_mapping(path).items():
+        if why := openyurt_flags.why_no_setting(name):
+            raise ConfigError(f"{path}: {name} is not a setting: {why}")
         if name not in _FIELDS:
             raise ConfigError(f"{path}: unknown setting {name[:60]!r}{flags.suggestion(name, _FIELDS)}")
         field = _FIELDS[name]
@@ -324,7 +346,10 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
         "coordinator_server_addr": (own_coordinator,) if embedded else (),
         "embed_coordinator_pki_dir": pki and pki.absolute().parent.parent / "coordinator",
     }
-    return values | {name: value for name, value in derived.items() if values[name] is None}
+    values = values | {name: value for name, value in derived.items() if values[name] is None}
+    if not values["access_server_through_hub"]:
+        values["disabled_resource_filters"] += _REDIRECTING_FILTERS
+    return values
 
 
 def _checked(settings: Settings) -> Settings:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import faulthandler
+import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -14,7 +16,7 @@ from kubewire.program import Essentials, release
 from kubewire.server import listen
 from kubewire.tasks import Signal, first_of
 from yurthub.access import Access
-from yurthub.apiservers import prefer_ready_apiserver
+from yurthub.apiservers import choose_apiservers
 from yurthub.certificates.keeper import Certificates
 from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.origin import Origin
@@ -32,6 +34,9 @@ from yurthub.meters import Meters
 from yurthub.offline.cache import Cache
 from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
+from yurthub.openyurt.cloud_mode import CloudCache
+from yurthub.openyurt.flags import warn_of
+from yurthub.openyurt.ota import Ota
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -44,6 +49,8 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
     """Serves while the block runs. Raises ConfigError."""
     stop, moved = asyncio.Event(), asyncio.Event()
     parts = Essentials(stop)
+    warn_of(settings.unneeded_flags)
+    faulthandler.register(signal.SIGUSR1)
 
     async def begin_again() -> None:
         """In another cluster nothing that the hub holds is true, in memory or on disk."""
@@ -78,7 +85,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         clients = _pool_clients(settings)
         coordinators = Coordinators(clients, settings.leader_elect_retry_period, changed) if clients else None
         membership = Membership(coordinators, settings, link, changed) if coordinators else None
-        troubled: list[MayHaveProblem] = [link, cloud]
+        troubled: list[MayHaveProblem] = [link, cloud, cloud.tenant]
         if settings.embed_coordinator:
             from yurthub.embedding import EmbeddedCoordinator  # most hubs never need the server's code
 
@@ -90,7 +97,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             stack.push_async_callback(coordinators.close)
 
         origin.claim(cloud.authority)
-        cache = Cache(settings, cloud, link)
+        cache = (CloudCache if settings.working_mode == "cloud" else Cache)(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
         if cache.store.disk.writable:
@@ -111,8 +118,9 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         stack.push_async_callback(filtering.close)
         gate = Gate(around, shares, overlay, filtering)
         management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions, filtering])
+        ota = Ota(around, gate.handle, management.handle)
         await stack.enter_async_context(
-            listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
+            listen(ota.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
         scope.on_change.append(changed.notify)
         await stack.enter_async_context(
@@ -135,7 +143,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
         essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
-        essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
+        essentials.start(choose_apiservers(cloud, link, settings))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))
         if coordinators and membership:

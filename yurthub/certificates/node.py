@@ -14,6 +14,7 @@ from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.tls import KeyPair, Pem, common_name
 from yurthub.certificates.slots import Held, Kept, Slot
 from yurthub.config import KUBELET_MODE, Settings, join_token
+from yurthub.openyurt.inheritance import CLIENT, inherited, kubeadm_authority
 
 TOKEN_CREDENTIAL = "yurthub-join-token"
 _KUBELET_CONFIG = Path("/etc/kubernetes/kubelet.conf")
@@ -75,10 +76,10 @@ class NodeCredential:
         return dataclasses.replace(given, server=server, authority=authority, verify=True, key_pair=pair, token="")
 
     def given_authority(self) -> Pem | None:
-        """The bootstrap file's, as far as it is pinned. Raises ConfigError if none of it is."""
+        """The bootstrap file's, as far as it is pinned, else with no pin kubeadm's. Raises ConfigError if none is."""
         authority, pins = self.given.authority, self._settings.discovery_token_ca_cert_hash
         if not (authority and pins):
-            return authority
+            return authority or (None if pins else kubeadm_authority())
         if pinned := authority.pinned(pins):
             return pinned
         raise ConfigError(f"{authority.origin}: {mismatch(authority)}")
@@ -110,7 +111,7 @@ class NodeCredential:
         if not (self.tokens() or self.given.key_pair or self.slot.held):
             raise ConfigError("one of --kubeconfig, --join-token, --join-token-file and --bootstrap-file is required")
         trusts = settings.discovery_token_ca_cert_hash or settings.discovery_token_unsafe_skip_ca_verification
-        if not (trusts or self.given.authority or self._known_authority()):
+        if not (trusts or self.given_authority() or self._known_authority()):
             raise ConfigError(
                 "--discovery-token-ca-cert-hash is required to join, so that the token goes to no other server; "
                 "`kubeadm token create --print-join-command` prints it"
@@ -124,15 +125,16 @@ class NodeCredential:
             return load_kubeconfig(settings.kubeconfig, need_server=need_server, may_have_expired=lenient)
         if self.borrows:
             return _kubelets_own(need_server=need_server)
-        if not settings.bootstrap_file:
-            return _NOTHING
+        left = inherited(settings, CLIENT)
         try:
-            return load_kubeconfig(settings.bootstrap_file, need_server=need_server, may_have_expired=True)
+            path = settings.bootstrap_file
+            given = load_kubeconfig(path, need_server=need_server, may_have_expired=True) if path else _NOTHING
         except ConfigError:
-            if not self.own:
+            if not (path and (self.own or left)):
                 raise
             # Such a file is often removed once it has served.
-            return dataclasses.replace(self.given, key_pair=None, token="", files=(settings.bootstrap_file,))
+            given = dataclasses.replace(self.given, key_pair=None, token="", files=(path,))
+        return dataclasses.replace(given, key_pair=left.pair) if left and not given.key_pair else given
 
 
 def mismatch(authority: Pem) -> str:

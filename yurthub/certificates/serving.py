@@ -11,6 +11,7 @@ from yurthub.certificates.slots import Held, Slot
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.link import Link
+from yurthub.openyurt.inheritance import SERVING, inherited
 from yurthub.published import Published
 
 
@@ -20,10 +21,11 @@ class ServingCertificate(Renewal):
     ) -> None:
         super().__init__("serving", Slot(settings.root_dir / "pki" / "serving.pem"), settings, cloud, link, changed)
         self._address, self._published = address, published
+        self._inherited = inherited(settings, SERVING)
 
     @property
     def held(self) -> Held | None:
-        held = self._slot.held
+        held = self._slot.held or self._inherited
         return held if held and held.node == self._settings.node_name and self._address in hosts_of(held.leaf) else None
 
     def _wish(self) -> Wish | None:

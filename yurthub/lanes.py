@@ -1,0 +1,83 @@
+"""Which apiserver a request goes to: the one that its session has found, or with `--lb-mode rr` each in turn."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from kubewire.client.dial import Endpoint, Traffic
+from kubewire.client.messages import Replayable, Request, Response
+from kubewire.client.session import Patience, Session
+from kubewire.errors import LinkError
+
+
+class _Spread:
+    """Beside a session, which finds a server that answers, a lane to each of its servers alone."""
+
+    def __init__(self, main: Session, patience: Patience, traffic: Traffic) -> None:
+        self.main, self._patience, self._traffic = main, patience, traffic
+        self._route, self._turn = main.route, 0
+        self.lanes: dict[int, Session] = {}
+        """By the server's place in the list, which a changed credential leaves as it is."""
+
+    def to(self, endpoint: Endpoint) -> Session:
+        route = self.main.route
+        if route is not self._route:
+            self._route = route
+            for place, lane in self.lanes.items():
+                lane.reroute(dataclasses.replace(route, endpoints=[route.endpoints[place]]))
+        if endpoint not in route.endpoints:
+            raise LinkError(f"{endpoint}: the way to it has changed", sent=False)
+        place = route.endpoints.index(endpoint)
+        if place not in self.lanes:
+            self.lanes[place] = Session(dataclasses.replace(route, endpoints=[endpoint]), self._patience, self._traffic)
+        return self.lanes[place]
+
+    def next_of(self, ready: set[Endpoint]) -> Endpoint:
+        choices = [each for each in self.main.route.endpoints if each == self.main.endpoint or each in ready]
+        self._turn += 1
+        return choices[self._turn % len(choices)]
+
+
+class Lanes:
+    def __init__(self, node: Session, others: Session, patience: Patience, traffic: Traffic) -> None:
+        self._node, self._others = _Spread(node, patience, traffic), _Spread(others, patience, traffic)
+        self.ready: set[Endpoint] = set()
+        """The servers that take turns with the one in use."""
+
+    def to(self, endpoint: Endpoint) -> Session:
+        """As the node. Raises LinkError."""
+        return self._node.to(endpoint)
+
+    async def send(self, request: Request, *, as_node: bool, in_turn: bool) -> Response:
+        """Raises LinkError. As in a session, a request is sent again only where that cannot repeat its effect."""
+        spread = self._node if as_node else self._others
+        if in_turn and self.ready and (chosen := spread.next_of(self.ready)) != spread.main.endpoint:
+            try:
+                return await spread.to(chosen).send(request)
+            except LinkError as error:
+                self.ready.discard(chosen)
+                harmless = not error.sent or (request.method in ("GET", "HEAD") and not request.upgrades)
+                if not (harmless and isinstance(request.body, bytes | Replayable)):
+                    raise
+        return await spread.main.send(request)
+
+    def move_to(self, endpoint: Endpoint) -> None:
+        """New requests go there, and those under way finish where they are."""
+        for main in (self._node.main, self._others.main):
+            if main.endpoint != endpoint and endpoint in main.route.endpoints:
+                main.reroute(main.route)
+                main.endpoint = endpoint
+
+    def leave(self, reason: str, endpoint: Endpoint | None = None) -> None:
+        """Takes that server, or all, out of turn, and fails the requests on its lanes."""
+        self.ready -= {endpoint} if endpoint else self.ready
+        for lane in self._all():
+            if endpoint in (None, lane.endpoint):
+                lane.disconnect(reason)
+
+    async def close(self) -> None:
+        for lane in self._all():
+            await lane.close()
+
+    def _all(self) -> list[Session]:
+        return [*self._node.lanes.values(), *self._others.lanes.values()]
