@@ -10,8 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
 
-from coordinator.client import PoolClient
-from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from kubewire.program import Essentials, release
 from kubewire.server import listen
 from kubewire.tasks import Signal, first_of
@@ -76,27 +74,28 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
 async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.Event) -> AsyncIterator[None]:
     meters, changed = Meters(), Signal()
     async with AsyncExitStack() as stack:
-        origin = Origin(settings.disk_cache_path, settings.node_name)
+        origin = Origin(settings.disk_cache_path, settings.root_dir, settings.node_name)
         node = NodeCredential(settings, has_run=origin.has_run)
         cloud = Cloud(settings, meters, node, changed)
         stack.push_async_callback(cloud.close)
+        origin.claim(cloud.authority)
         link = Link(cloud, settings, changed)
-        certificates = Certificates(node, settings, cloud, link, changed)
-        clients = _pool_clients(settings)
-        coordinators = Coordinators(clients, settings.leader_elect_retry_period, changed) if clients else None
+        coordinators = (
+            Coordinators(settings.leader_elect_retry_period, changed) if settings.enable_coordinator else None
+        )
+        certificates = Certificates(node, coordinators, settings, cloud, link, changed)
         membership = Membership(coordinators, settings, link, changed) if coordinators else None
         troubled: list[MayHaveProblem] = [link, cloud, cloud.tenant]
         if settings.embed_coordinator:
             from yurthub.embedding import EmbeddedCoordinator  # most hubs never need the server's code
 
-            embedded = EmbeddedCoordinator(settings)
+            embedded = EmbeddedCoordinator(settings, has_run=origin.has_run)
             stack.push_async_callback(embedded.close)
             await embedded.start()
             troubled.append(embedded)
         if coordinators:
             stack.push_async_callback(coordinators.close)
 
-        origin.claim(cloud.authority)
         cache = (CloudCache if settings.working_mode == "cloud" else Cache)(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
@@ -162,11 +161,3 @@ async def _follow_authority(origin: Origin, cloud: Cloud, changed: Signal, moved
         else:
             origin.record(seen)
         await changed.until(lambda: cloud.authority != seen)  # noqa: B023
-
-
-def _pool_clients(settings: Settings) -> list[PoolClient]:
-    if not (settings.enable_coordinator and settings.coordinator_pki_dir and settings.nodepool_name):
-        return []
-    identity = PoolIdentity(settings.nodepool_name, NODE, settings.node_name)
-    credential = PoolCredential.load(settings.coordinator_pki_dir, identity)
-    return [PoolClient(url, credential) for url in settings.coordinator_server_addr]

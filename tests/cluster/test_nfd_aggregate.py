@@ -160,6 +160,7 @@ async def test_a_restart_with_the_child_down_or_slow_removes_nothing_and_outages
 
 
 async def test_a_removal_that_falls_due_waits_for_a_child_that_has_gone_silent(child, member, agents):
+    theirs = "node.clusternet.io/theirs"
     await add_node(child, "n", {GPU: "t4"})
     version = await version_of(member.parent, member.path)
     async with fleet.link_to(child) as to_child, fleet.link_to(member.parent) as to_parent:
@@ -168,14 +169,15 @@ async def test_a_removal_that_falls_due_waits_for_a_child_that_has_gone_silent(c
         await member.wait_for({GPU: "t4"})
         await to_parent.cut()
         await problem_with(agent, "cannot read the parent's")
-        await label(child, "n", {GPU: None})
-        await status_when(agent, lambda status: status["changes"] == {GPU: None}, "the removal to fall due")
+        await label(child, "n", {GPU: None, theirs: "1"})
+        await status_when(agent, lambda status: GPU in status["changes"], "the removal to fall due")
+        await relabel(member.parent, member.path, {theirs: "1"})
         to_child.stall()
         await label(child, "n", {GPU: "t4", MARK: "1"})
         await to_parent.restore()
-        await status_when(agent, lambda status: "cannot read the parent" not in str(status["problems"]), "the parent")
+        await status_when(agent, state_of(theirs, "foreign"), "a plan made with the parent back")
         await to_child.restore()
-        await member.wait_for({GPU: "t4", MARK: "1"})
+        await member.wait_for({GPU: "t4", MARK: "1", theirs: "1"})
     assert await values_since(member, version, GPU) == ["t4"]
 
 
@@ -250,6 +252,9 @@ async def test_clusternets_secret_is_enough_and_a_dry_run_writes_nothing(child, 
     await label(child, "n", {MARK: "1"})
     await member.wait_for({MARK: "1"})
 
+    await relabel(member.parent, member.path, {CLUSTER_ID_LABEL: "another"})
+    await problem_with(agent, f"in {member.name}, only 'another'")
+    await relabel(member.parent, member.path, {CLUSTER_ID_LABEL: member.name})
     await member.parent.admin.write("PATCH", member.path, {"metadata": {"annotations": {ANNOTATION: '{"version":2}'}}})
     await problem_with(agent, "from a later release")
     await member.parent.admin.write("DELETE", member.path)
@@ -274,6 +279,7 @@ async def test_a_cluster_that_registers_again_is_followed_to_its_new_namespace(c
             await each.close()
 
 
+@pytest.mark.long
 async def test_only_the_leader_writes_and_a_standby_takes_over(child, member, agents):
     await add_node(child, "n", {MARK: "1"})
     election = {"resource-namespace": "default", "resource-name": "nfd-aggregate", "retry-period": "200ms"}

@@ -22,11 +22,14 @@ log = structlog.get_logger()
 
 _LOOK_SECONDS = 30.0  # the clock may be set at any time
 _SOONEST_SECONDS = 1.0
-_DAY = 86400.0
+_HOUR = 3600.0
 _LATE = 0.9
 
 
 class Renewal(ABC):
+    _longest_pause = 600.0
+    """After a refusal."""
+
     def __init__(self, kind: str, slot: Slot, settings: Settings, cloud: Cloud, link: Link, changed: Signal) -> None:
         self.kind, self._slot, self._settings = kind, slot, settings
         self._cloud, self._link, self._changed = cloud, link, changed
@@ -75,21 +78,26 @@ class Renewal(ABC):
         }
 
     async def run(self) -> None:
-        failures, refusals = Backoff(0.5, 60), Backoff(5, 600)
+        failures, refusals, repeats = Backoff(0.5, 60), Backoff(5, self._longest_pause), Backoff(_SOONEST_SECONDS, 600)
         while True:
             for file in self._files():
                 file.retry()
             situation, pause = self._situation(), self._seconds_left()
             if pause > 0:
-                self.reason = self.reason if pause == _LOOK_SECONDS and not self._wish() else ""
+                self.reason = ""
+                repeats.reset()
             elif not self._can_ask():
                 self.reason, pause = self._link.problem, _LOOK_SECONDS
             else:
                 try:
+                    before = self._slot.held
                     await first_of(self._renew(), self._until_changed(situation))
                     failures.reset()
                     refusals.reset()
-                    await asyncio.sleep(_SOONEST_SECONDS)
+                    # A signer whose certificates are of no use, or due at once, is not asked every second.
+                    again = self._slot.held is not before and self._seconds_left() <= 0
+                    await asyncio.sleep(repeats.delay() if again else _SOONEST_SECONDS)
+                    continue
                 except (RefusedError, *PEER_ERRORS) as error:
                     if describe(error) != self.reason:
                         log.warning("a certificate cannot be had", certificate=self.kind, why=describe(error))
@@ -109,8 +117,7 @@ class Renewal(ABC):
         await self._changed.until(lambda: self._situation() != situation)
 
     def _purpose(self, wish: Wish) -> str:
-        authority = self._authority()
-        return purpose_of(wish, authority.pins() if authority else frozenset())
+        return purpose_of(wish, self._authority())
 
     def _seconds_left(self) -> float:
         wish, held = self._wish(), self.held
@@ -125,8 +132,8 @@ class Renewal(ABC):
         authority = self._authority()
         known = authority.certificates() if authority else []
         signers = [each for each in known if issued_by(held.leaf, each)]
-        outgoing = signers and max(known, key=lambda each: each.not_valid_before_utc) not in signers
-        return min(held.due, held.issued + _DAY) if outgoing else held.due
+        newest = max(known, key=lambda each: each.not_valid_before_utc, default=None)
+        return min(held.due, held.issued + _HOUR) if signers and newest not in signers else held.due
 
     async def _renew(self) -> None:
         wish = self._wish()
