@@ -4,8 +4,10 @@ The hub has its own /etc and /var/lib, so it finds its files where OpenYurt puts
 """
 
 import json
+from datetime import timedelta
 
 import pytest
+from cryptography import x509
 
 from lab.cluster import start_cluster
 from lab.joining import invite, prepare_like_kubeadm, start_signers
@@ -34,8 +36,8 @@ LINES = {
     f" {BOOTSTRAP_FILE} --working-mode=cloud --namespace=kube-system",
     "1.7 unit": f"--node-name={{node}} --nodepool-name=shop --server-addr={{server}} {BOOTSTRAP_FILE}"
     " --bind-address=127.0.0.1 --working-mode=edge --namespace=kube-system --v=2",
-    "1.7 converted": "--node-name={node} --nodepool-name=shop --server-addr={server} --bootstrap-mode=kubeletcertificate"
-    " --bind-address=127.0.0.1 --working-mode=edge --namespace=kube-system --v=2",
+    "1.7 converted": "--node-name={node} --nodepool-name=shop --server-addr={server}"
+    " --bootstrap-mode=kubeletcertificate --bind-address=127.0.0.1 --working-mode=edge --namespace=kube-system --v=2",
 }
 OWN_FOLDERS = 'mount -n --bind "$0/etc" /etc && mount -n --bind "$0/var-lib" /var/lib && exec "$@"'
 
@@ -115,17 +117,33 @@ async def test_kubelet_becomes_ready(cluster, site, line):
     assert "has no effect" not in hub.process.log()
 
 
-async def test_a_ca_on_the_node_that_is_not_the_servers_stops_the_join(cluster, site):
-    token = (await invite(cluster)).token
-    hub = await site.make_hub("a", join=["--join-token", token])
+async def test_a_ca_on_the_node_that_is_not_the_servers_stops_the_join_until_a_hash_is_given(cluster, site):
+    invitation = await invite(cluster)
+    hub = await site.make_hub("a", join=invitation.flags[:2])
     await site.issue_certificates("a")
     put(hub.folder / "etc/kubernetes/pki/ca.crt", (site.pki / "coordinator" / "ca.crt").read_bytes())
     (hub.folder / "var-lib").mkdir()
     hub.process.command[:0] = ["unshare", "--mount", "sh", "-c", OWN_FOLDERS, hub.folder]
     await hub.process.start(wait=False)
-    await has_problem(hub, "the apiserver's certificate is not from the CA that this node knows")
-    agents = {each.agent for each in cluster.audited() if each.user == f"system:bootstrap:{token[:6]}"}
+    await has_problem(hub, "the apiserver's certificate does not pass with this node's CA")
+    agents = {each.agent for each in cluster.audited() if each.user == f"system:bootstrap:{invitation.token[:6]}"}
     assert not [agent for agent in agents if "yurthub" in agent]
+    await hub.process.stop()
+    hub.process.command += invitation.flags[2:]
+    await hub.start()
+    await is_healthy(hub)
+
+
+async def test_a_node_whose_inherited_certificate_has_expired_joins_by_a_new_token(cluster, site):
+    hub = await site.make_hub("a", join=["--join-token", EXPIRED_TOKEN])
+    leave_certificates(cluster, hub.folder, hub.name, "169.254.2.1")
+    subject = x509.Name.from_rfc4514_string(f"CN=system:node:{hub.name},O=system:nodes")
+    lapsed = cluster.authority.issue(subject, [], timedelta(hours=-1), serves=False)
+    (hub.folder / "pki" / "yurthub-current.pem").write_bytes(b"".join(lapsed))
+    await hub.start()
+    await has_problem(hub, "the join token: it is wrong or has expired")
+    await hub.management.call("POST", "/v1/token", {"jointoken": (await invite(cluster)).token})
+    await is_healthy(hub)
 
 
 async def test_a_node_that_openyurt_joined_renews_its_certificate_and_upgrades_a_static_pod(cluster, site):
@@ -160,5 +178,5 @@ async def test_a_node_that_openyurt_joined_renews_its_certificate_and_upgrades_a
     await config_map(cluster, "default", "yurt-static-set-till", till=version("2"))
     await set_conditions(cluster, "default", name, PodNeedUpgrade=("True", "2"))
     assert name in [each["metadata"]["name"] for each in (await hub.management.read("/pods"))["items"]]
-    await hub.management.write("POST", ota_path("default", name))
+    assert (await hub.management.call("POST", ota_path("default", name))).status == 200
     await eventually(lambda: runs("2"), "the new version to run")

@@ -176,7 +176,7 @@ class Joining(Renewal):
     async def _renew(self) -> None:
         if not self._is_locked_out():
             return await super()._renew()
-        if self._node.joins and (self._cloud.distrusts or not self._cloud.authority):
+        if self._node.joins and (self._cloud.distrusts or not self._cloud.joined):
             await self._find_authority()
         # One 401 can come from an apiserver that is starting, and a new CA may accept the old certificate.
         if self._cloud.joined and await self._cloud.accepts_node():

@@ -68,7 +68,17 @@ class Tenant:
         self._verdicts: dict[bytes, tuple[float, bool]] = {}
         self._token, self._token_until = b"", 0.0
         self._flights: SingleFlight[None] = SingleFlight()
-        self.problem = ""
+        self._missed_at = float("-inf")
+
+    @property
+    def problem(self) -> str:
+        """Only while some caller needs the token."""
+        if self._token or now() > self._missed_at + _TOKEN_SECONDS:
+            return ""
+        return (
+            f"the node can read no token of tenant {self._namespace}: "
+            "make that namespace, then upgrade the chart with the tenant in join.organizations"
+        )
 
     async def close(self) -> None:
         await self._flights.close()
@@ -85,6 +95,7 @@ class Tenant:
         if not confirmed:
             return await send(request)
         if not self._token:
+            self._missed_at = now()
             raise LinkError(self.problem, sent=False)
         headers = [each for each in request.headers if each[0] != b"authorization"]
         headers.append((b"authorization", b"Bearer " + self._token))
@@ -118,5 +129,3 @@ class Tenant:
         if not token and (listed := await find(self._cloud, f"{secrets}?fieldSelector=type%3D{_TOKEN_TYPE}")):
             token = next(filter(None, map(_default_token, listed.get("items") or ())), b"")
         self._token, self._token_until = token, now() + (_TOKEN_SECONDS if token else 1)
-        missing = f"the node can read no token of tenant {self._namespace}; list it in the chart's join.organizations"
-        self.problem = "" if token else missing
