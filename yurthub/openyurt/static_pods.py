@@ -38,12 +38,8 @@ def replace_manifest(folder: Path, backups: Path, namespace: str, name: str, con
 
 
 def _pod_in(path: Path) -> tuple[str, str] | None:
-    """Raises OSError for a file that cannot be opened."""
-    path.open("rb").close()
-    try:
-        document = read_mapping(path)
-    except ConfigError:
-        return None
+    """Raises ConfigError."""
+    document = read_mapping(path)
     metadata = document.get("metadata")
     if document.get("kind") != "Pod" or not isinstance(metadata, dict):
         return None

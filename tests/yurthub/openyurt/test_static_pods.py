@@ -42,7 +42,7 @@ def test_the_earlier_manifest_is_kept_however_often_the_upgrade_is_asked_for(fol
         ({"absent": NEW}, "No such file"),
         ({"till": manifest("kube-system", "till", "2")}, "does not hold a manifest of that pod"),
         ({"till": ""}, "does not hold a manifest"),
-        ({"till": "[" * 5000}, "does not hold a manifest"),
+        ({"till": "[" * 5000}, "cannot be replaced: .*nest"),
     ],
 )
 def test_a_wrong_config_map_changes_no_file(folder, data, cause):
