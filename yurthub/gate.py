@@ -25,6 +25,7 @@ from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Write
 from yurthub.identity import Caller, Identifier
 from yurthub.offline.overlay import Overlay
+from yurthub.offline.pods import is_status_patch
 from yurthub.routing import Way
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
@@ -225,11 +226,15 @@ class Gate:
     async def _early(self, exchange: Exchange) -> web.StreamResponse | None:
         """While the link may only be slow, nothing is refused that the cloud might yet allow."""
         try:
-            return await self._offline(exchange, self._around.link.problem)
+            reply = await self._offline(exchange, self._around.link.problem)
         except ApiError as error:
             if error.code != 403:
                 raise
             return None
+        # Except this: kubelet sends its pods' statuses one at a time, and the overlay needs them all. It retries.
+        if reply is None and exchange.caller.is_node and is_status_patch(exchange.api):
+            raise unavailable(self._around.link.problem)
+        return reply
 
     async def _offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
         query, resource, cache = exchange.query, exchange.api.resource, self._around.cache

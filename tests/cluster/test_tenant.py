@@ -5,12 +5,16 @@ import json
 
 import pytest
 
+from lab.manager import install_chart, invite_to
 from lab.processes import eventually
 from lab.rollout import slices_in
+from tests.cluster.conftest import checked_site
 from tests.cluster.test_access import user_of
 from tests.support.accounts import EVERYTHING, READ_SLICES, grant, make_account
-from tests.support.certificates import has_problem
+from tests.support.certificates import has_problem, is_healthy
+from tests.support.managed import managed_cluster, when_there
 from tests.support.offline import config_map, reboot_offline
+from yurthub.openyurt.tenant import SECRET
 
 
 async def tenant_hub(site, namespace):
@@ -87,3 +91,23 @@ async def test_a_revoked_token_is_no_longer_swapped(cluster, site, namespace):
     await eventually(refused, "the token to be refused")
     await reboot_offline(hub)
     assert (await hub.api.get(slices_in(namespace), system.headers)).status == 503
+
+
+@pytest.mark.long
+async def test_the_chart_gives_a_tenants_token_to_that_tenants_nodes_alone(tmp_path):
+    groups = ["openyurt:tenant:shop", "openyurt:tenant:absent", "others"]
+    async with managed_cluster(tmp_path) as cluster, checked_site(cluster) as site:
+        await cluster.create_namespace("shop")
+        await when_there(cluster, "/api/v1/namespaces/shop/serviceaccounts/default")
+        await install_chart(cluster, cluster.values | {"join": {"organizations": groups}})
+        secret = f"/api/v1/namespaces/shop/secrets/{SECRET}"
+        await when_there(cluster, secret, lambda found: found.get("data", {}).get("token"))
+        join, system = (await invite_to(cluster)).flags, await make_account(cluster, "kube-system", "add-on")
+        hub = await site.add_hub("a", "--hub-cert-organizations", groups[0], join=join)
+        plain = await site.add_hub("b", join=join)
+        assert await user_of(hub.api, system.headers) == "system:serviceaccount:shop:default"
+        assert await user_of(plain.api, system.headers) == system.user
+        assert (await plain.api.get(secret)).status == 403
+        for forged in forgeries(system, await make_account(cluster, "default", "other")):
+            assert (await hub.api.get("/api", forged)).status == 401
+        await is_healthy(hub)
