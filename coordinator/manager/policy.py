@@ -19,11 +19,12 @@ from coordinator.contract import NODE_PREFIX, NODES_GROUP, ClusterSettings
 from coordinator.pki import NODE, PoolIdentity, alternative_names, hosts_of
 from kubewire.durations import parse_duration
 from kubewire.resources import is_dns_subdomain
-from kubewire.tls import common_name, issued_by
+from kubewire.tls import PEM, common_name, issued_by
 
 PATIENCE = 120.0
 """How long a request for a pool waits for its Node and that Node's label."""
 _BOOTSTRAP_PREFIX = "system:bootstrap:"
+_EXTENSION_REQUEST = x509.ObjectIdentifier("1.2.840.113549.1.9.14")
 _MALFORMED = (
     ValueError,
     TypeError,
@@ -83,8 +84,14 @@ def timestamp(text: str) -> float:
 
 
 def parse_request(request: Mapping[str, Any]) -> x509.CertificateSigningRequest:
-    """Raises ValueError."""
-    return x509.load_pem_x509_csr(base64.b64decode(request["spec"]["request"]))
+    """Only one that Kubernetes' signers cannot read in another way, for they sign what they read. Raises ValueError."""
+    content = base64.b64decode(request["spec"]["request"])
+    asked = x509.load_pem_x509_csr(content)
+    # Of several PEM blocks, Go may take another; and it ignores Microsoft's attribute for extensions.
+    alone = b"".join(content.split()) == b"".join(asked.public_bytes(PEM).split())
+    if not alone or [each.oid for each in asked.attributes] not in ([], [_EXTENSION_REQUEST]):
+        raise ValueError("it holds more than a subject, a key and extensions")
+    return asked
 
 
 def judge(request: Mapping[str, Any], facts: Facts) -> Verdict:

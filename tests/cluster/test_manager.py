@@ -22,6 +22,7 @@ from lab.processes import eventually, run
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.cluster.conftest import checked_site
+from tests.coordinator.test_odd_requests import AMBIGUOUS
 from tests.support.certificates import has_problem, is_healthy, pods_port_flags, pool_flags, status_when, tls_client
 from tests.support.managed import DEPLOYMENTS, OWN, CoordinatorPod, join_pool, managed_cluster, when_there
 from tests.support.objects import small_slice
@@ -48,8 +49,9 @@ async def upgrade(cluster):
     await install_chart(cluster, cluster.values)
 
 
-async def ask(cluster, requester, wish, labels=None):
+async def ask(cluster, requester, wish, labels=None, content=b""):
     spec = signing_request(wish, ec.generate_private_key(ec.SECP256R1()))
+    spec["request"] = base64.b64encode(content).decode() or spec["request"]
     request = {"metadata": {"generateName": "test-", "labels": labels}, "spec": spec}
     made = await cluster.client(cluster.node_identity(requester)).write("POST", CSRS, request)
     return f"{CSRS}/{made['metadata']['name']}"
@@ -95,6 +97,9 @@ async def test_kubelets_serving_request_is_left_alone_and_a_hubs_with_other_name
     assert "do not allow these names: kubernetes.default" in (await answer(cluster, posing))["conditions"][0]["message"]
     assert "certificate" in await answer(cluster, await ask(cluster, "till", serving("169.254.2.1")))
     assert (await cluster.admin.read(kubelets))["status"] == {}
+    content = AMBIGUOUS["a block that does not begin its line"]
+    ambiguous = await ask(cluster, "a", serving(), {contract.CSR_LABEL: "serving"}, content)
+    assert [each["type"] for each in (await answer(cluster, ambiguous))["conditions"]] == ["Denied"]
 
 
 async def test_the_chart_lints_and_refuses_wrong_values_and_gives_no_more_than_is_needed(cluster):
