@@ -39,7 +39,9 @@ def placement(pod: Object) -> Placement:
     metadata, status = pod["metadata"], pod.get("status") or {}
     ports = [port["containerPort"] for each in pod["spec"]["containers"] for port in each.get("ports") or ()]
     runs = ports and status.get("hostIP") and status.get("phase") not in ("Failed", "Succeeded")
-    url = f"https://{flags.authority(status['hostIP'], ports[0])}" if runs else ""
+    # Any node may make a static pod's mirror, in any namespace and with any labels.
+    static = "kubernetes.io/config.mirror" in (metadata.get("annotations") or {})
+    url = f"https://{flags.authority(status['hostIP'], ports[0])}" if runs and not static else ""
     pool = metadata["labels"].get(POOL, "")
     return Placement("deletionTimestamp" in metadata, metadata["creationTimestamp"], metadata["name"], pool, url)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from coordinator import contract
 from coordinator.certs import Authority
 from coordinator.contract import ClusterSettings, Wish, pool_object_name
-from coordinator.manager.manifests import Placement, record
+from coordinator.manager.manifests import POOL, Placement, placement, record
 from coordinator.manager.policy import PATIENCE, Facts, NodeFacts, Outcome, invited, judge
 from coordinator.members import Members
 from coordinator.pki import PoolIdentity
@@ -155,6 +155,16 @@ def test_hubs_are_sent_to_the_oldest_coordinator_that_is_not_leaving():
     pods = [Placement(True, "1", "x", "p", "x"), Placement(False, "3", "y", "p", "y")]
     pods += [Placement(False, "2", "z", "p", "z"), Placement(False, "0", "pending", "p", "")]
     assert record(b"", pods)["servers"] == "z,y,x"
+
+
+def test_a_static_pod_with_a_coordinators_labels_is_not_published():
+    def published(**more):
+        metadata = {"name": "x", "creationTimestamp": "1", "labels": {POOL: "shop"}, **more}
+        spec = {"containers": [{"ports": [{"containerPort": 10270}]}]}
+        return record(b"", [placement({"metadata": metadata, "spec": spec, "status": {"hostIP": "192.0.2.1"}})])
+
+    assert published()["servers"] == "https://192.0.2.1:10270"
+    assert published(annotations={"kubernetes.io/config.mirror": ""})["servers"] == ""
 
 
 def test_pools_with_like_names_get_objects_of_their_own():
