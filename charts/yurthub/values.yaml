@@ -8,7 +8,7 @@ imagePullSecrets: []
 join:
   # Tokens of these groups may join nodes. kubeadm's own group needs no entry.
   groups: ["system:bootstrappers:yurthub"]
-  # Nodes may renew their certificates, as kubeadm also allows.
+  # Nodes may renew their certificates, as kubeadm also allows. Recovery and `organizations` do not heed false.
   allowRenewal: true
   # Shows the cluster's CA to anonymous callers, for a cluster that has no kube-public/cluster-info.
   publishCA: true
