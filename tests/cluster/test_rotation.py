@@ -192,9 +192,16 @@ async def test_a_ca_that_is_replaced_step_by_step_is_followed_and_the_cache_is_k
         assert not (hub.folder / "cache" / "set-aside").exists()
 
 
-async def test_an_unannounced_ca_is_named_and_trusted_only_once_it_is_pinned(tmp_path):
+@pytest.mark.parametrize("installed", [False, True])
+async def test_an_unannounced_ca_is_named_and_trusted_only_once_it_is_pinned(tmp_path, installed):
+    """`install` gives a hub kubelet's kubeconfig as its bootstrap file, and that keeps the old CA."""
     async with managed_cluster(tmp_path) as cluster, checked_site(cluster) as site:
-        hub = await site.add_hub("a", join=(await invite_to(cluster)).flags)
+        invitation, kubelets = await invite_to(cluster), tmp_path / "kubelet.conf"
+        hub = await site.make_hub("a", join=invitation.flags)
+        cluster.kubeconfig(kubelets, hub.link.url, hub.identity.embedded())
+        hub.process.command += ["--bootstrap-file", kubelets] if installed else []
+        await hub.start()
+        await eventually((hub.folder / "pki" / "node.pem").exists, "a certificate of its own")
         await is_healthy(hub)
         held = (await hub.api.read("/api/v1/services"))["items"]
         await change_authority(cluster, Authority.create("another"))
@@ -204,7 +211,7 @@ async def test_an_unannounced_ca_is_named_and_trusted_only_once_it_is_pinned(tmp
         assert (await hub.api.read("/api/v1/services"))["items"] == held
 
         await hub.process.stop()
-        hub.process.command += ["--discovery-token-ca-cert-hash", pin]
+        hub.process.command[hub.process.command.index(invitation.ca_hash)] = pin
         await hub.start()
         await is_healthy(hub)
         assert await user_of(hub.api) == f"system:node:{hub.name}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -193,11 +194,10 @@ class Joining(Renewal):
         raise RefusedError("; ".join(failures) or "it needs a join token, in --join-token-file or by POST /v1/token")
 
     async def _find_authority(self) -> None:
-        settings = self._settings
-        try:
+        settings, found = self._settings, None
+        # After a change of CA, the bootstrap file may still have the old one beside the new hash.
+        with contextlib.suppress(ConfigError):
             found = self._node.given_authority()
-        except ConfigError as error:
-            raise RefusedError(str(error)) from None
         for known in (self._cloud.authority, found):
             if known and await vouches_for_server(self._cloud, known):
                 return self._trust(known)
