@@ -204,6 +204,15 @@ async def test_a_cache_elsewhere_is_writable_and_a_forced_uninstall_can_keep_the
     await succeeds(host, "rm", "-r", "/var/lib/yurthub", cache)
 
 
+async def test_a_forced_uninstall_under_a_stopped_kubelet_keeps_the_nodes_certificate(host):
+    await succeeds(host, host.command, "install")
+    await eventually(host.machine.path("/var/lib/yurthub/pki/node.pem").exists, "the hub's own certificate")
+    await host.machine.systemctl("stop", "kubelet")
+    assert "/var/lib/yurthub stays" in await succeeds(host, "yurthub", "uninstall", "--force")
+    await succeeds(host, "test", "-e", "/var/lib/yurthub/pki/node.pem")
+    await succeeds(host, "rm", "-r", "/var/lib/yurthub")
+
+
 async def test_a_hub_that_was_set_up_by_hand_is_taken_over_and_comes_back(host):
     script = f"""
         mkdir /opt/yurthub/bin /etc/yurthub

@@ -37,13 +37,17 @@ def run(arguments: Sequence[str]) -> int:
         if checks and (others := units.running(*layout.OTHER_SERVICES)):
             raise ConfigError(f"this would remove the program of {', '.join(others)}; stop that first, or use --force")
         handed_back, direct = _kubelets_own_way(check=checks)
+        keep_state = parsed.keep_state or handed_back is None
+        if handed_back is None and not parsed.keep_state:
+            say(f"kubelet's own credential is in doubt, so {layout.STATE} stays: the hub's may be the only good one.")
+        handed_back = handed_back or {}
         changes = files.differing(original.files | handed_back)
         if names := dependants():
             say(f"Restart these pods afterwards, since they reach the apiserver through the hub: {', '.join(names)}")
         if parsed.dry_run:
             preview.show(changes)
             gone = [layout.RELEASES, *([layout.STATE] if str(layout.STATE) in original.absent_folders else [])]
-            for folder in gone[:1] if parsed.keep_state else gone:
+            for folder in gone[:1] if keep_state else gone:
                 say(f"Would remove {folder}")
             say("Would restart kubelet, and then stop the hub. Pods keep running.")
             return 0
@@ -55,14 +59,14 @@ def run(arguments: Sequence[str]) -> int:
             if direct:
                 wait_for_kubelet(*direct, parsed.timeout)
             return_to(original)
-        clear_up(original, keep_state=parsed.keep_state)
+        clear_up(original, keep_state=keep_state)
     say("yurthub is uninstalled.")
     return 0
 
 
-def _kubelets_own_way(*, check: bool) -> tuple[files.Files, tuple[Server, str] | None]:
-    """The files that it needs; and, once that is seen to work, its way to the cloud and its name."""
-    handed_back: files.Files = {}
+def _kubelets_own_way(*, check: bool) -> tuple[files.Files | None, tuple[Server, str] | None]:
+    """The files that it needs, if that can be told; and, once seen to work, its way to the cloud and its name."""
+    handed_back: files.Files | None = None
     try:
         if not (kubelet := Kubelet.running()):
             raise ConfigError("it is not running")
