@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import faulthandler
+import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -13,7 +15,7 @@ from kubewire.program import Essentials, release
 from kubewire.server import listen
 from kubewire.tasks import Signal, first_of
 from yurthub.access import Access
-from yurthub.apiservers import prefer_ready_apiserver
+from yurthub.apiservers import choose_apiservers
 from yurthub.certificates.keeper import Certificates
 from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.origin import Origin
@@ -33,6 +35,9 @@ from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
 from yurthub.offline.reissue import prompt_kubelet
 from yurthub.offline.site import Site
+from yurthub.openyurt.cloud_mode import CloudCache
+from yurthub.openyurt.flags import warn_of
+from yurthub.openyurt.ota import Ota
 from yurthub.relay.part import Relay
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
@@ -47,6 +52,8 @@ async def run_hub(settings: Settings, essentials: Essentials) -> AsyncIterator[N
     """Serves while the block runs. Raises ConfigError."""
     stop, moved = asyncio.Event(), asyncio.Event()
     parts = Essentials(stop)
+    warn_of(settings.unneeded_flags)
+    faulthandler.register(signal.SIGUSR1)
 
     async def begin_again() -> None:
         """In another cluster nothing that the hub holds is true, in memory or on disk."""
@@ -84,7 +91,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         )
         certificates = Certificates(node, coordinators, settings, cloud, link, changed)
         membership = Membership(coordinators, settings, link, changed) if coordinators else None
-        troubled: list[MayHaveProblem] = [link, cloud]
+        troubled: list[MayHaveProblem] = [link, cloud, cloud.tenant]
         relay = None
         if settings.enable_relay and membership:
             relay = Relay(settings, membership.coordinators, cloud, link, changed)
@@ -102,7 +109,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             stack.push_async_callback(coordinators.close)
 
         stack.push_async_callback(timekeeper.save)
-        cache = Cache(settings, cloud, link)
+        cache = (CloudCache if settings.working_mode == "cloud" else Cache)(settings, cloud, link)
         stack.push_async_callback(cache.close)
         await cache.open()
         site = Site(settings, cache.store, cache.pods, coordinators)
@@ -133,8 +140,9 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         gate = Gate(around, shares, overlay, filtering)
         management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions, filtering])
         management.overlay, management.relay = overlay, relay
+        ota = Ota(around, gate.handle, management.handle)
         await stack.enter_async_context(
-            listen(management.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
+            listen(ota.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
         )
         scope.on_change.append(changed.notify)
         await stack.enter_async_context(
@@ -158,7 +166,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         essentials.start(link.monitor(), cloud.follow_credential(), timekeeper.run(), shares.manage())
         essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
         essentials.start(prompt_kubelet(cache.grants, cloud, link, changed))
-        essentials.start(prefer_ready_apiserver(cloud, link, settings.heartbeat_interval_seconds))
+        essentials.start(choose_apiservers(cloud, link, settings))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))
         if coordinators and membership:

@@ -182,7 +182,7 @@ class Session:
                 channel.close()
             finally:
                 self._dialling.discard(until_rerouted)
-            if route is not self.route:
+            if route is not self.route or until_rerouted.expired():
                 return await self._dial(offer_http2=offer_http2)
         self.http2_offered = self.route.http2  # whatever answers next may be another server
         raise LinkError("; ".join(map(str, failures)), sent=False, untrusted=any(each.untrusted for each in failures))
