@@ -25,7 +25,7 @@ from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Write
 from yurthub.identity import Caller, Identifier
 from yurthub.offline.overlay import Overlay
-from yurthub.offline.pods import is_status_patch
+from yurthub.offline.statuses import is_status_patch
 from yurthub.routing import Way
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
