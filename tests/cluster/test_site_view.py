@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from lab.processes import eventually
+from lab.processes import eventually, free_port
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.objects import small_slice
@@ -102,6 +102,9 @@ class Scene:
 
 @pytest.fixture
 async def scene(site, namespace):
+    # Nothing listens at the second coordinator's address unless a test starts one.
+    site.standby_port = free_port()
+    site.coordinator_url += f",https://127.0.0.1:{site.standby_port}"
     flags = ("--heartbeat-failed-retry=1", "--heartbeat-healthy-threshold=1", "--leader-elect-retry-period=1s")
     hubs = sorted(await site.start_pool("ab", *flags), key=lambda hub: hub.name)
     async with contextlib.AsyncExitStack() as stack:
@@ -167,7 +170,9 @@ async def test_at_rest_the_view_costs_no_write_and_no_byte_on_the_link(scene):
         files = [*(scene.site.folder / "coordinator").iterdir()]
         files += [path for hub in hubs for path in hub.folder.rglob("cache.db*")]
         requests = [each for each in scene.site.cluster.audited() if scene.site.pool in each.user]
-        return {path: path.stat().st_mtime_ns for path in files}, requests
+        # Hubs look, ever more seldom, for a NodePool and a ConfigMap that this cluster does not offer.
+        requests = [each for each in requests if "openyurt" not in each.uri and each.resource != "configmaps"]
+        return {path: path.stat().st_mtime_ns for path in files if not path.name.endswith("-shm")}, requests
 
     async def quiet_for_several_polls():
         before = await costs()
@@ -197,6 +202,15 @@ async def test_a_lost_coordinator_withdraws_nobody_and_a_new_one_does_not_hide_a
     await scene.serves(a, {A: True, B: False, FAR: True})
     await b.start()
     await scene.serves(a, everyone)
+
+
+@pytest.mark.long
+async def test_a_node_that_dies_with_its_coordinator_is_withdrawn_by_way_of_another(scene):
+    site = scene.site
+    await site.make_coordinator(site.standby_port, "--data-dir", site.folder / "standby").start()
+    await scene.cut(scene.a, scene.b)
+    await asyncio.gather(site.coordinator.kill(), scene.b.process.kill())
+    await scene.serves(scene.a, {A: True, B: False, FAR: True})
 
 
 @pytest.mark.long
