@@ -1,7 +1,10 @@
 """The files that ship beside the code stay true to it."""
 
+import asyncio
+import platform
 import re
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -12,8 +15,10 @@ from lab.processes import run
 from nfd_agent.arguments import COMMANDS, build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
+from release import bundle, reference
 from tests.support.needs import need_program
 from yurthub.cli import daemon_parser
+from yurthub.doctor.command import CHECKS
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "docs" / "reference.md"
@@ -44,10 +49,55 @@ async def test_systemd_accepts_nfd_agents_units_and_the_agent_their_command_line
     assert (build_parser().parse(arguments).command, more) == (command, "$OPTIONS")
 
 
-def test_the_reference_names_every_flag_of_the_daemon():
-    flags = set(re.findall(r"^  (--[a-z-]+)", daemon_parser().format_help(), re.MULTILINE))
+def test_the_page_of_commands_is_current():
+    page = reference.page()
+    assert (ROOT / "docs" / "commands.md").read_text() == page, "run `make reference`"
+    flags = set(re.findall(r"^  (--[a-z-]+)", daemon_parser().format_help(), re.MULTILINE)) - {"--version"}
     assert len(flags) > 30
-    assert flags - set(re.findall(r"`(--[a-z-]+)", REFERENCE.read_text())) == set()
+    assert flags - set(re.findall(r"`(--[a-z-]+)", page)) == set()
+
+
+@pytest.mark.parametrize("name", ["install", "upgrade", "operate", "troubleshoot"])
+def test_the_operators_pages_use_only_flags_that_there_are(name):
+    text = (ROOT / "docs" / f"{name}.md").read_text().replace("\\\n", " ")
+    commands = re.findall(r"\byurthub (?:install|uninstall|doctor|status|health)\b[^`\n#|]*", text)
+    known = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "commands.md").read_text()))
+    assert commands
+    assert set(re.findall(r"--[a-z-]+", " ".join(commands))) - known == set()
+
+
+def test_the_page_on_troubleshooting_has_each_of_doctors_checks():
+    table = (ROOT / "docs" / "troubleshoot.md").read_text().partition("| Check |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "getconf", "said"),
+    [
+        ("pdp11", "echo glibc 2.36", "is built for pdp11"),
+        (platform.machine(), "echo glibc 2.17", "finds glibc 2.17"),
+        (platform.machine(), "exit 1", "finds none"),
+        (platform.machine(), "echo glibc 2.28.9000", "-m yurthub --version"),
+    ],
+)
+async def test_the_bundles_commands_name_a_machine_that_they_cannot_run_on(tmp_path, built_for, getconf, said):
+    bundle.add_commands_and_units(tmp_path, bundle.launcher_for(built_for))
+    (tmp_path / "python" / "bin").mkdir(parents=True)
+    for name, script in {"getconf": getconf, "python/bin/python3": 'echo "$*" >&2'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    assert said in (await run(tmp_path / "bin" / "yurthub", "--version", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})).err
+
+
+@pytest.mark.long
+async def test_the_bundle_builds_for_arm64_from_wheels_alone(tmp_path):
+    command = (sys.executable, "-m", "release.bundle", "--arch", "arm64", "--out", tmp_path)
+    assert await (await asyncio.create_subprocess_exec(*command, cwd=ROOT)).wait() == 0
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        heads = [archive.extractfile(each).read(20) for each in archive if each.isfile()]
+    machines = [int.from_bytes(head[18:], "little") for head in heads if head.startswith(b"\x7fELF")]
+    assert len(machines) > 50
+    assert set(machines) == {183}  # EM_AARCH64
 
 
 def test_the_reference_names_exactly_the_metrics_that_there_are():
@@ -74,3 +124,18 @@ async def test_the_rule_in_nfd_agents_manual_gives_what_the_manual_shows(tmp_pat
     root = make_machine(tmp_path / "machine", modules=["dummy"])
     output = (await nfd_agent("discover", "--dry-run", "--rules", tmp_path / "ha.yaml", "--host-root", root)).checked()
     assert "--rules ha.yaml\n" + "".join(f"   {line}\n" for line in output.splitlines()) + "   ```" in manual
+
+
+def test_each_link_in_the_manual_leads_somewhere_and_the_readme_names_each_page():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)}
+
+    pages, broken = sorted((ROOT / "docs").glob("*.md")), []
+    for page in (ROOT / "README.md", *pages):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+    assert [page.name for page in pages if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []

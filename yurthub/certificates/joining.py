@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -176,7 +177,7 @@ class Joining(Renewal):
     async def _renew(self) -> None:
         if not self._is_locked_out():
             return await super()._renew()
-        if self._node.joins and (self._cloud.distrusts or not self._cloud.authority):
+        if self._node.joins and (self._cloud.distrusts or not self._cloud.joined):
             await self._find_authority()
         # One 401 can come from an apiserver that is starting, and a new CA may accept the old certificate.
         if self._cloud.joined and await self._cloud.accepts_node():
@@ -193,11 +194,10 @@ class Joining(Renewal):
         raise RefusedError("; ".join(failures) or "it needs a join token, in --join-token-file or by POST /v1/token")
 
     async def _find_authority(self) -> None:
-        settings = self._settings
-        try:
+        settings, found = self._settings, None
+        # After a change of CA, the bootstrap file may still have the old one beside the new hash.
+        with contextlib.suppress(ConfigError):
             found = self._node.given_authority()
-        except ConfigError as error:
-            raise RefusedError(str(error)) from None
         for known in (self._cloud.authority, found):
             if known and await vouches_for_server(self._cloud, known):
                 return self._trust(known)
