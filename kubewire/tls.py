@@ -204,6 +204,7 @@ class ChangingContext:
         self.front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.front.num_tickets = 0  # a resumed session would skip the check against a CA that has changed
         self.front.options |= ssl.OP_NO_TICKET
+        self.front.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a connection keeps the flags that it began with
 
     def use(self, context: ssl.SSLContext) -> None:
         def switch(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
