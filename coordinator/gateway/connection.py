@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,7 +17,7 @@ from coordinator.gateway.reviews import Peer, Reviews
 from coordinator.gateway.sender import Sender, TooYoungError
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
-from kubewire.errors import ApiError, WireError, bad_request, describe
+from kubewire.errors import ApiError, WireError, bad_request, conflict, describe
 from kubewire.resources import Resource
 from kubewire.tasks import Owner, Signal, first_of, now
 
@@ -43,6 +44,7 @@ class Connection:
     ) -> None:
         self._reader, self._writer, self._peer, self._services = reader, writer, peer, services
         self._subscriptions: dict[int, tuple[asyncio.Task[None], asyncio.Future[bytes]]] = {}
+        self._senders: dict[Resource, asyncio.Task[object]] = {}
         self._last_channel = 0
         self._tasks = Owner()
         self._outbox = bytearray(protocol.PREFACE)
@@ -63,9 +65,11 @@ class Connection:
             await self._tasks.close()
 
     async def _receive(self) -> None:
-        decoder: protocol.Decoder[FromHub] = protocol.Decoder(FromHub)
+        decoder: protocol.Decoder[FromHub] = protocol.Decoder(FromHub, protocol.LARGEST_FROM_HUB)
         while data := await self._reader.read(64 * limits.KIB):
-            for message, _ in decoder.feed(data):
+            for message, size in decoder.feed(data):
+                if isinstance(message, Subscribe) and size > protocol.LARGEST_SUBSCRIBE:  # it is kept, unlike others
+                    raise WireError(f"a Subscribe may take at most {protocol.LARGEST_SUBSCRIBE} bytes")
                 self._handle(message)
             await asyncio.sleep(0)  # a read from a full buffer does not yield
 
@@ -122,13 +126,27 @@ class Connection:
             upstreams.sent.update({(resource, "stream"): size, (resource, "objects"): stands_for})
 
         await reviews.require(self._peer, resource)
-        with upstreams.reading(resource, asked.json_only) as upstream:
+        with self._alone_on(resource), upstreams.reading(resource, asked.json_only) as upstream:
             try:
                 await first_of(
                     Sender(asked, upstream, digests, send).run(), reviews.until_revoked(self._peer, resource)
                 )
             except WireError as error:
                 raise bad_request(str(error)) from None
+
+    @contextlib.contextmanager
+    def _alone_on(self, resource: Resource) -> Iterator[None]:
+        """Each subscription can hold a list in memory. One that was cancelled may not have ended yet."""
+        if (other := self._senders.get(resource)) and not other.cancelling():
+            raise conflict(f"this connection already reads {resource}")
+        own = asyncio.current_task()
+        assert own
+        self._senders[resource] = own
+        try:
+            yield
+        finally:
+            if self._senders.get(resource) is own:
+                del self._senders[resource]
 
     async def _send(self, messages: list[Message]) -> int:
         """Waits before it adds to the outbox, so a hub that does not read costs one batch of memory."""

@@ -22,6 +22,8 @@ MOST_SUBSCRIPTIONS = 256
 MOST_DIGEST_BYTES = 8 * limits.MIB
 """Over all of a connection's open subscriptions."""
 LARGEST_FRAME = limits.WATCH_EVENT + limits.MIB
+LARGEST_FROM_HUB = MOST_DIGEST_BYTES + limits.KIB
+LARGEST_SUBSCRIBE = 8 * limits.KIB
 
 TOO_YOUNG = "TooYoung"
 """The gateway's history begins after the hub's version, and the apiserver's may not."""
@@ -137,9 +139,9 @@ def encode(message: Message) -> bytes:
 class Decoder(Generic[T]):
     """One direction of a connection, from its first byte."""
 
-    def __init__(self, messages: object) -> None:
+    def __init__(self, messages: object, largest: int = LARGEST_FRAME) -> None:
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(messages)
-        self._framer = Framer(Encoding.PROTOBUF, LARGEST_FRAME)
+        self._framer = Framer(Encoding.PROTOBUF, largest)
         self._preface = b""
 
     def feed(self, data: bytes) -> list[tuple[T, int]]:

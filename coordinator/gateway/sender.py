@@ -87,7 +87,7 @@ class Sender:
     async def _compare(self, life: object) -> int:
         """Sends what the hub lacks, and returns the version that it then has."""
         try:
-            theirs = deltas.split_digests(await asyncio.wait_for(self._digests, _DIGESTS_SECONDS))
+            joined = await asyncio.wait_for(self._digests, _DIGESTS_SECONDS)
         except TimeoutError:
             raise ApiError(408, "Timeout", "the hub has not sent its digests") from None
         mirror, pacer, ours = self._mirror, Pacer(), {}
@@ -97,8 +97,7 @@ class Sender:
         for entry in list(mirror.snapshot().entries()):
             ours[self._upstream.digest(entry)] = entry.raw
             await pacer.breathe()
-        kept, held = bytes(each in ours for each in theirs), set(theirs)
-        added = [raw for digest, raw in ours.items() if digest not in held]
+        kept, added = _difference(ours, joined)
         state = State(self._channel, shape, version, deltas.pack(kept), len(added), deltas.state_digest(ours))
         await self._send([state], 0)
         for part in deltas.parts(added):
@@ -138,3 +137,10 @@ class Sender:
         if event.type == "DELETED":
             self._sent_whole.discard(entry.key)
         return Change(self._channel, cast(protocol.EventType, event.type[0]), entry.version, *delta)
+
+
+def _difference(ours: dict[bytes, bytes], joined: bytes) -> tuple[bytes, list[bytes]]:
+    """Which of the hub's objects stay, and those that it lacks. Split, its digests are too large to keep."""
+    theirs = deltas.split_digests(joined)
+    held = ours.keys() & theirs
+    return bytes(each in held for each in theirs), [raw for digest, raw in ours.items() if digest not in held]

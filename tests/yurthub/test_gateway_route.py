@@ -9,6 +9,7 @@ import pytest
 from coordinator.gateway import deltas, protocol
 from coordinator.gateway.client import GatewayConnection
 from coordinator.gateway.connection import Connection, Services
+from coordinator.gateway.receiver import Receiver
 from coordinator.gateway.reviews import Peer
 from coordinator.gateway.upstream import Delta, Upstream, Upstreams
 from kubewire.client.dial import Channel, Endpoint, Traffic
@@ -195,3 +196,36 @@ async def test_a_hub_that_gives_no_credit_is_sent_no_more_and_holds_back_no_othe
         await reader.readexactly(protocol.FIRST_CREDIT)
         writer.write(protocol.encode(asked[1]))  # a channel that is in use, for which the gateway hangs up
         assert await reader.read() == b""
+
+
+async def answers(ends, *asked, last):
+    """What the gateway sends until a message for which `last` holds, or until it hangs up."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", ends.port)
+    decoder, found = protocol.Decoder(protocol.FromGateway), []
+    with contextlib.closing(writer):
+        writer.write(protocol.PREFACE + b"".join(map(protocol.encode, (protocol.Hello(60), *asked))))
+        while not any(map(last, found)) and (data := await reader.read(1000)):
+            found += [message for message, _ in decoder.feed(data)]
+    return found
+
+
+def subscribe(channel, cluster=""):
+    return protocol.Subscribe(channel, str(ENDPOINTS), cluster, True, None)
+
+
+async def test_a_large_subscribe_is_not_kept(ends):
+    assert await answers(ends, subscribe(1, "x" * protocol.LARGEST_SUBSCRIBE), last=lambda _: True) == []
+
+
+async def test_a_connection_reads_a_resource_once(ends):
+    found = await answers(ends, subscribe(1), subscribe(2), last=lambda each: each.channel == 2)
+    assert [getattr(each, "code", None) for each in found if each.channel == 2] == [409]
+
+
+async def test_a_cancelled_subscription_can_be_replaced_at_once(ends):
+    connection, feed = await ends.connection(), Feed(ENDPOINTS, Mirror())
+    feed.json_only = True
+    for _ in range(3):
+        with contextlib.closing(Receiver(feed, Position(SHAPE.type, "one", 0))) as receiver:
+            await receiver.open(connection)
+    assert connection.failure is None
