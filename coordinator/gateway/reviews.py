@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import ssl
 import time
+from collections import Counter
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from kubewire.apiclient import ApiClient
-from kubewire.errors import PEER_ERRORS, ApiError, describe, forbidden, unavailable
+from kubewire.errors import PEER_ERRORS, ApiError, describe, forbidden, too_many_requests, unavailable
 from kubewire.resources import EVENTS, Resource
 from kubewire.tasks import SingleFlight, now
 
@@ -18,6 +20,8 @@ _REUSE_SECONDS = 10.0
 _ANSWER_SECONDS = 10.0
 _MOST_ANSWERS = 10_000
 _AT_ONCE = 32
+MOST_WAITING = 256
+"""Of one user, who could otherwise starve all reviews, and so keep what has been revoked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,7 @@ class Reviews:
         self._recent: dict[tuple[Peer, Resource], tuple[float, bool]] = {}
         self._flights: SingleFlight[bool] = SingleFlight()
         self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._waiting: Counter[str] = Counter()
 
     async def close(self) -> None:
         await self._flights.close()
@@ -54,7 +59,7 @@ class Reviews:
             raise forbidden(f"{resource.qualified_name} are never pool-scope")
         until, allowed = self._recent.get((peer, resource), (0, False))
         if now() >= until:
-            allowed = await self._flights.join((peer, resource), lambda: self._review(peer, resource))
+            allowed = await self._flights.join((peer, resource), lambda: self._begin(peer, resource))
         if not allowed:
             raise forbidden(f"{peer.user} may not list and watch {resource.qualified_name}")
 
@@ -68,6 +73,12 @@ class Reviews:
                 if error.code != 503:
                     raise
 
+    def _begin(self, peer: Peer, resource: Resource) -> Coroutine[Any, Any, bool]:
+        if self._waiting[peer.user] >= MOST_WAITING:
+            raise too_many_requests(f"{peer.user} already has {MOST_WAITING} reviews waiting")
+        self._waiting[peer.user] += 1
+        return self._review(peer, resource)
+
     async def _review(self, peer: Peer, resource: Resource) -> bool:
         asked_at = now()
         try:
@@ -75,6 +86,8 @@ class Reviews:
                 allowed = await self._ask(peer, resource, "list") and await self._ask(peer, resource, "watch")
         except PEER_ERRORS as error:
             raise unavailable(f"the gateway cannot ask who may read it: {describe(error)}") from None
+        finally:
+            self._waiting -= Counter([peer.user])
         self._recent.pop((peer, resource), None)
         self._recent[peer, resource] = (asked_at + min(_REUSE_SECONDS, self._interval), allowed)
         if len(self._recent) > _MOST_ANSWERS:

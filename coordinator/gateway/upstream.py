@@ -172,6 +172,7 @@ class Upstreams:
         self.sent: Counter[tuple[Resource, str]] = Counter()
         """Bytes by resource: of the "objects", and of the "stream" that stood for them."""
         self._tasks = Owner()
+        self._keepers: dict[tuple[Resource, bool], asyncio.Task[None]] = {}
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -184,9 +185,9 @@ class Upstreams:
         key = (resource, resource not in PROTOBUF_TYPES or (json_only and not is_json))
         if key not in self.running:
             if len(self.running) >= MOST_MIRRORS:
-                raise too_many_requests(f"the gateway keeps at most {MOST_MIRRORS} mirrors")
+                self._make_room()
             self.running[key] = Upstream(self._client, *key, self._history)
-            self._tasks.spawn(self._keep(key, self.running[key]))
+            self._keepers[key] = self._tasks.spawn(self._keep(key, self.running[key]))
         upstream = self.running[key]
         upstream.readers += 1
         try:
@@ -194,12 +195,21 @@ class Upstreams:
         finally:
             upstream.readers, upstream.used_at = upstream.readers - 1, now()
 
+    def _make_room(self) -> None:
+        """Rights name no version, so any node can start mirrors of versions that do not exist."""
+        key = next((key for key, each in self.running.items() if not (each.readers or each.mirror.shape)), None)
+        if key is None:
+            raise too_many_requests(f"the gateway keeps at most {MOST_MIRRORS} mirrors")
+        del self.running[key]
+        self._keepers.pop(key).cancel()
+
     async def _keep(self, key: tuple[Resource, bool], upstream: Upstream) -> None:
         log.info("starting a mirror", resource=str(key[0]))
         try:
             await first_of(upstream.run(), self._until_idle(upstream))
         finally:
-            del self.running[key]
+            if self.running.get(key) is upstream:
+                del self.running[key], self._keepers[key]
         log.info("stopped a mirror", resource=str(key[0]))
 
     async def _until_idle(self, upstream: Upstream) -> None:

@@ -1,0 +1,64 @@
+"""What one node asks of the gateway leaves room for the others."""
+
+import asyncio
+import contextlib
+import math
+
+import pytest
+
+from coordinator.gateway.reviews import MOST_WAITING, Peer, Reviews
+from coordinator.gateway.upstream import MOST_MIRRORS, Upstreams
+from kubewire.errors import ApiError
+from kubewire.resources import ENDPOINTS, Resource
+from kubewire.tasks import Owner
+
+
+class SlowApiserver:
+    def __init__(self):
+        self.answers = asyncio.Event()
+
+    def within(self, _):
+        return contextlib.nullcontext()
+
+    async def call(self, *_):
+        await self.answers.wait()
+        return {"status": {"allowed": True}}
+
+    async def open(self, *_, **__):
+        await asyncio.Future()
+
+
+def versions(count):
+    return [Resource("", f"v{number + 2}", "services") for number in range(count)]
+
+
+async def test_reviews_that_a_user_has_left_waiting_count_against_that_user_alone():
+    apiserver, tasks = SlowApiserver(), Owner()
+    reviews, greedy, other = Reviews(apiserver, 60), Peer("a", (), math.inf), Peer("b", (), math.inf)
+    left = [tasks.spawn(reviews.require(greedy, each)) for each in versions(MOST_WAITING)]
+    await asyncio.sleep(0)
+    for each in left:
+        each.cancel()
+    refused, admitted = (tasks.spawn(reviews.require(each, ENDPOINTS)) for each in (greedy, other))
+    await asyncio.sleep(0)
+    apiserver.answers.set()
+    await admitted
+    with pytest.raises(ApiError, match="reviews waiting"):
+        await refused
+    await reviews.require(greedy, ENDPOINTS)
+    await reviews.close()
+
+
+async def test_mirrors_that_never_listed_give_way_unless_they_are_read():
+    upstreams = Upstreams(SlowApiserver(), 1000, 3600)
+    with contextlib.ExitStack() as readers:
+        for each in versions(MOST_MIRRORS):
+            readers.enter_context(upstreams.reading(each, json_only=True))
+        await asyncio.sleep(0)
+        with pytest.raises(ApiError, match="at most"), upstreams.reading(ENDPOINTS, json_only=False):
+            pass
+    with upstreams.reading(ENDPOINTS, json_only=False):
+        await asyncio.sleep(0)
+        assert len(upstreams.running) == MOST_MIRRORS
+    await upstreams.close()
+    assert not upstreams.running
