@@ -81,6 +81,7 @@ async def outlast_toleration(cloud, node):
     await evicted(cloud, name)
 
 
+@pytest.mark.long
 async def test_only_an_annotated_node_keeps_its_pods_and_only_while_it_is_annotated(cloud):
     plain, kept = await asyncio.gather(add_node(cloud, "plain"), add_node(cloud, "kept", "72h"))
     for node in ("plain", "kept"):
