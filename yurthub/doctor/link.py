@@ -104,7 +104,7 @@ def authority(node: Node) -> Findings:
             yield warning("the apiserver's certificate is not checked", "Give the hub the cluster's CA.")
         elif way.ends_at is Step.DONE:
             yield ok(f"{way.server.endpoint} has a certificate from the cluster's CA")
-        elif "has expired" in way.cause or "not yet valid" in way.cause:
+        elif "has expired" in way.cause:
             if abs(way.clock_ahead or 0) > _NOTICEABLE_SECONDS:
                 raise CannotTell("with a wrong clock, the apiserver's certificate is out of its dates")
             yield fault(way.cause, "Renew the apiserver's certificate, as with `kubeadm certs renew apiserver`.")
