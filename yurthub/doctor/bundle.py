@@ -30,6 +30,9 @@ _SECRETS = [
     re.compile(each, re.IGNORECASE)
     for each in (
         r"()-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,30}PRIVATE KEY-----|\Z)",
+        # Some releases of kubelet log all of a container that fails to start, with its arguments and environment.
+        r"(&Container\{Name:[\w-]*,)(?:(?:(?!&Container\{)[\s\S])*?(?=\} start failed)|.*)",
+        r"((?:password|passwd): +|--(?:password|passwd|secret|token|api-?key) +)[^\s\"'\\,]+",
         r"(\b)eyJ[\w-]{4,}\.[\w-]*\.[\w-]*",
         r"(\b)LS0tLS1CRUdJT[\w+/=]*",  # PEM in base64, as a kubeconfig has it
         r"(\b[a-z0-9]{6}\.)[a-z0-9]{16}\b",
