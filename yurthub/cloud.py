@@ -20,7 +20,7 @@ from kubewire.errors import ApiError, ConfigError, LinkError
 from kubewire.files import stamp
 from kubewire.kubeconfig import Kubeconfig
 from kubewire.program import release
-from kubewire.requests import parse_request
+from kubewire.requests import ApiRequest, parse_request
 from kubewire.tasks import Signal, now
 from kubewire.tls import KeyPair, Pem, client_context
 from yurthub.certificates.node import NodeCredential
@@ -49,6 +49,11 @@ class Guest:
 def _own_request(target: str, accept: str, post: bytes, headers: Headers) -> Request:
     own = {"accept": accept, "accept-encoding": "gzip"} | ({"content-type": "application/json"} if post else {})
     return Request("POST" if post else "GET", target, [*make_headers(own), *headers], post)
+
+
+def _dated_by_apiserver(api: ApiRequest) -> bool:
+    """A subresource or another group may be answered by a pod, whose clock would then judge certificates here."""
+    return bool(api.resource and not api.subresource and api.resource.group in ("", "coordination.k8s.io"))
 
 
 def _bearer(token: str) -> Headers:
@@ -109,7 +114,7 @@ class Cloud:
         finally:
             self._unanswered.discard(waiting)
         api = parse_request(request.method, request.target)
-        if api.resource and not api.subresource and (date := reply.header("date")):  # never a proxied pod's
+        if _dated_by_apiserver(api) and (date := reply.header("date")):
             self._dated = (date, now())
         if caller.is_node and api.subresource != "proxy" and (api.resource or reply.status == 401):
             self._note_answer(reply, used)
@@ -174,9 +179,8 @@ class Cloud:
         if refused != self.refused:
             self.refused = refused
             self._changed.notify()
-        if (
-            not refused and reply.status < 500 and self.time_last_heard
-        ):  # a cloud that takes the node's certificate is not far wrong
+        # A cloud that takes the node's certificate is not far wrong.
+        if not refused and reply.status < 500 and self.time_last_heard:
             CLOCK.set(self.time)
         # The Date header is cut to whole seconds.
         if refused and held and held.expires <= self.time + 1:
