@@ -10,6 +10,8 @@ from coordinator.statements import News, Statement
 GRACE_SECONDS = 8.0
 """For a hub to restart, or to find a coordinator again. It adds to the time in which its membership lapses."""
 _FORGET_SECONDS = 600.0
+_CLOUD_SECONDS = 120.0
+"""For the cloud to find a dead node by itself."""
 
 
 @dataclass(slots=True)
@@ -23,6 +25,8 @@ class Neighbour:
     member_at: float = 0
     stated_at: float = 0
     needed_at: float = 0
+    left_to_cloud_at: float | None = None
+    """Since when the cloud alone has told of it."""
 
     @property
     def silent(self) -> bool:
@@ -66,12 +70,18 @@ class Neighbours:
         for node in self.nodes.values():
             node.current = False
 
-    def tidy(self, followed: Container[str], now: float) -> None:
+    def tidy(self, followed: Container[str], now: float, *, online: bool = False) -> None:
         """Drops what the cloud knows better. `followed` are the nodes for which it does not."""
         for name, node in list(self.nodes.items()):
             if name in followed or not self.in_contact:
                 node.needed_at = now
             elif now - node.needed_at > _FORGET_SECONDS:
                 del self.nodes[name]
+            if self.in_contact or name in followed or not online:
+                node.left_to_cloud_at = None
+            elif node.left_to_cloud_at is None:
+                node.left_to_cloud_at = now
+            elif now - node.left_to_cloud_at > _CLOUD_SECONDS:
+                node.absent = False  # it may be back, and the next outage would withdraw its pods
             if not self.in_contact and name not in followed and not node.absent:
                 node.statement = None

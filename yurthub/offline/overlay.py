@@ -19,7 +19,7 @@ from kubewire.tasks import Signal, first_of, now
 from yurthub.link import Link
 from yurthub.offline.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid, service_name
 from yurthub.offline.pods import LivePods
-from yurthub.offline.precedence import Precedence
+from yurthub.offline.precedence import LONGEST_HOLD, Precedence
 from yurthub.offline.site import Site
 
 _GATHER_SECONDS = 0.05
@@ -120,7 +120,8 @@ class Overlay:
         precedence.note_link(now(), offline=offline, online=link.healthy, caught_up=self._caught_up())
         neighbours = site.neighbours.nodes
         cut_off = {name for name, each in neighbours.items() if each.cut_off}
-        if self._pods.by_uid:
+        # A pod that the cloud never shows as it is must not keep its whole node overlaid, on every hub.
+        if self._pods.by_uid and now() - max([self._healthy_since, *self._pods.noted_at.values()]) < LONGEST_HOLD:
             cut_off.add(site.node_name)
         changed = functools.cache(self._changed_entries)
 
@@ -128,7 +129,7 @@ class Overlay:
             return self._caught_up() and self._agrees(self._picture([node]), changed())
 
         precedence.review(now(), [site.node_name, *neighbours], cut_off, agrees)
-        site.neighbours.tidy(precedence.followed, now())
+        site.neighbours.tidy(precedence.followed, now(), online=link.healthy)
         site.state(cut_off=site.node_name in precedence.followed)
 
     def _compose(self) -> None:

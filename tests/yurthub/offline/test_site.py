@@ -1,12 +1,15 @@
 """Who is silent, and whose word goes before the cloud's, on virtual time."""
 
 import random
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 
 from coordinator.statements import News, PodState, Statement
+from yurthub.offline.endpoints import LivePod
 from yurthub.offline.neighbours import GRACE_SECONDS, Neighbours
+from yurthub.offline.overlay import Overlay
 from yurthub.offline.precedence import LONGEST_HOLD, Precedence
 from yurthub.offline.statuses import Status, live_pod
 
@@ -61,6 +64,27 @@ def test_without_a_coordinator_a_statement_lasts_only_through_the_outage_that_it
     assert (neighbours.nodes["b"].statement, neighbours.nodes["b"].cut_off) == (SAID, False)
     neighbours.tidy([], 3)
     assert neighbours.nodes["b"].statement is None
+
+
+@pytest.mark.parametrize(("online", "followed", "silent"), [(True, [], False), (False, [], True), (True, ["b"], True)])
+def test_without_a_coordinator_a_silence_ends_once_the_cloud_has_had_time_to_judge(online, followed, silent):
+    neighbours = heard((0, PRESENT), (9, GONE), (10, None))
+    for at in (11, 60):
+        neighbours.tidy(followed, at, online=online)
+        assert neighbours.nodes["b"].silent
+    neighbours.tidy(followed, 200, online=online)
+    assert neighbours.nodes["b"].silent == silent
+
+
+def test_a_pod_that_the_cloud_never_agrees_on_does_not_keep_its_node_cut_off(monkeypatch):
+    clock, pod = [0], LivePod("ns", ("10.0.0.1",), True)
+    monkeypatch.setattr("yurthub.offline.overlay.now", lambda: clock[0])
+    pods = Mock(by_uid={"uid": pod}, all={"uid": pod}, noted_at={"uid": 0}, kubelet=Mock(silent=False))
+    site = Mock(node_name="a", neighbours=Neighbours("a", (), (), 0))
+    overlay = Overlay(pods, site, Mock(down=False, healthy=True), {})
+    for clock[0], cut_off in ((1, True), (LONGEST_HOLD - 1, True), (3 * LONGEST_HOLD, False)):
+        overlay._review()
+        site.state.assert_called_with(cut_off=cut_off)
 
 
 def follows(precedence, at, *, online=True, caught_up=True, agrees=True, cut_off=()):
