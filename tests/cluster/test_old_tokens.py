@@ -13,6 +13,7 @@ from lab.processes import eventually
 from lab.shop import DEFAULT
 from tests.cluster.conftest import checked_site
 from tests.support.needs import need, need_real_node
+from yurthub.offline.reissue import ANNOTATION
 from yurthub.offline.tokens import claims_of
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
@@ -68,4 +69,5 @@ async def story(site, short, wrong_clock):
     new = await eventually(fresh, "a new token", 120)
     took = time.monotonic() - returned
     assert (await status_of(new), await status_of(old)) == (200, 401)
+    assert ANNOTATION in (await admin.read(f"{DEFAULT}/pods/{short}"))["metadata"]["annotations"]
     return took
