@@ -40,6 +40,7 @@ bench: .venv/lab
 	@$(BIN)/python -m bench.offline
 	@$(BIN)/python -m bench.nfd
 	@$(BIN)/python -m bench.filters
+	@$(BIN)/python -m bench.site
 	@$(BIN)/python -m bench.gateway
 
 lint: .venv/dev
