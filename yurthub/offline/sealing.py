@@ -11,6 +11,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kubewire.errors import ConfigError, MachineError, describe
+from kubewire.files import replace_file
 
 CREDENTIAL = "yurthub-cache-key"
 _SHORTEST, _LONGEST = 32, 4096
@@ -71,7 +72,8 @@ class Keyring:
     def save(self) -> str:
         """Writes the key that the hub has made. Returns why it could not, or nothing."""
         try:
-            _write(self._own_file, self.unsaved + b"\n")
+            self._own_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            replace_file(self._own_file, self.unsaved + b"\n")
         except OSError as error:
             return f"{self._own_file}: {describe(error)}"
         self.unsaved = b""
@@ -97,18 +99,3 @@ def _read(path: Path) -> bytes:
     if not _SHORTEST <= len(material) <= _LONGEST or len(material.strip()) < _SHORTEST // 2:
         raise ConfigError(f"{path}: the cache's key must be {_SHORTEST} to {_LONGEST} random bytes")
     return material.removeprefix(b"\xef\xbb\xbf").strip()  # so that saving it in an editor does not change it
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_suffix(".new")
-    with open(os.open(draft, os.O_CREAT | os.O_TRUNC | os.O_WRONLY | os.O_NOFOLLOW, 0o600), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
