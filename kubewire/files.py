@@ -1,13 +1,15 @@
-"""Replacing a file so that a power cut leaves the old content or the new."""
+"""Files that must survive a power cut, and one that must never reach a disk."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 
+_CLOSE_ON_EXEC = 1
+
 
 def replace_file(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """Raises OSError."""
+    """A power cut leaves the old content or the new. Raises OSError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".new")
     partial.unlink(missing_ok=True)
@@ -21,6 +23,18 @@ def replace_file(path: Path, content: bytes, mode: int = 0o600) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def file_in_memory(name: str) -> int:
+    """Its descriptor. Raises OSError."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import ctypes  # conda-forge's Python, which the bundle has, is built for a glibc that lacked it
+
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(os.fsencode(name), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def stamp(path: Path) -> tuple[int, int, int] | None:

@@ -21,6 +21,7 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, Pub
 
 from kubewire.documents import read_text
 from kubewire.errors import ConfigError, describe
+from kubewire.files import file_in_memory
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name
 PEM = serialization.Encoding.PEM
@@ -122,7 +123,7 @@ class KeyPair:
     def load_into(self, context: ssl.SSLContext) -> None:
         chain = b"".join(each.public_bytes(PEM) for each in self.certificate.certificates())
         # `ssl` reads only from files, and an embedded key should not reach a disk.
-        with os.fdopen(os.memfd_create("key-pair"), "wb", buffering=0) as file:
+        with os.fdopen(file_in_memory("key-pair"), "wb", buffering=0) as file:
             file.write(chain + key_pem(self.key.private_key()))
             try:
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

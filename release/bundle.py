@@ -37,7 +37,6 @@ def _add_packages(python: Path, machine: str, scratch: Path) -> None:
     packages = interpreter.site_packages(python)
     _pip("wheel", "--no-deps", "--wheel-dir", scratch, SOURCE)
     _pip("install", "--no-compile", "--target", packages, *wheel_flags(machine), *scratch.glob("*.whl"))
-    shutil.copy(Path(__file__).with_name("sitecustomize.py"), packages)
     # These name paths of the machine that builds.
     shutil.rmtree(packages / "bin")
     for each in packages.glob("*.dist-info/direct_url.json"):
