@@ -191,7 +191,7 @@ async def test_list_show_and_prune_with_and_without_a_running_hub(cluster, site,
     assert (item["metadata"]["name"], item["2"]) == ("prices", {"1": "tea", "2": "three pence"})
     (mirror,) = await entries(site, hub, kind="mirror")
     services = json.loads((await cache_command(site, hub, "show", mirror["id"], "-o", "json")).checked())["items"]
-    assert "10.96.0.1" in [each["spec"]["clusterIP"] for each in services]
+    assert "10.96.0.1" in [each["spec"].get("clusterIP") for each in services]
 
     assert "1 entry would be removed" in (await cache_command(site, hub, "prune", first["id"], "--dry-run")).checked()
     assert "1 entry removed" in (await cache_command(site, hub, "prune", first["id"])).checked()
