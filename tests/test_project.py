@@ -102,7 +102,7 @@ async def test_the_bundle_builds_for_arm64_from_wheels_alone(tmp_path):
 
 
 def test_the_reference_names_exactly_the_metrics_that_there_are():
-    source = (ROOT / "yurthub" / "management.py").read_text() + (ROOT / "coordinator" / "server.py").read_text()
+    source = (ROOT / "yurthub" / "metrics.py").read_text() + (ROOT / "coordinator" / "server.py").read_text()
     name = r"((?:yurthub|pool_coordinator)_[a-z_]+?)(?:_total)?"
     assert set(re.findall(f'"{name}"', source)) == set(re.findall(f"`{name}`", REFERENCE.read_text()))
 

@@ -3,6 +3,7 @@
 A request's way, in `gate`:
 
     parse -> `identity` -> `access` -> `routing` -> a mirror, or `forward` to the cloud, or the `offline` cache
+    -> `filters`
 
 What fills the mirrors:
 
@@ -13,7 +14,11 @@ What fills the mirrors:
 - `publisher` runs on the leader, and copies its mirrors to the coordinator as `publishing` says.
 
 `routing`, `election`, `publishing` and `source_choice` are pure: facts and a monotonic time in, a decision and its
-reason out. `cloud` holds the connections and the node's credential, and `link` their health.
-`timekeeping` carries the cloud's time across a reboot. `daemon` puts it all together, and `inside` has the commands
-that look into a node.
+reason out.
+
+`cloud` holds the connections, `link` their health, and `relay` finds a way round a broken one. `gateway` is the way to
+the cloud's deltas. `certificates` joins and renews, `pods_port` serves TLS, and `timekeeping` carries the cloud's time
+across a reboot. `openyurt` has what stands in for YurtHub beside the filters. `daemon` puts it all together.
+
+The commands beside the daemon are in `installing`, `doctor` and `inside`.
 """

@@ -138,8 +138,8 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         filtering = Filtering(around, shares, certificates.pods_port)
         stack.push_async_callback(filtering.close)
         gate = Gate(around, shares, overlay, filtering)
-        management = Management(around, shares, gate, certificates, [*troubled, scope, cache, decisions, filtering])
-        management.overlay, management.relay = overlay, relay
+        troubled += (scope, cache, decisions, filtering)
+        management = Management(around, shares, gate, certificates, overlay, relay, troubled)
         ota = Ota(around, gate.handle, management.handle)
         await stack.enter_async_context(
             listen(ota.handle, settings.bind_address, settings.serve_port, flag="--serve-port")
