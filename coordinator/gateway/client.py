@@ -99,7 +99,9 @@ class GatewayConnection:
         except WireError as error:
             self.failure = WireError(f"{self._channel.endpoint}: {error}")
         except LinkError as error:
-            self.failure = error
+            # Under TLS 1.3 a client learns only now, by a close or a reset, that its certificate did not pass.
+            hint = "; does its --client-ca-file cover this node's certificate?"
+            self.failure = error if self._channel.received else LinkError(f"{error}{hint}")
         finally:
             self.failure = self.failure or self._channel.failure("the connection was closed")
             self._channel.close()
@@ -115,9 +117,7 @@ class GatewayConnection:
             async with asyncio.timeout(self._longest_silence):
                 data = await self._channel.read()
             if not data:
-                # Under TLS 1.3 a client learns only now that its certificate did not pass.
-                hint = "" if self._channel.received else "; does its --client-ca-file cover this node's certificate?"
-                raise self._channel.failure(f"it closed the connection{hint}")
+                raise self._channel.failure("it closed the connection")
             for message, size in decoder.feed(data):
                 if not isinstance(message, Beat) and (subscription := self._subscriptions.get(message.channel)):
                     subscription.put(message, size)
