@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from kubewire.cloud_source import present_version
 from kubewire.errors import PEER_ERRORS, LinkError
 from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
 from kubewire.tasks import Owner, now
 from yurthub.cloud import Cloud
 from yurthub.scope import Scope
-from yurthub.sources import present_version
 
 _MOST_UNTRACKED = 1000
 

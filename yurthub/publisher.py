@@ -9,13 +9,13 @@ import structlog
 
 from coordinator.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, Head, Write, encode_record
 from kubewire import limits
+from kubewire.cloud_source import next_epoch
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.mirror import Mirror
 from kubewire.tasks import Backoff, Signal
 from yurthub.coordinators import Coordinators
 from yurthub.publishing import Move, next_move
 from yurthub.share import Share
-from yurthub.sources import next_epoch
 
 log = structlog.get_logger()
 

@@ -9,6 +9,7 @@ import msgspec
 import structlog
 
 from coordinator.protocol import MOST_RESOURCES
+from kubewire.cloud_source import CloudSource
 from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.feed import Feed
@@ -19,7 +20,6 @@ from yurthub.cloud import Cloud
 from yurthub.config import pool_scope_resource
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.offline.store import Store
-from yurthub.sources import CloudSource
 
 log = structlog.get_logger()
 

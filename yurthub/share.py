@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from coordinator.protocol import FeedState
+from kubewire.cloud_source import REFUSALS, CloudSource
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
 from kubewire.feed import Feed
 from kubewire.resources import Resource
@@ -28,7 +29,7 @@ from yurthub.offline.cache import Cache
 from yurthub.routing import MirrorState
 from yurthub.scope import Scope
 from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
-from yurthub.sources import REFUSALS, CloudSource, CoordinatorSource
+from yurthub.sources import CoordinatorSource
 
 if TYPE_CHECKING:
     from yurthub.gateway import Gateway

@@ -1,18 +1,15 @@
-"""The two places that a mirror can be fed from."""
+"""The coordinator as a mirror's source. The other one is `kubewire.cloud_source`."""
 
 from __future__ import annotations
 
 from coordinator.protocol import Head
 from kubewire.client.messages import Response
-from kubewire.cloud_source import REFUSALS, CloudSource, next_epoch, present_version
 from kubewire.errors import WireError
 from kubewire.feed import Position
 from kubewire.mirror import Mirror
 from kubewire.resources import Resource
 from yurthub.coordinators import Coordinators
 from yurthub.meters import Meters
-
-__all__ = ["REFUSALS", "CloudSource", "CoordinatorSource", "next_epoch", "present_version"]
 
 
 class CoordinatorSource:

@@ -14,13 +14,13 @@ from lab.manager import NAMESPACE, WORKLOAD_CONTROLLERS, helm_target, install_ch
 from lab.node import add_hub_beside, start_node, web_pod
 from lab.node.image import IMAGE
 from lab.node.product import chart_values, host_folders
-from lab.processes import Daemon, eventually
+from lab.processes import eventually
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.cluster.conftest import checked_site
 from tests.support.accounts import EVERYTHING, make_account
 from tests.support.certificates import is_healthy, pool_flags, status_when
-from tests.support.managed import DEPLOYMENTS
+from tests.support.managed import DEPLOYMENTS, serve_kubernetes_service
 from tests.support.needs import need_real_node
 from tests.support.objects import small_slice
 
@@ -162,14 +162,7 @@ async def test_the_charts_own_pod_manages_and_uninstalling_removes_the_coordinat
     await cloud.manager.process.stop()
     async with checked_site(cloud) as site:
         node = await start_node(site, "cloud")
-        # The `kubernetes` Service, for a node whose only way out is on its loopback.
-        onward = ("/bin/busybox", "nc", "127.0.0.1", node.hub.link.port)
-        relay = Daemon(site.folder / "nc.log", *node.machine.inside(), *onward[:2], "-ll", "-p", 6443, "-e", *onward)
-        site.on_close(relay.kill)
-        await relay.start()
-        about = {"name": "kubernetes", "labels": {"kubernetes.io/service-name": "kubernetes"}}
-        backend = {"endpoints": [{"addresses": [node.network.address]}], "ports": [{"name": "https", "port": 6443}]}
-        await cloud.admin.write("POST", slices_in("default"), {"metadata": about, "addressType": "IPv4", **backend})
+        await serve_kubernetes_service(site, node)
         await install_chart(cloud, VALUES | {"manager": VALUES["manager"] | {"replicas": 1}})
         await register(cloud, "late", "late")
 

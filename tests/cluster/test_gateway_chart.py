@@ -9,12 +9,13 @@ from lab.manager import CHART, NAMESPACE, WORKLOAD_CONTROLLERS, install_chart
 from lab.node import add_hub_beside, start_node
 from lab.node.image import IMAGE
 from lab.node.product import chart_values
-from lab.processes import Daemon, eventually
-from lab.rollout import SLICES, SLICES_PATH, slices_in
+from lab.processes import eventually
+from lab.rollout import SLICES, SLICES_PATH
 from tests.cluster.conftest import checked_site
 from tests.cluster.test_gateway import has_problem
 from tests.support.accounts import grant
 from tests.support.audience import audience_of, lists_on_the_link
+from tests.support.managed import serve_kubernetes_service
 from tests.support.needs import need_real_node
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
@@ -53,14 +54,7 @@ async def test_its_pods_feed_a_hub_through_the_service(tmp_path):
         await cloud.start_controllers(*WORKLOAD_CONTROLLERS)
         await cloud.start_scheduler()
         node = await start_node(site, "cloud")
-        # The `kubernetes` Service, for a node whose only way out is on its loopback.
-        onward = ("/bin/busybox", "nc", "127.0.0.1", node.hub.link.port)
-        relay = Daemon(site.folder / "nc.log", *node.machine.inside(), *onward[:2], "-ll", "-p", 6443, "-e", *onward)
-        site.on_close(relay.kill)
-        await relay.start()
-        about = {"name": "kubernetes", "labels": {"kubernetes.io/service-name": "kubernetes"}}
-        backend = {"endpoints": [{"addresses": [node.network.address]}], "ports": [{"name": "https", "port": 6443}]}
-        await cloud.admin.write("POST", slices_in("default"), {"metadata": about, "addressType": "IPv4", **backend})
+        await serve_kubernetes_service(site, node)
 
         values = chart_values(IMAGE)
         await install_chart(cloud, values | {"manager": {"replicas": 0}, "gateway": values["manager"] | ENABLED})

@@ -10,6 +10,7 @@ from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.manager import NAMESPACE, install_chart, invite_to, register, start_manager
 from lab.processes import Daemon, eventually, free_port
+from lab.rollout import slices_in
 from tests.support.certificates import pool_flags
 
 OWN = f"/api/v1/namespaces/{NAMESPACE}"
@@ -79,3 +80,14 @@ class CoordinatorPod:
         while True:
             await asyncio.sleep(1)
             await self._mount()
+
+
+async def serve_kubernetes_service(site, node):
+    """For a node whose only way out is on its loopback."""
+    onward = ("/bin/busybox", "nc", "127.0.0.1", node.hub.link.port)
+    relay = Daemon(site.folder / "nc.log", *node.machine.inside(), *onward[:2], "-ll", "-p", 6443, "-e", *onward)
+    site.on_close(relay.kill)
+    await relay.start()
+    about = {"name": "kubernetes", "labels": {"kubernetes.io/service-name": "kubernetes"}}
+    backend = {"endpoints": [{"addresses": [node.network.address]}], "ports": [{"name": "https", "port": 6443}]}
+    await site.cluster.admin.write("POST", slices_in("default"), {"metadata": about, "addressType": "IPv4", **backend})

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from coordinator.contract import OPENYURT_POOL_LABEL, POOL_LABEL
 from kubewire.editing import Json
 from kubewire.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.tasks import Owner, Signal, first_of, now
@@ -28,7 +29,6 @@ from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
 _KEY = Key(Kind.STATE, HUB, name="filter inputs")
-_OWN_LABEL, _OPENYURTS_LABEL = "node-restriction.kubernetes.io/nodepool", "apps.openyurt.io/nodepool"
 _KEEP_IN_USE_SECONDS = 10.0
 _RENEWAL_SECONDS = 120.0
 _NODE_POOL_VERSIONS = ("v1beta2", "v1beta1", "v1alpha1")
@@ -179,11 +179,11 @@ class Gatherer:
         if not own.objects:  # or it has not registered yet
             return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
         labels = _only(own)["metadata"].get("labels") or {}
-        return str(labels.get(_OWN_LABEL) or labels.get(_OPENYURTS_LABEL) or settings.nodepool_name or "")
+        return str(labels.get(POOL_LABEL) or labels.get(OPENYURT_POOL_LABEL) or settings.nodepool_name or "")
 
     def _members(self, pool: str) -> frozenset[str] | None:
         """By the nodes' labels, which needs no controller. Under OpenYurt's RBAC, by the NodePool's status."""
-        selectors = (f"{_OWN_LABEL}={pool}", f"{_OPENYURTS_LABEL}={pool},!{_OWN_LABEL}")
+        selectors = (f"{POOL_LABEL}={pool}", f"{OPENYURT_POOL_LABEL}={pool},!{POOL_LABEL}")
         groups = [self._watch(NODES.path, Detail.NAMES, labelSelector=each) for each in selectors]
         if all(each.objects is not None for each in groups):
             return frozenset(name for each in groups for name in each.objects or ())
