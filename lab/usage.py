@@ -1,0 +1,29 @@
+"""What a process costs, by the kernel's count."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of its living threads. From the scheduler, in nanoseconds: /proc/PID/stat counts in hundredths of a second."""
+    total = 0
+    for thread in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            total += int(thread.read_text().split()[0])
+    return total / 1e9
+
+
+def memory(pid: int) -> float:
+    """Resident megabytes (10^6 bytes), shared libraries included."""
+    return _megabytes(pid, "VmRSS")
+
+
+def peak_memory(pid: int) -> float:
+    return _megabytes(pid, "VmHWM")
+
+
+def _megabytes(pid: int, name: str) -> float:
+    return int(re.findall(rf"{name}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 / 1e6
