@@ -82,7 +82,9 @@ class Joining(Renewal):
         return self._node.posted_token.problem
 
     async def follow_tokens(self) -> None:
+        """And the bootstrap file's way to the apiserver."""
         while True:
+            self._node.keep_route()
             await asyncio.sleep(1 if self._is_locked_out() else _RETRY_SECONDS)
             if (tokens := self._node.tokens()) != self._tokens:
                 self._tokens = tokens
@@ -130,6 +132,7 @@ class Joining(Renewal):
         if authority.pins() != (self._cloud.authority.pins() if self._cloud.authority else None):
             log.info("trusting the cluster's CA", hashes=",".join(sorted(authority.pins())))
         self._node.authority.keep(authority.content)
+        self._node.keep_route()
         self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
         self._cloud.reload()
 

@@ -12,6 +12,7 @@ from kubewire.documents import read_text
 from kubewire.errors import ConfigError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.tls import KeyPair, Pem, common_name
+from yurthub.certificates.route import Route
 from yurthub.certificates.slots import Held, Kept, Slot
 from yurthub.config import KUBELET_MODE, Settings, join_token
 from yurthub.openyurt.inheritance import CLIENT, inherited, kubeadm_authority
@@ -34,6 +35,7 @@ class NodeCredential:
         self.slot = Slot(folder / "node.pem")
         self.authority, self.server = Kept(folder / "ca.crt", 0o644), Kept(folder / "server", 0o644)
         self.posted_token, self.recovery_token = Kept(folder / "join-token"), Kept(folder / "recovery-token")
+        self._route = Route(folder / "route.json")
         self.given = _NOTHING
         self.held: Held | None = None
         """The certificate in use."""
@@ -42,7 +44,7 @@ class NodeCredential:
 
     @property
     def files(self) -> list[Kept]:
-        return [self.slot.file, self.authority, self.server, self.posted_token, self.recovery_token]
+        return [self.slot.file, self.authority, self.server, self.posted_token, self.recovery_token, self._route.file]
 
     @property
     def own(self) -> Held | None:
@@ -74,6 +76,11 @@ class NodeCredential:
             raise ConfigError("--server-addr is required to join")
         pair = self.held.pair if self.held else None
         return dataclasses.replace(given, server=server, authority=authority, verify=True, key_pair=pair, token="")
+
+    def keep_route(self) -> None:
+        """Apart from `load`, which doctor also calls, and which therefore writes nothing."""
+        if self.joins:
+            self._route.keep(self.given)
 
     def given_authority(self) -> Pem | None:
         """The bootstrap file's, as far as it is pinned, else with no pin kubeadm's. Raises ConfigError if none is."""
@@ -133,7 +140,9 @@ class NodeCredential:
             if not (path and (self.own or left)):
                 raise
             # Such a file is often removed once it has served.
-            given = dataclasses.replace(self.given, key_pair=None, token="", files=(path,))
+            # `self.given` may be newer than what was kept.
+            last = self.given if self.given.files else self._route.restored(_NOTHING)
+            given = dataclasses.replace(last, key_pair=None, token="", files=(path,))
         return dataclasses.replace(given, key_pair=left.pair) if left and not given.key_pair else given
 
 
