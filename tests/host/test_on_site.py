@@ -23,6 +23,16 @@ async def test_offline_on_an_installed_node(site):
         return outcome.code == 0 and outcome.out.split()[9:13] == ["yes", "1/1", "Running", restarts]
 
     await eventually(lambda: is_ready("0"), "the pod to be listed", 120)
+    assert "/v1/pods" in await succeeds(host, YURTHUB, "cache", "list")
+
+    await host.machine.write("/etc/yurthub/cache.key", "0123456789abcdef" * 4, "600")
+    credential = "[Service]\nLoadCredential=yurthub-cache-key:/etc/yurthub/cache.key\n"
+    await host.machine.write("/etc/systemd/system/yurthub.service.d/key.conf", credential)
+    await succeeds(host, "sh", "-ec", "systemctl daemon-reload; systemctl restart yurthub")
+    await eventually(lambda: not host.machine.path("/var/lib/yurthub/cache.key").exists(), "the new key to be in use")
+    await succeeds(host, YURTHUB, "cache", "verify")
+    await succeeds(host, YURTHUB, "doctor", "--checks", "cache")
+
     await host.link.cut()
     assert "serves on 8080" in await succeeds(host, YURTHUB, "logs", pod)
     assert "is running again" in await succeeds(host, YURTHUB, "restart", pod)

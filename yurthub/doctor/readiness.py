@@ -13,6 +13,7 @@ from yurthub.doctor.node import Node
 from yurthub.inside import obstacles
 from yurthub.inside.cached import Cached, open_cached
 from yurthub.inside.manifests import Manifest
+from yurthub.installing import finding
 from yurthub.offline import tables
 from yurthub.offline.control import ask_site
 from yurthub.offline.sealing import Keyring
@@ -52,7 +53,8 @@ def cache(node: Node) -> Findings:
         yield fault(str(error), "Correct the configuration, or give doctor the flags that the hub has.")
         return
     with open_cached(settings.disk_cache_path) as cached:
-        keyring = Keyring(settings.cache_key_file, settings.root_dir, may_change=False)
+        key = finding.cache_key(settings.cache_key_file, settings.root_dir)
+        keyring = Keyring(key, settings.root_dir, may_change=False)
         damaged = [said for _, said in tables.faults(cached.sql, keyring)]
         needed = {
             "list of pods": cached.pods is not None,

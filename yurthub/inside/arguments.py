@@ -11,7 +11,7 @@ from kubewire.errors import ConfigError
 from yurthub import config
 from yurthub.inside.cached import open_cached
 from yurthub.inside.manifests import Manifest
-from yurthub.installing import layout
+from yurthub.installing import finding
 
 PodKey = tuple[str, str]
 
@@ -28,9 +28,7 @@ def parse(parser: flags.Parser, arguments: Sequence[str], *switches: str) -> tup
     parser.flag("-n --namespace", flags.dns_name, "NAME", "only this namespace")
     config.add_flags(parser, ("root-dir", "disk-cache-path"))
     parsed = parser.parse([f"{each}=true" if each in switches else each for each in arguments])
-    if not (parsed.config or "root_dir" in parsed or "disk_cache_path" in parsed) and layout.CONFIG.exists():
-        parsed.config, parsed.root_dir = layout.CONFIG, layout.STATE  # as the unit does
-    return parsed, config.some_settings(parsed)["disk_cache_path"]
+    return parsed, finding.settings_of(parsed)["disk_cache_path"]
 
 
 def manifests_in(folder: Path) -> tuple[dict[PodKey, Manifest], str]:

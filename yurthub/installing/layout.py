@@ -15,6 +15,7 @@ RECORD = HOME / "install.json"
 UNDO = HOME / "undo.json"
 LOCK = Path("/run/yurthub-install.lock")
 STATE = Path("/var/lib/yurthub")
+CACHE_KEY_CREDENTIAL = Path("/run/credentials", SERVICE, "yurthub-cache-key")
 
 CONFIG = Path("/etc/yurthub/config.yaml")
 ENVIRONMENT = Path("/etc/yurthub/environment")

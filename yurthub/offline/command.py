@@ -18,6 +18,7 @@ from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
 from kubewire.program import print_table, printable
 from yurthub import config
+from yurthub.installing import finding
 from yurthub.offline import tables
 from yurthub.offline.keys import Key
 from yurthub.offline.sealing import Keyring
@@ -51,7 +52,9 @@ def run(arguments: Sequence[str]) -> int:
     pruning.flag("--force", flags.boolean, "BOOL", "also while the hub cannot reach the cloud", default="false")
     # Or an ID that follows one of these would be taken for its value.
     parsed = parser.parse([f"{each}=true" if each in ("--dry-run", "--force") else each for each in arguments])
-    return int(parsed.action(parsed, config.some_settings(parsed)))
+    settings = finding.settings_of(parsed)
+    settings["cache_key_file"] = finding.cache_key(settings["cache_key_file"], settings["root_dir"])
+    return int(parsed.action(parsed, settings))
 
 
 @contextlib.contextmanager
