@@ -146,7 +146,9 @@ class Daemon:
         return await self.stop(signal.SIGKILL)
 
 
-async def eventually(condition: Callable[[], object | Awaitable[object]], what: str, timeout: float = 60) -> Any:
+async def eventually(
+    condition: Callable[[], object | Awaitable[object]], what: str, timeout: float = 60, longest_pause: float = 0.1
+) -> Any:
     """The condition's first true value. A server that does not answer yet counts as false."""
     deadline, pause = time.monotonic() + timeout, 0.01
     while True:
@@ -159,7 +161,7 @@ async def eventually(condition: Callable[[], object | Awaitable[object]], what: 
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout:g}s for {what}; last saw {value!r}")
         await asyncio.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
+        pause = min(pause * 1.5, longest_pause)
 
 
 async def accepts_connections(port: int) -> bool:

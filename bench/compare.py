@@ -1,0 +1,138 @@
+"""The same loads on each contender in turn, against one apiserver."""
+
+from __future__ import annotations
+
+import asyncio
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench import load
+from bench.contenders import DIRECT, Contender, Front
+from bench.figures import Figures, Measure
+from lab.api import JSON, PROTOBUF
+from lab.cluster import Cluster, start_cluster
+from lab.comparison import Arrangement, measure
+from lab.processes import eventually
+from lab.rollout import Rollout
+from lab.story import Narrator
+from lab.usage import memory
+
+_NODES, _WATCHERS, _ROUNDS = 10, 100, 3
+_PROXIED = "/api/v1/namespaces/default/configmaps/proxied"
+_SETTLE_SECONDS = 5
+_START_SECONDS = 20
+_LISTS = {
+    Measure.LISTS: (PROTOBUF, "identity"),
+    Measure.GZIP_LISTS: (PROTOBUF, "gzip"),
+    Measure.JSON_LISTS: (JSON, "identity"),
+}
+
+Found = dict[Measure, float]
+
+
+async def link_bytes(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
+    async with contender.nodes(cluster, _NODES, linked=True) as nodes:
+        seen = Arrangement(contender.name, [(each.api, PROTOBUF) for each in nodes.fronts] * 2, nodes.links)
+        before = seen.bytes
+        await asyncio.gather(*(load.fill(each.api) for each in nodes.fronts))
+        first_lists = seen.bytes - before
+        await measure(cluster.admin, rollout, [seen])
+    return {
+        # With no proxy, the first lists are the clients' own, and `measure` has counted those.
+        Measure.LIST_BYTES: (seen.list_bytes + (0 if contender is DIRECT else first_lists)) / 1e6,
+        Measure.UPDATE_BYTES: seen.update_bytes / 1e6,
+        Measure.EXACT: seen.exact,
+    }
+
+
+async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
+    """At the second of two nodes, which in a pool is the follower."""
+    found: Found = {}
+    async with contender.nodes(cluster, 2, linked=False) as nodes:
+        front, cloud = nodes.fronts[-1], cluster.client(cluster.node_identity("direct"))
+        await load.fill(front.api)
+        for name, form in _LISTS.items():
+            found[name] = statistics.median([await load.lists_a_second(front.api, *form) for _ in range(_ROUNDS)])
+        found[Measure.EVENT_CPU] = await load.cpu_for_events(front, rollout, _WATCHERS, 200, 20) / _WATCHERS / 200 * 1e6
+        if contender is not DIRECT:
+            delays = await load.event_delays(cloud, front.api, rollout, 1000, 50)
+            found[Measure.DELAY_P50], found[Measure.DELAY_P99] = (load.percentile(delays, at) * 1e3 for at in (50, 99))
+            found[Measure.GET] = await load.added_to_get(cloud, front.api, _PROXIED) * 1e3
+    return found
+
+
+async def _memory_in_use(fronts: Sequence[Front]) -> float:
+    """That of the larger, once it has had time to write its cache and collect its garbage."""
+    for front in fronts:
+        await load.fill(front.api)
+        (await front.api.get(_PROXIED)).checked()
+    await asyncio.sleep(_SETTLE_SECONDS)
+    return max(memory(front.process.pid) for front in fronts)
+
+
+async def _first_answer(front: Front) -> float:
+    await front.process.kill()
+    began = time.monotonic()
+    await front.process.start(wait=False)
+    try:
+        await eventually(lambda: load.read_list(front.api), "an answer", _START_SECONDS, longest_pause=0.01)
+    except TimeoutError:
+        return float("inf")
+    return time.monotonic() - began
+
+
+async def footprint(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
+    if contender is DIRECT:
+        return {}
+    async with contender.nodes(cluster, 2, linked=True) as nodes:
+        found = {Measure.MEMORY: await _memory_in_use(nodes.fronts)}
+        for link in nodes.links:
+            await link.cut()
+        await nodes.fronts[0].process.kill()  # nor may a neighbour answer in the disk's place
+        starts = [await _first_answer(nodes.fronts[-1])]
+        while len(starts) < _ROUNDS and starts[0] < _START_SECONDS:
+            starts.append(await _first_answer(nodes.fronts[-1]))
+        return found | {Measure.START: statistics.median(starts)}
+
+
+async def large_footprint(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
+    if contender is DIRECT:
+        return {}
+    async with contender.nodes(cluster, 2, linked=False) as nodes:
+        return {Measure.LARGE_MEMORY: await _memory_in_use(nodes.fronts)}
+
+
+async def _allow_proxied(cluster: Cluster) -> None:
+    for command in (
+        "create configmap proxied --from-literal=key=value",
+        "create role proxied --verb=get --resource=configmaps --resource-name=proxied",
+        "create rolebinding proxied --role=proxied --group=system:nodes",
+    ):
+        (await cluster.kubectl(*command.split())).checked()
+
+
+_STAGES = {
+    link_bytes: f"bytes on the links of {_NODES} nodes",
+    speed: "lists, events and a proxied GET",
+    footprint: "memory, and a start with no cloud",
+    large_footprint: "memory with 10,000 slices",
+}
+
+
+async def compare(folder: Path, narrator: Narrator, contenders: Sequence[Contender]) -> Figures:
+    figures: Figures = {each.name: {} for each in contenders}
+    steps = [(stage, contender) for stage in _STAGES for contender in contenders]
+    narrator.say("Starting etcd and kube-apiserver, and creating 1,000 EndpointSlices")
+    async with start_cluster(folder) as cluster:
+        await _allow_proxied(cluster)
+        rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
+        await rollout.create()
+        for number, (stage, contender) in enumerate(steps, 1):
+            if (stage, contender) == (large_footprint, contenders[0]):
+                narrator.say("Creating 9,000 more")
+                await Rollout(cluster.admin, await cluster.create_namespace("more"), large=90, small=8910).create()
+            narrator.say(f"{number} of {len(steps)}. {contender.name}: {_STAGES[stage]}")
+            figures[contender.name] |= await stage(cluster, rollout, contender)
+    return figures

@@ -1,0 +1,117 @@
+"""What can stand between a node's clients and the apiserver: nothing, our hubs in three ways, or another proxy."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import shlex
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from string import ascii_lowercase
+
+from lab.api import Api
+from lab.cluster import Cluster
+from lab.gateway import start_gateway
+from lab.processes import Daemon, free_port
+from lab.relay import Relay
+from lab.site import Hub, Site, start_site
+
+PLACEHOLDERS = ("kubeconfig", "server", "port", "node", "folder", "cluster")
+_sites = count(1)
+
+
+@dataclass(frozen=True)
+class Front:
+    """What one node's clients talk to, and the process that answers them."""
+
+    api: Api
+    process: Daemon
+
+
+@dataclass(frozen=True)
+class Nodes:
+    fronts: list[Front]
+    """A pool's leader comes first."""
+    links: list[Relay]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    start: Callable[[Site, str, bool], Awaitable[Nodes]]
+
+    @asynccontextmanager
+    async def nodes(self, cluster: Cluster, number: int, *, linked: bool) -> AsyncIterator[Nodes]:
+        """Without `linked` they go round the lab's relays, which count bytes but add delay."""
+        async with start_site(cluster, f"site{next(_sites)}") as site:
+            yield await self.start(site, ascii_lowercase[:number], linked)
+
+
+async def _direct(site: Site, names: str, linked: bool) -> Nodes:
+    cluster, links = site.cluster, [await site.link() for _ in names]
+    apis = [cluster.client(cluster.node_identity("direct"), link.url if linked else None) for link in links]
+    return Nodes([Front(api, cluster.apiserver) for api in apis], links)
+
+
+def _of_hubs(hubs: list[Hub], *more_links: Relay) -> Nodes:
+    return Nodes([Front(hub.api, hub.process) for hub in hubs], [*(hub.link for hub in hubs), *more_links])
+
+
+def _route(site: Site, linked: bool) -> list[str]:
+    return [] if linked else ["--server-addr", site.cluster.url]
+
+
+async def _alone(site: Site, names: str, linked: bool) -> Nodes:
+    return _of_hubs(await asyncio.gather(*(site.add_hub(name, *_route(site, linked)) for name in names)))
+
+
+async def _pool(site: Site, names: str, linked: bool) -> Nodes:
+    return _of_hubs(await site.start_pool(names, *_route(site, linked)))
+
+
+async def _pool_with_gateway(site: Site, names: str, linked: bool) -> Nodes:
+    gateway = await start_gateway(site)
+    link = await site.link(gateway.port)
+    address = link.url if linked else f"https://127.0.0.1:{gateway.port}"
+    return _of_hubs(await site.start_pool(names, "--gateway-addr", address, *_route(site, linked)), link)
+
+
+async def _other(command: list[str], site: Site, names: str, linked: bool) -> Nodes:
+    links = [await site.link() for _ in names]
+    servers = [link.url if linked else site.cluster.url for link in links]
+    return Nodes([await _start_other(command, site, *each) for each in zip(names, servers, strict=True)], links)
+
+
+async def _start_other(command: list[str], site: Site, short: str, server: str) -> Front:
+    cluster, node, port = site.cluster, site.node_name(short), free_port()
+    folder, api = site.folder / node, Api(f"http://127.0.0.1:{port}")
+    folder.mkdir()
+    kubeconfig = cluster.kubeconfig(folder / "node.kubeconfig", server, cluster.node_identity(node).embedded())
+    values = dict(zip(PLACEHOLDERS, (kubeconfig, server, port, node, folder, cluster.folder), strict=True))
+
+    async def answers() -> bool:
+        return (await api.get("/api/v1/namespaces/default/services/kubernetes")).status == 200
+
+    words = [re.sub(r"\{(\w+)}", lambda found: str(values.get(found[1], found[0])), word) for word in command]
+    process = Daemon(folder / "proxy.log", *words, ready=answers)
+    site.on_close(process.kill)
+    site.on_close(api.close)
+    await process.start()
+    return Front(api, process)
+
+
+def other_proxy(given: str) -> Contender:
+    """From `NAME=COMMAND`. Raises ValueError."""
+    name, _, command = given.partition("=")
+    if not name.strip() or "{port}" not in command or "{" in name:
+        raise ValueError("write NAME=COMMAND, with {port} where the command takes its port")
+    return Contender(name.strip(), partial(_other, shlex.split(command)))
+
+
+DIRECT = Contender("Direct", _direct)
+ALONE = Contender("Hubs alone", _alone)
+POOL = Contender("A pool", _pool)
+GATEWAY = Contender("Pool and gateway", _pool_with_gateway)

@@ -1,0 +1,98 @@
+"""The loads that the benchmarks put on a server, and what each costs it."""
+
+from __future__ import annotations
+
+import asyncio
+import statistics
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from bench.contenders import Front
+from lab.api import PROTOBUF, Api
+from lab.processes import eventually
+from lab.rollout import SLICES_PATH, Rollout
+from lab.usage import cpu_seconds
+from lab.watchers import Watcher, list_version, watch_from
+
+FIRST_LIST = f"{SLICES_PATH}?limit=500&resourceVersion=0"
+"""As an informer asks. A cache ignores the limit."""
+_READERS = 2
+
+
+def percentile(values: Sequence[float], rank: int) -> float:
+    return statistics.quantiles(values, n=100, method="inclusive")[rank - 1]
+
+
+async def read_list(api: Api, accept: str = PROTOBUF, coding: str = "identity") -> int:
+    """The size of the body, which is neither kept nor inflated; 0 for a refusal."""
+    headers, size = {"Accept": accept, "Accept-Encoding": coding}, 0
+    async with await api.open("GET", FIRST_LIST, headers=headers, auto_decompress=False) as response:
+        async for piece in response.content.iter_any():
+            size += len(piece)
+        return size if response.status == 200 else 0
+
+
+async def fill(api: Api) -> None:
+    """A proxy may refuse a list while its cache fills."""
+    await eventually(lambda: read_list(api), "the first list", 300)
+
+
+async def lists_a_second(api: Api, accept: str, coding: str, seconds: float = 2) -> float:
+    whole, done = await read_list(api, accept, coding), 0
+    began = time.monotonic()
+
+    async def reader() -> None:
+        nonlocal done
+        while time.monotonic() < began + seconds:
+            if await read_list(api, accept, coding) < whole * 0.9 or not whole:
+                raise RuntimeError("a list was refused or cut short")
+            done += 1
+
+    await asyncio.gather(*(reader() for _ in range(_READERS)))
+    return done / (time.monotonic() - began)
+
+
+@asynccontextmanager
+async def watching(apis: Sequence[Api]) -> AsyncIterator[list[Watcher]]:
+    """One protobuf watcher of every slice for each."""
+    targets = {api: watch_from(SLICES_PATH, await list_version(api, SLICES_PATH, PROTOBUF)) for api in set(apis)}
+    async with AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(Watcher(api, targets[api], PROTOBUF, keep=False)) for api in apis]
+
+
+async def roll(rollout: Rollout, updates: int, a_second: float, watchers: Sequence[Watcher] = ()) -> None:
+    """Returns once the watchers have all of them."""
+    began, had = time.monotonic(), [len(each.digests) for each in watchers]
+    for number in range(updates):
+        await asyncio.sleep(began + number / a_second - time.monotonic())
+        await rollout.update(1)
+    for each, before in zip(watchers, had, strict=True):
+        await each.wait_for(before + updates, 300)
+
+
+async def cpu_for_events(front: Front, rollout: Rollout, watchers: int, updates: int, a_second: float) -> float:
+    """Seconds of the front's own CPU, which include taking each event in."""
+    async with watching([front.api] * watchers) as audience:
+        await roll(rollout, 5, a_second, audience)
+        before = cpu_seconds(front.process.pid)
+        await roll(rollout, updates, a_second, audience)
+        return cpu_seconds(front.process.pid) - before
+
+
+async def event_delays(cloud: Api, api: Api, rollout: Rollout, updates: int, a_second: float) -> list[float]:
+    """By how much each event reached this client later than a watcher of the apiserver."""
+    async with watching([cloud, api]) as (truth, ours):
+        await roll(rollout, updates, a_second, [truth, ours])
+    return [late - due for due, late in zip(truth.times, ours.times, strict=True)]
+
+
+async def added_to_get(cloud: Api, api: Api, target: str, times: int = 500) -> float:
+    """The difference of the medians. The two take turns, so that both meet the same noise."""
+    taken: dict[Api, list[float]] = {cloud: [], api: []}
+    for _ in range(times):
+        for each, seconds in taken.items():
+            began = time.perf_counter()
+            (await each.get(target, {"Accept": PROTOBUF})).checked()
+            seconds.append(time.perf_counter() - began)
+    return statistics.median(taken[api]) - statistics.median(taken[cloud])
