@@ -68,10 +68,14 @@ class Envelope(NamedTuple):
     raw: bytes
 
 
-def open_envelope(body: bytes) -> Envelope:
+def _after_magic(body: bytes) -> memoryview:
     if not body.startswith(MAGIC):
         raise WireError("a protobuf body lacks the k8s prefix")
-    envelope = protobuf.parse("Envelope", body[len(MAGIC) :])
+    return memoryview(body)[len(MAGIC) :]
+
+
+def open_envelope(body: bytes) -> Envelope:
+    envelope = protobuf.parse("Envelope", _after_magic(body))
     return Envelope(protobuf.text(envelope.typeMeta.apiVersion), protobuf.text(envelope.typeMeta.kind), envelope.raw)
 
 
@@ -89,9 +93,10 @@ def decode_object(body: bytes, encoding: Encoding, message: str, model: type[T])
 
 def decode_list(body: bytes, encoding: Encoding) -> Listing:
     if encoding is Encoding.PROTOBUF:
-        _, kind, raw = open_envelope(body)
-        parsed = protobuf.parse("List", raw)
-        return Listing(kind, parse_version(protobuf.text(parsed.metadata.resourceVersion)), list(parsed.items))
+        envelope = protobuf.parse("ListEnvelope", _after_magic(body))
+        del body  # so that no more than two copies of a large list exist at once
+        version = parse_version(protobuf.text(envelope.list.metadata.resourceVersion))
+        return Listing(protobuf.text(envelope.typeMeta.kind), version, list(envelope.list.items))
     found: _List = decode_json(body, _List)
     items = [bytes(item) for item in found.items or ()]
     return Listing(found.kind, parse_version(found.metadata.resource_version), items)

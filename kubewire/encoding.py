@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from kubewire import protobuf
+from kubewire import limits, protobuf
 from kubewire.entries import Entry, Shape, item_bytes
 from kubewire.errors import ApiError
 from kubewire.negotiation import Encoding
@@ -17,7 +18,23 @@ MAGIC = b"k8s\0"
 _ENVELOPE_END = b'\x1a\x00"\x00'  # the empty contentEncoding and contentType, as the apiserver writes them
 INITIAL_EVENTS_END = "k8s.io/initial-events-end"
 
+BATCH = 128 * limits.KIB
+
 Pieces = list[bytes | memoryview]
+
+
+def grouped(pieces: Iterable[bytes | memoryview]) -> Iterator[Pieces]:
+    """Each group is worth one write to a socket."""
+    group: Pieces = []
+    size = 0
+    for piece in pieces:
+        group.append(piece)
+        size += len(piece)
+        if size >= BATCH:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 @lru_cache(maxsize=256)

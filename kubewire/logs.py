@@ -7,10 +7,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import structlog
-from structlog.typing import EventDict, Processor, WrappedLogger
-
+from kubewire.footprint import hidden
 from kubewire.systemd import logs_to_journal
+
+with hidden("rich"):  # 6 MB, for a console renderer that we do not use
+    import structlog
+    from structlog.typing import EventDict, Processor, WrappedLogger
 
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 LEVELS = tuple(_PRIORITIES)

@@ -46,7 +46,7 @@ class Snapshot:
         return range(bisect_left(self.keys, f"{namespace}/{start}"), bisect_left(self.keys, f"{namespace}0"))
 
     def entries(self, span: range | None = None) -> Iterator[Entry]:
-        return (self.objects[self.keys[place]] for place in (self.span() if span is None else span))
+        return map(self.objects.__getitem__, map(self.keys.__getitem__, self.span() if span is None else span))
 
 
 class Mirror:

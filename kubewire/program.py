@@ -10,21 +10,21 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from importlib.metadata import version
 from typing import Any
 
 import uvloop
 
-from kubewire import systemd
+from kubewire import footprint, systemd
 from kubewire.errors import ConfigError
 from kubewire.logs import held_logs, journal_prefix
 from kubewire.tasks import Owner
+from kubewire.version import VERSION
 
 BAD_INPUT = 2
 
 
 def release() -> str:
-    return version("yurthub")
+    return VERSION
 
 
 def printable(text: str) -> str:
@@ -74,6 +74,7 @@ def run_daemon(service: Callable[[Essentials], AbstractAsyncContextManager[objec
             if period := systemd.watchdog_seconds():
                 faulthandler.enable()  # the watchdog's SIGABRT then logs where each thread hung
                 essentials.start(systemd.feed_watchdog(period))
+            essentials.start(footprint.give_back())
             systemd.notify("READY=1")
             await stop.wait()
             systemd.notify("STOPPING=1")
@@ -84,6 +85,7 @@ def run_daemon(service: Callable[[Essentials], AbstractAsyncContextManager[objec
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    footprint.settle()
     return uvloop.run(run())
 
 

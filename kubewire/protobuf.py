@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -76,7 +76,7 @@ def message_class(message: str) -> Any:
     return message_factory.GetMessageClass(_descriptors().FindMessageTypeByName(message))
 
 
-def parse(message: str, raw: bytes) -> Any:
+def parse(message: str, raw: bytes | memoryview) -> Any:
     try:
         return message_class(message).FromString(raw)
     except DecodeError as error:
@@ -184,6 +184,7 @@ def _as_arguments(message: str, fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@lru_cache(maxsize=2048)
 def field_header(number: int, length: int) -> bytes:
     """What precedes a length-delimited field, so that stored bytes can be nested without parsing them."""
     header = bytearray([number << 3 | 2])

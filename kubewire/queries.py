@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,11 @@ class Query:
     request: ApiRequest
     options: ReadOptions
     accept: str
+
+    @property
+    def selection(self) -> Hashable:
+        """Equal for queries that match the same objects in the same way."""
+        return self.request.namespace, self.options.fields, self.options.labels
 
     def choice(self, shape: Shape) -> Choice:
         return negotiate(self.accept, protobuf=shape.encoding is Encoding.PROTOBUF)
@@ -87,6 +93,8 @@ class Query:
             return Page([entry] if entry and self.matches(entry) else [], metadata)
 
         span = snapshot.span(namespace, options.continuation.start if options.continuation else "")
+        if not (options.labels or options.fields or 0 < options.limit < len(span)):
+            return Page(list(snapshot.entries(span)), metadata)
         entries = []
         for seen, entry in enumerate(snapshot.entries(span), 1):
             if not self.matches(entry):

@@ -18,6 +18,7 @@ MESSAGES = {
     "RawObject": "1 raw bytes",
     "WatchEvent": "1 type string, 2 object RawObject",
     "List": "1 metadata ListMeta, 2 items []bytes",
+    "ListEnvelope": "1 typeMeta TypeMeta, 2 list List",
     "AnyObject": "1 metadata ObjectMeta",
     "Status": """1 metadata! ListMeta, 2 status string, 3 message string, 4 reason string,
         5 details? StatusDetails, 6 code int32""",

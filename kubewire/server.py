@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 import structlog
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import LineTooLong
 
 from kubewire import limits, systemd
@@ -47,6 +47,28 @@ def abort(request: web.BaseRequest) -> None:
     """Ends a reply that has begun, so that the client cannot take it for whole."""
     if request.transport:
         request.transport.abort()
+
+
+class Outlet:
+    """Writes to a streamed reply with no `await`, between two of aiohttp's own writes."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._protocol, self._transport = request.protocol, request.transport
+        self._chunked = request.version >= HttpVersion11
+
+    @property
+    def has_room(self) -> bool:
+        transport = self._transport
+        return self._chunked and not (transport is None or transport.is_closing() or self._protocol.writing_paused)
+
+    @staticmethod
+    def framed(data: bytes) -> bytes:
+        """Apart from `write`, so that many replies can share the result."""
+        return data and b"%x\r\n%b\r\n" % (len(data), data)
+
+    def write(self, framed: bytes) -> None:
+        if framed and self._transport:
+            self._transport.write(framed)
 
 
 class Body:

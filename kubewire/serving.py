@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import zlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 
@@ -11,16 +10,17 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from kubewire import limits
-from kubewire.encoding import Pieces, encode_list, encode_object
-from kubewire.entries import Entry, Shape, item_bytes
+from kubewire.encoding import encode_object
 from kubewire.errors import ApiError, not_found
+from kubewire.fanout import Fanout
 from kubewire.lens import Lens, View
+from kubewire.listing import Body, Lists
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding, accepts_gzip
 from kubewire.queries import Query
-from kubewire.server import abort
+from kubewire.server import Outlet, abort
 from kubewire.tasks import Pacer, Signal, now
-from kubewire.watching import Watch, batched
+from kubewire.watching import Watch
 
 _GZIP_ABOVE = 128 * limits.KIB
 _UNREAD_GRACE = 10.0
@@ -30,9 +30,12 @@ _LIST_SECONDS = 60.0
 class ServedMirror:
     """A mirror, and the means for its readers to wait on it."""
 
-    def __init__(self, bookmark_interval: float = 60.0) -> None:
-        self.changed = Signal()
-        self.mirror = Mirror(self.changed.notify)
+    def __init__(self, bookmark_interval: float = 60.0, *, local_readers: bool = False) -> None:
+        """For `local_readers`, compressing a list would take longer than sending it."""
+        self.fanout = Fanout()
+        self.changed = Signal(self.fanout.notify)
+        self.mirror = Mirror(self._mirror_changed)
+        self._lists, self._local_readers = Lists(self.mirror), local_readers
         self.lens = Lens(self.mirror, self.changed.notify)
         self.view = View(self.lens)
         """For the readers that have no other."""
@@ -41,6 +44,10 @@ class ServedMirror:
         self.closed = False
         self.watchers = 0
         self.bytes_served = 0
+
+    def _mirror_changed(self) -> None:
+        self._lists.forget()
+        self.changed.notify()
 
     def close(self) -> None:
         """Ends every watch cleanly, so that its client resumes it."""
@@ -69,7 +76,7 @@ class ServedMirror:
 
         if query.request.verb == "watch":
             reply.headers["Content-Type"] = encoding.watch_content_type
-            watch = Watch(self, shape, query, encoding, view)
+            watch = Watch(self, shape, query, encoding, view, Outlet(request))
             self.watchers += 1
             try:
                 return await self._send(request, reply, watch.batches(), watch.deadline - now() + _UNREAD_GRACE)
@@ -79,21 +86,15 @@ class ServedMirror:
         if query.request.verb == "get":
             if (entry := view().show(query.get(mirror))) is None:
                 raise not_found(shape.type.resource.group, shape.type.resource.name, query.request.name)
-            body = encode_object(shape, entry, encoding)
-            body += [b"\n"] if encoding is Encoding.JSON else []
+            body = Body(encode_object(shape, entry, encoding) + ([b"\n"] if encoding is Encoding.JSON else []))
         else:
-            page = query.page(mirror)
-            if view().may_hide:
-                page.metadata.pop("remainingItemCount", None)
-            items = await _items(shape, view().show_all(page.entries), encoding)
-            body = encode_list(shape, page.metadata, items, encoding)
-        size = sum(map(len, body))
-        compress = size > _GZIP_ABOVE and accepts_gzip(request.headers.get("Accept-Encoding", ""))
-        if compress:
+            body = await self._lists.body(shape, query, view(), encoding)
+        if body.size > _GZIP_ABOVE and accepts_gzip(request.headers.get("Accept-Encoding", "")):
             reply.headers.update({"Content-Encoding": "gzip", "Vary": "Accept-Encoding"})
+            batches = body.stored() if self._local_readers else body.deflated()
         else:
-            reply.content_length = size
-        return await self._send(request, reply, _body_batches(body, compress), _LIST_SECONDS)
+            reply.content_length, batches = body.size, body.plain()
+        return await self._send(request, reply, _paced(batches), _LIST_SECONDS)
 
     async def _send(
         self, request: web.BaseRequest, reply: web.StreamResponse, batches: AsyncIterator[bytes], timeout: float
@@ -109,21 +110,8 @@ class ServedMirror:
         return reply
 
 
-async def _items(shape: Shape, entries: list[Entry], encoding: Encoding) -> list[bytes]:
-    if encoding is shape.encoding:
-        return [entry.raw for entry in entries]
-    items, pacer = [], Pacer()
-    for entry in entries:
-        items.append(item_bytes(shape, entry, encoding))
-        await pacer.breathe()
-    return items
-
-
-async def _body_batches(body: Pieces, compress: bool) -> AsyncIterator[bytes]:
-    compressor = zlib.compressobj(1, wbits=31) if compress else None
+async def _paced(batches: Iterable[bytes]) -> AsyncIterator[bytes]:
     pacer = Pacer()
-    for batch in batched(body):
-        yield compressor.compress(batch) if compressor else batch
+    for batch in batches:
+        yield batch
         await pacer.breathe()
-    if compressor:
-        yield compressor.flush()

@@ -66,7 +66,8 @@ class SingleFlight(Generic[T]):
 class Signal:
     """Wakes whoever is waiting now. It has no memory, so a waiter checks its condition first."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_notify: Callable[[], None] | None = None) -> None:
+        self._on_notify = on_notify
         self._waiters: set[asyncio.Future[None]] = set()
         self._count = 0
 
@@ -77,9 +78,12 @@ class Signal:
 
     def notify(self) -> None:
         self._count += 1
-        waiters, self._waiters = self._waiters, set()
-        for waiter in waiters:
-            _wake(waiter)
+        if self._on_notify:
+            self._on_notify()
+        if waiters := self._waiters:
+            self._waiters = set()
+            for waiter in waiters:
+                _wake(waiter)
 
     async def wait(self, timeout: float | None = None) -> None:
         loop = asyncio.get_running_loop()
@@ -133,12 +137,17 @@ class Pacer:
     _SLICE = 0.005
 
     def __init__(self) -> None:
-        self._until = now() + self._SLICE
+        self._clock = asyncio.get_running_loop().time  # looking up the loop costs a system call
+        self._until = self._clock() + self._SLICE
+
+    @property
+    def due(self) -> bool:
+        return self._clock() >= self._until
 
     async def breathe(self) -> None:
-        if now() >= self._until:
+        if self.due:
             await asyncio.sleep(0)
-            self._until = now() + self._SLICE
+            self._until = self._clock() + self._SLICE
 
 
 class Backoff:

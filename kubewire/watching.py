@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import random
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from kubewire import limits
-from kubewire.encoding import Pieces, encode_bookmark, encode_event, encode_object, encode_status
+from kubewire.encoding import BATCH, Pieces, encode_bookmark, encode_event, encode_object, encode_status, grouped
 from kubewire.entries import Entry, Shape, restamped
 from kubewire.errors import ApiError, earlier_epoch, expired
+from kubewire.fanout import Step
 from kubewire.lens import View
 from kubewire.negotiation import Encoding
 from kubewire.options import ReadOptions
@@ -17,9 +17,9 @@ from kubewire.queries import Query
 from kubewire.tasks import Pacer, now
 
 if TYPE_CHECKING:
+    from kubewire.server import Outlet
     from kubewire.serving import ServedMirror
 
-_BATCH = 128 * limits.KIB
 _DEFAULT_WATCH_SECONDS = (1800, 3600)
 _LAST_BOOKMARK_LEAD = 2.0
 
@@ -29,27 +29,26 @@ def watch_seconds(options: ReadOptions) -> float:
 
 
 def batched(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
-    batch: Pieces = []
-    size = 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece)
-        if size >= _BATCH:
-            yield b"".join(batch)
-            batch, size = [], 0
-    if batch:
-        yield b"".join(batch)
+    return map(b"".join, grouped(pieces))
 
 
 class Watch:
     """One watcher. Its start is fixed when it is made, before anything can change the mirror."""
 
     def __init__(
-        self, served: ServedMirror, shape: Shape, query: Query, encoding: Encoding, view: Callable[[], View]
+        self,
+        served: ServedMirror,
+        shape: Shape,
+        query: Query,
+        encoding: Encoding,
+        view: Callable[[], View],
+        outlet: Outlet | None = None,
     ) -> None:
+        """What goes to `outlet` while the watch waits is not among its `batches`."""
         mirror, options = served.mirror, query.options
         self._served, self._shape, self._query, self._encoding = served, shape, query, encoding
-        self._epoch, self._view = mirror.epochs_begun, view
+        self._epoch, self._view, self._outlet = mirror.epochs_begun, view, outlet
+        self._asks = frozenset([(query.selection, encoding)])  # which, unlike a tuple, keeps its hash
         self._initial = view().show_all(query.page(mirror).entries) if options.initial_events else []
         self._cursor = mirror.version if options.initial_events else options.version or mirror.version
         self._too_old = self._cursor < mirror.floor
@@ -81,7 +80,7 @@ class Watch:
             if self._cursor < mirror.floor:
                 return  # too slow: closing is the only way not to skip an event
             if self._cursor < mirror.version:
-                if batch := self._early_corrections() + self._next_events():
+                if batch := self._early_corrections() + self._take(self._next_step()):
                     yield batch
                 await pacer.breathe()
             elif self._needs_correction():
@@ -89,14 +88,31 @@ class Watch:
                     yield batch
                 await pacer.breathe()
             elif not options.bookmarks:
-                await served.changed.wait(self.deadline - now())
+                await served.fanout.wait(self, self.deadline - now())
             elif now() >= min(next_bookmark, last_bookmark):
                 if self._cursor > (self._start if now() >= last_bookmark else self._told):
                     yield self._bookmark()
                 next_bookmark = now() + served.bookmark_interval
                 last_bookmark = self.deadline if now() >= last_bookmark else last_bookmark
             else:
-                await served.changed.wait(min(next_bookmark, last_bookmark) - now())
+                await served.fanout.wait(self, min(next_bookmark, last_bookmark) - now())
+
+    def keep_up(self, steps: dict[Hashable, Step]) -> bool:
+        served, mirror, view = self._served, self._served.mirror, self._view()
+        if served.closed or self._expiry() or self._cursor < mirror.floor or self._may_need_correction(view):
+            return False
+        if self._cursor >= mirror.version:
+            return True
+        if not (self._outlet and self._outlet.has_room):
+            return False
+        key = (self._asks, view, self._cursor)
+        if (step := steps.get(key)) is None:
+            step = self._next_step()
+            step = steps[key] = step._replace(data=self._outlet.framed(step.data))
+        self._outlet.write(step.data)
+        served.bytes_served += step.size
+        self._take(step)
+        return self._cursor == mirror.version
 
     def _expiry(self) -> ApiError | None:
         mirror = self._served.mirror
@@ -104,22 +120,27 @@ class Watch:
             return earlier_epoch()
         if self._too_old or self._cursor < mirror.listed_at:
             return expired(f"too old resource version: {self._cursor} ({mirror.floor})")
-        if mirror.shape and (mirror.shape.type, mirror.shape.encoding) != (self._shape.type, self._shape.encoding):
+        shape, began_as = mirror.shape, self._shape
+        if shape and shape is not began_as and (shape.type, shape.encoding) != (began_as.type, began_as.encoding):
             return expired("the resource's definition or encoding has changed")
         return None
 
-    def _next_events(self) -> bytes:
+    def _next_step(self) -> Step:
         mirror = self._served.mirror
-        events = mirror.events_after(self._cursor, _BATCH)
-        self._cursor = events[-1].entry.version if events else mirror.version
+        events = mirror.events_after(self._cursor, BATCH)
         pieces: Pieces = []
-        view = self._view()
+        view, told = self._view(), 0
         for event in events:
             selected = self._query.view(self._shape, event)
             if seen := selected and view.event(*selected, event.previous):
                 pieces += self._frame(*seen)
-                self._told = event.entry.version
-        return b"".join(pieces)
+                told = event.entry.version
+        data = b"".join(pieces)
+        return Step(events[-1].entry.version if events else mirror.version, told, len(data), data)
+
+    def _take(self, step: Step) -> bytes:
+        self._cursor, self._told = step.cursor, step.told or self._told
+        return step.data
 
     def _early_corrections(self) -> bytes:
         """A client that left between the replay and its corrections would resume too late to be sent them again."""
@@ -141,9 +162,12 @@ class Watch:
         self._told = self._cursor
         return self._frame(event_type, restamped(self._shape, shown, self._cursor))
 
+    def _may_need_correction(self, view: View) -> bool:
+        return bool(self._to_repeat or self._sent_while_ahead or self._view_serial < view.serial)
+
     def _needs_correction(self) -> bool:
         """A client that listed in the cloud can stay ahead of a live mirror for as long as the resource is quiet."""
-        if not (self._to_repeat or self._sent_while_ahead or self._view_serial < self._view().serial):
+        if not self._may_need_correction(self._view()):
             return False
         mirror = self._served.mirror
         if self._cursor == mirror.version:

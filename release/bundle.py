@@ -12,9 +12,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import tomllib
 from pathlib import Path
 
+from kubewire.version import VERSION
 from release import interpreter
 from yurthub.installing.bundle import COMMANDS, MACHINES, write_manifest
 
@@ -67,7 +67,7 @@ def _as_roots(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def build(architecture: str, out: Path) -> Path:
-    release = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]["version"]
+    release = VERSION
     machine, archive = MACHINES[architecture], out / f"yurthub-{release}-linux-{architecture}.tar.gz"
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:

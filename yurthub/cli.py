@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from kubewire import flags, logs
+from kubewire import flags, footprint, logs
 from kubewire.errors import ConfigError
 from kubewire.program import print_table, release, run_command, run_daemon
 from yurthub import asking, config
@@ -42,6 +42,7 @@ def daemon_parser() -> flags.Parser:
 def _daemon(arguments: Sequence[str]) -> int:
     settings = config.load_settings(daemon_parser(), arguments)
     logs.configure_logs(settings.log_level, settings.log_format)
+    footprint.import_aiohttp_as_server()
     from yurthub.daemon import run_hub  # the subcommands start faster without it
 
     return run_daemon(lambda essentials: run_hub(settings, essentials))

@@ -95,7 +95,7 @@ class Share:
         self._empty()
 
     def _empty(self) -> None:
-        self.served = ServedMirror()
+        self.served = ServedMirror(local_readers=True)
         self.served.is_live = lambda: self.live
         self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
         self.proven = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
@@ -100,13 +101,12 @@ class Response(ABC):
         return gunzip(self.chunks()) if self.header("content-encoding") == "gzip" else self.chunks()
 
     async def read(self, limit: int = limits.WATCH_EVENT) -> bytes:
-        pieces, size = [], 0
+        body = io.BytesIO()  # which, unlike a join, needs no second copy
         async for piece in self.plain_chunks():
-            size += len(piece)
-            if size > limit:
+            if body.tell() + len(piece) > limit:
                 raise WireError(f"a reply is larger than the limit of {limit} bytes")
-            pieces.append(piece)
-        return b"".join(pieces)
+            body.write(piece)
+        return body.getvalue()
 
     async def successful(self) -> Self:
         """Itself, or closes itself and raises the ApiError that it holds."""

@@ -1,0 +1,71 @@
+"""Keeping a daemon small: what it does not load, and what it gives back."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kubewire.limits import MIB
+
+_M_ARENA_MAX = -8
+_TRIM_SECONDS = 2.0
+_TRIM_AFTER_GROWTH = MIB
+_libc = ctypes.CDLL(None)
+
+
+@contextmanager
+def hidden(module: str) -> Iterator[None]:
+    """From a library that loads it if it happens to be installed."""
+    absent = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if absent:
+            del sys.modules[module]
+
+
+def import_aiohttp_as_server() -> None:
+    """On import it loads the machine's CAs for its client, which a hub never uses."""
+    given = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    try:
+        importlib.import_module("aiohttp")
+    finally:
+        if given is None:
+            del os.environ["SSL_CERT_FILE"]
+        else:
+            os.environ["SSL_CERT_FILE"] = given
+
+
+def settle() -> None:
+    """After the imports, and before the first thread."""
+    # The modules live for good. In the collector's sight they would lengthen the pause of each full collection.
+    gc.collect()
+    gc.freeze()
+    # Else glibc gives each thread a heap of its own, which `malloc_trim` shrinks only in part.
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+async def give_back() -> None:
+    """glibc keeps what a large list needed for a moment, unless it is asked to return it."""
+    while hasattr(_libc, "malloc_trim") and os.path.exists("/proc/self/statm"):
+        # Once more after the growth has ended, when that which caused it has been freed.
+        for _ in range(2):
+            await asyncio.sleep(_TRIM_SECONDS)
+            _libc.malloc_trim(0)
+        settled = _resident()
+        while _resident() < settled + _TRIM_AFTER_GROWTH:
+            await asyncio.sleep(_TRIM_SECONDS)
+    await asyncio.Future()
