@@ -9,12 +9,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import structlog
-from aiohttp import web
 
 from coordinator.certs import BACKDATE
 from coordinator.members import Members
 from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from coordinator.protocol import TIME_HEADER
+from kubewire import web
 from kubewire.clock import Clock
 from kubewire.documents import read_text
 from kubewire.errors import ApiError, ConfigError, forbidden

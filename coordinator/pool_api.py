@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from typing import TypeVar
 
-from aiohttp import web
-
 from coordinator import protocol
 from coordinator.board import Board
 from coordinator.ledger import Ledger
@@ -14,7 +12,7 @@ from coordinator.pki import NODE, PoolIdentity
 from coordinator.protocol import Campaign, Fence, MemberStatus, PoolStatus, Report, ResourceStatus, Write
 from coordinator.replica import Replica
 from coordinator.statements import STATEMENT_BYTES, Statement
-from kubewire import limits
+from kubewire import limits, web
 from kubewire.durations import parse_duration
 from kubewire.entries import decode_json
 from kubewire.errors import ApiError, UnknownFieldError, WireError, bad_request, forbidden, no_such_path

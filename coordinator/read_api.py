@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from aiohttp import web
-
 from coordinator.ledger import Ledger
 from coordinator.protocol import EPOCH_HEADER, FeedState
 from coordinator.replica import Replica
+from kubewire import web
 from kubewire.errors import ApiError, expired, no_such_path, too_many_requests, unavailable
 from kubewire.options import parse_options
 from kubewire.program import release

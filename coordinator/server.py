@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
-from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coordinator import layout, protocol
@@ -22,6 +21,7 @@ from coordinator.store import Delete, Store, StoreError, prefix_end
 from coordinator.store.embedded import EmbeddedStore
 from coordinator.store.etcd import EtcdStore
 from coordinator.store.etcd_gateway import EtcdSettings
+from kubewire import web
 from kubewire.errors import ConfigError, MachineError, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.requests import parse_request

@@ -19,6 +19,8 @@ from kubewire.errors import ConfigError, MachineError, describe
 T = TypeVar("T")
 log = structlog.get_logger()
 
+_CACHE_KIB = 128  # the kernel caches the file already
+
 
 def _kind(error: Exception) -> type[ConfigError]:
     failing_disk = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
@@ -97,6 +99,7 @@ class Database:
         os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
         connection = sqlite3.connect(self.path, check_same_thread=False)
         try:
+            connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             found = _format(connection, self._version)
             if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("it fails SQLite's integrity check")

@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 import structlog
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion11
 from aiohttp.http_exceptions import LineTooLong
 
-from kubewire import limits, systemd
+from kubewire import limits, systemd, web
 from kubewire.encoding import encode_status
 from kubewire.errors import ApiError, ConfigError, MachineError, bad_request, describe, too_large
 from kubewire.negotiation import Encoding, negotiate

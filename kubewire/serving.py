@@ -6,10 +6,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 
-from aiohttp import web
 from multidict import CIMultiDict
 
-from kubewire import limits
+from kubewire import limits, web
 from kubewire.encoding import encode_object
 from kubewire.errors import ApiError, not_found
 from kubewire.fanout import Fanout

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from aiohttp import web
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 
+from kubewire import web
 from kubewire.errors import ApiError, no_such_path, unavailable
 from kubewire.exposition import Exposition, family
 from kubewire.program import release

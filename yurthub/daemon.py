@@ -38,7 +38,6 @@ from yurthub.offline.site import Site
 from yurthub.openyurt.cloud_mode import CloudCache
 from yurthub.openyurt.flags import warn_of
 from yurthub.openyurt.ota import Ota
-from yurthub.relay.part import Relay
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -94,6 +93,8 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         troubled: list[MayHaveProblem] = [link, cloud, cloud.tenant]
         relay = None
         if settings.enable_relay and membership:
+            from yurthub.relay.part import Relay  # off by default
+
             relay = Relay(settings, membership.coordinators, cloud, link, changed)
             membership.relay_note = relay.note
             troubled += (relay.borrower, relay.lender)

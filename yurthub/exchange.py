@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from aiohttp import web
-
+from kubewire import web
 from kubewire.client.messages import Headers
 from kubewire.errors import ApiError
 from kubewire.queries import Query

@@ -6,10 +6,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple, Protocol
 
-from aiohttp import web
 from multidict import CIMultiDict
 
-from kubewire import limits
+from kubewire import limits, web
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Headers, Replayable, Request, Response
 from kubewire.errors import LinkError, WireError, bad_request, too_large

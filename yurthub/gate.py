@@ -5,9 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 import structlog
-from aiohttp import web
 
-from kubewire import limits
+from kubewire import limits, web
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Response
 from kubewire.decoding import object_stamp

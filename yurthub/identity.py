@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import msgspec
-from aiohttp import web
 
+from kubewire import web
 from kubewire.client.messages import Headers
 from yurthub.peers import peer_uid
 

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
-from aiohttp import web
-
+from kubewire import web
 from kubewire.entries import decode_json
 from kubewire.errors import ApiError, WireError, bad_request, forbidden, no_such_path, unavailable
-from kubewire.exposition import Exposition
 from kubewire.program import release
 from kubewire.server import Body, json_reply
 from yurthub.certificates.keeper import Certificates
 from yurthub.config import join_token
 from yurthub.gate import Gate
 from yurthub.identity import Identifier
-from yurthub.metrics import Metrics
 from yurthub.offline.overlay import Overlay
-from yurthub.relay.part import Relay
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
+
+if TYPE_CHECKING:
+    from kubewire.exposition import Exposition
+    from yurthub.relay.part import Relay
 
 
 class MayHaveProblem(Protocol):
@@ -40,10 +41,17 @@ class Management:
         parts: Sequence[MayHaveProblem],
     ) -> None:
         self._around, self._shares, self._gate, self._parts = around, shares, gate, parts
-        self._exposition = Exposition(Metrics(around, shares, gate, certificates, overlay, relay).collect)
         self._certificates, self._identifier = certificates, Identifier(around.settings.node_users)
         self._overlay, self._relay = overlay, relay
         self.started = False
+
+    @cached_property
+    def _exposition(self) -> Exposition:
+        from kubewire.exposition import Exposition  # 1 MB, and many edge nodes are never scraped
+        from yurthub.metrics import Metrics
+
+        metrics = Metrics(self._around, self._shares, self._gate, self._certificates, self._overlay, self._relay)
+        return Exposition(metrics.collect)
 
     @property
     def serving(self) -> bool:

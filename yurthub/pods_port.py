@@ -7,11 +7,10 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 import structlog
-from aiohttp import web
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from coordinator.pki import hosts_of
-from kubewire import flags
+from kubewire import flags, web
 from kubewire.errors import ApiError, ConfigError, describe
 from kubewire.server import Handler, listen
 from kubewire.tasks import Signal

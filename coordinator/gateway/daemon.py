@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import structlog
-from aiohttp import web
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
@@ -17,6 +16,7 @@ from coordinator.gateway.connection import Services
 from coordinator.gateway.listener import Listener, TlsFiles
 from coordinator.gateway.reviews import Reviews
 from coordinator.gateway.upstream import Upstreams
+from kubewire import web
 from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, describe, no_such_path, unavailable
 from kubewire.exposition import Exposition, family

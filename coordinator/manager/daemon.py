@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
-from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coordinator import contract
@@ -21,6 +20,7 @@ from coordinator.manager.autonomy import Autonomy
 from coordinator.manager.controller import Controller, DeposedError
 from coordinator.manager.pools import Pools
 from coordinator.manager.state import State
+from kubewire import web
 from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ConfigError, describe, no_such_path, unavailable
 from kubewire.exposition import Exposition, family

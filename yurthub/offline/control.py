@@ -17,9 +17,8 @@ from typing import Any, TypeVar
 
 import msgspec
 import structlog
-from aiohttp import web
 
-from kubewire import limits, logs
+from kubewire import limits, logs, web
 from kubewire.errors import ConfigError, bad_request, describe, no_such_path, unavailable
 from kubewire.server import Body, json_reply, listen_on
 from yurthub.offline.disk import DiskError

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 import structlog
-from aiohttp import web
 
+from kubewire import web
 from kubewire.client.messages import Request, make_headers
 from kubewire.entries import decode_json
 from kubewire.errors import ApiError, LinkError, WireError, bad_request, describe, forbidden, unavailable
