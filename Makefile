@@ -35,13 +35,10 @@ test-long: compiled
 compiled: .venv/dev
 	@$(BIN)/python -m compileall -q kubewire coordinator yurthub nfd_agent lab
 
-bench: .venv/lab
-	@$(BIN)/python -m bench.failover
-	@$(BIN)/python -m bench.offline
-	@$(BIN)/python -m bench.nfd
-	@$(BIN)/python -m bench.filters
-	@$(BIN)/python -m bench.site
-	@$(BIN)/python -m bench.gateway
+# PARTS is "all" or some of the benchmarks. PEER is NAME=COMMAND, another proxy to compare.
+bench: .venv/bench
+	@$(BIN)/python -m compileall -q kubewire coordinator yurthub nfd_agent
+	@$(BIN)/python -m bench $(PARTS) $(if $(PEER),--peer "$$PEER")
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -56,7 +53,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "yurthub needs Python 3.11 or later; try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/lab .venv/dev: pyproject.toml | $(BIN)/pip
+.venv/lab .venv/bench .venv/dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing Python packages into .venv ..."
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(@F)]'
 	@touch $@

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import re
 import shlex
+import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -108,7 +110,10 @@ def other_proxy(given: str) -> Contender:
     name, _, command = given.partition("=")
     if not name.strip() or "{port}" not in command or "{" in name:
         raise ValueError("write NAME=COMMAND, with {port} where the command takes its port")
-    return Contender(name.strip(), partial(_other, shlex.split(command)))
+    words = shlex.split(command)
+    if not (program := shutil.which(words[0])):
+        raise ValueError(f"there is no program {words[0]}")
+    return Contender(name.strip(), partial(_other, [os.path.abspath(program), *words[1:]]))
 
 
 DIRECT = Contender("Direct", _direct)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -18,6 +17,7 @@ from lab.cluster import Cluster, start_cluster
 from lab.processes import eventually
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.site import Hub, Site, start_site
+from lab.story import tell
 from lab.watchers import Watcher, list_version, watch_from
 
 _UPDATES_A_SECOND = 20
@@ -127,5 +127,4 @@ async def _bench(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="yurthub-bench-") as scratch:
-        sys.exit(0 if asyncio.run(_bench(Path(scratch))) else 1)
+    sys.exit(tell(_bench))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import statistics
 import sys
 import time
@@ -12,9 +11,10 @@ from pathlib import Path
 
 from kubewire.program import print_table
 from lab.cluster import Cluster, start_cluster
-from lab.fleet import Agent, Member, add_node, agents_in, define_kinds, relabel
+from lab.fleet import Member, add_node, agents_in, define_kinds, relabel
 from lab.processes import eventually
 from lab.story import tell
+from lab.usage import cpu_seconds, peak_memory
 from nfd_agent.kinds import NODES
 
 _SIZES = (50, 5000)
@@ -44,12 +44,6 @@ async def _grow(child: Cluster, numbers: range) -> None:
         await asyncio.gather(*(add_node(child, f"node-{each}", _labels(each)) for each in range(first, first + 10)))
 
 
-def _cpu_seconds(agent: Agent) -> float:
-    """From the scheduler, in nanoseconds; /proc/PID/stat counts in hundredths of a second."""
-    threads = Path(f"/proc/{agent.process.pid}/task").glob("*/schedstat")
-    return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
-
-
 async def _lift(child: Cluster, member: Member, node: int, value: str) -> float:
     """Seconds from before the node's patch until the parent serves the label."""
     began = time.monotonic()
@@ -68,9 +62,9 @@ async def _measure(child: Cluster, parent: Cluster, nodes: int) -> Figures:
         clusters = member.flags(child.admin_kubeconfig, parent.admin_kubeconfig)
         agent = await agents.start("aggregate", *clusters, f"--labels-aggregate-prefix={_PREFIX},{_ANY}=any")
         lifted = len(await eventually(member.labels, "the first labels", timeout=300))
-        before = _cpu_seconds(agent)
+        before = cpu_seconds(agent.process.pid)
         delays = [await _lift(child, member, change % 50, f"{nodes}-{change}") for change in range(_CHANGES)]
-        spent = _cpu_seconds(agent) - before
+        spent = cpu_seconds(agent.process.pid) - before
         # A second list, while the first is still held, is when it needs the most memory.
         await child.restart_apiserver()
 
@@ -78,11 +72,11 @@ async def _measure(child: Cluster, parent: Cluster, nodes: int) -> Figures:
             return await agent.api.metric("nfd_agent_lists_total", view="nodes") > 1
 
         await eventually(listed_again, "the second list", timeout=300)
-        peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{agent.process.pid}/status").read_text())[0]
+        peak = peak_memory(agent.process.pid)
     for node in range(50):
         added = {f"{_ANY}fpga-{nodes}-{change}": None for change in range(node, _CHANGES, 50)}
         await relabel(child, f"{NODES.path}/node-{node}", added)
-    return Figures(delays, spent / _CHANGES, int(peak) * 1024 / 1e6, lifted)
+    return Figures(delays, spent / _CHANGES, peak, lifted)
 
 
 async def _bench(folder: Path) -> bool:

@@ -8,7 +8,7 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator
 from email.utils import parsedate_to_datetime
-from functools import partial
+from functools import lru_cache, partial
 
 import structlog
 
@@ -57,6 +57,11 @@ def _own_request(target: str, accept: str, post: bytes, headers: Headers) -> Req
 def _dated_by_apiserver(api: ApiRequest) -> bool:
     """A subresource or another group may be answered by a pod, whose clock would then judge certificates here."""
     return bool(api.resource and not api.subresource and api.resource.group in ("", "coordination.k8s.io"))
+
+
+@lru_cache(maxsize=1)
+def _timestamp(date: str) -> float:
+    return parsedate_to_datetime(date).timestamp()
 
 
 def _bearer(token: str) -> Headers:
@@ -113,7 +118,9 @@ class Cloud:
     def credential(self) -> Kubeconfig:
         return self._kubeconfig
 
-    async def send(self, caller: Caller, request: Request, *, in_turn: bool = False) -> Response:
+    async def send(
+        self, caller: Caller, request: Request, *, in_turn: bool = False, parsed: ApiRequest | None = None
+    ) -> Response:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
         if caller.is_node or not self.joined:
             self._require_credential()
@@ -129,7 +136,7 @@ class Cloud:
             raise LinkError(f"{self.node_session.endpoint}: {_LINK_DOWN}") from None
         finally:
             self._unanswered.discard(waiting)
-        api = parse_request(request.method, request.target)
+        api = parsed or parse_request(request.method, request.target)
         if _dated_by_apiserver(api) and (date := reply.header("date")):
             self._dated = (date, now())
         if caller.is_node and api.subresource != "proxy" and (api.resource or reply.status == 401):
@@ -252,7 +259,7 @@ class Cloud:
         """When the cloud last sent anything, by its own clock, since this machine's may be wrong. 0 if unknown."""
         date, at = self._dated
         try:
-            return parsedate_to_datetime(date).timestamp() + self.traffic.last_received_at - at
+            return _timestamp(date) + self.traffic.last_received_at - at
         except ValueError:
             return 0
 

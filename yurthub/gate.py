@@ -188,7 +188,9 @@ class Gate:
         outbound = await forward.outbound(request, api, exchange.headers, exchange.body)
         with ExitStack() as until_end:
             write = until_end.enter_context(around.freshness.writing(api))
-            reply = until_end.enter_context(await around.cloud.send(exchange.caller, outbound, in_turn=True))
+            reply = until_end.enter_context(
+                await around.cloud.send(exchange.caller, outbound, in_turn=True, parsed=api)
+            )
             exchange.answered_by = "cloud"
             if reply.status == 401 and api.subresource != "proxy":
                 await around.access.rejected(exchange.caller)

@@ -26,11 +26,12 @@ class Http1Connection:
 
     async def send(self, request: Request) -> Response:
         try:
-            self._send_head(request)
+            head = self._head(request)
             if isinstance(request.body, bytes):
-                self._put(h11.Data(request.body))
-                self._put(h11.EndOfMessage())
+                # In one write, so that the server wakes once.
+                self.channel.write(head + self._encoded(h11.Data(request.body)) + self._encoded(h11.EndOfMessage()))
             else:
+                self.channel.write(head)
                 # Beside the reading, because a server may answer before it has read everything.
                 self._upload = self._tasks.spawn(self._send_body(request.body))
             while True:
@@ -44,27 +45,29 @@ class Http1Connection:
             self.finish()
             raise
 
-    def _send_head(self, request: Request) -> None:
+    def _head(self, request: Request) -> bytes:
         endpoint = self.channel.endpoint
         headers = [(b"host", endpoint.authority.encode()), *request.framed_headers()]
         if not isinstance(request.body, bytes) and all(name != b"content-length" for name, _ in headers):
             headers.append((b"transfer-encoding", b"chunked"))
         try:
-            self._put(h11.Request(method=request.method, target=endpoint.path_prefix + request.target, headers=headers))
+            return self._encoded(
+                h11.Request(method=request.method, target=endpoint.path_prefix + request.target, headers=headers)
+            )
         except h11.LocalProtocolError:
             raise bad_request("the request's URL or a header is not valid HTTP") from None  # h11 quotes it
 
-    def _put(self, event: h11.Event) -> None:
-        self.channel.write(self._state.send(event) or b"")
+    def _encoded(self, event: h11.Event) -> bytes:
+        return self._state.send(event) or b""
 
     async def _send_body(self, body: AsyncIterable[bytes]) -> None:
         try:
             # The reading side reports a failure of the link, or the server's early answer.
             with contextlib.suppress(LinkError, h11.LocalProtocolError):
                 async for chunk in body:
-                    self._put(h11.Data(chunk))
+                    self.channel.write(self._encoded(h11.Data(chunk)))
                     await self.channel.drain()
-                self._put(h11.EndOfMessage())
+                self.channel.write(self._encoded(h11.EndOfMessage()))
         except (ApiError, ConnectionError) as error:
             self._upload_error = error
             self.channel.close()

@@ -1,0 +1,71 @@
+"""`make bench`: the side-by-side comparison, and on request the other benchmarks."""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import chart, figures
+from bench.compare import compare
+from bench.contenders import ALONE, DIRECT, GATEWAY, PLACEHOLDERS, POOL, Contender, other_proxy
+from bench.report import report
+from kubewire.program import print_table
+from lab.story import Narrator, tell
+
+_COMPARISON = "compare"
+_OTHERS = (
+    *("scaling", "filtering", "coordinator", "gateway", "limits", "idle", "soak"),
+    *("failover", "offline", "site", "filters", "nfd"),
+)
+_README_CHART = Path(__file__).parent.parent / "docs" / "comparison.svg"
+
+
+def _parse(arguments: list[str]) -> tuple[list[str], list[Contender], Path]:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parts = (_COMPARISON, *_OTHERS)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"all, or some of: {', '.join(parts)}")
+    placeholders = " ".join(f"{{{each}}}" for each in PLACEHOLDERS)
+    about = f"another proxy to compare, started once for each node with {placeholders} filled in; may be repeated"
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help=about)
+    parser.add_argument("--chart", type=Path, default=_README_CHART, metavar="FILE", help="an .svg or .png to draw")
+    given = parser.parse_args(arguments)
+    if unknown := set(given.parts) - {"all", *parts}:
+        parser.error(f"no such part: {', '.join(sorted(unknown))}; there are all, {', '.join(parts)}")
+    if given.chart.suffix not in (".svg", ".png") or not given.chart.parent.is_dir():
+        parser.error("--chart: name an .svg or .png file in a folder that exists")
+    try:
+        contenders = [DIRECT, ALONE, POOL, GATEWAY, *map(other_proxy, given.peer)]
+    except ValueError as error:
+        parser.error(f"--peer: {error}")
+    if len({each.name for each in contenders}) < len(contenders):
+        parser.error("--peer: two contenders have the same name")
+    return list(parts) if "all" in given.parts else given.parts or [_COMPARISON], contenders, given.chart
+
+
+def main(arguments: list[str]) -> int:
+    """1 if a target was missed."""
+    parts, contenders, chart_file = _parse(arguments)
+
+    async def comparison(folder: Path) -> bool:
+        found = await compare(folder, Narrator(), contenders)
+        print()
+        print_table(figures.table(found))
+        chart.draw(found, chart_file)
+        print(f"\nThe chart is in {chart_file}\n")
+        return report(list(figures.verdicts(found)))
+
+    missed = []
+    for number, part in enumerate(parts, 1):
+        print(f"\n=== {part} ({number} of {len(parts)}) ===", flush=True)
+        code = tell(comparison) if part == _COMPARISON else subprocess.call([sys.executable, "-m", f"bench.{part}"])
+        if code > 128:  # interrupted
+            return code
+        missed += [part] if code else []
+    print(f"\nMissed a target, or failed: {', '.join(missed)}" if missed else "\nEvery target was met.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
