@@ -6,6 +6,7 @@ from aiohttp import web
 
 from kubewire.client.messages import Headers
 from kubewire.errors import ApiError
+from kubewire.options import ReadOptions, parse_options
 from kubewire.queries import Query
 from kubewire.requests import ApiRequest
 from kubewire.server import accept_header
@@ -27,3 +28,10 @@ class Exchange:
         """The filters' signature, once a reply that is not a mirror's has begun."""
         self.answered_by = "hub"
         self.recall = Recall() if api.verb == "watch" else None
+        self._options: ReadOptions | None = None
+
+    def options(self) -> ReadOptions:
+        """Of a read, parsed once. Raises the ApiError that the apiserver would answer it with."""
+        if self._options is None:
+            self._options = parse_options(self.api)
+        return self._options

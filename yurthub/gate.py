@@ -13,7 +13,7 @@ from kubewire.client.messages import Response
 from kubewire.decoding import object_stamp
 from kubewire.errors import ApiError, LinkError, WireError, forbidden, too_many_requests, unavailable
 from kubewire.negotiation import Encoding
-from kubewire.options import check_selector_sizes, parse_options
+from kubewire.options import check_selector_sizes
 from kubewire.queries import Query
 from kubewire.requests import parse_request
 from kubewire.server import Body
@@ -141,9 +141,10 @@ class Gate:
 
     async def _serve(self, exchange: Exchange, share: Share, query: Query, *warnings: str) -> web.StreamResponse:
         exchange.answered_by = "mirror"
-        self._overlay.refresh()
-        view = self.filtering.view(exchange, share) if self.filtering.concerns(exchange) else None
-        return await share.served.serve(exchange.request, query, warnings, view)
+        served, proven = share.served, share.proven  # the share can begin afresh while this waits
+        await self._overlay.settled()
+        view = await self.filtering.view(exchange, served, proven=proven) if self.filtering.concerns(exchange) else None
+        return await served.serve(exchange.request, query, warnings, view)
 
     async def _sieve(self, exchange: Exchange, status: int) -> forward.Rewriter | None:
         return await self.filtering.sieve(exchange) if status < 300 and self.filtering.concerns(exchange) else None
@@ -155,7 +156,7 @@ class Gate:
             request
         ):
             try:
-                exchange.query = Query(api, parse_options(api), exchange.accept)
+                exchange.query = Query(api, exchange.options(), exchange.accept)
             except ApiError as error:
                 exchange.mistake = error
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +10,10 @@ from typing import Any
 from kubewire.entries import Entry
 from kubewire.errors import ApiError, unavailable
 from kubewire.lens import View
-from kubewire.options import ReadOptions, parse_options
+from kubewire.options import ReadOptions
 from kubewire.resources import Resource
 from kubewire.selectors import required_value
+from kubewire.serving import ServedMirror
 from kubewire.tasks import Signal, first_of, now
 from yurthub.exchange import Exchange
 from yurthub.filters.chain import Chain, Results
@@ -27,7 +27,7 @@ from yurthub.filters.views import Views
 from yurthub.offline import forms
 from yurthub.offline.keys import selectors_of
 from yurthub.pods_port import PodsPort
-from yurthub.share import Share, Surroundings
+from yurthub.share import Surroundings
 from yurthub.shares import Shares
 
 _CONFIGURATION_SECONDS, _INPUT_SECONDS = 2.0, 30.0
@@ -55,6 +55,8 @@ class Filtering:
         self._recalled: dict[tuple[str, bytes], None] = {}
         """Clients that have yet to list again, by their tokens: another replica's list does not speak for them."""
         self._seen: object = None
+        self._signatures: dict[tuple[str, ...], str] = {}
+        """As of `_seen`, by the names of the filters."""
         self._refreshed = Signal()
         self.on_change: Callable[[], None] = lambda: None
 
@@ -86,70 +88,91 @@ class Filtering:
     async def prepare(self, exchange: Exchange) -> None:
         """Waits for the inputs of the request's filters. Raises ApiError: what is unknown must not widen a view."""
         gatherer, began = self._gatherer, now()
-        if "*" not in self._disabled:
+        if gatherer.configuration is None and "*" not in self._disabled:
             await self._refreshed.until(lambda: gatherer.configuration is not None, _CONFIGURATION_SECONDS)
-        if self._admit(exchange):
+        if not self._admit(exchange):
+            return
+        if gatherer.has_new_needs:
             self.refresh()
-            if exchange.api.resource in ServiceTopology.resources:
-                await gatherer.loaded()
-                self.refresh()
-
-        def lacking() -> str:
-            return next(filter(None, (gatherer.lacks(each.name) for each in self._filters(exchange))), "")
-
-        while what := lacking():
+        if exchange.api.resource in ServiceTopology.resources:
+            await gatherer.loaded()
+        if self._lacking(exchange):
+            self.refresh()
+        while what := self._lacking(exchange):
             if self._around.link.down or now() - began > _INPUT_SECONDS:
                 raise unavailable(f"this client's view is filtered by {what}, which the hub has not been able to read")
             await first_of(self._refreshed.next(1), self._around.changed.next())
 
-    def view(self, exchange: Exchange, share: Share) -> Callable[[], View]:
+    def _lacking(self, exchange: Exchange) -> str:
+        return next(filter(None, (self._gatherer.lacks(each.name) for each in self._filters(exchange))), "")
+
+    async def view(self, exchange: Exchange, served: ServedMirror, *, proven: bool) -> Callable[[], View]:
         """With no `await` between this and the mirror's answer."""
         if self._admit(exchange):
             self.refresh()
             self._served_by_mirror(exchange)
-        return self._views.chooser(share.served, self._component(exchange))
+        return self._views.chooser(served, self._component(exchange))
 
     def _served_by_mirror(self, exchange: Exchange) -> None:
         """Its client is corrected as it watches, so no list says what it holds."""
-        if exchange.api.verb != "get" and self.signature(exchange):
+        if exchange.api.verb != "get" and self._dependencies(exchange):
             self._listings.note_list(self._client(exchange), UNKNOWN, 0)
 
     async def sieve(self, exchange: Exchange) -> Sieve | None:
         """For a successful reply that does not come from a mirror."""
+        api = exchange.api
+        assert api.resource
         if self._filters(exchange):
             await self._around.cache.tokens.confirm(exchange.caller)
-        api, options, signature = exchange.api, _options(exchange), self.signature(exchange)
-        assert api.resource
-        exchange.filtered_as = signature
-        chain, client = self._chain(api.resource, self._filters(exchange)), self._client(exchange)
-        chain = dataclasses.replace(chain, services=_WithoutTopology(self._gatherer))
+        if self._admit(exchange):
+            self.refresh()
+        filters = self._filters(exchange)
+        if api.verb not in ("list", "watch"):
+            return self._sieve(exchange, filters, lambda _: None) if filters else None
+        options, client = _options(exchange), self._client(exchange)
+        signature = exchange.filtered_as = self._signature(exchange)
         instance = (client, exchange.caller.credential)
 
         def on_listed(version: int) -> None:
             self._recalled.pop(instance, None)
             self._listings.note_list(client, signature, version)
 
-        sieve = Sieve(api, chain, partial(self._altered, self._component(exchange), chain), on_listed)
+        stale = False
         if api.verb == "watch" and options.initial_events:
             on_listed(0)
         elif api.verb == "watch" and options.version:
-            sieve.stale = instance in self._recalled or not self._listings.may_resume(
-                client, signature, options.version
-            )
-        if not (chain.filters or sieve.stale):
+            stale = instance in self._recalled or not self._listings.may_resume(client, signature, options.version)
+        if not (filters or stale):
             if api.verb == "list":
                 on_listed(0)
             return None
+        sieve = self._sieve(exchange, filters, on_listed)
+        sieve.stale = stale
         return sieve
 
-    def signature(self, exchange: Exchange) -> str:
-        """Stands for all that decides what this request is shown. Empty if that is just what the cloud has."""
+    def _sieve(self, exchange: Exchange, filters: tuple[Filter[Any], ...], on_listed: Callable[[int], None]) -> Sieve:
+        api, gatherer = exchange.api, self._gatherer
+        assert api.resource
+        chain = Chain(api.resource, filters, gatherer.inputs, _WithoutTopology(gatherer), self._results)
+        return Sieve(api, chain, partial(self._altered, self._component(exchange), chain), on_listed)
+
+    def _dependencies(self, exchange: Exchange) -> dict[str, Any]:
+        """All that decides what this request is shown. Empty if that is just what the cloud has."""
         assert exchange.api.resource
-        filters = () if _view(exchange) else self._filters(exchange)
+        filters = self._filters(exchange)
+        if not filters or _view(exchange):
+            return {}
         dependencies = self._chain(exchange.api.resource, filters).dependencies
         if self._presumptions_ended and any(each.name == ServiceTopology.name for each in filters):
             dependencies["presumptions"] = self._presumptions_ended
-        return signature_of(dependencies) if dependencies else ""
+        return dependencies
+
+    def _signature(self, exchange: Exchange) -> str:
+        """Stands for its dependencies, which can name thousands of Services."""
+        dependencies = self._dependencies(exchange)
+        if dependencies and tuple(dependencies) not in self._signatures:
+            self._signatures[tuple(dependencies)] = signature_of(dependencies)
+        return self._signatures.get(tuple(dependencies), "")
 
     def refresh(self) -> None:
         gatherer = self._gatherer
@@ -162,7 +185,7 @@ class Filtering:
             self._presumptions_ended += 1
         seen = (self.configuration, gatherer.inputs, self._presumptions_ended)
         if seen != self._seen:
-            self._seen = seen
+            self._seen, self._signatures = seen, {}
             self.on_change()
         for component, resource in self._readers:
             filters = self.configuration.filters(component, resource)
@@ -176,7 +199,7 @@ class Filtering:
         self._admit(exchange)
         if exchange.answered_by == "mirror":
             self._served_by_mirror(exchange)
-        if exchange.filtered_as is None or exchange.filtered_as == self.signature(exchange):
+        if exchange.filtered_as is None or exchange.filtered_as == self._signature(exchange):
             return True
         if len(self._recalled) < _MOST_REMEMBERED:
             self._recalled[self._client(exchange), exchange.caller.credential] = None
@@ -247,6 +270,6 @@ def _view(exchange: Exchange) -> str:
 def _options(exchange: Exchange) -> ReadOptions:
     """One that the apiserver will refuse is taken to ask for everything."""
     try:
-        return parse_options(exchange.api) if exchange.api.reads else ReadOptions()
+        return exchange.options() if exchange.api.reads else ReadOptions()
     except ApiError:
         return ReadOptions()

@@ -60,6 +60,8 @@ class Gatherer:
         self.changed = Signal()
         pods_port.on_change.append(self.changed.notify)
         self._needed: set[str] = set()
+        self.has_new_needs = False
+        """Until the next `gather`, what is lacking is not known."""
         self._known = KnownServices()
         self._share: Share | None = None
         self._watches: dict[str, tuple[Watched, asyncio.Task[None]]] = {}
@@ -83,6 +85,7 @@ class Gatherer:
     def need(self, filter_name: str) -> None:
         if filter_name not in self._needed:
             self._needed.add(filter_name)
+            self.has_new_needs = True
             self.changed.notify()
 
     def lacks(self, filter_name: str) -> str:
@@ -106,6 +109,7 @@ class Gatherer:
     def gather(self) -> None:
         """Takes up what has changed. An input that has only just been asked for holds back those that need it."""
         self._in_use, self._pending, self.problem = set(), False, ""
+        self.has_new_needs = False
         configuration = self._configuration()
         state = msgspec.structs.replace(self._state, configuration=configuration)
         inputs = msgspec.structs.replace(state.inputs, pods_port=self._pods_address())

@@ -77,8 +77,11 @@ class Overlay:
             await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
-    def refresh(self) -> None:
-        """Also to be called before a mirror answers, since it may have been filled a moment ago."""
+    async def settled(self) -> None:
+        """To be awaited before a mirror answers, since it may have been filled a moment ago."""
+        self._refresh()
+
+    def _refresh(self) -> None:
         if self._composed_at != self._pods.revision:
             self._compose()
         mirrors = [(each.served, each.served.mirror, each.proven) for each in self._mirrors.values()]
@@ -105,7 +108,7 @@ class Overlay:
 
     def _show(self) -> None:
         self._compose()
-        self.refresh()
+        self._refresh()
 
     def _endpoint_mirrors(self) -> list[Mirrored]:
         return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
