@@ -45,6 +45,11 @@ class Entry:
     def key(self) -> str:
         return key_of(self.namespace, self.name)
 
+    def with_raw(self, raw: bytes, version: int = 0) -> Entry:
+        """For other bytes in which selectors would find the same."""
+        version = version or self.version
+        return Entry(self.namespace, self.name, version, self.labels, self.fields, raw, self.self_describing)
+
     def field(self, path: str) -> str:
         if path == "metadata.name":
             return self.name
@@ -139,8 +144,8 @@ def restamped(shape: Shape, entry: Entry, version: int) -> Entry:
     if shape.encoding is Encoding.PROTOBUF:
         parsed = protobuf.parse(shape.type.kind, entry.raw)
         parsed.metadata.resourceVersion = b"%d" % version
-        return make_entry(shape, parsed.SerializeToString())
+        return entry.with_raw(parsed.SerializeToString(), version)
     members = decode_json(entry.raw, dict[str, msgspec.Raw])
     metadata = decode_json(members["metadata"], dict[str, msgspec.Raw])
     members["metadata"] = metadata | {"resourceVersion": str(version)}
-    return make_entry(shape, msgspec.json.encode(members))
+    return entry.with_raw(msgspec.json.encode(members), version)

@@ -62,6 +62,8 @@ class Mirror:
         self.floor = 0
         """Every event after this version is in the history."""
         self.listed_at = 0
+        self.swaps = 0
+        """How often the whole state has been replaced, which can happen twice at one version."""
         self._earlier_epoch_reached = 0
         self._on_change = on_change
         self._objects: dict[str, Entry] = {}
@@ -85,7 +87,7 @@ class Mirror:
         if not self.continues(epoch):
             self.epochs_begun, self.epoch_over = self.epochs_begun + 1, False
             self._earlier_epoch_reached = max(self._earlier_epoch_reached, self.version)
-        self.shape, self.epoch = shape, epoch
+        self.shape, self.epoch, self.swaps = shape, epoch, self.swaps + 1
         self.version = self.floor = self.listed_at = version
         self._on_change()
 
@@ -151,6 +153,14 @@ class Mirror:
         """The version of the last event up to that one, or the floor."""
         place = bisect_right(self._history, version, key=_VERSION)
         return self._history[place - 1].entry.version if place else self.floor
+
+    def entries_at(self, version: int, keys: Iterable[str]) -> list[Entry]:
+        """Those of the keys' objects that there were at a version from the floor on."""
+        found = {key: self._objects.get(key) for key in keys}
+        for event in reversed(self.events_after(version)):
+            if event.entry.key in found:
+                found[event.entry.key] = event.previous
+        return list(filter(None, found.values()))
 
     def snapshot(self, version: int | None = None) -> Snapshot:
         """The present state, or the one at a version from the floor on."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _BATCH = 128 * limits.KIB
 _DEFAULT_WATCH_SECONDS = (1800, 3600)
 _LAST_BOOKMARK_LEAD = 2.0
+_CORRECTIONS_AT_ONCE = 64
 
 
 def watch_seconds(options: ReadOptions) -> float:
@@ -39,6 +40,11 @@ def batched(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
             batch, size = [], 0
     if batch:
         yield b"".join(batch)
+
+
+def _some_of(keys: set[str]) -> list[str]:
+    """Takes them out."""
+    return sorted(keys.pop() for _ in range(min(len(keys), _CORRECTIONS_AT_ONCE)))
 
 
 class Watch:
@@ -59,6 +65,7 @@ class Watch:
         self._view_serial = view().serial
         self._to_repeat = set() if options.initial_events else view().unsure_at(self._cursor)
         self._corrected_early: set[str] = set()
+        """To be repeated once more when the watch has caught up, but no event waits for that."""
         self._sent_while_ahead: dict[str, Entry] = {}
         self.deadline = now() + watch_seconds(options)
 
@@ -81,7 +88,7 @@ class Watch:
             if self._cursor < mirror.floor:
                 return  # too slow: closing is the only way not to skip an event
             if self._cursor < mirror.version:
-                if batch := self._early_corrections() + self._next_events():
+                if batch := self._early_corrections() + (b"" if self._to_repeat else self._next_events()):
                     yield batch
                 await pacer.breathe()
             elif self._needs_correction():
@@ -124,9 +131,10 @@ class Watch:
     def _early_corrections(self) -> bytes:
         """A client that left between the replay and its corrections would resume too late to be sent them again."""
         self._take_view_changes()
-        keys, self._corrected_early = self._to_repeat - self._corrected_early, set(self._to_repeat)
-        objects = self._served.mirror.snapshot(self._cursor).objects if keys else {}
-        entries = (entry for key in sorted(keys) if (entry := objects.get(key)) and self._query.matches(entry))
+        if not (keys := _some_of(self._to_repeat)):
+            return b""
+        self._corrected_early.update(keys)
+        entries = filter(self._query.matches, self._served.mirror.entries_at(self._cursor, keys))
         return b"".join(piece for entry in entries for piece in self._correction(*self._view().again(entry)))
 
     def _take_view_changes(self) -> None:
@@ -143,32 +151,33 @@ class Watch:
 
     def _needs_correction(self) -> bool:
         """A client that listed in the cloud can stay ahead of a live mirror for as long as the resource is quiet."""
-        if not (self._to_repeat or self._sent_while_ahead or self._view_serial < self._view().serial):
+        mirror, sent = self._served.mirror, self._sent_while_ahead
+        due = bool(self._to_repeat or self._corrected_early or self._view_serial < self._view().serial)
+        if not (due or sent):
             return False
-        mirror = self._served.mirror
         if self._cursor == mirror.version:
             return True
-        overtaken = any(mirror.get(key) is not entry for key, entry in self._sent_while_ahead.items())
-        return self._served.is_live() and bool(self._to_repeat or overtaken or self._view_serial < self._view().serial)
+        return self._served.is_live() and (due or any(mirror.get(key) is not entry for key, entry in sent.items()))
 
     def _corrections(self) -> bytes:
         mirror, view, sent = self._served.mirror, self._view(), self._sent_while_ahead
         self._take_view_changes()
-        self._to_repeat.update(key for key, entry in sent.items() if mirror.get(key) is not entry)
+        if not (self._to_repeat or self._corrected_early):
+            self._to_repeat.update(key for key, entry in sent.items() if mirror.get(key) is not entry)
+            if self._cursor == mirror.version and not self._to_repeat:
+                sent.clear()
         pieces: Pieces = []
-        for key in sorted(self._to_repeat):
+        for key in _some_of(self._to_repeat or self._corrected_early):
             entry, earlier = mirror.get(key), sent.pop(key, None)
             if entry and self._query.matches(entry):
                 event_type, shown = view.again(entry)
-                sent[key] = entry
+                if self._cursor > mirror.version:
+                    sent[key] = entry
             elif earlier:
                 event_type, shown = "DELETED", earlier
             else:
                 continue
             pieces += self._correction(event_type, shown)
-        self._to_repeat, self._corrected_early = set(), set()
-        if self._cursor == mirror.version:
-            sent.clear()
         return b"".join(pieces)
 
     def _frame(self, event_type: str, entry: Entry) -> Pieces:
