@@ -24,12 +24,13 @@ def edited(item: bytes, encoding: Encoding, message: str, change: Callable[[Json
         before, after = decode_json(item, Json), decode_json(item, Json)
         return None if not change(after) else item if after == before else msgspec.json.encode(after)
     parsed, convert = protobuf.parse(message, item), protobuf.converter(message)
-    before, after = convert(parsed), convert(parsed)
+    after = convert(parsed)
+    untouched = msgspec.json.encode(after)  # far quicker than a second conversion, which few objects need
     places: _Places = {}
     _note_places(after, places)
     if not change(after):
         return None
-    if after == before:
+    if msgspec.json.encode(after) == untouched or after == (before := convert(parsed)):
         return item
     _patch(parsed, message, before, after, places)
     return bytes(parsed.SerializeToString())

@@ -9,13 +9,14 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from kubewire.chores import Work
 from kubewire.entries import Entry, Shape
 from kubewire.mirror import Mirror
+from kubewire.verdicts import Affects, Rule, Verdicts
 
-Rule = Callable[[Shape, Entry], Entry]
-"""Returns the entry itself if it leaves it alone."""
-HidingRule = Callable[[Shape, Entry], Entry | None]
+_Seen = tuple[str, Entry] | None
 
+_EVENTS_KEPT = 1024
 _serials = itertools.count(1)  # one sequence, so that a watch can go from one lens to another
 
 
@@ -56,42 +57,49 @@ class Lens:
 
     def __init__(self, mirror: Mirror, on_change: Callable[[], None]) -> None:
         self.mirror, self.on_change = mirror, on_change
-        self._rule: Rule | None = None
-        self._shown: dict[str, tuple[Entry, Entry]] = {}
-        """The mirror's entry and what is shown for it, where they differ."""
+        self._verdicts = Verdicts(mirror)
         self.changes = Changes(mirror, on_change)
 
     def show(self, entry: Entry) -> Entry:
-        if self._rule is None or self.mirror.shape is None:
-            return entry
-        made = self._shown.get(entry.key)
-        if made and made[0] is entry:
-            return made[1]
-        shown = self._rule(self.mirror.shape, entry)
-        if self.mirror.get(entry.key) is entry:
-            self._shown.pop(entry.key, None)
-            if shown is not entry:
-                self._shown[entry.key] = (entry, shown)
-        return shown
+        return self._verdicts.of(entry) or entry
 
     @property
     def is_clear(self) -> bool:
-        return self._rule is None
+        return self._verdicts.rule is None
 
-    def refocus(self, rule: Rule | None, affected: Iterable[Entry]) -> None:
-        """The rule or its inputs have changed. `affected` must have each of the mirror's entries that it changes."""
-        earlier, self._shown, self._rule = self._shown, {}, rule
-        changed = []
-        for entry in dict.fromkeys([*affected, *filter(None, map(self.mirror.get, earlier))]):
-            made = earlier.get(entry.key)
-            before = made[1] if made and made[0] is entry else entry
-            if self.show(entry).raw != before.raw:
-                changed.append(entry.key)
-        self.changes.note(changed)
+    @property
+    def behind(self) -> bool:
+        return self._verdicts.behind
+
+    def catching_up(self) -> Work:
+        return self._verdicts.catching_up()
+
+    def refocusing(self, rule: Callable[[Shape, Entry], Entry] | None, alters: Affects) -> Work:
+        """The rule or its inputs have changed. `alters` must be true of each entry that the new one changes."""
+        verdicts, changed = self._verdicts, {}
+
+        def judge(entry: Entry) -> Entry:
+            # One that no reader has had through the lens may be held as the cloud has it.
+            held, was = verdicts.altered.get(entry) or entry, self.show(entry)
+            shown = rule(self.mirror.shape, entry) if rule and self.mirror.shape else entry
+            changed[entry.key] = not held.raw == was.raw == shown.raw
+            return shown
+
+        def affects(entry: Entry) -> object:
+            return entry in verdicts.altered or alters(entry)
+
+        yield from verdicts.renewing(rule, affects, judge)
+        self.changes.note(key for key, differs in changed.items() if differs)
+
+    def altered(self) -> list[Entry]:
+        """The mirror's entries that are shown otherwise. It is quick unless the lens is far behind."""
+        for _ in self.catching_up():
+            pass
+        return list(self._verdicts.altered)
 
     def unsure_at(self, version: int) -> set[str]:
         """What a client at that version may hold otherwise: it was between watches, or it listed in the cloud."""
-        return {*self.changes.missed_at(version), *self._shown}
+        return self.changes.missed_at(version) | {entry.key for entry in self._verdicts.altered}
 
 
 class View:
@@ -99,38 +107,80 @@ class View:
 
     def __init__(self, lens: Lens) -> None:
         self._lens, self._mirror = lens, lens.mirror
-        self._rule: HidingRule | None = None
+        self._verdicts = Verdicts(lens.mirror)
         self._changes = Changes(lens.mirror, lens.on_change)
         self._refocused_at = 0
+        self._events: dict[tuple[str, Entry], _Seen] = {}
+        """The latest, which the other watchers are about to ask for."""
 
     def show(self, entry: Entry) -> Entry | None:
-        entry = self._lens.show(entry)
-        return self._rule(self._mirror.shape, entry) if self._rule and self._mirror.shape else entry
+        through = self._lens.show(entry)
+        return self._verdicts.of(entry) if through is entry else self._apply(self._verdicts.rule, through)
+
+    def _apply(self, rule: Rule | None, entry: Entry) -> Entry | None:
+        return rule(self._mirror.shape, entry) if rule and self._mirror.shape else entry
 
     def show_all(self, entries: list[Entry]) -> list[Entry]:
-        return entries if self._rule is None and self._lens.is_clear else list(filter(None, map(self.show, entries)))
+        if not self._lens.is_clear:
+            return list(filter(None, map(self.show, entries)))
+        return list(filter(None, map(self._verdicts.of, entries))) if self.may_hide else entries
 
     @property
     def may_hide(self) -> bool:
-        return self._rule is not None
+        return self._verdicts.rule is not None
 
-    def refocus(self, rule: HidingRule | None, affected: Iterable[Entry]) -> None:
-        """A rule never changes what it says: new inputs make a new rule. `affected` is as for a lens."""
-        before = [(entry, self.show(entry)) for entry in affected]
-        self._rule, self._refocused_at = rule, self._mirror.version
-        pairs = [(entry.key, was, self.show(entry)) for entry, was in before]
-        self._changes.note(key for key, was, shown in pairs if was and was.raw != (shown and shown.raw))
-        self._changes.note((key for key, was, shown in pairs if shown and not was), appeared=True)
+    @property
+    def behind(self) -> bool:
+        return self._verdicts.behind
+
+    def catching_up(self) -> Work:
+        self._events.clear()
+        return self._verdicts.catching_up()
+
+    def refocusing(self, rule: Rule | None, affects: Affects | None) -> Work:
+        """A rule never changes what it says: new inputs make a new rule. Readers get the old one until the end."""
+        lens, serial = self._lens, self._lens.changes.serial
+        appeared: dict[str, bool] = {}
+        """Of each object that will be shown otherwise, whether it is hidden now."""
+
+        def judge(entry: Entry) -> Entry | None:
+            through, was = lens.show(entry), self.show(entry)
+            plain = self._apply(rule, entry)
+            shown = plain if through is entry else self._apply(rule, through)
+            if (was and was.raw) == (shown and shown.raw):
+                appeared.pop(entry.key, None)
+            else:
+                appeared[entry.key] = was is None
+            return plain
+
+        def changed_in_lens() -> set[str]:
+            nonlocal serial
+            earlier, serial = serial, lens.changes.serial
+            return lens.changes.since(earlier) if earlier != serial else set()
+
+        yield from self._verdicts.renewing(rule, affects, judge, changed_in_lens)
+        self.repeat(key for key, is_new in appeared.items() if not is_new)
+        self._changes.note((key for key, is_new in appeared.items() if is_new), appeared=True)
 
     def repeat(self, keys: Iterable[str]) -> None:
         self._refocused_at = self._mirror.version
+        self._events.clear()
         self._changes.note(keys)
 
-    def event(self, event_type: str, entry: Entry, previous: Entry | None) -> tuple[str, Entry] | None:
+    def event(self, event_type: str, entry: Entry, previous: Entry | None) -> _Seen:
         """An event of the mirror as a watcher should get it."""
+        if not self.may_hide:
+            return event_type, self._lens.show(entry)
+        if not self._lens.is_clear:
+            return self._event(event_type, entry, previous)
+        if (event_type, entry) not in self._events:
+            if len(self._events) >= _EVENTS_KEPT:
+                self._events.clear()
+            self._events[event_type, entry] = self._event(event_type, entry, previous)
+        return self._events[event_type, entry]
+
+    def _event(self, event_type: str, entry: Entry, previous: Entry | None) -> _Seen:
         shown = self.show(entry)
-        if self._rule is None and shown:
-            return event_type, shown
         was_shown = event_type != "ADDED" and self.show(previous or entry) is not None
         if shown and event_type != "DELETED":
             return "MODIFIED" if was_shown else "ADDED", shown

@@ -142,7 +142,7 @@ class Gate:
     async def _serve(self, exchange: Exchange, share: Share, query: Query, *warnings: str) -> web.StreamResponse:
         exchange.answered_by = "mirror"
         served, proven = share.served, share.proven  # the share can begin afresh while this waits
-        await self._overlay.settled()
+        await self._overlay.settled(served, proven=proven)
         view = await self.filtering.view(exchange, served, proven=proven) if self.filtering.concerns(exchange) else None
         return await served.serve(exchange.request, query, warnings, view)
 

@@ -2,39 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kubewire.editing import edited
 from kubewire.entries import Entry
 from kubewire.negotiation import Encoding
-from kubewire.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, Resource
-from yurthub.filters.interface import Filter, Inputs, Kind
-
-_MESSAGES = {PODS: "PodEnvironment", CONFIG_MAPS: "ConfigMap"} | {key: it.kind for key, it in PROTOBUF_TYPES.items()}
+from kubewire.resources import Resource
+from kubewire.verdicts import Affects
+from yurthub.filters.interface import Facts, Filter, Inputs, Kind
 
 
 class Results:
-    """What each filter last made of each entry, for as long as that entry lives."""
+    """What each filter last made of each entry that it altered, for as long as that entry lives."""
 
     def __init__(self) -> None:
-        # True and False stand for the entry itself, which must not keep itself alive, and for a hidden one.
-        self._made: defaultdict[str, WeakKeyDictionary[Entry, tuple[Any, Entry | bool]]] = defaultdict(
+        self._made: defaultdict[str, WeakKeyDictionary[Entry, tuple[Any, Entry | None]]] = defaultdict(
             WeakKeyDictionary
         )
 
-    def of(self, step: Filter[Any], setting: Any, entry: Entry, encoding: Encoding, message: str) -> Entry | None:
+    def of(self, step: Filter[Any], setting: Any, entry: Entry, kind: Kind) -> Entry | None:
         made = self._made[step.name]
-        earlier, result = made.get(entry, (None, True))
+        earlier, result = made.get(entry, (None, None))
         if earlier != setting:
-            raw = edited(entry.raw, encoding, message, lambda body: step.apply(body, setting))
-            result = raw is not None and (raw is entry.raw or dataclasses.replace(entry, raw=raw, converted=None))
+            raw = step.edit(kind, entry, setting)
+            if raw is entry.raw:
+                made.pop(entry, None)
+                return entry
+            if raw != (result and result.raw):
+                result = None if raw is None else entry.with_raw(raw)
             made[entry] = (setting, result)
-        return result if isinstance(result, Entry) else entry if result else None
+        return result
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,14 +49,23 @@ class Chain:
 
     def show(self, entry: Entry, encoding: Encoding) -> Entry | None:
         """The entry itself if it is left alone, and None if it is hidden. Raises WireError."""
+        kind = Kind(self.resource, encoding)
         for step in self.filters:
-            if step.only and step.only != (entry.namespace, entry.name):
-                continue
-            if (setting := step.setting(Kind(self.resource, encoding), entry, self.inputs, self.services)) is not None:
-                if (shown := self.results.of(step, setting, entry, encoding, _MESSAGES[self.resource])) is None:
+            if step.is_for(entry) and (setting := step.setting(kind, entry, self.inputs, self.services)) is not None:
+                if (shown := self.results.of(step, setting, entry, kind)) is None:
                     return None
                 entry = shown
         return entry
+
+    def affected_since(self, earlier: Chain | None) -> Affects | None:
+        """None if it shows every object as that one does."""
+        if earlier is None or earlier.filters != self.filters:
+            return bool
+        before, after = Facts(earlier.inputs, earlier.services), Facts(self.inputs, self.services)
+        tests = [test for step in self.filters if (test := step.affected(self.resource, before, after))]
+        if len(tests) > 1:
+            return lambda entry: any(test(entry) for test in tests)
+        return tests[0] if tests else None
 
     @property
     def dependencies(self) -> dict[str, Any]:

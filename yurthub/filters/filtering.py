@@ -74,6 +74,7 @@ class Filtering:
 
     async def close(self) -> None:
         await self._gatherer.close()
+        await self._views.close()
 
     async def run(self) -> None:
         while True:
@@ -108,10 +109,15 @@ class Filtering:
 
     async def view(self, exchange: Exchange, served: ServedMirror, *, proven: bool) -> Callable[[], View]:
         """With no `await` between this and the mirror's answer."""
+        component, resource = self._component(exchange), exchange.api.resource
+        assert resource
         if self._admit(exchange):
             self.refresh()
+            if (share := self._shares.running.get(resource)) is None or share.served is not served:
+                self._refocus(served, component, resource, proven=proven)
+            await self._views.settled(served, component)
             self._served_by_mirror(exchange)
-        return self._views.chooser(served, self._component(exchange))
+        return self._views.chooser(served, component)
 
     def _served_by_mirror(self, exchange: Exchange) -> None:
         """Its client is corrected as it watches, so no list says what it holds."""
@@ -188,11 +194,14 @@ class Filtering:
             self._seen, self._signatures = seen, {}
             self.on_change()
         for component, resource in self._readers:
-            filters = self.configuration.filters(component, resource)
-            share = self._shares.running.get(resource)
-            if share and not any(gatherer.lacks(each.name) for each in filters):
-                self._views.refocus(share.served, component, self._chain(resource, filters), proven=share.proven)
+            if share := self._shares.running.get(resource):
+                self._refocus(share.served, component, resource, proven=share.proven)
         self._refreshed.notify()
+
+    def _refocus(self, served: ServedMirror, component: str, resource: Resource, *, proven: bool) -> None:
+        filters = self.configuration.filters(component, resource)
+        if not any(self._gatherer.lacks(each.name) for each in filters):
+            self._views.refocus(served, component, self._chain(resource, filters), proven=proven)
 
     def follow(self, exchange: Exchange) -> bool:
         """For an open watch, after a change. False if it has to end, and its client to list again."""

@@ -13,7 +13,9 @@ from urllib.parse import quote
 import msgspec
 
 from coordinator.contract import OPENYURT_POOL_LABEL, POOL_LABEL
+from kubewire.chores import Chore, Work
 from kubewire.editing import Json
+from kubewire.mirror import Mirror
 from kubewire.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.tasks import Owner, Signal, first_of, now
 from yurthub.filters.configuration import CONFIG_MAP, relevant
@@ -69,6 +71,7 @@ class Gatherer:
         self._pending = False
         self._port_lost_at: float | None = None
         self._tasks = Owner()
+        self._reading = Chore(self._tasks)
 
     @property
     def inputs(self) -> Inputs:
@@ -102,9 +105,22 @@ class Gatherer:
         await first_of(self.changed.next(_KEEP_IN_USE_SECONDS), self._around.changed.next(), *also)
 
     async def loaded(self) -> None:
-        """Until the Services that are on disk have been read."""
+        """Until the Services that are on disk or in their mirror have been read. Raises ApiError."""
         if self._share:
             await self._share.loaded.wait()
+            self._read_services()
+            await self._reading.done()
+
+    def _read_services(self) -> None:
+        def reading(mirror: Mirror) -> Work:
+            before = self._known.by_key
+            yield from self._known.reading(mirror)
+            if self._known.by_key is not before:
+                self.changed.notify()
+
+        mirror = self._share.served.mirror if self._share else None
+        if mirror is not None and mirror.shape and not self._known.has_read(mirror):
+            self._reading.ask(lambda: reading(mirror))
 
     def gather(self) -> None:
         """Takes up what has changed. An input that has only just been asked for holds back those that need it."""
@@ -170,7 +186,7 @@ class Gatherer:
     def _services(self) -> dict[str, str] | None:
         share = self._share = self._shares.use(SERVICES, start=True)
         if share and share.served.mirror.shape:
-            self._known.read_mirror(share.served.mirror)
+            self._read_services()
         elif not share or share.problem:
             watched = self._watch(SERVICES.path)
             if watched.objects is not None:

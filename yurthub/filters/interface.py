@@ -8,12 +8,15 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from kubewire.editing import Json
+from kubewire.editing import Json, edited
 from kubewire.entries import Entry
 from kubewire.negotiation import Encoding
-from kubewire.resources import Resource
+from kubewire.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, Resource
+from kubewire.verdicts import Affects
 
 T = TypeVar("T")
+
+_MESSAGES = {PODS: "PodEnvironment", CONFIG_MAPS: "ConfigMap"} | {key: it.kind for key, it in PROTOBUF_TYPES.items()}
 
 
 class PodsAddress(msgspec.Struct, frozen=True):
@@ -42,6 +45,11 @@ class Kind(NamedTuple):
     encoding: Encoding
 
 
+class Facts(NamedTuple):
+    inputs: Inputs
+    services: Container[str]
+
+
 class Filter(ABC, Generic[T]):
     """Two steps, so that an object is filtered again only if what matters to it has changed."""
 
@@ -59,6 +67,24 @@ class Filter(ABC, Generic[T]):
     @abstractmethod
     def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> T | None:
         """What to apply to this object; None to leave it alone. It must be cheap. `services` are those that exist."""
+
+    @abstractmethod
+    def edit(self, kind: Kind, entry: Entry, setting: T) -> bytes | None:
+        """The entry's own bytes if it is left alone, and None to hide it. Raises WireError."""
+
+    def affected(self, resource: Resource, before: Facts, after: Facts) -> Affects | None:
+        """None if it treats every object as it did."""
+        return None if self.depends_on(before.inputs) == self.depends_on(after.inputs) else self.is_for
+
+    def is_for(self, entry: Entry) -> bool:
+        return not self.only or self.only == (entry.namespace, entry.name)
+
+
+class JsonFilter(Filter[T]):
+    """For the filters that change few objects: converting one in Python is slow."""
+
+    def edit(self, kind: Kind, entry: Entry, setting: T) -> bytes | None:
+        return edited(entry.raw, kind.encoding, _MESSAGES[kind.resource], lambda body: self.apply(body, setting))
 
     @abstractmethod
     def apply(self, body: Json, setting: T) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 import msgspec
 
-from kubewire.decoding import decode_item
+from kubewire import protobuf
+from kubewire.chores import Work
 from kubewire.editing import Json
-from kubewire.entries import Entry
+from kubewire.entries import Entry, decode_json
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from yurthub.filters.topology import ANNOTATION, TOPOLOGIES
@@ -29,7 +30,9 @@ def _topology(annotations: Mapping[str, str] | None) -> str:
 def _topology_of(entry: Entry, encoding: Encoding) -> str:
     if ANNOTATION.encode() not in entry.raw:
         return ""
-    return _topology(decode_item(entry.raw, encoding, "AnyObject", _Service).metadata.annotations)
+    if encoding is Encoding.JSON:
+        return _topology(decode_json(entry.raw, _Service).metadata.annotations)
+    return _topology(protobuf.mapping(protobuf.parse("AnyObject", entry.raw).metadata.annotations))
 
 
 class KnownServices:
@@ -38,20 +41,28 @@ class KnownServices:
         """None until they are known. A change makes a new dictionary, so a reader may keep one."""
         self._read: tuple[object, int] = (None, 0)
 
-    def read_mirror(self, mirror: Mirror) -> None:
-        """Only the events since the last call are looked at."""
+    def has_read(self, mirror: Mirror) -> bool:
+        return self._read == ((mirror, mirror.swaps), mirror.version)
+
+    def reading(self, mirror: Mirror) -> Work:
+        """Up to the mirror's version at the first step. Only the events since the last time are looked at."""
         assert mirror.shape
-        encoding, swap = mirror.shape.encoding, (mirror, mirror.epochs_begun, mirror.listed_at)
-        (earlier, version), self._read = self._read, (swap, mirror.version)
+        encoding, swap, reached = mirror.shape.encoding, (mirror, mirror.swaps), mirror.version
+        earlier, version = self._read
+        latest: dict[str, Entry | None]
         if self.by_key is None or earlier != swap or version < mirror.floor:
-            self._set({entry.key: _topology_of(entry, encoding) for entry in mirror.snapshot().entries()})
-            return
-        latest = {
-            event.entry.key: None if event.type == "DELETED" else _topology_of(event.entry, encoding)
-            for event in mirror.events_after(version)
-        }
-        if any(self.by_key.get(key) != topology for key, topology in latest.items()):
-            self.by_key = {key: each for key, each in (self.by_key | latest).items() if each is not None}
+            found, latest = {}, dict(mirror.snapshot().objects)
+        else:
+            events = mirror.events_after(version)
+            found, latest = self.by_key.copy(), {each.entry.key: mirror.get(each.entry.key) for each in events}
+        for key, entry in latest.items():
+            if entry:
+                found[key] = _topology_of(entry, encoding)
+            else:
+                found.pop(key, None)
+            yield
+        self._read = (swap, reached)
+        self._set(found)
 
     def read_objects(self, objects: Mapping[str, Json], revision: int) -> None:
         earlier, self._read = self._read, (id(objects), revision)

@@ -9,12 +9,12 @@ from typing import ClassVar
 from kubewire.editing import Json
 from kubewire.entries import Entry
 from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES
-from yurthub.filters.interface import Filter, Inputs, Kind, PodsAddress
+from yurthub.filters.interface import Inputs, JsonFilter, Kind, PodsAddress
 
 _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
 
 
-class _Redirection(Filter[PodsAddress]):
+class _Redirection(JsonFilter[PodsAddress]):
     components: ClassVar[tuple[str, ...]] = ("kubelet",)
 
     def depends_on(self, inputs: Inputs) -> PodsAddress | None:
@@ -78,7 +78,7 @@ class ServiceEnvUpdater(_Redirection):
         return True
 
 
-class ForwardKubeSvcTraffic(Filter[PodsAddress]):
+class ForwardKubeSvcTraffic(JsonFilter[PodsAddress]):
     """For pods that use the `kubernetes` Service's name or cluster IP, whatever their environment says."""
 
     name = "forwardkubesvctraffic"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kubewire.editing import Json
 from kubewire.entries import Entry
 from kubewire.resources import SERVICES
-from yurthub.filters.interface import Filter, Inputs, Kind
+from yurthub.filters.interface import Inputs, JsonFilter, Kind
 
 _DISCARD = "svc.openyurt.io/discard"
 _TUNNEL = "kube-system/x-tunnel-server-internal-svc"
@@ -23,7 +23,7 @@ def _type(body: Json) -> str | None:
     return (body.get("spec") or {}).get("type")
 
 
-class DiscardCloudService(Filter[str]):
+class DiscardCloudService(JsonFilter[str]):
     name = "discardcloudservice"
     components = ("kube-proxy",)
     resources = (SERVICES,)
@@ -42,7 +42,7 @@ class _Place(NamedTuple):
     pool: str | None
 
 
-class NodePortIsolation(Filter[_Place]):
+class NodePortIsolation(JsonFilter[_Place]):
     name = "nodeportisolation"
     components = ("kube-proxy",)
     resources = (SERVICES,)

@@ -2,61 +2,35 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Container
+from functools import lru_cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import msgspec
 
-from kubewire import protobuf
-from kubewire.editing import Json
-from kubewire.entries import Entry, decode_json, key_of
-from kubewire.negotiation import Encoding
-from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, PROTOBUF_TYPES, Resource
-from yurthub.filters.interface import Filter, Inputs, Kind
+from kubewire.decoding import decode_item
+from kubewire.entries import Entry, key_of
+from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, Resource
+from kubewire.verdicts import Affects
+from yurthub.filters.interface import Facts, Filter, Inputs, Kind
+from yurthub.filters.narrowing import Nodes, narrowed
 
 ANNOTATION = "openyurt.io/topologyKeys"
 NODE, POOL = "node", "pool"
 TOPOLOGIES = {"kubernetes.io/hostname": NODE, "openyurt.io/nodepool": POOL, "kubernetes.io/zone": POOL}
+_MOST_SOUGHT = 8
+"""Searching an object's bytes for more nodes' names than this takes as long as filtering it."""
 
 
 class _Reach(NamedTuple):
-    nodes: frozenset[str]
-    """Only those that the object names, so that it is not filtered again when another node joins the pool."""
+    nodes: Nodes
     presumed: bool
     """The Service has not been seen, and its slice may just have come first."""
 
 
-class _Placed(msgspec.Struct, rename="camel"):
-    node_name: str | None = None
-
-
-class _Subset(msgspec.Struct, rename="camel"):
-    addresses: list[_Placed] | None = None
-    not_ready_addresses: list[_Placed] | None = None
-
-
-class _Holder(msgspec.Struct):
-    endpoints: list[_Placed] | None = None
-    subsets: list[_Subset] | None = None
-
-
-def _nodes_of(kind: Kind, entry: Entry) -> frozenset[str]:
-    """With an empty name if some endpoint is on no node."""
-    if kind.encoding is Encoding.JSON:
-        found: _Holder = decode_json(entry.raw, _Holder)
-        lists = [
-            found.endpoints,
-            *(it for each in found.subsets or () for it in (each.addresses, each.not_ready_addresses)),
-        ]
-        return frozenset(sys.intern(each.node_name or "") for listed in lists for each in listed or ())
-    parsed = protobuf.parse(PROTOBUF_TYPES[kind.resource].kind, entry.raw)
-    if kind.resource == ENDPOINT_SLICES:
-        placed = parsed.endpoints
-    else:
-        placed = [each for subset in parsed.subsets for each in (*subset.addresses, *subset.notReadyAddresses)]
-    return frozenset(sys.intern(protobuf.text(each.nodeName)) for each in placed)
+@lru_cache(maxsize=8)
+def _reach(node: str, others: frozenset[str], presumed: bool) -> _Reach:
+    return _Reach(Nodes.named(others | {node}), presumed)
 
 
 def service_of(resource: Resource, entry: Entry) -> str:
@@ -64,18 +38,41 @@ def service_of(resource: Resource, entry: Entry) -> str:
     return key_of(entry.namespace, name)
 
 
-def _made_for_a_service(metadata: Json) -> bool:
-    managed = (metadata.get("labels") or {}).get("endpoints.kubernetes.io/managed-by")
-    return bool(managed) or any(owner.get("kind") == "Service" for owner in metadata.get("ownerReferences") or ())
+class _Owner(msgspec.Struct):
+    kind: str = ""
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    owner_references: list[_Owner] | None = None
+
+
+class _Owned(msgspec.Struct):
+    metadata: _Metadata
+
+
+def _made_for_a_service(kind: Kind, entry: Entry) -> bool:
+    if entry.labels.get("endpoints.kubernetes.io/managed-by"):
+        return True
+    if b"Service" not in entry.raw:
+        return False
+    owners = decode_item(entry.raw, kind.encoding, "AnyObject", _Owned).metadata.owner_references
+    return any(owner.kind == "Service" for owner in owners or ())
+
+
+def _changed_services(before: Facts, after: Facts) -> set[str] | None:
+    """None if that cannot be told."""
+    pairs = [(before.inputs.topologies, after.inputs.topologies)]
+    if before.services is not after.services:
+        if not (isinstance(before.services, dict) and isinstance(after.services, dict)):
+            return None
+        pairs.append((before.services, after.services))
+    return {key for old, new in pairs if old is not new for key, _ in old.items() ^ new.items()}
 
 
 class ServiceTopology(Filter[_Reach]):
     name = "servicetopology"
     components = ("kube-proxy", "coredns", "nginx-ingress-controller")
     resources = (ENDPOINT_SLICES, ENDPOINTS)
-
-    def __init__(self) -> None:
-        self._nodes: WeakKeyDictionary[Entry, frozenset[str]] = WeakKeyDictionary()
 
     def depends_on(self, inputs: Inputs) -> Any:
         pool_nodes = inputs.pool_nodes if POOL in inputs.topologies.values() else None
@@ -86,24 +83,25 @@ class ServiceTopology(Filter[_Reach]):
         topology = inputs.topologies.get(service)
         if not topology and service in services:
             return None
-        if (named := self._nodes.get(entry)) is None:
-            named = self._nodes[entry] = _nodes_of(kind, entry)
-        near = (named & {inputs.node}) | (named & inputs.pool_nodes if topology == POOL else frozenset())
-        return None if near == named else _Reach(near, presumed=not topology)
+        return _reach(inputs.node, inputs.pool_nodes if topology == POOL else frozenset(), not topology)
 
-    def apply(self, body: Json, setting: _Reach) -> bool:
-        if setting.presumed and not _made_for_a_service(body["metadata"]):
-            return True
+    def edit(self, kind: Kind, entry: Entry, setting: _Reach) -> bytes:
+        if setting.presumed and not _made_for_a_service(kind, entry):
+            return entry.raw
+        return narrowed(kind, entry.raw, setting.nodes)
 
-        def narrow(holder: Json, field: str) -> None:
-            if listed := holder.get(field):
-                holder[field] = [each for each in listed if each.get("nodeName") in setting.nodes]
+    def affected(self, resource: Resource, before: Facts, after: Facts) -> Affects | None:
+        """The objects of the Services that have changed, and those that name a node which has come or gone."""
+        services, topologies = _changed_services(before, after), after.inputs.topologies
+        if services is None or before.inputs.node != after.inputs.node:
+            return self.is_for
+        moved = [name.encode() for name in before.inputs.pool_nodes ^ after.inputs.pool_nodes]
 
-        # An emptied slice is still sent, or its reader would keep the endpoints that it had.
-        narrow(body, "endpoints")
-        if subsets := body.get("subsets"):
-            for subset in subsets:
-                narrow(subset, "addresses")
-                narrow(subset, "notReadyAddresses")
-            body["subsets"] = [each for each in subsets if each.get("addresses") or each.get("notReadyAddresses")]
-        return True
+        def affects(entry: Entry) -> bool:
+            if (service := service_of(resource, entry)) in services:
+                return True
+            if not moved or topologies.get(service) != POOL:
+                return False
+            return len(moved) > _MOST_SOUGHT or any(name in entry.raw for name in moved)
+
+        return affects if services or moved else None

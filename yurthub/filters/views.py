@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import structlog
 
+from kubewire.chores import Chore, Work
 from kubewire.entries import Entry, Shape
 from kubewire.errors import WireError
-from kubewire.lens import HidingRule, View
+from kubewire.lens import View
 from kubewire.mirror import Mirror
 from kubewire.serving import ServedMirror
+from kubewire.tasks import Owner
+from kubewire.verdicts import Rule
 from yurthub.filters.chain import Chain
 from yurthub.filters.listings import Listings
 
@@ -22,7 +26,10 @@ log = structlog.get_logger()
 @dataclass(slots=True)
 class _Focus:
     view: View
+    chore: Chore
+    wanted: Chain | None = None
     chain: Chain | None = None
+    """What the view shows by."""
     repeated: bool = False
 
 
@@ -30,6 +37,10 @@ class Views:
     def __init__(self, listings: Listings) -> None:
         self._listings = listings
         self._of: WeakKeyDictionary[ServedMirror, dict[str, _Focus]] = WeakKeyDictionary()
+        self._tasks = Owner()
+
+    async def close(self) -> None:
+        await self._tasks.close()
 
     def chooser(self, served: ServedMirror, component: str) -> Callable[[], View]:
         """A watch asks again and again, since the configuration can give its component a filter at any time."""
@@ -37,23 +48,38 @@ class Views:
         return lambda: focuses[component].view if component in focuses else served.view
 
     def refocus(self, served: ServedMirror, component: str, chain: Chain, *, proven: bool) -> None:
-        focuses, mirror = self._of.setdefault(served, {}), served.mirror
+        """Where that is long work, open watches go on under the earlier chain until it is done."""
+        focuses = self._of.setdefault(served, {})
         formerly = self._listings.altered_in_earlier_run(component, chain.resource)
-        if not (mirror.shape and (component in focuses or chain.filters or formerly)):
+        if not (served.mirror.shape and (component in focuses or chain.filters or formerly)):
             return
-        focus = focuses.get(component) or focuses.setdefault(component, _Focus(View(served.lens)))
-        if focus.chain != chain:
-            affected = _affected(mirror, focus.chain, chain)
-            focus.view.refocus(self._rule(component, chain) if chain.filters else None, affected)
+        if (focus := focuses.get(component)) is None:
+            focus = focuses[component] = _Focus(View(served.lens), Chore(self._tasks))
+        if not focus.wanted == focus.chain == chain or focus.view.behind or (formerly and proven > focus.repeated):
+            focus.wanted = chain
+            focus.chore.ask(partial(self._refocusing, served.mirror, component, focus, chain, proven))
+
+    async def settled(self, served: ServedMirror, component: str) -> None:
+        """Until its view shows by the chain last given, or a later one. Raises ApiError."""
+        if focus := self._of.get(served, {}).get(component):
+            await focus.chore.done()
+
+    def _refocusing(self, mirror: Mirror, component: str, focus: _Focus, chain: Chain, proven: bool) -> Work:
+        if changed := focus.chain != chain:
+            rule = self._rule(component, chain) if chain.filters else None
+            yield from focus.view.refocusing(rule, chain.affected_since(focus.chain))
             focus.chain = chain
             if proven:
                 self._listings.forget_altered(chain.resource, lambda namespace: not mirror.snapshot().span(namespace))
+        else:
+            yield from focus.view.catching_up()
         # A client may still hold what an earlier run showed it, and at a later version than a mirror from disk has.
-        if formerly and not focus.repeated and (proven or focus.chain is chain):
-            focus.view.repeat(each.key for each in _touchable(mirror, formerly))
+        formerly = self._listings.altered_in_earlier_run(component, chain.resource)
+        if formerly and not focus.repeated and (proven or changed):
+            focus.view.repeat(_keys_in(mirror, formerly))
             focus.repeated = proven
 
-    def _rule(self, component: str, chain: Chain) -> HidingRule:
+    def _rule(self, component: str, chain: Chain) -> Rule:
         def rule(shape: Shape, entry: Entry) -> Entry | None:
             try:
                 shown = chain.show(entry, shape.encoding)
@@ -67,22 +93,7 @@ class Views:
         return rule
 
 
-def _touchable(mirror: Mirror, namespaces: Iterable[str]) -> Iterator[Entry]:
+def _keys_in(mirror: Mirror, namespaces: Iterable[str]) -> Iterator[str]:
     snapshot = mirror.snapshot()
-    for namespace in namespaces:
-        yield from snapshot.entries(snapshot.span(namespace))
-
-
-def _affected(mirror: Mirror, before: Chain | None, after: Chain) -> Iterable[Entry]:
-    """Services come and go all the time, and each of those changes only its own namespace."""
-    if before and (before.filters, before.dependencies) == (after.filters, after.dependencies):
-        keys = _difference(before.services, after.services)
-        if keys is not None:
-            return _touchable(mirror, {key.partition("/")[0] for key in keys})
-    return mirror.snapshot().entries()
-
-
-def _difference(before: Container[str], after: Container[str]) -> set[str] | None:
-    if before is after:
-        return set()
-    return before.keys() ^ after.keys() if isinstance(before, dict) and isinstance(after, dict) else None
+    for span in map(snapshot.span, namespaces):
+        yield from snapshot.keys[span.start : span.stop]

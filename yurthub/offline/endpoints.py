@@ -7,17 +7,16 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
 
 from kubewire import protobuf
-from kubewire.entries import Entry, Shape, decode_json, item_bytes, make_entry
+from kubewire.editing import Json, edited
+from kubewire.entries import Entry, Shape, decode_json
 from kubewire.negotiation import Encoding
 from kubewire.resources import ENDPOINT_SLICES
-
-Json = dict[str, Any]
 
 
 class LivePod(msgspec.Struct, frozen=True):
@@ -94,20 +93,15 @@ def service_name(shape: Shape, entry: Entry) -> str:
 def overlaid(shape: Shape, entry: Entry, picture: Picture, publishes_unready: bool) -> Entry:
     """The entry itself if it shows these pods as they are."""
     is_slice = shape.type.resource == ENDPOINT_SLICES
-    listed, message = ("endpoints", "Endpoint") if is_slice else ("subsets", "Subset")
-    whole = decode_json(item_bytes(shape, entry, Encoding.JSON), Json)
-    view = _View(picture, publishes_unready)
-    before = whole.get(listed) or []
-    after = [new for each in before if (new := (view.endpoint if is_slice else view.subset)(each))]
-    if after == before:
-        return entry
-    if shape.encoding is Encoding.JSON:
-        return make_entry(shape, msgspec.json.encode(whole | {listed: after}))
-    parsed = protobuf.parse(shape.type.kind, entry.raw)
-    parsed.ClearField(listed)
-    for each in after:
-        getattr(parsed, listed).add().MergeFromString(protobuf.serialize(message, each))
-    return make_entry(shape, parsed.SerializeToString())
+    listed, view = "endpoints" if is_slice else "subsets", _View(picture, publishes_unready)
+
+    def overlay(body: Json) -> bool:
+        if before := body.get(listed):
+            body[listed] = [new for each in before if (new := (view.endpoint if is_slice else view.subset)(each))]
+        return True
+
+    raw = edited(entry.raw, shape.encoding, shape.type.kind, overlay)
+    return entry if raw is entry.raw or raw is None else entry.with_raw(raw)
 
 
 class _Made(NamedTuple):
@@ -135,7 +129,14 @@ class Overlays:
 
 
 def _nodes_named(shape: Shape, entry: Entry) -> tuple[str, ...]:
-    whole = decode_json(item_bytes(shape, entry, Encoding.JSON), Json)
+    if shape.encoding is Encoding.PROTOBUF:
+        parsed = protobuf.parse(shape.type.kind, entry.raw)
+        if shape.type.resource == ENDPOINT_SLICES:
+            placed = parsed.endpoints
+        else:
+            placed = [each for subset in parsed.subsets for each in (*subset.addresses, *subset.notReadyAddresses)]
+        return tuple({sys.intern(protobuf.text(each.nodeName)) for each in placed})
+    whole = decode_json(entry.raw, Json)
     listed = [*(whole.get("endpoints") or ())]
     for subset in whole.get("subsets") or ():
         listed += [*(subset.get("addresses") or ()), *(subset.get("notReadyAddresses") or ())]

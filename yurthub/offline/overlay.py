@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from coordinator.statements import Statement
+from kubewire.chores import Chore, Work
 from kubewire.decoding import decode_item
 from kubewire.entries import Entry, Shape, key_of
+from kubewire.lens import Lens
 from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
 from kubewire.serving import ServedMirror
-from kubewire.tasks import Signal, first_of, now
+from kubewire.tasks import Owner, Signal, first_of, now
 from yurthub.link import Link
 from yurthub.offline.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid, service_name
 from yurthub.offline.pods import LivePods
@@ -44,17 +47,28 @@ class _Service(msgspec.Struct):
     spec: _ServiceSpec = msgspec.field(default_factory=_ServiceSpec)
 
 
+@dataclass(slots=True)
+class _Focus:
+    """Of one mirror's lens."""
+
+    chore: Chore
+    wanted: object = None
+    inputs: object = None
+    """Those that the lens shows by."""
+    repeated: bool = False
+
+
 class Overlay:
     def __init__(self, pods: LivePods, site: Site, link: Link, mirrors: Mapping[Resource, Mirrored]) -> None:
         self._pods, self.site, self._link, self._mirrors = pods, site, link, mirrors
         self._precedence = Precedence()
-        self._wanted = self._shown = Picture()
-        self._inputs: object = None
+        self._wanted = Picture()
         self._overlays = Overlays()
         self._converted: dict[str, tuple[Statement | None, bool, LiveNode]] = {}
         self._healthy_since = now()
         self._restarted = pods.ever_used
-        self._repeated: WeakSet[ServedMirror] = WeakSet()
+        self._focuses: WeakKeyDictionary[ServedMirror, _Focus] = WeakKeyDictionary()
+        self._tasks = Owner()
         self._compose()
 
     def status(self) -> dict[str, object]:
@@ -68,47 +82,58 @@ class Overlay:
 
     async def run(self, changed: Signal) -> None:
         """`changed` tells of the link and the mirrors."""
-        while True:
-            await self._pods.kubelet.refresh()
-            self._show()  # what follows looks only at the entries that this changes
-            self._release()
-            self._review()
-            self._show()
-            await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
-            await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
+        try:
+            while True:
+                await self._pods.kubelet.refresh()
+                await self._show()  # what follows looks only at the entries that this changes
+                self._release()
+                self._review()
+                await self._show()
+                await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
+                await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
+        finally:
+            await self._tasks.close()
 
-    async def settled(self) -> None:
-        """To be awaited before a mirror answers, since it may have been filled a moment ago."""
-        self._refresh()
+    async def settled(self, served: ServedMirror, *, proven: bool) -> None:
+        """To be awaited before a mirror answers, since it may have been filled a moment ago. Raises ApiError."""
+        if served.mirror.shape and served.mirror.shape.type.resource in (ENDPOINT_SLICES, ENDPOINTS):
+            await self._refocus(served, proven).done()
 
-    def _refresh(self) -> None:
+    def _refocus(self, served: ServedMirror, proven: bool) -> Chore:
         if self._composed_at != self._pods.revision:
             self._compose()
-        mirrors = [(each.served, each.served.mirror, each.proven) for each in self._mirrors.values()]
-        services = self._mirrors.get(SERVICES)
-        inputs = (
-            self._wanted,
-            [(id(served), mirror.epochs_begun, mirror.listed_at, proven) for served, mirror, proven in mirrors],
-            bool(self._wanted) and services and services.served.mirror.version,
-        )
-        if inputs == self._inputs:
-            return
-        self._inputs, self._shown = inputs, self._wanted
-        if not self._shown:
-            self._overlays = Overlays()
-        for share in self._endpoint_mirrors():
-            served = share.served
-            served.lens.refocus(self._rule if self._shown else None, _concerned(served, self._shown))
-            # A client may still hold what an earlier run of the hub showed it.
-            if self._restarted and served not in self._repeated and served.mirror.shape:
-                everyone = Picture(nodes=dict.fromkeys([self.site.node_name, *self.site.neighbours.nodes], LiveNode()))
-                served.lens.changes.note([each.key for each in _concerned(served, everyone)])
-                if share.proven:
-                    self._repeated.add(served)
+        if (focus := self._focuses.get(served)) is None:
+            focus = self._focuses[served] = _Focus(Chore(self._tasks))
+        services = self._mirrors[SERVICES].served.mirror if self._wanted and SERVICES in self._mirrors else None
+        of_services = None if services is None else (id(services), services.swaps, services.version)
+        inputs = (self._wanted, served.mirror.swaps, proven, of_services)
+        if not focus.wanted == focus.inputs == inputs or served.lens.behind:
+            focus.wanted = inputs
+            focus.chore.ask(functools.partial(self._refocusing, served.lens, focus, self._wanted, inputs, proven))
+        return focus.chore
 
-    def _show(self) -> None:
+    def _refocusing(self, lens: Lens, focus: _Focus, picture: Picture, inputs: object, proven: bool) -> Work:
+        if inputs == focus.inputs:
+            yield from lens.catching_up()
+            return
+        yield from lens.refocusing(functools.partial(self._rule, picture) if picture else None, picture.concerns)
+        if not picture:
+            self._overlays = Overlays()
+        # A client may still hold what an earlier run of the hub showed it.
+        if self._restarted and not focus.repeated and lens.mirror.shape:
+            everyone = Picture(nodes=dict.fromkeys([self.site.node_name, *self.site.neighbours.nodes], LiveNode()))
+            keys = []
+            for entry in list(lens.mirror.snapshot().objects.values()):
+                keys += [entry.key] if everyone.concerns(entry) else []
+                yield
+            lens.changes.note(keys)
+            focus.repeated = proven
+        focus.inputs = inputs
+
+    async def _show(self) -> None:
         self._compose()
-        self._refresh()
+        for chore in [self._refocus(share.served, share.proven) for share in self._endpoint_mirrors()]:
+            await chore.done()
 
     def _endpoint_mirrors(self) -> list[Mirrored]:
         return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
@@ -164,10 +189,10 @@ class Overlay:
             made = self._converted[name] = statement, silent, LiveNode(pods, silent)
         return made[2]
 
-    def _rule(self, shape: Shape, entry: Entry) -> Entry:
-        if not self._shown.concerns(entry):
+    def _rule(self, picture: Picture, shape: Shape, entry: Entry) -> Entry:
+        if not picture.concerns(entry):
             return entry
-        shown = self._overlays.show(shape, entry, self._shown, self._publishes_unready(shape, entry))
+        shown = self._overlays.show(shape, entry, picture, self._publishes_unready(shape, entry))
         if shown is not entry:
             self._pods.mark_used()
         return shown
@@ -202,8 +227,7 @@ class Overlay:
             (shape, each)
             for share in self._endpoint_mirrors()
             if (shape := share.served.mirror.shape)
-            for each in share.served.mirror.snapshot().entries()
-            if self._rule(shape, each) is not each
+            for each in share.served.lens.altered()
         ]
 
     def _agrees(self, part: Picture, changed: list[tuple[Shape, Entry]]) -> bool:
@@ -213,8 +237,3 @@ class Overlay:
             for shape, each in changed
             if part.concerns(each)
         )
-
-
-def _concerned(served: ServedMirror, picture: Picture) -> Iterator[Entry]:
-    if picture:
-        yield from filter(picture.concerns, served.mirror.snapshot().entries())

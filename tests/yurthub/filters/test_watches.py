@@ -4,9 +4,11 @@ import asyncio
 import json
 import random
 
+import msgspec
 import pytest
 
 from kubewire import protobuf
+from kubewire.chores import Chore
 from kubewire.encoding import encode_event, encode_list, encode_object
 from kubewire.entries import Shape, item_bytes, make_entry
 from kubewire.negotiation import Encoding
@@ -18,6 +20,7 @@ from tests.support.filters import KEYS, comparable, expected, random_inputs, ran
 from tests.support.mirrors import query
 from yurthub.filters.chain import Chain, Results
 from yurthub.filters.configuration import FILTERS
+from yurthub.filters.interface import Inputs
 from yurthub.filters.listings import Listings
 from yurthub.filters.names import FILTER_NAMES
 from yurthub.filters.sieve import Sieve
@@ -42,6 +45,20 @@ CASES = [
 ]
 
 
+class ByHand(Chore):
+    """It goes on only when the test says so."""
+
+    async def _finish(self):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def smallest_pieces(monkeypatch):
+    monkeypatch.setattr("kubewire.chores._SLICE_SECONDS", 0)
+    monkeypatch.setattr("kubewire.watching._CORRECTIONS_AT_ONCE", 1)
+    monkeypatch.setattr("yurthub.filters.views.Chore", ByHand)
+
+
 def key_of(body):
     return f"{body['metadata']['namespace']}/{body['metadata']['name']}"
 
@@ -64,8 +81,20 @@ class World:
     def start(self):
         self.served, self.views, self.results = ServedMirror(), Views(Listings(self.store)), Results()
         self.served.is_live = lambda: True
-        self.served.mirror.replace(self.shape, "one", self.version, map(self.entry, self.objects.values()))
+        self.relist()
         self.refocus()
+        self.settle()
+
+    def relist(self):
+        self.served.mirror.replace(self.shape, "one", self.version, map(self.entry, self.objects.values()))
+
+    def work(self):
+        """One step of filtering anew. Whether more are left."""
+        return any([each.chore._slice() for each in self.views._of[self.served].values()])  # noqa: C419
+
+    def settle(self):
+        while self.work():
+            pass
 
     def chain(self):
         return Chain(
@@ -91,6 +120,8 @@ class World:
         if self.rng.random() < 0.3:  # only Services with no topology come and go
             services = self.inputs.topologies | {key: "" for key in services if key not in self.inputs.topologies}
             inputs = self.inputs
+        elif self.rng.random() < 0.3:  # only the pool's nodes do
+            inputs, services = msgspec.structs.replace(self.inputs, pool_nodes=inputs.pool_nodes), self.services
         self.inputs, self.services, self.enabled = inputs, services, self.rng.random() < 0.85
 
     def truth(self, filtered):
@@ -113,8 +144,10 @@ class Informer:
 
     def list(self):
         world = self.world
+        world.settle()
         shown = self.view()().show_all(list(world.served.mirror.snapshot().entries()))
         self.held = {each.key: comparable(json.loads(item_bytes(world.shape, each, Encoding.JSON))) for each in shown}
+        assert self.held == world.truth(self.component == "filtered")
         self.version = world.version + world.rng.randrange(2)  # a list in the cloud is ahead of the mirror
 
     async def disconnect(self):
@@ -151,7 +184,7 @@ def apply(held, event):
 
 
 @pytest.mark.parametrize(("step", "shape"), CASES)
-async def test_from_a_mirror_across_new_inputs_reconnects_and_restarts(tmp_path, step, shape):
+async def test_from_a_mirror_across_new_inputs_unfinished_filtering_reconnects_and_restarts(tmp_path, step, shape):
     altered = 0
     for seed in range(40):
         world = World(step, shape, seed, tmp_path)
@@ -170,9 +203,15 @@ async def test_from_a_mirror_across_new_inputs_reconnects_and_restarts(tmp_path,
                     await each.disconnect()
                 world.change_inputs()
                 world.start()
+            elif dice < 0.6:
+                world.relist()
+                world.refocus()
+            elif dice < 0.75:
+                world.work()
             else:
                 await client.read_one()
             if turn % 20 == 0:
+                world.settle()
                 for each in clients:
                     while await each.read_one():
                         pass
@@ -213,6 +252,7 @@ async def test_a_result_is_made_once_and_the_mirrors_bytes_stay_as_they_were(tmp
     for seed in range(60):
         world = World(step, shape, seed, tmp_path)
         world.views.refocus(world.served, "second", world.chain(), proven=True)
+        world.settle()
         _, entry = world.write()
         raw = entry.raw
         first, second, other = (
@@ -221,6 +261,34 @@ async def test_a_result_is_made_once_and_the_mirrors_bytes_stay_as_they_were(tmp
         assert (first is second, other is entry, entry.raw is raw) == (True, True, True)
         shared += first is not entry
     assert shared
+
+
+async def test_a_change_of_inputs_filters_only_what_it_can_affect_and_a_list_nothing(tmp_path, monkeypatch):
+    step, shape = CASES[0].values
+    world, edited = World(step, shape, 0, tmp_path), []
+    for name, node in (("one", "node-b"), ("two", "node-c"), ("plain", "node-b")):
+        metadata = {"namespace": "n", "name": name, "uid": "u", "labels": {"kubernetes.io/service-name": name}}
+        endpoints = [{"addresses": ["10.0.0.1"], "nodeName": node}]
+        world.objects[name] = {"metadata": metadata | {"resourceVersion": "1"}, "endpoints": endpoints}
+        world.objects[name]["addressType"] = "IPv4"
+    edit = step.edit
+    monkeypatch.setattr(step, "edit", lambda kind, entry, it: edited.append(entry.name) or edit(kind, entry, it))
+
+    def after(nodes, **services):
+        edited.clear()
+        world.services = {"n/one": "pool", "n/two": "pool", "n/plain": ""} | {f"n/{k}": v for k, v in services.items()}
+        world.inputs = Inputs("a", "p", frozenset(nodes), {key: it for key, it in world.services.items() if it})
+        world.refocus()
+        Informer(world, "filtered")
+        return sorted(edited)
+
+    world.enabled = True
+    world.relist()
+    after([])
+    assert after([]) == []
+    assert after(["node-b"]) == ["one"]
+    assert after(["node-b"], other="") == []
+    assert after(["node-b"], plain="node") == ["plain"]
 
 
 def test_the_flags_know_every_filter():
