@@ -12,7 +12,24 @@ from lab.rollout import slices_in
 
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 _SERVICES, _NODES = "/api/v1/namespaces/default/services", "/api/v1/nodes"
-_ANNOTATION, _POOL_LABEL = "openyurt.io/topologyKeys", "apps.openyurt.io/nodepool"
+ANNOTATION, _POOL_LABEL = "openyurt.io/topologyKeys", "apps.openyurt.io/nodepool"
+
+
+async def let_read_nodes(cluster: Cluster, node: str) -> None:
+    named, user = {"name": f"pool-members-{node}"}, f"system:node:{node}"
+    rule = {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "watch"]}
+    binding = {"roleRef": {"kind": "ClusterRole", **named}, "subjects": [{"kind": "User", "name": user}]}
+    await cluster.admin.write("POST", f"{_RBAC}/clusterroles", {"metadata": named, "rules": [rule]})
+    await cluster.admin.write("POST", f"{_RBAC}/clusterrolebindings", {"metadata": named, **binding})
+    await cluster.wait_for_access(user, [], {"verb": "watch", "resource": "nodes"})
+
+
+async def add_node(cluster: Cluster, node: str, pool: str) -> None:
+    await cluster.admin.write("POST", _NODES, {"metadata": {"name": node, "labels": {_POOL_LABEL: pool}}})
+
+
+async def move_node(cluster: Cluster, node: str, pool: str) -> None:
+    await cluster.admin.write("PATCH", f"{_NODES}/{node}", {"metadata": {"labels": {_POOL_LABEL: pool}}})
 
 
 class Topology:
@@ -22,17 +39,10 @@ class Topology:
         self._cluster, self._node = cluster, node
 
     async def set_up(self) -> None:
-        admin, named = self._cluster.admin, {"name": "pool-members"}
-        user, rule = (
-            f"system:node:{self._node.name}",
-            {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "watch"]},
-        )
-        binding = {"roleRef": {"kind": "ClusterRole", **named}, "subjects": [{"kind": "User", "name": user}]}
-        await admin.write("POST", f"{_RBAC}/clusterroles", {"metadata": named, "rules": [rule]})
-        await admin.write("POST", f"{_RBAC}/clusterrolebindings", {"metadata": named, **binding})
-        await self._cluster.wait_for_access(user, [], {"verb": "watch", "resource": "nodes"})
+        admin = self._cluster.admin
+        await let_read_nodes(self._cluster, self._node.name)
         for pool in ("near", "far"):
-            await admin.write("POST", _NODES, {"metadata": {"name": pool, "labels": {_POOL_LABEL: pool}}})
+            await add_node(self._cluster, pool, pool)
         await admin.write("POST", _SERVICES, {"metadata": {"name": "spread"}, "spec": {"ports": [{"port": 80}]}})
         places = enumerate((self._node.name, "near", "far"), 1)
         listed = {
@@ -65,10 +75,8 @@ class Topology:
 
     async def _annotate(self, topology: str | None) -> None:
         await self._cluster.admin.write(
-            "PATCH", f"{_SERVICES}/spread", {"metadata": {"annotations": {_ANNOTATION: topology}}}
+            "PATCH", f"{_SERVICES}/spread", {"metadata": {"annotations": {ANNOTATION: topology}}}
         )
 
     async def _move(self, pool: str) -> None:
-        await self._cluster.admin.write(
-            "PATCH", f"{_NODES}/{self._node.name}", {"metadata": {"labels": {_POOL_LABEL: pool}}}
-        )
+        await move_node(self._cluster, self._node.name, pool)
