@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from lab.cluster import start_cluster
+from lab.joining import prepare_like_kubeadm, start_signers
 from lab.node import start_node
 from lab.rollout import slices_in
 from lab.site import start_site
@@ -27,6 +28,15 @@ async def cluster(tmp_path_factory):
 async def own_cluster(tmp_path):
     """For a test that restarts the apiserver or counts all that it does."""
     async with start_cluster(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+async def kubeadm_cluster(tmp_path_factory):
+    """The module's own, which hubs can join by a token."""
+    async with start_cluster(tmp_path_factory.mktemp("kubeadm")) as running:
+        await start_signers(running)
+        await prepare_like_kubeadm(running)
         yield running
 
 

@@ -9,12 +9,10 @@ import pytest
 from cryptography import x509
 
 from coordinator.certs import init_pool
-from lab.cluster import start_cluster
-from lab.joining import invite, prepare_like_kubeadm, start_signers
+from lab.joining import invite
 from lab.node.lifecycle import move_beside
 from lab.node.machine import Machine
 from lab.processes import eventually
-from tests.cluster.conftest import checked_site
 from tests.cluster.test_access import user_of
 from tests.support.accounts import EVERYTHING, make_account
 from tests.support.certificates import (
@@ -34,17 +32,8 @@ WRONG_TOKEN = "abcdef.0123456789abcdef"
 
 
 @pytest.fixture(scope="module")
-async def cluster(tmp_path_factory):
-    async with start_cluster(tmp_path_factory.mktemp("joining")) as running:
-        await start_signers(running)
-        await prepare_like_kubeadm(running)
-        yield running
-
-
-@pytest.fixture
-async def site(cluster):
-    async with checked_site(cluster) as running:
-        yield running
+def cluster(kubeadm_cluster):
+    return kubeadm_cluster
 
 
 async def test_a_hub_joins_by_token_and_serves_pods_and_kubelet_also_after_an_offline_restart(cluster, site):

@@ -9,14 +9,12 @@ from datetime import timedelta
 import pytest
 from cryptography import x509
 
-from lab.cluster import start_cluster
-from lab.joining import invite, prepare_like_kubeadm, start_signers
+from lab.joining import invite
 from lab.node import web_pod
 from lab.node.lifecycle import Node
 from lab.node.machine import ROOT_ID, Machine
 from lab.node.registration import admit
 from lab.processes import eventually
-from tests.cluster.conftest import checked_site
 from tests.support.accounts import grant
 from tests.support.certificates import has_problem, is_healthy, requests_of
 from tests.support.needs import need_real_node
@@ -61,18 +59,9 @@ class OpenYurtNode(Node):
 
 
 @pytest.fixture(scope="module")
-async def cluster(tmp_path_factory):
+def cluster(kubeadm_cluster):
     need_real_node()
-    async with start_cluster(tmp_path_factory.mktemp("openyurt")) as running:
-        await start_signers(running)
-        await prepare_like_kubeadm(running)
-        yield running
-
-
-@pytest.fixture
-async def site(cluster):
-    async with checked_site(cluster) as running:
-        yield running
+    return kubeadm_cluster
 
 
 def put(path, content):

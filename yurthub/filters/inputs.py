@@ -14,7 +14,6 @@ import msgspec
 
 from coordinator.contract import OPENYURT_POOL_LABEL, POOL_LABEL
 from kubewire.chores import Chore, Work
-from kubewire.editing import Json
 from kubewire.mirror import Mirror
 from kubewire.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.tasks import Owner, Signal, first_of, now
@@ -23,7 +22,8 @@ from yurthub.filters.interface import Inputs, PodsAddress
 from yurthub.filters.known_services import KnownServices
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
-from yurthub.filters.watched import Detail, Watched
+from yurthub.filters.watched import Watched
+from yurthub.objects import Detail
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.pods_port import PodsPort
 from yurthub.scope import NODE_POOLS
@@ -170,7 +170,7 @@ class Gatherer:
         path = f"/api/v1/namespaces/{quote(self._around.settings.namespace, safe='')}/configmaps"
         watched = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={CONFIG_MAP}")
         if watched.objects is not None:
-            return relevant(_only(watched).get("data") or {})
+            return relevant((watched.only or {}).get("data") or {})
         # A cluster need not let nodes read it. What was last read holds.
         return self.configuration if self.configuration is not None or self._pending else {}
 
@@ -196,9 +196,9 @@ class Gatherer:
     def _pool(self) -> str | None:
         settings = self._around.settings
         own = self._watch(NODES.path, fieldSelector=f"metadata.name={settings.node_name}")
-        if not own.objects:  # or it has not registered yet
+        if not own.only:  # or it has not registered yet
             return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
-        labels = _only(own)["metadata"].get("labels") or {}
+        labels = own.only["metadata"].get("labels") or {}
         return str(labels.get(POOL_LABEL) or labels.get(OPENYURT_POOL_LABEL) or settings.nodepool_name or "")
 
     def _members(self, pool: str) -> frozenset[str] | None:
@@ -211,14 +211,10 @@ class Gatherer:
         for version in _NODE_POOL_VERSIONS if refusal and is_dns_subdomain(pool) else ():
             path = msgspec.structs.replace(NODE_POOLS, version=version).path
             node_pool = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={pool}")
-            if node_pool.objects:
-                return frozenset(map(str, (_only(node_pool).get("status") or {}).get("nodes") or ()))
+            if node_pool.only:
+                return frozenset(map(str, (node_pool.only.get("status") or {}).get("nodes") or ()))
             if not (node_pool.refusal and node_pool.refusal.code == 404):
                 break
         if refusal and not self._pending:
             self.problem = f"servicetopology cannot learn the nodes of pool {pool}: {refusal}"
         return None
-
-
-def _only(watched: Watched) -> Json:
-    return next(iter((watched.objects or {}).values()), {})

@@ -12,17 +12,16 @@ import msgspec
 
 from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
-from kubewire.negotiation import Encoding
 from kubewire.tasks import SingleFlight, now
 from yurthub.cloud import Cloud
 from yurthub.identity import Caller
 from yurthub.offline.keys import ANONYMOUS, HUB, NODE, Key, Kind
 from yurthub.offline.store import Item, Store
+from yurthub.token_review import User, user_of
 
 MOST_TOKENS = 10_000
 MOST_FOR_A_POD, MOST_FOR_AN_OWNER = 8, 64
 _KEY = Key(Kind.TOKENS, HUB)
-_REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 _REVIEW_SECONDS, _RETRY_SECONDS = 15.0, 60.0
 _ACCOUNT = "system:serviceaccount:"
 _POD_UID = "authentication.kubernetes.io/pod-uid"
@@ -39,22 +38,6 @@ class Known(msgspec.Struct, frozen=True, omit_defaults=True):
     """The UID of the pod that it is bound to."""
 
 
-class _User(msgspec.Struct):
-    username: str = ""
-    uid: str = ""
-    groups: list[str] = []
-    extra: dict[str, list[str]] = {}
-
-
-class _Verdict(msgspec.Struct):
-    authenticated: bool = False
-    user: _User = msgspec.field(default_factory=_User)
-
-
-class _Review(msgspec.Struct):
-    status: _Verdict
-
-
 class Claims(msgspec.Struct):
     exp: float = 0
     iat: float = 0
@@ -68,7 +51,7 @@ def _short_digest(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
 
 
-def _owner_of(user: _User) -> str:
+def _owner_of(user: User) -> str:
     """All that RBAC knows of an account is in its name. Another user's rights can differ from token to token."""
     if user.username.startswith(_ACCOUNT):
         return user.username
@@ -190,18 +173,16 @@ class Tokens:
                     self._forget(digest)
 
     async def _review(self, digest: bytes, token: str) -> None:
-        review = {"kind": "TokenReview", "apiVersion": "authentication.k8s.io/v1", "spec": {"token": token}}
         try:
             async with asyncio.timeout(_REVIEW_SECONDS):
-                with await self._cloud.ask(_REVIEWS, Encoding.JSON.value, post=msgspec.json.encode(review)) as reply:
-                    verdict: _Verdict = decode_json(await reply.read(), _Review).status
+                user = await user_of(self._cloud, token)
         except (*PEER_ERRORS, TimeoutError) as error:
             if not isinstance(error, ApiError) or error.code not in (401, 403):
                 return
-            verdict = _Verdict()
-        if verdict.authenticated:
-            pod = next(iter(verdict.user.extra.get(_POD_UID, ())), "")
-            self._learn(digest, Known(_owner_of(verdict.user), claims_of(token).exp, pod))
+            user = None
+        if user:
+            pod = next(iter(user.extra.get(_POD_UID, ())), "")
+            self._learn(digest, Known(_owner_of(user), claims_of(token).exp, pod))
         else:
             self._unconfirmed = {each: until for each, until in self._unconfirmed.items() if until > now()}
             self._unconfirmed[digest] = now() + _RETRY_SECONDS

@@ -18,7 +18,8 @@ from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, LinkError, WireError, describe
 from kubewire.tasks import SingleFlight, now
 from yurthub.identity import Caller
-from yurthub.objects import Asker, Object, call, find
+from yurthub.objects import Asker, Object, find
+from yurthub.token_review import user_of
 
 GROUP_PREFIX = "openyurt:tenant:"
 SECRET = "yurthub-tenant-token"
@@ -26,7 +27,6 @@ REUSE_SECONDS = 10.0
 _TOKEN_SECONDS = 600.0
 _MOST_VERDICTS = 1000
 _SYSTEM = "system:serviceaccount:kube-system:"
-_REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 _TOKEN_TYPE = "kubernetes.io/service-account-token"
 
 
@@ -112,13 +112,11 @@ class Tenant:
 
     async def _review(self, credential: bytes, token: str) -> None:
         asked_at = now()
-        review = {"kind": "TokenReview", "apiVersion": "authentication.k8s.io/v1", "spec": {"token": token}}
-        status = (await call(self._cloud, _REVIEWS, review)).get("status") or {}
-        user = str((status.get("user") or {}).get("username"))
+        user = await user_of(self._cloud, token)
         self._verdicts.pop(credential, None)
         if len(self._verdicts) >= _MOST_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
-        confirmed = status.get("authenticated") is True and user.startswith(_SYSTEM)
+        confirmed = user is not None and user.username.startswith(_SYSTEM)
         self._verdicts[credential] = (asked_at + REUSE_SECONDS, confirmed)
 
     async def _fetch(self) -> None:
