@@ -1,0 +1,25 @@
+"""What a hub does not load. Each costs a megabyte or more on every node."""
+
+import sys
+
+from lab.processes import run
+
+PROGRAM = """
+import os, sys
+import yurthub.cli
+from kubewire.footprint import import_aiohttp_as_server
+import_aiohttp_as_server()
+import yurthub.daemon
+print(*sys.modules)
+print(os.environ["SSL_CERT_FILE"])
+import rich
+"""
+
+
+async def test_the_daemon_loads_only_what_every_hub_needs():
+    outcome = await run(sys.executable, "-c", PROGRAM, env={"SSL_CERT_FILE": "/the/operators.pem"})
+    modules, authorities = outcome.checked().splitlines()
+    assert "yurthub.gate" in modules.split()
+    unwanted = {"aiohttp.web", "prometheus_client", "python_socks", "re2", "rich", "zstandard", "coordinator.server"}
+    assert not unwanted.intersection(modules.split())
+    assert authorities == "/the/operators.pem"
