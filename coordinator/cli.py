@@ -48,8 +48,8 @@ def build_parser() -> flags.Parser:
     certs = commands.add_parser("certs", help="make a pool's certificates").add_subparsers(
         required=True, metavar="init"
     )
-    init = certs.add_parser("init", help="make or renew them, keeping those that are still good")
-    init.flag("--out", flags.path, "DIR", "gets ca/, coordinator/ and nodes/NAME/", required=True)
+    init = certs.add_parser("init", help="make or renew a pool's certificates, keeping those that are still good")
+    init.flag("--out", flags.path, "DIR", "where ca/, coordinator/ and nodes/NAME/ are written", required=True)
     init.flag("--pool", flags.dns_name, "NAME", "the pool's name", required=True)
     repeated = {"action": "extend", "nargs": "+", "default": []}
     init.flag(
@@ -90,7 +90,7 @@ def build_parser() -> flags.Parser:
 
     status = commands.add_parser("status", help="show the leader, the members and how fresh each resource is")
     status.flag("--server", flags.https_url, "URL", "the coordinator", required=True)
-    status.flag("--pki-dir", flags.path, "DIR", "any certificate of the pool", required=True)
+    status.flag("--pki-dir", flags.path, "DIR", "the folder of any certificate of the pool", required=True)
     status.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
     status.set_defaults(run=_status)
     return parser

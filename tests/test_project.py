@@ -57,13 +57,22 @@ def test_the_page_of_commands_is_current():
     assert flags - set(re.findall(r"`(--[a-z-]+)", page)) == set()
 
 
-@pytest.mark.parametrize("name", ["install", "upgrade", "operate", "troubleshoot"])
-def test_the_operators_pages_use_only_flags_that_there_are(name):
-    text = (ROOT / "docs" / f"{name}.md").read_text().replace("\\\n", " ")
-    commands = re.findall(r"\byurthub (?:install|uninstall|doctor|status|health)\b[^`\n#|]*", text)
-    known = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "commands.md").read_text()))
-    assert commands
-    assert set(re.findall(r"--[a-z-]+", " ".join(commands))) - known == set()
+def test_the_manuals_commands_have_only_flags_that_those_commands_take():
+    sections = re.findall(r"^##+ `(.*)`\n([^#]*)", (ROOT / "docs" / "commands.md").read_text(), re.MULTILINE)
+    takes = {command: set(re.findall(r"^\| `(?:-\w, )?(--[a-z-]+)", rows, re.MULTILINE)) for command, rows in sections}
+    for command in ("yurthub install", "yurthub doctor"):
+        takes[command] |= takes["yurthub"]
+    longest_first = "|".join(sorted(takes, key=len, reverse=True))
+    used = [
+        (page.name, command, flag)
+        for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+        for command, rest in re.findall(
+            rf"(?:^|`|[$#] |bin/)({longest_first}) ([^`\n#|]*)", page.read_text().replace("\\\n", " "), re.MULTILINE
+        )
+        for flag in re.findall(r"--[a-z-]+", rest)
+    ]
+    assert len(used) > 30
+    assert [(page, command, flag) for page, command, flag in used if flag not in takes[command]] == []
 
 
 @pytest.mark.parametrize(("page", "checks"), [("troubleshoot.md", CHECKS), ("on-site.md", OFFLINE_CHECKS)])

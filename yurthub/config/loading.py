@@ -25,7 +25,7 @@ def _takes_list(field: dataclasses.Field[Any]) -> bool:
 
 
 def add_flags(parser: flags.Parser, names: Iterable[str] = _FIELDS) -> None:
-    parser.flag("--config", flags.path, "FILE", "these settings as YAML, by their names without the dashes in front")
+    parser.flag("--config", flags.path, "FILE", "the hub's settings as YAML, named like its flags without the --")
     for name in names:
         field = _FIELDS[name]
         about = field.metadata

@@ -42,7 +42,7 @@ class Settings:
     )
     join_token: str | None = _setting(values.optional(values.join_token), "TOKEN", "a bootstrap token to join with")
     join_token_file: Path | None = _setting(
-        flags.path, "FILE", "holds one, and is read again when it is needed (default: a systemd credential)"
+        flags.path, "FILE", "a file with that token, read again when it is needed (default: a systemd credential)"
     )
     bootstrap_file: Path | None = _setting(
         values.optional(flags.path), "FILE", "a kubeconfig to join with, which has a token or kubelet's certificate"
@@ -70,7 +70,7 @@ class Settings:
     lb_mode: str = _setting(
         flags.one_of("sticky", "rr", "priority"),
         "MODE",
-        "which of them: sticky (the last that answered), rr (each in turn) or priority (the first that is ready)",
+        "which apiserver to use: sticky (the last that answered), rr (each in turn) or priority (the first ready one)",
         "sticky",
     )
     node_name: str = _setting(flags.dns_name, "NAME", "this node's name (default: the host name)")
@@ -80,42 +80,44 @@ class Settings:
     node_users: tuple[int, ...] = _setting(
         flags.several(values.user),
         "USER[,USER]",
-        "local users whose requests without credentials are the node's (default: root and the hub's own)",
+        "local users whose requests without a credential count as the node's (default: root and the hub's own)",
     )
-    root_dir: Path = _setting(flags.path, "DIR", f"the hub's state (default: {ROOT_DIR})")
+    root_dir: Path = _setting(flags.path, "DIR", f"the folder of the hub's keys and state (default: {ROOT_DIR})")
     disk_cache_path: Path = _setting(
-        flags.path, "DIR", f"what is kept for use offline (default: cache/ under a given --root-dir, else {CACHE_DIR})"
+        flags.path, "DIR", f"the offline cache's folder (default: cache/ under a given --root-dir, else {CACHE_DIR})"
     )
     cache_max_size: int = _setting(values.cache_size, "SIZE", "the most that the offline cache holds", "256Mi")
     cache_max_idle: float = _setting(
-        _DURATION, "DURATION", "how long, with the link up, it keeps what nobody asks for", "720h"
+        _DURATION, "DURATION", "how long, with the link up, the cache keeps what nobody asks for", "720h"
     )
     cache_exclude_resources: tuple[Resource, ...] = _setting(
-        flags.several(Resource.parse), "G/V/R[,G/V/R]", "resources that it leaves out, in all of their versions"
+        flags.several(Resource.parse), "G/V/R[,G/V/R]", "resources that are never cached, in any of their versions"
     )
     cache_key_file: Path | None = _setting(
         flags.path,
         "FILE",
-        "its key for Secrets and tokens (default: a systemd credential, else cache.key in --root-dir)",
+        "the key for cached Secrets and tokens (default: a systemd credential, else cache.key in --root-dir)",
     )
     bind_address: str = _setting(flags.host, "ADDRESS", "where health, status and metrics are served", "127.0.0.1")
-    serve_port: int = _setting(flags.port, "PORT", "their port", SERVE_PORT)
+    serve_port: int = _setting(flags.port, "PORT", "the management port, for health, status and metrics", SERVE_PORT)
     bind_proxy_address: str = _setting(flags.host, "ADDRESS", "where the plain-HTTP proxy listens", "127.0.0.1")
-    proxy_port: int = _setting(flags.port, "PORT", "its port", PROXY_PORT)
+    proxy_port: int = _setting(flags.port, "PORT", "the plain-HTTP proxy's port", PROXY_PORT)
     proxy_secure_port: int = _setting(
         flags.integer(0, 65535), "PORT", "the TLS port, for pods and kubelet; 0 turns it off", SECURE_PORT
     )
-    enable_dummy_if: bool = _setting(flags.boolean, "BOOL", "make an interface with the pods' address", "true")
+    enable_dummy_if: bool = _setting(
+        flags.boolean, "BOOL", "make an interface with the address at which pods reach the hub", "true"
+    )
     dummy_if_ip: str | None = _setting(
         values.optional(values.own_address),
         "ADDRESS",
-        "the pods' address (default: 169.254.2.1, or fd00::2:1 if --bind-address is IPv6; none with no interface)",
+        "that address (default: 169.254.2.1, or fd00::2:1 if --bind-address is IPv6; none with no interface)",
     )
     dummy_if_name: str = _setting(values.interface, "NAME", "that interface's name", "hub-dummy0")
     pool_scope_resources: tuple[Resource, ...] = _setting(
         flags.several(values.pool_scope_resource),
         "G/V/R[,G/V/R]",
-        "the resources that are read once and shared",
+        "the resources, as group/version/plural, that are read once and shared",
         "/v1/services,/v1/endpoints,discovery.k8s.io/v1/endpointslices",
     )
     consistent_reads: str = _setting(
@@ -137,7 +139,7 @@ class Settings:
     )
     mirror_idle_timeout: float = _setting(_DURATION, "DURATION", "how long a mirror outlasts its last reader", "30m")
     max_open_watches: int = _setting(
-        _COUNT, "N", "the node may have this many, and other callers as many again", "5000"
+        _COUNT, "N", "the most watches that the node may have open, and as many again for all other callers", "5000"
     )
     enable_coordinator: bool = _setting(
         flags.boolean, "BOOL", "share reads with the pool (default: false, unless embedded)"
@@ -152,7 +154,7 @@ class Settings:
         flags.host_and_port, "HOST:PORT", "also run the pool's coordinator in this process"
     )
     embed_coordinator_pki_dir: Path | None = _setting(
-        flags.path, "DIR", "its certificate (default: ../../coordinator from --coordinator-pki-dir)"
+        flags.path, "DIR", "that coordinator's certificate (default: ../../coordinator from --coordinator-pki-dir)"
     )
     coordinator_grace_period: float = _setting(
         _DURATION, "DURATION", "how long a follower waits for a new leader before it reads from the cloud", "30s"
@@ -163,7 +165,7 @@ class Settings:
         "a gateway, through which pool-scope resources cross the link as deltas",
     )
     gateway_ca_file: Path | None = _setting(
-        values.optional(flags.path), "FILE", "the CA of its certificate (default: the cluster's)"
+        values.optional(flags.path), "FILE", "the CA of the gateway's certificate (default: the cluster's)"
     )
     enable_relay: bool = _setting(
         flags.boolean, "BOOL", "use a neighbour's link while this hub's is down, and lend this one", "false"
@@ -171,9 +173,11 @@ class Settings:
     relay_address: str | None = _setting(
         values.optional(values.own_address),
         "ADDRESS",
-        "where neighbours reach it (default: the one that faces the coordinator)",
+        "where neighbours reach this hub (default: the one that faces the coordinator)",
     )
-    relay_port: int = _setting(flags.integer(0, 65535), "PORT", "their port; 0: this hub's link is never lent", "10269")
+    relay_port: int = _setting(
+        flags.integer(0, 65535), "PORT", "the port for neighbours; 0: this hub's link is never lent", "10269"
+    )
     leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
     leader_elect_lease_duration: float = _setting(
         _DURATION, "DURATION", "how long a silent leader keeps the lease", "15s"
@@ -182,12 +186,12 @@ class Settings:
         _DURATION, "DURATION", "how long a leader goes on without a renewal", "10s"
     )
     leader_elect_retry_period: float = _setting(
-        _DURATION, "DURATION", "the time between renewals and between reports", "2s"
+        _DURATION, "DURATION", "the time between renewals of the lease, and between reports to the coordinator", "2s"
     )
     heartbeat_interval_seconds: int = _setting(_SECONDS, "N", "the silence after which the cloud is pinged", "10")
     heartbeat_timeout_seconds: int = _setting(_SECONDS, "N", "how long a ping is waited for", "2")
     heartbeat_failed_retry: int = _setting(_COUNT, "N", "failures in a row after which the link is down", "3")
-    heartbeat_healthy_threshold: int = _setting(_COUNT, "N", "successes in a row after which it is up again", "2")
+    heartbeat_healthy_threshold: int = _setting(_COUNT, "N", "successes in a row after which the link is up again", "2")
     log_level: str = _setting(flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), "info")
     log_format: str = _setting(flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), "text")
     unneeded_flags: tuple[str, ...] = ()
