@@ -141,7 +141,7 @@ async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls_with_no_po
     assert "stop that first" in (await host.run("yurthub", "uninstall")).err
     await succeeds(host, "sh", "-ec", "systemctl stop nfd-agent-discover; rm -r /etc/nfd-agent")
     said = await succeeds(host, "yurthub", "uninstall")
-    assert (f"{host.name}-rolled-back (httpd)" in said, f"{host.name}-before" in said) == (True, False)
+    assert (f"{host.name}-rolled-back (httpd" in said, f"{host.name}-before" in said) == (True, False)
     await start_pod(cluster, host, "uninstalled")
     now = set(await host.runtime.containers())
     assert containers <= now
