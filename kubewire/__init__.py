@@ -6,7 +6,8 @@ cloud's own resourceVersions.
     a server -> client -> feed -> mirror -> serving -> server -> any number of readers
 
 - `requests`, `options`, `selectors`, `negotiation` and `paging` say what a request asks for.
-- `schema`, `protobuf`, `codec` and `framing` turn wire bytes into entries and back.
+- `schema`, `protobuf`, `encoding`, `decoding` and `framing` turn wire bytes into entries and back.
+- `listing` makes each list's reply once, and `fanout` each event's; `watching` is one client's watch.
 - `client` reaches a server over HTTP/2 or HTTP/1.1; `kubeconfig` and `tls` say as whom, and `clock` what has expired.
-- `flags`, `documents`, `logs`, `tasks` and `program` are what every command needs to run.
+- `flags`, `documents`, `logs`, `tasks`, `footprint` and `program` are what every command needs to run.
 """
