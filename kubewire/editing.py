@@ -39,10 +39,13 @@ def edited(item: bytes, encoding: Encoding, message: str, change: Callable[[Json
 def _note_places(value: Json, places: _Places) -> None:
     """Where each member of a list stood. It is held on to, so that its id is not used again."""
     for member in value.values():
-        for place, each in enumerate(member if isinstance(member, list) else [member]):
-            if isinstance(each, dict):
-                places[id(each)] = (place, each)
-                _note_places(each, places)
+        if type(member) is dict:
+            _note_places(member, places)
+        elif type(member) is list:
+            for place, each in enumerate(member):
+                if type(each) is dict:
+                    places[id(each)] = (place, each)
+                    _note_places(each, places)
 
 
 def _patch(parsed: Any, message: str, before: Json, after: Json, places: _Places) -> None:
@@ -63,6 +66,7 @@ def _patch(parsed: Any, message: str, before: Json, after: Json, places: _Places
                 if id(each) in places:
                     place, added = places[id(each)][0], held.add()
                     added.MergeFromString(originals[place])
-                    _patch(added, field.type, old[place], each, places)
+                    if old[place] != each:
+                        _patch(added, field.type, old[place], each, places)
                 else:
                     held.add().MergeFromString(protobuf.serialize(field.type, each))

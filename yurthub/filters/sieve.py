@@ -30,12 +30,18 @@ class Sieve:
 
     async def whole(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> bytes:
         """For all but a watch. Raises the 404 of a hidden object."""
-        body = bytearray()
+        pieces, size = [], 0
         async for chunk in chunks:
-            body += chunk
-            if len(body) > limits.LIST_BODY:
+            pieces.append(chunk)
+            if (size := size + len(chunk)) > limits.LIST_BODY:
                 raise WireError(f"a reply that has to be filtered is larger than {limits.LIST_BODY} bytes")
-        return await (self._list if self._api.verb == "list" else self._object)(bytes(body), encoding)
+        pacer, body = Pacer(), b"".join(pieces)
+        del pieces
+        await pacer.breathe()
+        if not forms.has_objects(body, encoding):
+            return body
+        await pacer.breathe()
+        return await self._list(body, encoding, pacer) if self._api.verb == "list" else self._object(body, encoding)
 
     async def events(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> AsyncIterator[bytes]:
         if self.stale:
@@ -56,25 +62,23 @@ class Sieve:
             self._on_altered(entry)
         return entry, shown
 
-    async def _list(self, body: bytes, encoding: Encoding) -> bytes:
-        if not forms.has_objects(body, encoding):
-            return body
-        contents, pairs, pacer = forms.split_list(body, encoding, self._api), [], Pacer()
+    async def _list(self, body: bytes, encoding: Encoding, pacer: Pacer) -> bytes:
+        contents, kept, altered = forms.split_list(body, encoding, self._api), [], False
         for item in contents.items:
-            pairs.append(self._show(contents, item))
+            entry, shown = self._show(contents, item)
+            kept += [shown] if shown else []
+            altered |= shown is not entry
             await pacer.breathe()
         if not self._api.query.get("continue"):
             self._on_listed(parse_version(contents.version))
-        if all(shown is entry for entry, shown in pairs):
+        if not altered:
             return body
         metadata = {"resourceVersion": contents.version} | (
             {"continue": contents.continuation} if contents.continuation else {}
         )
-        return b"".join(forms.join_list(contents.form, contents.layout, metadata, [each for _, each in pairs if each]))
+        return b"".join(forms.join_list(contents.form, contents.layout, metadata, kept))
 
-    async def _object(self, body: bytes, encoding: Encoding) -> bytes:
-        if not forms.has_objects(body, encoding):
-            return body
+    def _object(self, body: bytes, encoding: Encoding) -> bytes:
         contents = forms.split_object(body, encoding, self._api)
         entry, shown = self._show(contents, contents.items[0])
         if shown is None:

@@ -94,6 +94,8 @@ def overlaid(shape: Shape, entry: Entry, picture: Picture, publishes_unready: bo
     """The entry itself if it shows these pods as they are."""
     is_slice = shape.type.resource == ENDPOINT_SLICES
     listed, view = "endpoints" if is_slice else "subsets", _View(picture, publishes_unready)
+    if is_slice and shape.encoding is Encoding.PROTOBUF and not view.changes_any(entry.raw):
+        return entry
 
     def overlay(body: Json) -> bool:
         if before := body.get(listed):
@@ -146,6 +148,15 @@ def _nodes_named(shape: Shape, entry: Entry) -> tuple[str, ...]:
 class _View:
     def __init__(self, picture: Picture, publishes_unready: bool) -> None:
         self._picture, self._publishes_unready = picture, publishes_unready
+
+    def changes_any(self, raw: bytes) -> bool:
+        """Of a slice in protobuf. Most are as the cloud has them, so only the site's own endpoints are converted."""
+        nodes, own, convert = self._picture.nodes, self._picture.own, protobuf.converter("Endpoint")
+        return any(
+            self.endpoint(endpoint := convert(each)) is not endpoint
+            for each in protobuf.parse("EndpointSlice", raw).endpoints
+            if protobuf.text(each.nodeName) in nodes or (own and protobuf.text(each.targetRef.uid) in own)
+        )
 
     def endpoint(self, endpoint: Json) -> Json | None:
         about = self._picture.about(endpoint)

@@ -5,6 +5,7 @@ No schema is needed: in each form, an object's metadata is in the same place.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,11 +68,27 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         return Shape(ResourceType(Resource(group, version, ""), self.kind, namespaced), form.encoding, self.list_kind)
 
 
+class _JsonItems(Sequence[bytes]):
+    """Each is copied out of the body when it is asked for, so that a large list can be taken in pieces."""
+
+    def __init__(self, items: list[Raw]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, place: Any) -> Any:
+        return _on_one_line(bytes(self._items[place]))
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(_on_one_line, map(bytes, self._items))
+
+
 @dataclass(frozen=True, slots=True)
 class Contents:
     form: Form
     layout: Layout
-    items: list[bytes]
+    items: Sequence[bytes]
     version: str = ""
     continuation: str = ""
 
@@ -167,12 +184,12 @@ def split_list(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
         version, continuation = (
             protobuf.text(getattr(parsed.metadata, name)) for name in ("resourceVersion", "continue")
         )
-        items, kind = list(parsed.items), ""
+        items, kind = parsed.items, ""
     else:
         found: _List = decode_json(body, _List)
         api_version, list_kind = found.api_version, found.kind
         version, continuation = found.metadata.resource_version, found.metadata.continuation
-        items = [_on_one_line(bytes(item)) for item in found.items or ()]
+        items = _JsonItems(found.items or [])
         kind = decode_json(items[0], _Object).kind if items else ""  # a custom resource's list can have any name
     form = _form(encoding, api_version, list_kind, api)
     if form.is_table:

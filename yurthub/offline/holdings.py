@@ -192,6 +192,17 @@ class Holdings:
         found = (self._store.collections.get(msgspec.structs.replace(key, form=str(form))) for form in forms.ALL)
         return [each for each in found if each]
 
+    def _alone_among(self, key: Key, names: Mapping[str, object]) -> list[tuple[str, Collection]]:
+        """Those of a list's objects that are also held alone. Either there are few names, or few such objects."""
+        group = self._store.group(Kind.OBJECT, key.owner, key.resource)
+        if len(group) <= len(names) * len(forms.ALL):
+            return [(name, each) for each in group if (name := key_of(each.key.namespace, each.key.name)) in names]
+        return [
+            (name, each)
+            for name in names
+            for each in self._alone(Key(Kind.OBJECT, key.owner, key.resource, *name.rpartition("/")[::2]))
+        ]
+
     def _is_pod_list(self, key: Key) -> bool:
         mine = (key.owner, key.resource, key.namespace, key.selectors) == (NODE, str(PODS), "", self._own_pods)
         return mine and not Form.parse(key.form).view
@@ -209,11 +220,11 @@ class Holdings:
             if gone := {held[name].uid for name in replaced}:
                 self._pods_gone(gone)
                 self.gone_pods = dict.fromkeys([*self.gone_pods, *gone][-_MOST_GONE:])
-        for name, item in change.items() if store.group(Kind.OBJECT, key.owner, key.resource) else ():
-            namespace, _, short_name = name.rpartition("/")
-            for alone in self._alone(Key(Kind.OBJECT, key.owner, key.resource, namespace, short_name)):
-                if _supersedes(key, version, item, alone):
-                    store.drop(alone.key)
+        for name, alone in self._alone_among(key, change):
+            if _supersedes(key, version, change[name], alone):
+                store.drop(alone.key)
+        if key.resource != _LEASES:
+            return bool(change)
         renewals = [item is not None and self._is_renewal(key, name, item) for name, item in change.items()]
         return not all(renewals)
 

@@ -51,10 +51,12 @@ class _Pages:
 
 async def items_of(contents: Contents) -> dict[str, Item]:
     items, pacer = {}, Pacer()
+    await asyncio.sleep(0)  # splitting a large list is one long step, and so is storing it
     for body in contents.items:
         found = forms.describe(contents.form, body)
         items[found.entry.key] = Item(found.entry.version, found.uid, body)
         await pacer.breathe()
+    await asyncio.sleep(0)
     return items
 
 
@@ -200,6 +202,8 @@ class Recorder:
 
 async def _joined(chunks: list[bytes], limit: int, gzipped: bool) -> bytes | None:
     """None if it is larger than the limit."""
+    if len(chunks) == 1 and not gzipped:
+        return chunks[0] if len(chunks[0]) <= limit else None
 
     async def given() -> AsyncIterator[bytes]:
         for chunk in chunks:
@@ -212,4 +216,6 @@ async def _joined(chunks: list[bytes], limit: int, gzipped: bool) -> bytes | Non
             return None
         pieces.append(piece)
         await pacer.breathe()
-    return b"".join(pieces)
+    body = b"".join(pieces)
+    await pacer.breathe()
+    return body

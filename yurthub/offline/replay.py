@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -37,8 +38,10 @@ def whole(body: Pieces, content_type: str, status: int = 200, source: object = N
     """`source` is kept alive while the body is sent."""
 
     async def chunks(_source: object) -> AsyncIterator[bytes]:
+        pacer = Pacer()
         for batch in batched(body):
             yield batch
+            await pacer.breathe()
 
     headers = _headers(content_type)
     headers["Content-Length"] = str(sum(map(len, body)))
@@ -81,6 +84,7 @@ class Replay:
         if (mirror := await self._mirror(collection, form, layout)) is None:
             return None
         page = _page(read, mirror)
+        await asyncio.sleep(0)
         return _reply(forms.join_list(form, layout, page.metadata, page.entries), form.encoding, mirror)
 
     async def _document(self, collection: Collection) -> Answer | None:
@@ -123,26 +127,30 @@ class Replay:
     async def _watch(self, read: Read, collection: Collection, form: Form, layout: Layout) -> Answer | None:
         """It is quiet until the link is back. Then it ends, and the client resumes from the cloud with no gap."""
         options, encoding = read.options, form.encoding
-        events: Pieces = []
+        events: Iterator[bytes | memoryview] = iter(())
         if options.initial_events:
             marked = options.bookmarks and read.api.flag("sendInitialEvents")
             mirror = None if marked and form.is_table else await self._mirror(collection, form, layout)
             if mirror is None:
                 return None
-            page = _page(read, mirror)
-            for entry in page.entries:
-                events += encode_event("ADDED", forms.join_object(form, layout, entry), encoding)
-            if marked:
-                shape, version = layout.shape(form, namespaced=True), int(page.metadata["resourceVersion"])
-                bookmark = encode_bookmark(shape, version, encoding, ends_initial_events=True)
-                events += encode_event("BOOKMARK", bookmark, encoding)
+            events = _initial_events(form, layout, _page(read, mirror), marked=bool(marked))
         return Answer(200, _headers(encoding.watch_content_type), self._quietly(events, watch_seconds(options)))
 
-    async def _quietly(self, events: Pieces, seconds: float) -> AsyncIterator[bytes]:
+    async def _quietly(self, events: Iterator[bytes | memoryview], seconds: float) -> AsyncIterator[bytes]:
+        pacer = Pacer()
         for batch in batched(events):
             yield batch
-        events.clear()
+            await pacer.breathe()
         await self._link.until_confirmed(seconds)
+
+
+def _initial_events(form: Form, layout: Layout, page: Page, *, marked: bool) -> Iterator[bytes | memoryview]:
+    for entry in page.entries:
+        yield from encode_event("ADDED", forms.join_object(form, layout, entry), form.encoding)
+    if marked:
+        shape, version = layout.shape(form, namespaced=True), int(page.metadata["resourceVersion"])
+        bookmark = encode_bookmark(shape, version, form.encoding, ends_initial_events=True)
+        yield from encode_event("BOOKMARK", bookmark, form.encoding)
 
 
 def _page(read: Read, mirror: Mirror) -> Page:
