@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 import structlog
-from aiohttp import web
+from aiohttp import HttpVersion11
 from aiohttp.http_exceptions import LineTooLong
 
-from kubewire import limits, systemd
+from kubewire import limits, systemd, web
 from kubewire.encoding import encode_status
 from kubewire.errors import ApiError, ConfigError, MachineError, bad_request, describe, too_large
 from kubewire.negotiation import Encoding, negotiate
@@ -47,6 +47,28 @@ def abort(request: web.BaseRequest) -> None:
     """Ends a reply that has begun, so that the client cannot take it for whole."""
     if request.transport:
         request.transport.abort()
+
+
+class Outlet:
+    """Writes to a streamed reply with no `await`, between two of aiohttp's own writes."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._protocol, self._transport = request.protocol, request.transport
+        self._chunked = request.version >= HttpVersion11
+
+    @property
+    def has_room(self) -> bool:
+        transport = self._transport
+        return self._chunked and not (transport is None or transport.is_closing() or self._protocol.writing_paused)
+
+    @staticmethod
+    def framed(data: bytes) -> bytes:
+        """Apart from `write`, so that many replies can share the result."""
+        return data and b"%x\r\n%b\r\n" % (len(data), data)
+
+    def write(self, framed: bytes) -> None:
+        if framed and self._transport:
+            self._transport.write(framed)
 
 
 class Body:

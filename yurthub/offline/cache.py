@@ -13,7 +13,7 @@ from functools import partial
 from kubewire.client.messages import Response
 from kubewire.errors import ApiError, WireError
 from kubewire.negotiation import Encoding
-from kubewire.options import ReadOptions, parse_options
+from kubewire.options import ReadOptions
 from kubewire.resources import EVENTS, Resource
 from kubewire.tasks import Owner
 from yurthub import forward
@@ -186,7 +186,7 @@ class Cache:
         if not api.plain or api.subresource not in _PLAIN_SUBRESOURCES or self._excludes(api.resource):
             return None
         try:
-            options = parse_options(api)
+            options = exchange.options()
         except ApiError:
             return None
         return options if options.understood else None

@@ -150,6 +150,13 @@ class Informer:
         assert self.held == world.truth(self.component == "filtered")
         self.version = world.version + world.rng.randrange(2)  # a list in the cloud is ahead of the mirror
 
+    # It is its watch's outlet too, and one that is sometimes full.
+    has_room = property(lambda self: len(self.unread) < 3)
+    framed = staticmethod(bytes)
+
+    def write(self, data):
+        self.unread += data.splitlines()
+
     async def disconnect(self):
         await self.tasks.close()
         self.batches, self.waiting, self.unread = None, None, []
@@ -158,14 +165,16 @@ class Informer:
         """False if there is nothing to read."""
         if self.batches is None:
             asked = query(f"watch=1&resourceVersion={self.version}", path=self.world.shape.type.resource.path)
-            self.batches = Watch(self.world.served, self.world.shape, asked, Encoding.JSON, self.view()).batches()
+            self.batches = Watch(self.world.served, self.world.shape, asked, Encoding.JSON, self.view(), self).batches()
         if not self.unread:
             self.waiting = self.waiting or self.tasks.spawn(anext(self.batches))
             for _ in range(8):
                 await asyncio.sleep(0)
-            if not self.waiting.done():
+            if self.waiting.done():
+                self.write(self.waiting.result())
+                self.waiting = None
+            if not self.unread:
                 return False
-            self.unread, self.waiting = self.waiting.result().splitlines(), None
         event = json.loads(self.unread.pop(0))
         if event["type"] == "ERROR":
             await self.disconnect()
