@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Coroutine
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.report import Row, report
+from bench.report import Row, run_part
 from kubewire import protobuf
 from kubewire.decoding import decode_list
 from kubewire.negotiation import Encoding
@@ -18,7 +18,7 @@ from lab.cluster import Cluster, start_cluster
 from lab.processes import eventually
 from lab.rollout import SLICES_PATH, Rollout
 from lab.site import Hub, start_site
-from lab.story import Narrator, tell
+from lab.story import Narrator
 from lab.topology import ANNOTATION, add_node, let_read_nodes, move_node
 from lab.usage import cpu_seconds, memory
 from lab.watchers import Watcher, list_version, watch_from
@@ -172,9 +172,5 @@ async def measure(folder: Path, narrator: Narrator) -> list[Row]:
     return _rows(*figures)
 
 
-async def _bench(folder: Path) -> bool:
-    return report(await measure(folder, Narrator()))
-
-
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_part(measure))
