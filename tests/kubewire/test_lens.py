@@ -1,9 +1,13 @@
 import itertools
+import json
 import random
 
 from kubewire.lens import Lens, View
 from kubewire.mirror import Mirror
-from tests.support.mirrors import SHAPE, entry, filled
+from kubewire.negotiation import Encoding
+from kubewire.serving import ServedMirror
+from kubewire.watching import Watch
+from tests.support.mirrors import SHAPE, entry, filled, query
 
 COLOURS = ["red", "green", "blue"]
 
@@ -27,6 +31,19 @@ def test_a_watcher_that_lags_is_told_of_what_only_an_earlier_rule_showed_it():
 
     mirror.apply("MODIFIED", later := entry("a", 12, {"colour": "red"}))
     assert view.event("MODIFIED", later, blue) is None
+
+
+async def test_no_event_overtakes_the_corrections_however_many_pieces_they_take():
+    served = ServedMirror()
+    served.mirror.replace(SHAPE, "one", 10, [entry(f"o{each}", 9, {"colour": "red"}) for each in range(200)])
+    watch = Watch(served, SHAPE, query("watch=1&resourceVersion=10"), Encoding.JSON, lambda: served.view)
+    list(served.view.refocusing(hiding("red"), bool))
+    served.mirror.apply("ADDED", entry("new", 11, {"colour": "blue"}))
+    batches, types = watch.batches(), []
+    while "ADDED" not in types:
+        types += [json.loads(line)["type"] for line in (await anext(batches)).splitlines()]
+    await batches.aclose()
+    assert types == ["DELETED"] * 200 + ["ADDED"]
 
 
 def test_rules_change_in_one_step_and_every_difference_is_noted_whatever_happens_between_the_pieces():
