@@ -7,7 +7,7 @@ from typing import Any
 from coordinator.ledger import Ledger
 from coordinator.protocol import EPOCH_HEADER, FeedState
 from coordinator.replica import Replica
-from kubewire import web
+from kubewire import limits, web
 from kubewire.errors import ApiError, expired, no_such_path, too_many_requests, unavailable
 from kubewire.options import parse_options
 from kubewire.program import release
@@ -16,7 +16,7 @@ from kubewire.requests import ApiRequest
 from kubewire.resources import PROTOBUF_TYPES, ResourceType
 from kubewire.server import accept_header, json_reply
 
-MOST_WATCHES = 20_000
+MOST_WATCHES = limits.tls_connections(20_000)
 _START_SECONDS = 10.0
 _CATCH_UP_SECONDS = 3.0  # as long as the apiserver waits for a version ahead of its cache
 _STALE = '299 - "no leader is feeding this resource from the cloud, so it may be out of date"'

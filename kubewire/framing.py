@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator
 
@@ -102,6 +103,8 @@ async def gunzip(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
                 raise WireError(f"bad gzip: {error}") from None
             if piece:
                 yield piece
+            if len(piece) == _INFLATED_PIECE:
+                await asyncio.sleep(0)  # one chunk can hold a thousand pieces
             if member.eof:
                 data, full, member = member.unused_data, False, None
             else:

@@ -19,6 +19,8 @@ from aiohttp.http_exceptions import LineTooLong
 from kubewire import limits, systemd, web
 from kubewire.encoding import encode_status
 from kubewire.errors import ApiError, ConfigError, MachineError, bad_request, describe, too_large
+from kubewire.handshakes import BACKLOG, TlsPort
+from kubewire.metered import MeteredConnection
 from kubewire.negotiation import Encoding, negotiate
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -110,7 +112,14 @@ def _headers_too_large() -> ApiError:
     )
 
 
-class _Connection(web.RequestHandler):
+class _Connection(MeteredConnection):
+    def refuse_head(self) -> None:
+        body = b"".join(encode_status(_headers_too_large(), Encoding.JSON))
+        head = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\nContent-Type: application/json"
+        if self.transport:
+            self.transport.write(b"%b\r\nContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
+        self.force_close()
+
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
@@ -200,7 +209,11 @@ async def _serve(handler: Handler, on_stop: Callable[[], None], **where: Any) ->
             max_headers=limits.HEADER_COUNT,
         )
 
-    listener = await loop.create_server(connection, backlog=1024, **where)
+    tls = where.pop("ssl", None)
+    opening = (
+        TlsPort(connection, tls).open(**where) if tls else loop.create_server(connection, backlog=BACKLOG, **where)
+    )
+    listener = await opening
     try:
         yield
     finally:

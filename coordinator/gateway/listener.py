@@ -13,13 +13,15 @@ import structlog
 
 from coordinator.gateway.connection import STUCK_SECONDS, Connection, Services
 from coordinator.gateway.reviews import Peer
+from kubewire import limits
 from kubewire.errors import ConfigError, describe
+from kubewire.handshakes import TlsPort
 from kubewire.tasks import Owner
 from kubewire.tls import ChangingContext, KeyPair, Pem, server_context
 
 log = structlog.get_logger()
 
-MOST_CONNECTIONS = 10_000
+MOST_CONNECTIONS = limits.tls_connections(10_000)
 MOST_OF_ONE_USER = 32
 _HANDSHAKE_SECONDS = 30.0
 _LOOK_SECONDS = 1.0
@@ -40,7 +42,7 @@ class Listener:
         """Raises ConfigError."""
         self._files, self._services = files, services
         self._tls, self._tasks = ChangingContext(), Owner()
-        self._server: asyncio.Server | None = None
+        self._server: TlsPort | None = None
         self.users: Counter[str] = Counter()
         """Their open connections."""
         self.problem = ""
@@ -54,9 +56,8 @@ class Listener:
     async def open(self, host: str, port: int) -> None:
         """Raises ConfigError."""
         try:
-            self._server = await asyncio.start_server(
-                self._accept, host, port, ssl=self._tls.front, ssl_handshake_timeout=_HANDSHAKE_SECONDS, backlog=1024
-            )
+            server = TlsPort.of_streams(self._accept, self._tls.front, _HANDSHAKE_SECONDS)
+            self._server = await server.open(host=host, port=port)
         except OSError as error:
             raise ConfigError(f"--port: cannot listen on {host} port {port}: {describe(error)}") from None
 

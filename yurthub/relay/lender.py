@@ -14,10 +14,11 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from coordinator.certs import Authority
 from coordinator.pki import NODE, PoolIdentity
 from coordinator.protocol import RelayNote
-from kubewire import flags
+from kubewire import flags, limits
 from kubewire.client.dial import DIAL_ERRORS, Endpoint, Streams, Traffic, fingerprint, keep_alive, reach
 from kubewire.clock import CLOCK
 from kubewire.errors import describe
+from kubewire.handshakes import TlsPort
 from kubewire.tasks import Owner, Signal, first_of, now
 from kubewire.tls import ChangingContext, KeyPair, Pem, check_end, key_pem, leave_dates, peer_end, server_context
 from yurthub.cloud import Cloud
@@ -29,7 +30,7 @@ from yurthub.relay.tunnel import HEAD_BYTES, OPENED, RefusalError, pump, read_re
 
 log = structlog.get_logger()
 
-MOST_TUNNELS = 2048
+MOST_TUNNELS = limits.tls_connections(2048)
 MOST_OF_ONE_NODE = 256  # behind a load balancer that speaks only HTTP/1.1, each watch is a connection
 _OPEN_SECONDS = 10.0
 _FLUSH_SECONDS = 2.0
@@ -50,7 +51,7 @@ class Lender:
         self._tls, self._tasks = ChangingContext(), Owner()
         leave_dates(self._tls.front)
         self._trusted: Pem | None = None
-        self._server: asyncio.Server | None = None
+        self._server: TlsPort | None = None
         self._host = ""
         """Where it listens; empty for every address."""
         self._open: dict[asyncio.Task[None], str] = {}
@@ -115,14 +116,8 @@ class Lender:
             return
         self._stop_listening()
         try:
-            self._server = await asyncio.start_server(
-                self._accept,
-                host or None,
-                port,
-                ssl=self._tls.front,
-                ssl_handshake_timeout=_OPEN_SECONDS,
-                limit=HEAD_BYTES,
-            )
+            server = TlsPort.of_streams(self._accept, self._tls.front, _OPEN_SECONDS, HEAD_BYTES)
+            self._server = await server.open(host=host or None, port=port)
         except OSError as error:
             problem = f"--relay-port: cannot listen on {flags.authority(host or '*', port)}: {describe(error)}"
             if problem != self.problem:

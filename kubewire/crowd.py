@@ -1,0 +1,67 @@
+"""One bound on the memory that all clients together can tie up by being slow, idle or large."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+import structlog
+
+from kubewire import limits
+
+log = structlog.get_logger()
+
+_WARN_SECONDS = 10.0
+_LARGE = limits.MIB
+_UNWIND_SECONDS = 0.01
+
+Dismiss = Callable[[], object]
+"""Closes a client's connection, and is also what the client is known by."""
+
+
+class Crowd:
+    """Whoever has held memory for longest goes. To refuse the newest would let a few clients lock out the rest."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.size = limit, 0
+        self._held: OrderedDict[Dismiss, int] = OrderedDict()
+        self._dismissed, self._quiet_until, self._uncollected = 0, 0.0, 0
+
+    def hold(self, client: Dismiss, size: int) -> None:
+        """In place of what it held before. It keeps its place in the line."""
+        self._take_off(self._held.get(client, 0) - size)
+        self._held[client] = size
+        while self.size > self.limit:
+            dismiss, freed = self._held.popitem(last=False)
+            self._take_off(freed)
+            self._note_dismissal()
+            dismiss()
+
+    def release(self, client: Dismiss) -> None:
+        self._take_off(self._held.pop(client, 0))
+
+    def _take_off(self, size: int) -> None:
+        self.size -= size
+        if size >= _LARGE:
+            # A request that failed leaves its buffers in a cycle, and Python collects by count, not by size.
+            self._uncollected += size
+            if self._uncollected > self.limit // 2:
+                self._uncollected = 0
+                asyncio.get_running_loop().call_later(_UNWIND_SECONDS, gc.collect)
+
+    def _note_dismissal(self) -> None:
+        self._dismissed += 1
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARN_SECONDS
+            log.warning(
+                "slow and idle clients hold too much memory; closing the oldest",
+                limit=self.limit,
+                closed_so_far=self._dismissed,
+            )
+
+
+CROWD = Crowd(limits.CROWD)
+"""Of all this process's ports."""
