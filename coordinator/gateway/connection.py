@@ -17,6 +17,7 @@ from coordinator.gateway.reviews import Peer, Reviews
 from coordinator.gateway.sender import Sender, TooYoungError
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
+from kubewire.crowd import CROWD
 from kubewire.errors import ApiError, WireError, bad_request, conflict, describe
 from kubewire.resources import Resource
 from kubewire.tasks import Owner, Signal, first_of, now
@@ -26,6 +27,7 @@ log = structlog.get_logger()
 STUCK_SECONDS = 120.0
 _HELLO_SECONDS = 30.0
 _UNUSED_SECONDS = 60.0
+_ORDINARY_DIGESTS = 256 * limits.KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,8 @@ class Services:
     reviews: Reviews
     endings: Counter[int] = field(default_factory=Counter)
     """Subscriptions that the gateway refused or ended, by code."""
+    held: Counter[str] = field(default_factory=Counter)
+    """By user, the bytes of digests and of frames that are not whole yet."""
 
 
 class Connection:
@@ -45,7 +49,7 @@ class Connection:
         self._reader, self._writer, self._peer, self._services = reader, writer, peer, services
         self._subscriptions: dict[int, tuple[asyncio.Task[None], asyncio.Future[bytes]]] = {}
         self._senders: dict[Resource, asyncio.Task[object]] = {}
-        self._last_channel = 0
+        self._last_channel = self._held = 0
         self._tasks = Owner()
         self._outbox = bytearray(protocol.PREFACE)
         self._credit = protocol.FIRST_CREDIT
@@ -62,6 +66,7 @@ class Connection:
         except OSError as error:
             log.debug("a hub's connection has failed", user=self._peer.user, error=describe(error))
         finally:
+            self._hold(0)
             await self._tasks.close()
 
     async def _receive(self) -> None:
@@ -71,7 +76,28 @@ class Connection:
                 if isinstance(message, Subscribe) and size > protocol.LARGEST_SUBSCRIBE:  # it is kept, unlike others
                     raise WireError(f"a Subscribe may take at most {protocol.LARGEST_SUBSCRIBE} bytes")
                 self._handle(message)
+            self._hold(decoder.buffered + self._digest_bytes())
             await asyncio.sleep(0)  # a read from a full buffer does not yield
+
+    def _digest_bytes(self) -> int:
+        return sum(
+            len(each.result()) for _, each in self._subscriptions.values() if each.done() and not each.cancelled()
+        )
+
+    def _hold(self, size: int) -> None:
+        held, user, growth = self._services.held, self._peer.user, size - self._held
+        if growth > 0 and held[user] + growth > protocol.MOST_HELD_FOR_A_USER:
+            raise WireError(f"a user's digests and frames may take at most {protocol.MOST_HELD_FOR_A_USER} bytes")
+        self._held, held[user] = size, held[user] + growth
+        if not held[user]:
+            del held[user]
+        if size > _ORDINARY_DIGESTS:
+            CROWD.hold(self._dismiss, size)
+        else:
+            CROWD.release(self._dismiss)
+
+    def _dismiss(self) -> None:
+        self._writer.transport.abort()
 
     def _handle(self, message: FromHub) -> None:
         if isinstance(message, Hello) == self._beat_seconds.done():
@@ -90,8 +116,7 @@ class Connection:
                 self._subscriptions[message.channel] = (task, digests)
                 task.add_done_callback(partial(self._ended, message.channel))
             case Digests() if found := self._subscriptions.get(message.channel):
-                given = (each for _, each in self._subscriptions.values() if each.done() and not each.cancelled())
-                if len(message.digests) + sum(len(each.result()) for each in given) > protocol.MOST_DIGEST_BYTES:
+                if len(message.digests) + self._digest_bytes() > protocol.MOST_DIGEST_BYTES:
                     raise WireError(f"a connection's digests may take at most {protocol.MOST_DIGEST_BYTES} bytes")
                 if not found[1].done():
                     found[1].set_result(message.digests)
@@ -166,7 +191,8 @@ class Connection:
 
     async def _beat(self) -> None:
         """Returns when the connection is of no more use."""
-        interval = await asyncio.wait_for(self._beat_seconds, _HELLO_SECONDS)
+        async with asyncio.timeout(_HELLO_SECONDS):  # `wait_for` loses a cancellation that comes with the result
+            interval = await self._beat_seconds
         while self._subscriptions or now() - self._used_at < _UNUSED_SECONDS:
             quiet_for = now() - self._written_at
             if self._outbox and quiet_for > interval + STUCK_SECONDS:

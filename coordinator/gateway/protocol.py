@@ -24,6 +24,8 @@ MOST_DIGEST_BYTES = 8 * limits.MIB
 LARGEST_FRAME = limits.WATCH_EVENT + limits.MIB
 LARGEST_FROM_HUB = MOST_DIGEST_BYTES + limits.KIB
 LARGEST_SUBSCRIBE = 8 * limits.KIB
+MOST_HELD_FOR_A_USER = 3 * MOST_DIGEST_BYTES
+"""Digests and unfinished frames, over all of the user's connections."""
 
 TOO_YOUNG = "TooYoung"
 """The gateway's history begins after the hub's version, and the apiserver's may not."""
@@ -143,6 +145,10 @@ class Decoder(Generic[T]):
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(messages)
         self._framer = Framer(Encoding.PROTOBUF, largest)
         self._preface = b""
+
+    @property
+    def buffered(self) -> int:
+        return self._framer.buffered
 
     def feed(self, data: bytes) -> list[tuple[T, int]]:
         """The messages that `data` completes, each with its size on the wire. Raises WireError."""

@@ -87,7 +87,8 @@ class Sender:
     async def _compare(self, life: object) -> int:
         """Sends what the hub lacks, and returns the version that it then has."""
         try:
-            joined = await asyncio.wait_for(self._digests, _DIGESTS_SECONDS)
+            async with asyncio.timeout(_DIGESTS_SECONDS):
+                joined = await self._digests
         except TimeoutError:
             raise ApiError(408, "Timeout", "the hub has not sent its digests") from None
         mirror, pacer, ours = self._mirror, Pacer(), {}

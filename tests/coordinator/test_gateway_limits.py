@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import math
+from types import SimpleNamespace
 
 import pytest
 
+from coordinator.gateway import protocol
+from coordinator.gateway.connection import Connection, Services
 from coordinator.gateway.reviews import MOST_WAITING, Peer, Reviews
 from coordinator.gateway.upstream import MOST_MIRRORS, Upstreams
 from kubewire.errors import ApiError
 from kubewire.resources import ENDPOINTS, Resource
 from kubewire.tasks import Owner
+from lab.processes import eventually
 
 
 class SlowApiserver:
@@ -62,3 +66,35 @@ async def test_mirrors_that_never_listed_give_way_unless_they_are_read():
         assert len(upstreams.running) == MOST_MIRRORS
     await upstreams.close()
     assert not upstreams.running
+
+
+async def test_a_users_unfinished_frames_are_bounded_over_all_its_connections():
+    services, tasks = Services(None, None), Owner()
+    writer = SimpleNamespace(is_closing=lambda: True)
+    frame = protocol.PREFACE + protocol.LARGEST_FROM_HUB.to_bytes(4) + bytes(7 * 2**20)
+
+    def connect(user):
+        (reader := asyncio.StreamReader()).feed_data(frame)
+        return tasks.spawn(Connection(reader, writer, Peer(user, (), math.inf), services).run())
+
+    kept = [connect(user) for user in "aaab"]
+    await eventually(lambda: services.held.total() == 4 * (7 * 2**20 + 4), "the frames to be read")
+    await connect("a")
+    assert not any(each.done() for each in kept)
+    await tasks.close()
+    assert not services.held
+
+
+async def test_a_limit_that_is_passed_together_with_the_hello_closes_the_connection():
+    reader, writer, tasks = asyncio.StreamReader(), SimpleNamespace(is_closing=lambda: True), Owner()
+    running = tasks.spawn(Connection(reader, writer, Peer("a", (), math.inf), Services(None, None)).run())
+    for _ in range(5):
+        await asyncio.sleep(0)
+    messages = (
+        protocol.Hello(3600),
+        protocol.Subscribe(1, "/v1/services", "a" * protocol.LARGEST_SUBSCRIBE, False, None),
+    )
+    reader.feed_data(protocol.PREFACE + b"".join(map(protocol.encode, messages)))
+    for _ in range(50):
+        await asyncio.sleep(0)
+    assert running.done()
