@@ -13,6 +13,7 @@ import h2.errors
 import h2.events
 import h2.exceptions
 import h2.settings
+import hpack
 
 from kubewire import limits
 from kubewire.client.dial import Channel
@@ -25,9 +26,24 @@ _SMALLEST_WINDOW = 64 * limits.KIB
 _LARGEST_WINDOW = 4 * limits.MIB
 _UNUSED_SECONDS = 600.0
 _LAST_STREAM_ID = 2**31 - 3
+_LONGEST_HUFFMAN = 4 * limits.KIB
 
 
-class _DrainingConnection(h2.connection.H2Connection):
+class _HeaderEncoder(hpack.Encoder):
+    """hpack's Huffman coding takes quadratic time: a URL of 60 KB would stop the loop for a second."""
+
+    def add(self, to_add: tuple[bytes, bytes], sensitive: bool, huffman: bool = False) -> bytes:
+        return super().add(to_add, sensitive, huffman and len(to_add[0]) + len(to_add[1]) <= _LONGEST_HUFFMAN)
+
+
+class TolerantConnection(h2.connection.H2Connection):
+    """Ignores a frame that hyperframe can parse and h2 has no handler for, such as a load balancer's ORIGIN."""
+
+    def _receive_frame(self, frame: Any) -> list[h2.events.Event]:
+        return super()._receive_frame(frame) if type(frame) in self._frame_dispatch_table else []
+
+
+class _DrainingConnection(TolerantConnection):
     """Lets open streams finish after GOAWAY, which h2 treats as the end of the connection.
 
     The apiserver sends GOAWAY after every 401. One pod's bad token must not end the others' watches.
@@ -116,6 +132,7 @@ class Http2Connection:
         self._failure: LinkError | None = None
         self._last_used = now()
         self._state = _DrainingConnection(h2.config.H2Configuration(client_side=True, header_encoding=None))
+        self._state.encoder = _HeaderEncoder()
         self._state.initiate_connection()
         codes = h2.settings.SettingCodes
         self._state.update_settings({codes.ENABLE_PUSH: 0, codes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW})
