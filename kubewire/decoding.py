@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Annotated, NamedTuple, TypedDict, TypeVar, cast
 
 import msgspec
 
@@ -39,11 +39,28 @@ class _Event(msgspec.Struct):
     object: msgspec.Raw
 
 
+class _Cause(TypedDict, total=False):
+    reason: str
+    message: str
+    field: str
+
+
+class _Details(TypedDict, total=False):
+    """Typed, so that a Status that was read can be written again as protobuf."""
+
+    name: str
+    group: str
+    kind: str
+    uid: str
+    causes: list[_Cause]
+    retryAfterSeconds: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
 class _Status(msgspec.Struct):
-    code: int
+    code: Annotated[int, msgspec.Meta(ge=1, le=999)]
     reason: str = ""
     message: str = ""
-    details: dict[str, Any] | None = None
+    details: _Details | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,4 +168,4 @@ def object_stamp(body: bytes, encoding: Encoding) -> Stamp:
 
 def decode_status(body: bytes, encoding: Encoding) -> ApiError:
     status = decode_object(body, encoding, "Status", _Status)
-    return ApiError(status.code, status.reason, status.message, status.details)
+    return ApiError(status.code, status.reason, status.message, None if status.details is None else {**status.details})

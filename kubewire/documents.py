@@ -14,6 +14,7 @@ from kubewire import limits
 from kubewire.errors import ConfigError, describe
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_MOST_MERGED = 250_000
 
 
 def read_file(path: Path) -> bytes:
@@ -44,7 +45,7 @@ def decode_text(content: bytes, path: Path) -> str:
 class _Loader(yaml.SafeLoader):
     """Keeps each scalar as it was written, so that a node named `no` or `1.10` keeps its name."""
 
-    depth = 0
+    depth = merged_keys = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -54,6 +55,13 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            problem = "an escape or a version number is too large"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark()) from None
 
     def plain(self, node: yaml.Node, done: dict[int, Any]) -> Any:
         """`done` makes an alias cost nothing, however often it is used."""
@@ -75,6 +83,10 @@ class _Loader(yaml.SafeLoader):
             converted = self.plain(value, done)
             if key.value == "<<" and isinstance(converted, dict):
                 merged = converted
+                self.merged_keys += len(merged)  # unlike an alias, a merge copies
+                if self.merged_keys > _MOST_MERGED:
+                    problem = f"merges with << copy more than the limit of {_MOST_MERGED} keys"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             else:
                 own[key.value] = converted
         return merged | own

@@ -109,7 +109,11 @@ def make_entry(shape: Shape, raw: bytes) -> Entry:
             fields or _NO_FIELDS,
             raw,
         )
+    if not raw.isascii():  # msgspec checks only the strings that it keeps
+        raw = raw.decode(errors="replace").encode()
     found: _Object = decode_json(raw, _Object)
+    if b"\n" in raw or not raw.startswith(b"{"):  # an event is one line, and a kind is put in after the brace
+        raw = msgspec.json.format(raw, indent=-1)
     fields = {
         path: decode_json(decode_json(getattr(found, part), dict[str, msgspec.Raw]).get(leaf, b'""'), str)
         for path, part, leaf in paths

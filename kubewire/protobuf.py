@@ -111,6 +111,14 @@ def _time(value: Any) -> str | None:
     return f"{'-' if year < 0 else ''}{abs(year):04}{moment.isoformat()[4:]}Z"
 
 
+def _embedded_json(value: Any) -> msgspec.Raw:
+    """Null if it is not JSON, since it would spoil the whole list or watch around it."""
+    try:
+        return msgspec.Raw(msgspec.json.format(value.raw, indent=-1))
+    except (msgspec.DecodeError, RecursionError):
+        return msgspec.Raw(b"null")
+
+
 _OWN_RULES: dict[str, Convert] = {
     "string": text,
     "bytes": bytes,
@@ -120,7 +128,7 @@ _OWN_RULES: dict[str, Convert] = {
     "map": mapping,
     "Time": _time,
     "IntOrString": lambda value: text(value.strVal) if value.type else value.intVal,
-    "FieldsV1": lambda value: msgspec.Raw(value.raw or b"null"),
+    "FieldsV1": _embedded_json,
 }
 
 

@@ -4,15 +4,17 @@ import contextlib
 import gzip
 from itertools import pairwise
 
+import hpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubewire.client.http2 import ReceiveWindow
+from kubewire.client.http2 import ReceiveWindow, _HeaderEncoder
 from kubewire.decoding import decode_event, decode_list, object_stamp
+from kubewire.documents import read_documents
 from kubewire.durations import parse_duration
 from kubewire.entries import Shape, make_entry
-from kubewire.errors import ApiError, UnknownFieldError, WireError
+from kubewire.errors import ApiError, ConfigError, UnknownFieldError, WireError
 from kubewire.framing import Framer, gunzip
 from kubewire.negotiation import Choice, Encoding, negotiate
 from kubewire.options import parse_options
@@ -187,3 +189,18 @@ def test_the_http2_window_follows_the_links_rate():
 
     assert carry(100e6, 0.3) == 4 * 2**20
     assert carry(256_000 / 8, 0.3) == 64 * 2**10
+
+
+def test_merges_cannot_multiply_a_document(tmp_path):
+    keys = ",".join(f"k{number}: " for number in range(500))
+    (path := tmp_path / "merges.yaml").write_text(f"a: &a {{{keys}}}\nb: [{'{<<: *a},' * 501}]")
+    with pytest.raises(ConfigError, match="line 2: merges with << copy more than the limit"):
+        read_documents(path)
+
+
+def test_a_long_header_is_not_huffman_coded():
+    headers = [(b":path", b"/" + b"a" * 60_000), (b"accept", b"application/json")]
+    encoded = _HeaderEncoder().encode(headers)
+    assert headers[0][1] in encoded
+    assert headers[1][1] not in encoded
+    assert hpack.Decoder(100_000).decode(encoded, raw=True) == headers

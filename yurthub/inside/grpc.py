@@ -7,11 +7,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import h2.config
-import h2.connection
 import h2.events
 import h2.exceptions
 
 from kubewire import limits
+from kubewire.client.http2 import TolerantConnection
 from kubewire.errors import MachineError, describe
 
 NOT_FOUND = "5"
@@ -36,11 +36,13 @@ def call(address: Path, method: str, message: bytes, timeout: float) -> bytes:
     if (code := headers.get("grpc-status", "")) != "0":
         said = unquote(headers.get("grpc-message", "what answers there is not a container runtime"))
         raise RefusedError(f"the container runtime at {address}: {said[:300]}", code)
+    if body[:5] != b"\0" + len(body[5:]).to_bytes(4):  # a list that was cut short could still be parsed
+        raise MachineError(f"the container runtime at {address}: its reply is not one whole message")
     return body[5:]
 
 
 def _exchange(channel: socket.socket, method: str, message: bytes) -> tuple[dict[str, str], bytes]:
-    connection = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="latin-1"))
+    connection = TolerantConnection(h2.config.H2Configuration(header_encoding="latin-1"))
     connection.initiate_connection()
     request = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}
     connection.send_headers(1, [*request.items(), ("content-type", "application/grpc"), ("te", "trailers")])

@@ -77,7 +77,9 @@ class Runtime:
             name, attempt = each["metadata"]["name"], each["metadata"]["attempt"]
             grace = each.get("annotations", {}).get(_GRACE, "")
             states = (each["state"] == _RUNNING, each["state"] == _EXITED)
-            found = Container(each["id"], name, attempt, *states, int(grace) if grace.isdecimal() else 30)
+            found = Container(
+                each["id"], name, attempt, *states, int(grace) if grace.isdecimal() and len(grace) < 20 else 30
+            )
             by_pod.setdefault(uid_of.get(each["sandbox"], ""), {})[name] = found
         pods = {}
         for each in sorted(sandboxes, key=lambda each: (not each["state"], each["createdAt"])):

@@ -198,7 +198,7 @@ def split_object(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
 
 def _on_one_line(item: bytes) -> bytes:
     """The apiserver indents for curl and browsers, and a watch has one event on each line."""
-    return msgspec.json.format(item, indent=-1) if b"\n" in item else item
+    return msgspec.json.format(decode_json(item, Raw), indent=-1) if b"\n" in item else item
 
 
 def describe(form: Form, item: bytes) -> Described:
