@@ -1,0 +1,5 @@
+"""Every fuzz target, by name."""
+
+from tests.fuzz import delta_stream, node, pool, rules, urls, wire
+
+TARGETS = urls.TARGETS | wire.TARGETS | delta_stream.TARGETS | pool.TARGETS | rules.TARGETS | node.TARGETS
