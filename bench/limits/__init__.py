@@ -1,0 +1,40 @@
+"""Input past each stated limit, sent to real programs under a memory cap while a bystander lists and watches.
+
+`python -m bench.limits [hub] [sources] [coordinator] [relay] [gateway] [files]` runs some of the parts.
+"""
+
+from __future__ import annotations
+
+import resource
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.limits import coordinator, files, gateway, hub, relay, sources
+from bench.report import Row
+from lab.cluster import start_cluster
+from lab.rollout import Rollout
+from lab.site import start_site
+from lab.story import Narrator
+
+PARTS = {
+    "hub": hub.measure,
+    "sources": sources.measure,
+    "coordinator": coordinator.measure,
+    "relay": relay.measure,
+    "gateway": gateway.measure,
+    "files": files.measure,
+}
+
+
+async def measure(folder: Path, narrator: Narrator, parts: Sequence[str] = ()) -> list[Row]:
+    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    rows = []
+    async with start_cluster(folder) as cluster:
+        rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"), large=10, small=40)
+        await rollout.create()
+        for name in parts or PARTS:
+            narrator.say(f"Past the limits: {name}")
+            async with start_site(cluster, name) as site:
+                rows += await PARTS[name](site, rollout)
+    return rows
