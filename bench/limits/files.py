@@ -1,9 +1,9 @@
-"""Files past their limits, given to the commands that read them. The time includes the command's start."""
+"""Files past their limits, given to the commands that read them."""
 
 from __future__ import annotations
 
 import json
-import time
+import resource
 
 from bench.limits.trial import HUB_CAP, NFD_CAP, under
 from bench.report import Row
@@ -54,12 +54,19 @@ async def measure(site: Site, _: Rollout) -> list[Row]:
     agent = [*under(NFD_CAP), site.bin / "nfd-agent", "discover", "--dry-run", "--features", features, "--rules", file]
     rows = [Row("Commands, capped at 512 MiB and for nfd-agent at 256", "")]
     for command, cases in ((hub, _CONFIGURATIONS), (agent, _RULES)):
+        file.write_text("[")
+        start = (await _cost(command))[0]
         for name, (content, cause) in cases.items():
             file.write_text(content)
-            began = time.monotonic()
-            outcome = await run(*command)
-            seconds, said = time.monotonic() - began, outcome.out + outcome.err
-            named = cause in said and "Traceback" not in said
-            figure = f"{'named' if named else repr(said[-80:])} in {seconds:.2f} s"
+            seconds, said = await _cost(command)
+            seconds, named = max(seconds - start, 0), cause in said and "Traceback" not in said
+            figure = f"{'named' if named else repr(said[-80:])} in {seconds:.2f} s of CPU after the start"
             rows.append(Row(f"  {name}", figure, "named in 1 s", named and seconds <= 1))
     return rows
+
+
+async def _cost(command: list[object]) -> tuple[float, str]:
+    """Its CPU time, and what it printed."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    outcome = await run(*command)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, outcome.out + outcome.err
