@@ -27,20 +27,35 @@ class Crowd:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.size = limit, 0
-        self._held: OrderedDict[Dismiss, int] = OrderedDict()
+        self._held: dict[Dismiss, int] = {}
+        self._others: OrderedDict[Dismiss, None] = OrderedDict()
+        self._resting: OrderedDict[Dismiss, int] = OrderedDict()
+        self._resting_size = 0
         self._dismissed, self._quiet_until, self._uncollected = 0, 0.0, 0
 
-    def hold(self, client: Dismiss, size: int) -> None:
-        """In place of what it held before. It keeps its place in the line."""
+    def hold(self, client: Dismiss, size: int, *, resting: bool = False) -> None:
+        """In place of what it held before. It keeps its place in the line.
+
+        Those `resting` between two requests are spared while they hold under half: to connect again, they would have
+        to queue behind the very flood that they made room for.
+        """
+        self._resting_size += size * resting - self._resting.pop(client, 0)
+        if resting:
+            self._resting[client] = size
+            self._others.pop(client, None)
+        else:
+            self._others[client] = None
         self._take_off(self._held.get(client, 0) - size)
         self._held[client] = size
         while self.size > self.limit:
-            dismiss, freed = self._held.popitem(last=False)
-            self._take_off(freed)
+            dismiss = next(iter(self._resting if self._resting_size > self.limit // 2 else self._others))
+            self.release(dismiss)
             self._note_dismissal()
             dismiss()
 
     def release(self, client: Dismiss) -> None:
+        self._others.pop(client, None)
+        self._resting_size -= self._resting.pop(client, 0)
         self._take_off(self._held.pop(client, 0))
 
     def _take_off(self, size: int) -> None:

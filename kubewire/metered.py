@@ -20,7 +20,7 @@ class MeteredConnection(web.RequestHandler):
     _own_size = limits.CONNECTION
     _received = _head = _stalled = 0
     _answering: web.BaseRequest | None = None
-    _dismissed = False
+    _dismissed = _answered = False
 
     def refuse_head(self) -> None:
         """Called when a head that has not ended is already too large."""
@@ -62,7 +62,7 @@ class MeteredConnection(web.RequestHandler):
         try:
             return await super()._handle_request(request, *rest)
         finally:
-            self._answering = None
+            self._answering, self._answered = None, True
             if not self._messages:
                 self._received = 0
             self._account()
@@ -78,7 +78,8 @@ class MeteredConnection(web.RequestHandler):
             size += _UNFINISHED_REQUEST
         # What goes past these is streamed or thrown away. The rest is held as it came, and once more as it is used.
         kept = _LARGEST_HEAD + (limits.WATCH_EVENT if request is not None or self._messages else 0)
-        CROWD.hold(self._dismiss, size + 2 * min(self._received, kept))
+        resting = self._answered and request is None and not (self._received or self._stalled)
+        CROWD.hold(self._dismiss, size + 2 * min(self._received, kept), resting=resting)
 
     def _dismiss(self) -> None:
         # No Status: a reply may have begun, or a write may have been passed on.

@@ -144,3 +144,14 @@ async def test_what_large_clients_leave_in_cycles_is_collected():
         await eventually(lambda: left() is None, "the cycle to be collected")
     finally:
         gc.enable()
+
+
+def test_resting_clients_are_spared_until_they_hold_half():
+    crowd, gone = Crowd(10), []
+    first, second, third, fourth = (lambda name=name: gone.append(name) for name in "abcd")
+    crowd.hold(first, 3, resting=True)
+    crowd.hold(second, 5)
+    crowd.hold(third, 5)
+    assert gone == ["b"]
+    crowd.hold(fourth, 3, resting=True)
+    assert (gone, crowd.size) == (["b", "a"], 8)
