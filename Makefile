@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The cluster tests mostly wait, so three at a time fit on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-offline demo-nfd dist reference test test-long compiled bench lint clean
+.PHONY: demo demo-offline demo-nfd dist reference test test-long compiled bench fuzz lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
@@ -40,6 +40,9 @@ bench: .venv/bench
 	@$(BIN)/python -m compileall -q kubewire coordinator yurthub nfd_agent
 	@$(BIN)/python -m bench $(PARTS) $(if $(PEER),--peer "$$PEER")
 
+fuzz: .venv/dev .venv/fuzz
+	$(BIN)/python -m tests.fuzz.guided --seconds $(or $(FUZZ_SECONDS),600)
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -53,7 +56,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "yurthub needs Python 3.11 or later; try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/lab .venv/bench .venv/dev: pyproject.toml | $(BIN)/pip
+.venv/lab .venv/bench .venv/fuzz .venv/dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing Python packages into .venv ..."
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(@F)]'
 	@touch $@

@@ -45,7 +45,6 @@ manager:
   replicas: 2
   port: 10271
   extraArgs: []
-  # Nodes in the cloud, never edge machines. Without it, the pods run only on control-plane nodes.
   nodeSelector: {}
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
@@ -85,7 +84,6 @@ gateway:
     nodePort: 0 # any
     annotations: {}
   extraArgs: []
-  # As the manager's.
   nodeSelector: {}
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}

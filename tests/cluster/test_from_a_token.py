@@ -163,7 +163,6 @@ async def test_the_charts_own_pod_manages_and_uninstalling_removes_the_coordinat
     async with checked_site(cloud) as site:
         node = await start_node(site, "cloud")
         await serve_kubernetes_service(site, node)
-        (await cloud.kubectl("label", "node", node.name, "node-role.kubernetes.io/control-plane=")).checked()
         await install_chart(cloud, VALUES | {"manager": VALUES["manager"] | {"replicas": 1}})
         await register(cloud, "late", "late")
 

@@ -55,7 +55,6 @@ async def test_its_pods_feed_a_hub_through_the_service(tmp_path):
         await cloud.start_scheduler()
         node = await start_node(site, "cloud")
         await serve_kubernetes_service(site, node)
-        (await cloud.kubectl("label", "node", node.name, "node-role.kubernetes.io/control-plane=")).checked()
 
         values = chart_values(IMAGE)
         await install_chart(cloud, values | {"manager": {"replicas": 0}, "gateway": values["manager"] | ENABLED})

@@ -68,21 +68,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/*
-"true" for an upgrade of a release whose pods could run on any node outside a pool. They still can, because its cluster may
-have no control-plane node. It takes (list $ VALUES NAME).
-*/}}
-{{- define "yurthub.unpinned" -}}
-{{- if and (first .).Release.IsUpgrade (not (index . 1).nodeSelector) -}}
-{{- $pod := lookup "apps/v1" "Deployment" (first .).Release.Namespace (last .) | dig "spec" "template" "spec" dict -}}
-{{- if and (not $pod.nodeSelector) (dig "affinity" "nodeAffinity" "preferredDuringSchedulingIgnoredDuringExecution" list $pod) }}true{{ end -}}
-{{- end -}}
-{{- end }}
-
-{{/*
-Whoever runs the manager or the gateway can pose as it to every pool, and an edge machine has no pool label when it joins.
-So they run on the control plane, or where their nodeSelector says. It takes (list $ VALUES NAME).
-*/}}
+{{/* Whoever runs the manager or the gateway can pose as it to every pool, so they stay off the pools' nodes. It takes the name. */}}
 {{- define "yurthub.inCloud" -}}
 affinity:
   nodeAffinity:
@@ -91,21 +77,17 @@ affinity:
         - matchExpressions:
             - {key: node-restriction.kubernetes.io/nodepool, operator: DoesNotExist}
             - {key: openyurt.io/is-edge-worker, operator: NotIn, values: ["true"]}
-  {{- if or (index . 1).nodeSelector (include "yurthub.unpinned" .) }}
     preferredDuringSchedulingIgnoredDuringExecution:
       - weight: 100
         preference:
           matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
-  {{- else }}
-            - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-  {{- end }}
   podAntiAffinity:
     preferredDuringSchedulingIgnoredDuringExecution:
       - weight: 10
         podAffinityTerm:
           topologyKey: kubernetes.io/hostname
           labelSelector:
-            matchLabels: {app.kubernetes.io/name: {{ last . }} }
+            matchLabels: {app.kubernetes.io/name: {{ . }} }
 {{- end }}
 
 {{/* For a container with a port named management. */}}

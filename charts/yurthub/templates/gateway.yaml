@@ -44,7 +44,7 @@ spec:
     spec:
       serviceAccountName: yurthub-gateway
       {{- include "yurthub.pod" $own | nindent 6 }}
-      {{- include "yurthub.inCloud" (list . .Values.gateway "yurthub-gateway") | nindent 6 }}
+      {{- include "yurthub.inCloud" "yurthub-gateway" | nindent 6 }}
       containers:
         - name: gateway
           command:

@@ -16,7 +16,7 @@ spec:
     spec:
       serviceAccountName: yurthub-manager
       {{- include "yurthub.pod" $own | nindent 6 }}
-      {{- include "yurthub.inCloud" (list . .Values.manager "yurthub-manager") | nindent 6 }}
+      {{- include "yurthub.inCloud" "yurthub-manager" | nindent 6 }}
       containers:
         - name: manager
           command: [pool-coordinator, manager, --bind-address=$(POD_IP), --port={{ .Values.manager.port }}]
