@@ -21,6 +21,7 @@ class Narrator:
 
 def tell(story: Callable[[Path], Coroutine[Any, Any, bool]]) -> int:
     """The exit code: 0 if the story came out as it should."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with tempfile.TemporaryDirectory(prefix="yurthub-demo-") as folder:
         try:

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
+from pathlib import Path
 
 from bench.limits.trial import Refusal
 from kubewire.limits import KIB, MIB
@@ -151,18 +152,18 @@ async def crowd(ports: Sequence[Port], data: bytes, pause: float = 0.0) -> Refus
         for start in range(1, len(ports), step):
             writers += await asyncio.gather(*map(join, ports[start : start + step]))
         began = time.monotonic()
-        while _is_open(writers[0]) and _is_open(writers[-1]) and time.monotonic() < began + 2:
+        while await _is_open(writers[0]) and await _is_open(writers[-1]) and time.monotonic() < began + 2:
             await asyncio.sleep(0.01)
         seconds = time.monotonic() - began
         await asyncio.sleep(0.5)
-        closed = [name for name, each in (("oldest", writers[0]), ("newest", writers[-1])) if not _is_open(each)]
+        closed = [name for name, each in (("oldest", writers[0]), ("newest", writers[-1])) if not await _is_open(each)]
         return Refusal(f"{' and '.join(closed) or 'none'} closed", seconds)
 
 
-def _is_open(writer: asyncio.StreamWriter) -> bool:
+async def _is_open(writer: asyncio.StreamWriter) -> bool:
     """By the server's end of it. A client that does not read would never see the close."""
     if writer.is_closing():
         return False
     server, client = (f"0100007F:{writer.get_extra_info(each)[1]:04X}" for each in ("peername", "sockname"))
-    with open("/proc/net/tcp") as table:
-        return f" {server} {client} 01 " in table.read()
+    # In a thread: with many sockets it is slow, and the bystander shares this loop.
+    return f" {server} {client} 01 " in await asyncio.to_thread(Path("/proc/net/tcp").read_text)
