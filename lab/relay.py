@@ -18,6 +18,8 @@ _InFlight = asyncio.Queue[tuple[float, bytes]]
 """Pieces, each with the time at which it lands."""
 Network = Callable[[], socket.socket]
 """Makes a TCP socket in some network namespace."""
+Tap = Callable[[bool, bytes], None]
+"""Is shown each piece of one connection as it is counted, and whether it goes up to the target."""
 
 
 def tcp_socket() -> socket.socket:
@@ -51,6 +53,8 @@ class Relay:
         self._bytes_per_second: float | None = None
         self.round_trip = 0.0
         """Seconds. A piece is in flight for half of it, and those behind it do not wait for it to land."""
+        self.tap: Callable[[], Tap] = lambda: lambda _up, _data: None
+        """Called for each new connection."""
         self._flowing = asyncio.Event()
         self._listener: asyncio.Server | None = None
         self._tasks = Owner()
@@ -122,8 +126,11 @@ class Relay:
             if self._wire.round_trip:
                 await asyncio.sleep(self._wire.round_trip)  # TCP's handshake
             far_reader, far_writer = await self._dial()
+            tap = self.tap()
             try:
-                await first_of(self._pump(far_reader, near_writer, _DOWN), self._pump(near_reader, far_writer, _UP))
+                await first_of(
+                    self._pump(far_reader, near_writer, _DOWN, tap), self._pump(near_reader, far_writer, _UP, tap)
+                )
             finally:
                 far_writer.close()
 
@@ -137,9 +144,9 @@ class Relay:
             raise
         return await asyncio.open_connection(sock=far)
 
-    async def _pump(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: int) -> None:
+    async def _pump(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: int, tap: Tap) -> None:
         in_flight: _InFlight = asyncio.Queue(_MOST_IN_FLIGHT)
-        await first_of(self._launch(reader, in_flight, direction), self._land(in_flight, writer, direction))
+        await first_of(self._launch(reader, in_flight, direction), self._land(in_flight, writer, direction, tap))
 
     async def _launch(self, reader: asyncio.StreamReader, in_flight: _InFlight, direction: int) -> None:
         data = b"-"
@@ -158,7 +165,7 @@ class Relay:
                 await in_flight.join()  # the link then holds nothing, and a reader that stops holds back the sender
         await asyncio.Future()
 
-    async def _land(self, in_flight: _InFlight, writer: asyncio.StreamWriter, direction: int) -> None:
+    async def _land(self, in_flight: _InFlight, writer: asyncio.StreamWriter, direction: int, tap: Tap) -> None:
         while True:
             due, data = await in_flight.get()
             if (left := due - time.monotonic()) > 0:
@@ -167,6 +174,7 @@ class Relay:
             if not data:
                 return
             self._carried[direction] += len(data)
+            tap(direction == _UP, data)
             writer.write(data)
             await writer.drain()
             in_flight.task_done()

@@ -51,8 +51,8 @@ async def prepare_add_ons(cluster: Cluster) -> None:
     await write("POST", f"{_SYSTEM}/services", {"metadata": {"name": "kube-dns"}, "spec": service})
 
 
-async def start_add_ons(cluster: Cluster, node: Node, cni: Sequence[str]) -> None:
-    """`cni` is the daemon's command, whose program is in /opt/config."""
+async def start_add_ons(cluster: Cluster, node: Node, cni: Sequence[str] = ()) -> None:
+    """`cni` is the daemon's command, if there is to be one. Its program is in /opt/config."""
     proxy = {"metadata": {"name": f"kube-proxy-{node.name}"}, "data": {"config": settings.kube_proxy(node.name, "")}}
     await cluster.admin.write("POST", f"{_SYSTEM}/configmaps", proxy)
     await cluster.admin.write("PATCH", f"/api/v1/nodes/{node.name}", {"spec": {"podCIDR": node.network.pod_range}})
@@ -62,7 +62,7 @@ async def start_add_ons(cluster: Cluster, node: Node, cni: Sequence[str]) -> Non
     command = ["/opt/kubernetes/bin/kube-proxy", "--config=/config/config"]
     daemons = [
         _pod("kube-proxy", node, command, "/opt/kubernetes", f"kube-proxy-{node.name}"),
-        _pod("cni", node, cni, cni[0]),
+        *([_pod("cni", node, cni, cni[0])] if cni else []),
     ]
     for daemon in daemons:
         daemon["spec"]["hostNetwork"] = True

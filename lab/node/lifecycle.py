@@ -20,7 +20,7 @@ from lab.node.requirements import missing
 from lab.node.runtime import Container, Runtime
 from lab.processes import Daemon, Outcome, as_flags, free_port
 from lab.programs import DNS_PACKAGES, program
-from lab.relay import Relay
+from lab.relay import Relay, Tap
 from lab.site import Hub, Site
 from yurthub.certificates.local import kubelet_folder
 
@@ -135,6 +135,7 @@ async def start_node(
     tls_port: int = 0,
     lan: Lan | None = None,
     cluster_dns: str = "",
+    tap: Callable[[], Tap] | None = None,
     **hub_settings: Any,
 ) -> Node:
     """Returns when the Node is Ready. It ends with the site. `hub_settings` are those of `Site.make_hub`.
@@ -149,6 +150,7 @@ async def start_node(
     secure = ("--proxy-secure-port", tls_port, "--enable-dummy-if") if tls_port else ()
     hub = await site.make_hub(short, "--node-users", f"0,{ROOT_ID}", *secure, *hub_flags, **hub_settings)
     hub.process.command[:0] = machine.beside()
+    hub.link.tap = tap or hub.link.tap
     node = Node(site.cluster, folder, machine, hub, tls_port)
     site.on_close(node.power_off)
     node.lan, node.cluster_dns = lan, cluster_dns

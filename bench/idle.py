@@ -1,0 +1,145 @@
+"""What a real node sends over its link while nothing happens, and how much of that is the hub's own doing.
+
+`python -m bench.idle [MINUTES]` measures for ten minutes, or that many.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.report import Row, report
+from lab.cluster import start_cluster
+from lab.itemised import HUB, Bill, Item
+from lab.joining import start_signers
+from lab.manager import WORKLOAD_CONTROLLERS, install_chart, invite_to, start_manager
+from lab.node import Node, missing, start_node, web_pod
+from lab.node.add_ons import DNS_ADDRESS, prepare_add_ons, start_add_ons
+from lab.node.image import IMAGE
+from lab.node.product import chart_values
+from lab.processes import eventually
+from lab.rollout import SLICES
+from lab.shop import DEFAULT
+from lab.site import Site, start_site
+from lab.story import Narrator, tell
+
+_MOST, _MOST_OWN = 20, 4
+_SETTLE_SECONDS = 60
+_PATIENCE = 300
+_WORTH_A_ROW = 0.05
+
+
+@dataclass(frozen=True)
+class _Metered:
+    role: str
+    node: Node
+    bill: Bill
+
+
+async def _start(site: Site, role: str, *flags: object) -> _Metered:
+    """As `yurthub install` leaves it: joined by a token, with kubelet and the add-ons' pods on the TLS port."""
+    cluster, bill = site.cluster, Bill(site.folder / "keys")
+    join = (await invite_to(cluster, site.pool if flags else "")).flags
+    node = await start_node(
+        site, "a", *flags, join=join, program=bill.program, tap=bill.tap, tls_port=10268, cluster_dns=DNS_ADDRESS
+    )
+
+    async def serving() -> bool:
+        return bool((await node.hub.status())["podsPort"]["serving"])
+
+    await eventually(serving, "the pods' port", _PATIENCE)
+    await start_add_ons(cluster, node)
+    for pod in (
+        web_pod(f"stock-{site.pool}", node.name, labels={"app": "stock"}),
+        web_pod(f"till-{site.pool}", node.name, config_map="prices", secret="safe"),
+        web_pod(f"kiosk-{site.pool}", node.name),
+    ):
+        await cluster.admin.write("POST", f"{DEFAULT}/pods", pod)
+    await eventually(lambda: _at_work(node, leads=bool(flags)), f"{node.name} to be at work", _PATIENCE)
+    return _Metered(role, node, bill)
+
+
+async def _at_work(node: Node, *, leads: bool) -> bool:
+    """A node that is broken would be cheap."""
+    pods: Any = await node.hub.cluster.admin.read(f"/api/v1/pods?fieldSelector=spec.nodeName%3D{node.name}")
+    ready = [
+        each["ready"] for pod in pods["items"] for each in pod["status"].get("containerStatuses") or [{"ready": 0}]
+    ]
+    status = await node.hub.status()
+    mirror = status["resources"].get(SLICES, {})
+    programs = all(each.running for each in node.programs.values())
+    return programs and len(ready) >= 5 and all(ready) and mirror.get("live") and (status["role"] == "leader") == leads
+
+
+def _rows(role: str, carried: int, items: Counter[Item], seconds: float, at_work: bool) -> list[Row]:
+    def daily(size: float) -> float:
+        return size / seconds * 86400 / 1e6
+
+    def parts(own: bool) -> list[Row]:
+        chosen = [(item, daily(size)) for item, size in items.most_common() if (item.who == HUB) == own]
+        named = [(item.what if own else ": ".join(item), size) for item, size in chosen if size >= _WORTH_A_ROW]
+        named.append(("the rest", sum(size for _, size in chosen if size < _WORTH_A_ROW)))
+        return [Row(f"    {name}", f"{size:.2f}") for name, size in named]
+
+    # What the bill cannot put down to a client counts against the hub.
+    clients = daily(sum(size for item, size in items.items() if item.who != HUB))
+    total, own = daily(carried), daily(carried) - clients
+    return [
+        Row(f"Link bytes of {role}, idle", f"{total:.1f} MB a day", f"{_MOST} MB a day", total <= _MOST),
+        Row("  the hub's own", f"{own:.1f} MB a day", f"{_MOST_OWN} MB a day", own <= _MOST_OWN),
+        *parts(own=True),
+        Row("  its clients'", f"{clients:.1f} MB a day"),
+        *parts(own=False),
+        Row("  bytes that were itemised", f"{items.total():,} of {carried:,}"),
+        Row("  the node was still at work", str(at_work), "True", at_work),
+    ]
+
+
+async def measure(folder: Path, narrator: Narrator, minutes: float = 10) -> list[Row]:
+    if lacking := missing():
+        return [Row("Link bytes of an idle node", f"needs {'; '.join(lacking)}", f"{_MOST} MB a day", met=False)]
+    values = chart_values(IMAGE)
+    values["manager"]["replicas"] = 0  # a process stands in for the pod
+    async with start_cluster(folder) as cluster, start_site(cluster, "alone") as one, start_site(cluster, "led") as two:
+        narrator.say("Starting two real nodes: one alone, and one that leads a pool and runs its coordinator")
+        await asyncio.gather(
+            start_signers(cluster, *WORKLOAD_CONTROLLERS), cluster.start_scheduler(), install_chart(cluster, values)
+        )
+        await asyncio.gather(start_manager(cluster), prepare_add_ons(cluster))
+        service = {"selector": {"app": "stock"}, "ports": [{"port": 80, "targetPort": 8080}]}
+        for resource, body in (
+            ("configmaps", {"metadata": {"name": "prices"}, "data": {"tea": "3"}}),
+            ("secrets", {"metadata": {"name": "safe"}, "stringData": {"code": "open sesame"}}),
+            ("services", {"metadata": {"name": "stock"}, "spec": service}),
+        ):
+            await cluster.admin.write("POST", f"{DEFAULT}/{resource}", body)
+        alone = await _start(one, "a node with no pool")
+        leader = await _start(two, "a pool's leader", "--enable-coordinator", "--nodepool-name", two.pool)
+        narrator.say(f"Letting them settle for {_SETTLE_SECONDS} s")
+        await asyncio.sleep(_SETTLE_SECONDS)
+        narrator.say(f"Counting for {minutes:g} minutes")
+        began, before = (
+            time.monotonic(),
+            [(each, each.node.hub.link.bytes, each.bill.so_far()) for each in (alone, leader)],
+        )
+        await asyncio.sleep(minutes * 60)
+        seconds = time.monotonic() - began
+        used = [(each, each.node.hub.link.bytes - count, each.bill.so_far() - items) for each, count, items in before]
+        return [
+            row
+            for each, count, items in used
+            for row in _rows(each.role, count, items, seconds, await _at_work(each.node, leads=each is leader))
+        ]
+
+
+async def _bench(folder: Path) -> bool:
+    return report(await measure(folder, Narrator(), *map(float, sys.argv[1:2])))
+
+
+if __name__ == "__main__":
+    sys.exit(tell(_bench))
