@@ -25,6 +25,7 @@ log = structlog.get_logger()
 
 NODE_POOLS = Resource("apps.openyurt.io", "v1beta2", "nodepools")
 _LONGEST_PAUSE = 60.0
+_LONGEST_PAUSE_WITHOUT = 300.0  # most clusters never have NodePools, and each look costs the link
 
 
 class _Named(msgspec.Struct):
@@ -69,9 +70,9 @@ class Scope:
 
         mirror = Mirror(take)
         feed, source = Feed(NODE_POOLS, mirror, take, only_name=pool), CloudSource(cloud, NODE_POOLS)
-        backoff = Backoff(0.5, _LONGEST_PAUSE)
+        backoff, without = Backoff(0.5, _LONGEST_PAUSE), Backoff(0.5, _LONGEST_PAUSE_WITHOUT)
         while True:
-            began = now()
+            began, pauses = now(), backoff
             try:
                 await source.feed(feed, doubt_refusal=self.resources != self._fixed)
             except PEER_ERRORS as error:
@@ -80,9 +81,11 @@ class Scope:
                     self._report(f"NodePool {pool} cannot be read: {error}")
                 elif isinstance(error, ApiError) and error.code == 404:
                     self._set(pool, [], [])
+                    pauses = without
             if now() - began > _LONGEST_PAUSE:
                 backoff.reset()
-            await asyncio.sleep(backoff.delay())
+                without.reset()
+            await asyncio.sleep(pauses.delay())
 
     def _take(self, mirror: Mirror, pool: str) -> None:
         entry, named, refusals = mirror.get(pool), [], []
