@@ -149,7 +149,7 @@ class Access:
             return None
         self._recent.pop(key, None)
         self._recent[key] = (asked_at + REUSE_SECONDS, allowed)
-        if len(self._recent) > _MOST_ANSWERS:
+        while len(self._recent) > _MOST_ANSWERS or (self._recent and next(iter(self._recent.values()))[0] < now()):
             del self._recent[next(iter(self._recent))]
         for holder in _holders(caller, await self._tokens.confirm(caller) if self._tokens else None):
             await self._decisions.record(holder, key[1], allowed)
