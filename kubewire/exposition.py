@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ class Exposition:
         ProcessCollector(registry=self._registry)
 
     def collect(self) -> Iterable[Metric]:
-        return self._source()
+        yield from self._source()
+        yield GaugeMetricFamily("python_asyncio_tasks", "Tasks that have not ended.", len(asyncio.all_tasks()))
 
     def reply(self) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
