@@ -13,9 +13,9 @@ import structlog
 from coordinator.certs import BACKDATE
 from coordinator.members import Members
 from coordinator.pki import NODE, PoolCredential, PoolIdentity
+from coordinator.pool_time import PoolTime
 from coordinator.protocol import TIME_HEADER
 from kubewire import web
-from kubewire.clock import Clock
 from kubewire.documents import read_text
 from kubewire.errors import ApiError, ConfigError, forbidden
 from kubewire.tls import ChangingContext, check_end, leave_dates, peer_end, server_context
@@ -32,7 +32,7 @@ class Door:
         self._members = self._read_members()
         self._inside: WeakKeyDictionary[web.RequestHandler, Any] = WeakKeyDictionary()
         self._ends: WeakKeyDictionary[web.RequestHandler, float] = WeakKeyDictionary()
-        self._clock = Clock()
+        self._time = PoolTime()
         self.tls = ChangingContext()
         leave_dates(self.tls.front)
         self.tls.use(server_context([credential.authority], credential.key_pair))
@@ -41,22 +41,21 @@ class Door:
         """Raises ApiError."""
         peer = request.get_extra_info("peercert")
         caller = self._check(peer)
-        self._check_dates(request)
+        self._check_dates(request, caller)
         self._inside[request.protocol] = peer
         return caller
 
-    def _check_dates(self, request: web.BaseRequest) -> None:
-        """A coordinator never hears the cloud, so it has the time from its members."""
+    def _check_dates(self, request: web.BaseRequest, caller: PoolIdentity) -> None:
         if (end := self._ends.get(request.protocol)) is None:
             end = self._ends[request.protocol] = peer_end(request.get_extra_info("ssl_object"))
         told = request.headers.get(TIME_HEADER, "")
-        told_time = int(told) if told.isascii() and told.isdigit() and len(told) <= 11 else 0
+        told_time = int(told) if told.isascii() and told.isdigit() and len(told) <= 11 else None
         try:
-            check_end(end, max(self._clock.now(), told_time))
+            check_end(end, self._time.now_for(caller.node, told_time))
         except ssl.SSLCertVerificationError as error:
             raise ApiError(401, "Unauthorized", f"the caller's {error.verify_message}") from None
-        if told_time:
-            self._clock.has_reached(told_time)
+        if caller.role == NODE:
+            self._time.hear(caller.node, told_time)
 
     async def follow_files(self) -> None:
         complaint = ""

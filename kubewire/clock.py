@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 
-def _uptime() -> float:
+def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)  # also counts a suspension
 
 
@@ -16,7 +16,7 @@ class Clock:
     So a clock that is behind revives no certificate, and one that is ahead leaves no trace once it is set right.
     """
 
-    def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = _uptime) -> None:
+    def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = uptime) -> None:
         self._wall, self._uptime = wall, uptime
         self._booted: float | None = None
         """The earliest that the machine can have started."""

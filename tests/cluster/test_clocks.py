@@ -116,6 +116,16 @@ async def test_a_coordinator_in_1970_learns_from_its_members_which_certificates_
     assert (await good.get("/healthz")).status == 200
 
 
+async def test_a_member_that_tells_a_time_far_ahead_locks_no_other_out(site):
+    await site.issue_certificates("a")
+    list(init_pool(site.pki, site.pool, [], [site.node_name("brief")], timedelta(hours=1)))
+    await site.start_coordinator()
+    wrong, other = (site.coordinator_client(site.pki / "nodes" / site.node_name(each)) for each in ("a", "brief"))
+    now, tomorrow = ({"pool-time": f"{time.time() + ahead:.0f}"} for ahead in (0, DAY))
+    assert (await wrong.get("/healthz", tomorrow)).status == 200
+    assert [(await other.get("/healthz", told)).status for told in (now, tomorrow, now, {})] == [200, 401, 200, 200]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("wrong", [clocks.in_1970, clocks.a_month_ahead])
 async def test_a_new_node_with_a_wrong_clock_joins_by_token_and_gets_its_pool_certificate(tmp_path, wrong):
