@@ -191,8 +191,9 @@ class Replica:
 
     def _refresh_view(self) -> None:
         generations = {resource: copy.head.generation for resource, copy in self.copies.items()}
-        self._view = make_view(self.store_id, self.leader, self.members, self._demand, generations)
-        self.view_changed.notify()
+        tag, self._view = self.tag, make_view(self.store_id, self.leader, self.members, self._demand, generations)
+        if self.tag != tag:  # or each member that joins would wake all the others
+            self.view_changed.notify()
 
 
 async def _read_copy(resource: str, stored: Range) -> tuple[Head | None, list[tuple[str, Entry]]]:
