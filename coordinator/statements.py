@@ -13,6 +13,8 @@ MOST_PODS = 2048
 STATEMENT_BYTES = 2 * limits.MIB
 POLL_SECONDS = 2.0
 """The longest that a hub waits for news. Asking also keeps its own statement on the board."""
+_POLLS_A_SECOND = 500  # of all the pool's hubs together
+_SHORTEST_PAUSE = 0.05
 
 _Name = Annotated[str, msgspec.Meta(max_length=253)]
 
@@ -58,3 +60,24 @@ class News(msgspec.Struct, frozen=True):
     """Those whose statement is on the board."""
     statements: dict[str, Statement]
     """Those made since the tag that the caller gave."""
+    brief_tag: str = ""
+    """Given in place of `tag`, it has the names left out while they stay the same. An earlier release has none."""
+    same_names: bool = False
+
+    @property
+    def next_tag(self) -> str:
+        return self.brief_tag or self.tag
+
+    def following(self, earlier: News) -> News:
+        """With the names filled in from the news whose `next_tag` was given."""
+        if not self.same_names:
+            return self
+        return msgspec.structs.replace(self, members=earlier.members, stated=earlier.stated, same_names=False)
+
+    @property
+    def pause(self) -> float:
+        """Before asking again. Each statement wakes every hub, so in a large pool they gather more at a time."""
+        return min(max(len(self.members) / _POLLS_A_SECOND, _SHORTEST_PAUSE), POLL_SECONDS)
+
+
+NO_NEWS = News("", (), (), {})

@@ -9,7 +9,7 @@ import msgspec
 import structlog
 
 from coordinator.client import PoolClient
-from coordinator.statements import MOST_PODS, POLL_SECONDS, PodState, Statement, is_endpoint_address
+from coordinator.statements import MOST_PODS, NO_NEWS, POLL_SECONDS, PodState, Statement, is_endpoint_address
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.tasks import Signal, first_of, now
 from yurthub.config import Settings
@@ -22,7 +22,6 @@ from yurthub.offline.store import Store
 log = structlog.get_logger()
 
 _KEY = Key(Kind.STATE, HUB, name="site")
-_GATHER_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _UNSUPPORTED_SECONDS = 10.0
 
@@ -124,18 +123,18 @@ class Site:
         def heard() -> object:
             return [(name, each.statement, each.silent, each.current) for name, each in self.neighbours.nodes.items()]
 
-        tag = ""
+        news = NO_NEWS
         while True:
             posted = self._posted
-            news = await client.news(tag, POLL_SECONDS)
-            before, tag, self.problem = heard(), news.tag, ""
+            news = (await client.news(news.next_tag, POLL_SECONDS)).following(news)
+            before, self.problem = heard(), ""
             self.neighbours.take(news, now())
             if heard() != before:
                 self.changed.notify()
             if posted and self.node_name not in news.stated:
                 self._posted = None
                 self._due.notify()
-            await asyncio.sleep(_GATHER_SECONDS)
+            await asyncio.sleep(news.pause)
 
     def _recall(self) -> Roster:
         with contextlib.suppress(KeyError, msgspec.DecodeError):
