@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import statistics
 import sys
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from kubewire.program import print_table
 from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
+from lab import usage
 from lab.api import PROTOBUF, Api
 from lab.cluster import start_cluster
 from lab.comparison import direct, measure, through
@@ -27,7 +27,7 @@ from lab.watchers import Watcher, list_version, watch_from
 
 _UPDATES_A_SECOND = 10
 _SECONDS = 60
-_POOLS = 200
+_POOLS, _LISTING_AT_ONCE = 1000, 200
 
 Row = tuple[str, str, str, bool]
 """What was measured, the figure, its target, and whether it holds."""
@@ -104,35 +104,32 @@ async def _slow(gateway: Gateway, rollout: Rollout) -> list[Row]:
     ]
 
 
-def _usage(pid: int) -> tuple[float, float]:
-    """Seconds of CPU, and resident megabytes."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
 async def _pools(gateway: Gateway, rollout: Rollout) -> list[Row]:
     cluster, pid = gateway.site.cluster, gateway.process.pid
     identities = [cluster.node_identity(f"leader-{number}") for number in range(_POOLS)]
     pools = [SimulatedPool(gateway, each, PROTOBUF_TYPES[ENDPOINT_SLICES]) for each in identities]
-    at_start, _ = _usage(pid)
-    await asyncio.gather(*(each.subscribe() for each in pools))
-    await eventually(lambda: all(each.feed.live for each in pools), "every pool to be live", 300)
-    listed, _ = _usage(pid)
+    turns = asyncio.Semaphore(_LISTING_AT_ONCE)
+
+    async def join(pool: SimulatedPool) -> None:
+        async with turns:
+            await pool.subscribe()
+            await eventually(lambda: pool.feed.live, "a pool to be live", 300)
+
+    await join(pools[0])
+    at_start, with_one = usage.cpu_seconds(pid), usage.memory(pid)
+    await asyncio.gather(*map(join, pools[1:]))
+    listed, with_all = usage.cpu_seconds(pid), usage.memory(pid)
     count = await _roll(rollout, 10)
     await eventually(lambda: all(each.mirror.events == count for each in pools), "every event", 300)
-    rolled, memory = _usage(pid)
+    for_a_list, for_an_event = (listed - at_start) / (_POOLS - 1), (usage.cpu_seconds(pid) - listed) / _POOLS / count
     same = len({each.mirror.digest.digest() for each in pools}) == 1
     watches = len(gateway.cloud_requests("watch", "endpointslices"))
     return [
-        (
-            f"{_POOLS} pools: the gateway's CPU for a pool's list",
-            f"{(listed - at_start) / _POOLS * 1e3:.0f} ms",
-            "",
-            True,
-        ),
-        ("  for an event to a pool", f"{(rolled - listed) / _POOLS / count * 1e6:.0f} µs", "", True),
-        ("  its memory", f"{memory:.0f} MB", "", True),
+        (f"{_POOLS:,} pools: the gateway's CPU for a pool's list", f"{for_a_list * 1e3:.0f} ms", "", True),
+        ("  for an event to a pool", f"{for_an_event * 1e6:.0f} µs", "", True),
+        ("  its memory with one pool", f"{with_one:.0f} MB", "", True),
+        ("  for each further pool", f"{(with_all - with_one) / (_POOLS - 1) * 1e3:.0f} KB", "", True),
+        ("  at the most", f"{usage.peak_memory(pid):.0f} MB", "", True),
         ("  all got the same events", str(same), "True", same),
         ("  watches on the apiserver", str(watches), "1", watches == 1),
     ]

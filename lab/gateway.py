@@ -6,14 +6,16 @@ import asyncio
 import contextlib
 import hashlib
 import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from coordinator.gateway.client import GatewayConnection
 from coordinator.gateway.receiver import Receiver
 from kubewire.client.dial import Endpoint, Traffic, dial
-from kubewire.entries import Entry
+from kubewire.entries import Entry, Shape
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.feed import Feed, Position
 from kubewire.mirror import Event, Mirror
@@ -26,6 +28,8 @@ from lab.relay import Relay
 from lab.site import Hub, Site
 
 _TRIES = 10
+_LISTED: WeakValueDictionary[bytes, Entry] = WeakValueDictionary()
+"""So that a thousand simulated pools do not each hold the list."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,9 @@ class Tally(Mirror):
     def __init__(self) -> None:
         super().__init__(history_limit=0)
         self.events, self.digest = 0, hashlib.sha256()
+
+    def replace(self, shape: Shape, epoch: str, version: int, entries: Iterable[Entry]) -> None:
+        super().replace(shape, epoch, version, [_LISTED.setdefault(each.raw, each) for each in entries])
 
     def apply(self, event_type: str, entry: Entry) -> list[Event]:
         self.events += 1

@@ -26,6 +26,7 @@ log = structlog.get_logger()
 STUCK_SECONDS = 120.0
 _HELLO_SECONDS = 30.0
 _UNUSED_SECONDS = 60.0
+_RECORD = 16 * limits.KIB  # a connection's TLS buffer grows to its largest write, and never shrinks
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +160,8 @@ class Connection:
 
     def _flush(self) -> None:
         if (size := min(self._credit, len(self._outbox))) and not self._writer.is_closing():
-            self._writer.write(bytes(self._outbox[:size]))
+            for start in range(0, size, _RECORD):
+                self._writer.write(bytes(self._outbox[start : min(start + _RECORD, size)]))
             del self._outbox[:size]
             self._credit, self._written_at = self._credit - size, now()
             self._flushed.notify()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import cast
 
 from coordinator.gateway import deltas, protocol
@@ -11,6 +11,7 @@ from coordinator.gateway.protocol import Bookmark, Change, Compare, Live, Messag
 from coordinator.gateway.upstream import Upstream
 from kubewire import limits
 from kubewire.cloud_source import cluster_of
+from kubewire.entries import Entry
 from kubewire.errors import ApiError, conflict, expired, unavailable
 from kubewire.mirror import Event
 from kubewire.tasks import Pacer
@@ -90,20 +91,27 @@ class Sender:
             joined = await asyncio.wait_for(self._digests, _DIGESTS_SECONDS)
         except TimeoutError:
             raise ApiError(408, "Timeout", "the hub has not sent its digests") from None
-        mirror, pacer, ours = self._mirror, Pacer(), {}
+        mirror, pacer = self._mirror, Pacer()
         if life != self._life() or not mirror.shape:
             raise expired("the gateway has listed again")
         shape, version = mirror.shape, mirror.version
-        for entry in list(mirror.snapshot().entries()):
-            ours[self._upstream.digest(entry)] = entry.raw
-            await pacer.breathe()
-        kept, added = _difference(ours, joined)
-        state = State(self._channel, shape, version, deltas.pack(kept), len(added), deltas.state_digest(ours))
-        await self._send([state], 0)
-        for part in deltas.parts(added):
-            await self._send([Objects(self._channel, await self._upstream.packed(part))], len(part))
+        kept, added, digest = await self._difference(list(mirror.snapshot().entries()), joined)
+        await self._send([State(self._channel, shape, version, deltas.pack(kept), len(added), digest)], 0)
+        for part, size in _parts(added):
+            await self._send([Objects(self._channel, await self._upstream.packed(part))], size)
             await pacer.breathe()
         return version
+
+    async def _difference(self, entries: list[Entry], joined: bytes) -> tuple[bytes, list[Entry], bytes]:
+        """Which of the hub's objects stay, those that it lacks, and the digest of all."""
+        pacer, digests = Pacer(), []
+        for entry in entries:
+            digests.append(self._upstream.digest(entry))
+            await pacer.breathe()
+        theirs = deltas.split_digests(joined)
+        held = set(digests).intersection(theirs)
+        added = [entry for entry, digest in zip(entries, digests, strict=True) if digest not in held]
+        return bytes(each in held for each in theirs), added, deltas.state_digest(digests)
 
     async def _stream(self, cursor: int, life: object) -> None:
         upstream, mirror, pacer = self._upstream, self._mirror, Pacer()
@@ -139,8 +147,11 @@ class Sender:
         return Change(self._channel, cast(protocol.EventType, event.type[0]), entry.version, *delta)
 
 
-def _difference(ours: dict[bytes, bytes], joined: bytes) -> tuple[bytes, list[bytes]]:
-    """Which of the hub's objects stay, and those that it lacks. Split, its digests are too large to keep."""
-    theirs = deltas.split_digests(joined)
-    held = ours.keys() & theirs
-    return bytes(each in held for each in theirs), [raw for digest, raw in ours.items() if digest not in held]
+def _parts(entries: list[Entry]) -> Iterator[tuple[list[Entry], int]]:
+    """With their sizes. They are not joined here, since a slow hub would hold its copy for as long as it reads."""
+    start = size = 0
+    for end, entry in enumerate(entries, 1):
+        size += 4 + len(entry.raw)
+        if size >= _BATCH or end == len(entries):
+            yield entries[start:end], size
+            start, size = end, 0

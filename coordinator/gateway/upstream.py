@@ -52,6 +52,10 @@ class _Apiserver:
         """A refusal costs the gateway no mirror, so none is doubted."""
 
 
+def _pack(part: list[Entry]) -> bytes:
+    return deltas.pack(b"".join(deltas.parts(each.raw for each in part)))
+
+
 class Upstream:
     """One mirror, with what is worked out from it once for all of its readers."""
 
@@ -132,11 +136,11 @@ class Upstream:
             self._fingerprints[key] = deltas.fingerprint(self.mirror.snapshot(version).entries())
         return self._fingerprints[key]
 
-    async def packed(self, part: bytes) -> bytes:
+    async def packed(self, part: list[Entry]) -> bytes:
         """When many pools start together, their lists have the same parts."""
-        key = deltas.digest(part)
+        key = deltas.digest(b"".join(map(self.digest, part)))
         if (found := self._parts.pop(key, None)) is None:
-            found = await self._packing.join(key, lambda: asyncio.to_thread(deltas.pack, part))
+            found = await self._packing.join(key, lambda: asyncio.to_thread(_pack, part))
         self._parts[key] = found
         if len(self._parts) > _PARTS:
             del self._parts[next(iter(self._parts))]
