@@ -1,0 +1,103 @@
+"""What one coordinator costs as its pool grows, and whether each of its hubs gets every event.
+
+`python -m bench.coordinator [HUBS...]` measures with 100 and 500 simulated followers, or with those numbers.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from bench.report import Row, report
+from kubewire import limits
+from lab import usage
+from lab.api import PROTOBUF
+from lab.cluster import start_cluster
+from lab.followers import Heard
+from lab.processes import spawn
+from lab.rollout import SLICES, SLICES_PATH, Rollout
+from lab.site import Site, start_site
+from lab.story import Narrator, tell
+from lab.watchers import Watcher, list_version, watch_from
+
+_UPDATES_A_SECOND, _SECONDS = 10, 30
+_UPDATES = _UPDATES_A_SECOND * _SECONDS
+_EVENT_BYTES = 13_000
+_IDLE_SECONDS = 10
+_SLOWEST_RATE = 0.95 * _UPDATES_A_SECOND
+
+
+async def _with_followers(site: Site, rollout: Rollout, count: int) -> list[Row]:
+    admin, pid, pipe = site.cluster.admin, site.coordinator.pid, asyncio.subprocess.PIPE
+    folders = [site.pki / "nodes" / site.node_name(str(number)) for number in range(count)]
+    command = (sys.executable, "-m", "lab.followers", site.coordinator_url, _UPDATES, *folders)
+    at_start = usage.cpu_seconds(pid)
+    followers = await spawn(*command, stdin=pipe, stdout=pipe, cwd=Path(__file__).parent.parent)
+    assert followers.stdout
+    if not await followers.stdout.readline():
+        raise RuntimeError("the followers could not join")
+    await asyncio.sleep(3)  # for their reports to settle
+    joined = usage.cpu_seconds(pid)
+    await asyncio.sleep(_IDLE_SECONDS)
+    idle = (usage.cpu_seconds(pid) - joined) / _IDLE_SECONDS
+
+    target = watch_from(SLICES_PATH, await list_version(admin, SLICES_PATH, PROTOBUF))
+    async with Watcher(admin, target, PROTOBUF, keep=False) as truth:
+        began, before = time.monotonic(), usage.cpu_seconds(pid)
+        for number in range(1, _UPDATES + 1):
+            await rollout.update(1)
+            await asyncio.sleep(began + number / _UPDATES_A_SECOND - time.monotonic())
+        seconds, cpu, memory = time.monotonic() - began, usage.cpu_seconds(pid) - before, usage.memory(pid)
+        members = len((await site.coordinator_client().read("/pool/v1/status"))["members"]) - 1
+        await truth.wait_for(_UPDATES)
+    heard = msgspec.json.decode((await followers.communicate(b"\n"))[0], type=list[Heard])
+
+    digest, rate = hashlib.sha256(b"".join(truth.digests)).digest(), _UPDATES / seconds
+    exact = sum(each.digest == digest for each in heard)
+    informed = sum(each.neighbours >= count for each in heard)
+    delays = [late - due for each in heard for due, late in zip(truth.times, each.times, strict=False)]
+    centiles = statistics.quantiles(delays, n=100)
+    return [
+        Row(f"One coordinator, {count} hubs: those that got every event", str(exact), "all", exact == count),
+        Row("  updates a second", f"{rate:.1f}", str(_UPDATES_A_SECOND), rate >= _SLOWEST_RATE),
+        Row("  members at the end", str(members), "all", members >= count),
+        Row("  hubs that heard of every node's pods", str(informed), "all", informed == count),
+        Row("  calls that were made again", str(sum(each.failures for each in heard))),
+        Row("  delay behind a direct watcher", f"p50 {centiles[49] * 1e3:.0f} ms, p99 {centiles[98] * 1e3:.0f} ms"),
+        Row("  its CPU", f"{cpu / seconds:.0%} of a core; {idle:.0%} with no updates"),
+        Row("  its CPU for a hub's joining and lists", f"{(joined - at_start) / count * 1e3:.0f} ms"),
+        Row("  its memory", f"{memory:.0f} MB; {usage.peak_memory(pid):.0f} at the most"),
+    ]
+
+
+async def measure(folder: Path, narrator: Narrator, sizes: Sequence[int] = (100, 500)) -> list[Row]:
+    async with start_cluster(folder) as cluster, start_site(cluster, "large") as site:
+        narrator.say("Creating the rollout, and filling the coordinator's history")
+        rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
+        await rollout.create()
+        await site.issue_certificates(*map(str, range(max(sizes))))
+        (leader,) = await site.start_pool(["leader"])
+        for path in ("/api/v1/services", SLICES_PATH):
+            await list_version(leader.api, path, PROTOBUF)
+        await leader.reads_from(SLICES, "cloud")
+        await rollout.update(limits.HISTORY // _EVENT_BYTES)
+        rows = [Row("A coordinator's memory with its history full", f"{usage.memory(site.coordinator.pid):.0f} MB")]
+        for count in sizes:
+            narrator.say(f"{count} followers join, and are sent {_UPDATES} updates")
+            rows += await _with_followers(site, rollout, count)
+        return rows
+
+
+async def _bench(folder: Path) -> bool:
+    return report(await measure(folder, Narrator(), [int(each) for each in sys.argv[1:]] or (100, 500)))
+
+
+if __name__ == "__main__":
+    sys.exit(tell(_bench))

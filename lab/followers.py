@@ -1,0 +1,153 @@
+"""Many simulated followers in one process: all that hubs do to a coordinator, with a digest in place of a mirror.
+
+`python -m lab.followers URL EVENTS FOLDER...` takes a folder of pool certificates for each. It prints a line when
+all of them watch. At the end of its input it waits for their events, and prints what each has heard.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import random
+import resource
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+import uvloop
+
+from coordinator.client import PoolClient
+from coordinator.pki import PoolCredential
+from coordinator.protocol import PREFIX, Report, View
+from coordinator.statements import NO_NEWS, POLL_SECONDS, News, PodState, Statement
+from kubewire.client.messages import Request
+from kubewire.decoding import decode_event, decode_list, item_stamp
+from kubewire.errors import PEER_ERRORS
+from kubewire.framing import Framer
+from kubewire.negotiation import Encoding
+from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES, SERVICES, Resource
+from kubewire.tasks import Owner
+from lab.processes import eventually
+
+PODS = 20
+_PERIOD = 2.0
+_JOINING_AT_ONCE = 8
+_PATIENCE = 300
+_READ = (ENDPOINT_SLICES, SERVICES)
+
+
+class Heard(msgspec.Struct):
+    digest: bytes
+    """Of the digests of its events of EndpointSlices, as `lab.watchers.Watcher` makes them."""
+    times: list[float]
+    neighbours: int
+    """Whose statements it has."""
+    failures: int
+    """Calls that it had to make again."""
+
+
+class _UnreadNews(News, frozen=True):
+    """Checking each pod's address for each follower would measure only this process."""
+
+    statements: dict[str, msgspec.Raw]  # type: ignore[assignment]
+
+
+class Follower:
+    def __init__(self, url: str, folder: Path, pool_size: int) -> None:
+        self._client, self._name, self._pool_size = PoolClient(url, PoolCredential.load(folder)), folder.name, pool_size
+        self._view: View | None = None
+        self._news, self._neighbours = NO_NEWS, set[str]()
+        self._versions: dict[Resource, int] = {}
+        self._last_frame: dict[Resource, bytes] = {}
+        self._watching: set[Resource] = set()
+        self._digest, self.times, self._failures = hashlib.sha256(), list[float](), 0
+
+    def heard(self) -> Heard:
+        return Heard(self._digest.digest(), self.times, len(self._neighbours), self._failures)
+
+    async def join(self, tasks: Owner) -> None:
+        for step in (self._look, self._report, self._state, self._listen):
+            tasks.spawn(self._repeat(step))
+        for read in _READ:
+            tasks.spawn(self._repeat(partial(self._read, read)))
+        await eventually(lambda: len(self._watching) == len(_READ), f"{self._name} to watch", _PATIENCE)
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await step()
+            except PEER_ERRORS:
+                self._failures += 1
+                await asyncio.sleep(0.5)
+
+    async def _look(self) -> None:
+        self._view = await self._client.view(self._view.tag if self._view else "", _PERIOD)
+
+    async def _report(self) -> None:
+        held = {str(each): self._view.heads[str(each)].epoch for each in self._versions if self._view}
+        await self._client.report(Report(3 * _PERIOD, tuple(map(str, _READ)), cloud_healthy=True, held=held))
+        await asyncio.sleep(_PERIOD)
+
+    async def _state(self) -> None:
+        """In the whole pool, one node's pods change each second."""
+        uids = [random.randbytes(18).hex() for _ in range(PODS)]
+        pods = [PodState(uid, "rollout", uid[:24], (f"10.1.0.{number}",), True) for number, uid in enumerate(uids, 1)]
+        await self._client.state(Statement(tuple(pods)))
+        await asyncio.sleep(random.expovariate(1 / self._pool_size))
+
+    async def _listen(self) -> None:
+        target = f"{PREFIX}/pods?after={quote(self._news.next_tag)}&wait={POLL_SECONDS}s"
+        with await self._client.session.open(Request("GET", target, [])) as reply:
+            self._news = msgspec.json.decode(await reply.read(), type=_UnreadNews).following(self._news)
+        self._neighbours.update(self._news.statements)
+        self._news = msgspec.structs.replace(self._news, statements={})
+        await asyncio.sleep(self._news.pause)
+
+    async def _read(self, read: Resource) -> None:
+        """It lists once, so an event that it cannot get by resuming is lost."""
+        head, encoding = self._view.heads.get(str(read)) if self._view else None, Encoding.PROTOBUF
+        if not head:
+            await asyncio.sleep(0.1)
+            return
+        if read not in self._versions:
+            with await self._client.read(read.path, encoding.value, head.epoch) as reply:
+                self._versions[read] = decode_list(await reply.read(), encoding).version
+        if last := self._last_frame.get(read):
+            self._versions[read] = item_stamp(decode_event(last, encoding, PROTOBUF_TYPES[read])[1], encoding).version
+        target = f"{read.path}?watch=true&allowWatchBookmarks=true&resourceVersion={self._versions[read]}"
+        with await self._client.read(target, encoding.value, head.epoch) as reply:
+            self._watching.add(read)
+            framer = Framer(encoding)
+            async for chunk in reply.plain_chunks():
+                for frame in framer.feed(chunk):
+                    self._last_frame[read] = frame
+                    if read == ENDPOINT_SLICES and b"BOOKMARK" not in frame[:10]:
+                        self._digest.update(hashlib.sha256(frame).digest())
+                        self.times.append(time.monotonic())
+
+
+async def _follow(url: str, events: int, folders: list[Path]) -> None:
+    followers = [Follower(url, folder, len(folders)) for folder in folders]
+    tasks, turns = Owner(), asyncio.Semaphore(_JOINING_AT_ONCE)
+
+    async def join(follower: Follower) -> None:
+        async with turns:
+            await follower.join(tasks)
+
+    await asyncio.gather(*map(join, followers))
+    print("watching", flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+    try:
+        await eventually(lambda: all(len(each.times) >= events for each in followers), "the events", _PATIENCE)
+    finally:
+        print(msgspec.json.encode([each.heard() for each in followers]).decode(), flush=True)
+        await tasks.close()
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    uvloop.run(_follow(sys.argv[1], int(sys.argv[2]), [Path(each) for each in sys.argv[3:]]))
