@@ -80,7 +80,8 @@ class Follower:
         while True:
             try:
                 await step()
-            except PEER_ERRORS:
+            except PEER_ERRORS as error:
+                print(f"{self._name}: {error}", file=sys.stderr)
                 self._failures += 1
                 await asyncio.sleep(0.5)
 
