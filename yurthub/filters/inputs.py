@@ -13,7 +13,8 @@ from urllib.parse import quote
 import msgspec
 
 from coordinator.contract import OPENYURT_POOL_LABEL, POOL_LABEL
-from kubewire.editing import Json
+from kubewire.chores import Chore, Work
+from kubewire.mirror import Mirror
 from kubewire.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.tasks import Owner, Signal, first_of, now
 from yurthub.filters.configuration import CONFIG_MAP, relevant
@@ -21,7 +22,8 @@ from yurthub.filters.interface import Inputs, PodsAddress
 from yurthub.filters.known_services import KnownServices
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
-from yurthub.filters.watched import Detail, Watched
+from yurthub.filters.watched import Watched
+from yurthub.objects import Detail
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.pods_port import PodsPort
 from yurthub.scope import NODE_POOLS
@@ -60,6 +62,8 @@ class Gatherer:
         self.changed = Signal()
         pods_port.on_change.append(self.changed.notify)
         self._needed: set[str] = set()
+        self.has_new_needs = False
+        """Until the next `gather`, what is lacking is not known."""
         self._known = KnownServices()
         self._share: Share | None = None
         self._watches: dict[str, tuple[Watched, asyncio.Task[None]]] = {}
@@ -67,6 +71,7 @@ class Gatherer:
         self._pending = False
         self._port_lost_at: float | None = None
         self._tasks = Owner()
+        self._reading = Chore(self._tasks)
 
     @property
     def inputs(self) -> Inputs:
@@ -83,6 +88,7 @@ class Gatherer:
     def need(self, filter_name: str) -> None:
         if filter_name not in self._needed:
             self._needed.add(filter_name)
+            self.has_new_needs = True
             self.changed.notify()
 
     def lacks(self, filter_name: str) -> str:
@@ -99,13 +105,27 @@ class Gatherer:
         await first_of(self.changed.next(_KEEP_IN_USE_SECONDS), self._around.changed.next(), *also)
 
     async def loaded(self) -> None:
-        """Until the Services that are on disk have been read."""
+        """Until the Services that are on disk or in their mirror have been read. Raises ApiError."""
         if self._share:
             await self._share.loaded.wait()
+            self._read_services()
+            await self._reading.done()
+
+    def _read_services(self) -> None:
+        def reading(mirror: Mirror) -> Work:
+            before = self._known.by_key
+            yield from self._known.reading(mirror)
+            if self._known.by_key is not before:
+                self.changed.notify()
+
+        mirror = self._share.served.mirror if self._share else None
+        if mirror is not None and mirror.shape and not self._known.has_read(mirror):
+            self._reading.ask(lambda: reading(mirror))
 
     def gather(self) -> None:
         """Takes up what has changed. An input that has only just been asked for holds back those that need it."""
         self._in_use, self._pending, self.problem = set(), False, ""
+        self.has_new_needs = False
         configuration = self._configuration()
         state = msgspec.structs.replace(self._state, configuration=configuration)
         inputs = msgspec.structs.replace(state.inputs, pods_port=self._pods_address())
@@ -150,7 +170,7 @@ class Gatherer:
         path = f"/api/v1/namespaces/{quote(self._around.settings.namespace, safe='')}/configmaps"
         watched = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={CONFIG_MAP}")
         if watched.objects is not None:
-            return relevant(_only(watched).get("data") or {})
+            return relevant((watched.only or {}).get("data") or {})
         # A cluster need not let nodes read it. What was last read holds.
         return self.configuration if self.configuration is not None or self._pending else {}
 
@@ -166,7 +186,7 @@ class Gatherer:
     def _services(self) -> dict[str, str] | None:
         share = self._share = self._shares.use(SERVICES, start=True)
         if share and share.served.mirror.shape:
-            self._known.read_mirror(share.served.mirror)
+            self._read_services()
         elif not share or share.problem:
             watched = self._watch(SERVICES.path)
             if watched.objects is not None:
@@ -176,9 +196,9 @@ class Gatherer:
     def _pool(self) -> str | None:
         settings = self._around.settings
         own = self._watch(NODES.path, fieldSelector=f"metadata.name={settings.node_name}")
-        if not own.objects:  # or it has not registered yet
+        if not own.only:  # or it has not registered yet
             return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
-        labels = _only(own)["metadata"].get("labels") or {}
+        labels = own.only["metadata"].get("labels") or {}
         return str(labels.get(POOL_LABEL) or labels.get(OPENYURT_POOL_LABEL) or settings.nodepool_name or "")
 
     def _members(self, pool: str) -> frozenset[str] | None:
@@ -191,14 +211,10 @@ class Gatherer:
         for version in _NODE_POOL_VERSIONS if refusal and is_dns_subdomain(pool) else ():
             path = msgspec.structs.replace(NODE_POOLS, version=version).path
             node_pool = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={pool}")
-            if node_pool.objects:
-                return frozenset(map(str, (_only(node_pool).get("status") or {}).get("nodes") or ()))
+            if node_pool.only:
+                return frozenset(map(str, (node_pool.only.get("status") or {}).get("nodes") or ()))
             if not (node_pool.refusal and node_pool.refusal.code == 404):
                 break
         if refusal and not self._pending:
             self.problem = f"servicetopology cannot learn the nodes of pool {pool}: {refusal}"
         return None
-
-
-def _only(watched: Watched) -> Json:
-    return next(iter((watched.objects or {}).values()), {})

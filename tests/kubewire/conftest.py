@@ -1,0 +1,29 @@
+import pytest
+
+from kubewire.options import parse_options
+from kubewire.queries import Query
+from kubewire.requests import parse_request
+from kubewire.server import listen
+from kubewire.serving import ServedMirror
+from lab.api import Api
+from lab.processes import free_port
+from tests.support.mirrors import SHAPE, entry
+
+
+@pytest.fixture
+def served():
+    made = ServedMirror(bookmark_interval=0.05)
+    made.mirror.replace(SHAPE, "one", 10, [entry("a", 5)])
+    return made
+
+
+@pytest.fixture
+async def api(served, no_leaked_tasks):
+    async def handle(request):
+        parsed = parse_request(request.method, request.raw_path)
+        return await served.serve(request, Query(parsed, parse_options(parsed), request.headers["Accept"]))
+
+    client = Api(f"http://127.0.0.1:{(port := free_port())}")
+    async with listen(handle, "127.0.0.1", port, flag="--port", on_stop=served.close):
+        yield client
+        await client.close()
