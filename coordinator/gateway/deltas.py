@@ -53,7 +53,8 @@ def pack(data: bytes, base: bytes = b"") -> bytes:
     parameters = zstandard.ZstdCompressionParameters.from_level(
         _LEVEL, source_size=len(data), dict_size=len(base), write_content_size=True, **tables
     )
-    return zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(data)
+    packed = zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(data)
+    return bytes(memoryview(packed))  # the library's own keeps all the room that `data` might have needed
 
 
 def unpack(packed: bytes, base: bytes = b"") -> bytes:

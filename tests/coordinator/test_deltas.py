@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import tracemalloc
 
 import pytest
 import zstandard
@@ -78,6 +79,16 @@ def test_decoding_is_bounded():
     deep = b"\x93\x01\x0a" + b"\x91" * 100_000 + b"\x00"
     with pytest.raises(WireError):
         protocol.Decoder(protocol.FromHub).feed(protocol.PREFACE + len(deep).to_bytes(4) + deep)
+
+
+def test_a_delta_keeps_no_room_for_the_whole_object():
+    whole = random.Random(1).randbytes(100_000)
+    tracemalloc.start()
+    try:
+        packed = deltas.pack(whole + b"!", whole)
+        assert len(packed) < tracemalloc.get_traced_memory()[0] < len(whole) / 10
+    finally:
+        tracemalloc.stop()
 
 
 def test_parts_hold_whole_objects():
