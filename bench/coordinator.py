@@ -11,11 +11,12 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from bench.report import Row, report
+from bench.report import Row, run_part
 from kubewire import limits
 from lab import usage
 from lab.api import PROTOBUF
@@ -24,11 +25,12 @@ from lab.followers import Heard
 from lab.processes import spawn
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.site import Site, start_site
-from lab.story import Narrator, tell
+from lab.story import Narrator
 from lab.watchers import Watcher, list_version, watch_from
 
 _UPDATES_A_SECOND, _SECONDS = 10, 30
 _UPDATES = _UPDATES_A_SECOND * _SECONDS
+_SIZES = (100, 500)
 _EVENT_BYTES = 13_000
 _IDLE_SECONDS = 10
 _SLOWEST_RATE = 0.95 * _UPDATES_A_SECOND
@@ -77,7 +79,7 @@ async def _with_followers(site: Site, rollout: Rollout, count: int) -> list[Row]
     ]
 
 
-async def measure(folder: Path, narrator: Narrator, sizes: Sequence[int] = (100, 500)) -> list[Row]:
+async def measure(folder: Path, narrator: Narrator, sizes: Sequence[int] = _SIZES) -> list[Row]:
     async with start_cluster(folder) as cluster, start_site(cluster, "large") as site:
         narrator.say("Creating the rollout, and filling the coordinator's history")
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
@@ -95,9 +97,5 @@ async def measure(folder: Path, narrator: Narrator, sizes: Sequence[int] = (100,
         return rows
 
 
-async def _bench(folder: Path) -> bool:
-    return report(await measure(folder, Narrator(), [int(each) for each in sys.argv[1:]] or (100, 500)))
-
-
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_part(partial(measure, sizes=[int(each) for each in sys.argv[1:]] or _SIZES)))

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.report import Row, report
+from bench.report import Row, run_part
 from lab.cluster import start_cluster
 from lab.itemised import HUB, Bill, Item
 from lab.joining import start_signers
@@ -26,7 +26,7 @@ from lab.processes import eventually
 from lab.rollout import SLICES
 from lab.shop import DEFAULT
 from lab.site import Site, start_site
-from lab.story import Narrator, tell
+from lab.story import Narrator
 
 _MOST, _MOST_OWN = 20, 4
 _SETTLE_SECONDS = 60
@@ -137,9 +137,5 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 10) -> list
         ]
 
 
-async def _bench(folder: Path) -> bool:
-    return report(await measure(folder, Narrator(), *map(float, sys.argv[1:2])))
-
-
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_part(lambda folder, narrator: measure(folder, narrator, *map(float, sys.argv[1:2]))))

@@ -1,13 +1,6 @@
 import sys
-from pathlib import Path
 
-from bench.report import report
+from bench.report import run_part
 from bench.soak import measure
-from lab.story import Narrator, tell
 
-
-async def _bench(folder: Path) -> bool:
-    return report(await measure(folder, Narrator(), *map(float, sys.argv[1:2])))
-
-
-sys.exit(tell(_bench))
+sys.exit(run_part(lambda folder, narrator: measure(folder, narrator, *map(float, sys.argv[1:2]))))

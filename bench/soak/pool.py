@@ -50,7 +50,7 @@ class Pool:
         """It ends as it began, with the first hub leading."""
         first, second, follower = self.hubs
         await self._kill_the_spares()
-        await self._site.cluster.restart_apiserver()
+        await self._restart_apiserver()
         await self._lead(first, without=second)
         await self._lead(second, without=first, silently=True)
         await follower.link.cut()
@@ -58,6 +58,17 @@ class Pool:
         await self._lead(first, without=second)
         await follower.link.restore()
         await self.settled(self._site.coordinator_port)
+
+    async def _restart_apiserver(self) -> None:
+        cluster = self._site.cluster
+        await cluster.apiserver.kill()
+        await cluster.apiserver.start(wait=False)
+
+        async def ready() -> bool:
+            await asyncio.sleep(0.4)
+            return (await cluster.admin.get("/readyz")).status == 200
+
+        await eventually(ready, "the apiserver to start again", PATIENCE)
 
     async def _kill_the_spares(self) -> None:
         spares = (self._spare, self._spare_gateway.process)
