@@ -81,7 +81,8 @@ class Follower:
             try:
                 await step()
             except PEER_ERRORS as error:
-                print(f"{self._name}: {error}", file=sys.stderr)
+                if not self._failures:
+                    print(f"{self._name}: {error}", file=sys.stderr)
                 self._failures += 1
                 await asyncio.sleep(0.5)
 
