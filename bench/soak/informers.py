@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Mapping
 
 import aiohttp
@@ -49,13 +50,15 @@ class Informer:
 
     async def run(self) -> None:
         while True:
+            began = time.monotonic()
             with contextlib.suppress(aiohttp.ClientError, RuntimeError):
                 if not self._version:
                     self.state, self._version = await state_at(
                         self._api, f"{self.path}?resourceVersion=0", self._headers
                     )
                 await self._watch()
-            await asyncio.sleep(1)
+            # A watch that has run its time is renewed at once, or a reading could be taken without it.
+            await asyncio.sleep(began + 1 - time.monotonic())
 
     async def _watch(self) -> None:
         target = watch_from(self.path, self._version, "&allowWatchBookmarks=true&timeoutSeconds=40")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,8 @@ from lab.site import Hub, Site
 
 # The cache would keep what nobody asks for during a month, and a stall would take 16 s to be noticed.
 _FLAGS = ("--cache-max-idle", "30s", "--heartbeat-interval-seconds", 4)
-_LOOKS = 5
+_LOOKS = 7
+_REST_SECONDS = 5  # for caches to be written, and freed memory to be given back
 
 
 class Pool:
@@ -113,13 +115,14 @@ class Pool:
         await eventually(held, f"{hub.name} to {what}", PATIENCE)
 
     async def read(self) -> dict[str, Reading]:
-        """The least of a few looks, since a request that is under way has tasks of its own."""
+        """The median of some looks, since requests come and go."""
         looks: dict[str, list[Reading]] = {name: [] for name in self.judged}
+        await asyncio.sleep(_REST_SECONDS)
         for _ in range(_LOOKS):
-            await asyncio.sleep(0.7)
+            await asyncio.sleep(0.5)
             for name, (process, api) in self.judged.items():
                 tasks = await api.metric("python_asyncio_tasks")
                 if not tasks:
                     raise RuntimeError(f"{name} does not tell of its tasks")
                 looks[name].append(Reading(usage.memory(process.pid), tasks, await api.metric("process_open_fds")))
-        return {name: Reading(*map(min, zip(*each, strict=True))) for name, each in looks.items()}
+        return {name: Reading(*map(statistics.median, zip(*each, strict=True))) for name, each in looks.items()}
