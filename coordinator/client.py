@@ -60,6 +60,13 @@ class PoolClient:
         wait = min(wait, protocol.LONGEST_WAIT)
         return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", View, wait + _VIEW_SECONDS)
 
+    async def view_after(self, earlier: View, wait: float) -> View:
+        """As `view`. The relays, one for each member, are not sent again while the tag stays."""
+        wait = min(wait, protocol.LONGEST_WAIT)
+        target = f"/view?after={earlier.tag}&wait={wait:.3f}s&brief=1"
+        view = await self._call("GET", target, b"", View, wait + _VIEW_SECONDS)
+        return msgspec.structs.replace(view, relays=earlier.relays) if view.tag == earlier.tag else view
+
     async def status(self) -> PoolStatus:
         return await self._call("GET", "/status", b"", PoolStatus)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from coordinator import protocol
 from coordinator.board import Board
 from coordinator.ledger import Ledger
@@ -64,7 +66,8 @@ class PoolApi:
         if route == "/pods":
             return await self._board.news(node, query.get("after", ""), wait)
         await replica.view_changed.until(lambda: self._closed or replica.tag != query.get("after"), wait)
-        return replica.view()
+        brief = "brief" in query and replica.tag == query.get("after")
+        return replace(replica.view(), relays=None) if brief else replica.view()
 
     async def _write(self, request: web.BaseRequest, route: str, node: str) -> object:
         ledger = self._ledger

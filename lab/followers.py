@@ -87,7 +87,7 @@ class Follower:
                 await asyncio.sleep(0.5)
 
     async def _look(self) -> None:
-        self._view = await self._client.view(self._view.tag if self._view else "", _PERIOD)
+        self._view = await (self._client.view_after(self._view, _PERIOD) if self._view else self._client.view())
 
     async def _report(self) -> None:
         held = {str(each): self._view.heads[str(each)].epoch for each in self._versions if self._view}

@@ -76,7 +76,7 @@ class Coordinators:
                     await asyncio.sleep(backoff.delay())
                 continue
             try:
-                view = await client.view(self.view.tag, self._period)
+                view = await client.view_after(self.view, self._period)
             except PEER_ERRORS as error:
                 if client is self.client:
                     client.session.disconnect("the coordinator stopped answering")

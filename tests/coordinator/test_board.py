@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.client import PoolClient
 from coordinator.pki import PoolCredential
-from coordinator.protocol import Report
+from coordinator.protocol import RelayNote, Report, View
 from coordinator.statements import MOST_PODS, PodState, Statement
 from kubewire.errors import ApiError
 from lab.processes import eventually
@@ -51,6 +51,15 @@ async def test_names_are_sent_again_only_when_they_have_changed_or_the_hub_is_of
     await pool.a.leave()
     last = (await pool.b.news(joined.next_tag)).following(joined)
     assert (last.members, last.stated, last.statements) == (("b",), ("a", "b"), {"b": SAID})
+
+
+async def test_the_relays_are_sent_again_only_with_a_view_that_has_changed(pool):
+    await pool.a.report(Report(3600, relay=RelayNote(port=1)))
+    first = await pool.b.view()
+    assert (await pool.b._call("GET", f"/view?after={first.tag}&brief=1", b"", View)).relays is None
+    assert await pool.b.view_after(first, 0) == await pool.b.view(first.tag) == first
+    await pool.a.report(Report(3600, relay=RelayNote(port=2)))
+    assert (await pool.b.view_after(first, 2)).relays == {"a": RelayNote(port=2)}
 
 
 async def test_statements_are_not_written_to_the_disk(pool):
