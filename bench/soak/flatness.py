@@ -18,8 +18,9 @@ class Reading(NamedTuple):
     descriptors: float
 
 
-ALLOWED = Reading(memory=2, tasks=2, descriptors=2)
-"""Growth over all the judged rounds together. What leaks once in a round exceeds it in the shortest run."""
+# Growth over all the judged rounds together. From round to round, a hub's memory differs by about 1% either way.
+_MEMORY_SHARE = 0.03
+_COUNT = 2  # what leaks once in a round exceeds it in the shortest run
 _NAMES = (("memory", " MB", 1), ("tasks", "", 0), ("file descriptors", "", 0))
 
 
@@ -33,9 +34,10 @@ def judge(name: str, readings: Sequence[Reading]) -> list[Row]:
     """The first third is left out: there caches fill, and the allocator finds its level."""
     if len(readings) < FEWEST_ROUNDS:
         return [Row(name, f"{len(readings)} rounds", f"at least {FEWEST_ROUNDS}", met=False)]
-    columns, rows = zip(*readings[len(readings) // 3 :], strict=True), []
-    for (what, unit, digits), values, allowed in zip(_NAMES, columns, ALLOWED, strict=True):
+    judged, rows = readings[len(readings) // 3 :], []
+    most = Reading(_MEMORY_SHARE * min(each.memory for each in judged), _COUNT, _COUNT)
+    for (what, unit, digits), values, allowed in zip(_NAMES, zip(*judged, strict=True), most, strict=True):
         grown = growth(values)
         figure = f"{min(values):.{digits}f} to {max(values):.{digits}f}{unit}, trend {grown:+.1f}"
-        rows.append(Row(f"{name}: {what}", figure, f"at most {allowed:+g}", grown <= allowed))
+        rows.append(Row(f"{name}: {what}", figure, f"at most {allowed:+.{digits}f}", grown <= allowed))
     return rows

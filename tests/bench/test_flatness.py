@@ -30,7 +30,7 @@ def test_warming_up_noise_and_one_busy_moment_are_flat():
 
 
 @pytest.mark.parametrize(
-    ("leak", "what"), [((0.3, 0, 0), "memory"), ((0, 0.34, 0), "tasks"), ((0, 0, 0.34), "file descriptors")]
+    ("leak", "what"), [((0.5, 0, 0), "memory"), ((0, 0.34, 0), "tasks"), ((0, 0, 0.34), "file descriptors")]
 )
 def test_a_slow_leak_is_caught_and_named(leak, what):
     assert [missed(readings(20, seed, leak)) for seed in range(50)] == [[f"hub: {what}"]] * 50
