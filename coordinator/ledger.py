@@ -30,6 +30,7 @@ class Ledger:
 
     def __init__(self, store: Store, replica: Replica) -> None:
         self._store, self._replica = store, replica
+        self._member_leases: dict[str, int] = {}
 
     async def acquire(self, node: str, campaign: Campaign) -> Fence:
         if held := await self._store.get(layout.LEADER):
@@ -53,23 +54,34 @@ class Ledger:
             await self._store.revoke(fence.lease)
 
     async def report(self, node: str, report: Report) -> None:
-        await self._keep(layout.MEMBERS + node, msgspec.json.encode(report), report.seconds)
+        """The usual one does not queue for the store, or a busy coordinator's members would lapse and all write."""
+        members, lease = self._replica.members, self._member_leases.get(node)
+        if lease and members.get(node) == report and await self._store.keep_alive(lease):
+            return
+        self._member_leases.pop(node, None)
+        lease = await self._keep(layout.MEMBERS + node, msgspec.json.encode(report), report.seconds)
+        if len(self._member_leases) > 2 * len(members):
+            self._member_leases = {name: each for name, each in self._member_leases.items() if name in members}
+        self._member_leases[node] = lease
 
     async def leave(self, node: str) -> None:
+        self._member_leases.pop(node, None)
         await self._commit([], [Delete(layout.MEMBERS + node)])
 
     async def demand(self, resource: str) -> None:
         """A client of the coordinator's own reads this resource, so the leader should feed it."""
         await self._keep(layout.DEMAND + resource, b"", _DEMAND_SECONDS)
 
-    async def _keep(self, key: str, value: bytes, seconds: float) -> None:
-        """An unchanged value only renews its lease, which writes nothing to the disk."""
+    async def _keep(self, key: str, value: bytes, seconds: float) -> int:
+        """Returns its lease. An unchanged value only renews that, which writes nothing to the disk."""
         held = await self._store.get(key)
         if held and held.value == value and await self._store.keep_alive(held.lease):
-            return
-        await self._commit([], [Put(key, value, await self._store.grant(seconds))])
+            return held.lease
+        lease = await self._store.grant(seconds)
+        await self._commit([], [Put(key, value, lease)])
         if held:
             await self._store.revoke(held.lease)
+        return lease
 
     async def append(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
         head, unchanged = await self._head(resource, write)
