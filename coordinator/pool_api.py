@@ -27,6 +27,7 @@ from kubewire.tasks import now
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 256 * limits.KIB
+_PIECE = 32 * limits.KIB
 
 
 class PoolApi:
@@ -40,11 +41,11 @@ class PoolApi:
         self._board.close()
         self._replica.view_changed.notify()
 
-    async def handle(self, request: web.BaseRequest, api: ApiRequest, caller: PoolIdentity) -> web.Response:
+    async def handle(self, request: web.BaseRequest, api: ApiRequest, caller: PoolIdentity) -> web.StreamResponse:
         route = api.path.removeprefix(protocol.PREFIX)
         try:
             if api.method == "GET":
-                return json_reply(await self._read(route, api.query, caller.node))
+                return await _in_pieces(request, json_reply(await self._read(route, api.query, caller.node)))
             if caller.role != NODE:
                 raise forbidden("only a node's certificate may write")
             return json_reply(await self._write(request, route, caller.node))
@@ -117,6 +118,18 @@ class PoolApi:
             for name, copy in sorted(replica.copies.items())
         }
         return PoolStatus(self._pool, view.store, leader, members, resources, view.protocol)
+
+
+async def _in_pieces(request: web.BaseRequest, whole: web.Response) -> web.StreamResponse:
+    """A connection's TLS buffer grows to its largest write and never shrinks, and a new member gets all statements."""
+    if not isinstance(whole.body, bytes) or len(whole.body) <= _PIECE:
+        return whole
+    reply = web.StreamResponse(headers=whole.headers)
+    reply.content_length = len(whole.body)
+    await reply.prepare(request)
+    for start in range(0, len(whole.body), _PIECE):
+        await reply.write(whole.body[start : start + _PIECE])
+    return reply
 
 
 async def _message(request: web.BaseRequest, model: type[T], limit: int = _MESSAGE_BYTES) -> T:

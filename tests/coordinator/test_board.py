@@ -62,6 +62,12 @@ async def test_the_relays_are_sent_again_only_with_a_view_that_has_changed(pool)
     assert (await pool.b.view_after(first, 2)).relays == {"a": RelayNote(port=2)}
 
 
+async def test_news_of_many_pods_arrives_whole(pool):
+    many = Statement(tuple(PodState(str(number), "ns", "web") for number in range(MOST_PODS)))
+    await pool.a.state(many)
+    assert (await pool.b.news()).statements == {"a": many}
+
+
 async def test_statements_are_not_written_to_the_disk(pool):
     def files():
         return {path.name: path.read_bytes() for path in (pool.folder / "data").iterdir()}
