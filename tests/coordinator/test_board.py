@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.client import PoolClient
 from coordinator.pki import PoolCredential
-from coordinator.protocol import Report
+from coordinator.protocol import RelayNote, Report, View
 from coordinator.statements import MOST_PODS, PodState, Statement
 from kubewire.errors import ApiError
 from lab.processes import eventually
@@ -31,6 +31,41 @@ async def test_a_statement_is_that_of_the_certificates_node_and_is_sent_once(poo
     assert (await pool.b.news(news.tag)).statements == {}
     for tag in ("", "another-1", news.tag + "²", news.tag + "9" * 5000):
         assert (await pool.b.news(tag)).statements == {"a": SAID}
+
+
+async def test_names_are_sent_again_only_when_they_have_changed_or_the_hub_is_of_an_earlier_release(pool):
+    await pool.a.report(Report(3600))
+    await pool.a.state(SAID)
+    first = await pool.b.news()
+    await pool.a.report(Report(3600, cloud_healthy=True))
+    await pool.a.state(Statement())
+    brief, whole = await pool.b.news(first.next_tag), await pool.b.news(first.tag)
+    assert (brief.members, brief.stated) == ((), ())
+    assert brief.following(first) == whole
+    assert (whole.members, whole.stated, whole.statements) == (("a",), ("a",), {"a": Statement()})
+
+    await pool.b.report(Report(3600))
+    joined = (await pool.b.news(brief.next_tag)).following(whole)
+    assert (joined.members, joined.stated) == (("a", "b"), ("a",))
+    await pool.b.state(SAID)
+    await pool.a.leave()
+    last = (await pool.b.news(joined.next_tag)).following(joined)
+    assert (last.members, last.stated, last.statements) == (("b",), ("a", "b"), {"b": SAID})
+
+
+async def test_the_relays_are_sent_again_only_with_a_view_that_has_changed(pool):
+    await pool.a.report(Report(3600, relay=RelayNote(port=1)))
+    first = await pool.b.view()
+    assert (await pool.b._call("GET", f"/view?after={first.tag}&brief=1", b"", View)).relays is None
+    assert await pool.b.view_after(first, 0) == await pool.b.view(first.tag) == first
+    await pool.a.report(Report(3600, relay=RelayNote(port=2)))
+    assert (await pool.b.view_after(first, 2)).relays == {"a": RelayNote(port=2)}
+
+
+async def test_news_of_many_pods_arrives_whole(pool):
+    many = Statement(tuple(PodState(str(number), "ns", "web") for number in range(MOST_PODS)))
+    await pool.a.state(many)
+    assert (await pool.b.news()).statements == {"a": many}
 
 
 async def test_statements_are_not_written_to_the_disk(pool):
