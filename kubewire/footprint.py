@@ -55,7 +55,11 @@ def settle() -> None:
 
 
 def _resident() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    """0 while it cannot be read, as when clients hold every file descriptor."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return 0
 
 
 async def give_back() -> None:
