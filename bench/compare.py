@@ -6,6 +6,7 @@ import asyncio
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from bench import load
@@ -17,11 +18,12 @@ from lab.comparison import Arrangement, measure
 from lab.processes import eventually
 from lab.rollout import Rollout
 from lab.story import Narrator
-from lab.usage import memory
+from lab.usage import memory, peak_memory
 
 _NODES, _WATCHERS, _ROUNDS = 10, 100, 3
 _PROXIED = "/api/v1/namespaces/default/configmaps/proxied"
-_SETTLE_SECONDS = 5
+_SAVE_SECONDS = 5
+_COLLECT_SECONDS = 150  # Go collects an idle heap every two minutes
 _START_SECONDS = 20
 _LISTS = {
     Measure.LISTS: (PROTOBUF, "identity"),
@@ -35,8 +37,8 @@ Found = dict[Measure, float]
 async def link_bytes(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
     async with contender.nodes(cluster, _NODES, linked=True) as nodes:
         seen = Arrangement(contender.name, [(each.api, PROTOBUF) for each in nodes.fronts] * 2, nodes.links)
-        before = seen.bytes
-        await asyncio.gather(*(load.fill(each.api) for each in nodes.fronts))
+        before, size = seen.bytes, await load.read_list(cluster.admin)
+        await asyncio.gather(*(load.fill(each.api, size) for each in nodes.fronts))
         first_lists = seen.bytes - before
         await measure(cluster.admin, rollout, [seen])
     return {
@@ -52,9 +54,11 @@ async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Fou
     found: Found = {}
     async with contender.nodes(cluster, 2, linked=False) as nodes:
         front, cloud = nodes.fronts[-1], cluster.client(cluster.node_identity("direct"))
-        await load.fill(front.api)
+        await load.fill(front.api, await load.read_list(cloud))
         for name, form in _LISTS.items():
-            found[name] = statistics.median([await load.lists_a_second(front.api, *form) for _ in range(_ROUNDS)])
+            found[name] = statistics.median(
+                [await load.lists_a_second(cloud, front.api, *form) for _ in range(_ROUNDS)]
+            )
         found[Measure.EVENT_CPU] = await load.cpu_for_events(front, rollout, _WATCHERS, 200, 20) / _WATCHERS / 200 * 1e6
         if contender is not DIRECT:
             delays = await load.event_delays(cloud, front.api, rollout, 1000, 50)
@@ -63,45 +67,53 @@ async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Fou
     return found
 
 
-async def _memory_in_use(fronts: Sequence[Front]) -> float:
-    """That of the larger, once it has had time to write its cache and collect its garbage."""
+async def _use(fronts: Sequence[Front], size: int) -> None:
     for front in fronts:
-        await load.fill(front.api)
+        await load.fill(front.api, size)
         (await front.api.get(_PROXIED)).checked()
-    await asyncio.sleep(_SETTLE_SECONDS)
-    return max(memory(front.process.pid) for front in fronts)
 
 
-async def _first_answer(front: Front) -> float:
+async def _first_answer(front: Front, size: int) -> float:
     await front.process.kill()
     began = time.monotonic()
     await front.process.start(wait=False)
     try:
-        await eventually(lambda: load.read_list(front.api), "an answer", _START_SECONDS, longest_pause=0.01)
+        await eventually(lambda: load.lists_all(front.api, size), "an answer", _START_SECONDS, longest_pause=0.01)
     except TimeoutError:
         return float("inf")
     return time.monotonic() - began
 
 
 async def footprint(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
-    if contender is DIRECT:
-        return {}
+    """Memory is that of the larger of two nodes."""
+    size = await load.read_list(cluster.admin)
     async with contender.nodes(cluster, 2, linked=True) as nodes:
-        found = {Measure.MEMORY: await _memory_in_use(nodes.fronts)}
+        await _use(nodes.fronts, size)
+        await asyncio.sleep(_SAVE_SECONDS)
+        found = {Measure.MEMORY: max(memory(each.process.pid) for each in nodes.fronts)}
         for link in nodes.links:
             await link.cut()
         await nodes.fronts[0].process.kill()  # nor may a neighbour answer in the disk's place
-        starts = [await _first_answer(nodes.fronts[-1])]
+        starts = [await _first_answer(nodes.fronts[-1], size)]
         while len(starts) < _ROUNDS and starts[0] < _START_SECONDS:
-            starts.append(await _first_answer(nodes.fronts[-1]))
+            starts.append(await _first_answer(nodes.fronts[-1], size))
         return found | {Measure.START: statistics.median(starts)}
 
 
-async def large_footprint(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
-    if contender is DIRECT:
-        return {}
-    async with contender.nodes(cluster, 2, linked=False) as nodes:
-        return {Measure.LARGE_MEMORY: await _memory_in_use(nodes.fronts)}
+async def large_footprints(cluster: Cluster, contenders: Sequence[Contender]) -> list[Found]:
+    """All at once, so that they share the wait."""
+    await Rollout(cluster.admin, await cluster.create_namespace("more"), large=90, small=8910).create()
+    size, pids = await load.read_list(cluster.admin), []
+    async with AsyncExitStack() as stack:
+        for contender in contenders:
+            nodes = await stack.enter_async_context(contender.nodes(cluster, 2, linked=False))
+            await _use(nodes.fronts, size)
+            pids.append([each.process.pid for each in nodes.fronts])
+        await asyncio.sleep(_COLLECT_SECONDS)
+        return [
+            {Measure.LARGE_MEMORY: max(map(memory, each)), Measure.LARGE_PEAK: max(map(peak_memory, each))}
+            for each in pids
+        ]
 
 
 async def _allow_proxied(cluster: Cluster) -> None:
@@ -113,26 +125,24 @@ async def _allow_proxied(cluster: Cluster) -> None:
         (await cluster.kubectl(*command.split())).checked()
 
 
-_STAGES = {
-    link_bytes: f"bytes on the links of {_NODES} nodes",
-    speed: "lists, events and a proxied GET",
-    footprint: "memory, and a start with no cloud",
-    large_footprint: "memory with 10,000 slices",
-}
-
-
 async def compare(folder: Path, narrator: Narrator, contenders: Sequence[Contender]) -> Figures:
     figures: Figures = {each.name: {} for each in contenders}
-    steps = [(stage, contender) for stage in _STAGES for contender in contenders]
+    proxies = [each for each in contenders if each is not DIRECT]
+    steps = [
+        *((link_bytes, each, f"bytes on the links of {_NODES} nodes") for each in contenders),
+        *((speed, each, "lists, events and a proxied GET") for each in contenders),
+        *((footprint, each, "memory, and a start with no cloud") for each in proxies),
+    ]
+    count = len(steps) + 1
     narrator.say("Starting etcd and kube-apiserver, and creating 1,000 EndpointSlices")
     async with start_cluster(folder) as cluster:
         await _allow_proxied(cluster)
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()
-        for number, (stage, contender) in enumerate(steps, 1):
-            if (stage, contender) == (large_footprint, contenders[0]):
-                narrator.say("Creating 9,000 more")
-                await Rollout(cluster.admin, await cluster.create_namespace("more"), large=90, small=8910).create()
-            narrator.say(f"{number} of {len(steps)}. {contender.name}: {_STAGES[stage]}")
+        for number, (stage, contender, what) in enumerate(steps, 1):
+            narrator.say(f"{number} of {count}. {contender.name}: {what}")
             figures[contender.name] |= await stage(cluster, rollout, contender)
+        narrator.say(f"{count} of {count}. Memory with 10,000 slices, after {_COLLECT_SECONDS} s at rest")
+        for contender, found in zip(proxies, await large_footprints(cluster, proxies), strict=True):
+            figures[contender.name] |= found
     return figures

@@ -23,6 +23,7 @@ class Measure(Enum):
     GET = "Delay added to a GET, p50 (ms)"
     MEMORY = "Memory, 1,000 slices (MB)"
     LARGE_MEMORY = "Memory, 10,000 slices (MB)"
+    LARGE_PEAK = "Memory, 10,000 slices, peak (MB)"
     START = "Start to first list, no cloud (s)"
 
 
@@ -73,6 +74,6 @@ def verdicts(figures: Figures) -> Iterator[Row]:
         if name not in (DIRECT.name, *OURS):
             times = min(least(each) / other[each] for each in lists)
             yield Row(f"Against {name}: lists", f"{times:.1f} x", "over 1 x", times > 1)
-            for measure, bound in ((Measure.EVENT_CPU, 1), (Measure.LARGE_MEMORY, 0.5)):
+            for measure, bound in ((Measure.EVENT_CPU, 1), (Measure.LARGE_MEMORY, 0.5), (Measure.LARGE_PEAK, 0.5)):
                 times = most(measure) / other[measure]
                 yield Row(f"  {measure.value}", f"{times:.2f} x", f"at most {bound} x", times <= bound)

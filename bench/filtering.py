@@ -86,7 +86,8 @@ async def _longest_wait(hub: Hub, work: Coroutine[None, None, None]) -> float:
         running = tasks.create_task(work)
         while not running.done():
             began = time.monotonic()
-            await hub.is_ready()
+            if not await hub.is_ready():
+                raise RuntimeError("the hub is not ready")
             longest = max(longest, time.monotonic() - began)
             await asyncio.sleep(0.001)
     return longest
@@ -104,7 +105,7 @@ async def _figures(hub: Hub, rollout: Rollout) -> Figures:
 
     async def lists(count: int) -> None:
         for _ in range(count):
-            if not 0 < len(await _list(hub, SLICES_PATH, _KUBE_PROXY)) < len(whole) / 2:
+            if not len(whole) / 20 < len(await _list(hub, SLICES_PATH, _KUBE_PROXY)) < len(whole) / 2:
                 raise RuntimeError("a list was refused, or not filtered")
 
     first = await _cpu(hub, lists(1))

@@ -18,7 +18,7 @@ from lab.watchers import Watcher, list_version, watch_from
 
 FIRST_LIST = f"{SLICES_PATH}?limit=500&resourceVersion=0"
 """As an informer asks. A cache ignores the limit."""
-_READERS = 2
+_READERS, _WHOLE = 2, 0.8
 
 
 def percentile(values: Sequence[float], rank: int) -> float:
@@ -34,19 +34,27 @@ async def read_list(api: Api, accept: str = PROTOBUF, coding: str = "identity") 
         return size if response.status == 200 else 0
 
 
-async def fill(api: Api) -> None:
+async def lists_all(api: Api, size: int) -> bool:
+    """`size` is that of the apiserver's own list in protobuf. A proxy may leave out managed fields."""
+    return await read_list(api) >= size * _WHOLE
+
+
+async def fill(api: Api, size: int) -> None:
     """A proxy may refuse a list while its cache fills."""
-    await eventually(lambda: read_list(api), "the first list", 300)
+    await eventually(lambda: lists_all(api, size), "the first whole list", 300)
 
 
-async def lists_a_second(api: Api, accept: str, coding: str, seconds: float = 2) -> float:
+async def lists_a_second(cloud: Api, api: Api, accept: str, coding: str, seconds: float = 2) -> float:
+    inflated = (await api.get(FIRST_LIST, {"Accept": accept, "Accept-Encoding": coding})).checked().body
+    if len(inflated) < await read_list(cloud, accept) * _WHOLE:
+        raise RuntimeError("a list is shorter than the apiserver's")
     whole, done = await read_list(api, accept, coding), 0
     began = time.monotonic()
 
     async def reader() -> None:
         nonlocal done
         while time.monotonic() < began + seconds:
-            if await read_list(api, accept, coding) < whole * 0.9 or not whole:
+            if await read_list(api, accept, coding) < whole * _WHOLE or not whole:
                 raise RuntimeError("a list was refused or cut short")
             done += 1
 

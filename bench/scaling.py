@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import statistics
 import sys
 from collections.abc import Awaitable, Callable
@@ -40,11 +41,13 @@ async def _settled(front: Front) -> float:
 async def _cost(cluster: Cluster, work: Work, *, filled: bool) -> Cost:
     """The median of three fresh hubs, less what each would have spent idle in the same time."""
 
+    size = await load.read_list(cluster.admin)
+
     async def once() -> Cost:
         async with ALONE.nodes(cluster, 1, linked=False) as nodes:
             front, clock = nodes.fronts[0], asyncio.get_running_loop().time
             pid = front.process.pid
-            await (load.fill(front.api) if filled else front.api.read("/api/v1/services"))
+            await (load.fill(front.api, size) if filled else front.api.read("/api/v1/services"))
             idle = await _settled(front)
             began, before = clock(), cpu_seconds(pid)
             await asyncio.sleep(2)
@@ -57,10 +60,14 @@ async def _cost(cluster: Cluster, work: Work, *, filled: bool) -> Cost:
     return Cost(statistics.median(each.seconds for each in costs), statistics.median(each.megabytes for each in costs))
 
 
-async def _list_both_ways(front: Front) -> float:
-    await load.fill(front.api)
-    await load.read_list(front.api, JSON)
-    return await _settled(front)
+def _list_both_ways(size: int) -> Work:
+    async def work(front: Front) -> float:
+        await load.fill(front.api, size)
+        if await load.read_list(front.api, JSON) < size:
+            raise RuntimeError("a list in JSON was refused or cut short")
+        return await _settled(front)
+
+    return work
 
 
 def _watch(rollout: Rollout, watchers: int, updates: int, a_second: float) -> Work:
@@ -73,7 +80,7 @@ def _watch(rollout: Rollout, watchers: int, updates: int, a_second: float) -> Wo
 
 
 def _rows(what: str, small: Cost, large: Cost) -> list[Row]:
-    time, space = large.seconds / small.seconds, large.megabytes / small.megabytes
+    time, space = (much / little if little > 0 else math.inf for little, much in zip(small, large, strict=True))
     seconds = f"{small.seconds:.2f} to {large.seconds:.2f} s: {time:.1f} x"
     megabytes = f"{small.megabytes:.1f} to {large.megabytes:.1f} MB: {space:.1f} x"
     return [
@@ -94,9 +101,9 @@ async def measure(folder: Path, narrator: Narrator) -> list[Row]:
 
         watchers = [await cost(f"{each:,} watchers", _watch(rollout, each, 20, 4)) for each in (200, 2000)]
         events = [await cost(f"{each:,} events", _watch(rollout, 10, each, 100)) for each in (100, 1000)]
-        few = await cost("1,000 slices", _list_both_ways, filled=False)
+        few = await cost("1,000 slices", _list_both_ways(await load.read_list(cluster.admin)), filled=False)
         await Rollout(cluster.admin, await cluster.create_namespace("more"), large=90, small=8910).create()
-        many = await cost("10,000 slices", _list_both_ways, filled=False)
+        many = await cost("10,000 slices", _list_both_ways(await load.read_list(cluster.admin)), filled=False)
     return [
         *_rows("1,000 to 10,000 slices, mirrored, saved and listed in both encodings", few, many),
         *_rows("200 to 2,000 watchers, opened and sent 20 events", *watchers),

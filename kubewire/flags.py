@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import ipaddress
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -59,6 +58,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
+    import difflib  # only for a mistake
+
     close = difflib.get_close_matches(wrong, list(known), n=1, cutoff=0.75)
     return f" (did you mean {close[0]}?)" if close else ""
 

@@ -157,6 +157,12 @@ def passing_answer(reply: Response, tap: Tap | None, *, gzipped: bool) -> Answer
     return Answer(reply.status, _reply_headers(reply, decoded=decoded), tap(chunks) if tap else chunks)
 
 
+class _SizedReply(web.StreamResponse):
+    """Its head leaves with the first piece of its body, so that the client wakes once."""
+
+    _send_headers_immediately = False
+
+
 async def deliver(
     request: web.BaseRequest, answer: Answer, recall: Recall | None, rewriter: Rewriter | None
 ) -> web.StreamResponse:
@@ -170,7 +176,7 @@ async def deliver(
         if not recall:
             return web.Response(status=status, headers=headers, body=await rewriter.whole(chunks, encoding))
         chunks = rewriter.events(chunks, encoding)
-    reply = web.StreamResponse(status=status, headers=headers)
+    reply = (_SizedReply if "Content-Length" in headers else web.StreamResponse)(status=status, headers=headers)
     if asks_upgrade(request):
         reply.force_close()  # refused, and the client may already have sent bytes that are not HTTP
     await reply.prepare(request)
