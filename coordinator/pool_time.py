@@ -13,7 +13,8 @@ _WITNESSES = 2
 class PoolTime:
     """The latest time that two members know to have been reached, so that one who is wrong harms only itself.
 
-    Members tell it with every call, so only the two latest words are kept.
+    Members tell it with every call, so only the latest words are kept: two, and one more in case a caller takes
+    its own back.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time, since_boot: Callable[[], float] = uptime) -> None:
@@ -23,8 +24,8 @@ class PoolTime:
 
     def now_for(self, node: str, told: int | None) -> float:
         """By which that caller's certificate is judged. A lone member is believed until a second tells a time."""
-        booted = self._with(node, told)
-        return max(self._wall(), told or 0, min(booted.values()) + self._uptime() if booted else 0)
+        booted = sorted(self._with(node, told).values())[-_WITNESSES:]
+        return max(self._wall(), told or 0, booted[0] + self._uptime() if booted else 0)
 
     def hear(self, node: str, told: int | None) -> None:
         """From a member that has been admitted. It takes back what that member told before."""
@@ -34,4 +35,4 @@ class PoolTime:
         if told is None:
             return self._booted
         booted = self._booted | {node: told - self._uptime()}
-        return dict(sorted(booted.items(), key=lambda each: each[1])[-_WITNESSES:])
+        return dict(sorted(booted.items(), key=lambda each: each[1])[-_WITNESSES - 1 :])

@@ -42,3 +42,10 @@ def test_no_member_sets_the_machines_clock_back():
     for node in "ab":
         time.hear(node, 1)
     assert time.now_for("a", 1) == NOW
+
+
+def test_a_member_whose_certificate_has_ended_cannot_take_back_what_two_others_know():
+    _, time = in_1970()
+    for node, told in (("a", NOW), ("b", NOW), ("ended", NOW + 1)):
+        time.hear(node, told)
+    assert time.now_for("ended", 0) == NOW
