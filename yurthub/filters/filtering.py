@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from kubewire.entries import Entry
 from kubewire.errors import ApiError, unavailable
@@ -30,6 +30,7 @@ from yurthub.pods_port import PodsPort
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
 
+T = TypeVar("T")
 _CONFIGURATION_SECONDS, _INPUT_SECONDS = 2.0, 30.0
 _MOST_REMEMBERED = 10_000
 
@@ -49,7 +50,7 @@ class Filtering:
         self._views = Views(self._listings)
         self._readers: set[tuple[str, Resource]] = set()
         """The components whose views are kept up to date."""
-        self._presumed: set[str] = set()
+        self._presumed: dict[str, None] = {}
         """Unknown Services whose endpoints a sieve has narrowed."""
         self._presumptions_ended = 0
         self._recalled: dict[tuple[str, bytes], None] = {}
@@ -187,7 +188,7 @@ class Filtering:
         if (gatherer.configuration or {}) != self.configuration.data:
             self.configuration = Configuration(gatherer.configuration or {}, self._disabled)
         if ended := {key for key in self._presumed if key in gatherer.services}:
-            self._presumed -= ended
+            self._presumed = {key: None for key in self._presumed if key not in ended}
             self._presumptions_ended += 1
         seen = (self.configuration, gatherer.inputs, self._presumptions_ended)
         if seen != self._seen:
@@ -210,8 +211,7 @@ class Filtering:
             self._served_by_mirror(exchange)
         if exchange.filtered_as is None or exchange.filtered_as == self._signature(exchange):
             return True
-        if len(self._recalled) < _MOST_REMEMBERED:
-            self._recalled[self._client(exchange), exchange.caller.credential] = None
+        _remember(self._recalled, (self._client(exchange), exchange.caller.credential))
         return False
 
     def _admit(self, exchange: Exchange) -> bool:
@@ -229,8 +229,8 @@ class Filtering:
         self._listings.note_altered(component, chain.resource, entry.namespace)
         service = service_of(chain.resource, entry) if chain.resource in ServiceTopology.resources else ""
         unknown = service not in chain.inputs.topologies and service not in chain.services
-        if service and unknown and len(self._presumed) < _MOST_REMEMBERED:
-            self._presumed.add(service)
+        if service and unknown:
+            _remember(self._presumed, service)
             self._gatherer.changed.notify()  # it may have come since this chain was made
 
     def _chain(self, resource: Resource, filters: tuple[Filter[Any], ...]) -> Chain:
@@ -269,6 +269,14 @@ class _WithoutTopology:
 
     def __contains__(self, key: object) -> bool:
         return key in self.gatherer.services and key not in self.gatherer.inputs.topologies
+
+
+def _remember(kept: dict[T, None], key: T) -> None:
+    """The oldest makes room: nothing tells of a client that has gone for good, or a Service that will never come."""
+    kept.pop(key, None)
+    kept[key] = None
+    if len(kept) > _MOST_REMEMBERED:
+        del kept[next(iter(kept))]
 
 
 def _view(exchange: Exchange) -> str:
