@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
+
 from kubewire import limits, web
 from kubewire.crowd import CROWD
 
@@ -21,6 +23,10 @@ class MeteredConnection(web.RequestHandler):
     _received = _head = _stalled = 0
     _answering: web.BaseRequest | None = None
     _dismissed = _answered = False
+    _body: StreamReader = EMPTY_PAYLOAD
+    """Of the request that was taken up last. It can still be arriving after the reply."""
+    _earlier: int | None = None
+    """How much of `_received` came before the next request, once that has begun to arrive."""
 
     def refuse_head(self) -> None:
         """Called when a head that has not ended is already too large."""
@@ -37,6 +43,8 @@ class MeteredConnection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if data and self._earlier is None and not self._messages and self._body.is_eof():
+            self._earlier = self._received
         super().data_received(data)
         self._received += len(data)
         if self._waiter and not self._waiter.done():  # aiohttp still waits for a whole head
@@ -56,7 +64,8 @@ class MeteredConnection(web.RequestHandler):
         self._account()
 
     async def _handle_request(self, request: web.BaseRequest, *rest: Any) -> Any:
-        self._answering, self._head = request, 0
+        self._received -= self._earlier or 0
+        self._answering, self._body, self._head, self._earlier = request, request.content, 0, None
         CROWD.release(self._dismiss)  # each request joins the line at its end
         self._account()
         try:
@@ -64,7 +73,7 @@ class MeteredConnection(web.RequestHandler):
         finally:
             self._answering, self._answered = None, True
             if not self._messages:
-                self._received = 0
+                self._received, self._earlier = 0, None
             self._account()
 
     def _account(self) -> None:

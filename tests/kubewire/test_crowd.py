@@ -57,9 +57,16 @@ async def server(monkeypatch, room, tls=None):
     monkeypatch.setattr(CROWD, "limit", before + room)
 
     async def handle(request):
+        if request.path == "/early":
+            return web.Response(text="ok")
         await Body(request, limits.REQUEST_BODY).whole()
         if request.path == "/":
             return web.Response(text="ok")
+        if request.path == "/overtaken":
+            await (reply := web.StreamResponse(headers={"Content-Length": "2"})).prepare(request)
+            await reply.write(b"ok")
+            await eventually(lambda: request.protocol._messages, "the next request")
+            return reply
         await (reply := web.StreamResponse()).prepare(request)
         while request.path == "/endless":
             await reply.write(bytes(100_000))
@@ -105,6 +112,30 @@ async def test_the_oldest_holder_is_closed_and_an_older_watch_is_not(kind, monke
         assert await exchange(port, head("GET", "/")) == (200, b"ok")
         end.set()
         await watch.readuntil(b"event")
+
+
+@pytest.mark.parametrize("path", ["/", "/early", "/overtaken"])
+async def test_a_watch_is_not_charged_for_the_request_before_it(path, monkeypatch):
+    body, before = bytes(50_000), CROWD.size
+    async with server(monkeypatch, limits.CROWD) as (port, _), connection(port) as (reader, writer):
+        writer.write(head("PUT", path, {"Content-Length": len(body)}) + (b"" if path == "/early" else body))
+        await reader.readuntil(b"\r\n\r\nok")
+        if path == "/early":
+            writer.write(body)
+            await eventually(lambda: CROWD.size > before + 2 * len(body), "the unwanted body to arrive")
+        writer.write(head("GET", "/watch"))
+        await read_head(reader)
+        assert CROWD.size <= before
+
+
+async def test_a_large_request_counts_after_it_has_waited_behind_another(monkeypatch):
+    body, before = bytes(50_000), CROWD.size
+    async with server(monkeypatch, limits.CROWD) as (port, _), connection(port) as (reader, writer):
+        writer.write(head("GET", "/overtaken"))
+        await reader.readuntil(b"\r\n\r\nok")
+        writer.write(head("PUT", "/watch", {"Content-Length": len(body)}) + body)
+        await read_head(reader)
+        assert CROWD.size > before + 2 * len(body)
 
 
 async def test_a_head_is_refused_before_it_has_ended(monkeypatch):
