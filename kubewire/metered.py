@@ -23,6 +23,8 @@ class MeteredConnection(web.RequestHandler):
     _received = _head = _stalled = 0
     _answering: web.BaseRequest | None = None
     _dismissed = _answered = False
+    _socket: asyncio.Transport | None = None
+    """aiohttp forgets its `transport` on closing it, but that stays open until the client has read the rest."""
     _body: StreamReader = EMPTY_PAYLOAD
     """Of the request that was taken up last. It can still be arriving after the reply."""
     _earlier: int | None = None
@@ -34,12 +36,14 @@ class MeteredConnection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self._socket = self.transport
         if transport.get_extra_info("sslcontext"):
             self._own_size = limits.TLS_CONNECTION
         self._account()
 
     def connection_lost(self, exc: BaseException | None) -> None:
         CROWD.release(self._dismiss)
+        self._socket = None
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -93,5 +97,5 @@ class MeteredConnection(web.RequestHandler):
     def _dismiss(self) -> None:
         # No Status: a reply may have begun, or a write may have been passed on.
         self._dismissed = True
-        if self.transport:
-            self.transport.abort()
+        if self._socket:
+            self._socket.abort()

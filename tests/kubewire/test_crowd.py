@@ -138,6 +138,23 @@ async def test_a_large_request_counts_after_it_has_waited_behind_another(monkeyp
         assert CROWD.size > before + 2 * len(body)
 
 
+async def test_a_connection_that_cannot_finish_closing_is_dismissed(monkeypatch):
+    port, closing = free_port(), asyncio.Future()
+
+    async def handle(request):
+        request.transport.write(bytes(16 * limits.MIB))  # more than the sockets take
+        closing.set_result(request.transport.get_extra_info("socket"))
+        request.protocol.force_close()  # as aiohttp does when a connection has been idle for too long
+        return web.Response()
+
+    async with listen(handle, "127.0.0.1", port, flag="--port"), connection(port) as (_, writer):
+        writer.write(head("GET", "/"))
+        unflushed = await closing
+        monkeypatch.setattr(CROWD, "limit", CROWD.size)
+        async with connection(port):
+            await eventually(lambda: unflushed.fileno() == -1, "its socket to be closed")
+
+
 async def test_a_head_is_refused_before_it_has_ended(monkeypatch):
     async with server(monkeypatch, limits.CROWD) as (port, _):
         start = head("GET", "/", {f"X{each}": "a" * 30_000 for each in range(7)})
