@@ -13,6 +13,7 @@ from kubewire.crowd import CROWD
 _ORDINARY_REQUEST = 16 * limits.KIB
 _LARGEST_HEAD = limits.REQUEST_LINE + limits.HEADERS_TOTAL + limits.KIB
 _UNFINISHED_REQUEST = 32 * limits.KIB  # its tasks, and its stream to the apiserver
+_UNREAD = 64 * limits.KIB  # as without TLS; the loop would keep 512 KiB before it said that a client had stalled
 _STALLED_REPLY = 512 * limits.KIB  # a batch, the pieces of its list, and a compressor
 
 
@@ -37,8 +38,9 @@ class MeteredConnection(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._socket = self.transport
-        if transport.get_extra_info("sslcontext"):
+        if self._socket and transport.get_extra_info("sslcontext"):
             self._own_size = limits.TLS_CONNECTION
+            self._socket.set_write_buffer_limits(_UNREAD)
         self._account()
 
     def connection_lost(self, exc: BaseException | None) -> None:

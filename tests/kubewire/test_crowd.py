@@ -9,6 +9,7 @@ import ssl
 import weakref
 
 import pytest
+import uvloop
 
 from coordinator.certs import Authority
 from kubewire import limits, web
@@ -162,12 +163,38 @@ async def test_a_head_is_refused_before_it_has_ended(monkeypatch):
         assert (status, json.loads(body)["code"]) == (431, 431)
 
 
-async def test_handshakes_that_never_begin_make_room_for_one_that_does(monkeypatch):
+def tls_contexts():
     own = Authority.create("server", life=None)
     tls = server_context([Pem("ca", own.pem)], KeyPair(Pem("certificate", own.pem), Pem("key", key_pem(own.key))))
     tls.verify_mode = ssl.CERT_NONE
     client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     client.check_hostname, client.verify_mode = False, ssl.CERT_NONE
+    return tls, client
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+async def test_a_tls_client_that_does_not_read_counts_before_much_is_kept_for_it(run):
+    (tls, client), port, kept = tls_contexts(), free_port(), []
+
+    async def handle(request):
+        while not request.protocol.writing_paused:
+            request.transport.write(bytes(16 * limits.KIB))
+        kept.append(request.transport.get_write_buffer_size())
+        await asyncio.Future()
+
+    async def ask():
+        async with listen(handle, "127.0.0.1", port, flag="--port", tls=tls):
+            _, writer = await asyncio.open_connection("127.0.0.1", port, ssl=client)
+            writer.write(head("GET", "/"))
+            await eventually(lambda: kept, "the reply to stall")
+            writer.transport.abort()
+
+    await asyncio.to_thread(run, ask())
+    assert kept[0] < 128 * limits.KIB
+
+
+async def test_handshakes_that_never_begin_make_room_for_one_that_does(monkeypatch):
+    tls, client = tls_contexts()
     async with server(monkeypatch, 3 * limits.TLS_CONNECTION, tls) as (port, _), contextlib.AsyncExitStack() as stack:
         silent = [await stack.enter_async_context(connection(port)) for _ in range(5)]
         await until_closed(silent[0][0])
