@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
+
 from kubewire import limits, web
 from kubewire.crowd import CROWD
 
 _ORDINARY_REQUEST = 16 * limits.KIB
 _LARGEST_HEAD = limits.REQUEST_LINE + limits.HEADERS_TOTAL + limits.KIB
 _UNFINISHED_REQUEST = 32 * limits.KIB  # its tasks, and its stream to the apiserver
+_UNREAD = 64 * limits.KIB  # as without TLS; the loop would keep 512 KiB before it said that a client had stalled
 _STALLED_REPLY = 512 * limits.KIB  # a batch, the pieces of its list, and a compressor
 
 
@@ -21,6 +24,12 @@ class MeteredConnection(web.RequestHandler):
     _received = _head = _stalled = 0
     _answering: web.BaseRequest | None = None
     _dismissed = _answered = False
+    _socket: asyncio.Transport | None = None
+    """aiohttp forgets its `transport` on closing it, but that stays open until the client has read the rest."""
+    _body: StreamReader = EMPTY_PAYLOAD
+    """Of the request that was taken up last. It can still be arriving after the reply."""
+    _earlier: int | None = None
+    """How much of `_received` came before the next request, once that has begun to arrive."""
 
     def refuse_head(self) -> None:
         """Called when a head that has not ended is already too large."""
@@ -28,15 +37,20 @@ class MeteredConnection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        if transport.get_extra_info("sslcontext"):
+        self._socket = self.transport
+        if self._socket and transport.get_extra_info("sslcontext"):
             self._own_size = limits.TLS_CONNECTION
+            self._socket.set_write_buffer_limits(_UNREAD)
         self._account()
 
     def connection_lost(self, exc: BaseException | None) -> None:
         CROWD.release(self._dismiss)
+        self._socket = None
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if data and self._earlier is None and not self._messages and self._body.is_eof():
+            self._earlier = self._received
         super().data_received(data)
         self._received += len(data)
         if self._waiter and not self._waiter.done():  # aiohttp still waits for a whole head
@@ -56,7 +70,8 @@ class MeteredConnection(web.RequestHandler):
         self._account()
 
     async def _handle_request(self, request: web.BaseRequest, *rest: Any) -> Any:
-        self._answering, self._head = request, 0
+        self._received -= self._earlier or 0
+        self._answering, self._body, self._head, self._earlier = request, request.content, 0, None
         CROWD.release(self._dismiss)  # each request joins the line at its end
         self._account()
         try:
@@ -64,7 +79,7 @@ class MeteredConnection(web.RequestHandler):
         finally:
             self._answering, self._answered = None, True
             if not self._messages:
-                self._received = 0
+                self._received, self._earlier = 0, None
             self._account()
 
     def _account(self) -> None:
@@ -84,5 +99,5 @@ class MeteredConnection(web.RequestHandler):
     def _dismiss(self) -> None:
         # No Status: a reply may have begun, or a write may have been passed on.
         self._dismissed = True
-        if self.transport:
-            self.transport.abort()
+        if self._socket:
+            self._socket.abort()

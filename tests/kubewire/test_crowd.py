@@ -9,6 +9,7 @@ import ssl
 import weakref
 
 import pytest
+import uvloop
 
 from coordinator.certs import Authority
 from kubewire import limits, web
@@ -57,9 +58,16 @@ async def server(monkeypatch, room, tls=None):
     monkeypatch.setattr(CROWD, "limit", before + room)
 
     async def handle(request):
+        if request.path == "/early":
+            return web.Response(text="ok")
         await Body(request, limits.REQUEST_BODY).whole()
         if request.path == "/":
             return web.Response(text="ok")
+        if request.path == "/overtaken":
+            await (reply := web.StreamResponse(headers={"Content-Length": "2"})).prepare(request)
+            await reply.write(b"ok")
+            await eventually(lambda: request.protocol._messages, "the next request")
+            return reply
         await (reply := web.StreamResponse()).prepare(request)
         while request.path == "/endless":
             await reply.write(bytes(100_000))
@@ -107,6 +115,47 @@ async def test_the_oldest_holder_is_closed_and_an_older_watch_is_not(kind, monke
         await watch.readuntil(b"event")
 
 
+@pytest.mark.parametrize("path", ["/", "/early", "/overtaken"])
+async def test_a_watch_is_not_charged_for_the_request_before_it(path, monkeypatch):
+    body, before = bytes(50_000), CROWD.size
+    async with server(monkeypatch, limits.CROWD) as (port, _), connection(port) as (reader, writer):
+        writer.write(head("PUT", path, {"Content-Length": len(body)}) + (b"" if path == "/early" else body))
+        await reader.readuntil(b"\r\n\r\nok")
+        if path == "/early":
+            writer.write(body)
+            await eventually(lambda: CROWD.size > before + 2 * len(body), "the unwanted body to arrive")
+        writer.write(head("GET", "/watch"))
+        await read_head(reader)
+        assert CROWD.size <= before
+
+
+async def test_a_large_request_counts_after_it_has_waited_behind_another(monkeypatch):
+    body, before = bytes(50_000), CROWD.size
+    async with server(monkeypatch, limits.CROWD) as (port, _), connection(port) as (reader, writer):
+        writer.write(head("GET", "/overtaken"))
+        await reader.readuntil(b"\r\n\r\nok")
+        writer.write(head("PUT", "/watch", {"Content-Length": len(body)}) + body)
+        await read_head(reader)
+        assert CROWD.size > before + 2 * len(body)
+
+
+async def test_a_connection_that_cannot_finish_closing_is_dismissed(monkeypatch):
+    port, closing = free_port(), asyncio.Future()
+
+    async def handle(request):
+        request.transport.write(bytes(16 * limits.MIB))  # more than the sockets take
+        closing.set_result(request.transport.get_extra_info("socket"))
+        request.protocol.force_close()  # as aiohttp does when a connection has been idle for too long
+        return web.Response()
+
+    async with listen(handle, "127.0.0.1", port, flag="--port"), connection(port) as (_, writer):
+        writer.write(head("GET", "/"))
+        unflushed = await closing
+        monkeypatch.setattr(CROWD, "limit", CROWD.size)
+        async with connection(port):
+            await eventually(lambda: unflushed.fileno() == -1, "its socket to be closed")
+
+
 async def test_a_head_is_refused_before_it_has_ended(monkeypatch):
     async with server(monkeypatch, limits.CROWD) as (port, _):
         start = head("GET", "/", {f"X{each}": "a" * 30_000 for each in range(7)})
@@ -114,12 +163,38 @@ async def test_a_head_is_refused_before_it_has_ended(monkeypatch):
         assert (status, json.loads(body)["code"]) == (431, 431)
 
 
-async def test_handshakes_that_never_begin_make_room_for_one_that_does(monkeypatch):
+def tls_contexts():
     own = Authority.create("server", life=None)
     tls = server_context([Pem("ca", own.pem)], KeyPair(Pem("certificate", own.pem), Pem("key", key_pem(own.key))))
     tls.verify_mode = ssl.CERT_NONE
     client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     client.check_hostname, client.verify_mode = False, ssl.CERT_NONE
+    return tls, client
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+async def test_a_tls_client_that_does_not_read_counts_before_much_is_kept_for_it(run):
+    (tls, client), port, kept = tls_contexts(), free_port(), []
+
+    async def handle(request):
+        while not request.protocol.writing_paused:
+            request.transport.write(bytes(16 * limits.KIB))
+        kept.append(request.transport.get_write_buffer_size())
+        await asyncio.Future()
+
+    async def ask():
+        async with listen(handle, "127.0.0.1", port, flag="--port", tls=tls):
+            _, writer = await asyncio.open_connection("127.0.0.1", port, ssl=client)
+            writer.write(head("GET", "/"))
+            await eventually(lambda: kept, "the reply to stall")
+            writer.transport.abort()
+
+    await asyncio.to_thread(run, ask())
+    assert kept[0] < 128 * limits.KIB
+
+
+async def test_handshakes_that_never_begin_make_room_for_one_that_does(monkeypatch):
+    tls, client = tls_contexts()
     async with server(monkeypatch, 3 * limits.TLS_CONNECTION, tls) as (port, _), contextlib.AsyncExitStack() as stack:
         silent = [await stack.enter_async_context(connection(port)) for _ in range(5)]
         await until_closed(silent[0][0])
