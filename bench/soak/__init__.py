@@ -1,7 +1,7 @@
 """Whether hubs, coordinator and gateway stay the same size under churn and faults.
 
 `python -m bench.soak [MINUTES]` runs for thirty minutes, or that many. Each round has the same faults under new
-names, then fills the histories, comes to rest, checks the watchers, and takes a reading.
+names, then checks the watchers, fills the histories, comes to rest, and takes a reading.
 """
 
 from __future__ import annotations
@@ -59,8 +59,10 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 30) -> list
         while time.monotonic() < began + minutes * 60 or len(rounds) < FEWEST_ROUNDS:
             async with churn.going_on():
                 await pool.go_through_faults()
+            # Before the filling too: a watcher that it outruns lists again, which would make up for a lost event.
+            after_faults = await _converge(cluster.admin, informers)
             await churn.fill_histories()
-            converged += await _converge(cluster.admin, informers)
+            converged += await _converge(cluster.admin, informers) and after_faults
             await pool.settled(site.coordinator_port)
             rounds.append(await pool.read())
             figures = "  ".join(
@@ -69,6 +71,7 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 30) -> list
             narrator.say(f"Round {len(rounds)}, MB/tasks/descriptors: {figures}")
             await asyncio.sleep(began + len(rounds) * _ROUND_SECONDS - time.monotonic())
         backwards, events = sum(each.backwards for each in informers), sum(each.events for each in informers)
+        relists = sum(max(each.lists - 1, 0) for each in informers)
         bugs = sum(path.read_text().count("Traceback") for path in site.folder.glob("**/*.log"))
         served, asked = churn.answers[True], churn.answers.total()
         return [
@@ -76,6 +79,7 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 30) -> list
             *(row for name in pool.judged for row in judge(f"  {name}", [each[name] for each in rounds])),
             Row("  Rounds after which all watchers held the truth", str(converged), "all", converged == len(rounds)),
             Row("  Events that went backwards", f"{backwards} of {events:,}", "none", not backwards),
+            Row(f"  Lists by the {len(informers)} watchers after their first", str(relists)),
             Row(
                 "  Passing clients' requests that succeeded", f"{served:,} of {asked:,}", "a third", served > asked / 3
             ),

@@ -1,4 +1,4 @@
-"""The soak's work: nothing in it has a name, a selector or a token that has been seen before."""
+"""The soak's work: no visit has a name, a selector or a token that has been seen before."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _BETWEEN_VISITS = 2.5
 _STAY_SECONDS = 8.0
 _BALLAST_BYTES = 120_000
 _STEADY = "default"
+_MARKS = 64  # more than a round has visits, so no later change hides one that a watcher has lost
+_MARKED = ("services", "endpointslices", "secrets")
 
 
 def _in(namespace: str, resource: str) -> str:
@@ -54,6 +56,11 @@ class Churn:
         await self._insist("POST", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)
         for resource, body in _objects("ballast", (), {"weight": "x" * _BALLAST_BYTES}).items():
             await self._insist("POST", _in(_STEADY, resource), body)
+        for number in range(_MARKS):
+            marks = _objects(f"mark-{number}", (), {}) | {"secrets": {"metadata": {"name": f"mark-{number}"}}}
+            marks["services"]["spec"]["clusterIP"] = "None"
+            for resource in _MARKED:
+                await self._insist("POST", _in(_STEADY, resource), marks[resource])
         return await self._new_caller(_STEADY, "steady", 86400)
 
     async def fill_histories(self) -> None:
@@ -65,7 +72,7 @@ class Churn:
 
     @contextlib.asynccontextmanager
     async def going_on(self) -> AsyncIterator[None]:
-        """At the end, each visit is waited for, so none leaves anything behind."""
+        """At the end, each visit is waited for, so each leaves nothing behind but its mark."""
         over = asyncio.Event()
 
         async def begin_visits() -> None:
@@ -87,9 +94,13 @@ class Churn:
         topology = ("openyurt.io/nodepool", "kubernetes.io/hostname")[number % 2]
         made = _objects(name, self._nodes, {"openyurt.io/topologyKeys": topology})
         made |= {each: {"metadata": {"name": name}} for each in ("configmaps", "secrets")}
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        for resource in _MARKED:
+            await self._insist("PATCH", f"{_in(_STEADY, resource)}/mark-{number % _MARKS}", self._change())
+        try:
             async with asyncio.timeout(5 * _STAY_SECONDS):
                 await self._use(hub, name, made, caller | {"Accept": (JSON, PROTOBUF)[number // 2 % 2]})
+        except (aiohttp.ClientError, TimeoutError):
+            self.answers[False] += 1
         for resource in (*made, "serviceaccounts"):
             await self._insist("DELETE", f"{_in(name, resource)}/{name}")
         await self._insist("DELETE", namespace)
@@ -108,6 +119,7 @@ class Churn:
                 watch = f"{_in(name, resource)}?watch=true&{selector}"
                 response = await hub.api.open("GET", watch, headers=caller | FILTERED)
                 clients.callback(response.close)
+                self.answers[response.status == 200] += 1
             await ask("GET", f"{SLICES_PATH}?resourceVersion=0&{selector}", headers=FILTERED)
             # One never reads what it asked for, and one never finishes asking.
             for sent in (f"GET {SLICES_PATH}?watch=true HTTP/1.1\r\nHost: hub\r\n\r\n", "GET /api/v1/serv"):

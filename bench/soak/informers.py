@@ -45,7 +45,7 @@ class Informer:
     def __init__(self, api: Api, path: str, headers: Mapping[str, str]) -> None:
         self._api, self.path, self._headers = api, path, headers
         self.state: State = {}
-        self.events = self.backwards = 0
+        self.events = self.backwards = self.lists = 0
         self._version = ""
 
     async def run(self) -> None:
@@ -56,6 +56,7 @@ class Informer:
                     self.state, self._version = await state_at(
                         self._api, f"{self.path}?resourceVersion=0", self._headers
                     )
+                    self.lists += 1
                 await self._watch()
             # A watch that has run its time is renewed at once, or a reading could be taken without it.
             await asyncio.sleep(began + 1 - time.monotonic())
