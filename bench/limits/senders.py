@@ -113,8 +113,11 @@ class Port:
                 await tasks.close()
             return Refusal(said, time.monotonic() - passed_at)
 
-    async def fill(self, count: int, request: bytes, answer: Answer = status, accepted: str = "200") -> Refusal:
-        """Opens connections and keeps them, until one is not accepted."""
+    async def fill(
+        self, count: int, request: bytes, answer: Answer = status, accepted: str = "200", least: int = 0
+    ) -> Refusal:
+        """Opens connections and keeps them, until one is not accepted. Nearly all must be, or else the `least`."""
+        least, kept = least or count * 9 // 10, 0
         async with contextlib.AsyncExitStack() as stack:
 
             async def ask() -> Refusal:
@@ -127,9 +130,11 @@ class Port:
                     return Refusal(CLOSED, time.monotonic() - began)
 
             for opened in range(0, count + 1, _AT_ONCE):
-                for each in await asyncio.gather(*(ask() for _ in range(min(_AT_ONCE, count + 1 - opened)))):
+                answers = await asyncio.gather(*(ask() for _ in range(min(_AT_ONCE, count + 1 - opened))))
+                kept += sum(each.answer == accepted for each in answers)
+                for each in answers:
                     if each.answer != accepted:
-                        return each
+                        return each if kept >= least else each._replace(answer=f"{each.answer} after only {kept}")
             return Refusal(accepted, 0)
 
     async def crowd(self, count: int, data: bytes = b"", pause: float = 0.0) -> Refusal:
