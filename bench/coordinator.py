@@ -33,7 +33,8 @@ _UPDATES = _UPDATES_A_SECOND * _SECONDS
 _SIZES = (100, 500)
 _EVENT_BYTES = 13_000
 _IDLE_SECONDS = 10
-_SLOWEST_RATE = 0.95 * _UPDATES_A_SECOND
+_KEPT_UP = 0.95
+_SLOWEST_RATE = _KEPT_UP * _UPDATES_A_SECOND
 
 
 async def _with_followers(site: Site, rollout: Rollout, count: int) -> list[Row]:
@@ -63,8 +64,10 @@ async def _with_followers(site: Site, rollout: Rollout, count: int) -> list[Row]
 
     digest, rate = hashlib.sha256(b"".join(truth.digests)).digest(), _UPDATES / seconds
     exact = sum(each.digest == digest for each in heard)
-    informed = sum(each.neighbours >= count for each in heard)
+    informed = sum(each.neighbours == count for each in heard)
     delays = [late - due for each in heard for due, late in zip(truth.times, each.times, strict=False)]
+    # A coordinator that fell behind would look cheap.
+    in_time = sum(at <= began + seconds for each in heard for at in each.times) / (count * _UPDATES)
     centiles = statistics.quantiles(delays, n=100)
     return [
         Row(f"One coordinator, {count} hubs: those that got every event", str(exact), "all", exact == count),
@@ -73,6 +76,7 @@ async def _with_followers(site: Site, rollout: Rollout, count: int) -> list[Row]
         Row("  hubs that heard of every node's pods", str(informed), "all", informed == count),
         Row("  calls that were made again", str(sum(each.failures for each in heard))),
         Row("  delay behind a direct watcher", f"p50 {centiles[49] * 1e3:.0f} ms, p99 {centiles[98] * 1e3:.0f} ms"),
+        Row("  deliveries made while its CPU was counted", f"{in_time:.1%}", f"{_KEPT_UP:.0%}", in_time >= _KEPT_UP),
         Row("  its CPU", f"{cpu / seconds:.0%} of a core; {idle:.0%} with no updates"),
         Row("  its CPU for a hub's joining and lists", f"{(joined - at_start) / count * 1e3:.0f} ms"),
         Row("  its memory", f"{memory:.0f} MB; {usage.peak_memory(pid):.0f} at the most"),

@@ -112,8 +112,14 @@ async def _figures(hub: Hub, rollout: Rollout) -> Figures:
     await hub.cache_saved()
     repeated, megabytes = await _cpu(hub, lists(_LISTS)) / _LISTS, memory(hub.process.pid) - unfiltered
 
+    made_at = await list_version(hub.api, rollout.path, PROTOBUF)
+
+    async def later_version() -> str:
+        version = await list_version(hub.api, rollout.path, PROTOBUF)
+        return "" if version == made_at else version
+
     await rollout.update(1)  # a watch from the version at which the view was made is sent all of it again
-    target = watch_from(SLICES_PATH, await list_version(hub.api, rollout.path, PROTOBUF))
+    target = watch_from(SLICES_PATH, await eventually(later_version, "the hub to have the update"))
     async with Watcher(hub.api, target, PROTOBUF, _KUBE_PROXY, keep=False) as watcher:
 
         async def then_events(count: int, cause: Awaitable[object]) -> None:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ _MOST, _MOST_OWN = 20, 4
 _SETTLE_SECONDS = 60
 _PATIENCE = 300
 _WORTH_A_ROW = 0.05
+_LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,17 @@ async def _at_work(node: Node, *, leads: bool) -> bool:
     ]
     status = await node.hub.status()
     mirror = status["resources"].get(SLICES, {})
-    programs = all(each.running for each in node.programs.values())
+    programs = all(each.running for each in node.programs.values()) and await _renews_its_lease(node)
     return programs and len(ready) >= 5 and all(ready) and mirror.get("live") and (status["role"] == "leader") == leads
+
+
+async def _renews_its_lease(node: Node) -> bool:
+    """The pods of a kubelet that cannot reach the apiserver still show as ready."""
+    reply = await node.hub.cluster.admin.get(f"{_LEASES}/{node.name}")
+    if reply.status != 200:
+        return False
+    lease = reply.json["spec"]
+    return bool(time.time() < datetime.fromisoformat(lease["renewTime"]).timestamp() + lease["leaseDurationSeconds"])
 
 
 def _rows(role: str, carried: int, items: Counter[Item], seconds: float, at_work: bool) -> list[Row]:

@@ -45,7 +45,7 @@ class Heard(msgspec.Struct):
     """Of the digests of its events of EndpointSlices, as `lab.watchers.Watcher` makes them."""
     times: list[float]
     neighbours: int
-    """Whose statements it has."""
+    """How many of the followers' statements it has had."""
     failures: int
     """Calls that it had to make again."""
 
@@ -57,8 +57,8 @@ class _UnreadNews(News, frozen=True):
 
 
 class Follower:
-    def __init__(self, url: str, folder: Path, pool_size: int) -> None:
-        self._client, self._name, self._pool_size = PoolClient(url, PoolCredential.load(folder)), folder.name, pool_size
+    def __init__(self, url: str, folder: Path, pool: frozenset[str]) -> None:
+        self._client, self._name, self._pool = PoolClient(url, PoolCredential.load(folder)), folder.name, pool
         self._view: View | None = None
         self._news, self._neighbours = NO_NEWS, set[str]()
         self._versions: dict[Resource, int] = {}
@@ -67,7 +67,7 @@ class Follower:
         self._digest, self.times, self._failures = hashlib.sha256(), list[float](), 0
 
     def heard(self) -> Heard:
-        return Heard(self._digest.digest(), self.times, len(self._neighbours), self._failures)
+        return Heard(self._digest.digest(), self.times, len(self._neighbours & self._pool), self._failures)
 
     async def join(self, tasks: Owner) -> None:
         for step in (self._look, self._report, self._state, self._listen):
@@ -99,7 +99,7 @@ class Follower:
         uids = [random.randbytes(18).hex() for _ in range(PODS)]
         pods = [PodState(uid, "rollout", uid[:24], (f"10.1.0.{number}",), True) for number, uid in enumerate(uids, 1)]
         await self._client.state(Statement(tuple(pods)))
-        await asyncio.sleep(random.expovariate(1 / self._pool_size))
+        await asyncio.sleep(random.expovariate(1 / len(self._pool)))
 
     async def _listen(self) -> None:
         target = f"{PREFIX}/pods?after={quote(self._news.next_tag)}&wait={POLL_SECONDS}s"
@@ -133,7 +133,8 @@ class Follower:
 
 
 async def _follow(url: str, events: int, folders: list[Path]) -> None:
-    followers = [Follower(url, folder, len(folders)) for folder in folders]
+    pool = frozenset(folder.name for folder in folders)
+    followers = [Follower(url, folder, pool) for folder in folders]
     tasks, turns = Owner(), asyncio.Semaphore(_JOINING_AT_ONCE)
 
     async def join(follower: Follower) -> None:
