@@ -31,7 +31,7 @@ class Route:
     def restored(self, given: Kubeconfig) -> Kubeconfig:
         try:
             record = msgspec.json.decode(self.file.content, type=_Record)
-        except ValueError:
+        except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError
             return given
         if record.format != _FORMAT:
             return given

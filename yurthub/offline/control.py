@@ -65,7 +65,7 @@ async def serve_control(folder: Path, upkeep: Upkeep, site: Site) -> AsyncIterat
         try:
             pruning = msgspec.json.decode(await Body(request, limits.DOCUMENT).whole(), type=Pruning)
             return json_reply(await upkeep.prune(pruning))
-        except ValueError as error:
+        except (msgspec.DecodeError, ValueError) as error:
             raise bad_request(str(error)) from None
         except DiskError as error:
             raise unavailable(str(error)) from None
