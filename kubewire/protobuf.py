@@ -9,19 +9,19 @@ from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from kubewire import schema
 from kubewire.errors import UnknownFieldError, WireError
 
-_Descriptor = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {
-    "string": _Descriptor.TYPE_BYTES,  # a Go string need not be UTF-8
-    "bytes": _Descriptor.TYPE_BYTES,
-    "int32": _Descriptor.TYPE_INT32,
-    "int64": _Descriptor.TYPE_INT64,
-    "bool": _Descriptor.TYPE_BOOL,
+    "string": FieldDescriptor.TYPE_BYTES,  # a Go string need not be UTF-8
+    "bytes": FieldDescriptor.TYPE_BYTES,
+    "int32": FieldDescriptor.TYPE_INT32,
+    "int64": FieldDescriptor.TYPE_INT64,
+    "bool": FieldDescriptor.TYPE_BOOL,
 }
 _ZEROS = {"string": "", "bytes": b"", "int32": 0, "int64": 0, "bool": False}
 _SECONDS_IN_400_YEARS = 146_097 * 86_400
@@ -54,20 +54,29 @@ def fields_of(message: str) -> tuple[Field, ...]:
     return tuple(fields)
 
 
+def _delimited(number: int, value: bytes) -> bytes:
+    return field_header(number, len(value)) + value
+
+
+def _described(field: Field) -> bytes:
+    """A FieldDescriptorProto: 1 name, 3 number, 4 label, 5 type, 6 type_name."""
+    label = FieldDescriptor.LABEL_REPEATED if field.repeated or field.type == "map" else FieldDescriptor.LABEL_OPTIONAL
+    numbers = {3: field.number, 4: label, 5: _SCALARS.get(field.type, FieldDescriptor.TYPE_MESSAGE)}
+    parts = [_delimited(1, field.name.encode()), *(_varint(key << 3) + _varint(each) for key, each in numbers.items())]
+    if field.type not in _SCALARS:
+        parts.append(_delimited(6, b"Pair" if field.type == "map" else field.type.encode()))
+    return b"".join(parts)
+
+
 @cache
 def _descriptors() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="kubewire.proto", syntax="proto2")
+    """From a FileDescriptorProto that is written by hand, since `descriptor_pb2` costs every daemon 0.6 MB."""
+    file = _delimited(1, b"kubewire.proto")
     for message in schema.MESSAGES:
-        described = file.message_type.add(name=message)
-        for field in fields_of(message):
-            many = field.repeated or field.type == "map"
-            label = _Descriptor.LABEL_REPEATED if many else _Descriptor.LABEL_OPTIONAL
-            added = described.field.add(name=field.name, number=field.number, label=label)
-            added.type = _SCALARS.get(field.type, _Descriptor.TYPE_MESSAGE)
-            if field.type not in _SCALARS:
-                added.type_name = "Pair" if field.type == "map" else field.type
+        fields = b"".join(_delimited(2, _described(each)) for each in fields_of(message))
+        file += _delimited(4, _delimited(1, message.encode()) + fields)
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
+    pool.AddSerializedFile(file)
     return pool
 
 
@@ -195,9 +204,13 @@ def _as_arguments(message: str, fields: dict[str, Any]) -> dict[str, Any]:
 @lru_cache(maxsize=2048)
 def field_header(number: int, length: int) -> bytes:
     """What precedes a length-delimited field, so that stored bytes can be nested without parsing them."""
-    header = bytearray([number << 3 | 2])
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    header.append(length)
-    return bytes(header)
+    return _varint(number << 3 | 2) + _varint(length)
+
+
+def _varint(value: int) -> bytes:
+    written = bytearray()
+    while value > 0x7F:
+        written.append(value & 0x7F | 0x80)
+        value >>= 7
+    written.append(value)
+    return bytes(written)

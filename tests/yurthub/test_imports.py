@@ -7,12 +7,14 @@ from lab.processes import run
 PROGRAM = """
 import os, sys
 import yurthub.cli
-from kubewire.footprint import import_aiohttp_as_server
+from kubewire.footprint import import_aiohttp_as_server, import_hyperframe_alone
 import_aiohttp_as_server()
+import_hyperframe_alone()
 import yurthub.daemon
 print(*sys.modules)
 print(os.environ["SSL_CERT_FILE"])
-import rich
+import importlib.metadata, rich
+assert importlib.metadata.version('hyperframe') == sys.modules['hyperframe'].__version__
 """
 
 
@@ -21,5 +23,6 @@ async def test_the_daemon_loads_only_what_every_hub_needs():
     modules, authorities = outcome.checked().splitlines()
     assert "yurthub.gate" in modules.split()
     unwanted = {"aiohttp.web", "prometheus_client", "python_socks", "re2", "rich", "zstandard", "coordinator.server"}
+    unwanted |= {"importlib.metadata", "google.protobuf.descriptor_pb2"}
     assert not unwanted.intersection(modules.split())
     assert authorities == "/the/operators.pem"
