@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+from lab.processes import eventually
 from lab.rollout import SLICES_PATH, Rollout
 from lab.watchers import Watcher, list_version, watch_from
 
@@ -32,8 +33,16 @@ class Audience:
 async def audience_of(cluster, namespace, hubs):
     rollout = Rollout(cluster.admin, namespace, **SIZE)
     await rollout.create()
-    versions = [int(await list_version(hub.api, SLICES_PATH)) for hub in hubs]
-    target = watch_from(rollout.path, max(versions))
+    created = max(
+        int(each["metadata"]["resourceVersion"]) for each in (await cluster.admin.read(rollout.path))["items"]
+    )
+
+    async def past_the_creations():
+        """From an earlier version, the watches would have more events than are expected."""
+        latest = max([int(await list_version(hub.api, SLICES_PATH)) for hub in hubs])
+        return latest >= created and latest
+
+    target = watch_from(rollout.path, await eventually(past_the_creations, "a hub to have the rollout"))
     async with contextlib.AsyncExitStack() as stack:
         apis = (cluster.admin, *(hub.api for hub in hubs))
         truth, *watchers = [await stack.enter_async_context(Watcher(api, target, keep=False)) for api in apis]
