@@ -66,7 +66,10 @@ class Ledger:
 
     async def leave(self, node: str) -> None:
         self._member_leases.pop(node, None)
+        held = await self._store.get(layout.MEMBERS + node)
         await self._commit([], [Delete(layout.MEMBERS + node)])
+        if held:  # or another coordinator would go on renewing it, in place of the member's next one
+            await self._store.revoke(held.lease)
 
     async def demand(self, resource: str) -> None:
         """A client of the coordinator's own reads this resource, so the leader should feed it."""

@@ -1,15 +1,19 @@
 """Fenced writes, through the real client, server and store."""
 
 import contextlib
+import math
 import random
 from contextlib import AsyncExitStack
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
+from coordinator import layout
 from coordinator.certs import init_pool
 from coordinator.client import PoolClient
+from coordinator.ledger import Ledger
 from coordinator.pki import PoolCredential
 from coordinator.protocol import SNAPSHOT, Campaign, FeedState, Fence, Report, Write, encode_record
 from coordinator.server import CoordinatorSettings, run_coordinator
@@ -19,6 +23,7 @@ from kubewire.decoding import decode_list
 from kubewire.entries import make_entry
 from kubewire.errors import ApiError, ConfigError, LinkError
 from kubewire.negotiation import Encoding
+from kubewire.tasks import Signal
 from lab.etcd import start_etcd
 from lab.processes import eventually, free_port
 from tests.support.mirrors import SHAPE, entry
@@ -218,3 +223,18 @@ async def test_a_data_folder_belongs_to_one_pool_and_a_hub_trusts_only_its_coord
     await pool.restart("elsewhere", other / "coordinator")
     with pytest.raises(LinkError, match="it is the coordinator of pool other, not the coordinator of pool pool"):
         await pool.a.view()
+
+
+async def test_a_member_that_came_back_through_another_coordinator_has_its_present_lease_renewed(tmp_path):
+    store, report, renewed = await EmbeddedStore.open(tmp_path), Report(3600), []
+    caught_up = SimpleNamespace(members={"a": report}, advanced=Signal(), revision=math.inf)
+    one, other = Ledger(store, caught_up), Ledger(store, caught_up)
+    try:
+        await one.report("a", report)
+        await other.leave("a")
+        await other.report("a", report)
+        keep_alive, store.keep_alive = store.keep_alive, lambda lease: renewed.append(lease) or keep_alive(lease)
+        await one.report("a", report)
+        assert (await store.get(layout.MEMBERS + "a")).lease in renewed
+    finally:
+        await store.close()
