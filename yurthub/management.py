@@ -126,7 +126,7 @@ class Management:
             "entries": len(cache.store.collections),
             "bytes": cache.store.size,
             "limit": self._around.settings.cache_max_size,
-            "unsaved": cache.store.due,
+            "unsaved": cache.unsaved,
             "overlaidPods": len(cache.pods.by_uid),
         }
 

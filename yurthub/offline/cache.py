@@ -67,6 +67,10 @@ class Cache:
         self.upkeep = Upkeep(store, holdings, link, settings, keepers)
 
     @property
+    def unsaved(self) -> int:
+        return self.store.due + self._recorder.pending
+
+    @property
     def problem(self) -> str:
         return self.store.problem or self.upkeep.problem
 

@@ -69,6 +69,8 @@ class Recorder:
         self._tasks = Owner()
         self._in_flight = 0
         """The bytes of all replies that have not reached the store yet."""
+        self.pending = 0
+        """Replies that a client has had, and the store has not."""
 
     async def close(self) -> None:
         await self.settled()
@@ -100,6 +102,7 @@ class Recorder:
                         kept.append(chunk)
                         self._in_flight, held = self._in_flight + len(chunk), held + len(chunk)
                 if kept is not None or size > self.largest:
+                    self.pending += 1
                     self._tasks.spawn(self._take(read, reply, kept, gzipped, held))
                     held = 0
                 yield last
@@ -133,6 +136,7 @@ class Recorder:
                 log.debug("a reply is not kept for use offline", resource=read.resource, error=str(error))
             finally:
                 self._in_flight -= held
+                self.pending -= 1
 
     async def _take_apart(self, read: Read, reply: Response, body: bytes) -> bool:
         """False if it has no versions or is in a form that we cannot read, such as YAML."""
