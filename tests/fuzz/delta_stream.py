@@ -15,7 +15,7 @@ from coordinator.gateway.connection import Connection, Services
 from coordinator.gateway.protocol import FromGateway, FromHub
 from coordinator.gateway.receiver import Receiver
 from coordinator.gateway.reviews import Peer
-from coordinator.gateway.upstream import Upstream
+from coordinator.gateway.upstream import Upstream, _pack
 from kubewire.errors import PEER_ERRORS, LinkError
 from kubewire.feed import Feed, Position
 from kubewire.mirror import Mirror
@@ -150,7 +150,7 @@ async def _serve(stream):
     upstream.mirror.replace(_SHAPE, "epoch", 2, _HELD)
     upstream.mirror.apply("ADDED", _NEW[0])
     upstream.feed.set_live(True)
-    upstream.packed = lambda part: asyncio.sleep(0, deltas.pack(part))  # a thread would make runs differ
+    upstream.packed = lambda part: asyncio.sleep(0, _pack(part))  # a thread would make runs differ
     upstreams = SimpleNamespace(reading=lambda *_: contextlib.nullcontext(upstream), sent={})
     services = Services(upstreams, SimpleNamespace(require=_allow, until_revoked=lambda *_: asyncio.sleep(60)))
     reader, hub = asyncio.StreamReader(), _Hub()

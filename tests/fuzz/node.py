@@ -89,7 +89,7 @@ def cached_reply(encoding, data):
         if entries := wire(lambda found=found: [forms.describe(found.form, each).entry for each in found.items]):
             body = b"".join(forms.join_list(found.form, found.layout, {"resourceVersion": "9"}, entries))
             if again := wire(forms.split_list, body, encoding, _LIST):
-                assert again.items == found.items or again.form != found.form
+                assert list(again.items) == list(found.items) or again.form != found.form
             else:
                 assert (
                     not found.layout.kind
