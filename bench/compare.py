@@ -12,7 +12,7 @@ from pathlib import Path
 from bench import load
 from bench.contenders import DIRECT, Contender, Front
 from bench.figures import Figures, Measure
-from lab.api import JSON, PROTOBUF
+from lab.api import JSON, PROTOBUF, Api
 from lab.cluster import Cluster, start_cluster
 from lab.comparison import Arrangement, measure
 from lab.processes import eventually
@@ -49,6 +49,15 @@ async def link_bytes(cluster: Cluster, rollout: Rollout, contender: Contender) -
     }
 
 
+async def _delays(cloud: Api, api: Api, rollout: Rollout) -> Found:
+    delays = await load.event_delays(cloud, api, rollout, 1000, 50)
+    return {
+        Measure.DELAY_P50: load.percentile(delays, 50) * 1e3,
+        Measure.DELAY_P99: load.percentile(delays, 99) * 1e3,
+        Measure.GET: await load.added_to_get(cloud, api, _PROXIED) * 1e3,
+    }
+
+
 async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
     """At the second of two nodes, which in a pool is the follower."""
     found: Found = {}
@@ -61,9 +70,8 @@ async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Fou
             )
         found[Measure.EVENT_CPU] = await load.cpu_for_events(front, rollout, _WATCHERS, 200, 20) / _WATCHERS / 200 * 1e6
         if contender is not DIRECT:
-            delays = await load.event_delays(cloud, front.api, rollout, 1000, 50)
-            found[Measure.DELAY_P50], found[Measure.DELAY_P99] = (load.percentile(delays, at) * 1e3 for at in (50, 99))
-            found[Measure.GET] = await load.added_to_get(cloud, front.api, _PROXIED) * 1e3
+            rounds = [await _delays(cloud, front.api, rollout) for _ in range(_ROUNDS)]
+            found |= {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
     return found
 
 
