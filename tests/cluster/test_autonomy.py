@@ -123,6 +123,13 @@ async def test_only_an_annotated_node_keeps_its_pods_and_only_while_it_is_annota
 async def test_the_managers_account_can_change_nothing_else_of_a_pod(cloud):
     await add_pod(cloud, "guarded", "elsewhere-0")
     as_manager = {"Impersonate-User": f"system:serviceaccount:{NAMESPACE}:yurthub-manager"}
+
+    async def policy_in_force():
+        """The apiserver takes up a new policy only once a second."""
+        label = {"metadata": {"labels": {"app": "other"}}}
+        return (await cloud.admin.call("PATCH", f"{PODS}/guarded?dryRun=All", label, as_manager)).status != 200
+
+    await eventually(policy_in_force, "the chart's policy")
     for change in (
         {
             "spec": {
