@@ -13,7 +13,7 @@ from bench.figures import OURS, Figures, Measure, shown
 
 _PANELS = {
     Measure.UPDATE_BYTES: "Link bytes, 10 nodes and 1,000 updates (MB)",
-    Measure.LISTS: "Lists of 1,000 slices a second (more is better)",
+    Measure.LISTS: "Lists a second (more is better)",
     Measure.EVENT_CPU: "CPU per delivered event (µs)",
     Measure.LARGE_MEMORY: "Memory with 10,000 slices (MB)",
     Measure.DELAY_P99: "Delay added to an event, p99 (ms)",
