@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import statistics
 import sys
 import time
 from collections.abc import Awaitable, Coroutine
@@ -27,6 +28,7 @@ _KUBE_PROXY = {"User-Agent": "kube-proxy/v1"}
 _POOLS = {name: [f"edge-node-{10 * at + each:03d}" for each in range(10)] for at, name in enumerate(("east", "west"))}
 _SLICES, _WRITERS, _LISTS, _UPDATES, _MOVES = 1000, 8, 10, 200, 4
 _MOST_GROWTH, _LONGEST_WAIT = 12, 0.05
+_ROUNDS = 3
 
 
 class Costs(NamedTuple):
@@ -142,6 +144,13 @@ async def _figures(hub: Hub, rollout: Rollout) -> Figures:
     return Figures(Costs(first, repeated, event, move), wait, megabytes)
 
 
+def _median(rounds: list[Figures]) -> Figures:
+    """A hub makes its first list only once, and one such sample can be out by half."""
+    costs, waits, megabytes = zip(*rounds, strict=True)
+    typical = Costs(*map(statistics.median, zip(*costs, strict=True)))
+    return Figures(typical, statistics.median(waits), statistics.median(megabytes))
+
+
 def _rows(few: Figures, many: Figures) -> list[Row]:
     names = ("the first filtered list", "a repeated filtered list", "a filtered event", "a move to another pool")
     rows = [
@@ -175,7 +184,8 @@ async def measure(folder: Path, narrator: Narrator) -> list[Row]:
                 narrator.say(f"Filtering: creating Services and slices, up to {(len(rollouts) + 1) * _SLICES:,}")
                 rollouts.append(await _add_rollout(cluster, len(rollouts)))
             narrator.say(f"Filtering {size * _SLICES:,} slices")
-            figures.append(await _figures(await site.make_hub(f"hub-{size}"), rollouts[0]))
+            hubs = [await site.make_hub(f"hub-{size}-{number}") for number in range(_ROUNDS)]
+            figures.append(_median([await _figures(hub, rollouts[0]) for hub in hubs]))
     return _rows(*figures)
 
 
