@@ -18,6 +18,7 @@ from kubewire.limits import MIB
 _M_ARENA_MAX = -8
 _TRIM_SECONDS = 2.0
 _TRIM_AFTER_GROWTH = MIB
+_COLLECT_SECONDS = 120.0
 _libc = ctypes.CDLL(None)
 
 
@@ -73,6 +74,13 @@ def _resident() -> int:
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
         return 0
+
+
+async def collect_cycles() -> None:
+    """Python collects by the count of objects. A dead TLS connection is few of them, and 256 KiB."""
+    while True:
+        await asyncio.sleep(_COLLECT_SECONDS)
+        gc.collect()
 
 
 async def give_back() -> None:

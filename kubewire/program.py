@@ -74,7 +74,7 @@ def run_daemon(service: Callable[[Essentials], AbstractAsyncContextManager[objec
             if period := systemd.watchdog_seconds():
                 faulthandler.enable()  # the watchdog's SIGABRT then logs where each thread hung
                 essentials.start(systemd.feed_watchdog(period))
-            essentials.start(footprint.give_back())
+            essentials.start(footprint.give_back(), footprint.collect_cycles())
             systemd.notify("READY=1")
             await stop.wait()
             systemd.notify("STOPPING=1")

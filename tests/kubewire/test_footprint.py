@@ -1,5 +1,7 @@
 import asyncio
 import errno
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,3 +30,29 @@ async def test_giving_back_outlasts_a_lack_of_file_descriptors(monkeypatch):
     done, _ = await asyncio.wait([giving, waiting], timeout=30, return_when=asyncio.FIRST_COMPLETED)
     await tasks.close()
     assert done == {waiting}
+
+
+QUIET_DAEMON = """
+import contextlib, gc, signal, weakref
+from kubewire import footprint, program
+
+class Connection:
+    pass
+
+@contextlib.asynccontextmanager
+async def service(_essentials):
+    dead = Connection()
+    dead.itself = dead
+    gc.collect()  # it lived long enough to join the oldest generation
+    weakref.finalize(dead, signal.raise_signal, signal.SIGTERM)
+    del dead
+    yield
+
+gc.disable()  # as when too few objects are made
+footprint._COLLECT_SECONDS = 0.01
+raise SystemExit(program.run_daemon(service))
+"""
+
+
+def test_a_quiet_daemon_frees_old_garbage():
+    assert subprocess.run([sys.executable, "-c", QUIET_DAEMON], timeout=60, check=False).returncode == 0
