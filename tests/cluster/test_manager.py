@@ -85,7 +85,12 @@ async def test_a_node_gets_a_pool_certificate_only_for_its_own_name_and_pool(clu
         status = await answer(cluster, await ask(cluster, "till", wish))
         assert [(each["type"], each["message"]) for each in status["conditions"]] == [("Denied", reason)]
         assert "certificate" not in status
-    assert await cluster.manager.api.metric("yurthub_manager_requests_total", answer="denied") == 4
+
+    async def all_counted():
+        return await cluster.manager.api.metric("yurthub_manager_requests_total", answer="denied") == 4
+
+    # The manager counts once its write is confirmed, which can be after we have read the answer.
+    await eventually(all_counted, "four denials to be counted")
 
 
 async def test_kubelets_serving_request_is_left_alone_and_a_hubs_with_other_names_is_denied(cluster):
