@@ -234,7 +234,13 @@ class Share:
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
                 await self.feed.fill(self._pool_source, anew=True)
+        await self._around.changed.until(lambda: not self._would_list_in_vain())
         await (self._route.feed(self.feed, self._read_apiserver) if self._route else self._read_apiserver())
+
+    def _would_list_in_vain(self) -> bool:
+        """Until its link counts as up a leader may yet step down, and its successor would list again."""
+        pool = self._pool_facts()
+        return pool.leading and pool.cloud_expired and not pool.cloud_healthy
 
     async def _read_apiserver(self) -> None:
         await self.cloud_source.feed(self.feed, doubt_refusal=self.served.mirror.shape is not None)

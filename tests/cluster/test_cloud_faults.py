@@ -215,6 +215,36 @@ async def test_after_an_apiserver_restart_the_pool_fetches_only_what_differs(own
     assert own_site.link_bytes - before <= one_list / (4 if changed else 5)
 
 
+@pytest.mark.long
+async def test_a_leader_that_steps_down_as_the_link_returns_leaves_the_list_to_its_successor(own_cluster, own_site):
+    await Rollout(own_cluster.admin, await own_cluster.create_namespace("rollout")).create()
+    await own_site.issue_certificates("a", "b")
+    await own_site.start_coordinator()
+    # Its link will work again before its deadline, but will not count as up by then.
+    slow_to_trust = ("--heartbeat-healthy-threshold=100", "--leader-elect-renew-deadline=40s")
+    first = await own_site.add_hub("a", *slow_to_trust, "--leader-elect-lease-duration=45s", pooled=True)
+    await own_site.leader()
+    second = await own_site.add_hub("b", pooled=True)
+
+    async def fetched():
+        return await first.management.metric("yurthub_link_bytes_total", resource=SLICES, source="cloud")
+
+    async with Watcher(second.api, watch_from(SLICES_PATH, await list_version(second.api, SLICES_PATH))) as watcher:
+        one_list = await fetched()
+        for hub in (first, second):
+            await hub.link.cut()
+        await eventually(lambda: "the link is not healthy" in first.process.log(), "the leader to notice")
+        await own_cluster.create_namespace("moves-the-version-on")
+        await own_cluster.restart_apiserver()
+        await first.link.restore()
+        await eventually(lambda: "no longer has our version" in first.process.log(), "the leader to need a list")
+        await eventually(lambda: "no longer leading" in first.process.log(), "the leader to step down", timeout=90)
+        await second.link.restore()
+        await watcher.wait_until_ended()
+    assert await own_site.leader() is second
+    assert await fetched() - one_list < one_list / 100
+
+
 async def test_a_version_from_before_a_restore_gets_410_and_a_rebuilt_cluster_is_seen_too(own_cluster, own_site):
     slices = slices_in("default")
     await Rollout(own_cluster.admin, "default", large=0, small=200).create()
