@@ -10,36 +10,30 @@ from kubewire import limits, web
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Response
 from kubewire.decoding import object_stamp
-from kubewire.errors import ApiError, LinkError, WireError, forbidden, too_many_requests, unavailable
+from kubewire.errors import ApiError, LinkError, WireError, too_many_requests, unavailable
 from kubewire.negotiation import Encoding
 from kubewire.options import check_selector_sizes
-from kubewire.queries import Query
 from kubewire.requests import parse_request
 from kubewire.server import Body
-from kubewire.tasks import now
-from yurthub import forward, routing
-from yurthub.access import attributes_of
+from yurthub import forward
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Write
-from yurthub.identity import Caller, Identifier
+from yurthub.identity import Identifier
+from yurthub.mirror_reads import MirrorReads
 from yurthub.offline.overlay import Overlay
 from yurthub.offline.statuses import is_status_patch
-from yurthub.routing import Way
-from yurthub.share import Share, Surroundings
+from yurthub.share import Surroundings
 from yurthub.shares import Shares
 
 log = structlog.get_logger()
 
-_PATIENCE = {Way.FILLING: 30.0, Way.LAGGING: 0.5}
-_OFFLINE = '299 - "the cloud cannot be reached, so this answer from the node\'s mirror may be out of date"'
-
 
 class Gate:
     def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
-        self._around, self._shares, self._overlay, self.filtering = around, shares, overlay, filtering
+        self._around, self._shares, self.filtering = around, shares, filtering
+        self._mirrors = MirrorReads(around, shares, overlay, filtering)
         self._identifier = Identifier(around.settings.node_users)
-        self._strict = around.settings.consistent_reads == "cloud"
         # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
         self._watches: dict[bool, set[Exchange]] = {True: set(), False: set()}
         around.scope.on_change.append(self._recall_newly_shared)
@@ -63,8 +57,8 @@ class Gate:
         """A watch that is being passed on would go on crossing the link for up to an hour."""
         for exchange in self._open_watches():
             if exchange.query is None and exchange.recall:
-                self._parse_query(exchange)
-                if exchange.query and routing.wants_mirror(exchange.query, consistent_from_cloud=self._strict):
+                self._mirrors.parse_query(exchange)
+                if self._mirrors.wants_mirror(exchange):
                     exchange.recall.ask()
 
     def _follow_filters(self) -> None:
@@ -115,10 +109,9 @@ class Gate:
             await link.first_heartbeat()
         if self.filtering.concerns(exchange):
             await self.filtering.prepare(exchange)
-        self._parse_query(exchange)
-        query = exchange.query
-        if query and (share := await self._exact_mirror(exchange.caller, query)):
-            return await self._serve(exchange, share, query)
+        self._mirrors.parse_query(exchange)
+        if (reply := await self._mirrors.answer(exchange)) is not None:
+            return reply
         # A node that boots on a silent link must not wait for each of its requests to time out.
         if link.unheard and not link.down and (reply := await self._early(exchange)) is not None:
             return reply
@@ -138,51 +131,8 @@ class Gate:
             f"this node has no copy of that for this caller, and {problem}" if exchange.api.reads else problem
         )
 
-    async def _serve(self, exchange: Exchange, share: Share, query: Query, *warnings: str) -> web.StreamResponse:
-        exchange.answered_by = "mirror"
-        served, proven = share.served, share.proven  # the share can begin afresh while this waits
-        await self._overlay.settled(served, proven=proven)
-        view = await self.filtering.view(exchange, served, proven=proven) if self.filtering.concerns(exchange) else None
-        return await served.serve(exchange.request, query, warnings, view)
-
     async def _sieve(self, exchange: Exchange, status: int) -> forward.Rewriter | None:
         return await self.filtering.sieve(exchange) if status < 300 and self.filtering.concerns(exchange) else None
-
-    def _parse_query(self, exchange: Exchange) -> None:
-        request, api = exchange.request, exchange.api
-        pool_scope = self._around.scope
-        if routing.is_pool_scope_read(api, pool_scope, from_node=exchange.caller.is_node) and not forward.asks_upgrade(
-            request
-        ):
-            try:
-                exchange.query = Query(api, exchange.options(), exchange.accept)
-            except ApiError as error:
-                exchange.mistake = error
-
-    async def _exact_mirror(self, caller: Caller, query: Query) -> Share | None:
-        """The share whose mirror gives this caller what the cloud would."""
-        resource, starts = query.request.resource, query.request.verb != "get"
-        assert resource
-        if not routing.wants_mirror(query, consistent_from_cloud=self._strict):
-            return None
-        if not (starts or resource in self._shares.running):
-            return None
-        if not await self._around.access.allows(caller, attributes_of(query)):
-            return None
-        share = self._shares.use(resource, start=starts)
-        deadlines: dict[Way, float] = {}
-        while share and not share.served.closed:
-            way = routing.route(query, share.state()).way
-            if way in (Way.MIRROR, Way.CLOUD):
-                return share if way is Way.MIRROR else None
-            left = deadlines.setdefault(way, now() + _PATIENCE[way]) - now()
-            if left <= 0 and way is Way.FILLING:
-                # As the apiserver says of its own cache. A second list would only halve the link's speed.
-                raise too_many_requests(f"the mirror of {resource.qualified_name} is still being filled")
-            if left <= 0:
-                break
-            await share.served.changed.wait(min(left, routing.EVENT_SECONDS))
-        return None
 
     async def _forward(self, exchange: Exchange) -> web.StreamResponse:
         around, request, api = self._around, exchange.request, exchange.api
@@ -200,7 +150,10 @@ class Gate:
             answer = None if api.reads else await self._take_write(exchange, reply, write)
             sieve = await self._sieve(exchange, reply.status)
             if answer is None:
-                gzipped, mirrored = forward.passes_gzip(request, api, reply) and not sieve, self._is_mirrored(exchange)
+                gzipped, mirrored = (
+                    forward.passes_gzip(request, api, reply) and not sieve,
+                    self._mirrors.is_mirrored(exchange),
+                )
                 tap = None if mirrored else await around.cache.tap(exchange, reply, until_end, gzipped=gzipped)
                 answer = forward.passing_answer(reply, tap, gzipped=gzipped)
             return await forward.deliver(request, answer, exchange.recall, sieve)
@@ -218,19 +171,12 @@ class Gate:
             take(body)
         return None if body is None else forward.whole_answer(reply, body)
 
-    def _is_mirrored(self, exchange: Exchange) -> bool:
-        """Whether a mirror will answer this offline, so that a second copy would only be an older one."""
-        query, resource = exchange.query, exchange.api.resource
-        if not (query and resource and resource in self._shares.running) or self._shares.running[resource].declined:
-            return False
-        return routing.wants_mirror(query, consistent_from_cloud=False)
-
     async def _early(self, exchange: Exchange) -> web.StreamResponse | None:
         """While the link may only be slow, nothing is refused that the cloud might yet allow."""
         try:
             reply = await self._offline(exchange, self._around.link.problem)
         except ApiError as error:
-            if error.code != 403:
+            if error.code not in (403, 503):
                 raise
             return None
         # Except this: kubelet sends its pods' statuses one at a time, and the overlay needs them all. It retries.
@@ -239,25 +185,14 @@ class Gate:
         return reply
 
     async def _offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
-        query, resource, cache = exchange.query, exchange.api.resource, self._around.cache
         if exchange.mistake:
             raise exchange.mistake
-        if query and resource:
-            allowed = await self._around.access.allows_offline(exchange.caller, attributes_of(query))
-            if allowed is False:
-                raise forbidden(f"{resource.qualified_name} is forbidden: so the apiserver last said, and {problem}")
-            share = self._shares.use(resource, start=resource in cache.mirrors) if allowed else None
-            if share:
-                await share.loaded.wait()
-            if share and not (share.from_disk and cache.has_newer(exchange, share.served.mirror.version)):
-                if routing.serves_offline(query, share.state(), consistent_from_cloud=self._strict):
-                    return await self._serve(exchange, share, query, _OFFLINE)
-                if share.served.mirror.shape and self._is_mirrored(exchange):
-                    return None  # the mirror has its reason, and any other copy is older
-            if self._strict and query.options.version is None:
-                return None
+        if (reply := await self._mirrors.answer_offline(exchange, problem)) is not None:
+            return reply
+        if not self._mirrors.allows_cached(exchange):
+            return None
         exchange.answered_by = "cache"
-        if (answer := await cache.answer(exchange)) is None:
+        if (answer := await self._around.cache.answer(exchange)) is None:
             exchange.answered_by = "hub"
             return None
         return await forward.deliver(
