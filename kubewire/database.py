@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import fcntl
 import os
@@ -20,6 +21,11 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 _CACHE_KIB = 128  # the kernel caches the file already
+_PARTS = ("", "-wal", "-shm")
+
+
+class DiskError(Exception):
+    """The message names the file and the cause."""
 
 
 def _kind(error: Exception) -> type[ConfigError]:
@@ -90,7 +96,7 @@ class Database:
     def _replace(self, error: Exception) -> sqlite3.Connection:
         self.set_aside = Path(f"{self.path}.damaged")
         log.error("a damaged file was set aside", file=str(self.set_aside), error=str(error))
-        for suffix in ("", "-wal", "-shm"):
+        for suffix in _PARTS:
             if (part := Path(f"{self.path}{suffix}")).exists():
                 part.replace(f"{self.set_aside}{suffix}")
         return self._open()
@@ -130,3 +136,97 @@ class Database:
         await self.run(sqlite3.Connection.close)
         self._thread.shutdown()
         os.close(self._lock)
+
+
+class RecoverableDatabase:
+    """A Database on a disk that may be full, read-only or failing, for an owner that must run all the same.
+
+    A file that cannot be written is still read, and one that turns out to be damaged is set aside. Whenever it is
+    not `writable`, `reopen` tries again.
+    """
+
+    def __init__(self, path: Path, tables: str, version: int) -> None:
+        self.path, self._tables, self._version = path, tables, version
+        self._database: Database | None = None
+        self._reader: sqlite3.Connection | None = None
+        """In place of a database that cannot be written."""
+        self._turn = asyncio.Lock()
+
+    @property
+    def writable(self) -> bool:
+        return self._database is not None
+
+    def open(self) -> None:
+        """Before any other call. Raises DiskError, after which `run` may still be able to read."""
+        self._close_reader()
+        try:
+            self._database = Database(self.path, self._tables, self._version)
+        except ConfigError as error:
+            if isinstance(error, MachineError):
+                with contextlib.suppress(ConfigError):
+                    self._reader = open_to_read(self.path, self._version)
+            raise DiskError(str(error)) from None
+
+    async def reopen(self) -> None:
+        """As `open`, unless the file is open for writing already. It must not be cancelled."""
+        async with self._turn:
+            if not self._database:
+                await asyncio.to_thread(self.open)
+
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Calls run in the order in which they are made. Raises DiskError."""
+        async with self._turn:
+            try:
+                if self._database:
+                    return await self._database.run(work)
+                if self._reader:
+                    return work(self._reader)
+            except (sqlite3.Error, OSError) as error:
+                if is_damage(error):
+                    await self._set_aside(error)
+                raise DiskError(f"{self.path}: {describe(error)}") from None
+        raise DiskError(f"{self.path} is not open")
+
+    async def _set_aside(self, damage: Exception) -> None:
+        try:
+            with contextlib.suppress(sqlite3.Error, OSError):
+                if self._database:
+                    await self._database.replace(damage)
+        finally:
+            await self._close()
+
+    async def remove(self) -> None:
+        """Deletes the file, which a full disk still allows. Raises DiskError, as for a file that may not be ours."""
+        async with self._turn:
+            if not (self._database or self._reader):
+                raise DiskError(f"{self.path} is not open")
+            try:
+                for suffix in _PARTS:
+                    Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+                await self._close()
+                await asyncio.to_thread(_sync_folder, self.path.parent)
+            except OSError as error:
+                raise DiskError(f"{self.path}: {describe(error)}") from None
+
+    async def close(self) -> None:
+        async with self._turn:
+            await self._close()
+
+    async def _close(self) -> None:
+        self._close_reader()
+        database, self._database = self._database, None
+        if database:
+            await asyncio.shield(database.close())  # or a caller that is cancelled would leave the file locked
+
+    def _close_reader(self) -> None:
+        if self._reader:
+            self._reader.close()
+            self._reader = None
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
