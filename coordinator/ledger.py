@@ -66,9 +66,10 @@ class Ledger:
 
     async def leave(self, node: str) -> None:
         self._member_leases.pop(node, None)
-        held = await self._store.get(layout.MEMBERS + node)
-        await self._commit([], [Delete(layout.MEMBERS + node)])
-        if held:  # or another coordinator would go on renewing it, in place of the member's next one
+        if held := await self._store.get(layout.MEMBERS + node):
+            # A report that came through another coordinator since the read is of the member's next run.
+            await self._commit([HasRevision(held.key, held.revision)], [Delete(held.key)])
+            # Or another coordinator would go on renewing it, in place of the member's next one.
             await self._store.revoke(held.lease)
 
     async def demand(self, resource: str) -> None:

@@ -18,6 +18,7 @@ from coordinator.store import (
     CompactedError,
     Delete,
     HasRevision,
+    HasValue,
     Put,
     Range,
     Record,
@@ -166,13 +167,18 @@ class Replica:
             (self._demand.discard if value is None else self._demand.add)(key.removeprefix(layout.DEMAND))
 
     async def _load_copy(self, resource: str, stored: Range) -> None:
+        stored_head = next((each.value for each in stored.records if each.key == layout.head_key(resource)), None)
         try:
-            head, records = await _read_copy(resource, stored)
+            head, records = await _read_copy(resource, stored_head, stored)
         except (WireError, msgspec.DecodeError) as error:
             # Damaged, or written by a newer release. The leader can write it again.
             log.warning("dropping a copy that cannot be read", resource=resource, error=str(error))
-            prefix = layout.resource_prefix(resource)
-            await self._store.transact([], [Delete(prefix, prefix_end(prefix))])
+            # If the leader has written since the read, the copy stays, and the watch brings its new head here.
+            prefix, unchanged = (
+                layout.resource_prefix(resource),
+                HasValue(layout.head_key(resource), stored_head or b""),
+            )
+            await self._store.transact([unchanged], [Delete(prefix, prefix_end(prefix))])
             head, records = None, []
         if head is None:
             if gone := self.copies.pop(resource, None):
@@ -196,11 +202,12 @@ class Replica:
             self.view_changed.notify()
 
 
-async def _read_copy(resource: str, stored: Range) -> tuple[Head | None, list[tuple[str, Entry]]]:
-    head_record = next((each for each in stored.records if each.key == layout.head_key(resource)), None)
-    if head_record is None:
+async def _read_copy(
+    resource: str, stored_head: bytes | None, stored: Range
+) -> tuple[Head | None, list[tuple[str, Entry]]]:
+    if stored_head is None:
         return None, []
-    head = msgspec.json.decode(head_record.value, type=Head)
+    head = msgspec.json.decode(stored_head, type=Head)
     prefix = layout.log_prefix(resource, head.generation)
     records, pacer = [], Pacer()
     for record in stored.records:

@@ -238,3 +238,22 @@ async def test_a_member_that_came_back_through_another_coordinator_has_its_prese
         assert (await store.get(layout.MEMBERS + "a")).lease in renewed
     finally:
         await store.close()
+
+
+async def test_a_slow_leave_does_not_delete_the_report_of_the_members_next_run(tmp_path):
+    store = await EmbeddedStore.open(tmp_path)
+    caught_up = SimpleNamespace(members={}, advanced=Signal(), revision=math.inf)
+    one, other, get = Ledger(store, caught_up), Ledger(store, caught_up), store.get
+
+    async def get_just_before_it_comes_back(key):
+        store.get, found = get, await get(key)
+        await other.report("a", Report(1800))
+        return found
+
+    try:
+        await one.report("a", Report(3600))
+        store.get = get_just_before_it_comes_back
+        await one.leave("a")
+        assert await store.get(layout.MEMBERS + "a")
+    finally:
+        await store.close()
