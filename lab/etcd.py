@@ -10,10 +10,12 @@ from datetime import timedelta
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from coordinator.certs import Authority, host_name
 from coordinator.store.etcd_gateway import EtcdSettings
-from kubewire.tls import KeyPair, Pem, client_context
+from kubewire.tls import PEM, KeyPair, Pem, client_context
 from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventually, free_port, run
 from lab.programs import program
 
@@ -25,12 +27,27 @@ class Etcd:
         self.ports = [free_port() for _ in range(members)]
         self.urls = [f"{'https' if tls else 'http'}://127.0.0.1:{port}" for port in self.ports]
         self._peers = [f"http://127.0.0.1:{free_port()}" for _ in range(members)]
+        self._authority = authority = Authority.create("lab etcd")
         if tls:
-            authority, subject = Authority.create("lab etcd"), x509.Name.from_rfc4514_string("CN=etcd")
+            subject = x509.Name.from_rfc4514_string("CN=etcd")
             issued = authority.issue(subject, [host_name("127.0.0.1")], timedelta(days=7), serves=True)
             for path, content in zip(self._files.values(), (authority.pem, *issued), strict=True):
                 path.write_bytes(content)
         self.members = [self._member(index, binary) for index in range(members)]
+
+    def serve_with_server_auth_only(self) -> None:
+        """From their next start, the members have a certificate that no client could use."""
+        certificate = self._authority.certificate
+        own = Pem.read(self._files["cert"]).certificates()[0]
+        dates = (own.not_valid_before_utc, own.not_valid_after_utc)
+        builder = x509.CertificateBuilder(certificate.subject, own.subject, own.public_key(), 1, *dates)
+        builder = builder.add_extension(x509.SubjectAlternativeName([host_name("127.0.0.1")]), critical=False)
+        builder = builder.add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._authority.key.public_key())
+        signed = builder.add_extension(issuer, critical=False).sign(self._authority.key, hashes.SHA256())
+        (path := self._folder / "server.pem").write_bytes(signed.public_bytes(PEM))
+        for member in self.members:
+            member.command += ["--cert-file", path]
 
     def _identity(self, index: int) -> dict[str, object]:
         return {

@@ -11,10 +11,13 @@ import ssl
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 import structlog
+from cryptography import x509
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from coordinator.store import StoreError
 from kubewire import limits
@@ -27,13 +30,18 @@ log = structlog.get_logger()
 
 # gRPC's status codes.
 NOT_FOUND, RESOURCE_EXHAUSTED, OUT_OF_RANGE = 5, 8, 11
-_MEMBER_FAULTS = (1, 2, 4, 13, 14)
+_UNAVAILABLE = 14
+_MEMBER_FAULTS = (1, 2, 4, 13, _UNAVAILABLE)
 
 _CALL_SECONDS = 3.0
 _CHECK_SECONDS = 0.5
 _ELECTION_SECONDS = 5.0
 # A member that is cut off from the others then refuses, where it would otherwise fall silent.
 _HEADERS = {"Grpc-Metadata-hasleader": "true", "Content-Type": "application/json"}
+_NO_CLIENT_AUTH = (
+    "its certificate lacks the extended key usage clientAuth, which its JSON gateway needs to connect to etcd itself; "
+    "issue etcd's --cert-file with both serverAuth and clientAuth"
+)
 _UNREACHED = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, WireError)
 
 
@@ -53,7 +61,7 @@ class EtcdError(StoreError):
 
 class Gateway:
     def __init__(self, settings: EtcdSettings) -> None:
-        self._servers = settings.servers
+        self._servers, self._tls = settings.servers, settings.tls
         self._server = settings.servers[0]
         connector = aiohttp.TCPConnector(ssl=settings.tls or True, limit=0)
         self._http = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), headers=_HEADERS)
@@ -104,11 +112,32 @@ class Gateway:
         # A streaming method reports its error inside the stream.
         status = reply["error"] if isinstance(reply.get("error"), dict) else reply
         if response.status != 200 or status is not reply:
-            code = status.get("code") or status.get("grpc_code") or _MEMBER_FAULTS[-1]
-            raise EtcdError(code, f"etcd at {server}: {status.get('message') or f'HTTP {response.status}'}")
+            code = status.get("code") or status.get("grpc_code") or _UNAVAILABLE
+            message = str(status.get("message") or f"HTTP {response.status}")
+            # etcd's own refusals have this prefix. Without it, the gateway may not have reached etcd.
+            if code == _UNAVAILABLE and not message.startswith("etcdserver:") and await self._lacks_client_auth(server):
+                message = f"{_NO_CLIENT_AUTH} ({message})"
+            raise EtcdError(code, f"etcd at {server}: {message}")
         if "header" not in reply.get("result", reply):
             raise WireError("what answers there is not etcd")
         return reply
+
+    async def _lacks_client_auth(self, server: str) -> bool:
+        """False if that cannot be told. etcd itself says only that a connection was closed."""
+        url = urlsplit(server)
+        if url.scheme != "https":
+            return False
+        try:
+            async with asyncio.timeout(_CALL_SECONDS):
+                _, writer = await asyncio.open_connection(url.hostname, url.port or 443, ssl=self._tls or True)
+            tls = writer.get_extra_info("ssl_object")
+            presented = tls.getpeercert(binary_form=True) if tls else b""
+            writer.close()
+            extensions = x509.load_der_x509_certificate(presented).extensions
+            usages = extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+        except (OSError, ValueError, x509.ExtensionNotFound):
+            return False
+        return not {ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE} & set(usages)
 
     async def stream(self, method: str, request: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         """Ends, without an error, when its member fails."""

@@ -118,3 +118,17 @@ async def test_a_watch_on_etcd_goes_on_when_its_member_falls_silent(tmp_path):
         assert (await anext(watch)).changes == [("/b", b"2")]
         for close in (watch.aclose, reader.close, writer.close):
             await close()
+
+
+@pytest.mark.parametrize("release", ["etcd-3.4", "etcd-3.5"])
+async def test_an_etcd_whose_certificate_is_only_a_servers_is_named_as_the_cause(tmp_path, release):
+    async with start_etcd(tmp_path / "etcd", tls=True, binary=etcd_binary(release)) as etcd:
+        await etcd.kill()
+        etcd.serve_with_server_auth_only()
+        await etcd.start()
+        store = EtcdStore(etcd.settings(), "pool")
+        try:
+            with pytest.raises(StoreError, match="its certificate lacks the extended key usage clientAuth"):
+                await store.get("/a")
+        finally:
+            await store.close()
