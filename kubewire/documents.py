@@ -14,6 +14,7 @@ from kubewire import limits
 from kubewire.errors import ConfigError, describe
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_MERGE = "tag:yaml.org,2002:merge"  # of a << without quotes
 _MOST_MERGED = 250_000
 
 
@@ -80,16 +81,25 @@ class _Loader(yaml.SafeLoader):
             if not isinstance(key, yaml.ScalarNode) or key.value in own:
                 problem = "a key is given twice" if isinstance(key, yaml.ScalarNode) else "a key must be text"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            converted = self.plain(value, done)
-            if key.value == "<<" and isinstance(converted, dict):
-                merged = converted
-                self.merged_keys += len(merged)  # unlike an alias, a merge copies
-                if self.merged_keys > _MOST_MERGED:
-                    problem = f"merges with << copy more than the limit of {_MOST_MERGED} keys"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            if key.tag == _MERGE:
+                merged |= self._merged(key, self.plain(value, done))
             else:
-                own[key.value] = converted
+                own[key.value] = self.plain(value, done)
         return merged | own
+
+    def _merged(self, key: yaml.Node, value: Any) -> dict[str, Any]:
+        """In a list, the first mapping that has a key wins."""
+        merged: dict[str, Any] = {}
+        for source in reversed(value if isinstance(value, list) else [value]):
+            if not isinstance(source, dict):
+                problem = "<< takes a mapping or a list of mappings"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            self.merged_keys += len(source) or 1  # unlike an alias, a merge copies
+            if self.merged_keys > _MOST_MERGED:
+                problem = f"merges with << copy more than the limit of {_MOST_MERGED} keys"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            merged |= source
+        return merged
 
 
 def _unseen_cause(text: str, line: int) -> str:

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import hpack
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -191,9 +192,39 @@ def test_the_http2_window_follows_the_links_rate():
     assert carry(256_000 / 8, 0.3) == 64 * 2**10
 
 
-def test_merges_cannot_multiply_a_document(tmp_path):
+ANCHORS = "a: &a {p: a, q: a}\nb: &b {q: b, r: b}\nc: &c {<<: [*b, *a], s: c}\nlist: &list [*a, *b]\n"
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    [
+        "{<<: *a, q: own}",
+        "{<<: [*a, *b]}",
+        "{<<: [*b, *a]}",
+        "{q: own, <<: [*a, *b], r: own}",
+        "{<<: [*c, {t: inline}]}",
+        "{<<: *list}",
+        "{<<: []}",
+        "{<<: *a, <<: *b}",
+        '{"<<": *a}',
+    ],
+)
+def test_merges_are_read_as_pyyaml_reads_them(tmp_path, mapping):
+    (path := tmp_path / "merges.yaml").write_text(f"{ANCHORS}x: {mapping}")
+    assert read_documents(path) == [yaml.safe_load(path.read_text())]
+
+
+@pytest.mark.parametrize("merged", ["a", "", "[*a, b]", "[[*a]]", "*x"])
+def test_a_merge_of_something_else_than_mappings_is_refused(tmp_path, merged):
+    (path := tmp_path / "merges.yaml").write_text(f"{ANCHORS}x: &x {{<<: {merged}}}")
+    with pytest.raises(ConfigError, match="line 5: << takes a mapping or a list of mappings"):
+        read_documents(path)
+
+
+@pytest.mark.parametrize("merges", ["{<<: *a}," * 501, f"{{<<: [{'*a,' * 501}]}}"], ids=["many", "a list"])
+def test_merges_cannot_multiply_a_document(tmp_path, merges):
     keys = ",".join(f"k{number}: " for number in range(500))
-    (path := tmp_path / "merges.yaml").write_text(f"a: &a {{{keys}}}\nb: [{'{<<: *a},' * 501}]")
+    (path := tmp_path / "merges.yaml").write_text(f"a: &a {{{keys}}}\nb: [{merges}]")
     with pytest.raises(ConfigError, match="line 2: merges with << copy more than the limit"):
         read_documents(path)
 
