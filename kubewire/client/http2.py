@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import h2.config
@@ -27,6 +28,8 @@ _LARGEST_WINDOW = 4 * limits.MIB
 _UNUSED_SECONDS = 600.0
 _LAST_STREAM_ID = 2**31 - 3
 _LONGEST_HUFFMAN = 4 * limits.KIB
+_FRAME_HEAD = 9  # bytes: three of length, one of type, and five more
+_GOAWAY, _LAST_STANDARD_FRAME = 7, 9
 
 
 class _HeaderEncoder(hpack.Encoder):
@@ -37,10 +40,36 @@ class _HeaderEncoder(hpack.Encoder):
 
 
 class TolerantConnection(h2.connection.H2Connection):
-    """Ignores a frame that hyperframe can parse and h2 has no handler for, such as a load balancer's ORIGIN."""
+    """A client's connection that ignores extension frames. h2 fails on some, such as a load balancer's ORIGIN."""
 
-    def _receive_frame(self, frame: Any) -> list[h2.events.Event]:
-        return super()._receive_frame(frame) if type(frame) in self._frame_dispatch_table else []
+    _partial_frame = b""
+
+    def receive_data(self, data: Any) -> list[h2.events.Event]:
+        data = self._partial_frame + data
+        events: list[h2.events.Event] = []
+        passed = position = 0
+        while position + _FRAME_HEAD <= len(data):
+            end = position + _FRAME_HEAD + int.from_bytes(data[position : position + 3])
+            if end > len(data):
+                break
+            kind = data[position + 3]
+            if kind >= _GOAWAY and (own := self.intercept(kind, data[position + _FRAME_HEAD : end])) is not None:
+                events += super().receive_data(data[passed:position]) + own
+                passed = end
+            position = end
+        self._partial_frame = data[position:]
+        return events + super().receive_data(data[passed:position])
+
+    def intercept(self, kind: int, payload: bytes) -> list[h2.events.Event] | None:
+        """The events of a frame that h2 must not see; None to pass it on. Asked of the types from GOAWAY up."""
+        return [] if kind > _LAST_STANDARD_FRAME else None
+
+
+@dataclass
+class _GoingAway(h2.events.Event):
+    """The server will finish the streams up to this one, and take no more."""
+
+    last_stream_id: int
 
 
 class _DrainingConnection(TolerantConnection):
@@ -49,10 +78,10 @@ class _DrainingConnection(TolerantConnection):
     The apiserver sends GOAWAY after every 401. One pod's bad token must not end the others' watches.
     """
 
-    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
-        event = h2.events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
-        return [], [event]
+    def intercept(self, kind: int, payload: bytes) -> list[h2.events.Event] | None:
+        if kind == _GOAWAY and len(payload) >= 8:  # h2 refuses a shorter one
+            return [_GoingAway(int.from_bytes(payload[:4]) & 0x7FFFFFFF)]
+        return super().intercept(kind, payload)
 
 
 class ReceiveWindow:
@@ -140,9 +169,9 @@ class Http2Connection:
         tasks.spawn(self._run())
 
     async def greeted(self, timeout: float) -> None:
-        """Waits for the server's settings, which say how many streams it allows."""
+        """Waits for the server's settings, which say how many streams it allows, unless it is retired first."""
         await self._heard.until(lambda: self._greeted or self._failure, timeout)
-        if not self._greeted:
+        if not (self._greeted or self._retired):
             self.channel.close("it did not answer in HTTP/2")
             raise LinkError(str(self._failure or self.channel.failure("")), sent=False)
 
@@ -153,6 +182,15 @@ class Http2Connection:
     @property
     def has_room(self) -> bool:
         return self.usable and len(self._streams) < self._state.remote_settings.max_concurrent_streams
+
+    @property
+    def paused(self) -> bool:
+        """The server allows no streams at all, as HTTP/2 lets it do for a short time."""
+        return self.usable and not self._state.remote_settings.max_concurrent_streams
+
+    async def resumed(self, timeout: float) -> bool:
+        """Whether the pause, or the connection, ended in time."""
+        return await self._heard.until(lambda: not self.paused, timeout)
 
     def retire(self) -> None:
         """Takes no new request, and closes after the last."""
@@ -287,9 +325,9 @@ class Http2Connection:
     def _handle(self, event: h2.events.Event) -> None:
         if isinstance(event, h2.events.RemoteSettingsChanged):
             self._greeted = True
-        elif isinstance(event, h2.events.ConnectionTerminated):
+        elif isinstance(event, _GoingAway):
             for unseen in self._streams.values():
-                if unseen.id > (event.last_stream_id or 0):
+                if unseen.id > event.last_stream_id:
                     unseen.fail(LinkError(f"{self.channel.endpoint}: it is closing the connection", sent=False))
             self.retire()
         elif stream := self._streams.get(getattr(event, "stream_id", 0)):

@@ -44,13 +44,14 @@ class Session:
         self._patience = patience
         self._traffic = traffic or Traffic()
         self._tasks = Owner()
-        self._dials: SingleFlight[None] = SingleFlight()
+        self._dials: SingleFlight[Http2Connection | None] = SingleFlight()
         self._http2: list[Http2Connection] = []
         self._http1: set[Http1Connection] = set()
         self._idle: list[Http1Connection] = []
         self._dialling: set[asyncio.Timeout] = set()
         self.local_host = ""
         """This machine's address on the latest connection."""
+        self.endpoint = route.endpoints[0]
         self.reroute(route)
 
     def reroute(self, route: Route) -> None:
@@ -64,7 +65,9 @@ class Session:
 
         self.route, self._context = route, context
         self._reusable: set[Http1Connection] = set()
-        self.endpoint = route.endpoints[0]
+        # A new certificate is no reason to go back to a server that had stopped answering.
+        in_use = str(self.endpoint), self.endpoint.hop
+        self.endpoint = next((each for each in route.endpoints if (str(each), each.hop) == in_use), route.endpoints[0])
         self.http2_offered = route.http2
         for connection in list(self._http2):
             connection.retire()
@@ -128,15 +131,15 @@ class Session:
         await self._tasks.close()
 
     async def _connection(self, request: Request) -> Http1Connection | Http2Connection:
-        dials = 0
+        wasted = 0
         while self.http2_offered and not request.upgrades:
             if shared := next((each for each in self._http2 if each.has_room), None):
                 return shared
             # Dialling goes on while connections fill up, but not while they die as fast as they are made.
-            dials = 0 if any(each.usable for each in self._http2) else dials + 1
-            if dials > _ATTEMPTS:
+            if wasted >= _ATTEMPTS:
                 raise LinkError(f"{self.endpoint}: it keeps closing new connections", sent=False)
-            await self._dials.join(None, self._add_connection)
+            added = await self._dials.join(None, self._add_connection)
+            wasted = 0 if added and added.usable else wasted + 1
         while self._idle:
             connection = self._idle.pop()
             if connection.channel.open and now() - connection.channel.last_received_at < _IDLE_HTTP1_SECONDS:
@@ -144,12 +147,24 @@ class Session:
             self._drop(connection)
         return self._adopt(await self._dial(offer_http2=False))
 
-    async def _add_connection(self) -> None:
+    async def _add_connection(self) -> Http2Connection | None:
+        """A server that has paused one connection would pause the next too, so that one is waited for instead."""
+        connection = next((each for each in self._http2 if each.paused), None) or await self._dial_http2()
+        if connection and not await connection.resumed(self._patience.dial):
+            connection.retire()
+            endpoint, endpoints = connection.channel.endpoint, self.route.endpoints
+            if endpoint == self.endpoint:
+                self.endpoint = endpoints[(endpoints.index(endpoint) + 1) % len(endpoints)]
+            raise LinkError(f"{endpoint}: it allows no requests (HTTP/2's limit of streams is 0)", sent=False)
+        return connection
+
+    async def _dial_http2(self) -> Http2Connection | None:
+        """None if the server speaks only HTTP/1.1."""
         channel = await self._dial(offer_http2=True)
         if channel.tls.selected_alpn_protocol() != "h2":
             self.http2_offered = False
             self._idle.append(self._adopt(channel))
-            return
+            return None
         patience = self._patience
         connection = Http2Connection(
             channel,
@@ -160,6 +175,7 @@ class Session:
         )
         self._http2.append(connection)
         await connection.greeted(patience.dial)
+        return connection
 
     async def _dial(self, *, offer_http2: bool) -> Channel:
         failures = []
