@@ -5,13 +5,19 @@ ARG BASE=python:3.11-slim
 FROM ${BASE} AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
+COPY requirements requirements
 COPY kubewire kubewire
 COPY coordinator coordinator
 COPY yurthub yurthub
 COPY nfd_agent nfd_agent
 # Wheels only: the base has no compiler, and every dependency has one for amd64 and arm64.
-RUN python3 -m venv /opt/yurthub \
-    && /opt/yurthub/bin/pip install --no-cache-dir --only-binary :all: . \
+ENV PIP_NO_CACHE_DIR=1 PIP_ONLY_BINARY=:all:
+RUN python3 -m venv /opt/build \
+    && /opt/build/bin/pip install --require-hashes --requirement requirements/build.txt \
+    && /opt/build/bin/pip wheel --no-deps --no-build-isolation --wheel-dir /opt/build/wheel . \
+    && python3 -m venv /opt/yurthub \
+    && /opt/yurthub/bin/pip install --require-hashes --requirement requirements/runtime.txt \
+    && /opt/yurthub/bin/pip install --no-deps /opt/build/wheel/*.whl \
     && /opt/yurthub/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}

@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The cluster tests mostly wait, so three at a time fit on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-offline demo-nfd dist reference test test-long compiled bench fuzz lint clean
+.PHONY: demo demo-offline demo-nfd dist reference lock test test-long test-lowest compiled bench fuzz lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
@@ -21,6 +21,10 @@ dist: .venv/lab
 reference: .venv/lab
 	$(BIN)/python -m release.reference docs/commands.md
 
+# UPGRADE is "all" or some packages' names. Without it, only what pyproject.toml no longer allows is changed.
+lock: .venv/dev
+	$(BIN)/python -m release.lock $(if $(filter all,$(UPGRADE)),--upgrade,$(UPGRADE:%=--upgrade-package %))
+
 test: compiled
 	$(PYTEST) -m "not long" $(TESTS)
 
@@ -30,6 +34,12 @@ test-long: compiled
 	YURTHUB_TEST_WHOLE_ROLLOUT=1 $(PYTEST) tests/cluster/test_failures.py tests/cluster/test_standby.py
 	YURTHUB_TEST_KILLS=200 $(PYTEST) tests/cluster/test_offline_crashes.py
 	$(PYTEST) -m long
+
+# On the oldest versions that pyproject.toml allows: quick tests that between them use each dependency.
+LOWEST_TESTS := tests/formats tests/kubewire/test_http2.py tests/kubewire/test_parsers.py \
+	tests/kubewire/test_serving.py tests/coordinator/test_deltas.py tests/nfd_agent/test_rules.py
+test-lowest: .venv/lowest/installed
+	.venv/lowest/bin/pytest -q -p no:cacheprovider $(or $(TESTS),$(LOWEST_TESTS))
 
 # With PYTHONDONTWRITEBYTECODE set, each hub that a test starts would compile the source again.
 compiled: .venv/dev
@@ -56,7 +66,17 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "yurthub needs Python 3.11 or later; try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/lab .venv/bench .venv/fuzz .venv/dev: pyproject.toml | $(BIN)/pip
+# The checkout is built with the locked tools, and brings in nothing that the lock lacks.
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+.venv/lab .venv/bench .venv/fuzz .venv/dev: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/pip
 	@echo "Installing Python packages into .venv ..."
-	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(@F)]'
+	@$(PIP) --require-hashes --requirement requirements/$(@F).txt
+	@$(PIP) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+UV := $(BIN)/uv --quiet
+.venv/lowest/installed: .venv/dev
+	@$(UV) venv --clear --python $(BIN)/python $(@D)
+	@$(UV) pip install --python $(@D) --require-hashes --compile-bytecode --requirement requirements/lowest.txt
+	@$(UV) pip install --python $(@D) --no-deps --no-build-isolation --editable .
 	@touch $@

@@ -35,8 +35,10 @@ def _pip(*arguments: object) -> None:
 
 def _add_packages(python: Path, machine: str, scratch: Path) -> None:
     packages = interpreter.site_packages(python)
-    _pip("wheel", "--no-deps", "--wheel-dir", scratch, SOURCE)
-    _pip("install", "--no-compile", "--target", packages, *wheel_flags(machine), *scratch.glob("*.whl"))
+    _pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", scratch, SOURCE)
+    install = ("install", "--no-compile", "--no-deps", "--upgrade", "--target", packages, *wheel_flags(machine))
+    _pip(*install, "--require-hashes", "--requirement", SOURCE / "requirements" / "runtime.txt")
+    _pip(*install, *scratch.glob("*.whl"))
     # These name paths of the machine that builds.
     shutil.rmtree(packages / "bin")
     for each in packages.glob("*.dist-info/direct_url.json"):
