@@ -105,9 +105,10 @@ class PoolClient:
 
         return await self._call("PUT", f"/resources/{write.shape.type.resource}", body(), Head, _REPLACE_SECONDS)
 
-    async def read(self, target: str, accept: str, epoch: str) -> Response:
+    async def read(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
         """A list or watch. Nothing of the hub's own callers is in it: the pool certificate stands for them."""
         headers = make_headers({"accept": accept, protocol.EPOCH_HEADER: epoch})
+        headers += make_headers({protocol.FINGERPRINT_HEADER: fingerprint.hex()} if fingerprint else {})
         return await self.session.open(Request("GET", target, [*headers, *_VERSIONS]))
 
     async def _call(

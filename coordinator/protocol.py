@@ -24,6 +24,8 @@ TIME_HEADER = "pool-time"
 EPOCH_HEADER = "pool-epoch"
 """On a hub's list or watch: the epoch that it expects. Another is answered with 410."""
 
+FINGERPRINT_HEADER = "pool-fingerprint"
+"""On a hub's read: in hex, the fingerprint of its state at the read's version. Another is answered with 410."""
 LONGEST_WAIT = 30.0
 MOST_RESOURCES = 256
 BATCH_EVENTS = 48  # with the records that a batch retires, within etcd's 128 operations a transaction

@@ -5,16 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from coordinator.ledger import Ledger
-from coordinator.protocol import EPOCH_HEADER, FeedState
+from coordinator.protocol import EPOCH_HEADER, FINGERPRINT_HEADER, FeedState
 from coordinator.replica import Replica
 from kubewire import limits, web
-from kubewire.errors import ApiError, expired, no_such_path, too_many_requests, unavailable
+from kubewire.errors import ApiError, expired, no_such_path, too_many_requests, unavailable, version_ahead
 from kubewire.options import parse_options
 from kubewire.program import release
 from kubewire.queries import Query
 from kubewire.requests import ApiRequest
 from kubewire.resources import PROTOBUF_TYPES, ResourceType
 from kubewire.server import accept_header, json_reply
+from kubewire.serving import ServedMirror
 
 MOST_WATCHES = limits.tls_connections(20_000)
 _START_SECONDS = 10.0
@@ -47,6 +48,8 @@ class ReadApi:
             await served.changed.until(lambda: not query.out_of_reach(served.mirror), _CATCH_UP_SECONDS)
         if epoch is not None and epoch != served.mirror.epoch:
             raise expired("the pool is in another epoch")
+        if (fingerprint := request.headers.get(FINGERPRINT_HEADER)) and query.options.version:
+            await _require_same_state(served, query.options.version, fingerprint)
         # Hubs learn of a stalled feed from the view, and would pass a warning on to their clients.
         stale = epoch is None and self._feed(resource) is not FeedState.LIVE
         return await served.serve(request, query, [_STALE] if stale else [])
@@ -93,6 +96,20 @@ class ReadApi:
                 "resources": [_resource(each) for each in here],
             }
         raise no_such_path()
+
+
+async def _require_same_state(served: ServedMirror, version: int, fingerprint: str) -> None:
+    """After a restore, a hub that slept through it and a leader that never knew the old state can share an epoch."""
+    mirror = served.mirror
+
+    def same() -> bool:
+        return mirror.fingerprint(version).hex() == fingerprint
+
+    # A hub that comes from the cloud can be ahead: by an event on its way here, or by a mere bookmark.
+    if not await served.changed.until(lambda: version <= mirror.version or same(), _CATCH_UP_SECONDS):
+        raise version_ahead(version, mirror.version)
+    if version >= mirror.floor and not same():
+        raise expired(f"the pool's objects at version {version} are not the hub's")
 
 
 def _group(name: str, versions: set[str]) -> dict[str, Any]:

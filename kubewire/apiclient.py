@@ -17,6 +17,7 @@ from kubewire import limits
 from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
+from kubewire.client.retry_after import RetryAfter
 from kubewire.client.session import Patience, Route, Session
 from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, LinkError, describe
@@ -44,7 +45,7 @@ class ApiClient:
         self._credential: Kubeconfig | None = None
         self._session: Session | None = None
         self._reload_at = float("-inf")
-        self._reloading = asyncio.Lock()
+        self._reloading, self._retry_after = asyncio.Lock(), RetryAfter()
 
     @classmethod
     def from_files(cls, load: Callable[[], Kubeconfig], agent: str) -> ApiClient:
@@ -99,7 +100,8 @@ class ApiClient:
         request = Request(method, target, make_headers(headers), b"" if body is None else msgspec.json.encode(body))
         try:
             async with self.within(_ANSWER_SECONDS):
-                return await self._session.open(request)
+                with self._retry_after.honoured((method, path)):
+                    return await self._session.open(request)
         except ApiError as error:
             if error.code == 401:
                 self._reload_at = float("-inf")

@@ -1,30 +1,26 @@
-"""The apiserver as a mirror's source, and how a restored or rebuilt cluster is told from the one before."""
+"""The apiserver as a mirror's source."""
 
 from __future__ import annotations
 
-import secrets
-from typing import Protocol
+import asyncio
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 import msgspec
 
+from kubewire import lineage
 from kubewire.client.messages import Response
-from kubewire.decoding import METADATA_ONLY, Listing, decode_list, item_stamp
-from kubewire.entries import decode_json
-from kubewire.errors import ApiError, no_such_path
+from kubewire.entries import Entry, decode_json
+from kubewire.epoch import next_epoch
+from kubewire.errors import ApiError, WireError, no_such_path
 from kubewire.feed import Feed, Position
+from kubewire.lineage import Finding, Witness, present_version
+from kubewire.metadata import Apiserver, list_metadata
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
 
 REFUSALS = (403, 404, 405)
-_CLUSTER_SERVICE = "/api/v1/namespaces/default/services?fieldSelector=metadata.name%3Dkubernetes"
-
-
-class Apiserver(Protocol):
-    async def ask(self, target: str, accept: str) -> Response:
-        """A successful reply. Raises LinkError or ApiError."""
-
-    async def until_ready(self) -> None: ...
 
 
 class _Described(msgspec.Struct, rename="camel"):
@@ -38,35 +34,28 @@ class _Discovery(msgspec.Struct):
     resources: list[_Described]
 
 
-def cluster_of(epoch: str) -> str:
-    return epoch.partition("/")[0]
-
-
-def next_epoch(epoch: str) -> str:
-    """An epoch is the UID of the `kubernetes` Service and, after a restore, a random suffix."""
-    return f"{cluster_of(epoch)}/{secrets.token_hex(4)}"
-
-
-async def _small_list(cloud: Apiserver, target: str) -> Listing:
-    with await cloud.ask(target, METADATA_ONLY) as reply:
-        return decode_list(await reply.read(), Encoding.JSON)
-
-
-async def present_version(cloud: Apiserver, resource: Resource) -> int:
-    """The version of the storage that holds the resource, for the price of one object's metadata."""
-    return (await _small_list(cloud, f"{resource.path}?limit=1")).version
-
-
 class CloudSource:
     distant = True
 
-    def __init__(self, cloud: Apiserver, resource: Resource) -> None:
-        self._cloud, self._resource = cloud, resource
+    def __init__(self, cloud: Apiserver, resource: Resource, on_restore: Callable[[], None] = lambda: None) -> None:
+        """`on_restore` is told when the cluster turns out to have lost what a mirror holds."""
+        self._cloud, self._resource, self._on_restore = cloud, resource, on_restore
+        self._known_floor: int | None = None
+        """Stands for the apiserver process that the mirror last agreed with."""
+        self._listing_floor: int | None = None
 
-    async def get(self, target: str, accept: str, epoch: str) -> Response:
+    async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
         return await self._cloud.ask(target, accept)
 
-    async def release(self) -> str:
+    async def begin_list(self) -> str:
+        floor, release = await asyncio.gather(lineage.watch_cache_floor(self._cloud), self._release())
+        self._listing_floor = floor
+        return release
+
+    async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
+        self._known_floor = self._listing_floor
+
+    async def _release(self) -> str:
         try:
             with await self._cloud.ask("/version", Encoding.JSON.value) as reply:
                 return str(decode_json(await reply.read(), dict[str, object]).get("gitVersion", ""))
@@ -75,13 +64,63 @@ class CloudSource:
 
     async def locate(self, mirror: Mirror) -> Position:
         # A watch from a version that the cloud has not reached would wait in silence, so look first.
-        resource_type = await self._discover()
+        resource_type, reached = await self._discover(), mirror.version
         uid, version = await self._identify_cluster()
         if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
-            return Position(resource_type, uid, version)
-        if version < mirror.version and await present_version(self._cloud, self._resource) < mirror.version:
-            mirror.epoch_over = True  # remembered, because the cloud may have passed it by the time a list succeeds
-        return Position(resource_type, next_epoch(mirror.epoch) if mirror.epoch_over else mirror.epoch, version)
+            if mirror.shape and mirror.epoch:
+                self.note_restore(mirror)
+            return Position(resource_type, uid, version, is_cloud=True)
+        if version < reached and await present_version(self._cloud, self._resource.path) < reached:
+            self.note_restore(mirror)
+        epoch = next_epoch(mirror.epoch) if mirror.epoch_over else mirror.epoch
+        return Position(resource_type, epoch, version, is_cloud=True)
+
+    def note_restore(self, mirror: Mirror) -> None:
+        """It is remembered, because the evidence may be gone by the time that a list succeeds."""
+        if not mirror.epoch_over:
+            mirror.epoch_over = True
+            self._on_restore()
+
+    async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
+        """Whether the cluster's history up to the mirror's version is the one that the mirror has followed."""
+        newest, version = self._witness(mirror.snapshot().entries()), mirror.version
+        last_event = self._witness(each.entry for each in mirror.events_after(mirror.last_event_at(version) - 1))
+        floor = 0
+        if witness := last_event or newest:
+            replayed, floor = await lineage.replay(self._cloud, witness)
+            if replayed:
+                return True
+        if newest and await lineage.examine(self._cloud, newest) is Finding.LOST:
+            self.note_restore(mirror)
+            return False
+        if floor > version or (witness and not floor):
+            return False
+        # The resource has had no event since this apiserver started, which may or may not have been for a restore.
+        present_floor = await lineage.watch_cache_floor(self._cloud)
+        if present_floor is not None and present_floor == self._known_floor:
+            return True
+        listing = await list_metadata(self._cloud, self._resource.path, **selection)
+        listed = {each.key: each.version for each in listing.items}
+        if mirror.is_contradicted_by(listed.items()):
+            self.note_restore(mirror)
+            return False
+        # An object that has gone may have gone before the mirror's version, in another history.
+        if resumable := all(key in listed for key in mirror.snapshot().keys):
+            self._known_floor = present_floor
+        return resumable
+
+    async def check_for_restore(self, mirror: Mirror) -> None:
+        """For a mirror that another source feeds."""
+        newest = self._witness(mirror.snapshot().entries())
+        lost = newest and await lineage.examine(self._cloud, newest) is Finding.LOST
+        if lost or not await self.has_reached(mirror.version):
+            self.note_restore(mirror)
+
+    async def require_present_history(self, entries: Iterable[Entry]) -> None:
+        """For objects from a go-between, which may itself have been cut off during a restore. Raises WireError."""
+        newest = self._witness(entries)
+        if newest and await lineage.examine(self._cloud, newest) is Finding.LOST:
+            raise WireError("it holds objects from before the cluster was restored")
 
     async def feed(self, feed: Feed, *, doubt_refusal: bool) -> None:
         """Doubt one that would cost a mirror: an apiserver that is starting refuses what it will soon allow."""
@@ -95,20 +134,20 @@ class CloudSource:
 
     async def has_reached(self, version: int) -> bool:
         """False means that the cluster was restored from a backup made before that version."""
-        if (await self._identify_cluster())[1] >= version:
-            return True
-        # A resource can be kept in an etcd of its own, with versions of its own.
-        return await present_version(self._cloud, self._resource) >= version
+        return await present_version(self._cloud, self._resource.path) >= version
+
+    def _witness(self, entries: Iterable[Entry]) -> Witness | None:
+        newest = max(entries, key=attrgetter("version"), default=None)
+        return Witness(self._resource, newest.namespace, newest.name, newest.version) if newest else None
 
     async def _identify_cluster(self) -> tuple[str, int]:
         """Its UID, which is empty if it cannot be read, and its present version."""
         try:
-            listing = await _small_list(self._cloud, _CLUSTER_SERVICE)
+            return await lineage.identify_cluster(self._cloud)
         except ApiError as error:
             if error.code != 403:
                 raise
-            return "", await present_version(self._cloud, self._resource)
-        return item_stamp(listing.items[0], Encoding.JSON).uid if listing.items else "", listing.version
+            return "", await present_version(self._cloud, self._resource.path)
 
     async def _discover(self) -> ResourceType:
         resource = self._resource

@@ -6,6 +6,7 @@ costs no memory, and reading a snapshot and then following from its version can 
 
 from __future__ import annotations
 
+import hashlib
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,12 @@ from kubewire.entries import Entry, Shape
 
 _EVENT_OVERHEAD = 500  # about what the Python objects around an event's bytes take
 _VERSION = attrgetter("entry.version")
+_MOST_FINGERPRINTS = 64
+
+
+def fingerprint(entries: Iterable[Entry]) -> bytes:
+    """Of keys and versions, in key order. Not of bytes, which an upgrade of the apiserver can change."""
+    return hashlib.sha256("".join(f"{entry.key} {entry.version}\n" for entry in entries).encode()).digest()[:8]
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +78,7 @@ class Mirror:
         self._history: list[Event] = []
         self._history_size = 0
         self._history_limit = history_limit
+        self._fingerprints: dict[tuple[int, int], bytes] = {}
 
     def __len__(self) -> int:
         return len(self._objects)
@@ -138,6 +146,22 @@ class Mirror:
     def is_of_earlier_epoch(self, version: int) -> bool:
         """A client that holds such a version would otherwise wait for the cluster to reach it again."""
         return self.version < version <= self._earlier_epoch_reached
+
+    def is_contradicted_by(self, later_state: Iterable[tuple[str, int]]) -> bool:
+        """Whether those keys and versions show a write, at or before the mirror's version, that it knows nothing of."""
+        return any(
+            version <= self.version and getattr(self._objects.get(key), "version", 0) != version
+            for key, version in later_state
+        )
+
+    def fingerprint(self, version: int) -> bytes:
+        """Of the state at a version from the floor on."""
+        key = (self.swaps, self.last_event_at(version))
+        if key not in self._fingerprints:
+            if len(self._fingerprints) >= _MOST_FINGERPRINTS:
+                self._fingerprints.clear()
+            self._fingerprints[key] = fingerprint(self.snapshot(version).entries())
+        return self._fingerprints[key]
 
     def events_after(self, version: int, size_limit: float = float("inf")) -> list[Event]:
         """The next events, at least one if there is any. `version` must not be below the floor."""

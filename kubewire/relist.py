@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from urllib.parse import quote
-
-import msgspec
+from urllib.parse import urlencode
 
 from kubewire import limits
 from kubewire.client.messages import Response
 from kubewire.decoding import METADATA_ONLY, decode_list
-from kubewire.entries import Entry, Shape, decode_json, key_of, make_entry, parse_version
+from kubewire.entries import Entry, Shape, make_entry
 from kubewire.errors import ApiError
+from kubewire.metadata import ObjectMeta, collection_path, named, parse_metadata_list
 from kubewire.mirror import Mirror
-from kubewire.negotiation import Encoding
 from kubewire.tasks import Pacer
 
 Get = Callable[[str, str], Awaitable[Response]]
@@ -30,27 +28,18 @@ _FETCH_OVERHEAD = 500
 _GZIP_RATIO = 4  # a whole list is gzipped, and single objects are not
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
-    name: str
-    resource_version: str
-    namespace: str = ""
-
-
-class _Item(msgspec.Struct):
-    metadata: _Metadata
-
-
 async def relist(mirror: Mirror, get: Get) -> tuple[int, list[Entry]] | None:
     """The cloud's version and its objects then; None if a whole list is the better way."""
     shape = mirror.shape
     assert shape
     with await get(shape.type.resource.path, METADATA_ONLY) as reply:
-        listing = decode_list(await reply.read(limits.LIST_BODY), Encoding.JSON)
+        listing = parse_metadata_list(await reply.read(limits.LIST_BODY))
+    if mirror.is_contradicted_by((each.key, each.version) for each in listing.items):
+        return None  # in another history, an equal version does not mean an equal object
     kept, wanted, pacer = [], [], Pacer()
-    for item in listing.items:
-        found: _Metadata = decode_json(item, _Item).metadata
-        held = mirror.get(key_of(found.namespace, found.name))
-        if held and held.version == parse_version(found.resource_version):
+    for found in listing.items:
+        held = mirror.get(found.key)
+        if held and held.version == found.version:
             kept.append(held)
         else:
             wanted.append((found, held))
@@ -75,20 +64,17 @@ async def relist(mirror: Mirror, get: Get) -> tuple[int, list[Entry]] | None:
     return listing.version, kept
 
 
-async def _fetch(shape: Shape, wanted: _Metadata, version: int, get: Get) -> Entry | None:
+async def _fetch(shape: Shape, wanted: ObjectMeta, version: int, get: Get) -> Entry | None:
     """As a list of one at the exact version. A plain get could be newer than the others."""
-    resource = shape.type.resource
-    scope = f"/namespaces/{quote(wanted.namespace, safe='')}" if wanted.namespace else ""
-    name = wanted.name.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
-    query = (
-        f"fieldSelector={quote(f'metadata.name={name}', safe='')}&resourceVersion={version}&resourceVersionMatch=Exact"
-    )
+    query = urlencode(named(wanted.name) | {"resourceVersion": version, "resourceVersionMatch": "Exact"})
     try:
-        with await get(f"{resource.discovery_path}{scope}/{resource.name}?{query}", shape.encoding.value) as reply:
+        with await get(
+            f"{collection_path(shape.type.resource, wanted.namespace)}?{query}", shape.encoding.value
+        ) as reply:
             items = decode_list(await reply.read(), shape.encoding).items
     except ApiError as error:
         if error.code == 429:
             raise
         return None
     entry = make_entry(shape, items[0]) if len(items) == 1 else None
-    return entry if entry and entry.version == parse_version(wanted.resource_version) else None
+    return entry if entry and entry.version == wanted.version else None

@@ -30,10 +30,13 @@ class Owner:
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
 
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
     async def close(self) -> None:
         while tasks := list(self._tasks):
-            for task in tasks:
-                task.cancel()
+            self.cancel()
             await asyncio.wait(tasks)
 
 
@@ -56,11 +59,13 @@ class SingleFlight(Generic[T]):
         if not flight.cancelled():
             flight.exception()  # its callers have it; if all of them left, nobody needs it
 
-    async def close(self) -> None:
-        flights = list(self._flights.values())
-        for flight in flights:
+    def cancel(self) -> None:
+        for flight in self._flights.values():
             flight.cancel()
-        await asyncio.gather(*flights, return_exceptions=True)
+
+    async def close(self) -> None:
+        self.cancel()
+        await asyncio.gather(*self._flights.values(), return_exceptions=True)
 
 
 class Signal:

@@ -125,7 +125,7 @@ class Watch:
 
     def _expiry(self) -> ApiError | None:
         mirror = self._served.mirror
-        if mirror.epochs_begun != self._epoch or mirror.is_of_earlier_epoch(self._cursor):
+        if mirror.epochs_begun != self._epoch or mirror.epoch_over or mirror.is_of_earlier_epoch(self._cursor):
             return earlier_epoch()
         if self._too_old or self._cursor < mirror.listed_at:
             return expired(f"too old resource version: {self._cursor} ({mirror.floor})")

@@ -84,6 +84,10 @@ class Relay:
         self._is_cut = True
         await self._hang_up()
 
+    async def reset(self) -> None:
+        """Resets every connection. New ones are taken as before."""
+        await self._tasks.close()
+
     async def move(self, near: Network | None) -> None:
         """Ends every connection and listens there, or nowhere. A cut, a stall or a throttle goes on."""
         self._near = near

@@ -85,7 +85,7 @@ async def _is_ready(cloud: Cloud, endpoint: Endpoint | None) -> bool | None:
     """None if it did not say, which a slow link is enough to explain."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
-            await cloud.probe("/readyz", endpoint)
+            await cloud.probe("/readyz", cloud.lanes.to(endpoint) if endpoint else None)
     except (*PEER_ERRORS, TimeoutError) as error:
         return False if isinstance(error, ApiError) and error.code >= 500 else None
     return True

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 
@@ -15,11 +15,13 @@ import structlog
 from kubewire.client.dial import Endpoint, Hop, Traffic
 from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
+from kubewire.client.retry_after import RetryAfter
 from kubewire.client.session import Patience, Route, Session
 from kubewire.clock import CLOCK
 from kubewire.errors import ApiError, ConfigError, LinkError
 from kubewire.files import stamp
 from kubewire.kubeconfig import Kubeconfig
+from kubewire.negotiation import Encoding
 from kubewire.program import release
 from kubewire.requests import ApiRequest, parse_request
 from kubewire.tasks import Signal, now
@@ -36,6 +38,7 @@ log = structlog.get_logger()
 
 _RELOAD_SECONDS = 1.0
 _START_SECONDS = 15.0
+_SLOW_SECONDS = 2.0
 _LINK_DOWN = "the link to the cloud is down"
 
 
@@ -52,6 +55,13 @@ class Guest:
 def _own_request(target: str, accept: str, post: bytes, headers: Headers) -> Request:
     own = {"accept": accept, "accept-encoding": "gzip"} | ({"content-type": "application/json"} if post else {})
     return Request("POST" if post else "GET", target, [*make_headers(own), *headers], post)
+
+
+def casts_doubt(reply: Response) -> bool:
+    """A 5xx may be one aggregated API's or webhook's, or the whole cloud's. A balancer's errors are not Statuses."""
+    if reply.status < 400 or reply.status == 429:
+        return False
+    return reply.status >= 500 or not (reply.header("audit-id") or Encoding.of(reply.header("content-type")))
 
 
 def _dated_by_apiserver(api: ApiRequest) -> bool:
@@ -92,7 +102,11 @@ class Cloud:
         self.hop: Hop | None = None
         """The neighbour through which new connections go. None for the hub's own link."""
         self._lapsed = ""
-        self._unanswered: set[asyncio.Timeout] = set()
+        self._unanswered: dict[asyncio.Timeout, float] = {}
+        """The requests that wait for the head of their reply, each with the time when it was sent."""
+        self._retry_after = RetryAfter()
+        self.on_doubt: Callable[[], None] = lambda: None
+        """Told of a sign that the cloud may be broken, although it answers."""
         self._dated = ("", 0.0)
         self._kubeconfig, node_route, others_route = self._load()
         patience = Patience(
@@ -126,16 +140,22 @@ class Cloud:
             self._require_credential()
         if caller.is_node and self._kubeconfig.token:
             request = dataclasses.replace(request, headers=[*request.headers, *self._node_token()])
-        used = self._kubeconfig
+        used, sent_at = self._kubeconfig, now()
         try:
             async with asyncio.timeout(None) as waiting:
-                self._unanswered.add(waiting)
+                self._unanswered[waiting] = sent_at
                 send = partial(self.lanes.send, as_node=caller.is_node, in_turn=in_turn)
                 reply = await self.tenant.send(caller, request, send)
         except TimeoutError:
             raise LinkError(f"{self.node_session.endpoint}: {_LINK_DOWN}") from None
+        except (asyncio.CancelledError, LinkError):
+            if now() - sent_at > _SLOW_SECONDS:  # the client's own timeout, or the apiserver's
+                self.on_doubt()
+            raise
         finally:
-            self._unanswered.discard(waiting)
+            self._unanswered.pop(waiting, None)
+        if casts_doubt(reply):
+            self.on_doubt()
         api = parsed or parse_request(request.method, request.target)
         if _dated_by_apiserver(api) and (date := reply.header("date")):
             self._dated = (date, now())
@@ -147,35 +167,33 @@ class Cloud:
     async def ask(self, target: str, accept: str, *, caller: Caller = NODE, post: bytes = b"") -> Response:
         """A request of the hub's own. Raises LinkError, or ApiError unless it succeeds."""
         headers = [*self._user_agent, *caller.authorization, *caller.impersonation]
-        return await (await self.send(caller, _own_request(target, accept, post, headers))).successful()
+        with self._retry_after.honoured((caller.credential, target.partition("?")[0])):
+            return await (await self.send(caller, _own_request(target, accept, post, headers))).successful()
 
-    async def probe(self, path: str, endpoint: Endpoint | None = None) -> None:
-        """A health check of the apiserver in use, or of another on a connection of its own. Raises as `ask` does."""
+    @property
+    def longest_wait(self) -> float:
+        """How long the oldest unanswered request has waited."""
+        return now() - next(iter(self._unanswered.values()), now())
+
+    async def probe(self, path: str, session: Session | None = None) -> None:
+        """A health check as the node, by default of the apiserver in use. Raises as `ask` does."""
         self._require_credential()
-        session, used = self.lanes.to(endpoint) if endpoint else self.node_session, self._kubeconfig
+        session, used = session or self.node_session, self._kubeconfig
+        in_use = session is self.node_session
         try:
             with await session.send(Request("GET", path, [*self._user_agent, *self._node_token()])) as reply:
-                if not endpoint:
+                if in_use:
                     self.distrusts = False
                     self._dated = (reply.header("date"), now()) if reply.header("date") else self._dated
                     self._note_answer(reply, used)
                 await (await reply.successful()).read()
         except LinkError as error:
-            self.distrusts |= error.untrusted and not endpoint and used is self._kubeconfig
+            self.distrusts |= error.untrusted and in_use and used is self._kubeconfig
             raise
 
-    async def try_way(self, hop: Hop | None) -> None:
-        """A health check on a connection of its own, which leaves the way in use as it is. Raises as `ask` does."""
-        self._require_credential()
-        session = Session(_through(hop, self.node_session.route), Patience())
-        try:
-            with await session.open(Request("GET", "/livez/ping", [*self._user_agent, *self._node_token()])) as reply:
-                await reply.read()
-        except ApiError as error:
-            if error.code == 401 or error.code >= 500:
-                raise
-        finally:
-            await session.close()
+    def session_through(self, hop: Hop | None) -> Session:
+        """For trying another way, which leaves the one in use as it is. The caller must close it."""
+        return Session(_through(hop, self.node_session.route), Patience())
 
     def go_through(self, hop: Hop | None) -> None:
         """Requests under way finish on the way that they took, unless `leave` ends them."""
@@ -252,7 +270,7 @@ class Cloud:
         """Fails all that waits on the cloud, which would otherwise dial again, and goes on to the next apiserver."""
         self.disconnect(_LINK_DOWN)
         while self._unanswered:
-            self._unanswered.pop().reschedule(0)
+            self._unanswered.popitem()[0].reschedule(0)
 
     @property
     def time_last_heard(self) -> float:

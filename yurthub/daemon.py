@@ -24,7 +24,6 @@ from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.decisions import Decisions
 from yurthub.filters.filtering import Filtering
-from yurthub.freshness import Freshness
 from yurthub.gate import Gate
 from yurthub.link import Link
 from yurthub.management import Management, MayHaveProblem
@@ -33,11 +32,13 @@ from yurthub.meters import Meters
 from yurthub.offline.cache import Cache
 from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
+from yurthub.offline.purging import lost_keys
 from yurthub.offline.reissue import prompt_kubelet
 from yurthub.offline.site import Site
 from yurthub.openyurt.cloud_mode import CloudCache
 from yurthub.openyurt.flags import warn_of
 from yurthub.openyurt.ota import Ota
+from yurthub.restores import Loss, RestoreDetector
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -121,7 +122,16 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         scope = Scope(settings.pool_scope_resources, cache.store)
         if settings.nodepool_name:
             scope.recall(settings.nodepool_name)
-        freshness = Freshness(cloud, scope, lambda resource: shares.wake(resource))
+
+        async def purge(loss: Loss) -> None:
+            for key in lost_keys(
+                cache.store.collections.values(), rebuilt=loss.rebuilt, shared_up_to=loss.shared_up_to
+            ):
+                cache.store.drop(key)
+
+        restores = RestoreDetector(cloud, cache.store, cache.upkeep.gather, purge)
+        cloud.node_session.on_interrupted = link.on_failure = restores.interrupted
+        link.confirm_cluster = restores.check
         gateway = None
         if settings.gateway_addr:
             from yurthub.gateway import Gateway  # a hub with no gateway never needs the stream's code
@@ -129,10 +139,10 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             gateway = Gateway(settings.gateway_addr, settings, cloud, changed)
             stack.push_async_callback(gateway.close)
         around = Surroundings(
-            settings, scope, cloud, link, access, freshness, cache, meters, membership, changed, gateway
+            settings, scope, cloud, link, access, cache, restores, meters, membership, changed, gateway
         )
         shares = Shares(around)
-        for part in (decisions, access, freshness, shares):
+        for part in (decisions, access, shares):
             stack.push_async_callback(part.close)
 
         overlay = Overlay(cache.pods, site, link, shares.running)
@@ -167,7 +177,7 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         essentials.start(link.monitor(), cloud.follow_credential(), timekeeper.run(), shares.manage())
         essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
         essentials.start(prompt_kubelet(cache.grants, cloud, link, changed))
-        essentials.start(choose_apiservers(cloud, link, settings))
+        essentials.start(choose_apiservers(cloud, link, settings), restores.run(lambda: link.healthy, changed))
         if settings.nodepool_name:
             essentials.start(scope.follow(cloud, settings.nodepool_name))
         if coordinators and membership:

@@ -9,22 +9,23 @@ import structlog
 from kubewire import limits, web
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Response
-from kubewire.decoding import object_stamp
+from kubewire.encoding import encode_event, encode_status
 from kubewire.errors import ApiError, LinkError, WireError, too_many_requests, unavailable
-from kubewire.negotiation import Encoding
+from kubewire.negotiation import Encoding, negotiate
 from kubewire.options import check_selector_sizes
 from kubewire.requests import parse_request
 from kubewire.server import Body
 from yurthub import forward
+from yurthub.cloud import casts_doubt
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
-from yurthub.freshness import Write
 from yurthub.identity import Identifier
 from yurthub.mirror_reads import MirrorReads
 from yurthub.offline.overlay import Overlay
 from yurthub.offline.statuses import is_status_patch
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
+from yurthub.stale_watches import StaleWatches
 
 log = structlog.get_logger()
 
@@ -36,6 +37,8 @@ class Gate:
         self._identifier = Identifier(around.settings.node_users)
         # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
         self._watches: dict[bool, set[Exchange]] = {True: set(), False: set()}
+        self._stale_watches = StaleWatches(around.restores)
+        around.restores.on_stale_versions.append(self._recall_watches)
         around.scope.on_change.append(self._recall_newly_shared)
         filtering.on_change = self._follow_filters
 
@@ -46,6 +49,9 @@ class Gate:
     def end_watches(self) -> None:
         self._shares.end_watches()
         self._around.link.end_waits()
+        self._recall_watches()
+
+    def _recall_watches(self) -> None:
         for exchange in self._open_watches():
             if exchange.recall:
                 exchange.recall.ask()
@@ -107,6 +113,10 @@ class Gate:
             exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
         if link.unheard:
             await link.first_heartbeat()
+        if stale := self._stale_watches.error_for(exchange):
+            encoding = negotiate(exchange.accept, protobuf=True).encoding or Encoding.JSON
+            event = b"".join(encode_event("ERROR", encode_status(stale, encoding), encoding))
+            return web.Response(body=event, headers={"Content-Type": encoding.watch_content_type})
         if self.filtering.concerns(exchange):
             await self.filtering.prepare(exchange)
         self._mirrors.parse_query(exchange)
@@ -138,16 +148,17 @@ class Gate:
         around, request, api = self._around, exchange.request, exchange.api
         outbound = await forward.outbound(request, api, exchange.headers, exchange.body)
         with ExitStack() as until_end:
-            write = until_end.enter_context(around.freshness.writing(api))
             reply = until_end.enter_context(
                 await around.cloud.send(exchange.caller, outbound, in_turn=True, parsed=api)
             )
+            if casts_doubt(reply):
+                await around.link.require_working(reply)
             exchange.answered_by = "cloud"
             if reply.status == 401 and api.subresource != "proxy":
                 await around.access.rejected(exchange.caller)
             if isinstance(reply, Tunnel):
                 return await forward.join(request, reply)
-            answer = None if api.reads else await self._take_write(exchange, reply, write)
+            answer = None if api.reads else await self._take_write(exchange, reply)
             sieve = await self._sieve(exchange, reply.status)
             if answer is None:
                 gzipped, mirrored = (
@@ -158,15 +169,10 @@ class Gate:
                 answer = forward.passing_answer(reply, tap, gzipped=gzipped)
             return await forward.deliver(request, answer, exchange.recall, sieve)
 
-    async def _take_write(self, exchange: Exchange, reply: Response, write: Write) -> forward.Answer | None:
+    async def _take_write(self, exchange: Exchange, reply: Response) -> forward.Answer | None:
         """The reply, if it had to be read whole."""
         take = await self._around.cache.on_write(exchange, reply)
-        has_version = write.open and reply.status < 300 and not exchange.api.verb.startswith("delete")
-        body = await reply.read() if take or has_version else None
-        # A conflict shows that the cloud holds something which the mirror may not have yet.
-        if 400 <= reply.status < 500 and reply.status != 409:
-            write.not_made()
-        write.made(_version_written(body, reply.header("content-type")) if body and has_version else None)
+        body = await reply.read() if take else None
         if take and body:
             take(body)
         return None if body is None else forward.whole_answer(reply, body)
@@ -198,13 +204,3 @@ class Gate:
         return await forward.deliver(
             exchange.request, answer, exchange.recall, await self._sieve(exchange, answer.status)
         )
-
-
-def _version_written(body: bytes, content_type: str) -> int | None:
-    encoding = Encoding.of(content_type)
-    try:
-        stamp = object_stamp(body, encoding) if encoding else None
-    except WireError:
-        return None
-    # Removing the last finalizer deletes the object, under a version that the reply does not have.
-    return stamp.version if stamp and not stamp.deleting else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import structlog
@@ -32,10 +32,16 @@ _LONGEST_CHEAP_REST = 30.0
 
 class GatewayRoute:
     def __init__(
-        self, gateway: Gateway, resource: Resource, source: CloudSource, meters: Meters, changed: Signal
+        self,
+        gateway: Gateway,
+        resource: Resource,
+        source: CloudSource,
+        meters: Meters,
+        changed: Signal,
+        is_current: Callable[[], Awaitable[object]],
     ) -> None:
         self._gateway, self._resource, self._source = gateway, resource, source
-        self._meters, self._changed = meters, changed
+        self._meters, self._changed, self._is_current = meters, changed, is_current
         self._backoff, self._rest_until = Backoff(1, _LONGEST_REST), 0.0
         self._bridge, self._wary = 0, False
         self._accepted: Receiver | None = None
@@ -65,7 +71,12 @@ class GatewayRoute:
 
     async def _subscribe(self, feed: Feed, position: Position, bridge: int = 0) -> None:
         meters, resource = self._meters, self._resource
-        receiver = Receiver(feed, position, lambda size: meters.rebuilt.update({str(resource): size}))
+        receiver = Receiver(
+            feed,
+            position,
+            lambda size: meters.rebuilt.update({str(resource): size}),
+            self._source.require_present_history,
+        )
         try:
             connection = await self._gateway.connection()
             count, expired = meters.receiver(resource, "gateway"), feed.expired_by is self._source
@@ -81,13 +92,13 @@ class GatewayRoute:
         mirror = feed.mirror
         while not self._accepted:
             await self._changed.until(lambda: feed.watching)
-            was_live = feed.live
             await asyncio.sleep(max(self._rest_until - now(), _SETTLE_SECONDS))
             assert mirror.shape
-            # A quiet resource has no event to take it to where the gateway's history begins. But a watch that
-            # has been live for a while since the gateway named that version would have brought any before it.
-            bridge = self._bridge if was_live and feed.live else 0
-            await self._subscribe(feed, Position(mirror.shape.type, mirror.epoch, mirror.version), bridge)
+            # A quiet resource has no event to take it to where the gateway's history begins. But a mirror that is
+            # proved current after the gateway named that version has all the events before it.
+            bridge = self._bridge if self._bridge > mirror.version and await self._is_current() else 0
+            position = Position(mirror.shape.type, mirror.epoch, mirror.version, is_cloud=True)
+            await self._subscribe(feed, position, bridge)
 
     async def _follow(self, feed: Feed, receiver: Receiver) -> bool:
         """Whether to subscribe again at once, rather than go to the apiserver."""

@@ -1,20 +1,28 @@
-"""Whether the cloud can be reached, by the way that is in use: the hub's own link, or a neighbour's."""
+"""Whether the cloud can be reached and works, by the way that is in use: the hub's own link, or a neighbour's."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import structlog
 
+from kubewire.client.messages import Response
 from kubewire.errors import ApiError, LinkError, WireError, describe
 from kubewire.tasks import Signal, first_of, now
 from yurthub.cloud import Cloud
+from yurthub.cloud_check import ANSWER_SECONDS, BrokenCloudError, require_working
 from yurthub.config import Settings
 
 log = structlog.get_logger()
 
 _SOONEST_SECONDS = 1.0
 _LONGEST_PROBE = 120.0
+
+
+async def _nothing_to_confirm() -> None:
+    pass
 
 
 class Link:
@@ -30,6 +38,29 @@ class Link:
         self.healthy = False
         """An apiserver answers, and accepts the node's credential."""
         self.problem = "the cloud has not answered yet"
+        self._doubted_at = self._checked_at = float("-inf")
+        """When a reply or a wait last suggested a broken cloud, and when the last check began that found it working."""
+        self._failure = ""
+        self.on_failure: Callable[[], None] = lambda: None
+        self.confirm_cluster: Callable[[], Coroutine[Any, Any, None]] = _nothing_to_confirm
+        """Awaited before the link counts as up."""
+        cloud.on_doubt = self._doubt
+
+    def _doubt(self, *, at_once: bool = False) -> None:
+        """An aggregated API that fails all day must not cost a check for each of its errors."""
+        if not self.down and (at_once or now() - self._checked_at > self._settings.heartbeat_interval_seconds):
+            self._doubted_at = now()
+            self.check()
+
+    async def require_working(self, reply: Response) -> None:
+        """For a reply that `casts_doubt`. Raises LinkError if it comes from a broken cloud."""
+        self._doubt(at_once=not reply.header("audit-id"))
+        since = self._doubted_at
+        await self._changed.until(
+            lambda: self._stopping or self.down or max(self._checked_at, self.failed_at) >= since, self._longest_silence
+        )
+        if self.down or self.failed_at >= since > self._checked_at:
+            raise LinkError(self._failure)
 
     def check(self) -> None:
         """Has the next heartbeat sent soon, without waiting for its turn."""
@@ -76,9 +107,12 @@ class Link:
                     failures = 0
                 else:
                     failures, successes, self.failed_at = failures + 1, 0, now()
+                    self._failure = describe(error)
+                    self.on_failure()
                 if failures >= settings.heartbeat_failed_retry or (failures and not self._patience()):
                     self._cloud.give_up()
-                    self._set(down=True, problem=f"the cloud cannot be reached: {describe(error)}")
+                    state = "is not working" if isinstance(error, BrokenCloudError) else "cannot be reached"
+                    self._set(down=True, problem=f"the cloud {state}: {describe(error)}")
             else:
                 self.recoveries += bool(failures or self.down)
                 failures, successes = 0, successes + 1
@@ -98,7 +132,9 @@ class Link:
             left = last_sign + min(settings.heartbeat_interval_seconds, eagerness) - now()
             if left <= 0:
                 return
-            await self._wake.wait(left)
+            await self._wake.wait(min(left, ANSWER_SECONDS))
+            if self._cloud.longest_wait > ANSWER_SECONDS:
+                self._doubt()
 
     def _patience(self) -> float:
         """How much longer the link may be silent. Heartbeats that have to dial are too slow to be counted."""
@@ -126,20 +162,24 @@ class Link:
         answered = await session.ping(timeout) if self.healthy else None
         if answered is False:
             raise TimeoutError
-        if answered:
+        # A ping is answered by a balancer too, and by an apiserver that has no etcd.
+        in_doubt = not self.healthy or self._doubted_at > self._checked_at
+        if answered and not in_doubt:
             return ""
         # With no connection open, the handshakes alone can take longer than a ping may.
         allowed = timeout + (0 if session.connected else session.dial_seconds)
-        if session.connected and not self.healthy:
+        if session.connected and in_doubt:
             allowed = self._longest_silence  # or a link that is slow enough to stay up could never come back
         allowed = allowed if self.down else min(allowed, max(self._patience(), timeout))
+        began = self._doubted_at = now()
         try:
-            await first_of(self._cloud.probe("/livez/ping"), self._time_out(allowed))
-        except ApiError as error:
-            if error.code == 401:
-                return "the apiserver refuses the node's credential"
-            if error.code in (502, 503, 504):  # a load balancer with no apiserver behind it
-                raise LinkError(f"{session.endpoint}: HTTP {error.code}") from None
+            await first_of(require_working(self._cloud, session), self._time_out(allowed))
+        except ApiError:
+            self._checked_at = began
+            return "the apiserver refuses the node's credential"
+        if not self.healthy:
+            await first_of(self.confirm_cluster(), self._time_out(self._longest_silence))
+        self._checked_at = began
         return ""
 
     def _set(self, *, down: bool, problem: str) -> None:

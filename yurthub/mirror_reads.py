@@ -3,36 +3,70 @@
 from __future__ import annotations
 
 from kubewire import web
+from kubewire.consistency import Proof, Span
 from kubewire.errors import ApiError, forbidden, too_many_requests, unavailable
 from kubewire.queries import Query
+from kubewire.selectors import required_value
 from kubewire.tasks import now
 from yurthub import forward, routing
 from yurthub.access import attributes_of
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
-from yurthub.identity import Caller
 from yurthub.offline.overlay import Overlay
 from yurthub.routing import Way
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
 _PATIENCE = {Way.FILLING: 30.0, Way.LAGGING: 0.5}
+# How long a mirror that is known to lack a write is waited for. Past that the cloud answers.
+_CATCH_UP_SECONDS, _GET_SECONDS = 3.0, 0.5
+_LOOK_SECONDS = 0.25
 _OFFLINE = '299 - "the cloud cannot be reached, so this answer from the node\'s mirror may be out of date"'
 
 
 class MirrorReads:
     def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
-        self._around, self._shares, self._overlay, self.filtering = around, shares, overlay, filtering
+        self._around, self._shares, self._overlay, self._filtering = around, shares, overlay, filtering
         self._strict = around.settings.consistent_reads == "cloud"
 
     def wants_mirror(self, exchange: Exchange) -> bool:
         return bool(exchange.query and routing.wants_mirror(exchange.query, consistent_from_cloud=self._strict))
 
     async def answer(self, exchange: Exchange) -> web.StreamResponse | None:
-        query = exchange.query
-        if query and (share := await self._exact_mirror(exchange.caller, query)):
+        """None unless a mirror can give this caller what the cloud would."""
+        query, resource, arrived_at = exchange.query, exchange.api.resource, now()
+        if not (query and resource and self.wants_mirror(exchange)):
+            return None
+        starts = query.request.verb != "get"
+        if not (starts or resource in self._shares.running):
+            return None
+        if not await self._around.access.allows(exchange.caller, attributes_of(query)):
+            return None
+        share = self._shares.use(resource, start=starts)
+        way = await self._wait_for_way(share, query) if share else Way.CLOUD
+        if not share or way is Way.CLOUD:
+            return None
+        if way is Way.MIRROR or share.feed.listed_from_cloud_at > arrived_at:
             return await self._serve(exchange, share, query)
-        return None
+        proof = await share.prove(_span(query), _CATCH_UP_SECONDS if starts else _GET_SECONDS)
+        return await self._serve(exchange, share, query, proof=proof) if proof else None
+
+    async def _wait_for_way(self, share: Share, query: Query) -> Way:
+        link, deadlines = self._around.link, dict[Way, float]()
+        while not share.served.closed:
+            way = routing.route(query, share.state())
+            if way is not Way.FILLING and query.options.version is None and (link.down or link.unheard):
+                break  # only the cloud can give a proof
+            if way not in _PATIENCE:
+                return way
+            left = deadlines.setdefault(way, now() + _PATIENCE[way]) - now()
+            if left <= 0 and way is Way.FILLING:
+                # As the apiserver says of its own cache. A second list would only halve the link's speed.
+                raise too_many_requests(f"the mirror of {share.resource.qualified_name} is still being filled")
+            if left <= 0:
+                break
+            await share.served.changed.wait(min(left, _LOOK_SECONDS))
+        return Way.CLOUD
 
     async def answer_offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
         query, resource, cache = exchange.query, exchange.api.resource, self._around.cache
@@ -45,7 +79,7 @@ class MirrorReads:
         if share:
             await share.loaded.wait()
         if share and not (share.from_disk and cache.has_newer(exchange, share.served.mirror.version)):
-            if routing.serves_offline(query, share.state(), consistent_from_cloud=self._strict):
+            if routing.serves_offline(query, share.served.mirror, consistent_from_cloud=self._strict):
                 return await self._serve(exchange, share, query, _OFFLINE)
             if share.served.mirror.shape and self.is_mirrored(exchange):  # any other copy is older
                 raise unavailable(f"this node has no copy of that for this caller, and {problem}")
@@ -54,15 +88,23 @@ class MirrorReads:
     def allows_cached(self, exchange: Exchange) -> bool:
         return not (exchange.query and self._strict and exchange.query.options.version is None)
 
-    async def _serve(self, exchange: Exchange, share: Share, query: Query, *warnings: str) -> web.StreamResponse:
-        exchange.answered_by = "mirror"
-        served, proven = share.served, share.proven  # the share can begin afresh while this waits
+    async def _serve(
+        self, exchange: Exchange, share: Share, query: Query, *warnings: str, proof: Proof | None = None
+    ) -> web.StreamResponse | None:
+        """None if the mirror was closed or lost its history while the filters were getting ready."""
+        served, proven, filtering = share.served, share.proven, self._filtering
         await self._overlay.settled(served, proven=proven)
-        view = await self.filtering.view(exchange, served, proven=proven) if self.filtering.concerns(exchange) else None
+        view = await filtering.view(exchange, served, proven=proven) if filtering.concerns(exchange) else None
+        if served.closed or served.mirror.epoch_over or (proof and not proof.holds):
+            return None
+        exchange.answered_by = "mirror"
         return await served.serve(exchange.request, query, warnings, view)
 
     def parse_query(self, exchange: Exchange) -> None:
         request, api = exchange.request, exchange.api
+        # Impersonation can be limited to some verbs and resources, so an access review says nothing of the read itself.
+        if exchange.caller.impersonation:
+            return
         pool_scope = self._around.scope
         if routing.is_pool_scope_read(api, pool_scope, from_node=exchange.caller.is_node) and not forward.asks_upgrade(
             request
@@ -72,34 +114,16 @@ class MirrorReads:
             except ApiError as error:
                 exchange.mistake = error
 
-    async def _exact_mirror(self, caller: Caller, query: Query) -> Share | None:
-        """The share whose mirror gives this caller what the cloud would."""
-        resource, starts = query.request.resource, query.request.verb != "get"
-        assert resource
-        if not routing.wants_mirror(query, consistent_from_cloud=self._strict):
-            return None
-        if not (starts or resource in self._shares.running):
-            return None
-        if not await self._around.access.allows(caller, attributes_of(query)):
-            return None
-        share = self._shares.use(resource, start=starts)
-        deadlines: dict[Way, float] = {}
-        while share and not share.served.closed:
-            way = routing.route(query, share.state()).way
-            if way in (Way.MIRROR, Way.CLOUD):
-                return share if way is Way.MIRROR else None
-            left = deadlines.setdefault(way, now() + _PATIENCE[way]) - now()
-            if left <= 0 and way is Way.FILLING:
-                # As the apiserver says of its own cache. A second list would only halve the link's speed.
-                raise too_many_requests(f"the mirror of {resource.qualified_name} is still being filled")
-            if left <= 0:
-                break
-            await share.served.changed.wait(min(left, routing.EVENT_SECONDS))
-        return None
-
     def is_mirrored(self, exchange: Exchange) -> bool:
         """Whether a mirror will answer this offline, so that a second copy would only be an older one."""
         query, resource = exchange.query, exchange.api.resource
         if not (query and resource and resource in self._shares.running) or self._shares.running[resource].declined:
             return False
         return routing.wants_mirror(query, consistent_from_cloud=False)
+
+
+def _span(query: Query) -> Span:
+    request = query.request
+    name = request.name or required_value(query.options.fields, "metadata.name") or ""
+    # Without its namespace, a name may be that of many objects.
+    return Span(request.namespace, name if request.namespace or request.verb == "get" else "")

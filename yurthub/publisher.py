@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from itertools import chain
+from urllib.parse import urlencode
 
 import structlog
 
 from coordinator.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, Head, Write, encode_record
 from kubewire import limits
-from kubewire.cloud_source import next_epoch
-from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.consistency import Span
+from kubewire.epoch import next_epoch
+from kubewire.errors import PEER_ERRORS, ApiError, unavailable
+from kubewire.metadata import NOTHING
 from kubewire.mirror import Mirror
+from kubewire.negotiation import Encoding
 from kubewire.tasks import Backoff, Signal
 from yurthub.coordinators import Coordinators
 from yurthub.publishing import Move, next_move
@@ -20,6 +24,7 @@ from yurthub.share import Share
 log = structlog.get_logger()
 
 _RECHECK_SECONDS = 2.0
+_CATCH_UP_SECONDS = 3.0
 _BATCH_BYTES = 512 * limits.KIB
 
 
@@ -39,7 +44,7 @@ class Publisher:
         return FeedState.STALLED if self.problem or self.share.problem else FeedState.STARTING
 
     def _reads_cloud(self) -> bool:
-        return self.share.feed.following is self.share.cloud_source and self.share.feed.live
+        return self.share.feed.following is self.share.cloud_source and self.share.feed.live and self.share.proven
 
     async def run(self) -> None:
         backoff = Backoff(0.1, 5)
@@ -65,9 +70,9 @@ class Publisher:
         mirror = served.mirror
         name = str(self.share.resource)
         head = (await self._coordinators.client.view()).heads.get(name)
-        if head and head.epoch == mirror.epoch and head.version > mirror.version:
+        if head and head.epoch == mirror.epoch and head.version >= mirror.floor:
             await self._check_for_restore(head, mirror)
-        while not served.closed:
+        while not (served.closed or mirror.epoch_over):
             move = next_move(head, mirror)
             if move is Move.REPLACE or not head:
                 self._set_in_step(False)
@@ -86,9 +91,32 @@ class Publisher:
                 self._set_in_step(True)
 
     async def _check_for_restore(self, head: Head, mirror: Mirror) -> None:
-        if mirror.shape and not await self.share.cloud_source.has_reached(head.version):
+        """A leader that has listed after a restore knows nothing of it, and would append to the old history."""
+        same = await self._has_same_state(head, mirror)
+        if head.version > mirror.version:
+            if not await self.share.cloud_source.has_reached(head.version):
+                same = False
+            elif not same:  # the events between may still be on their way
+                if not await self.share.prove(Span(), _CATCH_UP_SECONDS):
+                    raise unavailable("the cloud has not shown that this hub's mirror is as new as the pool's")
+                same = await self._has_same_state(head, mirror)
+        if mirror.shape and not same:
             log.warning("the pool's copy is from before the cluster was restored", resource=str(self.share.resource))
             mirror.replace(mirror.shape, next_epoch(mirror.epoch), mirror.version, list(mirror.snapshot().entries()))
+
+    async def _has_same_state(self, head: Head, mirror: Mirror) -> bool:
+        if head.version < mirror.floor:
+            return True  # it will be replaced
+        query = urlencode(NOTHING | {"resourceVersion": head.version, "resourceVersionMatch": "Exact"})
+        target, fingerprint = f"{self.share.resource.path}?{query}", mirror.fingerprint(head.version)
+        try:
+            with await self._coordinators.client.read(target, Encoding.JSON.value, head.epoch, fingerprint) as reply:
+                await reply.read()
+        except ApiError as error:
+            if error.code != 410:
+                raise
+            return False
+        return True
 
     async def _append(self, head: Head, mirror: Mirror) -> Head:
         events = mirror.events_after(head.version, _BATCH_BYTES)[:BATCH_EVENTS]

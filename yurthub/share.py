@@ -13,6 +13,8 @@ import structlog
 
 from coordinator.protocol import FeedState
 from kubewire.cloud_source import REFUSALS, CloudSource
+from kubewire.consistency import Proof, Prover, Span
+from kubewire.entries import Entry
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
 from kubewire.feed import Feed
 from kubewire.resources import Resource
@@ -21,11 +23,11 @@ from kubewire.tasks import Backoff, Signal, first_of, now
 from yurthub.access import Access
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
-from yurthub.freshness import Freshness
 from yurthub.link import Link
 from yurthub.membership import Membership
 from yurthub.meters import Meters
 from yurthub.offline.cache import Cache
+from yurthub.restores import RestoreDetector
 from yurthub.routing import MirrorState
 from yurthub.scope import Scope
 from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
@@ -41,6 +43,7 @@ _COORDINATOR_ATTEMPTS = 5
 _SHUN_SECONDS = 30.0
 _BROKEN_SECONDS = 60.0
 _STEADY_SECONDS = 1.0
+_BRIDGE_SECONDS = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +55,8 @@ class Surroundings:
     cloud: Cloud
     link: Link
     access: Access
-    freshness: Freshness
     cache: Cache
+    restores: RestoreDetector
     meters: Meters
     membership: Membership | None
     changed: Signal
@@ -79,17 +82,24 @@ class Share:
             grace=settings.coordinator_grace_period * random.uniform(1, 1.2),
             election_time=3 * settings.leader_elect_retry_period,
         )
-        self.cloud_source = CloudSource(around.cloud, resource)
-        self._pool_source = CoordinatorSource(membership.coordinators, resource, around.meters) if membership else None
+        self.cloud_source = CloudSource(around.cloud, resource, around.restores.restored)
+        self._pool_source = membership and CoordinatorSource(
+            membership.coordinators, resource, around.meters, self._check_pool_list
+        )
         self._route: GatewayRoute | None = None
         if around.gateway:
             from yurthub import gateway_route  # a hub with no gateway never needs the stream's code
 
             self._route = gateway_route.GatewayRoute(
-                around.gateway, resource, self.cloud_source, around.meters, around.changed
+                around.gateway,
+                resource,
+                self.cloud_source,
+                around.meters,
+                around.changed,
+                lambda: self.prove(Span(), _BRIDGE_SECONDS),
             )
         self._shun_until = -NEVER
-        self._epoch: tuple[str, int] | None = None
+        self._restored_while_loading = False
         self.loaded = asyncio.Event()
         """Set once the mirror has what was on disk."""
         self._empty()
@@ -98,6 +108,8 @@ class Share:
         self.served = ServedMirror(local_readers=True)
         self.served.is_live = lambda: self.live
         self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
+        self.feed.on_fork = lambda: self.cloud_source.note_restore(self.served.mirror)
+        self._prover = Prover(self._around.cloud, self.resource, self.served.mirror, self.served.changed)
         self.proven = False
         self._saved_at = 0
         self._broken_since = NEVER
@@ -110,7 +122,25 @@ class Share:
     @property
     def from_disk(self) -> bool:
         """It holds what was saved, and no source has confirmed that yet."""
-        return not self.proven and self.served.mirror.shape is not None and self.served.mirror.version == self._saved_at
+        mirror = self.served.mirror
+        return not (self.proven or mirror.epoch_over) and mirror.shape is not None and mirror.version == self._saved_at
+
+    async def prove(self, span: Span, patience: float) -> Proof | None:
+        """Waits until the mirror has every write to the span that has finished by now.
+
+        None if the cloud does not show that, or the mirror is still behind after `patience` seconds.
+        """
+        served, proof = self.served, await self._prover.prove(span)
+        return proof if proof and await served.changed.until(lambda: proof.holds, patience) else None
+
+    def forget_history(self) -> None:
+        """The cluster was restored or rebuilt. Nothing is served until the mirror has been listed again."""
+        if self.served.mirror.shape:
+            self.served.mirror.epoch_over, self.proven, self._saved_at = True, False, -1
+            self.feed.list_again()
+            self.served.changed.notify()
+        elif not self.loaded.is_set():
+            self._restored_while_loading = True
 
     def state(self) -> MirrorState:
         link = self._around.link
@@ -121,9 +151,7 @@ class Share:
             self.served.mirror,
             starting=not (self.proven or self.problem or hopeless or stands_in),
             proven=self.proven,
-            live=self.live,
-            last_write=self._around.freshness.last_write(self.resource),
-            since_last_write=self._around.freshness.since_last_write(self.resource),
+            watching=self.feed.live and not self._around.restores.pending,
         )
 
     async def run(self) -> None:
@@ -132,6 +160,8 @@ class Share:
             await saved.resume(self.resource, self.served.mirror)
             self._saved_at = self.served.mirror.version
             self.loaded.set()
+            if self._restored_while_loading:
+                self.forget_history()
             self._around.changed.notify()
             self.choice = self._choose()
             while True:
@@ -143,6 +173,7 @@ class Share:
             self._close_mirror()
 
     def _close_mirror(self) -> None:
+        self._prover.cancel()
         self.served.close()
         self._around.meters.delivered[self.resource] += self.served.bytes_served
 
@@ -170,7 +201,7 @@ class Share:
         facts = dataclasses.replace(
             membership.facts(self.resource),
             cloud_expired=self.feed.expired_by is self.cloud_source,
-            from_disk=self.from_disk,
+            from_disk=self.from_disk or self.served.mirror.epoch_over,
         )
         return dataclasses.replace(facts, contact=Contact.LOST) if now() < self._shun_until else facts
 
@@ -181,7 +212,7 @@ class Share:
         origin, seen = self.choice.origin, None
         while True:
             self.choice = self._choose()
-            if seen != (seen := (self.live, self.proven, self.problem)):
+            if seen != (seen := (self.feed.live, self.proven, self.problem)):
                 self.served.changed.notify()  # requests that wait on this share look again
             if self.choice.origin is not origin:
                 return
@@ -226,14 +257,12 @@ class Share:
         if allowed is None and not self.proven:
             raise unavailable(f"the cloud has not said whether this node may read {self.resource.qualified_name}")
         if origin is Origin.COORDINATOR and self._pool_source:
-            await first_of(self.feed.follow(self._pool_source), self._until_restore_shows())
+            await self._read_pool(self._pool_source)
             return
-        if self.from_disk and self._pool_knows_another_epoch():
-            self.served.mirror.epoch_over = True  # the cloud may have been restored, and since passed its version
         if self._pool_source and self._pool_has_more():
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
-                await self.feed.fill(self._pool_source, anew=True)
+                await self.feed.fill(self._pool_source)
         await self._around.changed.until(lambda: not self._would_list_in_vain())
         await (self._route.feed(self.feed, self._read_apiserver) if self._route else self._read_apiserver())
 
@@ -245,11 +274,6 @@ class Share:
     async def _read_apiserver(self) -> None:
         await self.cloud_source.feed(self.feed, doubt_refusal=self.served.mirror.shape is not None)
 
-    def _pool_knows_another_epoch(self) -> bool:
-        membership, head = self._around.membership, self._pool_facts().head
-        held = membership.view.held_epochs.get(str(self.resource), []) if membership and membership.view else []
-        return any(epoch != self.served.mirror.epoch for epoch in (*held, *([head.epoch] if head else [])))
-
     def _pool_has_more(self) -> bool:
         membership, mirror = self._around.membership, self.served.mirror
         head = membership.head(self.resource) if membership and membership.can_resume_from(self.resource) else None
@@ -257,24 +281,20 @@ class Share:
             return head is not None
         return self.from_disk and mirror.continues(head.epoch) and head.version > mirror.version
 
-    async def _until_restore_shows(self) -> None:
-        """A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore."""
-        mirror, link = self.served.mirror, self._around.link
+    async def _read_pool(self, source: CoordinatorSource) -> None:
+        try:
+            await self.feed.follow(source)
+        except ApiError as error:
+            if error.code != 504:
+                raise
+            # A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore.
+            if self._around.link.healthy:
+                with contextlib.suppress(*PEER_ERRORS):
+                    await self.cloud_source.check_for_restore(self.served.mirror)
 
-        def ahead() -> bool:
-            head = self._pool_facts().head
-            return bool(head and mirror.continues(head.epoch) and head.version < mirror.version)
-
-        joined_at, backoff = mirror.version, Backoff(1, 5)
-        while ahead() and mirror.version == joined_at:
-            with contextlib.suppress(*PEER_ERRORS):
-                if not link.down:
-                    if await self.cloud_source.has_reached(joined_at):
-                        break
-                    mirror.epoch_over = True
-                    return
-            await asyncio.sleep(backoff.delay())
-        await asyncio.Future()
+    async def _check_pool_list(self, entries: list[Entry]) -> None:
+        if not self._around.link.down:
+            await self.cloud_source.require_present_history(entries)
 
     def _failed(self, error: Exception, origin: Origin | None) -> None:
         if origin is Origin.CLOUD and isinstance(error, LinkError):
@@ -305,9 +325,6 @@ class Share:
         if self.feed.live:
             if self.feed.following is self.cloud_source and not self._around.link.healthy:
                 self._around.link.check()
-            self.proven, self.problem, self.declined, self._broken_since = True, "", False, NEVER
-            epoch = (self.served.mirror.epoch, self.served.mirror.epochs_begun)
-            if self._epoch not in (None, epoch):
-                self._around.freshness.new_epoch(self.resource)
-            self._epoch = epoch
+            self.proven = not self.served.mirror.epoch_over
+            self.problem, self.declined, self._broken_since = "", False, NEVER
         self._around.changed.notify()

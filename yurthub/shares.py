@@ -23,6 +23,7 @@ class Shares:
         self.publishers: dict[Resource, Publisher] = {}
         self._jobs: dict[Share | Publisher, asyncio.Task[None]] = {}
         self._tasks = Owner()
+        around.restores.on_restore.append(self._forget_history)
 
     def use(self, resource: Resource, *, start: bool) -> Share | None:
         """For a client of this node. One get is not worth a whole list, so not every read starts a mirror."""
@@ -53,10 +54,9 @@ class Shares:
             for each in dict.fromkeys([*self.running, *delivered])
         }
 
-    def wake(self, resource: Resource) -> None:
+    def _forget_history(self) -> None:
         for share in self.running.values():
-            if share.resource.qualified_name == resource.qualified_name:
-                share.served.changed.notify()
+            share.forget_history()
 
     def end_watches(self) -> None:
         for share in self.running.values():

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+
 from coordinator.protocol import Head
 from kubewire.client.messages import Response
+from kubewire.entries import Entry
 from kubewire.errors import WireError
 from kubewire.feed import Position
 from kubewire.mirror import Mirror
@@ -15,16 +18,31 @@ from yurthub.meters import Meters
 class CoordinatorSource:
     distant = False
 
-    def __init__(self, coordinators: Coordinators, resource: Resource, meters: Meters) -> None:
+    def __init__(
+        self,
+        coordinators: Coordinators,
+        resource: Resource,
+        meters: Meters,
+        check: Callable[[list[Entry]], Awaitable[None]],
+    ) -> None:
+        """`check` is given a list that is to replace objects from before a restore, and refuses it by raising."""
+        self._check = check
         self._coordinators, self._resource, self._meters = coordinators, resource, meters
 
-    async def get(self, target: str, accept: str, epoch: str) -> Response:
-        reply = await self._coordinators.client.read(target, accept, epoch)
+    async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
+        reply = await self._coordinators.client.read(target, accept, epoch, fingerprint)
         reply.on_bytes = self._meters.receiver(self._resource, "coordinator")
         return reply
 
-    async def release(self) -> str:
+    async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
+        return True  # the coordinator checks each watch's fingerprint
+
+    async def begin_list(self) -> str:
         return self._head().shape.release
+
+    async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
+        if mirror.epoch_over:
+            await self._check(entries)
 
     async def locate(self, mirror: Mirror) -> Position:
         head = self._head()

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 import zstandard
 
 from kubewire import limits
-from kubewire.entries import Entry
 from kubewire.errors import WireError
 from kubewire.framing import Framer
 from kubewire.negotiation import Encoding
@@ -35,11 +34,6 @@ def split_digests(joined: bytes) -> list[bytes]:
     if len(joined) % DIGEST_SIZE:
         raise WireError(f"digests are {DIGEST_SIZE} bytes each")
     return [joined[start : start + DIGEST_SIZE] for start in range(0, len(joined), DIGEST_SIZE)]
-
-
-def fingerprint(entries: Iterable[Entry]) -> bytes:
-    """Of keys and versions, in key order. Not of bytes, which an upgrade of the apiserver can change."""
-    return digest("".join(f"{entry.key} {entry.version}\n" for entry in entries).encode())
 
 
 def _dictionary(base: bytes) -> zstandard.ZstdCompressionDict | None:

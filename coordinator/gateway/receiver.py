@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import compress
 from typing import TypeVar
@@ -11,8 +11,8 @@ from coordinator.gateway import deltas, protocol
 from coordinator.gateway.client import GatewayConnection, Subscription
 from coordinator.gateway.protocol import Bookmark, Change, Compare, Digests, Live, Objects, Resume, State
 from kubewire import limits
-from kubewire.cloud_source import cluster_of, next_epoch
-from kubewire.entries import make_entry
+from kubewire.entries import Entry, make_entry
+from kubewire.epoch import cluster_of, next_epoch
 from kubewire.errors import WireError
 from kubewire.feed import Feed, Position
 from kubewire.negotiation import Encoding
@@ -21,11 +21,25 @@ from kubewire.tasks import Pacer
 T = TypeVar("T")
 
 
+async def _take_as_it_is(_entries: list[Entry]) -> None:
+    pass
+
+
 class Receiver:
     """Must be closed. `open` leaves the mirror alone, so a watch on the apiserver can go on until `run`."""
 
-    def __init__(self, feed: Feed, position: Position, on_object: Callable[[int], None] = lambda _: None) -> None:
-        """`position` is the apiserver's: the hub does not take the gateway's word for the epoch."""
+    def __init__(
+        self,
+        feed: Feed,
+        position: Position,
+        on_object: Callable[[int], None] = lambda _: None,
+        check: Callable[[list[Entry]], Awaitable[None]] = _take_as_it_is,
+    ) -> None:
+        """`position` is the apiserver's: the hub does not take the gateway's word for the epoch.
+
+        `check` is given a whole state before the mirror is, and refuses it by raising.
+        """
+        self._check = check
         self._feed, self._mirror, self._position, self._on_object = feed, feed.mirror, position, on_object
         self._subscription: Subscription | None = None
         self._start: Resume | Compare | None = None
@@ -51,8 +65,7 @@ class Receiver:
             and shape.type == self._position.type
             and not feed.must_list
         ):
-            fingerprint = deltas.fingerprint(mirror.snapshot().entries())
-            held = protocol.Held(shape.type, shape.encoding, mirror.version, fingerprint)
+            held = protocol.Held(shape.type, shape.encoding, mirror.version, mirror.fingerprint(mirror.version))
         json_only = feed.json_only or (held is not None and held.encoding is Encoding.JSON)
         about = (str(feed.resource), cluster_of(self._position.epoch), json_only, held)
         self._subscription = connection.subscribe(
@@ -103,8 +116,6 @@ class Receiver:
 
     async def _compare(self, subscription: Subscription, start: Compare) -> None:
         feed, mirror, position, pacer = self._feed, self._mirror, self._position, Pacer()
-        if start.diverged:  # a restore that the cluster's version had already hidden
-            mirror.epoch_over, position = True, replace(position, epoch=next_epoch(position.epoch))
         feed.begin_listing()
         held, digests = list(mirror.snapshot().entries()), []
         for entry in held:
@@ -131,6 +142,9 @@ class Receiver:
                 await pacer.breathe()
         if deltas.state_digest(digests) != state.digest:
             raise WireError("the objects do not add up to the gateway's digest")
+        await self._check(entries)
+        if start.diverged:  # a restore that the cluster's version had already hidden
+            mirror.epoch_over, position = True, replace(position, epoch=next_epoch(mirror.epoch))
         feed.swap(state.shape, position, state.version, entries)
 
 

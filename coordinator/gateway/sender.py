@@ -10,8 +10,8 @@ from coordinator.gateway import deltas, protocol
 from coordinator.gateway.protocol import Bookmark, Change, Compare, Live, Message, Objects, Resume, State, Subscribe
 from coordinator.gateway.upstream import Upstream
 from kubewire import limits
-from kubewire.cloud_source import cluster_of
 from kubewire.entries import Entry
+from kubewire.epoch import cluster_of
 from kubewire.errors import ApiError, conflict, expired, unavailable
 from kubewire.mirror import Event
 from kubewire.tasks import Pacer
@@ -67,7 +67,7 @@ class Sender:
 
         def level() -> bool:
             return mirror.version >= held.version or (
-                self._same_form(held) and upstream.fingerprint(mirror.version) == held.fingerprint
+                self._same_form(held) and mirror.fingerprint(mirror.version) == held.fingerprint
             )
 
         if not await upstream.changed.until(level, _CATCH_UP_SECONDS):
@@ -78,7 +78,7 @@ class Sender:
         if not held or not self._same_form(held):
             return Compare(self._channel, diverged=False)
         start = max(held.version, mirror.floor)
-        if start <= max(held.version, asked.bridge) and self._upstream.fingerprint(start) == held.fingerprint:
+        if start <= max(held.version, asked.bridge) and mirror.fingerprint(start) == held.fingerprint:
             return Resume(self._channel, start)
         # A comparison ends clients' watches. But past a history that has filled up, a replay would swamp the link.
         if held.version < mirror.floor == mirror.listed_at and not asked.may_compare:

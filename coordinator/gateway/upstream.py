@@ -31,7 +31,6 @@ STALE_SECONDS = 3.0
 """Renewing a watch takes less. After this long, hubs are better off at the apiserver."""
 _START_SECONDS = 15.0
 _LONGEST_PAUSE = 30
-_FINGERPRINTS = 64
 _PARTS = 128
 
 
@@ -74,12 +73,10 @@ class Upstream:
         self._was_live = False
         self._digests: WeakKeyDictionary[Entry, bytes] = WeakKeyDictionary()
         self._deltas: WeakKeyDictionary[Entry, Delta] = WeakKeyDictionary()
-        self._fingerprints: dict[tuple[int, int], bytes] = {}
         self._parts: dict[bytes, bytes] = {}
         self._packing: SingleFlight[bytes] = SingleFlight()
 
     async def run(self) -> None:
-        # Short delays: a restore shows only until the cluster has passed the mirror's version again.
         backoff, refusals = Backoff(0.05, 1), 0
         try:
             while True:
@@ -126,15 +123,6 @@ class Upstream:
         if (found := self._digests.get(entry)) is None:
             found = self._digests[entry] = deltas.digest(entry.raw)
         return found
-
-    def fingerprint(self, version: int) -> bytes:
-        """Of the state at a version from the floor on."""
-        key = (self.mirror.epochs_begun, self.mirror.last_event_at(version))
-        if key not in self._fingerprints:
-            if len(self._fingerprints) >= _FINGERPRINTS:
-                self._fingerprints.clear()
-            self._fingerprints[key] = deltas.fingerprint(self.mirror.snapshot(version).entries())
-        return self._fingerprints[key]
 
     async def packed(self, part: list[Entry]) -> bytes:
         """When many pools start together, their lists have the same parts."""

@@ -128,6 +128,7 @@ class Http2Connection:
         self._streams: dict[int, _Stream] = {}
         self._window = ReceiveWindow(now())
         self._heard = Signal()
+        self._pings_sent = self._pings_answered = 0
         self._greeted = self._retired = False
         self._failure: LinkError | None = None
         self._last_used = now()
@@ -245,6 +246,15 @@ class Http2Connection:
         await self._heard.until(lambda: self._failure or self.channel.received > before, timeout)
         return self.channel.received > before
 
+    async def round_trip(self) -> bool:
+        """Waits for a ping's own answer, which comes after all that the server had sent before. False if it fails."""
+        if not self._failure:
+            number = self._pings_sent = self._pings_sent + 1
+            self._state.ping(number.to_bytes(8))
+            self._flush()
+            await self._heard.until(lambda: self._failure or self._pings_answered >= number)
+        return not self._failure
+
     def _flush(self) -> None:
         self.channel.write(self._state.data_to_send())
 
@@ -287,6 +297,8 @@ class Http2Connection:
     def _handle(self, event: h2.events.Event) -> None:
         if isinstance(event, h2.events.RemoteSettingsChanged):
             self._greeted = True
+        elif isinstance(event, h2.events.PingAckReceived):
+            self._pings_answered = max(self._pings_answered, int.from_bytes(event.ping_data))
         elif isinstance(event, h2.events.ConnectionTerminated):
             for unseen in self._streams.values():
                 if unseen.id > (event.last_stream_id or 0):

@@ -49,6 +49,8 @@ class Session:
         self._http1: set[Http1Connection] = set()
         self._idle: list[Http1Connection] = []
         self._dialling: set[asyncio.Timeout] = set()
+        self.on_interrupted: Callable[[], None] = lambda: None
+        """Told when the last HTTP/2 connection has closed. Whatever answers next may be another process."""
         self.local_host = ""
         """This machine's address on the latest connection."""
         self.reroute(route)
@@ -104,6 +106,11 @@ class Session:
         connection = next((each for each in self._http2 if each.usable), None)
         return await connection.ping(timeout) if connection else None
 
+    async def round_trip(self) -> bool:
+        """Pings the connection that a request would take, and waits for the answer. False if that is not HTTP/2."""
+        connection = next((each for each in self._http2 if each.has_room), None)
+        return bool(connection and await connection.round_trip())
+
     def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
         """Fails every request under way, and goes on with the given server or the next."""
         for channel in self._channels():
@@ -156,10 +163,15 @@ class Session:
             self._tasks,
             ping_interval=patience.ping_interval,
             ping_patience=patience.ping,
-            on_close=self._http2.remove,
+            on_close=self._closed,
         )
         self._http2.append(connection)
         await connection.greeted(patience.dial)
+
+    def _closed(self, connection: Http2Connection) -> None:
+        self._http2.remove(connection)
+        if not any(each.usable for each in self._http2):
+            self.on_interrupted()
 
     async def _dial(self, *, offer_http2: bool) -> Channel:
         failures = []

@@ -18,7 +18,7 @@ from coordinator.gateway.reviews import Peer
 from coordinator.gateway.upstream import Upstream, _pack
 from kubewire.errors import PEER_ERRORS, LinkError
 from kubewire.feed import Feed, Position
-from kubewire.mirror import Mirror
+from kubewire.mirror import Mirror, fingerprint
 from kubewire.negotiation import Encoding
 from kubewire.resources import SERVICES
 from tests.fuzz import samples
@@ -51,7 +51,7 @@ def _from_gateway():
 
 
 def _from_hub():
-    held = protocol.Held(_SHAPE.type, _SHAPE.encoding, 2, deltas.fingerprint(_HELD))
+    held = protocol.Held(_SHAPE.type, _SHAPE.encoding, 2, fingerprint(_HELD))
     subscribe = partial(protocol.Subscribe, 1, str(SERVICES), "", False)
     return [
         [protocol.Hello(10), subscribe(held), protocol.Credit(99), protocol.Cancel(1)],

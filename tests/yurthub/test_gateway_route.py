@@ -14,7 +14,7 @@ from coordinator.gateway.reviews import Peer
 from coordinator.gateway.upstream import Delta, Upstream, Upstreams
 from kubewire.client.dial import Channel, Endpoint, Traffic
 from kubewire.feed import Feed, Position
-from kubewire.mirror import Mirror
+from kubewire.mirror import Mirror, fingerprint
 from kubewire.resources import ENDPOINTS
 from kubewire.tasks import Owner, Signal
 from lab.processes import eventually
@@ -185,7 +185,7 @@ async def test_the_hub_is_live_only_while_the_gateway_is(ends):
 
 async def test_a_hub_that_gives_no_credit_is_sent_no_more_and_holds_back_no_other(ends):
     reader, writer = await asyncio.open_connection("127.0.0.1", ends.port)
-    held = protocol.Held(SHAPE.type, SHAPE.encoding, 10, deltas.fingerprint(OBJECTS))
+    held = protocol.Held(SHAPE.type, SHAPE.encoding, 10, fingerprint(OBJECTS))
     asked = (protocol.Hello(60), protocol.Subscribe(1, str(ENDPOINTS), "", True, held))
     with contextlib.closing(writer):
         writer.write(protocol.PREFACE + b"".join(map(protocol.encode, asked)))

@@ -8,30 +8,35 @@ from kubewire.resources import Resource
 from tests.support.mirrors import filled, query
 from yurthub.routing import MirrorState, Way, is_pool_scope_read, route, serves_offline, wants_mirror
 
-LIVE = MirrorState(filled(10), proven=True, live=True)
+LIVE = MirrorState(filled(10), proven=True, watching=True)
 TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io"
+
+
+def restored():
+    mirror = filled(10)
+    mirror.epoch_over = True
+    return mirror
 
 
 @pytest.mark.parametrize(
     ("text", "changes", "way"),
     [
-        ("", {}, Way.MIRROR),
-        ("", {"live": False}, Way.LAGGING),
-        ("", {"last_write": 10}, Way.MIRROR),
-        ("", {"last_write": 11}, Way.LAGGING),
-        ("", {"last_write": 11, "since_last_write": 5}, Way.CLOUD),
-        ("watch=1", {"last_write": None}, Way.LAGGING),
-        ("resourceVersion=0", {"live": False, "last_write": None}, Way.MIRROR),
+        ("", {}, Way.PROOF),
+        ("watch=1", {}, Way.PROOF),
+        ("watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan", {}, Way.PROOF),
+        ("", {"watching": False}, Way.LAGGING),
+        ("resourceVersion=0", {"watching": False}, Way.MIRROR),
+        ("resourceVersion=0", {"mirror": restored()}, Way.CLOUD),
         ("resourceVersion=9", {}, Way.MIRROR),
         ("resourceVersion=9&limit=5", {}, Way.CLOUD),
         ("resourceVersion=11", {}, Way.LAGGING),
-        ("resourceVersion=11&watch=1", {"live": False}, Way.MIRROR),
+        ("resourceVersion=11&watch=1", {"watching": False}, Way.MIRROR),
         ("resourceVersion=0", {"proven": False, "starting": True}, Way.FILLING),
         ("resourceVersion=0", {"proven": False}, Way.CLOUD),
     ],
 )
 def test_the_way_of_a_read(text, changes, way):
-    assert route(query(text), replace(LIVE, **changes)).way is way
+    assert route(query(text), replace(LIVE, **changes)) is way
 
 
 @pytest.mark.parametrize(
@@ -48,13 +53,12 @@ def test_what_kubelet_runs_or_mounts_never_comes_from_a_mirror():
 
 
 def test_offline_a_mirror_stands_in_only_where_it_misleads_nobody():
-    def serves(asked, strict=False, **changes):
-        return serves_offline(asked, replace(LIVE, live=False, **changes), consistent_from_cloud=strict)
+    def serves(asked, strict=False, mirror=LIVE.mirror):
+        return serves_offline(asked, mirror, consistent_from_cloud=strict)
 
     assert serves(query(accept=f"{TABLE},application/json"))
     assert not serves(query(accept=TABLE))
     assert not serves(query(), mirror=Mirror())
     assert not serves(query(), strict=True)
-    assert not serves(query(), last_write=11)
-    assert not serves(query(), last_write=None)
+    assert not serves(query(), mirror=restored())
     assert not serves(query("resourceVersion=11"))

@@ -14,6 +14,7 @@ from kubewire.resources import Resource
 from kubewire.tasks import Pacer
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.offline.store import Item, Store
+from yurthub.offline.tables import Collection
 
 log = structlog.get_logger()
 
@@ -28,6 +29,14 @@ class _About(msgspec.Struct):
 
 def _key(resource: Resource) -> Key:
     return Key(Kind.MIRROR, HUB, str(resource))
+
+
+def saved_epoch(collection: Collection) -> str:
+    """Empty if it cannot be read."""
+    try:
+        return msgspec.json.decode(collection.about, type=_About).epoch
+    except msgspec.DecodeError:
+        return ""
 
 
 def _items(entries: Iterable[Entry]) -> dict[str, Item]:

@@ -15,6 +15,7 @@ from kubewire.errors import PEER_ERRORS, describe
 from kubewire.tasks import Backoff, Owner, Signal, first_of, now
 from kubewire.tls import KeyPair, client_context
 from yurthub.cloud import Cloud
+from yurthub.cloud_check import require_working
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.link import Link
@@ -72,7 +73,7 @@ class Borrower:
         link, cloud, backoff = self._link, self._cloud, Backoff(1, _LONGEST_REST)
         while True:
             hop = await self._find()
-            self._own_problem = link.problem.removeprefix("the cloud cannot be reached: ")
+            self._own_problem = link.problem.partition(": ")[2] or link.problem
             log.warning("reaching the cloud through a neighbour", neighbour=hop.name)
             began = now()
             self._relapses = self._relapses + 1 if began < self._returned_at + _STEADY_SECONDS else 0
@@ -160,9 +161,12 @@ class Borrower:
             self._own_problem = why or "it answers again, and is being watched before it is used"
 
     async def _why_not(self, hop: Hop | None) -> str:
+        session = self._cloud.session_through(hop)
         try:
-            async with asyncio.timeout(self._cloud.node_session.dial_seconds + _ANSWER_SECONDS):
-                await self._cloud.try_way(hop)
+            async with asyncio.timeout(session.dial_seconds + _ANSWER_SECONDS):
+                await require_working(self._cloud, session)
         except (*PEER_ERRORS, TimeoutError) as error:
             return describe(error) or "it failed"
+        finally:
+            await session.close()
         return ""

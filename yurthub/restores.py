@@ -1,0 +1,254 @@
+"""Notices that the cluster was restored or rebuilt while the hub was not connected to it.
+
+After each interruption the hub asks the cloud about the newest objects in its cache, as `kubewire.lineage` describes.
+On a real node the newest is kubelet's Lease, which nobody else writes and which is renewed every 10 s. Mirrors make a
+check of their own when they resume, and report here.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+import msgspec
+import structlog
+
+from kubewire import lineage
+from kubewire.epoch import cluster_of
+from kubewire.errors import PEER_ERRORS, ApiError, WireError
+from kubewire.lineage import Finding, Witness
+from kubewire.metadata import Apiserver, collection_path
+from kubewire.resources import Resource
+from kubewire.tasks import Backoff, Signal
+from yurthub.offline.keys import HUB, NODE, Key, Kind
+from yurthub.offline.mirrors import saved_epoch
+from yurthub.offline.store import Store
+from yurthub.offline.tables import Collection
+
+log = structlog.get_logger()
+
+_KEY = Key(Kind.STATE, HUB, name="cluster")
+_MOST_WITNESSES = 3
+_RESUME_SECONDS = 3600.0
+# An aggregated API keeps versions of its own, which say nothing of the cluster.
+_BUILT_IN = ("", "apps", *(f"{each}.k8s.io" for each in ("coordination", "discovery", "networking", "node", "storage")))
+
+
+class ClusterRecord(msgspec.Struct, frozen=True):
+    """Which cluster the cache is of. It is a stored format."""
+
+    format: int = 1
+    uid: str = ""
+    """That of the `kubernetes` Service."""
+    floor: int | None = None
+    """`lineage.watch_cache_floor` at the last check, on a hub that has no Lease to go by."""
+    stale_up_to: int = 0
+    """After a restore, a client may hold any version up to this one from the old history."""
+    stale_until: float = 0
+    """By the cache's clock, when all such clients will have tried to resume."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """How much of what the hub holds is of another history."""
+
+    rebuilt: bool = False
+    shared_up_to: int = 0
+    """If it is not 0, the cluster has only failed to confirm the objects that are newer than this."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Survey:
+    """What the cache held when the connection broke. Later answers may already be of a new history."""
+
+    cached: list[Witness]
+    mirrored: list[Witness]
+    furthest: tuple[int, str]
+    """The highest version of a list that the node may read, and that list's path."""
+    reached: int
+    """The highest version of anything."""
+    newest_object: int
+
+
+class RestoreDetector:
+    """Checks the cluster's history against the cache's after each interruption, and has the old one forgotten."""
+
+    def __init__(
+        self, cloud: Apiserver, store: Store, gather: Callable[[], None], purge: Callable[[Loss], Awaitable[None]]
+    ) -> None:
+        """`gather` brings the store up to date. `purge` is given each loss, and removes it from the disk."""
+        self._cloud, self._store, self._gather, self._purge = cloud, store, gather, purge
+        self.on_restore: list[Callable[[], None]] = []
+        """Told at once that all which is held in memory is of another history."""
+        self.on_stale_versions: list[Callable[[], None]] = []
+        """Told that open watches may have resumed from such a history."""
+        saved = store.collections.get(_KEY)
+        self._record = msgspec.json.decode(saved.about, type=ClusterRecord) if saved else self._first_record()
+        self._survey: _Survey | None = None
+        self._loss: Loss | None = None
+        self._interruptions = 0
+        self._changed, self._turn = Signal(), asyncio.Lock()
+        self.interrupted()
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._survey or self._loss)
+
+    @property
+    def stale_up_to(self) -> int:
+        """A watch from this version or a lower one may be resuming across a restore."""
+        return self._record.stale_up_to if self._store.clock < self._record.stale_until else 0
+
+    def interrupted(self) -> None:
+        self._interruptions += 1
+        if not self._survey:
+            self._gather()
+            self._survey = _survey(self._store.collections.values())
+            self._changed.notify()
+
+    def restored(self) -> None:
+        """For a mirror that has found the evidence by itself."""
+        self.interrupted()
+        if not self._loss or self._loss.shared_up_to:
+            self._lose(Loss(), 0)
+
+    async def run(self, online: Callable[[], bool], link_changed: Signal) -> None:
+        """For an interruption that the link's heartbeats did not notice, and a check that the cloud put off."""
+        backoff = Backoff(0.5, 60)
+        while True:
+            await self._changed.until(lambda: self.pending)
+            await link_changed.until(online)
+            try:
+                await self.check()
+            except PEER_ERRORS as error:
+                log.debug("the cluster's history cannot be checked", error=str(error))
+            if self.pending:
+                await self._changed.until(lambda: not self.pending, backoff.delay())
+            else:
+                backoff.reset()
+
+    async def check(self) -> None:
+        """Raises LinkError. If the apiserver refuses, the check stays pending."""
+        async with self._turn:
+            try:
+                if self._survey:
+                    await self._check(self._survey)
+            except (ApiError, WireError) as error:
+                log.debug("the cluster's history cannot be checked", error=str(error))
+            finally:
+                if loss := self._loss:
+                    await self._purge(loss)
+                    self._loss = None if self._loss is loss else self._loss
+                self._keep()
+                self._changed.notify()
+
+    async def _check(self, survey: _Survey) -> None:
+        interruptions, record = self._interruptions, self._record
+        try:
+            uid, version = await lineage.identify_cluster(self._cloud)
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            uid, version = "", 0
+        floor = None
+        if uid and record.uid and uid != record.uid:
+            self._lose(Loss(rebuilt=True), version)
+        elif self._loss:
+            self._mark_stale(version)
+        elif (shared := await self._shared_up_to(survey, version)) is None:
+            if not self._loss:
+                self._lose(Loss(), version)
+        elif not any(each.resource.name == "leases" for each in survey.cached):
+            # Pods' entries can be newer than all that the node may ask about. They are in doubt if the apiserver is
+            # another process than before, and yet claims to have been running when they were written.
+            floor = await lineage.watch_cache_floor(self._cloud)
+            if (
+                None not in (floor, record.floor)
+                and floor != record.floor
+                and max(shared, floor or 0) < survey.newest_object
+            ):
+                self._lose(Loss(shared_up_to=max(shared, 1)), version)
+        self._record = msgspec.structs.replace(self._record, uid=uid or record.uid, floor=floor)
+        if self._loss or interruptions == self._interruptions:
+            self._survey = None
+
+    async def _shared_up_to(self, survey: _Survey, version: int) -> int | None:
+        """The newest version that the cluster is known to share with the cache; None if it has lost one."""
+        # A resource can be kept in an etcd of its own, with versions of its own.
+        reached, path = survey.furthest
+        if 0 < version < reached:
+            try:
+                if await lineage.present_version(self._cloud, path) < reached:
+                    return None
+            except ApiError as error:
+                if error.code != 403:
+                    raise
+        shared = 0
+        # Apart, because the pool can have fed the mirrors from a new history while this hub's link was down.
+        for witnesses in (survey.cached, survey.mirrored):
+            for witness in witnesses:
+                finding = await lineage.examine(self._cloud, witness)
+                if finding is Finding.LOST:
+                    return None
+                if finding is Finding.SHARED:
+                    shared = max(shared, witness.version)
+                    break
+        return shared
+
+    def _lose(self, loss: Loss, version: int) -> None:
+        known, self._loss = self._loss and not self._loss.shared_up_to, loss
+        if loss.shared_up_to:
+            log.warning("the cluster may have been restored, so the newest entries of the cache are dropped")
+        else:
+            log.warning(f"the cluster was {'rebuilt' if loss.rebuilt else 'restored'}, so its old history is dropped")
+        for listener in () if known or loss.shared_up_to else self.on_restore:
+            listener()
+        self._mark_stale(version)
+        self._changed.notify()
+
+    def _mark_stale(self, version: int) -> None:
+        reached = max(version, self.stale_up_to, self._survey.reached if self._survey else 0)
+        until = self._store.clock + _RESUME_SECONDS
+        self._record = msgspec.structs.replace(self._record, stale_up_to=reached, stale_until=until)
+        for listener in self.on_stale_versions:
+            listener()
+
+    def _keep(self) -> None:
+        saved, about = self._store.collections.get(_KEY), msgspec.json.encode(self._record)
+        if self._record != ClusterRecord() and not (saved and saved.about == about):
+            self._store.replace(_KEY, about, 0, {})
+
+    def _first_record(self) -> ClusterRecord:
+        """A cache from before there was a record names its cluster in its mirrors."""
+        mirrors = (each for each in self._store.collections.values() if each.key.kind is Kind.MIRROR)
+        newest = max(mirrors, key=lambda each: each.used, default=None)
+        return ClusterRecord(uid=cluster_of(saved_epoch(newest)) if newest else "")
+
+
+def _survey(collections: Iterable[Collection]) -> _Survey:
+    cached: dict[Resource, Witness] = {}
+    mirrored: dict[Resource, Witness] = {}
+    furthest, reached, newest_object = (0, ""), 0, 0
+    for collection in collections:
+        key = collection.key
+        if key.kind not in (Kind.LIST, Kind.OBJECT, Kind.MIRROR):
+            continue
+        resource = Resource(*key.resource.split("/"))
+        name, held = max(collection.held.items(), key=lambda each: each[1].version, default=("", None))
+        reached, newest_object = max(reached, collection.version), max(newest_object, held.version if held else 0)
+        if key.owner not in (NODE, HUB) or not (key.kind is Kind.MIRROR or resource.group in _BUILT_IN):
+            continue
+        if key.kind is Kind.MIRROR or (key.kind is Kind.LIST and not key.selectors):
+            furthest = max(furthest, (collection.version, collection_path(resource, key.namespace)))
+        witnesses = mirrored if key.kind is Kind.MIRROR else cached
+        if held and (resource not in witnesses or witnesses[resource].version < held.version):
+            namespace, _, name = name.rpartition("/")
+            witnesses[resource] = Witness(resource, namespace, name, held.version)
+    return _Survey(_best(cached.values()), _best(mirrored.values()), furthest, reached, newest_object)
+
+
+def _best(witnesses: Iterable[Witness]) -> list[Witness]:
+    """The newest first. The Lease is always among them, since it is the one that cannot have moved on."""
+    ranked = sorted(witnesses, key=lambda each: -each.version)
+    return [each for place, each in enumerate(ranked) if place < _MOST_WITNESSES or each.resource.name == "leases"]
