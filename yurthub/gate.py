@@ -33,7 +33,7 @@ class Gate:
     def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
         self._around, self._shares, self.filtering = around, shares, filtering
         self._mirrors = MirrorReads(around, shares, overlay, filtering)
-        self._identifier = Identifier(around.settings.node_users)
+        self.identifier = Identifier(around.settings.node_users)
         # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
         self._watches: dict[bool, set[Exchange]] = {True: set(), False: set()}
         around.scope.on_change.append(self._recall_newly_shared)
@@ -69,7 +69,7 @@ class Gate:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         api = parse_request(request.method, request.raw_path)
         headers = forward.lower_case_headers(request)
-        exchange = Exchange(request, api, headers, self._identifier.identify(request, headers))
+        exchange = Exchange(request, api, headers, await self.identifier.identify(request, headers))
         status = 499  # the client left first
         try:
             check_selector_sizes(api)
