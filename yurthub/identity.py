@@ -8,12 +8,23 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import msgspec
+import structlog
 
 from kubewire import web
 from kubewire.client.messages import Headers
-from yurthub.peers import peer_uid
+from kubewire.errors import forbidden
+from kubewire.tasks import now
+from yurthub.containers import ContainerDetector
+from yurthub.peers import Address, find_peer
+
+log = structlog.get_logger()
 
 _WEBSOCKET_TOKEN = b"base64url.bearer.authorization.k8s.io."
+_PROBLEM_SECONDS = 60.0
+_UNDECIDED = (
+    "a caller in --node-users was refused, because the hub cannot tell whether it runs in a pod: let the hub read "
+    "the host's cgroup v2 hierarchy in /sys/fs/cgroup, or give the caller kubelet's credential for the TLS port"
+)
 
 
 def digest(value: object) -> bytes:
@@ -41,26 +52,49 @@ KUBELET = web.RequestKey("kubelet", bool)
 
 
 class Identifier:
+    """Decides whether a request counts as the node's. A local client is judged once for each connection."""
+
     def __init__(self, node_users: Collection[int]) -> None:
         self._node_users = node_users
-        self._owners: WeakKeyDictionary[object, int | None] = WeakKeyDictionary()
+        self._containers = ContainerDetector()
+        self._verdicts: WeakKeyDictionary[object, bool | None] = WeakKeyDictionary()
+        self._undecided_until = 0.0
 
-    def identify(self, request: web.BaseRequest, headers: Headers) -> Caller:
-        """`headers` are the request's, with names in lower case."""
+    @property
+    def problem(self) -> str:
+        """The caller that was refused may have been kubelet."""
+        return _UNDECIDED if now() < self._undecided_until else ""
+
+    async def identify(self, request: web.BaseRequest, headers: Headers) -> Caller:
+        """`headers` are the request's, with names in lower case. Raises ApiError as `is_node_user` does."""
         authorization = [each for each in headers if each[0] == b"authorization"]
         impersonation = [each for each in headers if each[0].startswith(b"impersonate-")]
         has_credential = authorization or any(
             name == b"sec-websocket-protocol" and _WEBSOCKET_TOKEN in value for name, value in headers
         )
-        is_node = request.get(KUBELET, False) if request.secure else not has_credential and self.is_node_user(request)
-        return Caller(is_node and not has_credential, authorization, impersonation)
+        if has_credential:
+            return Caller(False, authorization, impersonation)
+        is_node = request.get(KUBELET, False) if request.secure else await self.is_node_user(request)
+        return Caller(is_node, authorization, impersonation)
 
-    def is_node_user(self, request: web.BaseRequest) -> bool:
-        return self._owner(request) in self._node_users
-
-    def _owner(self, request: web.BaseRequest) -> int | None:
+    async def is_node_user(self, request: web.BaseRequest) -> bool:
+        """Whether it is from one of --node-users, outside any container. Raises ApiError if that cannot be told."""
         connection = request.protocol
-        if connection not in self._owners:
+        if connection not in self._verdicts:
             client, server = request.get_extra_info("peername"), request.get_extra_info("sockname")
-            self._owners[connection] = peer_uid(client[:2], server[:2]) if client and server else None
-        return self._owners[connection]
+            self._verdicts[connection] = await self._judge(client[:2], server[:2]) if client and server else False
+        if (verdict := self._verdicts[connection]) is not None:
+            return verdict
+        if not self.problem:
+            log.warning(_UNDECIDED)
+        self._undecided_until = now() + _PROBLEM_SECONDS
+        raise forbidden(_UNDECIDED)
+
+    async def _judge(self, client: Address, server: Address) -> bool | None:
+        peer = find_peer(client, server)
+        if not peer or peer.uid not in self._node_users:
+            return False
+        if (in_container := await self._containers.is_in_container(peer)) is not None:
+            return not in_container
+        # A client that has hung up meanwhile leaves no evidence either.
+        return None if find_peer(client, server) else False

@@ -14,7 +14,6 @@ from kubewire.server import Body, json_reply
 from yurthub.certificates.keeper import Certificates
 from yurthub.config import join_token
 from yurthub.gate import Gate
-from yurthub.identity import Identifier
 from yurthub.offline.overlay import Overlay
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
@@ -41,7 +40,7 @@ class Management:
         parts: Sequence[MayHaveProblem],
     ) -> None:
         self._around, self._shares, self._gate, self._parts = around, shares, gate, parts
-        self._certificates, self._identifier = certificates, Identifier(around.settings.node_users)
+        self._certificates, self._identifier = certificates, gate.identifier
         self._overlay, self._relay = overlay, relay
         self.started = False
 
@@ -74,8 +73,11 @@ class Management:
 
     async def _take_token(self, request: web.BaseRequest) -> web.Response:
         # A page in a browser on the node could post here too, and browsers always name its origin.
-        if not self._identifier.is_node_user(request) or "Origin" in request.headers:
-            raise forbidden("only a user in --node-users may set the join token; others can write --join-token-file")
+        if not await self._identifier.is_node_user(request) or "Origin" in request.headers:
+            raise forbidden(
+                "only a user in --node-users may set the join token, and not from a pod; "
+                "others can write --join-token-file"
+            )
         if not self._certificates.node.active:
             raise ApiError(409, "Conflict", "this hub has its credential from --kubeconfig, and does not join")
         try:
@@ -133,7 +135,7 @@ class Management:
     def _problems(self) -> Iterator[str]:
         membership = self._around.membership
         yield from self._certificates.problems()
-        yield from (part.problem for part in self._parts if part.problem)
+        yield from (part.problem for part in (*self._parts, self._identifier) if part.problem)
         if membership and not membership.leader:
             yield membership.reason
         for resource, share in self._shares.running.items():

@@ -1,4 +1,4 @@
-"""Which local user is at the other end of a loopback TCP connection."""
+"""Which local socket is at the other end of a loopback TCP connection."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ipaddress
 import socket
 import struct
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 Address = tuple[str, int]
@@ -15,17 +16,28 @@ _SOCK_DIAG_BY_FAMILY = 20
 _NLM_F_REQUEST = 1
 _ESTABLISHED = 1
 _NO_COOKIE = b"\xff" * 8
+_INET_DIAG_CGROUP_ID = 21
+_FIRST_ATTRIBUTE = 88
 
 
-def peer_uid(client: Address, server: Address) -> int | None:
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """A local client's socket."""
+
+    uid: int
+    inode: int
+    cgroup_id: int | None = None
+    """Of the cgroup v2 in which it was made. Linux tells it from 5.8."""
+
+
+def find_peer(client: Address, server: Address) -> Peer | None:
     """None unless a process on this machine holds the client's end open.
 
     The kernel reports a closed socket as root's, so a client that sent a request and hung up must not count.
     """
     if not _unmapped(client[0]).is_loopback:
         return None
-    uid = ask_kernel(client, server)
-    return search_proc(client, server) if uid is None else uid
+    return ask_kernel(client, server) or search_proc(client, server)
 
 
 def _unmapped(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
@@ -33,7 +45,7 @@ def _unmapped(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return (address.ipv4_mapped if isinstance(address, ipaddress.IPv6Address) else None) or address
 
 
-def ask_kernel(client: Address, server: Address) -> int | None:
+def ask_kernel(client: Address, server: Address) -> Peer | None:
     """One lookup by sock_diag(7), whatever the number of sockets. Small kernels are built without it."""
     source, target = _unmapped(client[0]), _unmapped(server[0])
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6
@@ -48,17 +60,27 @@ def ask_kernel(client: Address, server: Address) -> int | None:
     if struct.unpack_from("=H", answer, 4) != (_SOCK_DIAG_BY_FAMILY,):
         return None
     state, uid, inode = struct.unpack_from("=xB62xII", answer, 16)
-    return int(uid) if state == _ESTABLISHED and inode else None
+    return Peer(uid, inode, _cgroup_id(answer)) if state == _ESTABLISHED and inode else None
 
 
-def search_proc(client: Address, server: Address) -> int | None:
+def _cgroup_id(answer: bytes) -> int | None:
+    offset = _FIRST_ATTRIBUTE
+    while offset + 12 <= len(answer):
+        length, kind, value = struct.unpack_from("=HHQ", answer, offset)
+        if kind == _INET_DIAG_CGROUP_ID:
+            return int(value)
+        offset += max(4, (length + 3) & ~3)
+    return None
+
+
+def search_proc(client: Address, server: Address) -> Peer | None:
     for table, mapped in (("tcp", False), ("tcp6", True)):
         wanted = [_as_in_proc(client, mapped), _as_in_proc(server, mapped), f"{_ESTABLISHED:02X}"]
         try:
             with Path("/proc/self/net", table).open() as lines:
                 for line in lines:
                     if wanted[0] in line and (columns := line.split())[1:4] == wanted and columns[9] != "0":
-                        return int(columns[7])
+                        return Peer(int(columns[7]), int(columns[9]))
         except OSError:
             continue
     return None

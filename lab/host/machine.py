@@ -117,7 +117,9 @@ class SystemdMachine(Machine):
             raise RuntimeError("systemd is not running")
         spaces = ("--user", "--mount", "--net", "--pid", "--uts", "--ipc", "--cgroup")
         clean = ("/usr/bin/env", "-i", f"PATH=/usr/local/bin:{PATH}", "setpriv", "--pdeathsig", "KILL")
-        return ["nsenter", "--target", self._systemd_pid, *spaces, *clean]
+        # In a cgroup of the machine, as a login session would be.
+        session = ("sh", "-c", 'mkdir -p "$0" && echo $$ > "$0/cgroup.procs" && exec "$@"', self.cgroup / "lab.scope")
+        return [*session, "nsenter", "--target", self._systemd_pid, *spaces, *clean]
 
     async def _answers(self) -> bool:
         with contextlib.suppress(OSError):

@@ -166,6 +166,20 @@ async def test_a_user_outside_node_users_is_not_the_node(site):
         assert (reply.status, "system:anonymous" in reply.json["message"]) == (403, True)
 
 
+async def test_a_hub_that_cannot_tell_pods_from_the_host_refuses_both_and_says_so(site):
+    """As in a pod of its own, it sees neither the host's processes nor its cgroups."""
+    need(os.geteuid() == 0, "root, to make namespaces")
+    hub = await site.make_hub("a")
+    hide = ("sh", "-c", 'mount --no-mtab -t tmpfs none /sys/fs/cgroup && exec "$@"', "sh")
+    hub.process.command[:0] = ["unshare", "--pid", "--mount-proc", "--kill-child", *hide]
+    await hub.start()
+    assert (await hub.status())["problems"] == []
+    reply = await hub.api.get("/api/v1/services")
+    assert (reply.status, "cannot tell whether it runs in a pod" in reply.json["message"]) == (403, True)
+    assert (await hub.status())["problems"] == [reply.json["message"]]
+    await hub.process.kill()
+
+
 async def test_by_default_another_local_user_is_not_the_node(follower):
     need(os.geteuid() == 0, "root, to act as another user")
     script = f"exec 3<>/dev/tcp/127.0.0.1/{follower.proxy_port}; "

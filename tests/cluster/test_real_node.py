@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import sys
 from pathlib import Path
 
 import pytest
 
 from lab.node import web_pod
-from lab.processes import accepts_connections, eventually, spawn
+from lab.node.lifecycle import move_beside
+from lab.node.machine import ROOT_ID
+from lab.processes import accepts_connections, eventually, run, spawn
 from tests.support.accounts import EVERYTHING, make_account
+from tests.support.local_callers import as_user, ask_with_no_token
 from tests.support.needs import need_real_node
 
 DEFAULT = "/api/v1/namespaces/default"
@@ -81,6 +85,71 @@ async def test_the_node_becomes_ready_through_its_hub_and_has_no_other_way_out(c
     assert (await node.hub.command("status")).code == 0
     assert "refused" in (await node.run("busybox", "nc", "127.0.0.1", cloud.port)).err
     assert (await node.run("ip", "route", "show", "default")).checked() == ""
+
+
+@contextlib.asynccontextmanager
+async def host_network_pods(cloud, node, specs):
+    """Yields, by name, a function that runs a command in that pod."""
+    for number, (name, spec) in enumerate(specs.items()):
+        pod = web_pod(name, node.name, port=9000 + number)
+        pod["spec"] |= {"hostNetwork": True, **spec}
+        pod["spec"]["containers"][0]["command"] = ["sleep", "600"]
+        await cloud.admin.write("POST", f"{DEFAULT}/pods", pod)
+
+    async def all_run():
+        return specs.keys() <= {each.pod for each in await node.containers() if each.running}
+
+    try:
+        await eventually(all_run, "the pods to run")
+        yield {name: functools.partial(node.exec, "default", name) for name in specs}
+    finally:
+        for name in specs:
+            await cloud.admin.write("DELETE", f"{DEFAULT}/pods/{name}")
+
+
+async def test_root_in_a_host_network_pod_is_not_the_node_and_root_on_the_host_is(cloud, node):
+    hub, own_node = node.hub, f"/api/v1/nodes/{node.name}"
+
+    async def statuses(place):
+        return [
+            (await ask_with_no_token(place, hub.proxy_port, own_node))[0],
+            (await ask_with_no_token(place, hub.serve_port, "/pods"))[0],
+            (await ask_with_no_token(place, hub.serve_port, "/v1/token", "POST"))[0],
+        ]
+
+    async with host_network_pods(cloud, node, {"network": {}, "network-and-pids": {"hostPID": True}}) as pods:
+        assert await statuses(node.run) == [200, 200, 409]  # a hub with --kubeconfig takes no join token
+        for in_pod in pods.values():
+            assert (await in_pod("id", "-u")).checked() == "0\n"
+            assert await statuses(in_pod) == [403, 403, 403]
+        assert "system:anonymous" in (await ask_with_no_token(pods["network"], hub.proxy_port, own_node))[1]
+        assert (await hub.status())["problems"] == []
+
+        await hub.link.cut()
+        try:
+            assert (await ask_with_no_token(node.run, hub.proxy_port, own_node))[0] == 200
+            assert (await ask_with_no_token(pods["network"], hub.proxy_port, own_node))[0] == 503
+        finally:
+            await hub.link.restore()
+            await eventually(hub.reaches_cloud, "the link to return")
+
+
+@pytest.mark.long
+async def test_to_an_unprivileged_hub_root_is_the_node_and_a_pod_with_its_own_user_is_not(node_site, cloud, node):
+    hub = await node_site.make_hub("b")
+    hub.process.command[:0] = as_user(ROOT_ID + 1000)
+    await move_beside(node_site, node.machine, hub)
+    await hub.start()
+
+    async def root_is_the_node():
+        """Once earlier tests' pods have gone. The lab's share the host's cgroup, so this hub then refuses all."""
+        return (await ask_with_no_token(functools.partial(run, *node.machine.beside()), *services))[0] == 200
+
+    services = hub.proxy_port, "/api/v1/services"
+    await eventually(root_is_the_node, "root to be the node")
+    async with host_network_pods(cloud, node, {"same-user": {"securityContext": {"runAsUser": 1000}}}) as pods:
+        assert (await ask_with_no_token(pods["same-user"], *services))[0] == 403
+    await hub.process.stop()
 
 
 async def test_a_pod_has_its_config_map_its_secret_and_a_real_token(cloud, shop):

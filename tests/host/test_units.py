@@ -1,6 +1,7 @@
 """The shipped units, under a real systemd."""
 
 import asyncio
+import functools
 import json
 import re
 from pathlib import Path
@@ -10,9 +11,21 @@ import pytest
 from lab.host import start_host
 from lab.processes import eventually
 from tests.support.hosts import CONFIG, install_units_by_hand, status
+from tests.support.local_callers import ask_with_no_token
 
 SERVICES = sorted(each.name for each in (Path(__file__).parents[2] / "systemd").glob("*.service"))
 VERSION = ("busybox", "wget", "-qO-", "http://127.0.0.1:10261/version")
+
+# Runs a command as the unit $1 in the slice $2, and prints its output.
+IN_UNIT = """#!/bin/sh -e
+unit=$1 slice=$2
+shift 2
+printf '[Service]\\nType=oneshot\\nSlice=%s\\nExecStart=/bin/sh /run/command\\n' "$slice" > "/run/systemd/system/$unit"
+{ printf "'%s' " "$@"; echo '> /run/output'; } > /run/command
+systemctl daemon-reload
+systemctl start "$unit"
+cat /run/output
+"""
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +52,21 @@ async def test_the_hub_becomes_ready_with_no_cloud_and_before_kubelet(host):
         return "gitVersion" in (await host.run(*VERSION)).out
 
     await eventually(answers, "the cloud to answer through the hub")
+
+
+async def test_the_confined_hub_takes_root_for_the_node_unless_its_cgroup_is_a_containers(host):
+    def in_unit(*properties):
+        return functools.partial(host.run, "/opt/config/in-unit", *properties)
+
+    host.machine.write_config("in-unit", IN_UNIT.encode(), 0o755)
+    await host.machine.systemctl("start", "yurthub")
+    for run, expected in (
+        (host.run, 409),
+        (in_unit("backup.service", "system.slice"), 409),
+        (in_unit("cri-containerd-1.service", "kubepods-besteffort.slice"), 403),
+        (in_unit("containerd.service", "system.slice"), 403),
+    ):
+        assert (await ask_with_no_token(run, 10267, "/v1/token", "POST"))[0] == expected
 
 
 async def test_the_journal_has_each_lines_priority_and_no_second_time(host):

@@ -4,10 +4,10 @@ import socket
 import pytest
 
 from tests.support.needs import need
-from yurthub.peers import ask_kernel, peer_uid, search_proc
+from yurthub.peers import ask_kernel, find_peer, search_proc
 
 
-@pytest.mark.parametrize("lookup", [peer_uid, search_proc])
+@pytest.mark.parametrize("lookup", [find_peer, search_proc])
 @pytest.mark.parametrize(
     ("bound", "dialled"), [("127.0.0.1", "127.0.0.1"), ("::1", "::1"), ("127.0.0.1", "::ffff:127.0.0.1")]
 )
@@ -21,13 +21,13 @@ def test_the_owner_is_known_only_while_the_client_holds_its_socket(lookup, bound
         if os.geteuid() == 0:
             os.fchown(client.fileno(), 4242, -1)  # so that neither root's socket could be taken for it
         ends = accepted.getpeername()[:2], accepted.getsockname()[:2]
-        assert lookup(*ends) == (os.geteuid() or 4242)
-        assert ask_kernel(*ends) in (None, lookup(*ends))
+        for found in (lookup(*ends), ask_kernel(*ends) or lookup(*ends)):
+            assert (found.uid, found.inode) == (os.geteuid() or 4242, os.fstat(client.fileno()).st_ino)
         client.close()
         assert lookup(*ends) is None
 
 
 def test_a_listener_or_another_machine_is_nobody():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        assert peer_uid(listener.getsockname(), ("127.0.0.1", 1)) is None
-    assert peer_uid(("192.0.2.1", 1), ("127.0.0.1", 1)) is None
+        assert find_peer(listener.getsockname(), ("127.0.0.1", 1)) is None
+    assert find_peer(("192.0.2.1", 1), ("127.0.0.1", 1)) is None

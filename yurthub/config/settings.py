@@ -80,7 +80,8 @@ class Settings:
     node_users: tuple[int, ...] = _setting(
         flags.several(values.user),
         "USER[,USER]",
-        "local users whose requests without a credential count as the node's (default: root and the hub's own)",
+        "local users whose requests without a credential count as the node's, unless they come from a container "
+        "(default: root and the hub's own)",
     )
     root_dir: Path = _setting(flags.path, "DIR", f"the folder of the hub's keys and state (default: {ROOT_DIR})")
     disk_cache_path: Path = _setting(

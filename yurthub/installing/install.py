@@ -78,7 +78,7 @@ def _configuration(given: Written, source: Path | None, kubelet: Kubelet) -> tup
         raise ConfigError(f"--root-dir: the unit keeps it at {layout.STATE}; mount another disk there if you need to")
     defaults = credentials.settings_from(kubelet, written)
     if source or not base:
-        defaults["node-users"] = []  # or root in a hostNetwork pod would be the node
+        defaults["node-users"] = []  # kubelet gets a credential, so no local user has to be trusted
     missing = {name: value for name, value in defaults.items() if written.get(name) is None}
     text = configuration.edited(text, missing | given)
     return text, configuration.settings_in(text)

@@ -66,7 +66,7 @@ class Ota:
             return await self._otherwise(request)
         if request.method != (method := "POST" if action else "GET"):
             raise ApiError(405, "MethodNotAllowed", f"this path takes only {method}")
-        caller = self._caller(request)
+        caller = await self._caller(request)
         if not action:
             return await self._list(request)
         namespace, name, verb = action.groups()
@@ -79,10 +79,12 @@ class Ota:
         log.info("an OTA request was carried out", action=verb, pod=f"{namespace}/{name}", node=caller.is_node)
         return web.Response(text=f"{verb} of pod {namespace}/{name} has begun\n")
 
-    def _caller(self, request: web.BaseRequest) -> Caller:
-        caller = self._identifier.identify(request, forward.lower_case_headers(request))
+    async def _caller(self, request: web.BaseRequest) -> Caller:
+        caller = await self._identifier.identify(request, forward.lower_case_headers(request))
         if not (caller.is_node or caller.authorization):
-            raise forbidden("this path is for a user in --node-users, or for a caller with a bearer token")
+            raise forbidden(
+                "this path is for a user in --node-users outside any pod, or for a caller with a bearer token"
+            )
         if caller.is_node and self._may_be_from_a_page(request):
             raise forbidden("a browser needs a bearer token here; other callers must name the hub by its address")
         return caller
