@@ -24,6 +24,8 @@ CLIENT_SIGNER = "kubernetes.io/kube-apiserver-client"
 """For a node's certificate with extra groups, which the one above refuses."""
 SERVING_SIGNER = "kubernetes.io/kubelet-serving"
 POOL_SIGNER = "yurthub.io/pool"
+KEY_SIGNER = "yurthub.io/current-key"
+"""It signs nothing. It records the request's key as the node's, and answers with the certificate that was shown."""
 CLIENT_USAGES = ("digital signature", "client auth")
 SERVER_USAGES = ("digital signature", "server auth")
 
@@ -37,6 +39,8 @@ AUTONOMY_FOR_EVER = "node.beta.openyurt.io/autonomy"
 CSR_LABEL = "yurthub.io/certificate"
 EXPIRED_CERTIFICATE = "yurthub.io/expired-certificate"
 """An annotation on a CSR that is signed with that certificate's key."""
+CURRENT_CERTIFICATE = "yurthub.io/current-certificate"
+"""The same, on a CSR for `KEY_SIGNER`."""
 
 SETTINGS_NAMESPACE, SETTINGS_NAME = "kube-system", "yurthub-settings"
 RECOVERY_ACCOUNT = "yurthub-recovery"
