@@ -16,13 +16,14 @@ from coordinator import contract
 from coordinator.certs import pool_subject
 from coordinator.manager.authority import pool_authority
 from coordinator.manager.controller import Controller
-from coordinator.manager.policy import Facts, Outcome, Verdict, judge, parse_request
+from coordinator.manager.node_keys import NodeKeys
+from coordinator.manager.policy import Facts, NodeKey, Outcome, Verdict, judge, parse_request
 from coordinator.manager.state import State
 from kubewire.apiclient import Object
 from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
 from kubewire.tasks import Pacer
-from kubewire.tls import Pem
+from kubewire.tls import PEM, Pem, common_name
 
 log = structlog.get_logger()
 
@@ -42,13 +43,14 @@ class Approver(Controller):
         super().__init__(state, may_act)
         self.answers: Counter[tuple[str, str]] = Counter()
         """By signer and answer."""
+        self._keys = NodeKeys(state)
 
     async def reconcile(self) -> None:
         pacer = Pacer()
         for name, request in list(self._state.requests.items.items()):
             status = request.get("status") or {}
             conditions = {each["type"] for each in status.get("conditions") or ()}
-            ours_to_sign = request["spec"]["signerName"] == contract.POOL_SIGNER
+            ours_to_sign = request["spec"]["signerName"] in (contract.POOL_SIGNER, contract.KEY_SIGNER)
             if not (status.get("certificate") or conditions & {"Denied", "Failed"}):
                 with self._working_on(f"CSR {name}"):
                     if "Approved" not in conditions:
@@ -63,7 +65,7 @@ class Approver(Controller):
             with contextlib.suppress(ConfigError):
                 authorities = Pem("", (found.get("data") or {}).get("ca.crt", "").encode()).certificates()
         names = state.settings.service_names(next(iter(state.service.items.values()), {}))
-        return Facts(state.settings, state.nodes.items, names, authorities, time.time())
+        return Facts(state.settings, state.nodes.items, names, authorities, time.time(), self._keys.get)
 
     async def _answer(self, request: Object) -> None:
         verdict = judge(request, self._facts())
@@ -83,13 +85,18 @@ class Approver(Controller):
         verdict, authority = judge(request, self._facts()), pool_authority(self._state)
         if verdict.outcome is Outcome.DENY:
             await self._add_condition(request, "status", "Failed", verdict.message)
+        elif held := verdict.confirmed:
+            await self._keys.put(common_name(held.subject).removeprefix(contract.NODE_PREFIX), NodeKey.of(held))
+            await self._issue(request, held.public_bytes(PEM))
         elif verdict.member and authority:
             longest = parse_duration(self._state.settings.pool_certificate_lifetime)
             life = timedelta(seconds=min(request["spec"].get("expirationSeconds") or longest, longest))
             key, member = parse_request(request).public_key(), verdict.member
-            certificate = authority.sign(key, pool_subject(member), [member.name], life, serves=False)
-            await self._write(request, "status", {"certificate": base64.b64encode(certificate).decode()})
-            self.answers[contract.POOL_SIGNER, "signed"] += 1
+            await self._issue(request, authority.sign(key, pool_subject(member), [member.name], life, serves=False))
+
+    async def _issue(self, request: Object, certificate: bytes) -> None:
+        await self._write(request, "status", {"certificate": base64.b64encode(certificate).decode()})
+        self.answers[request["spec"]["signerName"], "signed"] += 1
 
     async def _add_condition(self, request: Object, subresource: str, kind: str, message: str) -> None:
         condition = {"type": kind, "status": "True", "reason": f"YurthubManager{kind}", "message": message}

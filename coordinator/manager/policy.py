@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import enum
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -19,7 +20,7 @@ from coordinator.contract import NODE_PREFIX, NODES_GROUP, ClusterSettings
 from coordinator.pki import NODE, PoolIdentity, alternative_names, hosts_of
 from kubewire.durations import parse_duration
 from kubewire.resources import is_dns_subdomain
-from kubewire.tls import PEM, common_name, issued_by
+from kubewire.tls import PEM, common_name, issued_by, key_pin
 
 PATIENCE = 120.0
 """How long a request for a pool waits for its Node and that Node's label."""
@@ -47,6 +48,26 @@ class Verdict:
     outcome: Outcome
     message: str = ""
     member: PoolIdentity | None = None
+    confirmed: x509.Certificate | None = None
+    """The certificate whose key is to be recorded as its node's."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeKey:
+    """A key that a node has shown to hold, with the dates of its certificate."""
+
+    pin: str
+    not_before: float
+    not_after: float
+
+    @classmethod
+    def of(cls, certificate: x509.Certificate) -> NodeKey:
+        begins, ends = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+        return cls(key_pin(certificate.public_key()), begins.timestamp(), ends.timestamp())
+
+    @classmethod
+    def unreadable(cls) -> NodeKey:
+        return cls("", math.inf, math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +89,7 @@ class Facts:
     service_names: frozenset[str]
     cluster_authorities: Sequence[x509.Certificate]
     time: float
+    confirmed_key: Callable[[str], NodeKey | None]
 
 
 class _DeniedError(Exception):
@@ -101,6 +123,8 @@ def judge(request: Mapping[str, Any], facts: Facts) -> Verdict:
     recovers = spec.get("username") == f"system:serviceaccount:{facts.settings.namespace}:{contract.RECOVERY_ACCOUNT}"
     if signer == contract.POOL_SIGNER:
         rule = _pool
+    elif signer == contract.KEY_SIGNER:
+        rule = _current_key
     elif signer == contract.SERVING_SIGNER:
         rule = _serving
     elif recovers and signer in (contract.NODE_SIGNER, contract.CLIENT_SIGNER):
@@ -193,25 +217,49 @@ def _extra_groups(request: Mapping[str, Any], asked: x509.CertificateSigningRequ
     return Verdict(Outcome.APPROVE, message)
 
 
+def _held_certificate(
+    request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts, node: str, annotation: str
+) -> x509.Certificate:
+    """The one in that annotation, once it is clear that it is this node's and that the requester has its key."""
+    shown = (request["metadata"].get("annotations") or {}).get(annotation, "")
+    _require(shown, f"the annotation {annotation} is missing")
+    held, what = x509.load_pem_x509_certificate(shown.encode()), annotation.partition("/")[2].replace("-", " ")
+    from_cluster = any(issued_by(held, each) for each in facts.cluster_authorities)
+    _require(from_cluster, f"the {what} is not from a CA in {contract.ROOT_CA}")
+    _require(held.public_key() == asked.public_key(), f"the request is not signed with the {what}'s key")
+    purposes = [each.value for each in held.extensions if isinstance(each.value, x509.ExtendedKeyUsage)]
+    as_node = x509.NameAttribute(NameOID.ORGANIZATION_NAME, NODES_GROUP) in held.subject
+    as_node &= common_name(held.subject) == NODE_PREFIX + node
+    as_node &= all(ExtendedKeyUsageOID.CLIENT_AUTH in each for each in purposes)
+    _require(as_node, f"the {what} is not that of node {node}")
+    return held
+
+
+def _current_key(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+    """The record only moves forward, whatever the order of requests, unless it is dated in the future."""
+    node = _client(request, asked, facts)
+    _require_requester(request, node)
+    held = _held_certificate(request, asked, facts, node, contract.CURRENT_CERTIFICATE)
+    last, begins = facts.confirmed_key(node), NodeKey.of(held).not_before
+    _require(not (last and begins < last.not_before <= facts.time), f"node {node} has had a newer key since")
+    return Verdict(Outcome.APPROVE, f"node {node} holds this key now", confirmed=held)
+
+
 def _recovery(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
-    """Every node has the account's token, so it proves nothing. The key does."""
+    """Every node has the account's token, so it proves nothing. The key does.
+
+    A certificate that is newer than the confirmed one counts too: the link may have failed just after a renewal.
+    """
     node, window = _client(request, asked, facts), parse_duration(facts.settings.recovery_window)
     _require(window, "recovery is turned off")
-    shown = (request["metadata"].get("annotations") or {}).get(contract.EXPIRED_CERTIFICATE, "")
-    _require(shown, f"the annotation {contract.EXPIRED_CERTIFICATE} is missing")
-    old = x509.load_pem_x509_certificate(shown.encode())
-    from_cluster = any(issued_by(old, each) for each in facts.cluster_authorities)
-    _require(from_cluster, f"the expired certificate is not from a CA in {contract.ROOT_CA}")
-    _require(old.public_key() == asked.public_key(), "the request is not signed with the expired certificate's key")
-    purposes = [each.value for each in old.extensions if isinstance(each.value, x509.ExtendedKeyUsage)]
-    as_node = x509.NameAttribute(NameOID.ORGANIZATION_NAME, NODES_GROUP) in old.subject
-    as_node &= common_name(old.subject) == NODE_PREFIX + node
-    as_node &= all(ExtendedKeyUsageOID.CLIENT_AUTH in each for each in purposes)
-    _require(as_node, f"the expired certificate is not that of node {node}")
-    known, ended = facts.nodes.get(node), old.not_valid_after_utc.timestamp()
+    shown = NodeKey.of(_held_certificate(request, asked, facts, node, contract.EXPIRED_CERTIFICATE))
+    known, last, ended = facts.nodes.get(node), facts.confirmed_key(node), shown.not_after
     _require(known, f"there is no Node {node}")
     _require(known and known.created <= ended, f"Node {node} was made after the certificate had expired")
     _require(facts.time - ended <= window, f"the certificate expired more than {facts.settings.recovery_window} ago")
+    if last:
+        _require(last.pin, f"the record of node {node}'s key cannot be read")
+        _require(shown.pin == last.pin or shown.not_before > last.not_before, f"node {node} has had a newer key since")
     return Verdict(Outcome.APPROVE, f"the requester has the key of node {node}'s expired certificate")
 
 

@@ -23,7 +23,15 @@ from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.cluster.conftest import checked_site
 from tests.coordinator.test_odd_requests import AMBIGUOUS
-from tests.support.certificates import has_problem, is_healthy, pods_port_flags, pool_flags, status_when, tls_client
+from tests.support.certificates import (
+    has_problem,
+    is_healthy,
+    pods_port_flags,
+    pool_flags,
+    requests_of,
+    status_when,
+    tls_client,
+)
 from tests.support.managed import DEPLOYMENTS, OWN, CoordinatorPod, join_pool, managed_cluster, when_there
 from tests.support.objects import small_slice
 from yurthub.certificates.requests import signing_request
@@ -105,6 +113,66 @@ async def test_kubelets_serving_request_is_left_alone_and_a_hubs_with_other_name
     content = AMBIGUOUS["a block that does not begin its line"]
     ambiguous = await ask(cluster, "a", serving(), {contract.CSR_LABEL: "serving"}, content)
     assert [each["type"] for each in (await answer(cluster, ambiguous))["conditions"]] == ["Denied"]
+
+
+async def recovers(cluster, node, held):
+    """True, or why the manager refuses a recovery with the certificate and key in `held`."""
+    secret = await when_there(cluster, f"{OWN}/secrets/yurthub-recovery", lambda found: found.get("data"))
+    token = {"Authorization": f"Bearer {decoded(secret)['token'].decode()}"}
+    shown = {contract.EXPIRED_CERTIFICATE: Pem.of("", held.certificates()).content.decode()}
+    spec = signing_request(Wish(contract.NODE_SIGNER, node), held.private_key())
+    request = {"metadata": {"generateName": "test-", "annotations": shown}, "spec": spec}
+    made = (await cluster.client(None).call("POST", CSRS, request, token)).checked().json
+    status = await answer(cluster, f"{CSRS}/{made['metadata']['name']}")
+    return "certificate" in status or status["conditions"][0]["message"]
+
+
+async def test_only_the_key_that_a_node_holds_now_recovers_its_certificate(cluster, site):
+    hub = await site.add_hub("a", join=(await invite_to(cluster)).flags)
+    await register(cluster, hub.name)
+    own, node = hub.folder / "pki" / "node.pem", f"/api/v1/nodes/{hub.name}"
+    first = Pem.read(own)
+
+    async def is_confirmed():
+        return any(each["status"].get("certificate") for each in await requests_of(hub, "key"))
+
+    await eventually(is_confirmed, "the first key to be confirmed")
+    lost = await answer(cluster, await ask(cluster, hub.name, Wish(contract.NODE_SIGNER, hub.name)))
+    assert "certificate" in lost  # a renewal that never reaches the node
+    assert await recovers(cluster, hub.name, first) is True
+
+    await hub.process.stop()
+    own.write_bytes(first.content.replace(b"purpose ", b"purpose other"))  # so that it is renewed at once
+    await hub.start()
+
+    async def first_is_refused():
+        return "has had a newer key since" in str(await recovers(cluster, hub.name, first))
+
+    await eventually(first_is_refused, "the first key to be refused", 30)
+    assert await recovers(cluster, hub.name, Pem.read(own)) is True
+
+    await hub.process.stop()
+    await cluster.admin.write("DELETE", node)
+    await register(cluster, hub.name)
+
+    async def second_is_accepted():
+        return await recovers(cluster, hub.name, Pem.read(own)) is True
+
+    await eventually(second_is_accepted, "the manager to see the new Node")
+    assert await first_is_refused()
+
+
+@pytest.mark.long
+async def test_a_key_that_is_not_on_the_disk_is_not_confirmed(cluster, site):
+    """A restart would bring back the one before, which then has to be able to recover."""
+    hub = await site.make_hub("a", join=(await invite_to(cluster)).flags)
+    (in_the_way := hub.folder / "pki" / "node.pem").mkdir(parents=True)
+    await hub.start()
+    await status_when(hub, lambda status: status["certificates"]["node"]["canRecover"], "the recovery token")
+    await has_problem(hub, "node.pem cannot be saved")
+    assert await requests_of(hub, "key") == []
+    in_the_way.rmdir()
+    await eventually(lambda: requests_of(hub, "key"), "the saved key to be confirmed")
 
 
 async def test_the_chart_lints_and_refuses_wrong_values_and_gives_no_more_than_is_needed(cluster):

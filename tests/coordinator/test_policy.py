@@ -2,6 +2,7 @@
 
 import base64
 import time
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -14,7 +15,7 @@ from coordinator import contract
 from coordinator.certs import Authority
 from coordinator.contract import ClusterSettings, Wish, pool_object_name
 from coordinator.manager.manifests import POOL, Placement, placement, record
-from coordinator.manager.policy import PATIENCE, Facts, NodeFacts, Outcome, invited, judge
+from coordinator.manager.policy import PATIENCE, Facts, NodeFacts, NodeKey, Outcome, invited, judge
 from coordinator.members import Members
 from coordinator.pki import PoolIdentity
 from coordinator.protocol import check_versions
@@ -38,8 +39,11 @@ def request(wish, user="system:node:a", *, key=KEY, age=0, by_hub=True, groups=(
     }
 
 
-def verdict(asked, nodes=NODES, at=NOW, **chart):
-    found = judge(asked, Facts(ClusterSettings("own", **chart), nodes, SERVICE_NAMES, [CLUSTER.certificate], at))
+def verdict(asked, nodes=NODES, at=NOW, confirmed=None, **chart):
+    facts = Facts(
+        ClusterSettings("own", **chart), nodes, SERVICE_NAMES, [CLUSTER.certificate], at, {"a": confirmed}.get
+    )
+    found = judge(asked, facts)
     return found.message if found.outcome is Outcome.DENY else found.outcome
 
 
@@ -131,6 +135,43 @@ def test_recovery_needs_the_key_of_a_certificate_that_the_cluster_gave_to_a_node
         (verdict(asking("CN=system:node:a")), "not that of node a"),
         (verdict(request(Wish(contract.NODE_SIGNER, "a"), RECOVERY)), "is missing"),
         (verdict(request(Wish(contract.NODE_SIGNER, "a"), RECOVERY, expired="text")), "cannot be read"),
+    ):
+        assert reason in outcome
+
+
+def certificate_of_a(authority=CLUSTER, node="a"):
+    subject = x509.Name.from_rfc4514_string(f"CN=system:node:{node},O=system:nodes")
+    pem = authority.sign(KEY.public_key(), subject, [], timedelta(0), serves=False)
+    return pem.decode(), NodeKey.of(x509.load_pem_x509_certificate(pem))
+
+
+def test_recovery_takes_the_confirmed_key_or_a_later_one_and_any_from_a_hub_that_has_never_confirmed():
+    shown, own = certificate_of_a()
+    asked = request(Wish(contract.NODE_SIGNER, "a"), RECOVERY, expired=shown)
+    for confirmed in (None, own, replace(own, not_before=NOW), NodeKey("earlier", own.not_before - 1, NOW)):
+        assert verdict(asked, confirmed=confirmed) is Outcome.APPROVE
+    for seconds_later in (0, 1):
+        assert "a newer key since" in verdict(asked, confirmed=NodeKey("later", own.not_before + seconds_later, NOW))
+    assert "cannot be read" in verdict(asked, confirmed=NodeKey.unreadable())
+
+
+def test_only_the_node_confirms_a_key_and_never_an_earlier_one():
+    def confirming(shown, user="system:node:a", **more):
+        asked = request(Wish(contract.KEY_SIGNER, "a"), user, **more)
+        asked["metadata"]["annotations"] = {contract.CURRENT_CERTIFICATE: shown}
+        return asked
+
+    shown, own = certificate_of_a()
+    from_a_wrong_clock = NodeKey("future", NOW + DAY, NOW + DAY)
+    for confirmed in (None, own, NodeKey("earlier", 0, NOW), from_a_wrong_clock, NodeKey.unreadable()):
+        assert verdict(confirming(shown), {}, confirmed=confirmed) is Outcome.APPROVE
+    for outcome, reason in (
+        (verdict(confirming(shown), confirmed=NodeKey("later", own.not_before + 1, NOW)), "a newer key since"),
+        (verdict(confirming(shown, "system:node:b")), "may not ask in the name of node a"),
+        (verdict(confirming(shown, RECOVERY)), "may not ask in the name of node a"),
+        (verdict(confirming(shown, key=ec.generate_private_key(ec.SECP256R1()))), "the current certificate's key"),
+        (verdict(confirming(certificate_of_a(Authority.create("cluster"))[0])), "not from a CA"),
+        (verdict(confirming(certificate_of_a(node="b")[0])), "not that of node a"),
     ):
         assert reason in outcome
 

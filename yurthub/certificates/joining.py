@@ -17,6 +17,7 @@ from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
 from kubewire.tasks import Backoff, Signal
 from kubewire.tls import KeyPair, Pem
 from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
+from yurthub.certificates.confirmation import KeyConfirmation
 from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.renewal import Renewal
 from yurthub.certificates.requests import RefusedError
@@ -51,6 +52,7 @@ class Joining(Renewal):
         self.active = node.joins or node.borrows
         """Otherwise the kubeconfig's owner renews it."""
         self._tokens = node.tokens()
+        self._confirmation = KeyConfirmation(cloud, changed)
         extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
         signer = contract.CLIENT_SIGNER if extra else contract.NODE_SIGNER
         self._wished = Wish(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
@@ -72,7 +74,8 @@ class Joining(Renewal):
         return super().status() | {"source": source} | (self._recovery() if self.active else {"renewAt": None})
 
     def _recovery(self) -> dict[str, object]:
-        return {"canRecover": bool(self._node.recovery_token.content)}
+        refused = self.held and self.held == self._confirmation.refused
+        return {"canRecover": bool(self._node.recovery_token.content) and not refused}
 
     def take_token(self, token: str) -> str:
         """Returns why it will not outlast this process, or nothing."""
@@ -118,6 +121,15 @@ class Joining(Renewal):
             except PEER_ERRORS as error:
                 log.debug("cannot read the recovery token", error=describe(error))
             await self._changed.until(lambda: (published.settings, self.held) != seen, pause)  # noqa: B023
+
+    async def confirm_keys(self, published: Published) -> None:
+        def current() -> Held | None:
+            # A hub that joins replaces a lent certificate at once, and loses an unsaved one with a restart.
+            lasts = self._node.borrows if self._is_lent() else not self._slot.file.problem
+            can_ask = published.settings and self._link.healthy and not self._is_locked_out()
+            return self.held if lasts and can_ask else None
+
+        await self._confirmation.run(current)
 
     async def _fetch_recovery_token(self, namespace: str, window: str) -> bool:
         """False if it should be there, and is not yet."""

@@ -51,6 +51,7 @@ class Certificates:
         """A hub that needs nothing from the cluster asks it nothing."""
         if self.node.active:
             yield from (self.node.run(), self.node.follow_tokens(), self.node.provide_for_recovery(self.published))
+            yield self.node.confirm_keys(self.published)
         if self._joins:
             yield self.node.follow_authority(self.published)
         if self.node.active or self._issued:

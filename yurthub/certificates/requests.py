@@ -47,6 +47,38 @@ def signing_request(wish: Wish, key: SigningKey) -> Object:
     return {"signerName": wish.signer, "usages": list(wish.usages), "request": request}
 
 
+def request_name(kind: str, node: str, mark: str) -> str:
+    return f"yurthub-{kind}-{node[:180].rstrip('.-')}-{mark}"
+
+
+async def submit(asker: Asker, metadata: Object, spec: Object, report: Callable[[str], None]) -> tuple[bytes, float]:
+    """Makes the request unless it is there, and waits for its chain and time of approval.
+
+    Raises RefusedError, ValueError or one of PEER_ERRORS.
+    """
+    name = metadata["name"]
+    try:
+        await call(asker, CSRS, {"metadata": metadata, "spec": spec})
+    except ApiError as error:
+        if error.code != 409:
+            raise
+    async with aclosing(states(asker, CSRS, name)) as changes:
+        async for request in changes:
+            if request is None:
+                break
+            status = request.get("status") or {}
+            conditions = {each.get("type"): each for each in status.get("conditions") or ()}
+            for ending, verb in (("Denied", "was denied"), ("Failed", "failed")):
+                if found := conditions.get(ending):
+                    raise RefusedError(f"{verb}: {str(found.get('message') or found.get('reason'))[:300]}")
+            if chain := status.get("certificate"):
+                approved = conditions.get("Approved", {}).get("lastUpdateTime")
+                issued = datetime.fromisoformat(approved or request["metadata"]["creationTimestamp"])
+                return base64.b64decode(chain), issued.timestamp()
+            report(f"the request {name} waits to be {'signed' if 'Approved' in conditions else 'approved'}")
+    raise RefusedError("was deleted")
+
+
 class Requester:
     def __init__(self, kind: str, slot: Slot, lifetime: float | None, report: Callable[[str], None]) -> None:
         """`report` is told the name of a request that has to wait."""
@@ -62,39 +94,17 @@ class Requester:
         if not isinstance(key, SigningKey):
             raise RefusedError("the expired certificate's key is neither RSA nor ECDSA")
         mark = hashlib.sha256(f"{key_pin(fresh.public_key())} {purpose} {bool(expired)}".encode()).hexdigest()[:16]
-        name = f"yurthub-{self._kind}-{wish.node[:180].rstrip('.-')}-{mark}"
+        name = request_name(self._kind, wish.node, mark)
         metadata: Object = {"name": name, "labels": {CSR_LABEL: self._kind}}
         if expired:
             metadata["annotations"] = {EXPIRED_CERTIFICATE: expired.leaf.public_bytes(PEM).decode()}
         spec = signing_request(wish, key) | ({"expirationSeconds": int(self._lifetime)} if self._lifetime else {})
         try:
-            await call(asker, CSRS, {"metadata": metadata, "spec": spec})
-        except ApiError as error:
-            if error.code != 409:
-                raise
-        try:
-            chain, issued = await self._outcome(asker, name)
+            chain, issued = await submit(asker, metadata, spec, self._report)
             return self._slot.put(chain, key_pem(key), issued, purpose)
         except (RefusedError, ConfigError, ValueError) as error:
             self._slot.drop_next_key()
             raise RefusedError(f"the request {name} {error if isinstance(error, RefusedError) else _UNFIT}") from None
-
-    async def _outcome(self, asker: Asker, name: str) -> tuple[bytes, float]:
-        async with aclosing(states(asker, CSRS, name)) as changes:
-            async for request in changes:
-                if request is None:
-                    break
-                status = request.get("status") or {}
-                conditions = {each.get("type"): each for each in status.get("conditions") or ()}
-                for ending, verb in (("Denied", "was denied"), ("Failed", "failed")):
-                    if found := conditions.get(ending):
-                        raise RefusedError(f"{verb}: {str(found.get('message') or found.get('reason'))[:300]}")
-                if chain := status.get("certificate"):
-                    approved = conditions.get("Approved", {}).get("lastUpdateTime")
-                    issued = datetime.fromisoformat(approved or request["metadata"]["creationTimestamp"])
-                    return base64.b64decode(chain), issued.timestamp()
-                self._report(f"the request {name} waits to be {'signed' if 'Approved' in conditions else 'approved'}")
-        raise RefusedError("was deleted")
 
 
 _UNFIT = "was answered with something that is not a certificate for its key"

@@ -5,7 +5,10 @@
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
     verbs: [update]
-  - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [yurthub.io/pool], verbs: [approve, sign]}
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    verbs: [approve, sign]
+    resourceNames: [yurthub.io/pool, yurthub.io/current-key]
   - apiGroups: [certificates.k8s.io]
     resources: [signers]
     verbs: [approve]
