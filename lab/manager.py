@@ -18,6 +18,7 @@ from lab.processes import Daemon, free_port
 CHART = Path(__file__).parent.parent / "charts" / "yurthub"
 NAMESPACE = "yurthub-system"
 JOIN_GROUP = "system:bootstrappers:yurthub"
+CLOUD_LABEL = "node-restriction.kubernetes.io/cloud"
 WORKLOAD_CONTROLLERS = ("deployment", "replicaset")
 
 
@@ -58,6 +59,11 @@ async def start_manager(cluster: Cluster) -> Manager:
 
 async def invite_to(cluster: Cluster, pool: str = "") -> Invitation:
     return await invite(cluster, pool, JOIN_GROUP)
+
+
+async def label_as_in_cloud(cluster: Cluster, node: str) -> None:
+    """So that it may run the manager and the gateway."""
+    await cluster.admin.write("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"labels": {CLOUD_LABEL: "true"}}})
 
 
 async def register(cluster: Cluster, node: str, pool: str = "") -> None:

@@ -17,6 +17,8 @@ parent:
   clusterId: ""
   namespace: ""
 
+# `aggregate` and `sync-rules` run only on control-plane nodes, and on nodes with the label
+# node-restriction.kubernetes.io/cloud=true. A nodeSelector chooses among those.
 aggregate:
   enabled: true
   replicas: 1
@@ -25,7 +27,8 @@ aggregate:
   removalDelay: 30s
   extraArgs: []
   nodeSelector: {}
-  tolerations: []
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
   resources:
     requests: {cpu: 10m, memory: 80Mi}
     limits: {memory: 256Mi}
@@ -36,7 +39,8 @@ syncRules:
   replicas: 1
   extraArgs: []
   nodeSelector: {}
-  tolerations: []
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
   resources:
     requests: {cpu: 10m, memory: 80Mi}
     limits: {memory: 256Mi}

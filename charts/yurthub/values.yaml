@@ -41,6 +41,8 @@ autonomy:
   # all pods and change their tolerations. Turn it off where yurt-manager does this.
   enabled: true
 
+# The manager and the gateway run only on control-plane nodes, and on nodes with the label
+# node-restriction.kubernetes.io/cloud=true. A nodeSelector chooses among those.
 manager:
   replicas: 2
   port: 10271

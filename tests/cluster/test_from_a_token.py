@@ -10,7 +10,16 @@ from coordinator.contract import POOL_LABEL
 from lab.charts import helm
 from lab.cluster import start_cluster
 from lab.joining import start_signers
-from lab.manager import NAMESPACE, WORKLOAD_CONTROLLERS, helm_target, install_chart, invite_to, register, start_manager
+from lab.manager import (
+    NAMESPACE,
+    WORKLOAD_CONTROLLERS,
+    helm_target,
+    install_chart,
+    invite_to,
+    label_as_in_cloud,
+    register,
+    start_manager,
+)
 from lab.node import add_hub_beside, start_node, web_pod
 from lab.node.image import IMAGE
 from lab.node.product import chart_values, host_folders
@@ -163,6 +172,7 @@ async def test_the_charts_own_pod_manages_and_uninstalling_removes_the_coordinat
     async with checked_site(cloud) as site:
         node = await start_node(site, "cloud")
         await serve_kubernetes_service(site, node)
+        await label_as_in_cloud(cloud, node.name)
         await install_chart(cloud, VALUES | {"manager": VALUES["manager"] | {"replicas": 1}})
         await register(cloud, "late", "late")
 

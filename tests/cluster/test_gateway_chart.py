@@ -1,14 +1,11 @@
 """The gateway as the chart installs it."""
 
-import json
-import re
-
 import pytest
 
 from lab.charts import helm
 from lab.cluster import start_cluster
 from lab.gateway import start_gateway
-from lab.manager import CHART, NAMESPACE, WORKLOAD_CONTROLLERS, helm_target, install_chart
+from lab.manager import CHART, NAMESPACE, WORKLOAD_CONTROLLERS, install_chart, label_as_in_cloud
 from lab.node import add_hub_beside, start_node
 from lab.node.image import IMAGE
 from lab.node.product import chart_values
@@ -28,15 +25,9 @@ ENABLED = {"enabled": True, "tlsSecret": "gateway-tls"}
 
 
 async def test_it_is_off_by_default_and_needs_a_certificate():
-    assert "yurthub-gateway" not in (await helm("template", CHART)).checked()
-    assert "gateway.tlsSecret must name" in (await helm("template", CHART, "--set", "gateway.enabled=true")).err
-
-
-async def test_installing_warns_of_a_part_that_could_run_at_the_edge(own_cluster):
-    values = {"gateway": ENABLED, "manager": {"nodeSelector": {"place": "cloud"}}}
-    arguments = ("install", "yurthub", CHART, "--dry-run=client", "--values", "-", *helm_target(own_cluster))
-    notes = (await helm(*arguments, stdin=json.dumps(values))).checked().partition("NOTES:")[2]
-    assert re.findall(r"WARNING: the (\w+) can run on an edge machine", notes) == ["gateway"]
+    template = ("template", CHART, "--namespace", NAMESPACE)
+    assert "yurthub-gateway" not in (await helm(*template)).checked()
+    assert "gateway.tlsSecret must name" in (await helm(*template, "--set", "gateway.enabled=true")).err
 
 
 async def test_its_account_reads_what_is_pool_scope_and_no_more(own_cluster, own_site):
@@ -65,6 +56,7 @@ async def test_its_pods_feed_a_hub_through_the_service(tmp_path):
         await cloud.start_scheduler()
         node = await start_node(site, "cloud")
         await serve_kubernetes_service(site, node)
+        await label_as_in_cloud(cloud, node.name)
 
         values = chart_values(IMAGE)
         await install_chart(cloud, values | {"manager": {"replicas": 0}, "gateway": values["manager"] | ENABLED})

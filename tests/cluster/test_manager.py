@@ -176,7 +176,7 @@ async def test_a_key_that_is_not_on_the_disk_is_not_confirmed(cluster, site):
 
 
 async def test_the_chart_lints_and_refuses_wrong_values_and_gives_no_more_than_is_needed(cluster):
-    (await helm("lint", "--strict", CHART)).checked()
+    (await helm("lint", "--strict", CHART, "--namespace", NAMESPACE)).checked()
     for wrong in ("join.organizations={system:masters}", "pools.certificateLifetime=30d", "manager.replica=1"):
         assert "schema" in (await helm("template", CHART, "--set", wrong)).err
     manager, node = f"system:serviceaccount:{NAMESPACE}:yurthub-manager", "system:node:till"

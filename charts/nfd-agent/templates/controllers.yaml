@@ -80,6 +80,15 @@ spec:
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
       nodeSelector: {{ toJson $values.nodeSelector }}
       tolerations: {{ toJson $values.tolerations }}
+      # Whoever runs the pod has its credential for the parent, so it needs a label that no node can give itself.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+              - matchExpressions:
+                  - {key: node-restriction.kubernetes.io/cloud, operator: In, values: ["true"]}
+                  - {key: node-restriction.kubernetes.io/nodepool, operator: DoesNotExist}
       containers:
         - {{ include "nfd-agent.container" (list $ $values) | indent 10 | trim }}
           args:

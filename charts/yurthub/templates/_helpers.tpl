@@ -68,13 +68,21 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Whoever runs the manager or the gateway can pose as it to every pool, so they stay off the pools' nodes. It takes the name. */}}
+{{/*
+Whoever runs the manager or the gateway has its rights, so they need a label that no node can give itself.
+It takes the name.
+*/}}
 {{- define "yurthub.inCloud" -}}
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       nodeSelectorTerms:
         - matchExpressions:
+            - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+            - {key: node-restriction.kubernetes.io/nodepool, operator: DoesNotExist}
+            - {key: openyurt.io/is-edge-worker, operator: NotIn, values: ["true"]}
+        - matchExpressions:
+            - {key: node-restriction.kubernetes.io/cloud, operator: In, values: ["true"]}
             - {key: node-restriction.kubernetes.io/nodepool, operator: DoesNotExist}
             - {key: openyurt.io/is-edge-worker, operator: NotIn, values: ["true"]}
     preferredDuringSchedulingIgnoredDuringExecution:

@@ -1,3 +1,6 @@
+{{- if has .Release.Namespace (list "default" "kube-system" "kube-public" "kube-node-lease") }}
+{{- fail (print "the manager could read all Secrets in " .Release.Namespace ", and every node its ConfigMaps: give the release a namespace of its own, with --namespace yurthub-system --create-namespace") }}
+{{- end }}
 {{- $manager := dict "kind" "ServiceAccount" "name" "yurthub-manager" "namespace" .Release.Namespace -}}
 {{ include "yurthub.grant" (list . "yurthub-manager" "" $manager) }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
