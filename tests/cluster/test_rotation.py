@@ -172,7 +172,7 @@ def pins(*authorities):
     return sorted(Pem("", b"".join(each.pem for each in authorities)).pins())
 
 
-async def test_a_ca_that_is_replaced_step_by_step_is_followed_and_the_cache_is_kept(tmp_path):
+async def test_a_ca_that_is_replaced_step_by_step_is_followed_with_the_cache_kept_and_never_trusted_again(tmp_path):
     async with managed_cluster(tmp_path) as cluster, checked_site(cluster) as site:
         invitation = await invite_to(cluster)
         hub = await site.add_hub("a", join=invitation.flags)
@@ -190,6 +190,14 @@ async def test_a_ca_that_is_replaced_step_by_step_is_followed_and_the_cache_is_k
         await is_healthy(hub)
         assert await user_of(hub.api) == f"system:node:{hub.name}"
         assert not (hub.folder / "cache" / "set-aside").exists()
+
+        await change_authority(cluster, old)  # whose hash is still on the hub's command line
+
+        def decided(status):
+            return "has been replaced" in str(status["problems"]) or status["certificates"]["ca"]["hashes"] != pins(new)
+
+        status = await status_when(hub, decided, "the hub to judge the server")
+        assert status["certificates"]["ca"]["hashes"] == pins(new)
 
 
 @pytest.mark.parametrize("installed", [False, True])

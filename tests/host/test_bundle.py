@@ -40,10 +40,8 @@ async def managed_site(tmp_path):
     async with start_cluster(tmp_path / "cluster") as cluster, start_site(cluster, "shop") as site:
         await start_signers(cluster, *WORKLOAD_CONTROLLERS)
         await cluster.start_scheduler()
-        values = product.chart_values(IMAGE)
-        values["manager"]["nodeSelector"] = {"in-the-cloud": "true"}  # it runs beside the apiserver instead
-        await install_chart(cluster, values)
-        await start_manager(cluster)
+        await install_chart(cluster, product.chart_values(IMAGE))
+        await start_manager(cluster)  # its pods find no node in the cloud
         yield site
 
 

@@ -143,6 +143,7 @@ class Joining(Renewal):
     def _trust(self, authority: Pem) -> None:
         if authority.pins() != (self._cloud.authority.pins() if self._cloud.authority else None):
             log.info("trusting the cluster's CA", hashes=",".join(sorted(authority.pins())))
+        self._node.retired.note_change(self._cloud.authority, authority)
         self._node.authority.keep(authority.content)
         self._node.keep_route()
         self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
@@ -217,13 +218,15 @@ class Joining(Renewal):
             if known and await vouches_for_server(self._cloud, known):
                 return self._trust(known)
         changed = "the apiserver's certificate does not pass with this node's CA: " * bool(self._cloud.authority)
-        pins = settings.discovery_token_ca_cert_hash
-        if not (pins or settings.discovery_token_unsafe_skip_ca_verification):
-            raise RefusedError(f"{changed}give the new one by --discovery-token-ca-cert-hash or --bootstrap-file")
+        given, retired = settings.discovery_token_ca_cert_hash, self._node.retired
+        pins = retired.other_pins(given)
+        if not (pins or (settings.discovery_token_unsafe_skip_ca_verification and not given)):
+            needed = "give the new one by --discovery-token-ca-cert-hash or --bootstrap-file"
+            raise RefusedError(f"{changed}{needed}{retired.advice}")
         try:
             return self._trust(await discover(self._cloud, pins, self._tokens))
         except RefusedError as error:
-            raise RefusedError(f"{changed}{error}") from None
+            raise RefusedError(f"{changed}{error}{retired.advice}") from None
 
     def _ways(self) -> Iterator[_Way]:
         node = self._node

@@ -12,6 +12,7 @@ from kubewire.documents import read_text
 from kubewire.errors import ConfigError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.tls import KeyPair, Pem, common_name
+from yurthub.certificates.retired import RetiredAuthorities
 from yurthub.certificates.route import Route
 from yurthub.certificates.slots import Held, Kept, Slot
 from yurthub.config import KUBELET_MODE, Settings, join_token
@@ -36,6 +37,7 @@ class NodeCredential:
         self.authority, self.server = Kept(folder / "ca.crt", 0o644), Kept(folder / "server", 0o644)
         self.posted_token, self.recovery_token = Kept(folder / "join-token"), Kept(folder / "recovery-token")
         self._route = Route(folder / "route.json")
+        self.retired = RetiredAuthorities(folder / "retired-cas.json")
         self.given = _NOTHING
         self.held: Held | None = None
         """The certificate in use."""
@@ -44,7 +46,8 @@ class NodeCredential:
 
     @property
     def files(self) -> list[Kept]:
-        return [self.slot.file, self.authority, self.server, self.posted_token, self.recovery_token, self._route.file]
+        trust = [self.authority, self.retired.file, self.server, self._route.file]
+        return [self.slot.file, *trust, self.posted_token, self.recovery_token]
 
     @property
     def own(self) -> Held | None:
@@ -85,11 +88,13 @@ class NodeCredential:
     def given_authority(self) -> Pem | None:
         """The bootstrap file's, as far as it is pinned, else with no pin kubeadm's. Raises ConfigError if none is."""
         authority, pins = self.given.authority, self._settings.discovery_token_ca_cert_hash
-        if not (authority and pins):
-            return authority or (None if pins else kubeadm_authority())
-        if pinned := authority.pinned(pins):
-            return pinned
-        raise ConfigError(f"{authority.origin}: {mismatch(authority)}")
+        if not pins:
+            found = authority or kubeadm_authority()
+        elif not authority:
+            return None
+        elif not (found := authority.pinned(pins)):
+            raise ConfigError(f"{authority.origin}: {mismatch(authority)}")
+        return found and self.retired.without_them(found)
 
     def tokens(self) -> list[str]:
         """The join tokens that there are now, likeliest first."""
