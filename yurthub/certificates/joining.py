@@ -17,6 +17,7 @@ from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
 from kubewire.tasks import Backoff, Signal
 from kubewire.tls import KeyPair, Pem
 from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
+from yurthub.certificates.confirmation import KeyConfirmation
 from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.renewal import Renewal
 from yurthub.certificates.requests import RefusedError
@@ -51,6 +52,7 @@ class Joining(Renewal):
         self.active = node.joins or node.borrows
         """Otherwise the kubeconfig's owner renews it."""
         self._tokens = node.tokens()
+        self._confirmation = KeyConfirmation(cloud, changed)
         extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
         signer = contract.CLIENT_SIGNER if extra else contract.NODE_SIGNER
         self._wished = Wish(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
@@ -72,7 +74,8 @@ class Joining(Renewal):
         return super().status() | {"source": source} | (self._recovery() if self.active else {"renewAt": None})
 
     def _recovery(self) -> dict[str, object]:
-        return {"canRecover": bool(self._node.recovery_token.content)}
+        refused = self.held and self.held == self._confirmation.refused
+        return {"canRecover": bool(self._node.recovery_token.content) and not refused}
 
     def take_token(self, token: str) -> str:
         """Returns why it will not outlast this process, or nothing."""
@@ -119,6 +122,15 @@ class Joining(Renewal):
                 log.debug("cannot read the recovery token", error=describe(error))
             await self._changed.until(lambda: (published.settings, self.held) != seen, pause)  # noqa: B023
 
+    async def confirm_keys(self, published: Published) -> None:
+        def current() -> Held | None:
+            # A hub that joins replaces a lent certificate at once, and loses an unsaved one with a restart.
+            lasts = self._node.borrows if self._is_lent() else not self._slot.file.problem
+            can_ask = published.settings and self._link.healthy and not self._is_locked_out()
+            return self.held if lasts and can_ask else None
+
+        await self._confirmation.run(current)
+
     async def _fetch_recovery_token(self, namespace: str, window: str) -> bool:
         """False if it should be there, and is not yet."""
         secret = await find(self._cloud, f"/api/v1/namespaces/{namespace}/secrets/{contract.RECOVERY_ACCOUNT}")
@@ -131,6 +143,7 @@ class Joining(Renewal):
     def _trust(self, authority: Pem) -> None:
         if authority.pins() != (self._cloud.authority.pins() if self._cloud.authority else None):
             log.info("trusting the cluster's CA", hashes=",".join(sorted(authority.pins())))
+        self._node.retired.note_change(self._cloud.authority, authority)
         self._node.authority.keep(authority.content)
         self._node.keep_route()
         self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
@@ -205,13 +218,15 @@ class Joining(Renewal):
             if known and await vouches_for_server(self._cloud, known):
                 return self._trust(known)
         changed = "the apiserver's certificate does not pass with this node's CA: " * bool(self._cloud.authority)
-        pins = settings.discovery_token_ca_cert_hash
-        if not (pins or settings.discovery_token_unsafe_skip_ca_verification):
-            raise RefusedError(f"{changed}give the new one by --discovery-token-ca-cert-hash or --bootstrap-file")
+        given, retired = settings.discovery_token_ca_cert_hash, self._node.retired
+        pins = retired.other_pins(given)
+        if not (pins or (settings.discovery_token_unsafe_skip_ca_verification and not given)):
+            needed = "give the new one by --discovery-token-ca-cert-hash or --bootstrap-file"
+            raise RefusedError(f"{changed}{needed}{retired.advice}")
         try:
             return self._trust(await discover(self._cloud, pins, self._tokens))
         except RefusedError as error:
-            raise RefusedError(f"{changed}{error}") from None
+            raise RefusedError(f"{changed}{error}{retired.advice}") from None
 
     def _ways(self) -> Iterator[_Way]:
         node = self._node
