@@ -73,12 +73,18 @@ def _sections(name: str, parser: argparse.ArgumentParser, summary: str = "") -> 
             yield from _sections(f"{name} {word}", below, summaries.get(word, ""))
 
 
+def parsers() -> dict[str, argparse.ArgumentParser]:
+    """By command. A parser that knows its own subcommands stands for them too."""
+    return {
+        "yurthub": _parser_of(yurthub.cli.main),
+        **{f"yurthub {word}": _parser_of(yurthub.cli.main, word) for word in yurthub.cli.SUBCOMMANDS},
+        "pool-coordinator": _parser_of(coordinator.cli.main),
+        "nfd-agent": _parser_of(nfd_agent.cli.main),
+    }
+
+
 def page() -> str:
-    sections = list(_sections("yurthub", _parser_of(yurthub.cli.main)))
-    for word in yurthub.cli.SUBCOMMANDS:
-        sections += _sections(f"yurthub {word}", _parser_of(yurthub.cli.main, word))
-    sections += _sections("pool-coordinator", _parser_of(coordinator.cli.main))
-    sections += _sections("nfd-agent", _parser_of(nfd_agent.cli.main))
+    sections = [section for name, parser in parsers().items() for section in _sections(name, parser)]
     return "\n".join([_HEAD, *sections])
 
 
