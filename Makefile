@@ -67,14 +67,23 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # The checkout is built with the locked tools, and brings in nothing that the lock lacks.
+LOCKS := pyproject.toml $(wildcard requirements/*.txt)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-.venv/lab .venv/bench .venv/fuzz .venv/dev: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/pip
+.venv/lab .venv/bench: $(LOCKS) | $(BIN)/pip
 	@echo "Installing Python packages into .venv ..."
-	@$(PIP) --require-hashes --requirement requirements/$(@F).txt
+	@$(PIP) --no-deps --require-hashes --requirement requirements/$(@F).txt
 	@$(PIP) --no-deps --no-build-isolation --editable .
 	@touch $@
 
+# The developers' packages are many, and uv installs them in a third of pip's time.
 UV := $(BIN)/uv --quiet
+.venv/dev .venv/fuzz: $(LOCKS) | $(BIN)/pip
+	@echo "Installing Python packages into .venv ..."
+	@$(PIP) --require-hashes --requirement requirements/installer.txt
+	@$(UV) pip install --python .venv --require-hashes --compile-bytecode --requirement requirements/$(@F).txt
+	@$(UV) pip install --python .venv --no-deps --no-build-isolation --editable .
+	@touch $@
+
 .venv/lowest/installed: .venv/dev
 	@$(UV) venv --clear --python $(BIN)/python $(@D)
 	@$(UV) pip install --python $(@D) --require-hashes --compile-bytecode --requirement requirements/lowest.txt

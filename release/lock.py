@@ -17,8 +17,15 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent
 FOLDER = SOURCE / "requirements"
 _HEADING = "# `make lock` writes this file from pyproject.toml.\n"
-_INCLUDES = {"build": (), "runtime": (), "lab": ("build", "runtime"), "bench": ("lab",), "dev": ("bench",)}
-_INCLUDES |= {"fuzz": ("dev",)}
+_INCLUDES = {
+    "build": (),
+    "runtime": (),
+    "installer": (),
+    "lab": ("build", "runtime"),
+    "bench": ("lab",),
+    "dev": ("bench", "installer"),
+    "fuzz": ("dev",),
+}
 _EDITABLE_BUILD = "editables"  # hatchling asks for it only while it builds
 _TEST_TOOLS = ("hypothesis", "py-rattler", "pytest", "pytest-asyncio", "pytest-timeout")
 
@@ -53,7 +60,7 @@ def _write(name: str, includes: Iterable[str], entries: Iterable[str]) -> None:
 
 def lock(flags: Sequence[str]) -> None:
     project = tomllib.loads((SOURCE / "pyproject.toml").read_text())
-    wanted = {"build": [*project["build-system"]["requires"], _EDITABLE_BUILD]}
+    wanted = {"build": [*project["build-system"]["requires"], _EDITABLE_BUILD], "installer": ["uv"]}
     wanted["runtime"] = project["project"]["dependencies"]
     for extra, listed in project["project"]["optional-dependencies"].items():
         wanted[extra] = [each for each in listed if not each.startswith("yurthub[")]

@@ -1,6 +1,7 @@
 """What the code imports is declared and locked, and what it uses of a library's insides is known."""
 
 import ast
+import functools
 import importlib
 import inspect
 import re
@@ -25,6 +26,7 @@ FOLDERS = {"runtime": PRODUCT, "lab": ["lab", "release"], "bench": ["bench"], "f
 AIOHTTP_PRIVATE = {
     "_handle_request": "no hook tells a connection when a request begins and ends, and so what memory it holds",
     "_messages": "requests that were parsed and wait their turn count against the memory budget",
+    "_send_headers_immediately": "a streamed reply's head leaves in one packet with the first piece of its body",
     "_waiter": "shows that a request's head is unfinished; aiohttp limits each line of it, but not their sum",
     "LineTooLong": "tells a head that is too large, which gets 431, from one that is malformed",
 }
@@ -54,9 +56,21 @@ def locked(name):
     return found
 
 
+@functools.cache
+def nodes_of(path):
+    wanted = ast.Import | ast.ImportFrom | ast.Attribute | ast.ClassDef
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, wanted)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_the_trees():
+    yield
+    nodes_of.cache_clear()
+
+
 def nodes(folders):
     for path in sorted(path for folder in folders for path in (ROOT / folder).rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(path):
             yield path, node
 
 
@@ -113,8 +127,8 @@ def private_uses(library):
     """Those of the product's subclasses of its classes, and those on any object but `self`."""
     found, anywhere = set(), private_names(source_of(library))
     for path, node in nodes(PRODUCT):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
-            found |= {node.attr} & anywhere
+        if isinstance(node, ast.Attribute) and node.attr in anywhere:
+            found |= set() if ast.unparse(node.value) in ("self", "cls", "super()") else {node.attr}
         elif isinstance(node, ast.ClassDef) and node.bases:
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
             ancestors = getattr(getattr(module, node.name, None), "__mro__", ())

@@ -205,13 +205,17 @@ ANCHORS = "a: &a {p: a, q: a}\nb: &b {q: b, r: b}\nc: &c {<<: [*b, *a], s: c}\nl
         "{<<: [*c, {t: inline}]}",
         "{<<: *list}",
         "{<<: []}",
-        "{<<: *a, <<: *b}",
         '{"<<": *a}',
     ],
 )
 def test_merges_are_read_as_pyyaml_reads_them(tmp_path, mapping):
     (path := tmp_path / "merges.yaml").write_text(f"{ANCHORS}x: {mapping}")
     assert read_documents(path) == [yaml.safe_load(path.read_text())]
+
+
+def test_two_merges_in_one_mapping_both_count_and_the_later_wins(tmp_path):
+    (path := tmp_path / "merges.yaml").write_text(f"{ANCHORS}x: {{<<: *a, <<: *b}}")
+    assert read_documents(path)[0]["x"] == {"p": "a", "q": "b", "r": "b"}
 
 
 @pytest.mark.parametrize("merged", ["a", "", "[*a, b]", "[[*a]]", "*x"])
