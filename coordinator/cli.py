@@ -66,7 +66,12 @@ def build_parser() -> flags.Parser:
     serve.flag("--pki-dir", flags.path, "DIR", "the coordinator's ca.crt, tls.crt and tls.key", required=True)
     serve.flag("--data-dir", flags.path, "DIR", "where the embedded store is kept")
     serve.flag("--members-file", flags.path, "FILE", "the only nodes to admit, one a line (default: all of the pool)")
-    serve.flag("--etcd-servers", flags.several(flags.http_or_https_url), "URL[,URL]", "keep the store in etcd instead")
+    serve.flag(
+        "--etcd-servers",
+        flags.several(flags.http_or_https_url),
+        "URL[,URL]",
+        "keep the store in etcd instead; with https, etcd's own certificate must also have the usage clientAuth",
+    )
     serve.flag("--etcd-cafile", flags.path, "FILE", "etcd's CA (default: the machine's own)")
     serve.flag("--etcd-certfile", flags.path, "FILE", "a client certificate for etcd")
     serve.flag("--etcd-keyfile", flags.path, "FILE", "its key")
