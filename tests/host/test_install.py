@@ -189,6 +189,35 @@ async def test_a_bad_release_or_setting_is_undone_and_an_upgrade_works_offline(s
     await succeeds(host, "yurthub", "uninstall")
 
 
+async def test_an_edit_in_place_that_does_not_work_is_undone_and_kept_aside(host):
+    await succeeds(host, host.command, "install")
+    config, rejected = host.machine.path(CONFIG), host.machine.path(f"{CONFIG}.rejected")
+    working = config.read_text()
+    await host.machine.write(CONFIG, edited := f"{working}server-addr: https://127.0.0.1:6443\n", "600")
+    assert "Connection refused" in await undone(host, "yurthub", "install", "--timeout=10s")
+    assert (config.read_text(), rejected.read_text()) == (working, edited)
+    await succeeds(host, "yurthub", "doctor", "--checks=connection,hub")
+    await succeeds(host, "yurthub", "uninstall")
+
+
+async def test_an_upgrade_on_which_the_coordinator_does_not_start_is_undone(host):
+    await succeeds(host, host.command, "install")
+    script = f"""
+        /opt/yurthub/bin/pool-coordinator certs init --out /etc/yurthub/pki --pool shop --node {host.name}
+        echo OPTIONS=--pool shop --bind-address 127.0.0.1 > /etc/yurthub/coordinator.env
+        cp /opt/yurthub/current/systemd/pool-coordinator.service /run/systemd/system
+        systemctl start pool-coordinator
+    """
+    await succeeds(host, "sh", "-ec", script)
+    broken = host.bundle("2.0", 'case "$1" in serve) echo "this coordinator is broken" >&2; exit 1;; esac')
+    assert "pool-coordinator.service did not start" in await undone(host, broken, "install")
+    await host.unit_is("pool-coordinator", "active")
+    assert await running_release(host) == "1.0"
+    await host.machine.systemctl("stop", "pool-coordinator")
+    await succeeds(host, "rm", "-r", "/etc/yurthub/pki", "/etc/yurthub/coordinator.env")
+    await succeeds(host, "yurthub", "uninstall")
+
+
 async def test_a_cache_elsewhere_is_writable_and_a_forced_uninstall_can_keep_the_state(host):
     cache = "/var/lib/shop's 100% cache"
     await succeeds(host, "mkdir", cache)

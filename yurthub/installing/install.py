@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kubewire import flags
 from kubewire.documents import read_text
 from kubewire.errors import PEER_ERRORS, ConfigError
@@ -126,6 +128,26 @@ def _cloud_is_reached() -> bool:
     return True
 
 
+def _with_running_config(before: Snapshot) -> Snapshot:
+    """After an edit in place, what to return to is the configuration that the hub runs with. The edit is kept."""
+    running, edited = files.read(layout.RUNNING_CONFIG), files.read(layout.CONFIG)
+    if not running or not edited or edited.link or running.content == edited.content:
+        return before
+    say(f"{layout.CONFIG} was edited. If that does not work, the edit is moved to {layout.REJECTED_CONFIG}.")
+    files.put(layout.REJECTED_CONFIG, edited)
+    return replace(before, held=before.held | {str(layout.CONFIG): replace(edited, content=running.content)})
+
+
+def _restart_other_services() -> None:
+    """One that was failing already does not hold up the upgrade, which may be what mends it. Raises NotBackError."""
+    for unit in units.running(*layout.OTHER_SERVICES):
+        say(f"Restarting {unit}.")
+        if units.show(unit, "ActiveState") == "active":
+            restart(unit)
+        else:
+            units.systemctl("try-restart", "--no-block", unit)
+
+
 @dataclass(frozen=True)
 class _Change:
     bundle: Bundle
@@ -146,16 +168,16 @@ class _Change:
         before = Snapshot.take([*self.files, layout.RECORD], self.settings.dummy_if_name)
         # A site that is offline must be able to upgrade too. There, only the hub can be checked.
         needs_cloud = self.moves_kubelet or _cloud_is_reached()
-        with transaction(before):
+        with transaction(_with_running_config(before)):
             self._start_hub()
             if needs_cloud:
                 say("Waiting for the hub to reach the cloud.")
                 wait_until("the hub did not reach the cloud", lambda: _cloud_lacking(self.settings), seconds)
                 self._move_kubelet(seconds)
+            if layout.CURRENT in self.files:
+                _restart_other_services()
             files.put(layout.RECORD, record.as_file(self._record(installed, before)))
-        if layout.CURRENT in self.files and (others := units.running(*layout.OTHER_SERVICES)):
-            say(f"Restarting {', '.join(others)}.")
-            units.systemctl("try-restart", "--no-block", *others)
+        files.put(layout.REJECTED_CONFIG, None)
         remove_unused_releases()
         checked = "kubelet works through it" if needs_cloud else "kubelet was not checked, for want of the cloud"
         say(f"yurthub {self.bundle.name} is installed, and {checked}.")

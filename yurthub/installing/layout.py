@@ -18,6 +18,9 @@ STATE = Path("/var/lib/yurthub")
 CACHE_KEY_CREDENTIAL = Path("/run/credentials", SERVICE, "yurthub-cache-key")
 
 CONFIG = Path("/etc/yurthub/config.yaml")
+RUNNING_CONFIG = Path("/run/yurthub/config.yaml")
+"""A copy of the file that the hub started with. It is there only while the hub runs."""
+REJECTED_CONFIG = Path("/etc/yurthub/config.yaml.rejected")
 ENVIRONMENT = Path("/etc/yurthub/environment")
 KUBELET_KUBECONFIG = Path("/etc/yurthub/kubelet.conf")
 

@@ -94,6 +94,8 @@ def _undo(before: Snapshot) -> None:
     finally:
         if moved:
             units.systemctl("restart", layout.KUBELET)
+    if layout.CURRENT in changed and (others := units.running(*layout.OTHER_SERVICES)):
+        units.systemctl("try-restart", "--no-block", *others)  # they may run from the release that is about to go
     files.put(layout.UNDO, None)
     clear_up(before, keep_state=False)
 

@@ -59,6 +59,7 @@ def run(arguments: Sequence[str]) -> int:
             if direct:
                 wait_for_kubelet(*direct, parsed.timeout)
             return_to(original)
+        files.put(layout.REJECTED_CONFIG, None)
         clear_up(original, keep_state=keep_state)
     say("yurthub is uninstalled.")
     return 0
