@@ -130,6 +130,8 @@ MESSAGES = {
     "CriContainerReply": "1 status CriContainerStatus",
     "CriContainerStatus": "7 exitCode int32",
     "CriTarget": "1 id string, 2 timeout? int64",
+    "CriCommand": "1 id string, 2 command []string, 3 timeout int64",
+    "CriCommandReply": "3 exitCode! int32",
     "CriImage": "1 image CriImageId",
     "CriImageId": "1 id string",
 }

@@ -30,7 +30,10 @@ async def node(node_site):
     await admin.write("POST", f"{DEFAULT}/secrets", SAFE)
     once = web_pod("once", node.name)
     once["spec"]["restartPolicy"] = "Never"
-    for pod in (web_pod("till", node.name, config_map="prices", secret="safe", readiness_probe=True), once):
+    till = web_pod("till", node.name, config_map="prices", secret="safe", readiness_probe=True)
+    till["spec"]["terminationGracePeriodSeconds"] = 30
+    hook = {"exec": {"command": ["sh", "-c", "echo last words > /proc/1/fd/1"]}}
+    for pod in (with_container(till, lifecycle={"preStop": hook}), once):
         await admin.write("POST", f"{DEFAULT}/pods", pod)
     await listed(node, till={"status": "Running", "ready": True}, once={"status": "Running"})
     await node.hub.cache_saved()
@@ -82,12 +85,11 @@ async def test_pods_shows_what_is_so_now_and_not_what_the_cloud_last_knew(node):
     await listed(node, till={"ready": False, "status": "Running"})
 
 
-async def test_restart_brings_a_new_container_and_logs_has_both(node):
+async def test_restart_runs_the_pre_stop_hook_and_brings_a_new_container_and_logs_has_both(node):
     before = await running(node, "till")
     follower = await spawn(*command(node, "logs", "-f", "till"), stdout=asyncio.subprocess.PIPE)
     try:
         assert await follower.stdout.readline() == b"till serves on 8080\n"
-        (await node.exec("default", "till", "sh", "-c", "echo last words > /proc/1/fd/1")).checked()
         assert "web is running again" in (await yurthub(node, "restart", "default/till")).checked()
         assert [await follower.stdout.readline() for _ in range(2)] == [b"last words\n", b"till serves on 8080\n"]
     finally:

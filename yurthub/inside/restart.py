@@ -11,12 +11,13 @@ from kubewire import flags
 from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
 from kubewire.program import printable
-from yurthub.inside import arguments, obstacles, runtime
+from yurthub.inside import arguments, hooks, obstacles, runtime
 from yurthub.inside.arguments import PodKey
 from yurthub.inside.cached import open_cached
-from yurthub.inside.runtime import Container, Runtime
+from yurthub.inside.runtime import Container, Pod, Runtime
 
 _LOOK_SECONDS = 0.3
+_LEAST_GRACE = 2  # what kubelet leaves a container after a hook that has used up its time
 
 
 def run(given: Sequence[str]) -> int:
@@ -39,9 +40,22 @@ def run(given: Sequence[str]) -> int:
     if not parsed.force and (risks := list(_risks(key, chosen, cache, containers))):
         raise ConfigError(f"{'/'.join(key)} may not start again: {'; '.join(risks)}. Nothing was stopped; see --force")
     for each in chosen:
-        print(f"Stopping {printable(each.name)}, which has {each.grace_seconds} s to end.", flush=True)
-        containers.stop(each)
+        _stop(containers, pods[key], each)
     return _wait(containers, key, chosen, parsed.timeout) if parsed.timeout else 0
+
+
+def _stop(containers: Runtime, pod: Pod, container: Container) -> None:
+    name, grace = printable(container.name), container.grace_seconds
+    print(f"Stopping {name}, which has {grace} s to end.", flush=True)
+    if container.pre_stop and grace:
+        print("Running its preStop hook.", flush=True)
+        began = time.monotonic()
+        try:
+            hooks.run_pre_stop(containers, pod, container)
+        except hooks.HookError as error:
+            print(f"yurthub: the preStop hook of {name} failed: {printable(str(error))}", file=sys.stderr)
+        grace = max(grace - int(time.monotonic() - began), _LEAST_GRACE)
+    containers.stop(container, grace)
 
 
 def _risks(key: PodKey, chosen: Sequence[Container], cache: Path, containers: Runtime) -> Iterator[str]:

@@ -16,8 +16,10 @@ from yurthub.installing.kubelet import Kubelet, flag_value
 
 _USUAL = ("containerd/containerd.sock", "crio/crio.sock", "k3s/containerd/containerd.sock", "cri-dockerd.sock")
 _SECONDS = 30.0
+_LONGEST_GRACE = 86400
 _RUNNING, _EXITED = 1, 2
 _GRACE = "io.kubernetes.pod.terminationGracePeriod"
+_PRE_STOP, _PORTS = "io.kubernetes.container.preStopHandler", "io.kubernetes.container.ports"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Container:
     running: bool
     ended: bool
     grace_seconds: int
+    pre_stop: str = ""
+    """Its preStop hook, in JSON as kubelet noted it. Empty if it has none."""
+    ports: str = ""
+    """Likewise its ports."""
 
 
 @dataclass(frozen=True)
@@ -75,10 +81,12 @@ class Runtime:
         # Attempts are counted, so their order does not depend on a clock.
         for each in sorted(containers, key=lambda each: (each["state"] == _RUNNING, each["metadata"]["attempt"])):
             name, attempt = each["metadata"]["name"], each["metadata"]["attempt"]
-            grace = each.get("annotations", {}).get(_GRACE, "")
+            notes = each.get("annotations", {})
+            grace = notes.get(_GRACE, "")
+            seconds = min(int(grace), _LONGEST_GRACE) if grace.isdecimal() and len(grace) < 20 else 30
             states = (each["state"] == _RUNNING, each["state"] == _EXITED)
             found = Container(
-                each["id"], name, attempt, *states, int(grace) if grace.isdecimal() and len(grace) < 20 else 30
+                each["id"], name, attempt, *states, seconds, notes.get(_PRE_STOP, ""), notes.get(_PORTS, "")
             )
             by_pod.setdefault(uid_of.get(each["sandbox"], ""), {})[name] = found
         pods = {}
@@ -95,8 +103,12 @@ class Runtime:
     def exit_code(self, container: Container) -> int:
         return int(self._about("RuntimeService/ContainerStatus", "CriContainerReply", container.id).get("exitCode", 0))
 
-    def stop(self, container: Container) -> None:
-        grace = min(container.grace_seconds, 86400)
+    def execute(self, container: Container, command: list[str], seconds: int) -> int:
+        """The exit code. The runtime kills a command that takes longer."""
+        request = protobuf.serialize("CriCommand", {"id": container.id, "command": command, "timeout": seconds})
+        return int(self._call("RuntimeService/ExecSync", "CriCommandReply", request, seconds + _SECONDS)["exitCode"])
+
+    def stop(self, container: Container, grace: int) -> None:
         request = protobuf.serialize("CriTarget", {"id": container.id, "timeout": grace})
         self._call("RuntimeService/StopContainer", "CriTarget", request, grace + _SECONDS)
 
