@@ -6,10 +6,9 @@ import asyncio
 import contextlib
 import socket
 import ssl
-import time
 from collections.abc import Callable
 
-from kubewire.tasks import Owner, first_of
+from kubewire.tasks import Owner, first_of, now
 from lab.processes import free_port
 
 _DOWN, _UP = 0, 1
@@ -160,11 +159,9 @@ class Relay:
             except OSError:
                 data = b""  # what was sent before a reset still arrives
             if rate := self._wire._bytes_per_second:
-                self._wire._free_at[direction] = (
-                    max(self._wire._free_at[direction], time.monotonic()) + len(data) / rate
-                )
-                await asyncio.sleep(self._wire._free_at[direction] - time.monotonic())
-            await in_flight.put((time.monotonic() + self._wire.round_trip / 2, data))
+                self._wire._free_at[direction] = max(self._wire._free_at[direction], now()) + len(data) / rate
+                await asyncio.sleep(self._wire._free_at[direction] - now())
+            await in_flight.put((now() + self._wire.round_trip / 2, data))
             if not (self._wire.round_trip and self._flowing.is_set()):
                 await in_flight.join()  # the link then holds nothing, and a reader that stops holds back the sender
         await asyncio.Future()
@@ -172,7 +169,7 @@ class Relay:
     async def _land(self, in_flight: _InFlight, writer: asyncio.StreamWriter, direction: int, tap: Tap) -> None:
         while True:
             due, data = await in_flight.get()
-            if (left := due - time.monotonic()) > 0:
+            if (left := due - now()) > 0:
                 await asyncio.sleep(left)
             await self._flowing.wait()
             if not data:

@@ -37,6 +37,10 @@ class Patience:
     ping: float = 6.0
 
 
+def _speaks_http2(channel: Channel) -> bool:
+    return channel.tls.selected_alpn_protocol() == "h2"
+
+
 class Session:
     """Stays with the server that last answered, and tries the others in order when it does not."""
 
@@ -152,7 +156,9 @@ class Session:
             if connection.channel.open and now() - connection.channel.last_received_at < _IDLE_HTTP1_SECONDS:
                 return connection
             self._drop(connection)
-        return self._adopt(await self._dial(offer_http2=False))
+        # The server that had no HTTP/2 may have been a balancer's stand-in for one that was down.
+        channel = await self._dial(offer_http2=self.route.http2 and not request.upgrades)
+        return await self._adopt_http2(channel) if _speaks_http2(channel) else self._adopt(channel)
 
     async def _add_connection(self) -> Http2Connection | None:
         """A server that has paused one connection would pause the next too, so that one is waited for instead."""
@@ -168,11 +174,14 @@ class Session:
     async def _dial_http2(self) -> Http2Connection | None:
         """None if the server speaks only HTTP/1.1."""
         channel = await self._dial(offer_http2=True)
-        if channel.tls.selected_alpn_protocol() != "h2":
-            self.http2_offered = False
-            self._idle.append(self._adopt(channel))
-            return None
-        patience = self._patience
+        if _speaks_http2(channel):
+            return await self._adopt_http2(channel)
+        self.http2_offered = False
+        self._idle.append(self._adopt(channel))
+        return None
+
+    async def _adopt_http2(self, channel: Channel) -> Http2Connection:
+        patience, self.http2_offered = self._patience, True
         connection = Http2Connection(
             channel,
             self._tasks,

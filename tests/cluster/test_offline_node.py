@@ -2,6 +2,7 @@
 
 import pytest
 
+from lab.outages import OUTAGES
 from lab.processes import eventually
 from lab.shop import DEFAULT, TOKEN, Shop
 
@@ -75,6 +76,25 @@ async def test_when_the_link_returns_changes_arrive_nothing_restarts_and_nothing
     assert await shop.stock_answers() == "stock-1"
     assert pool_scope_lists() == lists
     assert (await hub.command("health")).code == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("outage", OUTAGES)
+async def test_the_node_reboots_and_its_pods_run_while_the_cloud_answers_and_is_broken(shop, outage):
+    hub = shop.node.hub
+    await eventually(hub.reaches_cloud, "the link to be healthy", timeout=120)
+    before = await shop.running()
+    async with OUTAGES[outage](shop.cluster, [hub.link]):
+        await shop.reboot(new_addresses=False)
+        after = await shop.running()
+        assert {name: (each.pod_uid, each.id == before[name].id) for name, each in after.items()} == {
+            name: (each.pod_uid, False) for name, each in before.items()
+        }
+        assert await shop.in_till("cat", "/secret/code") == "open sesame"
+        assert await shop.stock_answers() == "stock-1"
+        assert (await hub.command("health")).code == 1
+    await eventually(hub.reaches_cloud, "the link to be healthy", timeout=120)
+    await shop.node_is_ready(await last_renewal(shop))
 
 
 async def last_renewal(shop):

@@ -112,9 +112,10 @@ async def test_a_site_that_was_offline_until_the_cluster_had_passed_its_version(
 
 
 async def test_a_gateway_that_was_cut_off_during_the_restore(own_cluster, own_site):
-    backup, uplink = await backed_up(own_cluster), await own_site.link()
-    await lose(own_cluster, "created")
+    uplink = await own_site.link()
     gateway = await start_gateway(own_site, server=uplink.url)
+    backup = await backed_up(own_cluster)
+    await lose(own_cluster, "created")
     hub, _ = await gateway.add_hub("a")
     await agree_with_the_cloud([hub])
     await hub.reads_from(SLICES, "gateway")

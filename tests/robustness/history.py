@@ -1,5 +1,6 @@
 """What happened in a run: at the apiserver, at each client, and in the coordinator's store."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -10,12 +11,28 @@ class Change:
     key: str = ""
     body: object = None
     """Anything that is equal exactly when the objects are."""
+    finished: float = field(default=math.inf, compare=False)
+    """A time by which the write had finished."""
 
 
 @dataclass
 class Listed:
     version: int
     items: dict
+    began: float = 0
+    ended: float = 0
+    consistent: bool = False
+    """It was asked for with no resourceVersion."""
+    warned: bool = False
+    """It came with the hub's Warning that the cloud does not work."""
+
+
+@dataclass
+class Unanswered:
+    """A list that was refused or timed out."""
+
+    began: float
+    ended: float
 
 
 @dataclass
@@ -27,10 +44,28 @@ class Watched:
 
 
 @dataclass
+class Conditions:
+    """What a client's hub went through. Each is a list of (start, end)."""
+
+    outages: list = field(default_factory=list)
+    """The cloud did not work for this hub."""
+    restarts: list = field(default_factory=list)
+
+
+@dataclass
 class Client:
     name: str
     allowed: bool = True
     reads: list = field(default_factory=list)
+    unanswered: list = field(default_factory=list)
+    conditions: Conditions = field(default_factory=Conditions)
+
+    def runs(self):
+        """Each list, with the watches that followed it."""
+        runs = []
+        for read in self.reads:
+            runs.append([read]) if isinstance(read, Listed) else runs[-1].append(read)
+        return runs
 
     def position(self):
         """The version that it would resume from; None if it has to list."""
@@ -64,6 +99,12 @@ class History:
     acknowledged: list = field(default_factory=list)
     """The key and version of each write that a hub reported as done."""
     store_writes: list = field(default_factory=list)
+    lost: list = field(default_factory=list)
+    """For each restore: when it was, and the history that it ended."""
+
+    def restore(self, version, at):
+        self.lost.append((at, History(self.start, self.truth)))
+        self.truth = [each for each in self.truth if each.version <= version]
 
     def state_at(self, version):
         return apply(dict(self.start.items), [each for each in self.truth if each.version <= version])

@@ -9,11 +9,12 @@ import aiohttp
 import msgspec
 
 from coordinator import layout
+from kubewire.tasks import now
 from lab.watchers import frames, watch_from
-from tests.robustness.history import Change, Listed, StoreWrite, Watched
+from tests.robustness.history import Change, Listed, StoreWrite, Unanswered, Watched
 
 _UNREACHED = (aiohttp.ClientError, TimeoutError, ConnectionError)
-_RETRY_SECONDS = 0.2
+_RETRY_SECONDS, _REQUEST_SECONDS = 0.2, 60
 
 
 def _body(item):
@@ -21,9 +22,9 @@ def _body(item):
     return hashlib.sha256(msgspec.json.encode(bare, order="sorted")).digest()
 
 
-def listed(body):
+def listed(body, **circumstances):
     items = {item["metadata"]["name"]: _body(item) for item in body["items"]}
-    return Listed(int(body["metadata"]["resourceVersion"]), items)
+    return Listed(int(body["metadata"]["resourceVersion"]), items, **circumstances)
 
 
 def change(event):
@@ -31,7 +32,7 @@ def change(event):
     version = int(metadata["resourceVersion"])
     if event["type"] == "BOOKMARK":
         return Change(version, "BOOKMARK")
-    return Change(version, event["type"], metadata["name"], _body(event["object"]))
+    return Change(version, event["type"], metadata["name"], _body(event["object"]), finished=now())
 
 
 async def record_truth(api, path, history):
@@ -41,14 +42,34 @@ async def record_truth(api, path, history):
     raise AssertionError("the apiserver's own watch has ended")
 
 
-async def inform(api, path, client, *, headers=None, timeout=3600):
+async def list_once(api, path, client, headers, *, consistent):
+    """Whether it was answered. It waits for as long as the apiserver would let it."""
+    began = now()
+    with contextlib.suppress(*_UNREACHED):
+        async with asyncio.timeout(_REQUEST_SECONDS):
+            reply = await api.get(path if consistent else f"{path}?resourceVersion=0", headers)
+        if reply.status == 200:
+            warned = "out of date" in reply.headers.get("Warning", "")
+            client.reads.append(listed(reply.json, began=began, ended=now(), consistent=consistent, warned=warned))
+            return True
+    if consistent:
+        client.unanswered.append(Unanswered(began, now()))
+    return False
+
+
+async def poll(api, path, client, pause, *, headers=None):
+    """Lists with no resourceVersion, for ever, with `pause()` seconds between."""
+    while True:
+        await list_once(api, path, client, headers, consistent=True)
+        await asyncio.sleep(pause())
+
+
+async def inform(api, path, client, *, headers=None, timeout=3600, retry=_RETRY_SECONDS):
     """Lists, watches and resumes as an informer does, for ever."""
     while True:
         with contextlib.suppress(*_UNREACHED):
             if (position := client.position()) is None:
-                reply = await api.get(f"{path}?resourceVersion=0", headers)
-                if reply.status == 200:
-                    client.reads.append(listed(reply.json))
+                if await list_once(api, path, client, headers, consistent=False):
                     continue
             else:
                 target = watch_from(path, position, f"&allowWatchBookmarks=true&timeoutSeconds={timeout}")
@@ -56,7 +77,7 @@ async def inform(api, path, client, *, headers=None, timeout=3600):
                     if response.status == 200:
                         client.reads.append(Watched(position))
                         await _record_events(response, client.reads[-1])
-        await asyncio.sleep(_RETRY_SECONDS)
+        await asyncio.sleep(retry)
 
 
 async def _record_events(response, watched):
@@ -77,6 +98,19 @@ async def write_through(api, target, headers, history):
                 metadata = reply.json["metadata"]
                 history.acknowledged.append((metadata["name"], int(metadata["resourceVersion"])))
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def renew_lease(api, target):
+    """As kubelet does: it reads its Lease once, and after that only when a write has failed."""
+    renewed = False
+    while True:
+        with contextlib.suppress(*_UNREACHED):
+            async with asyncio.timeout(10):
+                known, renewed = renewed, False
+                renewed = (known or (await api.get(target)).status == 200) and (
+                    await api.call("PUT", target, {})
+                ).status == 200
+        await asyncio.sleep(10)
 
 
 async def record_store(store, history):
