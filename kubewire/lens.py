@@ -59,6 +59,25 @@ class Lens:
         self.mirror, self.on_change = mirror, on_change
         self._verdicts = Verdicts(mirror)
         self.changes = Changes(mirror, on_change)
+        self._sent_stale: dict[str, Entry] = {}
+        self._sent_stale_at = (0, 0)
+
+    def note_sent_stale(self, entry: Entry, version: int) -> None:
+        """A client at that later version was given this entry, and may have lost a newer one or a deletion by it."""
+        epoch, earlier = self._sent_stale_at
+        if epoch != self.mirror.epochs_begun or earlier < self.mirror.floor:
+            self._sent_stale, earlier = {}, 0
+        self._sent_stale[entry.key], self._sent_stale_at = entry, (self.mirror.epochs_begun, max(earlier, version))
+
+    def sent_stale(self, version: int) -> list[Entry]:
+        """What a client that resumes at that version may have been given so in an earlier watch."""
+        epoch, latest = self._sent_stale_at
+        return list(self._sent_stale.values()) if epoch == self.mirror.epochs_begun and version <= latest else []
+
+    def has_changed(self, key: str) -> bool:
+        """Whether it shows that object otherwise than the mirror has it, or has done so."""
+        entry = self.mirror.get(key)
+        return key in self.changes.by_key or (entry is not None and entry in self._verdicts.altered)
 
     def show(self, entry: Entry) -> Entry:
         return self._verdicts.of(entry) or entry

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 
 class Encoding(enum.Enum):
@@ -22,6 +23,7 @@ class Encoding(enum.Enum):
 
 _BY_MEDIA_TYPE = {encoding.value: encoding for encoding in Encoding}
 _WILDCARDS = ("application/*", "*/*")
+_SIGNIFICANT = ("as", "g", "v", "profile", "stream")
 EITHER = f"{Encoding.PROTOBUF.value},{Encoding.JSON.value}"
 
 
@@ -45,22 +47,41 @@ def negotiate(accept: str, *, protobuf: bool) -> Choice:
     return Choice(None, False)
 
 
-def media_ranges(accept: str) -> list[tuple[Encoding | None, dict[str, str]]]:
-    """By preference, each with the parameters that change the reply. None is a type that we cannot read."""
+class Clause(NamedTuple):
+    """One media type of an Accept or Content-Type header."""
+
+    media_type: str
+    parameters: dict[str, str]
+    """Those that change the reply. The apiserver ignores the rest."""
+
+    def __str__(self) -> str:
+        return ";".join([self.media_type, *map("=".join, self.parameters.items())])
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return Encoding.JSON if self.media_type in _WILDCARDS else _BY_MEDIA_TYPE.get(self.media_type)
+
+
+def clauses(accept: str) -> list[Clause]:
+    """By preference."""
     ranked = []
     for clause in (accept or "*/*").split(","):
         media_type, *written = (part.strip() for part in clause.split(";"))
         quality, parameters = 1.0, {}
         for parameter in written:
-            name, _, value = parameter.partition("=")
+            name, _, value = (part.strip() for part in parameter.partition("="))
             if name == "q" and value.isascii() and value.replace(".", "", 1).isdigit():
                 quality = float(value)
-            elif name != "charset":
+            elif name in _SIGNIFICANT and (name, value) != ("stream", "watch"):
                 parameters[name] = value
-        encoding = Encoding.JSON if media_type in _WILDCARDS else _BY_MEDIA_TYPE.get(media_type)
-        ranked.append((-quality, media_type.count("*"), encoding, parameters))
+        ranked.append((-quality, media_type.count("*"), Clause(media_type, parameters)))
     ranked.sort(key=lambda each: each[:2])
-    return [(encoding, parameters) for _, _, encoding, parameters in ranked]
+    return [clause for _, _, clause in ranked]
+
+
+def media_ranges(accept: str) -> list[tuple[Encoding | None, dict[str, str]]]:
+    """By preference, each with the parameters that change the reply. None is a type that we cannot read."""
+    return [(each.encoding, each.parameters) for each in clauses(accept)]
 
 
 def accepts_gzip(accept_encoding: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kubewire import limits
 from kubewire.durations import parse_duration
@@ -51,8 +51,18 @@ class ReadOptions:
     timeout: int = 0
     bookmarks: bool = False
     initial_events: bool = False
-    understood: bool = True
-    """False if a parameter that we do not know, a newer apiserver's perhaps, could change the answer."""
+    unknown: tuple[tuple[str, str], ...] = ()
+    """The parameters that the hub does not act on. A newer apiserver might."""
+    ambiguous: bool = False
+    """The known ones are combined in a way that only the apiserver can answer."""
+
+    @property
+    def understood(self) -> bool:
+        return not (self.unknown or self.ambiguous)
+
+    def ignoring_unknown(self) -> ReadOptions:
+        """As an apiserver that does not know them reads the request. A selector is never ignored."""
+        return replace(self, unknown=tuple(each for each in self.unknown if each[0].endswith("Selector")))
 
 
 def check_selector_sizes(request: ApiRequest) -> None:
@@ -65,12 +75,12 @@ def parse_options(request: ApiRequest) -> ReadOptions:
     """Raises the ApiError that the apiserver answers the request with."""
     check_selector_sizes(request)
     query = request.query
-    understood = query.keys() <= _UNDERSTOOD
+    unknown = tuple(sorted(each for each in query.items() if each[0] not in _UNDERSTOOD))
     try:
         if query.get("timeout"):
             parse_duration(query["timeout"])
         if request.verb == "get":
-            return ReadOptions(_version(query), understood=understood)
+            return ReadOptions(_version(query), unknown=unknown, ambiguous=bool(request.flag("export")))
         labels = parse_labels(query.get("labelSelector", ""))
         fields = parse_fields(query.get("fieldSelector", ""))
         limit, timeout = _integer(query, "limit"), _integer(query, "timeoutSeconds")
@@ -84,12 +94,11 @@ def parse_options(request: ApiRequest) -> ReadOptions:
             version = continuation.version if continuation.version > 0 else None
         match = query.get("resourceVersionMatch")
         # For one named object, the apiserver may not take a version with a limit to mean an exact one.
-        if version and not match and limit > 0 and required_value(fields, "metadata.name"):
-            understood = False
+        ambiguous = bool(version and not match and limit > 0 and required_value(fields, "metadata.name"))
         exact = bool(version) and (match == "Exact" or bool(continuation) or (not match and limit > 0))
         # From the cache, which a version of 0 asks for, the apiserver gives everything at once.
         limit = 0 if query.get("resourceVersion") == "0" and not continuation else max(limit, 0)
-        return ReadOptions(version, exact, labels, fields, limit, continuation, understood=understood)
+        return ReadOptions(version, exact, labels, fields, limit, continuation, unknown=unknown, ambiguous=ambiguous)
 
     if request.name:
         if fields and required_value(fields, "metadata.name") != request.name:
@@ -103,7 +112,8 @@ def parse_options(request: ApiRequest) -> ReadOptions:
         timeout=timeout,
         bookmarks=bool(request.flag("allowWatchBookmarks")),
         initial_events=not version if initial_events is None else initial_events,
-        understood=understood and 0 <= timeout <= _LONGEST_WATCH and not query.get("continue"),
+        unknown=unknown,
+        ambiguous=not 0 <= timeout <= _LONGEST_WATCH or bool(query.get("continue")),
     )
 
 

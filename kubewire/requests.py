@@ -9,8 +9,9 @@ from urllib.parse import unquote, unquote_plus
 from kubewire.resources import Resource
 
 _VERBS = {"GET": "get", "HEAD": "get", "POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
-_PLAIN_PATH = re.compile(r"(?:/[A-Za-z0-9][-A-Za-z0-9._:]*+)++")
-_ODD_QUERY = re.compile(r";|%(?![0-9A-Fa-f]{2})|%00|[^!-~]")
+_PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[^/%;?#{}\x00-\x1f\x7f\ufffd]++)++/*+")
+_ODD_QUERY = re.compile(r"%00|[^!-~]")
+_DISCARDED_PARAMETER = re.compile(r";|%(?![0-9A-Fa-f]{2})")  # Go's parser leaves these out
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +47,18 @@ def parse_request(method: str, target: str) -> ApiRequest:
     """Never fails: what is not understood has no `resource`, or is not `plain`."""
     path, _, raw_query = target.partition("?")
     query: dict[str, str] = {}
-    plain = bool(_PLAIN_PATH.fullmatch(path)) and not _ODD_QUERY.search(raw_query)
-    for pair in filter(None, raw_query.split("&")):
+    decoded = unquote(path)
+    plain = path.isascii() and bool(_PLAIN_PATH.fullmatch(decoded)) and not _ODD_QUERY.search(raw_query)
+    for pair in raw_query.split("&"):
+        if not pair or _DISCARDED_PARAMETER.search(pair):
+            continue
         name, _, value = pair.partition("=")
         value = unquote_plus(value)
         plain = plain and "\ufffd" not in value
         query.setdefault(unquote_plus(name), value)
 
     verb = _VERBS.get(method, "")
-    match unquote(path).strip("/").split("/"):
+    match decoded.strip("/").split("/"):
         case ["api", version, *rest] if rest:
             group = ""
         case ["apis", group, version, *rest] if rest and group:

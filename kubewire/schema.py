@@ -59,6 +59,12 @@ MESSAGES = {
     "Container": "7 env []EnvVar",
     "EnvVar": "1 name string, 2 value string, 3 valueFrom? bytes",
     "ConfigMap": "2 data map",
+    "PodSelectable": "2 spec SelectableSpec, 3 status ManifestStatus",
+    "SelectableSpec": """3 restartPolicy string, 8 serviceAccountName string, 10 nodeName string,
+        19 schedulerName string""",
+    "SecretSelectable": "3 type string",
+    "NamespaceSelectable": "3 status ManifestStatus",
+    "DeleteOptions": "5 dryRun []string",
     "Lease": "2 spec LeaseSpec",
     "LeaseSpec": "1 holderIdentity string, 2 leaseDurationSeconds int32",
     # /v1/services

@@ -15,6 +15,7 @@ import msgspec
 import structlog
 from aiohttp import HttpVersion11
 from aiohttp.http_exceptions import LineTooLong
+from multidict import CIMultiDict
 
 from kubewire import limits, systemd, web
 from kubewire.encoding import encode_status
@@ -24,6 +25,10 @@ from kubewire.metered import MeteredConnection
 from kubewire.negotiation import Encoding, negotiate
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+Delivery = Callable[[int, CIMultiDict[str], AsyncIterator[bytes]], Awaitable[web.StreamResponse]]
+"""Sends a reply, given its status, its headers and its uncompressed body."""
+DELIVERY: web.RequestKey[Delivery] = web.RequestKey("delivery")
+"""Set on a request whose reply must not be written as it is, such as a watch over a WebSocket."""
 log = structlog.get_logger()
 
 _DRAIN_SECONDS = 3.0

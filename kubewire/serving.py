@@ -17,7 +17,7 @@ from kubewire.listing import Body, Lists
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding, accepts_gzip
 from kubewire.queries import Query
-from kubewire.server import Outlet, abort
+from kubewire.server import DELIVERY, Outlet, abort
 from kubewire.tasks import Pacer, Signal, now
 from kubewire.watching import Watch
 
@@ -75,7 +75,7 @@ class ServedMirror:
 
         if query.request.verb == "watch":
             reply.headers["Content-Type"] = encoding.watch_content_type
-            watch = Watch(self, shape, query, encoding, view, Outlet(request))
+            watch = Watch(self, shape, query, encoding, view, None if DELIVERY in request else Outlet(request))
             self.watchers += 1
             try:
                 return await self._send(request, reply, watch.batches(), watch.deadline - now() + _UNREAD_GRACE)
@@ -88,7 +88,8 @@ class ServedMirror:
             body = Body(encode_object(shape, entry, encoding) + ([b"\n"] if encoding is Encoding.JSON else []))
         else:
             body = await self._lists.body(shape, query, view(), encoding)
-        if body.size > _GZIP_ABOVE and accepts_gzip(request.headers.get("Accept-Encoding", "")):
+        takes_gzip = DELIVERY not in request and accepts_gzip(request.headers.get("Accept-Encoding", ""))
+        if body.size > _GZIP_ABOVE and takes_gzip:
             reply.headers.update({"Content-Encoding": "gzip", "Vary": "Accept-Encoding"})
             batches = body.stored() if self._local_readers else body.deflated()
         else:
@@ -100,6 +101,8 @@ class ServedMirror:
     ) -> web.StreamResponse:
         try:
             async with asyncio.timeout(timeout), aclosing(batches):  # type: ignore[type-var]
+                if DELIVERY in request:
+                    return await request[DELIVERY](200, reply.headers, self._counted(batches))
                 await reply.prepare(request)
                 async for batch in batches:
                     self.bytes_served += len(batch)
@@ -107,6 +110,11 @@ class ServedMirror:
         except TimeoutError:
             abort(request)  # the client has stopped reading
         return reply
+
+    async def _counted(self, batches: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        async for batch in batches:
+            self.bytes_served += len(batch)
+            yield batch
 
 
 async def _paced(batches: Iterable[bytes]) -> AsyncIterator[bytes]:

@@ -65,7 +65,10 @@ class Watch:
         self._to_repeat = set() if options.initial_events else view().unsure_at(self._cursor)
         self._corrected_early: set[str] = set()
         """To be repeated once more when the watch has caught up, but no event waits for that."""
-        self._sent_while_ahead: dict[str, Entry] = {}
+        self._postponed: set[str] = set()
+        """Corrections that wait for the mirror to be live, or to reach this watch's version."""
+        resent = () if options.initial_events else served.lens.sent_stale(self._cursor)
+        self._sent_while_ahead = {entry.key: entry for entry in resent if query.matches(entry)}
         self.deadline = now() + watch_seconds(options)
 
     async def batches(self) -> AsyncIterator[bytes]:
@@ -154,6 +157,7 @@ class Watch:
     def _early_corrections(self) -> bytes:
         """A client that left between the replay and its corrections would resume too late to be sent them again."""
         self._take_view_changes()
+        self._end_postponement()
         if not (keys := _some_of(self._to_repeat)):
             return b""
         self._corrected_early.update(keys)
@@ -173,17 +177,30 @@ class Watch:
         return self._frame(event_type, restamped(self._shape, shown, self._cursor))
 
     def _view_has_changed(self, view: View) -> bool:
-        return bool(self._to_repeat or self._corrected_early or self._view_serial < view.serial)
+        return bool(self._to_repeat or self._postponed or self._corrected_early or self._view_serial < view.serial)
+
+    def _end_postponement(self) -> None:
+        self._to_repeat |= self._postponed
+        self._postponed.clear()
 
     def _needs_correction(self) -> bool:
-        """A client that listed in the cloud can stay ahead of a live mirror for as long as the resource is quiet."""
-        mirror, sent = self._served.mirror, self._sent_while_ahead
+        """A client that listed in the cloud can stay ahead of a mirror for as long as the resource is quiet.
+
+        If the mirror is not live, its objects may be older than the client's. The lens's changes are sent all the
+        same: they are all that the client will hear of the site's pods until the link returns.
+        """
+        served, mirror, sent = self._served, self._served.mirror, self._sent_while_ahead
         due = self._view_has_changed(self._view())
         if not (due or sent):
             return False
-        if self._cursor == mirror.version:
-            return True
-        return self._served.is_live() and (due or any(mirror.get(key) is not entry for key, entry in sent.items()))
+        if self._cursor == mirror.version or served.is_live():
+            self._end_postponement()
+            return due or self._cursor == mirror.version or any(mirror.get(key) is not sent[key] for key in sent)
+        self._take_view_changes()
+        pending = self._to_repeat | self._corrected_early | self._postponed
+        self._postponed = {key for key in pending if not served.lens.has_changed(key)}
+        self._to_repeat, self._corrected_early = pending - self._postponed, set()
+        return bool(self._to_repeat)
 
     def _corrections(self) -> bytes:
         mirror, view, sent = self._served.mirror, self._view(), self._sent_while_ahead
@@ -199,6 +216,8 @@ class Watch:
                 event_type, shown = view.again(entry)
                 if self._cursor > mirror.version:
                     sent[key] = entry
+                    if not self._served.is_live():
+                        self._served.lens.note_sent_stale(entry, self._cursor)
             elif earlier:
                 event_type, shown = "DELETED", earlier
             else:

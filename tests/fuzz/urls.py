@@ -5,7 +5,7 @@ import json
 import math
 import re
 from decimal import Decimal
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl, quote, unquote
 
 from kubewire import durations, negotiation, options, selectors
 from kubewire.encoding import encode_status
@@ -90,7 +90,8 @@ def request(data):
     assert parsed.verb in ("get", "list", "watch")
     if not parsed.plain:
         return
-    pairs = parse_qsl(target.partition("?")[2], keep_blank_values=True)
+    readable = [each for each in target.partition("?")[2].split("&") if not re.search(";|%(?![0-9a-fA-F]{2})", each)]
+    pairs = parse_qsl("&".join(readable), keep_blank_values=True)
     assert parsed.query == dict(reversed(pairs))
     if parsed.resource:  # what it is authorized as must be what its path names
         start = parsed.resource.discovery_path + "/watch" * parsed.legacy_watch
@@ -98,8 +99,8 @@ def request(data):
             start += f"/namespaces/{parsed.namespace}"
         path = "/".join(filter(None, [start, parsed.resource.name, parsed.name, parsed.subresource]))
         assert (
-            (parsed.path + "/").startswith(path + "/")
-            or "/namespaces/namespaces" in parsed.path
+            (unquote(parsed.path) + "/").startswith(path + "/")
+            or "/namespaces/namespaces" in unquote(parsed.path)
             or (parsed.resource.name == "namespaces")
         )
 

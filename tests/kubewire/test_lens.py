@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import random
@@ -6,6 +7,7 @@ from kubewire.lens import Lens, View
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from kubewire.serving import ServedMirror
+from kubewire.tasks import first_of
 from kubewire.watching import Watch
 from tests.support.mirrors import SHAPE, entry, filled, query
 
@@ -92,3 +94,34 @@ def test_what_a_rule_leaves_alone_takes_no_memory_and_what_has_gone_is_let_go():
     assert [each.name for each in lens.altered()] == ["red"]
     mirror.apply("DELETED", entry("red", 11, {"colour": "red"}))
     assert lens.altered() == []
+
+
+async def test_a_watcher_ahead_of_a_mirror_that_is_not_live_gets_the_lenss_changes_and_is_put_right_later():
+    served = ServedMirror()
+    served.mirror.replace(SHAPE, "one", 10, [entry(colour, 9, {"colour": colour}) for colour in COLOURS])
+
+    async def events_until_quiet():
+        asked = query("watch=1&resourceVersion=15")
+        batches = Watch(served, SHAPE, asked, Encoding.JSON, lambda: served.view).batches()
+        lines = []
+
+        async def until_it_waits():
+            while not served.fanout._waiting:
+                await asyncio.sleep(0)
+
+        async def read():
+            async for batch in batches:
+                lines.extend(map(json.loads, batch.splitlines()))
+
+        await first_of(read(), until_it_waits())
+        about = [(each["type"], each["object"]["metadata"]) for each in lines]
+        return [(event_type, each["name"], each["resourceVersion"]) for event_type, each in about]
+
+    list(served.lens.refocusing(marking("red"), bool))
+    served.view.repeat(["ns/blue"])  # the client's copy may be newer, and nothing says that it is wrong
+    assert await events_until_quiet() == [("MODIFIED", "red", "15")]
+
+    # The client had seen this deletion, and is between two watches when the mirror gets it.
+    served.mirror.apply("DELETED", entry("red", 12, {"colour": "red"}))
+    served.is_live = lambda: True
+    assert ("DELETED", "red", "15") in await events_until_quiet()

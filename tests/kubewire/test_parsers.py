@@ -46,7 +46,7 @@ def test_a_url_is_read_as_the_apiserver_reads_it(line, expected):
     assert (found.verb, str(found.resource), found.namespace, found.name, found.subresource) == expected
 
 
-@pytest.mark.parametrize("odd", ["/", "/a%2Fb", "/..", "//a", "?a=1;b=2", "?a=%zz", "?a=%ff", "?a=%00"])
+@pytest.mark.parametrize("odd", ["/a%25b", "/..", "/%2e/a", "//a", "/a;b", "/a%ff", "?a=%ff", "?a=%00"])
 def test_an_oddly_spelt_url_is_not_plain(odd):
     assert parse_request("GET", "/api/v1/services").plain
     assert not parse_request("GET", f"/api/v1/services{odd}").plain
