@@ -7,11 +7,13 @@ import faulthandler
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 import structlog
 
 from kubewire.clock import CLOCK
 from kubewire.program import Essentials, release
+from kubewire.restarts import Restarter
 from kubewire.server import listen
 from kubewire.tasks import Signal, first_of
 from yurthub.access import Access
@@ -136,10 +138,12 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             stack.push_async_callback(part.close)
 
         overlay = Overlay(cache.pods, site, link, shares.running)
+        stack.push_async_callback(overlay.close)
         filtering = Filtering(around, shares, certificates.pods_port)
         stack.push_async_callback(filtering.close)
         gate = Gate(around, shares, overlay, filtering)
-        troubled += (scope, cache, decisions, filtering)
+        optional = Restarter()
+        troubled += (scope, cache, decisions, filtering, overlay, optional)
         management = Management(around, shares, gate, certificates, overlay, relay, troubled)
         ota = Ota(around, gate.handle, management.handle)
         await stack.enter_async_context(
@@ -164,15 +168,21 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
 
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
         essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
-        essentials.start(link.monitor(), cloud.follow_credential(), timekeeper.run(), shares.manage())
-        essentials.start(cache.upkeep.run(), overlay.run(changed), filtering.run())
-        essentials.start(prompt_kubelet(cache.grants, cloud, link, changed))
+        essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
+        essentials.start(
+            optional.run("the timekeeper", timekeeper.run),
+            optional.run("the cache's upkeep", cache.upkeep.run),
+            optional.run("the overlay", partial(overlay.run, changed)),
+            optional.run("the filters' inputs", filtering.run),
+            optional.run("the renewal of pods' tokens", partial(prompt_kubelet, cache.grants, cloud, link, changed)),
+        )
         essentials.start(choose_apiservers(cloud, link, settings))
         if settings.nodepool_name:
-            essentials.start(scope.follow(cloud, settings.nodepool_name))
+            essentials.start(optional.run("the pool's scope", partial(scope.follow, cloud, settings.nodepool_name)))
         if coordinators and membership:
             essentials.start(coordinators.follow(), coordinators.return_to_preferred(membership.leave))
-            essentials.start(membership.take_part(shares.needs), site.run(changed))
+            essentials.start(membership.take_part(shares.needs))
+            essentials.start(optional.run("the site's view", partial(site.run, changed)))
         if relay:
             essentials.start(*relay.work())
         management.started = True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kubewire import web
 from kubewire.client.messages import Headers
 from kubewire.errors import ApiError
@@ -11,12 +13,15 @@ from kubewire.requests import ApiRequest
 from kubewire.server import accept_header
 from yurthub.forward import Recall
 from yurthub.identity import Caller
+from yurthub.offline.in_flight import InFlight
 
 
 class Exchange:
     def __init__(self, request: web.BaseRequest, api: ApiRequest, headers: Headers, caller: Caller) -> None:
         self.request, self.api, self.headers, self.caller = request, api, headers, caller
         self.accept = accept_header(request)
+        """What the cloud, a mirror or the cache is asked for. The reply may be converted for the client."""
+        self.in_flight: InFlight | None = None
         self.body: bytes | None = None
         """If it has been read whole."""
         self.query: Query | None = None
@@ -28,6 +33,14 @@ class Exchange:
         self.answered_by = "hub"
         self.recall = Recall() if api.verb == "watch" else None
         self._options: ReadOptions | None = None
+
+    def ask_for(self, accept: str) -> None:
+        self.accept = accept
+        self.headers = [
+            *(each for each in self.headers if each[0] != b"accept"),
+            (b"accept", accept.encode(errors="replace")),
+        ]
+        self.query = self.query and replace(self.query, accept=accept)
 
     def options(self) -> ReadOptions:
         """Of a read, parsed once. Raises the ApiError that the apiserver would answer it with."""

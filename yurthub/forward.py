@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple, Protocol
 
@@ -11,11 +12,11 @@ from multidict import CIMultiDict
 from kubewire import limits, web
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Headers, Replayable, Request, Response
-from kubewire.errors import LinkError, WireError, bad_request, too_large
+from kubewire.errors import ApiError, LinkError, WireError, bad_request, too_large
 from kubewire.framing import FrameEdges
 from kubewire.negotiation import Encoding, accepts_gzip
 from kubewire.requests import ApiRequest
-from kubewire.server import Body, abort
+from kubewire.server import DELIVERY, Body, abort
 from kubewire.tasks import first_of
 
 _HOP_BY_HOP = frozenset(
@@ -60,6 +61,20 @@ async def one_chunk(body: bytes) -> AsyncIterator[bytes]:
     yield body
 
 
+async def joined(chunks: AsyncIterator[bytes]) -> bytes:
+    """Raises WireError for a body that is too large to be held."""
+    body = io.BytesIO()  # which, unlike a join, needs no second copy
+    async for chunk in chunks:
+        if body.tell() + len(chunk) > limits.LIST_BODY:
+            raise WireError(f"a reply that has to be changed is larger than {limits.LIST_BODY} bytes")
+        body.write(chunk)
+    return body.getvalue()
+
+
+def not_acceptable(what: str) -> ApiError:
+    return ApiError(406, "NotAcceptable", f"{what} can be served only as application/json or protobuf")
+
+
 def lower_case_headers(request: web.BaseRequest) -> Headers:
     return [(name.lower(), value) for name, value in request.raw_headers]
 
@@ -70,6 +85,11 @@ def _end_to_end(headers: Headers) -> Headers:
 
 
 def asks_upgrade(request: web.BaseRequest) -> bool:
+    """Whether it is for the cloud to grant one. The hub itself grants the WebSocket of a watch."""
+    return DELIVERY not in request and _offers_upgrade(request)
+
+
+def _offers_upgrade(request: web.BaseRequest) -> bool:
     # h2c is an offer to this hop, which curl and Java make unasked; it is declined by ignoring it.
     protocol = request.headers.get("Upgrade", "h2c").lower()
     return protocol != "h2c" and "upgrade" in ",".join(request.headers.getall("Connection", ())).lower()
@@ -82,7 +102,8 @@ def _adds_gzip(request: web.BaseRequest, api: ApiRequest) -> bool:
 
 def passes_gzip(request: web.BaseRequest, api: ApiRequest, reply: Response) -> bool:
     """Whether the client gets the body compressed. The hub has to see where a watch's events end."""
-    return reply.header("content-encoding") == "gzip" and not _adds_gzip(request, api) and api.verb != "watch"
+    has_to_be_read = api.verb == "watch" or DELIVERY in request
+    return reply.header("content-encoding") == "gzip" and not (_adds_gzip(request, api) or has_to_be_read)
 
 
 async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers, body: bytes | None) -> Request:
@@ -171,13 +192,24 @@ async def deliver(
     encoding = Encoding.of(headers.get("Content-Type", ""))
     if recall and status == 200 and encoding:
         chunks = recall.chunks(chunks, encoding)
-    if rewriter and encoding:
+    if rewriter:
+        if encoding is None:
+            raise not_acceptable("a filtered view")
         headers.popall("Content-Length", None)
-        if not recall:
-            return web.Response(status=status, headers=headers, body=await rewriter.whole(chunks, encoding))
-        chunks = rewriter.events(chunks, encoding)
+        if recall:
+            chunks = rewriter.events(chunks, encoding)
+        else:
+            body = await rewriter.whole(chunks, encoding)
+            headers["Content-Length"], chunks = str(len(body)), one_chunk(body)
+    if DELIVERY in request:
+        return await request[DELIVERY](status, headers, chunks)
+    return await stream(request, Answer(status, headers, chunks))
+
+
+async def stream(request: web.BaseRequest, answer: Answer) -> web.StreamResponse:
+    status, headers, chunks = answer
     reply = (_SizedReply if "Content-Length" in headers else web.StreamResponse)(status=status, headers=headers)
-    if asks_upgrade(request):
+    if _offers_upgrade(request):
         reply.force_close()  # refused, and the client may already have sent bytes that are not HTTP
     await reply.prepare(request)
     try:

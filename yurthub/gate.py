@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import structlog
 
@@ -14,8 +15,8 @@ from kubewire.errors import ApiError, LinkError, WireError, too_many_requests, u
 from kubewire.negotiation import Encoding
 from kubewire.options import check_selector_sizes
 from kubewire.requests import parse_request
-from kubewire.server import Body
-from yurthub import forward
+from kubewire.server import Body, status_reply
+from yurthub import forward, presentation
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
 from yurthub.freshness import Write
@@ -23,8 +24,10 @@ from yurthub.identity import Identifier
 from yurthub.mirror_reads import MirrorReads
 from yurthub.offline.overlay import Overlay
 from yurthub.offline.statuses import is_status_patch
+from yurthub.offline.warning import offline_warning
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
+from yurthub.websocket import as_plain_watch, is_websocket_watch
 
 log = structlog.get_logger()
 
@@ -69,10 +72,13 @@ class Gate:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         api = parse_request(request.method, request.raw_path)
         headers = forward.lower_case_headers(request)
+        if over_websocket := is_websocket_watch(request, api):
+            headers = as_plain_watch(headers)
         exchange = Exchange(request, api, headers, self._identifier.identify(request, headers))
         status = 499  # the client left first
         try:
             check_selector_sizes(api)
+            presentation.negotiate(exchange, over_websocket=over_websocket)
             reply = await (self._watch(exchange) if api.verb == "watch" else self._answer(exchange))
             status = reply.status
             return reply
@@ -103,12 +109,15 @@ class Gate:
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
         link = self._around.link
+        self._around.cache.notice(exchange)
         if self._around.cache.reads_body(exchange):
             exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
         if link.unheard:
             await link.first_heartbeat()
         if self.filtering.concerns(exchange):
             await self.filtering.prepare(exchange)
+            if self.filtering.applies_to(exchange):
+                presentation.ask_for_whole_objects(exchange)
         self._mirrors.parse_query(exchange)
         if (reply := await self._mirrors.answer(exchange)) is not None:
             return reply
@@ -148,6 +157,8 @@ class Gate:
             if isinstance(reply, Tunnel):
                 return await forward.join(request, reply)
             answer = None if api.reads else await self._take_write(exchange, reply, write)
+            if answer is not None:
+                await around.cache.save_write(exchange)
             sieve = await self._sieve(exchange, reply.status)
             if answer is None:
                 gzipped, mirrored = (
@@ -185,8 +196,20 @@ class Gate:
         return reply
 
     async def _offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
+        try:
+            return await self._last_known(exchange, problem)
+        except ApiError as error:
+            if error.code != 404 or exchange.request.writer.output_size:
+                raise
+            reply = status_reply(error, exchange.accept)
+            reply.headers["Warning"] = offline_warning(exchange.request)
+            return reply
+
+    async def _last_known(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
         if exchange.mistake:
             raise exchange.mistake
+        if query := exchange.query:
+            exchange.query = replace(query, options=query.options.ignoring_unknown())
         if (reply := await self._mirrors.answer_offline(exchange, problem)) is not None:
             return reply
         if not self._mirrors.allows_cached(exchange):

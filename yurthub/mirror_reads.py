@@ -12,12 +12,12 @@ from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
 from yurthub.identity import Caller
 from yurthub.offline.overlay import Overlay
+from yurthub.offline.warning import offline_warning
 from yurthub.routing import Way
 from yurthub.share import Share, Surroundings
 from yurthub.shares import Shares
 
 _PATIENCE = {Way.FILLING: 30.0, Way.LAGGING: 0.5}
-_OFFLINE = '299 - "the cloud cannot be reached, so this answer from the node\'s mirror may be out of date"'
 
 
 class MirrorReads:
@@ -46,7 +46,7 @@ class MirrorReads:
             await share.loaded.wait()
         if share and not (share.from_disk and cache.has_newer(exchange, share.served.mirror.version)):
             if routing.serves_offline(query, share.state(), consistent_from_cloud=self._strict):
-                return await self._serve(exchange, share, query, _OFFLINE)
+                return await self._serve(exchange, share, query, offline_warning(exchange.request))
             if share.served.mirror.shape and self.is_mirrored(exchange):  # any other copy is older
                 raise unavailable(f"this node has no copy of that for this caller, and {problem}")
         return None

@@ -181,7 +181,7 @@ async def test_a_get_is_answered_with_the_newest_that_its_caller_has_seen_or_wri
         assert (await client.get(f"{client.maps}/{name}")).json["data"] == {"a": name}
     assert [(await client.get(f"{client.maps}/{name}")).status for name in ("gone", "deleted", "leaves")] == [
         404,
-        503,
+        404,
         503,
     ]
 

@@ -13,11 +13,12 @@ from kubewire.lens import View
 from kubewire.options import ReadOptions
 from kubewire.resources import Resource
 from kubewire.selectors import required_value
+from kubewire.server import accept_header
 from kubewire.serving import ServedMirror
 from kubewire.tasks import Signal, first_of, now
 from yurthub.exchange import Exchange
 from yurthub.filters.chain import Chain, Results
-from yurthub.filters.configuration import NOT_IN_THE_CLOUD, RESOURCES, Configuration, component_of
+from yurthub.filters.configuration import CONFIG_MAP, NOT_IN_THE_CLOUD, RESOURCES, Configuration, component_of
 from yurthub.filters.inputs import Gatherer
 from yurthub.filters.interface import Filter
 from yurthub.filters.listings import UNKNOWN, Listings, signature_of
@@ -31,7 +32,7 @@ from yurthub.share import Surroundings
 from yurthub.shares import Shares
 
 T = TypeVar("T")
-_CONFIGURATION_SECONDS, _INPUT_SECONDS = 2.0, 30.0
+_INPUT_SECONDS = 30.0
 _MOST_REMEMBERED = 10_000
 
 
@@ -91,7 +92,9 @@ class Filtering:
         """Waits for the inputs of the request's filters. Raises ApiError: what is unknown must not widen a view."""
         gatherer, began = self._gatherer, now()
         if gatherer.configuration is None and "*" not in self._disabled:
-            await self._refreshed.until(lambda: gatherer.configuration is not None, _CONFIGURATION_SECONDS)
+            await self._refreshed.until(lambda: gatherer.configuration is not None, _INPUT_SECONDS)
+            if gatherer.configuration is None:
+                raise unavailable(f"the hub has not been able to read its filters' ConfigMap, {CONFIG_MAP}")
         if not self._admit(exchange):
             return
         if gatherer.has_new_needs:
@@ -104,6 +107,10 @@ class Filtering:
             if self._around.link.down or now() - began > _INPUT_SECONDS:
                 raise unavailable(f"this client's view is filtered by {what}, which the hub has not been able to read")
             await first_of(self._refreshed.next(1), self._around.changed.next())
+
+    def applies_to(self, exchange: Exchange) -> bool:
+        """Whether a filter could change the reply, once `prepare` has returned."""
+        return bool(self._filters(exchange))
 
     def _lacking(self, exchange: Exchange) -> str:
         return next(filter(None, (self._gatherer.lacks(each.name) for each in self._filters(exchange))), "")
@@ -167,7 +174,7 @@ class Filtering:
         """All that decides what this request is shown. Empty if that is just what the cloud has."""
         assert exchange.api.resource
         filters = self._filters(exchange)
-        if not filters or _view(exchange):
+        if not filters:
             return {}
         dependencies = self._chain(exchange.api.resource, filters).dependencies
         if self._presumptions_ended and any(each.name == ServiceTopology.name for each in filters):
@@ -280,8 +287,8 @@ def _remember(kept: dict[T, None], key: T) -> None:
 
 
 def _view(exchange: Exchange) -> str:
-    """Empty unless it asks for a Table or metadata, which are not filtered."""
-    return next((form.view for form in forms.accepted(exchange.accept, exchange.api)), "")
+    """Empty unless its client asked for a Table or metadata."""
+    return next((form.view for form in forms.accepted(accept_header(exchange.request), exchange.api)), "")
 
 
 def _options(exchange: Exchange) -> ReadOptions:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
 
-from kubewire import limits
 from kubewire.decoding import split_event
 from kubewire.encoding import encode_event, encode_status
 from kubewire.entries import Entry, parse_version
@@ -14,12 +13,13 @@ from kubewire.negotiation import Encoding
 from kubewire.requests import ApiRequest
 from kubewire.tasks import Pacer
 from yurthub.filters.chain import Chain
+from yurthub.forward import joined
 from yurthub.offline import forms
 from yurthub.offline.forms import Contents
 
 
 class Sieve:
-    """Tables and metadata pass as they are. What cannot be read raises WireError, and is never passed unfiltered."""
+    """What cannot be read raises WireError, and is never passed unfiltered."""
 
     def __init__(
         self, api: ApiRequest, chain: Chain, on_altered: Callable[[Entry], None], on_listed: Callable[[int], None]
@@ -30,13 +30,7 @@ class Sieve:
 
     async def whole(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> bytes:
         """For all but a watch. Raises the 404 of a hidden object."""
-        pieces, size = [], 0
-        async for chunk in chunks:
-            pieces.append(chunk)
-            if (size := size + len(chunk)) > limits.LIST_BODY:
-                raise WireError(f"a reply that has to be filtered is larger than {limits.LIST_BODY} bytes")
-        pacer, body = Pacer(), b"".join(pieces)
-        del pieces
+        body, pacer = await joined(chunks), Pacer()
         await pacer.breathe()
         if not forms.has_objects(body, encoding):
             return body

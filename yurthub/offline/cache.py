@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import dataclasses
 import re
@@ -15,6 +14,7 @@ from kubewire.errors import ApiError, WireError
 from kubewire.negotiation import Encoding
 from kubewire.options import ReadOptions
 from kubewire.resources import EVENTS, Resource
+from kubewire.server import accept_header
 from kubewire.tasks import Owner
 from yurthub import forward
 from yurthub.cloud import Cloud
@@ -22,9 +22,11 @@ from yurthub.config import Settings
 from yurthub.exchange import Exchange
 from yurthub.link import Link
 from yurthub.offline import grants, pods
+from yurthub.offline.documents import Documents, canonical_path
 from yurthub.offline.following import Follower, Parts
 from yurthub.offline.holdings import Holdings, Read
 from yurthub.offline.mirrors import SavedMirrors
+from yurthub.offline.not_found import NotFound
 from yurthub.offline.recording import Recorder
 from yurthub.offline.replay import Replay
 from yurthub.offline.sealing import Keyring
@@ -32,9 +34,10 @@ from yurthub.offline.statuses import is_status_patch
 from yurthub.offline.store import Store
 from yurthub.offline.tokens import Tokens
 from yurthub.offline.upkeep import Upkeep
+from yurthub.offline.warning import offline_warning
+from yurthub.offline.writes import OBJECT_SUBRESOURCES, Writes, is_dry_run
 
-_DOCUMENTS = re.compile(r"/(version|api(/[^/]+)?|apis(/[^/]+){0,2}|openapi/v2|openapi/v3(/.+)?)/?")
-_LISTS_AT_ONCE = 4
+_DOCUMENTS = re.compile(r"/(version|api(/[^/]+)?|apis(/[^/]+){0,2}|openapi/v2|openapi/v3(/.+)?)")
 _PLAIN_SUBRESOURCES = ("", "status", "scale")
 _NAMESPACES = Resource("", "v1", "namespaces")
 
@@ -45,7 +48,7 @@ def _read(owner: str, exchange: Exchange, options: ReadOptions) -> Read:
     api = exchange.api
     if api.resource == _NAMESPACES:  # its path has its name where another object's has its namespace
         api = dataclasses.replace(api, namespace="")
-    return Read(owner, api, options, exchange.accept)
+    return Read(owner, api, options, exchange.accept, exchange.in_flight)
 
 
 class Cache:
@@ -55,11 +58,14 @@ class Cache:
         self._excluded = {*EVENTS, *(each.qualified_name for each in settings.cache_exclude_resources)}
         store = self.store = Store(settings.disk_cache_path, Keyring(settings.cache_key_file, settings.root_dir))
         holdings = self._holdings = Holdings(store, settings.node_name)
-        self._recorder = Recorder(store, holdings, settings.cache_max_size)
-        self._replay = Replay(store, holdings, link)
-        self._parts = Parts(store, holdings, self._recorder, link, Owner(), asyncio.Semaphore(_LISTS_AT_ONCE))
+        documents = self._documents = Documents(store)
+        self._recorder = Recorder(store, holdings, documents, settings.cache_max_size)
+        self._not_found = NotFound(holdings, documents, self._recorder, cloud)
+        self._replay = Replay(store, holdings, documents, link)
+        self._parts = Parts(store, holdings, self._recorder, link, Owner())
         self.tokens = Tokens(store, cloud, holdings.pod_uids, lambda uid: uid in holdings.gone_pods)
         self.mirrors = SavedMirrors(store, self._excludes)
+        self._writes = Writes(store, holdings, documents, self.mirrors)
         self.pods = pods.LivePods(store, holdings, settings.node_name)
         self.grants = grants.Grants(store, self.tokens)
         holdings.on_pods_gone += [self.tokens.forget_pods, self.grants.forget_pods, self.pods.forget]
@@ -85,26 +91,41 @@ class Cache:
     async def close(self) -> None:
         await self._parts.tasks.close()
         await self._recorder.close()
-        await self._replay.close()
+        await self._writes.close()
         await self.tokens.close()
         self.upkeep.gather()
         await self.store.close()
 
-    def reads_body(self, exchange: Exchange) -> bool:
-        """Asked of each request as it arrives: whether its body matters here, and so must be in `exchange.body`."""
+    def notice(self, exchange: Exchange) -> None:
+        """Told of each request as it arrives."""
+        api = exchange.api
         if exchange.caller.is_node:
-            self.pods.kubelet.notice(exchange.api)
-        return self._is_token_request(exchange) or (exchange.caller.is_node and is_status_patch(exchange.api))
+            self.pods.kubelet.notice(api)
+        if api.resource and api.verb != "watch" and api.subresource in OBJECT_SUBRESOURCES:
+            exchange.in_flight = self._holdings.requests.begin(_read("", exchange, ReadOptions()).api)
+
+    def reads_body(self, exchange: Exchange) -> bool:
+        """Whether its body matters here, and so must be in `exchange.body`."""
+        api = exchange.api
+        deletes = api.method == "DELETE" and api.resource is not None and not api.subresource
+        return deletes or self._is_token_request(exchange) or (exchange.caller.is_node and is_status_patch(api))
 
     async def tap(
         self, exchange: Exchange, reply: Response, until_end: ExitStack, *, gzipped: bool
     ) -> forward.Tap | None:
-        """For the reply to a read: what to pass its body through, if it is to be kept."""
+        """For a reply that is not read whole: what to pass its body through, if it is to be kept."""
+        if exchange.api.verb == "deletecollection" and reply.status == 200:
+            written, encoding = await self._written(exchange), Encoding.of(reply.header("content-type"))
+            return self._writes.tap_deletions(written, encoding, gzipped=gzipped) if written and encoding else None
         options = self._options(exchange) if reply.status in (200, 403, 404) else None
         owner = options and await self.tokens.confirm(exchange.caller)
         if not (options and owner):
             return None
         read = _read(owner, exchange, options)
+        if reply.status == 404:
+            return self._not_found.tap(read, reply) if not gzipped else None
+        if reply.status == 200:
+            self._documents.forget_404(read)
         if read.api.verb == "watch":
             encoding = Encoding.of(reply.header("content-type")) if reply.status == 200 else None
             form = next((each for each in read.forms if each.encoding is encoding), None)
@@ -112,6 +133,7 @@ class Cache:
             return until_end.enter_context(Follower(self._parts, read, form, ask)).tap if form else None
         if reply.status == 403:
             self._holdings.forbidden(read)
+            self._documents.forget(read)
             return None
         return self._recorder.tap(read, reply, gzipped=gzipped)
 
@@ -122,19 +144,16 @@ class Cache:
         refused = reply.status == 403 and self._is_token_request(exchange) and not exchange.caller.is_node
         if asked := refused and self._asked(exchange, self.tokens.owner(exchange.caller)):
             self.store.drop(asked.key)
-        if not (api.resource and encoding and reply.status < 300) or api.query.get("dryRun"):
+        if not (api.resource and encoding and reply.status < 300):
             return None
         takers: list[TakeBody] = []
         if self._is_token_request(exchange):
             if asked := self._asked(exchange, await self.tokens.confirm(exchange.caller)):
                 takers.append(lambda body: self.grants.take(asked, body, encoding))
-        elif api.subresource in ("", "status") and (owner := self.tokens.owner(exchange.caller)):
-            read = _read(owner, exchange, ReadOptions())
-            if api.verb == "delete":
-                self._holdings.forget_object(read)
-            elif api.verb != "deletecollection" and self._holdings.has_any(owner, read.resource):
-                takers.append(lambda body: self._recorder.take_write(read, body, encoding))
-        if self.pods.by_uid and exchange.caller.is_node and is_status_patch(api):
+        elif api.verb != "deletecollection" and (written := await self._written(exchange)):
+            await self._recorder.settled()
+            takers.append(lambda body: self._writes.take(written, body, encoding))
+        if self.pods.by_uid and exchange.caller.is_node and is_status_patch(api) and not api.query.get("dryRun"):
             takers.append(lambda body: self.pods.accepted(api, body, encoding))
 
         def take(body: bytes) -> None:
@@ -144,20 +163,46 @@ class Cache:
 
         return take if takers else None
 
+    async def save_write(self, exchange: Exchange) -> None:
+        """Puts on disk what `on_write` has taken, before the caller learns that its write was made."""
+        if owner := self.tokens.owner(exchange.caller):
+            if exchange.caller.authorization or self._is_token_request(exchange):
+                self.tokens.keep()
+            await self._writes.save(owner, str(exchange.api.resource))
+
+    async def _written(self, exchange: Exchange) -> Read | None:
+        """None unless the write can change an answer that is kept for its caller."""
+        api, resource = exchange.api, exchange.api.resource
+        if resource is None or self._excludes(resource) or api.subresource not in (*OBJECT_SUBRESOURCES, "scale"):
+            return None
+        if is_dry_run(api, exchange.body, exchange.request.headers.get("Content-Type", "")):
+            return None
+        owner, mirrored = self.tokens.owner(exchange.caller), resource in self.mirrors
+        if not (mirrored or self._holdings.has_any(owner or "", str(resource))):
+            return None
+        owner = owner or await self.tokens.confirm(exchange.caller)
+        return _read(owner, exchange, ReadOptions()) if owner else None
+
     async def answer(self, exchange: Exchange) -> forward.Answer | None:
         """In place of the cloud. None for what this caller has never been given. Raises ApiError for a known 404."""
+        if answer := await self._answer(exchange):
+            answer.headers["Warning"] = offline_warning(exchange.request)
+        return answer
+
+    async def _answer(self, exchange: Exchange) -> forward.Answer | None:
         await self._recorder.settled()
         api, owner = exchange.api, self.tokens.owner(exchange.caller)
         if self._is_token_request(exchange):
             asked = self._asked(exchange, owner)
             return await self.grants.replay(asked, exchange.accept) if asked else None
-        if exchange.body and exchange.request.content_type == pods.STRATEGIC_PATCH:
+        from_kubelet = exchange.caller.is_node and is_status_patch(api)
+        if from_kubelet and exchange.body and exchange.request.content_type == pods.STRATEGIC_PATCH:
             with contextlib.suppress(WireError):
                 await self.pods.refused(api, exchange.body)
         options = self._options(exchange)
         if not (options and owner):
             return None
-        return await self._replay.answer(_read(owner, exchange, options))
+        return await self._replay.answer(_read(owner, exchange, options), accept_header(exchange.request))
 
     def has_newer(self, exchange: Exchange, version: int) -> bool:
         """Whether its caller's get can be answered from a later state than that."""
@@ -165,7 +210,7 @@ class Cache:
         found = (
             options and owner and exchange.api.verb == "get" and self._holdings.find(_read(owner, exchange, options))
         )
-        return bool(found and found.version > version)
+        return bool(found and found.collection.version > version)
 
     def _excludes(self, resource: Resource) -> bool:
         return resource.qualified_name in self._excluded
@@ -186,11 +231,11 @@ class Cache:
         if api.method != "GET" or forward.asks_upgrade(exchange.request):
             return None
         if api.resource is None:
-            return ReadOptions() if _DOCUMENTS.fullmatch(api.path) else None
+            return ReadOptions() if _DOCUMENTS.fullmatch(canonical_path(api.path)) else None
         if not api.plain or api.subresource not in _PLAIN_SUBRESOURCES or self._excludes(api.resource):
             return None
         try:
             options = exchange.options()
         except ApiError:
             return None
-        return options if options.understood else None
+        return None if options.ambiguous else options

@@ -18,6 +18,10 @@ from kubewire.entries import Entry, Shape, decode_json
 from kubewire.negotiation import Encoding
 from kubewire.resources import ENDPOINT_SLICES
 
+_MANAGED_BY = "endpointslice.kubernetes.io/managed-by"
+_SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
+_ENDPOINTS_MANAGED_BY, _ENDPOINTS_CONTROLLER = "endpoints.kubernetes.io/managed-by", "endpoint-controller"
+
 
 class LivePod(msgspec.Struct, frozen=True):
     """It is part of the stored format."""
@@ -90,10 +94,17 @@ def service_name(shape: Shape, entry: Entry) -> str:
     return entry.labels.get("kubernetes.io/service-name", "") if shape.type.resource == ENDPOINT_SLICES else entry.name
 
 
+def _has_own_addresses(entry: Entry) -> bool:
+    """False if another controller than Kubernetes' own wrote it, as one does for the addresses of a second network."""
+    labels = entry.labels
+    by_slice_controller = labels.get(_MANAGED_BY, _SLICE_CONTROLLER) == _SLICE_CONTROLLER
+    return by_slice_controller and labels.get(_ENDPOINTS_MANAGED_BY, _ENDPOINTS_CONTROLLER) == _ENDPOINTS_CONTROLLER
+
+
 def overlaid(shape: Shape, entry: Entry, picture: Picture, publishes_unready: bool) -> Entry:
     """The entry itself if it shows these pods as they are."""
     is_slice = shape.type.resource == ENDPOINT_SLICES
-    listed, view = "endpoints" if is_slice else "subsets", _View(picture, publishes_unready)
+    listed, view = "endpoints" if is_slice else "subsets", _View(picture, publishes_unready, _has_own_addresses(entry))
     if is_slice and shape.encoding is Encoding.PROTOBUF and not view.changes_any(entry.raw):
         return entry
 
@@ -146,8 +157,8 @@ def _nodes_named(shape: Shape, entry: Entry) -> tuple[str, ...]:
 
 
 class _View:
-    def __init__(self, picture: Picture, publishes_unready: bool) -> None:
-        self._picture, self._publishes_unready = picture, publishes_unready
+    def __init__(self, picture: Picture, publishes_unready: bool, own_addresses: bool) -> None:
+        self._picture, self._publishes_unready, self._own_addresses = picture, publishes_unready, own_addresses
 
     def changes_any(self, raw: bytes) -> bool:
         """Of a slice in protobuf. Most are as the cloud has them, so only the site's own endpoints are converted."""
@@ -162,7 +173,7 @@ class _View:
         about = self._picture.about(endpoint)
         if about is None or not endpoint.get("addresses"):
             return endpoint
-        address, live, serving = _state(*about, endpoint["addresses"][0])
+        address, live, serving = _state(*about, endpoint["addresses"][0], self._own_addresses)
         if address is None:
             return None
         conditions = endpoint.get("conditions") or {}
@@ -179,7 +190,7 @@ class _View:
                 if (about := self._picture.about(each)) is None:
                     lists[listed_as].append(each)
                     continue
-                address, live, serving = _state(*about, each["ip"])
+                address, live, serving = _state(*about, each["ip"], self._own_addresses)
                 if address is not None:
                     ready = serving or (live and self._publishes_unready)
                     lists["addresses" if ready else "notReadyAddresses"].append(each | {"ip": address})
@@ -187,7 +198,7 @@ class _View:
         return kept and {name: value for name, value in subset.items() if name not in lists} | kept
 
 
-def _state(pod: LivePod | None, node: LiveNode, listed: str) -> tuple[str | None, bool, bool]:
+def _state(pod: LivePod | None, node: LiveNode, listed: str, is_own: bool) -> tuple[str | None, bool, bool]:
     """The address to show, whether the pod is there, and whether it serves.
 
     kube-proxy keeps one endpoint for each address, so a dead one must not stay at an address that another pod has been
@@ -195,6 +206,8 @@ def _state(pod: LivePod | None, node: LiveNode, listed: str) -> tuple[str | None
     """
     if pod is None:
         return listed, True, False
+    if not is_own and pod.addresses and listed not in node.addresses:
+        return listed, True, pod.ready and not node.silent
     if live := next((each for each in pod.addresses if (":" in each) == (":" in listed)), None):
         return live, True, pod.ready and not node.silent
     return None if listed in node.addresses else listed, False, False

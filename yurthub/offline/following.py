@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import quote, urlencode
 
@@ -16,18 +16,23 @@ from kubewire.decoding import split_event
 from kubewire.entries import parse_version
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError
 from kubewire.framing import Framer
-from kubewire.tasks import Backoff, Owner, now
+from kubewire.negotiation import Encoding
+from kubewire.tasks import Backoff, Owner, Signal, now
 from kubewire.watching import watch_seconds
 from yurthub.link import Link
 from yurthub.offline import forms
+from yurthub.offline.backlog import Backlog
 from yurthub.offline.forms import Form
 from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.keys import NODE
 from yurthub.offline.recording import Recorder, items_of
 from yurthub.offline.store import Item, Store
 
 log = structlog.get_logger()
 
 _BEFORE_LISTING = 1.0  # many watches end at once, and the caller's own list may still be on its way in
+_NODES_LISTS_AT_ONCE = 4
+_SAVED_AT_ONCE = limits.MIB
 
 Ask = Callable[[str, str], Awaitable[Response]]
 """From a target and an Accept header to a successful reply, as the watch's own caller."""
@@ -40,7 +45,10 @@ class Parts:
     recorder: Recorder
     link: Link
     tasks: Owner
-    listing: asyncio.Semaphore
+    backlog: Backlog = field(default_factory=Backlog)
+    nodes_lists: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_NODES_LISTS_AT_ONCE))
+    others_lists: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
+    """Each list is held whole for a moment, so other callers take turns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +75,10 @@ class Follower:
         self._initial: dict[str, Item] | None = {} if marked and not form.is_table else None
         """The state that the watch begins with, until the bookmark that ends it."""
         self._deadline = now() + watch_seconds(options)
-        self._following = self._overflowed = False
+        self._streams_state = self._initial is not None
+        """The client has yet to get the bookmark that ends its initial events."""
+        self._following = self._overflowed = self._listing = self._stalled = False
+        self._resumed = Signal()
 
     def __enter__(self) -> Self:
         self._following = True
@@ -83,6 +94,7 @@ class Follower:
         if self._following:
             self._following = False
             self._filling.cancel()
+            self._forget_events()
             store.watched[self._key] -= 1
             if not store.watched[self._key]:
                 del store.watched[self._key]
@@ -91,20 +103,38 @@ class Follower:
 
     async def tap(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """Passes on whole events only, so that when the link fails the watch can stay open."""
-        framer, unsent = Framer(self._form.encoding), b""
+        framer, backlog = Framer(self._form.encoding), self._parts.backlog
         try:
             async for chunk in chunks:
-                for frame in framer.feed(chunk):
-                    self._take(frame)
-                unsent += chunk
-                if whole := len(unsent) - framer.buffered:
-                    yield unsent[:whole]
-                    unsent = unsent[whole:]
+                if whole := self._take_frames(framer.feed(chunk)):
+                    del chunk
+                    # Other tasks see this state only if writing to the client has to wait.
+                    self._stalled = True
+                    backlog.hold(self._forget_events, self._waiting_size)
+                    yield whole
+                    backlog.release(self._forget_events)
+                    self._stalled, whole = False, b""
+                    self._resumed.notify()
         except LinkError:
-            if self._initial is not None or (self._read.options.initial_events and self._from is None):
+            if self._streams_state or (self._read.options.initial_events and self._from is None):
                 raise  # the client may have only a part of the state
             self._filling.cancel()
             await self._parts.link.until_confirmed(self._deadline - now())
+
+    def _take_frames(self, frames: list[bytes]) -> bytes:
+        """Returns them as the client gets them."""
+        for frame in frames:
+            self._take(frame)
+        if self._form.encoding is Encoding.JSON:
+            return b"\n".join([*frames, b""])
+        return b"".join(piece for frame in frames for piece in (len(frame).to_bytes(4), frame))
+
+    def _forget_events(self) -> None:
+        """Frees all that has not reached the store. The hub lists instead, once the client is reading."""
+        self._parts.backlog.release(self._forget_events)
+        self._initial, self._from, self._overflowed = None, None, True
+        self._waiting, self._waiting_size = [], 0
+        self._parts.store.lost.notify()
 
     def _take(self, frame: bytes) -> None:
         try:
@@ -126,6 +156,8 @@ class Follower:
         found = forms.describe(self._form, contents.items[0])
         entry = found.entry
         item = Item(entry.version, found.uid, entry.raw)
+        if event_type == "BOOKMARK" and found.ends_initial_events:
+            self._streams_state = False
         if self._initial is None:
             change = {} if event_type == "BOOKMARK" else {entry.key: None if event_type == "DELETED" else item}
             self._queue(_Event(entry.version, change), len(body))
@@ -143,10 +175,12 @@ class Follower:
             raise WireError("an event came before the end of its state")
 
     def _queue(self, event: _Event, size: int) -> None:
+        if self._from is None and not self._listing:
+            return  # the list that is still to be asked for will be newer
         self._waiting.append(event)
         self._waiting_size += size
         if not self._catch_up() and (self._waiting_size > limits.HISTORY or self._key in self._parts.store.refused):
-            self._from, self._waiting, self._waiting_size, self._overflowed = None, [], 0, True
+            self._forget_events()
 
     def _catch_up(self) -> bool:
         """Whether the stored list has now had all that this watch has brought."""
@@ -164,25 +198,31 @@ class Follower:
         return self._initial is None and self._key not in self._parts.store.refused and not self._catch_up()
 
     async def _fill_when_needed(self) -> None:
-        backoff = Backoff(_BEFORE_LISTING, 600)
+        backoff, parts = Backoff(_BEFORE_LISTING, 600), self._parts
+        turn = parts.nodes_lists if self._read.owner == NODE else parts.others_lists
         while True:
             await self._parts.store.lost.until(self._needs_list)
             await asyncio.sleep(backoff.delay())
+            await self._resumed.until(lambda: not self._stalled)
             await self._parts.recorder.settled()
             try:
-                async with self._parts.listing:
-                    if self._needs_list():
-                        await self._fill()
+                async with turn:
+                    if self._needs_list() and not self._stalled and await self._fill() > _SAVED_AT_ONCE:
+                        await asyncio.shield(parts.tasks.spawn(parts.store.save()))  # which frees its memory
             except PEER_ERRORS as error:
                 log.debug("a watched list is not kept for use offline", resource=self._read.resource, error=str(error))
                 if isinstance(error, WireError):
                     self._parts.store.refuse(self._key)
                 elif isinstance(error, ApiError) and error.code in (401, 403, 404, 405):
                     return
+            finally:
+                self._listing = False
 
-    async def _fill(self) -> None:
-        read, self._overflowed = self._read, False
+    async def _fill(self) -> int:
+        """Returns the size of the list."""
+        read, self._overflowed, self._listing = self._read, False, True
         query = {name: value for name, value in read.api.query.items() if name.endswith(("Selector", "includeObject"))}
+        query |= dict(read.options.unknown)
         if read.api.name:  # a watch by the old path
             query["fieldSelector"] = f"metadata.name={read.api.name}"
         scope = f"/namespaces/{quote(read.api.namespace, safe='')}" if read.api.namespace else ""
@@ -196,8 +236,9 @@ class Follower:
             raise WireError("its list is not in the form of its events")
         items, version = await items_of(contents), parse_version(contents.version)
         if self._overflowed or not self._needs_list():
-            return
+            return 0
         self._parts.holdings.take_list(self._key, contents.layout, version, items)
         self._from = self._from or version
         if not self._catch_up():
             self._stop()  # the watch is from before a restore, and waits for a version that may never come
+        return sum(len(item.body) for item in items.values())

@@ -21,8 +21,8 @@ from kubewire.negotiation import Encoding, media_ranges
 from kubewire.requests import ApiRequest
 from kubewire.resources import Resource, ResourceType
 
-_META = "meta.k8s.io/v1"
-_METADATA, _TABLE, _TABLE_OF_OBJECTS = "metadata", "table", "table of objects"
+META = "meta.k8s.io/v1"
+METADATA, _TABLE, _TABLE_OF_OBJECTS = "metadata", "table", "table of objects"
 _TABLE_VIEWS = {"Metadata": _TABLE, "Object": _TABLE_OF_OBJECTS}
 
 
@@ -50,7 +50,7 @@ class Form(NamedTuple):
 
 
 ALL = (
-    *(Form(each, view) for each in Encoding for view in ("", _METADATA)),
+    *(Form(each, view) for each in Encoding for view in ("", METADATA)),
     *(Form(Encoding.JSON, view) for view in _TABLE_VIEWS.values()),
 )
 
@@ -134,8 +134,8 @@ def accepted(accept: str, api: ApiRequest) -> list[Form]:
     forms = []
     for encoding, parameters in media_ranges(accept):
         of_meta = (parameters.get("g"), parameters.get("v")) == ("meta.k8s.io", "v1")
-        view = _view(_META, parameters.get("as", ""), api) if of_meta else None
-        if encoding and (view or parameters.keys() <= {"stream"}):
+        view = _view(META, parameters.get("as", ""), api) if of_meta else None
+        if encoding and (view or not parameters):
             forms.append(Form(encoding, view or ""))
     return list(dict.fromkeys(forms))
 
@@ -143,11 +143,11 @@ def accepted(accept: str, api: ApiRequest) -> list[Form]:
 def _view(api_version: str, kind: str, api: ApiRequest) -> str | None:
     if not api_version.startswith("meta.k8s.io/"):
         return None if kind == "Status" or not kind else ""
-    if api_version == _META and kind.startswith("PartialObjectMetadata"):
-        return _METADATA
+    if api_version == META and kind.startswith("PartialObjectMetadata"):
+        return METADATA
     return (
         _TABLE_VIEWS.get(api.query.get("includeObject") or "Metadata")
-        if (api_version, kind) == (_META, "Table")
+        if (api_version, kind) == (META, "Table")
         else None
     )
 
@@ -171,7 +171,7 @@ def has_objects(body: bytes, encoding: Encoding) -> bool:
 
 def _split_table(form: Form, body: bytes) -> Contents:
     table: _Table = decode_json(body, _Table)
-    layout = Layout(_META, "Table", "Table", table.column_definitions.copy())
+    layout = Layout(META, "Table", "Table", table.column_definitions.copy())
     rows = [bytes(row) for row in table.rows or ()]
     return Contents(form, layout, rows, table.metadata.resource_version, table.metadata.continuation)
 
@@ -236,10 +236,16 @@ def describe(form: Form, item: bytes) -> Described:
 
 
 def join_list(form: Form, layout: Layout, metadata: dict[str, Any], entries: list[Entry]) -> Pieces:
-    if form.is_table:
-        table = {"kind": "Table", "apiVersion": _META, "metadata": metadata, "columnDefinitions": layout.columns}
-        return [msgspec.json.encode(table | {"rows": [Raw(entry.raw) for entry in entries]})]
-    return encode_list(layout.shape(form, namespaced=True), metadata, [entry.raw for entry in entries], form.encoding)
+    return join_items(form, layout, metadata, [entry.raw for entry in entries])
+
+
+def join_items(form: Form, layout: Layout, metadata: dict[str, Any], items: list[bytes]) -> Pieces:
+    """Each item is one of the pieces. Only its length is looked at."""
+    if not form.is_table:
+        return encode_list(layout.shape(form, namespaced=True), metadata, items, form.encoding)
+    table = {"kind": "Table", "apiVersion": META, "metadata": metadata, "columnDefinitions": layout.columns}
+    rows = [piece for item in items for piece in (b",", item)][1:]
+    return [msgspec.json.encode(table)[:-1] + b',"rows":[', *rows, b"]}"]
 
 
 def join_object(form: Form, layout: Layout, entry: Entry) -> Pieces:

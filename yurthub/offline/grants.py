@@ -21,7 +21,6 @@ from yurthub.offline.tokens import Tokens, account_owner, claims_of
 
 ACCOUNTS = Resource("", "v1", "serviceaccounts")
 _KEPT_SHARE, _KEPT_SECONDS = 0.8, 86400  # of a token's life, kubelet uses it for the shorter of these
-_WARNING = '299 - "the cloud cannot be reached, so this is the last token that it issued for this request"'
 
 
 class _Bound(msgspec.Struct):
@@ -112,9 +111,7 @@ class Grants:
             issued = claims_of(decode_object(bodies[""], encoding, "TokenRequest", _TokenRequest).status.token).iat
             due = issued + min(asked.seconds * _KEPT_SHARE, _KEPT_SECONDS)
             self.replayed[asked.key] = Replayed(asked.key.namespace, asked.pod_name, asked.pod, due)
-        answer = whole([bodies[""]], encoding.value, 201)
-        answer.headers["Warning"] = _WARNING
-        return answer
+        return whole([bodies[""]], encoding.value, 201)
 
     def forget_pods(self, uids: Container[str]) -> None:
         for key, collection in list(self._store.collections.items()):

@@ -1,14 +1,16 @@
 """Keeping each caller's lists and objects consistent with each other, and finding the one that answers a request.
 
-A list is always a state that the apiserver had: it is replaced whole, and takes an event only from a watch that
-has missed none before it. An object that was got alone is kept only while no list of its owner has it as new.
+A stored list is always a state that the apiserver had: it is replaced whole, and takes an event only from a watch
+that has missed none before it. An object that was got or written alone is kept only while no list of its owner has it
+as new. So is its *absence*, which a 404 or a delete leaves. Nothing is ever replaced by an older version.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,9 +18,10 @@ from kubewire.decoding import decode_item
 from kubewire.entries import key_of
 from kubewire.options import ReadOptions
 from kubewire.requests import ApiRequest
-from kubewire.resources import PODS
-from yurthub.offline import forms
+from kubewire.resources import PODS, Resource
+from yurthub.offline import conversion, fields, forms
 from yurthub.offline.forms import Form, Layout
+from yurthub.offline.in_flight import InFlight, Requests
 from yurthub.offline.keys import NODE, Key, Kind, name_term, selectors_of
 from yurthub.offline.store import Item, Store
 from yurthub.offline.tables import Collection
@@ -26,7 +29,7 @@ from yurthub.offline.tables import Collection
 _LEASES = "coordination.k8s.io/v1/leases"
 _MOST_LEASES = 20_000
 _MOST_GONE = 1000
-_SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace")
+_SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace", "parameter ")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Read:
     api: ApiRequest
     options: ReadOptions
     accept: str
+    in_flight: InFlight | None = None
 
     @cached_property
     def forms(self) -> list[Form]:
@@ -44,7 +48,13 @@ class Read:
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
-        return selectors_of(self.options)
+        """An unknown parameter counts as one, since a newer apiserver may have selected by it."""
+        unknown = (
+            f"{'selector' if name.endswith('Selector') else 'parameter'} {name}={value}"
+            for name, value in self.options.unknown
+            if name != "pretty"
+        )
+        return (*selectors_of(self.options), *unknown)
 
     @cached_property
     def resource(self) -> str:
@@ -60,11 +70,16 @@ class Read:
     def object_key(self, form: Form) -> Key:
         return Key(Kind.OBJECT, self.owner, self.resource, self.api.namespace, self.api.name, (), str(form))
 
-    def document_key(self) -> Key:
-        """For a reply that cannot be taken apart, and so answers only the very same request."""
-        api = self.api
-        query = tuple(sorted(f"{name}={value}" for name, value in api.query.items() if name != "timeout"))
-        return Key(Kind.DOCUMENT, self.owner, self.resource if api.resource else "", "", api.path, query, self.accept)
+    def of_object(self, name: str, namespace: str | None = None) -> Read:
+        """A get of one object of the same resource."""
+        namespace = self.api.namespace if namespace is None else namespace
+        return replace(self, api=replace(self.api, verb="get", namespace=namespace, name=name, subresource=""))
+
+
+class Found(NamedTuple):
+    collection: Collection
+    form: Form
+    """That of the reply, to which the collection's own can be converted."""
 
 
 class _LeaseSpec(msgspec.Struct, rename="camel"):
@@ -86,6 +101,7 @@ class _AllBut:
 class Holdings:
     def __init__(self, store: Store, node_name: str) -> None:
         self._store = store
+        self.requests = Requests()
         self._own_pods = (f"field spec.nodeName={node_name}",)
         self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
         self.on_pods_gone: list[Callable[[Container[str]], None]] = []
@@ -113,6 +129,8 @@ class Holdings:
 
     def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, Item]) -> None:
         before = self._store.collections.get(key)
+        if before and before.version > version:
+            return
         gone = dict.fromkeys(before.held.keys() - items.keys()) if before else {}
         if self._is_pod_list(key) and self.pod_list() is None:  # deletions went unseen while there was none
             self._pods_gone(_AllBut({"", *(item.uid for item in items.values())}))
@@ -123,9 +141,16 @@ class Holdings:
     def take_event(self, collection: Collection, version: int, change: Mapping[str, Item | None]) -> None:
         self._store.update(collection, version, change, due=self._prepare(collection.key, version, change))
 
-    def take_object(self, read: Read, form: Form, layout: Layout, item: Item) -> None:
+    def take_object(self, read: Read, form: Form, layout: Layout, item: Item, *, written: bool = False) -> None:
         key, name = read.object_key(form), read.object_name
-        for alone in self._alone(key):
+        if read.in_flight and item.version < read.in_flight.oldest_valid(read.owner, name):
+            return
+        copies = self._alone(key)
+        if any(_outdates(each, key, item) for each in copies):
+            return
+        if all(each.held[name].version < item.version for each in self._copies(read)):
+            self.requests.note(read.owner, read.resource, name, item.version, exists=True)
+        for alone in copies:
             if not alone.held:
                 self._store.drop(alone.key)
         for listed in self._lists(read):
@@ -135,15 +160,40 @@ class Holdings:
                 return
         due = not self._is_renewal(key, name, item)
         self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
+        self._store.collections[key].written = written
 
-    def take_absence(self, read: Read) -> None:
-        """A get has found nothing. A 404 has no version, but it is newer than any list that still has the object."""
+    def take_404(self, read: Read) -> None:
+        """It has no version, so it is weighed against what has happened since the get was sent."""
+        if read.in_flight and read.in_flight.saw_created(read.owner, read.object_name):
+            return
+        copies = self._copies(read)
+        if read.options.version is None:
+            newest = max((each.held[read.object_name] for each in copies), default=None)
+            self._take_absence(read, newest.uid if newest else "", 0)
+        # With a resourceVersion it comes from the apiserver's cache, which may lag behind a write or a watch.
+        elif not any(each.written or each.key in self._store.watched for each in copies):
+            self._take_absence(read, "", 0)
+
+    def take_deletion(self, read: Read, uid: str, version: int) -> None:
+        """The cloud has deleted the object with that UID, which had at least that version."""
+        name = read.object_name
+        held = [each.held[name] for each in self._copies(read)]
+        newest = max(held, default=None)
+        made_again = read.in_flight and read.in_flight.saw_created(read.owner, name)
+        if not (made_again and uid and newest and newest.uid != uid):
+            self._take_absence(read, uid or (newest.uid if newest else ""), version)
+
+    def _take_absence(self, read: Read, uid: str, version: int) -> None:
+        """It holds the deleted object's UID, if that is known, and a version up to which any copy is out of date."""
         key = read.object_key(forms.ALL[0])
+        version = max([version, *(each.version for each in (*self._copies(read), *self._alone(key)))])
+        about = uid.encode()
         for alone in self._alone(key):
-            if alone.key != key:
+            if alone.held:
                 self._store.drop(alone.key)
-        versions = [each.version for each in self._lists(read) if read.object_name in each.held]
-        self._store.replace(key, b"", max(versions, default=0), {})
+            else:
+                about = about or alone.about
+        self._store.replace(key, about, version, {})
 
     def forget_object(self, read: Read) -> None:
         for alone in self._alone(read.object_key(forms.ALL[0])):
@@ -156,25 +206,63 @@ class Holdings:
         for collection in self._answering(read, forms.ALL):
             if collection.key not in self._store.watched and not (keeps_lists and collection.key.kind is Kind.LIST):
                 self._store.drop(collection.key)
-        self._store.drop(read.document_key())
+
+    def is_read(self, read: Read) -> bool:
+        """Whether its owner has had, or is about to have, an answer that a write to this object could change."""
+        keys = [each.key for each in self._lists(read)]
+        keys += (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
+        own = name_term(read.api.name)
+        return (
+            bool(self._alone(read.object_key(forms.ALL[0])))
+            or any(key.namespace in ("", read.api.namespace) and _only_name(key) in (None, own) for key in keys)
+            or self.requests.reads(read.resource, read.api.namespace, read.api.name)
+        )
 
     def has_any(self, owner: str, resource: str) -> bool:
-        return any(self._store.group(kind, owner, resource) for kind in (Kind.LIST, Kind.OBJECT))
+        """Quick, and true whenever `is_read` is of some object."""
+        return (
+            any(self._store.group(kind, owner, resource) for kind in (Kind.LIST, Kind.OBJECT, Kind.DOCUMENT))
+            or any((key.owner, key.resource) == (owner, resource) for key in self._store.watched)
+            or self.requests.reads(resource)
+        )
 
-    def has_seen(self, read: Read) -> bool:
-        return bool(self._answering(read, forms.ALL))
-
-    def find(self, read: Read) -> Collection | None:
+    def find(self, read: Read) -> Found | None:
         """The newest that can answer, in the view that the caller likes best. For a get it may lack the object."""
+        resource = read.api.resource
+        assert resource
+
+        def rank(found: Found) -> tuple[bool, int, bool, bool]:
+            collection = found.collection
+            alone = collection.key.kind is Kind.OBJECT
+            return alone and not collection.held, collection.version, collection.key.form == str(found.form), alone
+
         for view in dict.fromkeys(form.view for form in read.forms):
-            if found := self._answering(read, [form for form in read.forms if form.view == view]):
-                return max(found, key=lambda each: (each.version, each.key.kind is Kind.OBJECT))
+            candidates = [
+                Found(each, form)
+                for form in read.forms
+                if form.view == view
+                for each in self._answering(read, conversion.sources(form, resource))
+            ]
+            if candidates:
+                return max(candidates, key=rank)
         return None
+
+    def newer_than(self, listed: Collection, form: Form) -> dict[str, Collection]:
+        """By name, where its owner has a later state of an object than this list has: a write, a get, an absence."""
+        key, newer = listed.key, dict[str, Collection]()
+        usable = set(map(str, conversion.sources(form, Resource(*key.resource.split("/")))))
+        alone = self._store.group(Kind.OBJECT, key.owner, key.resource)
+        for other in (*self._store.group(Kind.LIST, key.owner, key.resource), *alone):
+            if other.version > listed.version and other.key.form in usable:
+                for name, held in other.held.items():
+                    if held.version > (newer[name].held[name].version if name in newer else listed.version):
+                        newer[name] = other
+        return newer | {key_of(each.key.namespace, each.key.name): each for each in alone if not each.held}
 
     def _answering(self, read: Read, wanted: Iterable[Form]) -> list[Collection]:
         names, lists = {str(form) for form in wanted}, self._lists(read)
         if read.api.verb in ("list", "watch"):
-            return [each for each in lists if each.key.form in names and _covers(each.key, read.selectors)]
+            return [each for each in lists if each.key.form in names and _covers(each.key, read)]
         name, by_name = read.object_name, {name_term(read.api.name)}
         # That an object is not there is known in any form, but not from a list that might have left it out.
         return [
@@ -182,6 +270,11 @@ class Holdings:
             for each in (*self._alone(read.object_key(forms.ALL[0])), *lists)
             if (each.key.form in names if name in each.held else by_name.issuperset(each.key.selectors))
         ]
+
+    def _copies(self, read: Read) -> list[Collection]:
+        """Those that hold the object."""
+        candidates = (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read))
+        return [each for each in candidates if read.object_name in each.held]
 
     def _lists(self, read: Read) -> list[Collection]:
         lists = self._store.group(Kind.LIST, read.owner, read.resource)
@@ -220,6 +313,11 @@ class Holdings:
             if gone := {held[name].uid for name in replaced}:
                 self._pods_gone(gone)
                 self.gone_pods = dict.fromkeys([*self.gone_pods, *gone][-_MOST_GONE:])
+        for name in self.requests.awaited(key.resource, change):
+            if (item := change[name]) is None and name in held:
+                self.requests.note(key.owner, key.resource, name, held[name].version + 1, exists=False)
+            elif item and (name not in held or held[name].version < item.version):
+                self.requests.note(key.owner, key.resource, name, item.version, exists=True)
         for name, alone in self._alone_among(key, change):
             if _supersedes(key, version, change[name], alone):
                 store.drop(alone.key)
@@ -244,15 +342,28 @@ class Holdings:
         return before == (item.uid, holder)
 
 
-def _covers(key: Key, selectors: tuple[str, ...]) -> bool:
-    """Whether the list has all that these selectors match, and the rest can be told from metadata."""
-    rest = set(selectors).difference(key.selectors)
-    return set(selectors).issuperset(key.selectors) and all(term.startswith(_SELECTABLE) for term in rest)
+def _covers(key: Key, read: Read) -> bool:
+    """Whether the list has all that the read selects, and the rest can be told from the stored objects."""
+    known = _SELECTABLE + fields.term_prefixes(key.resource, Form.parse(key.form))
+    rest = set(read.selectors).difference(key.selectors)
+    return set(read.selectors).issuperset(key.selectors) and all(term.startswith(known) for term in rest)
+
+
+def _only_name(key: Key) -> str | None:
+    return next((term for term in key.selectors if term.startswith(name_term(""))), None)
+
+
+def _was_deleted(absence: Collection, item: Item) -> bool:
+    return bool(absence.about) and (item.uid.encode() == absence.about or item.version <= absence.version)
+
+
+def _outdates(alone: Collection, key: Key, item: Item) -> bool:
+    return alone.key == key and alone.version > item.version if alone.held else _was_deleted(alone, item)
 
 
 def _supersedes(key: Key, version: int, item: Item | None, alone: Collection) -> bool:
     if item is None:
         return bool(alone.held) and version > alone.version
     if not alone.held:
-        return item.version > alone.version
+        return version > alone.version and not _was_deleted(alone, item)
     return item.version >= alone.version and key.form == alone.key.form

@@ -45,6 +45,12 @@ class SavedMirrors:
     def __contains__(self, resource: Resource) -> bool:
         return _key(resource) in self._store.collections
 
+    def version_of(self, resource: Resource, name: str) -> int:
+        """Of that object in the mirror, or in its saved copy. 0 if neither has it."""
+        running, saved = self._running.get(resource), self._store.collections.get(_key(resource))
+        copies = (None if running is None else running.get(name), saved and saved.held.get(name))
+        return max((each.version for each in copies if each), default=0)
+
     async def resume(self, resource: Resource, mirror: Mirror) -> None:
         """Fills the mirror if it was saved, and saves it from now on."""
         if self._excluded(resource):

@@ -7,9 +7,10 @@ import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
+import structlog
 
 from coordinator.statements import Statement
 from kubewire.chores import Chore, Work
@@ -24,6 +25,8 @@ from yurthub.offline.endpoints import LiveNode, LivePod, Overlays, Picture, over
 from yurthub.offline.pods import LivePods
 from yurthub.offline.precedence import LONGEST_HOLD, Precedence
 from yurthub.offline.site import Site
+
+log = structlog.get_logger()
 
 _GATHER_SECONDS = 0.05
 _REVIEW_SECONDS = 1.0
@@ -69,7 +72,16 @@ class Overlay:
         self._restarted = pods.ever_used
         self._focuses: WeakKeyDictionary[ServedMirror, _Focus] = WeakKeyDictionary()
         self._tasks = Owner()
+        self._failed: WeakSet[Entry] = WeakSet()
         self._compose()
+
+    @property
+    def problem(self) -> str:
+        failed = next(iter(self._failed), None) if self._wanted else None
+        return f"the overlay cannot correct the endpoints of {failed.key}; the log has the cause" if failed else ""
+
+    async def close(self) -> None:
+        await self._tasks.close()
 
     def status(self) -> dict[str, object]:
         nodes = self.site.nodes()
@@ -82,17 +94,14 @@ class Overlay:
 
     async def run(self, changed: Signal) -> None:
         """`changed` tells of the link and the mirrors."""
-        try:
-            while True:
-                await self._pods.kubelet.refresh()
-                await self._show()  # what follows looks only at the entries that this changes
-                self._release()
-                self._review()
-                await self._show()
-                await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
-                await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
-        finally:
-            await self._tasks.close()
+        while True:
+            await self._pods.kubelet.refresh()
+            await self._show()  # what follows looks only at the entries that this changes
+            self._release()
+            self._review()
+            await self._show()
+            await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
+            await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
     async def settled(self, served: ServedMirror, *, proven: bool) -> None:
         """To be awaited before a mirror answers, since it may have been filled a moment ago. Raises ApiError."""
@@ -192,7 +201,14 @@ class Overlay:
     def _rule(self, picture: Picture, shape: Shape, entry: Entry) -> Entry:
         if not picture.concerns(entry):
             return entry
-        shown = self._overlays.show(shape, entry, picture, self._publishes_unready(shape, entry))
+        try:
+            shown = self._overlays.show(shape, entry, picture, self._publishes_unready(shape, entry))
+        except Exception:  # one object must not cost the node all of its endpoints
+            if entry not in self._failed:
+                log.exception("an object is served as the cloud has it, without the overlay", object=entry.key)
+            self._failed.add(entry)
+            return entry
+        self._failed.discard(entry)
         if shown is not entry:
             self._pods.mark_used()
         return shown

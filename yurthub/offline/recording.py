@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-import msgspec
 import structlog
 
 from kubewire.client.messages import Response
-from kubewire.decoding import decode_status
 from kubewire.entries import parse_version
-from kubewire.errors import ApiError, WireError
+from kubewire.errors import WireError
 from kubewire.framing import gunzip
 from kubewire.limits import MIB
-from kubewire.negotiation import Encoding
 from kubewire.tasks import Owner, Pacer, now
 from yurthub.offline import forms
+from yurthub.offline.documents import Documents
 from yurthub.offline.forms import Contents
 from yurthub.offline.holdings import Holdings, Read
 from yurthub.offline.keys import NODE, Key
@@ -31,19 +28,11 @@ _PAGING_SECONDS = 300.0  # after that the apiserver has usually compacted the ve
 _MOST_PAGED = 64
 
 
-class Document(msgspec.Struct, omit_defaults=True):
-    """What a document has besides its body. It is part of the stored format."""
-
-    content_type: str
-
-
 @dataclass(slots=True)
 class _Pages:
     """A list whose last page has not come yet."""
 
     first: Contents
-    historic: bool
-    """It was asked for at an exact version."""
     items: dict[str, Item] = field(default_factory=dict)
     size: int = 0
     at: float = 0
@@ -61,8 +50,8 @@ async def items_of(contents: Contents) -> dict[str, Item]:
 
 
 class Recorder:
-    def __init__(self, store: Store, holdings: Holdings, size_limit: int) -> None:
-        self._store, self._holdings = store, holdings
+    def __init__(self, store: Store, holdings: Holdings, documents: Documents, size_limit: int) -> None:
+        self._store, self._holdings, self._documents = store, holdings, documents
         self.largest = min(LARGEST_REPLY, size_limit)
         self._paged: dict[tuple[Key, str], _Pages] = {}
         self._turn = asyncio.Lock()  # a list's pages must be taken in the order in which they came
@@ -111,27 +100,14 @@ class Recorder:
 
         return passing
 
-    def take_write(self, read: Read, body: bytes, encoding: Encoding) -> None:
-        """So that offline a caller does not get less than it has written itself. Raises WireError.
-
-        kubelet ends if the CSINode that it once made is said not to exist, and cannot be made again.
-        """
-        contents = forms.split_object(body, encoding, read.api)
-        name = read.api.name or (forms.describe(contents.form, contents.items[0]).entry.name if contents.items else "")
-        read = dataclasses.replace(read, api=dataclasses.replace(read.api, name=name, verb="get"))
-        if self._holdings.has_seen(read):
-            self._take_object(read, contents)
-
     async def _take(self, read: Read, reply: Response, chunks: list[bytes] | None, gzipped: bool, held: int) -> None:
         async with self._turn:
             try:
                 body = await _joined(chunks, self.largest, gzipped) if chunks is not None else None
                 if body is None:
                     self._too_large(read)
-                elif reply.status == 404:
-                    self._take_404(read, decode_status(body, reply.encoding))
                 elif not (read.api.resource and not read.api.subresource and await self._take_apart(read, reply, body)):
-                    self._take_document(read, reply, body)
+                    self._documents.take(read, reply.header("content-type"), body)
             except WireError as error:
                 log.debug("a reply is not kept for use offline", resource=read.resource, error=str(error))
             finally:
@@ -139,7 +115,7 @@ class Recorder:
                 self.pending -= 1
 
     async def _take_apart(self, read: Read, reply: Response, body: bytes) -> bool:
-        """False if it has no versions or is in a form that we cannot read, such as YAML."""
+        """False if it has no versions or is in a form that we cannot read."""
         try:
             if read.api.verb == "list":
                 await self._take_page(read, forms.split_list(body, reply.encoding, read.api), len(body))
@@ -149,12 +125,6 @@ class Recorder:
             return False
         return True
 
-    def _take_404(self, read: Read, error: ApiError) -> None:
-        # One that names no object is of an unknown resource, or from an apiserver that is still starting.
-        if read.api.verb == "get" and not read.api.subresource and (error.details or {}).get("name"):
-            self._holdings.take_absence(read)
-        self._store.drop(read.document_key())
-
     def _take_object(self, read: Read, contents: Contents) -> None:
         found = [forms.describe(contents.form, body) for body in contents.items]
         if [each.entry.key for each in found] != [read.object_name]:
@@ -162,17 +132,9 @@ class Recorder:
         item = Item(found[0].entry.version, found[0].uid, found[0].entry.raw)
         self._holdings.take_object(read, contents.form, contents.layout, item)
 
-    def _take_document(self, read: Read, reply: Response, body: bytes) -> None:
-        if not (read.options.limit or read.options.continuation):
-            about = msgspec.json.encode(Document(reply.header("content-type")))
-            key = read.document_key()
-            # One of a resource, such as metrics, can be polled and differ each time.
-            due = not (read.api.resource and key in self._store.collections)
-            self._store.replace(key, about, 0, {"": Item(0, "", body)}, due=due)
-
     async def _take_page(self, read: Read, page: Contents, size: int) -> None:
         key, version, token = read.list_key(page.form), parse_version(page.version), read.api.query.get("continue")
-        pages = self._paged.pop((key, token), None) if token else _Pages(page, read.options.exact)
+        pages = self._paged.pop((key, token), None) if token else _Pages(page)
         if pages is None or pages.first.version != page.version:
             return  # its first page was not seen, or it went on from a later version and is of no one moment
         pages.items |= await items_of(page)
@@ -183,10 +145,7 @@ class Recorder:
             self._paged[key, page.continuation] = pages
             self.forget_abandoned()
         else:
-            # A lower version can be that of a restored cluster, so only a watch that is ahead outranks a list.
-            held = self._store.collections.get(key)
-            if not (held and held.version > version and (pages.historic or key in self._store.watched)):
-                self._holdings.take_list(key, pages.first.layout, version, pages.items)
+            self._holdings.take_list(key, pages.first.layout, version, pages.items)
 
     def forget_abandoned(self) -> None:
         while self._paged:
@@ -199,7 +158,7 @@ class Recorder:
     def _too_large(self, read: Read) -> None:
         """An older and smaller copy must not stand in for it."""
         log.warning("a reply is too large for the offline cache", resource=read.resource, limit=self.largest)
-        self._store.drop(read.document_key())
+        self._documents.forget(read)
         for form in read.forms if read.api.resource else ():
             self._store.refuse(read.list_key(form) if read.api.verb == "list" else read.object_key(form))
 

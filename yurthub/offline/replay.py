@@ -2,164 +2,179 @@
 
 from __future__ import annotations
 
-import asyncio
-import dataclasses
-from collections.abc import AsyncIterator, Iterator
-from weakref import WeakValueDictionary
+from bisect import bisect_left
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, cast
 
 import msgspec
+import structlog
 from multidict import CIMultiDict
 
-from kubewire.encoding import Pieces, encode_bookmark, encode_event
-from kubewire.errors import expired, not_found
-from kubewire.mirror import Mirror
+from kubewire.encoding import Pieces, encode_bookmark, encode_event, grouped
+from kubewire.entries import key_of
+from kubewire.errors import WireError, expired, not_found
+from kubewire.limits import MIB
 from kubewire.negotiation import Encoding
-from kubewire.queries import Page, Query
-from kubewire.tasks import Pacer, SingleFlight
+from kubewire.paging import Continuation
+from kubewire.tasks import Pacer
 from kubewire.watching import batched, watch_seconds
 from yurthub.forward import Answer
 from yurthub.link import Link
-from yurthub.offline import forms
+from yurthub.offline import conversion, forms
+from yurthub.offline.documents import NOT_FOUND, Documents, content_type_of
 from yurthub.offline.forms import Form, Layout
-from yurthub.offline.holdings import Holdings, Read
-from yurthub.offline.keys import Key
-from yurthub.offline.recording import Document
+from yurthub.offline.holdings import Found, Holdings, Read
+from yurthub.offline.selection import Selection
 from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection
 
-_WARNING = '299 - "the cloud cannot be reached, so this answer from the node\'s cache may be out of date"'
+log = structlog.get_logger()
+
+_HELD_PER_LIST = MIB
 
 
-def _headers(content_type: str) -> CIMultiDict[str]:
-    return CIMultiDict({"Content-Type": content_type, "Cache-Control": "no-cache, private", "Warning": _WARNING})
+@dataclass(frozen=True, slots=True)
+class _OnDisk:
+    """Stands in a list for an item that is read again when the client is ready for it."""
+
+    key: str
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
 
 
-def whole(body: Pieces, content_type: str, status: int = 200, source: object = None) -> Answer:
-    """`source` is kept alive while the body is sent."""
+def _headers(content_type: str, body: Pieces | None = None) -> CIMultiDict[str]:
+    headers = CIMultiDict({"Cache-Control": "no-cache, private"})
+    if content_type:
+        headers["Content-Type"] = content_type
+    if body is not None:
+        headers["Content-Length"] = str(sum(map(len, body)))
+    return headers
 
-    async def chunks(_source: object) -> AsyncIterator[bytes]:
+
+def whole(body: Pieces, content_type: str, status: int = 200) -> Answer:
+    async def chunks() -> AsyncIterator[bytes]:
         pacer = Pacer()
         for batch in batched(body):
             yield batch
             await pacer.breathe()
 
-    headers = _headers(content_type)
-    headers["Content-Length"] = str(sum(map(len, body)))
-    return Answer(status, headers, chunks(source))
+    return Answer(status, _headers(content_type, body), chunks())
 
 
-def _reply(body: Pieces, encoding: Encoding, source: object = None) -> Answer:
-    ending: Pieces = [b"\n"] if encoding is Encoding.JSON and body[-1][-1:] != b"\n" else []
-    return whole(body + ending, encoding.value, source=source)
+def _ended(body: Pieces, encoding: Encoding) -> Pieces:
+    return [*body, b"\n"] if encoding is Encoding.JSON and body[-1][-1:] != b"\n" else body
 
 
 class Replay:
-    def __init__(self, store: Store, holdings: Holdings, link: Link) -> None:
-        self._store, self._holdings, self._link = store, holdings, link
-        self._loaded: WeakValueDictionary[tuple[Key, int], Mirror] = WeakValueDictionary()
-        """So that clients which read one list at the same time hold it in memory once."""
-        self._loading: SingleFlight[Mirror | None] = SingleFlight()
+    def __init__(self, store: Store, holdings: Holdings, documents: Documents, link: Link) -> None:
+        self._store, self._holdings, self._documents, self._link = store, holdings, documents, link
 
-    async def close(self) -> None:
-        await self._loading.close()
-
-    async def answer(self, read: Read) -> Answer | None:
+    async def answer(self, read: Read, clients_accept: str) -> Answer | None:
         """None for what was never seen. Raises the 404 of an object that is known not to exist."""
-        api = read.api
-        if document := self._store.collections.get(read.document_key()):
-            return await self._document(document)
-        collection = self._holdings.find(read) if api.resource and not api.subresource else None
-        if collection is None:
+        api, documents = read.api, self._documents
+        document = documents.exact(read)
+        try:
+            if not document and api.resource and not api.subresource and (found := self._holdings.find(read)):
+                return await (self._object(read, found) if api.verb == "get" else self._objects(read, found))
+            document = document or documents.acceptable(read, read.accept) or documents.acceptable(read, clients_accept)
+            if document and api.subresource and (found := self._newer_object(read, document)):
+                return await self._object(read, found)
+        except WireError as error:
+            log.debug("an entry of the offline cache cannot answer", resource=read.resource, error=str(error))
             return None
+        return await self._document(document) if document else None
+
+    def _newer_object(self, read: Read, subresource: Collection) -> Found | None:
+        """The reply for `status` is the object itself, and no subresource outlives its object."""
+        found = self._holdings.find(read.of_object(read.api.name))
+        if found is None or subresource.key.form == NOT_FOUND:
+            return None
+        held = found.collection.held.get(read.object_name)
+        if held is None:
+            return found if found.collection.version >= subresource.version else None
+        return found if read.api.subresource == "status" and held.version > subresource.version else None
+
+    async def _document(self, document: Collection) -> Answer | None:
+        self._store.touch(document)
+        bodies, status = await self._store.read(document), 404 if document.key.form == NOT_FOUND else 200
+        return whole([bodies[""]], content_type_of(document), status) if bodies else None
+
+    async def _object(self, read: Read, found: Found) -> Answer | None:
+        (collection, form), name = found, read.object_name
+        assert read.api.resource
         if not _reaches(read, collection.version):
-            if read.options.continuation:
+            return None
+        self._store.touch(collection)
+        if name not in collection.held:
+            raise not_found(read.api.resource.group, read.api.resource.name, read.api.name)
+        layout = msgspec.json.decode(collection.about, type=Layout)
+        if (bodies := await self._store.read(collection, [name])) is None:
+            return None
+        item = conversion.convert(bodies[name], Form.parse(collection.key.form), form, layout.kind)
+        body = forms.join_object(form, conversion.layout_as(layout, form), forms.describe(form, item).entry)
+        return whole(_ended(body, form.encoding), form.encoding.value)
+
+    async def _objects(self, read: Read, found: Found) -> Answer | None:
+        options = read.options
+        historic = options.exact and not options.continuation
+        newer = {} if historic else self._holdings.newer_than(found.collection, found.form)
+        selection = Selection(self._store, read, found, newer)
+        if not _reaches(read, selection.version):
+            if options.continuation:
                 raise expired("the list that this token continues is not in the node's cache")
             return None
-        self._store.touch(collection)
-        if api.verb == "get":
-            return await self._object(read, collection)
-        form, layout = Form.parse(collection.key.form), msgspec.json.decode(collection.about, type=Layout)
-        if api.verb == "watch":
-            return await self._watch(read, collection, form, layout)
-        if (mirror := await self._mirror(collection, form, layout)) is None:
-            return None
-        page = _page(read, mirror)
-        await asyncio.sleep(0)
-        return _reply(forms.join_list(form, layout, page.metadata, page.entries), form.encoding, mirror)
+        self._store.touch(found.collection)
+        return self._watch(read, selection) if read.api.verb == "watch" else await _list(read, selection)
 
-    async def _document(self, collection: Collection) -> Answer | None:
-        self._store.touch(collection)
-        about, bodies = msgspec.json.decode(collection.about, type=Document), await self._store.read(collection)
-        return whole([bodies[""]], about.content_type) if bodies else None
-
-    async def _object(self, read: Read, collection: Collection) -> Answer | None:
-        assert read.api.resource
-        if read.object_name not in collection.held:
-            raise not_found(read.api.resource.group, read.api.resource.name, read.api.name)
-        form, layout = Form.parse(collection.key.form), msgspec.json.decode(collection.about, type=Layout)
-        bodies = await self._store.read(collection, [read.object_name])
-        if bodies is None:
-            return None
-        return _reply(
-            forms.join_object(form, layout, forms.describe(form, bodies[read.object_name]).entry), form.encoding
-        )
-
-    async def _mirror(self, collection: Collection, form: Form, layout: Layout) -> Mirror | None:
-        name = (collection.key, collection.version)
-        if (mirror := self._loaded.get(name)) is not None:
-            return mirror
-        return await self._loading.join(name, lambda: self._load(collection, form, layout))
-
-    async def _load(self, collection: Collection, form: Form, layout: Layout) -> Mirror | None:
-        if self._store.collections.get(collection.key) is not collection:
-            return None  # it has been dropped since it was found
-        version, bodies = collection.version, await self._store.read(collection)
-        if bodies is None:
-            return None
-        entries, pacer, mirror = [], Pacer(), Mirror()
-        for body in bodies.values():
-            entries.append(forms.describe(form, body).entry)
-            await pacer.breathe()
-        mirror.replace(layout.shape(form, namespaced=any(each.namespace for each in entries)), "", version, entries)
-        self._loaded[collection.key, version] = mirror
-        return mirror
-
-    async def _watch(self, read: Read, collection: Collection, form: Form, layout: Layout) -> Answer | None:
+    def _watch(self, read: Read, selection: Selection) -> Answer | None:
         """It is quiet until the link is back. Then it ends, and the client resumes from the cloud with no gap."""
-        options, encoding = read.options, form.encoding
-        events: Iterator[bytes | memoryview] = iter(())
-        if options.initial_events:
-            marked = options.bookmarks and read.api.flag("sendInitialEvents")
-            mirror = None if marked and form.is_table else await self._mirror(collection, form, layout)
-            if mirror is None:
-                return None
-            events = _initial_events(form, layout, _page(read, mirror), marked=bool(marked))
-        return Answer(200, _headers(encoding.watch_content_type), self._quietly(events, watch_seconds(options)))
+        options, form, layout = read.options, selection.form, selection.layout
+        marked = options.initial_events and options.bookmarks and read.api.flag("sendInitialEvents")
+        if marked and form.is_table:
+            return None
 
-    async def _quietly(self, events: Iterator[bytes | memoryview], seconds: float) -> AsyncIterator[bytes]:
-        pacer = Pacer()
-        for batch in batched(events):
-            yield batch
-            await pacer.breathe()
-        await self._link.until_confirmed(seconds)
+        async def events(state: Selection) -> AsyncIterator[bytes]:
+            async for entry in state.entries(state.keys if options.initial_events else []):
+                yield b"".join(encode_event("ADDED", forms.join_object(form, layout, entry), form.encoding))
+            if marked:
+                shape = layout.shape(form, namespaced=True)
+                bookmark = encode_bookmark(shape, state.version, form.encoding, ends_initial_events=True)
+                yield b"".join(encode_event("BOOKMARK", bookmark, form.encoding))
+            del state  # the watch can stay open for an hour
+            await self._link.until_confirmed(watch_seconds(options))
 
-
-def _initial_events(form: Form, layout: Layout, page: Page, *, marked: bool) -> Iterator[bytes | memoryview]:
-    for entry in page.entries:
-        yield from encode_event("ADDED", forms.join_object(form, layout, entry), form.encoding)
-    if marked:
-        shape, version = layout.shape(form, namespaced=True), int(page.metadata["resourceVersion"])
-        bookmark = encode_bookmark(shape, version, form.encoding, ends_initial_events=True)
-        yield from encode_event("BOOKMARK", bookmark, form.encoding)
+        return Answer(200, _headers(form.encoding.watch_content_type), events(selection))
 
 
-def _page(read: Read, mirror: Mirror) -> Page:
-    # The apiserver has applied the selectors that only it could.
-    fields = tuple(each for each in read.options.fields if each.field in ("metadata.name", "metadata.namespace"))
-    page = Query(read.api, dataclasses.replace(read.options, fields=fields), read.accept).page(mirror)
-    if read.selectors:
-        page.metadata.pop("remainingItemCount", None)
-    return page
+async def _list(read: Read, selection: Selection) -> Answer:
+    """A large one is read twice, for its size and then as it is sent, so that a slow client holds little of it."""
+    options, form, namespace = read.options, selection.form, read.api.namespace
+    start = key_of(namespace, options.continuation.start) if options.continuation else ""
+    keys = selection.keys[bisect_left(selection.keys, start) :]
+    metadata: dict[str, Any] = {"resourceVersion": str(selection.version)}
+    items: list[bytes | _OnDisk] = []
+    size = 0
+    async for entry in selection.entries(keys):
+        size += len(entry.raw)
+        items.append(entry.raw if size <= _HELD_PER_LIST else _OnDisk(entry.key, len(entry.raw)))
+        if len(items) == options.limit and entry.key != keys[-1]:
+            last = entry.name if namespace else entry.key
+            metadata["continue"] = Continuation(selection.version, last + "\0").encode()
+            if not (options.labels or options.fields):
+                metadata["remainingItemCount"] = len(keys) - len(items)
+            break
+    body = _ended(forms.join_items(form, selection.layout, metadata, cast(list[bytes], items)), form.encoding)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        later = selection.entries([each.key for each in items if isinstance(each, _OnDisk)])
+        for group in grouped(body):
+            pieces = cast(list[bytes | _OnDisk], group)
+            yield b"".join([(await anext(later)).raw if isinstance(each, _OnDisk) else each for each in pieces])
+
+    return Answer(200, _headers(form.encoding.value, body), chunks())
 
 
 def _reaches(read: Read, version: int) -> bool:

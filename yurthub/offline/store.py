@@ -10,7 +10,7 @@ import asyncio
 import math
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, ValuesView
+from collections.abc import Callable, Iterable, Mapping, ValuesView
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -86,6 +86,9 @@ class Store:
     def due(self) -> int:
         """How many collections a crash now would leave out of date."""
         return len(self._dropped) + sum(unsaved.due for unsaved in self._unsaved.values())
+
+    def is_due(self, among: Callable[[Key], bool]) -> bool:
+        return any(map(among, self._dropped)) or any(each.due and among(key) for key, each in self._unsaved.items())
 
     async def open(self) -> None:
         """Never fails: without a file, the store holds what fits in memory and reports a `problem`."""
@@ -208,16 +211,19 @@ class Store:
                 return None
         return {name: bodies[name] for name in wanted}
 
-    async def save(self, *, everything: bool = False) -> bool:
+    async def save(self, *, everything: bool = False, only: Callable[[Key], bool] | None = None) -> bool:
         """Whether it could. What could not be written is kept, and goes with the next."""
         async with self._saving:
+            if only and not self.is_due(only):
+                return True  # it went with the save that this one waited for
             await self.open()
             if self._keyring.unsaved:
                 self._key_failure = await asyncio.to_thread(self._keyring.save)
-            batch = [(key, each, each.edits) for key, each in self._unsaved.items() if everything or each.due]
+            chosen = filter(only, self._unsaved)
+            batch = [(key, each, each.edits) for key in chosen if (each := self._unsaved[key]).due or everything]
             changes, dropped, clock = (
                 [self._change(key, each) for key, each, _ in batch],
-                set(self._dropped),
+                set(filter(only, self._dropped)),
                 self.clock,
             )
             try:

@@ -54,6 +54,8 @@ class Collection:
     used: float = 0
     """When it was last asked for, in seconds that the hub has been online."""
     held: dict[str, Held] = field(default_factory=dict)
+    written: bool = False
+    """Its object is the reply to a write, and no read has shown it since. This is not saved."""
 
 
 @dataclass(frozen=True, slots=True)

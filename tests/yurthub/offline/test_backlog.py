@@ -1,0 +1,53 @@
+"""What the cache holds for watches whose clients have stopped reading."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+from kubewire.limits import MIB
+from kubewire.negotiation import Encoding
+from kubewire.options import parse_options
+from kubewire.requests import parse_request
+from kubewire.tasks import Owner
+from yurthub.offline import backlog
+from yurthub.offline.following import Follower, Parts
+from yurthub.offline.forms import Form
+from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.sealing import Keyring
+from yurthub.offline.store import Store
+
+STREAMED = "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
+OBJECTS = 8
+
+
+async def initial_events():
+    def event(event_type, metadata, **rest):
+        body = {"kind": "ConfigMap", "apiVersion": "v1", "metadata": metadata | {"resourceVersion": "9"}, **rest}
+        return json.dumps({"type": event_type, "object": body}).encode() + b"\n"
+
+    for number in range(OBJECTS):
+        yield event("ADDED", {"name": f"m{number}"}, data={"a": "x" * MIB})
+    yield event("BOOKMARK", {"annotations": {"k8s.io/initial-events-end": "true"}})
+
+
+async def test_stalled_watches_share_one_bound_and_lose_no_event_while_one_that_reads_is_kept(tmp_path):
+    store, api = Store(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
+    parts = Parts(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None, Owner())
+    with contextlib.ExitStack() as stack:
+
+        def watch(owner):
+            follower = Follower(parts, Read(owner, api, parse_options(api), ""), Form(Encoding.JSON), None)
+            return stack.enter_context(follower), follower.tap(initial_events())
+
+        stalled = [watch(f"stalled-{number}") for number in range(12)]
+        for _, events in stalled:
+            for _ in range(3):
+                await anext(events)
+        held = sum(len(item.body) for follower, _ in stalled for item in (follower._initial or {}).values())
+        assert 3 * MIB < held <= parts.backlog.size <= backlog.LIMIT + 4 * MIB
+
+        assert len([each async for each in watch("reading")[1]]) == OBJECTS + 1
+        assert [(key.owner, len(each.held)) for key, each in store.collections.items()] == [("reading", OBJECTS)]
+        assert len([each async for each in stalled[0][1]]) == OBJECTS + 1 - 3
+    assert parts.backlog.size == 0
+    await parts.tasks.close()

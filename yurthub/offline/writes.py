@@ -1,0 +1,176 @@
+"""Takes in the replies to writes, so that offline a caller never gets less than it has written itself.
+
+kubelet gets a 404 for its CSINode, creates it, and never reads it again. Given that 404 after a boot, it would exit.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import msgspec
+
+from kubewire.decoding import decode_item, decode_object, open_envelope
+from kubewire.entries import decode_json
+from kubewire.errors import WireError
+from kubewire.framing import gunzip
+from kubewire.negotiation import Encoding
+from kubewire.requests import ApiRequest
+from kubewire.resources import PODS
+from kubewire.tasks import Owner, Pacer
+from yurthub import forward
+from yurthub.offline import forms
+from yurthub.offline.documents import Documents
+from yurthub.offline.forms import Form
+from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.keys import Key, Kind
+from yurthub.offline.mirrors import SavedMirrors
+from yurthub.offline.recording import LARGEST_REPLY
+from yurthub.offline.store import Item, Store
+
+OBJECT_SUBRESOURCES = ("", "status", "approval", "finalize", "ephemeralcontainers", "resize")
+"""Those whose reply is the object itself."""
+_DISK_SECONDS = 2.0
+
+
+class _DeleteOptions(msgspec.Struct, rename="camel"):
+    dry_run: list[str] | None = None
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
+    finalizers: list[str] | None = None
+
+
+class _Object(msgspec.Struct):
+    kind: str = ""
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+
+
+def is_dry_run(api: ApiRequest, body: bytes | None, content_type: str) -> bool:
+    """A delete that has a body takes its options from there alone."""
+    if api.method != "DELETE" or not body:
+        return bool(api.query.get("dryRun"))
+    with contextlib.suppress(WireError):
+        if encoding := Encoding.of(content_type or Encoding.JSON.value):
+            return bool(decode_object(body, encoding, "DeleteOptions", _DeleteOptions).dry_run)
+    return b"dryRun" in body
+
+
+def _is_gone(item: bytes, form: Form, *, deleted: bool) -> bool:
+    """Whether the object in a write's reply has left the cluster. Finalizers and a grace period keep it there."""
+    metadata = decode_item(item, form.encoding, "AnyObject", _Object).metadata
+    if metadata.deletion_timestamp is None:
+        return deleted and not metadata.finalizers
+    return not metadata.finalizers and metadata.deletion_grace_period_seconds == 0
+
+
+class Writes:
+    def __init__(self, store: Store, holdings: Holdings, documents: Documents, mirrors: SavedMirrors) -> None:
+        self._store, self._holdings, self._documents, self._mirrors = store, holdings, documents, mirrors
+        self._tasks = Owner()
+        self._overdue: asyncio.Task[bool] | None = None
+
+    async def close(self) -> None:
+        if self._overdue:
+            await self._overdue
+        await self._tasks.close()
+
+    def take(self, write: Read, body: bytes, encoding: Encoding) -> None:
+        """Raises WireError."""
+        api = write.api
+        if api.subresource == "scale":
+            if self._documents.subresources_of(write):
+                self._documents.take(replace(write, api=replace(api, query={})), encoding.value, body)
+            return
+        kind = open_envelope(body).kind if encoding is Encoding.PROTOBUF else decode_json(body, _Object).kind
+        if kind == "Status":
+            if api.verb == "delete":
+                self._deleted(write.of_object(api.name), _deleted_uid(body, encoding), 0)
+            return
+        contents = forms.split_object(body, encoding, api)
+        if len(contents.items) != 1:
+            raise WireError("it is not one object")
+        form, found = contents.form, forms.describe(contents.form, contents.items[0])
+        read = write.of_object(found.entry.name, found.entry.namespace)
+        if form.is_table and api.verb == "delete":
+            self._holdings.forget_object(read)  # a row does not say whether the object has gone
+        elif not form.is_table and _is_gone(found.entry.raw, form, deleted=api.verb == "delete"):
+            self._deleted(read, found.uid, found.entry.version)
+        elif self._is_read(read):
+            self._documents.forget_404(read)
+            item = Item(found.entry.version, found.uid, found.entry.raw)
+            self._holdings.take_object(read, form, contents.layout, item, written=True)
+
+    def tap_deletions(self, write: Read, encoding: Encoding, *, gzipped: bool) -> forward.Tap:
+        """For a deletecollection, whose reply lists the objects as they were before it, and may be of any size."""
+
+        async def passing(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+            kept, size = [], 0
+            async for chunk in chunks:
+                kept.append(chunk)
+                if (size := size + len(chunk)) > LARGEST_REPLY:
+                    break
+            else:
+                with contextlib.suppress(WireError):
+                    body = b"".join(kept)
+                    body = await forward.joined(gunzip(forward.one_chunk(body))) if gzipped else body
+                    await self._take_deletions(write, body, encoding)
+            for chunk in kept:
+                yield chunk
+            async for chunk in chunks:
+                yield chunk
+
+        return passing
+
+    async def _take_deletions(self, write: Read, body: bytes, encoding: Encoding) -> None:
+        contents, pacer = forms.split_list(body, encoding, write.api), Pacer()
+        # These stay for a while after a delete, and the reply does not show that.
+        if contents.form.is_table or write.api.resource == PODS:
+            return
+        for item in contents.items:
+            if _is_gone(item, contents.form, deleted=True):
+                found = forms.describe(contents.form, item)
+                self._deleted(write.of_object(found.entry.name, found.entry.namespace), found.uid, found.entry.version)
+            await pacer.breathe()
+        await self.save(write.owner, write.resource)
+
+    def _is_read(self, read: Read) -> bool:
+        assert read.api.resource
+        mirrored = read.api.resource in self._mirrors
+        return mirrored or self._holdings.is_read(read) or bool(self._documents.subresources_of(read))
+
+    def _deleted(self, read: Read, uid: str, version: int) -> None:
+        assert read.api.resource
+        if self._is_read(read):
+            version = max(version, self._mirrors.version_of(read.api.resource, read.object_name))
+            self._holdings.take_deletion(read, uid, version)
+
+    async def save(self, owner: str, resource: str) -> None:
+        """Writes that owner's changes to that resource, if any is due. It never waits long for a bad disk."""
+        store = self._store
+
+        def concerned(key: Key) -> bool:
+            return key.kind is Kind.TOKENS or (key.owner, key.resource) == (owner, resource)
+
+        if store.failing or (self._overdue and not self._overdue.done()) or not store.is_due(concerned):
+            return
+        saving = self._tasks.spawn(store.save(only=concerned))
+        await asyncio.wait([saving], timeout=_DISK_SECONDS)
+        if not saving.done():
+            self._overdue = saving
+
+
+class _Details(msgspec.Struct):
+    uid: str = ""
+
+
+class _Status(msgspec.Struct):
+    details: _Details = msgspec.field(default_factory=_Details)
+
+
+def _deleted_uid(status: bytes, encoding: Encoding) -> str:
+    return decode_object(status, encoding, "Status", _Status).details.uid
