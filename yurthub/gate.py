@@ -21,7 +21,7 @@ from yurthub.cloud import casts_doubt
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
 from yurthub.identity import Identifier
-from yurthub.mirror_reads import MirrorReads
+from yurthub.mirror_reads import MirrorReads, no_copy
 from yurthub.offline.overlay import Overlay
 from yurthub.offline.statuses import is_status_patch
 from yurthub.offline.warning import offline_warning
@@ -146,9 +146,7 @@ class Gate:
         link.check()
         if (reply := await self._offline(exchange, problem)) is not None:
             return reply
-        raise unavailable(
-            f"this node has no copy of that for this caller, and {problem}" if exchange.api.reads else problem
-        )
+        raise no_copy(problem) if exchange.api.reads else unavailable(problem)
 
     async def _sieve(self, exchange: Exchange, status: int) -> forward.Rewriter | None:
         return await self.filtering.sieve(exchange) if status < 300 and self.filtering.concerns(exchange) else None
@@ -172,11 +170,8 @@ class Gate:
                 await around.cache.save_write(exchange)
             sieve = await self._sieve(exchange, reply.status)
             if answer is None:
-                gzipped, mirrored = (
-                    forward.passes_gzip(request, api, reply) and not sieve,
-                    self._mirrors.is_mirrored(exchange),
-                )
-                tap = None if mirrored else await around.cache.tap(exchange, reply, until_end, gzipped=gzipped)
+                gzipped = forward.passes_gzip(request, api, reply) and not sieve
+                tap = await around.cache.tap(exchange, reply, until_end, gzipped=gzipped)
                 answer = forward.passing_answer(reply, tap, gzipped=gzipped)
             return await forward.deliver(request, answer, exchange.recall, sieve)
 

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
 from kubewire import web
 from kubewire.consistency import Proof, Span
-from kubewire.errors import ApiError, forbidden, too_many_requests, unavailable
+from kubewire.errors import ApiError, WireError, forbidden, too_many_requests, unavailable
+from kubewire.lens import View
 from kubewire.queries import Query
 from kubewire.selectors import required_value
-from kubewire.tasks import now
+from kubewire.serving import ServedMirror
+from kubewire.tasks import Owner, first_of, now
+from kubewire.watching import watch_seconds
 from yurthub import forward, routing
 from yurthub.access import attributes_of
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
+from yurthub.offline.amendments import Amendments
 from yurthub.offline.overlay import Overlay
 from yurthub.offline.warning import offline_warning
 from yurthub.routing import Way
@@ -69,21 +77,62 @@ class MirrorReads:
         return Way.CLOUD
 
     async def answer_offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
+        """None if it is for the cache to answer. Raises ApiError if what the cache has is known to be older."""
         query, resource, cache = exchange.query, exchange.api.resource, self._around.cache
         if not (query and resource):
             return None
         allowed = await self._around.access.allows_offline(exchange.caller, attributes_of(query))
         if allowed is False:
             raise forbidden(f"{resource.qualified_name} is forbidden: so the apiserver last said, and {problem}")
-        share = self._shares.use(resource, start=resource in cache.mirrors) if allowed else None
-        if share:
-            await share.loaded.wait()
-        if share and not (share.from_disk and cache.has_newer(exchange, share.served.mirror.version)):
-            if routing.serves_offline(query, share.served.mirror, consistent_from_cloud=self._strict):
-                return await self._serve(exchange, share, query, offline_warning(exchange.request))
-            if share.served.mirror.shape and self.is_mirrored(exchange):  # any other copy is older
-                raise unavailable(f"this node has no copy of that for this caller, and {problem}")
-        return None
+        if not (share := self._shares.use(resource, start=resource in cache.mirrors) if allowed else None):
+            return None
+        await share.loaded.wait()
+        await cache.settled()
+        served, mirror = share.served, share.served.mirror
+        if not routing.serves_offline(query, mirror, consistent_from_cloud=self._strict):
+            if mirror.shape and self._is_mirrored(exchange):
+                cached_at = None if mirror.epoch_over else cache.version_for(exchange)
+                if cached_at is None or (cached_at < mirror.version and not query.options.exact):
+                    raise no_copy(problem)
+            return None
+        if not (amendments := self._amendments(exchange, query, share)):
+            return await self._serve(exchange, share, query, offline_warning(exchange.request))
+        if amendments.unusable(query):
+            cached_at, lacks_a_write = cache.version_for(exchange), amendments.may_lack_a_write(query)
+            if cached_at is not None and (lacks_a_write or cached_at > mirror.version):
+                return None
+            # kubelet must start, whatever another program has written as the node.
+            if lacks_a_write and not exchange.caller.is_node:
+                raise no_copy(problem)
+        try:
+            return await self._serve_amended(exchange, served, query, amendments)
+        except WireError:
+            raise no_copy(problem) from None
+
+    def _amendments(self, exchange: Exchange, query: Query, share: Share) -> Amendments | None:
+        """A resumed watch and a read of an exact version ask for the mirror's history, and not for the newest state."""
+        if query.options.exact or (query.request.verb == "watch" and not query.options.initial_events):
+            return None
+        return self._around.cache.amendments(exchange, query, share.served.mirror)
+
+    async def _serve_amended(
+        self, exchange: Exchange, served: ServedMirror, query: Query, amendments: Amendments
+    ) -> web.StreamResponse:
+        """A list comes in one page, since the copy is not kept. A watch ends once the mirror has more to tell."""
+        query = replace(query, options=replace(query.options, limit=0))
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback((tasks := Owner()).close)
+            outdated = None
+            if query.request.verb == "watch":
+                link_returns = self._around.link.until_confirmed(watch_seconds(query.options))
+                outdated = tasks.spawn(first_of(served.changed.next(), link_returns))
+            copy = await amendments.copy_of_mirror(self._around.cache.store, query)
+            stack.callback(copy.close)
+            view = await self._view(exchange, copy, proven=False)
+            if outdated:
+                outdated.add_done_callback(lambda _: copy.close())
+            exchange.answered_by = "mirror"
+            return await copy.serve(exchange.request, query, [offline_warning(exchange.request)], view)
 
     def allows_cached(self, exchange: Exchange) -> bool:
         return not (exchange.query and self._strict and exchange.query.options.version is None)
@@ -92,13 +141,18 @@ class MirrorReads:
         self, exchange: Exchange, share: Share, query: Query, *warnings: str, proof: Proof | None = None
     ) -> web.StreamResponse | None:
         """None if the mirror was closed or lost its history while the filters were getting ready."""
-        served, proven, filtering = share.served, share.proven, self._filtering
-        await self._overlay.settled(served, proven=proven)
-        view = await filtering.view(exchange, served, proven=proven) if filtering.concerns(exchange) else None
+        served = share.served
+        view = await self._view(exchange, served, proven=share.proven)
         if served.closed or served.mirror.epoch_over or (proof and not proof.holds):
             return None
         exchange.answered_by = "mirror"
         return await served.serve(exchange.request, query, warnings, view)
+
+    async def _view(self, exchange: Exchange, served: ServedMirror, *, proven: bool) -> Callable[[], View] | None:
+        """Waits for the overlay and the caller's filters."""
+        await self._overlay.settled(served, proven=proven)
+        filtering = self._filtering
+        return await filtering.view(exchange, served, proven=proven) if filtering.concerns(exchange) else None
 
     def parse_query(self, exchange: Exchange) -> None:
         request, api = exchange.request, exchange.api
@@ -114,12 +168,16 @@ class MirrorReads:
             except ApiError as error:
                 exchange.mistake = error
 
-    def is_mirrored(self, exchange: Exchange) -> bool:
-        """Whether a mirror will answer this offline, so that a second copy would only be an older one."""
+    def _is_mirrored(self, exchange: Exchange) -> bool:
+        """Whether a mirror answers this online, so that the caller may have had more than the cache has."""
         query, resource = exchange.query, exchange.api.resource
         if not (query and resource and resource in self._shares.running) or self._shares.running[resource].declined:
             return False
         return routing.wants_mirror(query, consistent_from_cloud=False)
+
+
+def no_copy(problem: str) -> ApiError:
+    return unavailable(f"this node has no copy of that for this caller, and {problem}")
 
 
 def _span(query: Query) -> Span:

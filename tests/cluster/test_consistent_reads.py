@@ -26,7 +26,10 @@ async def pool(request, cluster, tmp_path_factory):
         async with checked_site(cluster) as site:
             yield await with_mirrors(site)
     else:
-        async with start_cluster(tmp_path_factory.mktemp("c"), etcd=etcd_binary("etcd-3.5")) as own, checked_site(own) as site:
+        async with (
+            start_cluster(tmp_path_factory.mktemp("c"), etcd=etcd_binary("etcd-3.5")) as own,
+            checked_site(own) as site,
+        ):
             yield await with_mirrors(site)
 
 

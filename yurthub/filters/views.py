@@ -45,6 +45,8 @@ class Views:
     def chooser(self, served: ServedMirror, component: str) -> Callable[[], View]:
         """A watch asks again and again, since the configuration can give its component a filter at any time."""
         focuses = self._of.setdefault(served, {})
+        for closed in [each for each in self._of if each.closed]:
+            del self._of[closed]  # its views refer to it, so it would never be collected
         return lambda: focuses[component].view if component in focuses else served.view
 
     def refocus(self, served: ServedMirror, component: str, chain: Chain, *, proven: bool) -> None:

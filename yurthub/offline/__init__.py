@@ -10,7 +10,7 @@ All that is kept is a *collection*: named objects at one version, under a `keys.
   replies that are kept whole. `replay` answers from them, with a `warning`, and reads a list's `selection` by its
   labels and `fields`. `forms` takes replies apart and puts them together, and `conversion` makes one from another.
 - `tokens` knows whose each token is, and `grants` replays TokenRequests.
-- `mirrors` saves the pool-scope mirrors.
+- `mirrors` saves the pool-scope mirrors, and `amendments` finds what a caller has that is newer than a mirror.
 - `pods` and `kubelet` learn the state of this node's pods from their `statuses`, and `site` that of its `neighbours`.
   `overlay` shows them in the `endpoints` for as long as `precedence` says.
 - `command` is `yurthub cache`. It reads the file itself, prints objects as `showing` says, and

@@ -11,8 +11,10 @@ from functools import partial
 
 from kubewire.client.messages import Response
 from kubewire.errors import ApiError, WireError
+from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
 from kubewire.options import ReadOptions
+from kubewire.queries import Query
 from kubewire.resources import EVENTS, Resource
 from kubewire.server import accept_header
 from kubewire.tasks import Owner
@@ -21,7 +23,7 @@ from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.exchange import Exchange
 from yurthub.link import Link
-from yurthub.offline import grants, pods
+from yurthub.offline import amendments, grants, pods
 from yurthub.offline.documents import Documents, canonical_path
 from yurthub.offline.following import Follower, Parts
 from yurthub.offline.holdings import Holdings, Read
@@ -103,6 +105,8 @@ class Cache:
             self.pods.kubelet.notice(api)
         if api.resource and api.verb != "watch" and api.subresource in OBJECT_SUBRESOURCES:
             exchange.in_flight = self._holdings.requests.begin(_read("", exchange, ReadOptions()).api)
+            if api.verb == "get":
+                exchange.in_flight.mirrored = self.mirrors.version_of(api.resource, exchange.in_flight.name or "")
 
     def reads_body(self, exchange: Exchange) -> bool:
         """Whether its body matters here, and so must be in `exchange.body`."""
@@ -204,13 +208,22 @@ class Cache:
             return None
         return await self._replay.answer(_read(owner, exchange, options), accept_header(exchange.request))
 
-    def has_newer(self, exchange: Exchange, version: int) -> bool:
-        """Whether its caller's get can be answered from a later state than that."""
+    def amendments(self, exchange: Exchange, query: Query, mirror: Mirror) -> amendments.Amendments | None:
+        """What its caller has written or been given that the mirror lacks. To be asked once `settled`."""
+        if not (owner := self.tokens.owner(exchange.caller)):
+            return None
+        self.mirrors.keep()  # which drops what is of an earlier history than a mirror's
+        return amendments.find(self.store, self._holdings, _read(owner, exchange, query.options), query, mirror)
+
+    async def settled(self) -> None:
+        """Waits until every reply that a client has had is in the store."""
+        await self._recorder.settled()
+
+    def version_for(self, exchange: Exchange) -> int | None:
+        """That of the entry which would answer the read, if there is one."""
         options, owner = self._options(exchange), self.tokens.owner(exchange.caller)
-        found = (
-            options and owner and exchange.api.verb == "get" and self._holdings.find(_read(owner, exchange, options))
-        )
-        return bool(found and found.collection.version > version)
+        found = self._holdings.find(_read(owner, exchange, options)) if options and owner else None
+        return found.collection.version if found else None
 
     def _excludes(self, resource: Resource) -> bool:
         return resource.qualified_name in self._excluded

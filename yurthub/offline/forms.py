@@ -62,6 +62,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str
     list_kind: str
     columns: Raw = Raw(b"null")
+    unseen_writes: dict[str, int] = {}
+    """Of a list: by object, the version of a write by its owner whose reply was in a form that the list cannot use."""
 
     def shape(self, form: Form, *, namespaced: bool) -> Shape:
         group, _, version = self.api_version.rpartition("/")

@@ -16,19 +16,20 @@ import msgspec
 
 from kubewire.decoding import decode_item
 from kubewire.entries import key_of
+from kubewire.negotiation import Encoding
 from kubewire.options import ReadOptions
 from kubewire.requests import ApiRequest
 from kubewire.resources import PODS, Resource
 from yurthub.offline import conversion, fields, forms
 from yurthub.offline.forms import Form, Layout
 from yurthub.offline.in_flight import InFlight, Requests
-from yurthub.offline.keys import NODE, Key, Kind, name_term, selectors_of
+from yurthub.offline.keys import NODE, Key, Kind, name_term, rules_out, selectors_of
 from yurthub.offline.store import Item, Store
 from yurthub.offline.tables import Collection
 
 _LEASES = "coordination.k8s.io/v1/leases"
 _MOST_LEASES = 20_000
-_MOST_GONE = 1000
+_MOST_GONE = _MOST_UNSEEN_WRITES = 1000
 _SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace", "parameter ")
 
 
@@ -136,6 +137,8 @@ class Holdings:
             self._pods_gone(_AllBut({"", *(item.uid for item in items.values())}))
         due = self._prepare(key, version, {**gone, **items}) or before is None
         self._store.refused.pop(key, None)
+        if before:
+            layout = msgspec.structs.replace(layout, unseen_writes=_unseen_writes(before, version))
         self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
 
     def take_event(self, collection: Collection, version: int, change: Mapping[str, Item | None]) -> None:
@@ -162,6 +165,29 @@ class Holdings:
         self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
         self._store.collections[key].written = written
 
+    def outdate(self, read: Read, version: int, form: Form | None, labels: Mapping[str, str] | None) -> None:
+        """For a write whose reply has that form, or is not the object. Copies that cannot show it stop answering."""
+        resource, name = read.api.resource, read.object_name
+        assert resource
+        for each in (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read)):
+            own_form = Form.parse(each.key.form)
+            # kubelet reads and writes protobuf, and must start whatever another program has written as the node.
+            if read.owner == NODE and own_form == Form(Encoding.PROTOBUF):
+                continue
+            if each.version >= version or form in conversion.sources(own_form, resource):
+                continue
+            if each.key.kind is Kind.OBJECT:
+                if each.held:
+                    self._store.drop(each.key)
+            elif name in each.held or not rules_out(each.key, read.api.name, labels):
+                unseen = _unseen_writes(each, each.version)
+                unseen[name] = max(version, unseen.get(name, 0))
+                if len(unseen) > _MOST_UNSEEN_WRITES:
+                    self._store.drop(each.key)
+                else:
+                    layout = msgspec.structs.replace(msgspec.json.decode(each.about, type=Layout), unseen_writes=unseen)
+                    self._store.set_about(each, msgspec.json.encode(layout))
+
     def take_404(self, read: Read) -> None:
         """It has no version, so it is weighed against what has happened since the get was sent."""
         if read.in_flight and read.in_flight.saw_created(read.owner, read.object_name):
@@ -169,7 +195,7 @@ class Holdings:
         copies = self._copies(read)
         if read.options.version is None:
             newest = max((each.held[read.object_name] for each in copies), default=None)
-            self._take_absence(read, newest.uid if newest else "", 0)
+            self._take_absence(read, newest.uid if newest else "", read.in_flight.mirrored if read.in_flight else 0)
         # With a resourceVersion it comes from the apiserver's cache, which may lag behind a write or a watch.
         elif not any(each.written or each.key in self._store.watched for each in copies):
             self._take_absence(read, "", 0)
@@ -203,7 +229,7 @@ class Holdings:
         """What would answer this request offline goes, unless an open watch shows that the caller may still read it."""
         # That is also what a node is told of a pod that has gone, and it says nothing of the node's lists.
         keeps_lists = read.owner == NODE and read.api.verb == "get"
-        for collection in self._answering(read, forms.ALL):
+        for collection in self.covering(read):
             if collection.key not in self._store.watched and not (keeps_lists and collection.key.kind is Kind.LIST):
                 self._store.drop(collection.key)
 
@@ -242,6 +268,7 @@ class Holdings:
                 for form in read.forms
                 if form.view == view
                 for each in self._answering(read, conversion.sources(form, resource))
+                if not _lacks_a_write(each, read)
             ]
             if candidates:
                 return max(candidates, key=rank)
@@ -257,7 +284,11 @@ class Holdings:
                 for name, held in other.held.items():
                     if held.version > (newer[name].held[name].version if name in newer else listed.version):
                         newer[name] = other
-        return newer | {key_of(each.key.namespace, each.key.name): each for each in alone if not each.held}
+        return newer | {each.key.object_name: each for each in alone if not each.held}
+
+    def covering(self, read: Read) -> list[Collection]:
+        """Those that have all that the read selects, in any form."""
+        return self._answering(read, forms.ALL)
 
     def _answering(self, read: Read, wanted: Iterable[Form]) -> list[Collection]:
         names, lists = {str(form) for form in wanted}, self._lists(read)
@@ -289,7 +320,7 @@ class Holdings:
         """Those of a list's objects that are also held alone. Either there are few names, or few such objects."""
         group = self._store.group(Kind.OBJECT, key.owner, key.resource)
         if len(group) <= len(names) * len(forms.ALL):
-            return [(name, each) for each in group if (name := key_of(each.key.namespace, each.key.name)) in names]
+            return [(name, each) for each in group if (name := each.key.object_name) in names]
         return [
             (name, each)
             for name in names
@@ -347,6 +378,20 @@ def _covers(key: Key, read: Read) -> bool:
     known = _SELECTABLE + fields.term_prefixes(key.resource, Form.parse(key.form))
     rest = set(read.selectors).difference(key.selectors)
     return set(read.selectors).issuperset(key.selectors) and all(term.startswith(known) for term in rest)
+
+
+def _unseen_writes(listed: Collection, after: int) -> dict[str, int]:
+    unseen = msgspec.json.decode(listed.about, type=Layout).unseen_writes
+    return {name: version for name, version in unseen.items() if version > after}
+
+
+def _lacks_a_write(collection: Collection, read: Read) -> bool:
+    if collection.key.kind is not Kind.LIST or (read.options.exact and not read.options.continuation):
+        return False
+    if read.api.verb == "watch" and not read.options.initial_events:
+        return False  # it is sent nothing
+    unseen, prefix = _unseen_writes(collection, collection.version), key_of(read.api.namespace, "")
+    return read.object_name in unseen if read.api.name else any(name.startswith(prefix) for name in unseen)
 
 
 def _only_name(key: Key) -> str | None:

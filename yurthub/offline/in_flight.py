@@ -15,6 +15,8 @@ class InFlight:
     def __init__(self, api: ApiRequest) -> None:
         self.api, self.resource = api, str(api.resource)
         self.name = key_of(api.namespace, api.name) if api.name else None
+        self.mirrored = 0
+        """The version that a mirror had of the object when the request was sent, which a 404 is later than."""
         self.changes: dict[tuple[str, str], tuple[int, bool]] = {}
         """By owner and object: the version that it has reached, and whether it was last seen to exist."""
 

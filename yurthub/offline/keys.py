@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import re
+from collections.abc import Mapping
 
 import msgspec
 
+from kubewire.entries import key_of
 from kubewire.options import ReadOptions
 from kubewire.resources import Resource
 from kubewire.selectors import FieldRequirement, LabelRequirement
@@ -46,6 +49,11 @@ class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:10]
 
     @property
+    def object_name(self) -> str:
+        """Of an object's entry: what lists and mirrors hold that object under."""
+        return key_of(self.namespace, self.name)
+
+    @property
     def qualified_name(self) -> str:
         return Resource(*self.resource.split("/")).qualified_name if self.resource else ""
 
@@ -66,6 +74,17 @@ def term(requirement: LabelRequirement | FieldRequirement) -> str:
 
 def selectors_of(options: ReadOptions) -> tuple[str, ...]:
     return tuple(sorted({*map(term, options.labels), *map(term, options.fields)}))
+
+
+def rules_out(key: Key, name: str, labels: Mapping[str, str] | None) -> bool:
+    """Whether a list's selectors are sure to leave out an object. Only a name and required labels are looked at."""
+    for each in key.selectors:
+        if each.startswith(name_term("")) and each != name_term(name):
+            return True
+        required = re.fullmatch(r"label (\S+) in \((.*)\)", each)
+        if required and labels is not None and labels.get(required[1]) not in required[2].split(","):
+            return True
+    return False
 
 
 def name_term(name: str) -> str:

@@ -111,6 +111,11 @@ class SavedMirrors:
             return
         about = msgspec.json.encode(_About(mirror.shape, mirror.epoch, mirror.epoch_over))
         saved, swap = store.collections.get(key), (mirror.epochs_begun, mirror.listed_at, about)
+        if saved and swap != self._swaps_saved.get(resource) and saved_epoch(saved) != mirror.epoch:
+            # Callers' own copies are of the earlier history too, and their versions would pass for later ones.
+            for each in list(store.collections):
+                if each.resource == key.resource and each.kind in (Kind.LIST, Kind.OBJECT):
+                    store.drop(each)
         if saved is None or swap != self._swaps_saved.get(resource) or saved.version < mirror.floor:
             store.replace(key, about, mirror.version, _items(mirror.snapshot().entries()))
             self._swaps_saved[resource] = swap

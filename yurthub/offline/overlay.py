@@ -112,6 +112,8 @@ class Overlay:
         if self._composed_at != self._pods.revision:
             self._compose()
         if (focus := self._focuses.get(served)) is None:
+            for closed in [each for each in self._focuses if each.closed]:
+                del self._focuses[closed]
             focus = self._focuses[served] = _Focus(Chore(self._tasks))
         services = self._mirrors[SERVICES].served.mirror if self._wanted and SERVICES in self._mirrors else None
         of_services = None if services is None else (id(services), services.swaps, services.version)

@@ -135,11 +135,14 @@ class Store:
             self.locked.discard(key)
         elif version < collection.version:
             self.lost.notify()
+        self.set_about(collection, about, due=due)
+        self.update(collection, version, dict.fromkeys(collection.held.keys() - items.keys()) | dict(items), due=due)
+
+    def set_about(self, collection: Collection, about: bytes, *, due: bool = True) -> None:
         if about != collection.about:
             self.size += len(about) - len(collection.about)
             collection.about = about
             self._edit(collection, due=due)
-        self.update(collection, version, dict.fromkeys(collection.held.keys() - items.keys()) | dict(items), due=due)
 
     def update(
         self, collection: Collection, version: int, items: Mapping[str, Item | None], *, due: bool = True

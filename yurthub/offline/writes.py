@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import msgspec
 
-from kubewire.decoding import decode_item, decode_object, open_envelope
+from kubewire.decoding import decode_item, decode_object, object_stamp, open_envelope
 from kubewire.entries import decode_json
 from kubewire.errors import WireError
 from kubewire.framing import gunzip
@@ -83,6 +83,7 @@ class Writes:
         """Raises WireError."""
         api = write.api
         if api.subresource == "scale":
+            self._holdings.outdate(write.of_object(api.name), object_stamp(body, encoding).version, None, None)
             if self._documents.subresources_of(write):
                 self._documents.take(replace(write, api=replace(api, query={})), encoding.value, body)
             return
@@ -97,13 +98,16 @@ class Writes:
         form, found = contents.form, forms.describe(contents.form, contents.items[0])
         read = write.of_object(found.entry.name, found.entry.namespace)
         if form.is_table and api.verb == "delete":
-            self._holdings.forget_object(read)  # a row does not say whether the object has gone
+            # A row does not say whether the object has gone.
+            self._holdings.forget_object(read)
+            self._holdings.outdate(read, found.entry.version, None, found.entry.labels)
         elif not form.is_table and _is_gone(found.entry.raw, form, deleted=api.verb == "delete"):
             self._deleted(read, found.uid, found.entry.version)
         elif self._is_read(read):
             self._documents.forget_404(read)
             item = Item(found.entry.version, found.uid, found.entry.raw)
             self._holdings.take_object(read, form, contents.layout, item, written=True)
+            self._holdings.outdate(read, item.version, form, found.entry.labels)
 
     def tap_deletions(self, write: Read, encoding: Encoding, *, gzipped: bool) -> forward.Tap:
         """For a deletecollection, whose reply lists the objects as they were before it, and may be of any size."""
