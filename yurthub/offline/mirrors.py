@@ -54,6 +54,12 @@ class SavedMirrors:
     def __contains__(self, resource: Resource) -> bool:
         return _key(resource) in self._store.collections
 
+    def version_of(self, resource: Resource, name: str) -> int:
+        """Of that object in the mirror, or in its saved copy. 0 if neither has it."""
+        running, saved = self._running.get(resource), self._store.collections.get(_key(resource))
+        copies = (None if running is None else running.get(name), saved and saved.held.get(name))
+        return max((each.version for each in copies if each), default=0)
+
     async def resume(self, resource: Resource, mirror: Mirror) -> None:
         """Fills the mirror if it was saved, and saves it from now on."""
         if self._excluded(resource):
@@ -105,6 +111,11 @@ class SavedMirrors:
             return
         about = msgspec.json.encode(_About(mirror.shape, mirror.epoch, mirror.epoch_over))
         saved, swap = store.collections.get(key), (mirror.epochs_begun, mirror.listed_at, about)
+        if saved and swap != self._swaps_saved.get(resource) and saved_epoch(saved) != mirror.epoch:
+            # Callers' own copies are of the earlier history too, and their versions would pass for later ones.
+            for each in list(store.collections):
+                if each.resource == key.resource and each.kind in (Kind.LIST, Kind.OBJECT):
+                    store.drop(each)
         if saved is None or swap != self._swaps_saved.get(resource) or saved.version < mirror.floor:
             store.replace(key, about, mirror.version, _items(mirror.snapshot().entries()))
             self._swaps_saved[resource] = swap
