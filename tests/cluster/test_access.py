@@ -19,6 +19,7 @@ from lab.rollout import SLICES, SLICES_PATH, slices_in
 from lab.watchers import Watcher
 from tests.support import raw_http
 from tests.support.accounts import READ_SLICES, grant, make_account
+from tests.support.certificates import is_healthy
 from tests.support.needs import need, need_program
 from tests.support.objects import small_slice
 
@@ -85,7 +86,8 @@ async def test_each_callers_answer_is_the_apiservers(cluster, shared_site, follo
     assert set(statuses["one name"]) == {200, 403}
     assert set(statuses["forbidden"]) == set(statuses["may not impersonate"]) == {403}
     assert set(statuses["forged token"]) == {401}
-    permitted = sum(status in (200, 404) for each in statuses.values() for status in each)
+    as_themselves = [statuses[caller] for caller, headers in callers.items() if "Impersonate-User" not in headers]
+    permitted = sum(status in (200, 404) for each in as_themselves for status in each)
 
     async def all_from_the_mirror():
         return await follower.management.metric("yurthub_requests_total", answered_by="mirror") == before + permitted
@@ -173,7 +175,7 @@ async def test_a_hub_that_cannot_tell_pods_from_the_host_refuses_both_and_says_s
     hide = ("sh", "-c", 'mount --no-mtab -t tmpfs none /sys/fs/cgroup && exec "$@"', "sh")
     hub.process.command[:0] = ["unshare", "--pid", "--mount-proc", "--kill-child", *hide]
     await hub.start()
-    assert (await hub.status())["problems"] == []
+    await is_healthy(hub)
     reply = await hub.api.get("/api/v1/services")
     assert (reply.status, "cannot tell whether it runs in a pod" in reply.json["message"]) == (403, True)
     assert (await hub.status())["problems"] == [reply.json["message"]]
