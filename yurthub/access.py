@@ -124,6 +124,11 @@ class Access:
             await self._tokens.rejected(caller.credential)
         await self._forget(_credential(caller))
 
+    async def forget_all(self) -> None:
+        """The cluster was restored or rebuilt, so its roles may be others."""
+        self._recent.clear()
+        await self._decisions.forget_all()
+
     def _forget_token(self, credential: bytes) -> None:
         self._tasks.spawn(self._forget(credential))
 

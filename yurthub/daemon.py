@@ -34,13 +34,13 @@ from yurthub.meters import Meters
 from yurthub.offline.cache import Cache
 from yurthub.offline.control import serve_control
 from yurthub.offline.overlay import Overlay
-from yurthub.offline.purging import lost_keys
+from yurthub.offline.purging import Loss
 from yurthub.offline.reissue import prompt_kubelet
 from yurthub.offline.site import Site
 from yurthub.openyurt.cloud_mode import CloudCache
 from yurthub.openyurt.flags import warn_of
 from yurthub.openyurt.ota import Ota
-from yurthub.restores import Loss, RestoreDetector
+from yurthub.restores import RestoreDetector
 from yurthub.scope import Scope
 from yurthub.share import Surroundings
 from yurthub.shares import Shares
@@ -126,10 +126,9 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
             scope.recall(settings.nodepool_name)
 
         async def purge(loss: Loss) -> None:
-            for key in lost_keys(
-                cache.store.collections.values(), rebuilt=loss.rebuilt, shared_up_to=loss.shared_up_to
-            ):
-                cache.store.drop(key)
+            if not loss.shared_up_to:
+                await access.forget_all()
+            await cache.purger.purge(loss)
 
         restores = RestoreDetector(cloud, cache.store, cache.upkeep.gather, purge)
         cloud.node_session.on_interrupted = link.on_failure = restores.interrupted

@@ -10,9 +10,7 @@ import structlog
 from kubewire import limits, web
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Response
-from kubewire.encoding import encode_event, encode_status
 from kubewire.errors import ApiError, LinkError, WireError, too_many_requests, unavailable
-from kubewire.negotiation import Encoding, negotiate
 from kubewire.options import check_selector_sizes
 from kubewire.requests import parse_request
 from kubewire.server import Body, status_reply
@@ -112,6 +110,7 @@ class Gate:
             return await self._answer(exchange)
         finally:
             watches.discard(exchange)
+            self._stale_watches.ended(exchange)
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
         link = self._around.link
@@ -120,10 +119,8 @@ class Gate:
             exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
         if link.unheard:
             await link.first_heartbeat()
-        if stale := self._stale_watches.error_for(exchange):
-            encoding = negotiate(exchange.accept, protobuf=True).encoding or Encoding.JSON
-            event = b"".join(encode_event("ERROR", encode_status(stale, encoding), encoding))
-            return web.Response(body=event, headers={"Content-Type": encoding.watch_content_type})
+        if refusal := self._stale_watches.refusal(exchange):
+            return await forward.deliver(exchange.request, refusal, None, None)
         if self.filtering.concerns(exchange):
             await self.filtering.prepare(exchange)
             if self.filtering.applies_to(exchange):
@@ -160,6 +157,8 @@ class Gate:
             )
             if casts_doubt(reply):
                 await around.link.require_working(reply)
+            if refusal := await self._stale_watches.refusal_once_checked(exchange):
+                return await forward.deliver(request, refusal, None, None)
             exchange.answered_by = "cloud"
             if reply.status == 401 and api.subresource != "proxy":
                 await around.access.rejected(exchange.caller)

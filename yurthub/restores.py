@@ -23,6 +23,7 @@ from kubewire.resources import Resource
 from kubewire.tasks import Backoff, Signal
 from yurthub.offline.keys import HUB, NODE, Key, Kind
 from yurthub.offline.mirrors import saved_epoch
+from yurthub.offline.purging import Loss
 from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection
 
@@ -31,6 +32,7 @@ log = structlog.get_logger()
 _KEY = Key(Kind.STATE, HUB, name="cluster")
 _MOST_WITNESSES = 3
 _RESUME_SECONDS = 3600.0
+_SETTLE_SECONDS = 30.0
 # An aggregated API keeps versions of its own, which say nothing of the cluster.
 _BUILT_IN = ("", "apps", *(f"{each}.k8s.io" for each in ("coordination", "discovery", "networking", "node", "storage")))
 
@@ -47,15 +49,6 @@ class ClusterRecord(msgspec.Struct, frozen=True):
     """After a restore, a client may hold any version up to this one from the old history."""
     stale_until: float = 0
     """By the cache's clock, when all such clients will have tried to resume."""
-
-
-@dataclass(frozen=True, slots=True)
-class Loss:
-    """How much of what the hub holds is of another history."""
-
-    rebuilt: bool = False
-    shared_up_to: int = 0
-    """If it is not 0, the cluster has only failed to confirm the objects that are newer than this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +92,10 @@ class RestoreDetector:
     def stale_up_to(self) -> int:
         """A watch from this version or a lower one may be resuming across a restore."""
         return self._record.stale_up_to if self._store.clock < self._record.stale_until else 0
+
+    async def settled(self) -> None:
+        """Waits for a check that is under way, unless the apiserver puts it off for long."""
+        await self._changed.until(lambda: not self.pending, _SETTLE_SECONDS)
 
     def interrupted(self) -> None:
         self._interruptions += 1

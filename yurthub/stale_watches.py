@@ -1,19 +1,35 @@
 """Ends a watch with 410 if it may be resuming from before a restore.
 
 Once the restored cluster has passed the client's version, the apiserver would accept that watch, and the client would
-keep objects that no longer exist. The version alone cannot tell, so the hub remembers who has listed since.
+keep objects that no longer exist. The version alone cannot tell which history it is from, and two informers of one
+program look alike. So each watch from a doubtful version is refused once, which earns its client the right to one
+open watch as soon as it has listed again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from dataclasses import dataclass
 
+from multidict import CIMultiDict
+
+from kubewire.encoding import encode_event, encode_status
 from kubewire.errors import ApiError, earlier_epoch
+from kubewire.negotiation import Encoding, negotiate
 from yurthub.exchange import Exchange
+from yurthub.forward import Answer, one_chunk
 from yurthub.offline.keys import name_term, selectors_of
 from yurthub.restores import RestoreDetector
 
 _MOST_READERS = 20_000
+
+
+@dataclass(slots=True)
+class _Reader:
+    """One client's reads of one collection, since the restore."""
+
+    has_listed: bool = False
+    may_resume: int = 0
+    """How many more watches it may open from a doubtful version."""
 
 
 class StaleWatches:
@@ -21,27 +37,57 @@ class StaleWatches:
 
     def __init__(self, restores: RestoreDetector) -> None:
         self._restores = restores
-        self._have_read: dict[Hashable, None] = {}
-        restores.on_stale_versions.append(self._have_read.clear)
+        self._readers: dict[int, _Reader] = {}
+        self._admitted: dict[Exchange, _Reader] = {}
+        restores.on_stale_versions += [self._readers.clear, self._admitted.clear]
 
-    def error_for(self, exchange: Exchange) -> ApiError | None:
-        """To be asked of every request."""
-        api, stale_up_to = exchange.api, self._restores.stale_up_to
-        if not (stale_up_to and api.resource and api.reads):
+    def refusal(self, exchange: Exchange) -> Answer | None:
+        """To be asked of every request. Raises ApiError for a list that would go on from a page of the old history."""
+        if self._admits(exchange):
             return None
+        encoding = negotiate(exchange.accept, protobuf=True).encoding or Encoding.JSON
+        event = b"".join(encode_event("ERROR", encode_status(earlier_epoch(), encoding), encoding))
+        return Answer(200, CIMultiDict({"Content-Type": encoding.watch_content_type}), one_chunk(event))
+
+    async def refusal_once_checked(self, exchange: Exchange) -> Answer | None:
+        """For a watch that the cloud has accepted. No event may pass while the cloud's history is in doubt."""
+        if exchange.api.verb != "watch" or exchange.api.query.get("resourceVersion", "") in ("", "0"):
+            return None
+        await self._restores.settled()
+        return self.refusal(exchange)
+
+    def ended(self, watch: Exchange) -> None:
+        if reader := self._admitted.pop(watch, None):
+            reader.may_resume += 1
+
+    def _admits(self, exchange: Exchange) -> bool:
+        api, stale_up_to = exchange.api, self._restores.stale_up_to
+        if not (stale_up_to and api.resource and api.reads) or exchange in self._admitted:
+            return True
         try:
             options = exchange.options()
         except ApiError:
-            return None
-        selectors = (name_term(api.name),) if api.verb == "get" else selectors_of(options)
-        client = (exchange.caller.credential, exchange.request.headers.get("User-Agent"))
-        reader = hash((client, api.resource, api.namespace, selectors))
-        if api.verb == "watch" and options.version and not options.initial_events:
-            return earlier_epoch() if options.version <= stale_up_to and reader not in self._have_read else None
-        if options.continuation and reader not in self._have_read:
+            return True
+        reader = self._reader(exchange, (name_term(api.name),) if api.verb == "get" else selectors_of(options))
+        if options.continuation and not reader.has_listed:
             raise earlier_epoch()
-        self._have_read.pop(reader, None)
-        self._have_read[reader] = None
-        if len(self._have_read) > _MOST_READERS:
-            del self._have_read[next(iter(self._have_read))]
-        return None
+        if api.verb != "watch" or not options.version or options.initial_events:
+            reader.has_listed = True
+        elif options.version > stale_up_to:
+            return True
+        elif reader.may_resume and reader.has_listed:
+            reader.may_resume -= 1
+        else:
+            reader.may_resume, reader.has_listed = reader.may_resume + 1, False
+            return False
+        if api.verb == "watch":
+            self._admitted[exchange] = reader
+        return True
+
+    def _reader(self, exchange: Exchange, selectors: tuple[str, ...]) -> _Reader:
+        client = (exchange.caller.credential, exchange.request.headers.get("User-Agent"))
+        key = hash((client, exchange.api.resource, exchange.api.namespace, selectors))
+        reader = self._readers[key] = self._readers.pop(key, None) or _Reader()
+        if len(self._readers) > _MOST_READERS:
+            del self._readers[next(iter(self._readers))]
+        return reader

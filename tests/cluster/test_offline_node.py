@@ -14,6 +14,24 @@ async def shop(node_site, node):
     return opened
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("outage", OUTAGES)
+async def test_the_node_reboots_and_its_pods_run_while_the_cloud_answers_and_is_broken(shop, outage):
+    hub = shop.node.hub
+    before = await shop.running()
+    async with OUTAGES[outage](shop.cluster, [hub.link]):
+        await shop.reboot(new_addresses=False)
+        after = await shop.running()
+        assert {name: (each.pod_uid, each.id == before[name].id) for name, each in after.items()} == {
+            name: (each.pod_uid, False) for name, each in before.items()
+        }
+        assert await shop.in_till("cat", "/secret/code") == "open sesame"
+        assert await shop.stock_answers() == "stock-1"
+        assert (await hub.command("health")).code == 1
+    await eventually(hub.reaches_cloud, "the link to be healthy", timeout=120)
+    await shop.node_is_ready(await last_renewal(shop))
+
+
 @pytest.mark.parametrize(("fault", "new_addresses"), [("stall", False), ("cut", True)])
 async def test_pods_volumes_dns_and_services_come_back_after_a_reboot_with_no_cloud(shop, fault, new_addresses):
     link = shop.node.hub.link
@@ -76,25 +94,6 @@ async def test_when_the_link_returns_changes_arrive_nothing_restarts_and_nothing
     assert await shop.stock_answers() == "stock-1"
     assert pool_scope_lists() == lists
     assert (await hub.command("health")).code == 0
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("outage", OUTAGES)
-async def test_the_node_reboots_and_its_pods_run_while_the_cloud_answers_and_is_broken(shop, outage):
-    hub = shop.node.hub
-    await eventually(hub.reaches_cloud, "the link to be healthy", timeout=120)
-    before = await shop.running()
-    async with OUTAGES[outage](shop.cluster, [hub.link]):
-        await shop.reboot(new_addresses=False)
-        after = await shop.running()
-        assert {name: (each.pod_uid, each.id == before[name].id) for name, each in after.items()} == {
-            name: (each.pod_uid, False) for name, each in before.items()
-        }
-        assert await shop.in_till("cat", "/secret/code") == "open sesame"
-        assert await shop.stock_answers() == "stock-1"
-        assert (await hub.command("health")).code == 1
-    await eventually(hub.reaches_cloud, "the link to be healthy", timeout=120)
-    await shop.node_is_ready(await last_renewal(shop))
 
 
 async def last_renewal(shop):

@@ -185,7 +185,13 @@ async def test_kubelets_lease_shows_a_restore_that_compaction_has_hidden(own_clu
     (await own_cluster.etcd.control("compact", await version_of(own_cluster))).checked()
     await own_cluster.restart_apiserver()
     await hub.link.restore()
-    await eventually(lambda: "the offline cache has been filled again" in hub.process.log(), "the hub to notice")
+    await eventually(lambda: "was restored" in hub.process.log(), "the hub to notice")
+
+    async def both_are_refilled():
+        await hub.api.get(f"{MAPS}/another", reader.headers)
+        return hub.process.log().count("the offline cache has been filled again") == 2
+
+    await eventually(both_are_refilled, "the node's and the account's reads to be repeated")
     await reboot_offline(hub)
     assert (await hub.api.get(f"{MAPS}/lost", reader.headers)).status == 503
     # What is read only at a start has been fetched again, or the node could not reboot offline.

@@ -208,7 +208,7 @@ async def run_schedule(seed, folder, faults=None):
     """Returns the promises that were broken, and the world."""
     random.seed(seed)
     async with AsyncExitStack() as stack:
-        world = World(seed, folder, stack, pooled=seed % 4 == 0)
+        world = World(seed, folder, stack, pooled=seed % 8 == 4)
         await world.start()
         await world.run(faults or world.rng.choices(OUTAGES + OTHER_FAULTS, k=3))
     return [each for history in world.histories.values() for each in violations(history)], world

@@ -29,6 +29,7 @@ from yurthub.offline.following import Follower, Parts
 from yurthub.offline.holdings import Holdings, Read
 from yurthub.offline.mirrors import SavedMirrors
 from yurthub.offline.not_found import NotFound
+from yurthub.offline.purging import Purger
 from yurthub.offline.recording import Recorder
 from yurthub.offline.replay import Replay
 from yurthub.offline.sealing import Keyring
@@ -66,6 +67,7 @@ class Cache:
         self._replay = Replay(store, holdings, documents, link)
         self._parts = Parts(store, holdings, self._recorder, link, Owner())
         self.tokens = Tokens(store, cloud, holdings.pod_uids, lambda uid: uid in holdings.gone_pods)
+        self.purger = Purger(store, holdings, self._recorder, self.tokens, cloud)
         self.mirrors = SavedMirrors(store, self._excludes)
         self._writes = Writes(store, holdings, documents, self.mirrors)
         self.pods = pods.LivePods(store, holdings, settings.node_name)
@@ -92,6 +94,7 @@ class Cache:
 
     async def close(self) -> None:
         await self._parts.tasks.close()
+        await self.purger.close()
         await self._recorder.close()
         await self._writes.close()
         await self.tokens.close()
@@ -101,6 +104,8 @@ class Cache:
     def notice(self, exchange: Exchange) -> None:
         """Told of each request as it arrives."""
         api = exchange.api
+        if self._parts.link.healthy:
+            self.purger.heard_from(exchange.caller)
         if exchange.caller.is_node:
             self.pods.kubelet.notice(api)
         if api.resource and api.verb != "watch" and api.subresource in OBJECT_SUBRESOURCES:

@@ -143,6 +143,11 @@ class Tokens:
             self._changed = True
             self.on_forgotten(digest)
 
+    def forget_all(self) -> None:
+        for digest in list(self._known):
+            self._forget(digest)
+        self.keep()
+
     def forget_pods(self, uids: Container[str]) -> None:
         for digest in [digest for digest, known in self._known.items() if known.pod and known.pod in uids]:
             self._forget(digest)
