@@ -22,7 +22,7 @@ class Encoding(enum.Enum):
 
 
 _BY_MEDIA_TYPE = {encoding.value: encoding for encoding in Encoding}
-_WILDCARDS = ("application/*", "*/*")
+_ANY = "*/*"  # the apiserver matches nothing to application/*
 _SIGNIFICANT = ("as", "g", "v", "profile", "stream")
 EITHER = f"{Encoding.PROTOBUF.value},{Encoding.JSON.value}"
 
@@ -59,7 +59,7 @@ class Clause(NamedTuple):
 
     @property
     def encoding(self) -> Encoding | None:
-        return Encoding.JSON if self.media_type in _WILDCARDS else _BY_MEDIA_TYPE.get(self.media_type)
+        return Encoding.JSON if self.media_type == _ANY else _BY_MEDIA_TYPE.get(self.media_type)
 
 
 def clauses(accept: str) -> list[Clause]:

@@ -177,24 +177,31 @@ async def _run_parts(settings: Settings, essentials: Essentials, moved: asyncio.
         stack.push_async_callback(essentials.close)
 
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
-        essentials.start(*certificates.work(), _follow_authority(origin, cloud, changed, moved))
+        essentials.start(_follow_authority(origin, cloud, changed, moved))
         essentials.start(link.monitor(), cloud.follow_credential(), shares.manage())
         essentials.start(
+            optional.run_together("the certificates' upkeep", certificates.work),
             optional.run("the timekeeper", timekeeper.run),
             optional.run("the cache's upkeep", cache.upkeep.run),
             optional.run("the overlay", partial(overlay.run, changed)),
             optional.run("the filters' inputs", filtering.run),
             optional.run("the renewal of pods' tokens", partial(prompt_kubelet, cache.grants, cloud, link, changed)),
+            optional.run("the choice of an apiserver", partial(choose_apiservers, cloud, link, settings)),
+            optional.run("the check for a restore", partial(restores.run, lambda: link.healthy, changed)),
         )
-        essentials.start(choose_apiservers(cloud, link, settings), restores.run(lambda: link.healthy, changed))
         if settings.nodepool_name:
             essentials.start(optional.run("the pool's scope", partial(scope.follow, cloud, settings.nodepool_name)))
         if coordinators and membership:
-            essentials.start(coordinators.follow(), coordinators.return_to_preferred(membership.leave))
-            essentials.start(membership.take_part(shares.needs))
-            essentials.start(optional.run("the site's view", partial(site.run, changed)))
+            essentials.start(
+                optional.run("the coordinator's client", coordinators.follow),
+                optional.run(
+                    "the choice of a coordinator", partial(coordinators.return_to_preferred, membership.leave)
+                ),
+                optional.run("the election", partial(membership.take_part, shares.needs)),
+                optional.run("the site's view", partial(site.run, changed)),
+            )
         if relay:
-            essentials.start(*relay.work())
+            essentials.start(optional.run_together("the relay", relay.work))
         management.started = True
         stack.callback(setattr, management, "started", False)
         yield

@@ -81,7 +81,7 @@ class MirrorReads:
         query, resource, cache = exchange.query, exchange.api.resource, self._around.cache
         if not (query and resource):
             return None
-        allowed = await self._around.access.allows_offline(exchange.caller, attributes_of(query))
+        allowed = await self._allows_offline(exchange, query)
         if allowed is False:
             raise forbidden(f"{resource.qualified_name} is forbidden: so the apiserver last said, and {problem}")
         if not (share := self._shares.use(resource, start=resource in cache.mirrors) if allowed else None):
@@ -108,6 +108,17 @@ class MirrorReads:
             return await self._serve_amended(exchange, served, query, amendments)
         except WireError:
             raise no_copy(problem) from None
+
+    async def _allows_offline(self, exchange: Exchange, query: Query) -> bool | None:
+        """Whoever was allowed a list or a watch may also have a part of it."""
+        access, asked = self._around.access, attributes_of(query)
+        allowed = await access.allows_offline(exchange.caller, asked)
+        if allowed is None and query.request.verb != "get":
+            whole = {name: value for name, value in asked.items() if not name.endswith("Selector")} | {"name": ""}
+            for wider in (whole, whole | {"namespace": ""}, asked | {"namespace": ""}):
+                if await access.remembers(exchange.caller, wider):
+                    return True
+        return allowed
 
     def _amendments(self, exchange: Exchange, query: Query, share: Share) -> Amendments | None:
         """A resumed watch and a read of an exact version ask for the mirror's history, and not for the newest state."""

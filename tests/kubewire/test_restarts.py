@@ -5,17 +5,30 @@ from kubewire.tasks import Owner
 from lab.processes import eventually
 
 
-async def test_a_task_that_fails_is_restarted_and_reported_until_it_has_run_steadily():
-    restarter, tasks, seen = Restarter(0.001, 0.01, steady_seconds=0.2), Owner(), []
+async def test_a_task_that_fails_is_restarted_with_its_fellows_and_is_reported():
+    restarter, tasks, began = Restarter(0.001, 0.01), Owner(), []
 
-    async def work():
-        seen.append(restarter.problem)
-        if len(seen) < 3:
+    async def work(name):
+        began.append(name)
+        if name == "faulty" and began.count(name) < 3:
             raise KeyError("a secret")
         await asyncio.Future()
 
-    running = tasks.spawn(restarter.run("the work", work))
-    await eventually(lambda: len(seen) == 3 and not restarter.problem, "the problem to end")
-    assert seen[:2] == ["", "the work failed with KeyError and was restarted; the log has the cause"]
+    running = tasks.spawn(restarter.run_together("the work", lambda: [work("sound"), work("faulty")]))
+    await eventually(lambda: began == ["sound", "faulty"] * 3, "two restarts")
+    assert restarter.problem == "the work failed with KeyError and was restarted; the log has the cause"
     await tasks.close()
     assert running.cancelled()
+
+
+async def test_a_task_that_has_run_steadily_again_is_no_longer_reported():
+    restarter, tasks, failures = Restarter(0.001, 0.01, steady_seconds=0.05), Owner(), [KeyError()]
+
+    async def work():
+        if failures:
+            raise failures.pop()
+        await asyncio.Future()
+
+    tasks.spawn(restarter.run("the work", work))
+    await eventually(lambda: not failures and not restarter.problem, "the problem to end")
+    await tasks.close()

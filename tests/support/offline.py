@@ -25,6 +25,13 @@ async def reboot_offline(hub):
     await hub.start()
 
 
+async def crash_offline(hub):
+    """As `reboot_offline`, with no time to write anything more."""
+    await hub.process.kill()
+    await hub.link.cut()
+    await hub.start()
+
+
 async def go_online(hub):
     await hub.link.restore()
 
