@@ -19,7 +19,7 @@ from lab.story import Narrator
 from lab.usage import memory, peak_memory
 
 _WATCHERS, _MAPS, _MAP_SIZE, _MOST_MB = 12, 40, 500_000, 60
-_SECONDS = 20
+_SECONDS = 15
 _PATH = "/api/v1/namespaces/default/configmaps"
 _STREAMED = "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
 _WATCHES = {"plain": "watch=1&resourceVersion=0", "sendInitialEvents": _STREAMED}
@@ -31,14 +31,18 @@ async def _added(hub: Hub, query: str, tokens: list[str]) -> tuple[float, float]
     async with contextlib.AsyncExitStack() as stack:
         for token in tokens:
             headers = {"Authorization": f"Bearer {token}"}
-            await stack.enter_async_context(stalled_watch(hub.proxy_port, f"{_PATH}?{query}", headers))
+            last = await stack.enter_async_context(stalled_watch(hub.proxy_port, f"{_PATH}?{query}", headers))
         await asyncio.sleep(_SECONDS)
-        return memory(hub.process.pid) - before, peak_memory(hub.process.pid) - before
+        added = memory(hub.process.pid) - before, peak_memory(hub.process.pid) - before
+        await last.readexactly(_MAP_SIZE)  # a watch that had nothing to send would prove nothing
+    return added
 
 
 async def _measure(folder: Path, _narrator: Narrator) -> list[Row]:
-    programs, rows = Path(sys.argv[1]) if sys.argv[1:] else None, []
-    async with start_cluster(folder) as cluster, start_site(cluster, "stalled", programs) as site:
+    if not (etcd := os.environ.get("YURTHUB_TEST_ETCD")):
+        return [Row("sendInitialEvents needs etcd 3.5 or later in YURTHUB_TEST_ETCD", "not measured", met=False)]
+    programs, rows = Path(sys.argv[1]) if sys.argv[1:] else None, list[Row]()
+    async with start_cluster(folder, etcd=Path(etcd)) as cluster, start_site(cluster, "stalled", programs) as site:
         admin, accounts, tokens = cluster.admin, "/api/v1/namespaces/default/serviceaccounts", []
         for number in range(_MAPS):
             data = {"a": os.urandom(_MAP_SIZE // 2).hex()}

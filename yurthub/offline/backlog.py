@@ -1,4 +1,4 @@
-"""One bound on the events that the cache holds in memory for watches whose clients have stopped reading."""
+"""A bound on the events that the cache holds in memory for a group of watches."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Backlog:
         self._held: dict[Discard, int] = {}
 
     def hold(self, watch: Discard, size: int) -> None:
-        """From when a watch begins to write to its client."""
+        """In place of what it held before."""
         self.release(watch)
         if not size:
             return

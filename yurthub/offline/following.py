@@ -33,6 +33,8 @@ log = structlog.get_logger()
 _BEFORE_LISTING = 1.0  # many watches end at once, and the caller's own list may still be on its way in
 _NODES_LISTS_AT_ONCE = 4
 _SAVED_AT_ONCE = limits.MIB
+_OTHERS_BACKLOG = 12 * limits.MIB
+_BURST = 64 * limits.KIB
 
 Ask = Callable[[str, str], Awaitable[Response]]
 """From a target and an Accept header to a successful reply, as the watch's own caller."""
@@ -46,6 +48,9 @@ class Parts:
     link: Link
     tasks: Owner
     backlog: Backlog = field(default_factory=Backlog)
+    """Of the watches that are waiting for their clients."""
+    others_backlog: Backlog = field(default_factory=lambda: Backlog(_OTHERS_BACKLOG))
+    """Of all watches but the node's. A socket takes megabytes before it shows that its client is not reading."""
     nodes_lists: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_NODES_LISTS_AT_ONCE))
     others_lists: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
     """Each list is held whole for a moment, so other callers take turns."""
@@ -70,7 +75,7 @@ class Follower:
         self._from = None if options.initial_events else options.version or None
         """The watch brings every event after this version that has not been taken. None while that is unknown."""
         self._waiting: list[_Event] = []
-        self._waiting_size = 0
+        self._waiting_size = self._received = 0
         marked = options.initial_events and options.bookmarks and read.api.flag("sendInitialEvents")
         self._initial: dict[str, Item] | None = {} if marked and not form.is_table else None
         """The state that the watch begins with, until the bookmark that ends it."""
@@ -106,11 +111,14 @@ class Follower:
         framer, backlog = Framer(self._form.encoding), self._parts.backlog
         try:
             async for chunk in chunks:
+                self._received += len(chunk)
                 if whole := self._take_frames(framer.feed(chunk)):
                     del chunk
                     # Other tasks see this state only if writing to the client has to wait.
                     self._stalled = True
                     backlog.hold(self._forget_events, self._waiting_size)
+                    if self._read.owner != NODE:
+                        self._parts.others_backlog.hold(self._forget_events, self._waiting_size)
                     yield whole
                     backlog.release(self._forget_events)
                     self._stalled, whole = False, b""
@@ -132,6 +140,7 @@ class Follower:
     def _forget_events(self) -> None:
         """Frees all that has not reached the store. The hub lists instead, once the client is reading."""
         self._parts.backlog.release(self._forget_events)
+        self._parts.others_backlog.release(self._forget_events)
         self._initial, self._from, self._overflowed = None, None, True
         self._waiting, self._waiting_size = [], 0
         self._parts.store.lost.notify()
@@ -192,6 +201,7 @@ class Follower:
                 self._parts.holdings.take_event(collection, event.version, event.change)
             self._from = max(self._from, event.version)
         self._waiting, self._waiting_size = [], 0
+        self._parts.others_backlog.release(self._forget_events)
         return True
 
     def _needs_list(self) -> bool:
@@ -202,8 +212,7 @@ class Follower:
         turn = parts.nodes_lists if self._read.owner == NODE else parts.others_lists
         while True:
             await self._parts.store.lost.until(self._needs_list)
-            await asyncio.sleep(backoff.delay())
-            await self._resumed.until(lambda: not self._stalled)
+            await self._pause(backoff.delay())
             await self._parts.recorder.settled()
             try:
                 async with turn:
@@ -217,6 +226,17 @@ class Follower:
                     return
             finally:
                 self._listing = False
+
+    async def _pause(self, seconds: float) -> None:
+        """And on while the client is not reading, or a burst of initial events has yet to show whether it is."""
+        while True:
+            before = self._received
+            await asyncio.sleep(seconds)
+            await self._resumed.until(lambda: not self._stalled)
+            may_be_initial = self._read.options.initial_events and self._received < self._parts.recorder.largest
+            if not may_be_initial or self._received - before < _BURST:
+                return
+            seconds = _BEFORE_LISTING
 
     async def _fill(self) -> int:
         """Returns the size of the list."""

@@ -1,5 +1,6 @@
 """What the cache holds for watches whose clients have stopped reading."""
 
+import asyncio
 import contextlib
 import json
 from types import SimpleNamespace
@@ -9,10 +10,12 @@ from kubewire.negotiation import Encoding
 from kubewire.options import parse_options
 from kubewire.requests import parse_request
 from kubewire.tasks import Owner
+from lab.processes import eventually
 from yurthub.offline import backlog
 from yurthub.offline.following import Follower, Parts
 from yurthub.offline.forms import Form
 from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.keys import NODE
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.store import Store
 
@@ -49,5 +52,32 @@ async def test_stalled_watches_share_one_bound_and_lose_no_event_while_one_that_
         assert len([each async for each in watch("reading")[1]]) == OBJECTS + 1
         assert [(key.owner, len(each.held)) for key, each in store.collections.items()] == [("reading", OBJECTS)]
         assert len([each async for each in stalled[0][1]]) == OBJECTS + 1 - 3
-    assert parts.backlog.size == 0
+    assert parts.backlog.size == parts.others_backlog.size == 0
+    await parts.tasks.close()
+
+
+async def test_watches_whose_sockets_still_take_events_share_a_bound_too(tmp_path):
+    store, api = Store(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
+    parts = Parts(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None, Owner())
+    waiting = []
+
+    async def slow_link():
+        events = initial_events()
+        for _ in range(4):
+            yield await anext(events)
+        waiting.append(True)
+        await asyncio.Future()
+
+    async def read(follower):
+        async for _ in follower.tap(slow_link()):
+            pass
+
+    with contextlib.ExitStack() as stack:
+        reads = [Read(owner, api, parse_options(api), "") for owner in (NODE, *"abcdefghijkl")]
+        node, *others = [stack.enter_context(Follower(parts, each, Form(Encoding.JSON), None)) for each in reads]
+        for follower in (node, *others):
+            parts.tasks.spawn(read(follower))
+        await eventually(lambda: len(waiting) == len(reads), "the events to be passed on")
+        assert len(node._initial) == 4
+        assert 4 <= sum(len(each._initial or {}) for each in others) <= 16
     await parts.tasks.close()
