@@ -17,7 +17,7 @@ from lab.story import Narrator, tell
 _COMPARISON = "compare"
 _OTHERS = (
     *("scaling", "filtering", "coordinator", "gateway", "limits", "idle", "soak"),
-    *("failover", "offline", "site", "filters", "nfd", "stalled"),
+    *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent"),
 )
 _README_CHART = Path(__file__).parent.parent / "docs" / "comparison.svg"
 

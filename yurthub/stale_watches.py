@@ -87,7 +87,7 @@ class StaleWatches:
     def _reader(self, exchange: Exchange, selectors: tuple[str, ...]) -> _Reader:
         client = (exchange.caller.credential, exchange.request.headers.get("User-Agent"))
         key = hash((client, exchange.api.resource, exchange.api.namespace, selectors))
-        reader = self._readers[key] = self._readers.pop(key, None) or _Reader()
+        reader = self._readers[key] = self._readers.pop(key, _Reader())
         if len(self._readers) > _MOST_READERS:
             del self._readers[next(iter(self._readers))]
         return reader

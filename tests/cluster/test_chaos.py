@@ -1,6 +1,7 @@
 """Random kills, pauses and partitions of real processes, with every client's history checked."""
 
 import asyncio
+import math
 import os
 import random
 import signal
@@ -10,12 +11,13 @@ from functools import partial
 import pytest
 
 from coordinator.store.etcd import EtcdStore
-from kubewire.tasks import Owner
+from kubewire.tasks import Owner, now
+from lab.outages import OUTAGES
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES, Rollout
-from tests.robustness.history import Client, History, Watched
-from tests.robustness.promises import violations
-from tests.robustness.recorders import inform, listed, record_store, record_truth, write_through
+from tests.robustness.history import Client, Conditions, History, Watched, during
+from tests.robustness.promises import NOTICE_SECONDS, violations
+from tests.robustness.recorders import inform, listed, poll, record_store, record_truth, write_through
 from tests.support.accounts import make_account
 from tests.support.audience import QUICK
 
@@ -24,6 +26,7 @@ SEED = os.environ.get("YURTHUB_TEST_FAULT_SEED", "1")
 # The long run uses the default timings; the short one has to fit its failovers into less time.
 TIMINGS = () if ROUNDS > 10 else (*QUICK, "--coordinator-grace-period=3s", "--heartbeat-interval-seconds=1")
 UPDATES_IN_A_FAULT = [20, 100, 400, 900] if ROUNDS > 10 else [10, 60, 150]
+ALWAYS = ((-math.inf, math.inf),)
 
 
 async def as_coroutine(call):
@@ -45,6 +48,16 @@ def faults_of(processes, relays):
     for relay in relays:
         faults += [(relay, relay.cut, relay.restore), (relay, partial(as_coroutine, relay.stall), relay.restore)]
     return faults
+
+
+async def catch_up(cluster, rollout, history):
+    async def caught_up():
+        final = listed(await cluster.admin.read(rollout.path)).items
+        return history.state_at(math.inf) == final and all(
+            each.cache() == final for each in history.clients if each.allowed
+        )
+
+    await eventually(caught_up, "every client to catch up")
 
 
 @pytest.mark.timeout(120 + 60 * ROUNDS)
@@ -82,7 +95,9 @@ async def test_no_promise_is_broken_by_random_faults(cluster, site, namespace, a
                 Client(f"{hub.name} restless"),
                 Client(f"{hub.name} stranger", False),
             )
-            history.clients += [steady, restless, forbidden]
+            poller = Client(f"{hub.name} poller", conditions=Conditions(ALWAYS, ALWAYS, ALWAYS))
+            history.clients += [steady, restless, forbidden, poller]
+            tasks.spawn(poll(hub.api, rollout.path, poller, lambda: 1))
             tasks.spawn(inform(hub.api, rollout.path, steady))
             tasks.spawn(inform(hub.api, rollout.path, restless, timeout=1))
             tasks.spawn(inform(hub.api, rollout.path, forbidden, headers=stranger.headers))
@@ -112,14 +127,7 @@ async def test_no_promise_is_broken_by_random_faults(cluster, site, namespace, a
             ]
 
         await eventually(one_hub_reads_the_cloud, "the pool to form again", timeout=90)
-
-        async def caught_up():
-            final = listed(await cluster.admin.read(rollout.path)).items
-            return history.state_at(float("inf")) == final and all(
-                each.cache() == final for each in history.clients if each.allowed
-            )
-
-        await eventually(caught_up, "every client to catch up")
+        await catch_up(cluster, rollout, history)
     assert violations(history) == []
     watched = [read for client in history.clients for read in client.reads if isinstance(read, Watched)]
     seen = sum(len(each.events) for each in watched)
@@ -129,3 +137,45 @@ async def test_no_promise_is_broken_by_random_faults(cluster, site, namespace, a
     assert seen > 3 * len(history.truth)
     assert history.acknowledged
     assert history.store_writes or store == "embedded"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("outage", OUTAGES)
+async def test_no_promise_is_broken_on_slow_links_by_a_cloud_that_answers_and_is_broken(own_cluster, own_site, outage):
+    rollout = Rollout(own_cluster.admin, "default", large=1, small=10)
+    await rollout.create()
+    history, conditions = History(listed(await own_cluster.admin.read(rollout.path))), Conditions()
+    hubs, tasks = await own_site.start_pool("ab"), Owner()
+
+    async def each_poller_reads(count, since, *, warned):
+        def enough(client):
+            return sum(each.began > since and each.warned == warned for each in client.reads) >= count
+
+        await eventually(lambda: all(map(enough, history.clients[::2])), "answers", timeout=2 * NOTICE_SECONDS)
+
+    async def updates_while(waiting):
+        done = tasks.spawn(waiting)
+        while not (await asyncio.wait([done], timeout=0.5))[0]:
+            await rollout.update(1)
+        await done
+
+    try:
+        tasks.spawn(record_truth(own_cluster.admin, rollout.path, history))
+        for hub in hubs:
+            hub.link.throttle(512_000)
+            hub.link.round_trip = 0.1
+            poller, informer = (Client(f"{hub.name} {role}", conditions=conditions) for role in ("poller", "informer"))
+            history.clients += [poller, informer]
+            tasks.spawn(poll(hub.api, rollout.path, poller, lambda: 0.5))
+            tasks.spawn(inform(hub.api, rollout.path, informer))
+        await updates_while(each_poller_reads(10, now(), warned=False))
+        async with OUTAGES[outage](own_cluster, [hub.link for hub in hubs]):
+            with during(conditions.outages):
+                await each_poller_reads(3, now() + NOTICE_SECONDS, warned=True)
+        await eventually(hubs[0].reaches_cloud, "the cloud to work again")
+        await updates_while(each_poller_reads(10, now(), warned=False))
+        await catch_up(own_cluster, rollout, history)
+    finally:
+        await tasks.close()
+    assert violations(history) == []
+    assert len(history.truth) > 10

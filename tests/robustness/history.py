@@ -1,7 +1,10 @@
 """What happened in a run: at the apiserver, at each client, and in the coordinator's store."""
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+from kubewire.tasks import now
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,15 @@ class Conditions:
     outages: list = field(default_factory=list)
     """The cloud did not work for this hub."""
     restarts: list = field(default_factory=list)
+    crashes: list = field(default_factory=list)
+    """Restarts that lose what had not reached the disk."""
+
+
+@contextmanager
+def during(spans):
+    start = now()
+    yield
+    spans.append((start, now()))
 
 
 @dataclass

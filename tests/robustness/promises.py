@@ -124,7 +124,8 @@ def an_offline_answer_is_never_older_than_an_earlier_one(history):
     for client in history.clients:
         newest = None
         for listed in (read for read in client.reads if isinstance(read, Listed) and read.consistent):
-            if not newest or listed.version >= newest.version or history.lost:
+            setbacks = [*client.conditions.crashes, *((at, _noticed(client.conditions, at)) for at, _ in history.lost)]
+            if not newest or listed.version >= newest.version or _overlaps(setbacks, newest.began, listed.ended):
                 newest = listed
             elif listed.items != newest.items:
                 yield f"{client.name} went back from {newest.version} to {listed.version}"

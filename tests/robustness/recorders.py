@@ -36,10 +36,12 @@ def change(event):
 
 
 async def record_truth(api, path, history):
-    async with await api.open("GET", watch_from(path, history.start.version)) as response:
-        async for frame in frames(response):
-            history.truth.append(change(msgspec.json.decode(frame)))
-    raise AssertionError("the apiserver's own watch has ended")
+    while True:
+        position = history.truth[-1].version if history.truth else history.start.version
+        async with await api.open("GET", watch_from(path, position)) as response:
+            async for frame in frames(response):
+                history.truth.append(change(msgspec.json.decode(frame)))
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def list_once(api, path, client, headers, *, consistent):

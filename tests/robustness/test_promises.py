@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.robustness.history import Change, Client, History, Listed, StoreWrite, Watched
+from tests.robustness.history import Change, Client, Conditions, History, Listed, StoreWrite, Unanswered, Watched
 from tests.robustness.promises import violations
 
 
@@ -51,4 +51,49 @@ def test_a_sound_history_passes():
 def test_a_planted_fault_is_named(fault):
     history = sound()
     FAULTS[fault](history)
+    assert any(fault in each for each in violations(history))
+
+
+def sound_with_an_outage_and_a_restore():
+    """The cloud fails from 100 s to 200 s, and at 300 s goes back to version 11."""
+    truth = [Change(11, "MODIFIED", "a", 1, finished=10), Change(12, "MODIFIED", "a", 2, finished=50)]
+    reads = [
+        Listed(11, {"a": 1}, 20, 21, consistent=True),
+        Listed(12, {"a": 2}, 60, 61, consistent=True),
+        Listed(12, {"a": 2}, 105, 130, consistent=True, warned=True),
+        Listed(12, {"a": 2}, 160, 160.1, consistent=True, warned=True),
+        Listed(12, {"a": 2}, 310, 310),
+        Listed(12, {"a": "new"}, 400, 401, consistent=True),
+    ]
+    history = History(Listed(10, {"a": 0}), truth, [Client("poller", reads=reads, conditions=Conditions([(100, 200)]))])
+    history.restore(11, at=300)
+    history.truth.append(Change(12, "MODIFIED", "a", "new", finished=301))
+    return history
+
+
+def alter(place, **changes):
+    return lambda client: client.reads.__setitem__(place, replace(client.reads[place], **changes))
+
+
+LATER_FAULTS = {
+    "missed a finished write in a list at 11": alter(1, version=11, items={"a": 1}),
+    "missed a finished write in a list at 12": alter(4, consistent=True),
+    "was warned at 61.0s": alter(1, warned=True),
+    "had no answer by 145.0s": alter(2, ended=150),
+    "had no answer by 161.0s": alter(3, ended=165),
+    "had no answer by 171.0s": lambda client: client.unanswered.append(Unanswered(170, 170)),
+    "went back from 12 to 11": alter(3, version=11, items={"a": 1}),
+    "what the restore at 300.0s had undone": alter(4, began=350),
+    "never sent": lambda client: client.reads.insert(1, Watched(11, [Change(12, "MODIFIED", "a", "neither's")])),
+}
+
+
+def test_a_sound_history_with_an_outage_and_a_restore_passes():
+    assert violations(sound_with_an_outage_and_a_restore()) == []
+
+
+@pytest.mark.parametrize("fault", LATER_FAULTS)
+def test_a_fault_in_an_outage_or_after_a_restore_is_named(fault):
+    history = sound_with_an_outage_and_a_restore()
+    LATER_FAULTS[fault](history.clients[0])
     assert any(fault in each for each in violations(history))

@@ -6,7 +6,7 @@ the model of the apiserver through the lab's relays.
 
 import asyncio
 import random
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from coordinator import cli as coordinator_cli
@@ -17,7 +17,7 @@ from lab.cluster import Cluster
 from lab.outages import failing_balancer
 from lab.processes import free_port
 from lab.relay import Relay
-from tests.robustness.history import Client, Conditions, History, Listed
+from tests.robustness.history import Client, Conditions, History, Listed, during
 from tests.robustness.model_apiserver import Apiserver
 from tests.robustness.promises import NOTICE_SECONDS, violations
 from tests.robustness.recorders import change, inform, poll, renew_lease
@@ -138,7 +138,7 @@ class World:
         )
         async with AsyncExitStack() as undo:
             for hub in hubs if fault in OUTAGES else ():
-                undo.enter_context(_during(hub.conditions.outages))
+                undo.enter_context(during(hub.conditions.outages))
             await self._begin(fault, hubs, undo)
             yield
 
@@ -160,7 +160,7 @@ class World:
             await self._restore(undo)
         elif fault == "hub restart":
             hub = self.rng.choice(hubs)
-            with _during(hub.conditions.restarts):
+            with during(hub.conditions.restarts):
                 await hub.stop()
                 await hub.start()
         else:
@@ -197,15 +197,8 @@ async def _impair(link, fault, undo):
         link.stall()  # a frozen apiserver's kernel takes connections and bytes, as this does
 
 
-@contextmanager
-def _during(spans):
-    start = now()
-    yield
-    spans.append((start, now()))
-
-
 async def run_schedule(seed, folder, faults=None):
-    """Returns the promises that were broken, and the world."""
+    """Returns the promises that were broken, and the world. Every eighth seed has a pool of two hubs."""
     random.seed(seed)
     async with AsyncExitStack() as stack:
         world = World(seed, folder, stack, pooled=seed % 8 == 4)

@@ -1,0 +1,100 @@
+"""Schedules of faults in the cloud and on the link, against whole hubs on virtual time."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+
+from kubewire import lineage
+from kubewire.consistency import Proof, Prover
+from kubewire.errors import ApiError
+from tests.robustness.whole_hubs import run_schedule
+from tests.support.virtual_time import run_on_virtual_time
+from yurthub import cloud_check, link
+from yurthub.offline.purging import Purger
+from yurthub.stale_watches import StaleWatches
+
+FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-8").partition("-")
+SEEDS_OF_ONE_HUB = [seed for seed in range(8) if seed % 8 != 4]
+
+
+def broken_promises(seed, folder, faults=None):
+    (folder := folder / str(seed)).mkdir()
+    found, world = run_on_virtual_time(run_schedule(seed, folder, faults))
+    print(*world.story, sep="\n")
+    assert all(len(client.reads) > 1 for history in world.histories.values() for client in history.clients)
+    return found
+
+
+@pytest.mark.parametrize("seed", range(int(FIRST), int(END)))
+def test_no_schedule_breaks_a_promise(seed, tmp_path):
+    assert broken_promises(seed, tmp_path) == []
+
+
+async def nothing(*_arguments):
+    pass
+
+
+async def shared(*_arguments):
+    return lineage.Finding.SHARED
+
+
+async def replayed(*_arguments):
+    return True, 0
+
+
+async def the_mirror_will_do(self, _span):
+    return Proof(self._mirror, 0)
+
+
+async def silence_is_proof(self, real=Prover._watch):
+    try:
+        async with asyncio.timeout(0.25):
+            return await real(self)
+    except TimeoutError:
+        return self._mirror.version, self._wanted
+
+
+async def any_answer_is_health(cloud, session):
+    with contextlib.suppress(ApiError):
+        await cloud.probe("/livez/ping", session)
+
+
+async def impatient(cloud, session):
+    try:
+        async with asyncio.timeout(0.05):
+            await cloud_check.require_working(cloud, session)
+    except TimeoutError:
+        raise cloud_check.BrokenCloudError("too slow") from None
+
+
+NO_ANSWER, MISSED = "had no answer", "missed a finished write"
+PLANTED = {
+    "no proof": (["lagging cache"], MISSED, [(Prover, "prove", the_mirror_will_do)]),
+    "silence counts as a proof": (["lagging cache"], MISSED, [(Prover, "_watch", silence_is_proof)]),
+    "a dead etcd passes": (["etcd dead"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),
+    "a frozen etcd passes": (["etcd frozen"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),
+    "a balancer passes": (["failing balancer"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),
+    "a frozen apiserver passes": (["apiserver frozen"], NO_ANSWER, [(link.Link, "_heartbeat", nothing)]),
+    "a slow link is an outage": (["link cut", "slow link"], "was warned", [(link, "require_working", impatient)]),
+    "a mirror resumes across a restore": (
+        ["restore"],
+        "of services",
+        [(lineage, "examine", shared), (lineage, "replay", replayed)],
+    ),
+    "the cache outlives a restore": (["restore"], "of configmaps", [(Purger, "purge", nothing)]),
+    "a watch resumes across a restore": (
+        ["restore"],
+        "informer of configmaps",
+        [(StaleWatches, "_admits", lambda *_: True)],
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_planted_bug_is_found(bug, monkeypatch, tmp_path):
+    faults, named, patches = PLANTED[bug]
+    for patch in patches:
+        monkeypatch.setattr(*patch)
+    assert any(named in each for seed in SEEDS_OF_ONE_HUB for each in broken_promises(seed, tmp_path, faults * 2))
