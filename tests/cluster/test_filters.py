@@ -233,7 +233,8 @@ async def test_a_passed_on_watch_gets_410_only_if_what_its_client_holds_is_out_o
 
     await scene.annotate("kubernetes.io/hostname")
     hub = await site.add_hub("a", NOT_MIRRORED)
-    for listing, watching in ((TABLE, TABLE), (metadata_only(JSON), metadata_only(JSON, "PartialObjectMetadata"))):
+    table = f"{TABLE},{JSON}"
+    for listing, watching in ((table, table), (metadata_only(JSON), metadata_only(JSON, "PartialObjectMetadata"))):
         version = (await hub.api.get(scene.slices, KUBE_PROXY | {"Accept": listing})).json["metadata"][
             "resourceVersion"
         ]
@@ -304,6 +305,17 @@ async def test_unknown_inputs_never_widen_a_view(cluster, scene, site):
         await kube_proxy.shows("1", endpoints)
         await scene.add_service("web")
         await kube_proxy.shows("1234", endpoints)
+
+
+async def test_a_node_cannot_label_itself_into_a_pool_that_has_the_restricted_label(cluster, scene, site):
+    await scene.allow("nodes")
+    await scene.annotate("openyurt.io/nodepool")
+    restricted = {"metadata": {"labels": {"node-restriction.kubernetes.io/nodepool": f"{site.pool}-near"}}}
+    for name in scene.nodes[::2]:  # the one in between has only OpenYurt's label
+        await cluster.admin.write("PATCH", f"{NODES}/{name}", restricted)
+    hub = await site.add_hub("a")
+    async with Informer(hub.api, scene.slices, "EndpointSlice") as kube_proxy:
+        assert endpoints(kube_proxy.held) == "13"
 
 
 async def test_under_openyurts_rbac_the_pool_is_what_its_node_pool_says(own_cluster, own_site):

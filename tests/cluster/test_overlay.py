@@ -1,6 +1,7 @@
 """The node's live pod addresses in the endpoints served. The test writes statuses as kubelet does."""
 
 import contextlib
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
 from lab.api import PROTOBUF
 from lab.processes import eventually
 from lab.rollout import slices_in
+from lab.site import start_site
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.objects import small_slice
 from tests.support.offline import KUBELET, bare_pod, go_online, own_pods, reboot_offline
@@ -69,6 +71,37 @@ async def scene(cluster, site, namespace):
     await hub.api.read(f"{made.base}/endpoints")
     async with Watcher(hub.api, watch_from(made.slices, await list_version(hub.api, made.slices))):
         return made
+
+
+FAULTY = """
+import sys
+from yurthub.cli import main
+from yurthub.offline import endpoints, overlay
+
+def bug(*_):
+    raise ZeroDivisionError
+
+def review_twice_in_vain(self, failures=[bug, bug], review=overlay.Overlay._review):
+    (failures.pop() if failures else review)(self)
+
+endpoints.Overlays.show, overlay.Overlay._review = bug, review_twice_in_vain
+sys.exit(main())
+"""
+
+
+async def test_a_bug_in_the_overlay_leaves_the_hub_serving_the_clouds_endpoints(cluster, namespace):
+    async with start_site(cluster, f"faulty-{namespace}") as site:
+        hub = await site.add_hub("a", program=[sys.executable, "-c", FAULTY])
+        scene = Scene(cluster, hub, namespace, await bare_pod(cluster, namespace, "web", hub.name))
+        await cluster.admin.write("POST", scene.slices, small_slice("web") | {"endpoints": scene.endpoints(OLD)})
+        (await hub.api.get(own_pods(hub), KUBELET)).checked()
+        await scene.served()
+        await hub.link.cut()
+        assert await scene.kubelet_reports(status(NEW)) == 503
+        assert await scene.served() == [(OLD, True), (REMOTE, True)]
+        problems = " ".join((await hub.status())["problems"])
+        assert "the overlay failed with ZeroDivisionError and was restarted" in problems
+        assert f"the overlay cannot correct the endpoints of {namespace}/web" in problems
 
 
 async def test_a_new_address_is_served_until_the_clouds_endpoints_show_it(cluster, scene):

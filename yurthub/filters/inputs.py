@@ -193,9 +193,12 @@ class Gatherer:
                 self._known.read_objects(watched.objects, watched.revision)
         return self._known.by_key
 
+    def _own_node(self) -> Watched:
+        return self._watch(NODES.path, fieldSelector=f"metadata.name={self._around.settings.node_name}")
+
     def _pool(self) -> str | None:
         settings = self._around.settings
-        own = self._watch(NODES.path, fieldSelector=f"metadata.name={settings.node_name}")
+        own = self._own_node()
         if not own.only:  # or it has not registered yet
             return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
         labels = own.only["metadata"].get("labels") or {}
@@ -203,11 +206,16 @@ class Gatherer:
 
     def _members(self, pool: str) -> frozenset[str] | None:
         """By the nodes' labels, which needs no controller. Under OpenYurt's RBAC, by the NodePool's status."""
-        selectors = (f"{POOL_LABEL}={pool}", f"{OPENYURT_POOL_LABEL}={pool},!{POOL_LABEL}")
+        own, selectors = self._own_node(), [f"{POOL_LABEL}={pool}"]
+        if own.objects is None and not own.refusal:
+            return None
+        # Any node can give itself OpenYurt's label, so that counts only in a pool that has no better one.
+        if not (own.only and (own.only["metadata"].get("labels") or {}).get(POOL_LABEL)):
+            selectors.append(f"{OPENYURT_POOL_LABEL}={pool},!{POOL_LABEL}")
         groups = [self._watch(NODES.path, Detail.NAMES, labelSelector=each) for each in selectors]
         if all(each.objects is not None for each in groups):
             return frozenset(name for each in groups for name in each.objects or ())
-        refusal = groups[0].refusal or groups[1].refusal
+        refusal = next((each.refusal for each in groups if each.refusal), None)
         for version in _NODE_POOL_VERSIONS if refusal and is_dns_subdomain(pool) else ():
             path = msgspec.structs.replace(NODE_POOLS, version=version).path
             node_pool = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={pool}")

@@ -58,6 +58,13 @@ def test_a_slice_shows_live_pods(show, listed, pods, expected):
     assert (shown and shown["endpoints"]) == expected
 
 
+def test_another_controllers_slice_keeps_its_addresses_and_follows_its_pods_readiness(show):
+    metadata = METADATA | {"labels": {"endpointslice.kubernetes.io/managed-by": "second-network.example.com"}}
+    body = {"metadata": metadata, "endpoints": [endpoint("a", "192.168.0.1"), endpoint("b", "192.168.0.2")]}
+    shown = show(ENDPOINT_SLICES, body, {"a": (("10.0.0.1",), True), "b": (("10.0.0.2",), False)})
+    assert shown["endpoints"] == [endpoint("a", "192.168.0.1"), endpoint("b", "192.168.0.2", False)]
+
+
 def test_a_service_that_publishes_unready_addresses_gets_live_ones_only(show):
     body = {"endpoints": [endpoint("a", "10.0.0.1"), endpoint("b", "10.0.0.2")]}
     shown = show(ENDPOINT_SLICES, body, {"a": (("10.0.0.9",), False), "b": ((), False)}, publishes_unready=True)
