@@ -16,9 +16,12 @@ What fills the mirrors:
 `routing`, `election`, `publishing` and `source_choice` are pure: facts and a monotonic time in, a decision and its
 reason out.
 
-`cloud` holds the connections, `link` their health, and `relay` finds a way round a broken one. `gateway` is the way to
-the cloud's deltas. `certificates` joins and renews, `pods_port` serves TLS, and `timekeeping` carries the cloud's time
-across a reboot. `openyurt` has what stands in for YurtHub beside the filters. `daemon` puts it all together.
+`restores` notices that the cluster has another history, and `stale_watches` ends the watches of the old one.
+
+`cloud` holds the connections, `link` and `cloud_check` their health, and `relay` finds a way round a broken one.
+`gateway` is the way to the cloud's deltas. `certificates` joins and renews, `pods_port` serves TLS, and `timekeeping`
+carries the cloud's time across a reboot. `openyurt` has what stands in for YurtHub beside the filters. `daemon` puts it
+all together.
 
 The commands beside the daemon are in `installing`, `doctor` and `inside`.
 """

@@ -122,7 +122,10 @@ class Settings:
         "/v1/services,/v1/endpoints,discovery.k8s.io/v1/endpointslices",
     )
     consistent_reads: str = _setting(
-        flags.one_of("mirror", "cloud"), "mirror|cloud", "what answers a read with no resourceVersion", "mirror"
+        flags.one_of("mirror", "cloud"),
+        "mirror|cloud",
+        "what answers a read with no resourceVersion: a mirror that has been proved current, or the cloud",
+        "mirror",
     )
     enable_resource_filter: bool = _setting(flags.boolean, "BOOL", "false: no filter is applied", "true")
     disabled_resource_filters: tuple[str, ...] = _setting(
