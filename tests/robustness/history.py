@@ -69,6 +69,8 @@ class Client:
     name: str
     allowed: bool = True
     reads: list = field(default_factory=list)
+    keeps_up: bool = True
+    """It goes on reading until the end."""
     unanswered: list = field(default_factory=list)
     conditions: Conditions = field(default_factory=Conditions)
 

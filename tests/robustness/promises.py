@@ -70,7 +70,9 @@ def a_read_with_no_resource_version_shows_every_finished_write(history):
         return listed.items != branch.state_at(max(listed.version, finished))
 
     for client, listed in _lists(history):
-        branches = (branch for ended, branch in _branches(history) if ended >= listed.began)
+        # More than one only if a restore came during the read.
+        branches = [branch for ended, branch in _branches(history) if ended >= listed.began]
+        branches = branches[sum(at > listed.ended for at, _ in history.lost) :]
         if listed.consistent and not listed.warned and all(missed(each, listed) for each in branches):
             yield f"{client.name} missed a finished write in a list at {listed.version}, begun at {listed.began:.1f}s"
 
@@ -147,7 +149,7 @@ def nobody_reads_what_the_apiserver_had_not_allowed(history):
 def every_node_still_works(history):
     """For a history that ends after the faults have."""
     for client in history.clients:
-        if client.allowed and client.cache() != history.state_at(float("inf")):
+        if client.allowed and client.keeps_up and client.cache() != history.state_at(float("inf")):
             yield f"{client.name} did not reach the apiserver's last state"
 
 

@@ -23,7 +23,7 @@ def broken_promises(seed, folder, faults=None):
     (folder := folder / str(seed)).mkdir()
     found, world = run_on_virtual_time(run_schedule(seed, folder, faults))
     print(*world.story, sep="\n")
-    assert all(len(client.reads) > 1 for history in world.histories.values() for client in history.clients)
+    assert all(client.reads for history in world.histories.values() for client in history.clients)
     return found
 
 
@@ -61,10 +61,10 @@ async def any_answer_is_health(cloud, session):
         await cloud.probe("/livez/ping", session)
 
 
-async def impatient(cloud, session):
+async def a_timer_judges_the_link(self):
     try:
         async with asyncio.timeout(0.05):
-            await cloud_check.require_working(cloud, session)
+            await self._cloud.probe("/livez/ping")
     except TimeoutError:
         raise cloud_check.BrokenCloudError("too slow") from None
 
@@ -77,13 +77,17 @@ PLANTED = {
     "a frozen etcd passes": (["etcd frozen"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),
     "a balancer passes": (["failing balancer"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),
     "a frozen apiserver passes": (["apiserver frozen"], NO_ANSWER, [(link.Link, "_heartbeat", nothing)]),
-    "a slow link is an outage": (["link cut", "slow link"], "was warned", [(link, "require_working", impatient)]),
+    "a slow link is an outage": (
+        ["slow link"],
+        "was warned",
+        [(link.Link, "_heartbeat", a_timer_judges_the_link), (link.Link, "_pause", lambda *_, **__: asyncio.sleep(1))],
+    ),
     "a mirror resumes across a restore": (
         ["restore"],
         "of services",
         [(lineage, "examine", shared), (lineage, "replay", replayed)],
     ),
-    "the cache outlives a restore": (["restore"], "of configmaps", [(Purger, "purge", nothing)]),
+    "the cache outlives a restore": (["restore"], "had undone", [(Purger, "purge", nothing)]),
     "a watch resumes across a restore": (
         ["restore"],
         "informer of configmaps",

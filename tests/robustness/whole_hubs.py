@@ -20,7 +20,7 @@ from lab.relay import Relay
 from tests.robustness.history import Client, Conditions, History, Listed, during
 from tests.robustness.model_apiserver import Apiserver
 from tests.robustness.promises import NOTICE_SECONDS, violations
-from tests.robustness.recorders import change, inform, poll, renew_lease
+from tests.robustness.recorders import change, inform, list_once, poll, renew_lease
 from yurthub.cli import daemon_parser
 from yurthub.config import load_settings
 from yurthub.daemon import run_hub
@@ -37,6 +37,7 @@ SLOW_BITS, SLOW_ROUND_TRIP = 512_000, 0.1
 class Hub:
     def __init__(self, world, name, *flags):
         self.name, self.link, self.conditions = name, Relay(world.cluster.port), Conditions()
+        self.rare_reader = Client(f"{name}'s rare reader of configmaps", keeps_up=False, conditions=self.conditions)
         folder, port = world.folder / name, free_port()
         folder.mkdir()
         identity = world.cluster.node_identity(name).embedded()
@@ -51,6 +52,10 @@ class Hub:
 
     async def stop(self):
         await self._running.aclose()
+
+    async def read_rarely(self):
+        """As a program that reads only when it starts. It is the node, so no other client renews its cache."""
+        await list_once(self.api, PATHS["configmaps"], self.rare_reader, None, consistent=True)
 
 
 class World:
@@ -84,6 +89,7 @@ class World:
         stack.push_async_callback((tasks := Owner()).close)
         tasks.spawn(self._write())
         for hub in self.hubs:
+            self.histories["configmaps"].clients.append(hub.rare_reader)
             tasks.spawn(renew_lease(hub.api, f"{LEASES}/{hub.name}"))
             for resource, path in PATHS.items():
                 informer, poller = (
@@ -117,7 +123,9 @@ class World:
 
     async def run(self, faults):
         await asyncio.sleep(20)
-        for fault in faults:
+        for number, fault in enumerate(faults):
+            for hub in self.hubs if number == 0 or fault == "restore" else ():
+                await hub.read_rarely()
             seconds = self.rng.choice([2, 8, 25, 70, 70])
             self.story.append(f"{now():.0f}s: {fault}, for {seconds}s")
             async with self._inflicted(fault):
@@ -129,6 +137,8 @@ class World:
         # What a restore has undone must not come back from the disk.
         async with self._inflicted("link cut", self.hubs):
             await asyncio.sleep(20)
+            for hub in self.hubs:
+                await hub.read_rarely()
         self.story.append(f"{now():.0f}s: the end")
 
     @asynccontextmanager
