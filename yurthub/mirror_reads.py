@@ -38,6 +38,9 @@ class MirrorReads:
         self._strict = around.settings.consistent_reads == "cloud"
 
     def wants_mirror(self, exchange: Exchange) -> bool:
+        """While the cloud works, an oddly spelt path is left to it."""
+        if "%" in exchange.api.path or exchange.api.path.endswith("/"):
+            return False
         return bool(exchange.query and routing.wants_mirror(exchange.query, consistent_from_cloud=self._strict))
 
     async def answer(self, exchange: Exchange) -> web.StreamResponse | None:
