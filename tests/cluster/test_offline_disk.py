@@ -52,7 +52,8 @@ async def test_files_are_private_and_secrets_and_tokens_are_neither_in_them_nor_
     site, namespace, secret, admin_account
 ):
     hub, admin = await site.add_hub("a", "--log-level=debug"), admin_account.headers
-    for accept in ("application/json", PROTOBUF, "application/yaml", "application/json;as=Table;v=v1;g=meta.k8s.io"):
+    tables = (f"application/json;as=Table;v={version};g=meta.k8s.io" for version in ("v1", "v1beta1"))
+    for accept in ("application/json", PROTOBUF, "application/yaml", *tables):
         for target in (secret, secret.rpartition("/")[0]):
             (await hub.api.get(target, admin | {"Accept": accept})).checked()
     issued = await hub.api.call("POST", "/api/v1/namespaces/default/serviceaccounts/admin/token", {"spec": {}}, admin)

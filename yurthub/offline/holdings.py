@@ -165,6 +165,13 @@ class Holdings:
         self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
         self._store.collections[key].written = written
 
+    def only_renews(self, read: Read, form: Form, item: Item) -> bool:
+        """Whether it is a Lease that its owner has already been given with the same holder."""
+        if read.resource != _LEASES:
+            return False
+        holder, name = _holder(form, item), read.object_name
+        return any(self._holders.get((each.key, name)) == holder for each in self._copies(read))
+
     def outdate(self, read: Read, version: int, form: Form | None, labels: Mapping[str, str] | None) -> None:
         """For a write whose reply has that form, or is not the object. Copies that cannot show it stop answering."""
         resource, name = read.api.resource, read.object_name
@@ -367,10 +374,15 @@ class Holdings:
             return False
         if len(self._holders) > _MOST_LEASES:
             self._holders.clear()
-        form = Form.parse(key.form)
-        holder = None if form.view else decode_item(item.body, form.encoding, "Lease", _Lease).spec.holder_identity
-        before, self._holders[key, name] = self._holders.get((key, name)), (item.uid, holder)
-        return before == (item.uid, holder)
+        before, self._holders[key, name] = self._holders.get((key, name)), _holder(Form.parse(key.form), item)
+        return before == self._holders[key, name]
+
+
+def _holder(form: Form, lease: Item) -> tuple[str, str | None]:
+    """With the Lease's UID."""
+    return lease.uid, None if form.view else decode_item(
+        lease.body, form.encoding, "Lease", _Lease
+    ).spec.holder_identity
 
 
 def _covers(key: Key, read: Read) -> bool:

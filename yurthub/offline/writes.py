@@ -106,8 +106,9 @@ class Writes:
         elif self._is_read(read):
             self._documents.forget_404(read)
             item = Item(found.entry.version, found.uid, found.entry.raw)
+            if not self._holdings.only_renews(read, form, item):  # or each renewal would be a write to the disk
+                self._holdings.outdate(read, item.version, form, found.entry.labels)
             self._holdings.take_object(read, form, contents.layout, item, written=True)
-            self._holdings.outdate(read, item.version, form, found.entry.labels)
 
     def tap_deletions(self, write: Read, encoding: Encoding, *, gzipped: bool) -> forward.Tap:
         """For a deletecollection, whose reply lists the objects as they were before it, and may be of any size."""
