@@ -75,7 +75,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 	@$(PIP) --no-deps --no-build-isolation --editable .
 	@touch $@
 
-# The developers' packages are many, and uv installs them in a third of pip's time.
+# The developers' packages are many, and uv installs them with half of pip's work.
 UV := $(BIN)/uv --quiet
 .venv/dev .venv/fuzz: $(LOCKS) | $(BIN)/pip
 	@echo "Installing Python packages into .venv ..."
