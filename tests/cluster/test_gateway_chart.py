@@ -16,7 +16,7 @@ from tests.cluster.test_gateway import has_problem
 from tests.support.accounts import grant
 from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.managed import serve_kubernetes_service
-from tests.support.needs import need_real_node
+from tests.support.needs import etcd_binary, need_real_node
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
@@ -51,7 +51,8 @@ async def test_its_account_reads_what_is_pool_scope_and_no_more(own_cluster, own
 
 async def test_its_pods_feed_a_hub_through_the_service(tmp_path):
     need_real_node()
-    async with start_cluster(tmp_path) as cloud, checked_site(cloud) as site:
+    # With an older etcd, the hub lists metadata to prove its mirror current when it returns to the gateway.
+    async with start_cluster(tmp_path, etcd=etcd_binary("etcd-3.5")) as cloud, checked_site(cloud) as site:
         await cloud.start_controllers(*WORKLOAD_CONTROLLERS)
         await cloud.start_scheduler()
         node = await start_node(site, "cloud")
