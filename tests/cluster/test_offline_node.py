@@ -54,6 +54,7 @@ async def test_pods_volumes_dns_and_services_come_back_after_a_reboot_with_no_cl
     assert link.bytes == carried
     # kubelet ends half a minute after its start unless it has found its CSINode.
     assert "Failed to publish CSINode" not in shop.node.programs["kubelet"].log().rpartition("Kubelet version")[2]
+    assert "may be out of date" not in shop.node.programs["kubelet"].log()
 
 
 async def test_offline_a_local_pod_that_fails_its_probe_gets_no_traffic(shop):
