@@ -99,6 +99,8 @@ class CloudSource:
         present_floor = await lineage.watch_cache_floor(self._cloud)
         if present_floor is not None and present_floor == self._known_floor:
             return True
+        if not witness and await lineage.is_too_old(self._cloud, self._resource.path, version):
+            return False
         listing = await list_metadata(self._cloud, self._resource.path, **selection)
         listed = {each.key: each.version for each in listing.items}
         if mirror.is_contradicted_by(listed.items()):

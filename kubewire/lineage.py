@@ -16,7 +16,16 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from kubewire.errors import ApiError
-from kubewire.metadata import NOTHING, Apiserver, collection_path, get_metadata, list_metadata, named, watch_metadata
+from kubewire.metadata import (
+    NO_NAME,
+    NOTHING,
+    Apiserver,
+    collection_path,
+    get_metadata,
+    list_metadata,
+    named,
+    watch_metadata,
+)
 from kubewire.resources import SERVICES, Resource
 
 _NOT_FOR_US = (403, 404, 405)
@@ -84,6 +93,11 @@ async def examine(cloud: Apiserver, witness: Witness) -> Finding:
 async def replay(cloud: Apiserver, witness: Witness) -> tuple[bool, int]:
     """Whether the watch cache gives the witness's own event again; and the cache's floor, if that is too high."""
     return await _first_event(cloud, witness.path, witness.name, witness.version - 1, witness.version)
+
+
+async def is_too_old(cloud: Apiserver, path: str, version: int) -> bool:
+    """Whether a watch from that version would get 410. It takes a second to learn that it would not."""
+    return bool((await _first_event(cloud, path, NO_NAME, version, 0))[1])
 
 
 async def watch_cache_floor(cloud: Apiserver) -> int | None:

@@ -77,8 +77,9 @@ def named(name: str) -> dict[str, str]:
     return {"fieldSelector": f"metadata.name={escaped}"} if name else {}
 
 
-NOTHING = named("-")
-"""Selects no object, since that is not a DNS name. Were there one, it would only add its bytes."""
+NO_NAME = "-"
+"""No object has it, since it is not a DNS name. Were there one, it would only add its bytes."""
+NOTHING = named(NO_NAME)
 
 
 def parse_metadata_list(body: bytes) -> MetadataList:

@@ -266,6 +266,7 @@ async def test_a_version_from_before_a_restore_gets_410_and_a_rebuilt_cluster_is
 
     await eventually(converged, "the new cluster's state")
     await eventually(hub.reaches_cloud, "the link to be healthy")
+    await hub.reads_from(SLICES, "cloud")
     # This client was between two watches just then.
     async with Watcher(hub.api, watch_from(slices, old)) as late:
         await late.wait_until_ended()

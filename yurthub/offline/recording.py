@@ -90,10 +90,9 @@ class Recorder:
                     else:
                         kept.append(chunk)
                         self._in_flight, held = self._in_flight + len(chunk), held + len(chunk)
-                if kept is not None or size > self.largest:
-                    self.pending += 1
-                    self._tasks.spawn(self._take(read, reply, kept, gzipped, held))
-                    held = 0
+                self.pending += 1
+                self._tasks.spawn(self._take(read, reply, kept, gzipped, held))
+                held = 0
                 yield last
             finally:
                 self._in_flight -= held
@@ -157,7 +156,7 @@ class Recorder:
 
     def _too_large(self, read: Read) -> None:
         """An older and smaller copy must not stand in for it."""
-        log.warning("a reply is too large for the offline cache", resource=read.resource, limit=self.largest)
+        log.warning("the offline cache has no room for a reply", resource=read.resource, limit=self.largest)
         self._documents.forget(read)
         for form in read.forms if read.api.resource else ():
             self._store.refuse(read.list_key(form) if read.api.verb == "list" else read.object_key(form))
