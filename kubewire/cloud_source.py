@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from operator import attrgetter
 
 import msgspec
@@ -42,6 +42,8 @@ class CloudSource:
         self._cloud, self._resource, self._on_restore = cloud, resource, on_restore
         self._known_floor: int | None = None
         """Stands for the apiserver process that the mirror last agreed with."""
+        self.before_resuming: Callable[[], Awaitable[None]] | None = None
+        """Waits for other evidence of a restore: both histories may have written the witness at the same version."""
         self._listing_floor: int | None = None
 
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
@@ -83,6 +85,10 @@ class CloudSource:
 
     async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
         """Whether the cluster's history up to the mirror's version is the one that the mirror has followed."""
+        if self.before_resuming:
+            await self.before_resuming()
+        if mirror.epoch_over:
+            return False
         newest, version = self._witness(mirror.snapshot().entries()), mirror.version
         last_event = self._witness(each.entry for each in mirror.events_after(mirror.last_event_at(version) - 1))
         floor = 0

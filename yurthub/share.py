@@ -83,6 +83,7 @@ class Share:
             election_time=3 * settings.leader_elect_retry_period,
         )
         self.cloud_source = CloudSource(around.cloud, resource, around.restores.restored)
+        self.cloud_source.before_resuming = self._until_history_is_checked
         self._pool_source = membership and CoordinatorSource(
             membership.coordinators, resource, around.meters, self._check_pool_list
         )
@@ -270,6 +271,11 @@ class Share:
         """Until its link counts as up a leader may yet step down, and its successor would list again."""
         pool = self._pool_facts()
         return pool.leading and pool.cloud_expired and not pool.cloud_healthy
+
+    async def _until_history_is_checked(self) -> None:
+        if self._around.restores.pending and not self._around.link.healthy:
+            self._around.link.check()
+        await self._around.restores.settled()
 
     async def _read_apiserver(self) -> None:
         await self.cloud_source.feed(self.feed, doubt_refusal=self.served.mirror.shape is not None)

@@ -15,7 +15,8 @@ from yurthub import cloud_check, link
 from yurthub.offline.purging import Purger
 from yurthub.stale_watches import StaleWatches
 
-FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-8").partition("-")
+FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-5").partition("-")
+ONCE_FAILED = (13, 35, 367)
 SEEDS_OF_ONE_HUB = [seed for seed in range(8) if seed % 8 != 4]
 
 
@@ -27,7 +28,7 @@ def broken_promises(seed, folder, faults=None):
     return found
 
 
-@pytest.mark.parametrize("seed", range(int(FIRST), int(END)))
+@pytest.mark.parametrize("seed", sorted({*range(int(FIRST), int(END)), *ONCE_FAILED}))
 def test_no_schedule_breaks_a_promise(seed, tmp_path):
     assert broken_promises(seed, tmp_path) == []
 
