@@ -69,8 +69,8 @@ class CloudSource:
         resource_type, reached = await self._discover(), mirror.version
         uid, version = await self._identify_cluster()
         if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
-            if mirror.shape and mirror.epoch:
-                self.note_restore(mirror)
+            # It may only be that somebody has deleted that Service, so this says nothing of what else is held.
+            mirror.epoch_over |= bool(mirror.shape and mirror.epoch)
             return Position(resource_type, uid, version, is_cloud=True)
         if version < reached and await present_version(self._cloud, self._resource.path) < reached:
             self.note_restore(mirror)

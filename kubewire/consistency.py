@@ -20,12 +20,13 @@ from kubewire.lineage import present_version
 from kubewire.metadata import Apiserver, MetadataList, collection_path, list_metadata, named, watch_metadata
 from kubewire.mirror import Mirror
 from kubewire.resources import Resource
-from kubewire.tasks import Owner, Signal, SingleFlight, first_of
+from kubewire.tasks import Owner, Signal, SingleFlight, first_of, now
 
 BOOKMARK_WATCH_SECONDS = 3
 """The apiserver sends a bookmark 2 s before a watch's timeout, and none if the timeout is shorter than this."""
 _FEW_OBJECTS = 2  # their metadata is about the size of the watch that it saves
 _GATHER_SECONDS = 0.005
+_NO_BOOKMARK_SECONDS = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +90,9 @@ class Prover:
         self._watches: SingleFlight[tuple[int, int]] = SingleFlight()
         self._wanted = 0
         """The highest version that a round wants the watch to reach."""
-        self._gets_bookmarks: bool | None = None
+        self._gets_bookmarks = False
+        self._no_watch_until = float("-inf")
+        """A watch that had no bookmark may only have met an apiserver's shutdown, so another is tried later."""
         self._tasks = Owner()
 
     def cancel(self) -> None:
@@ -115,7 +118,7 @@ class Prover:
             await asyncio.sleep(_GATHER_SECONDS)
             async with self._asking:
                 self._next, span, epoch, reached = None, readers.span, mirror.epochs_begun, mirror.version
-                listing = await self._list(span, whole=self._gets_bookmarks is False)
+                listing = await self._list(span, whole=now() < self._no_watch_until)
             if listing.version < reached:
                 return None  # the cluster was restored
             if listing.complete:
@@ -170,7 +173,8 @@ class Prover:
                         return
                     if reached >= self._wanted:
                         return
-            self._gets_bookmarks = bool(self._gets_bookmarks)
+            if not self._gets_bookmarks:
+                self._no_watch_until = now() + _NO_BOOKMARK_SECONDS
 
         await first_of(read(), self._changed.until(lambda: mirror.version >= self._wanted))
         if mirror.epochs_begun != epoch or mirror.epoch_over:

@@ -41,6 +41,7 @@ class Witness:
     namespace: str
     name: str
     version: int
+    uid: str = ""
 
     @property
     def path(self) -> str:
@@ -88,6 +89,16 @@ async def examine(cloud: Apiserver, witness: Witness) -> Finding:
             return Finding.LOST
         raise
     return Finding.SHARED if [each.version for each in then.items] == [witness.version] else Finding.LOST
+
+
+async def still_exists(cloud: Apiserver, witness: Witness) -> bool:
+    """Whether the cluster has that very object, by its UID, in any version. A rebuilt cluster has none."""
+    try:
+        return (await get_metadata(cloud, witness.path, witness.name)).uid == witness.uid
+    except ApiError as error:
+        if error.code not in _NOT_FOR_US:
+            raise
+        return False
 
 
 async def replay(cloud: Apiserver, witness: Witness) -> tuple[bool, int]:

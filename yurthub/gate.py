@@ -30,6 +30,8 @@ from yurthub.websocket import as_plain_watch, is_websocket_watch
 
 log = structlog.get_logger()
 
+_LEASE_SECONDS = 8.0  # kubelet gives a renewal 10 s
+
 
 class Gate:
     def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
@@ -157,6 +159,9 @@ class Gate:
             )
             if casts_doubt(reply):
                 await around.link.require_working(reply)
+            if reply.status == 409 and exchange.caller.is_node and api.namespace == "kube-node-lease":
+                # After a restore, kubelet's next renewal would overwrite the best evidence of it.
+                await around.restores.settled(_LEASE_SECONDS)
             if refusal := await self._stale_watches.refusal_once_checked(exchange):
                 return await forward.deliver(request, refusal, None, None)
             exchange.answered_by = "cloud"

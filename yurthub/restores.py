@@ -20,9 +20,9 @@ from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.lineage import Finding, Witness
 from kubewire.metadata import Apiserver, collection_path
 from kubewire.resources import Resource
-from kubewire.tasks import Backoff, Signal
+from kubewire.tasks import Backoff, Signal, first_of
 from yurthub.offline.keys import HUB, NODE, Key, Kind
-from yurthub.offline.mirrors import saved_epoch
+from yurthub.offline.mirrors import is_of_ended_epoch, saved_epoch
 from yurthub.offline.purging import Loss
 from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection
@@ -80,6 +80,7 @@ class RestoreDetector:
         self._record = msgspec.json.decode(saved.about, type=ClusterRecord) if saved else self._first_record()
         self._survey: _Survey | None = None
         self._loss: Loss | None = None
+        self._purged: Loss | None = None
         self._interruptions = 0
         self._changed, self._turn = Signal(), asyncio.Lock()
         self.interrupted()
@@ -93,9 +94,9 @@ class RestoreDetector:
         """A watch from this version or a lower one may be resuming across a restore."""
         return self._record.stale_up_to if self._store.clock < self._record.stale_until else 0
 
-    async def settled(self) -> None:
+    async def settled(self, patience: float = _SETTLE_SECONDS) -> None:
         """Waits for a check that is under way, unless the apiserver puts it off for long."""
-        await self._changed.until(lambda: not self.pending, _SETTLE_SECONDS)
+        await self._changed.until(lambda: not self.pending, patience)
 
     def interrupted(self) -> None:
         self._interruptions += 1
@@ -115,7 +116,8 @@ class RestoreDetector:
         backoff = Backoff(0.5, 60)
         while True:
             await self._changed.until(lambda: self.pending)
-            await link_changed.until(online)
+            # What is known to be lost goes even if the link has fallen again.
+            await first_of(link_changed.until(online), self._changed.until(lambda: self._loss is not self._purged))
             try:
                 await self.check()
             except PEER_ERRORS as error:
@@ -129,16 +131,22 @@ class RestoreDetector:
         """Raises LinkError. If the apiserver refuses, the check stays pending."""
         async with self._turn:
             try:
+                await self._purge_loss()
                 if self._survey:
                     await self._check(self._survey)
             except (ApiError, WireError) as error:
                 log.debug("the cluster's history cannot be checked", error=str(error))
             finally:
-                if loss := self._loss:
-                    await self._purge(loss)
-                    self._loss = None if self._loss is loss else self._loss
+                await self._purge_loss()
+                if not self._survey and self._loss is self._purged:
+                    self._loss = self._purged = None
                 self._keep()
                 self._changed.notify()
+
+    async def _purge_loss(self) -> None:
+        if (loss := self._loss) and loss is not self._purged:
+            await self._purge(loss)
+            self._purged = loss
 
     async def _check(self, survey: _Survey) -> None:
         interruptions, record = self._interruptions, self._record
@@ -149,7 +157,7 @@ class RestoreDetector:
                 raise
             uid, version = "", 0
         floor = None
-        if uid and record.uid and uid != record.uid:
+        if uid and record.uid and uid != record.uid and not await self._is_same_cluster(survey):
             self._lose(Loss(rebuilt=True), version)
         elif self._loss:
             self._mark_stale(version)
@@ -170,6 +178,21 @@ class RestoreDetector:
         if self._loss or interruptions == self._interruptions:
             self._survey = None
 
+    async def _is_same_cluster(self, survey: _Survey) -> bool:
+        """The `kubernetes` Service also gets another UID when somebody deletes it."""
+        for witness in survey.cached:
+            if witness.uid and await lineage.still_exists(self._cloud, witness):
+                return True
+        return False
+
+    async def _examine(self, witness: Witness) -> Finding:
+        try:
+            return await lineage.examine(self._cloud, witness)
+        except ApiError:
+            if witness.resource.group in _BUILT_IN:
+                raise
+            return Finding.UNKNOWN  # its webhook or its server may stay broken
+
     async def _shared_up_to(self, survey: _Survey, version: int) -> int | None:
         """The newest version that the cluster is known to share with the cache; None if it has lost one."""
         # A resource can be kept in an etcd of its own, with versions of its own.
@@ -185,7 +208,7 @@ class RestoreDetector:
         # Apart, because the pool can have fed the mirrors from a new history while this hub's link was down.
         for witnesses in (survey.cached, survey.mirrored):
             for witness in witnesses:
-                finding = await lineage.examine(self._cloud, witness)
+                finding = await self._examine(witness)
                 if finding is Finding.LOST:
                     return None
                 if finding is Finding.SHARED:
@@ -236,12 +259,14 @@ def _survey(collections: Iterable[Collection]) -> _Survey:
         reached, newest_object = max(reached, collection.version), max(newest_object, held.version if held else 0)
         if key.owner not in (NODE, HUB) or not (key.kind is Kind.MIRROR or resource.group in _BUILT_IN):
             continue
-        if key.kind is Kind.MIRROR or (key.kind is Kind.LIST and not key.selectors):
+        if key.kind is Kind.MIRROR and is_of_ended_epoch(collection):
+            continue  # its restore has been dealt with
+        if resource.group in _BUILT_IN and key.kind is not Kind.OBJECT and not key.selectors:
             furthest = max(furthest, (collection.version, collection_path(resource, key.namespace)))
         witnesses = mirrored if key.kind is Kind.MIRROR else cached
         if held and (resource not in witnesses or witnesses[resource].version < held.version):
             namespace, _, name = name.rpartition("/")
-            witnesses[resource] = Witness(resource, namespace, name, held.version)
+            witnesses[resource] = Witness(resource, namespace, name, held.version, held.uid)
     return _Survey(_best(cached.values()), _best(mirrored.values()), furthest, reached, newest_object)
 
 

@@ -298,9 +298,17 @@ class Share:
                 with contextlib.suppress(*PEER_ERRORS):
                     await self.cloud_source.check_for_restore(self.served.mirror)
 
-    async def _check_pool_list(self, entries: list[Entry]) -> None:
-        if not self._around.link.down:
-            await self.cloud_source.require_present_history(entries)
+    async def _check_pool_list(self, entries: list[Entry], epoch: str) -> None:
+        """The pool may hold objects from before a restore. A live leader's word will do for a first list."""
+        mirror, link = self.served.mirror, self._around.link
+        if mirror.epoch_over:
+            if not link.down:
+                await self.cloud_source.require_present_history(entries)
+        elif link.healthy and (
+            epoch != mirror.epoch if mirror.shape else self._pool_facts().feed is not FeedState.LIVE
+        ):
+            with contextlib.suppress(LinkError, ApiError):
+                await self.cloud_source.require_present_history(entries)
 
     def _failed(self, error: Exception, origin: Origin | None) -> None:
         if origin is Origin.CLOUD and isinstance(error, LinkError):

@@ -23,9 +23,9 @@ class CoordinatorSource:
         coordinators: Coordinators,
         resource: Resource,
         meters: Meters,
-        check: Callable[[list[Entry]], Awaitable[None]],
+        check: Callable[[list[Entry], str], Awaitable[None]],
     ) -> None:
-        """`check` is given a list that is to replace objects from before a restore, and refuses it by raising."""
+        """`check` is given each list and its epoch before a mirror takes it, and refuses it by raising."""
         self._check = check
         self._coordinators, self._resource, self._meters = coordinators, resource, meters
 
@@ -41,8 +41,7 @@ class CoordinatorSource:
         return self._head().shape.release
 
     async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
-        if mirror.epoch_over:
-            await self._check(entries)
+        await self._check(entries, self._head().epoch)
 
     async def locate(self, mirror: Mirror) -> Position:
         head = self._head()

@@ -243,3 +243,30 @@ async def test_an_apiservers_restart_is_not_taken_for_a_restore(own_cluster, own
     await reboot_offline(hub)
     assert (await hub.api.get(f"{MAPS}/kept", reader.headers)).status == 200
     assert "restored" not in hub.process.log()
+
+
+@pytest.mark.long
+async def test_a_new_kubernetes_service_is_not_taken_for_a_rebuild(own_cluster, own_site):
+    cluster, namespace = own_cluster, "default"
+    hub, reader = await own_site.add_hub("a"), await make_account(cluster, namespace, "reader", EVERYTHING)
+    await hub.api.write("POST", LEASES, {"metadata": {"name": hub.name}})
+    await config_map(cluster, namespace, "kept")
+    kept = f"/api/v1/namespaces/{namespace}/configmaps/kept"
+    for target, headers in ((f"{LEASES}/{hub.name}", None), (kept, reader.headers), ("/api/v1/services", None)):
+        (await hub.api.get(target, headers)).checked()
+    await hub.link.cut()
+    await cluster.admin.write("DELETE", service := "/api/v1/namespaces/default/services/kubernetes")
+
+    async def made_again():
+        return (reply := await cluster.admin.get(service)).status == 200 and reply.json["metadata"]["uid"]
+
+    uid = await eventually(made_again, "the apiserver to make its Service again")
+    await go_online(hub)
+
+    async def mirror_has_it():
+        return (await hub.api.get(f"{service}?resourceVersion=0")).json["metadata"].get("uid") == uid
+
+    await eventually(mirror_has_it, "the mirror to have the new Service")
+    await hub.link.cut()
+    assert (await hub.api.get(kept, reader.headers)).status == 200
+    assert "old history is dropped" not in hub.process.log()

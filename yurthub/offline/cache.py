@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,11 +25,12 @@ from yurthub.link import Link
 from yurthub.offline import amendments, grants, pods
 from yurthub.offline.documents import Documents, canonical_path
 from yurthub.offline.following import Follower, Parts
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings, Read, without_own_namespace
 from yurthub.offline.mirrors import SavedMirrors
 from yurthub.offline.not_found import NotFound
 from yurthub.offline.purging import Purger
 from yurthub.offline.recording import Recorder
+from yurthub.offline.refill import Refiller
 from yurthub.offline.replay import Replay
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.statuses import is_status_patch
@@ -42,16 +42,12 @@ from yurthub.offline.writes import OBJECT_SUBRESOURCES, Writes, is_dry_run
 
 _DOCUMENTS = re.compile(r"/(version|api(/[^/]+)?|apis(/[^/]+){0,2}|openapi/v2|openapi/v3(/.+)?)")
 _PLAIN_SUBRESOURCES = ("", "status", "scale")
-_NAMESPACES = Resource("", "v1", "namespaces")
 
 TakeBody = Callable[[bytes], None]
 
 
 def _read(owner: str, exchange: Exchange, options: ReadOptions) -> Read:
-    api = exchange.api
-    if api.resource == _NAMESPACES:  # its path has its name where another object's has its namespace
-        api = dataclasses.replace(api, namespace="")
-    return Read(owner, api, options, exchange.accept, exchange.in_flight)
+    return Read(owner, without_own_namespace(exchange.api), options, exchange.accept, exchange.in_flight)
 
 
 class Cache:
@@ -67,7 +63,8 @@ class Cache:
         self._replay = Replay(store, holdings, documents, link)
         self._parts = Parts(store, holdings, self._recorder, link, Owner())
         self.tokens = Tokens(store, cloud, holdings.pod_uids, lambda uid: uid in holdings.gone_pods)
-        self.purger = Purger(store, holdings, self._recorder, self.tokens, cloud)
+        self._refiller = Refiller(store, holdings, self._recorder, self.tokens, cloud)
+        self.purger = Purger(store, self._recorder, self.tokens, self._refiller)
         self.mirrors = SavedMirrors(store, self._excludes)
         self._writes = Writes(store, holdings, documents, self.mirrors)
         self.pods = pods.LivePods(store, holdings, settings.node_name)
@@ -82,7 +79,7 @@ class Cache:
 
     @property
     def problem(self) -> str:
-        return self.store.problem or self.upkeep.problem
+        return self.store.problem or self.upkeep.problem or self._refiller.problem
 
     async def open(self) -> None:
         await self.store.open()
@@ -91,10 +88,11 @@ class Cache:
                 self.store.drop(key)
         await self.tokens.load()
         await self.pods.load()
+        self._refiller.load()
 
     async def close(self) -> None:
         await self._parts.tasks.close()
-        await self.purger.close()
+        await self._refiller.close()
         await self._recorder.close()
         await self._writes.close()
         await self.tokens.close()
@@ -105,7 +103,7 @@ class Cache:
         """Told of each request as it arrives."""
         api = exchange.api
         if self._parts.link.healthy:
-            self.purger.heard_from(exchange.caller)
+            self._refiller.heard_from(exchange.caller)
         if exchange.caller.is_node:
             self.pods.kubelet.notice(api)
         if api.resource and api.verb != "watch" and api.subresource in OBJECT_SUBRESOURCES:

@@ -28,9 +28,15 @@ from yurthub.offline.store import Item, Store
 from yurthub.offline.tables import Collection
 
 _LEASES = "coordination.k8s.io/v1/leases"
+_NAMESPACES = Resource("", "v1", "namespaces")
 _MOST_LEASES = 20_000
 _MOST_GONE = _MOST_UNSEEN_WRITES = 1000
 _SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace", "parameter ")
+
+
+def without_own_namespace(api: ApiRequest) -> ApiRequest:
+    """A Namespace's path has its name where another object's has its namespace."""
+    return replace(api, namespace="") if api.resource == _NAMESPACES else api
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,10 @@ class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
         return Resource(*self.resource.split("/")).qualified_name if self.resource else ""
 
     @property
+    def is_nodes_lease(self) -> bool:
+        return (self.owner, self.resource, self.namespace) == (NODE, "coordination.k8s.io/v1/leases", "kube-node-lease")
+
+    @property
     def sealed(self) -> bool:
         return self.kind in (Kind.GRANT, Kind.TOKENS) or self.resource.endswith("/secrets")
 

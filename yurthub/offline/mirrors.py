@@ -31,12 +31,20 @@ def _key(resource: Resource) -> Key:
     return Key(Kind.MIRROR, HUB, str(resource))
 
 
+def _about(collection: Collection) -> _About | None:
+    try:
+        return msgspec.json.decode(collection.about, type=_About)
+    except msgspec.DecodeError:
+        return None
+
+
 def saved_epoch(collection: Collection) -> str:
     """Empty if it cannot be read."""
-    try:
-        return msgspec.json.decode(collection.about, type=_About).epoch
-    except msgspec.DecodeError:
-        return ""
+    return about.epoch if (about := _about(collection)) else ""
+
+
+def is_of_ended_epoch(collection: Collection) -> bool:
+    return bool((about := _about(collection)) and about.epoch_over)
 
 
 def _items(entries: Iterable[Entry]) -> dict[str, Item]:

@@ -224,6 +224,11 @@ class Store:
                 self._key_failure = await asyncio.to_thread(self._keyring.save)
             chosen = filter(only, self._unsaved)
             batch = [(key, each, each.edits) for key in chosen if (each := self._unsaved[key]).due or everything]
+            if batch:
+                # A restore is noticed by kubelet's Lease, so nothing on disk may be much newer than that.
+                taken = {key for key, _, _ in batch}
+                leases = (key for key in self._unsaved if key.is_nodes_lease and key not in taken)
+                batch += [(key, self._unsaved[key], self._unsaved[key].edits) for key in leases]
             changes, dropped, clock = (
                 [self._change(key, each) for key, each, _ in batch],
                 set(filter(only, self._dropped)),
