@@ -136,3 +136,16 @@ def test_a_key_that_cannot_be_read_is_not_replaced(tmp_path):
     (tmp_path / "cache.key").mkdir()
     keyring = Keyring(None, tmp_path)
     assert (keyring.unsaved, "cache.key" in keyring.problem) == (b"", True)
+
+
+async def test_kubelets_lease_reaches_the_disk_with_any_other_change_and_never_alone(tmp_path):
+    store = await opened(tmp_path)
+    lease = Key(Kind.OBJECT, NODE, "coordination.k8s.io/v1/leases", "kube-node-lease", "a", form="json")
+    store.replace(lease, b"", 5, {"kube-node-lease/a": Item(5, "uid", b"renewed")}, due=False)
+    await store.save()
+    assert store.bytes_written == 0
+    store.replace(KEYS[0], b"", 6, {"a": Item(6, "uid", b"pod")})
+    await store.save()
+    await store.disk.close()
+    assert (await contents(after_a_crash := await opened(tmp_path)))[lease] == (5, {"kube-node-lease/a": b"renewed"})
+    await after_a_crash.close()
