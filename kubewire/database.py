@@ -180,7 +180,7 @@ class RecoverableDatabase:
                 if self._database:
                     return await self._database.run(work)
                 if self._reader:
-                    return work(self._reader)
+                    return await asyncio.to_thread(work, self._reader)
             except (sqlite3.Error, OSError) as error:
                 if is_damage(error):
                     await self._set_aside(error)

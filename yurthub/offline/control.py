@@ -19,9 +19,9 @@ import msgspec
 import structlog
 
 from kubewire import limits, logs, web
+from kubewire.database import DiskError
 from kubewire.errors import ConfigError, bad_request, describe, no_such_path, unavailable
 from kubewire.server import Body, json_reply, listen_on
-from yurthub.offline.disk import DiskError
 from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import Key
 from yurthub.offline.sealing import Keyring

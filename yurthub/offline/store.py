@@ -17,10 +17,11 @@ from typing import NamedTuple
 
 import structlog
 
+from kubewire.database import DiskError
 from kubewire.limits import MIB
 from kubewire.tasks import Signal
 from yurthub.offline import tables
-from yurthub.offline.disk import Disk, DiskError
+from yurthub.offline.disk import Disk
 from yurthub.offline.keys import Key, Kind
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.tables import Change, Collection, DamagedError, size_of, weight
@@ -94,7 +95,7 @@ class Store:
         """Never fails: without a file, the store holds what fits in memory and reports a `problem`."""
         try:
             if not self.disk.writable:
-                await self.disk.open()
+                await self.disk.reopen()
         except DiskError as error:
             self._failed(error)
         if self._indexed:

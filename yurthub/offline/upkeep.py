@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 import structlog
 
+from kubewire.database import DiskError
 from kubewire.tasks import now
 from yurthub.config import Settings
 from yurthub.link import Link
 from yurthub.offline import eviction, tables
-from yurthub.offline.disk import DiskError
 from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import HUB, NODE, Key
 from yurthub.offline.store import Store

@@ -147,5 +147,6 @@ async def test_kubelets_lease_reaches_the_disk_with_any_other_change_and_never_a
     store.replace(KEYS[0], b"", 6, {"a": Item(6, "uid", b"pod")})
     await store.save()
     await store.disk.close()
-    assert (await contents(after_a_crash := await opened(tmp_path)))[lease] == (5, {"kube-node-lease/a": b"renewed"})
+    after_a_crash = await opened(tmp_path)
+    assert (await contents(after_a_crash))[lease] == (5, {"kube-node-lease/a": b"renewed"})
     await after_a_crash.close()
