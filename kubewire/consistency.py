@@ -26,6 +26,7 @@ BOOKMARK_WATCH_SECONDS = 3
 """The apiserver sends a bookmark 2 s before a watch's timeout, and none if the timeout is shorter than this."""
 _FEW_OBJECTS = 2  # their metadata is about the size of the watch that it saves
 _GATHER_SECONDS = 0.005
+_LIST_SECONDS = 30  # half of what the reader will wait
 _NO_BOOKMARK_SECONDS = 600.0
 
 
@@ -135,8 +136,10 @@ class Prover:
     async def _list(self, span: Span, *, whole: bool) -> MetadataList:
         """The span's objects if there are few or `whole` is set, and otherwise only the present version."""
         path = collection_path(self._resource, span.namespace)
-        if whole or span.name:
+        if span.name:
             return await list_metadata(self._cloud, path, **named(span.name))
+        if whole:
+            return await list_metadata(self._cloud, path, timeoutSeconds=_LIST_SECONDS)
         if span.namespace and len(self._mirror.snapshot().span(span.namespace)) <= _FEW_OBJECTS:
             return await list_metadata(self._cloud, path, limit=_FEW_OBJECTS + 1)
         return MetadataList(await present_version(self._cloud, self._resource.path), [], complete=False)

@@ -16,6 +16,9 @@ from lab.etcd import Etcd, start_etcd
 from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventually, free_port, run
 from lab.relay import Relay
 
+_PROOFS = ("watch=1&", "limit=", "timeoutSeconds=")
+"""How the queries begin by which a hub proves a mirror current. They ask for metadata alone."""
+
 
 class Hub:
     def __init__(self, site: Site, name: str, link: Relay) -> None:
@@ -68,10 +71,13 @@ class Hub:
         await eventually(live, f"{self.name} to read {resource} from the {source}")
 
     def cloud_requests(self, verb: str, resource: str) -> list[Audited]:
-        """This node's, by the apiserver's audit log; those for one named object are left out."""
+        """This node's, by the apiserver's audit log. Those for one named object are left out, and so are proofs."""
         wanted = (f"system:node:{self.name}", verb, resource, "")
         return [
-            each for each in self._site.cluster.audited() if (each.user, each.verb, each.resource, each.name) == wanted
+            each
+            for each in self._site.cluster.audited()
+            if (each.user, each.verb, each.resource, each.name) == wanted
+            and not (each.agent.startswith("yurthub/") and each.uri.partition("?")[2].startswith(_PROOFS))
         ]
 
 

@@ -51,11 +51,12 @@ class MirrorReads:
         starts = query.request.verb != "get"
         if not (starts or resource in self._shares.running):
             return None
-        if not await self._around.access.allows(exchange.caller, attributes_of(query)):
+        if not await self._around.access.allows(exchange.caller, attributes := attributes_of(query)):
             return None
         share = self._shares.use(resource, start=starts)
         way = await self._wait_for_way(share, query) if share else Way.CLOUD
-        if not share or way is Way.CLOUD:
+        # Asked again, because a restore that was noticed meanwhile has ended the first answer.
+        if not share or way is Way.CLOUD or not await self._around.access.allows(exchange.caller, attributes):
             return None
         if way is Way.MIRROR or share.feed.listed_from_cloud_at > arrived_at:
             return await self._serve(exchange, share, query)

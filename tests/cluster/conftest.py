@@ -13,7 +13,7 @@ from lab.node import start_node
 from lab.rollout import slices_in
 from lab.site import start_site
 from tests.support.accounts import EVERYTHING, make_account
-from tests.support.needs import need_program, need_real_node
+from tests.support.needs import etcd_binary, need_program, need_real_node
 
 _numbers = itertools.count(1)
 
@@ -25,9 +25,10 @@ async def cluster(tmp_path_factory):
 
 
 @pytest.fixture
-async def own_cluster(tmp_path):
-    """For a test that restarts the apiserver or counts all that it does."""
-    async with start_cluster(tmp_path) as running:
+async def own_cluster(tmp_path, request):
+    """For a test that restarts the apiserver or counts all that it does. An indirect parameter names its etcd."""
+    etcd = etcd_binary(request.param) if hasattr(request, "param") else None
+    async with start_cluster(tmp_path, etcd=etcd) as running:
         yield running
 
 

@@ -49,7 +49,8 @@ async def health_says(hub, why):
     await eventually(said, f"health to say {why!r}", longest_pause=1)
 
 
-@pytest.mark.parametrize("outage", [pytest.param(etcd_dead, marks=pytest.mark.long), etcd_frozen])
+@pytest.mark.long
+@pytest.mark.parametrize("outage", [etcd_dead, etcd_frozen])
 async def test_without_etcd_a_running_hub_and_a_restarted_one_answer_from_the_cache(own_cluster, own_site, outage):
     running, restarted = await asyncio.gather(own_site.add_hub("a"), own_site.add_hub("b"))
     answers = {hub: await has_read(hub) for hub in (running, restarted)}
@@ -67,7 +68,14 @@ async def test_without_etcd_a_running_hub_and_a_restarted_one_answer_from_the_ca
 
 
 @pytest.mark.parametrize(
-    ("status", "body"), [(503, "<h1>Service Unavailable</h1>"), (500, "no healthy upstream"), (404, "default backend")]
+    ("status", "body"),
+    [
+        (503, "<h1>Service Unavailable</h1>"),
+        *(
+            pytest.param(*each, marks=pytest.mark.long)
+            for each in [(500, "no healthy upstream"), (404, "default backend")]
+        ),
+    ],
 )
 async def test_a_balancers_error_is_not_passed_on(cluster, site, status, body):
     hub = await site.add_hub("a")
@@ -126,6 +134,7 @@ async def test_one_aggregated_apis_503_and_a_webhooks_500_are_passed_on_for_one_
     assert "not healthy" not in hub.process.log()
 
 
+@pytest.mark.long
 async def test_an_idle_hub_sends_no_request(cluster, site, namespace):
     hub = await site.add_hub("a", "--heartbeat-interval-seconds=1")
     await cluster.admin.write("POST", slices_in(namespace), small_slice("one"))

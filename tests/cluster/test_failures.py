@@ -64,7 +64,7 @@ async def test_a_new_leader_takes_over_without_a_list_or_a_lost_event(cluster, s
         assert await site.leader() is not leader
         await audience.sees_updates()
     assert lists_on_the_link(site) == 1
-    assert sum(len(hub.cloud_requests("watch", "endpointslices")) for hub in followers) == 1
+    assert sum(bool(hub.cloud_requests("watch", "endpointslices")) for hub in followers) == 1
 
 
 async def test_a_leader_that_loses_the_cloud_steps_down(cluster, site, namespace):

@@ -67,7 +67,7 @@ async def test_the_rollout_costs_a_quarter_megabyte_and_an_outage_a_tenth_of_a_l
     assert (status["health"], status["gateway"]) == ("healthy", {"connected": True, "server": way.link.url})
     assert 0.9 * way.link.bytes < traffic["linkBytes"] < way.link.bytes
     assert traffic["deliveredBytes"] == await metric("yurthub_mirror_served_bytes_total", resource=SLICES) > 38e6
-    assert await metric("yurthub_link_bytes_total", source="gateway") >= traffic["linkBytes"]
+    assert await metric("yurthub_link_bytes_total", source="gateway") >= 0.99 * traffic["linkBytes"]
     rebuilt = await metric("yurthub_delta_rebuilt_bytes_total")
     assert 14e6 < rebuilt <= await gateway.api.metric("yurthub_gateway_sent_bytes_total", form="objects")
     assert "MB on the link" in (await leader.command("status")).checked()

@@ -111,6 +111,7 @@ async def test_a_site_that_was_offline_until_the_cluster_had_passed_its_version(
     assert [(await follower.api.get(path, reader.headers)).status for path in (MAPS, f"{MAPS}/lost")] == [503, 503]
 
 
+@pytest.mark.long
 async def test_a_gateway_that_was_cut_off_during_the_restore(own_cluster, own_site):
     uplink = await own_site.link()
     gateway = await start_gateway(own_site, server=uplink.url)
@@ -137,6 +138,7 @@ async def test_a_gateway_that_was_cut_off_during_the_restore(own_cluster, own_si
     await agree_with_the_cloud([hub])
 
 
+@pytest.mark.long
 async def test_an_account_of_the_old_cluster_reads_nothing_after_a_rebuild_with_the_same_ca(own_cluster, own_site):
     account, secrets = (
         await make_account(own_cluster, "default", "old", EVERYTHING),
@@ -218,6 +220,7 @@ async def test_a_new_leader_that_never_knew_the_old_history_does_not_append_to_i
     await agree_with_the_cloud([new, old])
 
 
+@pytest.mark.long
 async def test_an_apiservers_restart_is_not_taken_for_a_restore(own_cluster, own_site):
     hub, reader = await own_site.add_hub("a"), await make_account(own_cluster, "default", "reader", EVERYTHING)
     await own_cluster.admin.write("POST", SLICES_HERE, small_slice("first"))

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from lab.api import JSON, PROTOBUF
 from lab.comparison import direct, measure, through
 from lab.processes import eventually, run
@@ -17,6 +19,7 @@ def cloud_reads(hubs, verb, resource="endpointslices"):
     return [len(hub.cloud_requests(verb, resource)) for hub in hubs]
 
 
+@pytest.mark.parametrize("own_cluster", ["etcd-3.5"], indirect=True)
 async def test_the_rollout_crosses_the_link_once_and_newcomers_list_nothing_on_it(own_cluster, own_site):
     rollout = Rollout(own_cluster.admin, await own_cluster.create_namespace("rollout"))
     await rollout.create()

@@ -20,13 +20,17 @@ async def start_hubs(site, *flags):
     return first, second, await site.add_hub("c", *flags, pooled=True)
 
 
-async def gathered_at(site, index):
+async def all_use(site, index):
     there = {"healthy": True, "server": site.coordinator_url.split(",")[index]}
 
     async def all_there():
         return all([(await hub.status())["coordinator"] == there for hub in site.hubs if hub.process.running])
 
     await eventually(all_there, f"every hub to use {there}")
+
+
+async def gathered_at(site, index):
+    await all_use(site, index)
     leader = await site.leader()
     for hub in site.hubs[1:]:
         await hub.reads_from(SLICES, "cloud" if hub is leader else "coordinator")
@@ -93,7 +97,8 @@ async def test_a_follower_that_slept_through_a_restore_does_not_wait_ahead_of_th
     shutil.rmtree(first.folder / "coordinator")
     await own_cluster.restore(snapshot)
     await first.start()
-    await gathered_at(own_site, 0)
+    await all_use(own_site, 0)
+    await first.reads_from(SLICES, "cloud")
     for hub in others:
         await hub.link.restore()
     await show_only(others, "kept")

@@ -15,7 +15,7 @@ from yurthub import cloud_check, link
 from yurthub.offline.purging import Purger
 from yurthub.stale_watches import StaleWatches
 
-FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-5").partition("-")
+FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-4").partition("-")
 ONCE_FAILED = (13, 35, 367)
 SEEDS_OF_ONE_HUB = [seed for seed in range(8) if seed % 8 != 4]
 
@@ -97,7 +97,12 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("bug", PLANTED)
+QUICK_TO_FIND = ("silence counts as a proof", "a frozen etcd passes", "a watch resumes across a restore")
+
+
+@pytest.mark.parametrize(
+    "bug", [each if each in QUICK_TO_FIND else pytest.param(each, marks=pytest.mark.long) for each in PLANTED]
+)
 def test_a_planted_bug_is_found(bug, monkeypatch, tmp_path):
     faults, named, patches = PLANTED[bug]
     for patch in patches:

@@ -34,10 +34,12 @@ class Ends:
         self.upstream.feed.set_live(True)
         self._upstreams = Upstreams(None, 0, 0)
         self._upstreams.running[ENDPOINTS, True] = self.upstream
-        self.route = GatewayRoute(self, ENDPOINTS, self, self.meters, Signal())
+        self.route = GatewayRoute(self, ENDPOINTS, self, self.meters, Signal(), self.require)
 
     async def require(self, *_):
         pass
+
+    require_present_history = require
 
     async def until_revoked(self, *_):
         await asyncio.Future()

@@ -167,7 +167,9 @@ class Holdings:
                 self._store.drop(key)
                 self._store.touch(listed)
                 return
-        due = not self._is_renewal(key, name, item)
+        # A renewal's reply can be ahead of its event, and is then kept alone for the first time.
+        renews = written and self.only_renews(read, form, item)
+        due = not self._is_renewal(key, name, item) and not renews
         self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
         self._store.collections[key].written = written
 
