@@ -207,13 +207,16 @@ class RestoreDetector:
         shared = 0
         # Apart, because the pool can have fed the mirrors from a new history while this hub's link was down.
         for witnesses in (survey.cached, survey.mirrored):
+            agreed = False
             for witness in witnesses:
+                # Another history can give a busy object the same version by chance. Only this node writes its Lease.
+                if agreed and witness.resource.name != "leases":
+                    continue
                 finding = await self._examine(witness)
                 if finding is Finding.LOST:
                     return None
                 if finding is Finding.SHARED:
-                    shared = max(shared, witness.version)
-                    break
+                    shared, agreed = max(shared, witness.version), True
         return shared
 
     def _lose(self, loss: Loss, version: int) -> None:
