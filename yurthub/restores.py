@@ -62,6 +62,7 @@ class _Survey:
     reached: int
     """The highest version of anything."""
     newest_object: int
+    """That of an object outside the mirrors, which make their own check."""
 
 
 class RestoreDetector:
@@ -161,22 +162,33 @@ class RestoreDetector:
             self._lose(Loss(rebuilt=True), version)
         elif self._loss:
             self._mark_stale(version)
-        elif (shared := await self._shared_up_to(survey, version)) is None:
+        elif (findings := await self._findings(survey, version)) is None:
             if not self._loss:
                 self._lose(Loss(), version)
-        elif not any(each.resource.name == "leases" for each in survey.cached):
-            # Pods' entries can be newer than all that the node may ask about. They are in doubt if the apiserver is
-            # another process than before, and yet claims to have been running when they were written.
-            floor = await lineage.watch_cache_floor(self._cloud)
-            if (
-                None not in (floor, record.floor)
-                and floor != record.floor
-                and max(shared, floor or 0) < survey.newest_object
-            ):
-                self._lose(Loss(shared_up_to=max(shared, 1)), version)
+        else:
+            floor = await self._check_newest(survey, findings, version)
         self._record = msgspec.structs.replace(self._record, uid=uid or record.uid, floor=floor)
         if self._loss or interruptions == self._interruptions:
             self._survey = None
+
+    async def _check_newest(self, survey: _Survey, findings: dict[Witness, Finding], version: int) -> int | None:
+        """For the objects that are newer than every witness that agreed. Returns the floor that is to be recorded.
+
+        They are in doubt if the apiserver has restarted, and either claims to have been running when they were written
+        or no longer knows.
+        """
+        agreed = [witness for witness, finding in findings.items() if finding is Finding.SHARED]
+        shared, floor = max((each.version for each in agreed), default=0), None
+        if not any(map(_is_lease, survey.cached)):
+            floor, before = await lineage.watch_cache_floor(self._cloud), self._record.floor
+            in_doubt = floor is not None and before not in (None, floor) and max(shared, floor) < survey.newest_object
+        elif in_doubt := shared < survey.newest_object and any(map(_is_lease, agreed)):
+            started = await lineage.watch_cache_floor(self._cloud) or 0
+            forgotten = any(each.version > shared for each in survey.cached)
+            in_doubt = shared <= started and (started < survey.newest_object or forgotten)
+        if in_doubt:
+            self._lose(Loss(shared_up_to=max(shared, 1)), version)
+        return floor
 
     async def _is_same_cluster(self, survey: _Survey) -> bool:
         """The `kubernetes` Service also gets another UID when somebody deletes it."""
@@ -193,8 +205,8 @@ class RestoreDetector:
                 raise
             return Finding.UNKNOWN  # its webhook or its server may stay broken
 
-    async def _shared_up_to(self, survey: _Survey, version: int) -> int | None:
-        """The newest version that the cluster is known to share with the cache; None if it has lost one."""
+    async def _findings(self, survey: _Survey, version: int) -> dict[Witness, Finding] | None:
+        """What the cluster says of the witnesses that had to be asked about; None if it has lost a write."""
         # A resource can be kept in an etcd of its own, with versions of its own.
         reached, path = survey.furthest
         if 0 < version < reached:
@@ -204,20 +216,19 @@ class RestoreDetector:
             except ApiError as error:
                 if error.code != 403:
                     raise
-        shared = 0
+        findings = {}
         # Apart, because the pool can have fed the mirrors from a new history while this hub's link was down.
         for witnesses in (survey.cached, survey.mirrored):
             agreed = False
             for witness in witnesses:
                 # Another history can give a busy object the same version by chance. Only this node writes its Lease.
-                if agreed and witness.resource.name != "leases":
+                if agreed and not _is_lease(witness):
                     continue
-                finding = await self._examine(witness)
+                finding = findings[witness] = await self._examine(witness)
                 if finding is Finding.LOST:
                     return None
-                if finding is Finding.SHARED:
-                    shared, agreed = max(shared, witness.version), True
-        return shared
+                agreed |= finding is Finding.SHARED
+        return findings
 
     def _lose(self, loss: Loss, version: int) -> None:
         known, self._loss = self._loss and not self._loss.shared_up_to, loss
@@ -259,7 +270,9 @@ def _survey(collections: Iterable[Collection]) -> _Survey:
             continue
         resource = Resource(*key.resource.split("/"))
         name, held = max(collection.held.items(), key=lambda each: each[1].version, default=("", None))
-        reached, newest_object = max(reached, collection.version), max(newest_object, held.version if held else 0)
+        reached = max(reached, collection.version)
+        if held and key.kind is not Kind.MIRROR:
+            newest_object = max(newest_object, held.version)
         if key.owner not in (NODE, HUB) or not (key.kind is Kind.MIRROR or resource.group in _BUILT_IN):
             continue
         if key.kind is Kind.MIRROR and is_of_ended_epoch(collection):
@@ -276,4 +289,8 @@ def _survey(collections: Iterable[Collection]) -> _Survey:
 def _best(witnesses: Iterable[Witness]) -> list[Witness]:
     """The newest first. The Lease is always among them, since it is the one that cannot have moved on."""
     ranked = sorted(witnesses, key=lambda each: -each.version)
-    return [each for place, each in enumerate(ranked) if place < _MOST_WITNESSES or each.resource.name == "leases"]
+    return [each for place, each in enumerate(ranked) if place < _MOST_WITNESSES or _is_lease(each)]
+
+
+def _is_lease(witness: Witness) -> bool:
+    return witness.resource.name == "leases"

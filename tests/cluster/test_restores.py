@@ -202,6 +202,26 @@ async def test_kubelets_lease_shows_a_restore_that_compaction_has_hidden(own_clu
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("restored", [True, False])
+async def test_what_was_read_after_the_last_renewal_of_the_lease(own_cluster, own_site, restored):
+    hub, reader = await own_site.add_hub("a"), await make_account(own_cluster, "default", "reader", EVERYTHING)
+    await config_map(own_cluster, "default", "early")
+    await hub.api.write("POST", LEASES, {"metadata": {"name": hub.name}})
+    backup = await own_cluster.etcd.snapshot()
+    await move_past(own_cluster, await version_of(own_cluster))
+    await config_map(own_cluster, "default", "late")
+    reads = [(f"{LEASES}/{hub.name}", None), (f"{MAPS}/early", reader.headers), (f"{MAPS}/late", reader.headers)]
+    for target, headers in reads:
+        (await hub.api.get(target, headers)).checked()
+    await reboot_offline(hub)
+    await (restore_and_move_on(own_cluster, backup) if restored else own_cluster.restart_apiserver())
+    await hub.link.restore()
+    await eventually(lambda: hub.process.log().count("the link is healthy") == 2, "the hub to check the cluster")
+    await reboot_offline(hub)
+    assert [(await hub.api.get(*each)).status for each in reads] == [200, 200, 503 if restored else 200]
+
+
+@pytest.mark.long
 async def test_a_new_leader_that_never_knew_the_old_history_does_not_append_to_it(own_cluster, own_site):
     backup = await backed_up(own_cluster)
     await lose(own_cluster, "created")

@@ -16,7 +16,7 @@ from yurthub.offline.purging import Purger
 from yurthub.stale_watches import StaleWatches
 
 FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-4").partition("-")
-ONCE_FAILED = (13, 35, 367, 943)
+ONCE_FAILED = (13, 35, 367, 888, 943)
 SEEDS_OF_ONE_HUB = [seed for seed in range(8) if seed % 8 != 4]
 
 

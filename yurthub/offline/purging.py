@@ -45,7 +45,7 @@ class Purger:
         for key, collection in self._store.collections.items():
             if loss.shared_up_to:
                 newer = any(each.version > loss.shared_up_to for each in collection.held.values())
-                lost = newer and key.kind in (Kind.LIST, Kind.OBJECT) and key.owner != NODE
+                lost = newer and key.kind in (Kind.LIST, Kind.OBJECT)
             elif key.kind is Kind.GRANT:
                 # kubelet keeps a token for most of an hour. That of a pod which the restore has lost goes with the pod.
                 lost = loss.rebuilt or key.owner != NODE or not collection.held[""].uid
