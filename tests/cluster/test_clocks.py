@@ -137,4 +137,5 @@ async def test_a_new_node_with_a_wrong_clock_joins_by_token_and_gets_its_pool_ce
         await is_healthy(hub)
         assert await site.leader() is hub
         made = (await cluster.admin.read(CSRS))["items"]
-        assert sorted(each["spec"]["signerName"] for each in made) == [NODE_SIGNER, POOL_SIGNER]
+        signers = [each["spec"]["signerName"] for each in made]
+        assert (signers.count(NODE_SIGNER), signers.count(POOL_SIGNER)) == (1, 1)

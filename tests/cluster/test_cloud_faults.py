@@ -14,6 +14,7 @@ from lab.processes import eventually, free_port
 from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.audience import audience_of, lists_on_the_link
+from tests.support.needs import long_cases
 from tests.support.objects import small_slice
 from tests.support.offline import go_online
 
@@ -109,6 +110,7 @@ async def test_after_an_outage_past_the_clouds_history_one_hub_lists_for_the_poo
     assert [len(hub.cloud_requests("list", "endpointslices")) for hub in hubs] == [1, 1, 0]
 
 
+@pytest.mark.long
 async def test_followers_wait_for_a_leader_that_lists_over_a_slow_link(own_cluster, own_site):
     hubs = await own_site.start_pool("ab", "--coordinator-grace-period=3s", "--heartbeat-failed-retry=1000")
     for hub in hubs:
@@ -128,6 +130,7 @@ async def test_followers_wait_for_a_leader_that_lists_over_a_slow_link(own_clust
     assert [len(hub.cloud_requests("list", "endpointslices")) for hub in hubs] == [2, 0]
 
 
+@pytest.mark.long
 async def test_what_an_apiserver_refuses_while_it_starts_costs_neither_a_mirror_nor_a_permission(own_cluster, own_site):
     hub = await own_site.add_hub("a")
     target = f"{SLICES_PATH}?resourceVersion=0&labelSelector=app"
@@ -164,6 +167,7 @@ async def test_a_balancer_with_no_apiserver_behind_it_is_left_whenever_another_a
         await eventually(lambda: "the link is healthy" in hub.process.log(), "the other server to be found")
 
 
+@pytest.mark.long
 async def test_a_restored_cluster_is_a_new_epoch_and_the_pool_converges_on_it(own_cluster, own_site):
     slices = slices_in("default")
     await own_cluster.admin.write("POST", slices, small_slice("kept"))
@@ -183,7 +187,7 @@ async def test_a_restored_cluster_is_a_new_epoch_and_the_pool_converges_on_it(ow
     await eventually(converged, "both hubs to show the restored state")
 
 
-@pytest.mark.parametrize("changed", [False, True], ids=["nothing changed", "a little changed"])
+@pytest.mark.parametrize("changed", [*long_cases(False), True], ids=["nothing changed", "a little changed"])
 async def test_after_an_apiserver_restart_the_pool_fetches_only_what_differs(own_cluster, own_site, changed):
     rollout = Rollout(own_cluster.admin, await own_cluster.create_namespace("rollout"))
     await rollout.create()
@@ -245,6 +249,7 @@ async def test_a_leader_that_steps_down_as_the_link_returns_leaves_the_list_to_i
     assert await fetched() - one_list < one_list / 100
 
 
+@pytest.mark.long
 async def test_a_version_from_before_a_restore_gets_410_and_a_rebuilt_cluster_is_seen_too(own_cluster, own_site):
     slices = slices_in("default")
     await Rollout(own_cluster.admin, "default", large=0, small=200).create()

@@ -83,7 +83,7 @@ class Pair:
         return reply
 
 
-@pytest.fixture(scope="module", params=["etcd-3.4", "etcd-3.5"])
+@pytest.fixture(scope="module", params=[pytest.param("etcd-3.4", marks=pytest.mark.long), "etcd-3.5"])
 async def pair(request, tmp_path_factory):
     etcd = etcd_binary(request.param)
     async with (

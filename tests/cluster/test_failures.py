@@ -12,10 +12,11 @@ from lab.processes import eventually
 from lab.rollout import SLICES, SLICES_PATH, slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.audience import QUICK, audience_of, lists_on_the_link
+from tests.support.needs import long_cases
 from tests.support.objects import small_slice
 
 
-@pytest.mark.parametrize("data", ["kept", "lost", "damaged"])
+@pytest.mark.parametrize("data", ["lost", *long_cases("kept", "damaged")])
 async def test_reads_continue_from_the_cloud_when_the_coordinator_is_killed(cluster, site, namespace, data):
     hubs = await site.start_pool("abc")
     async with audience_of(cluster, namespace, hubs) as audience:
@@ -52,7 +53,7 @@ async def test_a_coordinator_that_falls_silent_is_left(cluster, site, namespace)
     assert lists_on_the_link(site) == 1
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [signal.SIGKILL, *long_cases(signal.SIGTERM, signal.SIGSTOP)], ids=lambda how: how.name)
 async def test_a_new_leader_takes_over_without_a_list_or_a_lost_event(cluster, site, namespace, how):
     # With a lease of an hour, only a handover can pass the test for SIGTERM.
     timings = ["--leader-elect-lease-duration=1h"] if how == signal.SIGTERM else QUICK
@@ -113,7 +114,7 @@ sys.exit(main())
 """
 
 
-@pytest.mark.parametrize("older", ["leader", "coordinator", "follower"])
+@pytest.mark.parametrize("older", ["coordinator", *long_cases("leader", "follower")])
 async def test_a_field_that_one_program_does_not_know_is_never_dropped(cluster, site, namespace, older):
     def program(role, package):
         return [sys.executable, "-c", OLDER_RELEASE.format(package=package)] if role == older else []
@@ -213,6 +214,7 @@ async def test_a_paused_leader_that_wakes_after_its_successor_changes_nothing(cl
         await audience.sees_updates()
 
 
+@pytest.mark.long
 async def test_two_coordinators_on_etcd_outlast_the_loss_of_one_and_of_a_member(cluster, site, namespace):
     await site.issue_certificates("a", "b", "c")
     coordinators, etcd = await site.start_coordinators_on_etcd(2, members=3)
@@ -238,6 +240,7 @@ async def test_two_coordinators_on_etcd_outlast_the_loss_of_one_and_of_a_member(
     assert lists_on_the_link(site) == 1
 
 
+@pytest.mark.long
 async def test_a_rebuilt_coordinator_is_refilled_by_the_one_hub_that_has_the_resource(cluster, site, namespace):
     *_, reader = await site.start_pool("abc")
     async with audience_of(cluster, namespace, [reader]) as audience:

@@ -9,6 +9,7 @@ from lab.processes import eventually
 from lab.rollout import SLICES, slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from tests.support.accounts import EVERYTHING, make_account
+from tests.support.needs import long_cases
 from tests.support.objects import small_slice
 from tests.support.offline import config_map, go_online, names, reboot_offline
 
@@ -70,9 +71,7 @@ async def backed_up(cluster):
     return await cluster.etcd.snapshot()
 
 
-@pytest.mark.parametrize(
-    "change", ["created", *(pytest.param(each, marks=pytest.mark.long) for each in ("deleted", "modified", "none"))]
-)
+@pytest.mark.parametrize("change", ["created", *long_cases("deleted", "modified", "none")])
 async def test_a_site_that_was_offline_until_the_cluster_had_passed_its_version(own_cluster, own_site, change):
     reader = await make_account(own_cluster, "default", "reader", EVERYTHING)
     backup = await backed_up(own_cluster)

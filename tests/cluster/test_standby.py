@@ -7,6 +7,7 @@ import pytest
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
 from tests.support.audience import audience_of, lists_on_the_link
+from tests.support.needs import long_cases
 from tests.support.objects import small_slice
 
 
@@ -44,7 +45,7 @@ async def show_only(hubs, name):
     await eventually(converged, f"every hub to show only {name}")
 
 
-@pytest.mark.parametrize("data", ["kept", "lost"])
+@pytest.mark.parametrize("data", ["kept", *long_cases("lost")])
 async def test_the_pool_moves_to_the_standby_and_back_without_a_list(cluster, site, namespace, data):
     first, *others = await start_hubs(site)
     async with audience_of(cluster, namespace, others) as audience:
@@ -85,6 +86,7 @@ async def test_a_returning_coordinators_old_copy_does_not_undo_a_restore(own_clu
     await show_only(own_site.hubs, "kept")
 
 
+@pytest.mark.long
 async def test_a_follower_that_slept_through_a_restore_does_not_wait_ahead_of_the_pool(own_cluster, own_site):
     await own_cluster.admin.write("POST", slices_in("default"), small_slice("kept"))
     snapshot = await own_cluster.etcd.snapshot()

@@ -15,6 +15,11 @@ def need(present, what):
     return present
 
 
+def long_cases(*values):
+    """Cases of a parametrized test that only the long suite runs."""
+    return [pytest.param(each, marks=pytest.mark.long) for each in values]
+
+
 def need_program(name):
     return need(shutil.which(name), f"`{name}` on the PATH")
 
