@@ -108,6 +108,7 @@ async def test_a_field_that_one_end_does_not_know_is_never_dropped(cluster, site
         await gateway.process.start()
     hub, _ = await gateway.add_hub("a", program=program if older == "hub" else ())
     slices = slices_in(namespace)
+    await cluster.admin.write("POST", slices, small_slice("plain"))  # with no witness, a resume lists the keys
     async with Watcher(hub.api, watch_from(slices, await list_version(hub.api, slices))) as watcher:
         await hub.reads_from(SLICES, "gateway")
         zoned = small_slice("zoned") | {"endpoints": [{"addresses": ["10.0.0.1"], "zone": "north"}]}
