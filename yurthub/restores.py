@@ -162,27 +162,27 @@ class RestoreDetector:
             self._lose(Loss(rebuilt=True), version)
         elif self._loss:
             self._mark_stale(version)
-        elif (findings := await self._findings(survey, version)) is None:
+        elif (agreed := await self._agreeing(survey, version)) is None:
             if not self._loss:
                 self._lose(Loss(), version)
         else:
-            floor = await self._check_newest(survey, findings, version)
+            floor = await self._check_newest(survey, agreed, version)
         self._record = msgspec.structs.replace(self._record, uid=uid or record.uid, floor=floor)
         if self._loss or interruptions == self._interruptions:
             self._survey = None
 
-    async def _check_newest(self, survey: _Survey, findings: dict[Witness, Finding], version: int) -> int | None:
+    async def _check_newest(self, survey: _Survey, agreed: list[Witness], version: int) -> int | None:
         """For the objects that are newer than every witness that agreed. Returns the floor that is to be recorded.
 
         They are in doubt if the apiserver has restarted, and either claims to have been running when they were written
         or no longer knows.
         """
-        agreed = [witness for witness, finding in findings.items() if finding is Finding.SHARED]
-        shared, floor = max((each.version for each in agreed), default=0), None
+        shared = max((each.version for each in agreed), default=0)
+        floor, in_doubt = None, False
         if not any(map(_is_lease, survey.cached)):
             floor, before = await lineage.watch_cache_floor(self._cloud), self._record.floor
             in_doubt = floor is not None and before not in (None, floor) and max(shared, floor) < survey.newest_object
-        elif in_doubt := shared < survey.newest_object and any(map(_is_lease, agreed)):
+        elif shared < survey.newest_object and any(map(_is_lease, agreed)):
             started = await lineage.watch_cache_floor(self._cloud) or 0
             forgotten = any(each.version > shared for each in survey.cached)
             in_doubt = shared <= started and (started < survey.newest_object or forgotten)
@@ -205,8 +205,8 @@ class RestoreDetector:
                 raise
             return Finding.UNKNOWN  # its webhook or its server may stay broken
 
-    async def _findings(self, survey: _Survey, version: int) -> dict[Witness, Finding] | None:
-        """What the cluster says of the witnesses that had to be asked about; None if it has lost a write."""
+    async def _agreeing(self, survey: _Survey, version: int) -> list[Witness] | None:
+        """The witnesses that the cluster was asked about and still has; None if it has lost a write."""
         # A resource can be kept in an etcd of its own, with versions of its own.
         reached, path = survey.furthest
         if 0 < version < reached:
@@ -216,19 +216,21 @@ class RestoreDetector:
             except ApiError as error:
                 if error.code != 403:
                     raise
-        findings = {}
+        agreed: list[Witness] = []
         # Apart, because the pool can have fed the mirrors from a new history while this hub's link was down.
         for witnesses in (survey.cached, survey.mirrored):
-            agreed = False
+            confirmed = False
             for witness in witnesses:
                 # Another history can give a busy object the same version by chance. Only this node writes its Lease.
-                if agreed and not _is_lease(witness):
+                if confirmed and not _is_lease(witness):
                     continue
-                finding = findings[witness] = await self._examine(witness)
+                finding = await self._examine(witness)
                 if finding is Finding.LOST:
                     return None
-                agreed |= finding is Finding.SHARED
-        return findings
+                if finding is Finding.SHARED:
+                    agreed.append(witness)
+                    confirmed = True
+        return agreed
 
     def _lose(self, loss: Loss, version: int) -> None:
         known, self._loss = self._loss and not self._loss.shared_up_to, loss
