@@ -20,6 +20,7 @@ from tests.robustness.promises import NOTICE_SECONDS, violations
 from tests.robustness.recorders import inform, listed, poll, record_store, record_truth, write_through
 from tests.support.accounts import make_account
 from tests.support.audience import QUICK
+from tests.support.needs import long_cases
 
 ROUNDS = int(os.environ.get("YURTHUB_TEST_FAULTS", "10"))
 SEED = os.environ.get("YURTHUB_TEST_FAULT_SEED", "1")
@@ -61,7 +62,7 @@ async def catch_up(cluster, rollout, history):
 
 
 @pytest.mark.timeout(120 + 60 * ROUNDS)
-@pytest.mark.parametrize("store", ["embedded", pytest.param("etcd", marks=pytest.mark.long)])
+@pytest.mark.parametrize("store", ["embedded", *long_cases("etcd")])
 async def test_no_promise_is_broken_by_random_faults(cluster, site, namespace, admin_account, store):
     rng, rollout = random.Random(f"{SEED}{store}"), Rollout(cluster.admin, namespace, large=3, small=20)
     await rollout.create()

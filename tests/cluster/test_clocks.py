@@ -13,7 +13,7 @@ import pytest
 from cryptography import x509
 
 from coordinator.certs import host_name, init_pool
-from coordinator.contract import CSRS, NODE_SIGNER, POOL_SIGNER
+from coordinator.contract import CSRS, KEY_SIGNER, NODE_SIGNER, POOL_SIGNER
 from kubewire.tls import KeyPair, Pem, server_context
 from lab import clocks
 from lab.manager import invite_to, register
@@ -138,4 +138,4 @@ async def test_a_new_node_with_a_wrong_clock_joins_by_token_and_gets_its_pool_ce
         assert await site.leader() is hub
         made = (await cluster.admin.read(CSRS))["items"]
         signers = [each["spec"]["signerName"] for each in made]
-        assert (signers.count(NODE_SIGNER), signers.count(POOL_SIGNER)) == (1, 1)
+        assert sorted(each for each in signers if each != KEY_SIGNER) == [NODE_SIGNER, POOL_SIGNER]

@@ -16,7 +16,7 @@ from lab.processes import eventually
 from lab.watchers import Watcher
 from tests.cluster.conftest import checked_site
 from tests.support.accounts import EVERYTHING, make_account
-from tests.support.needs import etcd_binary
+from tests.support.needs import etcd_binary, long_cases
 from tests.support.objects import RESOURCES, SERVICES, Objects, path
 from tests.support.queries import Queries, with_query
 
@@ -83,7 +83,7 @@ class Pair:
         return reply
 
 
-@pytest.fixture(scope="module", params=[pytest.param("etcd-3.4", marks=pytest.mark.long), "etcd-3.5"])
+@pytest.fixture(scope="module", params=[*long_cases("etcd-3.4"), "etcd-3.5"])
 async def pair(request, tmp_path_factory):
     etcd = etcd_binary(request.param)
     async with (

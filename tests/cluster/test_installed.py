@@ -16,7 +16,7 @@ from lab.machines import make_machine
 from lab.processes import run
 from lab.rollout import Rollout
 from tests.cluster.conftest import checked_site
-from tests.support.needs import need, need_program
+from tests.support.needs import long_cases, need, need_program
 from tests.support.rules import op, rule, rule_object, term
 
 CHECKOUT = Path(__file__).parent.parent.parent
@@ -29,7 +29,7 @@ async def with_network(*command, cwd):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("origin", ["wheel", *long_cases("git")])
 async def test_the_installed_commands_run_the_job(cluster, namespace, tmp_path, origin):
     if origin == "wheel":
         await with_network(sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT, cwd=tmp_path)
