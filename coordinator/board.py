@@ -61,7 +61,7 @@ class Board:
         self._heard_at.move_to_end(node)
 
     def _take_stock(self) -> None:
-        # Its hub has died, has moved to another coordinator, or is now of a release that makes none.
+        # Its hub has died, or has moved to another coordinator.
         while self._heard_at and now() - next(iter(self._heard_at.values())) >= _LAPSE_SECONDS:
             del self._posted[self._heard_at.popitem(last=False)[0]]
             self._names_serial += 1

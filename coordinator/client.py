@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, TypeVar
@@ -18,8 +17,7 @@ from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request, Response, make_headers
 from kubewire.client.session import Patience, Route, Session
 from kubewire.clock import CLOCK
-from kubewire.entries import decode_json
-from kubewire.errors import LinkError
+from kubewire.rest import RestClient
 from kubewire.tls import client_context
 
 T = TypeVar("T")
@@ -35,6 +33,7 @@ class PoolClient:
     def __init__(self, url: str, credential: PoolCredential) -> None:
         self.url, self._credential = url, credential
         self.session = Session(self._route(), Patience(dial=_DIAL_SECONDS))
+        self._rest = RestClient(self._send, _VERSIONS, lambda: self.session.endpoint)
 
     def use(self, credential: PoolCredential) -> None:
         """Requests under way finish with the earlier one."""
@@ -71,14 +70,13 @@ class PoolClient:
         return await self._call("GET", "/status", b"", PoolStatus)
 
     async def report(self, report: Report) -> None:
-        await self._call("PUT", "/member", msgspec.json.encode(report), dict[str, Any])
+        await self._call("PUT", "/member", report, dict[str, Any])
 
     async def leave(self) -> None:
         await self._call("DELETE", "/member", b"", dict[str, Any])
 
     async def state(self, statement: Statement) -> None:
-        """A coordinator of the first release answers this and `news` with 404."""
-        await self._call("PUT", "/pods", msgspec.json.encode(statement), dict[str, Any])
+        await self._call("PUT", "/pods", statement, dict[str, Any])
 
     async def news(self, after: str = "", wait: float = 0) -> News:
         """The statements made since the news that had this tag; with none, all of them."""
@@ -86,13 +84,13 @@ class PoolClient:
         return await self._call("GET", target, b"", News, wait + _VIEW_SECONDS)
 
     async def acquire(self, campaign: Campaign) -> Fence:
-        return await self._call("POST", "/lease", msgspec.json.encode(campaign), Fence)
+        return await self._call("POST", "/lease", campaign, Fence)
 
     async def renew(self, fence: Fence) -> None:
-        await self._call("PUT", "/lease", msgspec.json.encode(fence), dict[str, Any])
+        await self._call("PUT", "/lease", fence, dict[str, Any])
 
     async def release(self, fence: Fence) -> None:
-        await self._call("DELETE", "/lease", msgspec.json.encode(fence), dict[str, Any])
+        await self._call("DELETE", "/lease", fence, dict[str, Any])
 
     async def append(self, write: Write, records: Iterable[bytes]) -> Head:
         body = b"".join(_frames(write, records))
@@ -111,22 +109,13 @@ class PoolClient:
         headers += make_headers({protocol.FINGERPRINT_HEADER: fingerprint.hex()} if fingerprint else {})
         return await self.session.open(Request("GET", target, [*headers, *_VERSIONS]))
 
-    async def _call(
-        self,
-        method: str,
-        route: str,
-        body: bytes | AsyncIterator[bytes],
-        model: type[T],
-        timeout: float = _CALL_SECONDS,
-    ) -> T:
-        headers = [*_VERSIONS, *make_headers({protocol.TIME_HEADER: f"{CLOCK.reached:.0f}"})]
-        try:
-            async with asyncio.timeout(timeout):
-                with await self.session.open(Request(method, protocol.PREFIX + route, headers, body)) as reply:
-                    answer: T = decode_json(await reply.read(), model)
-                    return answer
-        except TimeoutError:
-            raise LinkError(f"{self.session.endpoint}: no answer in {timeout:g}s") from None
+    async def _call(self, method: str, route: str, body: object, model: type[T], seconds: float = _CALL_SECONDS) -> T:
+        return await self._rest.call_as(model, method, protocol.PREFIX + route, body, seconds=seconds)
+
+    async def _send(self, request: Request) -> Response:
+        return await self.session.send(
+            request.with_headers(make_headers({protocol.TIME_HEADER: f"{CLOCK.reached:.0f}"}))
+        )
 
 
 def _frames(write: Write, records: Iterable[bytes]) -> Iterable[bytes]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import ssl
 from pathlib import Path
 from typing import Any
@@ -17,25 +16,31 @@ from coordinator.pool_time import PoolTime
 from coordinator.protocol import TIME_HEADER
 from kubewire import web
 from kubewire.documents import read_text
-from kubewire.errors import ApiError, ConfigError, forbidden
-from kubewire.tls import ChangingContext, check_end, leave_dates, peer_end, server_context
+from kubewire.errors import ApiError, forbidden
+from kubewire.reloading import Reloader
+from kubewire.tls import ChangingContext, check_end, leave_dates, peer_end
 
 log = structlog.get_logger()
-
-_LOOK_SECONDS = 1.0
 
 
 class Door:
     def __init__(self, credential: PoolCredential, members_file: Path | None) -> None:
         """Raises ConfigError."""
-        self._credential, self._members_file = credential, members_file
-        self._members = self._read_members()
+
+        def read_members() -> Members | None:
+            return Members.parse(read_text(members_file)) if members_file else None
+
+        self._credential, self._members = credential, read_members()
+        self.reloaders = (
+            Reloader("list of members", self._members, read_members, self._use_members),
+            Reloader("certificate", credential, lambda: self._credential.reloaded(), self._use_credential),
+        )
         self._inside: WeakKeyDictionary[web.RequestHandler, Any] = WeakKeyDictionary()
         self._ends: WeakKeyDictionary[web.RequestHandler, float] = WeakKeyDictionary()
         self._time = PoolTime()
         self.tls = ChangingContext()
         leave_dates(self.tls.front)
-        self.tls.use(server_context([credential.authority], credential.key_pair))
+        self._use_credential(credential)
 
     def admit(self, request: web.BaseRequest) -> PoolIdentity:
         """Raises ApiError."""
@@ -57,19 +62,6 @@ class Door:
         if caller.role == NODE:
             self._time.hear(caller.node, told_time)
 
-    async def follow_files(self) -> None:
-        complaint = ""
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            try:
-                self._follow_members()
-                self._follow_credential()
-                complaint = ""
-            except ConfigError as error:
-                if str(error) != complaint:
-                    log.warning("keeping the earlier certificate and members", error=str(error))
-                complaint = str(error)
-
     def _check(self, peer: Any) -> PoolIdentity:
         caller, pool = PoolIdentity.of_peer(peer), self._credential.identity.pool
         if caller is None or caller.pool != pool:
@@ -80,29 +72,19 @@ class Door:
                 raise forbidden(f"node {caller.node} is not a member of pool {pool}")
         return caller
 
-    def _read_members(self) -> Members | None:
-        return Members.parse(read_text(self._members_file)) if self._members_file else None
-
-    def _follow_members(self) -> None:
-        earlier, self._members = self._members, self._read_members()
-        if self._members == earlier:
-            return
+    def _use_members(self, members: Members | None) -> None:
+        self._members = members
         for connection, peer in list(self._inside.items()):
             try:
                 self._check(peer)
             except ApiError:
                 _hang_up(connection)
 
-    def _follow_credential(self) -> None:
-        earlier, found = self._credential, self._credential.reloaded()
-        if found is earlier:
-            return
-        self.tls.use(server_context([found.authority], found.key_pair))
-        self._credential = found
-        log.info("took up a changed certificate")
-        if not earlier.authority.pins() <= found.authority.pins():
+    def _use_credential(self, credential: PoolCredential) -> None:
+        if self.tls.use(credential.key_pair, [credential.authority]):
             for connection in list(self._inside):
                 _hang_up(connection)
+        self._credential = credential
 
 
 def _hang_up(connection: web.RequestHandler) -> None:

@@ -18,7 +18,7 @@ from kubewire.errors import ApiError, WireError, bad_request
 PREFIX = "/pool/v1"
 OLDEST, NEWEST = 1, 1
 VERSIONS_HEADER = "pool-protocol"
-"""On each of a hub's requests: the versions that it speaks, as OLDEST-NEWEST. The first release sent none."""
+"""On each of a hub's requests: the versions that it speaks, as OLDEST-NEWEST."""
 TIME_HEADER = "pool-time"
 """A time, in seconds since 1970, that a hub knows from the cloud to have been reached."""
 EPOCH_HEADER = "pool-epoch"
@@ -37,7 +37,7 @@ Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 
 def check_versions(offered: str | None) -> None:
     """Raises ApiError unless the caller and this coordinator have a version in common."""
-    if offered is None:
+    if offered is None:  # kubectl, or a probe
         return
     found = re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})", offered)
     if not found:
@@ -145,7 +145,7 @@ class View(msgspec.Struct, frozen=True):
     protocol: int = 1
     """The newest version that the coordinator and all its members speak. A leader writes nothing newer."""
     relays: dict[str, RelayNote] | None = None
-    """By node. None from a coordinator that does not know of relaying."""
+    """By node. None in a brief view whose tag is unchanged."""
     has_linked_candidate: bool = True
     """A member that could lead reaches the cloud by a link of its own."""
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coordinator import layout, protocol
 from coordinator.door import Door
@@ -23,7 +22,8 @@ from coordinator.store.etcd import EtcdStore
 from coordinator.store.etcd_gateway import EtcdSettings
 from kubewire import web
 from kubewire.errors import ConfigError, MachineError, unavailable
-from kubewire.exposition import Exposition, family
+from kubewire.management import metrics_reply
+from kubewire.metrics import Metric, counter, gauge
 from kubewire.requests import parse_request
 from kubewire.server import listen
 from kubewire.tasks import Owner
@@ -47,16 +47,16 @@ class _Coordinator:
         ledger = Ledger(store, replica)
         self._door, self._store, self._replica = door, store, replica
         self._pool_api, self._read_api = PoolApi(pool, replica, ledger), ReadApi(replica, ledger)
-        self._exposition = Exposition(self._metrics)
         self._following = tasks.spawn(replica.follow())
         tasks.spawn(ledger.check_store())
-        tasks.spawn(door.follow_files())
+        for files in door.reloaders:
+            tasks.spawn(files.run())
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         caller = self._door.admit(request)
         api = parse_request(request.method, request.raw_path)
         if api.path == "/metrics":
-            return self._exposition.reply()
+            return metrics_reply(self._metrics())
         protocol.check_versions(request.headers.get(protocol.VERSIONS_HEADER))
         # A store that cannot record a leader's end would let followers trust a dead one, so say so.
         if self._following.done() or self._replica.behind:
@@ -78,30 +78,18 @@ class _Coordinator:
             copy.served.close()
 
     def _metrics(self) -> Iterator[Metric]:
-        status, gauge = self._pool_api.status(), GaugeMetricFamily
+        status = self._pool_api.status()
         resources = status.resources.items()
         yield gauge("pool_coordinator_members", "Hubs that are reporting.", len(status.members))
         yield gauge("pool_coordinator_has_leader", "1 while a hub holds the lease.", status.leader is not None)
-        yield family(
-            gauge,
-            "pool_coordinator_objects",
-            "Objects held.",
-            ["resource"],
-            [(name, each.objects) for name, each in resources],
-        )
-        yield family(
-            gauge,
-            "pool_coordinator_watches",
-            "Open watches.",
-            ["resource"],
-            [(name, each.watchers) for name, each in resources],
-        )
+        objects = [(name, each.objects) for name, each in resources]
+        yield gauge("pool_coordinator_objects", "Objects held.", objects, "resource")
+        watches = [(name, each.watchers) for name, each in resources]
+        yield gauge("pool_coordinator_watches", "Open watches.", watches, "resource")
         live = [(name, each.state is protocol.FeedState.LIVE) for name, each in resources]
-        yield family(gauge, "pool_coordinator_feed_live", "1 while the leader feeds the resource.", ["resource"], live)
+        yield gauge("pool_coordinator_feed_live", "1 while the leader feeds the resource.", live, "resource")
         served = [(name, copy.served.bytes_served) for name, copy in self._replica.copies.items()]
-        yield family(
-            CounterMetricFamily, "pool_coordinator_served_bytes", "Body bytes sent to readers.", ["resource"], served
-        )
+        yield counter("pool_coordinator_served_bytes", "Body bytes sent to readers.", served, "resource")
 
 
 @asynccontextmanager

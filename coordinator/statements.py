@@ -55,21 +55,17 @@ class Statement(msgspec.Struct, frozen=True):
 class News(msgspec.Struct, frozen=True):
     tag: str
     members: tuple[str, ...]
-    """The hubs that are alive. One of an earlier release makes no statement."""
+    """The hubs that are alive."""
     stated: tuple[str, ...]
     """Those whose statement is on the board."""
     statements: dict[str, Statement]
     """Those made since the tag that the caller gave."""
     brief_tag: str = ""
-    """Given in place of `tag`, it has the names left out while they stay the same. An earlier release has none."""
+    """Given in place of `tag`, it has the names left out while they stay the same."""
     same_names: bool = False
 
-    @property
-    def next_tag(self) -> str:
-        return self.brief_tag or self.tag
-
     def following(self, earlier: News) -> News:
-        """With the names filled in from the news whose `next_tag` was given."""
+        """With the names filled in from the news whose `brief_tag` was given."""
         if not self.same_names:
             return self
         return msgspec.structs.replace(self, members=earlier.members, stated=earlier.stated, same_names=False)

@@ -1,51 +1,46 @@
-"""JSON calls to an apiserver, for programs that act on its objects. It follows a credential that is rotated."""
+"""The client of a program that has a kubeconfig or a service account. It follows a credential that is rotated."""
 
 from __future__ import annotations
 
 import asyncio
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
-from urllib.parse import urlencode
+from collections.abc import Awaitable, Callable
 
-import msgspec
 import structlog
 
-from kubewire import limits
 from kubewire.client.dial import Endpoint
-from kubewire.client.messages import Request, Response, make_headers
+from kubewire.client.messages import Request, Response, bearer, make_headers
 from kubewire.client.proxies import proxy_from_environment
-from kubewire.client.retry_after import RetryAfter
 from kubewire.client.session import Patience, Route, Session
-from kubewire.entries import decode_json
-from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, LinkError, describe
+from kubewire.errors import PEER_ERRORS, ConfigError, LinkError, describe
 from kubewire.kubeconfig import Kubeconfig
+from kubewire.rest import RestClient
 from kubewire.tasks import now
 from kubewire.tls import client_context
 
-Object = dict[str, Any]
-Query = Mapping[str, object]
 log = structlog.get_logger()
 
-JSON = "application/json"
 _ANSWER_SECONDS = 30.0
-_BODY_SECONDS = 300.0  # a dead link is noticed sooner, by pings
 _RELOAD_SECONDS = 60.0
-_LARGEST_REPLY = 64 * limits.MIB
 
 
-class ApiClient:
-    """Every call raises one of PEER_ERRORS when it fails."""
+class ApiClient(RestClient):
+    """A RestClient with connections of its own to one apiserver."""
+
+    call_seconds = 330.0  # a dead link is noticed sooner, by pings
 
     def __init__(self, load: Callable[[], Awaitable[Kubeconfig]], agent: str) -> None:
         """`load` is asked again each minute, and after a 401."""
-        self._load, self._agent = load, agent
+        headers = make_headers({"user-agent": agent})
+        super().__init__(
+            self._send_as_user, headers, lambda: self._credential.server if self._credential else "the apiserver"
+        )
+        self._load = load
         self._credential: Kubeconfig | None = None
         self._session: Session | None = None
         self._reload_at = float("-inf")
-        self._reloading, self._retry_after = asyncio.Lock(), RetryAfter()
+        self._reloading = asyncio.Lock()
 
     @classmethod
     def from_files(cls, load: Callable[[], Kubeconfig], agent: str) -> ApiClient:
@@ -84,47 +79,15 @@ class ApiClient:
                 self._session = Session(route, Patience())
         self._credential = found
 
-    async def open(
-        self, method: str, path: str, body: Object | None = None, *, query: Query | None = None, accept: str = JSON
-    ) -> Response:
-        """A successful reply, which the caller must close. A PATCH is a JSON merge patch."""
+    async def _send_as_user(self, request: Request) -> Response:
         await self.refresh()
         assert self._session
         assert self._credential
-        headers = {"accept": accept, "accept-encoding": "gzip", "user-agent": self._agent}
-        if self._credential.token:
-            headers["authorization"] = f"Bearer {self._credential.token}"
-        if body is not None:
-            headers["content-type"] = "application/merge-patch+json" if method == "PATCH" else JSON
-        target = f"{path}?{urlencode(query)}" if query else path
-        request = Request(method, target, make_headers(headers), b"" if body is None else msgspec.json.encode(body))
-        try:
-            async with self.within(_ANSWER_SECONDS):
-                with self._retry_after.honoured((method, path)):
-                    return await self._session.open(request)
-        except ApiError as error:
-            if error.code == 401:
-                self._reload_at = float("-inf")
-            raise
-
-    async def read(self, reply: Response) -> bytes:
-        with reply:
-            async with self.within(_BODY_SECONDS):
-                return await reply.read(_LARGEST_REPLY)
-
-    async def call(self, method: str, path: str, body: Object | None = None, *, query: Query | None = None) -> Object:
-        found: Object = decode_json(await self.read(await self.open(method, path, body, query=query)), dict)
-        return found
-
-    @asynccontextmanager
-    async def within(self, seconds: float) -> AsyncIterator[None]:
-        """A block that takes longer ends in a LinkError."""
-        try:
-            async with asyncio.timeout(seconds):
-                yield
-        except TimeoutError:
-            server = self._credential.server if self._credential else "the apiserver"
-            raise LinkError(f"{server}: no full answer within {seconds:g}s") from None
+        async with self.within(_ANSWER_SECONDS):
+            reply = await self._session.send(request.with_headers(bearer(self._credential.token)))
+        if reply.status == 401:
+            self._reload_at = float("-inf")
+        return reply
 
 
 def _route(found: Kubeconfig) -> Route:

@@ -10,15 +10,14 @@ import msgspec
 
 from kubewire import lineage
 from kubewire.client.messages import Response
-from kubewire.entries import Entry, decode_json
-from kubewire.epoch import next_epoch
+from kubewire.entries import Entry
 from kubewire.errors import ApiError, WireError, no_such_path
 from kubewire.feed import Feed, Position
 from kubewire.lineage import Finding, Witness, present_version
-from kubewire.metadata import Apiserver, list_metadata
+from kubewire.metadata import list_metadata
 from kubewire.mirror import Mirror
-from kubewire.negotiation import Encoding
 from kubewire.resources import PROTOBUF_TYPES, Resource, ResourceType
+from kubewire.rest import RestClient
 
 REFUSALS = (403, 404, 405)
 
@@ -37,7 +36,7 @@ class _Discovery(msgspec.Struct):
 class CloudSource:
     distant = True
 
-    def __init__(self, cloud: Apiserver, resource: Resource, on_restore: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, cloud: RestClient, resource: Resource, on_restore: Callable[[], None] = lambda: None) -> None:
         """`on_restore` is told when the cluster turns out to have lost what a mirror holds."""
         self._cloud, self._resource, self._on_restore = cloud, resource, on_restore
         self._known_floor: int | None = None
@@ -47,7 +46,7 @@ class CloudSource:
         self._listing_floor: int | None = None
 
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
-        return await self._cloud.ask(target, accept)
+        return await self._cloud.get(target, accept)
 
     async def begin_list(self) -> str:
         floor, release = await asyncio.gather(lineage.watch_cache_floor(self._cloud), self._release())
@@ -59,8 +58,7 @@ class CloudSource:
 
     async def _release(self) -> str:
         try:
-            with await self._cloud.ask("/version", Encoding.JSON.value) as reply:
-                return str(decode_json(await reply.read(), dict[str, object]).get("gitVersion", ""))
+            return str((await self._cloud.call("GET", "/version")).get("gitVersion", ""))
         except ApiError:
             return ""
 
@@ -70,17 +68,16 @@ class CloudSource:
         uid, version = await self._identify_cluster()
         if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
             # It may only be that somebody has deleted that Service, so this says nothing of what else is held.
-            mirror.epoch_over |= bool(mirror.shape and mirror.epoch)
+            if mirror.shape and mirror.epoch:
+                mirror.end_epoch()
             return Position(resource_type, uid, version, is_cloud=True)
         if version < reached and await present_version(self._cloud, self._resource.path) < reached:
             self.note_restore(mirror)
-        epoch = next_epoch(mirror.epoch) if mirror.epoch_over else mirror.epoch
-        return Position(resource_type, epoch, version, is_cloud=True)
+        return Position(resource_type, mirror.epoch_for_list(), version, is_cloud=True)
 
     def note_restore(self, mirror: Mirror) -> None:
         """It is remembered, because the evidence may be gone by the time that a list succeeds."""
-        if not mirror.epoch_over:
-            mirror.epoch_over = True
+        if mirror.end_epoch():
             self._on_restore()
 
     async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
@@ -130,14 +127,14 @@ class CloudSource:
         if newest and await lineage.examine(self._cloud, newest) is Finding.LOST:
             raise WireError("it holds objects from before the cluster was restored")
 
-    async def feed(self, feed: Feed, *, doubt_refusal: bool) -> None:
-        """Doubt one that would cost a mirror: an apiserver that is starting refuses what it will soon allow."""
+    async def feed(self, feed: Feed, until_started: Callable[[], Awaitable[None]] | None) -> None:
+        """As `Feed.follow`. With `until_started` a refusal is tried again: a starting apiserver refuses too much."""
         try:
             await feed.follow(self)
         except ApiError as error:
-            if error.code not in REFUSALS or not doubt_refusal:
+            if error.code not in REFUSALS or not until_started:
                 raise
-            await self._cloud.until_ready()
+            await until_started()
             await feed.follow(self)
 
     async def has_reached(self, version: int) -> bool:
@@ -161,9 +158,7 @@ class CloudSource:
         resource = self._resource
         if resource in PROTOBUF_TYPES:
             return PROTOBUF_TYPES[resource]
-        with await self._cloud.ask(resource.discovery_path, Encoding.JSON.value) as reply:
-            discovery: _Discovery = decode_json(await reply.read(), _Discovery)
-        for each in discovery.resources:
+        for each in (await self._cloud.call_as(_Discovery, "GET", resource.discovery_path)).resources:
             if each.name == resource.name:
                 return ResourceType(resource, each.kind, each.namespaced, each.short_names)
         raise no_such_path()

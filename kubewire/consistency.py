@@ -17,9 +17,10 @@ from dataclasses import dataclass, field
 from kubewire.entries import Entry, key_of
 from kubewire.errors import PEER_ERRORS, expired
 from kubewire.lineage import present_version
-from kubewire.metadata import Apiserver, MetadataList, collection_path, list_metadata, named, watch_metadata
+from kubewire.metadata import MetadataList, collection_path, list_metadata, named, watch_metadata
 from kubewire.mirror import Mirror
 from kubewire.resources import Resource
+from kubewire.rest import RestClient
 from kubewire.tasks import Owner, Signal, SingleFlight, first_of, now
 
 BOOKMARK_WATCH_SECONDS = 3
@@ -83,7 +84,7 @@ class _Round:
 class Prover:
     """Gets proofs for one mirror. Readers that wait at the same time share one."""
 
-    def __init__(self, cloud: Apiserver, resource: Resource, mirror: Mirror, changed: Signal) -> None:
+    def __init__(self, cloud: RestClient, resource: Resource, mirror: Mirror, changed: Signal) -> None:
         """`changed` is notified when the mirror changes."""
         self._cloud, self._resource, self._mirror, self._changed = cloud, resource, mirror, changed
         self._next: _Round | None = None

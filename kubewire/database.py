@@ -15,7 +15,8 @@ from typing import TypeVar
 
 import structlog
 
-from kubewire.errors import ConfigError, MachineError, describe
+from kubewire.errors import ConfigError, describe
+from kubewire.files import sync_folder
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -25,15 +26,18 @@ _PARTS = ("", "-wal", "-shm")
 
 
 class DiskError(Exception):
-    """The message names the file and the cause."""
+    """A database cannot be opened, read or written. The message names the file and the cause."""
+
+    passing = False
+    """The disk is at fault and not the file, so another try may work."""
 
 
-def _kind(error: Exception) -> type[ConfigError]:
+def _is_disks_fault(error: Exception) -> bool:
     failing_disk = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
-    return MachineError if failing_disk or isinstance(error, sqlite3.OperationalError) else ConfigError
+    return failing_disk or isinstance(error, sqlite3.OperationalError)
 
 
-def is_damage(error: Exception) -> bool:
+def _is_damage(error: Exception) -> bool:
     """As opposed to a full or read-only disk, on which the file itself may be sound."""
     return type(error) is sqlite3.DatabaseError
 
@@ -59,174 +63,116 @@ def open_to_read(path: Path, version: int) -> sqlite3.Connection:
             connection.close()
             raise
     except (OSError, sqlite3.Error, ConfigError) as error:
-        raise _kind(error)(f"{path}: {describe(error)}") from None
+        raise ConfigError(f"{path}: {describe(error)}") from None
     return connection
 
 
 class Database:
-    """For data that can be made again: a damaged file is set aside, and an empty one takes its place."""
+    """An SQLite file of data that can be made again, on a disk that may be full, read-only or failing.
 
-    def __init__(self, path: Path, tables: str, version: int) -> None:
-        """Raises ConfigError."""
-        self.path, self._tables, self._version = path, tables, version
-        self.set_aside: Path | None = None
-        """Where a damaged file was put."""
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
-        except OSError as error:
-            raise _kind(error)(f"{path.parent}: {describe(error)}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._connection = self._open_or_replace()
-        except (OSError, sqlite3.Error, ConfigError) as error:
-            os.close(self._lock)
-            cause = "another process is using it" if isinstance(error, BlockingIOError) else describe(error)
-            raise _kind(error)(f"{path}: {cause}") from None
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
-
-    def _open_or_replace(self) -> sqlite3.Connection:
-        try:
-            return self._open()
-        except sqlite3.DatabaseError as error:
-            if not is_damage(error):
-                raise
-            return self._replace(error)
-
-    def _replace(self, error: Exception) -> sqlite3.Connection:
-        self.set_aside = Path(f"{self.path}.damaged")
-        log.error("a damaged file was set aside", file=str(self.set_aside), error=str(error))
-        for suffix in _PARTS:
-            if (part := Path(f"{self.path}{suffix}")).exists():
-                part.replace(f"{self.set_aside}{suffix}")
-        return self._open()
-
-    def _open(self) -> sqlite3.Connection:
-        os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
-        connection = sqlite3.connect(self.path, check_same_thread=False)
-        try:
-            connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
-            found = _format(connection, self._version)
-            if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-            connection.execute("PRAGMA journal_mode = WAL")
-            connection.execute("PRAGMA synchronous = FULL")
-            if not found:
-                connection.executescript(f"BEGIN; {self._tables}; PRAGMA user_version = {self._version}; COMMIT;")
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Calls run one at a time, in order, and to their end even if the caller is cancelled."""
-        running = asyncio.get_running_loop().run_in_executor(self._thread, lambda: work(self._connection))
-        return await asyncio.shield(running)
-
-    async def replace(self, damage: Exception) -> None:
-        """For damage that shows while the file is in use. Raises OSError or sqlite3.Error."""
-
-        def begin_again(damaged: sqlite3.Connection) -> None:
-            damaged.close()
-            self._connection = self._replace(damage)
-
-        await self.run(begin_again)
-
-    async def close(self) -> None:
-        await self.run(sqlite3.Connection.close)
-        self._thread.shutdown()
-        os.close(self._lock)
-
-
-class RecoverableDatabase:
-    """A Database on a disk that may be full, read-only or failing, for an owner that must run all the same.
-
-    A file that cannot be written is still read, and one that turns out to be damaged is set aside. Whenever it is
-    not `writable`, `reopen` tries again.
+    A file that cannot be written is still read. A damaged one is set aside, and an empty one takes its place.
+    Calls run on one thread, in the order in which they are made, and to their end even if the caller is cancelled.
     """
 
     def __init__(self, path: Path, tables: str, version: int) -> None:
         self.path, self._tables, self._version = path, tables, version
-        self._database: Database | None = None
-        self._reader: sqlite3.Connection | None = None
-        """In place of a database that cannot be written."""
-        self._turn = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
+        self._connection: sqlite3.Connection | None = None
+        self._lock: int | None = None
+        self.writable = False
+        self.on_replaced: Callable[[], None] = lambda: None
+        """Told when a file that was in use has been set aside, and all that was in it is gone."""
 
-    @property
-    def writable(self) -> bool:
-        return self._database is not None
-
-    def open(self) -> None:
-        """Before any other call. Raises DiskError, after which `run` may still be able to read."""
-        self._close_reader()
-        try:
-            self._database = Database(self.path, self._tables, self._version)
-        except ConfigError as error:
-            if isinstance(error, MachineError):
-                with contextlib.suppress(ConfigError):
-                    self._reader = open_to_read(self.path, self._version)
-            raise DiskError(str(error)) from None
-
-    async def reopen(self) -> None:
-        """As `open`, unless the file is open for writing already. It must not be cancelled."""
-        async with self._turn:
-            if not self._database:
-                await asyncio.to_thread(self.open)
+    async def open(self) -> None:
+        """Does nothing while it is `writable`. Raises DiskError, after which `run` may still be able to read."""
+        await self._on_thread(self._open)
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Calls run in the order in which they are made. Raises DiskError."""
-        async with self._turn:
-            try:
-                if self._database:
-                    return await self._database.run(work)
-                if self._reader:
-                    return await asyncio.to_thread(work, self._reader)
-            except (sqlite3.Error, OSError) as error:
-                if is_damage(error):
-                    await self._set_aside(error)
-                raise DiskError(f"{self.path}: {describe(error)}") from None
-        raise DiskError(f"{self.path} is not open")
+        """Raises DiskError."""
+        loop = asyncio.get_running_loop()
 
-    async def _set_aside(self, damage: Exception) -> None:
-        try:
-            with contextlib.suppress(sqlite3.Error, OSError):
-                if self._database:
-                    await self._database.replace(damage)
-        finally:
-            await self._close()
+        def attempt() -> T:
+            if not self._connection:
+                raise DiskError(f"{self.path} is not open")
+            try:
+                return work(self._connection)
+            except (sqlite3.Error, OSError) as error:
+                if _is_damage(error):
+                    if self.writable:
+                        with contextlib.suppress(sqlite3.Error, OSError):
+                            self._set_aside(error)
+                        loop.call_soon_threadsafe(self.on_replaced)
+                    self._close()
+                raise DiskError(f"{self.path}: {describe(error)}") from None
+
+        return await self._on_thread(attempt)
 
     async def remove(self) -> None:
         """Deletes the file, which a full disk still allows. Raises DiskError, as for a file that may not be ours."""
-        async with self._turn:
-            if not (self._database or self._reader):
-                raise DiskError(f"{self.path} is not open")
-            try:
-                for suffix in _PARTS:
-                    Path(f"{self.path}{suffix}").unlink(missing_ok=True)
-                await self._close()
-                await asyncio.to_thread(_sync_folder, self.path.parent)
-            except OSError as error:
-                raise DiskError(f"{self.path}: {describe(error)}") from None
+
+        def delete(_: sqlite3.Connection) -> None:
+            for suffix in _PARTS:
+                Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+            self._close()
+            sync_folder(self.path.parent)
+
+        await self.run(delete)
 
     async def close(self) -> None:
-        async with self._turn:
-            await self._close()
+        await self._on_thread(self._close)
 
-    async def _close(self) -> None:
-        self._close_reader()
-        database, self._database = self._database, None
-        if database:
-            await asyncio.shield(database.close())  # or a caller that is cancelled would leave the file locked
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, work))
 
-    def _close_reader(self) -> None:
-        if self._reader:
-            self._reader.close()
-            self._reader = None
+    def _open(self) -> None:
+        if self.writable:
+            return
+        self._close()
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(f"{self.path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                self._connect()
+            except sqlite3.DatabaseError as error:
+                if not _is_damage(error):
+                    raise
+                self._set_aside(error)
+                self._connect()
+        except (OSError, sqlite3.Error, ConfigError) as error:
+            cause = "another process is using it" if isinstance(error, BlockingIOError) else describe(error)
+            failure = DiskError(f"{self.path.parent if self._lock is None else self.path}: {cause}")
+            self._close()
+            if _is_disks_fault(error):
+                failure.passing = True
+                with contextlib.suppress(ConfigError):
+                    self._connection = open_to_read(self.path, self._version)
+            raise failure from None
+        self.writable = True
 
+    def _connect(self) -> None:
+        os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
+        connection = self._connection = sqlite3.connect(self.path, check_same_thread=False)
+        connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        found = _format(connection, self._version)
+        if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it fails SQLite's integrity check")
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        if not found:
+            connection.executescript(f"BEGIN; {self._tables}; PRAGMA user_version = {self._version}; COMMIT;")
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def _set_aside(self, damage: Exception) -> None:
+        if self._connection:
+            self._connection.close()
+        log.error("a damaged file was set aside", file=f"{self.path}.damaged", error=str(damage))
+        for suffix in _PARTS:
+            if (part := Path(f"{self.path}{suffix}")).exists():
+                part.replace(f"{self.path}.damaged{suffix}")
+
+    def _close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        if self._lock is not None:
+            os.close(self._lock)
+        self._connection, self._lock, self.writable = None, None, False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,9 +14,8 @@ from kubewire.client.messages import Response
 from kubewire.consistency import BOOKMARK_WATCH_SECONDS
 from kubewire.decoding import decode_event, decode_list, item_stamp
 from kubewire.entries import Entry, Shape, make_entry
-from kubewire.epoch import next_epoch
 from kubewire.errors import ApiError, LinkError, UnknownFieldError, WireError, expired
-from kubewire.framing import Framer
+from kubewire.listwatch import OVERDUE_SECONDS, watch_frames, watch_timeout
 from kubewire.mirror import Mirror
 from kubewire.negotiation import EITHER, Encoding
 from kubewire.relist import Get, relist
@@ -26,8 +24,6 @@ from kubewire.tasks import Pacer, Signal, first_of, now
 
 log = structlog.get_logger()
 
-_WATCH_SECONDS = (1800, 3600)
-_OVERDUE_SECONDS = 60
 _RENEWAL_SECONDS = 5.0
 _SMALL_LIST = 128 * limits.KIB
 _Listed = tuple[Shape, int, list[Entry]]
@@ -214,9 +210,9 @@ class Feed:
             if mirror.is_contradicted_by((each.key, each.version) for each in entries):
                 if position.is_cloud:
                     self.on_fork()
-                mirror.epoch_over = True
-        if position.is_cloud and mirror.epoch_over and epoch == mirror.epoch:
-            epoch = next_epoch(epoch)
+                mirror.end_epoch()
+        if position.is_cloud and epoch == mirror.epoch:
+            epoch = mirror.epoch_for_list()
         mirror.replace(shape, epoch, version, entries)
         self.must_list, self.listing, self.expired_by = False, False, None
 
@@ -233,7 +229,7 @@ class Feed:
                 return
             if mirror.version == before:
                 live_at = before
-        if await self._watch_for(random.randint(*_WATCH_SECONDS), source, min(live_at, mirror.version)):
+        if await self._watch_for(watch_timeout(), source, min(live_at, mirror.version)):
             self._renewal = source, now() + _RENEWAL_SECONDS
 
     async def _watch_for(self, seconds: int, source: Source, live_at: int) -> bool:
@@ -253,27 +249,26 @@ class Feed:
             self._on_state()
             await first_of(self._apply_events(reply, shape, live_at), self._until_restart(seconds))
         # A process that was paused for longer may have slept through a restore.
-        return not self.must_list and seconds - 0.1 <= now() - began < seconds + _OVERDUE_SECONDS
+        return not self.must_list and seconds - 0.1 <= now() - began < seconds + OVERDUE_SECONDS
 
     async def _apply_events(self, reply: Response, shape: Shape, live_at: int) -> None:
-        mirror, framer, pacer = self.mirror, Framer(shape.encoding), Pacer()
+        mirror = self.mirror
         self.set_live(self.live or mirror.version >= live_at)
-        async for chunk in reply.plain_chunks():
-            for frame in framer.feed(chunk):
+        async for frames in watch_frames(reply, shape.encoding):
+            for frame in frames:
                 event_type, item = decode_event(frame, shape.encoding, shape.type)
                 if event_type == "BOOKMARK":
                     mirror.advance(item_stamp(item, shape.encoding).version)
                 else:
                     mirror.apply(event_type, make_entry(shape, item))
             self.set_live(self.live or mirror.version >= live_at)
-            await pacer.breathe()
 
     async def _until_restart(self, seconds: int) -> None:
         """On a slow link a short watch can be late by far more than its length, so only silence counts against it."""
         mirror = self.mirror
         while True:
             seen = mirror.version
-            if await self._must_restart.until(lambda: self.must_list, seconds + _OVERDUE_SECONDS):
+            if await self._must_restart.until(lambda: self.must_list, seconds + OVERDUE_SECONDS):
                 return
             if mirror.version == seen or seconds > BOOKMARK_WATCH_SECONDS:
                 raise LinkError("the watch outlived its timeout")

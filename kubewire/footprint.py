@@ -7,11 +7,7 @@ import ctypes
 import gc
 import importlib
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 from kubewire.limits import MIB
 
@@ -20,17 +16,6 @@ _TRIM_SECONDS = 2.0
 _TRIM_AFTER_GROWTH = MIB
 _COLLECT_SECONDS = 120.0
 _libc = ctypes.CDLL(None)
-
-
-@contextmanager
-def hidden(module: str) -> Iterator[None]:
-    """From a library that loads it if it happens to be installed."""
-    absent = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if absent:
-            del sys.modules[module]
 
 
 def import_aiohttp_as_server() -> None:
@@ -44,18 +29,6 @@ def import_aiohttp_as_server() -> None:
             del os.environ["SSL_CERT_FILE"]
         else:
             os.environ["SSL_CERT_FILE"] = given
-
-
-def import_hyperframe_alone() -> None:
-    """From 6.2 it imports importlib.metadata, 1 MB, though it needs that only to find the version of a checkout."""
-    if "importlib.metadata" not in sys.modules:
-        stand_in = SimpleNamespace(PackageNotFoundError=LookupError, version=lambda _: "unknown")
-        sys.modules["importlib.metadata"] = stand_in  # type: ignore[assignment]
-        try:
-            with suppress(ImportError):  # a release that wants more of it is imported later, as usual
-                importlib.import_module("hyperframe")
-        finally:
-            del sys.modules["importlib.metadata"]
 
 
 def settle() -> None:

@@ -1,31 +1,34 @@
-"""A controller's view of one collection: list, then watch, keeping only what the controller needs of each object."""
+"""An informer: lists and watches one collection, and keeps of each object only what its owner needs.
+
+It holds decoded objects and no history. To serve watches from a copy, use a mirror and its reflector instead.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+from urllib.parse import urlencode
 
 import msgspec
 
-from kubewire.apiclient import JSON, ApiClient, Object
-from kubewire.decoding import decode_status
+from kubewire import limits
+from kubewire.decoding import METADATA_ONLY, split_event
 from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, expired
-from kubewire.framing import Framer
+from kubewire.listwatch import OVERDUE_SECONDS, run_forever, watch_frames, watch_timeout
+from kubewire.metadata import METADATA_OF_ONE, named
 from kubewire.negotiation import Encoding
-from kubewire.tasks import Backoff, Pacer, first_of, now
+from kubewire.rest import JSON, Object, RestClient
+from kubewire.tasks import Backoff, Pacer, first_of
 
 T = TypeVar("T")
 
 _PAGE = 500
-_WATCH_SECONDS = (1800, 3600)
-_OVERDUE_SECONDS = 60
-_SHORTEST_WATCH_SECONDS = 1.0
 _MOVE_CHECK_SECONDS = 15.0
-_METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
+_LIST_SECONDS, _LARGEST_PAGE = 330.0, 64 * limits.MIB
+_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,26 @@ class Collection:
     """Whether a custom resource that has no definition counts as empty."""
     labels: str = ""
     """A label selector."""
+    names_only: bool = False
+    """Read as a Table, whose row is a fraction of an object's metadata. Each object is then an empty dict."""
+
+    def target(self, query: dict[str, object]) -> str:
+        selectors = {"labelSelector": self.labels, "includeObject": "None" if self.names_only else ""}
+        query = named(self.only_name) | {name: value for name, value in selectors.items() if value} | query
+        return f"{self.path}?{urlencode(query)}"
+
+    def accept(self, metadata_only: str) -> str:
+        return _TABLE if self.names_only else metadata_only if self.metadata_only else JSON
+
+
+async def _nothing() -> None:
+    pass
+
+
+def whole_object(item: Object) -> Object:
+    """For an informer that keeps everything of use."""
+    item.get("metadata", {}).pop("managedFields", None)
+    return item
 
 
 class _ListMeta(msgspec.Struct):
@@ -47,17 +70,16 @@ class _ListMeta(msgspec.Struct):
 class _Page(msgspec.Struct):
     metadata: _ListMeta
     items: list[msgspec.Raw] | None = None
-
-
-class _Event(msgspec.Struct):
-    type: str
-    object: msgspec.Raw
+    rows: list[Object] | None = None
 
 
 class Informer(Generic[T]):
     """`items` never holds part of a list. They are the server's present state only while `live` is true."""
 
-    def __init__(self, what: str, client: ApiClient, where: Callable[[], Collection], keep: Callable[[Object], T]):
+    frugal = False
+    """Asks for no bookmarks and no pages. For a few objects on a thin link, a list costs less than those would."""
+
+    def __init__(self, what: str, client: RestClient, where: Callable[[], Collection], keep: Callable[[Object], T]):
         """`where` is asked after the client's credential was loaded, which may be what names the namespace."""
         self.what, self._client, self._where, self._keep = what, client, where, keep
         self.items: dict[str, T] = {}
@@ -73,26 +95,29 @@ class Informer(Generic[T]):
         self._versions: dict[str, int] = {}
         self._position = 0
         self._listed = Collection("")
+        self._must_list = True
+        self.watched = False
+        """Whether the last attempt got as far as a watch."""
 
     async def run(self) -> None:
-        backoff = Backoff(0.1, 10)
-        while True:
-            try:
-                # A list after each failure: a watch that resumed on a restored cluster would wait in silence.
+        await run_forever(self.follow, Backoff(0.1, 10), went_well=lambda: self.watched)
+
+    async def follow(self, updated: Callable[[], Awaitable[None]] = _nothing) -> None:
+        """Lists if it must, and watches once. `updated` is awaited after the list and after each group of events."""
+        # After any failure it lists: a watch that resumed on a restored cluster would wait in silence.
+        must_list, self._must_list, self.watched = self._must_list, True, False
+        try:
+            if must_list:
                 await self.load()
-                while self._position:
-                    began = now()
-                    try:
-                        await first_of(self._watch(), self._fail_if_moved())
-                    finally:
-                        if now() - began > _SHORTEST_WATCH_SECONDS:
-                            backoff.reset()
-                    await asyncio.sleep(backoff.delay())
-            except PEER_ERRORS as error:
-                refusal = error if isinstance(error, ApiError) else ApiError(0, "", "")
-                self._set_state(False, "" if refusal.code == 410 else self.failure(error))
-                await asyncio.sleep(min(refusal.retry_after, 60))
-            await asyncio.sleep(backoff.delay())
+                await updated()
+            if start := self._position:
+                await first_of(self._watch(updated), self._fail_if_moved())
+                self._must_list = self.frugal and self._position == start  # with no bookmark, that version is too old
+        except PEER_ERRORS as error:
+            gone = isinstance(error, ApiError) and error.code == 410
+            self._set_state(False, "" if gone else self.failure(error))
+            if not gone:
+                raise
 
     def failure(self, error: Exception) -> str:
         undefined = isinstance(error, ApiError) and error.code == 404
@@ -132,7 +157,7 @@ class Informer(Generic[T]):
 
     async def _list(self, where: Collection) -> tuple[int, dict[str, tuple[int, T]]]:
         found: dict[str, tuple[int, T]] = {}
-        query: dict[str, object] = {"limit": _PAGE}
+        query: dict[str, object] = {} if self.frugal else {"limit": _PAGE}
         pacer = Pacer()
         while True:
             page = await self._page(where, query)
@@ -141,29 +166,30 @@ class Informer(Generic[T]):
                 key, version = _stamp(item)
                 found[key] = version, self._keep(item)
                 await pacer.breathe()
+            for name in _row_names(page.rows):
+                found[name] = 0, self._keep({})
             if not page.metadata.more:
                 return _number(page.metadata.version), found
             query["continue"] = page.metadata.more
 
     async def _page(self, where: Collection, query: dict[str, object]) -> _Page:
-        accept = _METADATA.format("List") if where.metadata_only else JSON
-        reply = await self._client.open("GET", where.path, query=query | _selection(where), accept=accept)
-        page: _Page = decode_json(await self._client.read(reply), _Page)
-        return page
+        target, accept = where.target(query), where.accept(METADATA_ONLY)
+        return await self._client.call_as(
+            _Page, "GET", target, accept=accept, seconds=_LIST_SECONDS, limit=_LARGEST_PAGE
+        )
 
-    async def _watch(self) -> None:
-        where, seconds = self._listed, random.randint(*_WATCH_SECONDS)
-        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": self._position}
-        query |= {"timeoutSeconds": seconds} | _selection(where)
-        accept = _METADATA.format("") if where.metadata_only else JSON
-        framer, pacer = Framer(Encoding.JSON), Pacer()
-        with await self._client.open("GET", where.path, query=query, accept=accept) as reply:
+    async def _watch(self, updated: Callable[[], Awaitable[None]]) -> None:
+        where, seconds = self._listed, watch_timeout()
+        query: dict[str, object] = {"watch": "true", "resourceVersion": self._position, "timeoutSeconds": seconds}
+        target = where.target(query if self.frugal else query | {"allowWatchBookmarks": "true"})
+        with await self._client.get(target, where.accept(METADATA_OF_ONE)) as reply:
+            self.watched = True
             self._set_state(True, "")
-            async with self._client.within(seconds + _OVERDUE_SECONDS):
-                async for chunk in reply.plain_chunks():
-                    for frame in framer.feed(chunk):
-                        self._apply(decode_json(frame, _Event))
-                    await pacer.breathe()
+            async with self._client.within(seconds + OVERDUE_SECONDS):
+                async for frames in watch_frames(reply, Encoding.JSON):
+                    for frame in frames:
+                        self._apply(*split_event(frame, Encoding.JSON))
+                    await updated()
 
     async def _fail_if_moved(self) -> None:
         """A quiet watch makes no request that would load a new credential."""
@@ -172,14 +198,14 @@ class Informer(Generic[T]):
             await self._client.refresh()
         raise expired("the collection has moved")
 
-    def _apply(self, event: _Event) -> None:
-        if event.type == "ERROR":
-            raise decode_status(bytes(event.object), Encoding.JSON)
-        item = decode_json(bytes(event.object), dict)
+    def _apply(self, event_type: str, body: bytes) -> None:
+        item = decode_json(body, dict)
         key, self._position = _stamp(item)
-        if event.type == "BOOKMARK" or self._position < self._versions.get(key, 0):
+        if self._listed.names_only:
+            key, item = next(_row_names(item.get("rows")), key), {}
+        if event_type == "BOOKMARK" or self._position < self._versions.get(key, 0):
             return
-        if event.type == "DELETED":
+        if event_type == "DELETED":
             self._versions.pop(key, None)
             self._put(key, None)
         else:
@@ -203,9 +229,8 @@ class Informer(Generic[T]):
             self.on_change()
 
 
-def _selection(where: Collection) -> dict[str, object]:
-    selectors = {"fieldSelector": where.only_name and f"metadata.name={where.only_name}", "labelSelector": where.labels}
-    return {name: value for name, value in selectors.items() if value}
+def _row_names(rows: list[Object] | None) -> Iterator[str]:
+    return (str(row["cells"][0]) for row in rows or () if row.get("cells"))
 
 
 def _stamp(item: Object) -> tuple[str, int]:

@@ -15,8 +15,9 @@ from math import ceil
 
 import structlog
 
-from kubewire.apiclient import ApiClient, Object
+from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ApiError, describe
+from kubewire.rest import Object
 from kubewire.tasks import now
 
 log = structlog.get_logger()

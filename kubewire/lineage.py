@@ -16,17 +16,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from kubewire.errors import ApiError
-from kubewire.metadata import (
-    NO_NAME,
-    NOTHING,
-    Apiserver,
-    collection_path,
-    get_metadata,
-    list_metadata,
-    named,
-    watch_metadata,
-)
+from kubewire.metadata import NO_NAME, NOTHING, collection_path, get_metadata, list_metadata, named, watch_metadata
 from kubewire.resources import SERVICES, Resource
+from kubewire.rest import RestClient
 
 _NOT_FOR_US = (403, 404, 405)
 _FLOOR = re.compile(r"\((\d{1,18})\)$")
@@ -59,18 +51,18 @@ class Finding(enum.Enum):
     """The object has changed or gone since, and that version has been compacted or may not be read."""
 
 
-async def identify_cluster(cloud: Apiserver) -> tuple[str, int]:
+async def identify_cluster(cloud: RestClient) -> tuple[str, int]:
     """The UID of the `kubernetes` Service, and the present version. It is a read that needs etcd."""
     listing = await list_metadata(cloud, collection_path(SERVICES, "default"), **named("kubernetes"))
     return listing.items[0].uid if listing.items else "", listing.version
 
 
-async def present_version(cloud: Apiserver, path: str) -> int:
+async def present_version(cloud: RestClient, path: str) -> int:
     """That of the etcd which holds the collection. Every write that has finished is at or below it."""
     return (await list_metadata(cloud, path, **NOTHING)).version
 
 
-async def examine(cloud: Apiserver, witness: Witness) -> Finding:
+async def examine(cloud: RestClient, witness: Witness) -> Finding:
     """Asks etcd, through the apiserver, so a lagging watch cache cannot make a cluster look restored."""
     try:
         version = (await get_metadata(cloud, witness.path, witness.name)).version
@@ -91,7 +83,7 @@ async def examine(cloud: Apiserver, witness: Witness) -> Finding:
     return Finding.SHARED if [each.version for each in then.items] == [witness.version] else Finding.LOST
 
 
-async def still_exists(cloud: Apiserver, witness: Witness) -> bool:
+async def still_exists(cloud: RestClient, witness: Witness) -> bool:
     """Whether the cluster has that very object, by its UID, in any version. A rebuilt cluster has none."""
     try:
         return (await get_metadata(cloud, witness.path, witness.name)).uid == witness.uid
@@ -101,17 +93,17 @@ async def still_exists(cloud: Apiserver, witness: Witness) -> bool:
         return False
 
 
-async def replay(cloud: Apiserver, witness: Witness) -> tuple[bool, int]:
+async def replay(cloud: RestClient, witness: Witness) -> tuple[bool, int]:
     """Whether the watch cache gives the witness's own event again; and the cache's floor, if that is too high."""
     return await _first_event(cloud, witness.path, witness.name, witness.version - 1, witness.version)
 
 
-async def is_too_old(cloud: Apiserver, path: str, version: int) -> bool:
+async def is_too_old(cloud: RestClient, path: str, version: int) -> bool:
     """Whether a watch from that version would get 410. It takes a second to learn that it would not."""
     return bool((await _first_event(cloud, path, NO_NAME, version, 0))[1])
 
 
-async def watch_cache_floor(cloud: Apiserver) -> int | None:
+async def watch_cache_floor(cloud: RestClient) -> int | None:
     """The oldest version from which Services can be watched; None if they may not be.
 
     It changes when the apiserver restarts, so an unchanged one shows that the same process is answering.
@@ -124,7 +116,7 @@ async def watch_cache_floor(cloud: Apiserver) -> int | None:
         return None
 
 
-async def _first_event(cloud: Apiserver, path: str, name: str, after: int, expected: int) -> tuple[bool, int]:
+async def _first_event(cloud: RestClient, path: str, name: str, after: int, expected: int) -> tuple[bool, int]:
     try:
         async with aclosing(watch_metadata(cloud, path, after, 1, **named(name))) as events:
             async for _, found in events:

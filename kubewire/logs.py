@@ -7,12 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kubewire.footprint import hidden
-from kubewire.systemd import logs_to_journal
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
 
-with hidden("rich"):  # 6 MB, for a console renderer that we do not use
-    import structlog
-    from structlog.typing import EventDict, Processor, WrappedLogger
+from kubewire.systemd import logs_to_journal
 
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 LEVELS = tuple(_PRIORITIES)

@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 import msgspec
 
 from kubewire import limits
-from kubewire.client.messages import Response
 from kubewire.decoding import METADATA_ONLY, split_event
 from kubewire.entries import decode_json, key_of, parse_version
-from kubewire.framing import Framer
+from kubewire.listwatch import watch_frames
 from kubewire.negotiation import Encoding
 from kubewire.resources import Resource
+from kubewire.rest import RestClient
 
-_ONE_OBJECT = METADATA_ONLY.replace("MetadataList", "Metadata")
-
-
-class Apiserver(Protocol):
-    """Whatever can read from an apiserver."""
-
-    async def ask(self, target: str, accept: str) -> Response:
-        """A successful reply. Raises LinkError or ApiError."""
-
-    async def until_ready(self) -> None: ...
+METADATA_OF_ONE = METADATA_ONLY.replace("MetadataList", "Metadata")
 
 
 class ObjectMeta(msgspec.Struct, rename="camel", frozen=True):
@@ -88,25 +79,24 @@ def parse_metadata_list(body: bytes) -> MetadataList:
     return MetadataList(parse_version(found.metadata.resource_version), items, not found.metadata.more)
 
 
-async def list_metadata(cloud: Apiserver, path: str, **parameters: object) -> MetadataList:
-    with await cloud.ask(f"{path}?{urlencode(parameters)}".removesuffix("?"), METADATA_ONLY) as reply:
+async def list_metadata(cloud: RestClient, path: str, **parameters: object) -> MetadataList:
+    with await cloud.get(f"{path}?{urlencode(parameters)}".removesuffix("?"), METADATA_ONLY) as reply:
         return parse_metadata_list(await reply.read(limits.LIST_BODY))
 
 
-async def get_metadata(cloud: Apiserver, path: str, name: str) -> ObjectMeta:
-    with await cloud.ask(f"{path}/{quote(name, safe='')}", _ONE_OBJECT) as reply:
+async def get_metadata(cloud: RestClient, path: str, name: str) -> ObjectMeta:
+    with await cloud.get(f"{path}/{quote(name, safe='')}", METADATA_OF_ONE) as reply:
         found: _Object = decode_json(await reply.read(), _Object)
     return found.metadata
 
 
 async def watch_metadata(
-    cloud: Apiserver, path: str, after: int, seconds: int, **parameters: object
+    cloud: RestClient, path: str, after: int, seconds: int, **parameters: object
 ) -> AsyncGenerator[tuple[str, ObjectMeta]]:
     """Each event's type and object, until the server ends the watch. An ERROR event is raised as an ApiError."""
     query = urlencode({"watch": 1, "resourceVersion": after, "timeoutSeconds": seconds} | parameters)
-    framer = Framer(Encoding.JSON)
-    with await cloud.ask(f"{path}?{query}", _ONE_OBJECT) as reply:
-        async for chunk in reply.plain_chunks():
-            for frame in framer.feed(chunk):
+    with await cloud.get(f"{path}?{query}", METADATA_OF_ONE) as reply:
+        async for frames in watch_frames(reply, Encoding.JSON):
+            for frame in frames:
                 event_type, body = split_event(frame, Encoding.JSON)
                 yield event_type, decode_json(body, _Object).metadata

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
 from typing import Any
 
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
@@ -17,7 +18,7 @@ _UNREAD = 64 * limits.KIB  # as without TLS; the loop would keep 512 KiB before 
 _STALLED_REPLY = 512 * limits.KIB  # a batch, the pieces of its list, and a compressor
 
 
-class MeteredConnection(web.RequestHandler):
+class MeteredConnection(web.RequestHandler, ABC):
     """It holds nothing while it answers an ordinary request to a client that reads, so a watch is never at risk."""
 
     _own_size = limits.CONNECTION
@@ -31,9 +32,9 @@ class MeteredConnection(web.RequestHandler):
     _earlier: int | None = None
     """How much of `_received` came before the next request, once that has begun to arrive."""
 
+    @abstractmethod
     def refuse_head(self) -> None:
         """Called when a head that has not ended is already too large."""
-        raise NotImplementedError
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)

@@ -7,6 +7,7 @@ costs no memory, and reading a snapshot and then following from its version can 
 from __future__ import annotations
 
 import hashlib
+import secrets
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,11 @@ from kubewire.entries import Entry, Shape
 _EVENT_OVERHEAD = 500  # about what the Python objects around an event's bytes take
 _VERSION = attrgetter("entry.version")
 _MOST_FINGERPRINTS = 64
+
+
+def cluster_of(epoch: str) -> str:
+    """An epoch is the UID of the cluster's `kubernetes` Service and, after a restore, a random suffix."""
+    return epoch.partition("/")[0]
 
 
 def fingerprint(entries: Iterable[Entry]) -> bytes:
@@ -62,8 +68,7 @@ class Mirror:
         """None until the first list: unknown is not empty."""
         self.epoch = ""
         """Versions can be compared only within one epoch, which is one life of the cluster."""
-        self.epoch_over = False
-        """The cluster is known to have been restored, and the next `replace` will begin a new epoch."""
+        self._epoch_over = False
         self.epochs_begun = 0
         self.version = 0
         self.floor = 0
@@ -83,6 +88,20 @@ class Mirror:
     def __len__(self) -> int:
         return len(self._objects)
 
+    @property
+    def epoch_over(self) -> bool:
+        """The cluster is known to have been restored, and the next `replace` will begin a new epoch."""
+        return self._epoch_over
+
+    def end_epoch(self) -> bool:
+        """Marks what the mirror holds as an old history's. Returns False if it was marked already."""
+        was_over, self._epoch_over = self._epoch_over, True
+        return not was_over
+
+    def epoch_for_list(self) -> str:
+        """The epoch that a new list of the same cluster belongs to: a fresh one if the present one is over."""
+        return f"{cluster_of(self.epoch)}/{secrets.token_hex(4)}" if self._epoch_over else self.epoch
+
     def continues(self, epoch: str) -> bool:
         """Whether versions of that epoch can be compared with this mirror's."""
         return self.shape is not None and epoch == self.epoch and not self.epoch_over
@@ -93,7 +112,7 @@ class Mirror:
         self._keys = sorted(self._objects)
         self._history, self._history_size = [], 0
         if not self.continues(epoch):
-            self.epochs_begun, self.epoch_over = self.epochs_begun + 1, False
+            self.epochs_begun, self._epoch_over = self.epochs_begun + 1, False
             self._earlier_epoch_reached = max(self._earlier_epoch_reached, self.version)
         self.shape, self.epoch, self.swaps = shape, epoch, self.swaps + 1
         self.version = self.floor = self.listed_at = version

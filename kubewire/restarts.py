@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import structlog
 
-from kubewire.tasks import Backoff, first_of, now
+from kubewire.tasks import Backoff, now
 
 log = structlog.get_logger()
 
@@ -45,7 +44,3 @@ class Restarter:
                 self._failures[name] = (type(error).__name__, now() + pause + self._steady_seconds)
                 log.exception("a background task failed, and will be restarted", task=name)
             await asyncio.sleep(pause)
-
-    async def run_together(self, name: str, work: Callable[[], Iterable[Coroutine[Any, Any, None]]]) -> None:
-        """As `run`, for any number of tasks. If one fails, all are restarted."""
-        await self.run(name, lambda: first_of(*work(), asyncio.Event().wait()))

@@ -32,7 +32,7 @@ class ServedMirror:
     def __init__(self, bookmark_interval: float = 60.0, *, local_readers: bool = False) -> None:
         """For `local_readers`, compressing a list would take longer than sending it."""
         self.fanout = Fanout()
-        self.changed = Signal(self.fanout.notify)
+        self.changed = Signal(on_notify=self.fanout.notify)
         self.mirror = Mirror(self._mirror_changed)
         self._lists, self._local_readers = Lists(self.mirror), local_readers
         self.lens = Lens(self.mirror, self.changed.notify)

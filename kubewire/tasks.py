@@ -6,6 +6,7 @@ import asyncio
 import random
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 import structlog
 
@@ -71,10 +72,19 @@ class SingleFlight(Generic[T]):
 class Signal:
     """Wakes whoever is waiting now. It has no memory, so a waiter checks its condition first."""
 
-    def __init__(self, on_notify: Callable[[], None] | None = None) -> None:
+    _followers: WeakSet[Signal] | None = None
+
+    def __init__(self, *sources: Signal, on_notify: Callable[[], None] | None = None) -> None:
+        """It is also notified whenever one of the `sources` is, so a waiter names all that its condition reads."""
         self._on_notify = on_notify
         self._waiters: set[asyncio.Future[None]] = set()
         self._count = 0
+        self.follow(*sources)
+
+    def follow(self, *sources: Signal) -> None:
+        for source in sources:
+            source._followers = source._followers or WeakSet()
+            source._followers.add(self)
 
     def next(self, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
         """As `wait`, but from this call on. `first_of` begins to wait only a turn of the loop later."""
@@ -85,6 +95,8 @@ class Signal:
         self._count += 1
         if self._on_notify:
             self._on_notify()
+        for follower in self._followers or ():
+            follower.notify()
         if waiters := self._waiters:
             self._waiters = set()
             for waiter in waiters:
@@ -160,11 +172,12 @@ class Backoff:
 
     def __init__(self, first: float, ceiling: float) -> None:
         self._first = self._next = first
-        self._ceiling = ceiling
+        self.ceiling = ceiling
 
     def reset(self) -> None:
         self._next = self._first
 
     def delay(self) -> float:
-        delay, self._next = self._next, min(self._next * 2, self._ceiling)
+        delay = min(self._next, self.ceiling)
+        self._next = 2 * delay
         return delay * random.uniform(0.75, 1.25)

@@ -8,7 +8,7 @@ import math
 import os
 import ssl
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -206,10 +206,24 @@ class ChangingContext:
         self.front.num_tickets = 0  # a resumed session would skip the check against a CA that has changed
         self.front.options |= ssl.OP_NO_TICKET
         self.front.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a connection keeps the flags that it began with
+        self._made_of: tuple[KeyPair | None, Sequence[Pem]] = (None, ())
 
-    def use(self, context: ssl.SSLContext) -> None:
+    def use(self, own: KeyPair, clients: Sequence[Pem], verify: ssl.VerifyMode = ssl.CERT_REQUIRED) -> bool:
+        """Returns whether a CA has been withdrawn: the connections that it vouched for are still open.
+
+        Raises ConfigError.
+        """
+        if (own, clients) == self._made_of:
+            return False
+        context, trusted = server_context(clients, own, verify), _all_pins(self._made_of[1])
+
         def switch(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
             connection.context = context
 
         # OpenSSL calls this for every handshake, with or without a server name.
-        self.front.verify_mode, self.front.sni_callback = context.verify_mode, switch
+        self.front.verify_mode, self.front.sni_callback, self._made_of = verify, switch, (own, clients)
+        return not trusted <= _all_pins(clients)
+
+
+def _all_pins(authorities: Iterable[Pem]) -> set[str]:
+    return {pin for each in authorities for pin in each.pins()}

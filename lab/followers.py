@@ -102,7 +102,7 @@ class Follower:
         await asyncio.sleep(random.expovariate(1 / len(self._pool)))
 
     async def _listen(self) -> None:
-        target = f"{PREFIX}/pods?after={quote(self._news.next_tag)}&wait={POLL_SECONDS}s"
+        target = f"{PREFIX}/pods?after={quote(self._news.brief_tag)}&wait={POLL_SECONDS}s"
         with await self._client.session.open(Request("GET", target, [])) as reply:
             self._news = msgspec.json.decode(await reply.read(), type=_UnreadNews).following(self._news)
         self._neighbours.update(self._news.statements)

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
-from kubewire.apiclient import ApiClient, Object
+from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.informer import Informer
+from kubewire.rest import Object
 
 
 class Job(ABC):

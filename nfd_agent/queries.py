@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kubewire.apiclient import ApiClient, Object
+from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError
 from kubewire.informer import Collection, Informer
+from kubewire.rest import Object
 from kubewire.selectors import LabelRequirement
 from nfd_agent import ownership
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX

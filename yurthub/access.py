@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from kubewire.entries import decode_json
 from kubewire.errors import ApiError, LinkError, WireError
-from kubewire.negotiation import Encoding
 from kubewire.queries import Query
 from kubewire.resources import Resource
 from kubewire.selectors import required_value
 from kubewire.tasks import Owner, SingleFlight, now
+from yurthub.caller import NODE, Caller, digest
 from yurthub.cloud import Cloud
+from yurthub.component import Component
 from yurthub.decisions import THE_NODE, Decisions
-from yurthub.identity import NODE, Caller, digest
 from yurthub.link import Link
 from yurthub.offline.tokens import Tokens
 
@@ -68,7 +68,7 @@ def _holders(caller: Caller, owner: str | None) -> list[bytes]:
     return [_credential(caller), *([digest(["owner", owner])] if owner and caller.authorization else [])]
 
 
-class Access:
+class Access(Component):
     """Answers are True, False, or None when the apiserver has given none."""
 
     def __init__(self, cloud: Cloud, link: Link, decisions: Decisions, tokens: Tokens | None = None) -> None:
@@ -80,9 +80,16 @@ class Access:
         self._recent: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
         self._reviews: SingleFlight[bool | None] = SingleFlight()
 
+    async def start(self) -> None:
+        await self._decisions.open()
+
     async def close(self) -> None:
         await self._reviews.close()
         await self._tasks.close()
+        await self._decisions.close()
+
+    def problems(self) -> Iterable[str]:
+        return [self._decisions.problem]
 
     async def allows(self, caller: Caller, attributes: Attributes) -> bool | None:
         key = _key(caller, attributes)
@@ -146,7 +153,7 @@ class Access:
         except LinkError as error:
             # Only a cloud that cannot be reached at all lets an old answer rule.
             return await self.remembers(caller, attributes) if self._link.down or not error.sent else None
-        except (TimeoutError, WireError):
+        except WireError:
             return None
         except ApiError as error:
             if error.code == 401:
@@ -162,11 +169,9 @@ class Access:
 
     async def _ask(self, caller: Caller, attributes: Attributes) -> bool:
         review = {"kind": "SelfSubjectAccessReview", "apiVersion": "authorization.k8s.io/v1"}
-        body = msgspec.json.encode(review | {"spec": {"resourceAttributes": attributes}})
+        body, client = review | {"spec": {"resourceAttributes": attributes}}, self._cloud.as_caller(caller)
         try:
-            async with asyncio.timeout(_REVIEW_SECONDS):
-                with await self._cloud.ask(_REVIEWS, Encoding.JSON.value, caller=caller, post=body) as reply:
-                    return bool(decode_json(await reply.read(), _Review).status.allowed)
+            return (await client.call_as(_Review, "POST", _REVIEWS, body, seconds=_REVIEW_SECONDS)).status.allowed
         except ApiError as error:
             if error.code != 403:
                 raise

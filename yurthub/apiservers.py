@@ -9,12 +9,14 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import structlog
 
 from kubewire.client.dial import Endpoint
 from kubewire.errors import PEER_ERRORS, ApiError
 from yurthub.cloud import Cloud
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.link import Link
 
@@ -24,7 +26,17 @@ _ANSWER_SECONDS = 10.0
 _NOT_READY = "the apiserver is not ready"
 
 
-async def choose_apiservers(cloud: Cloud, link: Link, settings: Settings) -> None:
+class ApiserverChooser(Component):
+    """Checks the readiness of the apiservers, if there are several, and moves requests between them."""
+
+    def __init__(self, cloud: Cloud, link: Link, settings: Settings) -> None:
+        self._run = partial(_choose, cloud, link, settings)
+
+    def loops(self) -> Loops:
+        return {"the choice of an apiserver": self._run}
+
+
+async def _choose(cloud: Cloud, link: Link, settings: Settings) -> None:
     streaks: Counter[Endpoint] = Counter()
     """How many times in a row each has been found ready."""
     pause = 1 if settings.lb_mode == "rr" else settings.heartbeat_interval_seconds

@@ -43,7 +43,6 @@ def _daemon(arguments: Sequence[str]) -> int:
     settings = config.load_settings(daemon_parser(), arguments)
     logs.configure_logs(settings.log_level, settings.log_format)
     footprint.import_aiohttp_as_server()
-    footprint.import_hyperframe_alone()
     from yurthub.daemon import run_hub  # the subcommands start faster without it
 
     return run_daemon(lambda essentials: run_hub(settings, essentials))

@@ -6,30 +6,32 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 
 import structlog
 
 from kubewire.client.dial import Endpoint, Hop, Traffic
-from kubewire.client.messages import Headers, Request, Response, make_headers
+from kubewire.client.messages import Headers, Request, Response, bearer, make_headers
 from kubewire.client.proxies import proxy_from_environment
-from kubewire.client.retry_after import RetryAfter
 from kubewire.client.session import Patience, Route, Session
-from kubewire.clock import CLOCK
-from kubewire.errors import ApiError, ConfigError, LinkError
+from kubewire.clock import CLOCK, when
+from kubewire.errors import ApiError, LinkError
 from kubewire.files import stamp
 from kubewire.kubeconfig import Kubeconfig
+from kubewire.metrics import Metric, counter
 from kubewire.negotiation import Encoding
 from kubewire.program import release
+from kubewire.reloading import Reloader
 from kubewire.requests import ApiRequest, parse_request
+from kubewire.rest import RestClient
 from kubewire.tasks import Signal, now
 from kubewire.tls import KeyPair, Pem, client_context
+from yurthub.caller import NODE, Caller
 from yurthub.certificates.node import NodeCredential
-from yurthub.certificates.slots import when
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
-from yurthub.identity import NODE, Caller
 from yurthub.lanes import Lanes
 from yurthub.meters import Meters
 from yurthub.openyurt.tenant import Tenant
@@ -40,21 +42,6 @@ _RELOAD_SECONDS = 1.0
 _START_SECONDS = 15.0
 _SLOW_SECONDS = 2.0
 _LINK_DOWN = "the link to the cloud is down"
-
-
-class Guest:
-    """The way to the apiservers for a node that has no credential, or does not trust them yet."""
-
-    def __init__(self, session: Session, headers: Headers) -> None:
-        self._session, self._headers = session, headers
-
-    async def ask(self, target: str, accept: str, *, post: bytes = b"") -> Response:
-        return await self._session.open(_own_request(target, accept, post, self._headers))
-
-
-def _own_request(target: str, accept: str, post: bytes, headers: Headers) -> Request:
-    own = {"accept": accept, "accept-encoding": "gzip"} | ({"content-type": "application/json"} if post else {})
-    return Request("POST" if post else "GET", target, [*make_headers(own), *headers], post)
 
 
 def casts_doubt(reply: Response) -> bool:
@@ -74,27 +61,26 @@ def _timestamp(date: str) -> float:
     return parsedate_to_datetime(date).timestamp()
 
 
-def _bearer(token: str) -> Headers:
-    return make_headers({"authorization": f"Bearer {token}"} if token else {})
-
-
 def _through(hop: Hop | None, route: Route) -> Route:
     return dataclasses.replace(route, endpoints=[dataclasses.replace(each, hop=hop) for each in route.endpoints])
 
 
-class Cloud:
+class Cloud(RestClient, Component):
     """Other callers' requests use connections with no client certificate.
 
     Given both a certificate and a token the apiserver believes the certificate, so on the node's
     connections every caller would be the node.
     """
 
-    def __init__(self, settings: Settings, meters: Meters, node: NodeCredential, changed: Signal) -> None:
+    essential = True
+
+    def __init__(self, settings: Settings, node: NodeCredential) -> None:
         """Raises ConfigError."""
-        self._settings, self._meters, self._node, self._changed = settings, meters, node, changed
-        self._user_agent = make_headers({"user-agent": f"yurthub/{release()}"})
-        self.traffic = Traffic()
-        self.problem = ""
+        super().__init__(partial(self.send, NODE), make_headers({"user-agent": f"yurthub/{release()}"}))
+        self._settings, self._node = settings, node
+        self.changed = Signal()
+        """Notified when the credential, `refused` or `hop` changes."""
+        self.traffic, self.meters = Traffic(), Meters()
         self.refused = False
         """The apiserver's last answer to the node was 401."""
         self.distrusts = False
@@ -104,11 +90,12 @@ class Cloud:
         self._lapsed = ""
         self._unanswered: dict[asyncio.Timeout, float] = {}
         """The requests that wait for the head of their reply, each with the time when it was sent."""
-        self._retry_after = RetryAfter()
         self.on_doubt: Callable[[], None] = lambda: None
         """Told of a sign that the cloud may be broken, although it answers."""
         self._dated = ("", 0.0)
-        self._kubeconfig, node_route, others_route = self._load()
+        self._kubeconfig = self._load()
+        self.reloader = Reloader("credential", self._kubeconfig, self._load, self._use)
+        node_route, others_route = self._routes(self._kubeconfig)
         patience = Patience(
             ping_interval=settings.heartbeat_interval_seconds,
             ping=settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry,
@@ -119,6 +106,19 @@ class Cloud:
         self.tenant = Tenant(settings.hub_cert_organizations, self)
         if not self._kubeconfig.verify:
             log.warning("the kubeconfig turns off the check of the apiserver's certificate")
+
+    def loops(self) -> Loops:
+        return {"the reloading of the credential": self._follow_files}
+
+    def problems(self) -> Iterable[str]:
+        return self.reloader.problem, self.tenant.problem
+
+    def metrics(self) -> Iterator[Metric]:
+        text = "Body bytes received, as they were on the wire. The sources 'cloud' and 'gateway' cross the link."
+        received = [(*labels, size) for labels, size in self.meters.received.items()]
+        yield counter("yurthub_link_bytes", text, received, "resource", "source")
+        text = "All bytes inside TLS on the connections to the cloud."
+        yield counter("yurthub_cloud_connection_bytes", text, self.traffic.by_direction(), "direction")
 
     @property
     def joined(self) -> bool:
@@ -138,8 +138,8 @@ class Cloud:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
         if caller.is_node or not self.joined:
             self._require_credential()
-        if caller.is_node and self._kubeconfig.token:
-            request = dataclasses.replace(request, headers=[*request.headers, *self._node_token()])
+        if caller.is_node:
+            request = request.with_headers(self._node_token())
         used, sent_at = self._kubeconfig, now()
         try:
             async with asyncio.timeout(None) as waiting:
@@ -161,14 +161,13 @@ class Cloud:
             self._dated = (date, now())
         if caller.is_node and api.subresource != "proxy" and (api.resource or reply.status == 401):
             self._note_answer(reply, used)
-        reply.on_bytes = self._meters.receiver(api.resource if reply.status < 300 else None, "cloud")
+        reply.on_bytes = self.meters.receiver(api.resource if reply.status < 300 else None, "cloud")
         return reply
 
-    async def ask(self, target: str, accept: str, *, caller: Caller = NODE, post: bytes = b"") -> Response:
-        """A request of the hub's own. Raises LinkError, or ApiError unless it succeeds."""
-        headers = [*self._user_agent, *caller.authorization, *caller.impersonation]
-        with self._retry_after.honoured((caller.credential, target.partition("?")[0])):
-            return await (await self.send(caller, _own_request(target, accept, post, headers))).successful()
+    def as_caller(self, caller: Caller) -> RestClient:
+        """For the hub's own requests on behalf of a caller. The client itself makes them as the node."""
+        headers = [*caller.authorization, *caller.impersonation]
+        return self.as_user(caller.credential, partial(self.send, caller), headers)
 
     @property
     def longest_wait(self) -> float:
@@ -181,7 +180,7 @@ class Cloud:
         session, used = session or self.node_session, self._kubeconfig
         in_use = session is self.node_session
         try:
-            with await session.send(Request("GET", path, [*self._user_agent, *self._node_token()])) as reply:
+            with await session.send(Request("GET", path, [*self._headers, *self._node_token()])) as reply:
                 if in_use:
                     self.distrusts = False
                     self._dated = (reply.header("date"), now()) if reply.header("date") else self._dated
@@ -200,7 +199,7 @@ class Cloud:
         self.hop = hop
         for session in (self.node_session, self._others_session):
             session.reroute(_through(hop, session.route))
-        self._changed.notify()
+        self.changed.notify()
 
     def leave(self, hop: Hop, reason: str) -> None:
         for session in (self.node_session, self._others_session, *self.lanes.sessions()):
@@ -218,12 +217,12 @@ class Cloud:
     @contextlib.asynccontextmanager
     async def visit(
         self, authority: Pem | None, key_pair: KeyPair | None = None, token: str = "", *, verify: bool = True
-    ) -> AsyncIterator[Guest]:
+    ) -> AsyncIterator[RestClient]:
         """On connections of its own, whose bytes are no sign that the link is of use to the node."""
         route = Route(self.node_session.route.endpoints, lambda: client_context(authority, key_pair, verify=verify))
         session = Session(route, Patience())
         try:
-            yield Guest(session, [*self._user_agent, *_bearer(token)])
+            yield RestClient(session.send, [*self._headers, *bearer(token)])
         finally:
             await session.close()
 
@@ -238,7 +237,7 @@ class Cloud:
             return
         if refused != self.refused:
             self.refused = refused
-            self._changed.notify()
+            self.changed.notify()
         # A cloud that takes the node's certificate is not far wrong.
         if not refused and reply.status < 500 and self.time_last_heard:
             CLOCK.set(self.time)
@@ -259,7 +258,7 @@ class Cloud:
                     await asyncio.sleep(_RELOAD_SECONDS)
 
     def _node_token(self) -> Headers:
-        return _bearer(self._kubeconfig.token)
+        return bearer(self._kubeconfig.token)
 
     def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
         self.lanes.leave(reason)
@@ -293,30 +292,26 @@ class Cloud:
         await self.node_session.close()
         await self._others_session.close()
 
-    async def follow_credential(self) -> None:
-        """Takes up a changed kubeconfig, certificate or token. A broken one leaves the last good one in use."""
+    async def _follow_files(self) -> None:
+        """Parsing a kubeconfig each second would cost an idle hub too much, so only changed files are read."""
         seen = None
         while True:
             await asyncio.sleep(_RELOAD_SECONDS)
             # Looked at before the reading, so that a change made during it is seen next time.
-            stamps = [stamp(path) for path in self._kubeconfig.files]
-            if stamps != seen or self.problem:
+            stamps = [stamp(path) for path in self._files]
+            if stamps != seen or self.reloader.problem:
                 seen = stamps
-                self.reload()
+                self.reloader.reload()
 
-    def reload(self) -> None:
-        try:
-            kubeconfig, node_route, others_route = self._load()
-        except ConfigError as error:
-            if str(error) != self.problem:
-                log.warning("keeping the earlier credential", error=str(error))
-            self.problem = str(error)
-            return
-        earlier, self._kubeconfig, self.problem = self._kubeconfig, kubeconfig, ""
-        if kubeconfig != earlier:
-            if not self._node.joins:
-                log.info("took up a changed credential", file=str(kubeconfig.files[0]))
-            self._changed.notify()
+    def _load(self) -> Kubeconfig:
+        found = self._node.load()
+        self._files = found.files
+        return found
+
+    def _use(self, kubeconfig: Kubeconfig) -> None:
+        node_route, others_route = self._routes(kubeconfig)
+        earlier, self._kubeconfig = self._kubeconfig, kubeconfig
+        self.changed.notify()
         if (kubeconfig.key_pair, kubeconfig.token) != (earlier.key_pair, earlier.token):
             self.refused, self._lapsed = False, ""
         if kubeconfig.authority != earlier.authority:
@@ -326,9 +321,8 @@ class Cloud:
         if dataclasses.replace(kubeconfig, token=earlier.token, key_pair=earlier.key_pair) != earlier:
             self._others_session.reroute(others_route)
 
-    def _load(self) -> tuple[Kubeconfig, Route, Route]:
-        servers = self._settings.server_addr
-        found = self._node.load()
+    def _routes(self, found: Kubeconfig) -> tuple[Route, Route]:
+        """As the node, and as other callers. Raises ConfigError."""
         endpoints = [
             dataclasses.replace(
                 each,
@@ -337,9 +331,9 @@ class Cloud:
                 proxy=found.proxy or proxy_from_environment(each.host, each.port, os.environ),
                 hop=self.hop,
             )
-            for each in map(Endpoint.parse, servers or [found.server])
+            for each in map(Endpoint.parse, self._settings.server_addr or [found.server])
         ]
         as_node = Route(endpoints, lambda: client_context(found.authority, found.key_pair, verify=found.verify))
         as_others = Route(endpoints, lambda: client_context(found.authority, None, verify=found.verify))
         as_node.make_context()  # what OpenSSL refuses should be refused now
-        return found, as_node, as_others
+        return as_node, as_others

@@ -13,18 +13,21 @@ from coordinator.pki import PoolCredential
 from coordinator.protocol import View
 from kubewire.errors import PEER_ERRORS, LinkError
 from kubewire.tasks import Backoff, Owner, Signal
-from yurthub.source_choice import Contact
+from yurthub.component import Component, Loops
+from yurthub.pool_facts import Contact
 
 log = structlog.get_logger()
 
 _ANSWERS_BEFORE_RETURN = 2
 
 
-class Coordinators:
+class Coordinators(Component):
     """Every hub prefers the first that answers, so hubs that see the same network meet at the same one."""
 
-    def __init__(self, period: float, changed: Signal) -> None:
-        self._period, self._changed = period, changed
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self.changed = Signal()
+        """Notified when the coordinator in use, the credential or the view changes."""
         self.search_interval = min(period / 4, 0.5)
         self._clients: list[PoolClient] = []
         self._client: PoolClient | None = None
@@ -59,7 +62,10 @@ class Coordinators:
             if dropped not in (*self._clients, self._client):
                 self._closing.spawn(dropped.close())
         self._client = self._client or next(iter(self._clients), None)
-        self._changed.notify()
+        self.changed.notify()
+
+    def loops(self) -> Loops:
+        return {"the coordinator's client": self.follow}
 
     async def close(self) -> None:
         for client in {*self._clients, self._client}:
@@ -110,7 +116,7 @@ class Coordinators:
         if problem != self.problem:
             log.warning("the coordinator cannot be used", error=why)
         self.contact, self.view, self.problem = Contact.LOST, None, problem
-        self._changed.notify()
+        self.changed.notify()
         return False
 
     async def _first_answer(self, clients: Sequence[PoolClient], failures: list[str]) -> tuple[PoolClient, View] | None:
@@ -129,4 +135,4 @@ class Coordinators:
             if self._client not in self._clients:
                 self._closing.spawn(self._client.close())
         self._client, self.contact, self.view, self.problem = client, Contact.MADE, view, ""
-        self._changed.notify()
+        self.changed.notify()

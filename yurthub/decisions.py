@@ -9,7 +9,7 @@ from pathlib import Path
 
 import structlog
 
-from kubewire.database import DiskError, RecoverableDatabase
+from kubewire.database import Database, DiskError
 from kubewire.tasks import Backoff, Owner
 
 log = structlog.get_logger()
@@ -32,7 +32,7 @@ class Decisions:
 
     def __init__(self, folder: Path, capacity: int = MOST_DECISIONS) -> None:
         self._capacity = capacity
-        self._database = RecoverableDatabase(folder / _FILE, _TABLES, FORMAT)
+        self._database = Database(folder / _FILE, _TABLES, FORMAT)
         self._tasks, self._saving = Owner(), asyncio.Lock()
         self._retrying: asyncio.Task[None] | None = None
         # What the file lacks. Each change has a number, so that a save can tell which ones came while it ran.
@@ -42,8 +42,10 @@ class Decisions:
         self._all_forgotten = 0
         """While this is not 0, nothing in the file counts."""
         self.problem = ""
+
+    async def open(self) -> None:
         try:
-            self._database.open()
+            await self._database.open()
         except DiskError as error:
             self._failed(error)
 
@@ -120,7 +122,7 @@ class Decisions:
         async with self._saving:
             try:
                 if reopen:
-                    await self._database.reopen()
+                    await self._database.open()
                 if self._database.writable:
                     await self._write()
             except DiskError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
 import structlog
@@ -11,12 +12,13 @@ from coordinator.pki import COORDINATOR, PoolCredential, PoolIdentity
 from coordinator.server import CoordinatorSettings, run_coordinator
 from kubewire.errors import ConfigError, MachineError
 from kubewire.tasks import Backoff, Owner
+from yurthub.component import Component
 from yurthub.config import Settings
 
 log = structlog.get_logger()
 
 
-class EmbeddedCoordinator:
+class EmbeddedCoordinator(Component):
     def __init__(self, settings: Settings, *, has_run: bool) -> None:
         """A hub that `has_run` starts also with an expired certificate. Raises ConfigError."""
         folder, pool, address = settings.embed_coordinator_pki_dir, settings.nodepool_name, settings.embed_coordinator
@@ -40,6 +42,9 @@ class EmbeddedCoordinator:
         except MachineError as error:
             self._failed(error)
             self._tasks.spawn(self._keep_trying())
+
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
 
     async def close(self) -> None:
         await self._tasks.close()

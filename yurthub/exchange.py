@@ -11,9 +11,8 @@ from kubewire.options import ReadOptions, parse_options
 from kubewire.queries import Query
 from kubewire.requests import ApiRequest
 from kubewire.server import accept_header
+from yurthub.caller import Caller
 from yurthub.forward import Recall
-from yurthub.identity import Caller
-from yurthub.offline.in_flight import InFlight
 
 
 class Exchange:
@@ -21,7 +20,6 @@ class Exchange:
         self.request, self.api, self.headers, self.caller = request, api, headers, caller
         self.accept = accept_header(request)
         """What the cloud, a mirror or the cache is asked for. The reply may be converted for the client."""
-        self.in_flight: InFlight | None = None
         self.body: bytes | None = None
         """If it has been read whole."""
         self.query: Query | None = None

@@ -1,228 +1,123 @@
-"""A request's way through the hub."""
+"""The proxy's handler: the way of every request, from top to bottom."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
 
 import structlog
 
-from kubewire import limits, web
-from kubewire.client.http1 import Tunnel
-from kubewire.client.messages import Response
-from kubewire.errors import ApiError, LinkError, WireError, too_many_requests, unavailable
+from kubewire import web
+from kubewire.errors import ApiError, LinkError, WireError, unavailable
+from kubewire.metrics import Metric, counter
 from kubewire.options import check_selector_sizes
 from kubewire.requests import parse_request
-from kubewire.server import Body, status_reply
 from yurthub import forward, presentation
-from yurthub.cloud import casts_doubt
+from yurthub.component import Component
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
+from yurthub.from_cloud import CloudBackend
+from yurthub.from_disk import DiskBackend
 from yurthub.identity import Identifier
+from yurthub.link import Link
 from yurthub.mirror_reads import MirrorReads, no_copy
-from yurthub.offline.overlay import Overlay
-from yurthub.offline.statuses import is_status_patch
-from yurthub.offline.warning import offline_warning
-from yurthub.share import Surroundings
-from yurthub.shares import Shares
-from yurthub.stale_watches import StaleWatches
+from yurthub.offline.write_handlers import WriteHandlers
+from yurthub.open_watches import OpenWatches
 from yurthub.websocket import as_plain_watch, is_websocket_watch
 
 log = structlog.get_logger()
 
-_LEASE_SECONDS = 8.0  # kubelet gives a renewal 10 s
 
+class Gate(Component):
+    """Authenticates a request, and has one of three back ends answer it: a mirror, the cloud, or the disk.
 
-class Gate:
-    def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
-        self._around, self._shares, self.filtering = around, shares, filtering
-        self._mirrors = MirrorReads(around, shares, overlay, filtering)
-        self.identifier = Identifier(around.settings.node_users)
-        # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
-        self._watches: dict[bool, set[Exchange]] = {True: set(), False: set()}
-        self._stale_watches = StaleWatches(around.restores)
-        around.restores.on_stale_versions.append(self._recall_watches)
-        around.scope.on_change.append(self._recall_newly_shared)
-        filtering.on_change = self._follow_filters
+    Each back end applies the caller's filters to what it sends.
+    """
 
-    @property
-    def open_watches(self) -> int:
-        return sum(map(len, self._watches.values()))
-
-    def end_watches(self) -> None:
-        self._shares.end_watches()
-        self._around.link.end_waits()
-        self._recall_watches()
-
-    def _recall_watches(self) -> None:
-        for exchange in self._open_watches():
-            if exchange.recall:
-                exchange.recall.ask()
-
-    def _open_watches(self) -> list[Exchange]:
-        return [exchange for watches in self._watches.values() for exchange in watches]
-
-    def _recall_newly_shared(self) -> None:
-        """A watch that is being passed on would go on crossing the link for up to an hour."""
-        for exchange in self._open_watches():
-            if exchange.query is None and exchange.recall:
-                self._mirrors.parse_query(exchange)
-                if self._mirrors.wants_mirror(exchange):
-                    exchange.recall.ask()
-
-    def _follow_filters(self) -> None:
-        for exchange in self._open_watches():
-            if self.filtering.concerns(exchange) and not self.filtering.follow(exchange) and exchange.recall:
-                exchange.recall.ask()
+    def __init__(
+        self,
+        identifier: Identifier,
+        link: Link,
+        writes: WriteHandlers,
+        filtering: Filtering,
+        watches: OpenWatches,
+        from_mirror: MirrorReads,
+        from_cloud: CloudBackend,
+        from_disk: DiskBackend,
+    ) -> None:
+        self._identifier, self._link, self._writes = identifier, link, writes
+        self._filtering, self._watches = filtering, watches
+        self._from_mirror, self._from_cloud, self._from_disk = from_mirror, from_cloud, from_disk
+        self._requests: Counter[tuple[str, str, int]] = Counter()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         api = parse_request(request.method, request.raw_path)
         headers = forward.lower_case_headers(request)
         if over_websocket := is_websocket_watch(request, api):
             headers = as_plain_watch(headers)
-        exchange = Exchange(request, api, headers, await self.identifier.identify(request, headers))
+        exchange = Exchange(request, api, headers, await self._identifier.identify(request, headers))
         status = 499  # the client left first
         try:
             check_selector_sizes(api)
             presentation.negotiate(exchange, over_websocket=over_websocket)
-            reply = await (self._watch(exchange) if api.verb == "watch" else self._answer(exchange))
+            with self._watches.counting(exchange) if api.verb == "watch" else nullcontext():
+                reply = await self._answer(exchange)
             status = reply.status
             return reply
         except ApiError as error:
             status = error.code
             raise
         finally:
-            self._around.meters.requests[api.verb or "other", exchange.answered_by, status] += 1
-            # Never the query or a header, and no path past the name: a proxied URL can hold a token.
-            log.debug(
-                "request",
-                verb=api.verb,
-                resource=api.resource and str(api.resource),
-                node=exchange.caller.is_node,
-                answered_by=exchange.answered_by,
-                status=status,
-            )
-
-    async def _watch(self, exchange: Exchange) -> web.StreamResponse:
-        watches, limit = self._watches[exchange.caller.is_node], self._around.settings.max_open_watches
-        if len(watches) >= limit:
-            raise too_many_requests(f"this hub has reached its limit of {limit} open watches (--max-open-watches)")
-        watches.add(exchange)
-        try:
-            return await self._answer(exchange)
-        finally:
-            watches.discard(exchange)
-            self._stale_watches.ended(exchange)
+            self._count(exchange, status)
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
-        link = self._around.link
-        self._around.cache.notice(exchange)
-        if self._around.cache.reads_body(exchange):
-            exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
+        link = self._link
+        await self._writes.notice(exchange)
         if link.unheard:
             await link.first_heartbeat()
-        if refusal := self._stale_watches.refusal(exchange):
+        if refusal := self._watches.stale.refusal(exchange):
             return await forward.deliver(exchange.request, refusal, None, None)
-        if self.filtering.concerns(exchange):
-            await self.filtering.prepare(exchange)
-            if self.filtering.applies_to(exchange):
+        if self._filtering.concerns(exchange):
+            await self._filtering.prepare(exchange)
+            if self._filtering.applies_to(exchange):
                 presentation.ask_for_whole_objects(exchange)
-        self._mirrors.parse_query(exchange)
-        if (reply := await self._mirrors.answer(exchange)) is not None:
+
+        # 1. A mirror, if the resource is pool-scope, the caller may read it, and the answer would be the cloud's.
+        self._from_mirror.parse_query(exchange)
+        if (reply := await self._from_mirror.answer(exchange)) is not None:
             return reply
+
         # A node that boots on a silent link must not wait for each of its requests to time out.
-        if link.unheard and not link.down and (reply := await self._early(exchange)) is not None:
+        if link.unheard and not link.down and (reply := await self._from_disk.answer_early(exchange)) is not None:
             return reply
-        # Refusals and mistakes go to the cloud too, so that the Status is the apiserver's own.
+
+        # 2. The cloud. Refusals and mistakes go there too, so that the Status is the apiserver's own.
         problem = link.problem
         if not link.down:
             try:
-                return await self._forward(exchange)
+                return await self._from_cloud.answer(exchange)
             except (LinkError, WireError) as error:
                 problem = f"the cloud cannot be reached: {error}"
                 if not exchange.api.reads and getattr(error, "sent", True):
                     problem = f"the link failed, and the write may or may not have been made: {error}"
         link.check()
-        if (reply := await self._offline(exchange, problem)) is not None:
+
+        # 3. The disk.
+        if (reply := await self._from_disk.answer(exchange, problem)) is not None:
             return reply
         raise no_copy(problem) if exchange.api.reads else unavailable(problem)
 
-    async def _sieve(self, exchange: Exchange, status: int) -> forward.Rewriter | None:
-        return await self.filtering.sieve(exchange) if status < 300 and self.filtering.concerns(exchange) else None
-
-    async def _forward(self, exchange: Exchange) -> web.StreamResponse:
-        around, request, api = self._around, exchange.request, exchange.api
-        outbound = await forward.outbound(request, api, exchange.headers, exchange.body)
-        with ExitStack() as until_end:
-            reply = until_end.enter_context(
-                await around.cloud.send(exchange.caller, outbound, in_turn=True, parsed=api)
-            )
-            if casts_doubt(reply):
-                await around.link.require_working(reply)
-            if reply.status == 409 and exchange.caller.is_node and api.namespace == "kube-node-lease":
-                # After a restore, kubelet's next renewal would overwrite the best evidence of it.
-                await around.restores.settled(_LEASE_SECONDS)
-            if refusal := await self._stale_watches.refusal_once_checked(exchange):
-                return await forward.deliver(request, refusal, None, None)
-            exchange.answered_by = "cloud"
-            if reply.status == 401 and api.subresource != "proxy":
-                await around.access.rejected(exchange.caller)
-            if isinstance(reply, Tunnel):
-                return await forward.join(request, reply)
-            answer = None if api.reads else await self._take_write(exchange, reply)
-            if answer is not None:
-                await around.cache.save_write(exchange)
-            sieve = await self._sieve(exchange, reply.status)
-            if answer is None:
-                gzipped = forward.passes_gzip(request, api, reply) and not sieve
-                tap = await around.cache.tap(exchange, reply, until_end, gzipped=gzipped)
-                answer = forward.passing_answer(reply, tap, gzipped=gzipped)
-            return await forward.deliver(request, answer, exchange.recall, sieve)
-
-    async def _take_write(self, exchange: Exchange, reply: Response) -> forward.Answer | None:
-        """The reply, if it had to be read whole."""
-        take = await self._around.cache.on_write(exchange, reply)
-        body = await reply.read() if take else None
-        if take and body:
-            take(body)
-        return None if body is None else forward.whole_answer(reply, body)
-
-    async def _early(self, exchange: Exchange) -> web.StreamResponse | None:
-        """While the link may only be slow, nothing is refused that the cloud might yet allow."""
-        try:
-            reply = await self._offline(exchange, self._around.link.problem)
-        except ApiError as error:
-            if error.code not in (403, 503):
-                raise
-            return None
-        # Except this: kubelet sends its pods' statuses one at a time, and the overlay needs them all. It retries.
-        if reply is None and exchange.caller.is_node and is_status_patch(exchange.api):
-            raise unavailable(self._around.link.problem)
-        return reply
-
-    async def _offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
-        try:
-            return await self._last_known(exchange, problem)
-        except ApiError as error:
-            if error.code != 404 or exchange.request.writer.output_size:
-                raise
-            reply = status_reply(error, exchange.accept)
-            reply.headers["Warning"] = offline_warning(exchange.request)
-            return reply
-
-    async def _last_known(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
-        if exchange.mistake:
-            raise exchange.mistake
-        if query := exchange.query:
-            exchange.query = replace(query, options=query.options.ignoring_unknown())
-        if (reply := await self._mirrors.answer_offline(exchange, problem)) is not None:
-            return reply
-        if not self._mirrors.allows_cached(exchange):
-            return None
-        exchange.answered_by = "cache"
-        if (answer := await self._around.cache.answer(exchange)) is None:
-            exchange.answered_by = "hub"
-            return None
-        return await forward.deliver(
-            exchange.request, answer, exchange.recall, await self._sieve(exchange, answer.status)
+    def _count(self, exchange: Exchange, status: int) -> None:
+        api, by = exchange.api, exchange.answered_by
+        self._requests[api.verb or "other", by, status] += 1
+        # Never the query or a header, and no path past the name: a proxied URL can hold a token.
+        resource = api.resource and str(api.resource)
+        log.debug(
+            "request", verb=api.verb, resource=resource, node=exchange.caller.is_node, answered_by=by, status=status
         )
+
+    def metrics(self) -> Iterator[Metric]:
+        text = "Requests that have ended. Code 499 is one whose client left first."
+        rows = [(*labels, count) for labels, count in self._requests.items()]
+        yield counter("yurthub_requests", text, rows, "verb", "answered_by", "code")

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Iterator
+from typing import Any
 
 from coordinator.gateway.client import GatewayConnection
 from kubewire.client.dial import Endpoint, Traffic, dial
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience
 from kubewire.errors import ConfigError, LinkError
-from kubewire.tasks import Owner, Signal, SingleFlight, first_of
+from kubewire.metrics import Metric, counter
+from kubewire.tasks import Owner, SingleFlight, first_of
 from kubewire.tls import KeyPair, Pem, client_context
 from yurthub.cloud import Cloud
+from yurthub.component import Component
 from yurthub.config import Settings
 
 
-class Gateway:
-    def __init__(self, url: str, settings: Settings, cloud: Cloud, changed: Signal) -> None:
+class Gateway(Component):
+    def __init__(self, url: str, settings: Settings, cloud: Cloud) -> None:
         """Raises ConfigError."""
         self.endpoint = Endpoint.parse(url)
         self.traffic = Traffic()
         """Apart from the cloud's: a gateway that answers is no sign that the apiserver does."""
-        self._settings, self._cloud, self._changed = settings, cloud, changed
+        self._settings, self._cloud = settings, cloud
         self._connection: GatewayConnection | None = None
         self._dials: SingleFlight[GatewayConnection] = SingleFlight()
         self._tasks = Owner()
@@ -32,6 +36,16 @@ class Gateway:
     @property
     def connected(self) -> bool:
         return bool(self._connection and not self._connection.failure)
+
+    def status(self) -> dict[str, Any]:
+        return {"gateway": {"connected": self.connected, "server": str(self.endpoint)}}
+
+    def metrics(self) -> Iterator[Metric]:
+        meters, text = self._cloud.meters, "All bytes inside TLS on the connection to the gateway."
+        yield counter("yurthub_delta_connection_bytes", text, self.traffic.by_direction(), "direction")
+        text = "Bytes of the objects that were rebuilt from the gateway's stream."
+        yield counter("yurthub_delta_rebuilt_bytes", text, meters.rebuilt.items(), "resource")
+        yield counter("yurthub_delta_mismatches", "Deltas that did not fit, and were sent whole.", meters.mismatches)
 
     async def close(self) -> None:
         await self._dials.close()
@@ -63,4 +77,4 @@ class Gateway:
         return self._connection
 
     async def _until_renewed(self, used: KeyPair) -> None:
-        await self._changed.until(lambda: self._cloud.credential.key_pair != used)
+        await self._cloud.changed.until(lambda: self._cloud.credential.key_pair != used)

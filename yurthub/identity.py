@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
 from weakref import WeakKeyDictionary
 
-import msgspec
 import structlog
 
 from kubewire import web
 from kubewire.client.messages import Headers
 from kubewire.errors import forbidden
 from kubewire.tasks import now
+from yurthub.caller import Caller
+from yurthub.component import Component
 from yurthub.containers import ContainerDetector
 from yurthub.peers import Address, find_peer
 
@@ -27,31 +26,11 @@ _UNDECIDED = (
 )
 
 
-def digest(value: object) -> bytes:
-    return hashlib.sha256(msgspec.msgpack.encode(value)).digest()
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    is_node: bool
-    """Only such a caller's requests go to the cloud under the node's credential."""
-    authorization: Headers = field(default_factory=list, repr=False)
-    impersonation: Headers = field(default_factory=list)
-
-    @property
-    def credential(self) -> bytes:
-        """What stands for its token, in memory and on disk."""
-        return digest(self.authorization)
-
-
-NODE = Caller(is_node=True)
-
-
 KUBELET = web.RequestKey("kubelet", bool)
 """Set by the TLS port on a request whose connection has shown kubelet's certificate."""
 
 
-class Identifier:
+class Identifier(Component):
     """Decides whether a request counts as the node's. A local client is judged once for each connection."""
 
     def __init__(self, node_users: Collection[int]) -> None:
@@ -64,6 +43,9 @@ class Identifier:
     def problem(self) -> str:
         """The caller that was refused may have been kubelet."""
         return _UNDECIDED if now() < self._undecided_until else ""
+
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
 
     async def identify(self, request: web.BaseRequest, headers: Headers) -> Caller:
         """`headers` are the request's, with names in lower case. Raises ApiError as `is_node_user` does."""

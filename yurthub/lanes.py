@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from kubewire.client.dial import Endpoint, Traffic
-from kubewire.client.messages import Replayable, Request, Response
+from kubewire.client.messages import Request, Response
 from kubewire.client.session import Patience, Session
 from kubewire.errors import LinkError
 
@@ -56,8 +56,7 @@ class Lanes:
                 return await spread.to(chosen).send(request)
             except LinkError as error:
                 self.ready.discard(chosen)
-                harmless = not error.sent or (request.method in ("GET", "HEAD") and not request.upgrades)
-                if not (harmless and isinstance(request.body, bytes | Replayable)):
+                if not request.may_repeat(error):
                     raise
         return await spread.main.send(request)
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
 import structlog
 
 from kubewire.client.messages import Response
 from kubewire.errors import ApiError, LinkError, WireError, describe
+from kubewire.metrics import Metric, gauge
 from kubewire.tasks import Signal, first_of, now
 from yurthub.cloud import Cloud
 from yurthub.cloud_check import ANSWER_SECONDS, BrokenCloudError, require_working
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
 
 log = structlog.get_logger()
@@ -25,9 +27,13 @@ async def _nothing_to_confirm() -> None:
     pass
 
 
-class Link:
-    def __init__(self, cloud: Cloud, settings: Settings, changed: Signal) -> None:
-        self._cloud, self._settings, self._changed = cloud, settings, changed
+class Link(Component):
+    essential = True
+
+    def __init__(self, cloud: Cloud, settings: Settings) -> None:
+        self._cloud, self._settings = cloud, settings
+        self.changed = Signal(cloud.changed)
+        """Notified after each heartbeat, and when the credential or the way to the cloud changes."""
         self._wake, self._check_asked = Signal(), False
         self.confirmed_at = self.failed_at = self._down_since = float("-inf")
         self._began, self._stopping = now(), False
@@ -46,6 +52,20 @@ class Link:
         """Awaited before the link counts as up."""
         cloud.on_doubt = self._doubt
 
+    def loops(self) -> Loops:
+        return {"the link's heartbeat": self.monitor}
+
+    def status(self) -> dict[str, Any]:
+        session = self._cloud.node_session
+        protocol = "HTTP/2" if session.http2_offered else "HTTP/1.1"
+        return {"cloud": {"healthy": self.healthy, "server": str(session.endpoint), "protocol": protocol}}
+
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
+
+    def metrics(self) -> Iterator[Metric]:
+        yield gauge("yurthub_cloud_healthy", "1 while the cloud answers the node.", self.healthy)
+
     def _doubt(self, *, at_once: bool = False) -> None:
         """An aggregated API that fails all day must not cost a check for each of its errors."""
         if not self.down and (at_once or now() - self._checked_at > self._settings.heartbeat_interval_seconds):
@@ -56,7 +76,7 @@ class Link:
         """For a reply that `casts_doubt`. Raises LinkError if it comes from a broken cloud."""
         self._doubt(at_once=not reply.header("audit-id"))
         since = self._doubted_at
-        await self._changed.until(
+        await self.changed.until(
             lambda: self._stopping or self.down or max(self._checked_at, self.failed_at) >= since, self._longest_silence
         )
         if self.down or self.failed_at >= since > self._checked_at:
@@ -79,17 +99,17 @@ class Link:
     async def first_heartbeat(self) -> None:
         """Gives the cloud a moment to answer, so that what is on disk is not served while it can be reached."""
         left = self._began + self._settings.heartbeat_timeout_seconds - now()
-        await self._changed.until(lambda: not self.unheard or self.failed_at >= self._began, left)
+        await self.changed.until(lambda: not self.unheard or self.failed_at >= self._began, left)
 
     async def until_confirmed(self, timeout: float) -> None:
         """Waits until a heartbeat that is sent from now on shows the link to be up."""
         since = now()
         self.check()
-        await self._changed.until(lambda: self._stopping or (self.confirmed_at >= since and not self.down), timeout)
+        await self.changed.until(lambda: self._stopping or (self.confirmed_at >= since and not self.down), timeout)
 
     def end_waits(self) -> None:
         self._stopping = True
-        self._changed.notify()
+        self.changed.notify()
 
     async def monitor(self) -> None:
         settings, traffic = self._settings, self._cloud.traffic
@@ -119,7 +139,7 @@ class Link:
                 self.confirmed_at = began
                 if not self.down or successes >= settings.heartbeat_healthy_threshold:
                     self._set(down=False, problem=refusal)
-            self._changed.notify()
+            self.changed.notify()
             await self._pause(in_doubt=(successes > 0) if self.down else (failures > 0), since=began)
 
     async def _pause(self, *, in_doubt: bool, since: float) -> None:

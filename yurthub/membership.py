@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import structlog
 from msgspec.structs import replace
 
 from coordinator.protocol import NEWEST, Campaign, FeedState, Fence, Head, RelayNote, Report, View
 from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.metrics import Metric, gauge
 from kubewire.program import release
 from kubewire.resources import Resource
 from kubewire.tasks import Signal, now
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.election import Action, Election, LeaseFacts, LinkFacts, Step
 from yurthub.link import Link
-from yurthub.source_choice import PoolFacts
+from yurthub.pool_facts import PoolFacts
 
 log = structlog.get_logger()
 
@@ -38,10 +42,30 @@ class Needs:
     """The epoch of each of its filled mirrors."""
 
 
-class Membership:
-    def __init__(self, coordinators: Coordinators, settings: Settings, link: Link, changed: Signal) -> None:
+def _metrics(leads: bool, has_coordinator: bool) -> Iterator[Metric]:
+    yield gauge("yurthub_leader", "1 while this hub leads its pool.", leads)
+    yield gauge("yurthub_coordinator_healthy", "1 while the coordinator answers.", has_coordinator)
+
+
+class NoPool(Component):
+    """What a hub with no coordinator reports in place of a Membership."""
+
+    def status(self) -> dict[str, Any]:
+        return {"role": "standalone", "reason": "this hub uses no coordinator", "leader": None, "coordinator": None}
+
+    def metrics(self) -> Iterator[Metric]:
+        return _metrics(False, False)
+
+
+class Membership(Component):
+    def __init__(self, coordinators: Coordinators, settings: Settings, link: Link) -> None:
         self.coordinators = coordinators
-        self._settings, self._link, self._changed = settings, link, changed
+        self._settings, self._link = settings, link
+        self.changed = Signal(coordinators.changed)
+        """Notified when the view changes, and after each step of the election."""
+        self.news = Signal(coordinators.changed, link.changed)
+        """Starts a round early if the report has changed. Whoever sets `needs` or `relay_note` adds its own signal."""
+        self.needs: Callable[[], Needs] = lambda: Needs((), (), {}, {})
         self._election = Election(
             settings.node_name,
             candidate=settings.leader_elect,
@@ -54,6 +78,23 @@ class Membership:
         self._release = release()
         self._turn = asyncio.Lock()
         self.relay_note: Callable[[], RelayNote | None] = lambda: None
+
+    def loops(self) -> Loops:
+        move = partial(self.coordinators.return_to_preferred, self.leave)
+        return {"the election": self.take_part, "the choice of a coordinator": move}
+
+    async def close(self) -> None:
+        await self.leave()
+
+    def status(self) -> dict[str, Any]:
+        coordinator = {"healthy": bool(self.view), "server": self.coordinators.server}
+        return {"role": self.role, "reason": self.reason, "leader": self.leader, "coordinator": coordinator}
+
+    def problems(self) -> Iterable[str]:
+        return () if self.leader else [self.reason]
+
+    def metrics(self) -> Iterator[Metric]:
+        return _metrics(bool(self.fence), bool(self.view))
 
     @property
     def view(self) -> View | None:
@@ -86,29 +127,29 @@ class Membership:
         feed = self.view.feed(str(resource)) if self.view else FeedState.UNLED
         return PoolFacts(self.coordinators.contact, bool(self.fence), feed, self.head(resource), not self._link.down)
 
-    async def take_part(self, needs: Callable[[], Needs]) -> None:
+    async def take_part(self) -> None:
         """Each round is one step of the election and one report. News starts a round early."""
 
         def situation() -> object:
             view, link = self.view, self._link
             heartbeats = view and view.leader_offline and (link.confirmed_at, link.failed_at)
             way = link.healthy, self._yields, self.relay_note()
-            return view and (self._lease_facts(view, needs()), way, heartbeats, self._election.fence, needs())
+            return view and (self._lease_facts(view, self.needs()), way, heartbeats, self._election.fence, self.needs())
 
         while True:
-            await self._changed.until(lambda: self.view)
+            await self.news.until(lambda: self.view)
             began, before = now(), situation()
             async with self._turn:
                 try:
-                    await self._elect(needs())
-                    await self.coordinators.client.report(self._report(needs()))
+                    await self._elect(self.needs())
+                    await self.coordinators.client.report(self._report(self.needs()))
                 except PEER_ERRORS as error:
                     log.debug("the coordinator did not take a report", error=str(error))
-            self._changed.notify()
+            self.changed.notify()
             due = began + (
                 self._settings.leader_elect_retry_period if self.leader else self.coordinators.search_interval
             )
-            await self._changed.until(lambda: situation() != before, due - now())  # noqa: B023
+            await self.news.until(lambda: situation() != before, due - now())  # noqa: B023
 
     async def leave(self) -> None:
         """Hands the lease over at once. If that fails, it ends by itself."""

@@ -1,4 +1,4 @@
-"""What the hub counts as it works."""
+"""Counts the body bytes that the hub receives, by resource and source."""
 
 from __future__ import annotations
 
@@ -17,10 +17,6 @@ class Meters:
         self.rebuilt: Counter[str] = Counter()
         """By resource, the bytes of the objects that the gateway's stream stood for."""
         self.mismatches = 0
-        self.delivered: Counter[Resource] = Counter()
-        """By resource, the bytes that mirrors which have since stopped sent to clients."""
-        self.requests: Counter[tuple[str, str, int]] = Counter()
-        """By verb, what answered, and status."""
 
     def link_bytes(self, resource: Resource) -> int:
         return sum(self.received[str(resource), source] for source in ("cloud", "gateway"))

@@ -16,14 +16,17 @@ from kubewire.serving import ServedMirror
 from kubewire.tasks import Owner, first_of, now
 from kubewire.watching import watch_seconds
 from yurthub import forward, routing
-from yurthub.access import attributes_of
+from yurthub.access import Access, attributes_of
+from yurthub.config import Settings
 from yurthub.exchange import Exchange
 from yurthub.filters.filtering import Filtering
+from yurthub.forward import offline_warning
+from yurthub.link import Link
 from yurthub.offline.amendments import Amendments
+from yurthub.offline.cache import Cache
 from yurthub.offline.overlay import Overlay
-from yurthub.offline.warning import offline_warning
 from yurthub.routing import Way
-from yurthub.share import Share, Surroundings
+from yurthub.share import Share
 from yurthub.shares import Shares
 
 _PATIENCE = {Way.FILLING: 30.0, Way.LAGGING: 0.5}
@@ -33,9 +36,19 @@ _LOOK_SECONDS = 0.25
 
 
 class MirrorReads:
-    def __init__(self, around: Surroundings, shares: Shares, overlay: Overlay, filtering: Filtering) -> None:
-        self._around, self._shares, self._overlay, self._filtering = around, shares, overlay, filtering
-        self._strict = around.settings.consistent_reads == "cloud"
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link,
+        access: Access,
+        cache: Cache,
+        shares: Shares,
+        overlay: Overlay,
+        filtering: Filtering,
+    ) -> None:
+        self._link, self._access, self._cache = link, access, cache
+        self._shares, self._overlay, self._filtering = shares, overlay, filtering
+        self._strict = settings.consistent_reads == "cloud"
 
     def wants_mirror(self, exchange: Exchange) -> bool:
         """While the cloud works, an oddly spelt path is left to it."""
@@ -51,12 +64,12 @@ class MirrorReads:
         starts = query.request.verb != "get"
         if not (starts or resource in self._shares.running):
             return None
-        if not await self._around.access.allows(exchange.caller, attributes := attributes_of(query)):
+        if not await self._access.allows(exchange.caller, attributes := attributes_of(query)):
             return None
         share = self._shares.use(resource, start=starts)
         way = await self._wait_for_way(share, query) if share else Way.CLOUD
         # Asked again, because a restore that was noticed meanwhile has ended the first answer.
-        if not share or way is Way.CLOUD or not await self._around.access.allows(exchange.caller, attributes):
+        if not share or way is Way.CLOUD or not await self._access.allows(exchange.caller, attributes):
             return None
         if way is Way.MIRROR or share.feed.listed_from_cloud_at > arrived_at:
             return await self._serve(exchange, share, query)
@@ -64,7 +77,7 @@ class MirrorReads:
         return await self._serve(exchange, share, query, proof=proof) if proof else None
 
     async def _wait_for_way(self, share: Share, query: Query) -> Way:
-        link, deadlines = self._around.link, dict[Way, float]()
+        link, deadlines = self._link, dict[Way, float]()
         while not share.served.closed:
             way = routing.route(query, share.state())
             if way is not Way.FILLING and query.options.version is None and (link.down or link.unheard):
@@ -82,7 +95,7 @@ class MirrorReads:
 
     async def answer_offline(self, exchange: Exchange, problem: str) -> web.StreamResponse | None:
         """None if it is for the cache to answer. Raises ApiError if what the cache has is known to be older."""
-        query, resource, cache = exchange.query, exchange.api.resource, self._around.cache
+        query, resource, cache = exchange.query, exchange.api.resource, self._cache
         if not (query and resource):
             return None
         allowed = await self._allows_offline(exchange, query)
@@ -115,7 +128,7 @@ class MirrorReads:
 
     async def _allows_offline(self, exchange: Exchange, query: Query) -> bool | None:
         """Whoever was allowed a list or a watch may also have a part of it."""
-        access, asked = self._around.access, attributes_of(query)
+        access, asked = self._access, attributes_of(query)
         allowed = await access.allows_offline(exchange.caller, asked)
         if allowed is None and query.request.verb != "get":
             whole = {name: value for name, value in asked.items() if not name.endswith("Selector")} | {"name": ""}
@@ -128,7 +141,7 @@ class MirrorReads:
         """A resumed watch and a read of an exact version ask for the mirror's history, and not for the newest state."""
         if query.options.exact or (query.request.verb == "watch" and not query.options.initial_events):
             return None
-        return self._around.cache.amendments(exchange, query, share.served.mirror)
+        return self._cache.amendments(exchange, query, share.served.mirror)
 
     async def _serve_amended(
         self, exchange: Exchange, served: ServedMirror, query: Query, amendments: Amendments
@@ -139,9 +152,9 @@ class MirrorReads:
             stack.push_async_callback((tasks := Owner()).close)
             outdated = None
             if query.request.verb == "watch":
-                link_returns = self._around.link.until_confirmed(watch_seconds(query.options))
+                link_returns = self._link.until_confirmed(watch_seconds(query.options))
                 outdated = tasks.spawn(first_of(served.changed.next(), link_returns))
-            copy = await amendments.copy_of_mirror(self._around.cache.store, query)
+            copy = await amendments.copy_of_mirror(self._cache.store, query)
             stack.callback(copy.close)
             view = await self._view(exchange, copy, proven=False)
             if outdated:
@@ -174,10 +187,8 @@ class MirrorReads:
         # Impersonation can be limited to some verbs and resources, so an access review says nothing of the read itself.
         if exchange.caller.impersonation:
             return
-        pool_scope = self._around.scope
-        if routing.is_pool_scope_read(api, pool_scope, from_node=exchange.caller.is_node) and not forward.asks_upgrade(
-            request
-        ):
+        is_shared = routing.is_pool_scope_read(api, self._shares.scope, from_node=exchange.caller.is_node)
+        if is_shared and not forward.asks_upgrade(request):
             try:
                 exchange.query = Query(api, exchange.options(), exchange.accept)
             except ApiError as error:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
+from typing import Any
 
 import structlog
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -12,14 +13,16 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from coordinator.pki import hosts_of
 from kubewire import flags, web
 from kubewire.errors import ApiError, ConfigError, describe
+from kubewire.metrics import Metric, gauge
 from kubewire.server import Handler, listen
-from kubewire.tasks import Signal
-from kubewire.tls import ChangingContext, KeyPair, Pem, server_context
+from kubewire.tls import ChangingContext, KeyPair, Pem
 from yurthub import interface
 from yurthub.certificates.local import KubeletCredential, ensure_kubelet_credential
 from yurthub.certificates.serving import ServingCertificate
 from yurthub.cloud import Cloud
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
+from yurthub.filters.interface import PodsAddress
 from yurthub.identity import KUBELET
 
 log = structlog.get_logger()
@@ -33,13 +36,10 @@ class _Listener:
         self.stack = AsyncExitStack()
         self.open = False
         self._tls = ChangingContext()
-        self._made_of: object = None
 
     async def serve(self, handler: Handler, own: KeyPair, clients: list[Pem], on_stop: Callable[[], None]) -> None:
         """Connections that are open keep the certificate that they began with. Raises ConfigError."""
-        if (own, clients) != self._made_of:
-            self._tls.use(server_context(clients, own, ssl.CERT_OPTIONAL))
-            self._made_of = own, clients
+        self._tls.use(own, clients, ssl.CERT_OPTIONAL)
         if not self.open:
             await self.stack.enter_async_context(
                 listen(
@@ -49,17 +49,27 @@ class _Listener:
             self.open = True
 
 
-class PodsPort:
-    """All of it can be read at any time. `on_change` is called when `serving` or `has_service_names` has changed."""
+class PodsPort(Component):
+    """Serves the proxy over TLS, on each of its two addresses for as long as it has a certificate for that one."""
 
-    def __init__(self, settings: Settings, certificate: ServingCertificate | None, cloud: Cloud, changed: Signal):
-        self._settings, self._certificate, self._cloud, self._changed = settings, certificate, cloud, changed
+    def __init__(
+        self,
+        settings: Settings,
+        certificate: ServingCertificate | None,
+        cloud: Cloud,
+        proxy: Handler,
+        end_watches: Callable[[], None],
+        announce: Callable[[PodsAddress | None], None],
+    ) -> None:
+        """`announce` is told where pods can reach the hub, whenever that changes."""
+        self._settings, self._certificate, self._cloud = settings, certificate, cloud
+        self._proxy, self._end_watches, self._announce = proxy, end_watches, announce
+        self._changed = certificate.changed if certificate else cloud.changed
         self.address, self.port = settings.pods_address or "", settings.proxy_secure_port
         self.serving = False
         """Whether a pod that dials `address` and `port` now gets an answer that it can trust."""
         self.has_service_names = False
         """Whether it is serving, and can also stand in for the `kubernetes` Service."""
-        self.on_change: list[Callable[[], None]] = []
         self.reason = "--enable-dummy-if is false" if self.port else "--proxy-secure-port is 0"
         """Why it is not serving. That is not counted against the hub's health: a node can do without the port."""
         self._pods = _Listener(self.address, self.port)
@@ -67,8 +77,8 @@ class PodsPort:
         self._kubelet_reason = "" if self.port else self.reason
         self._local: KubeletCredential | None = None
 
-    def status(self) -> dict[str, object]:
-        return {
+    def status(self) -> dict[str, Any]:
+        found = {
             "serving": self.serving,
             "address": self.address or None,
             "port": self.port,
@@ -80,11 +90,17 @@ class PodsPort:
                 "reason": self._kubelet_reason,
             },
         }
+        return {"podsPort": found}
 
-    async def open(self, handler: Handler, end_watches: Callable[[], None]) -> None:
+    def metrics(self) -> Iterator[Metric]:
+        yield gauge("yurthub_pods_port_serving", "1 while pods can use it.", self.serving)
+
+    async def start(self) -> None:
         """With what the disk holds, so that the port is there when the hub says that it is ready."""
-        self._gate, self._end_watches = handler, end_watches
         await self._bring_up()
+
+    def loops(self) -> Loops:
+        return {"the pods' port": self.run} if self.port else {}
 
     async def close(self) -> None:
         await self._pods.stack.aclose()
@@ -115,8 +131,7 @@ class PodsPort:
         self.reason = reason
         if state != (self.serving, self.has_service_names):
             self.serving, self.has_service_names = state
-            for callback in self.on_change:
-                callback()
+            self._announce(PodsAddress(self.address, self.port, self.has_service_names) if self.serving else None)
 
     async def _handler(self, request: web.BaseRequest) -> web.StreamResponse:
         tls = request.get_extra_info("ssl_object")
@@ -124,7 +139,7 @@ class PodsPort:
             if not self._local or shown != self._local.client.public_bytes(Encoding.DER):
                 raise ApiError(401, "Unauthorized", "the hub cannot pass a client certificate on; use a token")
             request[KUBELET] = True
-        return await self._gate(request)
+        return await self._proxy(request)
 
     def _clients(self) -> list[Pem]:
         """The cluster's certificates pass the handshake only so that they can be told, by a 401, why they fail."""

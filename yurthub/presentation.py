@@ -20,7 +20,7 @@ from kubewire.server import DELIVERY, Delivery
 from yurthub import forward, websocket
 from yurthub.exchange import Exchange
 from yurthub.offline import conversion, forms
-from yurthub.offline.writes import OBJECT_SUBRESOURCES
+from yurthub.offline.reads import OBJECT_SUBRESOURCES
 
 _YAML, _CBOR = "application/yaml", "application/cbor"
 _DISCOVERY = re.compile(r"/apis?(/.*)?")

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
 
 from coordinator import contract
 from coordinator.contract import ClusterSettings
-from kubewire.errors import PEER_ERRORS, ApiError, describe
-from kubewire.tasks import Backoff, Signal
+from kubewire.errors import ApiError, describe
+from kubewire.informer import Collection
+from kubewire.rest import Object
+from kubewire.tasks import Signal
 from yurthub.cloud import Cloud
+from yurthub.informers import NodeInformer
 from yurthub.link import Link
-from yurthub.objects import Object, call, states
 
 NO_CHART = "the cluster does not have the yurthub chart"
 
 
 class Published:
-    def __init__(self, cloud: Cloud, link: Link, changed: Signal) -> None:
-        self._cloud, self._link, self._changed = cloud, link, changed
+    def __init__(self, cloud: Cloud, link: Link) -> None:
+        self._cloud, self._link = cloud, link
+        self.changed = Signal()
+        """Notified after each update or failure of a ConfigMap that is followed."""
         self.settings: ClusterSettings | None = None
         self.service_names: frozenset[str] | None = None
         """Those of the `kubernetes` Service that the pods' port may have. None until the cloud has said."""
@@ -36,27 +39,22 @@ class Published:
         self, namespace: str, name: str, take: Callable[[Object | None], Awaitable[None]], failed: Callable[[str], None]
     ) -> None:
         """One that the node may not read counts as absent."""
-        backoff = Backoff(0.5, 300)
-        while True:
-            await self._changed.until(lambda: self._link.healthy)
-            try:
-                async with aclosing(states(self._cloud, contract.config_maps(namespace), name)) as changes:
-                    async for found in changes:
-                        await take(found)
-                        self._changed.notify()
-                        backoff.reset()
-            except PEER_ERRORS as error:
-                if isinstance(error, ApiError) and error.code == 403:
-                    await take(None)
-                else:
-                    failed(describe(error))
-                self._changed.notify()
-            await self._changed.until(lambda: not self._link.healthy, backoff.delay())
+        informer = NodeInformer(self._cloud, Collection(contract.config_maps(namespace), name))
+
+        async def changed() -> None:
+            error = informer.error
+            if error is None or (isinstance(error, ApiError) and error.code == 403):
+                await take(None if error else informer.only)
+            else:
+                failed(describe(error))
+            self.changed.notify()
+
+        await informer.run_on(self._link, lambda: self._link.healthy, changed)
 
     async def _take(self, found: Object | None) -> None:
         settings = ClusterSettings.of(found) if found else None
         if settings and settings.kubernetes_service_names:
-            self.service_names = settings.service_names(await call(self._cloud, contract.KUBERNETES_SERVICE))
+            self.service_names = settings.service_names(await self._cloud.call("GET", contract.KUBERNETES_SERVICE))
         elif settings or self.service_names is None:  # an apiserver that is starting forbids what RBAC allows
             self.service_names = frozenset()
         self.settings, self.problem = settings or self.settings, "" if settings else NO_CHART

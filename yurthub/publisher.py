@@ -11,12 +11,11 @@ import structlog
 from coordinator.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, Head, Write, encode_record
 from kubewire import limits
 from kubewire.consistency import Span
-from kubewire.epoch import next_epoch
 from kubewire.errors import PEER_ERRORS, ApiError, unavailable
 from kubewire.metadata import NOTHING
 from kubewire.mirror import Mirror
 from kubewire.negotiation import Encoding
-from kubewire.tasks import Backoff, Signal
+from kubewire.tasks import Backoff
 from yurthub.coordinators import Coordinators
 from yurthub.publishing import Move, next_move
 from yurthub.share import Share
@@ -29,9 +28,9 @@ _BATCH_BYTES = 512 * limits.KIB
 
 
 class Publisher:
-    def __init__(self, share: Share, coordinators: Coordinators, fence: Fence, changed: Signal) -> None:
+    def __init__(self, share: Share, coordinators: Coordinators, fence: Fence) -> None:
         self.share, self.fence = share, fence
-        self._coordinators, self._changed = coordinators, changed
+        self._coordinators = coordinators
         self._in_step = False
         self.problem = ""
 
@@ -50,7 +49,7 @@ class Publisher:
         backoff = Backoff(0.1, 5)
         while True:
             # Only what the cloud has confirmed since this hub began to lead is published.
-            await self._changed.until(self._reads_cloud)
+            await self.share.changed.until(self._reads_cloud)
             try:
                 await self._publish(backoff)
             except PEER_ERRORS as error:
@@ -102,7 +101,8 @@ class Publisher:
                 same = await self._has_same_state(head, mirror)
         if mirror.shape and not same:
             log.warning("the pool's copy is from before the cluster was restored", resource=str(self.share.resource))
-            mirror.replace(mirror.shape, next_epoch(mirror.epoch), mirror.version, list(mirror.snapshot().entries()))
+            mirror.end_epoch()
+            mirror.replace(mirror.shape, mirror.epoch_for_list(), mirror.version, list(mirror.snapshot().entries()))
 
     async def _has_same_state(self, head: Head, mirror: Mirror) -> bool:
         if head.version < mirror.floor:
@@ -145,4 +145,4 @@ class Publisher:
         if in_step != self._in_step:
             self._in_step = in_step
             self.problem = "" if in_step else self.problem
-            self._changed.notify()
+            self.share.changed.notify()

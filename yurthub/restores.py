@@ -15,16 +15,19 @@ import msgspec
 import structlog
 
 from kubewire import lineage
-from kubewire.epoch import cluster_of
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.lineage import Finding, Witness
-from kubewire.metadata import Apiserver, collection_path
+from kubewire.metadata import collection_path
+from kubewire.mirror import cluster_of
 from kubewire.resources import Resource
-from kubewire.tasks import Backoff, Signal, first_of
+from kubewire.tasks import Backoff, Signal
+from yurthub.cloud import Cloud
+from yurthub.component import Component, Loops
+from yurthub.link import Link
+from yurthub.offline.cache import Cache
 from yurthub.offline.keys import HUB, NODE, Key, Kind
 from yurthub.offline.mirrors import is_of_ended_epoch, saved_epoch
 from yurthub.offline.purging import Loss
-from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection
 
 log = structlog.get_logger()
@@ -65,19 +68,19 @@ class _Survey:
     """That of an object outside the mirrors, which make their own check."""
 
 
-class RestoreDetector:
+class RestoreDetector(Component):
     """Checks the cluster's history against the cache's after each interruption, and has the old one forgotten."""
 
-    def __init__(
-        self, cloud: Apiserver, store: Store, gather: Callable[[], None], purge: Callable[[Loss], Awaitable[None]]
-    ) -> None:
-        """`gather` brings the store up to date. `purge` is given each loss, and removes it from the disk."""
-        self._cloud, self._store, self._gather, self._purge = cloud, store, gather, purge
+    def __init__(self, cloud: Cloud, link: Link, cache: Cache, forget_decisions: Callable[[], Awaitable[None]]) -> None:
+        self._cloud, self._link, self._cache, self._store = cloud, link, cache, cache.store
+        self._forget_decisions = forget_decisions
+        cloud.node_session.on_interrupted = link.on_failure = self.interrupted
+        link.confirm_cluster = self.check
         self.on_restore: list[Callable[[], None]] = []
         """Told at once that all which is held in memory is of another history."""
         self.on_stale_versions: list[Callable[[], None]] = []
         """Told that open watches may have resumed from such a history."""
-        saved = store.collections.get(_KEY)
+        saved = self._store.collections.get(_KEY)
         self._record = msgspec.json.decode(saved.about, type=ClusterRecord) if saved else self._first_record()
         self._survey: _Survey | None = None
         self._loss: Loss | None = None
@@ -102,7 +105,7 @@ class RestoreDetector:
     def interrupted(self) -> None:
         self._interruptions += 1
         if not self._survey:
-            self._gather()
+            self._cache.upkeep.gather()
             self._survey = _survey(self._store.collections.values())
             self._changed.notify()
 
@@ -112,13 +115,16 @@ class RestoreDetector:
         if not self._loss or self._loss.shared_up_to:
             self._lose(Loss(), 0)
 
-    async def run(self, online: Callable[[], bool], link_changed: Signal) -> None:
+    def loops(self) -> Loops:
+        return {"the check for a restore": self._run}
+
+    async def _run(self) -> None:
         """For an interruption that the link's heartbeats did not notice, and a check that the cloud put off."""
-        backoff = Backoff(0.5, 60)
+        backoff, either = Backoff(0.5, 60), Signal(self._changed, self._link.changed)
         while True:
             await self._changed.until(lambda: self.pending)
             # What is known to be lost goes even if the link has fallen again.
-            await first_of(link_changed.until(online), self._changed.until(lambda: self._loss is not self._purged))
+            await either.until(lambda: self._link.healthy or self._loss is not self._purged)
             try:
                 await self.check()
             except PEER_ERRORS as error:
@@ -146,7 +152,9 @@ class RestoreDetector:
 
     async def _purge_loss(self) -> None:
         if (loss := self._loss) and loss is not self._purged:
-            await self._purge(loss)
+            if not loss.shared_up_to:
+                await self._forget_decisions()
+            await self._cache.purger.purge(loss)
             self._purged = loss
 
     async def _check(self, survey: _Survey) -> None:

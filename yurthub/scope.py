@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import msgspec
 import structlog
@@ -13,11 +14,13 @@ from kubewire.cloud_source import CloudSource
 from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.feed import Feed
+from kubewire.listwatch import run_forever
 from kubewire.mirror import Mirror
 from kubewire.resources import Resource
-from kubewire.tasks import Backoff, now
+from kubewire.tasks import Backoff
 from yurthub.cloud import Cloud
-from yurthub.config import pool_scope_resource
+from yurthub.component import Component, Loops
+from yurthub.config import Settings, pool_scope_resource
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.offline.store import Store
 
@@ -46,46 +49,51 @@ def _key(pool: str) -> Key:
     return Key(Kind.STATE, HUB, name=f"scope of {pool}")
 
 
-class Scope:
-    def __init__(self, fixed: tuple[Resource, ...], store: Store) -> None:
-        self._fixed = self.resources = fixed
-        self._store = store
+class Scope(Component):
+    def __init__(self, settings: Settings, cloud: Cloud, store: Store) -> None:
+        """It begins with what the NodePool named when it was last read."""
+        self._fixed = self.resources = settings.pool_scope_resources
+        self._pool, self._cloud, self._store = settings.nodepool_name, cloud, store
         self.problem = ""
         self.on_change: list[Callable[[], None]] = []
+        if self._pool and (saved := store.collections.get(_key(self._pool))):
+            self._set(self._pool, [Resource.parse(each) for each in saved.about.decode().split()], [])
+
+    def loops(self) -> Loops:
+        return {"the pool's scope": partial(self._follow, self._pool)} if self._pool else {}
+
+    def status(self) -> dict[str, Any]:
+        return {"poolScope": list(map(str, self.resources))}
+
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
 
     def __contains__(self, resource: object) -> bool:
         return resource in self.resources
 
-    def recall(self, pool: str) -> None:
-        """Begins with what the NodePool named when it was last read."""
-        if saved := self._store.collections.get(_key(pool)):
-            self._set(pool, [Resource.parse(each) for each in saved.about.decode().split()], [])
-
-    async def follow(self, cloud: Cloud, pool: str) -> None:
+    async def _follow(self, pool: str) -> None:
         """A cluster need not have NodePools. While one cannot be read, the set stays as it was last seen."""
 
         def take() -> None:
             if feed.live:  # so that a replay of old changes does not start and stop mirrors
                 self._take(mirror, pool)
 
-        mirror = Mirror(take)
-        feed, source = Feed(NODE_POOLS, mirror, take, only_name=pool), CloudSource(cloud, NODE_POOLS)
-        backoff, without = Backoff(0.5, _LONGEST_PAUSE), Backoff(0.5, _LONGEST_PAUSE_WITHOUT)
-        while True:
-            began, pauses = now(), backoff
+        async def attempt() -> None:
+            backoff.ceiling = _LONGEST_PAUSE
             try:
-                await source.feed(feed, doubt_refusal=self.resources != self._fixed)
+                await source.feed(feed, self._cloud.until_ready if self.resources != self._fixed else None)
             except PEER_ERRORS as error:
                 log.debug("the NodePool cannot be read", error=str(error))
                 if isinstance(error, ApiError) and error.code == 403:
                     self._report(f"NodePool {pool} cannot be read: {error}")
                 elif isinstance(error, ApiError) and error.code == 404:
                     self._set(pool, [], [])
-                    pauses = without
-            if now() - began > _LONGEST_PAUSE:
-                backoff.reset()
-                without.reset()
-            await asyncio.sleep(pauses.delay())
+                    backoff.ceiling = _LONGEST_PAUSE_WITHOUT
+                raise
+
+        mirror, backoff = Mirror(take), Backoff(0.5, _LONGEST_PAUSE)
+        feed, source = Feed(NODE_POOLS, mirror, take, only_name=pool), CloudSource(self._cloud, NODE_POOLS)
+        await run_forever(attempt, backoff, steady_seconds=_LONGEST_PAUSE)
 
     def _take(self, mirror: Mirror, pool: str) -> None:
         entry, named, refusals = mirror.get(pool), [], []

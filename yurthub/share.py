@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import dataclasses
 import random
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import structlog
 
@@ -17,6 +17,7 @@ from kubewire.consistency import Proof, Prover, Span
 from kubewire.entries import Entry
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
 from kubewire.feed import Feed
+from kubewire.listwatch import run_forever
 from kubewire.resources import Resource
 from kubewire.serving import ServedMirror
 from kubewire.tasks import Backoff, Signal, first_of, now
@@ -25,12 +26,11 @@ from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.link import Link
 from yurthub.membership import Membership
-from yurthub.meters import Meters
-from yurthub.offline.cache import Cache
+from yurthub.offline.mirrors import SavedMirrors
+from yurthub.pool_facts import Contact, PoolFacts
 from yurthub.restores import RestoreDetector
 from yurthub.routing import MirrorState
-from yurthub.scope import Scope
-from yurthub.source_choice import NEVER, Choice, Contact, Origin, PoolFacts, SourceChooser
+from yurthub.source_choice import NEVER, Choice, Origin, SourceChooser
 from yurthub.sources import CoordinatorSource
 
 if TYPE_CHECKING:
@@ -46,60 +46,57 @@ _STEADY_SECONDS = 1.0
 _BRIDGE_SECONDS = 3.0
 
 
-@dataclass(frozen=True, slots=True)
-class Surroundings:
-    """What every share works with."""
-
-    settings: Settings
-    scope: Scope
-    cloud: Cloud
-    link: Link
-    access: Access
-    cache: Cache
-    restores: RestoreDetector
-    meters: Meters
-    membership: Membership | None
-    changed: Signal
-    """Notified whenever the link, the pool or a share changes state; not with each event."""
-    gateway: Gateway | None = None
-
-
 class _NotForThisNodeError(ApiError):
     """The apiserver's word, whatever the source."""
 
 
 class Share:
-    def __init__(self, resource: Resource, around: Surroundings) -> None:
-        self.resource, self._around = resource, around
+    def __init__(
+        self,
+        resource: Resource,
+        settings: Settings,
+        cloud: Cloud,
+        link: Link,
+        access: Access,
+        saved: SavedMirrors,
+        restores: RestoreDetector,
+        membership: Membership | None,
+        gateway: Gateway | None,
+    ) -> None:
+        self.resource, self._cloud, self._link, self._access = resource, cloud, link, access
+        self._saved, self._restores, self._membership = saved, restores, membership
+        self.changed = Signal()
+        """Notified when its state changes; not with each event."""
+        self._wake = Signal(self.changed, link.changed, *([membership.changed] if membership else []))
         self.used_at = -NEVER
         """When one of this node's own clients last read it."""
         self.choice = Choice(None, "it is starting")
         self.problem = ""
         self.declined = False
         """The node may not read the resource, or the cluster has none such."""
-        settings, membership = around.settings, around.membership
         self._chooser = SourceChooser(
             grace=settings.coordinator_grace_period * random.uniform(1, 1.2),
             election_time=3 * settings.leader_elect_retry_period,
         )
-        self.cloud_source = CloudSource(around.cloud, resource, around.restores.restored)
+        self.cloud_source = CloudSource(cloud, resource, restores.restored)
         self.cloud_source.before_resuming = self._until_history_is_checked
         self._pool_source = membership and CoordinatorSource(
-            membership.coordinators, resource, around.meters, self._check_pool_list
+            membership.coordinators, resource, cloud.meters, self._check_pool_list
         )
         self._route: GatewayRoute | None = None
-        if around.gateway:
+        if gateway:
             from yurthub import gateway_route  # a hub with no gateway never needs the stream's code
 
             self._route = gateway_route.GatewayRoute(
-                around.gateway,
+                gateway,
                 resource,
                 self.cloud_source,
-                around.meters,
-                around.changed,
+                cloud.meters,
+                self.changed,
                 lambda: self.prove(Span(), _BRIDGE_SECONDS),
             )
         self._shun_until = -NEVER
+        self._pool_failures = self._served_earlier = 0
         self._restored_while_loading = False
         self.loaded = asyncio.Event()
         """Set once the mirror has what was on disk."""
@@ -110,7 +107,7 @@ class Share:
         self.served.is_live = lambda: self.live
         self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
         self.feed.on_fork = lambda: self.cloud_source.note_restore(self.served.mirror)
-        self._prover = Prover(self._around.cloud, self.resource, self.served.mirror, self.served.changed)
+        self._prover = Prover(self._cloud, self.resource, self.served.mirror, self.served.changed)
         self.proven = False
         self._saved_at = 0
         self._broken_since = NEVER
@@ -119,6 +116,23 @@ class Share:
     def live(self) -> bool:
         fed = self.choice.origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE
         return self.feed.live and fed
+
+    @property
+    def bytes_served(self) -> int:
+        return self._served_earlier + self.served.bytes_served
+
+    def status(self) -> dict[str, Any]:
+        mirror = self.served.mirror
+        return {
+            "source": "disk" if self.from_disk else self.source,
+            "reason": self.reason,
+            "synced": self.proven or self.from_disk,
+            "live": self.live,
+            "objects": len(mirror),
+            "resourceVersion": str(mirror.version) if mirror.shape else "",
+            "encoding": mirror.shape.encoding.name.lower() if mirror.shape else None,
+            "watchers": self.served.watchers,
+        }
 
     @property
     def from_disk(self) -> bool:
@@ -137,14 +151,15 @@ class Share:
     def forget_history(self) -> None:
         """The cluster was restored or rebuilt. Nothing is served until the mirror has been listed again."""
         if self.served.mirror.shape:
-            self.served.mirror.epoch_over, self.proven, self._saved_at = True, False, -1
+            self.served.mirror.end_epoch()
+            self.proven, self._saved_at = False, -1
             self.feed.list_again()
             self.served.changed.notify()
         elif not self.loaded.is_set():
             self._restored_while_loading = True
 
     def state(self) -> MirrorState:
-        link = self._around.link
+        link = self._link
         # The pool may fill a mirror while this hub's own link is down, but it is not waited for if there is a copy.
         hopeless = link.down and self.choice.origin is Origin.CLOUD
         stands_in = self.from_disk and (link.down or link.unheard)
@@ -152,31 +167,29 @@ class Share:
             self.served.mirror,
             starting=not (self.proven or self.problem or hopeless or stands_in),
             proven=self.proven,
-            watching=self.feed.live and not self._around.restores.pending,
+            watching=self.feed.live and not self._restores.pending,
         )
 
     async def run(self) -> None:
-        saved = self._around.cache.mirrors
         try:
-            await saved.resume(self.resource, self.served.mirror)
+            await self._saved.resume(self.resource, self.served.mirror)
             self._saved_at = self.served.mirror.version
             self.loaded.set()
             if self._restored_while_loading:
                 self.forget_history()
-            self._around.changed.notify()
+            self.changed.notify()
             self.choice = self._choose()
             while True:
                 log.info("choosing a source", resource=str(self.resource), source=self.source, why=self.choice.reason)
                 await first_of(self._read(self.choice.origin), self._until_source_changes())
         finally:
-            saved.stop(self.resource, self.served.mirror)
+            self._saved.stop(self.resource, self.served.mirror)
             self.loaded.set()
             self._close_mirror()
 
     def _close_mirror(self) -> None:
         self._prover.cancel()
         self.served.close()
-        self._around.meters.delivered[self.resource] += self.served.bytes_served
 
     @property
     def source(self) -> str:
@@ -196,7 +209,7 @@ class Share:
         return route.why_not if route and route.at_fault and self.choice.origin is Origin.CLOUD else ""
 
     def _pool_facts(self) -> PoolFacts:
-        membership = self._around.membership
+        membership = self._membership
         if not membership:
             return PoolFacts(Contact.OFF)
         facts = dataclasses.replace(
@@ -218,39 +231,38 @@ class Share:
             if self.choice.origin is not origin:
                 return
             wait = self.choice.review_at - now()
-            await self._around.changed.wait(None if wait == NEVER else wait)
+            await self._wake.wait(None if wait == NEVER else wait)
 
     async def _read(self, origin: Origin | None) -> None:
         if origin is None:
             await asyncio.Future()
-        link, backoff, failures = self._around.link, Backoff(0.1, 30), 0
-        while True:
-            if origin is Origin.COORDINATOR:
-                # An open watch outlasts a leader, but nothing new is taken from a copy that none vouches for.
-                await self._around.changed.until(lambda: self._pool_facts().feed is FeedState.LIVE)
-            began, wait, recoveries = now(), 0.0, link.recoveries
-            try:
-                await self._read_once(origin)
-                failures = 0
-            except PEER_ERRORS as error:
-                failures = 1 if self._was_steady(began) else failures + 1
-                if origin is Origin.COORDINATOR and failures >= _COORDINATOR_ATTEMPTS:
-                    self._shun_until = now() + _SHUN_SECONDS
-                self._failed(error, origin)
-                wait = min(error.retry_after, 60) if isinstance(error, ApiError) else 0
-            if self._was_steady(began):
-                backoff.reset()
-            else:
-                wait = max(wait, backoff.delay())
-            # A delay that the link's outage caused ends with the outage.
-            if await self._around.changed.until(lambda: link.recoveries != recoveries, wait):  # noqa: B023
-                backoff.reset()
 
-    def _was_steady(self, began: float) -> bool:
-        return self.proven and not self.problem and now() - began > _STEADY_SECONDS
+        async def until_fed() -> None:
+            """An open watch outlasts a leader, but nothing new is taken from a copy that none vouches for."""
+            await self._wake.until(lambda: origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE)
+
+        self._pool_failures = 0
+        attempt = partial(self._attempt, origin)
+        await run_forever(attempt, Backoff(0.1, 30), went_well=self._is_well, link=self._link, until_ready=until_fed)
+
+    async def _attempt(self, origin: Origin | None) -> None:
+        began = now()
+        try:
+            await self._read_once(origin)
+            self._pool_failures = 0
+        except PEER_ERRORS as error:
+            was_steady = self._is_well() and now() - began > _STEADY_SECONDS
+            self._pool_failures = 1 if was_steady else self._pool_failures + 1
+            if origin is Origin.COORDINATOR and self._pool_failures >= _COORDINATOR_ATTEMPTS:
+                self._shun_until = now() + _SHUN_SECONDS
+            self._failed(error, origin)
+            raise
+
+    def _is_well(self) -> bool:
+        return self.proven and not self.problem
 
     async def _read_once(self, origin: Origin | None) -> None:
-        allowed = await self._around.access.node_may_mirror(self.resource)
+        allowed = await self._access.node_may_mirror(self.resource)
         if allowed is False:
             raise _NotForThisNodeError(
                 403, "Forbidden", f"this node may not list and watch {self.resource.qualified_name}"
@@ -264,7 +276,7 @@ class Share:
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
                 await self.feed.fill(self._pool_source)
-        await self._around.changed.until(lambda: not self._would_list_in_vain())
+        await self._wake.until(lambda: not self._would_list_in_vain())
         await (self._route.feed(self.feed, self._read_apiserver) if self._route else self._read_apiserver())
 
     def _would_list_in_vain(self) -> bool:
@@ -273,15 +285,15 @@ class Share:
         return pool.leading and pool.cloud_expired and not pool.cloud_healthy
 
     async def _until_history_is_checked(self) -> None:
-        if self._around.restores.pending and not self._around.link.healthy:
-            self._around.link.check()
-        await self._around.restores.settled()
+        if self._restores.pending and not self._link.healthy:
+            self._link.check()
+        await self._restores.settled()
 
     async def _read_apiserver(self) -> None:
-        await self.cloud_source.feed(self.feed, doubt_refusal=self.served.mirror.shape is not None)
+        await self.cloud_source.feed(self.feed, self._cloud.until_ready if self.served.mirror.shape else None)
 
     def _pool_has_more(self) -> bool:
-        membership, mirror = self._around.membership, self.served.mirror
+        membership, mirror = self._membership, self.served.mirror
         head = membership.head(self.resource) if membership and membership.can_resume_from(self.resource) else None
         if head is None or not mirror.shape:
             return head is not None
@@ -294,13 +306,13 @@ class Share:
             if error.code != 504:
                 raise
             # A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore.
-            if self._around.link.healthy:
+            if self._link.healthy:
                 with contextlib.suppress(*PEER_ERRORS):
                     await self.cloud_source.check_for_restore(self.served.mirror)
 
     async def _check_pool_list(self, entries: list[Entry], epoch: str) -> None:
         """The pool may hold objects from before a restore. A live leader's word will do for a first list."""
-        mirror, link = self.served.mirror, self._around.link
+        mirror, link = self.served.mirror, self._link
         if mirror.epoch_over:
             if not link.down:
                 await self.cloud_source.require_present_history(entries)
@@ -312,12 +324,12 @@ class Share:
 
     def _failed(self, error: Exception, origin: Origin | None) -> None:
         if origin is Origin.CLOUD and isinstance(error, LinkError):
-            self._around.link.check()
+            self._link.check()
         refused = origin is Origin.CLOUD and isinstance(error, ApiError) and error.code in REFUSALS
         self.declined = refused or isinstance(error, _NotForThisNodeError)
-        if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._around.link.down:
+        if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._link.down:
             log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
-            self._around.changed.notify()
+            self.changed.notify()
             return  # clients go on waiting: this ends with the coordinator's answer, or at the cloud
         if str(error) != self.problem:
             log.warning(
@@ -329,16 +341,17 @@ class Share:
         self._broken_since = min(self._broken_since, now()) if hides_cloud else NEVER
         if self.served.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
             self._close_mirror()
+            self._served_earlier += self.served.bytes_served
             self._empty()
-            self._around.cache.mirrors.begin_again(self.resource, self.served.mirror)
-        self._around.changed.notify()
+            self._saved.begin_again(self.resource, self.served.mirror)
+        self.changed.notify()
 
     def _feed_changed(self) -> None:
         if self.feed.listing:
             self.problem = ""  # so that the pool waits for this list, however slow the link
         if self.feed.live:
-            if self.feed.following is self.cloud_source and not self._around.link.healthy:
-                self._around.link.check()
+            if self.feed.following is self.cloud_source and not self._link.healthy:
+                self._link.check()
             self.proven = not self.served.mirror.epoch_over
             self.problem, self.declined, self._broken_since = "", False, NEVER
-        self._around.changed.notify()
+        self.changed.notify()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from coordinator.protocol import FeedState, Head
+from coordinator.protocol import FeedState
 from kubewire.mirror import Mirror
+from yurthub.pool_facts import Contact, PoolFacts
 
 NEVER = float("inf")
 _LIST_SECONDS = 600.0  # a thin link is slow, and a second list would only halve its speed
@@ -15,28 +16,6 @@ _LIST_SECONDS = 600.0  # a thin link is slow, and a second list would only halve
 class Origin(enum.Enum):
     CLOUD = "cloud"
     COORDINATOR = "coordinator"
-
-
-class Contact(enum.Enum):
-    """With the coordinator."""
-
-    OFF = enum.auto()
-    PENDING = enum.auto()
-    LOST = enum.auto()
-    MADE = enum.auto()
-
-
-@dataclass(frozen=True, slots=True)
-class PoolFacts:
-    contact: Contact
-    leading: bool = False
-    feed: FeedState = FeedState.UNLED
-    head: Head | None = None
-    cloud_healthy: bool = True
-    cloud_expired: bool = False
-    """The cloud no longer has the history after this mirror's version."""
-    from_disk: bool = False
-    """The mirror is only what was saved, which is not served while the cloud can be reached."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,7 +36,7 @@ class StaleWatches:
     """Knows which clients have read the cluster's new history since a restore."""
 
     def __init__(self, restores: RestoreDetector) -> None:
-        self._restores = restores
+        self.restores = restores
         self._readers: dict[int, _Reader] = {}
         self._admitted: dict[Exchange, _Reader] = {}
         restores.on_stale_versions += [self._readers.clear, self._admitted.clear]
@@ -53,7 +53,7 @@ class StaleWatches:
         """For a watch that the cloud has accepted. No event may pass while the cloud's history is in doubt."""
         if exchange.api.verb != "watch" or exchange.api.query.get("resourceVersion", "") in ("", "0"):
             return None
-        await self._restores.settled()
+        await self.restores.settled()
         return self.refusal(exchange)
 
     def ended(self, watch: Exchange) -> None:
@@ -61,7 +61,7 @@ class StaleWatches:
             reader.may_resume += 1
 
     def _admits(self, exchange: Exchange) -> bool:
-        api, stale_up_to = exchange.api, self._restores.stale_up_to
+        api, stale_up_to = exchange.api, self.restores.stale_up_to
         if not (stale_up_to and api.resource and api.reads) or exchange in self._admitted:
             return True
         try:

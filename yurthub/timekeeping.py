@@ -13,6 +13,7 @@ import structlog
 from kubewire.clock import Clock
 from kubewire.errors import describe
 from kubewire.files import replace_file
+from yurthub.component import Component, Loops
 
 log = structlog.get_logger()
 
@@ -25,13 +26,19 @@ class _Saved(msgspec.Struct, frozen=True):
     format: int = 1
 
 
-class Timekeeper:
+class Timekeeper(Component):
     def __init__(self, root_dir: Path, clock: Clock) -> None:
         self._path, self._clock = root_dir / "time.json", clock
         self._saved, self._was_set = 0, False
         with contextlib.suppress(OSError, msgspec.DecodeError):
             self._saved = msgspec.json.decode(self._path.read_bytes(), type=_Saved).reached
             clock.has_reached(self._saved)
+
+    def loops(self) -> Loops:
+        return {"the timekeeper": self.run}
+
+    async def close(self) -> None:
+        await self.save()
 
     async def run(self) -> None:
         while True:

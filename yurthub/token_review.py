@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from kubewire.entries import decode_json
-from yurthub.objects import Asker, answer
+from kubewire.rest import RestClient
 
 _REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 
@@ -26,8 +25,8 @@ class _Review(msgspec.Struct):
     status: _Verdict
 
 
-async def user_of(asker: Asker, token: str) -> User | None:
+async def user_of(cloud: RestClient, token: str, seconds: float = 0) -> User | None:
     """None for a token that the cloud does not accept. Raises one of PEER_ERRORS."""
     review = {"kind": "TokenReview", "apiVersion": "authentication.k8s.io/v1", "spec": {"token": token}}
-    verdict: _Verdict = decode_json(await answer(asker, _REVIEWS, review), _Review).status
+    verdict = (await cloud.call_as(_Review, "POST", _REVIEWS, review, seconds=seconds)).status
     return verdict.user if verdict.authenticated else None

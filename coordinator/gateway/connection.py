@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
@@ -31,23 +30,19 @@ _RECORD = 16 * limits.KIB  # a connection's TLS buffer grows to its largest writ
 _ORDINARY_DIGESTS = 256 * limits.KIB
 
 
-@dataclass(frozen=True, slots=True)
-class Services:
-    """What every connection works with."""
-
-    upstreams: Upstreams
-    reviews: Reviews
-    endings: Counter[int] = field(default_factory=Counter)
-    """Subscriptions that the gateway refused or ended, by code."""
-    held: Counter[str] = field(default_factory=Counter)
-    """By user, the bytes of digests and of frames that are not whole yet."""
-
-
 class Connection:
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: Peer, services: Services
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        peer: Peer,
+        upstreams: Upstreams,
+        reviews: Reviews,
+        held_by_user: Counter[str],
     ) -> None:
-        self._reader, self._writer, self._peer, self._services = reader, writer, peer, services
+        """`held_by_user` counts, over all connections, the bytes of digests and of frames that are not whole yet."""
+        self._reader, self._writer, self._peer = reader, writer, peer
+        self._upstreams, self._reviews, self._held_by_user = upstreams, reviews, held_by_user
         self._subscriptions: dict[int, tuple[asyncio.Task[None], asyncio.Future[bytes]]] = {}
         self._senders: dict[Resource, asyncio.Task[object]] = {}
         self._last_channel = self._held = 0
@@ -86,7 +81,7 @@ class Connection:
         )
 
     def _hold(self, size: int) -> None:
-        held, user, growth = self._services.held, self._peer.user, size - self._held
+        held, user, growth = self._held_by_user, self._peer.user, size - self._held
         if growth > 0 and held[user] + growth > protocol.MOST_HELD_FOR_A_USER:
             raise WireError(f"a user's digests and frames may take at most {protocol.MOST_HELD_FOR_A_USER} bytes")
         self._held, held[user] = size, held[user] + growth
@@ -135,13 +130,13 @@ class Connection:
             try:
                 await self._feed(asked, digests)
             except ApiError as error:
-                self._services.endings[error.code] += 1
+                self._upstreams.endings[error.code] += 1
                 log.info("ending a subscription", user=self._peer.user, resource=asked.resource, why=error.message)
                 floor = error.floor if isinstance(error, TooYoungError) else 0
                 await self._send([End(asked.channel, error.code, error.reason, error.message, floor)])
 
     async def _feed(self, asked: Subscribe, digests: asyncio.Future[bytes]) -> None:
-        upstreams, reviews = self._services.upstreams, self._services.reviews
+        upstreams, reviews = self._upstreams, self._reviews
         try:
             resource = Resource.parse(asked.resource)
         except ValueError as error:

@@ -11,20 +11,21 @@ from pathlib import Path
 
 import structlog
 
-from coordinator.gateway.connection import STUCK_SECONDS, Connection, Services
-from coordinator.gateway.reviews import Peer
+from coordinator.gateway.connection import STUCK_SECONDS, Connection
+from coordinator.gateway.reviews import Peer, Reviews
+from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
 from kubewire.errors import ConfigError, describe
 from kubewire.handshakes import TlsPort
+from kubewire.reloading import Reloader
 from kubewire.tasks import Owner
-from kubewire.tls import ChangingContext, KeyPair, Pem, server_context
+from kubewire.tls import ChangingContext, KeyPair, Pem
 
 log = structlog.get_logger()
 
 MOST_CONNECTIONS = limits.tls_connections(10_000)
 MOST_OF_ONE_USER = 32
 _HANDSHAKE_SECONDS = 30.0
-_LOOK_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,20 +39,23 @@ class TlsFiles:
 
 
 class Listener:
-    def __init__(self, files: TlsFiles, services: Services) -> None:
+    def __init__(self, files: TlsFiles, upstreams: Upstreams, reviews: Reviews) -> None:
         """Raises ConfigError."""
-        self._files, self._services = files, services
+        self._upstreams, self._reviews = upstreams, reviews
         self._tls, self._tasks = ChangingContext(), Owner()
         self._server: TlsPort | None = None
         self.users: Counter[str] = Counter()
         """Their open connections."""
-        self.problem = ""
-        self._use(*files.read())
+        self._held_by_user: Counter[str] = Counter()
+        self.files = Reloader("certificate", files.read(), files.read, self._use)
+        self._use(self.files.value)
 
-    def _use(self, own: KeyPair, clients: Pem) -> None:
+    def _use(self, files: tuple[KeyPair, Pem]) -> None:
+        own, clients = files
         expires = own.check().not_valid_after_utc.timestamp()
-        self._tls.use(server_context([clients], own))
-        self._own, self._clients, self.expires = own, clients, expires
+        if self._tls.use(own, [clients]):
+            self._tasks.cancel()  # hubs that are still trusted come back, and resume
+        self.expires = expires
 
     async def open(self, host: str, port: int) -> None:
         """Raises ConfigError."""
@@ -65,22 +69,6 @@ class Listener:
         if self._server:
             self._server.close()
         await self._tasks.close()
-
-    async def follow_files(self) -> None:
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            trusted = self._clients.pins()
-            try:
-                if (found := self._files.read()) != (self._own, self._clients):
-                    self._use(*found)
-                    log.info("took up a changed certificate")
-                self.problem = ""
-            except ConfigError as error:
-                if str(error) != self.problem:
-                    log.warning("keeping the earlier certificate", error=str(error))
-                self.problem = str(error)
-            if not trusted <= self._clients.pins():
-                await self._tasks.close()  # hubs that are still trusted come back, and resume
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = Peer.of(writer.get_extra_info("peercert"))
@@ -98,4 +86,5 @@ class Listener:
             connection = writer.get_extra_info("socket")
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STUCK_SECONDS * 1000))
         self.users[peer.user] += 1
-        self._tasks.spawn(Connection(reader, writer, peer, self._services).run()).add_done_callback(leave)
+        serving = Connection(reader, writer, peer, self._upstreams, self._reviews, self._held_by_user)
+        self._tasks.spawn(serving.run()).add_done_callback(leave)

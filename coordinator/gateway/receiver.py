@@ -12,9 +12,9 @@ from coordinator.gateway.client import GatewayConnection, Subscription
 from coordinator.gateway.protocol import Bookmark, Change, Compare, Digests, Live, Objects, Resume, State
 from kubewire import limits
 from kubewire.entries import Entry, make_entry
-from kubewire.epoch import cluster_of, next_epoch
 from kubewire.errors import WireError
 from kubewire.feed import Feed, Position
+from kubewire.mirror import cluster_of
 from kubewire.negotiation import Encoding
 from kubewire.tasks import Pacer
 
@@ -144,7 +144,8 @@ class Receiver:
             raise WireError("the objects do not add up to the gateway's digest")
         await self._check(entries)
         if start.diverged:  # a restore that the cluster's version had already hidden
-            mirror.epoch_over, position = True, replace(position, epoch=next_epoch(mirror.epoch))
+            mirror.end_epoch()
+            position = replace(position, epoch=mirror.epoch_for_list())
         feed.swap(state.shape, position, state.version, entries)
 
 

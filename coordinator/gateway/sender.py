@@ -11,9 +11,8 @@ from coordinator.gateway.protocol import Bookmark, Change, Compare, Live, Messag
 from coordinator.gateway.upstream import Upstream
 from kubewire import limits
 from kubewire.entries import Entry
-from kubewire.epoch import cluster_of
 from kubewire.errors import ApiError, conflict, expired, unavailable
-from kubewire.mirror import Event
+from kubewire.mirror import Event, cluster_of
 from kubewire.tasks import Pacer
 
 _CATCH_UP_SECONDS = 3.0

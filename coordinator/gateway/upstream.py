@@ -14,11 +14,11 @@ import structlog
 
 from coordinator.gateway import deltas
 from kubewire.apiclient import ApiClient
-from kubewire.client.messages import Response
 from kubewire.cloud_source import REFUSALS, CloudSource
 from kubewire.entries import Entry
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, too_many_requests, unavailable
 from kubewire.feed import Feed
+from kubewire.listwatch import run_forever
 from kubewire.mirror import Event, Mirror
 from kubewire.negotiation import Encoding
 from kubewire.resources import PROTOBUF_TYPES, Resource
@@ -40,17 +40,6 @@ class Delta(NamedTuple):
     packed: bytes
 
 
-class _Apiserver:
-    def __init__(self, client: ApiClient) -> None:
-        self._client = client
-
-    async def ask(self, target: str, accept: str) -> Response:
-        return await self._client.open("GET", target, accept=accept)
-
-    async def until_ready(self) -> None:
-        """A refusal costs the gateway no mirror, so none is doubted."""
-
-
 def _pack(part: list[Entry]) -> bytes:
     return deltas.pack(b"".join(deltas.parts(each.raw for each in part)))
 
@@ -63,38 +52,36 @@ class Upstream:
         self.mirror = Mirror(self.changed.notify, history)
         self.feed = Feed(resource, self.mirror, self._feed_changed)
         self.feed.json_only = json_only
-        self._source = CloudSource(_Apiserver(client), resource)
+        self._source = CloudSource(client, resource)
         self._source.distant = False
         self.problem = ""
         self.readers = 0
         self.used_at = now()
         self.give_up_at = now() + _START_SECONDS
         """When readers stop waiting for a feed that is not live."""
-        self._was_live = False
+        self._was_live, self._refusals = False, 0
         self._digests: WeakKeyDictionary[Entry, bytes] = WeakKeyDictionary()
         self._deltas: WeakKeyDictionary[Entry, Delta] = WeakKeyDictionary()
         self._parts: dict[bytes, bytes] = {}
         self._packing: SingleFlight[bytes] = SingleFlight()
 
     async def run(self) -> None:
-        backoff, refusals = Backoff(0.05, 1), 0
         try:
-            while True:
-                began, wait = now(), 0.0
-                try:
-                    await self.feed.follow(self._source)
-                    refusals = 0
-                except PEER_ERRORS as error:
-                    self._failed(error)
-                    wait = min(error.retry_after, 60) if isinstance(error, ApiError) else 0
-                    lasting = isinstance(error, WireError) or (isinstance(error, ApiError) and error.code in REFUSALS)
-                    refusals = refusals + 1 if lasting else 0
-                if now() - began > 1:
-                    backoff.reset()
-                await asyncio.sleep(max(wait, min(refusals, _LONGEST_PAUSE), backoff.delay()))
+            await run_forever(self._follow, Backoff(0.05, 1))
         finally:
             self.give_up_at = now()
             self.changed.notify()
+
+    async def _follow(self) -> None:
+        try:
+            await self.feed.follow(self._source)
+            self._refusals = 0
+        except PEER_ERRORS as error:
+            self._failed(error)
+            lasting = isinstance(error, WireError) or (isinstance(error, ApiError) and error.code in REFUSALS)
+            self._refusals = self._refusals + 1 if lasting else 0
+            await asyncio.sleep(min(self._refusals, _LONGEST_PAUSE))
+            raise
 
     def _failed(self, error: Exception) -> None:
         if describe(error) != self.problem:
@@ -163,6 +150,8 @@ class Upstreams:
         """By resource, and whether it was asked for as JSON."""
         self.sent: Counter[tuple[Resource, str]] = Counter()
         """Bytes by resource: of the "objects", and of the "stream" that stood for them."""
+        self.endings: Counter[int] = Counter()
+        """Subscriptions that the gateway refused or ended, by code."""
         self._tasks = Owner()
         self._keepers: dict[tuple[Resource, bool], asyncio.Task[None]] = {}
 

@@ -19,9 +19,9 @@ from coordinator.manager.controller import Controller
 from coordinator.manager.node_keys import NodeKeys
 from coordinator.manager.policy import Facts, NodeKey, Outcome, Verdict, judge, parse_request
 from coordinator.manager.state import State
-from kubewire.apiclient import Object
 from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
+from kubewire.rest import Object
 from kubewire.tasks import Pacer
 from kubewire.tls import PEM, Pem, common_name
 

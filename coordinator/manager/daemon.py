@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coordinator import contract
 from coordinator.contract import ClusterSettings
@@ -22,9 +21,10 @@ from coordinator.manager.pools import Pools
 from coordinator.manager.state import State
 from kubewire import web
 from kubewire.apiclient import ApiClient
-from kubewire.errors import PEER_ERRORS, ConfigError, describe, no_such_path, unavailable
-from kubewire.exposition import Exposition, family
+from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.leases import LeaderElection, LeaseTimings
+from kubewire.management import ManagementHandler
+from kubewire.metrics import Metric, counter, gauge
 from kubewire.program import Essentials, release
 from kubewire.server import json_reply, listen
 from kubewire.tasks import Backoff
@@ -36,7 +36,7 @@ _RESYNC_SECONDS = 15.0  # some work falls due by the clock alone
 _GATHER_SECONDS = 0.05
 
 
-class _Manager:
+class _Manager(ManagementHandler):
     def __init__(self, state: State, election: LeaderElection) -> None:
         self._state, self._election = state, election
         self._approver = Approver(state, self._may_act)
@@ -47,7 +47,6 @@ class _Manager:
             *(kind(state, self._may_act) for kind in (AuthorityKeeper, Admission, Pools)),
         ]
         self._failures: dict[str, list[str]] = {}
-        self._exposition = Exposition(self._metrics)
 
     def _may_act(self) -> bool:
         return self._election.leading and self._state.live
@@ -76,28 +75,23 @@ class _Manager:
         failures = (each for found in self._failures.values() for each in found[:10])
         return list(filter(None, [*self._state.problems, self._election.problem, *self.autonomy.problems, *failures]))
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.path == "/v1/readyz" and not self._state.live:
-            raise unavailable("; ".join(self._state.problems) or "the manager is reading the cluster")
-        if request.path in ("/v1/healthz", "/v1/readyz"):
-            return web.Response(text="OK")
-        if request.path == "/v1/status":
-            about = {"leading": self._election.leading, "leader": self._election.holder, "release": release()}
-            return json_reply(about | {"problems": self._problems(), "pools": len(self._state.pools())})
-        if request.path == "/metrics":
-            return self._exposition.reply()
-        raise no_such_path()
+    async def why_not_ready(self) -> str:
+        return "" if self._state.live else "; ".join(self._state.problems) or "the manager is reading the cluster"
 
-    def _metrics(self) -> Iterator[Metric]:
-        gauge, pools = GaugeMetricFamily, self._state.pools()
+    def status(self) -> web.Response:
+        about = {"leading": self._election.leading, "leader": self._election.holder, "release": release()}
+        return json_reply(about | {"problems": self._problems(), "pools": len(self._state.pools())})
+
+    def metrics(self) -> Iterator[Metric]:
         yield gauge("yurthub_manager_leader", "1 while this replica leads.", self._election.leading)
         yield gauge("yurthub_manager_healthy", "1 while it has no problem.", not self._problems())
-        sizes = [(pool, len(nodes)) for pool, nodes in pools.items()]
-        yield family(gauge, "yurthub_manager_pool_nodes", "Nodes in a pool.", ["pool"], sizes)
-        counts = self.autonomy.node_counts
-        yield family(gauge, "yurthub_manager_autonomous_nodes", "Nodes whose pods are kept.", ["state"], counts)
+        sizes = [(pool, len(nodes)) for pool, nodes in self._state.pools().items()]
+        yield gauge("yurthub_manager_pool_nodes", "Nodes in a pool.", sizes, "pool")
+        yield gauge(
+            "yurthub_manager_autonomous_nodes", "Nodes whose pods are kept.", self.autonomy.node_counts, "state"
+        )
         answers = [(*labels, count) for labels, count in self._approver.answers.items()]
-        yield family(CounterMetricFamily, "yurthub_manager_requests", "CSRs answered.", ["signer", "answer"], answers)
+        yield counter("yurthub_manager_requests", "CSRs answered.", answers, "signer", "answer")
         if authority := pool_authority(self._state):
             end = authority.certificate.not_valid_after_utc.timestamp()
             yield gauge("yurthub_manager_ca_expiry_timestamp_seconds", "When the pool CA ends.", end)

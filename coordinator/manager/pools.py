@@ -18,9 +18,9 @@ from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import DIGEST, POOL, Placement
 from coordinator.members import Members
 from coordinator.pki import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity
-from kubewire.apiclient import Object
 from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
+from kubewire.rest import Object
 from kubewire.tasks import Pacer
 from kubewire.tls import KeyPair, Pem, issued_by
 

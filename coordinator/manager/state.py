@@ -9,9 +9,10 @@ from coordinator import contract
 from coordinator.contract import ClusterSettings
 from coordinator.manager.manifests import ACCOUNT, MANAGED, Placement, placement
 from coordinator.manager.policy import NodeFacts, timestamp
-from kubewire.apiclient import ApiClient, Object
+from kubewire.apiclient import ApiClient
 from kubewire.errors import WireError
-from kubewire.informer import Collection, Informer
+from kubewire.informer import Collection, Informer, whole_object
+from kubewire.rest import Object
 from kubewire.tasks import Signal
 
 T = TypeVar("T")
@@ -26,14 +27,14 @@ class State:
         self.informers: list[Informer[Any]] = []
         self._settings_problem = ""
         system, own = contract.config_maps(contract.SETTINGS_NAMESPACE), f"/namespaces/{settings.namespace}"
-        published = self.inform("the settings", Collection(system, contract.SETTINGS_NAME), _whole)
+        published = self.inform("the settings", Collection(system, contract.SETTINGS_NAME), whole_object)
         published.on_item = lambda _, found: self._take_settings(found)
-        self.root_ca = self.inform("the cluster's CA", Collection(system, contract.ROOT_CA), _whole)
+        self.root_ca = self.inform("the cluster's CA", Collection(system, contract.ROOT_CA), whole_object)
         services = contract.KUBERNETES_SERVICE.rpartition("/")
-        self.service = self.inform("the kubernetes Service", Collection(services[0], services[2]), _whole)
+        self.service = self.inform("the kubernetes Service", Collection(services[0], services[2]), whole_object)
         self.nodes = self.inform("Nodes", Collection("/api/v1/nodes", metadata_only=True), _node)
-        self.requests = self.inform("CSRs", Collection(contract.CSRS), _whole)
-        self.account = self.inform("its account", Collection(f"/api/v1{own}/serviceaccounts", ACCOUNT), _whole)
+        self.requests = self.inform("CSRs", Collection(contract.CSRS), whole_object)
+        self.account = self.inform("its account", Collection(f"/api/v1{own}/serviceaccounts", ACCOUNT), whole_object)
         self.pods: Informer[Placement] = self.inform(
             "coordinators' pods", Collection(f"/api/v1{own}/pods", labels=MANAGED), placement
         )
@@ -84,7 +85,7 @@ class Managed:
 
     def __init__(self, state: State, path: str) -> None:
         self._client, self._path, self._prefix = state.client, path, f"{state.settings.namespace}/"
-        self._informer = state.inform(path.rpartition("/")[2], Collection(path, labels=MANAGED), _whole)
+        self._informer = state.inform(path.rpartition("/")[2], Collection(path, labels=MANAGED), whole_object)
 
     def get(self, name: str) -> Object | None:
         return self._informer.items.get(self._prefix + name)
@@ -107,11 +108,6 @@ class Managed:
     async def delete(self, held: Object) -> None:
         only_this = {"preconditions": {"uid": held["metadata"]["uid"]}}
         await self._client.call("DELETE", f"{self._path}/{held['metadata']['name']}", only_this)
-
-
-def _whole(item: Object) -> Object:
-    item["metadata"].pop("managedFields", None)
-    return item
 
 
 def _node(item: Object) -> NodeFacts:

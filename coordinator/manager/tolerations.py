@@ -16,8 +16,8 @@ import msgspec
 
 from coordinator.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER
 from coordinator.manager.policy import timestamp
-from kubewire.apiclient import Object
 from kubewire.durations import parse_duration
+from kubewire.rest import Object
 
 RECORD = "yurthub.io/own-tolerations"
 TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")

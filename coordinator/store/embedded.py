@@ -25,7 +25,8 @@ from coordinator.store import (
     prefix_end,
 )
 from kubewire import limits
-from kubewire.database import Database
+from kubewire.database import Database, DiskError
+from kubewire.errors import ConfigError, MachineError
 from kubewire.tasks import Owner, Signal, now
 
 T = TypeVar("T")
@@ -64,8 +65,13 @@ class EmbeddedStore:
     async def open(cls, folder: Path) -> EmbeddedStore:
         """Raises ConfigError."""
         database = Database(folder / "store.db", _TABLES, FORMAT)
-        leases = await database.run(lambda sql: dict(sql.execute("SELECT id, seconds FROM leases")))
-        return cls(database, await database.run(_revision), leases)
+        try:
+            await database.open()
+            leases = await database.run(lambda sql: dict(sql.execute("SELECT id, seconds FROM leases")))
+            return cls(database, await database.run(_revision), leases)
+        except DiskError as error:
+            await database.close()
+            raise (MachineError if error.passing else ConfigError)(str(error)) from None
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -146,8 +152,8 @@ class EmbeddedStore:
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
             return await self._database.run(work)
-        except sqlite3.Error as error:
-            raise StoreError(f"{self._database.path}: {error}") from None
+        except DiskError as error:
+            raise StoreError(str(error)) from None
 
     async def _write(self, change: Callable[[sqlite3.Connection, int], Changes | None]) -> int | None:
         loop = asyncio.get_running_loop()

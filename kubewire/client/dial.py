@@ -76,6 +76,9 @@ class Traffic:
     sent: int = 0
     last_received_at: float = float("-inf")
 
+    def by_direction(self) -> list[tuple[str, int]]:
+        return [("received", self.received), ("sent", self.sent)]
+
 
 class Channel:
     """A metered connection whose failures are all LinkErrors."""

@@ -10,7 +10,7 @@ from typing import Self
 
 from kubewire import limits
 from kubewire.decoding import decode_status
-from kubewire.errors import ApiError, WireError
+from kubewire.errors import ApiError, LinkError, WireError
 from kubewire.framing import gunzip
 from kubewire.negotiation import Encoding
 
@@ -20,6 +20,10 @@ Headers = list[tuple[bytes, bytes]]
 
 def make_headers(values: dict[str, str]) -> Headers:
     return [(name.encode(), value.encode()) for name, value in values.items()]
+
+
+def bearer(token: str) -> Headers:
+    return make_headers({"authorization": f"Bearer {token}"} if token else {})
 
 
 class Replayable:
@@ -48,6 +52,14 @@ class Request:
     @property
     def upgrades(self) -> bool:
         return any(name == b"upgrade" for name, _ in self.headers)
+
+    def with_headers(self, more: Headers) -> Request:
+        return Request(self.method, self.target, [*self.headers, *more], self.body) if more else self
+
+    def may_repeat(self, error: LinkError) -> bool:
+        """Whether it can be sent again after that error, with no risk of repeating its effect."""
+        harmless = not error.sent or (self.method in ("GET", "HEAD") and not self.upgrades)
+        return harmless and isinstance(self.body, bytes | Replayable)
 
     def framed_headers(self) -> Headers:
         if isinstance(self.body, bytes) and (self.body or self.method in ("POST", "PUT", "PATCH")):

@@ -11,7 +11,7 @@ from functools import cache
 from kubewire.client.dial import Channel, Endpoint, Hop, Traffic, dial
 from kubewire.client.http1 import Http1Connection
 from kubewire.client.http2 import Http2Connection
-from kubewire.client.messages import Replayable, Request, Response
+from kubewire.client.messages import Request, Response
 from kubewire.errors import LinkError
 from kubewire.tasks import Owner, SingleFlight, now
 
@@ -88,8 +88,7 @@ class Session:
             try:
                 return await connection.send(request)
             except LinkError as error:
-                harmless = not error.sent or (request.method in ("GET", "HEAD") and not request.upgrades)
-                if not (attempts_left and harmless and isinstance(request.body, bytes | Replayable)):
+                if not (attempts_left and request.may_repeat(error)):
                     raise
                 self._drop_idle()  # they are as old as the one that failed
         raise AssertionError("unreachable")

@@ -11,9 +11,10 @@ from typing import Any
 
 import structlog
 
-from kubewire.apiclient import ApiClient, Object
+from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ConfigError
 from kubewire.informer import Collection, Informer
+from kubewire.rest import Object
 from nfd_agent import ownership
 from nfd_agent.discover.node_patches import Node, Patch, metadata_patch, resources_patch, taint_of, taints_patch
 from nfd_agent.features.model import Machine

@@ -33,23 +33,23 @@ async def test_a_statement_is_that_of_the_certificates_node_and_is_sent_once(poo
         assert (await pool.b.news(tag)).statements == {"a": SAID}
 
 
-async def test_names_are_sent_again_only_when_they_have_changed_or_the_hub_is_of_an_earlier_release(pool):
+async def test_names_are_sent_again_only_when_they_have_changed_or_the_full_tag_is_given(pool):
     await pool.a.report(Report(3600))
     await pool.a.state(SAID)
     first = await pool.b.news()
     await pool.a.report(Report(3600, cloud_healthy=True))
     await pool.a.state(Statement())
-    brief, whole = await pool.b.news(first.next_tag), await pool.b.news(first.tag)
+    brief, whole = await pool.b.news(first.brief_tag), await pool.b.news(first.tag)
     assert (brief.members, brief.stated) == ((), ())
     assert brief.following(first) == whole
     assert (whole.members, whole.stated, whole.statements) == (("a",), ("a",), {"a": Statement()})
 
     await pool.b.report(Report(3600))
-    joined = (await pool.b.news(brief.next_tag)).following(whole)
+    joined = (await pool.b.news(brief.brief_tag)).following(whole)
     assert (joined.members, joined.stated) == (("a", "b"), ("a",))
     await pool.b.state(SAID)
     await pool.a.leave()
-    last = (await pool.b.news(joined.next_tag)).following(joined)
+    last = (await pool.b.news(joined.brief_tag)).following(joined)
     assert (last.members, last.stated, last.statements) == (("b",), ("a", "b"), {"b": SAID})
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import math
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
 from coordinator.gateway import protocol
-from coordinator.gateway.connection import Connection, Services
+from coordinator.gateway.connection import Connection
 from coordinator.gateway.reviews import MOST_WAITING, Peer, Reviews
 from coordinator.gateway.upstream import MOST_MIRRORS, Upstreams
 from kubewire.errors import ApiError
@@ -69,25 +70,25 @@ async def test_mirrors_that_never_listed_give_way_unless_they_are_read():
 
 
 async def test_a_users_unfinished_frames_are_bounded_over_all_its_connections():
-    services, tasks = Services(None, None), Owner()
+    held, tasks = Counter(), Owner()
     writer = SimpleNamespace(is_closing=lambda: True)
     frame = protocol.PREFACE + protocol.LARGEST_FROM_HUB.to_bytes(4) + bytes(7 * 2**20)
 
     def connect(user):
         (reader := asyncio.StreamReader()).feed_data(frame)
-        return tasks.spawn(Connection(reader, writer, Peer(user, (), math.inf), services).run())
+        return tasks.spawn(Connection(reader, writer, Peer(user, (), math.inf), None, None, held).run())
 
     kept = [connect(user) for user in "aaab"]
-    await eventually(lambda: services.held.total() == 4 * (7 * 2**20 + 4), "the frames to be read")
+    await eventually(lambda: held.total() == 4 * (7 * 2**20 + 4), "the frames to be read")
     await connect("a")
     assert not any(each.done() for each in kept)
     await tasks.close()
-    assert not services.held
+    assert not held
 
 
 async def test_a_limit_that_is_passed_together_with_the_hello_closes_the_connection():
     reader, writer, tasks = asyncio.StreamReader(), SimpleNamespace(is_closing=lambda: True), Owner()
-    running = tasks.spawn(Connection(reader, writer, Peer("a", (), math.inf), Services(None, None)).run())
+    running = tasks.spawn(Connection(reader, writer, Peer("a", (), math.inf), None, None, Counter()).run())
     for _ in range(5):
         await asyncio.sleep(0)
     messages = (

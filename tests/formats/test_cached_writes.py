@@ -10,10 +10,10 @@ from kubewire.requests import parse_request
 from lab.api import JSON
 from tests.formats.test_released_formats import restore
 from tests.support.offline import TABLE
+from yurthub.caller import NODE
 from yurthub.cli import daemon_parser
 from yurthub.config import load_settings
 from yurthub.exchange import Exchange
-from yurthub.identity import NODE
 from yurthub.offline.cache import Cache
 
 MAPS = "/api/v1/namespaces/default/configmaps"
@@ -24,7 +24,7 @@ async def test_a_patch_a_deletion_and_a_404_in_a_cache_of_format_1(tmp_path):
     restore("cache-1-writes.sql", tmp_path / "cache.db")
     flags = f"--kubeconfig=none --node-name=pool1-a --root-dir={tmp_path} --disk-cache-path={tmp_path}"
     cache = Cache(load_settings(daemon_parser(), flags.split()), SimpleNamespace(time_last_heard=0), None)
-    await cache.open()
+    await cache.start()
 
     async def answer(target, accept=JSON):
         request = make_mocked_request("GET", target, {"Accept": accept})

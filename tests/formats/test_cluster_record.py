@@ -1,6 +1,7 @@
 """The cache's record of which cluster it is of."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.offline.sealing import Keyring
@@ -11,7 +12,7 @@ from yurthub.restores import RestoreDetector
 async def test_format_1(tmp_path):
     store = Store(tmp_path, Keyring(None, tmp_path))
     store.replace(Key(Kind.STATE, HUB, name="cluster"), (Path(__file__).parent / "cluster-1.json").read_bytes(), 0, {})
-    detector = RestoreDetector(None, store, lambda: None, None)
+    detector = RestoreDetector(Mock(), Mock(), Mock(store=store), None)
     assert (detector._record.uid, detector._record.floor) == ("5d0c1a52-8f0b-4f0e-9d57-6c1b7d3a2e10", 212)
     store.clock = 3725
     assert detector.stale_up_to == 4711

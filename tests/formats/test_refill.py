@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, MagicMock, Mock
 
 from kubewire.errors import ApiError, LinkError
 from tests.support.virtual_time import run_on_virtual_time
-from yurthub.identity import NODE
+from yurthub.caller import NODE
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.offline.refill import Refiller
 from yurthub.offline.sealing import Keyring
@@ -25,7 +25,7 @@ def test_format_1_against_a_cloud_that_is_starting_has_a_broken_api_and_goes_awa
         CSI_NODE: [LinkError("it fell"), ApiError(403, "Forbidden", "")],
     }
 
-    async def ask(target, _accept, caller):
+    async def ask(target, _accept):
         asked[target] += 1
         if refusals.get(target):
             raise refusals[target].pop(0)
@@ -33,7 +33,9 @@ def test_format_1_against_a_cloud_that_is_starting_has_a_broken_api_and_goes_awa
 
     async def problem_after_a_start(store):
         recorder = Mock(tap=lambda *_, **__: lambda _chunks: MagicMock(), settled=AsyncMock())
-        refiller = Refiller(store, Mock(), recorder, Mock(owner=lambda _: "node"), Mock(ask=ask))
+        refiller = Refiller(
+            store, Mock(), recorder, Mock(owner=lambda _: "node"), Mock(as_caller=lambda _: Mock(get=ask))
+        )
         refiller.load()
         for _ in range(20):
             refiller.heard_from(NODE)

@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from aiohttp.test_utils import make_mocked_request
@@ -23,6 +24,7 @@ from kubewire.tasks import Signal
 from kubewire.tls import Pem
 from tests.support.mirrors import query
 from yurthub.access import Access, attributes_of
+from yurthub.caller import NODE, Caller
 from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.origin import Origin
 from yurthub.certificates.pool import IssuedPoolCertificate
@@ -33,10 +35,11 @@ from yurthub.decisions import Decisions
 from yurthub.exchange import Exchange
 from yurthub.filters.inputs import Gatherer
 from yurthub.filters.listings import Listings
-from yurthub.identity import NODE, Caller
 from yurthub.offline import tables
 from yurthub.offline.cache import Cache
+from yurthub.offline.grants import Grants
 from yurthub.offline.sealing import Keyring
+from yurthub.offline.write_handlers import WriteHandlers
 from yurthub.timekeeping import Timekeeper
 
 SAMPLES = Path(__file__).parent
@@ -70,6 +73,7 @@ async def test_a_store_of_format_1(tmp_path):
 async def test_access_decisions_of_format_1(tmp_path):
     restore("access-1.sql", tmp_path / "access.db")
     access = Access(None, None, decisions := Decisions(tmp_path))
+    await access.start()
     pod = Caller(False, [(b"authorization", b"Bearer sample")])
     asked = [(NODE, "labelSelector=a"), (pod, "watch=1"), (pod, "labelSelector=a")]
     assert [await access.remembers(caller, attributes_of(query(text))) for caller, text in asked] == [True, False, None]
@@ -84,13 +88,14 @@ async def test_an_offline_cache_of_format_1(tmp_path):
     flags = f"--kubeconfig=none --node-name=pool1-a --root-dir={tmp_path}"
     flags += f" --disk-cache-path={tmp_path} --cache-key-file={key}"
     cache = Cache(settings := load_settings(daemon_parser(), flags.split()), SimpleNamespace(time_last_heard=0), None)
-    await cache.open()
+    await cache.start()
+    writes = WriteHandlers(cache, [Grants(cache, None, None)])
 
     async def answer(target, method="GET", body=None):
         request = make_mocked_request(method, target, {"Accept": "application/vnd.kubernetes.protobuf, */*"})
         exchange = Exchange(request, parse_request(method, target), [], NODE)
         exchange.body = body
-        return b"".join([chunk async for chunk in (await cache.answer(exchange)).chunks])
+        return b"".join([chunk async for chunk in (await (writes.replay if body else cache.answer)(exchange)).chunks])
 
     assert b"till" in await answer("/api/v1/pods?fieldSelector=spec.nodeName%3Dpool1-a")
     assert b"c2FtcGxl" in await answer("/api/v1/namespaces/default/secrets/safe")
@@ -102,7 +107,7 @@ async def test_an_offline_cache_of_format_1(tmp_path):
     )
     await cache.mirrors.resume(ENDPOINT_SLICES, mirror := Mirror())
     assert mirror.snapshot().keys == ["default/web"]
-    gatherer = Gatherer(SimpleNamespace(settings=settings, cache=cache), None, SimpleNamespace(on_change=[]))
+    gatherer = Gatherer(settings, None, Mock(), cache.store, Mock())
     assert gatherer.inputs.topologies == {"default/kubernetes": "node"}
     assert Listings(cache.store).altered_in_earlier_run("kube-proxy", ENDPOINT_SLICES) == ["default"]
     await cache.close()
@@ -121,8 +126,8 @@ def test_a_hubs_certificates_of_format_1(tmp_path):
     credential = node.load()
     assert (credential.key_pair, round((node.held.expires - node.held.issued) / 60)) == (node.own.pair, 10)
     assert (origin.differs(credential.authority), bool(origin.differs(Pem.read(SAMPLES / "node-1.crt")))) == ("", True)
-    coordinators = Coordinators(2, Signal())
-    pool = IssuedPoolCertificate(coordinators, None, settings, None, None, Signal())
+    coordinators = Coordinators(2)
+    pool = IssuedPoolCertificate(coordinators, None, settings, None, None)
     assert PoolIdentity.of(pool.held.leaf) == PoolIdentity("pool1", "node", "pool1-a")
     assert coordinators.server.startswith("https://127.0.0.3:")
 

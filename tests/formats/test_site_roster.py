@@ -2,10 +2,10 @@
 
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
-from kubewire.tasks import Signal
 from yurthub.coordinators import Coordinators
 from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import HUB, Key, Kind
@@ -20,7 +20,7 @@ async def test_a_roster_of_format_1(tmp_path, pool, others):
     store = Store(tmp_path, Keyring(None, tmp_path))
     await store.open()
     store.replace(Key(Kind.STATE, HUB, name="site"), Path(__file__).with_name("site-1.json").read_bytes(), 0, {})
-    pods = LivePods(store, Holdings(store, "shop-a"), "shop-a")
-    site = Site(SimpleNamespace(node_name="shop-a", nodepool_name=pool), store, pods, Coordinators(2, Signal()))
+    pods = LivePods(Mock(store=store, holdings=Holdings(store, "shop-a")), "shop-a")
+    site = Site(SimpleNamespace(node_name="shop-a", nodepool_name=pool), store, pods, Coordinators(2))
     assert {each.node: each.silent for each in site.nodes()} == {"shop-a": False} | others
     await store.close()

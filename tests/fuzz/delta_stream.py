@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import msgspec
 from structlog.testing import capture_logs
 
 from coordinator.gateway import deltas, protocol
-from coordinator.gateway.connection import Connection, Services
+from coordinator.gateway.connection import Connection
 from coordinator.gateway.protocol import FromGateway, FromHub
 from coordinator.gateway.receiver import Receiver
 from coordinator.gateway.reviews import Peer
@@ -151,8 +152,8 @@ async def _serve(stream):
     upstream.mirror.apply("ADDED", _NEW[0])
     upstream.feed.set_live(True)
     upstream.packed = lambda part: asyncio.sleep(0, _pack(part))  # a thread would make runs differ
-    upstreams = SimpleNamespace(reading=lambda *_: contextlib.nullcontext(upstream), sent={})
-    services = Services(upstreams, SimpleNamespace(require=_allow, until_revoked=lambda *_: asyncio.sleep(60)))
+    upstreams = SimpleNamespace(reading=lambda *_: contextlib.nullcontext(upstream), sent={}, endings=Counter())
+    reviews, held = SimpleNamespace(require=_allow, until_revoked=lambda *_: asyncio.sleep(60)), Counter()
     reader, hub = asyncio.StreamReader(), _Hub()
 
     async def talk():
@@ -161,9 +162,9 @@ async def _serve(stream):
             await asyncio.sleep(0)
         reader.feed_eof()
 
-    await asyncio.gather(Connection(reader, hub, Peer("node", (), math.inf), services).run(), talk())
+    await asyncio.gather(Connection(reader, hub, Peer("node", (), math.inf), upstreams, reviews, held).run(), talk())
     assert not hub.aborted
-    assert not services.held
+    assert not held
     return [message for message, _ in protocol.Decoder(FromGateway).feed(bytes(hub))]
 
 

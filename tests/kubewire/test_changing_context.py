@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kubewire.tls import ChangingContext, KeyPair, Pem, client_context, key_pem, server_context
+from kubewire.tls import ChangingContext, KeyPair, Pem, client_context, key_pem
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 
@@ -22,7 +22,7 @@ def certificate(name, issuer, *, ca=False):
 
 def test_an_intermediate_ca_can_be_the_anchor():
     own, listener = KeyPair(certificate("node", "middle"), Pem("key", key_pem(KEY))), ChangingContext()
-    listener.use(server_context([certificate("middle", "root", ca=True)], own))
+    listener.use(own, [certificate("middle", "root", ca=True)])
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     client = client_context(None, own, verify=False).wrap_bio(down, up)
     server = listener.front.wrap_bio(up, down, server_side=True)

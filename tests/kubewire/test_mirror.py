@@ -95,7 +95,7 @@ def test_leaving_a_selection_does_not_change_the_entry_that_others_share():
 
 def test_a_restore_that_was_seen_is_not_forgotten_even_if_the_epoch_keeps_its_name():
     mirror = filled(1000)
-    mirror.epoch_over = True
+    mirror.end_epoch()
     assert not mirror.continues("one")
     mirror.replace(SHAPE, "one", 900, [])
     assert (mirror.continues("one"), mirror.epochs_begun) == (True, 2)

@@ -5,17 +5,17 @@ from kubewire.tasks import Owner
 from lab.processes import eventually
 
 
-async def test_a_task_that_fails_is_restarted_with_its_fellows_and_is_reported():
+async def test_a_task_that_fails_is_restarted_and_is_reported():
     restarter, tasks, began = Restarter(0.001, 0.01), Owner(), []
 
-    async def work(name):
-        began.append(name)
-        if name == "faulty" and began.count(name) < 3:
+    async def work():
+        began.append(True)
+        if len(began) < 3:
             raise KeyError("a secret")
         await asyncio.Future()
 
-    running = tasks.spawn(restarter.run_together("the work", lambda: [work("sound"), work("faulty")]))
-    await eventually(lambda: began == ["sound", "faulty"] * 3, "two restarts")
+    running = tasks.spawn(restarter.run("the work", work))
+    await eventually(lambda: len(began) == 3, "two restarts")
     assert restarter.problem == "the work failed with KeyError and was restarted; the log has the cause"
     await tasks.close()
     assert running.cancelled()

@@ -14,8 +14,9 @@ from kubewire.mirror import Mirror
 from tests.robustness.history import Change, Client, History, Listed, StoreWrite, Watched
 from tests.support.mirrors import SHAPE
 from yurthub.election import Action, Election, LeaseFacts, LinkFacts
+from yurthub.pool_facts import Contact, PoolFacts
 from yurthub.publishing import Move, next_move
-from yurthub.source_choice import Contact, Origin, PoolFacts, SourceChooser
+from yurthub.source_choice import Origin, SourceChooser
 
 TICK, LEASE, DEADLINE, PERIOD, GRACE = 1, 15, 10, 2, 30
 EPOCH = "epoch"

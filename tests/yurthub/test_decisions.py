@@ -11,8 +11,13 @@ from lab.processes import eventually
 from yurthub.decisions import THE_NODE, Decisions
 
 
+async def opened(folder, **settings):
+    await (decisions := Decisions(folder, **settings)).open()
+    return decisions
+
+
 async def test_old_answers_make_room_but_not_the_nodes_or_those_still_in_use(tmp_path):
-    decisions = Decisions(tmp_path, capacity=10)
+    decisions = await opened(tmp_path, capacity=10)
     await decisions.record(THE_NODE, b"q", True)
     for number in range(40):
         await decisions.record(b"pod", b"%d" % number, True)
@@ -25,7 +30,7 @@ async def test_old_answers_make_room_but_not_the_nodes_or_those_still_in_use(tmp
 
 
 async def test_an_unchanged_answer_is_not_written_again(tmp_path):
-    decisions = Decisions(tmp_path)
+    decisions = await opened(tmp_path)
     await decisions.record(b"pod", b"q", True)
     before = (tmp_path / "access.db-wal").read_bytes()
     await decisions.record(b"pod", b"q", True)
@@ -37,7 +42,7 @@ async def test_what_the_disk_does_not_take_overrules_the_file_and_is_written_lat
     async def answers():
         return [await decisions.recall(each, b"q") for each in (b"refused", b"forgotten", b"untouched", b"new")]
 
-    decisions = Decisions(tmp_path)
+    decisions = await opened(tmp_path)
     for each in (b"refused", b"forgotten", b"untouched"):
         await decisions.record(each, b"q", True)
     await decisions._database.run(lambda sql: sql.execute("PRAGMA query_only = true").fetchall())
@@ -48,13 +53,13 @@ async def test_what_the_disk_does_not_take_overrules_the_file_and_is_written_lat
     await decisions.record(b"new", b"q", True)
     assert not decisions.problem
     await decisions.close()
-    decisions = Decisions(tmp_path)
+    decisions = await opened(tmp_path)
     assert await answers() == [False, None, True, True]
     await decisions.close()
 
 
 async def filled(folder, **settings):
-    decisions = Decisions(folder, **settings)
+    decisions = await opened(folder, **settings)
     for each in (THE_NODE, b"pod"):
         await decisions.record(each, b"q", True)
     return decisions
@@ -69,7 +74,7 @@ async def after_a_crash(folder):
     copy = folder / "copy"
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("copy"))
-    answers = await recalled(decisions := Decisions(copy))
+    answers = await recalled(decisions := await opened(copy))
     await decisions.close()
     return answers
 
@@ -99,7 +104,7 @@ async def recovers(decisions):
 async def test_a_file_that_could_not_be_opened_is_opened_later_and_told_what_it_missed(tmp_path):
     await (await filled(tmp_path)).close()
     with in_use(tmp_path):
-        decisions = Decisions(tmp_path)
+        decisions = await opened(tmp_path)
         await decisions.record(b"new", b"q", True)
         await decisions.forget(b"pod")
         assert "another process is using it" in decisions.problem
@@ -112,7 +117,7 @@ async def test_a_file_that_could_not_be_opened_is_opened_later_and_told_what_it_
 async def test_an_old_answer_does_not_come_back_when_more_was_missed_than_memory_holds(tmp_path, overruled):
     await (await filled(tmp_path)).close()
     with in_use(tmp_path):
-        decisions = Decisions(tmp_path, capacity=3)
+        decisions = await opened(tmp_path, capacity=3)
         for each in (b"1", b"2", b"3", b"4", b"pod"):
             await (decisions.record(each, b"q", False) if overruled == "refused" else decisions.forget(each))
     await recovers(decisions)
@@ -122,7 +127,7 @@ async def test_an_old_answer_does_not_come_back_when_more_was_missed_than_memory
 
 async def test_a_file_that_is_damaged_while_in_use_is_replaced(tmp_path):
     await (await filled(tmp_path)).close()
-    decisions = Decisions(tmp_path)
+    decisions = await opened(tmp_path)
     file = tmp_path / "access.db"
     file.write_bytes(b"\xff" * file.stat().st_size)
     await decisions._database.run(lambda sql: sql.execute("PRAGMA shrink_memory").fetchall())
@@ -164,7 +169,7 @@ async def test_forgetting_all_on_a_full_disk_outlasts_a_crash(tmp_path):
 async def test_forgetting_all_reaches_a_file_that_is_opened_only_later(tmp_path):
     await (await filled(tmp_path)).close()
     with in_use(tmp_path):
-        await (decisions := Decisions(tmp_path)).forget_all()
+        await (decisions := await opened(tmp_path)).forget_all()
     await recovers(decisions)
     assert await recalled(decisions) == await after_a_crash(tmp_path) == [None, None, None]
     await decisions.close()

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import random
+from collections import Counter
 
 import pytest
 
 from coordinator.gateway import deltas, protocol
 from coordinator.gateway.client import GatewayConnection
-from coordinator.gateway.connection import Connection, Services
+from coordinator.gateway.connection import Connection
 from coordinator.gateway.receiver import Receiver
 from coordinator.gateway.reviews import Peer
 from coordinator.gateway.upstream import Delta, Upstream, Upstreams
@@ -48,7 +49,7 @@ class Ends:
         return Position(SHAPE.type, mirror.epoch or "one", 0)
 
     def accept(self, reader, writer):
-        served = Connection(reader, writer, Peer("node", (), 0), Services(self._upstreams, self))
+        served = Connection(reader, writer, Peer("node", (), 0), self._upstreams, self, Counter())
         self.tasks.spawn(served.run()).add_done_callback(lambda _: writer.close())
 
     async def connection(self):

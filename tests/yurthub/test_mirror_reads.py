@@ -7,14 +7,14 @@ import pytest
 
 from kubewire.serving import ServedMirror
 from tests.support.mirrors import SHAPE, entry, query
-from yurthub.identity import NODE
+from yurthub.caller import NODE
 from yurthub.mirror_reads import MirrorReads
 from yurthub.routing import MirrorState
 
 MEANWHILE = {
     "nothing": lambda served: None,
     "closed": ServedMirror.close,
-    "restored": lambda served: setattr(served.mirror, "epoch_over", True),
+    "restored": lambda served: served.mirror.end_epoch(),
 }
 
 
@@ -25,7 +25,9 @@ async def test_a_list_is_answered_only_by_a_mirror_that_is_still_kept(meanwhile)
     served.serve = AsyncMock(return_value="the list")
     share = SimpleNamespace(served=served, proven=True, state=lambda: MirrorState(served.mirror, proven=True))
     overlay = Mock(settled=AsyncMock(side_effect=lambda *_, **__: MEANWHILE[meanwhile](served)))
-    around = Mock(access=Mock(allows=AsyncMock(return_value=True)))
-    reads = MirrorReads(around, Mock(use=lambda *_, **__: share), overlay, Mock(concerns=lambda _: False))
+    access = Mock(allows=AsyncMock(return_value=True))
+    reads = MirrorReads(
+        Mock(), Mock(), access, Mock(), Mock(use=lambda *_, **__: share), overlay, Mock(concerns=lambda _: False)
+    )
     reply = await reads.answer(Mock(query=asked, api=asked.request, caller=NODE))
     assert reply == ("the list" if meanwhile == "nothing" else None)

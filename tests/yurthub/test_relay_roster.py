@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from coordinator.protocol import RelayNote, Report, View
+from coordinator.protocol import RelayNote, Report
 from coordinator.views import make_view
 from yurthub.relay.roster import Roster
 
@@ -49,9 +49,3 @@ def test_a_hub_that_knows_nothing_of_relaying_counts_as_a_candidate_with_a_link(
     assert not view_of(a=relayed, b=Report(6, cloud_healthy=True, relay=OFFER)).has_linked_candidate
     view = view_of(a=relayed, c=earlier)
     assert (view.has_linked_candidate, view.relays) == (True, {"a": RelayNote(via="b")})
-
-
-def test_an_earlier_coordinator_is_told_from_one_with_no_relays():
-    fields = msgspec.to_builtins(view_of())
-    assert fields.pop("relays") == {}
-    assert msgspec.convert(fields, View).relays is None

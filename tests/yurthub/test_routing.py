@@ -14,7 +14,7 @@ TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io"
 
 def restored():
     mirror = filled(10)
-    mirror.epoch_over = True
+    mirror.end_epoch()
     return mirror
 
 

@@ -5,7 +5,8 @@ import pytest
 from coordinator.protocol import FeedState, Head
 from kubewire.mirror import Mirror
 from tests.support.mirrors import SHAPE, filled
-from yurthub.source_choice import Contact, Origin, PoolFacts, SourceChooser
+from yurthub.pool_facts import Contact, PoolFacts
+from yurthub.source_choice import Origin, SourceChooser
 
 CLOUD, COORDINATOR = Origin.CLOUD, Origin.COORDINATOR
 FED = PoolFacts(Contact.MADE, feed=FeedState.LIVE, head=Head("g", SHAPE, "one", floor=5, version=20))

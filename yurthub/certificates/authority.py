@@ -10,11 +10,11 @@ import yaml
 
 from coordinator.contract import ROOT_CA, config_maps
 from kubewire.errors import ApiError, ConfigError, LinkError, WireError
+from kubewire.rest import Object, RestClient
 from kubewire.tls import Pem
 from yurthub.certificates.node import mismatch
 from yurthub.certificates.requests import RefusedError
 from yurthub.cloud import Cloud
-from yurthub.objects import Asker, Object, find
 
 _PUBLIC = config_maps("kube-public")
 
@@ -38,7 +38,7 @@ async def vouches_for_server(cloud: Cloud, authority: Pem) -> bool:
     """Raises LinkError if that cannot be told."""
     try:
         async with cloud.visit(authority) as guest:
-            await find(guest, "/version")
+            await guest.find("/version")
     except ApiError:
         pass
     except LinkError as error:
@@ -53,11 +53,11 @@ def in_root_ca(config_map: Object) -> Pem:
     return _checked(ROOT_CA, str((config_map.get("data") or {}).get("ca.crt", "")).encode())
 
 
-async def _published(asker: Asker) -> tuple[Pem, Object]:
+async def _published(client: RestClient) -> tuple[Pem, Object]:
     try:
-        if info := await find(asker, f"{_PUBLIC}/cluster-info"):
+        if info := await client.find(f"{_PUBLIC}/cluster-info"):
             return _in_cluster_info(info), info["data"]
-        if root := await find(asker, f"{_PUBLIC}/{ROOT_CA}"):
+        if root := await client.find(f"{_PUBLIC}/{ROOT_CA}"):
             return in_root_ca(root), {}
     except ApiError as error:
         if error.code != 401:

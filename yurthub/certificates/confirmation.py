@@ -12,11 +12,11 @@ import structlog
 
 from coordinator.contract import CSR_LABEL, CURRENT_CERTIFICATE, KEY_SIGNER, Wish
 from kubewire.errors import PEER_ERRORS, describe
+from kubewire.rest import RestClient
 from kubewire.tasks import Backoff, Signal, first_of
 from kubewire.tls import PEM, key_pem
 from yurthub.certificates.requests import RefusedError, SigningKey, request_name, signing_request, submit
 from yurthub.certificates.slots import Held
-from yurthub.objects import Asker
 
 log = structlog.get_logger()
 
@@ -27,7 +27,7 @@ _LOOK_SECONDS = 30.0
 class KeyConfirmation:
     """Confirms each certificate's key once in each run of the hub, which also mends a record that the cloud lost."""
 
-    def __init__(self, cloud: Asker, changed: Signal) -> None:
+    def __init__(self, cloud: RestClient, changed: Signal) -> None:
         self._cloud, self._changed = cloud, changed
         self._confirmed: Held | None = None
         self.refused: Held | None = None

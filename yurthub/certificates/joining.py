@@ -14,7 +14,8 @@ import structlog
 from coordinator import contract
 from coordinator.contract import Wish
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
-from kubewire.tasks import Backoff, Signal
+from kubewire.rest import Object
+from kubewire.tasks import Backoff
 from kubewire.tls import KeyPair, Pem
 from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
 from yurthub.certificates.confirmation import KeyConfirmation
@@ -25,7 +26,6 @@ from yurthub.certificates.slots import Held, Kept
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.link import Link
-from yurthub.objects import Object, find
 from yurthub.published import Published
 
 log = structlog.get_logger()
@@ -46,13 +46,15 @@ class _Way:
 
 
 class Joining(Renewal):
-    def __init__(self, node: NodeCredential, settings: Settings, cloud: Cloud, link: Link, changed: Signal) -> None:
-        super().__init__("node", node.slot, settings, cloud, link, changed)
+    def __init__(
+        self, node: NodeCredential, settings: Settings, cloud: Cloud, link: Link, published: Published
+    ) -> None:
+        super().__init__("node", node.slot, settings, cloud, link, published)
         self._node = node
         self.active = node.joins or node.borrows
         """Otherwise the kubeconfig's owner renews it."""
         self._tokens = node.tokens()
-        self._confirmation = KeyConfirmation(cloud, changed)
+        self._confirmation = KeyConfirmation(cloud, self.changed)
         extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
         signer = contract.CLIENT_SIGNER if extra else contract.NODE_SIGNER
         self._wished = Wish(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
@@ -81,7 +83,7 @@ class Joining(Renewal):
         """Returns why it will not outlast this process, or nothing."""
         self._node.posted_token.keep(token.encode())
         self._tokens = self._node.tokens()
-        self._changed.notify()
+        self.changed.notify()
         return self._node.posted_token.problem
 
     async def follow_tokens(self) -> None:
@@ -91,11 +93,13 @@ class Joining(Renewal):
             await asyncio.sleep(1 if self._is_locked_out() else _RETRY_SECONDS)
             if (tokens := self._node.tokens()) != self._tokens:
                 self._tokens = tokens
-                self._changed.notify()
+                self.changed.notify()
 
-    async def follow_authority(self, published: Published) -> None:
+    async def follow_authority(self) -> None:
         """The cluster names its next CA beside the present one, before it uses it."""
-        await published.follow_config_map(contract.SETTINGS_NAMESPACE, contract.ROOT_CA, self._offered, lambda _: None)
+        await self._published.follow_config_map(
+            contract.SETTINGS_NAMESPACE, contract.ROOT_CA, self._offered, lambda _: None
+        )
 
     async def _offered(self, config_map: Object | None) -> None:
         offered = in_root_ca(config_map) if config_map else None
@@ -107,12 +111,12 @@ class Joining(Renewal):
         ):
             self._trust(offered)
 
-    async def provide_for_recovery(self, published: Published) -> None:
+    async def provide_for_recovery(self) -> None:
         """Fetches, while it can, what the node will need after a long outage."""
         missing = Backoff(0.5, _PROVISION_SECONDS)
         while True:
-            await self._changed.until(lambda: self._link.healthy and published.settings)
-            seen, pause = (published.settings, self.held), missing.delay()
+            await self.changed.until(lambda: self._link.healthy and self._published.settings)
+            seen, pause = (self._published.settings, self.held), missing.delay()
             assert seen[0]
             try:
                 if await self._fetch_recovery_token(seen[0].namespace, seen[0].recovery_window):
@@ -120,20 +124,20 @@ class Joining(Renewal):
                     missing.reset()
             except PEER_ERRORS as error:
                 log.debug("cannot read the recovery token", error=describe(error))
-            await self._changed.until(lambda: (published.settings, self.held) != seen, pause)  # noqa: B023
+            await self.changed.until(lambda: (self._published.settings, self.held) != seen, pause)  # noqa: B023
 
-    async def confirm_keys(self, published: Published) -> None:
+    async def confirm_keys(self) -> None:
         def current() -> Held | None:
             # A hub that joins replaces a lent certificate at once, and loses an unsaved one with a restart.
             lasts = self._node.borrows if self._is_lent() else not self._slot.file.problem
-            can_ask = published.settings and self._link.healthy and not self._is_locked_out()
+            can_ask = self._published.settings and self._link.healthy and not self._is_locked_out()
             return self.held if lasts and can_ask else None
 
         await self._confirmation.run(current)
 
     async def _fetch_recovery_token(self, namespace: str, window: str) -> bool:
         """False if it should be there, and is not yet."""
-        secret = await find(self._cloud, f"/api/v1/namespaces/{namespace}/secrets/{contract.RECOVERY_ACCOUNT}")
+        secret = await self._cloud.find(f"/api/v1/namespaces/{namespace}/secrets/{contract.RECOVERY_ACCOUNT}")
         token = base64.b64decode(((secret or {}).get("data") or {}).get("token", ""))
         usable = bool(re.fullmatch(rb"[!-~]+", token))
         if usable or window == "0":
@@ -147,7 +151,7 @@ class Joining(Renewal):
         self._node.authority.keep(authority.content)
         self._node.keep_route()
         self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
-        self._cloud.reload()
+        self._cloud.reloader.reload()
 
     def _wish(self) -> Wish:
         return self._wished
@@ -158,7 +162,7 @@ class Joining(Renewal):
     def _take_up(self) -> None:
         if self._node.joins and self._cloud.authority:
             self._trust(self._cloud.authority)
-        self._cloud.reload()
+        self._cloud.reloader.reload()
         self._link.check()
 
     def _is_lent(self) -> bool:

@@ -2,68 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kubewire.tasks import Signal
+from kubewire.clock import when
+from kubewire.metrics import Metric, gauge
 from yurthub.certificates.joining import Joining
 from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.pool import CopiedPoolCertificate, IssuedPoolCertificate
 from yurthub.certificates.renewal import Renewal
 from yurthub.certificates.serving import ServingCertificate
-from yurthub.certificates.slots import when
 from yurthub.cloud import Cloud
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.link import Link
-from yurthub.pods_port import PodsPort
 from yurthub.published import Published
 
 
-class Certificates:
+class Certificates(Component):
     def __init__(
-        self,
-        node: NodeCredential,
-        coordinators: Coordinators | None,
-        settings: Settings,
-        cloud: Cloud,
-        link: Link,
-        changed: Signal,
+        self, node: NodeCredential, coordinators: Coordinators | None, settings: Settings, cloud: Cloud, link: Link
     ) -> None:
         """Raises ConfigError."""
         self._cloud, self._joins = cloud, node.joins
-        self.published = Published(cloud, link, changed)
-        self.node = Joining(node, settings, cloud, link, changed)
+        self._published = published = Published(cloud, link)
+        self.node = Joining(node, settings, cloud, link, published)
         address = settings.pods_address
-        serving = ServingCertificate(address, self.published, settings, cloud, link, changed) if address else None
-        self.pods_port = PodsPort(settings, serving, cloud, changed)
-        self._issued: list[Renewal] = [serving] if serving else []
+        self.serving = ServingCertificate(address, published, settings, cloud, link) if address else None
+        self._issued: list[Renewal] = [self.serving] if self.serving else []
         self._pool: IssuedPoolCertificate | None = None
         copied = []
         if coordinators and settings.coordinator_pki_dir:
             copied.append(CopiedPoolCertificate(coordinators, settings, cloud, has_run=node.has_run))
         elif coordinators:
-            self._pool = IssuedPoolCertificate(coordinators, self.published, settings, cloud, link, changed)
+            self._pool = IssuedPoolCertificate(coordinators, published, settings, cloud, link)
             self._issued.append(self._pool)
         self._others: list[Renewal | CopiedPoolCertificate] = [*self._issued, *copied]
 
-    def work(self) -> Iterator[Coroutine[Any, Any, None]]:
+    def loops(self) -> Loops:
         """A hub that needs nothing from the cluster asks it nothing."""
-        if self.node.active:
-            yield from (self.node.run(), self.node.follow_tokens(), self.node.provide_for_recovery(self.published))
-            yield self.node.confirm_keys(self.published)
+        node = self.node
+        loops: Loops = {f"the upkeep of the {each.kind} certificate": each.run for each in self._others}
+        if node.active:
+            loops["the upkeep of the node certificate"] = node.run
+            loops["the reading of join tokens"] = node.follow_tokens
+            loops["the fetching of the recovery token"] = node.provide_for_recovery
+            loops["the confirmation of the node's key"] = node.confirm_keys
         if self._joins:
-            yield self.node.follow_authority(self.published)
-        if self.node.active or self._issued:
-            yield self.published.follow()
+            loops["the watch of the cluster's CA"] = node.follow_authority
+        if node.active or self._issued:
+            loops["the watch of the chart's settings"] = self._published.follow
         if self._pool:
-            yield self._pool.follow_record()
-        if self.pods_port.port:
-            yield self.pods_port.run()
-        yield from (each.run() for each in self._others)
+            loops["the watch of the pool's record"] = self._pool.follow_record
+        return loops
 
-    def problems(self) -> Iterator[str]:
-        return filter(None, [self.node.problem, *(each.problem for each in self._others)])
+    def problems(self) -> Iterable[str]:
+        return [self.node.problem, *(each.problem for each in self._others)]
+
+    def metrics(self) -> Iterator[Metric]:
+        name = "yurthub_certificate_expiry_timestamp_seconds"
+        yield gauge(name, "When a certificate in use ends.", self.expiries().items(), "certificate")
 
     def status(self) -> dict[str, Any]:
         shown = [self.node] if self.node.held or self.node.active else []
@@ -72,7 +71,7 @@ class Certificates:
         if (authority := self._cloud.authority) and (end := self.expiries()["ca"]):
             state = "valid" if end > self._cloud.time else "expired"
             found["ca"] = {"state": state, "notAfter": when(end), "hashes": sorted(authority.pins())}
-        return found
+        return {"certificates": found}
 
     def expiries(self) -> dict[str, float]:
         held = {"node": self.node.held} | {each.kind: each.held for each in self._others}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,8 @@ import structlog
 from kubewire.errors import MachineError, describe
 from kubewire.tls import Pem
 from yurthub.certificates.slots import Kept
+from yurthub.cloud import Cloud
+from yurthub.component import Component, Loops
 from yurthub.offline import tables
 
 log = structlog.get_logger()
@@ -72,3 +75,27 @@ class Origin:
         pins = sorted(authority.pins()) if authority else self._record.authorities if self._record else []
         self._record = _Record(self._node, pins)
         self._file.keep(msgspec.json.encode(self._record))
+
+
+class OriginGuard(Component):
+    """Sets aside another node's or cluster's cache at the start, and says when the cluster's CA becomes another."""
+
+    essential = True
+
+    def __init__(self, origin: Origin, cloud: Cloud, on_other_cluster: Callable[[], None]) -> None:
+        self._origin, self._cloud, self._on_other_cluster = origin, cloud, on_other_cluster
+
+    async def start(self) -> None:
+        self._origin.claim(self._cloud.authority)
+
+    def loops(self) -> Loops:
+        return {"the check of the cluster's CA": self._follow_authority}
+
+    async def _follow_authority(self) -> None:
+        while True:
+            seen = self._cloud.authority
+            if self._origin.differs(seen):
+                self._on_other_cluster()
+            else:
+                self._origin.record(seen)
+            await self._cloud.changed.until(lambda: self._cloud.authority != seen)  # noqa: B023

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 
 import msgspec
@@ -12,16 +11,18 @@ from coordinator import contract
 from coordinator.contract import Wish
 from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from kubewire import flags
+from kubewire.clock import when
 from kubewire.errors import ConfigError, WireError
-from kubewire.tasks import Signal, first_of
+from kubewire.reloading import Reloader
+from kubewire.rest import Object
+from kubewire.tasks import first_of
 from kubewire.tls import Pem
 from yurthub.certificates.renewal import Renewal
-from yurthub.certificates.slots import Held, Kept, Slot, when
+from yurthub.certificates.slots import Held, Kept, Slot
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.link import Link
-from yurthub.objects import Object
 from yurthub.published import Published
 
 log = structlog.get_logger()
@@ -45,17 +46,11 @@ class IssuedPoolCertificate(Renewal):
     """Its folder is one that `pool-coordinator status --pki-dir` and kubectl can use."""
 
     def __init__(
-        self,
-        coordinators: Coordinators,
-        published: Published,
-        settings: Settings,
-        cloud: Cloud,
-        link: Link,
-        changed: Signal,
+        self, coordinators: Coordinators, published: Published, settings: Settings, cloud: Cloud, link: Link
     ) -> None:
         self._folder = folder = settings.root_dir / "pki" / "pool"
-        super().__init__("pool", Slot(folder / "current.pem"), settings, cloud, link, changed)
-        self._coordinators, self._published, self._identity = coordinators, published, _identity(settings)
+        super().__init__("pool", Slot(folder / "current.pem"), settings, cloud, link, published)
+        self._coordinators, self._identity = coordinators, _identity(settings)
         self._ca, self._record = Kept(folder / "ca.crt", 0o644), Kept(folder / "coordinators.json", 0o644)
         self._credential: PoolCredential | None = None
         self._trusted: Pem | None = None
@@ -72,7 +67,7 @@ class IssuedPoolCertificate(Renewal):
         published, name = self._published, contract.pool_object_name(self._identity.pool)
         while True:
             seen = published.namespace, published.problem
-            moved = self._changed.until(lambda: (published.namespace, published.problem) != seen)  # noqa: B023
+            moved = self.changed.until(lambda: (published.namespace, published.problem) != seen)  # noqa: B023
             if published.namespace:
                 await first_of(moved, published.follow_config_map(published.namespace, name, self._take, self._failed))
             else:
@@ -149,8 +144,8 @@ class CopiedPoolCertificate:
         """Raises ConfigError."""
         assert settings.coordinator_pki_dir
         self._coordinators, self._servers, self._cloud = coordinators, settings.coordinator_server_addr, cloud
-        self._broken = ""
         self._use(PoolCredential.load(settings.coordinator_pki_dir, _identity(settings), may_have_expired=has_run))
+        self._files = Reloader("pool certificate", self._credential, lambda: self._credential.reloaded(), self._use)
 
     @property
     def problem(self) -> str:
@@ -159,18 +154,10 @@ class CopiedPoolCertificate:
 
     def status(self) -> dict[str, object]:
         state = "expired" if self.problem else "valid"
-        return {"state": state, "notAfter": when(self.held.expires), "renewAt": None, "reason": self._broken}
+        return {"state": state, "notAfter": when(self.held.expires), "renewAt": None, "reason": self._files.problem}
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            try:
-                if (found := self._credential.reloaded()) is not self._credential:
-                    self._use(found)
-                    log.info("took up a changed pool certificate")
-                self._broken = ""
-            except ConfigError as error:
-                self._broken = str(error)
+        await self._files.run(_LOOK_SECONDS)
 
     def _use(self, credential: PoolCredential) -> None:
         self._credential, self.held = credential, Held.of(credential.key_pair)

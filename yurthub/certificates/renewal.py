@@ -9,14 +9,16 @@ from collections.abc import Hashable
 import structlog
 
 from coordinator.contract import Wish
+from kubewire.clock import when
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.tasks import Backoff, Signal, first_of
 from kubewire.tls import Pem, issued_by
 from yurthub.certificates.requests import RefusedError, Requester, purpose_of
-from yurthub.certificates.slots import Held, Kept, Slot, when
+from yurthub.certificates.slots import Held, Kept, Slot
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.link import Link
+from yurthub.published import Published
 
 log = structlog.get_logger()
 
@@ -30,9 +32,13 @@ class Renewal(ABC):
     _longest_pause = 600.0
     """After a refusal."""
 
-    def __init__(self, kind: str, slot: Slot, settings: Settings, cloud: Cloud, link: Link, changed: Signal) -> None:
+    def __init__(
+        self, kind: str, slot: Slot, settings: Settings, cloud: Cloud, link: Link, published: Published
+    ) -> None:
         self.kind, self._slot, self._settings = kind, slot, settings
-        self._cloud, self._link, self._changed = cloud, link, changed
+        self._cloud, self._link, self._published = cloud, link, published
+        self.changed = Signal(link.changed, published.changed)
+        """Notified when the certificate changes, or anything that decides which one is wanted."""
         self._requester = Requester(kind, slot, settings.certificate_lifetime, self._report)
         self.reason = ""
         """Why the certificate that is wanted has not come yet."""
@@ -104,7 +110,7 @@ class Renewal(ABC):
                     self._report(describe(error))
                     refused = isinstance(error, RefusedError) or getattr(error, "code", 0) == 403
                     pause = (refusals if refused else failures).delay()
-            await self._changed.until(lambda: self._situation() != situation, pause)  # noqa: B023
+            await self.changed.until(lambda: self._situation() != situation, pause)  # noqa: B023
 
     def _can_ask(self) -> bool:
         return self._link.healthy
@@ -114,7 +120,7 @@ class Renewal(ABC):
         return self._wish(), self._authority(), self._can_ask()
 
     async def _until_changed(self, situation: Hashable) -> None:
-        await self._changed.until(lambda: self._situation() != situation)
+        await self.changed.until(lambda: self._situation() != situation)
 
     def _purpose(self, wish: Wish) -> str:
         return purpose_of(wish, self._authority())
@@ -144,8 +150,8 @@ class Renewal(ABC):
         log.info("got a certificate", certificate=self.kind, expires=when(held.expires))
         self.reason = ""
         self._take_up()
-        self._changed.notify()
+        self.changed.notify()
 
     def _report(self, reason: str) -> None:
         self.reason = reason
-        self._changed.notify()
+        self.changed.notify()

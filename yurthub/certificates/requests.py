@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections.abc import Callable
-from contextlib import aclosing
 from datetime import datetime
 
 from cryptography import x509
@@ -16,9 +15,10 @@ from cryptography.x509.oid import NameOID
 from coordinator.certs import host_name, node_subject
 from coordinator.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, Wish
 from kubewire.errors import ApiError, ConfigError
+from kubewire.rest import Object, RestClient
 from kubewire.tls import PEM, Pem, key_pem, key_pin
 from yurthub.certificates.slots import Held, Slot
-from yurthub.objects import Asker, Object, call, states
+from yurthub.informers import watch_until
 
 SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
@@ -51,32 +51,43 @@ def request_name(kind: str, node: str, mark: str) -> str:
     return f"yurthub-{kind}-{node[:180].rstrip('.-')}-{mark}"
 
 
-async def submit(asker: Asker, metadata: Object, spec: Object, report: Callable[[str], None]) -> tuple[bytes, float]:
+async def submit(
+    client: RestClient, metadata: Object, spec: Object, report: Callable[[str], None]
+) -> tuple[bytes, float]:
     """Makes the request unless it is there, and waits for its chain and time of approval.
 
     Raises RefusedError, ValueError or one of PEER_ERRORS.
     """
     name = metadata["name"]
     try:
-        await call(asker, CSRS, {"metadata": metadata, "spec": spec})
+        await client.call("POST", CSRS, {"metadata": metadata, "spec": spec})
     except ApiError as error:
         if error.code != 409:
             raise
-    async with aclosing(states(asker, CSRS, name)) as changes:
-        async for request in changes:
-            if request is None:
-                break
-            status = request.get("status") or {}
-            conditions = {each.get("type"): each for each in status.get("conditions") or ()}
-            for ending, verb in (("Denied", "was denied"), ("Failed", "failed")):
-                if found := conditions.get(ending):
-                    raise RefusedError(f"{verb}: {str(found.get('message') or found.get('reason'))[:300]}")
-            if chain := status.get("certificate"):
-                approved = conditions.get("Approved", {}).get("lastUpdateTime")
-                issued = datetime.fromisoformat(approved or request["metadata"]["creationTimestamp"])
-                return base64.b64decode(chain), issued.timestamp()
-            report(f"the request {name} waits to be {'signed' if 'Approved' in conditions else 'approved'}")
-    raise RefusedError("was deleted")
+
+    def is_answered(request: Object | None) -> bool:
+        conditions = _conditions(request)
+        if (
+            request is None
+            or {"Denied", "Failed"} & conditions.keys()
+            or (request.get("status") or {}).get("certificate")
+        ):
+            return True
+        report(f"the request {name} waits to be {'signed' if 'Approved' in conditions else 'approved'}")
+        return False
+
+    if (request := await watch_until(client, CSRS, name, is_answered)) is None:
+        raise RefusedError("was deleted")
+    conditions = _conditions(request)
+    for ending, verb in (("Denied", "was denied"), ("Failed", "failed")):
+        if found := conditions.get(ending):
+            raise RefusedError(f"{verb}: {str(found.get('message') or found.get('reason'))[:300]}")
+    approved = conditions.get("Approved", {}).get("lastUpdateTime") or request["metadata"]["creationTimestamp"]
+    return base64.b64decode(request["status"]["certificate"]), datetime.fromisoformat(approved).timestamp()
+
+
+def _conditions(request: Object | None) -> dict[str, Object]:
+    return {each.get("type"): each for each in ((request or {}).get("status") or {}).get("conditions") or ()}
 
 
 class Requester:
@@ -84,7 +95,7 @@ class Requester:
         """`report` is told the name of a request that has to wait."""
         self._kind, self._slot, self._lifetime, self._report = kind, slot, lifetime, report
 
-    async def obtain(self, asker: Asker, wish: Wish, purpose: str, expired: Held | None = None) -> Held:
+    async def obtain(self, client: RestClient, wish: Wish, purpose: str, expired: Held | None = None) -> Held:
         """Puts a certificate into the slot, however long that takes. Raises RefusedError or one of PEER_ERRORS.
 
         With `expired`, the request is for that certificate's key, which shows that this node held it.
@@ -100,7 +111,7 @@ class Requester:
             metadata["annotations"] = {EXPIRED_CERTIFICATE: expired.leaf.public_bytes(PEM).decode()}
         spec = signing_request(wish, key) | ({"expirationSeconds": int(self._lifetime)} if self._lifetime else {})
         try:
-            chain, issued = await submit(asker, metadata, spec, self._report)
+            chain, issued = await submit(client, metadata, spec, self._report)
             return self._slot.put(chain, key_pem(key), issued, purpose)
         except (RefusedError, ConfigError, ValueError) as error:
             self._slot.drop_next_key()

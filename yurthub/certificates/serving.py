@@ -7,7 +7,6 @@ from collections.abc import Hashable
 from coordinator import contract
 from coordinator.contract import Wish
 from coordinator.pki import hosts_of
-from kubewire.tasks import Signal
 from yurthub.certificates.renewal import Renewal
 from yurthub.certificates.slots import Held, Slot
 from yurthub.cloud import Cloud
@@ -20,11 +19,9 @@ from yurthub.published import Published
 class ServingCertificate(Renewal):
     _longest_pause = 6 * 3600.0  # a cluster with no manager may have an approver that denies them all
 
-    def __init__(
-        self, address: str, published: Published, settings: Settings, cloud: Cloud, link: Link, changed: Signal
-    ) -> None:
-        super().__init__("serving", Slot(settings.root_dir / "pki" / "serving.pem"), settings, cloud, link, changed)
-        self._address, self._published = address, published
+    def __init__(self, address: str, published: Published, settings: Settings, cloud: Cloud, link: Link) -> None:
+        super().__init__("serving", Slot(settings.root_dir / "pki" / "serving.pem"), settings, cloud, link, published)
+        self._address = address
         self._inherited = inherited(settings, SERVING)
 
     @property
@@ -43,4 +40,4 @@ class ServingCertificate(Renewal):
         return super()._situation(), self._published.settings
 
     def _take_up(self) -> None:
-        """The port sees it at the next signal."""
+        """The port follows `changed`."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 import structlog
@@ -21,10 +20,6 @@ log = structlog.get_logger()
 
 FORMAT = 1
 _HEADING = re.compile(rb"# yurthub certificate, format \d+, issued (\d{1,12}), purpose (\w+)")
-
-
-def when(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 @dataclass(frozen=True, slots=True)

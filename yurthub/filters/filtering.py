@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +15,9 @@ from kubewire.resources import Resource
 from kubewire.selectors import required_value
 from kubewire.server import accept_header
 from kubewire.serving import ServedMirror
-from kubewire.tasks import Signal, first_of, now
+from kubewire.tasks import Signal, now
+from yurthub.component import Component, Loops
+from yurthub.config import Settings
 from yurthub.exchange import Exchange
 from yurthub.filters.chain import Chain, Results
 from yurthub.filters.configuration import CONFIG_MAP, NOT_IN_THE_CLOUD, RESOURCES, Configuration, component_of
@@ -25,10 +27,10 @@ from yurthub.filters.listings import UNKNOWN, Listings, signature_of
 from yurthub.filters.sieve import Sieve
 from yurthub.filters.topology import ServiceTopology, service_of
 from yurthub.filters.views import Views
+from yurthub.link import Link
 from yurthub.offline import forms
+from yurthub.offline.cache import Cache
 from yurthub.offline.keys import selectors_of
-from yurthub.pods_port import PodsPort
-from yurthub.share import Surroundings
 from yurthub.shares import Shares
 
 T = TypeVar("T")
@@ -36,18 +38,17 @@ _INPUT_SECONDS = 30.0
 _MOST_REMEMBERED = 10_000
 
 
-class Filtering:
-    def __init__(self, around: Surroundings, shares: Shares, pods_port: PodsPort) -> None:
-        self._around, self._shares, settings = around, shares, around.settings
+class Filtering(Component):
+    def __init__(self, settings: Settings, link: Link, cache: Cache, shares: Shares, gatherer: Gatherer) -> None:
+        self._link, self._tokens, self._shares, self._gatherer = link, cache.tokens, shares, gatherer
         self._disabled = {
             *settings.disabled_resource_filters,
             *(NOT_IN_THE_CLOUD if settings.working_mode == "cloud" else ()),
         }
         if not settings.enable_resource_filter:
             self._disabled.add("*")
-        self._gatherer = Gatherer(around, shares, pods_port)
         self.configuration = Configuration(self._gatherer.configuration or {}, self._disabled)
-        self._listings, self._results = Listings(around.cache.store), Results()
+        self._listings, self._results = Listings(cache.store), Results()
         self._views = Views(self._listings)
         self._readers: set[tuple[str, Resource]] = set()
         """The components whose views are kept up to date."""
@@ -62,17 +63,15 @@ class Filtering:
         self._refreshed = Signal()
         self.on_change: Callable[[], None] = lambda: None
 
-    @property
-    def problem(self) -> str:
-        return self.configuration.problem or self._gatherer.problem
+    def problems(self) -> Iterable[str]:
+        return [self.configuration.problem or self._gatherer.problem]
+
+    def loops(self) -> Loops:
+        return {"the filters' inputs": self.run}
 
     def status(self) -> dict[str, Any]:
-        inputs = self._gatherer.inputs
-        return {
-            "components": self.configuration.components,
-            "pool": inputs.pool,
-            "poolNodes": sorted(inputs.pool_nodes),
-        }
+        inputs, components = self._gatherer.inputs, self.configuration.components
+        return {"filters": {"components": components, "pool": inputs.pool, "poolNodes": sorted(inputs.pool_nodes)}}
 
     async def close(self) -> None:
         await self._gatherer.close()
@@ -104,9 +103,9 @@ class Filtering:
         if self._lacking(exchange):
             self.refresh()
         while what := self._lacking(exchange):
-            if self._around.link.down or now() - began > _INPUT_SECONDS:
+            if self._link.down or now() - began > _INPUT_SECONDS:
                 raise unavailable(f"this client's view is filtered by {what}, which the hub has not been able to read")
-            await first_of(self._refreshed.next(1), self._around.changed.next())
+            await self._refreshed.wait(1)
 
     def applies_to(self, exchange: Exchange) -> bool:
         """Whether a filter could change the reply, once `prepare` has returned."""
@@ -132,12 +131,14 @@ class Filtering:
         if exchange.api.verb != "get" and self._dependencies(exchange):
             self._listings.note_list(self._client(exchange), UNKNOWN, 0)
 
-    async def sieve(self, exchange: Exchange) -> Sieve | None:
-        """For a successful reply that does not come from a mirror."""
+    async def sieve(self, exchange: Exchange, status: int) -> Sieve | None:
+        """For a reply that does not come from a mirror. None if it passes as it is."""
+        if status >= 300 or not self.concerns(exchange):
+            return None
         api = exchange.api
         assert api.resource
         if self._filters(exchange):
-            await self._around.cache.tokens.confirm(exchange.caller)
+            await self._tokens.confirm(exchange.caller)
         if self._admit(exchange):
             self.refresh()
         filters = self._filters(exchange)
@@ -263,7 +264,7 @@ class Filtering:
 
     def _client(self, exchange: Exchange) -> str:
         """As near as clients can be told apart."""
-        api, owner = exchange.api, self._around.cache.tokens.owner(exchange.caller)
+        api, owner = exchange.api, self._tokens.owner(exchange.caller)
         selection = (str(api.resource), api.namespace, selectors_of(_options(exchange)))
         return signature_of([owner, self._component(exchange), selection, _view(exchange)])
 

@@ -14,20 +14,23 @@ import msgspec
 
 from coordinator.contract import OPENYURT_POOL_LABEL, POOL_LABEL
 from kubewire.chores import Chore, Work
+from kubewire.informer import Collection
 from kubewire.mirror import Mirror
 from kubewire.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.tasks import Owner, Signal, first_of, now
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
 from yurthub.filters.configuration import CONFIG_MAP, relevant
 from yurthub.filters.interface import Inputs, PodsAddress
 from yurthub.filters.known_services import KnownServices
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
-from yurthub.filters.watched import Watched
-from yurthub.objects import Detail
+from yurthub.informers import NodeInformer
+from yurthub.link import Link
 from yurthub.offline.keys import HUB, Key, Kind
-from yurthub.pods_port import PodsPort
+from yurthub.offline.store import Store
 from yurthub.scope import NODE_POOLS
-from yurthub.share import Share, Surroundings
+from yurthub.share import Share
 from yurthub.shares import Shares
 
 _KEY = Key(Kind.STATE, HUB, name="filter inputs")
@@ -50,24 +53,25 @@ class _Everything:
 
 
 class Gatherer:
-    def __init__(self, around: Surroundings, shares: Shares, pods_port: PodsPort) -> None:
-        self._around, self._shares, self._pods_port = around, shares, pods_port
-        self._state = _Saved(Inputs(around.settings.node_name))
-        if saved := around.cache.store.collections.get(_KEY):
+    def __init__(self, settings: Settings, cloud: Cloud, link: Link, store: Store, shares: Shares) -> None:
+        self._settings, self._cloud, self._link, self._store, self._shares = settings, cloud, link, store, shares
+        self._pods_port: PodsAddress | None = None
+        self._state = _Saved(Inputs(settings.node_name))
+        if saved := store.collections.get(_KEY):
             with contextlib.suppress(msgspec.DecodeError):
                 self._state = msgspec.json.decode(saved.about, type=_Saved)
         self.services: Container[str] = _Everything()
         """Those that exist, as of `inputs`."""
         self.problem = ""
-        self.changed = Signal()
-        pods_port.on_change.append(self.changed.notify)
+        self.changed = Signal(link.changed, shares.changed)
+        """Notified when an input may have changed."""
         self._needed: set[str] = set()
         self.has_new_needs = False
         """Until the next `gather`, what is lacking is not known."""
         self._known = KnownServices()
         self._share: Share | None = None
-        self._watches: dict[str, tuple[Watched, asyncio.Task[None]]] = {}
-        self._in_use: set[str] = set()
+        self._watches: dict[Collection, tuple[NodeInformer, asyncio.Task[None]]] = {}
+        self._in_use: set[Collection] = set()
         self._pending = False
         self._port_lost_at: float | None = None
         self._tasks = Owner()
@@ -102,7 +106,7 @@ class Gatherer:
     async def wait(self) -> None:
         """Until an input may have changed."""
         also = [self._share.served.changed.next()] if self._share else []
-        await first_of(self.changed.next(_KEEP_IN_USE_SECONDS), self._around.changed.next(), *also)
+        await first_of(self.changed.next(_KEEP_IN_USE_SECONDS), *also)
 
     async def loaded(self) -> None:
         """Until the Services that are on disk or in their mirror have been read. Raises ApiError."""
@@ -140,7 +144,7 @@ class Gatherer:
             if members is None:
                 members = inputs.pool_nodes if pool == inputs.pool else frozenset()
             # That is only to spare a Service a moment with no endpoints, and not worth showing a new one unfiltered.
-            shown_so_far = self._around.link.healthy and not isinstance(self.services, _Everything)
+            shown_so_far = self._link.healthy and not isinstance(self.services, _Everything)
             if not (self._pending and (shown_so_far or not state.has_topologies)):
                 inputs = msgspec.structs.replace(inputs, pool=pool, pool_nodes=members, topologies=topologies)
                 if services is not None:
@@ -150,54 +154,58 @@ class Gatherer:
             self._watches.pop(name)[1].cancel()
 
     def _take(self, state: _Saved) -> None:
-        store = self._around.cache.store
-        if state != self._state or _KEY not in store.collections:
+        if state != self._state or _KEY not in self._store.collections:
             self._state = state
-            store.replace(_KEY, msgspec.json.encode(state, order="sorted"), 0, {})
+            self._store.replace(_KEY, msgspec.json.encode(state, order="sorted"), 0, {})
 
-    def _watch(self, path: str, detail: Detail = Detail.METADATA, **selection: str) -> Watched:
-        around, name = self._around, f"{path} {selection}"
-        if name not in self._watches:
-            watched = Watched(path, selection, detail)
-            running = watched.run(around.cloud, around.link, around.changed, self.changed)
-            self._watches[name] = (watched, self._tasks.spawn(running))
-        self._in_use.add(name)
-        watched = self._watches[name][0]
-        self._pending |= not (watched.tried or around.link.down)
-        return watched
+    def _watch(self, collection: Collection) -> NodeInformer:
+        """Starts it if need be. It is stopped by the first `gather` that does not ask for it."""
+
+        async def changed() -> None:
+            self.changed.notify()
+
+        if collection not in self._watches:
+            informer = NodeInformer(self._cloud, collection)
+            running = informer.run_on(self._link, lambda: not self._link.down, changed)
+            self._watches[collection] = (informer, self._tasks.spawn(running))
+        self._in_use.add(collection)
+        informer = self._watches[collection][0]
+        self._pending |= not (informer.revision or self._link.down)
+        return informer
 
     def _configuration(self) -> dict[str, str] | None:
-        path = f"/api/v1/namespaces/{quote(self._around.settings.namespace, safe='')}/configmaps"
-        watched = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={CONFIG_MAP}")
+        path = f"/api/v1/namespaces/{quote(self._settings.namespace, safe='')}/configmaps"
+        watched = self._watch(Collection(path, CONFIG_MAP))
         if watched.objects is not None:
             return relevant((watched.only or {}).get("data") or {})
         # A cluster need not let nodes read it. What was last read holds.
         return self.configuration if self.configuration is not None or self._pending else {}
 
+    def set_pods_port(self, address: PodsAddress | None) -> None:
+        self._pods_port = address
+        self.changed.notify()
+
     def _pods_address(self) -> PodsAddress | None:
-        port = self._pods_port
-        self._port_lost_at = None if port.serving or not self._around.link.healthy else self._port_lost_at or now()
-        if port.serving:
-            return PodsAddress(port.address, port.port, port.has_service_names)
+        self._port_lost_at = None if self._pods_port or not self._link.healthy else self._port_lost_at or now()
         # Offline the apiserver is no better a place, and before 1.31 kubelet restarts a container whose spec changes.
-        lost = self._port_lost_at and (not port.address or now() - self._port_lost_at > _RENEWAL_SECONDS)
-        return None if lost else self.inputs.pods_port
+        lost = self._port_lost_at and (not self._settings.pods_address or now() - self._port_lost_at > _RENEWAL_SECONDS)
+        return self._pods_port or (None if lost else self.inputs.pods_port)
 
     def _services(self) -> dict[str, str] | None:
         share = self._share = self._shares.use(SERVICES, start=True)
         if share and share.served.mirror.shape:
             self._read_services()
         elif not share or share.problem:
-            watched = self._watch(SERVICES.path)
+            watched = self._watch(Collection(SERVICES.path, metadata_only=True))
             if watched.objects is not None:
                 self._known.read_objects(watched.objects, watched.revision)
         return self._known.by_key
 
-    def _own_node(self) -> Watched:
-        return self._watch(NODES.path, fieldSelector=f"metadata.name={self._around.settings.node_name}")
+    def _own_node(self) -> NodeInformer:
+        return self._watch(Collection(NODES.path, self._settings.node_name, metadata_only=True))
 
     def _pool(self) -> str | None:
-        settings = self._around.settings
+        settings = self._settings
         own = self._own_node()
         if not own.only:  # or it has not registered yet
             return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
@@ -212,13 +220,13 @@ class Gatherer:
         # Any node can give itself OpenYurt's label, so that counts only in a pool that has no better one.
         if not (own.only and (own.only["metadata"].get("labels") or {}).get(POOL_LABEL)):
             selectors.append(f"{OPENYURT_POOL_LABEL}={pool},!{POOL_LABEL}")
-        groups = [self._watch(NODES.path, Detail.NAMES, labelSelector=each) for each in selectors]
+        groups = [self._watch(Collection(NODES.path, labels=each, names_only=True)) for each in selectors]
         if all(each.objects is not None for each in groups):
             return frozenset(name for each in groups for name in each.objects or ())
         refusal = next((each.refusal for each in groups if each.refusal), None)
         for version in _NODE_POOL_VERSIONS if refusal and is_dns_subdomain(pool) else ():
             path = msgspec.structs.replace(NODE_POOLS, version=version).path
-            node_pool = self._watch(path, Detail.WHOLE, fieldSelector=f"metadata.name={pool}")
+            node_pool = self._watch(Collection(path, pool))
             if node_pool.only:
                 return frozenset(map(str, (node_pool.only.get("status") or {}).get("nodes") or ()))
             if not (node_pool.refusal and node_pool.refusal.code == 404):

@@ -19,8 +19,9 @@ from kubewire.serving import ServedMirror
 from kubewire.tasks import Pacer
 from yurthub.offline import conversion, forms
 from yurthub.offline.forms import Form
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import Kind
+from yurthub.offline.reads import Read
 from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection
 

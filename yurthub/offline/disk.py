@@ -7,19 +7,18 @@ import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 
-from kubewire.database import RecoverableDatabase
+from kubewire.database import Database
 from kubewire.limits import MIB
 from yurthub.offline import tables
 from yurthub.offline.sealing import Keyring
 
 
-class Disk(RecoverableDatabase):
+class Disk(Database):
     """A node with a full disk must still start its pods, so a file that cannot be written is still read."""
 
     def __init__(self, folder: Path, keyring: Keyring, on_replaced: Callable[[], None]) -> None:
-        """`on_replaced` is told when the file has been set aside, and all that was in it is gone."""
         super().__init__(folder / tables.FILE, tables.TABLES, tables.FORMAT)
-        self._keyring, self._on_replaced = keyring, on_replaced
+        self._keyring, self.on_replaced = keyring, on_replaced
 
     @property
     def set_aside(self) -> Path | None:
@@ -27,8 +26,8 @@ class Disk(RecoverableDatabase):
         damaged = Path(f"{self.path}.damaged")
         return damaged if os.path.exists(damaged) else None
 
-    async def reopen(self) -> None:
-        await super().reopen()
+    async def open(self) -> None:
+        await super().open()
         await self.run(self._prepare)
 
     def _prepare(self, sql: sqlite3.Connection) -> None:
@@ -40,9 +39,3 @@ class Disk(RecoverableDatabase):
         if self._keyring.earlier:
             tables.reseal(sql, self._keyring.earlier, self._keyring.current)
             self._keyring.retire_earlier()
-
-    async def _set_aside(self, damage: Exception) -> None:
-        replaced = self.writable
-        await super()._set_aside(damage)
-        if replaced:
-            self._on_replaced()

@@ -11,8 +11,8 @@ import msgspec
 from kubewire.decoding import object_stamp
 from kubewire.errors import WireError
 from kubewire.negotiation import Clause, Encoding, clauses
-from yurthub.offline.holdings import Read
 from yurthub.offline.keys import Key, Kind
+from yurthub.offline.reads import Read
 from yurthub.offline.store import Item, Store
 from yurthub.offline.tables import Collection
 

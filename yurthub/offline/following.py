@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, urlencode
 
@@ -23,8 +23,9 @@ from yurthub.link import Link
 from yurthub.offline import forms
 from yurthub.offline.backlog import Backlog
 from yurthub.offline.forms import Form
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import NODE
+from yurthub.offline.reads import Read
 from yurthub.offline.recording import Recorder, items_of
 from yurthub.offline.store import Item, Store
 
@@ -40,20 +41,18 @@ Ask = Callable[[str, str], Awaitable[Response]]
 """From a target and an Accept header to a successful reply, as the watch's own caller."""
 
 
-@dataclass(frozen=True, slots=True)
-class Parts:
-    store: Store
-    holdings: Holdings
-    recorder: Recorder
-    link: Link
-    tasks: Owner
-    backlog: Backlog = field(default_factory=Backlog)
-    """Of the watches that are waiting for their clients."""
-    others_backlog: Backlog = field(default_factory=lambda: Backlog(_OTHERS_BACKLOG))
-    """Of all watches but the node's. A socket takes megabytes before it shows that its client is not reading."""
-    nodes_lists: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_NODES_LISTS_AT_ONCE))
-    others_lists: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
-    """Each list is held whole for a moment, so other callers take turns."""
+class WatchRecorder:
+    """Follows the watches that are passed on, and bounds the memory and the lists that they need together."""
+
+    def __init__(self, store: Store, holdings: Holdings, recorder: Recorder, link: Link) -> None:
+        self.store, self.holdings, self.recorder, self.link = store, holdings, recorder, link
+        self.tasks = Owner()
+        self.backlog = Backlog()
+        """Of the watches that are waiting for their clients."""
+        self.others_backlog = Backlog(_OTHERS_BACKLOG)
+        """Of all watches but the node's. A socket takes megabytes before it shows that its client is not reading."""
+        self.nodes_lists, self.others_lists = asyncio.Semaphore(_NODES_LISTS_AT_ONCE), asyncio.Semaphore()
+        """Each list is held whole for a moment, so other callers take turns."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +67,8 @@ class Follower:
     A client lists once and then watches for months, so nothing else would ever fill a cache that was lost.
     """
 
-    def __init__(self, parts: Parts, read: Read, form: Form, ask: Ask) -> None:
-        self._parts, self._read, self._form, self._ask = parts, read, form, ask
+    def __init__(self, watches: WatchRecorder, read: Read, form: Form, ask: Ask) -> None:
+        self._watches, self._read, self._form, self._ask = watches, read, form, ask
         self._key = read.list_key(form)
         options = read.options
         self._from = None if options.initial_events else options.version or None
@@ -87,15 +86,15 @@ class Follower:
 
     def __enter__(self) -> Self:
         self._following = True
-        self._parts.store.watched[self._key] += 1
-        self._filling = self._parts.tasks.spawn(self._fill_when_needed())
+        self._watches.store.watched[self._key] += 1
+        self._filling = self._watches.tasks.spawn(self._fill_when_needed())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()
 
     def _stop(self) -> None:
-        store = self._parts.store
+        store = self._watches.store
         if self._following:
             self._following = False
             self._filling.cancel()
@@ -108,7 +107,7 @@ class Follower:
 
     async def tap(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """Passes on whole events only, so that when the link fails the watch can stay open."""
-        framer, backlog = Framer(self._form.encoding), self._parts.backlog
+        framer, backlog = Framer(self._form.encoding), self._watches.backlog
         try:
             async for chunk in chunks:
                 self._received += len(chunk)
@@ -118,7 +117,7 @@ class Follower:
                     self._stalled = True
                     backlog.hold(self._forget_events, self._waiting_size)
                     if self._read.owner != NODE:
-                        self._parts.others_backlog.hold(self._forget_events, self._waiting_size)
+                        self._watches.others_backlog.hold(self._forget_events, self._waiting_size)
                     yield whole
                     backlog.release(self._forget_events)
                     self._stalled, whole = False, b""
@@ -127,7 +126,7 @@ class Follower:
             if self._streams_state or (self._read.options.initial_events and self._from is None):
                 raise  # the client may have only a part of the state
             self._filling.cancel()
-            await self._parts.link.until_confirmed(self._deadline - now())
+            await self._watches.link.until_confirmed(self._deadline - now())
 
     def _take_frames(self, frames: list[bytes]) -> bytes:
         """Returns them as the client gets them."""
@@ -139,11 +138,11 @@ class Follower:
 
     def _forget_events(self) -> None:
         """Frees all that has not reached the store. The hub lists instead, once the client is reading."""
-        self._parts.backlog.release(self._forget_events)
-        self._parts.others_backlog.release(self._forget_events)
+        self._watches.backlog.release(self._forget_events)
+        self._watches.others_backlog.release(self._forget_events)
         self._initial, self._from, self._overflowed = None, None, True
         self._waiting, self._waiting_size = [], 0
-        self._parts.store.lost.notify()
+        self._watches.store.lost.notify()
 
     def _take(self, frame: bytes) -> None:
         try:
@@ -173,13 +172,13 @@ class Follower:
         elif event_type == "ADDED":
             self._initial[entry.key] = item
             self._waiting_size += len(body)
-            if self._waiting_size > self._parts.recorder.largest:
-                self._parts.store.refuse(self._key)
+            if self._waiting_size > self._watches.recorder.largest:
+                self._watches.store.refuse(self._key)
                 raise WireError("its state is too large")
         elif found.ends_initial_events:
-            self._parts.holdings.take_list(self._key, contents.layout, entry.version, self._initial)
+            self._watches.holdings.take_list(self._key, contents.layout, entry.version, self._initial)
             self._initial, self._from, self._waiting_size = None, entry.version, 0
-            self._parts.store.lost.notify()
+            self._watches.store.lost.notify()
         elif event_type != "BOOKMARK":
             raise WireError("an event came before the end of its state")
 
@@ -188,40 +187,40 @@ class Follower:
             return  # the list that is still to be asked for will be newer
         self._waiting.append(event)
         self._waiting_size += size
-        if not self._catch_up() and (self._waiting_size > limits.HISTORY or self._key in self._parts.store.refused):
+        if not self._catch_up() and (self._waiting_size > limits.HISTORY or self._key in self._watches.store.refused):
             self._forget_events()
 
     def _catch_up(self) -> bool:
         """Whether the stored list has now had all that this watch has brought."""
-        collection = self._parts.store.collections.get(self._key)
+        collection = self._watches.store.collections.get(self._key)
         if collection is None or self._from is None or collection.version < self._from:
             return False
         for event in self._waiting:
             if event.version > collection.version:
-                self._parts.holdings.take_event(collection, event.version, event.change)
+                self._watches.holdings.take_event(collection, event.version, event.change)
             self._from = max(self._from, event.version)
         self._waiting, self._waiting_size = [], 0
-        self._parts.others_backlog.release(self._forget_events)
+        self._watches.others_backlog.release(self._forget_events)
         return True
 
     def _needs_list(self) -> bool:
-        return self._initial is None and self._key not in self._parts.store.refused and not self._catch_up()
+        return self._initial is None and self._key not in self._watches.store.refused and not self._catch_up()
 
     async def _fill_when_needed(self) -> None:
-        backoff, parts = Backoff(_BEFORE_LISTING, 600), self._parts
-        turn = parts.nodes_lists if self._read.owner == NODE else parts.others_lists
+        backoff, watches = Backoff(_BEFORE_LISTING, 600), self._watches
+        turn = watches.nodes_lists if self._read.owner == NODE else watches.others_lists
         while True:
-            await self._parts.store.lost.until(self._needs_list)
+            await self._watches.store.lost.until(self._needs_list)
             await self._pause(backoff.delay())
-            await self._parts.recorder.settled()
+            await self._watches.recorder.settled()
             try:
                 async with turn:
                     if self._needs_list() and not self._stalled and await self._fill() > _SAVED_AT_ONCE:
-                        await asyncio.shield(parts.tasks.spawn(parts.store.save()))  # which frees its memory
+                        await asyncio.shield(watches.tasks.spawn(watches.store.save()))  # which frees its memory
             except PEER_ERRORS as error:
                 log.debug("a watched list is not kept for use offline", resource=self._read.resource, error=str(error))
                 if isinstance(error, WireError):
-                    self._parts.store.refuse(self._key)
+                    self._watches.store.refuse(self._key)
                 elif isinstance(error, ApiError) and error.code in (401, 403, 404, 405):
                     return
             finally:
@@ -233,7 +232,7 @@ class Follower:
             before = self._received
             await asyncio.sleep(seconds)
             await self._resumed.until(lambda: not self._stalled)
-            may_be_initial = self._read.options.initial_events and self._received < self._parts.recorder.largest
+            may_be_initial = self._read.options.initial_events and self._received < self._watches.recorder.largest
             if not may_be_initial or self._received - before < _BURST:
                 return
             seconds = _BEFORE_LISTING
@@ -251,13 +250,13 @@ class Follower:
         # With no version, the list is at least as new as all that the watch has brought so far.
         target = f"{resource.discovery_path}{scope}/{resource.name}?{urlencode(query)}".removesuffix("?")
         with await self._ask(target, self._form.list_accept) as reply:
-            contents = forms.split_list(await reply.read(self._parts.recorder.largest), reply.encoding, read.api)
+            contents = forms.split_list(await reply.read(self._watches.recorder.largest), reply.encoding, read.api)
         if contents.form != self._form or contents.continuation:
             raise WireError("its list is not in the form of its events")
         items, version = await items_of(contents), parse_version(contents.version)
         if self._overflowed or not self._needs_list():
             return 0
-        self._parts.holdings.take_list(self._key, contents.layout, version, items)
+        self._watches.holdings.take_list(self._key, contents.layout, version, items)
         self._from = self._from or version
         if not self._catch_up():
             self._stop()  # the watch is from before a restore, and waits for a version that may never come

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import NamedTuple
+from functools import partial
 
 import msgspec
 
@@ -12,12 +12,19 @@ from kubewire.errors import WireError
 from kubewire.negotiation import Encoding, negotiate
 from kubewire.requests import ApiRequest
 from kubewire.resources import Resource
+from yurthub.cloud import Cloud
+from yurthub.component import Component, Loops
+from yurthub.exchange import Exchange
 from yurthub.forward import Answer
+from yurthub.link import Link
+from yurthub.offline.cache import Cache
 from yurthub.offline.forms import Form
 from yurthub.offline.keys import NODE, Key, Kind
+from yurthub.offline.reissue import Replayed, prompt_kubelet
 from yurthub.offline.replay import whole
-from yurthub.offline.store import Item, Store
-from yurthub.offline.tokens import Tokens, account_owner, claims_of
+from yurthub.offline.store import Item
+from yurthub.offline.tokens import account_owner, claims_of
+from yurthub.offline.write_handlers import TakeBody, WriteHandler
 
 ACCOUNTS = Resource("", "v1", "serviceaccounts")
 _KEPT_SHARE, _KEPT_SECONDS = 0.8, 86400  # of a token's life, kubelet uses it for the shorter of these
@@ -42,16 +49,6 @@ class _Status(msgspec.Struct):
 class _TokenRequest(msgspec.Struct):
     spec: _Spec = msgspec.field(default_factory=_Spec)
     status: _Status = msgspec.field(default_factory=_Status)
-
-
-class Replayed(NamedTuple):
-    """A pod that was given an earlier token."""
-
-    namespace: str
-    name: str
-    uid: str
-    due: float
-    """From when kubelet wants another, by the cloud's clock."""
 
 
 def is_token_request(api: ApiRequest) -> bool:
@@ -79,12 +76,43 @@ class Asked:
         self.key = Key(Kind.GRANT, owner, str(ACCOUNTS), api.namespace, api.name, terms)
 
 
-class Grants:
-    def __init__(self, store: Store, tokens: Tokens) -> None:
-        self._store, self._tokens = store, tokens
-        self.replayed: dict[Key, Replayed] = {}
+def _asked(exchange: Exchange, owner: str | None) -> Asked | None:
+    encoding = Encoding.of(exchange.request.headers.get("Content-Type") or Encoding.JSON.value)
+    try:
+        return Asked(owner, exchange.api, exchange.body or b"", encoding) if owner and encoding else None
+    except WireError:
+        return None
 
-    def take(self, asked: Asked, body: bytes, encoding: Encoding) -> None:
+
+class Grants(WriteHandler, Component):
+    """Records the replies to TokenRequests, and gives the last one again while the cloud cannot be reached."""
+
+    def __init__(self, cache: Cache, cloud: Cloud, link: Link) -> None:
+        self._store, self._tokens, self._excluded = cache.store, cache.tokens, cache.excludes(ACCOUNTS)
+        self.replayed: dict[Key, Replayed] = {}
+        self._prompt_kubelet = partial(prompt_kubelet, self.replayed, cloud, link)
+        cache.holdings.on_pods_gone.append(self.forget_pods)
+
+    def loops(self) -> Loops:
+        return {"the renewal of pods' tokens": self._prompt_kubelet}
+
+    def reads_body(self, exchange: Exchange) -> bool:
+        return is_token_request(exchange.api) and not self._excluded
+
+    async def record(self, exchange: Exchange, status: int) -> TakeBody | None:
+        if not self.reads_body(exchange):
+            return None
+        # A starting apiserver forbids the node what it will soon allow, and kubelet does not ask again for long.
+        if (
+            status == 403
+            and not exchange.caller.is_node
+            and (asked := _asked(exchange, self._tokens.owner(exchange.caller)))
+        ):
+            self._store.drop(asked.key)
+        asked = _asked(exchange, await self._tokens.confirm(exchange.caller)) if status < 300 else None
+        return partial(self._take, asked) if asked else None
+
+    async def _take(self, asked: Asked, body: bytes, encoding: Encoding) -> None:
         """Raises WireError."""
         token = decode_object(body, encoding, "TokenRequest", _TokenRequest).status.token
         if not token:
@@ -96,12 +124,12 @@ class Grants:
             self._tokens.issued(token, asked.account, asked.pod)
         self._store.replace(asked.key, str(Form(encoding)).encode(), 0, {"": Item(0, asked.pod, body)})
 
-    async def replay(self, asked: Asked, accept: str) -> Answer | None:
-        collection = self._store.collections.get(asked.key)
-        if collection is None:
+    async def replay(self, exchange: Exchange) -> Answer | None:
+        asked = _asked(exchange, self._tokens.owner(exchange.caller)) if self.reads_body(exchange) else None
+        if not (asked and (collection := self._store.collections.get(asked.key))):
             return None
         encoding = Form.parse(collection.about.decode()).encoding
-        if negotiate(accept, protobuf=encoding is Encoding.PROTOBUF).encoding is not encoding:
+        if negotiate(exchange.accept, protobuf=encoding is Encoding.PROTOBUF).encoding is not encoding:
             return None
         self._store.touch(collection)
         bodies = await self._store.read(collection)

@@ -1,4 +1,4 @@
-"""Keeping each caller's lists and objects consistent with each other, and finding the one that answers a request.
+"""Keeping each caller's lists and objects consistent with each other as replies and events arrive.
 
 A stored list is always a state that the apiserver had: it is replaced whole, and takes an event only from a watch
 that has missed none before it. An object that was got or written alone is kept only while no list of its owner has it
@@ -7,86 +7,24 @@ as new. So is its *absence*, which a 404 or a delete leaves. Nothing is ever rep
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 
 import msgspec
 
 from kubewire.decoding import decode_item
-from kubewire.entries import key_of
 from kubewire.negotiation import Encoding
-from kubewire.options import ReadOptions
-from kubewire.requests import ApiRequest
-from kubewire.resources import PODS, Resource
-from yurthub.offline import conversion, fields, forms
+from yurthub.offline import conversion, forms
 from yurthub.offline.forms import Form, Layout
-from yurthub.offline.in_flight import InFlight, Requests
-from yurthub.offline.keys import NODE, Key, Kind, name_term, rules_out, selectors_of
+from yurthub.offline.keys import NODE, Key, Kind, rules_out
+from yurthub.offline.lookup import ObjectIndex, unseen_writes
+from yurthub.offline.reads import Read
 from yurthub.offline.store import Item, Store
 from yurthub.offline.tables import Collection
 
 _LEASES = "coordination.k8s.io/v1/leases"
-_NAMESPACES = Resource("", "v1", "namespaces")
 _MOST_LEASES = 20_000
 _MOST_GONE = _MOST_UNSEEN_WRITES = 1000
-_SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace", "parameter ")
-
-
-def without_own_namespace(api: ApiRequest) -> ApiRequest:
-    """A Namespace's path has its name where another object's has its namespace."""
-    return replace(api, namespace="") if api.resource == _NAMESPACES else api
-
-
-@dataclass(frozen=True)
-class Read:
-    """A get, list or watch by a known caller."""
-
-    owner: str
-    api: ApiRequest
-    options: ReadOptions
-    accept: str
-    in_flight: InFlight | None = None
-
-    @cached_property
-    def forms(self) -> list[Form]:
-        return forms.accepted(self.accept, self.api)
-
-    @cached_property
-    def selectors(self) -> tuple[str, ...]:
-        """An unknown parameter counts as one, since a newer apiserver may have selected by it."""
-        unknown = (
-            f"{'selector' if name.endswith('Selector') else 'parameter'} {name}={value}"
-            for name, value in self.options.unknown
-            if name != "pretty"
-        )
-        return (*selectors_of(self.options), *unknown)
-
-    @cached_property
-    def resource(self) -> str:
-        return str(self.api.resource)
-
-    @property
-    def object_name(self) -> str:
-        return key_of(self.api.namespace, self.api.name)
-
-    def list_key(self, form: Form) -> Key:
-        return Key(Kind.LIST, self.owner, self.resource, self.api.namespace, "", self.selectors, str(form))
-
-    def object_key(self, form: Form) -> Key:
-        return Key(Kind.OBJECT, self.owner, self.resource, self.api.namespace, self.api.name, (), str(form))
-
-    def of_object(self, name: str, namespace: str | None = None) -> Read:
-        """A get of one object of the same resource."""
-        namespace = self.api.namespace if namespace is None else namespace
-        return replace(self, api=replace(self.api, verb="get", namespace=namespace, name=name, subresource=""))
-
-
-class Found(NamedTuple):
-    collection: Collection
-    form: Form
-    """That of the reply, to which the collection's own can be converted."""
 
 
 class _LeaseSpec(msgspec.Struct, rename="camel"):
@@ -105,34 +43,14 @@ class _AllBut:
         return uid not in self.kept
 
 
-class Holdings:
+class Holdings(ObjectIndex):
     def __init__(self, store: Store, node_name: str) -> None:
-        self._store = store
-        self.requests = Requests()
-        self._own_pods = (f"field spec.nodeName={node_name}",)
+        super().__init__(store, node_name)
         self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
         self.on_pods_gone: list[Callable[[Container[str]], None]] = []
         """Told the UIDs of this node's pods that have been deleted."""
         self.gone_pods: dict[str, None] = {}
         """The latest of them. The apiserver goes on accepting their tokens for some seconds."""
-
-    def pod_list(self) -> Collection | None:
-        """kubelet's list of the pods of this node."""
-        lists = [each for each in self._store.group(Kind.LIST, NODE, str(PODS)) if self._is_pod_list(each.key)]
-        return max(lists, key=lambda each: each.version, default=None)
-
-    def pod_uids(self) -> set[str]:
-        pods = self.pod_list()
-        return {each.uid for each in pods.held.values()} if pods else set()
-
-    def newest_copy(self, listed: Collection, name: str) -> Collection:
-        """What a get of one of the list's objects is answered from, in the list's form."""
-        key = listed.key
-        namespace, _, short_name = name.rpartition("/")
-        alone = self._store.collections.get(
-            Key(Kind.OBJECT, key.owner, key.resource, namespace, short_name, (), key.form)
-        )
-        return alone if alone and alone.held and alone.version >= listed.version else listed
 
     def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, Item]) -> None:
         before = self._store.collections.get(key)
@@ -144,7 +62,7 @@ class Holdings:
         due = self._prepare(key, version, {**gone, **items}) or before is None
         self._store.refused.pop(key, None)
         if before:
-            layout = msgspec.structs.replace(layout, unseen_writes=_unseen_writes(before, version))
+            layout = msgspec.structs.replace(layout, unseen_writes=unseen_writes(before, version))
         self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
 
     def take_event(self, collection: Collection, version: int, change: Mapping[str, Item | None]) -> None:
@@ -195,7 +113,7 @@ class Holdings:
                 if each.held:
                     self._store.drop(each.key)
             elif name in each.held or not rules_out(each.key, read.api.name, labels):
-                unseen = _unseen_writes(each, each.version)
+                unseen = unseen_writes(each, each.version)
                 unseen[name] = max(version, unseen.get(name, 0))
                 if len(unseen) > _MOST_UNSEEN_WRITES:
                     self._store.drop(each.key)
@@ -248,89 +166,6 @@ class Holdings:
             if collection.key not in self._store.watched and not (keeps_lists and collection.key.kind is Kind.LIST):
                 self._store.drop(collection.key)
 
-    def is_read(self, read: Read) -> bool:
-        """Whether its owner has had, or is about to have, an answer that a write to this object could change."""
-        keys = [each.key for each in self._lists(read)]
-        keys += (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
-        own = name_term(read.api.name)
-        return (
-            bool(self._alone(read.object_key(forms.ALL[0])))
-            or any(key.namespace in ("", read.api.namespace) and _only_name(key) in (None, own) for key in keys)
-            or self.requests.reads(read.resource, read.api.namespace, read.api.name)
-        )
-
-    def has_any(self, owner: str, resource: str) -> bool:
-        """Quick, and true whenever `is_read` is of some object."""
-        return (
-            any(self._store.group(kind, owner, resource) for kind in (Kind.LIST, Kind.OBJECT, Kind.DOCUMENT))
-            or any((key.owner, key.resource) == (owner, resource) for key in self._store.watched)
-            or self.requests.reads(resource)
-        )
-
-    def find(self, read: Read) -> Found | None:
-        """The newest that can answer, in the view that the caller likes best. For a get it may lack the object."""
-        resource = read.api.resource
-        assert resource
-
-        def rank(found: Found) -> tuple[bool, int, bool, bool]:
-            collection = found.collection
-            alone = collection.key.kind is Kind.OBJECT
-            return alone and not collection.held, collection.version, collection.key.form == str(found.form), alone
-
-        for view in dict.fromkeys(form.view for form in read.forms):
-            candidates = [
-                Found(each, form)
-                for form in read.forms
-                if form.view == view
-                for each in self._answering(read, conversion.sources(form, resource))
-                if not _lacks_a_write(each, read)
-            ]
-            if candidates:
-                return max(candidates, key=rank)
-        return None
-
-    def newer_than(self, listed: Collection, form: Form) -> dict[str, Collection]:
-        """By name, where its owner has a later state of an object than this list has: a write, a get, an absence."""
-        key, newer = listed.key, dict[str, Collection]()
-        usable = set(map(str, conversion.sources(form, Resource(*key.resource.split("/")))))
-        alone = self._store.group(Kind.OBJECT, key.owner, key.resource)
-        for other in (*self._store.group(Kind.LIST, key.owner, key.resource), *alone):
-            if other.version > listed.version and other.key.form in usable:
-                for name, held in other.held.items():
-                    if held.version > (newer[name].held[name].version if name in newer else listed.version):
-                        newer[name] = other
-        return newer | {each.key.object_name: each for each in alone if not each.held}
-
-    def covering(self, read: Read) -> list[Collection]:
-        """Those that have all that the read selects, in any form."""
-        return self._answering(read, forms.ALL)
-
-    def _answering(self, read: Read, wanted: Iterable[Form]) -> list[Collection]:
-        names, lists = {str(form) for form in wanted}, self._lists(read)
-        if read.api.verb in ("list", "watch"):
-            return [each for each in lists if each.key.form in names and _covers(each.key, read)]
-        name, by_name = read.object_name, {name_term(read.api.name)}
-        # That an object is not there is known in any form, but not from a list that might have left it out.
-        return [
-            each
-            for each in (*self._alone(read.object_key(forms.ALL[0])), *lists)
-            if (each.key.form in names if name in each.held else by_name.issuperset(each.key.selectors))
-        ]
-
-    def _copies(self, read: Read) -> list[Collection]:
-        """Those that hold the object."""
-        candidates = (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read))
-        return [each for each in candidates if read.object_name in each.held]
-
-    def _lists(self, read: Read) -> list[Collection]:
-        lists = self._store.group(Kind.LIST, read.owner, read.resource)
-        return [each for each in lists if each.key.namespace in ("", read.api.namespace)]
-
-    def _alone(self, key: Key) -> list[Collection]:
-        """That object in each form."""
-        found = (self._store.collections.get(msgspec.structs.replace(key, form=str(form))) for form in forms.ALL)
-        return [each for each in found if each]
-
     def _alone_among(self, key: Key, names: Mapping[str, object]) -> list[tuple[str, Collection]]:
         """Those of a list's objects that are also held alone. Either there are few names, or few such objects."""
         group = self._store.group(Kind.OBJECT, key.owner, key.resource)
@@ -341,10 +176,6 @@ class Holdings:
             for name in names
             for each in self._alone(Key(Kind.OBJECT, key.owner, key.resource, *name.rpartition("/")[::2]))
         ]
-
-    def _is_pod_list(self, key: Key) -> bool:
-        mine = (key.owner, key.resource, key.namespace, key.selectors) == (NODE, str(PODS), "", self._own_pods)
-        return mine and not Form.parse(key.form).view
 
     def _prepare(self, key: Key, version: int, change: Mapping[str, Item | None]) -> bool:
         """Does what follows from a change to a list, and says whether it has to be written soon."""
@@ -391,31 +222,6 @@ def _holder(form: Form, lease: Item) -> tuple[str, str | None]:
     return lease.uid, None if form.view else decode_item(
         lease.body, form.encoding, "Lease", _Lease
     ).spec.holder_identity
-
-
-def _covers(key: Key, read: Read) -> bool:
-    """Whether the list has all that the read selects, and the rest can be told from the stored objects."""
-    known = _SELECTABLE + fields.term_prefixes(key.resource, Form.parse(key.form))
-    rest = set(read.selectors).difference(key.selectors)
-    return set(read.selectors).issuperset(key.selectors) and all(term.startswith(known) for term in rest)
-
-
-def _unseen_writes(listed: Collection, after: int) -> dict[str, int]:
-    unseen = msgspec.json.decode(listed.about, type=Layout).unseen_writes
-    return {name: version for name, version in unseen.items() if version > after}
-
-
-def _lacks_a_write(collection: Collection, read: Read) -> bool:
-    if collection.key.kind is not Kind.LIST or (read.options.exact and not read.options.continuation):
-        return False
-    if read.api.verb == "watch" and not read.options.initial_events:
-        return False  # it is sent nothing
-    unseen, prefix = _unseen_writes(collection, collection.version), key_of(read.api.namespace, "")
-    return read.object_name in unseen if read.api.name else any(name.startswith(prefix) for name in unseen)
-
-
-def _only_name(key: Key) -> str | None:
-    return next((term for term in key.selectors if term.startswith(name_term(""))), None)
 
 
 def _was_deleted(absence: Collection, item: Item) -> bool:

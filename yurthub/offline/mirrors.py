@@ -111,7 +111,8 @@ class SavedMirrors:
             entries.append(make_entry(about.shape, body))
             await pacer.breathe()
         mirror.replace(about.shape, about.epoch, version, entries)
-        mirror.epoch_over = about.epoch_over
+        if about.epoch_over:
+            mirror.end_epoch()
 
     def _keep(self, resource: Resource, mirror: Mirror) -> None:
         key, store = _key(resource), self._store

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 
 from kubewire.client.messages import Response
@@ -12,7 +11,8 @@ from kubewire.limits import KIB
 from yurthub import forward
 from yurthub.cloud import Cloud
 from yurthub.offline.documents import Documents
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings
+from yurthub.offline.reads import Read
 from yurthub.offline.recording import Recorder
 
 _LARGEST = 64 * KIB
@@ -52,10 +52,10 @@ class NotFound:
     async def _has_started(self) -> bool:
         """An apiserver that is still starting can answer 404 for a path that it is about to serve."""
         try:
-            async with asyncio.timeout(_READYZ_SECONDS):
-                with await self._cloud.ask("/readyz", "*/*") as reply:
+            async with self._cloud.within(_READYZ_SECONDS):
+                with await self._cloud.get("/readyz", "*/*") as reply:
                     await reply.read()
-        except (*PEER_ERRORS, TimeoutError):
+        except PEER_ERRORS:
             return False
         return True
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
@@ -17,9 +17,11 @@ from kubewire.chores import Chore, Work
 from kubewire.decoding import decode_item
 from kubewire.entries import Entry, Shape, key_of
 from kubewire.lens import Lens
+from kubewire.metrics import Metric, gauge
 from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
 from kubewire.serving import ServedMirror
-from kubewire.tasks import Owner, Signal, first_of, now
+from kubewire.tasks import Owner, Signal, now
+from yurthub.component import Component, Loops
 from yurthub.link import Link
 from yurthub.offline.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid, service_name
 from yurthub.offline.pods import LivePods
@@ -61,9 +63,12 @@ class _Focus:
     repeated: bool = False
 
 
-class Overlay:
-    def __init__(self, pods: LivePods, site: Site, link: Link, mirrors: Mapping[Resource, Mirrored]) -> None:
+class Overlay(Component):
+    def __init__(
+        self, pods: LivePods, site: Site, link: Link, mirrors: Mapping[Resource, Mirrored], mirrors_changed: Signal
+    ) -> None:
         self._pods, self.site, self._link, self._mirrors = pods, site, link, mirrors
+        self._wake = Signal(pods.changed, site.changed, link.changed, mirrors_changed)
         self._precedence = Precedence()
         self._wanted = Picture()
         self._overlays = Overlays()
@@ -83,24 +88,35 @@ class Overlay:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def status(self) -> dict[str, object]:
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
+
+    def status(self) -> dict[str, Any]:
         nodes = self.site.nodes()
-        return {
+        site = {
             "nodes": [each.node for each in nodes],
             "silent": [each.node for each in nodes if each.silent],
             "overlaid": [each.node for each in nodes if each.node in self._precedence.followed],
             "reason": self.site.problem,
         }
+        return {"site": site, "cache": {"overlaidPods": len(self._pods.by_uid)}}
 
-    async def run(self, changed: Signal) -> None:
-        """`changed` tells of the link and the mirrors."""
+    def metrics(self) -> Iterator[Metric]:
+        yield gauge("yurthub_overlaid_pods", "Pods whose live state is put into endpoints.", len(self._pods.by_uid))
+        silent = sum(each.silent for each in self.site.nodes())
+        yield gauge("yurthub_silent_nodes", "Nodes of the pool whose hub or kubelet is silent.", silent)
+
+    def loops(self) -> Loops:
+        return {"the overlay": self.run}
+
+    async def run(self) -> None:
         while True:
             await self._pods.kubelet.refresh()
             await self._show()  # what follows looks only at the entries that this changes
             self._release()
             self._review()
             await self._show()
-            await first_of(self._pods.changed.next(_REVIEW_SECONDS), self.site.changed.next(), changed.next())
+            await self._wake.wait(_REVIEW_SECONDS)
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
     async def settled(self, served: ServedMirror, *, proven: bool) -> None:

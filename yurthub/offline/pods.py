@@ -7,22 +7,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Container
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from kubewire.decoding import decode_item, decode_object
 from kubewire.entries import decode_json, key_of
+from kubewire.errors import WireError
 from kubewire.negotiation import Encoding
 from kubewire.requests import ApiRequest
 from kubewire.tasks import Signal, now
+from yurthub.exchange import Exchange
+from yurthub.offline.cache import Cache
 from yurthub.offline.endpoints import LivePod
 from yurthub.offline.forms import Form
-from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import HUB, Key, Kind
 from yurthub.offline.kubelet import Kubelet
-from yurthub.offline.statuses import Pod, live_pod
-from yurthub.offline.store import Item, Store
+from yurthub.offline.statuses import Pod, is_status_patch, live_pod
+from yurthub.offline.store import Item
+from yurthub.offline.write_handlers import TakeBody, WriteHandler
 
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _KEY = Key(Kind.STATE, HUB, name="pods")
@@ -36,10 +40,14 @@ class _About(msgspec.Struct):
     ever_used: bool = False
 
 
-class LivePods:
-    def __init__(self, store: Store, holdings: Holdings, node_name: str) -> None:
-        self._store, self._holdings = store, holdings
-        self.kubelet = Kubelet(store, holdings, node_name)
+class LivePods(WriteHandler):
+    """Learns this node's pods' live state from kubelet's status patches, whether the cloud takes them or not."""
+
+    def __init__(self, cache: Cache, node_name: str) -> None:
+        self._store, self._holdings = cache.store, cache.holdings
+        self.kubelet = Kubelet(cache.store, cache.holdings, node_name)
+        cache.holdings.on_pods_gone.append(self.forget)
+        cache.upkeep.keepers.append(self.keep)
         self.by_uid: dict[str, LivePod] = {}
         self.noted_at: dict[str, float] = {}
         """When kubelet last spoke of each, in this run of the hub."""
@@ -78,6 +86,23 @@ class LivePods:
         self._about.boot = boot
         self._save()
 
+    def notice(self, exchange: Exchange) -> None:
+        if exchange.caller.is_node:
+            self.kubelet.notice(exchange.api)
+
+    def reads_body(self, exchange: Exchange) -> bool:
+        return exchange.caller.is_node and is_status_patch(exchange.api)
+
+    async def record(self, exchange: Exchange, status: int) -> TakeBody | None:
+        wanted = status < 300 and self.by_uid and self.reads_body(exchange)
+        return partial(self.accepted, exchange.api) if wanted else None
+
+    async def replay(self, exchange: Exchange) -> None:
+        """The patch is still refused, since it has not reached the cloud."""
+        if self.reads_body(exchange) and exchange.body and exchange.request.content_type == STRATEGIC_PATCH:
+            with contextlib.suppress(WireError):
+                await self.refused(exchange.api, exchange.body)
+
     async def refused(self, api: ApiRequest, patch: bytes) -> None:
         """kubelet made this patch against the pod that it had just got from the cache. Raises WireError."""
         change: Pod = decode_json(patch, Pod)
@@ -89,7 +114,7 @@ class LivePods:
             pod = decode_item(bodies[name], Form.parse(source.key.form).encoding, "Pod", Pod)
             self._note(change.metadata.uid, live_pod(api.namespace, pod.status, change.status))
 
-    def accepted(self, api: ApiRequest, body: bytes, encoding: Encoding) -> None:
+    async def accepted(self, api: ApiRequest, body: bytes, encoding: Encoding) -> None:
         """The cloud has taken a status, and its endpoints will follow. Raises WireError."""
         pod = decode_object(body, encoding, "Pod", Pod)
         if pod.metadata.uid in self.by_uid:

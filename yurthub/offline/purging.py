@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from yurthub.identity import NODE as NODE_CALLER
+from yurthub.caller import NODE as NODE_CALLER
 from yurthub.offline.keys import NODE, Key, Kind
 from yurthub.offline.recording import Recorder
 from yurthub.offline.refill import Refiller

@@ -17,8 +17,9 @@ from kubewire.tasks import Owner, Pacer, now
 from yurthub.offline import forms
 from yurthub.offline.documents import Documents
 from yurthub.offline.forms import Contents
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import NODE, Key
+from yurthub.offline.reads import Read
 from yurthub.offline.store import Item, Store
 
 log = structlog.get_logger()

@@ -20,12 +20,13 @@ from kubewire.options import parse_options
 from kubewire.requests import parse_request
 from kubewire.resources import Resource
 from kubewire.tasks import Backoff, Owner
+from yurthub.caller import Caller
 from yurthub.cloud import Cloud
-from yurthub.identity import Caller
 from yurthub.offline.documents import NOT_FOUND
 from yurthub.offline.forms import Form
-from yurthub.offline.holdings import Holdings, Read, without_own_namespace
+from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import HUB, NODE, Key, Kind
+from yurthub.offline.reads import Read, without_own_namespace
 from yurthub.offline.recording import Recorder
 from yurthub.offline.store import Store
 from yurthub.offline.tokens import Tokens
@@ -110,7 +111,7 @@ class Refiller:
         api = without_own_namespace(parse_request("GET", request[0]))
         in_flight = self._holdings.requests.begin(api) if api.resource else None
         try:
-            with await self._cloud.ask(*request, caller=caller) as reply:
+            with await self._cloud.as_caller(caller).get(*request) as reply:
                 read = Read(key.owner, api, parse_options(api), request[1], in_flight)
                 async for _ in self._recorder.tap(read, reply, gzipped=False)(reply.plain_chunks()):
                     pass

@@ -7,36 +7,39 @@ A node may change its pods' annotations through their status.
 from __future__ import annotations
 
 import asyncio
+from typing import NamedTuple
 from urllib.parse import quote
 
-import msgspec
 import structlog
 
-from kubewire.client.messages import Request, make_headers
+from kubewire.clock import when
 from kubewire.errors import PEER_ERRORS, ApiError, describe
-from kubewire.tasks import Signal
-from yurthub.certificates.slots import when
+from kubewire.metadata import METADATA_OF_ONE
 from yurthub.cloud import Cloud
-from yurthub.identity import NODE
 from yurthub.link import Link
-from yurthub.offline.grants import Grants, Replayed
+from yurthub.offline.keys import Key
 
 log = structlog.get_logger()
 
 ANNOTATION = "yurthub.io/tokens-due"
-_HEADERS = {
-    "content-type": "application/merge-patch+json",
-    "accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
-    "user-agent": "yurthub",
-}
 _ANSWER_SECONDS, _PAUSE_SECONDS, _AT_ONCE = 20.0, 5.0, 8
 
 
-async def prompt_kubelet(grants: Grants, cloud: Cloud, link: Link, changed: Signal) -> None:
+class Replayed(NamedTuple):
+    """A pod that was given an earlier token."""
+
+    namespace: str
+    name: str
+    uid: str
+    due: float
+    """From when kubelet wants another, by the cloud's clock."""
+
+
+async def prompt_kubelet(replayed: dict[Key, Replayed], cloud: Cloud, link: Link) -> None:
     while True:
-        if not await changed.until(lambda: link.healthy and grants.replayed, _PAUSE_SECONDS):
+        if not await link.changed.until(lambda: link.healthy and replayed, _PAUSE_SECONDS):
             continue
-        waiting = dict(grants.replayed)
+        waiting = dict(replayed)
         due = list({each.uid: each for each in waiting.values() if each.due <= cloud.time}.values())
         failed = set()
         for start in range(0, len(due), _AT_ONCE):
@@ -44,19 +47,17 @@ async def prompt_kubelet(grants: Grants, cloud: Cloud, link: Link, changed: Sign
             settled = await asyncio.gather(*(_annotate(cloud, each) for each in some))
             failed |= {each.uid for each, done in zip(some, settled, strict=True) if not done}
         for key in (key for key, each in waiting.items() if each.uid not in failed):
-            grants.replayed.pop(key, None)
+            replayed.pop(key, None)
         await asyncio.sleep(_PAUSE_SECONDS)
 
 
 async def _annotate(cloud: Cloud, pod: Replayed) -> bool:
     """False if it is worth trying again."""
     path = f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/pods/{quote(pod.name, safe='')}/status"
-    body = msgspec.json.encode({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: when(cloud.time)}}})
+    body = {"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: when(cloud.time)}}}
     try:
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            with await cloud.send(NODE, Request("PATCH", path, make_headers(_HEADERS), body)) as reply:
-                await (await reply.successful()).read()
-    except (*PEER_ERRORS, TimeoutError) as error:
+        await cloud.call("PATCH", path, body, accept=METADATA_OF_ONE, seconds=_ANSWER_SECONDS)
+    except PEER_ERRORS as error:
         log.info("cannot prompt kubelet for a new token", pod=f"{pod.namespace}/{pod.name}", error=describe(error))
         return isinstance(error, ApiError) and error.code < 500 and error.code != 429
     return True

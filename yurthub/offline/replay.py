@@ -24,7 +24,9 @@ from yurthub.link import Link
 from yurthub.offline import conversion, forms
 from yurthub.offline.documents import NOT_FOUND, Documents, content_type_of
 from yurthub.offline.forms import Form, Layout
-from yurthub.offline.holdings import Found, Holdings, Read
+from yurthub.offline.holdings import Holdings
+from yurthub.offline.lookup import Found
+from yurthub.offline.reads import Read
 from yurthub.offline.selection import Selection
 from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection

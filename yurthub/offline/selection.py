@@ -13,8 +13,9 @@ from kubewire.selectors import required_value
 from kubewire.tasks import Pacer
 from yurthub.offline import conversion, fields, forms
 from yurthub.offline.forms import Form, Layout
-from yurthub.offline.holdings import Found, Read
 from yurthub.offline.keys import term
+from yurthub.offline.lookup import Found
+from yurthub.offline.reads import Read
 from yurthub.offline.store import Store
 from yurthub.offline.tables import Collection
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from functools import partial
 
 import msgspec
 import structlog
 
 from coordinator.client import PoolClient
 from coordinator.statements import MOST_PODS, NO_NEWS, POLL_SECONDS, PodState, Statement, is_endpoint_address
-from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.errors import PEER_ERRORS
 from kubewire.tasks import Signal, first_of, now
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
 from yurthub.offline.keys import HUB, Key, Kind
@@ -23,7 +25,6 @@ log = structlog.get_logger()
 
 _KEY = Key(Kind.STATE, HUB, name="site")
 _RETRY_SECONDS = 0.5
-_UNSUPPORTED_SECONDS = 10.0
 
 
 class Roster(msgspec.Struct, frozen=True):
@@ -40,10 +41,10 @@ class NodePods(msgspec.Struct, frozen=True):
     silent: bool
     """Its hub or its kubelet is. Its pods are then as they were last heard of."""
     pods: tuple[PodState, ...] | None
-    """None if they are not known, as with a hub of an earlier release."""
+    """None if they are not known."""
 
 
-class Site:
+class Site(Component):
     def __init__(self, settings: Settings, store: Store, pods: LivePods, coordinators: Coordinators | None) -> None:
         self.node_name, self._pool = settings.node_name, settings.nodepool_name or ""
         self._store, self._pods, self._coordinators = store, pods, coordinators
@@ -87,26 +88,23 @@ class Site:
             if roster != self._recall():
                 self._store.replace(_KEY, msgspec.json.encode(roster), 0, {})
 
-    async def run(self, changed: Signal) -> None:
-        """`changed` tells of the coordinators."""
-        coordinators = self._coordinators
-        assert coordinators
+    def loops(self) -> Loops:
+        return {"the site's view": partial(self._run, self._coordinators)} if self._coordinators else {}
 
+    async def _run(self, coordinators: Coordinators) -> None:
         async def until_left(client: PoolClient) -> None:
-            await changed.until(lambda: not coordinators.view or coordinators.client is not client)
+            await coordinators.changed.until(lambda: not coordinators.view or coordinators.client is not client)
 
         while True:
-            await changed.until(lambda: coordinators.view)
+            await coordinators.changed.until(lambda: coordinators.view)
             client, pause, self._posted = coordinators.client, 0.0, None
             try:
                 await first_of(self._post(client), self._listen(client), until_left(client))
                 self.problem = coordinators.problem or "the hub is moving to another coordinator"
             except PEER_ERRORS as error:
-                too_old = isinstance(error, ApiError) and error.code == 404
-                problem = "the coordinator is of a release that shares no pods" if too_old else str(error)
-                if problem != self.problem:
-                    log.info("the other nodes' pods are not being heard of", why=problem)
-                self.problem, pause = problem, _UNSUPPORTED_SECONDS if too_old else _RETRY_SECONDS
+                if str(error) != self.problem:
+                    log.info("the other nodes' pods are not being heard of", why=str(error))
+                self.problem, pause = str(error), _RETRY_SECONDS
             self.neighbours.lose_contact()
             self.changed.notify()
             await first_of(asyncio.sleep(pause), until_left(client))
@@ -126,7 +124,7 @@ class Site:
         news = NO_NEWS
         while True:
             posted = self._posted
-            news = (await client.news(news.next_tag, POLL_SECONDS)).following(news)
+            news = (await client.news(news.brief_tag, POLL_SECONDS)).following(news)
             before, self.problem = heard(), ""
             self.neighbours.take(news, now())
             if heard() != before:

@@ -95,7 +95,7 @@ class Store:
         """Never fails: without a file, the store holds what fits in memory and reports a `problem`."""
         try:
             if not self.disk.writable:
-                await self.disk.reopen()
+                await self.disk.open()
         except DiskError as error:
             self._failed(error)
         if self._indexed:

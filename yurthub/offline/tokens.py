@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import hashlib
 from collections.abc import Callable, Container
@@ -13,8 +12,8 @@ import msgspec
 from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.tasks import SingleFlight, now
+from yurthub.caller import Caller
 from yurthub.cloud import Cloud
-from yurthub.identity import Caller
 from yurthub.offline.keys import ANONYMOUS, HUB, NODE, Key, Kind
 from yurthub.offline.store import Item, Store
 from yurthub.token_review import User, user_of
@@ -179,9 +178,8 @@ class Tokens:
 
     async def _review(self, digest: bytes, token: str) -> None:
         try:
-            async with asyncio.timeout(_REVIEW_SECONDS):
-                user = await user_of(self._cloud, token)
-        except (*PEER_ERRORS, TimeoutError) as error:
+            user = await user_of(self._cloud, token, _REVIEW_SECONDS)
+        except PEER_ERRORS as error:
             if not isinstance(error, ApiError) or error.code not in (401, 403):
                 return
             user = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import msgspec
 import structlog
@@ -67,10 +67,10 @@ async def _unused(store: Store, holdings: Holdings, seconds: float) -> list[Key]
 
 class Upkeep:
     def __init__(
-        self, store: Store, holdings: Holdings, link: Link, settings: Settings, keepers: Sequence[Callable[[], None]]
+        self, store: Store, holdings: Holdings, link: Link, settings: Settings, keepers: list[Callable[[], None]]
     ) -> None:
         """Each of the `keepers` hands the store what it has changed since it was last called."""
-        self._store, self._holdings, self._link, self._keepers = store, holdings, link, keepers
+        self._store, self._holdings, self._link, self.keepers = store, holdings, link, keepers
         self._limit, self._idle = settings.cache_max_size, settings.cache_max_idle
         self.evicted = 0
 
@@ -83,7 +83,7 @@ class Upkeep:
         return f"the offline cache has no room for the node's {watched.resource} (--cache-max-size)" if watched else ""
 
     def gather(self) -> None:
-        for keeper in self._keepers:
+        for keeper in self.keepers:
             keeper()
 
     async def prune(self, pruning: Pruning) -> list[Key]:

@@ -5,34 +5,27 @@ kubelet gets a 404 for its CSINode, creates it, and never reads it again. Given 
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
 from kubewire.decoding import decode_item, decode_object, object_stamp, open_envelope
 from kubewire.entries import decode_json
 from kubewire.errors import WireError
-from kubewire.framing import gunzip
 from kubewire.negotiation import Encoding
+from kubewire.options import ReadOptions
 from kubewire.requests import ApiRequest
 from kubewire.resources import PODS
-from kubewire.tasks import Owner, Pacer
-from yurthub import forward
+from kubewire.tasks import Pacer
+from yurthub.exchange import Exchange
 from yurthub.offline import forms
-from yurthub.offline.documents import Documents
+from yurthub.offline.cache import Cache
 from yurthub.offline.forms import Form
-from yurthub.offline.holdings import Holdings, Read
-from yurthub.offline.keys import Key, Kind
-from yurthub.offline.mirrors import SavedMirrors
-from yurthub.offline.recording import LARGEST_REPLY
-from yurthub.offline.store import Item, Store
-
-OBJECT_SUBRESOURCES = ("", "status", "approval", "finalize", "ephemeralcontainers", "resize")
-"""Those whose reply is the object itself."""
-_DISK_SECONDS = 2.0
+from yurthub.offline.reads import OBJECT_SUBRESOURCES, Read
+from yurthub.offline.store import Item
+from yurthub.offline.write_handlers import TakeBody, WriteHandler
 
 
 class _DeleteOptions(msgspec.Struct, rename="camel"):
@@ -68,18 +61,42 @@ def _is_gone(item: bytes, form: Form, *, deleted: bool) -> bool:
     return not metadata.finalizers and metadata.deletion_grace_period_seconds == 0
 
 
-class Writes:
-    def __init__(self, store: Store, holdings: Holdings, documents: Documents, mirrors: SavedMirrors) -> None:
-        self._store, self._holdings, self._documents, self._mirrors = store, holdings, documents, mirrors
-        self._tasks = Owner()
-        self._overdue: asyncio.Task[bool] | None = None
+class ObjectWrites(WriteHandler):
+    """Records the objects that creates, updates, patches and deletes return. Offline they are all refused."""
 
-    async def close(self) -> None:
-        if self._overdue:
-            await self._overdue
-        await self._tasks.close()
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._holdings, self._documents, self._mirrors = (
+            cache,
+            cache.holdings,
+            cache.documents,
+            cache.mirrors,
+        )
 
-    def take(self, write: Read, body: bytes, encoding: Encoding) -> None:
+    def reads_body(self, exchange: Exchange) -> bool:
+        """A delete's body can make it a dry run."""
+        api = exchange.api
+        return api.method == "DELETE" and api.resource is not None and not api.subresource
+
+    async def record(self, exchange: Exchange, status: int) -> TakeBody | None:
+        if status >= 300 or not (written := await self._written(exchange)):
+            return None
+        await self._cache.settled()
+        return partial(self._take_deletions if exchange.api.verb == "deletecollection" else self._take, written)
+
+    async def _written(self, exchange: Exchange) -> Read | None:
+        """None unless the write can change an answer that is kept for its caller."""
+        cache, api, resource = self._cache, exchange.api, exchange.api.resource
+        if resource is None or cache.excludes(resource) or api.subresource not in (*OBJECT_SUBRESOURCES, "scale"):
+            return None
+        if is_dry_run(api, exchange.body, exchange.request.headers.get("Content-Type", "")):
+            return None
+        owner = cache.tokens.owner(exchange.caller)
+        if not (resource in self._mirrors or self._holdings.has_any(owner or "", str(resource))):
+            return None
+        owner = owner or await cache.tokens.confirm(exchange.caller)
+        return cache.read_of(owner, exchange, ReadOptions()) if owner else None
+
+    async def _take(self, write: Read, body: bytes, encoding: Encoding) -> None:
         """Raises WireError."""
         api = write.api
         if api.subresource == "scale":
@@ -110,28 +127,8 @@ class Writes:
                 self._holdings.outdate(read, item.version, form, found.entry.labels)
             self._holdings.take_object(read, form, contents.layout, item, written=True)
 
-    def tap_deletions(self, write: Read, encoding: Encoding, *, gzipped: bool) -> forward.Tap:
-        """For a deletecollection, whose reply lists the objects as they were before it, and may be of any size."""
-
-        async def passing(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-            kept, size = [], 0
-            async for chunk in chunks:
-                kept.append(chunk)
-                if (size := size + len(chunk)) > LARGEST_REPLY:
-                    break
-            else:
-                with contextlib.suppress(WireError):
-                    body = b"".join(kept)
-                    body = await forward.joined(gunzip(forward.one_chunk(body))) if gzipped else body
-                    await self._take_deletions(write, body, encoding)
-            for chunk in kept:
-                yield chunk
-            async for chunk in chunks:
-                yield chunk
-
-        return passing
-
     async def _take_deletions(self, write: Read, body: bytes, encoding: Encoding) -> None:
+        """The reply to a deletecollection lists the objects as they were before it."""
         contents, pacer = forms.split_list(body, encoding, write.api), Pacer()
         # These stay for a while after a delete, and the reply does not show that.
         if contents.form.is_table or write.api.resource == PODS:
@@ -141,7 +138,6 @@ class Writes:
                 found = forms.describe(contents.form, item)
                 self._deleted(write.of_object(found.entry.name, found.entry.namespace), found.uid, found.entry.version)
             await pacer.breathe()
-        await self.save(write.owner, write.resource)
 
     def _is_read(self, read: Read) -> bool:
         assert read.api.resource
@@ -153,20 +149,6 @@ class Writes:
         if self._is_read(read):
             version = max(version, self._mirrors.version_of(read.api.resource, read.object_name))
             self._holdings.take_deletion(read, uid, version)
-
-    async def save(self, owner: str, resource: str) -> None:
-        """Writes that owner's changes to that resource, if any is due. It never waits long for a bad disk."""
-        store = self._store
-
-        def concerned(key: Key) -> bool:
-            return key.kind is Kind.TOKENS or (key.owner, key.resource) == (owner, resource)
-
-        if store.failing or (self._overdue and not self._overdue.done()) or not store.is_due(concerned):
-            return
-        saving = self._tasks.spawn(store.save(only=concerned))
-        await asyncio.wait([saving], timeout=_DISK_SECONDS)
-        if not saving.done():
-            self._overdue = saving
 
 
 class _Details(msgspec.Struct):

@@ -10,23 +10,23 @@ import ipaddress
 import re
 from urllib.parse import urlsplit
 
-import msgspec
 import structlog
 
 from kubewire import web
-from kubewire.client.messages import Request, make_headers
-from kubewire.entries import decode_json
+from kubewire.clock import when
 from kubewire.errors import ApiError, LinkError, WireError, bad_request, describe, forbidden, unavailable
 from kubewire.negotiation import Encoding
 from kubewire.resources import is_dns_subdomain
+from kubewire.rest import Object
 from kubewire.server import Handler
 from yurthub import forward
-from yurthub.certificates.slots import when
-from yurthub.identity import NODE, Caller, Identifier
-from yurthub.objects import Object
+from yurthub.caller import NODE, Caller
+from yurthub.cloud import Cloud
+from yurthub.config import Settings
+from yurthub.identity import Identifier
+from yurthub.link import Link
 from yurthub.offline.pods import STRATEGIC_PATCH
 from yurthub.openyurt.static_pods import CONFIG_MAP_PREFIX, replace_manifest
-from yurthub.share import Surroundings
 
 log = structlog.get_logger()
 
@@ -34,7 +34,10 @@ _ACTION = re.compile(r"/openyurt\.io/v1/namespaces/([^/]+)/pods/([^/]+)/(upgrade
 _NEEDS_UPGRADE, _IMAGE_READY = "PodNeedUpgrade", "PodImageReady"
 _REVISION = "controllerrevision: "
 _JSON = Encoding.JSON.value
-_ANSWER_SECONDS = 60.0
+
+
+def is_ota_path(path: str) -> bool:
+    return path == "/pods" or bool(_ACTION.fullmatch(path))
 
 
 def _condition(pod: Object, kind: str) -> Object:
@@ -53,17 +56,13 @@ def _is_address(host: str) -> bool:
 
 
 class Ota:
-    def __init__(self, around: Surroundings, proxy: Handler, otherwise: Handler) -> None:
-        """`otherwise` answers the management port's other paths."""
-        self._settings, self._cloud, self._link = around.settings, around.cloud, around.link
-        self._proxy, self._otherwise = proxy, otherwise
-        self._identifier = Identifier(around.settings.node_users)
+    def __init__(self, settings: Settings, cloud: Cloud, link: Link, identifier: Identifier, proxy: Handler) -> None:
+        self._settings, self._cloud, self._link = settings, cloud, link
+        self._identifier, self._proxy = identifier, proxy
         self._writing = asyncio.Lock()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         action = _ACTION.fullmatch(request.path)
-        if not action and request.path != "/pods":
-            return await self._otherwise(request)
         if request.method != (method := "POST" if action else "GET"):
             raise ApiError(405, "MethodNotAllowed", f"this path takes only {method}")
         caller = await self._caller(request)
@@ -148,14 +147,9 @@ class Ota:
         """Raises ApiError."""
         if self._link.down:
             raise unavailable(f"an upgrade needs the cloud, and {self._link.problem}")
-        own = {"accept": _JSON, "content-type": STRATEGIC_PATCH if method == "PATCH" else _JSON}
-        headers = [*make_headers(own), *caller.authorization, *caller.impersonation]
-        request = Request(method, path, headers, msgspec.json.encode(body) if body else b"")
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                with await (await self._cloud.send(caller, request)).successful() as reply:
-                    found: Object = decode_json(await reply.read(), dict)
-                    return found
-        except (LinkError, WireError, TimeoutError) as error:
+            content_type = STRATEGIC_PATCH if method == "PATCH" else _JSON
+            return await self._cloud.as_caller(caller).call(method, path, body, content_type=content_type)
+        except (LinkError, WireError) as error:
             doubt = ", so it may or may not have begun" if body and getattr(error, "sent", True) else ""
             raise unavailable(f"an upgrade needs the cloud, which did not answer{doubt}: {describe(error)}") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from kubewire.documents import read_file, read_mapping
 from kubewire.errors import ApiError, ConfigError, describe, forbidden
 from kubewire.files import replace_file
-from yurthub.objects import Object
+from kubewire.rest import Object
 
 CONFIG_MAP_PREFIX = "yurt-static-set-"
 

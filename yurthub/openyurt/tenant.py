@@ -16,9 +16,9 @@ import msgspec
 from kubewire.client.messages import Request, Response
 from kubewire.entries import decode_json
 from kubewire.errors import PEER_ERRORS, LinkError, WireError, describe
+from kubewire.rest import Object, RestClient
 from kubewire.tasks import SingleFlight, now
-from yurthub.identity import Caller
-from yurthub.objects import Asker, Object, find
+from yurthub.caller import Caller
 from yurthub.token_review import user_of
 
 GROUP_PREFIX = "openyurt:tenant:"
@@ -62,7 +62,7 @@ def _default_token(secret: Object) -> bytes:
 
 
 class Tenant:
-    def __init__(self, groups: Sequence[str], cloud: Asker) -> None:
+    def __init__(self, groups: Sequence[str], cloud: RestClient) -> None:
         """With no tenant among the groups of the node's certificate, it changes nothing."""
         self._namespace, self._cloud = _tenant_of(groups), cloud
         self._verdicts: dict[bytes, tuple[float, bool]] = {}
@@ -122,8 +122,8 @@ class Tenant:
     async def _fetch(self) -> None:
         """From the chart's Secret, or else from any, for a node that may list them as OpenYurt's hub does."""
         secrets = f"/api/v1/namespaces/{self._namespace}/secrets"
-        named = await find(self._cloud, f"{secrets}/{SECRET}")
+        named = await self._cloud.find(f"{secrets}/{SECRET}")
         token = _default_token(named) if named else b""
-        if not token and (listed := await find(self._cloud, f"{secrets}?fieldSelector=type%3D{_TOKEN_TYPE}")):
+        if not token and (listed := await self._cloud.find(f"{secrets}?fieldSelector=type%3D{_TOKEN_TYPE}")):
             token = next(filter(None, map(_default_token, listed.get("items") or ())), b"")
         self._token, self._token_until = token, now() + (_TOKEN_SECONDS if token else 1)

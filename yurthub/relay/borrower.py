@@ -58,11 +58,8 @@ class Borrower:
 
     @property
     def reason(self) -> str:
-        view = self._coordinators.view
         if self.via:
             return f"this hub reaches the cloud through {self.via}, because its own link is down"
-        if view and view.relays is None:
-            return "the coordinator is of a release that does not know of relaying"
         if not self._link.down:
             return "this hub uses its own link"
         if not self._roster.offers:

@@ -20,7 +20,7 @@ from kubewire.clock import CLOCK
 from kubewire.errors import describe
 from kubewire.handshakes import TlsPort
 from kubewire.tasks import Owner, Signal, first_of, now
-from kubewire.tls import ChangingContext, KeyPair, Pem, check_end, key_pem, leave_dates, peer_end, server_context
+from kubewire.tls import ChangingContext, KeyPair, Pem, check_end, key_pem, leave_dates, peer_end
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators
@@ -50,7 +50,6 @@ class Lender:
         self._fingerprint = fingerprint(own.certificate.public_bytes(Encoding.DER))
         self._tls, self._tasks = ChangingContext(), Owner()
         leave_dates(self._tls.front)
-        self._trusted: Pem | None = None
         self._server: TlsPort | None = None
         self._host = ""
         """Where it listens; empty for every address."""
@@ -97,13 +96,10 @@ class Lender:
         self._server = None
 
     def _follow_authority(self) -> None:
-        credential, earlier = self._coordinators.credential, self._trusted
-        if credential and credential.authority != earlier:
-            self._tls.use(server_context([credential.authority], self._own))
-            self._trusted = credential.authority
-            if earlier and not earlier.pins() <= credential.authority.pins():
-                for tunnel in self._open:
-                    tunnel.cancel()
+        credential = self._coordinators.credential
+        if credential and self._tls.use(self._own, [credential.authority]):
+            for tunnel in self._open:
+                tunnel.cancel()
 
     async def _follow_address(self) -> None:
         host, port = self._settings.relay_address, self._settings.relay_port
@@ -112,7 +108,7 @@ class Lender:
                 return
             # With the coordinator on this machine, only the others know which of its addresses they reach.
             host = "" if ipaddress.ip_address(facing).is_loopback else facing
-        if not self._trusted or (self._server and host == self._host):
+        if not self._coordinators.credential or (self._server and host == self._host):
             return
         self._stop_listening()
         try:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from prometheus_client.core import CounterMetricFamily as Counter
-from prometheus_client.core import GaugeMetricFamily as Gauge
-from prometheus_client.core import Metric
-
 from coordinator.protocol import RelayNote
-from kubewire.exposition import family
+from kubewire.metrics import Metric, counter, gauge
 from kubewire.tasks import Signal, now
 from yurthub.cloud import Cloud
+from yurthub.component import Component, Loops
 from yurthub.config import Settings
-from yurthub.coordinators import Coordinators
 from yurthub.link import Link
+from yurthub.membership import Membership
 from yurthub.relay.borrower import Borrower
 from yurthub.relay.lender import Lender
 from yurthub.relay.roster import Roster
@@ -23,17 +20,29 @@ from yurthub.relay.roster import Roster
 _LOOK_SECONDS = 1.0
 
 
-class Relay:
-    def __init__(
-        self, settings: Settings, coordinators: Coordinators, cloud: Cloud, link: Link, changed: Signal
-    ) -> None:
-        self._coordinators, self._changed = coordinators, changed
+class Relay(Component):
+    def __init__(self, settings: Settings, membership: Membership, cloud: Cloud, link: Link) -> None:
+        self._coordinators = coordinators = membership.coordinators
+        self._changed = Signal(link.changed)
+        """Also notified when this hub's offer or a neighbour's changes."""
         self._roster = Roster(settings.node_name, settings.leader_elect_lease_duration)
-        self.borrower = Borrower(settings, self._roster, coordinators, cloud, link, changed)
-        self.lender = Lender(settings, self._roster, coordinators, cloud, link, changed)
+        self.borrower = Borrower(settings, self._roster, coordinators, cloud, link, self._changed)
+        self.lender = Lender(settings, self._roster, coordinators, cloud, link, self._changed)
+        membership.relay_note = self.note
+        membership.news.follow(self._changed)
 
-    def work(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._follow_pool(), self.borrower.run(), self.lender.run()]
+    def loops(self) -> Loops:
+        return {
+            "the relay's roster": self._follow_pool,
+            "the relay's client": self.borrower.run,
+            "the relay's port": self.lender.run,
+        }
+
+    async def close(self) -> None:
+        await self.lender.close()
+
+    def problems(self) -> Iterable[str]:
+        return self.borrower.problem, self.lender.problem
 
     def note(self) -> RelayNote:
         return self.lender.offer or RelayNote(via=self.borrower.via or "")
@@ -46,10 +55,10 @@ class Relay:
                 roster.take(view.relays or {}, coordinators.client.session.endpoint.host, now())
             if roster.offers != offers:
                 self._changed.notify()
-            await self._changed.until(lambda: coordinators.view is not view, _LOOK_SECONDS)  # noqa: B023
+            await coordinators.changed.until(lambda: coordinators.view is not view, _LOOK_SECONDS)  # noqa: B023
 
     def status(self) -> dict[str, Any]:
-        return {
+        found = {
             "via": self.borrower.via,
             "reason": self.borrower.reason,
             "neighbours": sorted(self._roster.offers),
@@ -58,11 +67,13 @@ class Relay:
             "tunnels": dict(sorted(self.lender.tunnels.items())),
             "carriedBytes": self.lender.traffic.received + self.lender.traffic.sent,
         }
+        return {"relay": found}
 
     def metrics(self) -> Iterator[Metric]:
         borrower, traffic = self.borrower, self.lender.traffic
-        yield Gauge("yurthub_relayed", "1 while this hub goes through a neighbour.", bool(borrower.via))
-        yield Counter("yurthub_relay_attempts", "Tries of a neighbour's link.", borrower.attempts)
-        yield Gauge("yurthub_relay_tunnels", "Tunnels that neighbours have open here.", self.lender.tunnels.total())
-        directions = [("received", traffic.received), ("sent", traffic.sent)]
-        yield family(Counter, "yurthub_relay_bytes", "Neighbours' bytes on this hub's link.", ["direction"], directions)
+        yield gauge("yurthub_relayed", "1 while this hub goes through a neighbour.", bool(borrower.via))
+        yield counter("yurthub_relay_attempts", "Tries of a neighbour's link.", borrower.attempts)
+        yield gauge("yurthub_relay_tunnels", "Tunnels that neighbours have open here.", self.lender.tunnels.total())
+        yield counter(
+            "yurthub_relay_bytes", "Neighbours' bytes on this hub's link.", traffic.by_direction(), "direction"
+        )

@@ -12,10 +12,9 @@ from yurthub.filters import filtering
 @pytest.fixture
 def filters(monkeypatch):
     monkeypatch.setattr(filtering, "_MOST_REMEMBERED", 3)
-    for name in ("Gatherer", "Listings", "Views"):
+    for name in ("Listings", "Views"):
         monkeypatch.setattr(filtering, name, MagicMock())
-    filtering.Gatherer.return_value.configuration = {}
-    return filtering.Filtering(MagicMock(), MagicMock(), MagicMock())
+    return filtering.Filtering(MagicMock(), MagicMock(), MagicMock(), MagicMock(), MagicMock(configuration={}))
 
 
 def test_a_late_service_is_noticed_after_many_that_never_came(filters):

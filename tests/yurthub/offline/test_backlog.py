@@ -9,13 +9,13 @@ from kubewire.limits import MIB
 from kubewire.negotiation import Encoding
 from kubewire.options import parse_options
 from kubewire.requests import parse_request
-from kubewire.tasks import Owner
 from lab.processes import eventually
 from yurthub.offline import backlog
-from yurthub.offline.following import Follower, Parts
+from yurthub.offline.following import Follower, WatchRecorder
 from yurthub.offline.forms import Form
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import NODE
+from yurthub.offline.reads import Read
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.store import Store
 
@@ -35,7 +35,7 @@ async def initial_events():
 
 async def test_stalled_watches_share_one_bound_and_lose_no_event_while_one_that_reads_is_kept(tmp_path):
     store, api = Store(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
-    parts = Parts(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None, Owner())
+    parts = WatchRecorder(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None)
     with contextlib.ExitStack() as stack:
 
         def watch(owner):
@@ -58,7 +58,7 @@ async def test_stalled_watches_share_one_bound_and_lose_no_event_while_one_that_
 
 async def test_watches_whose_sockets_still_take_events_share_a_bound_too(tmp_path):
     store, api = Store(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
-    parts = Parts(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None, Owner())
+    parts = WatchRecorder(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None)
     waiting = []
 
     async def slow_link():

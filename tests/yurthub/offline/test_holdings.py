@@ -8,8 +8,9 @@ from kubewire.negotiation import Encoding
 from kubewire.options import parse_options
 from kubewire.requests import parse_request
 from yurthub.offline.forms import Form, Layout
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings
 from yurthub.offline.keys import NODE, Key, Kind
+from yurthub.offline.reads import Read
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.store import Item, Store
 

@@ -8,7 +8,8 @@ from kubewire.options import parse_options
 from kubewire.requests import parse_request
 from yurthub.offline import recording
 from yurthub.offline.documents import Documents
-from yurthub.offline.holdings import Holdings, Read
+from yurthub.offline.holdings import Holdings
+from yurthub.offline.reads import Read
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.store import Store
 

@@ -33,10 +33,12 @@ def heard(*timeline, known=(), silent=()):
         pytest.param([(0, PRESENT), (7, GONE)], False, SAID, id="a hub may restart"),
         pytest.param([(0, PRESENT), (7, GONE), (9, UNSTATED)], False, SAID, id="and has time to speak again"),
         pytest.param([(0, PRESENT), (GRACE_SECONDS, GONE)], True, SAID, id="a hub has died"),
-        pytest.param([(0, PRESENT), (9, GONE), (50, UNSTATED)], False, None, id="an earlier release took over"),
+        pytest.param(
+            [(0, PRESENT), (9, GONE), (50, UNSTATED)], False, None, id="a member that states nothing took over"
+        ),
         pytest.param([(0, PRESENT), (9, GONE), (10, UNSTATED)], True, SAID, id="its old word is not revived"),
         pytest.param([(0, PRESENT), (9, GONE), (10, PRESENT)], False, SAID, id="it is back"),
-        pytest.param([(0, UNSTATED), (99, UNSTATED)], False, None, id="an earlier release is not silent"),
+        pytest.param([(0, UNSTATED), (99, UNSTATED)], False, None, id="a member that states nothing is not silent"),
         pytest.param([(0, UNSTATED), (9, GONE)], True, None, id="until it dies"),
         pytest.param([(0, PRESENT), (1, None), (99, GONE)], False, SAID, id="a new coordinator knows nobody yet"),
         pytest.param([(0, PRESENT), (1, None), (99, GONE), (108, GONE)], True, SAID, id="but soon does"),
@@ -81,7 +83,7 @@ def test_a_pod_that_the_cloud_never_agrees_on_does_not_keep_its_node_cut_off(mon
     monkeypatch.setattr("yurthub.offline.overlay.now", lambda: clock[0])
     pods = Mock(by_uid={"uid": pod}, all={"uid": pod}, noted_at={"uid": 0}, kubelet=Mock(silent=False))
     site = Mock(node_name="a", neighbours=Neighbours("a", (), (), 0))
-    overlay = Overlay(pods, site, Mock(down=False, healthy=True), {})
+    overlay = Overlay(pods, site, Mock(down=False, healthy=True), {}, Mock())
     for clock[0], cut_off in ((1, True), (LONGEST_HOLD - 1, True), (3 * LONGEST_HOLD, False)):
         overlay._review()
         site.state.assert_called_with(cut_off=cut_off)

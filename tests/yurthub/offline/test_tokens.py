@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from yurthub.identity import Caller
+from yurthub.caller import Caller
 from yurthub.offline.sealing import Keyring
 from yurthub.offline.store import Store
 from yurthub.offline.tokens import MOST_FOR_A_POD, Tokens
