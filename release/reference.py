@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 from unittest import mock
 
 import coordinator.cli
@@ -20,8 +20,8 @@ _HEAD = """# Commands and flags
 <!-- `make reference` writes this page from the programs. Change their help, not the page. -->
 
 Durations are written as in Go (`500ms`, `1m30s`), and booleans as `--flag`, `--flag=true` or `--flag=false`.
-Bad input ends a command with one line and exit code 2. The [reference](reference.md) has the configuration
-file, the endpoints, the metrics and the limits.
+Bad input ends a command with one line and exit code 2. The hub's flags can also go in a
+[configuration file](reference.md).
 """
 
 
@@ -49,28 +49,59 @@ def _prose(text: str) -> str:
     return quoted.replace("|", "\\|").replace("%%", "%").replace("<", "&lt;")
 
 
-def _row(action: argparse.Action) -> str:
+class _Row(NamedTuple):
+    name: str
+    usage: str
+    default: str
+    meaning: str
+
+
+def _row(action: argparse.Action) -> _Row:
     usage = " ".join(
         filter(None, [", ".join(action.option_strings), "" if action.metavar == "BOOL" else str(action.metavar)])
     )
     parts = re.fullmatch(r"(.*?)(?: \(default: (.*)\))?", action.help or "")
     assert parts
-    default = _prose(parts[2] or "")
-    return "| `{}` | {} | {} |".format(usage.replace("|", "\\|"), default, _prose(parts[1]))
+    name = max(action.option_strings, key=len, default=usage)
+    return _Row(name, "`{}`".format(usage.replace("|", "\\|")), _prose(parts[2] or ""), _prose(parts[1]))
 
 
-def _sections(name: str, parser: argparse.ArgumentParser, summary: str = "") -> Iterator[str]:
+def _commands(name: str, parser: argparse.ArgumentParser, summary: str = "") -> Iterator[tuple[str, str, list[_Row]]]:
+    """The name, description and flags of this command, and of each one below it."""
     rows = [_row(each) for each in parser._actions if each.type or not (each.option_strings or each.choices)]
-    rows = [row for row in rows if argparse.SUPPRESS not in row]
+    rows = [row for row in rows if argparse.SUPPRESS not in row.meaning]
     groups = [each for each in parser._actions if isinstance(each, argparse._SubParsersAction)]
     if rows or " " not in name:
-        table = "\n".join(["", "| Flag | Default | Meaning |", "|---|---|---|", *rows, ""]) if rows else ""
         about = _prose(parser.description or summary).removesuffix(".")
-        yield f"{'###' if ' ' in name else '##'} `{name}`\n\n{about[:1].upper()}{about[1:]}.\n{table}"
+        yield name, f"{about[:1].upper()}{about[1:]}.", rows
     for group in groups:
         summaries = {each.dest: each.help or "" for each in group._choices_actions}
         for word, below in group.choices.items():
-            yield from _sections(f"{name} {word}", below, summaries.get(word, ""))
+            yield from _commands(f"{name} {word}", below, summaries.get(word, ""))
+
+
+def _table(rows: list[_Row]) -> str:
+    if any(row.default for row in rows):
+        lines = [f"| {row.usage} | {row.default} | {row.meaning} |" for row in rows]
+        return "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *lines])
+    return "\n".join(["| Flag | Meaning |", "|---|---|", *(f"| {row.usage} | {row.meaning} |" for row in rows)])
+
+
+def _section(name: str, about: str, rows: list[_Row], described_under: dict[_Row, str]) -> str:
+    """Describes the flags that are new, and links to the earlier command for each of the others."""
+    by_command: dict[str, list[_Row]] = {}
+    for row in rows:
+        command = described_under.setdefault(row, name) if row.name.startswith("-") else name
+        by_command.setdefault(command, []).append(row)
+    paragraphs = [f"{'###' if ' ' in name else '##'} `{name}`", about]
+    if own := by_command.pop(name, None):
+        paragraphs.append(_table(own))
+    links = [
+        f"- As for [`{command.partition(' ')[2] or command}`](#{command.replace(' ', '-')}): "
+        + ", ".join(f"`{row.name}`" for row in shared)
+        for command, shared in by_command.items()
+    ]
+    return "\n\n".join(filter(None, [*paragraphs, "\n".join(links)])) + "\n"
 
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
@@ -84,7 +115,12 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 
 
 def page() -> str:
-    sections = [section for name, parser in parsers().items() for section in _sections(name, parser)]
+    by_program: dict[str, dict[_Row, str]] = {}
+    sections = [
+        _section(name, about, rows, by_program.setdefault(name.split()[0], {}))
+        for top, parser in parsers().items()
+        for name, about, rows in _commands(top, parser)
+    ]
     return "\n".join([_HEAD, *sections])
 
 

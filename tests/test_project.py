@@ -1,6 +1,8 @@
 """The files that ship beside the code stay true to it."""
 
 import asyncio
+import contextlib
+import io
 import platform
 import re
 import sys
@@ -57,9 +59,39 @@ def test_the_page_of_commands_is_current():
     assert flags - set(re.findall(r"`(--[a-z-]+)", page)) == set()
 
 
+def flags_on_the_page_of_commands():
+    """By command: the flags in its table, and those for which it links to another command's table."""
+    page = (ROOT / "docs" / "commands.md").read_text()
+    sections = re.findall(r"^##+ `(.*)`\n((?:(?!#).*\n)*)", page, re.MULTILINE)
+    described = {
+        command.replace(" ", "-"): set(re.findall(r"^\| `(?:-\w, )?(--[a-z-]+)", text, re.MULTILINE))
+        for command, text in sections
+    }
+    takes = {}
+    for command, text in sections:
+        takes[command] = set(described[command.replace(" ", "-")])
+        for anchor, names in re.findall(r"^- As for \[.*\]\(#(.*)\): (.*)", text, re.MULTILINE):
+            takes[command] |= set(re.findall(r"--[a-z-]+", names)) & described[anchor]
+    return takes
+
+
+def test_the_page_of_commands_leads_to_each_flag_of_each_command():
+    parsers = reference.parsers()
+
+    def in_help(command):
+        top = max((name for name in parsers if f"{command} ".startswith(f"{name} ")), key=len)
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), pytest.raises(SystemExit):
+            parsers[top].parse([*command.removeprefix(top).split(), "--help"])
+        return set(re.findall(r"^  (?:-\w(?: \S+)?, )?(--[a-z-]+)", printed.getvalue(), re.MULTILINE))
+
+    takes = flags_on_the_page_of_commands()
+    assert len(takes) > 25
+    assert takes == {command: in_help(command) - {"--help", "--version"} for command in takes}
+
+
 def test_the_manuals_commands_have_only_flags_that_those_commands_take():
-    sections = re.findall(r"^##+ `(.*)`\n([^#]*)", (ROOT / "docs" / "commands.md").read_text(), re.MULTILINE)
-    takes = {command: set(re.findall(r"^\| `(?:-\w, )?(--[a-z-]+)", rows, re.MULTILINE)) for command, rows in sections}
+    takes = flags_on_the_page_of_commands()
     for command in ("yurthub install", "yurthub doctor"):
         takes[command] |= takes["yurthub"]
     longest_first = "|".join(sorted(takes, key=len, reverse=True))
