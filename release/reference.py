@@ -21,7 +21,7 @@ _HEAD = """# Commands and flags
 
 Durations are written as in Go (`500ms`, `1m30s`), and booleans as `--flag`, `--flag=true` or `--flag=false`.
 Bad input ends a command with one line and exit code 2. The hub's flags can also go in a
-[configuration file](reference.md).
+[configuration file](reference.md#configuration).
 """
 
 

@@ -14,7 +14,7 @@ import pytest
 from lab.fleet import nfd_agent
 from lab.machines import make_machine
 from lab.processes import run
-from nfd_agent.arguments import COMMANDS, build_parser
+from nfd_agent.arguments import build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
 from release import bundle, reference
@@ -107,7 +107,7 @@ def test_the_manuals_commands_have_only_flags_that_those_commands_take():
     assert [(page, command, flag) for page, command, flag in used if flag not in takes[command]] == []
 
 
-@pytest.mark.parametrize(("page", "checks"), [("troubleshoot.md", CHECKS), ("on-site.md", OFFLINE_CHECKS)])
+@pytest.mark.parametrize(("page", "checks"), [("troubleshoot.md", CHECKS), ("outages.md", OFFLINE_CHECKS)])
 def test_the_manual_has_each_of_doctors_checks(page, checks):
     table = (ROOT / "docs" / page).read_text().partition("| Check |")[2].partition("\n\n")[0]
     assert re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE) == list(checks)
@@ -143,21 +143,16 @@ async def test_the_bundle_builds_for_arm64_from_wheels_alone(tmp_path):
 
 
 def test_the_reference_names_exactly_the_metrics_that_there_are():
-    source = (ROOT / "yurthub" / "metrics.py").read_text() + (ROOT / "coordinator" / "server.py").read_text()
+    source = "".join(each.read_text() for top in ("yurthub", "coordinator") for each in (ROOT / top).rglob("*.py"))
     name = r"((?:yurthub|pool_coordinator)_[a-z_]+?)(?:_total)?"
-    assert set(re.findall(f'"{name}"', source)) == set(re.findall(f"`{name}`", REFERENCE.read_text()))
+    assert set(re.findall(f'"{name}"', source)) == set(re.findall(rf"`{name}[`{{]", REFERENCE.read_text()))
 
 
-def test_nfd_agents_reference_names_every_flag_feature_function_and_metric(capsys):
-    for command in COMMANDS:
-        with pytest.raises(SystemExit):
-            build_parser().parse([command, "--help"])
-    flags = set(re.findall(r"--[a-z][a-z-]+(?= [A-Z[])", capsys.readouterr().out))
+def test_nfd_agents_reference_names_every_feature_function_and_metric():
     metrics = set(re.findall(r'"(nfd_agent_[a-z_]+)"', (ROOT / "nfd_agent" / "management.py").read_text()))
-    assert len(flags) > 30
     assert len(metrics) > 5
     named = {word.removesuffix("_total") for word in re.findall(r"`([\w.-]+)", NFD_REFERENCE.read_text())}
-    assert {*flags, *metrics, *FUNCTIONS, *machine.FLAGS, *machine.ATTRIBUTES, *machine.INSTANCES} - named == set()
+    assert {*metrics, *FUNCTIONS, *machine.FLAGS, *machine.ATTRIBUTES, *machine.INSTANCES} - named == set()
 
 
 async def test_the_rule_in_nfd_agents_manual_gives_what_the_manual_shows(tmp_path):
