@@ -23,8 +23,9 @@ from kubewire import flags, logs
 from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ConfigError
 from kubewire.kubeconfig import in_pod, load_kubeconfig, load_service_account
+from kubewire.pem import KeyPair, Pem
 from kubewire.program import print_table, release, run_command, run_daemon
-from kubewire.tls import KeyPair, Pem, client_context
+from kubewire.tls import client_context
 
 DEFAULT_PORT = 10270
 

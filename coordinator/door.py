@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary
 
 import structlog
 
-from coordinator.certs import BACKDATE
 from coordinator.members import Members
 from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from coordinator.pool_time import PoolTime
 from coordinator.protocol import TIME_HEADER
 from kubewire import web
+from kubewire.authority import BACKDATE
 from kubewire.documents import read_text
 from kubewire.errors import ApiError, forbidden
 from kubewire.reloading import Reloader

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from cryptography import x509
+from cryptography.x509.oid import NameOID
 
 from kubewire.errors import ConfigError
-from kubewire.tls import KeyPair, Pem, common_name, issued_by
+from kubewire.pem import KeyPair, Pem, alternative_names, common_name, issued_by
 
 NODE = "node"
 COORDINATOR = "coordinator"
@@ -56,16 +57,8 @@ class PoolIdentity:
         return cls.among(alternative_names(certificate).get_values_for_type(x509.UniformResourceIdentifier))
 
 
-def hosts_of(certificate: x509.Certificate | x509.CertificateSigningRequest) -> frozenset[str]:
-    names = alternative_names(certificate)
-    return frozenset(str(each.value) for each in names if isinstance(each, x509.DNSName | x509.IPAddress))
-
-
-def alternative_names(certificate: x509.Certificate | x509.CertificateSigningRequest) -> x509.GeneralNames:
-    try:
-        return x509.GeneralNames(certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
-    except x509.ExtensionNotFound:
-        return x509.GeneralNames([])
+def pool_subject(identity: PoolIdentity) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, (identity.node or identity.role)[:64])])
 
 
 @dataclass(frozen=True, slots=True)

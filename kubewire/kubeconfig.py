@@ -13,7 +13,7 @@ from kubewire import flags
 from kubewire.client.proxies import Proxy
 from kubewire.documents import read_mapping, read_text
 from kubewire.errors import ConfigError
-from kubewire.tls import KeyPair, Pem
+from kubewire.pem import KeyPair, Pem
 
 T = TypeVar("T")
 _UNSUPPORTED = ("exec", "auth-provider", "username", "password", "as", "as-uid", "as-groups")

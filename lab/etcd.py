@@ -13,9 +13,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from coordinator.certs import Authority, host_name
 from coordinator.store.etcd_gateway import EtcdSettings
-from kubewire.tls import PEM, KeyPair, Pem, client_context
+from kubewire.authority import Authority, host_name
+from kubewire.pem import PEM, KeyPair, Pem
+from kubewire.tls import client_context
 from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventually, free_port, run
 from lab.programs import program
 

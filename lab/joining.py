@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from coordinator.contract import POOL_GROUP_PREFIX, config_maps
-from kubewire.tls import Pem
+from kubewire.pem import Pem
 from lab.cluster import Cluster
 from lab.processes import Daemon, eventually
 

@@ -10,9 +10,9 @@ from kubewire.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.informer import Collection, Informer
 from kubewire.kubeconfig import Kubeconfig
+from kubewire.pem import Pem
 from kubewire.resources import is_dns_label
 from kubewire.rest import Object
-from kubewire.tls import Pem
 from nfd_agent.clusters import ManagedCluster
 from nfd_agent.credentials import connect, user_agent
 from nfd_agent.fields import quoted

@@ -22,12 +22,13 @@ from kubewire.files import stamp
 from kubewire.kubeconfig import Kubeconfig
 from kubewire.metrics import Metric, counter
 from kubewire.negotiation import Encoding
+from kubewire.pem import KeyPair, Pem
 from kubewire.program import release
 from kubewire.reloading import Reloader
 from kubewire.requests import ApiRequest, parse_request
 from kubewire.rest import RestClient
 from kubewire.tasks import Signal, now
-from kubewire.tls import KeyPair, Pem, client_context
+from kubewire.tls import client_context
 from yurthub.caller import NODE, Caller
 from yurthub.certificates.node import NodeCredential
 from yurthub.component import Component, Loops

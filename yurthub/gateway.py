@@ -13,8 +13,9 @@ from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Patience
 from kubewire.errors import ConfigError, LinkError
 from kubewire.metrics import Metric, counter
+from kubewire.pem import KeyPair, Pem
 from kubewire.tasks import Owner, SingleFlight, first_of
-from kubewire.tls import KeyPair, Pem, client_context
+from kubewire.tls import client_context
 from yurthub.cloud import Cloud
 from yurthub.component import Component
 from yurthub.config import Settings

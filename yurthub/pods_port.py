@@ -10,12 +10,12 @@ from typing import Any
 import structlog
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from coordinator.pki import hosts_of
 from kubewire import flags, web
 from kubewire.errors import ApiError, ConfigError, describe
 from kubewire.metrics import Metric, gauge
+from kubewire.pem import KeyPair, Pem, hosts_of
 from kubewire.server import Handler, listen
-from kubewire.tls import ChangingContext, KeyPair, Pem
+from kubewire.tls import ChangingContext
 from yurthub import interface
 from yurthub.certificates.local import KubeletCredential, ensure_kubelet_credential
 from yurthub.certificates.serving import ServingCertificate

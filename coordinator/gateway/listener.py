@@ -17,9 +17,10 @@ from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
 from kubewire.errors import ConfigError, describe
 from kubewire.handshakes import TlsPort
+from kubewire.pem import KeyPair, Pem
 from kubewire.reloading import Reloader
 from kubewire.tasks import Owner
-from kubewire.tls import ChangingContext, KeyPair, Pem
+from kubewire.tls import ChangingContext
 
 log = structlog.get_logger()
 

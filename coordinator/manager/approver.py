@@ -13,17 +13,17 @@ from urllib.parse import quote
 import structlog
 
 from coordinator import contract
-from coordinator.certs import pool_subject
 from coordinator.manager.authority import pool_authority
 from coordinator.manager.controller import Controller
 from coordinator.manager.node_keys import NodeKeys
 from coordinator.manager.policy import Facts, NodeKey, Outcome, Verdict, judge, parse_request
 from coordinator.manager.state import State
+from coordinator.pki import pool_subject
 from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
+from kubewire.pem import PEM, Pem, common_name
 from kubewire.rest import Object
 from kubewire.tasks import Pacer
-from kubewire.tls import PEM, Pem, common_name
 
 log = structlog.get_logger()
 

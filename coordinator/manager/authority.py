@@ -8,13 +8,13 @@ from functools import lru_cache
 import structlog
 from cryptography import x509
 
-from coordinator.certs import Authority
 from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import decoded, encoded, own_metadata
 from coordinator.manager.state import State
 from coordinator.pki import MANAGED_CA
+from kubewire.authority import Authority
 from kubewire.errors import ConfigError
-from kubewire.tls import KeyPair, Pem, key_pem
+from kubewire.pem import KeyPair, Pem, key_pem
 
 log = structlog.get_logger()
 

@@ -17,10 +17,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from coordinator import contract
 from coordinator.contract import NODE_PREFIX, NODES_GROUP, ClusterSettings
-from coordinator.pki import NODE, PoolIdentity, alternative_names, hosts_of
+from coordinator.pki import NODE, PoolIdentity
 from kubewire.durations import parse_duration
+from kubewire.pem import PEM, alternative_names, common_name, hosts_of, issued_by, key_pin
 from kubewire.resources import is_dns_subdomain
-from kubewire.tls import PEM, common_name, issued_by, key_pin
 
 PATIENCE = 120.0
 """How long a request for a pool waits for its Node and that Node's label."""

@@ -11,18 +11,18 @@ from functools import lru_cache
 import structlog
 from cryptography import x509
 
-from coordinator.certs import BACKDATE, Authority, pool_subject
 from coordinator.manager import manifests
 from coordinator.manager.authority import is_half_spent, pool_authority
 from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import DIGEST, POOL, Placement
 from coordinator.members import Members
-from coordinator.pki import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity
+from coordinator.pki import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity, pool_subject
+from kubewire.authority import BACKDATE, Authority
 from kubewire.durations import parse_duration
 from kubewire.errors import ConfigError
+from kubewire.pem import KeyPair, Pem, issued_by
 from kubewire.rest import Object
 from kubewire.tasks import Pacer
-from kubewire.tls import KeyPair, Pem, issued_by
 
 log = structlog.get_logger()
 

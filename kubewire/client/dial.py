@@ -17,8 +17,9 @@ from kubewire import flags, limits
 from kubewire.client.proxies import Proxy
 from kubewire.clock import CLOCK
 from kubewire.errors import LinkError, describe
+from kubewire.pem import Pem
 from kubewire.tasks import now
-from kubewire.tls import Pem, check_end, client_context, leave_dates, peer_end
+from kubewire.tls import check_end, client_context, leave_dates, peer_end
 
 READ_SIZE = 128 * limits.KIB
 DIAL_ERRORS = (OSError, ValueError, EOFError, asyncio.LimitOverrunError)

@@ -10,9 +10,10 @@ import aiohttp
 import pytest
 from cryptography import x509
 
-from coordinator.certs import Authority, init_pool
+from coordinator.certs import init_pool
+from kubewire.authority import Authority
+from kubewire.pem import KeyPair, Pem
 from kubewire.tasks import first_of
-from kubewire.tls import KeyPair, Pem
 from lab.api import PROTOBUF
 from lab.processes import eventually, run
 from lab.rollout import SLICES, SLICES_PATH, slices_in

@@ -12,9 +12,11 @@ from email.utils import parsedate_to_datetime
 import pytest
 from cryptography import x509
 
-from coordinator.certs import host_name, init_pool
+from coordinator.certs import init_pool
 from coordinator.contract import CSRS, KEY_SIGNER, NODE_SIGNER, POOL_SIGNER
-from kubewire.tls import KeyPair, Pem, server_context
+from kubewire.authority import host_name
+from kubewire.pem import KeyPair, Pem
+from kubewire.tls import server_context
 from lab import clocks
 from lab.manager import invite_to, register
 from lab.processes import eventually

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from coordinator.certs import Authority
+from kubewire.authority import Authority
 from kubewire.errors import LinkError
 from lab.api import JSON, PROTOBUF
 from lab.gateway import SimulatedPool, start_gateway

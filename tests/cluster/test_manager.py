@@ -10,11 +10,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from coordinator import contract
-from coordinator.certs import Authority
 from coordinator.contract import CSRS, POOL_LABEL, Wish
 from coordinator.manager.manifests import decoded, encoded
 from coordinator.pki import MANAGED_CA, PoolIdentity
-from kubewire.tls import Pem, issued_by, key_pem
+from kubewire.authority import Authority
+from kubewire.pem import Pem, issued_by, key_pem
 from lab.charts import helm
 from lab.cluster import NODE_RBAC
 from lab.manager import CHART, NAMESPACE, install_chart, invite_to, register, start_manager

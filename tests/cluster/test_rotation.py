@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from coordinator.certs import Authority
 from coordinator.contract import CSRS
-from kubewire.tls import Pem, key_pem
+from kubewire.authority import Authority
+from kubewire.pem import Pem, key_pem
 from lab.joining import start_signers
 from lab.manager import invite_to, register
 from lab.processes import eventually

@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 from coordinator.cli import main
-from coordinator.pki import PoolCredential, alternative_names
+from coordinator.pki import PoolCredential
+from kubewire.pem import alternative_names
 
 
 @pytest.fixture

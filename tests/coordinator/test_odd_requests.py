@@ -8,10 +8,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from coordinator import contract
-from coordinator.certs import host_name
 from coordinator.contract import Wish
 from coordinator.manager.policy import Outcome, invited
-from kubewire.tls import PEM
+from kubewire.authority import host_name
+from kubewire.pem import PEM
 from tests.coordinator.test_policy import KEY, request, verdict
 
 DUMMY = "169.254.2.1"

@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator import contract
-from coordinator.certs import Authority
 from coordinator.contract import ClusterSettings, Wish, pool_object_name
 from coordinator.manager.manifests import POOL, Placement, placement, record
 from coordinator.manager.policy import PATIENCE, Facts, NodeFacts, NodeKey, Outcome, invited, judge
 from coordinator.members import Members
 from coordinator.pki import PoolIdentity
 from coordinator.protocol import check_versions
+from kubewire.authority import Authority
 from kubewire.errors import ApiError, WireError
 from yurthub.certificates.requests import signing_request
 

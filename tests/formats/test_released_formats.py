@@ -18,10 +18,9 @@ from coordinator.store.embedded import EmbeddedStore
 from kubewire.clock import Clock
 from kubewire.errors import ApiError
 from kubewire.mirror import Mirror
+from kubewire.pem import Pem
 from kubewire.requests import parse_request
 from kubewire.resources import ENDPOINT_SLICES
-from kubewire.tasks import Signal
-from kubewire.tls import Pem
 from tests.support.mirrors import query
 from yurthub.access import Access, attributes_of
 from yurthub.caller import NODE, Caller
@@ -127,7 +126,7 @@ def test_a_hubs_certificates_of_format_1(tmp_path):
     assert (credential.key_pair, round((node.held.expires - node.held.issued) / 60)) == (node.own.pair, 10)
     assert (origin.differs(credential.authority), bool(origin.differs(Pem.read(SAMPLES / "node-1.crt")))) == ("", True)
     coordinators = Coordinators(2)
-    pool = IssuedPoolCertificate(coordinators, None, settings, None, None)
+    pool = IssuedPoolCertificate(coordinators, Mock(), settings, None, Mock())
     assert PoolIdentity.of(pool.held.leaf) == PoolIdentity("pool1", "node", "pool1-a")
     assert coordinators.server.startswith("https://127.0.0.3:")
 

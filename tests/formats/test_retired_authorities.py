@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.certs import Authority
-from kubewire.tls import Pem
+from kubewire.authority import Authority
+from kubewire.pem import Pem
 from yurthub.certificates.node import NodeCredential
 from yurthub.certificates.retired import RetiredAuthorities
 from yurthub.cli import daemon_parser

@@ -8,7 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kubewire.tls import ChangingContext, KeyPair, Pem, client_context, key_pem
+from kubewire.pem import KeyPair, Pem, key_pem
+from kubewire.tls import ChangingContext, client_context
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 

@@ -5,11 +5,12 @@ from datetime import timedelta
 import pytest
 from cryptography import x509
 
-from coordinator.certs import Authority, host_name
+from kubewire.authority import Authority, host_name
 from kubewire.client.dial import Endpoint, Traffic, dial
 from kubewire.clock import Clock
 from kubewire.errors import LinkError
-from kubewire.tls import KeyPair, Pem, client_context, server_context
+from kubewire.pem import KeyPair, Pem
+from kubewire.tls import client_context, server_context
 
 HOUR = timedelta(hours=1)
 

@@ -11,12 +11,13 @@ import weakref
 import pytest
 import uvloop
 
-from coordinator.certs import Authority
 from kubewire import limits, web
-from kubewire.capacity import Capacity, find_capacity
+from kubewire.authority import Authority
 from kubewire.crowd import CROWD, Crowd
+from kubewire.limits import Capacity, find_capacity
+from kubewire.pem import KeyPair, Pem, key_pem
 from kubewire.server import Body, listen
-from kubewire.tls import KeyPair, Pem, key_pem, server_context
+from kubewire.tls import server_context
 from lab.processes import eventually, free_port
 from tests.support.raw_http import connection, exchange, head, read_head
 

@@ -13,7 +13,7 @@ import h2.settings
 import pytest
 from cryptography import x509
 
-from coordinator.certs import Authority
+from kubewire.authority import Authority
 from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request
 from kubewire.client.session import Patience, Route, Session

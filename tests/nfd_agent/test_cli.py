@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from coordinator.certs import Authority
+from kubewire.authority import Authority
 from kubewire.errors import ConfigError
 from kubewire.kubeconfig import load_service_account
 from lab.machines import write_tree

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from cryptography import x509
 
-from coordinator.certs import Authority
+from kubewire.authority import Authority
 from kubewire.errors import ConfigError
 from tests.yurthub.test_start_up import settings_of
 from yurthub.certificates import node

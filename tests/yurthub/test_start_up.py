@@ -11,7 +11,8 @@ import pytest
 import yaml
 from cryptography import x509
 
-from coordinator.certs import Authority, init_pool
+from coordinator.certs import init_pool
+from kubewire.authority import Authority
 from kubewire.kubeconfig import load_kubeconfig
 from lab.processes import free_port, run
 from yurthub.cli import daemon_parser

@@ -10,8 +10,8 @@ import yaml
 
 from coordinator.contract import ROOT_CA, config_maps
 from kubewire.errors import ApiError, ConfigError, LinkError, WireError
+from kubewire.pem import Pem
 from kubewire.rest import Object, RestClient
-from kubewire.tls import Pem
 from yurthub.certificates.node import mismatch
 from yurthub.certificates.requests import RefusedError
 from yurthub.cloud import Cloud

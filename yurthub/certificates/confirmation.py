@@ -12,9 +12,9 @@ import structlog
 
 from coordinator.contract import CSR_LABEL, CURRENT_CERTIFICATE, KEY_SIGNER, Wish
 from kubewire.errors import PEER_ERRORS, describe
+from kubewire.pem import PEM, key_pem
 from kubewire.rest import RestClient
 from kubewire.tasks import Backoff, Signal, first_of
-from kubewire.tls import PEM, key_pem
 from yurthub.certificates.requests import RefusedError, SigningKey, request_name, signing_request, submit
 from yurthub.certificates.slots import Held
 

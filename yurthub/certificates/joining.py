@@ -14,9 +14,9 @@ import structlog
 from coordinator import contract
 from coordinator.contract import Wish
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
+from kubewire.pem import KeyPair, Pem
 from kubewire.rest import Object
 from kubewire.tasks import Backoff
-from kubewire.tls import KeyPair, Pem
 from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
 from yurthub.certificates.confirmation import KeyConfirmation
 from yurthub.certificates.node import NodeCredential

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from cryptography import x509
 
-from coordinator.certs import Authority, host_name
+from kubewire.authority import Authority, host_name
 from kubewire.errors import ConfigError, MachineError, describe
 from kubewire.files import replace_file
-from kubewire.tls import KeyPair, Pem, issued_by
+from kubewire.pem import KeyPair, Pem, issued_by
 
 SERVER_NAME = "localhost"
 """For `tls-server-name` in kubelet's kubeconfig, if the hub is not at 127.0.0.1 or ::1."""

@@ -11,7 +11,7 @@ from coordinator.contract import NODE_PREFIX
 from kubewire.documents import read_text
 from kubewire.errors import ConfigError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
-from kubewire.tls import KeyPair, Pem, common_name
+from kubewire.pem import KeyPair, Pem, common_name
 from yurthub.certificates.retired import RetiredAuthorities
 from yurthub.certificates.route import Route
 from yurthub.certificates.slots import Held, Kept, Slot

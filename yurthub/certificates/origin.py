@@ -10,7 +10,7 @@ import msgspec
 import structlog
 
 from kubewire.errors import MachineError, describe
-from kubewire.tls import Pem
+from kubewire.pem import Pem
 from yurthub.certificates.slots import Kept
 from yurthub.cloud import Cloud
 from yurthub.component import Component, Loops

@@ -13,10 +13,10 @@ from coordinator.pki import NODE, PoolCredential, PoolIdentity
 from kubewire import flags
 from kubewire.clock import when
 from kubewire.errors import ConfigError, WireError
+from kubewire.pem import Pem
 from kubewire.reloading import Reloader
 from kubewire.rest import Object
 from kubewire.tasks import first_of
-from kubewire.tls import Pem
 from yurthub.certificates.renewal import Renewal
 from yurthub.certificates.slots import Held, Kept, Slot
 from yurthub.cloud import Cloud

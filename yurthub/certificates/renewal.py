@@ -11,8 +11,8 @@ import structlog
 from coordinator.contract import Wish
 from kubewire.clock import when
 from kubewire.errors import PEER_ERRORS, describe
+from kubewire.pem import Pem, issued_by
 from kubewire.tasks import Backoff, Signal, first_of
-from kubewire.tls import Pem, issued_by
 from yurthub.certificates.requests import RefusedError, Requester, purpose_of
 from yurthub.certificates.slots import Held, Kept, Slot
 from yurthub.cloud import Cloud

@@ -12,11 +12,11 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import NameOID
 
-from coordinator.certs import host_name, node_subject
 from coordinator.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, Wish
+from kubewire.authority import host_name, node_subject
 from kubewire.errors import ApiError, ConfigError
+from kubewire.pem import PEM, Pem, key_pem, key_pin
 from kubewire.rest import Object, RestClient
-from kubewire.tls import PEM, Pem, key_pem, key_pin
 from yurthub.certificates.slots import Held, Slot
 from yurthub.informers import watch_until
 

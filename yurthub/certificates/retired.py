@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from kubewire.tls import Pem
+from kubewire.pem import Pem
 from yurthub.certificates.slots import Kept
 
 _FORMAT = 1

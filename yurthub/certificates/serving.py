@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from coordinator import contract
 from coordinator.contract import Wish
-from coordinator.pki import hosts_of
+from kubewire.pem import hosts_of
 from yurthub.certificates.renewal import Renewal
 from yurthub.certificates.slots import Held, Slot
 from yurthub.cloud import Cloud

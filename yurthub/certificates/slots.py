@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from coordinator.contract import NODE_PREFIX
 from kubewire.errors import ConfigError, describe
 from kubewire.files import replace_file
-from kubewire.tls import KeyPair, Pem, common_name, key_pem
+from kubewire.pem import KeyPair, Pem, common_name, key_pem
 
 log = structlog.get_logger()
 

@@ -11,7 +11,7 @@ from typing import Any
 from kubewire import flags, logs
 from kubewire.resources import Resource
 from yurthub.config import values
-from yurthub.filters.names import FILTER_NAMES
+from yurthub.config.values import FILTER_NAMES
 from yurthub.openyurt import flags as openyurt_flags
 
 SERVE_PORT = "10267"

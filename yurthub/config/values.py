@@ -84,3 +84,15 @@ def gateway_url(text: str) -> str:
     if "," in text or (url := flags.https_url(text)).count("/") > 2:
         raise ValueError("it takes one URL with no path, such as https://host:10272; put replicas behind one address")
     return url
+
+
+FILTER_NAMES = (
+    "servicetopology",
+    "masterservice",
+    "discardcloudservice",
+    "inclusterconfig",
+    "nodeportisolation",
+    "forwardkubesvctraffic",
+    "serviceenvupdater",
+)
+"""Here and not with the filters, so that parsing flags does not import them."""

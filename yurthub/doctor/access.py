@@ -7,8 +7,8 @@ from datetime import datetime
 from cryptography import x509
 
 from kubewire.errors import PEER_ERRORS, ApiError, describe
+from kubewire.pem import Pem
 from kubewire.resources import Resource
-from kubewire.tls import Pem
 from yurthub.certificates.slots import Slot
 from yurthub.doctor.findings import CannotTell, Finding, Findings, fault, ok, warning
 from yurthub.doctor.node import Node

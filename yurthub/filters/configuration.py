@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kubewire.resources import Resource
+from yurthub.config.values import FILTER_NAMES
 from yurthub.filters.interface import Filter
-from yurthub.filters.names import FILTER_NAMES
 from yurthub.filters.redirection import ForwardKubeSvcTraffic, InClusterConfig, MasterService, ServiceEnvUpdater
 from yurthub.filters.services import DiscardCloudService, NodePortIsolation
 from yurthub.filters.topology import ServiceTopology

@@ -14,7 +14,7 @@ from pathlib import Path
 from coordinator.contract import NODE_PREFIX
 from kubewire.errors import ConfigError
 from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
-from kubewire.tls import KeyPair, Pem, common_name
+from kubewire.pem import KeyPair, Pem, common_name
 from yurthub.certificates.slots import Held, Slot
 from yurthub.config import KUBELET_MODE
 from yurthub.installing import layout

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from kubewire.errors import ConfigError
-from kubewire.tls import KeyPair, Pem
+from kubewire.pem import KeyPair, Pem
 from yurthub.certificates.slots import Held
 from yurthub.config import Settings
 

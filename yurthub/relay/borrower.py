@@ -12,8 +12,9 @@ import structlog
 from coordinator.protocol import RelayNote
 from kubewire.client.dial import Hop
 from kubewire.errors import PEER_ERRORS, describe
+from kubewire.pem import KeyPair
 from kubewire.tasks import Backoff, Owner, Signal, first_of, now
-from kubewire.tls import KeyPair, client_context
+from kubewire.tls import client_context
 from yurthub.cloud import Cloud
 from yurthub.cloud_check import require_working
 from yurthub.config import Settings

@@ -11,16 +11,17 @@ from collections import Counter
 import structlog
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from coordinator.certs import Authority
 from coordinator.pki import NODE, PoolIdentity
 from coordinator.protocol import RelayNote
 from kubewire import flags, limits
+from kubewire.authority import Authority
 from kubewire.client.dial import DIAL_ERRORS, Endpoint, Streams, Traffic, fingerprint, keep_alive, reach
 from kubewire.clock import CLOCK
 from kubewire.errors import describe
 from kubewire.handshakes import TlsPort
+from kubewire.pem import KeyPair, Pem, key_pem
 from kubewire.tasks import Owner, Signal, first_of, now
-from kubewire.tls import ChangingContext, KeyPair, Pem, check_end, key_pem, leave_dates, peer_end
+from kubewire.tls import ChangingContext, check_end, leave_dates, peer_end
 from yurthub.cloud import Cloud
 from yurthub.config import Settings
 from yurthub.coordinators import Coordinators

@@ -18,11 +18,11 @@ from kubewire.tasks import Owner
 from kubewire.watching import Watch
 from tests.support.filters import KEYS, comparable, expected, random_inputs, random_object
 from tests.support.mirrors import query
+from yurthub.config.values import FILTER_NAMES
 from yurthub.filters.chain import Chain, Results
 from yurthub.filters.configuration import FILTERS
 from yurthub.filters.interface import Inputs
 from yurthub.filters.listings import Listings
-from yurthub.filters.names import FILTER_NAMES
 from yurthub.filters.sieve import Sieve
 from yurthub.filters.views import Views
 from yurthub.forward import one_chunk

@@ -38,7 +38,7 @@ def test_the_table_and_the_code_agree(capsys):
 def test_the_manuals_metrics_exist():
     named = set(re.findall(r"`(yurthub_[a-z_]+?)(?:_total)?`", MANUAL))
     assert len(named) > 8
-    assert named <= set(re.findall(r'"(yurthub_[a-z_]+)"', (ROOT / "yurthub" / "metrics.py").read_text()))
+    assert named <= set(re.findall(r'"(yurthub_[a-z_]+)"', "".join(map(Path.read_text, ROOT.glob("yurthub/**/*.py")))))
 
 
 @pytest.mark.parametrize("name", UNNEEDED)
