@@ -7,6 +7,7 @@ WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY requirements requirements
 COPY kubewire kubewire
+COPY poolapi poolapi
 COPY coordinator coordinator
 COPY yurthub yurthub
 COPY nfd_agent nfd_agent

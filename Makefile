@@ -36,18 +36,18 @@ test-long: compiled
 	$(PYTEST) -m long
 
 # On the oldest versions that pyproject.toml allows: quick tests that between them use each dependency.
-LOWEST_TESTS := tests/formats tests/kubewire/test_http2.py tests/kubewire/test_parsers.py \
-	tests/kubewire/test_serving.py tests/coordinator/test_deltas.py tests/nfd_agent/test_rules.py
+LOWEST_TESTS := tests/formats tests/kubewire/client/test_http2.py tests/kubewire/test_parsers.py \
+	tests/kubewire/watchcache/test_cacher.py tests/poolapi/test_deltas.py tests/nfd_agent/test_rules.py
 test-lowest: .venv/lowest/installed
 	.venv/lowest/bin/pytest -q -p no:cacheprovider $(or $(TESTS),$(LOWEST_TESTS))
 
 # With PYTHONDONTWRITEBYTECODE set, each hub that a test starts would compile the source again.
 compiled: .venv/dev
-	@$(BIN)/python -m compileall -q kubewire coordinator yurthub nfd_agent lab
+	@$(BIN)/python -m compileall -q kubewire poolapi coordinator yurthub nfd_agent lab
 
 # PARTS is "all" or some of the benchmarks. PEER is NAME=COMMAND, another proxy to compare.
 bench: .venv/bench
-	@$(BIN)/python -m compileall -q kubewire coordinator yurthub nfd_agent
+	@$(BIN)/python -m compileall -q kubewire poolapi coordinator yurthub nfd_agent
 	@$(BIN)/python -m bench $(PARTS) $(if $(PEER),--peer "$$PEER")
 
 fuzz: .venv/dev .venv/fuzz

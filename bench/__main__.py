@@ -11,7 +11,7 @@ from bench import chart, figures
 from bench.compare import compare
 from bench.contenders import ALONE, DIRECT, GATEWAY, PLACEHOLDERS, POOL, Contender, other_proxy
 from bench.report import report
-from kubewire.program import print_table
+from kubewire.runtime.program import print_table
 from lab.story import Narrator, tell
 
 _COMPARISON = "compare"

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from kubewire.program import print_table
-from kubewire.tasks import Owner
+from kubewire.runtime.program import print_table
+from kubewire.runtime.tasks import Owner
 from lab.api import PROTOBUF
 from lab.cluster import Cluster, start_cluster
 from lab.processes import eventually

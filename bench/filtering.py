@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench.report import Row, run_part
-from kubewire import protobuf
-from kubewire.decoding import decode_list
-from kubewire.negotiation import Encoding
+from kubewire.api.negotiation import Encoding
+from kubewire.codec import protobuf
+from kubewire.codec.decoding import decode_list
 from lab.api import PROTOBUF
 from lab.cluster import Cluster, start_cluster
 from lab.processes import eventually

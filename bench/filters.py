@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from kubewire.program import print_table
+from kubewire.runtime.program import print_table
 from lab.cluster import start_cluster
 from lab.node import start_node
 from lab.site import start_site

@@ -12,8 +12,8 @@ import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from kubewire.program import print_table
-from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
+from kubewire.api.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
+from kubewire.runtime.program import print_table
 from lab import usage
 from lab.api import PROTOBUF, Api
 from lab.cluster import start_cluster

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from kubewire.program import print_table
+from kubewire.runtime.program import print_table
 from lab.cluster import Cluster, start_cluster
 from lab.fleet import Member, add_node, agents_in, define_kinds, relabel
 from lab.processes import eventually

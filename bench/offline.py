@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from kubewire.program import print_table
+from kubewire.runtime.program import print_table
 from lab.node import missing
 from lab.processes import eventually
 from lab.shop import Shop, open_shop

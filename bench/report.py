@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kubewire.program import print_table
+from kubewire.runtime.program import print_table
 from lab.story import Narrator, tell
 
 

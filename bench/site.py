@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable
 from pathlib import Path
 
-from kubewire.program import print_table
+from kubewire.runtime.program import print_table
 from lab.node import missing
 from lab.story import tell
 from lab.two_nodes import open_two_nodes

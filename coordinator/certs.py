@@ -8,11 +8,11 @@ from pathlib import Path
 
 from cryptography import x509
 
-from coordinator.pki import COORDINATOR, NODE, PoolCredential, PoolIdentity, pool_subject
-from kubewire.authority import Authority, host_name
 from kubewire.errors import ConfigError, describe
-from kubewire.files import replace_file
-from kubewire.pem import KeyPair, Pem, alternative_names, issued_by, key_pem
+from kubewire.pki.authority import Authority, host_name
+from kubewire.pki.pem import KeyPair, Pem, alternative_names, issued_by, key_pem
+from kubewire.runtime.files import replace_file
+from poolapi.identity import COORDINATOR, NODE, PoolCredential, PoolIdentity, pool_subject
 
 _OWN_MACHINE = ("localhost", "127.0.0.1", "::1")
 

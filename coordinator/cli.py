@@ -13,19 +13,19 @@ import msgspec
 import uvloop
 
 from coordinator.certs import init_pool
-from coordinator.client import PoolClient
 from coordinator.gateway import command as gateway_command
-from coordinator.pki import COORDINATOR, PoolCredential, PoolIdentity
-from coordinator.protocol import PoolStatus
-from coordinator.server import CoordinatorSettings, run_coordinator
-from coordinator.store.etcd_gateway import EtcdSettings
-from kubewire import flags, logs
-from kubewire.apiclient import ApiClient
+from coordinator.server.daemon import CoordinatorSettings, run_coordinator
+from coordinator.server.store.etcd_gateway import EtcdSettings
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.kubeconfig import in_pod, load_kubeconfig, load_service_account
 from kubewire.errors import PEER_ERRORS, ConfigError
-from kubewire.kubeconfig import in_pod, load_kubeconfig, load_service_account
-from kubewire.pem import KeyPair, Pem
-from kubewire.program import print_table, release, run_command, run_daemon
-from kubewire.tls import client_context
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.pki.tls import client_context
+from kubewire.runtime import flags, logs
+from kubewire.runtime.program import print_table, release, run_command, run_daemon
+from poolapi.client import PoolClient
+from poolapi.identity import COORDINATOR, PoolCredential, PoolIdentity
+from poolapi.protocol import PoolStatus
 
 DEFAULT_PORT = 10270
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from kubewire import limits
-from kubewire.entries import Entry, Shape
+from kubewire.codec.objects import Entry, Shape
 
 _EVENT_OVERHEAD = 500  # about what the Python objects around an event's bytes take
 _VERSION = attrgetter("entry.version")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from datetime import UTC, datetime
 
-from coordinator.contract import AUTONOMY_DURATION
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.cluster import Cluster
+from poolapi.contract import AUTONOMY_DURATION
 
 CONTROLLERS = ("node-lifecycle-controller", "taint-eviction-controller", "replicaset", "podgc")
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"

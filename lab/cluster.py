@@ -18,8 +18,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import NameOID
 
-from kubewire.authority import Authority, host_name
-from kubewire.pem import key_pem
+from kubewire.pki.authority import Authority, host_name
+from kubewire.pki.pem import key_pem
 from lab.api import Api
 from lab.etcd import Etcd, start_etcd
 from lab.processes import Daemon, Outcome, as_flags, eventually, free_port, run

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from kubewire.program import print_table
+from kubewire.runtime.program import print_table
 from lab.api import JSON, PROTOBUF
 from lab.cluster import start_cluster
 from lab.comparison import Arrangement, direct, measure, through

@@ -13,10 +13,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from coordinator.store.etcd_gateway import EtcdSettings
-from kubewire.authority import Authority, host_name
-from kubewire.pem import PEM, KeyPair, Pem
-from kubewire.tls import client_context
+from coordinator.server.store.etcd_gateway import EtcdSettings
+from kubewire.pki.authority import Authority, host_name
+from kubewire.pki.pem import PEM, KeyPair, Pem
+from kubewire.pki.tls import client_context
 from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventually, free_port, run
 from lab.programs import program
 

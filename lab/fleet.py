@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kubewire.resources import Resource
+from kubewire.api.resources import Resource
 from lab.api import Api
 from lab.cluster import Cluster
 from lab.processes import Daemon, Outcome, eventually, free_port, run

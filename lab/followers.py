@@ -20,18 +20,18 @@ from urllib.parse import quote
 import msgspec
 import uvloop
 
-from coordinator.client import PoolClient
-from coordinator.pki import PoolCredential
-from coordinator.protocol import PREFIX, Report, View
-from coordinator.statements import NO_NEWS, POLL_SECONDS, News, PodState, Statement
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import ENDPOINT_SLICES, PROTOBUF_TYPES, SERVICES, Resource
 from kubewire.client.messages import Request
-from kubewire.decoding import decode_event, decode_list, item_stamp
+from kubewire.codec.decoding import decode_event, decode_list, item_stamp
+from kubewire.codec.framing import Framer
 from kubewire.errors import PEER_ERRORS
-from kubewire.framing import Framer
-from kubewire.negotiation import Encoding
-from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES, SERVICES, Resource
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.processes import eventually
+from poolapi.client import PoolClient
+from poolapi.identity import PoolCredential
+from poolapi.pod_reports import NO_NEWS, POLL_SECONDS, News, PodState, Statement
+from poolapi.protocol import PREFIX, Report, View
 
 PODS = 20
 _PERIOD = 2.0

@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from coordinator.gateway.client import GatewayConnection
-from coordinator.gateway.receiver import Receiver
+from kubewire.api.resources import ResourceType
 from kubewire.client.dial import Endpoint, Traffic, dial
-from kubewire.entries import Entry, Shape
+from kubewire.codec.objects import Entry, Shape
 from kubewire.errors import PEER_ERRORS, ApiError
-from kubewire.feed import Feed, Position
 from kubewire.mirror import Event, Mirror
-from kubewire.resources import ResourceType
-from kubewire.tasks import Owner
+from kubewire.reflector.reflector import Feed, Position
+from kubewire.runtime.tasks import Owner
 from lab.api import Api
 from lab.cluster import Audited, Identity
 from lab.processes import Daemon, as_flags, free_port
 from lab.relay import Relay
 from lab.site import Hub, Site
+from poolapi.deltastream.client import GatewayConnection
+from poolapi.deltastream.receiver import Receiver
 
 _TRIES = 10
 _LISTED: WeakValueDictionary[bytes, Entry] = WeakValueDictionary()

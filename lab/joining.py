@@ -8,10 +8,10 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from coordinator.contract import POOL_GROUP_PREFIX, config_maps
-from kubewire.pem import Pem
+from kubewire.pki.pem import Pem
 from lab.cluster import Cluster
 from lab.processes import Daemon, eventually
+from poolapi.contract import POOL_GROUP_PREFIX, config_maps
 
 CONTROLLERS = ("csrapproving", "csrsigning", "bootstrapsigner", "serviceaccount-token")
 KUBEADM_GROUP = "system:bootstrappers:kubeadm:default-node-token"

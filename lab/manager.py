@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from coordinator.contract import POOL_LABEL
 from lab.api import Api
 from lab.charts import helm
 from lab.cluster import NODE_RBAC, Cluster
 from lab.joining import Invitation, invite
 from lab.processes import Daemon, free_port
+from poolapi.contract import POOL_LABEL
 
 CHART = Path(__file__).parent.parent / "charts" / "yurthub"
 NAMESPACE = "yurthub-system"

@@ -6,8 +6,8 @@ import signal
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-from kubewire import web
-from kubewire.server import listen
+from kubewire.server import web
+from kubewire.server.listener import listen
 from lab.cluster import Cluster
 from lab.processes import Daemon, free_port
 from lab.relay import Relay

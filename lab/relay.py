@@ -8,7 +8,7 @@ import socket
 import ssl
 from collections.abc import Callable
 
-from kubewire.tasks import Owner, first_of, now
+from kubewire.runtime.tasks import Owner, first_of, now
 from lab.processes import free_port
 
 _DOWN, _UP = 0, 1

@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.api import JSON, PROTOBUF, Api
 from lab.processes import eventually
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from kubewire import flags, logs
-from kubewire.durations import parse_duration
-from kubewire.program import release
-from kubewire.resources import is_dns_label
-from kubewire.selectors import is_label_value, parse_labels
+from kubewire.api.durations import parse_duration
+from kubewire.api.resources import is_dns_label
+from kubewire.api.selectors import is_label_value, parse_labels
+from kubewire.runtime import flags, logs
+from kubewire.runtime.program import release
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX, parse_prefix, parse_share
 
 _SWITCH = "BOOL"

@@ -16,14 +16,14 @@ from pathlib import Path
 import structlog
 import uvloop
 
-from kubewire import logs
-from kubewire.apiclient import ApiClient
+from kubewire.api.resources import is_dns_subdomain
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.kubeconfig import in_pod
+from kubewire.client.leader_election import LeaderElection, LeaseTimings
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
-from kubewire.kubeconfig import in_pod
-from kubewire.leases import LeaderElection, LeaseTimings
-from kubewire.program import Essentials, release, run_command, run_daemon
-from kubewire.resources import is_dns_subdomain
-from kubewire.server import listen
+from kubewire.runtime import logs
+from kubewire.runtime.program import Essentials, release, run_command, run_daemon
+from kubewire.server.listener import listen
 from nfd_agent import queries
 from nfd_agent.aggregate.job import Aggregate
 from nfd_agent.aggregate.lifting import Lifter

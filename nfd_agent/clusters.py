@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from kubewire.rest import Object
+from kubewire.client.rest import Object
 from nfd_agent import ownership
 from nfd_agent.kinds import CLUSTER_ID_LABEL
 

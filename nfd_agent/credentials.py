@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.kubeconfig import in_pod, load_kubeconfig, load_service_account
 from kubewire.errors import ConfigError
-from kubewire.kubeconfig import in_pod, load_kubeconfig, load_service_account
-from kubewire.program import release
+from kubewire.runtime.program import release
 
 
 def user_agent() -> str:

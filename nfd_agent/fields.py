@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kubewire.flags import suggestion
+from kubewire.runtime.flags import suggestion
 
 
 def quoted(value: str) -> str:

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ApiError
-from kubewire.informer import Informer
-from kubewire.rest import Object
+from kubewire.reflector.informer import Informer
 
 
 class Job(ABC):

@@ -1,6 +1,6 @@
 """The resources that nfd-agent reads and writes."""
 
-from kubewire.resources import Resource
+from kubewire.api.resources import Resource
 
 NODES = Resource("", "v1", "nodes")
 RULES = Resource("nfd.k8s-sigs.io", "v1alpha1", "nodefeaturerules")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kubewire import web
-from kubewire.management import ManagementHandler
-from kubewire.metrics import Metric, counter, gauge
-from kubewire.program import release
+from kubewire.runtime.metrics import Metric, counter, gauge
+from kubewire.runtime.program import release
+from kubewire.server import web
+from kubewire.server.management import ManagementHandler
 from nfd_agent.runner import Runner
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kubewire import limits as wire_limits
-from kubewire.documents import read_documents
 from kubewire.errors import ConfigError
+from kubewire.runtime.documents import read_documents
 from nfd_agent import limits
 from nfd_agent.fields import inside, mapping, quoted, sequence, text
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import base64
 from pathlib import Path
 
-from kubewire import flags
-from kubewire.apiclient import ApiClient
+from kubewire.api.resources import is_dns_label
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.kubeconfig import Kubeconfig
+from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
-from kubewire.informer import Collection, Informer
-from kubewire.kubeconfig import Kubeconfig
-from kubewire.pem import Pem
-from kubewire.resources import is_dns_label
-from kubewire.rest import Object
+from kubewire.pki.pem import Pem
+from kubewire.reflector.informer import Collection, Informer
+from kubewire.runtime import flags
 from nfd_agent.clusters import ManagedCluster
 from nfd_agent.credentials import connect, user_agent
 from nfd_agent.fields import quoted

@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from kubewire.program import print_table, printable
+from kubewire.runtime.program import print_table, printable
 
 
 def print_json(value: object) -> None:

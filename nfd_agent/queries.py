@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kubewire.apiclient import ApiClient
+from kubewire.api.selectors import LabelRequirement
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError
-from kubewire.informer import Collection, Informer
-from kubewire.rest import Object
-from kubewire.selectors import LabelRequirement
+from kubewire.reflector.informer import Collection, Informer
 from nfd_agent import ownership
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX
 from nfd_agent.clusters import ManagedCluster

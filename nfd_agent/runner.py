@@ -9,11 +9,11 @@ from typing import Any
 
 import structlog
 
+from kubewire.client.leader_election import LeaderElection
 from kubewire.errors import PEER_ERRORS, LinkError, describe
-from kubewire.informer import Informer
-from kubewire.leases import LeaderElection
-from kubewire.program import Essentials
-from kubewire.tasks import Backoff, Signal
+from kubewire.reflector.informer import Informer
+from kubewire.runtime.program import Essentials
+from kubewire.runtime.tasks import Backoff, Signal
 from nfd_agent.job import Job, is_stale
 
 log = structlog.get_logger()

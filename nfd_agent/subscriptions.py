@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kubewire.flags import suggestion
-from kubewire.selectors import LabelRequirement, is_label_key, is_label_value
+from kubewire.api.selectors import LabelRequirement, is_label_key, is_label_value
+from kubewire.runtime.flags import suggestion
 from nfd_agent.fields import inside, mapping, quoted, sequence, text, text_mapping, texts
 from nfd_agent.kinds import RULES
 

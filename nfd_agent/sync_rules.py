@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import structlog
 
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.rest import Object
 from kubewire.errors import ApiError, describe
-from kubewire.informer import Collection, Informer
-from kubewire.rest import Object
+from kubewire.reflector.informer import Collection, Informer
 from nfd_agent import ownership
 from nfd_agent.clusters import ManagedCluster
 from nfd_agent.job import Job, is_stale

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kubewire.version import VERSION
 from release import interpreter
-from yurthub.installing.bundle import COMMANDS, MACHINES, write_manifest
+from yurthub.cli.install.bundle import COMMANDS, MACHINES, write_manifest
 
 SOURCE = Path(__file__).parent.parent
 _CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}

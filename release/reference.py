@@ -12,8 +12,8 @@ from unittest import mock
 
 import coordinator.cli
 import nfd_agent.cli
-import yurthub.cli
-from kubewire import flags
+import yurthub.cli.main
+from kubewire.runtime import flags
 
 _HEAD = """# Commands and flags
 
@@ -107,8 +107,8 @@ def _section(name: str, about: str, rows: list[_Row], described_under: dict[_Row
 def parsers() -> dict[str, argparse.ArgumentParser]:
     """By command. A parser that knows its own subcommands stands for them too."""
     return {
-        "yurthub": _parser_of(yurthub.cli.main),
-        **{f"yurthub {word}": _parser_of(yurthub.cli.main, word) for word in yurthub.cli.SUBCOMMANDS},
+        "yurthub": _parser_of(yurthub.cli.main.main),
+        **{f"yurthub {word}": _parser_of(yurthub.cli.main.main, word) for word in yurthub.cli.main.SUBCOMMANDS},
         "pool-coordinator": _parser_of(coordinator.cli.main),
         "nfd-agent": _parser_of(nfd_agent.cli.main),
     }

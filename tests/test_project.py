@@ -19,8 +19,8 @@ from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
 from release import bundle, reference
 from tests.support.needs import need_program
-from yurthub.cli import daemon_parser
-from yurthub.doctor.command import CHECKS, OFFLINE_CHECKS
+from yurthub.cli.doctor.command import CHECKS, OFFLINE_CHECKS
+from yurthub.cli.main import daemon_parser
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "docs" / "reference.md"

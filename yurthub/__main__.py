@@ -1,3 +1,3 @@
-from yurthub.cli import main
+from yurthub.cli.main import main
 
 raise SystemExit(main())

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
-from kubewire.metrics import Metric
-from kubewire.program import Essentials
-from kubewire.restarts import Restarter
+from kubewire.runtime.metrics import Metric
+from kubewire.runtime.program import Essentials
+from kubewire.runtime.restarts import Restarter
 
 Loops = dict[str, Callable[[], Awaitable[None]]]
 C = TypeVar("C", bound="Component")

@@ -10,49 +10,49 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
 
-from kubewire.clock import CLOCK
-from kubewire.program import Essentials, release
-from kubewire.resources import Resource
-from kubewire.server import listen
-from kubewire.tasks import first_of
-from yurthub.access import Access
-from yurthub.apiservers import ApiserverChooser
-from yurthub.certificates.keeper import Certificates
-from yurthub.certificates.node import NodeCredential
-from yurthub.certificates.origin import Origin, OriginGuard
-from yurthub.cloud import Cloud
+from kubewire.api.resources import Resource
+from kubewire.runtime.clock import CLOCK
+from kubewire.runtime.program import Essentials, release
+from kubewire.runtime.tasks import first_of
+from kubewire.server.listener import listen
+from yurthub.admin.control_socket import serve_control
+from yurthub.admin.handler import Management
+from yurthub.admin.ota import Ota
+from yurthub.authz.authenticator import Identifier
+from yurthub.authz.authorizer import Access
+from yurthub.authz.decisions import Decisions
+from yurthub.certificates.component import Certificates
 from yurthub.component import Components
 from yurthub.config import Settings
-from yurthub.coordinators import Coordinators
-from yurthub.decisions import Decisions
-from yurthub.filters.filtering import Filtering
+from yurthub.config.openyurt_flags import warn_of
+from yurthub.credentials.node import NodeCredential
+from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.origin import Origin, OriginGuard
+from yurthub.diskcache.restores import RestoreDetector
+from yurthub.diskcache.writes.handlers import WriteHandlers
+from yurthub.diskcache.writes.objects import ObjectWrites
+from yurthub.diskcache.writes.token_requests import Grants
 from yurthub.filters.inputs import Gatherer
-from yurthub.from_cloud import CloudBackend
-from yurthub.from_disk import DiskBackend
-from yurthub.gate import Gate
-from yurthub.identity import Identifier
-from yurthub.link import Link
-from yurthub.management import Management
-from yurthub.membership import Membership, NoPool
-from yurthub.mirror_reads import MirrorReads
-from yurthub.offline.cache import Cache
-from yurthub.offline.control import serve_control
-from yurthub.offline.grants import Grants
-from yurthub.offline.overlay import Overlay
-from yurthub.offline.pods import LivePods
-from yurthub.offline.site import Site
-from yurthub.offline.write_handlers import WriteHandlers
-from yurthub.offline.writes import ObjectWrites
-from yurthub.open_watches import OpenWatches
-from yurthub.openyurt.flags import warn_of
-from yurthub.openyurt.ota import Ota
-from yurthub.pods_port import PodsPort
-from yurthub.restores import RestoreDetector
-from yurthub.scope import Scope
-from yurthub.share import Share
-from yurthub.shares import Shares
-from yurthub.stale_watches import StaleWatches
-from yurthub.timekeeping import Timekeeper
+from yurthub.filters.manager import Filtering
+from yurthub.mirrors.controller import Share
+from yurthub.mirrors.registry import Shares
+from yurthub.mirrors.scope import Scope
+from yurthub.overlay.local_pods import LivePods
+from yurthub.overlay.overlay import Overlay
+from yurthub.overlay.pod_reports import Site
+from yurthub.pool.coordinators import Coordinators
+from yurthub.pool.membership import Membership, NoPool
+from yurthub.proxy.from_cloud import CloudBackend
+from yurthub.proxy.from_disk import DiskBackend
+from yurthub.proxy.from_mirror import MirrorReads
+from yurthub.proxy.handler import Gate
+from yurthub.proxy.open_watches import OpenWatches
+from yurthub.proxy.pods_port import PodsPort
+from yurthub.proxy.stale_watches import StaleWatches
+from yurthub.upstream.apiservers import ApiserverChooser
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+from yurthub.upstream.timekeeping import Timekeeper
 
 log = structlog.get_logger()
 
@@ -75,11 +75,11 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     # The pool. What few hubs use is imported only when it is turned on.
     membership = Membership(coordinators, settings, link) if coordinators else None
     if membership and settings.enable_relay:
-        from yurthub.relay.part import Relay
+        from yurthub.pool.relay.component import Relay
 
         await hub.start(Relay(settings, membership, cloud, link))
     if settings.embed_coordinator:
-        from yurthub.embedding import EmbeddedCoordinator
+        from yurthub.pool.embedded import EmbeddedCoordinator
 
         await hub.start(EmbeddedCoordinator(settings, has_run=origin.has_run))
     if coordinators:
@@ -99,7 +99,7 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     scope = await hub.start(Scope(settings, cloud, cache.store))
     gateway = None
     if settings.gateway_addr:
-        from yurthub.gateway import Gateway
+        from yurthub.mirrors.gateway import Gateway
 
         gateway = await hub.start(Gateway(settings.gateway_addr, settings, cloud))
 

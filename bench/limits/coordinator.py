@@ -10,12 +10,12 @@ from bench.limits.http_cases import OLDEST, http_cases
 from bench.limits.senders import PIECE, Port, chunk, endless, head, worst_of
 from bench.limits.trial import COORDINATOR_CAP, Bystander, Case, try_cases, under
 from bench.report import Row
-from coordinator.protocol import MOST_RESOURCES, PREFIX
-from coordinator.statements import MOST_PODS, STATEMENT_BYTES
 from kubewire.limits import WATCH_EVENT
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.site import Site
 from lab.watchers import list_version
+from poolapi.pod_reports import MOST_PODS, STATEMENT_BYTES
+from poolapi.protocol import MOST_RESOURCES, PREFIX
 
 
 def member_tls(site: Site, short: str) -> ssl.SSLContext:

@@ -9,14 +9,14 @@ from bench.limits.http_cases import OLDEST
 from bench.limits.senders import CLOSED, Port, closing, crowd
 from bench.limits.trial import GATEWAY_CAP, Bystander, Case, try_cases, under
 from bench.report import Row
-from coordinator.gateway import protocol
 from coordinator.gateway.listener import MOST_OF_ONE_USER
-from coordinator.gateway.protocol import Digests, End, FromGateway, Hello, Message, Subscribe
 from kubewire.limits import KIB
 from lab.gateway import client_tls, start_gateway
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.site import Site
 from lab.watchers import list_version
+from poolapi.deltastream import protocol
+from poolapi.deltastream.protocol import Digests, End, FromGateway, Hello, Message, Subscribe
 
 
 def _saying(*messages: Message) -> bytes:

@@ -14,8 +14,8 @@ from bench.report import Row
 from lab.processes import eventually, free_port
 from lab.rollout import Rollout
 from lab.site import Site
-from yurthub.relay.lender import MOST_OF_ONE_NODE
-from yurthub.relay.tunnel import HEAD_BYTES
+from yurthub.pool.relay.server import MOST_OF_ONE_NODE
+from yurthub.pool.relay.tunnel import HEAD_BYTES
 
 
 async def measure(site: Site, rollout: Rollout) -> list[Row]:

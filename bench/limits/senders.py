@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench.limits.trial import Refusal
 from kubewire.limits import KIB, MIB
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.relay import tcp_socket
 
 CLOSED = "closed"

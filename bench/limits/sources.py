@@ -14,9 +14,9 @@ import aiohttp
 from bench.limits.senders import PIECE, endless
 from bench.limits.trial import HUB_CAP, Bystander, Case, Refusal, try_cases, under
 from bench.report import Row
-from kubewire import web
 from kubewire.limits import MIB, WATCH_EVENT
-from kubewire.server import listen
+from kubewire.server import web
+from kubewire.server.listener import listen
 from lab.api import JSON, Api
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES_PATH, Rollout

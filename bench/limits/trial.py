@@ -13,7 +13,7 @@ import aiohttp
 
 from bench.report import Row
 from kubewire.limits import MIB
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.api import PROTOBUF, Api
 from lab.processes import Daemon
 from lab.rollout import SLICES_PATH, Rollout

@@ -16,7 +16,7 @@ from bench.soak.churn import FILTERED, PATIENCE, Churn
 from bench.soak.flatness import FEWEST_ROUNDS, Reading, judge
 from bench.soak.informers import Informer, state_at
 from bench.soak.pool import Pool
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.api import Api
 from lab.cluster import start_cluster
 from lab.processes import eventually

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from kubewire import flags
-from kubewire.apiclient import ApiClient
-from kubewire.program import run_daemon
+from kubewire.client.apiclient import ApiClient
+from kubewire.runtime import flags
+from kubewire.runtime.program import run_daemon
 
 DEFAULT_PORT = 10272
 

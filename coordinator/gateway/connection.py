@@ -10,16 +10,16 @@ from functools import partial
 
 import structlog
 
-from coordinator.gateway import protocol
-from coordinator.gateway.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe
 from coordinator.gateway.reviews import Peer, Reviews
 from coordinator.gateway.sender import Sender, TooYoungError
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
-from kubewire.crowd import CROWD
+from kubewire.api.resources import Resource
 from kubewire.errors import ApiError, WireError, bad_request, conflict, describe
-from kubewire.resources import Resource
-from kubewire.tasks import Owner, Signal, first_of, now
+from kubewire.runtime.tasks import Owner, Signal, first_of, now
+from kubewire.server.memory_budget import CROWD
+from poolapi.deltastream import protocol
+from poolapi.deltastream.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe
 
 log = structlog.get_logger()
 

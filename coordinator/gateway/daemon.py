@@ -12,13 +12,13 @@ import structlog
 from coordinator.gateway.listener import Listener, TlsFiles
 from coordinator.gateway.reviews import Reviews
 from coordinator.gateway.upstream import Upstreams
-from kubewire import web
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, describe
-from kubewire.management import ManagementHandler
-from kubewire.metrics import Metric, counter, gauge
-from kubewire.program import Essentials, release
-from kubewire.server import json_reply, listen
+from kubewire.runtime.metrics import Metric, counter, gauge
+from kubewire.runtime.program import Essentials, release
+from kubewire.server import web
+from kubewire.server.listener import json_reply, listen
+from kubewire.server.management import ManagementHandler
 
 log = structlog.get_logger()
 

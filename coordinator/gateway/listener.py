@@ -16,11 +16,11 @@ from coordinator.gateway.reviews import Peer, Reviews
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
 from kubewire.errors import ConfigError, describe
-from kubewire.handshakes import TlsPort
-from kubewire.pem import KeyPair, Pem
-from kubewire.reloading import Reloader
-from kubewire.tasks import Owner
-from kubewire.tls import ChangingContext
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.pki.reloading import Reloader
+from kubewire.pki.tls import ChangingContext
+from kubewire.runtime.tasks import Owner
+from kubewire.server.tls_port import TlsPort
 
 log = structlog.get_logger()
 

@@ -10,10 +10,10 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from kubewire.apiclient import ApiClient
+from kubewire.api.resources import EVENTS, Resource
+from kubewire.client.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ApiError, describe, forbidden, too_many_requests, unavailable
-from kubewire.resources import EVENTS, Resource
-from kubewire.tasks import SingleFlight, now
+from kubewire.runtime.tasks import SingleFlight, now
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 _REUSE_SECONDS = 10.0

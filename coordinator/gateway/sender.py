@@ -6,14 +6,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from typing import cast
 
-from coordinator.gateway import deltas, protocol
-from coordinator.gateway.protocol import Bookmark, Change, Compare, Live, Message, Objects, Resume, State, Subscribe
 from coordinator.gateway.upstream import Upstream
 from kubewire import limits
-from kubewire.entries import Entry
+from kubewire.codec.objects import Entry
 from kubewire.errors import ApiError, conflict, expired, unavailable
 from kubewire.mirror import Event, cluster_of
-from kubewire.tasks import Pacer
+from kubewire.runtime.tasks import Pacer
+from poolapi.deltastream import deltas, protocol
+from poolapi.deltastream.protocol import Bookmark, Change, Compare, Live, Message, Objects, Resume, State, Subscribe
 
 _CATCH_UP_SECONDS = 3.0
 _DIGESTS_SECONDS = 600.0

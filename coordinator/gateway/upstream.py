@@ -12,17 +12,17 @@ from weakref import WeakKeyDictionary
 
 import structlog
 
-from coordinator.gateway import deltas
-from kubewire.apiclient import ApiClient
-from kubewire.cloud_source import REFUSALS, CloudSource
-from kubewire.entries import Entry
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import PROTOBUF_TYPES, Resource
+from kubewire.client.apiclient import ApiClient
+from kubewire.codec.objects import Entry
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, too_many_requests, unavailable
-from kubewire.feed import Feed
-from kubewire.listwatch import run_forever
 from kubewire.mirror import Event, Mirror
-from kubewire.negotiation import Encoding
-from kubewire.resources import PROTOBUF_TYPES, Resource
-from kubewire.tasks import Backoff, Owner, Signal, SingleFlight, first_of, now
+from kubewire.reflector.apiserver_source import REFUSALS, CloudSource
+from kubewire.reflector.listwatch import run_forever
+from kubewire.reflector.reflector import Feed
+from kubewire.runtime.tasks import Backoff, Owner, Signal, SingleFlight, first_of, now
+from poolapi.deltastream import deltas
 
 log = structlog.get_logger()
 

@@ -12,10 +12,10 @@ import time
 import msgspec
 import structlog
 
-from coordinator import contract
 from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import own_metadata
 from coordinator.manager.policy import invited
+from poolapi import contract
 
 log = structlog.get_logger()
 

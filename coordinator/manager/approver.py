@@ -12,18 +12,18 @@ from urllib.parse import quote
 
 import structlog
 
-from coordinator import contract
 from coordinator.manager.authority import pool_authority
 from coordinator.manager.controller import Controller
 from coordinator.manager.node_keys import NodeKeys
 from coordinator.manager.policy import Facts, NodeKey, Outcome, Verdict, judge, parse_request
 from coordinator.manager.state import State
-from coordinator.pki import pool_subject
-from kubewire.durations import parse_duration
+from kubewire.api.durations import parse_duration
+from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
-from kubewire.pem import PEM, Pem, common_name
-from kubewire.rest import Object
-from kubewire.tasks import Pacer
+from kubewire.pki.pem import PEM, Pem, common_name
+from kubewire.runtime.tasks import Pacer
+from poolapi import contract
+from poolapi.identity import pool_subject
 
 log = structlog.get_logger()
 

@@ -11,10 +11,10 @@ from cryptography import x509
 from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import decoded, encoded, own_metadata
 from coordinator.manager.state import State
-from coordinator.pki import MANAGED_CA
-from kubewire.authority import Authority
 from kubewire.errors import ConfigError
-from kubewire.pem import KeyPair, Pem, key_pem
+from kubewire.pki.authority import Authority
+from kubewire.pki.pem import KeyPair, Pem, key_pem
+from poolapi.identity import MANAGED_CA
 
 log = structlog.get_logger()
 

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import structlog
 
-from coordinator.contract import AUTONOMY_DURATION
 from coordinator.manager.controller import Controller
 from coordinator.manager.state import State
 from coordinator.manager.tolerations import NodeTerms, PodTerms, Step, decide, patch
-from kubewire.informer import Collection, Informer
-from kubewire.tasks import Pacer, first_of, now
+from kubewire.reflector.informer import Collection, Informer
+from kubewire.runtime.tasks import Pacer, first_of, now
+from poolapi.contract import AUTONOMY_DURATION
 
 log = structlog.get_logger()
 

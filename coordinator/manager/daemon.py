@@ -10,8 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
 
-from coordinator import contract
-from coordinator.contract import ClusterSettings
 from coordinator.manager.admission import Admission
 from coordinator.manager.approver import Approver
 from coordinator.manager.authority import AuthorityKeeper, pool_authority
@@ -19,15 +17,17 @@ from coordinator.manager.autonomy import Autonomy
 from coordinator.manager.controller import Controller, DeposedError
 from coordinator.manager.pools import Pools
 from coordinator.manager.state import State
-from kubewire import web
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.leader_election import LeaderElection, LeaseTimings
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
-from kubewire.leases import LeaderElection, LeaseTimings
-from kubewire.management import ManagementHandler
-from kubewire.metrics import Metric, counter, gauge
-from kubewire.program import Essentials, release
-from kubewire.server import json_reply, listen
-from kubewire.tasks import Backoff
+from kubewire.runtime.metrics import Metric, counter, gauge
+from kubewire.runtime.program import Essentials, release
+from kubewire.runtime.tasks import Backoff
+from kubewire.server import web
+from kubewire.server.listener import json_reply, listen
+from kubewire.server.management import ManagementHandler
+from poolapi import contract
+from poolapi.contract import ClusterSettings
 
 log = structlog.get_logger()
 

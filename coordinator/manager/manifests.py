@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from coordinator import contract
-from coordinator.contract import ClusterSettings
-from kubewire import flags
+from kubewire.runtime import flags
+from poolapi import contract
+from poolapi.contract import ClusterSettings
 
 Object = dict[str, Any]
 

@@ -14,7 +14,7 @@ import msgspec
 from coordinator.manager.manifests import own_metadata
 from coordinator.manager.policy import NodeKey
 from coordinator.manager.state import State
-from kubewire.durations import parse_duration
+from kubewire.api.durations import parse_duration
 
 FORMAT = 1
 _CONFIG_MAPS = 16  # each holds over 2,000 nodes, at the longest names

@@ -15,12 +15,12 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from coordinator import contract
-from coordinator.contract import NODE_PREFIX, NODES_GROUP, ClusterSettings
-from coordinator.pki import NODE, PoolIdentity
-from kubewire.durations import parse_duration
-from kubewire.pem import PEM, alternative_names, common_name, hosts_of, issued_by, key_pin
-from kubewire.resources import is_dns_subdomain
+from kubewire.api.durations import parse_duration
+from kubewire.api.resources import is_dns_subdomain
+from kubewire.pki.pem import PEM, alternative_names, common_name, hosts_of, issued_by, key_pin
+from poolapi import contract
+from poolapi.contract import NODE_PREFIX, NODES_GROUP, ClusterSettings
+from poolapi.identity import NODE, PoolIdentity
 
 PATIENCE = 120.0
 """How long a request for a pool waits for its Node and that Node's label."""

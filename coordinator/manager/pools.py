@@ -15,14 +15,14 @@ from coordinator.manager import manifests
 from coordinator.manager.authority import is_half_spent, pool_authority
 from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import DIGEST, POOL, Placement
-from coordinator.members import Members
-from coordinator.pki import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity, pool_subject
-from kubewire.authority import BACKDATE, Authority
-from kubewire.durations import parse_duration
+from kubewire.api.durations import parse_duration
+from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
-from kubewire.pem import KeyPair, Pem, issued_by
-from kubewire.rest import Object
-from kubewire.tasks import Pacer
+from kubewire.pki.authority import BACKDATE, Authority
+from kubewire.pki.pem import KeyPair, Pem, issued_by
+from kubewire.runtime.tasks import Pacer
+from poolapi.identity import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity, pool_subject
+from poolapi.members import Members
 
 log = structlog.get_logger()
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from coordinator import contract
-from coordinator.contract import ClusterSettings
 from coordinator.manager.manifests import ACCOUNT, MANAGED, Placement, placement
 from coordinator.manager.policy import NodeFacts, timestamp
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.rest import Object
 from kubewire.errors import WireError
-from kubewire.informer import Collection, Informer, whole_object
-from kubewire.rest import Object
-from kubewire.tasks import Signal
+from kubewire.reflector.informer import Collection, Informer, whole_object
+from kubewire.runtime.tasks import Signal
+from poolapi import contract
+from poolapi.contract import ClusterSettings
 
 T = TypeVar("T")
 

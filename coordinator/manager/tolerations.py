@@ -14,10 +14,10 @@ from enum import Enum, auto
 
 import msgspec
 
-from coordinator.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER
 from coordinator.manager.policy import timestamp
-from kubewire.durations import parse_duration
-from kubewire.rest import Object
+from kubewire.api.durations import parse_duration
+from kubewire.client.rest import Object
+from poolapi.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER
 
 RECORD = "yurthub.io/own-tolerations"
 TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")

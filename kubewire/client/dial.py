@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from kubewire import flags, limits
+from kubewire import limits
 from kubewire.client.proxies import Proxy
-from kubewire.clock import CLOCK
 from kubewire.errors import LinkError, describe
-from kubewire.pem import Pem
-from kubewire.tasks import now
-from kubewire.tls import check_end, client_context, leave_dates, peer_end
+from kubewire.pki.pem import Pem
+from kubewire.pki.tls import check_end, client_context, leave_dates, peer_end
+from kubewire.runtime import flags
+from kubewire.runtime.clock import CLOCK
+from kubewire.runtime.tasks import now
 
 READ_SIZE = 128 * limits.KIB
 DIAL_ERRORS = (OSError, ValueError, EOFError, asyncio.LimitOverrunError)

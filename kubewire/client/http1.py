@@ -12,7 +12,7 @@ from kubewire import limits
 from kubewire.client.dial import Channel
 from kubewire.client.messages import Request, Response
 from kubewire.errors import ApiError, LinkError, bad_request
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 
 
 class Http1Connection:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from kubewire import limits
-from kubewire.decoding import decode_status
+from kubewire.api.negotiation import Encoding
+from kubewire.codec.decoding import decode_status
+from kubewire.codec.framing import gunzip
 from kubewire.errors import ApiError, LinkError, WireError
-from kubewire.framing import gunzip
-from kubewire.negotiation import Encoding
 
 Headers = list[tuple[bytes, bytes]]
 """Names are in lower case. Values are bytes, so that a proxied one is not changed."""

@@ -8,7 +8,7 @@ import random
 from collections.abc import Hashable, Iterator
 
 from kubewire.errors import ApiError
-from kubewire.tasks import now
+from kubewire.runtime.tasks import now
 
 LONGEST_WAIT = 60
 _JITTER = 0.5

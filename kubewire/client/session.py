@@ -13,7 +13,7 @@ from kubewire.client.http1 import Http1Connection
 from kubewire.client.http2 import Http2Connection
 from kubewire.client.messages import Request, Response
 from kubewire.errors import LinkError
-from kubewire.tasks import Owner, SingleFlight, now
+from kubewire.runtime.tasks import Owner, SingleFlight, now
 
 _IDLE_HTTP1 = 8
 _IDLE_HTTP1_SECONDS = 60.0

@@ -11,7 +11,7 @@ import sysconfig
 from pathlib import Path
 
 from release.bundle import SOURCE, add_commands_and_units
-from yurthub.installing.bundle import COMMANDS, LOCATION_VARIABLE, write_manifest
+from yurthub.cli.install.bundle import COMMANDS, LOCATION_VARIABLE, write_manifest
 
 _LAUNCHER = f"""#!/bin/sh
 export {LOCATION_VARIABLE}="$(dirname "$(dirname "$(readlink -f "$0")")")"
@@ -23,7 +23,7 @@ exec /opt/python/bin/python{sysconfig.get_python_version()} -P -B -m @PACKAGE@ "
 
 def make_bundle(folder: Path, release: str, prelude: str = "") -> None:
     """`prelude` is shell that each command runs first, with which a release can be given a fault."""
-    for package in ("kubewire", *COMMANDS.values()):
+    for package in ("kubewire", "poolapi", *COMMANDS.values()):
         compileall.compile_dir(SOURCE / package, quiet=1)  # the machine cannot write there
     add_commands_and_units(folder, _LAUNCHER.replace("# PRELUDE", prelude))
     write_manifest(folder, release, platform.machine())

@@ -22,7 +22,7 @@ from lab.processes import Daemon, Outcome, as_flags, free_port
 from lab.programs import DNS_PACKAGES, program
 from lab.relay import Relay, Tap
 from lab.site import Hub, Site
-from yurthub.certificates.local import kubelet_folder
+from yurthub.credentials.kubelet import kubelet_folder
 
 
 class Node:

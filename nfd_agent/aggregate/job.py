@@ -8,10 +8,10 @@ from typing import Any
 
 import structlog
 
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
 from kubewire.errors import ApiError
-from kubewire.informer import Collection, Informer
-from kubewire.tasks import now
+from kubewire.reflector.informer import Collection, Informer
+from kubewire.runtime.tasks import now
 from nfd_agent import limits, ownership
 from nfd_agent.aggregate.lifting import Decision, Lifter, Plan
 from nfd_agent.aggregate.nodes import Node, is_schedulable

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-from kubewire.rest import Object
+from kubewire.client.rest import Object
 from nfd_agent.aggregate.thresholds import Thresholds
 from nfd_agent.rules.outputs import FEATURE_NAMESPACE
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from math import ceil
 
-from kubewire.selectors import is_label_key
+from kubewire.api.selectors import is_label_key
 from nfd_agent.fields import quoted
 
 DEFAULT_PREFIX = "node.clusternet.io/"

@@ -11,10 +11,10 @@ from typing import Any
 
 import structlog
 
-from kubewire.apiclient import ApiClient
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError
-from kubewire.informer import Collection, Informer
-from kubewire.rest import Object
+from kubewire.reflector.informer import Collection, Informer
 from nfd_agent import ownership
 from nfd_agent.discover.node_patches import Node, Patch, metadata_patch, resources_patch, taint_of, taints_patch
 from nfd_agent.features.model import Machine

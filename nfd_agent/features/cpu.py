@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from kubewire.selectors import parse_int64
+from kubewire.api.selectors import parse_int64
 from nfd_agent.features.cpu_flags import arm_flags, x86_flags
 from nfd_agent.features.host import Host, truth
 

@@ -6,8 +6,8 @@ import errno
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from kubewire.documents import decode_text
 from kubewire.errors import ConfigError, describe
+from kubewire.runtime.documents import decode_text
 from nfd_agent import limits
 from nfd_agent.features.host import Host
 from nfd_agent.fields import quoted

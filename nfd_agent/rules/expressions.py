@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kubewire.flags import suggestion
-from kubewire.selectors import parse_int64
+from kubewire.api.selectors import parse_int64
+from kubewire.runtime.flags import suggestion
 from nfd_agent.budget import Budget
 from nfd_agent.fields import mapping, quoted, text, texts
 from nfd_agent.patterns import Pattern

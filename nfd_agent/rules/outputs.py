@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from kubewire.selectors import is_label_key, is_label_value
+from kubewire.api.selectors import is_label_key, is_label_value
 from nfd_agent import limits, ownership
 from nfd_agent.features.model import Features
 from nfd_agent.fields import quoted

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kubewire.flags import suggestion
+from kubewire.runtime.flags import suggestion
 from nfd_agent import limits
 from nfd_agent.fields import quoted
 from nfd_agent.template.functions import FUNCTIONS

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from kubewire.selectors import parse_int64
+from kubewire.api.selectors import parse_int64
 from nfd_agent import limits
 from nfd_agent.patterns import Pattern
 from nfd_agent.template.values import check_length, kind_of, quote, show

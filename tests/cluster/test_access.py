@@ -11,9 +11,9 @@ import pytest
 from cryptography import x509
 
 from coordinator.certs import init_pool
-from kubewire.authority import Authority
-from kubewire.pem import KeyPair, Pem
-from kubewire.tasks import first_of
+from kubewire.pki.authority import Authority
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.runtime.tasks import first_of
 from lab.api import PROTOBUF
 from lab.processes import eventually, run
 from lab.rollout import SLICES, SLICES_PATH, slices_in

@@ -11,7 +11,7 @@ import h2.connection
 import pytest
 
 from kubewire.errors import ApiError
-from kubewire.server import listen, status_reply
+from kubewire.server.listener import listen, status_reply
 from lab.outages import etcd_dead, etcd_frozen, failing_balancer, leading_to
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES_PATH, slices_in

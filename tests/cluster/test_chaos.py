@@ -10,8 +10,8 @@ from functools import partial
 
 import pytest
 
-from coordinator.store.etcd import EtcdStore
-from kubewire.tasks import Owner, now
+from coordinator.server.store.etcd import EtcdStore
+from kubewire.runtime.tasks import Owner, now
 from lab.outages import OUTAGES
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES, Rollout

@@ -13,13 +13,13 @@ import pytest
 from cryptography import x509
 
 from coordinator.certs import init_pool
-from coordinator.contract import CSRS, KEY_SIGNER, NODE_SIGNER, POOL_SIGNER
-from kubewire.authority import host_name
-from kubewire.pem import KeyPair, Pem
-from kubewire.tls import server_context
+from kubewire.pki.authority import host_name
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.pki.tls import server_context
 from lab import clocks
 from lab.manager import invite_to, register
 from lab.processes import eventually
+from poolapi.contract import CSRS, KEY_SIGNER, NODE_SIGNER, POOL_SIGNER
 from tests.cluster.conftest import checked_site
 from tests.support.certificates import has_problem, is_healthy, pool_flags
 from tests.support.managed import CoordinatorPod, managed_cluster

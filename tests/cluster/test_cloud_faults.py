@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 from aiohttp import web
 
-from kubewire.server import listen
-from kubewire.tasks import Owner, first_of
+from kubewire.runtime.tasks import Owner, first_of
+from kubewire.server.listener import listen
 from lab.api import JSON
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in

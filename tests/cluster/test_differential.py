@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from kubewire import protobuf, schema
-from kubewire.decoding import decode_list
-from kubewire.negotiation import Encoding
+from kubewire.api.negotiation import Encoding
+from kubewire.codec import protobuf, schema
+from kubewire.codec.decoding import decode_list
 from lab.api import JSON, PROTOBUF
 from lab.cluster import start_cluster
 from lab.processes import eventually

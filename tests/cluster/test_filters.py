@@ -7,10 +7,10 @@ import json
 import aiohttp
 import pytest
 
-from kubewire.decoding import decode_item, open_envelope, split_event
-from kubewire.negotiation import Encoding
-from kubewire.protobuf import parse
-from kubewire.tasks import Owner
+from kubewire.api.negotiation import Encoding
+from kubewire.codec.decoding import decode_item, open_envelope, split_event
+from kubewire.codec.protobuf import parse
+from kubewire.runtime.tasks import Owner
 from lab.api import JSON, PROTOBUF
 from lab.processes import eventually
 from lab.rollout import slices_in

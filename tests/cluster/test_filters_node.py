@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from coordinator.contract import SETTINGS_NAME, SETTINGS_NAMESPACE, config_maps
 from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.node import start_node, web_pod
 from lab.processes import eventually
 from lab.rollout import slices_in
 from lab.topology import Topology
+from poolapi.contract import SETTINGS_NAME, SETTINGS_NAMESPACE, config_maps
 from tests.cluster.conftest import checked_site
 from tests.support.accounts import grant
 from tests.support.certificates import approve_by_hand, status_when

@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from coordinator.contract import POOL_LABEL
 from lab.charts import helm
 from lab.cluster import start_cluster
 from lab.joining import start_signers
@@ -26,6 +25,7 @@ from lab.node.product import chart_values, host_folders
 from lab.processes import eventually
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
+from poolapi.contract import POOL_LABEL
 from tests.cluster.conftest import checked_site
 from tests.support.accounts import EVERYTHING, make_account
 from tests.support.certificates import is_healthy, pool_flags, status_when

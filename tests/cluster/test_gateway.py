@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
+from kubewire.api.resources import ENDPOINT_SLICES, PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.errors import ApiError, LinkError
-from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES, Resource, ResourceType
 from lab.api import JSON, PROTOBUF
 from lab.comparison import direct, measure, through
 from lab.gateway import SimulatedPool, start_gateway

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from kubewire.authority import Authority
 from kubewire.errors import LinkError
+from kubewire.pki.authority import Authority
 from lab.api import JSON, PROTOBUF
 from lab.gateway import SimulatedPool, start_gateway
 from lab.processes import eventually, run

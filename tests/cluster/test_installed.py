@@ -35,7 +35,7 @@ async def test_the_installed_commands_run_the_job(cluster, namespace, tmp_path, 
         await with_network(sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT, cwd=tmp_path)
         (requirement,) = tmp_path.glob("*.whl")
         packages = {name.split("/")[0] for name in zipfile.ZipFile(requirement).namelist() if ".dist-info" not in name}
-        assert packages == {"kubewire", "coordinator", "yurthub", "nfd_agent"}
+        assert packages == {"kubewire", "poolapi", "coordinator", "yurthub", "nfd_agent"}
     else:
         need(need_program("git") and (CHECKOUT / ".git").exists(), "a git checkout")
         requirement = f"git+file://{CHECKOUT}"

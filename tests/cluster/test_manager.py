@@ -9,20 +9,20 @@ from datetime import timedelta
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from coordinator import contract
-from coordinator.contract import CSRS, POOL_LABEL, Wish
 from coordinator.manager.manifests import decoded, encoded
-from coordinator.pki import MANAGED_CA, PoolIdentity
-from kubewire.authority import Authority
-from kubewire.pem import Pem, issued_by, key_pem
+from kubewire.pki.authority import Authority
+from kubewire.pki.pem import Pem, issued_by, key_pem
 from lab.charts import helm
 from lab.cluster import NODE_RBAC
 from lab.manager import CHART, NAMESPACE, install_chart, invite_to, register, start_manager
 from lab.processes import eventually, run
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
+from poolapi import contract
+from poolapi.contract import CSRS, POOL_LABEL, Wish
+from poolapi.identity import MANAGED_CA, PoolIdentity
 from tests.cluster.conftest import checked_site
-from tests.coordinator.test_odd_requests import AMBIGUOUS
+from tests.coordinator.manager.test_odd_requests import AMBIGUOUS
 from tests.support.certificates import (
     has_problem,
     is_healthy,
@@ -34,7 +34,7 @@ from tests.support.certificates import (
 )
 from tests.support.managed import DEPLOYMENTS, OWN, CoordinatorPod, join_pool, managed_cluster, when_there
 from tests.support.objects import small_slice
-from yurthub.certificates.requests import signing_request
+from yurthub.certificates.csr import signing_request
 
 TENANT = "openyurt:tenant:shop"
 

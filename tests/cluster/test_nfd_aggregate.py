@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab import charts
 from lab.cluster import start_cluster
 from lab.fleet import add_node, nfd_agent, relabel
@@ -262,8 +262,8 @@ async def test_clusternets_secret_is_enough_and_a_dry_run_writes_nothing(child, 
 
 
 async def test_a_cluster_that_registers_again_is_followed_to_its_new_namespace(child, member, monkeypatch):
-    monkeypatch.setattr("kubewire.apiclient._RELOAD_SECONDS", 0)
-    monkeypatch.setattr("kubewire.informer._MOVE_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("kubewire.client.apiclient._RELOAD_SECONDS", 0)
+    monkeypatch.setattr("kubewire.reflector.informer._MOVE_CHECK_SECONDS", 0.05)
     await child.admin.write("POST", SECRETS, await clusternet_secret(member))
     client, tasks = connect(child.admin_kubeconfig), Owner()
     parent = Parent.from_secret(client, "clusternet-system", "parent-cluster")

@@ -10,15 +10,15 @@ from bisect import bisect_right
 import aiohttp
 import pytest
 
-from kubewire.database import open_to_read
-from kubewire.tasks import first_of
+from kubewire.runtime.database import open_to_read
+from kubewire.runtime.tasks import first_of
 from lab.api import JSON, PROTOBUF
 from lab.rollout import slices_in
 from lab.watchers import Watcher, frames, watch_from
 from tests.support.objects import small_slice
-from yurthub.offline import tables
-from yurthub.offline.keys import Kind
-from yurthub.offline.sealing import Keyring
+from yurthub.diskcache import tables
+from yurthub.diskcache.encryption import Keyring
+from yurthub.diskcache.keys import Kind
 
 KILLS = int(os.environ.get("YURTHUB_TEST_KILLS", "6"))
 HUBS = 2 if KILLS < 50 else 4

@@ -13,8 +13,8 @@ from lab.processes import eventually
 from lab.shop import DEFAULT
 from tests.cluster.conftest import checked_site
 from tests.support.needs import need, need_real_node
-from yurthub.offline.reissue import ANNOTATION
-from yurthub.offline.tokens import claims_of
+from yurthub.diskcache.tokens import claims_of
+from yurthub.diskcache.writes.token_renewal import ANNOTATION
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
 

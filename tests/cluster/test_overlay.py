@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from kubewire import protobuf
-from kubewire.decoding import decode_event
-from kubewire.negotiation import Encoding
-from kubewire.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
+from kubewire.codec import protobuf
+from kubewire.codec.decoding import decode_event
 from lab.api import PROTOBUF
 from lab.processes import eventually
 from lab.rollout import slices_in

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from coordinator.contract import POOL_LABEL
 from lab import charts
 from lab.cluster import start_cluster
 from lab.manager import CHART, CLOUD_LABEL, NAMESPACE, helm_target, install_chart
 from lab.processes import eventually
+from poolapi.contract import POOL_LABEL
 
 CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 VALUES = {"gateway": {"enabled": True, "tlsSecret": "gateway-tls"}}

@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 from kubewire import limits
-from kubewire.tasks import first_of
+from kubewire.runtime.tasks import first_of
 from lab.api import JSON, PROTOBUF
 from lab.processes import eventually, free_port
 from lab.rollout import Rollout, slices_in

@@ -9,12 +9,12 @@ from datetime import timedelta
 import pytest
 
 from coordinator.certs import init_pool
-from coordinator.pki import PoolCredential
 from kubewire.client.dial import Endpoint, Hop, reach
-from kubewire.tls import client_context
+from kubewire.pki.tls import client_context
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES_PATH, slices_in
 from lab.watchers import Watcher
+from poolapi.identity import PoolCredential
 from tests.support.accounts import make_account
 from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.objects import small_slice

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from kubewire.pem import Pem
-from kubewire.tasks import Owner
+from kubewire.pki.pem import Pem
+from kubewire.runtime.tasks import Owner
 from lab.joining import invite
 from lab.processes import eventually
 from tests.cluster.test_access import user_of

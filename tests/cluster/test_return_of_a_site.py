@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import aiohttp
 import pytest
 
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.api import PROTOBUF
 from lab.processes import eventually
 from lab.rollout import SLICES, Rollout, slices_in

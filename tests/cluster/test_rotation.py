@@ -6,14 +6,14 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from coordinator.contract import CSRS
-from kubewire.authority import Authority
-from kubewire.pem import Pem, key_pem
+from kubewire.pki.authority import Authority
+from kubewire.pki.pem import Pem, key_pem
 from lab.joining import start_signers
 from lab.manager import invite_to, register
 from lab.processes import eventually
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
+from poolapi.contract import CSRS
 from tests.cluster.conftest import checked_site
 from tests.cluster.test_access import user_of
 from tests.support.accounts import EVERYTHING, make_account

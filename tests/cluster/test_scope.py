@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.processes import eventually
 from lab.watchers import Watcher, list_version, watch_from
 from tests.robustness.history import Client, History

@@ -14,7 +14,7 @@ from tests.support.accounts import EVERYTHING, READ_SLICES, grant, make_account
 from tests.support.certificates import has_problem, is_healthy
 from tests.support.managed import managed_cluster, when_there
 from tests.support.offline import config_map, reboot_offline
-from yurthub.openyurt.tenant import SECRET
+from yurthub.upstream.tenant import SECRET
 
 
 async def tenant_hub(site, namespace):

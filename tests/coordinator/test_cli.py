@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from coordinator.cli import main
-from coordinator.pki import PoolCredential
-from kubewire.pem import alternative_names
+from kubewire.pki.pem import alternative_names
+from poolapi.identity import PoolCredential
 
 
 @pytest.fixture

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
+from kubewire.api.request_info import parse_request
 from kubewire.errors import ApiError
-from kubewire.requests import parse_request
 from lab.api import JSON
 from tests.formats.test_released_formats import restore
 from tests.support.offline import TABLE
-from yurthub.caller import NODE
-from yurthub.cli import daemon_parser
+from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings
-from yurthub.exchange import Exchange
-from yurthub.offline.cache import Cache
+from yurthub.diskcache.cache import Cache
+from yurthub.request.caller import NODE
+from yurthub.request.context import Exchange
 
 MAPS = "/api/v1/namespaces/default/configmaps"
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from unittest.mock import Mock
 
-from yurthub.offline.keys import HUB, Key, Kind
-from yurthub.offline.sealing import Keyring
-from yurthub.offline.store import Store
-from yurthub.restores import RestoreDetector
+from yurthub.diskcache.encryption import Keyring
+from yurthub.diskcache.keys import HUB, Key, Kind
+from yurthub.diskcache.restores import RestoreDetector
+from yurthub.diskcache.store import Store
 
 
 async def test_format_1(tmp_path):

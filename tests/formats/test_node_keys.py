@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from coordinator.contract import ClusterSettings
 from coordinator.manager.node_keys import NodeKeys, config_map_of, decode
 from coordinator.manager.policy import NodeKey
+from poolapi.contract import ClusterSettings
 
 SAMPLE = (Path(__file__).parent / "node-key-1.json").read_text()
 

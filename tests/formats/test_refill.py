@@ -7,11 +7,11 @@ from unittest.mock import AsyncMock, MagicMock, Mock
 
 from kubewire.errors import ApiError, LinkError
 from tests.support.virtual_time import run_on_virtual_time
-from yurthub.caller import NODE
-from yurthub.offline.keys import HUB, Key, Kind
-from yurthub.offline.refill import Refiller
-from yurthub.offline.sealing import Keyring
-from yurthub.offline.store import Store
+from yurthub.diskcache.encryption import Keyring
+from yurthub.diskcache.keys import HUB, Key, Kind
+from yurthub.diskcache.refill import Refiller
+from yurthub.diskcache.store import Store
+from yurthub.request.caller import NODE
 
 KEY = Key(Kind.STATE, HUB, name="refill")
 METRICS, CSI_NODE = "/apis/metrics.k8s.io/v1beta1", "/apis/storage.k8s.io/v1/csinodes/till-1"

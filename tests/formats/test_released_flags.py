@@ -11,7 +11,7 @@ import pytest
 
 from kubewire.errors import ConfigError
 from release import reference
-from yurthub.cli import daemon_parser
+from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings, read_config
 
 RELEASED = json.loads((Path(__file__).parent / "flags-0.1.0.json").read_text())

@@ -11,35 +11,35 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from coordinator.manager.tolerations import PodTerms
-from coordinator.pki import PoolIdentity
-from coordinator.protocol import FeedState
-from coordinator.replica import Replica
-from coordinator.store.embedded import EmbeddedStore
-from kubewire.clock import Clock
+from coordinator.server.replica import Replica
+from coordinator.server.store.embedded import EmbeddedStore
+from kubewire.api.request_info import parse_request
+from kubewire.api.resources import ENDPOINT_SLICES
 from kubewire.errors import ApiError
 from kubewire.mirror import Mirror
-from kubewire.pem import Pem
-from kubewire.requests import parse_request
-from kubewire.resources import ENDPOINT_SLICES
+from kubewire.pki.pem import Pem
+from kubewire.runtime.clock import Clock
+from poolapi.identity import PoolIdentity
+from poolapi.protocol import FeedState
 from tests.support.mirrors import query
-from yurthub.access import Access, attributes_of
-from yurthub.caller import NODE, Caller
-from yurthub.certificates.node import NodeCredential
-from yurthub.certificates.origin import Origin
+from yurthub.authz.authorizer import Access, attributes_of
+from yurthub.authz.decisions import Decisions
 from yurthub.certificates.pool import IssuedPoolCertificate
-from yurthub.cli import daemon_parser
+from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings
-from yurthub.coordinators import Coordinators
-from yurthub.decisions import Decisions
-from yurthub.exchange import Exchange
+from yurthub.credentials.node import NodeCredential
+from yurthub.diskcache import tables
+from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.encryption import Keyring
+from yurthub.diskcache.origin import Origin
+from yurthub.diskcache.writes.handlers import WriteHandlers
+from yurthub.diskcache.writes.token_requests import Grants
 from yurthub.filters.inputs import Gatherer
-from yurthub.filters.listings import Listings
-from yurthub.offline import tables
-from yurthub.offline.cache import Cache
-from yurthub.offline.grants import Grants
-from yurthub.offline.sealing import Keyring
-from yurthub.offline.write_handlers import WriteHandlers
-from yurthub.timekeeping import Timekeeper
+from yurthub.filters.list_history import Listings
+from yurthub.pool.coordinators import Coordinators
+from yurthub.request.caller import NODE, Caller
+from yurthub.request.context import Exchange
+from yurthub.upstream.timekeeping import Timekeeper
 
 SAMPLES = Path(__file__).parent
 

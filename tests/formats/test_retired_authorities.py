@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from kubewire.authority import Authority
-from kubewire.pem import Pem
-from yurthub.certificates.node import NodeCredential
-from yurthub.certificates.retired import RetiredAuthorities
-from yurthub.cli import daemon_parser
+from kubewire.pki.authority import Authority
+from kubewire.pki.pem import Pem
+from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings
+from yurthub.credentials.node import NodeCredential
+from yurthub.credentials.retired import RetiredAuthorities
 
 SAMPLES = Path(__file__).parent
 OLD, NEW = (Pem(name, Authority.create(name).pem) for name in ("old", "new"))

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from kubewire.client.proxies import Proxy
-from yurthub.certificates.node import NodeCredential
-from yurthub.cli import daemon_parser
+from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings
+from yurthub.credentials.node import NodeCredential
 
 
 @pytest.fixture

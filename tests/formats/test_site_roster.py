@@ -6,13 +6,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from yurthub.coordinators import Coordinators
-from yurthub.offline.holdings import Holdings
-from yurthub.offline.keys import HUB, Key, Kind
-from yurthub.offline.pods import LivePods
-from yurthub.offline.sealing import Keyring
-from yurthub.offline.site import Site
-from yurthub.offline.store import Store
+from yurthub.diskcache.encryption import Keyring
+from yurthub.diskcache.keys import HUB, Key, Kind
+from yurthub.diskcache.object_store import Holdings
+from yurthub.diskcache.store import Store
+from yurthub.overlay.local_pods import LivePods
+from yurthub.overlay.pod_reports import Site
+from yurthub.pool.coordinators import Coordinators
 
 
 @pytest.mark.parametrize(("pool", "others"), [("shop", {"shop-b": False, "shop-c": True}), ("another", {})])

@@ -11,17 +11,17 @@ from types import SimpleNamespace
 import msgspec
 from structlog.testing import capture_logs
 
-from coordinator.gateway import deltas, protocol
 from coordinator.gateway.connection import Connection
-from coordinator.gateway.protocol import FromGateway, FromHub
-from coordinator.gateway.receiver import Receiver
 from coordinator.gateway.reviews import Peer
 from coordinator.gateway.upstream import Upstream, _pack
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import SERVICES
 from kubewire.errors import PEER_ERRORS, LinkError
-from kubewire.feed import Feed, Position
 from kubewire.mirror import Mirror, fingerprint
-from kubewire.negotiation import Encoding
-from kubewire.resources import SERVICES
+from kubewire.reflector.reflector import Feed, Position
+from poolapi.deltastream import deltas, protocol
+from poolapi.deltastream.protocol import FromGateway, FromHub
+from poolapi.deltastream.receiver import Receiver
 from tests.fuzz import samples
 from tests.fuzz.target import Target, chunks
 from tests.fuzz.wire import run, wire

@@ -1,6 +1,6 @@
 """Inputs that once broke a parser, each with its target."""
 
-from kubewire import protobuf
+from kubewire.codec import protobuf
 
 _META = {"name": "a", "resourceVersion": "1"}
 _GRPC_START = b"\0\0\0\4\0\0\0\0\0" + b"\0\0\1\1\4\0\0\0\1\x88"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import atheris
 
-_PACKAGES = ["kubewire", "coordinator", "yurthub", "nfd_agent"]
+_PACKAGES = ["kubewire", "poolapi", "coordinator", "yurthub", "nfd_agent"]
 with contextlib.redirect_stderr(io.StringIO()), atheris.instrument_imports(include=_PACKAGES):  # it lists each module
     from tests.fuzz.table import TARGETS
 

@@ -14,18 +14,19 @@ import h2.config
 import h2.connection
 import yaml
 
-from kubewire import documents, protobuf
+from kubewire.api.negotiation import Encoding
+from kubewire.api.request_info import parse_request
 from kubewire.client.proxies import Proxy, proxy_from_environment
+from kubewire.codec import forms, protobuf
 from kubewire.errors import ConfigError, MachineError
-from kubewire.negotiation import Encoding
-from kubewire.requests import parse_request
+from kubewire.runtime import documents
 from tests.fuzz import samples
 from tests.fuzz.target import Target, chunks, outcome, text_of
 from tests.fuzz.wire import wire
-from yurthub.inside import grpc, logfiles
-from yurthub.inside.runtime import Runtime
-from yurthub.installing import environment
-from yurthub.offline import forms, tables, tokens
+from yurthub.cli.install import environment
+from yurthub.cli.node import grpc, logfiles
+from yurthub.cli.node.runtime import Runtime
+from yurthub.diskcache import tables, tokens
 
 _LIST = parse_request("GET", "/api/v1/services")
 _ROW = {"cells": ["a"], "object": {"metadata": {"name": "a", "resourceVersion": "3"}}}

@@ -7,17 +7,17 @@ from functools import partial
 import h11
 import msgspec
 
-from coordinator import protocol
-from coordinator.members import Members
-from coordinator.protocol import FeedState, Fence, Head, Leader, RelayNote, Report, View, Write
-from coordinator.statements import News, PodState, Statement
-from kubewire.entries import decode_json
+from kubewire.api.negotiation import Encoding
+from kubewire.codec.objects import decode_json
 from kubewire.errors import ApiError
-from kubewire.negotiation import Encoding
+from poolapi import protocol
+from poolapi.members import Members
+from poolapi.pod_reports import News, PodState, Statement
+from poolapi.protocol import FeedState, Fence, Head, Leader, RelayNote, Report, View, Write
 from tests.fuzz import samples
 from tests.fuzz.target import Target, chunks, outcome, text_of
 from tests.fuzz.wire import run, wire
-from yurthub.relay import tunnel
+from yurthub.pool.relay import tunnel
 
 _SHAPE = samples.SHAPES[Encoding.PROTOBUF]
 _NOTE, _FEEDS = RelayNote("192.0.2.1", 10269, "ab", "b"), {"/v1/services": FeedState.LIVE}

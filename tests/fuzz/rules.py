@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import msgspec
 
-from kubewire.selectors import is_label_key, is_label_value
+from kubewire.api.selectors import is_label_key, is_label_value
 from nfd_agent import limits, ownership, quantities
 from nfd_agent.aggregate.thresholds import parse_prefix
 from nfd_agent.budget import Budget

@@ -2,11 +2,11 @@
 
 import random
 
-from kubewire import protobuf
-from kubewire.encoding import encode_event, encode_list, encode_object
-from kubewire.entries import Shape, item_bytes, make_entry
-from kubewire.negotiation import Encoding
-from kubewire.resources import PROTOBUF_TYPES, SERVICES
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import PROTOBUF_TYPES, SERVICES
+from kubewire.codec import protobuf
+from kubewire.codec.encoding import encode_event, encode_list, encode_object
+from kubewire.codec.objects import Shape, item_bytes, make_entry
 
 SHAPES = {each: Shape(PROTOBUF_TYPES[SERVICES], each, "ServiceList") for each in Encoding}
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from kubewire import framing, protobuf, selectors
+from kubewire.api import selectors
+from kubewire.codec import framing, protobuf
 from nfd_agent import quantities
 from tests.fuzz.findings import FINDINGS
 from tests.fuzz.table import TARGETS

@@ -7,13 +7,13 @@ import re
 from decimal import Decimal
 from urllib.parse import parse_qsl, quote, unquote
 
-from kubewire import durations, negotiation, options, selectors
-from kubewire.encoding import encode_status
+from kubewire.api import durations, negotiation, options, selectors
+from kubewire.api.negotiation import Encoding
+from kubewire.api.paging import Continuation
+from kubewire.api.request_info import parse_request
+from kubewire.api.resources import Resource
+from kubewire.codec.encoding import encode_status
 from kubewire.errors import ApiError
-from kubewire.negotiation import Encoding
-from kubewire.paging import Continuation
-from kubewire.requests import parse_request
-from kubewire.resources import Resource
 from tests.fuzz.target import Target, outcome, text_of
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"

@@ -10,12 +10,12 @@ from functools import cache, partial
 import msgspec
 from google.protobuf import json_format
 
-from kubewire import decoding, editing, framing, protobuf
-from kubewire.encoding import encode_event, encode_list, encode_object, encode_status
-from kubewire.entries import Shape, item_bytes, make_entry, restamped
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import PROTOBUF_TYPES
+from kubewire.codec import decoding, editing, framing, protobuf
+from kubewire.codec.encoding import encode_event, encode_list, encode_object, encode_status
+from kubewire.codec.objects import Shape, item_bytes, make_entry, restamped
 from kubewire.errors import ApiError, WireError, version_ahead
-from kubewire.negotiation import Encoding
-from kubewire.resources import PROTOBUF_TYPES
 from tests.fuzz import samples
 from tests.fuzz.target import Target, chunks, json_of, outcome
 

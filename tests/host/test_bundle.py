@@ -8,7 +8,6 @@ import sys
 import pytest
 
 import lab.host
-from coordinator.contract import POOL_LABEL
 from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.manager import WORKLOAD_CONTROLLERS, install_chart, start_manager
@@ -17,6 +16,7 @@ from lab.node.image import IMAGE
 from lab.processes import eventually
 from lab.rollout import SLICES
 from lab.site import start_site
+from poolapi.contract import POOL_LABEL
 from release.bundle import SOURCE
 from tests.support.hosts import (
     THROUGH_THE_HUB,
@@ -28,7 +28,7 @@ from tests.support.hosts import (
     succeeds,
 )
 from tests.support.needs import need
-from yurthub.installing.bundle import write_manifest
+from yurthub.cli.install.bundle import write_manifest
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
 

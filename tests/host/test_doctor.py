@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from kubewire.authority import Authority
+from kubewire.pki.authority import Authority
 from lab.host import start_host
 from lab.host.host import KUBELET_KUBECONFIG
 from lab.joining import invite

@@ -1,10 +1,10 @@
 import pytest
 
-from kubewire.options import parse_options
-from kubewire.queries import Query
-from kubewire.requests import parse_request
-from kubewire.server import listen
-from kubewire.serving import ServedMirror
+from kubewire.api.options import parse_options
+from kubewire.api.request_info import parse_request
+from kubewire.server.listener import listen
+from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.query import Query
 from lab.api import Api
 from lab.processes import free_port
 from tests.support.mirrors import SHAPE, entry

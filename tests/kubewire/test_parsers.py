@@ -10,19 +10,19 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kubewire.api.durations import parse_duration
+from kubewire.api.negotiation import Choice, Encoding, negotiate
+from kubewire.api.options import parse_options
+from kubewire.api.paging import Continuation
+from kubewire.api.request_info import parse_request
+from kubewire.api.resources import PROTOBUF_TYPES, SERVICES
+from kubewire.api.selectors import parse_fields, parse_labels
 from kubewire.client.http2 import ReceiveWindow, _HeaderEncoder
-from kubewire.decoding import decode_event, decode_list, object_stamp
-from kubewire.documents import read_documents
-from kubewire.durations import parse_duration
-from kubewire.entries import Shape, make_entry
+from kubewire.codec.decoding import decode_event, decode_list, object_stamp
+from kubewire.codec.framing import Framer, gunzip
+from kubewire.codec.objects import Shape, make_entry
 from kubewire.errors import ApiError, ConfigError, UnknownFieldError, WireError
-from kubewire.framing import Framer, gunzip
-from kubewire.negotiation import Choice, Encoding, negotiate
-from kubewire.options import parse_options
-from kubewire.paging import Continuation
-from kubewire.requests import parse_request
-from kubewire.resources import PROTOBUF_TYPES, SERVICES
-from kubewire.selectors import parse_fields, parse_labels
+from kubewire.runtime.documents import read_documents
 
 JSON, PROTOBUF = Encoding.JSON, Encoding.PROTOBUF
 

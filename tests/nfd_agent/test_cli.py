@@ -6,9 +6,9 @@ import json
 
 import pytest
 
-from kubewire.authority import Authority
+from kubewire.client.kubeconfig import load_service_account
 from kubewire.errors import ConfigError
-from kubewire.kubeconfig import load_service_account
+from kubewire.pki.authority import Authority
 from lab.machines import write_tree
 from nfd_agent.cli import main
 from nfd_agent.queries import read_subscription
@@ -52,7 +52,9 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n
 @pytest.fixture
 def command(capsys, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    monkeypatch.setattr("kubewire.logs.configure_logs", lambda *_: None)  # it would take over this process's logs
+    monkeypatch.setattr(
+        "kubewire.runtime.logs.configure_logs", lambda *_: None
+    )  # it would take over this process's logs
 
     def run(*arguments):
         code = main([str(each) for each in arguments])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubewire.leases import Candidate, LeaseTimings
+from kubewire.client.leader_election import Candidate, LeaseTimings
 
 TIMINGS = LeaseTimings()
 moves = st.tuples(

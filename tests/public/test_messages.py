@@ -2,8 +2,8 @@
 
 from msgspec import NODEFAULT, inspect
 
-from coordinator import protocol, statements
-from coordinator.gateway import protocol as stream
+from poolapi import pod_reports, protocol
+from poolapi.deltastream import protocol as stream
 from tests.support.golden import assert_golden
 
 POOL_MESSAGES = {
@@ -12,8 +12,8 @@ POOL_MESSAGES = {
     "PUT /member": protocol.Report,
     "POST /lease": protocol.Campaign,
     "PUT /lease": protocol.Fence,
-    "PUT /pods": statements.Statement,
-    "GET /pods": statements.News,
+    "PUT /pods": pod_reports.Statement,
+    "GET /pods": pod_reports.News,
     "POST /resources": protocol.Write,
 }
 

@@ -4,7 +4,7 @@ import math
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kubewire.tasks import now
+from kubewire.runtime.tasks import now
 
 
 @dataclass(frozen=True)

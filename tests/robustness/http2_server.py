@@ -8,7 +8,7 @@ import h2.connection
 import h2.events
 import h2.exceptions
 
-from kubewire.tasks import Owner, Signal
+from kubewire.runtime.tasks import Owner, Signal
 
 _UNCHECKED = dict.fromkeys(
     ("validate_inbound_headers", "validate_outbound_headers", "normalize_outbound_headers"), False

@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from kubewire.tasks import Owner, Signal, now
+from kubewire.runtime.tasks import Owner, Signal, now
 from tests.robustness.http2_server import Connection
 
 KINDS = {"services": "Service", "configmaps": "ConfigMap", "leases": "Lease"}

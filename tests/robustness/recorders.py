@@ -8,8 +8,8 @@ import json
 import aiohttp
 import msgspec
 
-from coordinator import layout
-from kubewire.tasks import now
+from coordinator.server import layout
+from kubewire.runtime.tasks import now
 from lab.watchers import frames, watch_from
 from tests.robustness.history import Change, Listed, StoreWrite, Unanswered, Watched
 

@@ -8,15 +8,15 @@ tick, and one that a paused hub had sent arrives when it wakes: that is how late
 import random
 from dataclasses import replace
 
-from coordinator.protocol import FeedState, Fence, Head, Leader
-from kubewire.entries import Entry
+from kubewire.codec.objects import Entry
 from kubewire.mirror import Mirror
+from poolapi.protocol import FeedState, Fence, Head, Leader
 from tests.robustness.history import Change, Client, History, Listed, StoreWrite, Watched
 from tests.support.mirrors import SHAPE
-from yurthub.election import Action, Election, LeaseFacts, LinkFacts
-from yurthub.pool_facts import Contact, PoolFacts
-from yurthub.publishing import Move, next_move
-from yurthub.source_choice import Origin, SourceChooser
+from yurthub.mirrors.publishing import Move, next_move
+from yurthub.mirrors.source_choice import Origin, SourceChooser
+from yurthub.pool.election import Action, Election, LeaseFacts, LinkFacts
+from yurthub.pool.facts import Contact, PoolFacts
 
 TICK, LEASE, DEADLINE, PERIOD, GRACE = 1, 15, 10, 2, 30
 EPOCH = "epoch"

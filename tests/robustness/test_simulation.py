@@ -4,7 +4,7 @@ import pytest
 
 from tests.robustness.promises import violations
 from tests.robustness.simulation import DEADLINE, GRACE, World
-from yurthub.source_choice import Origin
+from yurthub.mirrors.source_choice import Origin
 
 SCHEDULES = int(os.environ.get("YURTHUB_TEST_SCHEDULES", "1000"))
 GROUPS = 10

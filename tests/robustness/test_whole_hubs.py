@@ -6,14 +6,14 @@ import os
 
 import pytest
 
-from kubewire import lineage
-from kubewire.consistency import Proof, Prover
 from kubewire.errors import ApiError
+from kubewire.reflector import cluster_history
+from kubewire.reflector.consistency import Proof, Prover
 from tests.robustness.whole_hubs import run_schedule
 from tests.support.virtual_time import run_on_virtual_time
-from yurthub import cloud_check, link
-from yurthub.offline.purging import Purger
-from yurthub.stale_watches import StaleWatches
+from yurthub.diskcache.purging import Purger
+from yurthub.proxy.stale_watches import StaleWatches
+from yurthub.upstream import health_check, link
 
 FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-4").partition("-")
 ONCE_FAILED = (13, 35, 367, 888, 943)
@@ -38,7 +38,7 @@ async def nothing(*_arguments):
 
 
 async def shared(*_arguments):
-    return lineage.Finding.SHARED
+    return cluster_history.Finding.SHARED
 
 
 async def replayed(*_arguments):
@@ -67,7 +67,7 @@ async def a_timer_judges_the_link(self):
         async with asyncio.timeout(0.05):
             await self._cloud.probe("/livez/ping")
     except TimeoutError:
-        raise cloud_check.BrokenCloudError("too slow") from None
+        raise health_check.BrokenCloudError("too slow") from None
 
 
 NO_ANSWER, MISSED = "had no answer", "missed a finished write"
@@ -86,7 +86,7 @@ PLANTED = {
     "a mirror resumes across a restore": (
         ["restore"],
         "of services",
-        [(lineage, "examine", shared), (lineage, "replay", replayed)],
+        [(cluster_history, "examine", shared), (cluster_history, "replay", replayed)],
     ),
     "the cache outlives a restore": (["restore"], "had undone", [(Purger, "purge", nothing)]),
     "a watch resumes across a restore": (

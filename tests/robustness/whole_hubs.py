@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from coordinator import cli as coordinator_cli
-from kubewire.program import Essentials
-from kubewire.tasks import Owner, now
+from kubewire.runtime.program import Essentials
+from kubewire.runtime.tasks import Owner, now
 from lab.api import Api
 from lab.cluster import Cluster
 from lab.outages import failing_balancer
@@ -21,7 +21,7 @@ from tests.robustness.history import Client, Conditions, History, Listed, during
 from tests.robustness.model_apiserver import Apiserver
 from tests.robustness.promises import NOTICE_SECONDS, violations
 from tests.robustness.recorders import change, inform, list_once, poll, renew_lease
-from yurthub.cli import daemon_parser
+from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings
 from yurthub.daemon import run_hub
 

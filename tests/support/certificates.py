@@ -2,9 +2,9 @@
 
 import ssl
 
-from coordinator.contract import CSR_LABEL, CSRS
 from lab.api import Api
 from lab.processes import eventually, free_port
+from poolapi.contract import CSR_LABEL, CSRS
 
 PODS_ADDRESS = "127.0.0.2"
 

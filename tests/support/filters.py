@@ -2,7 +2,7 @@
 
 import copy
 
-from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, ENDPOINTS, PODS, SERVICES
+from kubewire.api.resources import CONFIG_MAPS, ENDPOINT_SLICES, ENDPOINTS, PODS, SERVICES
 from yurthub.filters.interface import Inputs, PodsAddress
 
 TOPOLOGY, LISTEN, DISCARD = "openyurt.io/topologyKeys", "nodeport.openyurt.io/listen", "svc.openyurt.io/discard"

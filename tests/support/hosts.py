@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kubewire.pem import PEM, key_pem
+from kubewire.pki.pem import PEM, key_pem
 from lab.host.host import KUBELET_KUBECONFIG
 from lab.node import web_pod
 from lab.processes import eventually

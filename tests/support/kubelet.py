@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from kubewire.tasks import Owner
+from kubewire.runtime.tasks import Owner
 from lab.processes import free_port
 
 LOG_LINE = b"x" * 65535 + b"\n"

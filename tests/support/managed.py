@@ -4,8 +4,8 @@ import asyncio
 import base64
 import contextlib
 
-from kubewire.files import replace_file
-from kubewire.tasks import Owner
+from kubewire.runtime.files import replace_file
+from kubewire.runtime.tasks import Owner
 from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.manager import NAMESPACE, install_chart, invite_to, register, start_manager

@@ -2,13 +2,13 @@
 
 import json
 
-from kubewire.entries import Shape, make_entry
+from kubewire.api.negotiation import Encoding
+from kubewire.api.options import parse_options
+from kubewire.api.request_info import parse_request
+from kubewire.api.resources import ENDPOINTS, PROTOBUF_TYPES
+from kubewire.codec.objects import Shape, make_entry
 from kubewire.mirror import Mirror
-from kubewire.negotiation import Encoding
-from kubewire.options import parse_options
-from kubewire.queries import Query
-from kubewire.requests import parse_request
-from kubewire.resources import ENDPOINTS, PROTOBUF_TYPES
+from kubewire.watchcache.query import Query
 
 SHAPE = Shape(PROTOBUF_TYPES[ENDPOINTS], Encoding.JSON, "EndpointsList")
 

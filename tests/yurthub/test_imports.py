@@ -6,7 +6,7 @@ from lab.processes import run
 
 PROGRAM = """
 import os, sys
-import yurthub.cli
+import yurthub.cli.main
 from kubewire.footprint import import_aiohttp_as_server
 import_aiohttp_as_server()
 import yurthub.daemon
@@ -18,8 +18,8 @@ print(os.environ["SSL_CERT_FILE"])
 async def test_the_daemon_loads_only_what_every_hub_needs():
     outcome = await run(sys.executable, "-c", PROGRAM, env={"SSL_CERT_FILE": "/the/operators.pem"})
     modules, authorities = outcome.checked().splitlines()
-    assert "yurthub.gate" in modules.split()
-    unwanted = {"aiohttp.web", "prometheus_client", "python_socks", "re2", "zstandard", "coordinator.server"}
+    assert "yurthub.proxy.handler" in modules.split()
+    unwanted = {"aiohttp.web", "prometheus_client", "python_socks", "re2", "zstandard", "coordinator.server.daemon"}
     unwanted |= {"google.protobuf.descriptor_pb2"}
     assert not unwanted.intersection(modules.split())
     assert authorities == "/the/operators.pem"

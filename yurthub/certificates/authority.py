@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import yaml
 
-from coordinator.contract import ROOT_CA, config_maps
+from kubewire.client.rest import Object, RestClient
 from kubewire.errors import ApiError, ConfigError, LinkError, WireError
-from kubewire.pem import Pem
-from kubewire.rest import Object, RestClient
-from yurthub.certificates.node import mismatch
-from yurthub.certificates.requests import RefusedError
-from yurthub.cloud import Cloud
+from kubewire.pki.pem import Pem
+from poolapi.contract import ROOT_CA, config_maps
+from yurthub.certificates.csr import RefusedError
+from yurthub.credentials.node import mismatch
+from yurthub.upstream.client import Cloud
 
 _PUBLIC = config_maps("kube-public")
 

@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 import structlog
 
-from coordinator.contract import CSR_LABEL, CURRENT_CERTIFICATE, KEY_SIGNER, Wish
+from kubewire.client.rest import RestClient
 from kubewire.errors import PEER_ERRORS, describe
-from kubewire.pem import PEM, key_pem
-from kubewire.rest import RestClient
-from kubewire.tasks import Backoff, Signal, first_of
-from yurthub.certificates.requests import RefusedError, SigningKey, request_name, signing_request, submit
-from yurthub.certificates.slots import Held
+from kubewire.pki.pem import PEM, key_pem
+from kubewire.runtime.tasks import Backoff, Signal, first_of
+from poolapi.contract import CSR_LABEL, CURRENT_CERTIFICATE, KEY_SIGNER, Wish
+from yurthub.certificates.csr import RefusedError, SigningKey, request_name, signing_request, submit
+from yurthub.credentials.files import Held
 
 log = structlog.get_logger()
 

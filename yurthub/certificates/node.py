@@ -1,169 +1,251 @@
-"""Which credential and CA the node has now: those that it was given, or those that it got by joining."""
+"""Getting the node's certificate: by the one that it has, by one that has expired, or by a join token."""
 
 from __future__ import annotations
 
+import asyncio
+import base64
 import contextlib
-import dataclasses
-import os
-from pathlib import Path
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 
-from coordinator.contract import NODE_PREFIX
-from kubewire.documents import read_text
-from kubewire.errors import ConfigError
-from kubewire.kubeconfig import Kubeconfig, load_kubeconfig
-from kubewire.pem import KeyPair, Pem, common_name
-from yurthub.certificates.retired import RetiredAuthorities
-from yurthub.certificates.route import Route
-from yurthub.certificates.slots import Held, Kept, Slot
-from yurthub.config import KUBELET_MODE, Settings, join_token
-from yurthub.openyurt.inheritance import CLIENT, inherited, kubeadm_authority
+import structlog
 
-TOKEN_CREDENTIAL = "yurthub-join-token"
-_KUBELET_CONFIG = Path("/etc/kubernetes/kubelet.conf")
-_KUBELET_CA = Path("/etc/kubernetes/pki/ca.crt")
-_KUBELET_PEM = Path("/var/lib/kubelet/pki/kubelet-client-current.pem")
-_NOTHING = Kubeconfig("", None, True, "", None, None, "", ())
+from kubewire.client.rest import Object
+from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.runtime.tasks import Backoff
+from poolapi import contract
+from poolapi.contract import Wish
+from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
+from yurthub.certificates.confirmation import KeyConfirmation
+from yurthub.certificates.csr import RefusedError
+from yurthub.certificates.manager import Renewal
+from yurthub.config import Settings
+from yurthub.credentials.files import Held, Kept
+from yurthub.credentials.node import NodeCredential
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+from yurthub.upstream.published import Published
+
+log = structlog.get_logger()
+
+_APPROVAL_SECONDS = 120.0
+_PROVISION_SECONDS = 6 * 3600.0
+_RETRY_SECONDS = 10.0
+_KUBELETS_LAST_CHANCE = 0.92  # it renews between 70% and 90%
+_TO_RENEW = "renew"
 
 
-class NodeCredential:
-    def __init__(self, settings: Settings, *, has_run: bool) -> None:
-        """A hub that `has_run` starts with an expired certificate, to serve from disk. Raises ConfigError."""
-        self._settings, self.has_run = settings, has_run
-        folder = settings.root_dir / "pki"
-        self.borrows = settings.bootstrap_mode == KUBELET_MODE
-        """It uses kubelet's certificate, and gets one of its own only if kubelet lets that run out."""
-        self.joins = not (settings.kubeconfig or self.borrows)
-        self.slot = Slot(folder / "node.pem")
-        self.authority, self.server = Kept(folder / "ca.crt", 0o644), Kept(folder / "server", 0o644)
-        self.posted_token, self.recovery_token = Kept(folder / "join-token"), Kept(folder / "recovery-token")
-        self._route = Route(folder / "route.json")
-        self.retired = RetiredAuthorities(folder / "retired-cas.json")
-        self.given = _NOTHING
-        self.held: Held | None = None
-        """The certificate in use."""
-        if self.joins and not self.own:
-            self._check_means_to_join()
+@dataclass(frozen=True, slots=True)
+class _Way:
+    name: str
+    token: str = field(default="", repr=False)
+    key_pair: KeyPair | None = None
+    expired: Held | None = None
+
+
+class Joining(Renewal):
+    def __init__(
+        self, node: NodeCredential, settings: Settings, cloud: Cloud, link: Link, published: Published
+    ) -> None:
+        super().__init__("node", node.slot, settings, cloud, link, published)
+        self._node = node
+        self.active = node.joins or node.borrows
+        """Otherwise the kubeconfig's owner renews it."""
+        self._tokens = node.tokens()
+        self._confirmation = KeyConfirmation(cloud, self.changed)
+        extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
+        signer = contract.CLIENT_SIGNER if extra else contract.NODE_SIGNER
+        self._wished = Wish(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
 
     @property
-    def files(self) -> list[Kept]:
-        trust = [self.authority, self.retired.file, self.server, self._route.file]
-        return [self.slot.file, *trust, self.posted_token, self.recovery_token]
+    def held(self) -> Held | None:
+        return self._node.held
 
     @property
-    def own(self) -> Held | None:
-        """Not one that came with a disk cloned from another node."""
-        held = self.slot.held
-        return held if held and held.node == self._settings.node_name else None
+    def problem(self) -> str:
+        if self._cloud.joined:
+            return super().problem or (self.reason if self._is_locked_out() else "")
+        other = self._node.slot.held
+        cloned = f"; the certificate on its disk is that of node {other.node}" if other and not self._node.own else ""
+        return f"this node has not joined: {self.reason or 'it is about to'}{cloned}"
 
-    def load(self) -> Kubeconfig:
-        """With neither a key pair nor a token until the node has joined. Raises ConfigError."""
-        given = self.given = self._read_given()
-        lent = Held.of(given.key_pair) if given.key_pair else None
-        if not (self.joins or self.borrows):
-            self.held = lent
-            return given
-        if lent and common_name(lent.leaf.subject) != NODE_PREFIX + self._settings.node_name:
-            if self.borrows:
-                raise ConfigError(
-                    f"{lent.pair.certificate.origin}: is for {lent.node!r}, but this node is "
-                    f"{self._settings.node_name!r}; set --node-name, or join again if the disk was cloned"
-                )
-            lent = None
-        if self.borrows:
-            self.held = max(filter(None, (lent, self.own)), key=lambda each: each.expires, default=None)
-            return dataclasses.replace(given, key_pair=self.held.pair) if self.held else given
-        authority = self._known_authority() or self.given_authority()
-        self.held = (self.own or lent) if authority else None
-        server = given.server or self.server.content.decode().strip()
-        if not (server or self._settings.server_addr):
-            raise ConfigError("--server-addr is required to join")
-        pair = self.held.pair if self.held else None
-        return dataclasses.replace(given, server=server, authority=authority, verify=True, key_pair=pair, token="")
+    def status(self) -> dict[str, object]:
+        source = "kubeconfig" if not self.active else "kubelet" if self._is_lent() and self._node.borrows else "hub"
+        return super().status() | {"source": source} | (self._recovery() if self.active else {"renewAt": None})
 
-    def keep_route(self) -> None:
-        """Apart from `load`, which doctor also calls, and which therefore writes nothing."""
-        if self.joins:
-            self._route.keep(self.given)
+    def _recovery(self) -> dict[str, object]:
+        refused = self.held and self.held == self._confirmation.refused
+        return {"canRecover": bool(self._node.recovery_token.content) and not refused}
 
-    def given_authority(self) -> Pem | None:
-        """The bootstrap file's, as far as it is pinned, else with no pin kubeadm's. Raises ConfigError if none is."""
-        authority, pins = self.given.authority, self._settings.discovery_token_ca_cert_hash
-        if not pins:
-            found = authority or kubeadm_authority()
-        elif not authority:
+    def take_token(self, token: str) -> str:
+        """Returns why it will not outlast this process, or nothing."""
+        self._node.posted_token.keep(token.encode())
+        self._tokens = self._node.tokens()
+        self.changed.notify()
+        return self._node.posted_token.problem
+
+    async def follow_tokens(self) -> None:
+        """And the bootstrap file's way to the apiserver."""
+        while True:
+            self._node.keep_route()
+            await asyncio.sleep(1 if self._is_locked_out() else _RETRY_SECONDS)
+            if (tokens := self._node.tokens()) != self._tokens:
+                self._tokens = tokens
+                self.changed.notify()
+
+    async def follow_authority(self) -> None:
+        """The cluster names its next CA beside the present one, before it uses it."""
+        await self._published.follow_config_map(
+            contract.SETTINGS_NAMESPACE, contract.ROOT_CA, self._offered, lambda _: None
+        )
+
+    async def _offered(self, config_map: Object | None) -> None:
+        offered = in_root_ca(config_map) if config_map else None
+        # A load balancer may have a certificate from a CA that pods know nothing of.
+        if (
+            offered
+            and offered.content != self._node.authority.content
+            and await vouches_for_server(self._cloud, offered)
+        ):
+            self._trust(offered)
+
+    async def provide_for_recovery(self) -> None:
+        """Fetches, while it can, what the node will need after a long outage."""
+        missing = Backoff(0.5, _PROVISION_SECONDS)
+        while True:
+            await self.changed.until(lambda: self._link.healthy and self._published.settings)
+            seen, pause = (self._published.settings, self.held), missing.delay()
+            assert seen[0]
+            try:
+                if await self._fetch_recovery_token(seen[0].namespace, seen[0].recovery_window):
+                    pause = _PROVISION_SECONDS
+                    missing.reset()
+            except PEER_ERRORS as error:
+                log.debug("cannot read the recovery token", error=describe(error))
+            await self.changed.until(lambda: (self._published.settings, self.held) != seen, pause)  # noqa: B023
+
+    async def confirm_keys(self) -> None:
+        def current() -> Held | None:
+            # A hub that joins replaces a lent certificate at once, and loses an unsaved one with a restart.
+            lasts = self._node.borrows if self._is_lent() else not self._slot.file.problem
+            can_ask = self._published.settings and self._link.healthy and not self._is_locked_out()
+            return self.held if lasts and can_ask else None
+
+        await self._confirmation.run(current)
+
+    async def _fetch_recovery_token(self, namespace: str, window: str) -> bool:
+        """False if it should be there, and is not yet."""
+        secret = await self._cloud.find(f"/api/v1/namespaces/{namespace}/secrets/{contract.RECOVERY_ACCOUNT}")
+        token = base64.b64decode(((secret or {}).get("data") or {}).get("token", ""))
+        usable = bool(re.fullmatch(rb"[!-~]+", token))
+        if usable or window == "0":
+            self._node.recovery_token.keep(token)
+        return usable or window == "0"
+
+    def _trust(self, authority: Pem) -> None:
+        if authority.pins() != (self._cloud.authority.pins() if self._cloud.authority else None):
+            log.info("trusting the cluster's CA", hashes=",".join(sorted(authority.pins())))
+        self._node.retired.note_change(self._cloud.authority, authority)
+        self._node.authority.keep(authority.content)
+        self._node.keep_route()
+        self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
+        self._cloud.reloader.reload()
+
+    def _wish(self) -> Wish:
+        return self._wished
+
+    def _files(self) -> list[Kept]:
+        return self._node.files
+
+    def _take_up(self) -> None:
+        if self._node.joins and self._cloud.authority:
+            self._trust(self._cloud.authority)
+        self._cloud.reloader.reload()
+        self._link.check()
+
+    def _is_lent(self) -> bool:
+        return self.held is not self._node.own
+
+    def _is_locked_out(self) -> bool:
+        cloud = self._cloud
+        return self.active and (not cloud.joined or cloud.refused or (cloud.distrusts and self._node.joins))
+
+    def _can_ask(self) -> bool:
+        return self._is_locked_out() or self._link.healthy
+
+    def _situation(self) -> Hashable:
+        return (
+            self._is_locked_out(),
+            self._can_ask(),
+            tuple(self._tokens),
+            self._node.given,
+            self._purpose(self._wished),
+        )
+
+    def _due(self, held: Held) -> float:
+        return held.after(_KUBELETS_LAST_CHANCE) if self._node.borrows and self._is_lent() else super()._due(held)
+
+    def _seconds_left(self) -> float:
+        if self._is_locked_out():
+            return 0
+        if self._node.borrows and self._is_lent() and self._wished.signer == contract.NODE_SIGNER:
+            return min(self._due(self.held) - self._cloud.time, _RETRY_SECONDS) if self.held else _RETRY_SECONDS
+        return super()._seconds_left()
+
+    async def _renew(self) -> None:
+        if not self._is_locked_out():
+            return await super()._renew()
+        if self._node.joins and (self._cloud.distrusts or not self._cloud.joined):
+            await self._find_authority()
+        # One 401 can come from an apiserver that is starting, and a new CA may accept the old certificate.
+        if self._cloud.joined and await self._cloud.accepts_node():
             return None
-        elif not (found := authority.pinned(pins)):
-            raise ConfigError(f"{authority.origin}: {mismatch(authority)}")
-        return found and self.retired.without_them(found)
+        failures = []
+        for way in self._ways():
+            try:
+                return await self._join(way)
+            except TimeoutError:
+                failures.append(f"{way.name}: {self.reason}")
+            except (RefusedError, ApiError) as error:
+                rejected = isinstance(error, ApiError) and error.code == 401
+                failures.append(f"{way.name}: {'it is wrong or has expired' if rejected else describe(error)}")
+        raise RefusedError("; ".join(failures) or "it needs a join token, in --join-token-file or by POST /v1/token")
 
-    def tokens(self) -> list[str]:
-        """The join tokens that there are now, likeliest first."""
-        found = [self.posted_token.content.decode().strip()]
-        if path := self._token_file():
-            with contextlib.suppress(ConfigError):
-                found.append(_read_token(path))
-        return list(dict.fromkeys(filter(None, [*found, self._settings.join_token, self.given.token])))
-
-    def _token_file(self) -> Path | None:
-        folder = os.environ.get("CREDENTIALS_DIRECTORY")
-        passed = Path(folder, TOKEN_CREDENTIAL) if folder else None
-        return self._settings.join_token_file or (passed if passed and os.path.exists(passed) else None)
-
-    def _known_authority(self) -> Pem | None:
+    async def _find_authority(self) -> None:
+        settings, found = self._settings, None
+        # After a change of CA, the bootstrap file may still have the old one beside the new hash.
         with contextlib.suppress(ConfigError):
-            self.authority.pem.certificates()
-            return self.authority.pem
-        return None
-
-    def _check_means_to_join(self) -> None:
-        settings = self._settings
-        if path := self._token_file():
-            _read_token(path)
-        self.given = self._read_given()
-        if not (self.tokens() or self.given.key_pair or self.slot.held):
-            raise ConfigError("one of --kubeconfig, --join-token, --join-token-file and --bootstrap-file is required")
-        trusts = settings.discovery_token_ca_cert_hash or settings.discovery_token_unsafe_skip_ca_verification
-        if not (trusts or self.given_authority() or self._known_authority()):
-            raise ConfigError(
-                "--discovery-token-ca-cert-hash is required to join, so that the token goes to no other server; "
-                "`kubeadm token create --print-join-command` prints it"
-            )
-
-    def _read_given(self) -> Kubeconfig:
-        settings = self._settings
-        need_server = not settings.server_addr
-        if settings.kubeconfig:
-            lenient = self.has_run or self.borrows
-            return load_kubeconfig(settings.kubeconfig, need_server=need_server, may_have_expired=lenient)
-        if self.borrows:
-            return _kubelets_own(need_server=need_server)
-        left = inherited(settings, CLIENT)
+            found = self._node.given_authority()
+        for known in (self._cloud.authority, found):
+            if known and await vouches_for_server(self._cloud, known):
+                return self._trust(known)
+        changed = "the apiserver's certificate does not pass with this node's CA: " * bool(self._cloud.authority)
+        given, retired = settings.discovery_token_ca_cert_hash, self._node.retired
+        pins = retired.other_pins(given)
+        if not (pins or (settings.discovery_token_unsafe_skip_ca_verification and not given)):
+            needed = "give the new one by --discovery-token-ca-cert-hash or --bootstrap-file"
+            raise RefusedError(f"{changed}{needed}{retired.advice}")
         try:
-            path = settings.bootstrap_file
-            given = load_kubeconfig(path, need_server=need_server, may_have_expired=True) if path else _NOTHING
-        except ConfigError:
-            if not (path and (self.own or left)):
-                raise
-            # Such a file is often removed once it has served.
-            # `self.given` may be newer than what was kept.
-            last = self.given if self.given.files else self._route.restored(_NOTHING)
-            given = dataclasses.replace(last, key_pair=None, token="", files=(path,))
-        return dataclasses.replace(given, key_pair=left.pair) if left and not given.key_pair else given
+            return self._trust(await discover(self._cloud, pins, self._tokens))
+        except RefusedError as error:
+            raise RefusedError(f"{changed}{error}{retired.advice}") from None
 
+    def _ways(self) -> Iterator[_Way]:
+        node = self._node
+        if node.given.key_pair and node.joins and not (self.held and self._is_lent()):
+            yield _Way("the bootstrap file's certificate", key_pair=node.given.key_pair)
+        if self.held and self.expired and node.recovery_token.content:
+            yield _Way("recovery by the expired certificate", node.recovery_token.content.decode(), expired=self.held)
+        for token in self._tokens:
+            yield _Way("the join token", token)
 
-def mismatch(authority: Pem) -> str:
-    return f"the cluster's CA is {', '.join(sorted(authority.pins()))}, which is not a --discovery-token-ca-cert-hash"
-
-
-def _read_token(path: Path) -> str:
-    try:
-        return (text := read_text(path).strip()) and join_token(text)
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
-
-
-def _kubelets_own(*, need_server: bool) -> Kubeconfig:
-    """From kubeadm's places. With --server-addr kubelet's kubeconfig is not read, as it may point at the hub."""
-    base = load_kubeconfig(_KUBELET_CONFIG, may_have_expired=True) if need_server else _NOTHING
-    pem, files = Pem.read(_KUBELET_PEM), (*base.files, _KUBELET_CA, _KUBELET_PEM)
-    return dataclasses.replace(base, authority=Pem.read(_KUBELET_CA), key_pair=KeyPair(pem, pem), files=files)
+    async def _join(self, way: _Way) -> None:
+        # A recovered certificate has an old key. With another purpose, it is replaced at once.
+        purpose = _TO_RENEW if way.expired else self._purpose(self._wished)
+        async with (
+            self._cloud.visit(self._cloud.authority, way.key_pair, way.token) as guest,
+            asyncio.timeout(_APPROVAL_SECONDS),
+        ):
+            self._got(await self._requester.obtain(guest, self._wished, purpose, way.expired))

@@ -7,23 +7,23 @@ import contextlib
 import msgspec
 import structlog
 
-from coordinator import contract
-from coordinator.contract import Wish
-from coordinator.pki import NODE, PoolCredential, PoolIdentity
-from kubewire import flags
-from kubewire.clock import when
+from kubewire.client.rest import Object
 from kubewire.errors import ConfigError, WireError
-from kubewire.pem import Pem
-from kubewire.reloading import Reloader
-from kubewire.rest import Object
-from kubewire.tasks import first_of
-from yurthub.certificates.renewal import Renewal
-from yurthub.certificates.slots import Held, Kept, Slot
-from yurthub.cloud import Cloud
+from kubewire.pki.pem import Pem
+from kubewire.pki.reloading import Reloader
+from kubewire.runtime import flags
+from kubewire.runtime.clock import when
+from kubewire.runtime.tasks import first_of
+from poolapi import contract
+from poolapi.contract import Wish
+from poolapi.identity import NODE, PoolCredential, PoolIdentity
+from yurthub.certificates.manager import Renewal
 from yurthub.config import Settings
-from yurthub.coordinators import Coordinators
-from yurthub.link import Link
-from yurthub.published import Published
+from yurthub.credentials.files import Held, Kept, Slot
+from yurthub.pool.coordinators import Coordinators
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+from yurthub.upstream.published import Published
 
 log = structlog.get_logger()
 

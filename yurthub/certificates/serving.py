@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from coordinator import contract
-from coordinator.contract import Wish
-from kubewire.pem import hosts_of
-from yurthub.certificates.renewal import Renewal
-from yurthub.certificates.slots import Held, Slot
-from yurthub.cloud import Cloud
+from kubewire.pki.pem import hosts_of
+from poolapi import contract
+from poolapi.contract import Wish
+from yurthub.certificates.manager import Renewal
 from yurthub.config import Settings
-from yurthub.link import Link
-from yurthub.openyurt.inheritance import SERVING, inherited
-from yurthub.published import Published
+from yurthub.credentials.files import Held, Slot
+from yurthub.credentials.inherited import SERVING, inherited
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+from yurthub.upstream.published import Published
 
 
 class ServingCertificate(Renewal):

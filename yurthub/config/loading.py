@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kubewire import flags
-from kubewire.documents import read_mapping
 from kubewire.errors import ConfigError
+from kubewire.runtime import flags
+from kubewire.runtime.documents import read_mapping
+from yurthub.config import openyurt_flags
 from yurthub.config.settings import CACHE_DIR, KUBELET_MODE, ROOT_DIR, Settings
-from yurthub.openyurt import flags as openyurt_flags
 
 _REDIRECTING_FILTERS = ("masterservice", "serviceenvupdater", "forwardkubesvctraffic")
 _FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings) if field.metadata}

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kubewire import flags, logs
-from kubewire.resources import Resource
-from yurthub.config import values
+from kubewire.api.resources import Resource
+from kubewire.runtime import flags, logs
+from yurthub.config import openyurt_flags, values
 from yurthub.config.values import FILTER_NAMES
-from yurthub.openyurt import flags as openyurt_flags
 
 SERVE_PORT = "10267"
 PROXY_PORT = "10261"

@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from kubewire import flags, limits
-from kubewire.resources import EVENTS, Resource
+from kubewire import limits
+from kubewire.api.resources import EVENTS, Resource
+from kubewire.runtime import flags
 
 
 def user(text: str) -> int:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kubewire.entries import Entry
-from kubewire.negotiation import Encoding
-from kubewire.resources import Resource
-from kubewire.verdicts import Affects
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import Resource
+from kubewire.codec.objects import Entry
+from kubewire.watchcache.transform_cache import Affects
 from yurthub.filters.interface import Facts, Filter, Inputs, Kind
 
 

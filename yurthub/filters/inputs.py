@@ -12,26 +12,26 @@ from urllib.parse import quote
 
 import msgspec
 
-from coordinator.contract import OPENYURT_POOL_LABEL, POOL_LABEL
-from kubewire.chores import Chore, Work
-from kubewire.informer import Collection
+from kubewire.api.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.mirror import Mirror
-from kubewire.resources import NODES, SERVICES, is_dns_subdomain
-from kubewire.tasks import Owner, Signal, first_of, now
-from yurthub.cloud import Cloud
+from kubewire.reflector.informer import Collection
+from kubewire.runtime.sliced_jobs import Chore, Work
+from kubewire.runtime.tasks import Owner, Signal, first_of, now
+from poolapi.contract import OPENYURT_POOL_LABEL, POOL_LABEL
 from yurthub.config import Settings
-from yurthub.filters.configuration import CONFIG_MAP, relevant
+from yurthub.diskcache.keys import HUB, Key, Kind
+from yurthub.diskcache.store import Store
 from yurthub.filters.interface import Inputs, PodsAddress
 from yurthub.filters.known_services import KnownServices
+from yurthub.filters.registry import CONFIG_MAP, relevant
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
-from yurthub.informers import NodeInformer
-from yurthub.link import Link
-from yurthub.offline.keys import HUB, Key, Kind
-from yurthub.offline.store import Store
-from yurthub.scope import NODE_POOLS
-from yurthub.share import Share
-from yurthub.shares import Shares
+from yurthub.mirrors.controller import Share
+from yurthub.mirrors.registry import Shares
+from yurthub.mirrors.scope import NODE_POOLS
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.informers import NodeInformer
+from yurthub.upstream.link import Link
 
 _KEY = Key(Kind.STATE, HUB, name="filter inputs")
 _KEEP_IN_USE_SECONDS = 10.0

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from kubewire.editing import Json, edited
-from kubewire.entries import Entry
-from kubewire.negotiation import Encoding
-from kubewire.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, Resource
-from kubewire.verdicts import Affects
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, Resource
+from kubewire.codec.editing import Json, edited
+from kubewire.codec.objects import Entry
+from kubewire.watchcache.transform_cache import Affects
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 import msgspec
 
-from kubewire import protobuf
-from kubewire.chores import Work
-from kubewire.editing import Json
-from kubewire.entries import Entry, decode_json
+from kubewire.api.negotiation import Encoding
+from kubewire.codec import protobuf
+from kubewire.codec.editing import Json
+from kubewire.codec.objects import Entry, decode_json
 from kubewire.mirror import Mirror
-from kubewire.negotiation import Encoding
+from kubewire.runtime.sliced_jobs import Work
 from yurthub.filters.topology import ANNOTATION, TOPOLOGIES
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from kubewire import protobuf
-from kubewire.entries import decode_json
-from kubewire.negotiation import Encoding
-from kubewire.resources import ENDPOINT_SLICES
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import ENDPOINT_SLICES
+from kubewire.codec import protobuf
+from kubewire.codec.objects import decode_json
 from yurthub.filters.interface import Kind
 
 _Members = dict[str, Raw]

@@ -6,9 +6,9 @@ import re
 from collections.abc import Container
 from typing import ClassVar
 
-from kubewire.editing import Json
-from kubewire.entries import Entry
-from kubewire.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES
+from kubewire.api.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES
+from kubewire.codec.editing import Json
+from kubewire.codec.objects import Entry
 from yurthub.filters.interface import Inputs, JsonFilter, Kind, PodsAddress
 
 _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)

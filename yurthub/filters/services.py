@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from kubewire.editing import Json
-from kubewire.entries import Entry
-from kubewire.resources import SERVICES
+from kubewire.api.resources import SERVICES
+from kubewire.codec.editing import Json
+from kubewire.codec.objects import Entry
 from yurthub.filters.interface import Inputs, JsonFilter, Kind
 
 _DISCARD = "svc.openyurt.io/discard"

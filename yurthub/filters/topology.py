@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kubewire.decoding import decode_item
-from kubewire.entries import Entry, key_of
-from kubewire.resources import ENDPOINT_SLICES, ENDPOINTS, Resource
-from kubewire.verdicts import Affects
+from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, Resource
+from kubewire.codec.decoding import decode_item
+from kubewire.codec.objects import Entry, key_of
+from kubewire.watchcache.transform_cache import Affects
 from yurthub.filters.interface import Facts, Filter, Inputs, Kind
 from yurthub.filters.narrowing import Nodes, narrowed
 

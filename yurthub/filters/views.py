@@ -9,16 +9,16 @@ from weakref import WeakKeyDictionary
 
 import structlog
 
-from kubewire.chores import Chore, Work
-from kubewire.entries import Entry, Shape
+from kubewire.codec.objects import Entry, Shape
 from kubewire.errors import WireError
-from kubewire.lens import View
 from kubewire.mirror import Mirror
-from kubewire.serving import ServedMirror
-from kubewire.tasks import Owner
-from kubewire.verdicts import Rule
+from kubewire.runtime.sliced_jobs import Chore, Work
+from kubewire.runtime.tasks import Owner
+from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.transform_cache import Rule
+from kubewire.watchcache.views import View
 from yurthub.filters.chain import Chain
-from yurthub.filters.listings import Listings
+from yurthub.filters.list_history import Listings
 
 log = structlog.get_logger()
 

@@ -5,16 +5,16 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from kubewire.resources import ENDPOINTS
-from yurthub.filters import filtering
+from kubewire.api.resources import ENDPOINTS
+from yurthub.filters import manager
 
 
 @pytest.fixture
 def filters(monkeypatch):
-    monkeypatch.setattr(filtering, "_MOST_REMEMBERED", 3)
+    monkeypatch.setattr(manager, "_MOST_REMEMBERED", 3)
     for name in ("Listings", "Views"):
-        monkeypatch.setattr(filtering, name, MagicMock())
-    return filtering.Filtering(MagicMock(), MagicMock(), MagicMock(), MagicMock(), MagicMock(configuration={}))
+        monkeypatch.setattr(manager, name, MagicMock())
+    return manager.Filtering(MagicMock(), MagicMock(), MagicMock(), MagicMock(), MagicMock(configuration={}))
 
 
 def test_a_late_service_is_noticed_after_many_that_never_came(filters):

@@ -7,27 +7,27 @@ import random
 import msgspec
 import pytest
 
-from kubewire import protobuf
-from kubewire.chores import Chore
-from kubewire.encoding import encode_event, encode_list, encode_object
-from kubewire.entries import Shape, item_bytes, make_entry
-from kubewire.negotiation import Encoding
-from kubewire.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, ResourceType
-from kubewire.serving import ServedMirror
-from kubewire.tasks import Owner
-from kubewire.watching import Watch
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, ResourceType
+from kubewire.codec import protobuf
+from kubewire.codec.encoding import encode_event, encode_list, encode_object
+from kubewire.codec.objects import Shape, item_bytes, make_entry
+from kubewire.runtime.sliced_jobs import Chore
+from kubewire.runtime.tasks import Owner
+from kubewire.watchcache.cache_watcher import Watch
+from kubewire.watchcache.cacher import ServedMirror
 from tests.support.filters import KEYS, comparable, expected, random_inputs, random_object
 from tests.support.mirrors import query
 from yurthub.config.values import FILTER_NAMES
+from yurthub.diskcache.encryption import Keyring
+from yurthub.diskcache.store import Store
 from yurthub.filters.chain import Chain, Results
-from yurthub.filters.configuration import FILTERS
 from yurthub.filters.interface import Inputs
-from yurthub.filters.listings import Listings
-from yurthub.filters.sieve import Sieve
+from yurthub.filters.list_history import Listings
+from yurthub.filters.registry import FILTERS
+from yurthub.filters.response_filter import Sieve
 from yurthub.filters.views import Views
-from yurthub.forward import one_chunk
-from yurthub.offline.sealing import Keyring
-from yurthub.offline.store import Store
+from yurthub.request.replies import one_chunk
 
 TYPES = PROTOBUF_TYPES | {
     PODS: ResourceType(PODS, "Pod", True),
@@ -54,8 +54,8 @@ class ByHand(Chore):
 
 @pytest.fixture(autouse=True)
 def smallest_pieces(monkeypatch):
-    monkeypatch.setattr("kubewire.chores._SLICE_SECONDS", 0)
-    monkeypatch.setattr("kubewire.watching._CORRECTIONS_AT_ONCE", 1)
+    monkeypatch.setattr("kubewire.runtime.sliced_jobs._SLICE_SECONDS", 0)
+    monkeypatch.setattr("kubewire.watchcache.cache_watcher._CORRECTIONS_AT_ONCE", 1)
     monkeypatch.setattr("yurthub.filters.views.Chore", ByHand)
 
 

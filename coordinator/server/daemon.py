@@ -1,0 +1,130 @@
+"""A running coordinator: its store, and one mutual-TLS port for both of its APIs."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from coordinator.server import layout
+from coordinator.server.authentication import Door
+from coordinator.server.pool_api import PoolApi
+from coordinator.server.read_api import ReadApi
+from coordinator.server.replica import Replica
+from coordinator.server.store import Delete, Store, StoreError, prefix_end
+from coordinator.server.store.embedded import EmbeddedStore
+from coordinator.server.store.etcd import EtcdStore
+from coordinator.server.store.etcd_gateway import EtcdSettings
+from coordinator.server.writer import Ledger
+from kubewire.api.request_info import parse_request
+from kubewire.errors import ConfigError, MachineError, unavailable
+from kubewire.runtime.metrics import Metric, counter, gauge
+from kubewire.runtime.tasks import Owner
+from kubewire.server import web
+from kubewire.server.listener import listen
+from kubewire.server.management import metrics_reply
+from poolapi import protocol
+from poolapi.identity import PoolCredential
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class CoordinatorSettings:
+    credential: PoolCredential
+    host: str
+    port: int
+    store: Path | EtcdSettings
+    """A data folder for the embedded store, or an etcd."""
+    address_flag: str = "--port"
+    members_file: Path | None = None
+
+
+class _Coordinator:
+    def __init__(self, pool: str, door: Door, store: Store, replica: Replica, tasks: Owner) -> None:
+        ledger = Ledger(store, replica)
+        self._door, self._store, self._replica = door, store, replica
+        self._pool_api, self._read_api = PoolApi(pool, replica, ledger), ReadApi(replica, ledger)
+        self._following = tasks.spawn(replica.follow())
+        tasks.spawn(ledger.check_store())
+        for files in door.reloaders:
+            tasks.spawn(files.run())
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        caller = self._door.admit(request)
+        api = parse_request(request.method, request.raw_path)
+        if api.path == "/metrics":
+            return metrics_reply(self._metrics())
+        protocol.check_versions(request.headers.get(protocol.VERSIONS_HEADER))
+        # A store that cannot record a leader's end would let followers trust a dead one, so say so.
+        if self._following.done() or self._replica.behind:
+            raise unavailable("the coordinator is not following its store")
+        if self._store.failure and api.method == "GET":
+            raise unavailable(f"the coordinator has failed: {self._store.failure}")
+        if api.path in ("/healthz", "/readyz"):
+            return web.Response(text="ok\n")
+        try:
+            if api.path.startswith(protocol.PREFIX + "/"):
+                return await self._pool_api.handle(request, api, caller)
+            return await self._read_api.handle(request, api)
+        except StoreError as error:
+            raise unavailable(f"the coordinator has failed: {error}") from None
+
+    def stop(self) -> None:
+        self._pool_api.close()
+        for copy in self._replica.copies.values():
+            copy.served.close()
+
+    def _metrics(self) -> Iterator[Metric]:
+        status = self._pool_api.status()
+        resources = status.resources.items()
+        yield gauge("pool_coordinator_members", "Hubs that are reporting.", len(status.members))
+        yield gauge("pool_coordinator_has_leader", "1 while a hub holds the lease.", status.leader is not None)
+        objects = [(name, each.objects) for name, each in resources]
+        yield gauge("pool_coordinator_objects", "Objects held.", objects, "resource")
+        watches = [(name, each.watchers) for name, each in resources]
+        yield gauge("pool_coordinator_watches", "Open watches.", watches, "resource")
+        live = [(name, each.state is protocol.FeedState.LIVE) for name, each in resources]
+        yield gauge("pool_coordinator_feed_live", "1 while the leader feeds the resource.", live, "resource")
+        served = [(name, copy.served.bytes_served) for name, copy in self._replica.copies.items()]
+        yield counter("pool_coordinator_served_bytes", "Body bytes sent to readers.", served, "resource")
+
+
+@asynccontextmanager
+async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
+    """Serves while the block runs. Raises ConfigError."""
+    credential = settings.credential
+    pool = credential.identity.pool
+    door = Door(credential, settings.members_file)
+    async with AsyncExitStack() as stack:
+        where = settings.store
+        store: Store = await EmbeddedStore.open(where) if isinstance(where, Path) else EtcdStore(where, pool)
+        stack.push_async_callback(store.close)
+        replica = Replica(store, pool)
+        try:
+            if isinstance(where, Path):
+                # Reports from before this start would vouch for a copy that may be long out of date.
+                await store.transact([], [Delete(layout.MEMBERS, prefix_end(layout.MEMBERS))])
+            await replica.load()
+        except (StoreError, ConfigError) as error:
+            kind = MachineError if isinstance(error, StoreError) else ConfigError
+            raise kind(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
+        tasks = Owner()
+        stack.push_async_callback(tasks.close)
+        coordinator = _Coordinator(pool, door, store, replica, tasks)
+        await stack.enter_async_context(
+            listen(
+                coordinator.handle,
+                settings.host,
+                settings.port,
+                flag=settings.address_flag,
+                tls=door.tls.front,
+                on_stop=coordinator.stop,
+            )
+        )
+        log.info("the coordinator is serving", pool=pool, host=settings.host, port=settings.port)
+        yield
+    log.info("the coordinator has stopped")

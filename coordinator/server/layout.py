@@ -1,0 +1,48 @@
+"""What the pool keeps in the store. This is part of the stored format: see docs/architecture.md.
+
+A resource is a head and a log. Each version of each object is one record, written once. The records
+up to the head's floor are the state at the floor; those after it are the history.
+"""
+
+from __future__ import annotations
+
+from kubewire.codec.objects import Entry
+
+ROOT = "/"
+STORE_ID = "/id"
+POOL_NAME = "/pool"
+FORMAT = "/format"
+FORMAT_NUMBER = b"1"
+LEADER = "/leader"
+PROBE = "/probe"
+MEMBERS = "/members/"
+DEMAND = "/demand/"
+RESOURCES = "/resources/"
+_HEAD = "/head"
+
+
+def resource_prefix(resource: str) -> str:
+    return f"{RESOURCES}{resource}/"
+
+
+def head_key(resource: str) -> str:
+    return RESOURCES + resource + _HEAD
+
+
+def upload_key(resource: str) -> str:
+    """Names the one generation that may be being filled."""
+    return f"{resource_prefix(resource)}upload"
+
+
+def log_prefix(resource: str, generation: str | None = None) -> str:
+    """That of one generation, or of all."""
+    return f"{resource_prefix(resource)}log/" + (f"{generation}/" if generation else "")
+
+
+def record_key(resource: str, generation: str, entry: Entry) -> str:
+    return f"{log_prefix(resource, generation)}{entry.version:020d}/{entry.key}"
+
+
+def resource_of(key: str) -> str:
+    """For a key under RESOURCES."""
+    return "/".join(key.removeprefix(RESOURCES).split("/", 3)[:3])

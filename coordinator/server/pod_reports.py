@@ -1,0 +1,71 @@
+"""The members' statements. They are in memory only: hubs make them again, and flash is spared.
+
+Every member asks every two seconds, so an answer that has no news must not cost more in a larger pool.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections import OrderedDict
+from itertools import takewhile
+
+from coordinator.server.replica import Replica
+from kubewire.runtime.tasks import Signal, now
+from poolapi.pod_reports import POLL_SECONDS, News, Statement
+
+_LAPSE_SECONDS = 3 * POLL_SECONDS
+_TAG = re.compile(r"([0-9a-f]+)-([0-9]{1,18})(?:-([0-9]{1,18}))?")
+
+
+class Board:
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._id = replica, secrets.token_hex(8)
+        self._posted: dict[str, tuple[int, Statement]] = {}
+        """With its serial, the latest last."""
+        self._heard_at: OrderedDict[str, float] = OrderedDict()
+        self._serial, self._closed = 0, False
+        self._changed = Signal()
+        self._members: tuple[str, ...] = ()
+        self._members_as_of = -1
+        self._names_serial = 0
+        """Rises when a member or a statement comes or goes."""
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.notify()
+
+    def post(self, node: str, statement: Statement) -> None:
+        self._serial += 1
+        self._names_serial += self._posted.pop(node, None) is None
+        self._posted[node] = (self._serial, statement)
+        self._hear(node)
+        self._changed.notify()
+
+    async def news(self, node: str, after: str, wait: float) -> News:
+        """As soon as there is a statement later than that tag, or when the time has passed."""
+        if node in self._posted:
+            self._hear(node)
+        given = _TAG.fullmatch(after)
+        seen, names_seen = (int(given[2]), given[3]) if given and given[1] == self._id else (-1, None)
+        await self._changed.until(lambda: self._closed or self._serial > seen, min(wait, POLL_SECONDS))
+        self._take_stock()
+        latest = takewhile(lambda each: each[1][0] > seen, reversed(self._posted.items()))
+        later, tag = {name: statement for name, (_, statement) in latest}, f"{self._id}-{self._serial}"
+        if names_seen == str(self._names_serial):
+            return News(tag, (), (), later, f"{tag}-{names_seen}", same_names=True)
+        return News(tag, self._members, tuple(self._posted), later, f"{tag}-{self._names_serial}")
+
+    def _hear(self, node: str) -> None:
+        self._heard_at[node] = now()
+        self._heard_at.move_to_end(node)
+
+    def _take_stock(self) -> None:
+        # Its hub has died, or has moved to another coordinator.
+        while self._heard_at and now() - next(iter(self._heard_at.values())) >= _LAPSE_SECONDS:
+            del self._posted[self._heard_at.popitem(last=False)[0]]
+            self._names_serial += 1
+        if self._members_as_of != self._replica.revision:
+            members, self._members_as_of = tuple(self._replica.members), self._replica.revision
+            self._names_serial += members != self._members
+            self._members = members

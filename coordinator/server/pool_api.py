@@ -1,0 +1,152 @@
+"""The routes under /pool/v1, by which hubs join, elect a leader, feed the pool and tell of their pods."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from coordinator.server.pod_reports import Board
+from coordinator.server.replica import Replica
+from coordinator.server.writer import Ledger
+from kubewire import limits
+from kubewire.api.durations import parse_duration
+from kubewire.api.negotiation import Encoding
+from kubewire.api.request_info import ApiRequest
+from kubewire.api.resources import Resource
+from kubewire.codec.framing import Framer
+from kubewire.codec.objects import decode_json
+from kubewire.errors import ApiError, UnknownFieldError, WireError, bad_request, forbidden, no_such_path
+from kubewire.runtime.tasks import now
+from kubewire.server import web
+from kubewire.server.listener import Body, json_reply
+from poolapi import protocol
+from poolapi.identity import NODE, PoolIdentity
+from poolapi.pod_reports import STATEMENT_BYTES, Statement
+from poolapi.protocol import Campaign, Fence, MemberStatus, PoolStatus, Report, ResourceStatus, Write
+
+T = TypeVar("T")
+_MESSAGE_BYTES = 256 * limits.KIB
+_PIECE = 32 * limits.KIB
+
+
+class PoolApi:
+    def __init__(self, pool: str, replica: Replica, ledger: Ledger) -> None:
+        self._pool, self._replica, self._ledger = pool, replica, ledger
+        self._board = Board(replica)
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._board.close()
+        self._replica.view_changed.notify()
+
+    async def handle(self, request: web.BaseRequest, api: ApiRequest, caller: PoolIdentity) -> web.StreamResponse:
+        route = api.path.removeprefix(protocol.PREFIX)
+        try:
+            if api.method == "GET":
+                return await _in_pieces(request, json_reply(await self._read(route, api.query, caller.node)))
+            if caller.role != NODE:
+                raise forbidden("only a node's certificate may write")
+            return json_reply(await self._write(request, route, caller.node))
+        except UnknownFieldError as error:
+            raise ApiError(415, "UnsupportedMediaType", str(error)) from None
+        except WireError as error:
+            raise bad_request(str(error)) from None
+
+    async def _read(self, route: str, query: dict[str, str], node: str) -> object:
+        replica = self._replica
+        if route == "/status":
+            return self.status()
+        if route not in ("/view", "/pods"):
+            raise no_such_path()
+        try:
+            wait = min(parse_duration(query.get("wait", "0")), protocol.LONGEST_WAIT)
+        except ValueError as error:
+            raise bad_request(f"wait: {error}") from None
+        if route == "/pods":
+            return await self._board.news(node, query.get("after", ""), wait)
+        await replica.view_changed.until(lambda: self._closed or replica.tag != query.get("after"), wait)
+        brief = "brief" in query and replica.tag == query.get("after")
+        return replace(replica.view(), relays=None) if brief else replica.view()
+
+    async def _write(self, request: web.BaseRequest, route: str, node: str) -> object:
+        ledger = self._ledger
+        match request.method, route:
+            case "PUT", "/member":
+                await ledger.report(node, await _message(request, Report))
+            case "DELETE", "/member":
+                await ledger.leave(node)
+            case "PUT", "/pods":
+                self._board.post(node, await _message(request, Statement, STATEMENT_BYTES))
+            case "POST", "/lease":
+                return await ledger.acquire(node, await _message(request, Campaign))
+            case "PUT", "/lease":
+                await ledger.renew(node, await _message(request, Fence))
+            case "DELETE", "/lease":
+                await ledger.release(node, await _message(request, Fence))
+            case "POST" | "PUT", _ if route.startswith("/resources/"):
+                try:
+                    resource = str(Resource.parse(route.removeprefix("/resources/")))
+                except ValueError as error:
+                    raise bad_request(str(error)) from None
+                frames = _frames(request)
+                write = decode_json(await anext(frames, b""), Write)
+                apply = ledger.append if request.method == "POST" else ledger.replace
+                return await apply(node, resource, write, frames)
+            case _:
+                raise no_such_path()
+        return {}
+
+    def status(self) -> PoolStatus:
+        replica, view = self._replica, self._replica.view()
+        leader = view.leader.node if view.leader else None
+        members = [
+            MemberStatus(
+                node, "leader" if node == leader else "follower", report.cloud_healthy, report.wants, report.release
+            )
+            for node, report in sorted(replica.members.items())
+        ]
+        resources = {
+            name: ResourceStatus(
+                view.feed(name),
+                len(copy.served.mirror),
+                str(copy.head.version),
+                round(now() - copy.changed_at, 1),
+                copy.served.watchers,
+            )
+            for name, copy in sorted(replica.copies.items())
+        }
+        return PoolStatus(self._pool, view.store, leader, members, resources, view.protocol)
+
+
+async def _in_pieces(request: web.BaseRequest, whole: web.Response) -> web.StreamResponse:
+    """A connection's TLS buffer grows to its largest write and never shrinks, and a new member gets all statements."""
+    if not isinstance(whole.body, bytes) or len(whole.body) <= _PIECE:
+        return whole
+    reply = web.StreamResponse(headers=whole.headers)
+    reply.content_length = len(whole.body)
+    await reply.prepare(request)
+    for start in range(0, len(whole.body), _PIECE):
+        await reply.write(whole.body[start : start + _PIECE])
+    return reply
+
+
+async def _message(request: web.BaseRequest, model: type[T], limit: int = _MESSAGE_BYTES) -> T:
+    message: T = decode_json(await Body(request, limit).whole(), model)
+    return message
+
+
+async def _frames(request: web.BaseRequest) -> AsyncIterator[bytes]:
+    """Those before the empty one that ends a write. Without it the write may have been cut short."""
+    framer, ended = Framer(Encoding.PROTOBUF), False
+    async for chunk in Body(request, None):
+        for frame in framer.feed(chunk):
+            if ended:
+                raise WireError("a write goes on after its end")
+            ended = not frame
+            if frame:
+                yield frame
+    if not ended or framer.mid_frame:
+        raise WireError("a write ends early")

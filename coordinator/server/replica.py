@@ -1,0 +1,218 @@
+"""The store's content in the form that readers need: a mirror for each resource, and a view of the pool."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections import deque
+from dataclasses import dataclass, field
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from coordinator.server import layout
+from coordinator.server.store import (
+    Commit,
+    CompactedError,
+    Delete,
+    HasRevision,
+    HasValue,
+    Put,
+    Range,
+    Record,
+    Store,
+    StoreError,
+    prefix_end,
+)
+from coordinator.server.views import make_view
+from kubewire.codec.objects import Entry, make_entry
+from kubewire.errors import ConfigError, WireError
+from kubewire.runtime.tasks import Pacer, Signal, now
+from kubewire.watchcache.cacher import ServedMirror
+from poolapi.protocol import Head, Leader, Report, View, decode_record
+
+log = structlog.get_logger()
+
+_BOOKMARK_SECONDS = 1.0  # the LAN is cheap, and a follower's freshness can hang on a bookmark
+_RETRY_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class Copy:
+    """The pool's copy of one resource."""
+
+    head: Head
+    served: ServedMirror
+    revision: int
+    """The store's revision when it was loaded."""
+    changed_at: float
+    garbage: deque[tuple[int, list[str]]] = field(default_factory=deque)
+    """For each event that has left the history: its version, and the records that are then not needed."""
+
+    def apply(self, resource: str, record_type: str, entry: Entry) -> None:
+        for evicted in self.served.mirror.apply(record_type, entry):
+            dead = [evicted.previous, evicted.entry if evicted.type == "DELETED" else None]
+            keys = [layout.record_key(resource, self.head.generation, each) for each in dead if each]
+            self.garbage.append((evicted.entry.version, keys))
+
+    def move_head(self, head: Head) -> None:
+        self.head, self.changed_at = head, now()
+        self.served.mirror.advance(head.version)
+        while self.garbage and self.garbage[0][0] <= head.floor:
+            self.garbage.popleft()
+
+
+class Replica:
+    def __init__(self, store: Store, pool: str) -> None:
+        self._store, self._pool = store, pool
+        self.revision = 0
+        self.behind = False
+        """It has lost its place in the store, and is loading it again."""
+        self.store_id = ""
+        self.leader: Leader | None = None
+        self.members: dict[str, Report] = {}
+        self.copies: dict[str, Copy] = {}
+        self.advanced = Signal()
+        """With each commit."""
+        self.view_changed = Signal()
+        self._demand: set[str] = set()
+        self._view = View("", "", None, (), {}, {}, leader_heard=False)
+
+    @property
+    def tag(self) -> str:
+        return self._view.tag
+
+    def view(self) -> View:
+        return replace(self._view, heads={resource: copy.head for resource, copy in self.copies.items()})
+
+    async def load(self) -> None:
+        """Gives an empty store its id first. Raises StoreError, or ConfigError if it is not ours to use."""
+        first = [Put(layout.STORE_ID, secrets.token_hex(16).encode()), Put(layout.POOL_NAME, self._pool.encode())]
+        await self._store.transact(
+            [HasRevision(layout.STORE_ID, 0)], [*first, Put(layout.FORMAT, layout.FORMAT_NUMBER)]
+        )
+        everything = await self._store.range(layout.ROOT)
+        values = {each.key: each.value for each in everything.records if not each.key.startswith(layout.RESOURCES)}
+        if (owner := values.get(layout.POOL_NAME, b"").decode()) != self._pool:
+            raise ConfigError(f"holds the data of pool {owner}, not of pool {self._pool}")
+        if (found := values.get(layout.FORMAT, layout.FORMAT_NUMBER)) != layout.FORMAT_NUMBER:
+            raise ConfigError(f"a newer release wrote it (format {found.decode()})")
+        stored: dict[str, list[Record]] = {resource: [] for resource in self.copies}
+        for record in everything.records:
+            if record.key not in values:
+                stored.setdefault(layout.resource_of(record.key), []).append(record)
+        for resource, records in stored.items():
+            await self._load_copy(resource, Range(everything.revision, records))
+        self.leader, self.members, self._demand = None, {}, set()
+        for key, value in values.items():
+            self._set(key, value)
+        self.revision = everything.revision
+        self._refresh_view()
+        self.advanced.notify()
+
+    async def follow(self) -> None:
+        while True:
+            try:
+                if self.behind:
+                    await self.load()
+                    self.behind = False
+                async for commit in self._store.watch(self.revision):
+                    await self._apply(commit)
+            except CompactedError:
+                log.info("fell behind the store; loading it again")
+            except (StoreError, ConfigError, WireError, msgspec.DecodeError) as error:
+                log.warning("could not read the store", error=str(error))
+                await asyncio.sleep(_RETRY_SECONDS)
+            self.behind = True
+
+    async def _apply(self, commit: Commit) -> None:
+        view_changed = False
+        for key, value in commit.changes:
+            if not key.startswith(layout.RESOURCES):
+                self._set(key, value)
+                view_changed = True
+                continue
+            resource = layout.resource_of(key)
+            copy = self.copies.get(resource)
+            if copy and commit.revision <= copy.revision:
+                continue
+            if key == layout.head_key(resource):
+                head = msgspec.json.decode(value, type=Head) if value else None
+                if copy and head and head.generation == copy.head.generation:
+                    copy.move_head(head)
+                else:
+                    await self._load_copy(resource, await self._store.range(layout.resource_prefix(resource)))
+                    view_changed = True
+            elif copy and value and key.startswith(layout.log_prefix(resource, copy.head.generation)):
+                record_type, raw = decode_record(value)
+                copy.apply(resource, record_type, make_entry(copy.head.shape, raw))
+        self.revision = commit.revision
+        if view_changed:
+            self._refresh_view()
+        self.advanced.notify()
+
+    def _set(self, key: str, value: bytes | None) -> None:
+        if key == layout.STORE_ID:
+            self.store_id = (value or b"").decode()
+        elif key == layout.LEADER:
+            self.leader = msgspec.json.decode(value, type=Leader) if value else None
+        elif key.startswith(layout.MEMBERS):
+            node = key.removeprefix(layout.MEMBERS)
+            if value is None:
+                self.members.pop(node, None)
+            else:
+                self.members[node] = msgspec.json.decode(value, type=Report)
+        elif key.startswith(layout.DEMAND):
+            (self._demand.discard if value is None else self._demand.add)(key.removeprefix(layout.DEMAND))
+
+    async def _load_copy(self, resource: str, stored: Range) -> None:
+        stored_head = next((each.value for each in stored.records if each.key == layout.head_key(resource)), None)
+        try:
+            head, records = await _read_copy(resource, stored_head, stored)
+        except (WireError, msgspec.DecodeError) as error:
+            # Damaged, or written by a newer release. The leader can write it again.
+            log.warning("dropping a copy that cannot be read", resource=resource, error=str(error))
+            # If the leader has written since the read, the copy stays, and the watch brings its new head here.
+            prefix, unchanged = (
+                layout.resource_prefix(resource),
+                HasValue(layout.head_key(resource), stored_head or b""),
+            )
+            await self._store.transact([unchanged], [Delete(prefix, prefix_end(prefix))])
+            head, records = None, []
+        if head is None:
+            if gone := self.copies.pop(resource, None):
+                gone.served.close()
+            return
+
+        # No `await` from here on: readers see the old state or the new.
+        earlier = self.copies.get(resource)
+        served = earlier.served if earlier else ServedMirror(_BOOKMARK_SECONDS)
+        copy = self.copies[resource] = Copy(head, served, stored.revision, now())
+        base = [entry for _, entry in records if entry.version <= head.floor]
+        served.mirror.replace(head.shape, head.epoch, head.floor, base)
+        for record_type, entry in records[len(base) :]:
+            copy.apply(resource, record_type, entry)
+        copy.move_head(head)
+
+    def _refresh_view(self) -> None:
+        generations = {resource: copy.head.generation for resource, copy in self.copies.items()}
+        tag, self._view = self.tag, make_view(self.store_id, self.leader, self.members, self._demand, generations)
+        if self.tag != tag:  # or each member that joins would wake all the others
+            self.view_changed.notify()
+
+
+async def _read_copy(
+    resource: str, stored_head: bytes | None, stored: Range
+) -> tuple[Head | None, list[tuple[str, Entry]]]:
+    if stored_head is None:
+        return None, []
+    head = msgspec.json.decode(stored_head, type=Head)
+    prefix = layout.log_prefix(resource, head.generation)
+    records, pacer = [], Pacer()
+    for record in stored.records:
+        if record.key.startswith(prefix):
+            record_type, raw = decode_record(record.value)
+            records.append((record_type, make_entry(head.shape, raw)))
+            await pacer.breathe()
+    return head, records

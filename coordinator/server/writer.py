@@ -1,0 +1,208 @@
+"""Every write to the store: the lease, members' reports, and the leader's fenced writes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from itertools import islice
+
+import msgspec
+
+from coordinator.server import layout
+from coordinator.server.replica import Replica
+from coordinator.server.store import (
+    Condition,
+    Delete,
+    HasRevision,
+    HasValue,
+    Operation,
+    Put,
+    Store,
+    StoreError,
+    prefix_end,
+)
+from kubewire import limits
+from kubewire.codec.objects import make_entry
+from kubewire.errors import bad_request, conflict, too_large
+from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, Campaign, Fence, Head, Leader, Report, Write, decode_record
+
+_RETIRED_PER_WRITE = 38  # each takes up to two operations
+_TRANSACTION_BYTES = 512 * limits.KIB
+_CHECK_SECONDS = 5.0
+_VISIBLE_SECONDS = 2.0
+_DEMAND_SECONDS = 3600.0  # as long as a watch lasts by default
+
+
+class Ledger:
+    """Raises ApiError: 409 for a writer that is no longer the leader, or whose write would leave a gap."""
+
+    def __init__(self, store: Store, replica: Replica) -> None:
+        self._store, self._replica = store, replica
+        self._member_leases: dict[str, int] = {}
+
+    async def acquire(self, node: str, campaign: Campaign) -> Fence:
+        if held := await self._store.get(layout.LEADER):
+            raise conflict(f"{msgspec.json.decode(held.value, type=Leader).node} holds the lease")
+        store_id = self._replica.store_id
+        lease = await self._store.grant(campaign.seconds)
+        claim = Put(layout.LEADER, msgspec.json.encode(Leader(node, lease)), lease)
+        if not await self._commit(
+            [HasValue(layout.STORE_ID, store_id.encode()), HasRevision(layout.LEADER, 0)], [claim]
+        ):
+            await self._store.revoke(lease)
+            raise conflict("another hub took the lease first")
+        return Fence(store_id, lease)
+
+    async def renew(self, node: str, fence: Fence) -> None:
+        if not (await self._commit(_fenced(node, fence), []) and await self._store.keep_alive(fence.lease)):
+            raise conflict("the lease has ended")
+
+    async def release(self, node: str, fence: Fence) -> None:
+        if await self._commit(_fenced(node, fence), [Delete(layout.LEADER)]):
+            await self._store.revoke(fence.lease)
+
+    async def report(self, node: str, report: Report) -> None:
+        """The usual one does not queue for the store, or a busy coordinator's members would lapse and all write."""
+        members, lease = self._replica.members, self._member_leases.get(node)
+        if lease and members.get(node) == report and await self._store.keep_alive(lease):
+            return
+        self._member_leases.pop(node, None)
+        lease = await self._keep(layout.MEMBERS + node, msgspec.json.encode(report), report.seconds)
+        if len(self._member_leases) > 2 * len(members):
+            self._member_leases = {name: each for name, each in self._member_leases.items() if name in members}
+        self._member_leases[node] = lease
+
+    async def leave(self, node: str) -> None:
+        self._member_leases.pop(node, None)
+        if held := await self._store.get(layout.MEMBERS + node):
+            # A report that came through another coordinator since the read is of the member's next run.
+            await self._commit([HasRevision(held.key, held.revision)], [Delete(held.key)])
+            # Or another coordinator would go on renewing it, in place of the member's next one.
+            await self._store.revoke(held.lease)
+
+    async def demand(self, resource: str) -> None:
+        """A client of the coordinator's own reads this resource, so the leader should feed it."""
+        await self._keep(layout.DEMAND + resource, b"", _DEMAND_SECONDS)
+
+    async def _keep(self, key: str, value: bytes, seconds: float) -> int:
+        """Returns its lease. An unchanged value only renews that, which writes nothing to the disk."""
+        held = await self._store.get(key)
+        if held and held.value == value and await self._store.keep_alive(held.lease):
+            return held.lease
+        lease = await self._store.grant(seconds)
+        await self._commit([], [Put(key, value, lease)])
+        if held:
+            await self._store.revoke(held.lease)
+        return lease
+
+    async def append(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
+        head, unchanged = await self._head(resource, write)
+        if not head or (head.version, head.epoch, head.shape.encoding) != (
+            write.after,
+            write.epoch,
+            write.shape.encoding,
+        ):
+            raise conflict("the write does not follow what the coordinator holds")
+        operations: list[Operation] = []
+        async for put in _checked(resource, head, write, records, snapshot=False):
+            operations.append(put)
+            if len(operations) > BATCH_EVENTS:
+                raise bad_request(f"an append holds at most {BATCH_EVENTS} events")
+
+        # Records that the history no longer needs go in the transaction that moves the floor past them.
+        floor, copy = head.floor, self._replica.copies.get(resource)
+        if copy and copy.head.generation == head.generation:
+            for version, keys in islice((each for each in copy.garbage if each[0] > head.floor), _RETIRED_PER_WRITE):
+                floor = version
+                operations += map(Delete, keys)
+        head = msgspec.structs.replace(head, floor=floor, version=write.through, writer=write.fence.lease)
+        operations.append(Put(layout.head_key(resource), msgspec.json.encode(head)))
+        await self._commit_fenced(node, write, [unchanged], operations)
+        return head
+
+    async def replace(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
+        """Fills a new generation in several transactions; the last makes it the head."""
+        earlier, unchanged = await self._head(resource, write)
+        if earlier and earlier.epoch == write.epoch and write.through < earlier.version:
+            raise conflict("the write is older than what the coordinator holds")
+        head = Head(secrets.token_hex(8), write.shape, write.epoch, write.after, write.through, write.fence.lease)
+        # What an upload that failed left behind goes first, and that upload can then never finish.
+        upload = HasValue(layout.upload_key(resource), head.generation.encode())
+        await self._commit_fenced(
+            node, write, [unchanged], [Put(upload.key, upload.value), *_all_but(resource, write.generation)]
+        )
+        operations: list[Operation] = []
+        pending = total = 0
+        async for put in _checked(resource, head, write, records, snapshot=True):
+            if operations and (pending + len(put.value) > _TRANSACTION_BYTES or len(operations) >= 2 * BATCH_EVENTS):
+                await self._commit_fenced(node, write, [unchanged, upload], operations)
+                operations, pending = [], 0
+            operations.append(put)
+            pending, total = pending + len(put.value), total + len(put.value)
+            if total > limits.LIST_BODY:
+                raise too_large(limits.LIST_BODY)
+        operations += (*_all_but(resource, head.generation), Put(layout.head_key(resource), msgspec.json.encode(head)))
+        await self._commit_fenced(node, write, [unchanged, upload], operations)
+        return head
+
+    async def check_store(self) -> None:
+        """While the store has failed, hubs make no write that would show it to have recovered."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            if self._store.failure:
+                with contextlib.suppress(StoreError):
+                    await self._store.transact([], [Put(layout.PROBE, b"", await self._store.grant(1))])
+
+    async def _head(self, resource: str, write: Write) -> tuple[Head | None, Condition]:
+        """The head that the write names, and the condition that it has not moved since."""
+        if str(write.shape.type.resource) != resource or write.through < write.after:
+            raise bad_request("the write names another resource, or ends before it begins")
+        record = await self._store.get(layout.head_key(resource))
+        head = msgspec.json.decode(record.value, type=Head) if record else None
+        if (head.generation if head else "") != write.generation:
+            raise conflict("the coordinator holds another generation")
+        return head, HasRevision(layout.head_key(resource), record.revision if record else 0)
+
+    async def _commit_fenced(
+        self, node: str, write: Write, conditions: list[Condition], operations: list[Operation]
+    ) -> None:
+        if not await self._commit([*_fenced(node, write.fence), *conditions], operations):
+            raise conflict("the writer is not the leader, or another write came first")
+
+    async def _commit(self, conditions: list[Condition], operations: list[Operation]) -> bool:
+        """Returns once readers can see the write, unless the replica has fallen behind."""
+        revision = await self._store.transact(conditions, operations)
+        if revision:
+            await self._replica.advanced.until(lambda: self._replica.revision >= revision, _VISIBLE_SECONDS)
+        return revision is not None
+
+
+def _all_but(resource: str, generation: str) -> list[Operation]:
+    every, kept = layout.log_prefix(resource), layout.log_prefix(resource, generation or "none")
+    return [Delete(every, kept), Delete(prefix_end(kept), prefix_end(every))]
+
+
+def _fenced(node: str, fence: Fence) -> list[Condition]:
+    leader = msgspec.json.encode(Leader(node, fence.lease))
+    return [HasValue(layout.STORE_ID, fence.store.encode()), HasValue(layout.LEADER, leader)]
+
+
+async def _checked(
+    resource: str, head: Head, write: Write, records: AsyncIterator[bytes], *, snapshot: bool
+) -> AsyncIterator[Put]:
+    """Nothing is stored that the replica could not load again."""
+    latest = write.after
+    async for record in records:
+        record_type, raw = decode_record(record)
+        entry = make_entry(head.shape, raw)
+        if record_type == SNAPSHOT:
+            in_order = snapshot and entry.version <= write.after
+        else:
+            in_order, latest = latest < entry.version <= write.through, entry.version
+        if not in_order:
+            raise bad_request(
+                f"version {entry.version} is out of order in a write from {write.after} to {write.through}"
+            )
+        yield Put(layout.record_key(resource, head.generation, entry), record)

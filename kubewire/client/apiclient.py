@@ -1,0 +1,97 @@
+"""The client of a program that has a kubeconfig or a service account. It follows a credential that is rotated."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Awaitable, Callable
+
+import structlog
+
+from kubewire.client.dial import Endpoint
+from kubewire.client.kubeconfig import Kubeconfig
+from kubewire.client.messages import Request, Response, bearer, make_headers
+from kubewire.client.proxies import proxy_from_environment
+from kubewire.client.rest import RestClient
+from kubewire.client.session import Patience, Route, Session
+from kubewire.errors import PEER_ERRORS, ConfigError, LinkError, describe
+from kubewire.pki.tls import client_context
+from kubewire.runtime.tasks import now
+
+log = structlog.get_logger()
+
+_ANSWER_SECONDS = 30.0
+_RELOAD_SECONDS = 60.0
+
+
+class ApiClient(RestClient):
+    """A RestClient with connections of its own to one apiserver."""
+
+    call_seconds = 330.0  # a dead link is noticed sooner, by pings
+
+    def __init__(self, load: Callable[[], Awaitable[Kubeconfig]], agent: str) -> None:
+        """`load` is asked again each minute, and after a 401."""
+        headers = make_headers({"user-agent": agent})
+        super().__init__(
+            self._send_as_user, headers, lambda: self._credential.server if self._credential else "the apiserver"
+        )
+        self._load = load
+        self._credential: Kubeconfig | None = None
+        self._session: Session | None = None
+        self._reload_at = float("-inf")
+        self._reloading = asyncio.Lock()
+
+    @classmethod
+    def from_files(cls, load: Callable[[], Kubeconfig], agent: str) -> ApiClient:
+        """Raises ConfigError now if the files are wrong."""
+        _route(load()).make_context()
+
+        async def reload() -> Kubeconfig:
+            return load()
+
+        return cls(reload, agent)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def refresh(self) -> None:
+        """Loads the credential if that is due. One that can no longer be read stays in use."""
+        async with self._reloading:
+            if now() < self._reload_at:
+                return
+            try:
+                self._adopt(await self._load())
+            except (ConfigError, *PEER_ERRORS) as error:
+                if not self._credential:
+                    raise LinkError(describe(error), sent=False) from None
+                log.warning("keeping the earlier credential", error=describe(error))
+            self._reload_at = now() + _RELOAD_SECONDS
+
+    def _adopt(self, found: Kubeconfig) -> None:
+        if not self._credential or dataclasses.replace(found, token=self._credential.token) != self._credential:
+            route = _route(found)
+            route.make_context()
+            if self._session:
+                self._session.reroute(route)
+            else:
+                self._session = Session(route, Patience())
+        self._credential = found
+
+    async def _send_as_user(self, request: Request) -> Response:
+        await self.refresh()
+        assert self._session
+        assert self._credential
+        async with self.within(_ANSWER_SECONDS):
+            reply = await self._session.send(request.with_headers(bearer(self._credential.token)))
+        if reply.status == 401:
+            self._reload_at = float("-inf")
+        return reply
+
+
+def _route(found: Kubeconfig) -> Route:
+    plain = Endpoint.parse(found.server)
+    proxy = found.proxy or proxy_from_environment(plain.host, plain.port, os.environ)
+    endpoint = dataclasses.replace(plain, server_name=found.server_name, proxy=proxy, proxy_authority=found.authority)
+    return Route([endpoint], lambda: client_context(found.authority, found.key_pair, verify=found.verify))

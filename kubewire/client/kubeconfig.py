@@ -1,0 +1,155 @@
+"""The current context of a kubeconfig: where the cluster is, and who we are to it."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kubewire.client.proxies import Proxy
+from kubewire.errors import ConfigError
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.runtime import flags
+from kubewire.runtime.documents import read_mapping, read_text
+
+T = TypeVar("T")
+_UNSUPPORTED = ("exec", "auth-provider", "username", "password", "as", "as-uid", "as-groups")
+_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+@dataclass(frozen=True, slots=True)
+class Kubeconfig:
+    server: str
+    authority: Pem | None
+    verify: bool
+    server_name: str
+    proxy: Proxy | None
+    key_pair: KeyPair | None
+    token: str = field(repr=False)
+    files: tuple[Path, ...] = field(compare=False)
+    """The kubeconfig and each file that it names."""
+
+
+class _Section:
+    """One mapping in the file, read with messages that say where a mistake is."""
+
+    def __init__(self, path: Path, label: str, values: dict[str, Any], files: list[Path]) -> None:
+        self._path, self._label, self._files = path, label, files
+        self.values = values
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self._path}: {self._label}{problem}")
+
+    def text(self, key: str) -> str:
+        value = self.values.get(key) or ""
+        if not isinstance(value, str):
+            raise self.error(f"{key} must be text")
+        return value.strip()
+
+    def parsed(self, key: str, parse: Callable[[str], T]) -> T | None:
+        try:
+            return parse(self.text(key)) if self.text(key) else None
+        except ValueError as error:
+            raise self.error(f"{key}: {error}") from None
+
+    def file(self, key: str) -> Path | None:
+        if not self.text(key):
+            return None
+        self._files.append(self._path.parent / self.text(key))
+        return self._files[-1]
+
+    def pem(self, key: str) -> Pem | None:
+        if data := self.text(f"{key}-data"):
+            try:
+                content = base64.b64decode("".join(data.split()), validate=True)
+            except ValueError:
+                raise self.error(f"{key}-data is not base64") from None
+            return Pem(f"{self._path}: {self._label}{key}-data", content)
+        path = self.file(key)
+        return Pem.read(path) if path else None
+
+    def named(self, kind: str, name: str) -> _Section:
+        entries = self.values.get(f"{kind}s") or []
+        if not isinstance(entries, list):
+            raise self.error(f"{kind}s must be a list")
+        found = [each for each in entries if isinstance(each, dict) and (each.get("name") or "") == name]
+        if len(found) != 1:
+            raise self.error(f"has {'several' if found else 'no'} {kind}s named {name!r}")
+        values = found[0].get(kind) or {}
+        if not isinstance(values, dict):
+            raise self.error(f"{kind} {name!r} must be a mapping")
+        return _Section(self._path, f"{kind} {name!r}: ", values, self._files)
+
+
+def load_kubeconfig(path: Path, *, need_server: bool = True, may_have_expired: bool = False) -> Kubeconfig:
+    """Raises ConfigError. Paths in the file are relative to its folder."""
+    files = [path]
+    top = _Section(path, "", read_mapping(path), files)
+    if not top.text("current-context"):
+        raise top.error("has no current-context" if top.values else "is empty")
+    context = top.named("context", top.text("current-context"))
+    cluster = top.named("cluster", context.text("cluster"))
+    user = top.named("user", context.text("user"))
+
+    server = cluster.parsed("server", flags.https_url) if need_server else None
+    if need_server and not server:
+        raise cluster.error("has no server")
+    authority = cluster.pem("certificate-authority")
+    verify = not cluster.parsed("insecure-skip-tls-verify", flags.boolean)
+    if authority:
+        authority.certificates()
+        if not verify:
+            raise cluster.error("has both a certificate authority and insecure-skip-tls-verify")
+    server_name = cluster.parsed("tls-server-name", flags.host) or ""
+    proxy = cluster.parsed("proxy-url", Proxy.parse)
+
+    for key in _UNSUPPORTED:
+        if user.values.get(key):
+            raise user.error(f"{key} is not supported; use a client certificate, token or tokenFile")
+    key_pair, token = _key_pair(user, may_have_expired), _token(user)
+    if not key_pair and not token:
+        raise user.error("has no client certificate, token or tokenFile")
+    return Kubeconfig(server or "", authority, verify, server_name, proxy, key_pair, token, tuple(files))
+
+
+def in_pod(environment: Mapping[str, str]) -> bool:
+    return bool(environment.get("KUBERNETES_SERVICE_HOST"))
+
+
+def load_service_account(environment: Mapping[str, str], folder: Path = _SERVICE_ACCOUNT) -> Kubeconfig:
+    """What kubelet gives a pod in place of a kubeconfig. Raises ConfigError."""
+    try:
+        host = flags.host(environment.get("KUBERNETES_SERVICE_HOST", ""))
+        port = flags.port(environment.get("KUBERNETES_SERVICE_PORT", "443"))
+    except ValueError as error:
+        raise ConfigError(f"KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT: {error}") from None
+    files = [folder / "ca.crt"]
+    authority = Pem.read(files[0])
+    authority.certificates()
+    token = _token(_Section(folder / "token", "", {"tokenFile": "token"}, files))
+    return Kubeconfig(f"https://{flags.authority(host, port)}", authority, True, "", None, None, token, tuple(files))
+
+
+def _key_pair(user: _Section, may_have_expired: bool) -> KeyPair | None:
+    certificate, key = user.pem("client-certificate"), user.pem("client-key")
+    if not certificate and not key:
+        return None
+    if not certificate or not key:
+        raise user.error("needs both client-certificate and client-key")
+    pair = KeyPair(certificate, key)
+    pair.check(may_have_expired=may_have_expired)
+    return pair
+
+
+def _token(user: _Section) -> str:
+    path = user.file("tokenFile")
+    token = read_text(path).strip() if path else user.text("token")
+    if path and not token:
+        raise ConfigError(f"{path}: the token file is empty")
+    if not re.fullmatch(r"[!-~]*", token):
+        problem = "the token holds a space or a character that is not ASCII"
+        raise ConfigError(f"{path}: {problem}") if path else user.error(problem)
+    return token

@@ -1,0 +1,149 @@
+"""Leader election on a coordination.k8s.io Lease, which client-go's electors can share.
+
+A lease has run out when it has not changed for its duration by our own monotonic clock. The times written in it
+are only for people to read, so machines need not agree on the time of day.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from math import ceil
+
+import structlog
+
+from kubewire.client.apiclient import ApiClient
+from kubewire.client.rest import Object
+from kubewire.errors import PEER_ERRORS, ApiError, describe
+from kubewire.runtime.tasks import now
+
+log = structlog.get_logger()
+
+_RELEASE_SECONDS = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseTimings:
+    duration: float = 15.0
+    renew_deadline: float = 10.0
+    retry_period: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not self.duration > self.renew_deadline > 1.2 * self.retry_period:
+            raise ValueError("the lease must outlast the renew deadline, and that 1.2 retry periods")
+
+
+class Candidate:
+    """One contender's decisions, without I/O."""
+
+    def __init__(self, identity: str, timings: LeaseTimings) -> None:
+        self.identity, self._timings = identity, timings
+        self.holder = ""
+        self._seen: Object | None = None
+        self._seen_at = 0.0
+        self._leads_until = float("-inf")
+
+    def leads(self, at: float) -> bool:
+        return at < self._leads_until
+
+    def claim(self, spec: Object | None, at: float, stamp: str) -> Object | None:
+        """The spec to write over the one just read, or None while the lease is another's.
+
+        `spec` is None where there is no Lease. Deleting one does not stop its holder, so that too must run out.
+        """
+        if spec is not None and spec != self._seen:
+            self._seen, self._seen_at = spec, at
+        last = self._seen or {}
+        self.holder = last.get("holderIdentity") or ""
+        claimed = last | {"leaseDurationSeconds": ceil(self._timings.duration), "renewTime": stamp}
+        if self.holder == self.identity:
+            return claimed
+        self.resign()
+        if self.holder and at < self._seen_at + (last.get("leaseDurationSeconds") or self._timings.duration):
+            return None
+        transitions = last.get("leaseTransitions", 0) + 1 if last else 0
+        return claimed | {"holderIdentity": self.identity, "acquireTime": stamp, "leaseTransitions": transitions}
+
+    def won(self, asked_at: float) -> None:
+        """Counted from before the write was sent: no rival can have seen it earlier."""
+        self.holder, self._leads_until = self.identity, asked_at + self._timings.renew_deadline
+
+    def resign(self) -> None:
+        self._leads_until = float("-inf")
+
+
+class LeaderElection:
+    def __init__(self, client: ApiClient, namespace: str, name: str, identity: str, timings: LeaseTimings) -> None:
+        """`identity` must differ between processes, also between two runs on one machine."""
+        self._client, self._name, self._timings = client, name, timings
+        self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._candidate = Candidate(identity, timings)
+        self.problem = ""
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def leading(self) -> bool:
+        """Ask before each write. It turns false by the clock alone, even if this process was paused."""
+        return self._candidate.leads(now())
+
+    @property
+    def holder(self) -> str:
+        return self._candidate.holder
+
+    async def run(self) -> None:
+        led = False
+        while True:
+            earlier = self.problem
+            try:
+                async with self._client.within(self._timings.renew_deadline):
+                    lapsed = await self._contend()
+                self.problem = ""
+            except PEER_ERRORS as error:
+                lost_race = isinstance(error, ApiError) and error.code == 409
+                lapsed, self.problem = False, "" if lost_race else f"cannot take the lease: {describe(error)}"
+            if lapsed or led != self.leading:
+                log.info("leading" if self.leading else "no longer leading", lease=self._name)
+            if lapsed or (led, earlier) != (self.leading, self.problem):
+                self.on_change()
+            led = self.leading
+            await asyncio.sleep(self._timings.retry_period)
+
+    async def release(self) -> None:
+        """Lets a standby take over at once. Call it after `run` and the leader's work have ended."""
+        self._candidate.resign()
+        with contextlib.suppress(*PEER_ERRORS):
+            async with self._client.within(_RELEASE_SECONDS):
+                # A renewal that was cancelled may still land between our read and our write.
+                while (lease := await self._read()) and lease["spec"].get("holderIdentity") == self._candidate.identity:
+                    lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1}
+                    try:
+                        await self._client.call("PUT", f"{self._leases}/{self._name}", lease)
+                    except ApiError as error:
+                        if error.code != 409:
+                            raise
+
+    async def _contend(self) -> bool:
+        """Whether it won the lease while it did not lead."""
+        lease = await self._read()
+        asked_at, stamp = now(), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = self._candidate.claim(lease.get("spec", {}) if lease else None, asked_at, stamp)
+        if spec is None:
+            return False
+        if lease:
+            await self._client.call("PUT", f"{self._leases}/{self._name}", lease | {"spec": spec})
+        else:
+            await self._client.call("POST", self._leases, {"metadata": {"name": self._name}, "spec": spec})
+        lapsed = not self.leading
+        self._candidate.won(asked_at)
+        return lapsed
+
+    async def _read(self) -> Object | None:
+        try:
+            return await self._client.call("GET", f"{self._leases}/{self._name}")
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return None

@@ -1,0 +1,256 @@
+"""Taking any resource's reply apart into objects, and putting objects together into a reply.
+
+No schema is needed: in each form, an object's metadata is in the same place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from kubewire.api.negotiation import Encoding, media_ranges
+from kubewire.api.request_info import ApiRequest
+from kubewire.api.resources import Resource, ResourceType
+from kubewire.codec import protobuf
+from kubewire.codec.decoding import json_item, open_envelope
+from kubewire.codec.encoding import INITIAL_EVENTS_END, Pieces, encode_list, encode_object
+from kubewire.codec.objects import Entry, Shape, decode_json, parse_version
+from kubewire.errors import WireError
+
+META = "meta.k8s.io/v1"
+METADATA, _TABLE, _TABLE_OF_OBJECTS = "metadata", "table", "table of objects"
+_TABLE_VIEWS = {"Metadata": _TABLE, "Object": _TABLE_OF_OBJECTS}
+
+
+class Form(NamedTuple):
+    encoding: Encoding
+    view: str = ""
+    """Empty for the objects themselves."""
+
+    def __str__(self) -> str:
+        return f"{self.encoding.name.lower()} {self.view}".rstrip()
+
+    @classmethod
+    def parse(cls, text: str) -> Form:
+        encoding, _, view = text.partition(" ")
+        return cls(Encoding[encoding.upper()], view)
+
+    @property
+    def is_table(self) -> bool:
+        return self.view in (_TABLE, _TABLE_OF_OBJECTS)
+
+    @property
+    def list_accept(self) -> str:
+        kind = "Table" if self.is_table else "PartialObjectMetadataList"
+        return self.encoding.value + (f";as={kind};g=meta.k8s.io;v=v1" if self.view else "")
+
+
+ALL = (
+    *(Form(each, view) for each in Encoding for view in ("", METADATA)),
+    *(Form(Encoding.JSON, view) for view in _TABLE_VIEWS.values()),
+)
+
+
+class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a reply has besides its objects. It is part of the stored format."""
+
+    api_version: str
+    kind: str
+    list_kind: str
+    columns: Raw = Raw(b"null")
+    unseen_writes: dict[str, int] = {}
+    """Of a list: by object, the version of a write by its owner whose reply was in a form that the list cannot use."""
+
+    def shape(self, form: Form, *, namespaced: bool) -> Shape:
+        group, _, version = self.api_version.rpartition("/")
+        return Shape(ResourceType(Resource(group, version, ""), self.kind, namespaced), form.encoding, self.list_kind)
+
+
+class _JsonItems(Sequence[bytes]):
+    """Each is copied out of the body when it is asked for, so that a large list can be taken in pieces."""
+
+    def __init__(self, items: list[Raw]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, place: Any) -> Any:
+        return _on_one_line(bytes(self._items[place]))
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(_on_one_line, map(bytes, self._items))
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    form: Form
+    layout: Layout
+    items: Sequence[bytes]
+    version: str = ""
+    continuation: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Described:
+    entry: Entry
+    uid: str
+    ends_initial_events: bool
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] | None = None
+    annotations: dict[str, Raw] | None = None
+    continuation: str = msgspec.field(default="", name="continue")
+
+
+class _Object(msgspec.Struct, rename="camel"):
+    kind: str = ""
+    api_version: str = ""
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+
+
+class _List(_Object):
+    items: list[Raw] | None = None
+
+
+class _Table(_Object):
+    column_definitions: Raw = Raw(b"null")
+    rows: list[Raw] | None = None
+
+
+class _Row(msgspec.Struct):
+    object: _Object
+
+
+def accepted(accept: str, api: ApiRequest) -> list[Form]:
+    """The forms that this client takes, the best first."""
+    forms = []
+    for encoding, parameters in media_ranges(accept):
+        of_meta = (parameters.get("g"), parameters.get("v")) == ("meta.k8s.io", "v1")
+        view = _view(META, parameters.get("as", ""), api) if of_meta else None
+        if encoding and (view or not parameters):
+            forms.append(Form(encoding, view or ""))
+    return list(dict.fromkeys(forms))
+
+
+def _view(api_version: str, kind: str, api: ApiRequest) -> str | None:
+    if not api_version.startswith("meta.k8s.io/"):
+        return None if kind == "Status" or not kind else ""
+    if api_version == META and kind.startswith("PartialObjectMetadata"):
+        return METADATA
+    return (
+        _TABLE_VIEWS.get(api.query.get("includeObject") or "Metadata")
+        if (api_version, kind) == (META, "Table")
+        else None
+    )
+
+
+def _form(encoding: Encoding, api_version: str, kind: str, api: ApiRequest) -> Form:
+    view = _view(api_version, kind, api)
+    if view is None or (view in _TABLE_VIEWS.values() and encoding is not Encoding.JSON):
+        raise WireError(f"a {kind[:60]} of {api_version[:60]} has no objects that can be told apart")
+    return Form(encoding, view)
+
+
+def has_objects(body: bytes, encoding: Encoding) -> bool:
+    """False for a Table, metadata alone, or a Status. Raises WireError."""
+    if encoding is Encoding.PROTOBUF:
+        api_version, kind, _ = open_envelope(body)
+    else:
+        found: _Object = decode_json(body, _Object)
+        api_version, kind = found.api_version, found.kind
+    return kind != "Status" and not api_version.startswith("meta.k8s.io/")
+
+
+def _split_table(form: Form, body: bytes) -> Contents:
+    table: _Table = decode_json(body, _Table)
+    layout = Layout(META, "Table", "Table", table.column_definitions.copy())
+    rows = [bytes(row) for row in table.rows or ()]
+    return Contents(form, layout, rows, table.metadata.resource_version, table.metadata.continuation)
+
+
+def split_list(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
+    """Raises WireError."""
+    if encoding is Encoding.PROTOBUF:
+        api_version, list_kind, raw = open_envelope(body)
+        parsed = protobuf.parse("List", raw)
+        version, continuation = (
+            protobuf.text(getattr(parsed.metadata, name)) for name in ("resourceVersion", "continue")
+        )
+        items, kind = parsed.items, ""
+    else:
+        found: _List = decode_json(body, _List)
+        api_version, list_kind = found.api_version, found.kind
+        version, continuation = found.metadata.resource_version, found.metadata.continuation
+        items = _JsonItems(found.items or [])
+        kind = decode_json(items[0], _Object).kind if items else ""  # a custom resource's list can have any name
+    form = _form(encoding, api_version, list_kind, api)
+    if form.is_table:
+        return _split_table(form, _on_one_line(body))
+    layout = Layout(api_version, kind or list_kind.removesuffix("List"), list_kind)
+    return Contents(form, layout, items, version, continuation)
+
+
+def split_object(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
+    """For the reply to a get, or an event's object. Raises WireError."""
+    if encoding is Encoding.PROTOBUF:
+        api_version, kind, body = open_envelope(body)
+    else:
+        body = _on_one_line(body.strip())
+        found: _Object = decode_json(body, _Object)
+        api_version, kind = found.api_version, found.kind
+    form = _form(encoding, api_version, kind, api)
+    if form.is_table:
+        return _split_table(form, body)
+    item = json_item(body, api_version, kind) if form == Form(Encoding.JSON) else body
+    return Contents(form, Layout(api_version, kind, f"{kind}List"), [item])
+
+
+def _on_one_line(item: bytes) -> bytes:
+    """The apiserver indents for curl and browsers, and a watch has one event on each line."""
+    return msgspec.json.format(decode_json(item, Raw), indent=-1) if b"\n" in item else item
+
+
+def describe(form: Form, item: bytes) -> Described:
+    """Raises WireError, as for an object that has no version."""
+    if form.encoding is Encoding.PROTOBUF:
+        meta = protobuf.parse("AnyObject", item).metadata
+        names = map(protobuf.text, (meta.name, meta.namespace, meta.uid, meta.resourceVersion))
+        found = _Metadata(*names, labels=protobuf.mapping(meta.labels))  # type: ignore[misc,arg-type]
+        marked, typed = any(pair.key == INITIAL_EVENTS_END.encode() for pair in meta.annotations), False
+    else:
+        whole: _Object = decode_json(item, _Row).object if form.is_table else decode_json(item, _Object)
+        found, typed = whole.metadata, bool(whole.kind)
+        marked = INITIAL_EVENTS_END in (found.annotations or ())
+    version = parse_version(found.resource_version)
+    return Described(
+        Entry(found.namespace, found.name, version, found.labels or {}, {}, item, typed), found.uid, marked
+    )
+
+
+def join_list(form: Form, layout: Layout, metadata: dict[str, Any], entries: list[Entry]) -> Pieces:
+    return join_items(form, layout, metadata, [entry.raw for entry in entries])
+
+
+def join_items(form: Form, layout: Layout, metadata: dict[str, Any], items: list[bytes]) -> Pieces:
+    """Each item is one of the pieces. Only its length is looked at."""
+    if not form.is_table:
+        return encode_list(layout.shape(form, namespaced=True), metadata, items, form.encoding)
+    table = {"kind": "Table", "apiVersion": META, "metadata": metadata, "columnDefinitions": layout.columns}
+    rows = [piece for item in items for piece in (b",", item)][1:]
+    return [msgspec.json.encode(table)[:-1] + b',"rows":[', *rows, b"]}"]
+
+
+def join_object(form: Form, layout: Layout, entry: Entry) -> Pieces:
+    if form.is_table:
+        return join_list(form, layout, {"resourceVersion": str(entry.version)}, [entry])
+    return encode_object(layout.shape(form, namespaced=True), entry, form.encoding)

@@ -1,0 +1,164 @@
+"""The apiserver as a mirror's source."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from operator import attrgetter
+
+import msgspec
+
+from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
+from kubewire.client.messages import Response
+from kubewire.client.rest import RestClient
+from kubewire.codec.objects import Entry
+from kubewire.errors import ApiError, WireError, no_such_path
+from kubewire.mirror import Mirror
+from kubewire.reflector import cluster_history
+from kubewire.reflector.cluster_history import Finding, Witness, present_version
+from kubewire.reflector.metadata import list_metadata
+from kubewire.reflector.reflector import Feed, Position
+
+REFUSALS = (403, 404, 405)
+
+
+class _Described(msgspec.Struct, rename="camel"):
+    name: str
+    kind: str
+    namespaced: bool = False
+    short_names: tuple[str, ...] = ()
+
+
+class _Discovery(msgspec.Struct):
+    resources: list[_Described]
+
+
+class CloudSource:
+    distant = True
+
+    def __init__(self, cloud: RestClient, resource: Resource, on_restore: Callable[[], None] = lambda: None) -> None:
+        """`on_restore` is told when the cluster turns out to have lost what a mirror holds."""
+        self._cloud, self._resource, self._on_restore = cloud, resource, on_restore
+        self._known_floor: int | None = None
+        """Stands for the apiserver process that the mirror last agreed with."""
+        self.before_resuming: Callable[[], Awaitable[None]] | None = None
+        """Waits for other evidence of a restore: both histories may have written the witness at the same version."""
+        self._listing_floor: int | None = None
+
+    async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
+        return await self._cloud.get(target, accept)
+
+    async def begin_list(self) -> str:
+        floor, release = await asyncio.gather(cluster_history.watch_cache_floor(self._cloud), self._release())
+        self._listing_floor = floor
+        return release
+
+    async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
+        self._known_floor = self._listing_floor
+
+    async def _release(self) -> str:
+        try:
+            return str((await self._cloud.call("GET", "/version")).get("gitVersion", ""))
+        except ApiError:
+            return ""
+
+    async def locate(self, mirror: Mirror) -> Position:
+        # A watch from a version that the cloud has not reached would wait in silence, so look first.
+        resource_type, reached = await self._discover(), mirror.version
+        uid, version = await self._identify_cluster()
+        if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
+            # It may only be that somebody has deleted that Service, so this says nothing of what else is held.
+            if mirror.shape and mirror.epoch:
+                mirror.end_epoch()
+            return Position(resource_type, uid, version, is_cloud=True)
+        if version < reached and await present_version(self._cloud, self._resource.path) < reached:
+            self.note_restore(mirror)
+        return Position(resource_type, mirror.epoch_for_list(), version, is_cloud=True)
+
+    def note_restore(self, mirror: Mirror) -> None:
+        """It is remembered, because the evidence may be gone by the time that a list succeeds."""
+        if mirror.end_epoch():
+            self._on_restore()
+
+    async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
+        """Whether the cluster's history up to the mirror's version is the one that the mirror has followed."""
+        if self.before_resuming:
+            await self.before_resuming()
+        if mirror.epoch_over:
+            return False
+        newest, version = self._witness(mirror.snapshot().entries()), mirror.version
+        last_event = self._witness(each.entry for each in mirror.events_after(mirror.last_event_at(version) - 1))
+        floor = 0
+        if witness := last_event or newest:
+            replayed, floor = await cluster_history.replay(self._cloud, witness)
+            if replayed:
+                return True
+        if newest and await cluster_history.examine(self._cloud, newest) is Finding.LOST:
+            self.note_restore(mirror)
+            return False
+        if floor > version or (witness and not floor):
+            return False
+        # The resource has had no event since this apiserver started, which may or may not have been for a restore.
+        present_floor = await cluster_history.watch_cache_floor(self._cloud)
+        if present_floor is not None and present_floor == self._known_floor:
+            return True
+        if not witness and await cluster_history.is_too_old(self._cloud, self._resource.path, version):
+            return False
+        listing = await list_metadata(self._cloud, self._resource.path, **selection)
+        listed = {each.key: each.version for each in listing.items}
+        if mirror.is_contradicted_by(listed.items()):
+            self.note_restore(mirror)
+            return False
+        # An object that has gone may have gone before the mirror's version, in another history.
+        if resumable := all(key in listed for key in mirror.snapshot().keys):
+            self._known_floor = present_floor
+        return resumable
+
+    async def check_for_restore(self, mirror: Mirror) -> None:
+        """For a mirror that another source feeds."""
+        newest = self._witness(mirror.snapshot().entries())
+        lost = newest and await cluster_history.examine(self._cloud, newest) is Finding.LOST
+        if lost or not await self.has_reached(mirror.version):
+            self.note_restore(mirror)
+
+    async def require_present_history(self, entries: Iterable[Entry]) -> None:
+        """For objects from a go-between, which may itself have been cut off during a restore. Raises WireError."""
+        newest = self._witness(entries)
+        if newest and await cluster_history.examine(self._cloud, newest) is Finding.LOST:
+            raise WireError("it holds objects from before the cluster was restored")
+
+    async def feed(self, feed: Feed, until_started: Callable[[], Awaitable[None]] | None) -> None:
+        """As `Feed.follow`. With `until_started` a refusal is tried again: a starting apiserver refuses too much."""
+        try:
+            await feed.follow(self)
+        except ApiError as error:
+            if error.code not in REFUSALS or not until_started:
+                raise
+            await until_started()
+            await feed.follow(self)
+
+    async def has_reached(self, version: int) -> bool:
+        """False means that the cluster was restored from a backup made before that version."""
+        return await present_version(self._cloud, self._resource.path) >= version
+
+    def _witness(self, entries: Iterable[Entry]) -> Witness | None:
+        newest = max(entries, key=attrgetter("version"), default=None)
+        return Witness(self._resource, newest.namespace, newest.name, newest.version) if newest else None
+
+    async def _identify_cluster(self) -> tuple[str, int]:
+        """Its UID, which is empty if it cannot be read, and its present version."""
+        try:
+            return await cluster_history.identify_cluster(self._cloud)
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            return "", await present_version(self._cloud, self._resource.path)
+
+    async def _discover(self) -> ResourceType:
+        resource = self._resource
+        if resource in PROTOBUF_TYPES:
+            return PROTOBUF_TYPES[resource]
+        for each in (await self._cloud.call_as(_Discovery, "GET", resource.discovery_path)).resources:
+            if each.name == resource.name:
+                return ResourceType(resource, each.kind, each.namespaced, each.short_names)
+        raise no_such_path()

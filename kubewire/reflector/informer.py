@@ -1,0 +1,247 @@
+"""An informer: lists and watches one collection, and keeps of each object only what its owner needs.
+
+It holds decoded objects and no history. To serve watches from a copy, use a mirror and its reflector instead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+
+from kubewire import limits
+from kubewire.api.negotiation import Encoding
+from kubewire.client.rest import JSON, Object, RestClient
+from kubewire.codec.decoding import METADATA_ONLY, split_event
+from kubewire.codec.objects import decode_json
+from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, expired
+from kubewire.reflector.listwatch import OVERDUE_SECONDS, run_forever, watch_frames, watch_timeout
+from kubewire.reflector.metadata import METADATA_OF_ONE, named
+from kubewire.runtime.tasks import Backoff, Pacer, first_of
+
+T = TypeVar("T")
+
+_PAGE = 500
+_MOVE_CHECK_SECONDS = 15.0
+_LIST_SECONDS, _LARGEST_PAGE = 330.0, 64 * limits.MIB
+_TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
+
+
+@dataclass(frozen=True, slots=True)
+class Collection:
+    path: str
+    only_name: str = ""
+    metadata_only: bool = False
+    may_be_undefined: bool = False
+    """Whether a custom resource that has no definition counts as empty."""
+    labels: str = ""
+    """A label selector."""
+    names_only: bool = False
+    """Read as a Table, whose row is a fraction of an object's metadata. Each object is then an empty dict."""
+
+    def target(self, query: dict[str, object]) -> str:
+        selectors = {"labelSelector": self.labels, "includeObject": "None" if self.names_only else ""}
+        query = named(self.only_name) | {name: value for name, value in selectors.items() if value} | query
+        return f"{self.path}?{urlencode(query)}"
+
+    def accept(self, metadata_only: str) -> str:
+        return _TABLE if self.names_only else metadata_only if self.metadata_only else JSON
+
+
+async def _nothing() -> None:
+    pass
+
+
+def whole_object(item: Object) -> Object:
+    """For an informer that keeps everything of use."""
+    item.get("metadata", {}).pop("managedFields", None)
+    return item
+
+
+class _ListMeta(msgspec.Struct):
+    version: str = msgspec.field(name="resourceVersion")
+    more: str = msgspec.field(name="continue", default="")
+
+
+class _Page(msgspec.Struct):
+    metadata: _ListMeta
+    items: list[msgspec.Raw] | None = None
+    rows: list[Object] | None = None
+
+
+class Informer(Generic[T]):
+    """`items` never holds part of a list. They are the server's present state only while `live` is true."""
+
+    frugal = False
+    """Asks for no bookmarks and no pages. For a few objects on a thin link, a list costs less than those would."""
+
+    def __init__(self, what: str, client: RestClient, where: Callable[[], Collection], keep: Callable[[Object], T]):
+        """`where` is asked after the client's credential was loaded, which may be what names the namespace."""
+        self.what, self._client, self._where, self._keep = what, client, where, keep
+        self.items: dict[str, T] = {}
+        """By name, or by `namespace/name`."""
+        self.live = False
+        self.lists = 0
+        self.interruptions = 0
+        """How often it has stopped being live."""
+        self.problem = ""
+        self.on_item: Callable[[str, T | None], None] = lambda key, value: None
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when an item, `live` or `problem` has changed."""
+        self._versions: dict[str, int] = {}
+        self._position = 0
+        self._listed = Collection("")
+        self._must_list = True
+        self.watched = False
+        """Whether the last attempt got as far as a watch."""
+
+    async def run(self) -> None:
+        await run_forever(self.follow, Backoff(0.1, 10), went_well=lambda: self.watched)
+
+    async def follow(self, updated: Callable[[], Awaitable[None]] = _nothing) -> None:
+        """Lists if it must, and watches once. `updated` is awaited after the list and after each group of events."""
+        # After any failure it lists: a watch that resumed on a restored cluster would wait in silence.
+        must_list, self._must_list, self.watched = self._must_list, True, False
+        try:
+            if must_list:
+                await self.load()
+                await updated()
+            if start := self._position:
+                await first_of(self._watch(updated), self._fail_if_moved())
+                self._must_list = self.frugal and self._position == start  # with no bookmark, that version is too old
+        except PEER_ERRORS as error:
+            gone = isinstance(error, ApiError) and error.code == 410
+            self._set_state(False, "" if gone else self.failure(error))
+            if not gone:
+                raise
+
+    def failure(self, error: Exception) -> str:
+        undefined = isinstance(error, ApiError) and error.code == 404
+        return (
+            f"cannot read {self.what}: {'their CustomResourceDefinition is missing' if undefined else describe(error)}"
+        )
+
+    async def load(self) -> None:
+        """Lists once."""
+        await self._client.refresh()
+        where = self._where()
+        try:
+            position, found = await self._list(where)
+        except ApiError as error:
+            if error.code != 404 or not where.may_be_undefined:
+                raise
+            position, found = 0, {}
+        self._position, self._listed = position, where
+        self._versions = {key: version for key, (version, _) in found.items()}
+        for key in self.items.keys() - found.keys():
+            self._put(key, None)
+        for key, (_, value) in found.items():
+            self._put(key, value)
+        self.lists += 1
+        self._set_state(True, self.problem if position else "")
+
+    async def confirm(self) -> None:
+        """Raises unless the server answers now. A link that has just died still looks like a quiet watch."""
+        await self._page(self._where(), {"limit": 1})
+
+    def absorb(self, written: Object) -> None:
+        """Takes the reply to a write, so that the writer does not act again on what it has just replaced."""
+        key, version = _stamp(written)
+        if version > max(self._position, self._versions.get(key, 0)):
+            self._versions[key] = version
+            self._put(key, self._keep(written))
+
+    async def _list(self, where: Collection) -> tuple[int, dict[str, tuple[int, T]]]:
+        found: dict[str, tuple[int, T]] = {}
+        query: dict[str, object] = {} if self.frugal else {"limit": _PAGE}
+        pacer = Pacer()
+        while True:
+            page = await self._page(where, query)
+            for raw in page.items or ():
+                item = decode_json(bytes(raw), dict)
+                key, version = _stamp(item)
+                found[key] = version, self._keep(item)
+                await pacer.breathe()
+            for name in _row_names(page.rows):
+                found[name] = 0, self._keep({})
+            if not page.metadata.more:
+                return _number(page.metadata.version), found
+            query["continue"] = page.metadata.more
+
+    async def _page(self, where: Collection, query: dict[str, object]) -> _Page:
+        target, accept = where.target(query), where.accept(METADATA_ONLY)
+        return await self._client.call_as(
+            _Page, "GET", target, accept=accept, seconds=_LIST_SECONDS, limit=_LARGEST_PAGE
+        )
+
+    async def _watch(self, updated: Callable[[], Awaitable[None]]) -> None:
+        where, seconds = self._listed, watch_timeout()
+        query: dict[str, object] = {"watch": "true", "resourceVersion": self._position, "timeoutSeconds": seconds}
+        target = where.target(query if self.frugal else query | {"allowWatchBookmarks": "true"})
+        with await self._client.get(target, where.accept(METADATA_OF_ONE)) as reply:
+            self.watched = True
+            self._set_state(True, "")
+            async with self._client.within(seconds + OVERDUE_SECONDS):
+                async for frames in watch_frames(reply, Encoding.JSON):
+                    for frame in frames:
+                        self._apply(*split_event(frame, Encoding.JSON))
+                    await updated()
+
+    async def _fail_if_moved(self) -> None:
+        """A quiet watch makes no request that would load a new credential."""
+        while self._listed == self._where():
+            await asyncio.sleep(_MOVE_CHECK_SECONDS)
+            await self._client.refresh()
+        raise expired("the collection has moved")
+
+    def _apply(self, event_type: str, body: bytes) -> None:
+        item = decode_json(body, dict)
+        key, self._position = _stamp(item)
+        if self._listed.names_only:
+            key, item = next(_row_names(item.get("rows")), key), {}
+        if event_type == "BOOKMARK" or self._position < self._versions.get(key, 0):
+            return
+        if event_type == "DELETED":
+            self._versions.pop(key, None)
+            self._put(key, None)
+        else:
+            self._versions[key] = self._position
+            self._put(key, self._keep(item))
+
+    def _put(self, key: str, value: T | None) -> None:
+        if value == self.items.get(key):
+            return
+        if value is None:
+            del self.items[key]
+        else:
+            self.items[key] = value
+        self.on_item(key, value)
+        self.on_change()
+
+    def _set_state(self, live: bool, problem: str) -> None:
+        if (live, problem) != (self.live, self.problem):
+            self.interruptions += self.live and not live
+            self.live, self.problem = live, problem
+            self.on_change()
+
+
+def _row_names(rows: list[Object] | None) -> Iterator[str]:
+    return (str(row["cells"][0]) for row in rows or () if row.get("cells"))
+
+
+def _stamp(item: Object) -> tuple[str, int]:
+    metadata = item.get("metadata")
+    if not isinstance(metadata, dict):
+        raise WireError("an object has no metadata")
+    name, namespace = metadata.get("name", ""), metadata.get("namespace")
+    return f"{namespace}/{name}" if namespace else name, _number(metadata.get("resourceVersion"))
+
+
+def _number(version: object) -> int:
+    if not (isinstance(version, str) and version.isascii() and version.isdigit() and len(version) <= 20):
+        raise WireError("a resourceVersion is not a number")
+    return int(version)

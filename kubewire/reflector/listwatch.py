@@ -1,0 +1,70 @@
+"""What every list-and-watch shares: the one retry loop, and reading one watch's reply."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Protocol
+
+from kubewire.api.negotiation import Encoding
+from kubewire.client.messages import Response
+from kubewire.client.retry_after import LONGEST_WAIT
+from kubewire.codec.framing import Framer
+from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.runtime.tasks import Backoff, Pacer, Signal, now
+
+OVERDUE_SECONDS = 60
+"""How long a watch may outlive its timeoutSeconds before it counts as lost."""
+
+
+def watch_timeout() -> int:
+    """Random, so that a site's watches are not all renewed together."""
+    return random.randint(1800, 3600)
+
+
+class RecoveringLink(Protocol):
+    """A link that counts its returns from an outage, and notifies `changed` of each."""
+
+    recoveries: int
+    changed: Signal
+
+
+async def run_forever(
+    attempt: Callable[[], Awaitable[None]],
+    backoff: Backoff,
+    *,
+    went_well: Callable[[], bool] = lambda: True,
+    steady_seconds: float = 1.0,
+    link: RecoveringLink | None = None,
+    until_ready: Callable[[], Awaitable[object]] | None = None,
+) -> None:
+    """Repeats `attempt`, which lists if it must and then watches once. It reports its own errors before it raises them.
+
+    An attempt that lasted and `went_well` is followed at once, and any other after a back-off. Retry-After is always
+    honoured. A wait that an outage of the `link` has caused ends with that outage.
+    """
+    while True:
+        if until_ready:
+            await until_ready()
+        began, wait, recoveries = now(), 0.0, link.recoveries if link else 0
+        try:
+            await attempt()
+        except PEER_ERRORS as error:
+            wait = min(error.retry_after, LONGEST_WAIT) if isinstance(error, ApiError) else 0
+        if now() - began > steady_seconds and went_well():
+            backoff.reset()
+        else:
+            wait = max(wait, backoff.delay())
+        if link is None:
+            await asyncio.sleep(wait)
+        elif await link.changed.until(lambda: link.recoveries != recoveries, wait):  # noqa: B023
+            backoff.reset()
+
+
+async def watch_frames(reply: Response, encoding: Encoding) -> AsyncIterator[list[bytes]]:
+    """A watch's events, still encoded, in the groups in which they arrive. Other tasks run between groups."""
+    framer, pacer = Framer(encoding), Pacer()
+    async for chunk in reply.plain_chunks():
+        yield framer.feed(chunk)
+        await pacer.breathe()

@@ -1,0 +1,92 @@
+"""Structured logs on standard error, one line each."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
+
+from kubewire.runtime.systemd import logs_to_journal
+
+_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
+LEVELS = tuple(_PRIORITIES)
+FORMATS = ("text", "json")
+
+
+class _Output:
+    """structlog's last step. A log that cannot be written must not fail the work that it describes."""
+
+    def __init__(self) -> None:
+        self.held: list[str] | None = None
+
+    def write(self, line: str) -> None:
+        if self.held is not None:
+            self.held.append(line)
+            return
+        with suppress(OSError):
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = write
+
+
+_OUTPUT = _Output()
+
+
+@contextmanager
+def held_logs() -> Iterator[None]:
+    """Keeps lines back during start-up, so that one that fails on bad input prints only the cause."""
+    lines: list[str] = []
+    _OUTPUT.held = lines
+    try:
+        yield
+    finally:
+        _OUTPUT.held = None
+    for line in lines:
+        _OUTPUT.write(line)
+
+
+class _LibraryLogs(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The first line only: the rest can hold the reprs of buffers.
+        first_line = record.getMessage().partition("\n")[0]
+        structlog.get_logger().warning(first_line, library=record.name, exc_info=record.exc_info)
+
+
+def journal_prefix(level: str) -> str:
+    """What gives a line its priority in the journal, which removes it. Empty if the line goes elsewhere."""
+    return f"<{_PRIORITIES[level]}>" if logs_to_journal() else ""
+
+
+def _for_journal(renderer: Processor) -> Processor:
+    def render(logger: WrappedLogger, method: str, event: EventDict) -> str:
+        return f"<{_PRIORITIES[event['level']]}>{renderer(logger, method, event)!s}"
+
+    return render
+
+
+def configure_logs(level: str, log_format: str) -> None:
+    journal = logs_to_journal()
+    renderer: Processor = structlog.processors.JSONRenderer()
+    if log_format == "text":
+        # Values are written as Python literals, so a client's text cannot begin a line of its own.
+        renderer = structlog.processors.KeyValueRenderer(key_order=["time", "level", "event"], drop_missing=True)
+    # The journal has its own time for each line.
+    stamps = [] if journal else [structlog.processors.TimeStamper(fmt="iso", key="time")]
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            *stamps,
+            structlog.processors.format_exc_info,
+            _for_journal(renderer) if journal else renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: _OUTPUT,
+        cache_logger_on_first_use=True,
+    )
+    # Libraries stay at WARNING whatever our level is: hpack's debug lines hold every header.
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryLogs()], force=True)

@@ -1,0 +1,105 @@
+"""An HTTP connection that tells the crowd what it holds, for as long as its client keeps it waiting."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from typing import Any
+
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
+
+from kubewire import limits
+from kubewire.server import web
+from kubewire.server.memory_budget import CROWD
+
+_ORDINARY_REQUEST = 16 * limits.KIB
+_LARGEST_HEAD = limits.REQUEST_LINE + limits.HEADERS_TOTAL + limits.KIB
+_UNFINISHED_REQUEST = 32 * limits.KIB  # its tasks, and its stream to the apiserver
+_UNREAD = 64 * limits.KIB  # as without TLS; the loop would keep 512 KiB before it said that a client had stalled
+_STALLED_REPLY = 512 * limits.KIB  # a batch, the pieces of its list, and a compressor
+
+
+class MeteredConnection(web.RequestHandler, ABC):
+    """It holds nothing while it answers an ordinary request to a client that reads, so a watch is never at risk."""
+
+    _own_size = limits.CONNECTION
+    _received = _head = _stalled = 0
+    _answering: web.BaseRequest | None = None
+    _dismissed = _answered = False
+    _socket: asyncio.Transport | None = None
+    """aiohttp forgets its `transport` on closing it, but that stays open until the client has read the rest."""
+    _body: StreamReader = EMPTY_PAYLOAD
+    """Of the request that was taken up last. It can still be arriving after the reply."""
+    _earlier: int | None = None
+    """How much of `_received` came before the next request, once that has begun to arrive."""
+
+    @abstractmethod
+    def refuse_head(self) -> None:
+        """Called when a head that has not ended is already too large."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._socket = self.transport
+        if self._socket and transport.get_extra_info("sslcontext"):
+            self._own_size = limits.TLS_CONNECTION
+            self._socket.set_write_buffer_limits(_UNREAD)
+        self._account()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        CROWD.release(self._dismiss)
+        self._socket = None
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if data and self._earlier is None and not self._messages and self._body.is_eof():
+            self._earlier = self._received
+        super().data_received(data)
+        self._received += len(data)
+        if self._waiter and not self._waiter.done():  # aiohttp still waits for a whole head
+            self._head += len(data)
+            if self._head > _LARGEST_HEAD:
+                self.refuse_head()
+        self._account()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._stalled = _STALLED_REPLY + (self.transport.get_write_buffer_size() if self.transport else 0)
+        self._account()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stalled = 0
+        self._account()
+
+    async def _handle_request(self, request: web.BaseRequest, *rest: Any) -> Any:
+        self._received -= self._earlier or 0
+        self._answering, self._body, self._head, self._earlier = request, request.content, 0, None
+        CROWD.release(self._dismiss)  # each request joins the line at its end
+        self._account()
+        try:
+            return await super()._handle_request(request, *rest)
+        finally:
+            self._answering, self._answered = None, True
+            if not self._messages:
+                self._received, self._earlier = 0, None
+            self._account()
+
+    def _account(self) -> None:
+        if self._dismissed or not self.transport:
+            return
+        request, size = self._answering, self._own_size + self._stalled
+        if request is not None:
+            if not self._stalled and self._received <= _ORDINARY_REQUEST and request.content.is_eof():
+                CROWD.release(self._dismiss)
+                return
+            size += _UNFINISHED_REQUEST
+        # What goes past these is streamed or thrown away. The rest is held as it came, and once more as it is used.
+        kept = _LARGEST_HEAD + (limits.WATCH_EVENT if request is not None or self._messages else 0)
+        resting = self._answered and request is None and not (self._received or self._stalled)
+        CROWD.hold(self._dismiss, size + 2 * min(self._received, kept), resting=resting)
+
+    def _dismiss(self) -> None:
+        # No Status: a reply may have begun, or a write may have been passed on.
+        self._dismissed = True
+        if self._socket:
+            self._socket.abort()

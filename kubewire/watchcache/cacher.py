@@ -1,0 +1,125 @@
+"""Serving a get, list or watch over HTTP from a mirror. The hub and the coordinator share it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import aclosing
+
+from multidict import CIMultiDict
+
+from kubewire import limits
+from kubewire.api.negotiation import Encoding, accepts_gzip
+from kubewire.codec.encoding import encode_object
+from kubewire.errors import ApiError, not_found
+from kubewire.mirror import Mirror
+from kubewire.runtime.tasks import Pacer, Signal, now
+from kubewire.server import web
+from kubewire.server.listener import DELIVERY, Outlet, abort
+from kubewire.watchcache.cache_watcher import Watch
+from kubewire.watchcache.fanout import Fanout
+from kubewire.watchcache.lists import Body, Lists
+from kubewire.watchcache.query import Query
+from kubewire.watchcache.views import Lens, View
+
+_GZIP_ABOVE = 128 * limits.KIB
+_UNREAD_GRACE = 10.0
+_LIST_SECONDS = 60.0
+
+
+class ServedMirror:
+    """A mirror, and the means for its readers to wait on it."""
+
+    def __init__(self, bookmark_interval: float = 60.0, *, local_readers: bool = False) -> None:
+        """For `local_readers`, compressing a list would take longer than sending it."""
+        self.fanout = Fanout()
+        self.changed = Signal(on_notify=self.fanout.notify)
+        self.mirror = Mirror(self._mirror_changed)
+        self._lists, self._local_readers = Lists(self.mirror), local_readers
+        self.lens = Lens(self.mirror, self.changed.notify)
+        self.view = View(self.lens)
+        """For the readers that have no other."""
+        self.is_live: Callable[[], bool] = lambda: False
+        self.bookmark_interval = bookmark_interval
+        self.closed = False
+        self.watchers = 0
+        self.bytes_served = 0
+
+    def _mirror_changed(self) -> None:
+        self._lists.forget()
+        self.changed.notify()
+
+    def close(self) -> None:
+        """Ends every watch cleanly, so that its client resumes it."""
+        self.closed = True
+        self.changed.notify()
+
+    async def serve(
+        self,
+        request: web.BaseRequest,
+        query: Query,
+        warnings: Iterable[str] = (),
+        view: Callable[[], View] | None = None,
+    ) -> web.StreamResponse:
+        """The mirror must have been filled. Raises an ApiError for a query that it cannot answer."""
+        mirror, shape, view = self.mirror, self.mirror.shape, view or (lambda: self.view)
+        assert shape
+        if error := query.unsupported(shape.type) or query.out_of_reach(mirror):
+            raise error
+        encoding = query.choice(shape).encoding
+        if encoding is None:
+            offer = " or ".join(dict.fromkeys([Encoding.JSON.value, shape.encoding.value]))
+            raise ApiError(406, "NotAcceptable", f"only {offer} can be served from here")
+        headers = CIMultiDict({"Content-Type": encoding.value, "Cache-Control": "no-cache, private"})
+        headers.extend(("Warning", warning) for warning in (*shape.warnings, *warnings))
+        reply = web.StreamResponse(headers=headers)
+
+        if query.request.verb == "watch":
+            reply.headers["Content-Type"] = encoding.watch_content_type
+            watch = Watch(self, shape, query, encoding, view, None if DELIVERY in request else Outlet(request))
+            self.watchers += 1
+            try:
+                return await self._send(request, reply, watch.batches(), watch.deadline - now() + _UNREAD_GRACE)
+            finally:
+                self.watchers -= 1
+
+        if query.request.verb == "get":
+            if (entry := view().show(query.get(mirror))) is None:
+                raise not_found(shape.type.resource.group, shape.type.resource.name, query.request.name)
+            body = Body(encode_object(shape, entry, encoding) + ([b"\n"] if encoding is Encoding.JSON else []))
+        else:
+            body = await self._lists.body(shape, query, view(), encoding)
+        takes_gzip = DELIVERY not in request and accepts_gzip(request.headers.get("Accept-Encoding", ""))
+        if body.size > _GZIP_ABOVE and takes_gzip:
+            reply.headers.update({"Content-Encoding": "gzip", "Vary": "Accept-Encoding"})
+            batches = body.stored() if self._local_readers else body.deflated()
+        else:
+            reply.content_length, batches = body.size, body.plain()
+        return await self._send(request, reply, _paced(batches), _LIST_SECONDS)
+
+    async def _send(
+        self, request: web.BaseRequest, reply: web.StreamResponse, batches: AsyncIterator[bytes], timeout: float
+    ) -> web.StreamResponse:
+        try:
+            async with asyncio.timeout(timeout), aclosing(batches):  # type: ignore[type-var]
+                if DELIVERY in request:
+                    return await request[DELIVERY](200, reply.headers, self._counted(batches))
+                await reply.prepare(request)
+                async for batch in batches:
+                    self.bytes_served += len(batch)
+                    await reply.write(batch)
+        except TimeoutError:
+            abort(request)  # the client has stopped reading
+        return reply
+
+    async def _counted(self, batches: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        async for batch in batches:
+            self.bytes_served += len(batch)
+            yield batch
+
+
+async def _paced(batches: Iterable[bytes]) -> AsyncIterator[bytes]:
+    pacer = Pacer()
+    for batch in batches:
+        yield batch
+        await pacer.breathe()

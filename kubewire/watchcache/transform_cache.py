@@ -1,0 +1,86 @@
+"""Remembering what a rule makes of a mirror's entries. Those that it leaves alone take no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from kubewire.codec.objects import Entry, Shape
+from kubewire.mirror import Mirror
+from kubewire.runtime.sliced_jobs import Work
+
+Rule = Callable[[Shape, Entry], Entry | None]
+"""Returns the entry itself if it leaves it alone, and None to hide it."""
+Affects = Callable[[Entry], object]
+"""True of each entry that a new rule may show otherwise than the one before."""
+
+
+class Verdicts:
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self.rule: Rule | None = None
+        self.altered: dict[Entry, Entry | None] = {}
+        """With some that have left the mirror since the last renewal."""
+        self._swaps, self._version = mirror.swaps, mirror.version
+        """The rule has seen each entry that the mirror had then."""
+
+    @property
+    def behind(self) -> bool:
+        """`of` is right all the same, but asks the rule about what is new."""
+        return self.rule is not None and (self._swaps, self._version) != (self._mirror.swaps, self._mirror.version)
+
+    def of(self, entry: Entry) -> Entry | None:
+        mirror, shown = self._mirror, self.altered.get(entry, entry)
+        if shown is not entry or self.rule is None or mirror.shape is None:
+            return shown
+        present = mirror.get(entry.key) is entry
+        if present and entry.version <= self._version and self._swaps == mirror.swaps:
+            return entry
+        shown = self.rule(mirror.shape, entry)
+        if present and shown is not entry:
+            self.altered[entry] = shown
+        return shown
+
+    def catching_up(self) -> Work:
+        return self.renewing(self.rule, None, self.of) if self.behind else iter(())
+
+    def renewing(
+        self,
+        rule: Rule | None,
+        affects: Affects | None,
+        judge: Callable[[Entry], Entry | None],
+        also: Callable[[], Iterable[str]] = tuple,
+    ) -> Work:
+        """The old rule holds until the last step, and the mirror may change between any two.
+
+        `judge` applies the new rule. By the end it has had, in its last form, each object that is affected, that is
+        new since the last renewal, or whose key `also` has given.
+        """
+        mirror, altered = self._mirror, self.altered.copy()
+        swaps, version = (self._swaps, self._version) if self.rule else (mirror.swaps, mirror.version)
+
+        def judging(entries: list[Entry], wanted: Affects) -> Work:
+            for entry in entries:
+                if wanted(entry):
+                    if (shown := judge(entry)) is entry:
+                        altered.pop(entry, None)
+                    else:
+                        altered[entry] = shown
+                yield
+
+        if affects and swaps == mirror.swaps and (rule or self.rule):
+            yield from judging(list(mirror.snapshot().objects.values()), affects)
+        while rule or self.rule:
+            keys = set(also())
+            if swaps != mirror.swaps or version < mirror.floor:
+                altered.clear()
+                new = list(mirror.snapshot().objects.values())
+            else:
+                for event in mirror.events_after(version):
+                    altered.pop(event.previous or event.entry, None)
+                    keys.add(event.entry.key)
+                new = list(filter(None, map(mirror.get, keys)))
+            swaps, version = mirror.swaps, mirror.version
+            if not new:
+                break
+            yield from judging(new, bool)
+        self.rule, self.altered, self._swaps, self._version = rule, altered, swaps, version

@@ -1,0 +1,124 @@
+"""A hub's end of the pool protocol. Calls raise LinkError, WireError or ApiError."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from kubewire.client.dial import Endpoint
+from kubewire.client.messages import Request, Response, make_headers
+from kubewire.client.rest import RestClient
+from kubewire.client.session import Patience, Route, Session
+from kubewire.pki.tls import client_context
+from kubewire.runtime.clock import CLOCK
+from poolapi import protocol
+from poolapi.identity import PoolCredential
+from poolapi.pod_reports import News, Statement
+from poolapi.protocol import Campaign, Fence, Head, PoolStatus, Report, View, Write, frame
+
+T = TypeVar("T")
+
+_DIAL_SECONDS = 2.0
+_VIEW_SECONDS = 3.0
+_CALL_SECONDS = 5.0
+_REPLACE_SECONDS = 300.0
+_VERSIONS = make_headers({protocol.VERSIONS_HEADER: f"{protocol.OLDEST}-{protocol.NEWEST}"})
+
+
+class PoolClient:
+    def __init__(self, url: str, credential: PoolCredential) -> None:
+        self.url, self._credential = url, credential
+        self.session = Session(self._route(), Patience(dial=_DIAL_SECONDS))
+        self._rest = RestClient(self._send, _VERSIONS, lambda: self.session.endpoint)
+
+    def use(self, credential: PoolCredential) -> None:
+        """Requests under way finish with the earlier one."""
+        if credential != self._credential:
+            self._credential = credential
+            self.session.reroute(self._route())
+
+    def _route(self) -> Route:
+        credential = self._credential
+        # The endpoint has no proxy: the pool's traffic stays on the site's own network.
+        return Route(
+            [dataclasses.replace(Endpoint.parse(self.url), server_name=credential.server_name)],
+            lambda: client_context(credential.authority, credential.key_pair),
+            http2=False,
+            check_peer=credential.check_coordinator,
+        )
+
+    async def close(self) -> None:
+        await self.session.close()
+
+    async def view(self, after: str = "", wait: float = 0) -> View:
+        """The view, as soon as its tag is not `after`, or when `wait` seconds have passed."""
+        wait = min(wait, protocol.LONGEST_WAIT)
+        return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", View, wait + _VIEW_SECONDS)
+
+    async def view_after(self, earlier: View, wait: float) -> View:
+        """As `view`. The relays, one for each member, are not sent again while the tag stays."""
+        wait = min(wait, protocol.LONGEST_WAIT)
+        target = f"/view?after={earlier.tag}&wait={wait:.3f}s&brief=1"
+        view = await self._call("GET", target, b"", View, wait + _VIEW_SECONDS)
+        return msgspec.structs.replace(view, relays=earlier.relays) if view.tag == earlier.tag else view
+
+    async def status(self) -> PoolStatus:
+        return await self._call("GET", "/status", b"", PoolStatus)
+
+    async def report(self, report: Report) -> None:
+        await self._call("PUT", "/member", report, dict[str, Any])
+
+    async def leave(self) -> None:
+        await self._call("DELETE", "/member", b"", dict[str, Any])
+
+    async def state(self, statement: Statement) -> None:
+        await self._call("PUT", "/pods", statement, dict[str, Any])
+
+    async def news(self, after: str = "", wait: float = 0) -> News:
+        """The statements made since the news that had this tag; with none, all of them."""
+        target = f"/pods?after={quote(after)}&wait={wait:.3f}s"
+        return await self._call("GET", target, b"", News, wait + _VIEW_SECONDS)
+
+    async def acquire(self, campaign: Campaign) -> Fence:
+        return await self._call("POST", "/lease", campaign, Fence)
+
+    async def renew(self, fence: Fence) -> None:
+        await self._call("PUT", "/lease", fence, dict[str, Any])
+
+    async def release(self, fence: Fence) -> None:
+        await self._call("DELETE", "/lease", fence, dict[str, Any])
+
+    async def append(self, write: Write, records: Iterable[bytes]) -> Head:
+        body = b"".join(_frames(write, records))
+        return await self._call("POST", f"/resources/{write.shape.type.resource}", body, Head)
+
+    async def replace(self, write: Write, records: Iterable[bytes]) -> Head:
+        async def body() -> AsyncIterator[bytes]:
+            for each in _frames(write, records):
+                yield each
+
+        return await self._call("PUT", f"/resources/{write.shape.type.resource}", body(), Head, _REPLACE_SECONDS)
+
+    async def read(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
+        """A list or watch. Nothing of the hub's own callers is in it: the pool certificate stands for them."""
+        headers = make_headers({"accept": accept, protocol.EPOCH_HEADER: epoch})
+        headers += make_headers({protocol.FINGERPRINT_HEADER: fingerprint.hex()} if fingerprint else {})
+        return await self.session.open(Request("GET", target, [*headers, *_VERSIONS]))
+
+    async def _call(self, method: str, route: str, body: object, model: type[T], seconds: float = _CALL_SECONDS) -> T:
+        return await self._rest.call_as(model, method, protocol.PREFIX + route, body, seconds=seconds)
+
+    async def _send(self, request: Request) -> Response:
+        return await self.session.send(
+            request.with_headers(make_headers({protocol.TIME_HEADER: f"{CLOCK.reached:.0f}"}))
+        )
+
+
+def _frames(write: Write, records: Iterable[bytes]) -> Iterable[bytes]:
+    yield frame(msgspec.json.encode(write))
+    yield from map(frame, records)
+    yield frame(b"")

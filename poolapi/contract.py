@@ -1,0 +1,120 @@
+"""What the chart, the manager and the hubs agree on: names in the cluster, and the settings that the chart publishes.
+
+Readers ignore fields that they do not know, so a field with a default can be added in any release.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import ipaddress
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from kubewire.api.durations import parse_duration
+from kubewire.errors import WireError
+from poolapi.identity import PoolIdentity
+
+CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
+KUBERNETES_SERVICE = "/api/v1/namespaces/default/services/kubernetes"
+NODE_SIGNER = "kubernetes.io/kube-apiserver-client-kubelet"
+CLIENT_SIGNER = "kubernetes.io/kube-apiserver-client"
+"""For a node's certificate with extra groups, which the one above refuses."""
+SERVING_SIGNER = "kubernetes.io/kubelet-serving"
+POOL_SIGNER = "yurthub.io/pool"
+KEY_SIGNER = "yurthub.io/current-key"
+"""It signs nothing. It records the request's key as the node's, and answers with the certificate that was shown."""
+CLIENT_USAGES = ("digital signature", "client auth")
+SERVER_USAGES = ("digital signature", "server auth")
+
+NODE_PREFIX, NODES_GROUP = "system:node:", "system:nodes"
+POOL_LABEL = "node-restriction.kubernetes.io/nodepool"
+OPENYURT_POOL_LABEL = "apps.openyurt.io/nodepool"
+POOL_GROUP_PREFIX = "system:bootstrappers:nodepool:"
+AUTONOMY_DURATION = "node.openyurt.io/autonomy-duration"
+AUTONOMY_FOR_EVER = "node.beta.openyurt.io/autonomy"
+"""OpenYurt's earlier annotation."""
+CSR_LABEL = "yurthub.io/certificate"
+EXPIRED_CERTIFICATE = "yurthub.io/expired-certificate"
+"""An annotation on a CSR that is signed with that certificate's key."""
+CURRENT_CERTIFICATE = "yurthub.io/current-certificate"
+"""The same, on a CSR for `KEY_SIGNER`."""
+
+SETTINGS_NAMESPACE, SETTINGS_NAME = "kube-system", "yurthub-settings"
+RECOVERY_ACCOUNT = "yurthub-recovery"
+"""Also the name of the Secret with its token."""
+ROOT_CA = "kube-root-ca.crt"
+
+_Label = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
+_Domain = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9.]{0,200}[a-z0-9])?\Z")]
+
+
+class CoordinatorPods(msgspec.Struct, frozen=True, rename="camel"):
+    replicas: Annotated[int, msgspec.Meta(ge=0, le=5)] = 1
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 10270
+    container: dict[str, Any] = {}
+    pod: dict[str, Any] = {}
+    """With `container`, the parts of a PodSpec that are the same for every pool."""
+
+
+class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
+    namespace: _Label
+    """The manager's."""
+    dummy_addresses: tuple[str, ...] = ("169.254.2.1", "fd00::2:1")
+    kubernetes_service_names: bool = False
+    cluster_domain: _Domain = "cluster.local"
+    organizations: tuple[str, ...] = ()
+    trust_open_yurt_label: bool = False
+    pool_certificate_lifetime: str = "8760h"
+    recovery_window: str = "8760h"
+    """How long after its end a node's certificate still buys a new one; 0 for not at all."""
+    autonomy: bool = False
+    """Whether the chart has given the manager the rights to keep pods from eviction."""
+    coordinator: CoordinatorPods = CoordinatorPods()
+
+    def __post_init__(self) -> None:
+        parse_duration(self.recovery_window)
+        if not 60 <= parse_duration(self.pool_certificate_lifetime) <= 5 * 365 * 86400:
+            raise ValueError("poolCertificateLifetime must be from 1m to 43800h")
+        for address in self.dummy_addresses:
+            if str(ipaddress.ip_address(address)) != address:
+                raise ValueError(f"write the address {address} as {ipaddress.ip_address(address)}")
+
+    @classmethod
+    def of(cls, config_map: dict[str, Any]) -> ClusterSettings:
+        """Raises WireError."""
+        try:
+            return msgspec.json.decode((config_map.get("data") or {}).get("settings.json", ""), type=cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise WireError(f"ConfigMap {SETTINGS_NAMESPACE}/{SETTINGS_NAME}: settings.json: {error}") from None
+
+    def service_names(self, service: dict[str, Any]) -> frozenset[str]:
+        """All by which pods know the apiserver, given the `kubernetes` Service."""
+        short = ("kubernetes", "kubernetes.default", "kubernetes.default.svc")
+        addresses: Iterable[str] = service.get("spec", {}).get("clusterIPs") or ()
+        return frozenset([*short, f"{short[-1]}.{self.cluster_domain}", *addresses])
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """What a certificate is asked to say."""
+
+    signer: str
+    node: str
+    usages: tuple[str, ...] = CLIENT_USAGES
+    groups: frozenset[str] = frozenset([NODES_GROUP])
+    hosts: frozenset[str] = frozenset()
+    member: PoolIdentity | None = None
+
+
+def config_maps(namespace: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/configmaps"
+
+
+def pool_object_name(pool: str) -> str:
+    """Of a pool's Deployment, Secret and ConfigMap. It is short enough to stay whole in a pod's name."""
+    if len(pool) <= 30 and "." not in pool:
+        return f"pool-{pool}"
+    return f"pool.{pool[:18].replace('.', '-')}-{hashlib.sha256(pool.encode()).hexdigest()[:12]}"

@@ -1,0 +1,128 @@
+"""A hub's end of a connection to the gateway. All of its subscriptions share it, and so share one heartbeat."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from kubewire import limits
+from kubewire.client.dial import Channel
+from kubewire.client.http2 import ReceiveWindow
+from kubewire.errors import ApiError, LinkError, WireError
+from kubewire.runtime.program import printable
+from kubewire.runtime.tasks import Signal, now
+from poolapi.deltastream import protocol
+from poolapi.deltastream.protocol import Beat, Cancel, Credit, End, FromGateway, Hello, Message, Subscribe
+
+_MOST_QUEUED = limits.MIB
+_UNUSED_SECONDS = 5.0
+
+
+class SilenceError(LinkError):
+    """The connection is open, and not even a heartbeat arrives."""
+
+
+class EndedError(ApiError):
+    def __init__(self, end: End) -> None:
+        super().__init__(end.code, end.reason, printable(end.message[:500]))
+        self.floor = end.floor
+
+
+class Subscription:
+    """Must be closed."""
+
+    def __init__(self, connection: GatewayConnection, channel: int, on_bytes: Callable[[int], None]) -> None:
+        self._connection, self.channel, self._on_bytes = connection, channel, on_bytes
+        self._queue: deque[tuple[FromGateway, int]] = deque()
+        self.queued = 0
+        self.arrived = Signal()
+
+    def put(self, message: FromGateway, size: int) -> None:
+        self._queue.append((message, size))
+        self.queued += size
+        self._on_bytes(size)
+        self.arrived.notify()
+
+    async def next(self) -> FromGateway:
+        """Raises LinkError, WireError or EndedError."""
+        while not self._queue:
+            if self._connection.failure:
+                raise self._connection.failure
+            await self.arrived.wait()
+        message, size = self._queue.popleft()
+        self.queued -= size
+        self._connection.taken.notify()
+        if isinstance(message, End):
+            raise EndedError(message)
+        return message
+
+    def send(self, message: Message) -> None:
+        self._connection.send(message)
+
+    def close(self) -> None:
+        self._connection.release(self)
+
+
+class GatewayConnection:
+    def __init__(self, channel: Channel, beat_seconds: int, patience: float) -> None:
+        """`patience` is how late a heartbeat may be. The caller must keep `run` running."""
+        self._channel, self._longest_silence = channel, beat_seconds + patience
+        self._subscriptions: dict[int, Subscription] = {}
+        self._last_channel, self._used_at = 0, now()
+        self.failure: LinkError | WireError | None = None
+        self.taken = Signal()
+        channel.write(protocol.PREFACE + protocol.encode(Hello(beat_seconds)))
+
+    def subscribe(self, ask: Callable[[int], Subscribe], on_bytes: Callable[[int], None]) -> Subscription:
+        """`ask` is given the channel's number."""
+        number = self._last_channel = self._last_channel + 1
+        self._subscriptions[number] = Subscription(self, number, on_bytes)
+        self.send(ask(number))
+        return self._subscriptions[number]
+
+    def send(self, message: Message) -> None:
+        self._channel.write(protocol.encode(message))
+
+    def release(self, subscription: Subscription) -> None:
+        if self._subscriptions.pop(subscription.channel, None):
+            self._used_at = now()
+            self.send(Cancel(subscription.channel))
+            self.taken.notify()
+
+    async def run(self) -> None:
+        """Returns when the connection has failed, or is no longer used."""
+        try:
+            await self._receive()
+        except TimeoutError:
+            self.failure = SilenceError(f"{self._channel.endpoint}: it was silent for {self._longest_silence:g}s")
+        except WireError as error:
+            self.failure = WireError(f"{self._channel.endpoint}: {error}")
+        except LinkError as error:
+            # Under TLS 1.3 a client learns only now, by a close or a reset, that its certificate did not pass.
+            hint = "; does its --client-ca-file cover this node's certificate?"
+            self.failure = error if self._channel.received else LinkError(f"{error}{hint}")
+        finally:
+            self.failure = self.failure or self._channel.failure("the connection was closed")
+            self._channel.close()
+            for subscription in self._subscriptions.values():
+                subscription.arrived.notify()
+
+    async def _receive(self) -> None:
+        decoder: protocol.Decoder[FromGateway] = protocol.Decoder(FromGateway)
+        # Smaller than HTTP/2's: these bytes delay the apiserver's heartbeat, and do not stand in for it.
+        window, credit = ReceiveWindow(now(), protocol.FIRST_CREDIT), protocol.FIRST_CREDIT
+        while self._subscriptions or now() - self._used_at < _UNUSED_SECONDS:
+            await self.taken.until(lambda: sum(each.queued for each in self._subscriptions.values()) < _MOST_QUEUED)
+            async with asyncio.timeout(self._longest_silence):
+                data = await self._channel.read()
+            if not data:
+                raise self._channel.failure("it closed the connection")
+            for message, size in decoder.feed(data):
+                if not isinstance(message, Beat) and (subscription := self._subscriptions.get(message.channel)):
+                    subscription.put(message, size)
+            window.record(len(data), now())
+            credit = max(credit - len(data), 0)
+            if credit <= window.size // 2:
+                self.send(Credit(window.size - credit))
+                credit = window.size

@@ -1,0 +1,160 @@
+"""A hub's end of one subscription: rebuilding each object, verifying it, and only then giving it to the mirror."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from itertools import compress
+from typing import TypeVar
+
+from kubewire import limits
+from kubewire.api.negotiation import Encoding
+from kubewire.codec.objects import Entry, make_entry
+from kubewire.errors import WireError
+from kubewire.mirror import cluster_of
+from kubewire.reflector.reflector import Feed, Position
+from kubewire.runtime.tasks import Pacer
+from poolapi.deltastream import deltas, protocol
+from poolapi.deltastream.client import GatewayConnection, Subscription
+from poolapi.deltastream.protocol import Bookmark, Change, Compare, Digests, Live, Objects, Resume, State
+
+T = TypeVar("T")
+
+
+async def _take_as_it_is(_entries: list[Entry]) -> None:
+    pass
+
+
+class Receiver:
+    """Must be closed. `open` leaves the mirror alone, so a watch on the apiserver can go on until `run`."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        position: Position,
+        on_object: Callable[[int], None] = lambda _: None,
+        check: Callable[[list[Entry]], Awaitable[None]] = _take_as_it_is,
+    ) -> None:
+        """`position` is the apiserver's: the hub does not take the gateway's word for the epoch.
+
+        `check` is given a whole state before the mirror is, and refuses it by raising.
+        """
+        self._check = check
+        self._feed, self._mirror, self._position, self._on_object = feed, feed.mirror, position, on_object
+        self._subscription: Subscription | None = None
+        self._start: Resume | Compare | None = None
+
+    def close(self) -> None:
+        if self._subscription:
+            self._subscription.close()
+
+    async def open(
+        self,
+        connection: GatewayConnection,
+        on_bytes: Callable[[int], None] = lambda _: None,
+        *,
+        bridge: int = 0,
+        may_compare: bool = False,
+        wary: bool = False,
+    ) -> None:
+        """Returns once the gateway has accepted. Raises one of PEER_ERRORS."""
+        feed, mirror, shape, held = self._feed, self._mirror, self._mirror.shape, None
+        if (
+            shape
+            and mirror.continues(self._position.epoch)
+            and shape.type == self._position.type
+            and not feed.must_list
+        ):
+            held = protocol.Held(shape.type, shape.encoding, mirror.version, mirror.fingerprint(mirror.version))
+        json_only = feed.json_only or (held is not None and held.encoding is Encoding.JSON)
+        about = (str(feed.resource), cluster_of(self._position.epoch), json_only, held)
+        self._subscription = connection.subscribe(
+            lambda channel: protocol.Subscribe(channel, *about, bridge, may_compare, wary), on_bytes
+        )
+        start = await self._subscription.next()
+        resumes = isinstance(start, Resume) and held and held.version <= start.version <= max(held.version, bridge)
+        if not isinstance(start, Resume | Compare) or (isinstance(start, Resume) and not resumes):
+            raise WireError("the gateway's first answer does not fit what was asked")
+        self._start = start
+
+    async def run(self) -> None:
+        """Raises one of PEER_ERRORS. Returns only if the mirror was told to list again since `open`."""
+        assert self._subscription
+        assert self._start
+        if isinstance(self._start, Compare):
+            await self._compare(self._subscription, self._start)
+        elif self._feed.must_list:
+            return
+        else:
+            self._mirror.advance(self._start.version)
+        pacer = Pacer()
+        while True:
+            match await self._subscription.next():
+                case Change() as change:
+                    self._apply(change)
+                case Bookmark(version=version):
+                    self._mirror.advance(version)
+                case Live(live=live):
+                    self._feed.set_live(live)
+                case other:
+                    raise _out_of_turn(other)
+            await pacer.breathe()
+
+    def _apply(self, change: Change) -> None:
+        mirror = self._mirror
+        assert mirror.shape
+        if change.version <= mirror.version:
+            return  # the apiserver's watch brought it while this subscription was being opened
+        base = mirror.get(change.base) if change.base else None
+        if change.base and not base:
+            raise deltas.MismatchError("a change is based on an object that this hub lacks")
+        entry = make_entry(mirror.shape, deltas.rebuild(change.packed, base.raw if base else b"", change.digest))
+        if entry.version != change.version:
+            raise WireError(f"an object of version {entry.version} was sent as version {change.version}")
+        self._on_object(len(entry.raw))
+        mirror.apply(protocol.EVENT_TYPES[change.event], entry)
+
+    async def _compare(self, subscription: Subscription, start: Compare) -> None:
+        feed, mirror, position, pacer = self._feed, self._mirror, self._position, Pacer()
+        feed.begin_listing()
+        held, digests = list(mirror.snapshot().entries()), []
+        for entry in held:
+            digests.append(deltas.digest(entry.raw))
+            await pacer.breathe()
+        subscription.send(Digests(subscription.channel, b"".join(digests)))
+
+        state = await _expect(subscription, State)
+        kept = deltas.unpack(state.kept)
+        if state.shape.type != position.type or (feed.json_only and state.shape.encoding is not Encoding.JSON):
+            raise WireError("the gateway holds the resource in another form than was asked for")
+        if len(kept) != len(held):
+            raise WireError("the gateway compared other digests than were sent")
+        entries, digests = list(compress(held, kept)), list(compress(digests, kept))
+        count, size = len(entries) + state.added, 0
+        while len(entries) < count:
+            part = deltas.unpack((await _expect(subscription, Objects)).packed)
+            if (size := size + len(part)) > limits.LIST_BODY:
+                raise WireError(f"a list is larger than the limit of {limits.LIST_BODY} bytes")
+            for raw in deltas.split_part(part):
+                entries.append(make_entry(state.shape, raw))
+                digests.append(deltas.digest(raw))
+                self._on_object(len(raw))
+                await pacer.breathe()
+        if deltas.state_digest(digests) != state.digest:
+            raise WireError("the objects do not add up to the gateway's digest")
+        await self._check(entries)
+        if start.diverged:  # a restore that the cluster's version had already hidden
+            mirror.end_epoch()
+            position = replace(position, epoch=mirror.epoch_for_list())
+        feed.swap(state.shape, position, state.version, entries)
+
+
+async def _expect(subscription: Subscription, kind: type[T]) -> T:
+    message = await subscription.next()
+    if not isinstance(message, kind):
+        raise _out_of_turn(message)
+    return message
+
+
+def _out_of_turn(message: object) -> WireError:
+    return WireError(f"the gateway sent {type(message).__name__} out of turn")

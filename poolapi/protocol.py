@@ -1,0 +1,209 @@
+"""What hubs and the coordinator say to each other. docs/architecture.md describes the routes.
+
+Readers ignore fields that they do not know, so a field with a default can be added within a version. Any
+other change raises NEWEST. OLDEST follows a release later at the soonest, so that adjacent releases share a pool.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+from typing import Annotated
+
+import msgspec
+
+from kubewire.codec.objects import Shape
+from kubewire.errors import ApiError, WireError, bad_request
+
+PREFIX = "/pool/v1"
+OLDEST, NEWEST = 1, 1
+VERSIONS_HEADER = "pool-protocol"
+"""On each of a hub's requests: the versions that it speaks, as OLDEST-NEWEST."""
+TIME_HEADER = "pool-time"
+"""A time, in seconds since 1970, that a hub knows from the cloud to have been reached."""
+EPOCH_HEADER = "pool-epoch"
+"""On a hub's list or watch: the epoch that it expects. Another is answered with 410."""
+
+FINGERPRINT_HEADER = "pool-fingerprint"
+"""On a hub's read: in hex, the fingerprint of its state at the read's version. Another is answered with 410."""
+LONGEST_WAIT = 30.0
+MOST_RESOURCES = 256
+BATCH_EVENTS = 48  # with the records that a batch retires, within etcd's 128 operations a transaction
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
+Names = Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_RESOURCES)]
+Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
+
+
+def check_versions(offered: str | None) -> None:
+    """Raises ApiError unless the caller and this coordinator have a version in common."""
+    if offered is None:  # kubectl, or a probe
+        return
+    found = re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})", offered)
+    if not found:
+        raise bad_request(f"the header {VERSIONS_HEADER} must be two versions, such as 1-2")
+    if int(found[1]) > NEWEST or int(found[2]) < OLDEST:
+        older = "coordinator" if int(found[1]) > NEWEST else "hub"
+        spoken = f"the hub speaks versions {offered} of the pool's protocol, and the coordinator {OLDEST}-{NEWEST}"
+        raise ApiError(406, "NotAcceptable", f"{spoken}; upgrade the {older}")
+
+
+class FeedState(enum.Enum):
+    """How the pool's copy of one resource is being kept."""
+
+    LIVE = "live"
+    """The leader's watch on the cloud is open, and its events reach the coordinator."""
+    STARTING = "starting"
+    STALLED = "stalled"
+    DECLINED = "declined"
+    """The leader does not share this resource, or its node may not read it."""
+    UNLED = "unled"
+    """There is no leader, or it has fallen silent."""
+
+
+class Fence(msgspec.Struct, frozen=True):
+    """One term of leadership. A rebuilt store has another id, so no term outlives it."""
+
+    store: str
+    lease: Annotated[int, msgspec.Meta(gt=0, le=2**63 - 1)]
+
+
+class Leader(msgspec.Struct, frozen=True):
+    node: str
+    lease: int
+
+
+class Campaign(msgspec.Struct, frozen=True):
+    seconds: Seconds
+
+
+class RelayNote(msgspec.Struct, frozen=True, omit_defaults=True):
+    """From a member that takes part in relaying. With a port, it offers its link."""
+
+    host: Annotated[str, msgspec.Meta(max_length=45)] = ""
+    """An IP address; empty for the coordinator's own machine."""
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 0
+    fingerprint: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    """SHA-256 of the certificate on that port."""
+    via: Annotated[str, msgspec.Meta(max_length=253)] = ""
+    """The neighbour whose link it uses."""
+
+
+class Report(msgspec.Struct, frozen=True):
+    """A member's heartbeat."""
+
+    seconds: Seconds
+    """How long the member counts as present without another."""
+    wants: Names = ()
+    cloud_healthy: bool = False
+    lease: int = 0
+    """With `offers` and `feeds`, only from a leader."""
+    offers: Names = ()
+    feeds: dict[str, FeedState] = {}
+    succeeds: int = 0
+    """The lease of a leader that has lost the cloud, from a hub that is ready to take over."""
+    candidate: bool = False
+    held: dict[str, str] = {}
+    """The epoch of each of its filled mirrors."""
+    release: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    protocol: int = 1
+    """The newest version that it speaks."""
+    relay: RelayNote | None = None
+
+
+class Head(msgspec.Struct, frozen=True):
+    """Where the pool's copy of one resource stands."""
+
+    generation: str
+    """Changes whenever the state is replaced."""
+    shape: Shape
+    epoch: str
+    floor: int
+    version: int
+    writer: int = 0
+    """The lease under which it was last written."""
+
+
+class View(msgspec.Struct, frozen=True):
+    """The pool as a hub needs to know it."""
+
+    tag: str
+    """Changes with everything but the heads' versions and floors."""
+    store: str
+    leader: Leader | None
+    wanted: tuple[str, ...]
+    heads: dict[str, Head]
+    feeds: dict[str, FeedState]
+    """One for each resource that the leader offers."""
+    leader_heard: bool
+    leader_offline: bool = False
+    has_successor: bool = False
+    held_epochs: dict[str, list[str]] = {}
+    """Of the members' mirrors."""
+    candidates_hold: tuple[str, ...] = ()
+    """What a member that could lead has a mirror of."""
+    protocol: int = 1
+    """The newest version that the coordinator and all its members speak. A leader writes nothing newer."""
+    relays: dict[str, RelayNote] | None = None
+    """By node. None in a brief view whose tag is unchanged."""
+    has_linked_candidate: bool = True
+    """A member that could lead reaches the cloud by a link of its own."""
+
+    def feed(self, resource: str) -> FeedState:
+        return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED
+
+
+class Write(msgspec.Struct, frozen=True):
+    """The first frame of a write. Records follow it, then an empty frame."""
+
+    fence: Fence
+    generation: str
+    """The generation that is being added to, or replaced; empty if there is none yet."""
+    after: Version
+    """An append: the head's version. A replacement: that of its snapshot."""
+    through: Version
+    shape: Shape
+    epoch: str
+
+
+SNAPSHOT = "SNAPSHOT"
+_RECORD_TYPES = {each[0].encode(): each for each in (SNAPSHOT, "ADDED", "MODIFIED", "DELETED")}
+
+
+def encode_record(record_type: str, raw: bytes) -> bytes:
+    return record_type[0].encode() + raw
+
+
+def decode_record(record: bytes) -> tuple[str, bytes]:
+    if record[:1] not in _RECORD_TYPES:
+        raise WireError("a record is of no known type")
+    return _RECORD_TYPES[record[:1]], record[1:]
+
+
+def frame(content: bytes) -> bytes:
+    return len(content).to_bytes(4) + content
+
+
+class MemberStatus(msgspec.Struct, rename="camel"):
+    node: str
+    role: str
+    cloud_healthy: bool
+    wants: tuple[str, ...]
+    release: str = ""
+
+
+class ResourceStatus(msgspec.Struct, rename="camel"):
+    state: FeedState
+    objects: int
+    resource_version: str
+    seconds_since_change: float
+    watchers: int
+
+
+class PoolStatus(msgspec.Struct):
+    pool: str
+    store: str
+    leader: str | None
+    members: list[MemberStatus]
+    resources: dict[str, ResourceStatus]
+    protocol: int = 1

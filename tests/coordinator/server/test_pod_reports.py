@@ -1,0 +1,109 @@
+"""Statements, through the real client and server."""
+
+import json
+
+import pytest
+
+from kubewire.errors import ApiError
+from lab.processes import eventually
+from poolapi.client import PoolClient
+from poolapi.identity import PoolCredential
+from poolapi.pod_reports import MOST_PODS, PodState, Statement
+from poolapi.protocol import RelayNote, Report, View
+from tests.coordinator.server import test_writer
+
+pool, refused = test_writer.pool, test_writer.refused
+
+POD = {"uid": "1", "namespace": "ns", "name": "web", "addresses": ["10.0.0.1"], "ready": True}
+SAID = Statement((PodState("1", "ns", "web", ("10.0.0.1",), True),))
+
+
+async def put(client, body):
+    return await client._call("PUT", "/pods", json.dumps(body).encode(), dict)
+
+
+async def test_a_statement_is_that_of_the_certificates_node_and_is_sent_once(pool):
+    await pool.b.report(Report(3600))
+    first = await pool.b.news()
+    await put(pool.a, {"node": "b", "pods": [POD | {"node": "b"}]})
+    news = await pool.b.news(first.tag, 2)
+    assert (news.members, news.stated, news.statements) == (("b",), ("a",), {"a": SAID})
+    assert (await pool.b.news(news.tag)).statements == {}
+    for tag in ("", "another-1", news.tag + "²", news.tag + "9" * 5000):
+        assert (await pool.b.news(tag)).statements == {"a": SAID}
+
+
+async def test_names_are_sent_again_only_when_they_have_changed_or_the_full_tag_is_given(pool):
+    await pool.a.report(Report(3600))
+    await pool.a.state(SAID)
+    first = await pool.b.news()
+    await pool.a.report(Report(3600, cloud_healthy=True))
+    await pool.a.state(Statement())
+    brief, whole = await pool.b.news(first.brief_tag), await pool.b.news(first.tag)
+    assert (brief.members, brief.stated) == ((), ())
+    assert brief.following(first) == whole
+    assert (whole.members, whole.stated, whole.statements) == (("a",), ("a",), {"a": Statement()})
+
+    await pool.b.report(Report(3600))
+    joined = (await pool.b.news(brief.brief_tag)).following(whole)
+    assert (joined.members, joined.stated) == (("a", "b"), ("a",))
+    await pool.b.state(SAID)
+    await pool.a.leave()
+    last = (await pool.b.news(joined.brief_tag)).following(joined)
+    assert (last.members, last.stated, last.statements) == (("b",), ("a", "b"), {"b": SAID})
+
+
+async def test_the_relays_are_sent_again_only_with_a_view_that_has_changed(pool):
+    await pool.a.report(Report(3600, relay=RelayNote(port=1)))
+    first = await pool.b.view()
+    assert (await pool.b._call("GET", f"/view?after={first.tag}&brief=1", b"", View)).relays is None
+    assert await pool.b.view_after(first, 0) == await pool.b.view(first.tag) == first
+    await pool.a.report(Report(3600, relay=RelayNote(port=2)))
+    assert (await pool.b.view_after(first, 2)).relays == {"a": RelayNote(port=2)}
+
+
+async def test_news_of_many_pods_arrives_whole(pool):
+    many = Statement(tuple(PodState(str(number), "ns", "web") for number in range(MOST_PODS)))
+    await pool.a.state(many)
+    assert (await pool.b.news()).statements == {"a": many}
+
+
+async def test_statements_are_not_written_to_the_disk(pool):
+    def files():
+        return {path.name: path.read_bytes() for path in (pool.folder / "data").iterdir()}
+
+    before = files()
+    await pool.a.state(SAID)
+    tag = (await pool.a.news()).tag
+    assert files() == before
+    await pool.restart()
+    assert (await pool.a.news(tag)).stated == ()
+
+
+@pytest.mark.long
+async def test_a_statement_lapses_unless_its_hub_keeps_asking(pool):
+    for client in (pool.a, pool.b):
+        await client.state(SAID)
+
+    async def only_b():
+        return (await pool.b.news()).stated == ("b",)
+
+    await eventually(only_b, "the statement to lapse")
+
+
+async def test_only_a_node_makes_one(pool):
+    client = PoolClient(pool.a.url, PoolCredential.load(pool.folder / "coordinator"))
+    await refused(403, client.state(SAID))
+    await client.close()
+
+
+async def test_a_bad_statement_is_refused_with_its_cause_and_the_last_one_stays(pool):
+    await pool.a.state(SAID)
+    addresses = ("127.0.0.1", "0.0.0.0", "169.254.2.1", "::ffff:127.0.0.1", "fd00::1%eth0", "web", "10.0.0.1\n")
+    bad = [({"pods": [POD | {"addresses": [each]}]}, "cannot be a pod's address") for each in addresses]
+    bad += [({"pods": [POD] * (MOST_PODS + 1)}, str(MOST_PODS)), ({"pods": [POD | {"uid": ""}]}, "uid"), ([], "object")]
+    for body, cause in bad:
+        with pytest.raises(ApiError, match=cause) as refusal:
+            await put(pool.a, body)
+        assert refusal.value.code == 400
+    assert (await pool.b.news()).statements == {"a": SAID}

@@ -1,0 +1,155 @@
+"""OpenYurt's routes for upgrading a pod when someone at the site asks for it.
+
+Each call goes to the cloud as its caller, so the routes give nobody more than the apiserver would.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import re
+from urllib.parse import urlsplit
+
+import structlog
+
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import is_dns_subdomain
+from kubewire.client.rest import Object
+from kubewire.errors import ApiError, LinkError, WireError, bad_request, describe, forbidden, unavailable
+from kubewire.runtime.clock import when
+from kubewire.server import web
+from kubewire.server.listener import Handler
+from yurthub.admin.static_pods import CONFIG_MAP_PREFIX, replace_manifest
+from yurthub.authz.authenticator import Identifier
+from yurthub.config import Settings
+from yurthub.overlay.local_pods import STRATEGIC_PATCH
+from yurthub.request import replies
+from yurthub.request.caller import NODE, Caller
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+
+log = structlog.get_logger()
+
+_ACTION = re.compile(r"/openyurt\.io/v1/namespaces/([^/]+)/pods/([^/]+)/(upgrade|imagepull)")
+_NEEDS_UPGRADE, _IMAGE_READY = "PodNeedUpgrade", "PodImageReady"
+_REVISION = "controllerrevision: "
+_JSON = Encoding.JSON.value
+
+
+def is_ota_path(path: str) -> bool:
+    return path == "/pods" or bool(_ACTION.fullmatch(path))
+
+
+def _condition(pod: Object, kind: str) -> Object:
+    return next((each for each in (pod.get("status") or {}).get("conditions") or () if each["type"] == kind), {})
+
+
+def _revision(condition: Object) -> str:
+    return str(condition.get("message", "")).removeprefix(_REVISION)
+
+
+def _is_address(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
+class Ota:
+    def __init__(self, settings: Settings, cloud: Cloud, link: Link, identifier: Identifier, proxy: Handler) -> None:
+        self._settings, self._cloud, self._link = settings, cloud, link
+        self._identifier, self._proxy = identifier, proxy
+        self._writing = asyncio.Lock()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        action = _ACTION.fullmatch(request.path)
+        if request.method != (method := "POST" if action else "GET"):
+            raise ApiError(405, "MethodNotAllowed", f"this path takes only {method}")
+        caller = await self._caller(request)
+        if not action:
+            return await self._list(request)
+        namespace, name, verb = action.groups()
+        if not (is_dns_subdomain(namespace) and is_dns_subdomain(name)):
+            raise bad_request("a namespace and a pod's name have only lower-case letters, digits, '-' and '.'")
+        path = f"/api/v1/namespaces/{namespace}/pods/{name}"
+        pod = await self._call(caller, "GET", path)
+        self._check_upgradable(pod)
+        await (self._upgrade if verb == "upgrade" else self._pull_image)(caller, path, pod)
+        log.info("an OTA request was carried out", action=verb, pod=f"{namespace}/{name}", node=caller.is_node)
+        return web.Response(text=f"{verb} of pod {namespace}/{name} has begun\n")
+
+    async def _caller(self, request: web.BaseRequest) -> Caller:
+        caller = await self._identifier.identify(request, replies.lower_case_headers(request))
+        if not (caller.is_node or caller.authorization):
+            raise forbidden(
+                "this path is for a user in --node-users outside any pod, or for a caller with a bearer token"
+            )
+        if caller.is_node and self._may_be_from_a_page(request):
+            raise forbidden("a browser needs a bearer token here; other callers must name the hub by its address")
+        return caller
+
+    def _may_be_from_a_page(self, request: web.BaseRequest) -> bool:
+        """A page names its origin, unless it has made its own host name resolve to this machine."""
+        try:
+            host = urlsplit("//" + request.headers.get("Host", "localhost")).hostname or ""
+        except ValueError:
+            return True
+        own = _is_address(host) or host in ("localhost", self._settings.bind_address)
+        return "Origin" in request.headers or not own
+
+    async def _list(self, request: web.BaseRequest) -> web.StreamResponse:
+        """By way of the proxy, whose cache then has it for when the link is down."""
+        headers = request.headers.copy()
+        headers["Accept"] = _JSON
+        pods = f"/api/v1/pods?fieldSelector=spec.nodeName%3D{self._settings.node_name}"
+        return await self._proxy(request.clone(rel_url=pods, headers=headers))
+
+    def _check_upgradable(self, pod: Object) -> None:
+        if pod["spec"].get("nodeName") != self._settings.node_name:
+            raise forbidden("the pod is not on this node")
+        if pod["metadata"].get("deletionTimestamp"):
+            raise forbidden("the pod is being deleted")
+        if _condition(pod, _NEEDS_UPGRADE).get("status") != "True":
+            raise forbidden(f"the pod has no newer version: its condition {_NEEDS_UPGRADE} is not True")
+
+    async def _upgrade(self, caller: Caller, path: str, pod: Object) -> None:
+        image = _condition(pod, _IMAGE_READY)
+        if image and (image.get("status"), _revision(image)) != ("True", _revision(_condition(pod, _NEEDS_UPGRADE))):
+            raise forbidden(f"the newer version's image has not been pulled: see the pod's condition {_IMAGE_READY}")
+        owner = next((each["kind"] for each in pod["metadata"].get("ownerReferences") or ()), "")
+        if owner == "Node":
+            await self._upgrade_static(caller, path, pod)
+        elif owner == "DaemonSet":
+            await self._call(caller, "DELETE", path, {"preconditions": {"uid": pod["metadata"]["uid"]}})
+        else:
+            raise bad_request("only a DaemonSet's pod or a static pod can be upgraded this way")
+
+    async def _upgrade_static(self, caller: Caller, path: str, pod: Object) -> None:
+        settings, namespace = self._settings, pod["metadata"]["namespace"]
+        # The hub itself writes the file, so the apiserver is asked whether this caller may end the pod.
+        await self._call(caller, "DELETE", path, {"dryRun": ["All"]})
+        name = pod["metadata"]["name"].removesuffix(f"-{settings.node_name}")
+        source = await self._call(NODE, "GET", f"/api/v1/namespaces/{namespace}/configmaps/{CONFIG_MAP_PREFIX}{name}")
+        async with self._writing:
+            backups = settings.root_dir / "ota"
+            await asyncio.to_thread(replace_manifest, settings.static_pod_dir, backups, namespace, name, source)
+
+    async def _pull_image(self, caller: Caller, path: str, pod: Object) -> None:
+        """OpenYurt's controller takes this condition as the request, and sets it to True when it has pulled."""
+        message = _REVISION + _revision(_condition(pod, _NEEDS_UPGRADE))
+        asked = {"type": _IMAGE_READY, "status": "False", "reason": None, "message": message}
+        if _condition(pod, _IMAGE_READY).get("status") != "False":
+            asked["lastTransitionTime"] = when(self._cloud.time)
+        patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": {"conditions": [asked]}}
+        await self._call(caller, "PATCH", f"{path}/status?fieldManager=yurthub-ota", patch)
+
+    async def _call(self, caller: Caller, method: str, path: str, body: Object | None = None) -> Object:
+        """Raises ApiError."""
+        if self._link.down:
+            raise unavailable(f"an upgrade needs the cloud, and {self._link.problem}")
+        try:
+            content_type = STRATEGIC_PATCH if method == "PATCH" else _JSON
+            return await self._cloud.as_caller(caller).call(method, path, body, content_type=content_type)
+        except (LinkError, WireError) as error:
+            doubt = ", so it may or may not have begun" if body and getattr(error, "sent", True) else ""
+            raise unavailable(f"an upgrade needs the cloud, which did not answer{doubt}: {describe(error)}") from None

@@ -1,0 +1,178 @@
+"""The token swap's guard: before a mirror answers, the apiserver says whether the caller may ask."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from kubewire.api.resources import Resource
+from kubewire.api.selectors import required_value
+from kubewire.errors import ApiError, LinkError, WireError
+from kubewire.runtime.tasks import Owner, SingleFlight, now
+from kubewire.watchcache.query import Query
+from yurthub.authz.decisions import THE_NODE, Decisions
+from yurthub.component import Component
+from yurthub.diskcache.tokens import Tokens
+from yurthub.request.caller import NODE, Caller, digest
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+
+REUSE_SECONDS = 10.0
+_REVIEW_SECONDS = 15.0
+_MOST_ANSWERS = 10_000
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+Attributes = dict[str, Any]
+
+
+class _Verdict(msgspec.Struct):
+    allowed: bool = False
+
+
+class _Review(msgspec.Struct):
+    status: _Verdict
+
+
+def _about(resource: Resource, verb: str) -> Attributes:
+    return {"verb": verb, "group": resource.group, "version": resource.version, "resource": resource.name}
+
+
+def attributes_of(query: Query) -> Attributes:
+    """What the apiserver's authorizer would be given for this request."""
+    request = query.request
+    assert request.resource
+    attributes = _about(request.resource, request.verb) | {"namespace": request.namespace, "name": request.name}
+    if request.verb != "get" and not request.legacy_watch:
+        name = required_value(query.options.fields, "metadata.name") or ""
+        if name not in (".", "..") and "/" not in name and "%" not in name:
+            attributes["name"] = name
+        for selector in ("fieldSelector", "labelSelector"):
+            if raw := request.query.get(selector):
+                attributes[selector] = {"rawSelector": raw}
+    return attributes
+
+
+def _credential(caller: Caller) -> bytes:
+    return THE_NODE if caller.is_node else caller.credential
+
+
+def _key(caller: Caller, attributes: Attributes) -> tuple[bytes, bytes]:
+    return _credential(caller), digest([caller.impersonation, attributes])
+
+
+def _holders(caller: Caller, owner: str | None) -> list[bytes]:
+    """An answer is kept for the token and for its owner, whose next token may first be used offline."""
+    return [_credential(caller), *([digest(["owner", owner])] if owner and caller.authorization else [])]
+
+
+class Access(Component):
+    """Answers are True, False, or None when the apiserver has given none."""
+
+    def __init__(self, cloud: Cloud, link: Link, decisions: Decisions, tokens: Tokens | None = None) -> None:
+        """Without `tokens`, an answer is kept only for the very token that asked."""
+        self._cloud, self._link, self._decisions, self._tokens = cloud, link, decisions, tokens
+        self._tasks = Owner()
+        if tokens:
+            tokens.on_forgotten = self._forget_token
+        self._recent: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
+        self._reviews: SingleFlight[bool | None] = SingleFlight()
+
+    async def start(self) -> None:
+        await self._decisions.open()
+
+    async def close(self) -> None:
+        await self._reviews.close()
+        await self._tasks.close()
+        await self._decisions.close()
+
+    def problems(self) -> Iterable[str]:
+        return [self._decisions.problem]
+
+    async def allows(self, caller: Caller, attributes: Attributes) -> bool | None:
+        key = _key(caller, attributes)
+        until, allowed = self._recent.get(key, (0, False))
+        if now() < until:
+            return allowed
+        if self._link.down or self._link.unheard:
+            remembered = await self.remembers(caller, attributes)
+            if self._link.down or remembered:
+                return remembered
+        return await self._reviews.join(key, lambda: self._review(caller, attributes, key))
+
+    async def remembers(self, caller: Caller, attributes: Attributes) -> bool | None:
+        """The last answer, however old. Only for when the cloud cannot be asked."""
+        question, owner = _key(caller, attributes)[1], self._tokens.owner(caller) if self._tokens else None
+        await asyncio.sleep(0)  # if the token has just been found to have expired, its answers go first
+        answers = [await self._decisions.recall(each, question) for each in _holders(caller, owner)]
+        if answers.count(None) == len(answers) and attributes["verb"] == "list":
+            # An informer lists once and then only watches, and a watch can give the same objects.
+            return await self.remembers(caller, attributes | {"verb": "watch"}) or None
+        return False if False in answers else any(answers) or None
+
+    async def allows_offline(self, caller: Caller, attributes: Attributes) -> bool | None:
+        """As `remembers`, but whoever was given a whole list may also get one of its objects."""
+        allowed = await self.remembers(caller, attributes)
+        if allowed is None and attributes["verb"] == "get":
+            for namespace in {attributes["namespace"], ""}:
+                if await self.remembers(caller, attributes | {"verb": "list", "namespace": namespace, "name": ""}):
+                    return True
+        return allowed
+
+    async def node_may_mirror(self, resource: Resource) -> bool | None:
+        answers = await asyncio.gather(*(self.allows(NODE, _about(resource, verb)) for verb in ("list", "watch")))
+        return False if False in answers else all(answers) or None
+
+    async def rejected(self, caller: Caller) -> None:
+        """The apiserver has answered this caller with 401, so nothing that its token was allowed still holds."""
+        if self._tokens:
+            await self._tokens.rejected(caller.credential)
+        await self._forget(_credential(caller))
+
+    async def forget_all(self) -> None:
+        """The cluster was restored or rebuilt, so its roles may be others."""
+        self._recent.clear()
+        await self._decisions.forget_all()
+
+    def _forget_token(self, credential: bytes) -> None:
+        self._tasks.spawn(self._forget(credential))
+
+    async def _forget(self, credential: bytes) -> None:
+        self._recent = {key: answer for key, answer in self._recent.items() if key[0] != credential}
+        if credential != THE_NODE:  # with a certificate that was renewed late, it is still the node
+            await self._decisions.forget(credential)
+
+    async def _review(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool | None:
+        try:
+            asked_at, allowed = now(), await self._ask(caller, attributes)
+            if not allowed and await self.remembers(caller, attributes):
+                await self._cloud.until_ready()  # an apiserver that is starting forbids what RBAC allows
+                asked_at, allowed = now(), await self._ask(caller, attributes)
+        except LinkError as error:
+            # Only a cloud that cannot be reached at all lets an old answer rule.
+            return await self.remembers(caller, attributes) if self._link.down or not error.sent else None
+        except WireError:
+            return None
+        except ApiError as error:
+            if error.code == 401:
+                await self.rejected(caller)
+            return None
+        self._recent.pop(key, None)
+        self._recent[key] = (asked_at + REUSE_SECONDS, allowed)
+        while len(self._recent) > _MOST_ANSWERS or (self._recent and next(iter(self._recent.values()))[0] < now()):
+            del self._recent[next(iter(self._recent))]
+        for holder in _holders(caller, await self._tokens.confirm(caller) if self._tokens else None):
+            await self._decisions.record(holder, key[1], allowed)
+        return allowed
+
+    async def _ask(self, caller: Caller, attributes: Attributes) -> bool:
+        review = {"kind": "SelfSubjectAccessReview", "apiVersion": "authorization.k8s.io/v1"}
+        body, client = review | {"spec": {"resourceAttributes": attributes}}, self._cloud.as_caller(caller)
+        try:
+            return (await client.call_as(_Review, "POST", _REVIEWS, body, seconds=_REVIEW_SECONDS)).status.allowed
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            return False  # it may not ask, or may not impersonate

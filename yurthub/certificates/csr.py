@@ -1,0 +1,121 @@
+"""Asking the cluster for a certificate, and waiting for it."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Callable
+from datetime import datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import NameOID
+
+from kubewire.client.rest import Object, RestClient
+from kubewire.errors import ApiError, ConfigError
+from kubewire.pki.authority import host_name, node_subject
+from kubewire.pki.pem import PEM, Pem, key_pem, key_pin
+from poolapi.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, Wish
+from yurthub.credentials.files import Held, Slot
+from yurthub.upstream.informers import watch_until
+
+SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+
+
+class RefusedError(Exception):
+    """The request is over, and has brought no certificate."""
+
+
+def purpose_of(wish: Wish, authority: Pem | None) -> str:
+    """Changes when a certificate that was issued for this wish is no longer the one to have."""
+    member = wish.member.uri if wish.member else ""
+    parts = [wish.signer, wish.node, member, *sorted(wish.groups), *sorted(wish.hosts)]
+    return hashlib.sha256("\n".join(parts).encode() + (authority.content if authority else b"")).hexdigest()[:16]
+
+
+def signing_request(wish: Wish, key: SigningKey) -> Object:
+    """A CertificateSigningRequest's spec."""
+    groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in sorted(wish.groups)]
+    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([*groups, node_subject(wish.node)]))
+    names = [host_name(host) for host in sorted(wish.hosts)]
+    if wish.member:
+        names.append(wish.member.name)
+    if names:
+        builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+    request = base64.b64encode(builder.sign(key, hashes.SHA256()).public_bytes(PEM)).decode()
+    return {"signerName": wish.signer, "usages": list(wish.usages), "request": request}
+
+
+def request_name(kind: str, node: str, mark: str) -> str:
+    return f"yurthub-{kind}-{node[:180].rstrip('.-')}-{mark}"
+
+
+async def submit(
+    client: RestClient, metadata: Object, spec: Object, report: Callable[[str], None]
+) -> tuple[bytes, float]:
+    """Makes the request unless it is there, and waits for its chain and time of approval.
+
+    Raises RefusedError, ValueError or one of PEER_ERRORS.
+    """
+    name = metadata["name"]
+    try:
+        await client.call("POST", CSRS, {"metadata": metadata, "spec": spec})
+    except ApiError as error:
+        if error.code != 409:
+            raise
+
+    def is_answered(request: Object | None) -> bool:
+        conditions = _conditions(request)
+        if (
+            request is None
+            or {"Denied", "Failed"} & conditions.keys()
+            or (request.get("status") or {}).get("certificate")
+        ):
+            return True
+        report(f"the request {name} waits to be {'signed' if 'Approved' in conditions else 'approved'}")
+        return False
+
+    if (request := await watch_until(client, CSRS, name, is_answered)) is None:
+        raise RefusedError("was deleted")
+    conditions = _conditions(request)
+    for ending, verb in (("Denied", "was denied"), ("Failed", "failed")):
+        if found := conditions.get(ending):
+            raise RefusedError(f"{verb}: {str(found.get('message') or found.get('reason'))[:300]}")
+    approved = conditions.get("Approved", {}).get("lastUpdateTime") or request["metadata"]["creationTimestamp"]
+    return base64.b64decode(request["status"]["certificate"]), datetime.fromisoformat(approved).timestamp()
+
+
+def _conditions(request: Object | None) -> dict[str, Object]:
+    return {each.get("type"): each for each in ((request or {}).get("status") or {}).get("conditions") or ()}
+
+
+class Requester:
+    def __init__(self, kind: str, slot: Slot, lifetime: float | None, report: Callable[[str], None]) -> None:
+        """`report` is told the name of a request that has to wait."""
+        self._kind, self._slot, self._lifetime, self._report = kind, slot, lifetime, report
+
+    async def obtain(self, client: RestClient, wish: Wish, purpose: str, expired: Held | None = None) -> Held:
+        """Puts a certificate into the slot, however long that takes. Raises RefusedError or one of PEER_ERRORS.
+
+        With `expired`, the request is for that certificate's key, which shows that this node held it.
+        """
+        fresh = self._slot.next_key()
+        key = expired.pair.key.private_key() if expired else fresh
+        if not isinstance(key, SigningKey):
+            raise RefusedError("the expired certificate's key is neither RSA nor ECDSA")
+        mark = hashlib.sha256(f"{key_pin(fresh.public_key())} {purpose} {bool(expired)}".encode()).hexdigest()[:16]
+        name = request_name(self._kind, wish.node, mark)
+        metadata: Object = {"name": name, "labels": {CSR_LABEL: self._kind}}
+        if expired:
+            metadata["annotations"] = {EXPIRED_CERTIFICATE: expired.leaf.public_bytes(PEM).decode()}
+        spec = signing_request(wish, key) | ({"expirationSeconds": int(self._lifetime)} if self._lifetime else {})
+        try:
+            chain, issued = await submit(client, metadata, spec, self._report)
+            return self._slot.put(chain, key_pem(key), issued, purpose)
+        except (RefusedError, ConfigError, ValueError) as error:
+            self._slot.drop_next_key()
+            raise RefusedError(f"the request {name} {error if isinstance(error, RefusedError) else _UNFIT}") from None
+
+
+_UNFIT = "was answered with something that is not a certificate for its key"

@@ -1,0 +1,157 @@
+"""Keeping one certificate current."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+import structlog
+
+from kubewire.errors import PEER_ERRORS, describe
+from kubewire.pki.pem import Pem, issued_by
+from kubewire.runtime.clock import when
+from kubewire.runtime.tasks import Backoff, Signal, first_of
+from poolapi.contract import Wish
+from yurthub.certificates.csr import RefusedError, Requester, purpose_of
+from yurthub.config import Settings
+from yurthub.credentials.files import Held, Kept, Slot
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+from yurthub.upstream.published import Published
+
+log = structlog.get_logger()
+
+_LOOK_SECONDS = 30.0  # the clock may be set at any time
+_SOONEST_SECONDS = 1.0
+_HOUR = 3600.0
+_LATE = 0.9
+
+
+class Renewal(ABC):
+    _longest_pause = 600.0
+    """After a refusal."""
+
+    def __init__(
+        self, kind: str, slot: Slot, settings: Settings, cloud: Cloud, link: Link, published: Published
+    ) -> None:
+        self.kind, self._slot, self._settings = kind, slot, settings
+        self._cloud, self._link, self._published = cloud, link, published
+        self.changed = Signal(link.changed, published.changed)
+        """Notified when the certificate changes, or anything that decides which one is wanted."""
+        self._requester = Requester(kind, slot, settings.certificate_lifetime, self._report)
+        self.reason = ""
+        """Why the certificate that is wanted has not come yet."""
+
+    @property
+    @abstractmethod
+    def held(self) -> Held | None:
+        """The one in use."""
+
+    @abstractmethod
+    def _wish(self) -> Wish | None:
+        """None while that is not known."""
+
+    @abstractmethod
+    def _take_up(self) -> None: ...
+
+    def _authority(self) -> Pem | None:
+        return self._cloud.authority
+
+    def _files(self) -> list[Kept]:
+        return [self._slot.file]
+
+    @property
+    def expired(self) -> bool:
+        return bool(self.held and self.held.expires <= self._cloud.time)
+
+    @property
+    def problem(self) -> str:
+        held, why = self.held, f": {self.reason}" if self.reason else ""
+        if held and self.expired:
+            return f"the {self.kind} certificate expired at {when(held.expires)}{why}"
+        if held and why and self._cloud.time > held.after(_LATE):
+            return f"the {self.kind} certificate expires at {when(held.expires)}{why}"
+        return next((each.problem for each in self._files() if each.problem and held), "")
+
+    def status(self) -> dict[str, object]:
+        held = self.held
+        return {
+            "state": "missing" if not held else "expired" if self.expired else "valid",
+            "notAfter": held and when(held.expires),
+            "renewAt": when(self._due(held)) if held else None,
+            "reason": self.reason,
+        }
+
+    async def run(self) -> None:
+        failures, refusals, repeats = Backoff(0.5, 60), Backoff(5, self._longest_pause), Backoff(_SOONEST_SECONDS, 600)
+        while True:
+            for file in self._files():
+                file.retry()
+            situation, pause = self._situation(), self._seconds_left()
+            if pause > 0:
+                self.reason = ""
+                repeats.reset()
+            elif not self._can_ask():
+                self.reason, pause = self._link.problem, _LOOK_SECONDS
+            else:
+                try:
+                    before = self._slot.held
+                    await first_of(self._renew(), self._until_changed(situation))
+                    failures.reset()
+                    refusals.reset()
+                    # A signer whose certificates are of no use, or due at once, is not asked every second.
+                    again = self._slot.held is not before and self._seconds_left() <= 0
+                    await asyncio.sleep(repeats.delay() if again else _SOONEST_SECONDS)
+                    continue
+                except (RefusedError, *PEER_ERRORS) as error:
+                    if describe(error) != self.reason:
+                        log.warning("a certificate cannot be had", certificate=self.kind, why=describe(error))
+                    self._report(describe(error))
+                    refused = isinstance(error, RefusedError) or getattr(error, "code", 0) == 403
+                    pause = (refusals if refused else failures).delay()
+            await self.changed.until(lambda: self._situation() != situation, pause)  # noqa: B023
+
+    def _can_ask(self) -> bool:
+        return self._link.healthy
+
+    def _situation(self) -> Hashable:
+        """A change in it ends any wait."""
+        return self._wish(), self._authority(), self._can_ask()
+
+    async def _until_changed(self, situation: Hashable) -> None:
+        await self.changed.until(lambda: self._situation() != situation)
+
+    def _purpose(self, wish: Wish) -> str:
+        return purpose_of(wish, self._authority())
+
+    def _seconds_left(self) -> float:
+        wish, held = self._wish(), self.held
+        if not wish:
+            return _LOOK_SECONDS
+        if not held or held.purpose != self._purpose(wish):
+            return 0
+        return min(self._due(held) - self._cloud.time, _LOOK_SECONDS)
+
+    def _due(self, held: Held) -> float:
+        # While a CA is being replaced, the signer changes to the new one at a moment that nobody announces.
+        authority = self._authority()
+        known = authority.certificates() if authority else []
+        signers = [each for each in known if issued_by(held.leaf, each)]
+        newest = max(known, key=lambda each: each.not_valid_before_utc, default=None)
+        return min(held.due, held.issued + _HOUR) if signers and newest not in signers else held.due
+
+    async def _renew(self) -> None:
+        wish = self._wish()
+        assert wish
+        self._got(await self._requester.obtain(self._cloud, wish, self._purpose(wish)))
+
+    def _got(self, held: Held) -> None:
+        log.info("got a certificate", certificate=self.kind, expires=when(held.expires))
+        self.reason = ""
+        self._take_up()
+        self.changed.notify()
+
+    def _report(self, reason: str) -> None:
+        self.reason = reason
+        self.changed.notify()

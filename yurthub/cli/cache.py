@@ -1,0 +1,166 @@
+"""`yurthub cache`: looking into the offline cache and cutting it down, whether or not a hub is running."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kubewire.api.durations import parse_duration
+from kubewire.errors import ConfigError
+from kubewire.runtime import flags
+from kubewire.runtime.database import open_to_read
+from kubewire.runtime.program import print_table, printable
+from yurthub import config
+from yurthub.cli.cache_output import selection, shown
+from yurthub.cli.install import finding
+from yurthub.diskcache import tables
+from yurthub.diskcache.encryption import Keyring
+from yurthub.diskcache.keys import Key
+from yurthub.diskcache.tables import Collection, DamagedError, size_of
+
+_SETTINGS = ("root-dir", "disk-cache-path", "cache-key-file", "node-name")
+_Settings = dict[str, Any]
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = flags.Parser(prog="yurthub cache", description="Shows, checks and cuts down the offline cache.")
+    commands = parser.add_subparsers(required=True, metavar="list | show | verify | prune")
+
+    def command(name: str, action: Any, text: str) -> flags.Parser:
+        added = commands.add_parser(name, help=text, description=text)
+        added.set_defaults(action=action)
+        config.add_flags(added, _SETTINGS)
+        return added
+
+    listing = command("list", _list, "Lists the entries, with whose they are.")
+    listing.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
+    showing = command("show", _show, "Prints an entry's objects. Secrets and tokens are never decrypted.")
+    showing.add_argument("id", metavar="ID", help="from `yurthub cache list`")
+    showing.flag("-o --output", flags.one_of("yaml", "json"), "FORMAT", "yaml or json", default="yaml")
+    command("verify", _verify, "Reads and checks every object. Exits with 1 if any is damaged.")
+    pruning = command("prune", _prune, "Removes the given entries, or those that are no longer asked for.")
+    pruning.add_argument("ids", metavar="ID", nargs="*", help="from `yurthub cache list`")
+    pruning.flag("--unused-for", parse_duration, "DURATION", "of time online (default: the hub's --cache-max-idle)")
+    pruning.flag("--dry-run", flags.boolean, "BOOL", "only say what would go", default="false")
+    pruning.flag("--force", flags.boolean, "BOOL", "also while the hub cannot reach the cloud", default="false")
+    # Or an ID that follows one of these would be taken for its value.
+    parsed = parser.parse([f"{each}=true" if each in ("--dry-run", "--force") else each for each in arguments])
+    settings = finding.settings_of(parsed)
+    settings["cache_key_file"] = finding.cache_key(settings["cache_key_file"], settings["root_dir"])
+    return int(parsed.action(parsed, settings))
+
+
+@contextlib.contextmanager
+def _reading(settings: _Settings) -> Iterator[sqlite3.Connection]:
+    path: Path = settings["disk_cache_path"] / tables.FILE
+    with contextlib.closing(open_to_read(path, tables.FORMAT)) as sql:
+        try:
+            sql.execute("BEGIN")  # one state of the file, whatever a running hub writes meanwhile
+            yield sql
+        except (sqlite3.Error, DamagedError) as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+
+def _summary(collection: Collection, clock: float) -> dict[str, Any]:
+    key = collection.key
+    return {
+        "id": key.id,
+        "kind": key.kind.value,
+        "owner": key.owner,
+        "resource": key.resource,
+        "selection": selection(key),
+        "form": key.form,
+        "objects": len(collection.held),
+        "bytes": size_of(collection),
+        "resourceVersion": str(collection.version or ""),
+        "idleSeconds": int(max(clock - collection.used, 0)),
+        "encrypted": key.sealed,
+    }
+
+
+def _cell(value: object) -> str:
+    """Callers chose some of this text, and it goes to root's terminal."""
+    text = printable(str(value)) or "-"
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def list_entries(folder: Path) -> list[dict[str, Any]]:
+    """Raises ConfigError."""
+    with _reading({"disk_cache_path": folder}) as sql:
+        index = tables.read_index(sql)
+    ordered = sorted(index.collections, key=lambda each: (each.key.owner, each.key.resource, each.key))
+    return [_summary(each, index.clock) for each in ordered]
+
+
+def _list(parsed: argparse.Namespace, settings: _Settings) -> int:
+    entries = list_entries(settings["disk_cache_path"])
+    if parsed.output == "json":
+        print(json.dumps({"entries": entries}, indent=2))
+        return 0
+    columns = ("id", "kind", "owner", "resource", "selection", "objects", "bytes", "resourceVersion")
+    rows = [[*(_cell(each[name]) for name in columns), f"{each['idleSeconds'] // 3600}h"] for each in entries]
+    print_table([["ID", "KIND", "OWNER", "RESOURCE", "SELECTION", "OBJECTS", "BYTES", "VERSION", "IDLE"], *rows])
+    return 0
+
+
+def _show(parsed: argparse.Namespace, settings: _Settings) -> int:
+    with _reading(settings) as sql:
+        index = tables.read_index(sql)
+        collection = next((each for each in index.collections if each.key.id == parsed.id), None)
+        if collection is None:
+            raise ConfigError(f"the cache has no entry {parsed.id[:40]!r}; see `yurthub cache list`")
+        names = sorted(collection.held)
+        if collection.key.sealed:
+            items: list[Any] = [{"name": name, "content": "(redacted)"} for name in names]
+        else:
+            items = [shown(collection, body) for body in tables.read_bodies(sql, None, collection.key, names).values()]
+    whole = _summary(collection, index.clock) | {"items": items}
+    print(json.dumps(whole, indent=2) if parsed.output == "json" else yaml.safe_dump(whole, sort_keys=False).rstrip())
+    return 0
+
+
+def _name(key: Key) -> str:
+    return " ".join(_cell(each) for each in (key.id, key.kind.value, key.owner, key.resource, selection(key)) if each)
+
+
+def _verify(_parsed: argparse.Namespace, settings: _Settings) -> int:
+    keyring, path = Keyring(settings["cache_key_file"], settings["root_dir"]), settings["disk_cache_path"] / tables.FILE
+    if not path.exists():
+        raise ConfigError(f"{path}: there is no such file")
+    faults = []
+    try:
+        with _reading(settings) as sql:
+            faults += [f"{_name(key) if key else path}: {fault}" for key, fault in tables.faults(sql, keyring)]
+            count = len(tables.read_index(sql).collections)
+    except ConfigError as error:
+        faults.append(str(error))
+    print("\n".join(faults) or f"All {count} entries are sound.")
+    if Path(f"{path}.damaged").exists():
+        print(f"An earlier file was damaged, and is kept as {path}.damaged.")
+    return int(bool(faults))
+
+
+def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
+    if parsed.ids and parsed.unused_for is not None:
+        raise ConfigError("give either IDs or --unused-for")
+    # The other commands start faster without these.
+    from yurthub.admin.control_socket import prune_anyhow
+    from yurthub.diskcache.maintenance import Pruning
+
+    pruning = Pruning(tuple(parsed.ids), parsed.unused_for, parsed.dry_run, parsed.force)
+    with _reading(settings):
+        pass  # says what is wrong with the path, and keeps a mistyped one from being made
+    pruned = prune_anyhow(settings, pruning)
+    for key in pruned:
+        print(_name(key))
+    print(
+        f"{len(pruned)} {'entry' if len(pruned) == 1 else 'entries'} {'would be ' if pruning.dry_run else ''}removed."
+    )
+    return 0

@@ -1,0 +1,87 @@
+"""What several checks need to know, each found out once."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+
+from kubewire.errors import ConfigError
+from yurthub.cli import hub_status
+from yurthub.cli.doctor.findings import CannotTell
+from yurthub.cli.doctor.ways import Step, Way, walk
+from yurthub.cli.install import environment, layout, units
+from yurthub.cli.install.calls import Server
+from yurthub.cli.install.kubelet import Kubelet
+from yurthub.cli.node.runtime import Runtime
+from yurthub.config import Settings
+from yurthub.credentials.node import NodeCredential
+
+
+class Node:
+    def __init__(self, load_settings: Callable[[], Settings], runtime: Runtime) -> None:
+        """`load_settings` raises ConfigError."""
+        self.load_settings, self.runtime = load_settings, runtime
+
+    @cached_property
+    def settings(self) -> Settings:
+        try:
+            return self.load_settings()
+        except ConfigError:
+            raise CannotTell("the configuration is not usable") from None
+
+    @cached_property
+    def has_unit(self) -> bool:
+        return units.exists(layout.SERVICE)
+
+    @cached_property
+    def environment(self) -> Mapping[str, str]:
+        """The hub's, or what `install` would give it. Raises ConfigError."""
+        if self.has_unit:
+            return environment.read(layout.ENVIRONMENT)
+        return kubelet.environment if (kubelet := Kubelet.running()) else os.environ
+
+    @cached_property
+    def status(self) -> hub_status.Status:
+        return hub_status.status(self.settings.bind_address, self.settings.serve_port)
+
+    @cached_property
+    def credential(self) -> NodeCredential:
+        """Raises ConfigError."""
+        return NodeCredential(self.settings, has_run=True)
+
+    def load_servers(self) -> list[Server]:
+        """Raises ConfigError."""
+        found = self.credential.load()
+        addresses = self.settings.server_addr or [found.server]
+        return [Server.of(dataclasses.replace(found, server=each), self.environment) for each in addresses]
+
+    @cached_property
+    def ways(self) -> list[Way]:
+        try:
+            servers = self.load_servers()
+        except ConfigError:
+            raise CannotTell("the configuration is not usable") from None
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(walk, servers))
+
+    def ways_that_reach(self, step: Step) -> list[Way]:
+        if not (found := [way for way in self.ways if way.ends_at >= step]):
+            raise CannotTell("the way to the cloud ends before this")
+        return found
+
+    @cached_property
+    def clock_ahead(self) -> float | None:
+        """Of the cloud's, in seconds. None if that is not known."""
+        try:
+            return next((way.clock_ahead for way in self.ways if way.clock_ahead is not None), None)
+        except CannotTell:
+            return None
+
+    @property
+    def now(self) -> datetime:
+        """By the cloud's clock, if it answers."""
+        return datetime.now(UTC) - timedelta(seconds=self.clock_ahead or 0)

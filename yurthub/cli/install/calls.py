@@ -1,0 +1,67 @@
+"""Single requests to an apiserver or a hub, for commands that do one thing after another."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from kubewire.client.dial import Endpoint
+from kubewire.client.kubeconfig import Kubeconfig
+from kubewire.client.messages import Request, Response, make_headers
+from kubewire.client.proxies import proxy_from_environment
+from kubewire.client.session import Patience, Route, Session
+from kubewire.codec.objects import decode_json
+from kubewire.errors import LinkError
+from kubewire.pki.tls import client_context
+from kubewire.runtime.program import release
+
+_SECONDS = 20.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Server:
+    kubeconfig: Kubeconfig
+    endpoint: Endpoint
+
+    @classmethod
+    def of(cls, kubeconfig: Kubeconfig, environment: Mapping[str, str]) -> Server:
+        """Reached as a program with that environment would reach it. Raises ConfigError."""
+        plain = Endpoint.parse(kubeconfig.server)
+        proxy = kubeconfig.proxy or proxy_from_environment(plain.host, plain.port, environment)
+        changes: Any = {"server_name": kubeconfig.server_name, "proxy_authority": kubeconfig.authority}
+        return cls(kubeconfig, dataclasses.replace(plain, proxy=proxy, **changes))
+
+    def anonymous(self, *, verify: bool) -> Server:
+        changed = dataclasses.replace(self.kubeconfig, key_pair=None, token="", verify=verify)
+        return Server(changed, self.endpoint)
+
+    def date(self) -> str:
+        """The Date header, which even a refusal has. Raises one of PEER_ERRORS."""
+        return asyncio.run(self._exchange("/version", None, must_succeed=False))[0].header("date")
+
+    def call(self, path: str, post: object = None) -> dict[str, Any]:
+        """Raises one of PEER_ERRORS."""
+        found: dict[str, Any] = decode_json(asyncio.run(self._exchange(path, post, must_succeed=True))[1], dict)
+        return found
+
+    async def _exchange(self, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
+        own = self.kubeconfig
+        headers = {"accept": "application/json", "user-agent": f"yurthub/{release()}"}
+        headers |= {"authorization": f"Bearer {own.token}"} if own.token else {}
+        headers |= {"content-type": "application/json"} if post else {}
+        body = msgspec.json.encode(post) if post else b""
+        request = Request("POST" if post else "GET", path, make_headers(headers), body)
+        route = Route([self.endpoint], lambda: client_context(own.authority, own.key_pair, verify=own.verify))
+        session = Session(route, Patience())
+        try:
+            async with asyncio.timeout(_SECONDS):
+                with await (session.open if must_succeed else session.send)(request) as reply:
+                    return reply, await reply.read()
+        except TimeoutError:
+            raise LinkError(f"{self.endpoint}: no answer within {_SECONDS:g}s") from None
+        finally:
+            await session.close()

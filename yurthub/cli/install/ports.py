@@ -1,0 +1,96 @@
+"""The hub's ports, and who else listens on them."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import struct
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kubewire.errors import ConfigError
+from kubewire.runtime import flags
+from yurthub.cli.install import layout, units
+from yurthub.config import Settings
+
+_LISTENING = "0A"
+
+
+@dataclass(frozen=True)
+class Port:
+    flag: str
+    address: str
+    number: int
+
+    def __str__(self) -> str:
+        return flags.authority(self.address, self.number)
+
+
+def _address(host: str, flag: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address("127.0.0.1" if host == "localhost" else host))
+    raise ConfigError(f"{flag}: a socket unit needs an IP address, and {host!r} is a name")
+
+
+def of_hub(settings: Settings) -> list[Port]:
+    """Raises ConfigError."""
+    proxy = _address(settings.bind_proxy_address, "--bind-proxy-address")
+    found = [
+        Port("--serve-port", _address(settings.bind_address, "--bind-address"), settings.serve_port),
+        Port("--proxy-port", proxy, settings.proxy_port),
+    ]
+    if settings.proxy_secure_port:
+        for address in filter(None, (flags.reachable(proxy), settings.pods_address)):
+            found.append(Port("--proxy-secure-port", address, settings.proxy_secure_port))
+    return list(dict.fromkeys(found))
+
+
+def _listeners(port: Port) -> Iterator[str]:
+    """The sockets that would keep another from being bound there, as /proc/PID/fd names them."""
+    wanted = ipaddress.ip_address(port.address)
+    for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")):
+        for row in map(str.split, table.read_text().splitlines()[1:] if table.exists() else []):
+            written, _, number = row[1].partition(":")
+            if row[3] == _LISTENING and int(number, 16) == port.number:
+                words = [int(written[at : at + 8], 16) for at in range(0, len(written), 8)]
+                address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+                if address == wanted or address.is_unspecified or wanted.is_unspecified:
+                    yield f"socket:[{row[9]}]"
+
+
+def _processes_with(listener: str) -> set[int]:
+    found = set()
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            for descriptor in Path("/proc", process, "fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if os.readlink(descriptor) == listener:
+                        found.add(int(process))
+    return found
+
+
+def processes_on(port: Port) -> set[int]:
+    return {pid for listener in _listeners(port) for pid in _processes_with(listener)}
+
+
+def processes_of_units() -> set[int]:
+    """systemd itself holds the socket unit's ports."""
+    return {units.main_pid(layout.SERVICE), int(units.is_active(layout.SOCKET))} - {0}
+
+
+def conflict(port: Port, own_processes: Collection[int]) -> str:
+    """A sentence that names the stranger on that port. Empty if there is none."""
+    for listener in _listeners(port):
+        pids = _processes_with(listener)
+        if pids.isdisjoint(own_processes):
+            return f"{port} ({port.flag}) is in use by {_name(max(pids)) if pids else 'a process that cannot be seen'}"
+    return ""
+
+
+def _name(pid: int) -> str:
+    try:
+        return f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()} (pid {pid})"
+    except OSError:
+        return f"pid {pid}"

@@ -1,0 +1,30 @@
+"""What a dry run prints."""
+
+from __future__ import annotations
+
+from yurthub.cli.install import configuration, files, layout
+from yurthub.cli.install.files import Files
+from yurthub.cli.install.transaction import say
+
+
+def show(changes: Files) -> None:
+    """With the content of the files that depend on this node, and never a token or a password."""
+    for path, file in changes.items():
+        if file is None:
+            say(f"Would remove {path}")
+        elif file.link:
+            say(f"Would link {path} to {file.link}")
+        else:
+            say(f"Would {'replace' if files.read(path) else 'write'} {path}")
+            text = file.content.decode(errors="replace")
+            if path == layout.CONFIG:
+                written = configuration.written_in(text)
+                text = configuration.dump(
+                    {name: "(hidden)" if "join-token" in name else written[name] for name in written}
+                )
+            elif path == layout.ENVIRONMENT:
+                text = "\n".join(f"{line.partition('=')[0]}=(hidden)" for line in text.splitlines())
+            elif path != layout.KUBELET_DROP_IN:
+                continue
+            for line in filter(None, text.splitlines()):
+                say(f"    {line}")

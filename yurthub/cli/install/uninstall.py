@@ -1,0 +1,83 @@
+"""`yurthub uninstall`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from kubewire.errors import PEER_ERRORS, ConfigError, describe
+from kubewire.runtime import flags
+from yurthub.cli.install import credentials, files, layout, preview, record, suitability, units
+from yurthub.cli.install.calls import Server
+from yurthub.cli.install.dependants import dependants
+from yurthub.cli.install.install import add_common_flags
+from yurthub.cli.install.kubelet import Kubelet
+from yurthub.cli.install.record import Record, Snapshot
+from yurthub.cli.install.transaction import alone, clear_up, return_to, say, transaction, write
+from yurthub.cli.install.waiting import lease_renewed_at, restart, wait_for_kubelet
+
+
+def run(arguments: Sequence[str]) -> int:
+    about = (
+        "Puts back what was there before `install`. If kubelet does not come back, the hub stays and it exits with 1."
+    )
+    parser = flags.Parser(prog="yurthub uninstall", description=about)
+    add_common_flags(parser)
+    parser.flag("--keep-state", flags.boolean, "BOOL", f"leave the keys and cache in {layout.STATE}", default="false")
+    parser.flag("--force", flags.boolean, "BOOL", "do not check that kubelet works without the hub", default="false")
+    parsed = parser.parse(arguments)
+    suitability.check_machine()
+    with contextlib.nullcontext() if parsed.dry_run else alone():
+        if not (installed := record.load(layout.RECORD, Record)):
+            say("Nothing to do: `yurthub install` has not been run on this node.")
+            return 0
+        original = installed.original
+        # A hub that was set up by hand comes back, and may be what kubelet's own kubeconfig names.
+        checks = not parsed.force and not original.active_units
+        if checks and (others := units.running(*layout.OTHER_SERVICES)):
+            raise ConfigError(f"this would remove the program of {', '.join(others)}; stop that first, or use --force")
+        handed_back, direct = _kubelets_own_way(check=checks)
+        keep_state = parsed.keep_state or handed_back is None
+        if handed_back is None and not parsed.keep_state:
+            say(f"kubelet's own credential is in doubt, so {layout.STATE} stays: the hub's may be the only good one.")
+        handed_back = handed_back or {}
+        changes = files.differing(original.files | handed_back)
+        if names := dependants():
+            say(f"Restart these pods afterwards, since they reach the apiserver through the hub: {', '.join(names)}")
+        if parsed.dry_run:
+            preview.show(changes)
+            gone = [layout.RELEASES, *([layout.STATE] if str(layout.STATE) in original.absent_folders else [])]
+            for folder in gone[:1] if keep_state else gone:
+                say(f"Would remove {folder}")
+            say("Would restart kubelet, and then stop the hub. Pods keep running.")
+            return 0
+        with transaction(Snapshot.take(changes)):
+            say("Restarting kubelet, to go straight to the cloud. Pods keep running.")
+            write({layout.KUBELET_DROP_IN: original.files.get(layout.KUBELET_DROP_IN)} | handed_back)
+            if units.exists(layout.KUBELET):
+                restart(layout.KUBELET)
+            if direct:
+                wait_for_kubelet(*direct, parsed.timeout)
+            return_to(original)
+        files.put(layout.REJECTED_CONFIG, None)
+        clear_up(original, keep_state=keep_state)
+    say("yurthub is uninstalled.")
+    return 0
+
+
+def _kubelets_own_way(*, check: bool) -> tuple[files.Files | None, tuple[Server, str] | None]:
+    """The files that it needs, if that can be told; and, once seen to work, its way to the cloud and its name."""
+    handed_back: files.Files | None = None
+    try:
+        if not (kubelet := Kubelet.running()):
+            raise ConfigError("it is not running")
+        kubeconfig, handed_back = credentials.for_kubelets_return(kubelet)
+        if check:
+            direct = Server.of(kubeconfig, kubelet.environment), credentials.node_name(kubelet)
+            lease_renewed_at(*direct)
+            return handed_back, direct
+    except (ConfigError, *PEER_ERRORS) as error:
+        if check:
+            reason = f"kubelet may not work without the hub: {describe(error)}"
+            raise ConfigError(f"{reason}. Nothing was changed; --force goes on regardless") from None
+    return handed_back, None

@@ -1,0 +1,105 @@
+"""What the offline cache's file holds for the node. Nothing that is encrypted is opened."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from kubewire.api.negotiation import Encoding
+from kubewire.codec.decoding import decode_item
+from kubewire.codec.forms import Form
+from kubewire.codec.objects import key_of
+from kubewire.errors import ConfigError, WireError
+from kubewire.runtime.database import open_to_read
+from yurthub.cli.node.manifests import Manifest, Object
+from yurthub.diskcache import tables
+from yurthub.diskcache.keys import NODE, Kind, name_term
+from yurthub.diskcache.tables import Collection, DamagedError
+
+_ON_NODE = "field spec.nodeName="
+
+
+class Cached:
+    def __init__(self, sql: sqlite3.Connection) -> None:
+        self.sql = sql
+        self._collections = tables.read_index(sql).collections
+
+    @cached_property
+    def _pod_list(self) -> Collection | None:
+        def is_kubelets(each: Collection) -> bool:
+            selectors = each.key.selectors
+            return not each.key.namespace and len(selectors) == 1 and selectors[0].startswith(_ON_NODE)
+
+        return max(filter(is_kubelets, self._of("/v1/pods")), key=lambda each: each.version, default=None)
+
+    @property
+    def node_name(self) -> str:
+        return self._pod_list.key.selectors[0].removeprefix(_ON_NODE) if self._pod_list else ""
+
+    @cached_property
+    def pods(self) -> dict[tuple[str, str], Manifest] | None:
+        """None if kubelet's list is not there."""
+        if not self._pod_list:
+            return None
+        return {each.key: each for each in map(Manifest.of, self._read(self._pod_list, "PodManifest"))}
+
+    def knows(self, resource: str, namespace: str, name: str) -> bool | None:
+        """Whether the object exists, as the node would be told offline; None if it would get no answer."""
+        found = self._holder(resource, namespace, name)
+        return None if found is None else key_of(namespace, name) in found.held
+
+    def get(self, resource: str, namespace: str, name: str, message: str) -> Object | None:
+        found, key = self._holder(resource, namespace, name), key_of(namespace, name)
+        return self._read(found, message, [key])[0] if found and key in found.held else None
+
+    def everything(self, resource: str, message: str) -> list[Object] | None:
+        """From the mirror, or else the newest list that anyone has made of all namespaces."""
+        whole = [each for each in self._collections if each.key.resource == resource and not each.key.namespace]
+        usable = [each for each in whole if each.key.kind in (Kind.MIRROR, Kind.LIST) and " " not in each.key.form]
+        best = max(usable, key=lambda each: (each.key.kind is Kind.MIRROR, each.version), default=None)
+        return self._read(best, message) if best else None
+
+    def has_token(self, uid: str, audience: str, seconds: int) -> bool:
+        for key in (each.key for each in self._collections if (each.key.kind, each.key.owner) == (Kind.GRANT, NODE)):
+            audiences = [term.partition(" ")[2] for term in key.selectors if term.startswith("audience ")]
+            if {f"uid {uid}", f"seconds {seconds}"} <= set(key.selectors) and audiences == [audience] * bool(audience):
+                return True
+        return False
+
+    def _of(self, resource: str) -> list[Collection]:
+        mine = [each for each in self._collections if (each.key.owner, each.key.resource) == (NODE, resource)]
+        return [each for each in mine if each.key.kind in (Kind.LIST, Kind.OBJECT) and " " not in each.key.form]
+
+    def _holder(self, resource: str, namespace: str, name: str) -> Collection | None:
+        def answers(each: Collection) -> bool:
+            key = each.key
+            if key.kind is Kind.OBJECT:
+                return (key.namespace, key.name) == (namespace, name)
+            return key.namespace in ("", namespace) and set(key.selectors) <= {name_term(name)}
+
+        return max(filter(answers, self._of(resource)), key=lambda each: each.version, default=None)
+
+    def _read(self, collection: Collection, message: str, names: list[str] | None = None) -> list[Object]:
+        if collection.key.kind is Kind.MIRROR:
+            encoding = Encoding(msgspec.json.decode(collection.about)["shape"]["encoding"])
+        else:
+            encoding = Form.parse(collection.key.form).encoding
+        bodies = tables.read_bodies(self.sql, None, collection.key, names or sorted(collection.held))
+        return [decode_item(body, encoding, message, dict) for body in bodies.values()]
+
+
+@contextlib.contextmanager
+def open_cached(folder: Path) -> Iterator[Cached]:
+    """One state of the file, whatever a running hub writes meanwhile. Raises ConfigError."""
+    path = folder / tables.FILE
+    with contextlib.closing(open_to_read(path, tables.FORMAT)) as sql:
+        try:
+            sql.execute("BEGIN")
+            yield Cached(sql)
+        except (sqlite3.Error, DamagedError, WireError) as error:
+            raise ConfigError(f"{path}: {error}") from None

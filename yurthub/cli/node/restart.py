@@ -1,0 +1,93 @@
+"""`yurthub restart`: stops a pod's containers, so that kubelet starts them again. The pod itself stays."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kubewire.api.durations import parse_duration
+from kubewire.errors import ConfigError
+from kubewire.runtime import flags
+from kubewire.runtime.program import printable
+from yurthub.cli.node import arguments, hooks, obstacles, runtime
+from yurthub.cli.node.arguments import PodKey
+from yurthub.cli.node.cached import open_cached
+from yurthub.cli.node.runtime import Container, Pod, Runtime
+
+_LOOK_SECONDS = 0.3
+_LEAST_GRACE = 2  # what kubelet leaves a container after a hook that has used up its time
+
+
+def run(given: Sequence[str]) -> int:
+    about = "Stops a pod's containers on this node, and waits for kubelet to start them. Exits with 1 if it does not."
+    parser = flags.Parser(prog="yurthub restart", description=about)
+    arguments.add_pod(parser, "only this one")
+    parser.flag("--force", flags.boolean, "BOOL", "also if it may not start again without the cloud", default="false")
+    parser.flag("--timeout", parse_duration, "DURATION", "how long to wait; 0 for not at all", default="2m")
+    runtime.add_flag(parser)
+    parsed, cache = arguments.parse(parser, given, "--force")
+    containers = Runtime(parsed.runtime_endpoint)
+    pods = containers.pods()
+    key = arguments.chosen_pod(parsed, [*pods, *arguments.manifests_in(cache)[0]])
+    held = pods[key].containers if key in pods else {}
+    if parsed.container:
+        arguments.check_container(parsed.container, sorted(held))
+    chosen = [each for each in held.values() if each.running and parsed.container in (None, each.name)]
+    if not chosen:
+        raise ConfigError(f"nothing of that is running in {'/'.join(key)}; see `yurthub pods` and `yurthub logs`")
+    if not parsed.force and (risks := list(_risks(key, chosen, cache, containers))):
+        raise ConfigError(f"{'/'.join(key)} may not start again: {'; '.join(risks)}. Nothing was stopped; see --force")
+    for each in chosen:
+        _stop(containers, pods[key], each)
+    return _wait(containers, key, chosen, parsed.timeout) if parsed.timeout else 0
+
+
+def _stop(containers: Runtime, pod: Pod, container: Container) -> None:
+    name, grace = printable(container.name), container.grace_seconds
+    print(f"Stopping {name}, which has {grace} s to end.", flush=True)
+    if container.pre_stop and grace:
+        print("Running its preStop hook.", flush=True)
+        began = time.monotonic()
+        try:
+            hooks.run_pre_stop(containers, pod, container)
+        except hooks.HookError as error:
+            print(f"yurthub: the preStop hook of {name} failed: {printable(str(error))}", file=sys.stderr)
+        grace = max(grace - int(time.monotonic() - began), _LEAST_GRACE)
+    containers.stop(container, grace)
+
+
+def _risks(key: PodKey, chosen: Sequence[Container], cache: Path, containers: Runtime) -> Iterator[str]:
+    try:
+        with open_cached(cache) as cached:
+            if not (pod := (cached.pods or {}).get(key)):
+                yield "its manifest is not in the cache"
+                return
+            names = [each.name for each in chosen]
+            if pod.is_over:
+                yield "it has ended or is being deleted"
+            for name in names:
+                if (policy := pod.restart_policy(name)) != "Always":
+                    yield f"container {name} has the restartPolicy {policy}"
+            found = list(
+                obstacles.with_images([each for each in pod.containers if each["name"] in names], containers.has_image)
+            )
+            yield from (each.cause for each in (*found, *obstacles.with_volumes(pod, cached)))
+    except ConfigError as error:
+        yield str(error)
+
+
+def _wait(containers: Runtime, key: PodKey, stopped: Sequence[Container], seconds: float) -> int:
+    deadline, waiting = time.monotonic() + seconds, {each.name: each.id for each in stopped}
+    while waiting and time.monotonic() < deadline:
+        time.sleep(_LOOK_SECONDS)
+        pod = containers.pods().get(key)
+        for each in pod.containers.values() if pod else ():
+            if each.running and waiting.get(each.name, each.id) != each.id:
+                print(f"{printable(each.name)} is running again.", flush=True)
+                del waiting[each.name]
+    if waiting:
+        why = "kubelet may be down, or may be waiting up to 5 minutes because it has restarted lately"
+        print(f"yurthub: after {seconds:g} s, {printable(', '.join(waiting))} is not running: {why}", file=sys.stderr)
+    return int(bool(waiting))

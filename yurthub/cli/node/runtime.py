@@ -1,0 +1,137 @@
+"""The container runtime, by the interface that kubelet uses (CRI v1)."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kubewire.codec import protobuf
+from kubewire.errors import ConfigError, MachineError, WireError
+from kubewire.runtime import flags
+from kubewire.runtime.documents import read_mapping
+from yurthub.cli.install.kubelet import Kubelet, flag_value
+from yurthub.cli.node import grpc
+
+_USUAL = ("containerd/containerd.sock", "crio/crio.sock", "k3s/containerd/containerd.sock", "cri-dockerd.sock")
+_SECONDS = 30.0
+_LONGEST_GRACE = 86400
+_RUNNING, _EXITED = 1, 2
+_GRACE = "io.kubernetes.pod.terminationGracePeriod"
+_PRE_STOP, _PORTS = "io.kubernetes.container.preStopHandler", "io.kubernetes.container.ports"
+
+
+@dataclass(frozen=True)
+class Container:
+    id: str
+    name: str
+    attempt: int
+    running: bool
+    ended: bool
+    grace_seconds: int
+    pre_stop: str = ""
+    """Its preStop hook, in JSON as kubelet noted it. Empty if it has none."""
+    ports: str = ""
+    """Likewise its ports."""
+
+
+@dataclass(frozen=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    sandbox: str
+    """Empty while none is up."""
+    containers: dict[str, Container]
+    """The latest of each name."""
+
+
+def endpoint(text: str) -> Path:
+    if "://" in text.removeprefix("unix://"):
+        raise ValueError(f"{text!r} is not a Unix socket")
+    return flags.path(text.removeprefix("unix://"))
+
+
+def add_flag(parser: flags.Parser) -> None:
+    parser.flag("--runtime-endpoint", endpoint, "SOCKET", "the container runtime's (default: kubelet's)")
+
+
+def _candidates() -> Iterator[Path]:
+    with contextlib.suppress(ConfigError, ValueError):
+        if kubelet := Kubelet.running():
+            named = flag_value(kubelet.arguments, "--container-runtime-endpoint")
+            file = kubelet.folder / flag_value(kubelet.arguments, "--config")
+            yield endpoint(named or str(read_mapping(file).get("containerRuntimeEndpoint", "")))
+    yield from filter(Path.exists, (Path("/run", each) for each in _USUAL))
+
+
+class Runtime:
+    """Every call raises MachineError."""
+
+    def __init__(self, address: Path | None) -> None:
+        self._address = address
+
+    def pods(self) -> dict[tuple[str, str], Pod]:
+        """By namespace and name. Of two that share them, the one that is up."""
+        sandboxes = self._call("RuntimeService/ListPodSandbox", "CriSandboxes").get("items", [])
+        containers = self._call("RuntimeService/ListContainers", "CriContainers").get("items", [])
+        uid_of = {each["id"]: each["metadata"]["uid"] for each in sandboxes}
+        by_pod: dict[str, dict[str, Container]] = {}
+        # Attempts are counted, so their order does not depend on a clock.
+        for each in sorted(containers, key=lambda each: (each["state"] == _RUNNING, each["metadata"]["attempt"])):
+            name, attempt = each["metadata"]["name"], each["metadata"]["attempt"]
+            notes = each.get("annotations", {})
+            grace = notes.get(_GRACE, "")
+            seconds = min(int(grace), _LONGEST_GRACE) if grace.isdecimal() and len(grace) < 20 else 30
+            states = (each["state"] == _RUNNING, each["state"] == _EXITED)
+            found = Container(
+                each["id"], name, attempt, *states, seconds, notes.get(_PRE_STOP, ""), notes.get(_PORTS, "")
+            )
+            by_pod.setdefault(uid_of.get(each["sandbox"], ""), {})[name] = found
+        pods = {}
+        for each in sorted(sandboxes, key=lambda each: (not each["state"], each["createdAt"])):
+            namespace, name, uid = (each["metadata"][key] for key in ("namespace", "name", "uid"))
+            pods[namespace, name] = Pod(namespace, name, uid, "" if each["state"] else each["id"], by_pod.get(uid, {}))
+        return pods
+
+    def address(self, pod: Pod) -> str:
+        """Empty also for a pod in the node's own network."""
+        status = self._about("RuntimeService/PodSandboxStatus", "CriSandboxReply", pod.sandbox) if pod.sandbox else {}
+        return str(status.get("network", {}).get("ip", ""))
+
+    def exit_code(self, container: Container) -> int:
+        return int(self._about("RuntimeService/ContainerStatus", "CriContainerReply", container.id).get("exitCode", 0))
+
+    def execute(self, container: Container, command: list[str], seconds: int) -> int:
+        """The exit code. The runtime kills a command that takes longer."""
+        request = protobuf.serialize("CriCommand", {"id": container.id, "command": command, "timeout": seconds})
+        return int(self._call("RuntimeService/ExecSync", "CriCommandReply", request, seconds + _SECONDS)["exitCode"])
+
+    def stop(self, container: Container, grace: int) -> None:
+        request = protobuf.serialize("CriTarget", {"id": container.id, "timeout": grace})
+        self._call("RuntimeService/StopContainer", "CriTarget", request, grace + _SECONDS)
+
+    def has_image(self, image: str) -> bool:
+        request = protobuf.serialize("CriImage", {"image": {"id": image[:4096]}})
+        return bool(self._call("ImageService/ImageStatus", "CriImage", request).get("image"))
+
+    def _about(self, method: str, reply: str, target: str) -> dict[str, Any]:
+        """Empty for what kubelet has removed meanwhile."""
+        try:
+            return dict(self._call(method, reply, protobuf.serialize("CriTarget", {"id": target})).get("status", {}))
+        except grpc.RefusedError as error:
+            if error.code != grpc.NOT_FOUND:
+                raise
+            return {}
+
+    def _call(self, method: str, reply: str, request: bytes = b"", timeout: float = _SECONDS) -> dict[str, Any]:
+        self._address = self._address or next(_candidates(), None)
+        if not self._address:
+            raise MachineError("no container runtime was found; name its socket with --runtime-endpoint")
+        try:
+            body = grpc.call(self._address, f"/runtime.v1.{method}", request, timeout)
+            return dict(protobuf.converter(reply)(protobuf.parse(reply, body)))
+        except WireError as error:
+            raise MachineError(f"the container runtime at {self._address}: {error}") from None

@@ -1,0 +1,169 @@
+"""Which credential and CA the node has now: those that it was given, or those that it got by joining."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+from kubewire.client.kubeconfig import Kubeconfig, load_kubeconfig
+from kubewire.errors import ConfigError
+from kubewire.pki.pem import KeyPair, Pem, common_name
+from kubewire.runtime.documents import read_text
+from poolapi.contract import NODE_PREFIX
+from yurthub.config import KUBELET_MODE, Settings, join_token
+from yurthub.credentials.files import Held, Kept, Slot
+from yurthub.credentials.inherited import CLIENT, inherited, kubeadm_authority
+from yurthub.credentials.retired import RetiredAuthorities
+from yurthub.credentials.route import Route
+
+TOKEN_CREDENTIAL = "yurthub-join-token"
+_KUBELET_CONFIG = Path("/etc/kubernetes/kubelet.conf")
+_KUBELET_CA = Path("/etc/kubernetes/pki/ca.crt")
+_KUBELET_PEM = Path("/var/lib/kubelet/pki/kubelet-client-current.pem")
+_NOTHING = Kubeconfig("", None, True, "", None, None, "", ())
+
+
+class NodeCredential:
+    def __init__(self, settings: Settings, *, has_run: bool) -> None:
+        """A hub that `has_run` starts with an expired certificate, to serve from disk. Raises ConfigError."""
+        self._settings, self.has_run = settings, has_run
+        folder = settings.root_dir / "pki"
+        self.borrows = settings.bootstrap_mode == KUBELET_MODE
+        """It uses kubelet's certificate, and gets one of its own only if kubelet lets that run out."""
+        self.joins = not (settings.kubeconfig or self.borrows)
+        self.slot = Slot(folder / "node.pem")
+        self.authority, self.server = Kept(folder / "ca.crt", 0o644), Kept(folder / "server", 0o644)
+        self.posted_token, self.recovery_token = Kept(folder / "join-token"), Kept(folder / "recovery-token")
+        self._route = Route(folder / "route.json")
+        self.retired = RetiredAuthorities(folder / "retired-cas.json")
+        self.given = _NOTHING
+        self.held: Held | None = None
+        """The certificate in use."""
+        if self.joins and not self.own:
+            self._check_means_to_join()
+
+    @property
+    def files(self) -> list[Kept]:
+        trust = [self.authority, self.retired.file, self.server, self._route.file]
+        return [self.slot.file, *trust, self.posted_token, self.recovery_token]
+
+    @property
+    def own(self) -> Held | None:
+        """Not one that came with a disk cloned from another node."""
+        held = self.slot.held
+        return held if held and held.node == self._settings.node_name else None
+
+    def load(self) -> Kubeconfig:
+        """With neither a key pair nor a token until the node has joined. Raises ConfigError."""
+        given = self.given = self._read_given()
+        lent = Held.of(given.key_pair) if given.key_pair else None
+        if not (self.joins or self.borrows):
+            self.held = lent
+            return given
+        if lent and common_name(lent.leaf.subject) != NODE_PREFIX + self._settings.node_name:
+            if self.borrows:
+                raise ConfigError(
+                    f"{lent.pair.certificate.origin}: is for {lent.node!r}, but this node is "
+                    f"{self._settings.node_name!r}; set --node-name, or join again if the disk was cloned"
+                )
+            lent = None
+        if self.borrows:
+            self.held = max(filter(None, (lent, self.own)), key=lambda each: each.expires, default=None)
+            return dataclasses.replace(given, key_pair=self.held.pair) if self.held else given
+        authority = self._known_authority() or self.given_authority()
+        self.held = (self.own or lent) if authority else None
+        server = given.server or self.server.content.decode().strip()
+        if not (server or self._settings.server_addr):
+            raise ConfigError("--server-addr is required to join")
+        pair = self.held.pair if self.held else None
+        return dataclasses.replace(given, server=server, authority=authority, verify=True, key_pair=pair, token="")
+
+    def keep_route(self) -> None:
+        """Apart from `load`, which doctor also calls, and which therefore writes nothing."""
+        if self.joins:
+            self._route.keep(self.given)
+
+    def given_authority(self) -> Pem | None:
+        """The bootstrap file's, as far as it is pinned, else with no pin kubeadm's. Raises ConfigError if none is."""
+        authority, pins = self.given.authority, self._settings.discovery_token_ca_cert_hash
+        if not pins:
+            found = authority or kubeadm_authority()
+        elif not authority:
+            return None
+        elif not (found := authority.pinned(pins)):
+            raise ConfigError(f"{authority.origin}: {mismatch(authority)}")
+        return found and self.retired.without_them(found)
+
+    def tokens(self) -> list[str]:
+        """The join tokens that there are now, likeliest first."""
+        found = [self.posted_token.content.decode().strip()]
+        if path := self._token_file():
+            with contextlib.suppress(ConfigError):
+                found.append(_read_token(path))
+        return list(dict.fromkeys(filter(None, [*found, self._settings.join_token, self.given.token])))
+
+    def _token_file(self) -> Path | None:
+        folder = os.environ.get("CREDENTIALS_DIRECTORY")
+        passed = Path(folder, TOKEN_CREDENTIAL) if folder else None
+        return self._settings.join_token_file or (passed if passed and os.path.exists(passed) else None)
+
+    def _known_authority(self) -> Pem | None:
+        with contextlib.suppress(ConfigError):
+            self.authority.pem.certificates()
+            return self.authority.pem
+        return None
+
+    def _check_means_to_join(self) -> None:
+        settings = self._settings
+        if path := self._token_file():
+            _read_token(path)
+        self.given = self._read_given()
+        if not (self.tokens() or self.given.key_pair or self.slot.held):
+            raise ConfigError("one of --kubeconfig, --join-token, --join-token-file and --bootstrap-file is required")
+        trusts = settings.discovery_token_ca_cert_hash or settings.discovery_token_unsafe_skip_ca_verification
+        if not (trusts or self.given_authority() or self._known_authority()):
+            raise ConfigError(
+                "--discovery-token-ca-cert-hash is required to join, so that the token goes to no other server; "
+                "`kubeadm token create --print-join-command` prints it"
+            )
+
+    def _read_given(self) -> Kubeconfig:
+        settings = self._settings
+        need_server = not settings.server_addr
+        if settings.kubeconfig:
+            lenient = self.has_run or self.borrows
+            return load_kubeconfig(settings.kubeconfig, need_server=need_server, may_have_expired=lenient)
+        if self.borrows:
+            return _kubelets_own(need_server=need_server)
+        left = inherited(settings, CLIENT)
+        try:
+            path = settings.bootstrap_file
+            given = load_kubeconfig(path, need_server=need_server, may_have_expired=True) if path else _NOTHING
+        except ConfigError:
+            if not (path and (self.own or left)):
+                raise
+            # Such a file is often removed once it has served.
+            # `self.given` may be newer than what was kept.
+            last = self.given if self.given.files else self._route.restored(_NOTHING)
+            given = dataclasses.replace(last, key_pair=None, token="", files=(path,))
+        return dataclasses.replace(given, key_pair=left.pair) if left and not given.key_pair else given
+
+
+def mismatch(authority: Pem) -> str:
+    return f"the cluster's CA is {', '.join(sorted(authority.pins()))}, which is not a --discovery-token-ca-cert-hash"
+
+
+def _read_token(path: Path) -> str:
+    try:
+        return (text := read_text(path).strip()) and join_token(text)
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _kubelets_own(*, need_server: bool) -> Kubeconfig:
+    """From kubeadm's places. With --server-addr kubelet's kubeconfig is not read, as it may point at the hub."""
+    base = load_kubeconfig(_KUBELET_CONFIG, may_have_expired=True) if need_server else _NOTHING
+    pem, files = Pem.read(_KUBELET_PEM), (*base.files, _KUBELET_CA, _KUBELET_PEM)
+    return dataclasses.replace(base, authority=Pem.read(_KUBELET_CA), key_pair=KeyPair(pem, pem), files=files)

@@ -1,0 +1,53 @@
+"""The CAs that the cluster has replaced. A CA is often replaced because its key was lost to someone else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from kubewire.pki.pem import Pem
+from yurthub.credentials.files import Kept
+
+_FORMAT = 1
+
+
+class _Record(msgspec.Struct):
+    format: int
+    hashes: list[str]
+
+
+class RetiredAuthorities:
+    """Keeps a hub from falling back on one whose hash or certificate is still in its configuration."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = Kept(path)
+        try:
+            record = msgspec.json.decode(self.file.content, type=_Record)
+        except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError
+            record = _Record(_FORMAT, [])
+        self._pins = frozenset(record.hashes if record.format == _FORMAT else ())
+
+    def note_change(self, earlier: Pem | None, present: Pem) -> None:
+        """One that the cluster itself lists again is retired no longer."""
+        pins = (self._pins | (earlier.pins() if earlier else frozenset())) - present.pins()
+        if pins != self._pins:
+            self._pins = pins
+            self.file.keep(msgspec.json.encode(_Record(_FORMAT, sorted(pins))))
+
+    def other_pins(self, pins: Iterable[str]) -> list[str]:
+        return [each for each in pins if each not in self._pins]
+
+    def without_them(self, authority: Pem) -> Pem | None:
+        pins = authority.pins()
+        return authority if pins.isdisjoint(self._pins) else authority.pinned(pins - self._pins)
+
+    @property
+    def advice(self) -> str:
+        """For a hub that finds no CA to trust."""
+        if not self._pins:
+            return ""
+        return (
+            f"; a CA that has been replaced is trusted again only if {self.file.path} is removed and the hub restarts"
+        )

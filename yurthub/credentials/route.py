@@ -1,0 +1,38 @@
+"""What a bootstrap file says of the way to the apiserver, kept because the file is often removed after the join."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import msgspec
+
+from kubewire.client.kubeconfig import Kubeconfig
+from kubewire.client.proxies import Proxy
+from yurthub.credentials.files import Kept
+
+_FORMAT = 1
+
+
+class _Record(msgspec.Struct, rename="camel"):
+    format: int
+    server_name: str
+    proxy: Proxy | None
+
+
+class Route:
+    def __init__(self, path: Path) -> None:
+        self.file = Kept(path)
+
+    def keep(self, given: Kubeconfig) -> None:
+        record = _Record(_FORMAT, given.server_name, given.proxy)
+        self.file.keep(msgspec.json.encode(record) if record.server_name or record.proxy else b"")
+
+    def restored(self, given: Kubeconfig) -> Kubeconfig:
+        try:
+            record = msgspec.json.decode(self.file.content, type=_Record)
+        except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError
+            return given
+        if record.format != _FORMAT:
+            return given
+        return dataclasses.replace(given, server_name=record.server_name, proxy=record.proxy)

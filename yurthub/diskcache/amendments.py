@@ -1,0 +1,129 @@
+"""Finds what a caller has written, or been given by the cloud, that a mirror does not have yet.
+
+Offline, such a caller is answered from a copy of the mirror that is amended with those objects.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kubewire.api.negotiation import Encoding
+from kubewire.api.selectors import required_value
+from kubewire.codec import conversion, forms
+from kubewire.codec.forms import Form
+from kubewire.codec.objects import Entry, Shape, item_bytes, make_entry
+from kubewire.errors import WireError
+from kubewire.mirror import Mirror
+from kubewire.runtime.tasks import Pacer
+from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.query import Query
+from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.keys import Kind
+from yurthub.diskcache.object_store import Holdings
+from yurthub.diskcache.store import Store
+from yurthub.diskcache.tables import Collection
+
+
+@dataclass(slots=True)
+class Amendments:
+    """How one caller's cache differs from a mirror, within what one query selects."""
+
+    shape: Shape
+    epoch: str
+    version: int
+    """The mirror's, or that of the caller's later list. A watch can resume from it without a gap."""
+    selected: dict[str, Entry]
+    """The mirror's objects."""
+    newer: dict[str, Collection] = field(default_factory=dict)
+    gone: set[str] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.newer or self.gone)
+
+    def shape_for(self, query: Query) -> Shape:
+        """Protobuf can be turned into JSON, but JSON not into protobuf."""
+        as_json = msgspec.structs.replace(self.shape, encoding=Encoding.JSON)
+        has_json = any(each.key.form == str(Form(Encoding.JSON)) for each in self.newer.values())
+        return as_json if has_json and query.choice(as_json).encoding else self.shape
+
+    def unusable(self, query: Query) -> list[Collection]:
+        """Those of `newer` that are in a form from which the reply's cannot be made."""
+        usable = conversion.sources(Form(self.shape_for(query).encoding), self.shape.type.resource)
+        return [each for each in self.newer.values() if Form.parse(each.key.form) not in usable]
+
+    def may_lack_a_write(self, query: Query) -> bool:
+        """Whether one that is unusable may be the reply to a write. Lists and Tables come from reads."""
+        keys = (each.key for each in self.unusable(query))
+        return any(key.kind is Kind.OBJECT and not Form.parse(key.form).is_table for key in keys)
+
+    async def copy_of_mirror(self, store: Store, query: Query) -> ServedMirror:
+        """It has only what the query can select. Raises WireError."""
+        shape, unusable, pacer = self.shape_for(query), set(self.unusable(query)), Pacer()
+        entries = {}
+        for source in set(self.newer.values()) - unusable:
+            names = [name for name, each in self.newer.items() if each is source and name in source.held]
+            if (bodies := await store.read(source, names)) is None:
+                raise WireError("an entry of the cache cannot be read")
+            for name, body in bodies.items():
+                item = conversion.convert(body, Form.parse(source.key.form), Form(shape.encoding), shape.type.kind)
+                entries[name] = make_entry(shape, item)
+                await pacer.breathe()
+        for name in self.selected.keys() - self.gone - entries.keys():
+            entry = self.selected[name]
+            same = shape.encoding is self.shape.encoding
+            entries[name] = entry if same else make_entry(shape, item_bytes(self.shape, entry, shape.encoding))
+            await pacer.breathe()
+        # With only one object in question, no other's event can be skipped.
+        one = query.request.verb == "get"
+        version = max([self.version, *(each.version for each in entries.values() if one)])
+        copy = ServedMirror(local_readers=True)
+        copy.mirror.replace(shape, self.epoch, version, entries.values())
+        return copy
+
+
+def find(store: Store, holdings: Holdings, read: Read, query: Query, mirror: Mirror) -> Amendments | None:
+    """None if the caller has nothing of that resource that could be later than the mirror, which must be filled."""
+    assert mirror.shape
+    lists, objects = (store.group(kind, read.owner, read.resource) for kind in (Kind.LIST, Kind.OBJECT))
+    absences = [each for each in objects if not each.held]
+    later = [each for each in (*lists, *objects) if each.version > mirror.version]
+    if not (later or absences):
+        return None
+    namespace = read.api.namespace
+    only = read.api.name or required_value(query.options.fields, "metadata.name")
+
+    def is_asked_for(name: str) -> bool:
+        return (not namespace or name.startswith(f"{namespace}/")) and only in (None, name.rpartition("/")[2])
+
+    objects_now = mirror.snapshot().objects
+    selected = {name: each for name, each in objects_now.items() if is_asked_for(name) and query.matches(each)}
+    found = Amendments(mirror.shape, mirror.epoch, mirror.version, selected)
+    whole = max(set(holdings.covering(read)).intersection(later), key=lambda each: each.version, default=None)
+    if whole:
+        found.version, found.gone = whole.version, selected.keys() - whole.held.keys()
+
+    def rank(source: Collection, name: str) -> tuple[int, bool, bool]:
+        form = Form.parse(source.key.form)
+        return source.held[name].version, not form.view, form.encoding is found.shape.encoding
+
+    for source in later:
+        for name, held in source.held.items():
+            known_up_to = mirror.version if not whole or name in whole.held else whole.version
+            if held.version > known_up_to and is_asked_for(name):
+                best = found.newer.get(name)
+                found.newer[name] = best if best and rank(best, name) >= rank(source, name) else source
+                found.gone.discard(name)
+    for absence in absences:
+        name = absence.key.object_name
+        was_newer, entry = found.newer.pop(name, None), selected.get(name)
+        if entry and (was_newer or _is_deleted(absence, mirror.shape, entry)):
+            found.gone.add(name)
+    return found
+
+
+def _is_deleted(absence: Collection, shape: Shape, entry: Entry) -> bool:
+    if entry.version <= absence.version:
+        return True
+    return bool(absence.about) and forms.describe(Form(shape.encoding), entry.raw).uid.encode() == absence.about

@@ -1,0 +1,69 @@
+"""A request as the cache files it: whose it is, what it selects, and in which forms it can be answered."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kubewire.api.options import ReadOptions
+from kubewire.api.request_info import ApiRequest
+from kubewire.api.resources import Resource
+from kubewire.codec import forms
+from kubewire.codec.forms import Form
+from kubewire.codec.objects import key_of
+from yurthub.diskcache.in_flight import InFlight
+from yurthub.diskcache.keys import Key, Kind, selectors_of
+
+OBJECT_SUBRESOURCES = ("", "status", "approval", "finalize", "ephemeralcontainers", "resize")
+"""Those whose reply is the object itself."""
+
+_NAMESPACES = Resource("", "v1", "namespaces")
+
+
+def without_own_namespace(api: ApiRequest) -> ApiRequest:
+    """A Namespace's path has its name where another object's has its namespace."""
+    return replace(api, namespace="") if api.resource == _NAMESPACES else api
+
+
+@dataclass(frozen=True)
+class Read:
+    """A get, list or watch by a known caller."""
+
+    owner: str
+    api: ApiRequest
+    options: ReadOptions
+    accept: str
+    in_flight: InFlight | None = None
+
+    @cached_property
+    def forms(self) -> list[Form]:
+        return forms.accepted(self.accept, self.api)
+
+    @cached_property
+    def selectors(self) -> tuple[str, ...]:
+        """An unknown parameter counts as one, since a newer apiserver may have selected by it."""
+        unknown = (
+            f"{'selector' if name.endswith('Selector') else 'parameter'} {name}={value}"
+            for name, value in self.options.unknown
+            if name != "pretty"
+        )
+        return (*selectors_of(self.options), *unknown)
+
+    @cached_property
+    def resource(self) -> str:
+        return str(self.api.resource)
+
+    @property
+    def object_name(self) -> str:
+        return key_of(self.api.namespace, self.api.name)
+
+    def list_key(self, form: Form) -> Key:
+        return Key(Kind.LIST, self.owner, self.resource, self.api.namespace, "", self.selectors, str(form))
+
+    def object_key(self, form: Form) -> Key:
+        return Key(Kind.OBJECT, self.owner, self.resource, self.api.namespace, self.api.name, (), str(form))
+
+    def of_object(self, name: str, namespace: str | None = None) -> Read:
+        """A get of one object of the same resource."""
+        namespace = self.api.namespace if namespace is None else namespace
+        return replace(self, api=replace(self.api, verb="get", namespace=namespace, name=name, subresource=""))

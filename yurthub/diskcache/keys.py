@@ -1,0 +1,95 @@
+"""What a collection is filed under. A key is part of the stored format."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import re
+from collections.abc import Mapping
+
+import msgspec
+
+from kubewire.api.options import ReadOptions
+from kubewire.api.resources import Resource
+from kubewire.api.selectors import FieldRequirement, LabelRequirement
+from kubewire.codec.objects import key_of
+
+NODE = "node"
+HUB = "hub"
+ANONYMOUS = "system:anonymous"
+
+
+class Kind(enum.StrEnum):
+    LIST = "list"
+    """A whole list, with the events that followed it."""
+    OBJECT = "object"
+    """The reply to a get. It has no object if that was a 404."""
+    DOCUMENT = "document"
+    """A reply that is kept in one piece, such as discovery."""
+    GRANT = "grant"
+    """The reply to a TokenRequest."""
+    MIRROR = "mirror"
+    TOKENS = "tokens"
+    STATE = "state"
+
+
+class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
+    kind: Kind
+    owner: str
+    resource: str = ""
+    """GROUP/VERSION/RESOURCE."""
+    namespace: str = ""
+    name: str = ""
+    selectors: tuple[str, ...] = ()
+    form: str = ""
+
+    @property
+    def id(self) -> str:
+        """A short name, for people."""
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:10]
+
+    @property
+    def object_name(self) -> str:
+        """Of an object's entry: what lists and mirrors hold that object under."""
+        return key_of(self.namespace, self.name)
+
+    @property
+    def qualified_name(self) -> str:
+        return Resource(*self.resource.split("/")).qualified_name if self.resource else ""
+
+    @property
+    def is_nodes_lease(self) -> bool:
+        return (self.owner, self.resource, self.namespace) == (NODE, "coordination.k8s.io/v1/leases", "kube-node-lease")
+
+    @property
+    def sealed(self) -> bool:
+        return self.kind in (Kind.GRANT, Kind.TOKENS) or self.resource.endswith("/secrets")
+
+
+def term(requirement: LabelRequirement | FieldRequirement) -> str:
+    """One spelling for all the ways to write a requirement."""
+    if isinstance(requirement, FieldRequirement):
+        return f"field {requirement.field}{'=' if requirement.equal else '!='}{requirement.value}"
+    key, operator = requirement.key, requirement.operator
+    if operator in ("in", "notin"):
+        return f"label {key} {operator} ({','.join(sorted(requirement.values))})"
+    return f"label {key} {operator} {requirement.bound}" if operator in "<>" else f"label {key} {operator}"
+
+
+def selectors_of(options: ReadOptions) -> tuple[str, ...]:
+    return tuple(sorted({*map(term, options.labels), *map(term, options.fields)}))
+
+
+def rules_out(key: Key, name: str, labels: Mapping[str, str] | None) -> bool:
+    """Whether a list's selectors are sure to leave out an object. Only a name and required labels are looked at."""
+    for each in key.selectors:
+        if each.startswith(name_term("")) and each != name_term(name):
+            return True
+        required = re.fullmatch(r"label (\S+) in \((.*)\)", each)
+        if required and labels is not None and labels.get(required[1]) not in required[2].split(","):
+            return True
+    return False
+
+
+def name_term(name: str) -> str:
+    return term(FieldRequirement("metadata.name", name))

@@ -1,0 +1,132 @@
+"""When the store is written, and when it is cut down."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+import msgspec
+import structlog
+
+from kubewire.runtime.database import DiskError
+from kubewire.runtime.tasks import now
+from yurthub.config import Settings
+from yurthub.diskcache import eviction, tables
+from yurthub.diskcache.keys import HUB, NODE, Key
+from yurthub.diskcache.object_store import Holdings
+from yurthub.diskcache.store import Store
+from yurthub.upstream.link import Link
+
+log = structlog.get_logger()
+
+_LOOK_SECONDS = 0.5
+_BETWEEN_WRITES = 2.0
+_AFTER_FAILURE = 5.0
+_SWEEP_SECONDS = 3600.0
+
+
+class Pruning(msgspec.Struct, frozen=True):
+    """What `yurthub cache prune` asks for."""
+
+    ids: tuple[str, ...] = ()
+    unused_for: float | None = None
+    dry_run: bool = False
+    force: bool = False
+
+
+async def prune(store: Store, holdings: Holdings, pruning: Pruning, usual_idle: float) -> list[Key]:
+    """Raises ValueError for an ID that is not there, and DiskError."""
+    if pruning.ids:
+        by_id = {key.id: key for key in (*store.collections, *store.locked)}
+        if missing := [each for each in pruning.ids if each not in by_id]:
+            raise ValueError(f"the cache has no entry {missing[0][:40]!r}")
+        chosen = [by_id[each] for each in dict.fromkeys(pruning.ids)]
+    else:
+        chosen = await _unused(store, holdings, usual_idle if pruning.unused_for is None else pruning.unused_for)
+    if not pruning.dry_run:
+        for key in chosen:
+            store.drop(key)
+        if not await store.save(everything=True):
+            raise DiskError(store.problem)
+        await store.disk.run(tables.compact)
+    return chosen
+
+
+async def _pods(store: Store, holdings: Holdings) -> dict[str, bytes] | None:
+    pod_list = holdings.pod_list()
+    return await store.read(pod_list) if pod_list else {}
+
+
+async def _unused(store: Store, holdings: Holdings, seconds: float) -> list[Key]:
+    """Also those that no key opens any more."""
+    if (pods := await _pods(store, holdings)) is None:
+        return []
+    found = eviction.unused(store.collections.values(), store.watched, store.clock - seconds, pods.values())
+    return [*found, *store.locked]
+
+
+class Upkeep:
+    def __init__(
+        self, store: Store, holdings: Holdings, link: Link, settings: Settings, keepers: list[Callable[[], None]]
+    ) -> None:
+        """Each of the `keepers` hands the store what it has changed since it was last called."""
+        self._store, self._holdings, self._link, self.keepers = store, holdings, link, keepers
+        self._limit, self._idle = settings.cache_max_size, settings.cache_max_idle
+        self.evicted = 0
+
+    @property
+    def problem(self) -> str:
+        """A watch is how the node's own programs read; what root lists once by hand need not fit."""
+        watched = next(
+            (key for key in self._store.watched if key.owner in (NODE, HUB) and key in self._store.refused), None
+        )
+        return f"the offline cache has no room for the node's {watched.resource} (--cache-max-size)" if watched else ""
+
+    def gather(self) -> None:
+        for keeper in self.keepers:
+            keeper()
+
+    async def prune(self, pruning: Pruning) -> list[Key]:
+        """Raises ValueError or DiskError."""
+        if not (self._link.healthy or pruning.force or pruning.dry_run):
+            raise ValueError(
+                "the cloud cannot be reached, so nothing that is pruned could be fetched again; see --force"
+            )
+        return await prune(self._store, self._holdings, pruning, self._idle)
+
+    async def run(self) -> None:
+        store, link = self._store, self._link
+        looked_at, write_at, swept_at, was_healthy = now(), 0.0, store.clock, False
+        everything = False
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            self.gather()
+            elapsed, looked_at = now() - looked_at, now()
+            if not (link.down or link.unheard):
+                await self._make_room()
+            if link.healthy:
+                store.clock += elapsed
+                store.end_refusals()
+                if store.clock - swept_at > min(_SWEEP_SECONDS, self._idle / 4):
+                    self._evict(store.drop, await _unused(store, self._holdings, self._idle), "it is not asked for")
+                    swept_at, everything = store.clock, True
+            # When the link falls, the power may be next.
+            everything, was_healthy = everything or (was_healthy and not link.healthy), link.healthy
+            if now() >= write_at and (store.due or everything or store.failing):
+                write_at = now() + _BETWEEN_WRITES
+                if not await store.save(everything=everything):
+                    write_at = now() + _AFTER_FAILURE
+                everything = False
+
+    async def _make_room(self) -> None:
+        store = self._store
+        if store.size > self._limit or len(store.collections) > eviction.MOST_COLLECTIONS:
+            pods = (await _pods(store, self._holdings) or {}).values()
+            sizes = {each: tables.size_of(each) for each in store.collections.values()}
+            self._evict(store.refuse, eviction.for_room(sizes, store.watched, self._limit, pods), "there is no room")
+
+    def _evict(self, remove: Callable[[Key], None], keys: Iterable[Key], why: str) -> None:
+        for key in keys:
+            log.debug("an entry leaves the offline cache", entry=key.id, resource=key.resource, why=why)
+            remove(key)
+            self.evicted += 1

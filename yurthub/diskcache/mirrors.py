@@ -1,0 +1,133 @@
+"""Saving a pool-scope mirror, and filling it from disk when it next starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+import structlog
+
+from kubewire.api.resources import Resource
+from kubewire.codec.objects import Entry, Shape, make_entry
+from kubewire.errors import WireError
+from kubewire.mirror import Mirror
+from kubewire.runtime.tasks import Pacer
+from yurthub.diskcache.keys import HUB, Key, Kind
+from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.tables import Collection
+
+log = structlog.get_logger()
+
+
+class _About(msgspec.Struct):
+    """It is part of the stored format."""
+
+    shape: Shape
+    epoch: str
+    epoch_over: bool
+
+
+def _key(resource: Resource) -> Key:
+    return Key(Kind.MIRROR, HUB, str(resource))
+
+
+def _about(collection: Collection) -> _About | None:
+    try:
+        return msgspec.json.decode(collection.about, type=_About)
+    except msgspec.DecodeError:
+        return None
+
+
+def saved_epoch(collection: Collection) -> str:
+    """Empty if it cannot be read."""
+    return about.epoch if (about := _about(collection)) else ""
+
+
+def is_of_ended_epoch(collection: Collection) -> bool:
+    return bool((about := _about(collection)) and about.epoch_over)
+
+
+def _items(entries: Iterable[Entry]) -> dict[str, Item]:
+    return {entry.key: Item(entry.version, "", entry.raw) for entry in entries}
+
+
+class SavedMirrors:
+    """A mirror is looked at before each write, so an object that changes many times between two is written once."""
+
+    def __init__(self, store: Store, excluded: Callable[[Resource], bool]) -> None:
+        self._store, self._excluded = store, excluded
+        self._running: dict[Resource, Mirror] = {}
+        self._swaps_saved: dict[Resource, tuple[int, int, bytes]] = {}
+
+    def __contains__(self, resource: Resource) -> bool:
+        return _key(resource) in self._store.collections
+
+    def version_of(self, resource: Resource, name: str) -> int:
+        """Of that object in the mirror, or in its saved copy. 0 if neither has it."""
+        running, saved = self._running.get(resource), self._store.collections.get(_key(resource))
+        copies = (None if running is None else running.get(name), saved and saved.held.get(name))
+        return max((each.version for each in copies if each), default=0)
+
+    async def resume(self, resource: Resource, mirror: Mirror) -> None:
+        """Fills the mirror if it was saved, and saves it from now on."""
+        if self._excluded(resource):
+            return
+        key = _key(resource)
+        try:
+            await self._load(key, mirror)
+        except (WireError, msgspec.DecodeError) as error:
+            log.warning("a saved mirror cannot be used", resource=str(resource), error=str(error))
+            self._store.drop(key)
+        self._running[resource] = mirror
+        self._store.refused.pop(key, None)
+        self._store.watched[key] = 1
+
+    def stop(self, resource: Resource, mirror: Mirror) -> None:
+        if self._running.get(resource) is mirror:
+            self._keep(resource, mirror)
+            del self._running[resource], self._store.watched[_key(resource)]
+            self._swaps_saved.pop(resource, None)
+
+    def begin_again(self, resource: Resource, mirror: Mirror) -> None:
+        """What was saved must no longer be served, and this empty mirror takes the place of the earlier one."""
+        self._store.drop(_key(resource))
+        if resource in self._running:
+            self._running[resource] = mirror
+
+    def keep(self) -> None:
+        """Hands the store what has changed."""
+        for resource, mirror in self._running.items():
+            self._keep(resource, mirror)
+
+    async def _load(self, key: Key, mirror: Mirror) -> None:
+        collection = self._store.collections.get(key)
+        if collection is None:
+            return
+        about, version = msgspec.json.decode(collection.about, type=_About), collection.version
+        if (bodies := await self._store.read(collection)) is None:
+            return
+        entries, pacer = [], Pacer()
+        for body in bodies.values():
+            entries.append(make_entry(about.shape, body))
+            await pacer.breathe()
+        mirror.replace(about.shape, about.epoch, version, entries)
+        if about.epoch_over:
+            mirror.end_epoch()
+
+    def _keep(self, resource: Resource, mirror: Mirror) -> None:
+        key, store = _key(resource), self._store
+        if mirror.shape is None or key in store.refused:
+            return
+        about = msgspec.json.encode(_About(mirror.shape, mirror.epoch, mirror.epoch_over))
+        saved, swap = store.collections.get(key), (mirror.epochs_begun, mirror.listed_at, about)
+        if saved and swap != self._swaps_saved.get(resource) and saved_epoch(saved) != mirror.epoch:
+            # Callers' own copies are of the earlier history too, and their versions would pass for later ones.
+            for each in list(store.collections):
+                if each.resource == key.resource and each.kind in (Kind.LIST, Kind.OBJECT):
+                    store.drop(each)
+        if saved is None or swap != self._swaps_saved.get(resource) or saved.version < mirror.floor:
+            store.replace(key, about, mirror.version, _items(mirror.snapshot().entries()))
+            self._swaps_saved[resource] = swap
+        elif saved.version < mirror.version:
+            names = {event.entry.key for event in mirror.events_after(saved.version)}
+            store.update(saved, mirror.version, dict.fromkeys(names) | _items(filter(None, map(mirror.get, names))))

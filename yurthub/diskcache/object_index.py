@@ -1,0 +1,166 @@
+"""Finds, among a caller's stored lists and objects, the one that answers a request. It changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from kubewire.api.resources import PODS, Resource
+from kubewire.codec import conversion, forms
+from kubewire.codec.forms import Form, Layout
+from kubewire.codec.objects import key_of
+from yurthub.diskcache import fields
+from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.in_flight import Requests
+from yurthub.diskcache.keys import NODE, Key, Kind, name_term
+from yurthub.diskcache.store import Store
+from yurthub.diskcache.tables import Collection
+
+_SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace", "parameter ")
+
+
+class Found(NamedTuple):
+    collection: Collection
+    form: Form
+    """That of the reply, to which the collection's own can be converted."""
+
+
+class ObjectIndex:
+    """The read side of the stored lists and objects."""
+
+    def __init__(self, store: Store, node_name: str) -> None:
+        self._store = store
+        self.requests = Requests()
+        self._own_pods = (f"field spec.nodeName={node_name}",)
+
+    def pod_list(self) -> Collection | None:
+        """kubelet's list of the pods of this node."""
+        lists = [each for each in self._store.group(Kind.LIST, NODE, str(PODS)) if self._is_pod_list(each.key)]
+        return max(lists, key=lambda each: each.version, default=None)
+
+    def pod_uids(self) -> set[str]:
+        pods = self.pod_list()
+        return {each.uid for each in pods.held.values()} if pods else set()
+
+    def newest_copy(self, listed: Collection, name: str) -> Collection:
+        """What a get of one of the list's objects is answered from, in the list's form."""
+        key = listed.key
+        namespace, _, short_name = name.rpartition("/")
+        alone = self._store.collections.get(
+            Key(Kind.OBJECT, key.owner, key.resource, namespace, short_name, (), key.form)
+        )
+        return alone if alone and alone.held and alone.version >= listed.version else listed
+
+    def is_read(self, read: Read) -> bool:
+        """Whether its owner has had, or is about to have, an answer that a write to this object could change."""
+        keys = [each.key for each in self._lists(read)]
+        keys += (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
+        own = name_term(read.api.name)
+        return (
+            bool(self._alone(read.object_key(forms.ALL[0])))
+            or any(key.namespace in ("", read.api.namespace) and _only_name(key) in (None, own) for key in keys)
+            or self.requests.reads(read.resource, read.api.namespace, read.api.name)
+        )
+
+    def has_any(self, owner: str, resource: str) -> bool:
+        """Quick, and true whenever `is_read` is of some object."""
+        return (
+            any(self._store.group(kind, owner, resource) for kind in (Kind.LIST, Kind.OBJECT, Kind.DOCUMENT))
+            or any((key.owner, key.resource) == (owner, resource) for key in self._store.watched)
+            or self.requests.reads(resource)
+        )
+
+    def find(self, read: Read) -> Found | None:
+        """The newest that can answer, in the view that the caller likes best. For a get it may lack the object."""
+        resource = read.api.resource
+        assert resource
+
+        def rank(found: Found) -> tuple[bool, int, bool, bool]:
+            collection = found.collection
+            alone = collection.key.kind is Kind.OBJECT
+            return alone and not collection.held, collection.version, collection.key.form == str(found.form), alone
+
+        for view in dict.fromkeys(form.view for form in read.forms):
+            candidates = [
+                Found(each, form)
+                for form in read.forms
+                if form.view == view
+                for each in self._answering(read, conversion.sources(form, resource))
+                if not _lacks_a_write(each, read)
+            ]
+            if candidates:
+                return max(candidates, key=rank)
+        return None
+
+    def newer_than(self, listed: Collection, form: Form) -> dict[str, Collection]:
+        """By name, where its owner has a later state of an object than this list has: a write, a get, an absence."""
+        key, newer = listed.key, dict[str, Collection]()
+        usable = set(map(str, conversion.sources(form, Resource(*key.resource.split("/")))))
+        alone = self._store.group(Kind.OBJECT, key.owner, key.resource)
+        for other in (*self._store.group(Kind.LIST, key.owner, key.resource), *alone):
+            if other.version > listed.version and other.key.form in usable:
+                for name, held in other.held.items():
+                    if held.version > (newer[name].held[name].version if name in newer else listed.version):
+                        newer[name] = other
+        return newer | {each.key.object_name: each for each in alone if not each.held}
+
+    def covering(self, read: Read) -> list[Collection]:
+        """Those that have all that the read selects, in any form."""
+        return self._answering(read, forms.ALL)
+
+    def _answering(self, read: Read, wanted: Iterable[Form]) -> list[Collection]:
+        names, lists = {str(form) for form in wanted}, self._lists(read)
+        if read.api.verb in ("list", "watch"):
+            return [each for each in lists if each.key.form in names and _covers(each.key, read)]
+        name, by_name = read.object_name, {name_term(read.api.name)}
+        # That an object is not there is known in any form, but not from a list that might have left it out.
+        return [
+            each
+            for each in (*self._alone(read.object_key(forms.ALL[0])), *lists)
+            if (each.key.form in names if name in each.held else by_name.issuperset(each.key.selectors))
+        ]
+
+    def _copies(self, read: Read) -> list[Collection]:
+        """Those that hold the object."""
+        candidates = (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read))
+        return [each for each in candidates if read.object_name in each.held]
+
+    def _lists(self, read: Read) -> list[Collection]:
+        lists = self._store.group(Kind.LIST, read.owner, read.resource)
+        return [each for each in lists if each.key.namespace in ("", read.api.namespace)]
+
+    def _alone(self, key: Key) -> list[Collection]:
+        """That object in each form."""
+        found = (self._store.collections.get(msgspec.structs.replace(key, form=str(form))) for form in forms.ALL)
+        return [each for each in found if each]
+
+    def _is_pod_list(self, key: Key) -> bool:
+        mine = (key.owner, key.resource, key.namespace, key.selectors) == (NODE, str(PODS), "", self._own_pods)
+        return mine and not Form.parse(key.form).view
+
+
+def _covers(key: Key, read: Read) -> bool:
+    """Whether the list has all that the read selects, and the rest can be told from the stored objects."""
+    known = _SELECTABLE + fields.term_prefixes(key.resource, Form.parse(key.form))
+    rest = set(read.selectors).difference(key.selectors)
+    return set(read.selectors).issuperset(key.selectors) and all(term.startswith(known) for term in rest)
+
+
+def unseen_writes(listed: Collection, after: int) -> dict[str, int]:
+    unseen = msgspec.json.decode(listed.about, type=Layout).unseen_writes
+    return {name: version for name, version in unseen.items() if version > after}
+
+
+def _lacks_a_write(collection: Collection, read: Read) -> bool:
+    if collection.key.kind is not Kind.LIST or (read.options.exact and not read.options.continuation):
+        return False
+    if read.api.verb == "watch" and not read.options.initial_events:
+        return False  # it is sent nothing
+    unseen, prefix = unseen_writes(collection, collection.version), key_of(read.api.namespace, "")
+    return read.object_name in unseen if read.api.name else any(name.startswith(prefix) for name in unseen)
+
+
+def _only_name(key: Key) -> str | None:
+    return next((term for term in key.selectors if term.startswith(name_term(""))), None)

@@ -1,0 +1,240 @@
+"""Keeping each caller's lists and objects consistent with each other as replies and events arrive.
+
+A stored list is always a state that the apiserver had: it is replaced whole, and takes an event only from a watch
+that has missed none before it. An object that was got or written alone is kept only while no list of its owner has it
+as new. So is its *absence*, which a 404 or a delete leaves. Nothing is ever replaced by an older version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from kubewire.api.negotiation import Encoding
+from kubewire.codec import conversion, forms
+from kubewire.codec.decoding import decode_item
+from kubewire.codec.forms import Form, Layout
+from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.keys import NODE, Key, Kind, rules_out
+from yurthub.diskcache.object_index import ObjectIndex, unseen_writes
+from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.tables import Collection
+
+_LEASES = "coordination.k8s.io/v1/leases"
+_MOST_LEASES = 20_000
+_MOST_GONE = _MOST_UNSEEN_WRITES = 1000
+
+
+class _LeaseSpec(msgspec.Struct, rename="camel"):
+    holder_identity: str | None = None
+
+
+class _Lease(msgspec.Struct):
+    spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
+
+
+@dataclass(frozen=True)
+class _AllBut:
+    kept: Container[str]
+
+    def __contains__(self, uid: object) -> bool:
+        return uid not in self.kept
+
+
+class Holdings(ObjectIndex):
+    def __init__(self, store: Store, node_name: str) -> None:
+        super().__init__(store, node_name)
+        self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
+        self.on_pods_gone: list[Callable[[Container[str]], None]] = []
+        """Told the UIDs of this node's pods that have been deleted."""
+        self.gone_pods: dict[str, None] = {}
+        """The latest of them. The apiserver goes on accepting their tokens for some seconds."""
+
+    def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, Item]) -> None:
+        before = self._store.collections.get(key)
+        if before and before.version > version:
+            return
+        gone = dict.fromkeys(before.held.keys() - items.keys()) if before else {}
+        if self._is_pod_list(key) and self.pod_list() is None:  # deletions went unseen while there was none
+            self._pods_gone(_AllBut({"", *(item.uid for item in items.values())}))
+        due = self._prepare(key, version, {**gone, **items}) or before is None
+        self._store.refused.pop(key, None)
+        if before:
+            layout = msgspec.structs.replace(layout, unseen_writes=unseen_writes(before, version))
+        self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
+
+    def take_event(self, collection: Collection, version: int, change: Mapping[str, Item | None]) -> None:
+        self._store.update(collection, version, change, due=self._prepare(collection.key, version, change))
+
+    def take_object(self, read: Read, form: Form, layout: Layout, item: Item, *, written: bool = False) -> None:
+        key, name = read.object_key(form), read.object_name
+        if read.in_flight and item.version < read.in_flight.oldest_valid(read.owner, name):
+            return
+        copies = self._alone(key)
+        if any(_outdates(each, key, item) for each in copies):
+            return
+        if all(each.held[name].version < item.version for each in self._copies(read)):
+            self.requests.note(read.owner, read.resource, name, item.version, exists=True)
+        for alone in copies:
+            if not alone.held:
+                self._store.drop(alone.key)
+        for listed in self._lists(read):
+            if listed.key.form == key.form and name in listed.held and listed.held[name].version >= item.version:
+                self._store.drop(key)
+                self._store.touch(listed)
+                return
+        # A renewal's reply can be ahead of its event, and is then kept alone for the first time.
+        renews = written and self.only_renews(read, form, item)
+        due = not self._is_renewal(key, name, item) and not renews
+        self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
+        self._store.collections[key].written = written
+
+    def only_renews(self, read: Read, form: Form, item: Item) -> bool:
+        """Whether it is a Lease that its owner has already been given with the same holder."""
+        if read.resource != _LEASES:
+            return False
+        holder, name = _holder(form, item), read.object_name
+        return any(self._holders.get((each.key, name)) == holder for each in self._copies(read))
+
+    def outdate(self, read: Read, version: int, form: Form | None, labels: Mapping[str, str] | None) -> None:
+        """For a write whose reply has that form, or is not the object. Copies that cannot show it stop answering."""
+        resource, name = read.api.resource, read.object_name
+        assert resource
+        for each in (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read)):
+            own_form = Form.parse(each.key.form)
+            # kubelet reads and writes protobuf, and must start whatever another program has written as the node.
+            if read.owner == NODE and own_form == Form(Encoding.PROTOBUF):
+                continue
+            if each.version >= version or form in conversion.sources(own_form, resource):
+                continue
+            if each.key.kind is Kind.OBJECT:
+                if each.held:
+                    self._store.drop(each.key)
+            elif name in each.held or not rules_out(each.key, read.api.name, labels):
+                unseen = unseen_writes(each, each.version)
+                unseen[name] = max(version, unseen.get(name, 0))
+                if len(unseen) > _MOST_UNSEEN_WRITES:
+                    self._store.drop(each.key)
+                else:
+                    layout = msgspec.structs.replace(msgspec.json.decode(each.about, type=Layout), unseen_writes=unseen)
+                    self._store.set_about(each, msgspec.json.encode(layout))
+
+    def take_404(self, read: Read) -> None:
+        """It has no version, so it is weighed against what has happened since the get was sent."""
+        if read.in_flight and read.in_flight.saw_created(read.owner, read.object_name):
+            return
+        copies = self._copies(read)
+        if read.options.version is None:
+            newest = max((each.held[read.object_name] for each in copies), default=None)
+            self._take_absence(read, newest.uid if newest else "", read.in_flight.mirrored if read.in_flight else 0)
+        # With a resourceVersion it comes from the apiserver's cache, which may lag behind a write or a watch.
+        elif not any(each.written or each.key in self._store.watched for each in copies):
+            self._take_absence(read, "", 0)
+
+    def take_deletion(self, read: Read, uid: str, version: int) -> None:
+        """The cloud has deleted the object with that UID, which had at least that version."""
+        name = read.object_name
+        held = [each.held[name] for each in self._copies(read)]
+        newest = max(held, default=None)
+        made_again = read.in_flight and read.in_flight.saw_created(read.owner, name)
+        if not (made_again and uid and newest and newest.uid != uid):
+            self._take_absence(read, uid or (newest.uid if newest else ""), version)
+
+    def _take_absence(self, read: Read, uid: str, version: int) -> None:
+        """It holds the deleted object's UID, if that is known, and a version up to which any copy is out of date."""
+        key = read.object_key(forms.ALL[0])
+        version = max([version, *(each.version for each in (*self._copies(read), *self._alone(key)))])
+        about = uid.encode()
+        for alone in self._alone(key):
+            if alone.held:
+                self._store.drop(alone.key)
+            else:
+                about = about or alone.about
+        self._store.replace(key, about, version, {})
+
+    def forget_object(self, read: Read) -> None:
+        for alone in self._alone(read.object_key(forms.ALL[0])):
+            self._store.drop(alone.key)
+
+    def forbidden(self, read: Read) -> None:
+        """What would answer this request offline goes, unless an open watch shows that the caller may still read it."""
+        # That is also what a node is told of a pod that has gone, and it says nothing of the node's lists.
+        keeps_lists = read.owner == NODE and read.api.verb == "get"
+        for collection in self.covering(read):
+            if collection.key not in self._store.watched and not (keeps_lists and collection.key.kind is Kind.LIST):
+                self._store.drop(collection.key)
+
+    def _alone_among(self, key: Key, names: Mapping[str, object]) -> list[tuple[str, Collection]]:
+        """Those of a list's objects that are also held alone. Either there are few names, or few such objects."""
+        group = self._store.group(Kind.OBJECT, key.owner, key.resource)
+        if len(group) <= len(names) * len(forms.ALL):
+            return [(name, each) for each in group if (name := each.key.object_name) in names]
+        return [
+            (name, each)
+            for name in names
+            for each in self._alone(Key(Kind.OBJECT, key.owner, key.resource, *name.rpartition("/")[::2]))
+        ]
+
+    def _prepare(self, key: Key, version: int, change: Mapping[str, Item | None]) -> bool:
+        """Does what follows from a change to a list, and says whether it has to be written soon."""
+        store = self._store
+        held = store.collections[key].held if key in store.collections else {}
+        if self._is_pod_list(key):
+            for present in filter(None, change.values()):
+                self.gone_pods.pop(present.uid, None)  # a list from an apiserver that lags had only left it out
+            replaced = (
+                name for name, item in change.items() if name in held and (not item or item.uid != held[name].uid)
+            )
+            if gone := {held[name].uid for name in replaced}:
+                self._pods_gone(gone)
+                self.gone_pods = dict.fromkeys([*self.gone_pods, *gone][-_MOST_GONE:])
+        for name in self.requests.awaited(key.resource, change):
+            if (item := change[name]) is None and name in held:
+                self.requests.note(key.owner, key.resource, name, held[name].version + 1, exists=False)
+            elif item and (name not in held or held[name].version < item.version):
+                self.requests.note(key.owner, key.resource, name, item.version, exists=True)
+        for name, alone in self._alone_among(key, change):
+            if _supersedes(key, version, change[name], alone):
+                store.drop(alone.key)
+        if key.resource != _LEASES:
+            return bool(change)
+        renewals = [item is not None and self._is_renewal(key, name, item) for name, item in change.items()]
+        return not all(renewals)
+
+    def _pods_gone(self, uids: Container[str]) -> None:
+        for listener in self.on_pods_gone:
+            listener(uids)
+
+    def _is_renewal(self, key: Key, name: str, item: Item) -> bool:
+        """A Lease changes every few seconds for ever, and only its holder is worth a write to flash memory."""
+        if key.resource != _LEASES:
+            return False
+        if len(self._holders) > _MOST_LEASES:
+            self._holders.clear()
+        before, self._holders[key, name] = self._holders.get((key, name)), _holder(Form.parse(key.form), item)
+        return before == self._holders[key, name]
+
+
+def _holder(form: Form, lease: Item) -> tuple[str, str | None]:
+    """With the Lease's UID."""
+    return lease.uid, None if form.view else decode_item(
+        lease.body, form.encoding, "Lease", _Lease
+    ).spec.holder_identity
+
+
+def _was_deleted(absence: Collection, item: Item) -> bool:
+    return bool(absence.about) and (item.uid.encode() == absence.about or item.version <= absence.version)
+
+
+def _outdates(alone: Collection, key: Key, item: Item) -> bool:
+    return alone.key == key and alone.version > item.version if alone.held else _was_deleted(alone, item)
+
+
+def _supersedes(key: Key, version: int, item: Item | None, alone: Collection) -> bool:
+    if item is None:
+        return bool(alone.held) and version > alone.version
+    if not alone.held:
+        return version > alone.version and not _was_deleted(alone, item)
+    return item.version >= alone.version and key.form == alone.key.form

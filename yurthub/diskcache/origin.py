@@ -1,0 +1,101 @@
+"""Whose state the disk holds. Another node's or cluster's cache would have kubelet start the wrong pods."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from kubewire.errors import MachineError, describe
+from kubewire.pki.pem import Pem
+from yurthub.component import Component, Loops
+from yurthub.credentials.files import Kept
+from yurthub.diskcache import tables
+from yurthub.upstream.client import Cloud
+
+log = structlog.get_logger()
+
+SET_ASIDE = "set-aside"
+_DATABASES = (tables.FILE, "access.db")
+
+
+class _Record(msgspec.Struct):
+    node: str
+    authorities: list[str]
+    format: int = 1
+
+
+class Origin:
+    """The record lies beside the cache, which may be on another disk than the keys."""
+
+    def __init__(self, cache: Path, root_dir: Path, node: str) -> None:
+        self._cache, self._node, self._file = cache, node, Kept(cache / "origin.json")
+        self._pki = root_dir / "pki"
+        try:
+            self._record: _Record | None = msgspec.json.decode(self._file.content, type=_Record)
+        except msgspec.DecodeError:
+            self._record = None
+
+    @property
+    def has_run(self) -> bool:
+        return (self._cache / tables.FILE).exists()
+
+    def differs(self, authority: Pem | None) -> str:
+        """How, or nothing. A CA that was replaced step by step, with both trusted for a while, is the same cluster."""
+        record = self._record
+        if record and record.node != self._node:
+            return f"it is that of node {record.node}"
+        if record and record.authorities and authority and authority.pins().isdisjoint(record.authorities):
+            return "it is from a cluster with another CA"
+        return ""
+
+    def claim(self, authority: Pem | None) -> None:
+        """Call it before the cache is opened. Raises MachineError."""
+        if why := self.differs(authority):
+            aside = self._cache / SET_ASIDE
+            try:
+                if files := [path for name in _DATABASES for path in self._cache.glob(f"{name}*")]:
+                    shutil.rmtree(aside, ignore_errors=True)
+                    aside.mkdir(mode=0o700)
+                for path in files:
+                    path.rename(aside / path.name)
+                if self._record and self._record.node == self._node:
+                    # Pods would not trust the one, and the other would lead to the old cluster's pool.
+                    (self._pki / "serving.pem").unlink(missing_ok=True)
+                    shutil.rmtree(self._pki / "pool", ignore_errors=True)
+            except OSError as error:
+                raise MachineError(f"{self._cache}: {why}, and cannot be set aside: {describe(error)}") from None
+            log.warning("the offline cache was set aside", why=why, folder=str(aside))
+        self.record(authority)
+
+    def record(self, authority: Pem | None) -> None:
+        pins = sorted(authority.pins()) if authority else self._record.authorities if self._record else []
+        self._record = _Record(self._node, pins)
+        self._file.keep(msgspec.json.encode(self._record))
+
+
+class OriginGuard(Component):
+    """Sets aside another node's or cluster's cache at the start, and says when the cluster's CA becomes another."""
+
+    essential = True
+
+    def __init__(self, origin: Origin, cloud: Cloud, on_other_cluster: Callable[[], None]) -> None:
+        self._origin, self._cloud, self._on_other_cluster = origin, cloud, on_other_cluster
+
+    async def start(self) -> None:
+        self._origin.claim(self._cloud.authority)
+
+    def loops(self) -> Loops:
+        return {"the check of the cluster's CA": self._follow_authority}
+
+    async def _follow_authority(self) -> None:
+        while True:
+            seen = self._cloud.authority
+            if self._origin.differs(seen):
+                self._on_other_cluster()
+            else:
+                self._origin.record(seen)
+            await self._cloud.changed.until(lambda: self._cloud.authority != seen)  # noqa: B023

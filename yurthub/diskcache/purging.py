@@ -1,0 +1,55 @@
+"""Removes a cluster's old history from the offline cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from yurthub.diskcache.keys import NODE, Key, Kind
+from yurthub.diskcache.recording import Recorder
+from yurthub.diskcache.refill import Refiller
+from yurthub.diskcache.store import Store
+from yurthub.diskcache.tokens import Tokens
+from yurthub.request.caller import NODE as NODE_CALLER
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """How much of what the hub holds is of another history."""
+
+    rebuilt: bool = False
+    shared_up_to: int = 0
+    """If it is not 0, the cluster has only failed to confirm the objects that are newer than this."""
+
+
+class Purger:
+    """Drops what a restore or a rebuild has made untrue, and has it fetched again."""
+
+    def __init__(self, store: Store, recorder: Recorder, tokens: Tokens, refiller: Refiller) -> None:
+        self._store, self._recorder, self._tokens, self._refiller = store, recorder, tokens, refiller
+
+    async def purge(self, loss: Loss) -> None:
+        """The disk has forgotten too by the time this returns, if it can be written."""
+        await self._recorder.settled()
+        for key in (lost := list(self._lost_keys(loss))):
+            self._store.drop(key)
+        self._refiller.add(lost)
+        if loss.rebuilt:
+            self._tokens.forget_all()
+        await self._store.save()
+        self._refiller.heard_from(NODE_CALLER)
+
+    def _lost_keys(self, loss: Loss) -> Iterator[Key]:
+        if not loss.shared_up_to:
+            yield from (key for key in self._store.locked if loss.rebuilt or key.kind is not Kind.TOKENS)
+        for key, collection in self._store.collections.items():
+            if loss.shared_up_to:
+                newer = any(each.version > loss.shared_up_to for each in collection.held.values())
+                lost = newer and key.kind in (Kind.LIST, Kind.OBJECT)
+            elif key.kind is Kind.GRANT:
+                # kubelet keeps a token for most of an hour. That of a pod which the restore has lost goes with the pod.
+                lost = loss.rebuilt or key.owner != NODE or not collection.held[""].uid
+            else:
+                lost = key.kind not in (Kind.STATE, Kind.TOKENS)
+            if lost:
+                yield key

@@ -1,0 +1,208 @@
+"""The cache's stored format. These functions block, so the hub calls them from the database's thread."""
+
+from __future__ import annotations
+
+import sqlite3
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from yurthub.diskcache.encryption import Keyring, Seal
+from yurthub.diskcache.keys import Key
+
+FILE = "cache.db"
+FORMAT = 1
+_OBJECT_OVERHEAD = 200
+TABLES = """
+    CREATE TABLE collections (
+        id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, version INTEGER NOT NULL, count INTEGER NOT NULL,
+        used INTEGER NOT NULL, seal TEXT NOT NULL, about BLOB NOT NULL, row_sum INTEGER NOT NULL
+    );
+    CREATE TABLE objects (
+        collection INTEGER NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL, uid TEXT NOT NULL,
+        size INTEGER NOT NULL, checksum INTEGER NOT NULL, row_sum INTEGER NOT NULL, body BLOB NOT NULL,
+        UNIQUE (collection, name)
+    );
+    CREATE TABLE clock (seconds_online INTEGER NOT NULL);
+    INSERT INTO clock VALUES (0)
+"""
+
+
+class DamagedError(Exception):
+    """One collection is not what was written. The rest of the file may be sound."""
+
+
+class Held(NamedTuple):
+    """An object without its body."""
+
+    version: int
+    uid: str
+    size: int
+    checksum: int
+    """0 for a sealed one: the cipher checks it, and a checksum would tell something of it."""
+
+
+@dataclass(slots=True, eq=False)
+class Collection:
+    key: Key
+    about: bytes = b""
+    """What its maker needs, besides the objects, to use it again."""
+    version: int = 0
+    used: float = 0
+    """When it was last asked for, in seconds that the hub has been online."""
+    held: dict[str, Held] = field(default_factory=dict)
+    written: bool = False
+    """Its object is the reply to a write, and no read has shown it since. This is not saved."""
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    clock: float
+    collections: list[Collection]
+    seals: dict[Key, str]
+    incomplete: list[Key]
+    """Those whose rows are not what was written, which must not pass for a shorter or another list."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    key: Key
+    about: bytes
+    version: int
+    count: int
+    used: float
+    anew: bool
+    """Whatever the file has under this key goes first."""
+    objects: dict[str, tuple[Held, bytes] | None]
+
+
+def weight(held: Held | None) -> int:
+    return held.size + _OBJECT_OVERHEAD if held else 0
+
+
+def size_of(collection: Collection) -> int:
+    """About what it takes in the file."""
+    return len(collection.about) + sum(map(weight, collection.held.values()))
+
+
+def describe_object(key: Key, version: int, uid: str, body: bytes) -> Held:
+    return Held(version, uid, len(body), 0 if key.sealed else zlib.crc32(body))
+
+
+def _text(key: Key) -> str:
+    return msgspec.json.encode(key).decode()
+
+
+def _place(key_text: str, name: str) -> bytes:
+    return f"{key_text}\0{name}".encode()
+
+
+def _row_sum(*columns: object) -> int:
+    """SQLite checks its own structure, and not what the columns hold."""
+    return zlib.crc32(msgspec.msgpack.encode(columns))
+
+
+def read_index(sql: sqlite3.Connection) -> Index:
+    found, counts, seals = {}, {}, {}
+    sql.text_factory = lambda text: text.decode(errors="replace")  # the sums then tell of the damage
+    try:
+        for row, text, version, count, used, seal, about, row_sum in sql.execute("SELECT * FROM collections"):
+            key, sound = msgspec.json.decode(text, type=Key), row_sum == _row_sum(text, version, count, about)
+            if not sound and (_text(key) != text or "\ufffd" in text):
+                raise KeyError(row)  # it could not be removed by its key
+            found[row], seals[key] = Collection(key, about, version, float(used)), seal
+            counts[key] = count if sound else -1
+        select = "SELECT collection, row_sum, name, version, uid, size, checksum FROM objects"
+        for row, row_sum, name, *held in sql.execute(select):
+            if row_sum == _row_sum(name, *held):
+                found[row].held[name] = Held(*held)
+        (clock,) = sql.execute("SELECT seconds_online FROM clock").fetchone()
+        whole = [each for each in found.values() if len(each.held) == counts[each.key]]
+        return Index(float(clock), whole, seals, list(counts.keys() - {each.key for each in whole}))
+    except (msgspec.DecodeError, KeyError, TypeError, ValueError):
+        raise sqlite3.DatabaseError("its index of collections is not valid") from None
+
+
+def read_bodies(sql: sqlite3.Connection, keyring: Keyring | None, key: Key, names: list[str]) -> dict[str, bytes]:
+    """Raises DamagedError. A sealed collection needs the keyring."""
+    text = _text(key)
+    row, seal_id = sql.execute("SELECT id, seal FROM collections WHERE key = ?", (text,)).fetchone() or (0, "")
+    seal, bodies = keyring and keyring.find(seal_id), {}
+    for name in names:
+        select = "SELECT checksum, body FROM objects WHERE collection = ? AND name = ?"
+        checksum, body = sql.execute(select, (row, name)).fetchone() or (0, None)
+        if not isinstance(body, bytes):
+            raise DamagedError(f"{name or 'its object'} is missing")
+        if key.sealed:
+            body = seal.open(body, _place(text, name)) if seal else None
+        if body is None or (not key.sealed and zlib.crc32(body) != checksum):
+            raise DamagedError(f"{name or 'its object'} is not what was written")
+        bodies[name] = body
+    return bodies
+
+
+def write(sql: sqlite3.Connection, seal: Seal, clock: float, dropped: Iterable[Key], changes: list[Change]) -> None:
+    """In one transaction, so that after a crash each collection is as it was before or after."""
+    with sql:
+        for key in [*dropped, *(change.key for change in changes if change.anew)]:
+            text = (_text(key),)
+            sql.execute("DELETE FROM objects WHERE collection = (SELECT id FROM collections WHERE key = ?)", text)
+            sql.execute("DELETE FROM collections WHERE key = ?", text)
+        for change in changes:
+            _write_change(sql, seal if change.key.sealed else None, change)
+        sql.execute("UPDATE clock SET seconds_online = ?", (int(clock),))
+
+
+def _write_change(sql: sqlite3.Connection, seal: Seal | None, change: Change) -> None:
+    text = _text(change.key)
+    (row,) = sql.execute("SELECT id FROM collections WHERE key = ?", (text,)).fetchone() or (None,)
+    row_sum = _row_sum(text, change.version, change.count, change.about)
+    values = (change.version, change.count, int(change.used), seal.id if seal else "", change.about, row_sum)
+    if row is None:
+        row = sql.execute("INSERT INTO collections VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", (text, *values)).lastrowid
+    else:
+        update = (
+            "UPDATE collections SET version = ?, count = ?, used = ?, seal = ?, about = ?, row_sum = ? WHERE id = ?"
+        )
+        sql.execute(update, (*values, row))
+    for name, put in change.objects.items():
+        if put is None:
+            sql.execute("DELETE FROM objects WHERE collection = ? AND name = ?", (row, name))
+        else:
+            body = seal.close(put[1], _place(text, name)) if seal else put[1]
+            columns = (row, name, *put[0], _row_sum(name, *put[0]), body)
+            sql.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", columns)
+
+
+def reseal(sql: sqlite3.Connection, earlier: Seal, current: Seal) -> None:
+    select = "SELECT objects.rowid, key, name, body FROM objects JOIN collections ON id = collection WHERE seal = ?"
+    with sql:
+        for row, text, name, sealed in sql.execute(select, (earlier.id,)).fetchall():
+            if (body := earlier.open(sealed, _place(text, name))) is not None:
+                again = current.close(body, _place(text, name))
+                sql.execute("UPDATE objects SET body = ? WHERE rowid = ?", (again, row))
+        sql.execute("UPDATE collections SET seal = ? WHERE seal = ?", (current.id, earlier.id))
+    compact(sql)  # or free pages would keep what the earlier key opens
+
+
+def compact(sql: sqlite3.Connection) -> None:
+    sql.execute("VACUUM")
+    sql.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def faults(sql: sqlite3.Connection, keyring: Keyring) -> Iterator[tuple[Key | None, str]]:
+    """Reads all of the file. None stands for the file as a whole."""
+    yield from ((None, fault) for (fault,) in sql.execute("PRAGMA integrity_check(10)").fetchall() if fault != "ok")
+    index = read_index(sql)
+    yield from ((key, "its index is not what was written") for key in index.incomplete)
+    for collection in index.collections:
+        if collection.key.sealed and not keyring.find(index.seals[collection.key]):
+            yield collection.key, "it is encrypted with another key"
+            continue
+        try:
+            read_bodies(sql, keyring, collection.key, list(collection.held))
+        except DamagedError as error:
+            yield collection.key, str(error)

@@ -1,0 +1,191 @@
+"""Whose each token is, by the cloud's word. A token is held only as its hash."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Callable, Container
+from typing import Any
+
+import msgspec
+
+from kubewire.codec.objects import decode_json
+from kubewire.errors import PEER_ERRORS, ApiError, WireError
+from kubewire.runtime.tasks import SingleFlight, now
+from yurthub.diskcache.keys import ANONYMOUS, HUB, NODE, Key, Kind
+from yurthub.diskcache.store import Item, Store
+from yurthub.request.caller import Caller
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.token_review import User, user_of
+
+MOST_TOKENS = 10_000
+MOST_FOR_A_POD, MOST_FOR_AN_OWNER = 8, 64
+_KEY = Key(Kind.TOKENS, HUB)
+_REVIEW_SECONDS, _RETRY_SECONDS = 15.0, 60.0
+_ACCOUNT = "system:serviceaccount:"
+_POD_UID = "authentication.kubernetes.io/pod-uid"
+_CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
+
+
+class Known(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It is part of the stored format."""
+
+    owner: str
+    expires: float = 0
+    """By the cloud's clock; 0 for never."""
+    pod: str = ""
+    """The UID of the pod that it is bound to."""
+
+
+class Claims(msgspec.Struct):
+    exp: float = 0
+    iat: float = 0
+
+
+def account_owner(namespace: str, name: str) -> str:
+    return f"{_ACCOUNT}{namespace}:{name}"
+
+
+def _short_digest(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
+
+
+def _owner_of(user: User) -> str:
+    """All that RBAC knows of an account is in its name. Another user's rights can differ from token to token."""
+    if user.username.startswith(_ACCOUNT):
+        return user.username
+    extra = {name: values for name, values in user.extra.items() if name != _CREDENTIAL_ID}
+    return f"user:{user.username}#{_short_digest([user.uid, sorted(user.groups), extra])}"
+
+
+def claims_of(token: str) -> Claims:
+    """Only for a token that the cloud has issued or confirmed. kubelet's outlive the expiry that their reply names."""
+    try:
+        claims = token.split(".")[1]
+        found: Claims = decode_json(base64.urlsafe_b64decode(claims + "=" * (-len(claims) % 4)), Claims)
+    except (IndexError, ValueError, WireError):
+        return Claims()
+    return found
+
+
+class Tokens:
+    def __init__(
+        self, store: Store, cloud: Cloud, local_pods: Callable[[], Container[str]], is_gone: Callable[[str], bool]
+    ) -> None:
+        """`local_pods` gives the UIDs of this node's pods, and `is_gone` knows those that have just been deleted."""
+        self._store, self._cloud, self._local_pods, self.is_gone = store, cloud, local_pods, is_gone
+        self._known: dict[bytes, Known] = {}
+        """By the credential's hash, the one last used at the end."""
+        self._changed = False
+        self._unconfirmed: dict[bytes, float] = {}
+        self._reviews: SingleFlight[None] = SingleFlight()
+        self.on_forgotten: Callable[[bytes], None] = lambda _: None
+
+    async def load(self) -> None:
+        collection = self._store.collections.get(_KEY)
+        bodies = (await self._store.read(collection) if collection else None) or {}
+        found = {bytes.fromhex(name): msgspec.json.decode(body, type=Known) for name, body in bodies.items()}
+        self._known = dict(sorted(found.items(), key=lambda each: each[1].expires))
+
+    async def close(self) -> None:
+        await self._reviews.close()
+
+    def keep(self) -> None:
+        """Hands the store what has changed."""
+        self._forget_expired()
+        if self._changed or (self._known and _KEY not in self._store.collections):
+            items = {digest.hex(): Item(1, "", msgspec.json.encode(known)) for digest, known in self._known.items()}
+            self._store.replace(_KEY, b"", 1, items)
+            self._changed = False
+
+    def owner(self, caller: Caller) -> str | None:
+        """Whose entries this caller's are. None for a token that the cloud has never confirmed, or no longer would."""
+        if caller.authorization:
+            digest = caller.credential
+            known = self._known.pop(digest, None)
+            if known is None:
+                return None
+            self._known[digest] = known
+            if 0 < known.expires < self._cloud.time_last_heard:
+                self._forget_expired()
+            name = known.owner if digest in self._known else None
+        else:
+            name = NODE if caller.is_node else ANONYMOUS
+        if name and caller.impersonation:
+            return f"{name} as #{_short_digest(caller.impersonation)}"
+        return name
+
+    async def confirm(self, caller: Caller) -> str | None:
+        """As `owner`, but asks the cloud about a new token. Call it once the cloud has accepted that token."""
+        if owner := self.owner(caller):
+            return owner
+        scheme, _, token = caller.authorization[0][1].decode(errors="replace").strip().partition(" ")
+        digest = caller.credential
+        if len(caller.authorization) == 1 and scheme.lower() == "bearer" and now() >= self._unconfirmed.get(digest, 0):
+            await self._reviews.join(digest, lambda: self._review(digest, token))
+        return self.owner(caller)
+
+    def issued(self, token: str, owner: str, pod: str) -> None:
+        """The cloud has just made this token, for its own audience."""
+        caller = Caller(False, [(b"authorization", f"Bearer {token}".encode())])
+        self._learn(caller.credential, Known(owner, claims_of(token).exp, pod))
+
+    async def rejected(self, digest: bytes) -> None:
+        """The cloud has answered 401. That goes to disk at once, or a crash would make the token good again."""
+        if digest in self._known:
+            self._forget(digest)
+            self.keep()
+            await self._store.save()
+
+    def _forget(self, digest: bytes) -> None:
+        if self._known.pop(digest, None):
+            self._changed = True
+            self.on_forgotten(digest)
+
+    def forget_all(self) -> None:
+        for digest in list(self._known):
+            self._forget(digest)
+        self.keep()
+
+    def forget_pods(self, uids: Container[str]) -> None:
+        for digest in [digest for digest, known in self._known.items() if known.pod and known.pod in uids]:
+            self._forget(digest)
+
+    def _learn(self, digest: bytes, known: Known) -> None:
+        if self.is_gone(known.pod):
+            return
+        self._known[digest], self._changed = known, True
+        # Counted apart, so that no pod can push out another's.
+        alike = [each for each, other in self._known.items() if (other.owner, other.pod) == (known.owner, known.pod)]
+        for oldest in alike[: -(MOST_FOR_A_POD if known.pod else MOST_FOR_AN_OWNER)]:
+            self._forget(oldest)
+        if len(self._known) > MOST_TOKENS:
+            local = self._local_pods()
+            self._forget(next((each for each, other in self._known.items() if other.pod not in local), digest))
+
+    def _forget_expired(self) -> None:
+        """Time stands still while the cloud is silent. And a pod's newest token stays: it can have no better one."""
+        time = self._cloud.time_last_heard
+        if expired := [digest for digest, known in self._known.items() if 0 < known.expires < time]:
+            local = self._local_pods()
+            newest: dict[str, float] = {}
+            for known in self._known.values():
+                newest[known.pod] = max(newest.get(known.pod, known.expires), known.expires)
+            for digest in expired:
+                known = self._known[digest]
+                if known.pod not in local or known.expires < newest[known.pod]:
+                    self._forget(digest)
+
+    async def _review(self, digest: bytes, token: str) -> None:
+        try:
+            user = await user_of(self._cloud, token, _REVIEW_SECONDS)
+        except PEER_ERRORS as error:
+            if not isinstance(error, ApiError) or error.code not in (401, 403):
+                return
+            user = None
+        if user:
+            pod = next(iter(user.extra.get(_POD_UID, ())), "")
+            self._learn(digest, Known(_owner_of(user), claims_of(token).exp, pod))
+        else:
+            self._unconfirmed = {each: until for each, until in self._unconfirmed.items() if until > now()}
+            self._unconfirmed[digest] = now() + _RETRY_SECONDS

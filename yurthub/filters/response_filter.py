@@ -1,0 +1,98 @@
+"""Filtering one reply that comes from the cloud or the offline cache."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+
+from kubewire.api.negotiation import Encoding
+from kubewire.api.request_info import ApiRequest
+from kubewire.codec import forms
+from kubewire.codec.decoding import split_event
+from kubewire.codec.encoding import encode_event, encode_status
+from kubewire.codec.forms import Contents
+from kubewire.codec.framing import Framer
+from kubewire.codec.objects import Entry, parse_version
+from kubewire.errors import ApiError, WireError, expired, not_found
+from kubewire.runtime.tasks import Pacer
+from yurthub.filters.chain import Chain
+from yurthub.request.replies import joined
+
+
+class Sieve:
+    """What cannot be read raises WireError, and is never passed unfiltered."""
+
+    def __init__(
+        self, api: ApiRequest, chain: Chain, on_altered: Callable[[Entry], None], on_listed: Callable[[int], None]
+    ) -> None:
+        self._api, self._chain, self._on_altered, self._on_listed = api, chain, on_altered, on_listed
+        self.stale = False
+        """It is a watch, and what its client holds was filtered otherwise."""
+
+    async def whole(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> bytes:
+        """For all but a watch. Raises the 404 of a hidden object."""
+        body, pacer = await joined(chunks), Pacer()
+        await pacer.breathe()
+        if not forms.has_objects(body, encoding):
+            return body
+        await pacer.breathe()
+        return await self._list(body, encoding, pacer) if self._api.verb == "list" else self._object(body, encoding)
+
+    async def events(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> AsyncIterator[bytes]:
+        if self.stale:
+            error = expired("the hub's filters have changed since this version was listed")
+            yield b"".join(encode_event("ERROR", encode_status(error, encoding), encoding))
+            return
+        framer = Framer(encoding)
+        async for chunk in chunks:
+            if passing := b"".join(self._event(frame, encoding) for frame in framer.feed(chunk)):
+                yield passing
+        if framer.mid_frame:
+            raise WireError("a watch ended within an event")
+
+    def _show(self, contents: Contents, item: bytes) -> tuple[Entry, Entry | None]:
+        entry = forms.describe(contents.form, item).entry
+        shown = self._chain.show(entry, contents.form.encoding)
+        if shown is not entry:
+            self._on_altered(entry)
+        return entry, shown
+
+    async def _list(self, body: bytes, encoding: Encoding, pacer: Pacer) -> bytes:
+        contents, kept, altered = forms.split_list(body, encoding, self._api), [], False
+        for item in contents.items:
+            entry, shown = self._show(contents, item)
+            kept += [shown] if shown else []
+            altered |= shown is not entry
+            await pacer.breathe()
+        if not self._api.query.get("continue"):
+            self._on_listed(parse_version(contents.version))
+        if not altered:
+            return body
+        metadata = {"resourceVersion": contents.version} | (
+            {"continue": contents.continuation} if contents.continuation else {}
+        )
+        return b"".join(forms.join_list(contents.form, contents.layout, metadata, kept))
+
+    def _object(self, body: bytes, encoding: Encoding) -> bytes:
+        contents = forms.split_object(body, encoding, self._api)
+        entry, shown = self._show(contents, contents.items[0])
+        if shown is None:
+            raise not_found(self._chain.resource.group, self._chain.resource.name, self._api.name)
+        return body if shown is entry else b"".join(forms.join_object(contents.form, contents.layout, shown))
+
+    def _event(self, frame: bytes, encoding: Encoding) -> bytes:
+        unchanged = frame + b"\n" if encoding is Encoding.JSON else len(frame).to_bytes(4) + frame
+        try:
+            event_type, body = split_event(frame, encoding)
+        except ApiError:
+            return unchanged
+        if event_type == "BOOKMARK" or not forms.has_objects(body, encoding):
+            return unchanged
+        contents = forms.split_object(body, encoding, self._api)
+        entry, shown = self._show(contents, contents.items[0])
+        if shown is entry:
+            return unchanged
+        if shown is None and event_type == "ADDED":
+            return b""
+        # Its earlier state is not known here, so the client may have it.
+        body_shown = forms.join_object(contents.form, contents.layout, shown or entry)
+        return b"".join(encode_event(event_type if shown else "DELETED", body_shown, encoding))

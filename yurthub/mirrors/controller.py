@@ -1,0 +1,357 @@
+"""One pool-scope resource on this hub: its mirror, and the task that keeps it fed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import random
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import structlog
+
+from kubewire.api.resources import Resource
+from kubewire.codec.objects import Entry
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
+from kubewire.reflector.apiserver_source import REFUSALS, CloudSource
+from kubewire.reflector.consistency import Proof, Prover, Span
+from kubewire.reflector.listwatch import run_forever
+from kubewire.reflector.reflector import Feed
+from kubewire.runtime.tasks import Backoff, Signal, first_of, now
+from kubewire.watchcache.cacher import ServedMirror
+from poolapi.protocol import FeedState
+from yurthub.authz.authorizer import Access
+from yurthub.config import Settings
+from yurthub.diskcache.mirrors import SavedMirrors
+from yurthub.diskcache.restores import RestoreDetector
+from yurthub.mirrors.coordinator_source import CoordinatorSource
+from yurthub.mirrors.routing import MirrorState
+from yurthub.mirrors.source_choice import NEVER, Choice, Origin, SourceChooser
+from yurthub.pool.facts import Contact, PoolFacts
+from yurthub.pool.membership import Membership
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+
+if TYPE_CHECKING:
+    from yurthub.mirrors.gateway import Gateway
+    from yurthub.mirrors.gateway_reader import GatewayRoute
+
+log = structlog.get_logger()
+
+_COORDINATOR_ATTEMPTS = 5
+_SHUN_SECONDS = 30.0
+_BROKEN_SECONDS = 60.0
+_STEADY_SECONDS = 1.0
+_BRIDGE_SECONDS = 3.0
+
+
+class _NotForThisNodeError(ApiError):
+    """The apiserver's word, whatever the source."""
+
+
+class Share:
+    def __init__(
+        self,
+        resource: Resource,
+        settings: Settings,
+        cloud: Cloud,
+        link: Link,
+        access: Access,
+        saved: SavedMirrors,
+        restores: RestoreDetector,
+        membership: Membership | None,
+        gateway: Gateway | None,
+    ) -> None:
+        self.resource, self._cloud, self._link, self._access = resource, cloud, link, access
+        self._saved, self._restores, self._membership = saved, restores, membership
+        self.changed = Signal()
+        """Notified when its state changes; not with each event."""
+        self._wake = Signal(self.changed, link.changed, *([membership.changed] if membership else []))
+        self.used_at = -NEVER
+        """When one of this node's own clients last read it."""
+        self.choice = Choice(None, "it is starting")
+        self.problem = ""
+        self.declined = False
+        """The node may not read the resource, or the cluster has none such."""
+        self._chooser = SourceChooser(
+            grace=settings.coordinator_grace_period * random.uniform(1, 1.2),
+            election_time=3 * settings.leader_elect_retry_period,
+        )
+        self.cloud_source = CloudSource(cloud, resource, restores.restored)
+        self.cloud_source.before_resuming = self._until_history_is_checked
+        self._pool_source = membership and CoordinatorSource(
+            membership.coordinators, resource, cloud.meters, self._check_pool_list
+        )
+        self._route: GatewayRoute | None = None
+        if gateway:
+            from yurthub.mirrors import gateway_reader  # a hub with no gateway never needs the stream's code
+
+            self._route = gateway_reader.GatewayRoute(
+                gateway,
+                resource,
+                self.cloud_source,
+                cloud.meters,
+                self.changed,
+                lambda: self.prove(Span(), _BRIDGE_SECONDS),
+            )
+        self._shun_until = -NEVER
+        self._pool_failures = self._served_earlier = 0
+        self._restored_while_loading = False
+        self.loaded = asyncio.Event()
+        """Set once the mirror has what was on disk."""
+        self._empty()
+
+    def _empty(self) -> None:
+        self.served = ServedMirror(local_readers=True)
+        self.served.is_live = lambda: self.live
+        self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
+        self.feed.on_fork = lambda: self.cloud_source.note_restore(self.served.mirror)
+        self._prover = Prover(self._cloud, self.resource, self.served.mirror, self.served.changed)
+        self.proven = False
+        self._saved_at = 0
+        self._broken_since = NEVER
+
+    @property
+    def live(self) -> bool:
+        fed = self.choice.origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE
+        return self.feed.live and fed
+
+    @property
+    def bytes_served(self) -> int:
+        return self._served_earlier + self.served.bytes_served
+
+    def status(self) -> dict[str, Any]:
+        mirror = self.served.mirror
+        return {
+            "source": "disk" if self.from_disk else self.source,
+            "reason": self.reason,
+            "synced": self.proven or self.from_disk,
+            "live": self.live,
+            "objects": len(mirror),
+            "resourceVersion": str(mirror.version) if mirror.shape else "",
+            "encoding": mirror.shape.encoding.name.lower() if mirror.shape else None,
+            "watchers": self.served.watchers,
+        }
+
+    @property
+    def from_disk(self) -> bool:
+        """It holds what was saved, and no source has confirmed that yet."""
+        mirror = self.served.mirror
+        return not (self.proven or mirror.epoch_over) and mirror.shape is not None and mirror.version == self._saved_at
+
+    async def prove(self, span: Span, patience: float) -> Proof | None:
+        """Waits until the mirror has every write to the span that has finished by now.
+
+        None if the cloud does not show that, or the mirror is still behind after `patience` seconds.
+        """
+        served, proof = self.served, await self._prover.prove(span)
+        return proof if proof and await served.changed.until(lambda: proof.holds, patience) else None
+
+    def forget_history(self) -> None:
+        """The cluster was restored or rebuilt. Nothing is served until the mirror has been listed again."""
+        if self.served.mirror.shape:
+            self.served.mirror.end_epoch()
+            self.proven, self._saved_at = False, -1
+            self.feed.list_again()
+            self.served.changed.notify()
+        elif not self.loaded.is_set():
+            self._restored_while_loading = True
+
+    def state(self) -> MirrorState:
+        link = self._link
+        # The pool may fill a mirror while this hub's own link is down, but it is not waited for if there is a copy.
+        hopeless = link.down and self.choice.origin is Origin.CLOUD
+        stands_in = self.from_disk and (link.down or link.unheard)
+        return MirrorState(
+            self.served.mirror,
+            starting=not (self.proven or self.problem or hopeless or stands_in),
+            proven=self.proven,
+            watching=self.feed.live and not self._restores.pending,
+        )
+
+    async def run(self) -> None:
+        try:
+            await self._saved.resume(self.resource, self.served.mirror)
+            self._saved_at = self.served.mirror.version
+            self.loaded.set()
+            if self._restored_while_loading:
+                self.forget_history()
+            self.changed.notify()
+            self.choice = self._choose()
+            while True:
+                log.info("choosing a source", resource=str(self.resource), source=self.source, why=self.choice.reason)
+                await first_of(self._read(self.choice.origin), self._until_source_changes())
+        finally:
+            self._saved.stop(self.resource, self.served.mirror)
+            self.loaded.set()
+            self._close_mirror()
+
+    def _close_mirror(self) -> None:
+        self._prover.cancel()
+        self.served.close()
+
+    @property
+    def source(self) -> str:
+        if self._route and self._route.in_use:
+            return "gateway"
+        return (self.choice.origin or Origin.COORDINATOR).value
+
+    @property
+    def reason(self) -> str:
+        """Why it reads from where it does, or why it cannot."""
+        detour = self._route.why_not if self._route and self.choice.origin is Origin.CLOUD else ""
+        return self.problem or self.choice.reason + (f"; the gateway is not used: {detour}" if detour else "")
+
+    @property
+    def gateway_problem(self) -> str:
+        route = self._route
+        return route.why_not if route and route.at_fault and self.choice.origin is Origin.CLOUD else ""
+
+    def _pool_facts(self) -> PoolFacts:
+        membership = self._membership
+        if not membership:
+            return PoolFacts(Contact.OFF)
+        facts = dataclasses.replace(
+            membership.facts(self.resource),
+            cloud_expired=self.feed.expired_by is self.cloud_source,
+            from_disk=self.from_disk or self.served.mirror.epoch_over,
+        )
+        return dataclasses.replace(facts, contact=Contact.LOST) if now() < self._shun_until else facts
+
+    def _choose(self) -> Choice:
+        return self._chooser.choose(now(), self._pool_facts(), self.served.mirror)
+
+    async def _until_source_changes(self) -> None:
+        origin, seen = self.choice.origin, None
+        while True:
+            self.choice = self._choose()
+            if seen != (seen := (self.feed.live, self.proven, self.problem)):
+                self.served.changed.notify()  # requests that wait on this share look again
+            if self.choice.origin is not origin:
+                return
+            wait = self.choice.review_at - now()
+            await self._wake.wait(None if wait == NEVER else wait)
+
+    async def _read(self, origin: Origin | None) -> None:
+        if origin is None:
+            await asyncio.Future()
+
+        async def until_fed() -> None:
+            """An open watch outlasts a leader, but nothing new is taken from a copy that none vouches for."""
+            await self._wake.until(lambda: origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE)
+
+        self._pool_failures = 0
+        attempt = partial(self._attempt, origin)
+        await run_forever(attempt, Backoff(0.1, 30), went_well=self._is_well, link=self._link, until_ready=until_fed)
+
+    async def _attempt(self, origin: Origin | None) -> None:
+        began = now()
+        try:
+            await self._read_once(origin)
+            self._pool_failures = 0
+        except PEER_ERRORS as error:
+            was_steady = self._is_well() and now() - began > _STEADY_SECONDS
+            self._pool_failures = 1 if was_steady else self._pool_failures + 1
+            if origin is Origin.COORDINATOR and self._pool_failures >= _COORDINATOR_ATTEMPTS:
+                self._shun_until = now() + _SHUN_SECONDS
+            self._failed(error, origin)
+            raise
+
+    def _is_well(self) -> bool:
+        return self.proven and not self.problem
+
+    async def _read_once(self, origin: Origin | None) -> None:
+        allowed = await self._access.node_may_mirror(self.resource)
+        if allowed is False:
+            raise _NotForThisNodeError(
+                403, "Forbidden", f"this node may not list and watch {self.resource.qualified_name}"
+            )
+        if allowed is None and not self.proven:
+            raise unavailable(f"the cloud has not said whether this node may read {self.resource.qualified_name}")
+        if origin is Origin.COORDINATOR and self._pool_source:
+            await self._read_pool(self._pool_source)
+            return
+        if self._pool_source and self._pool_has_more():
+            # Resuming from the pool's copy, even an old one, may save a list on the link.
+            with contextlib.suppress(*PEER_ERRORS):
+                await self.feed.fill(self._pool_source)
+        await self._wake.until(lambda: not self._would_list_in_vain())
+        await (self._route.feed(self.feed, self._read_apiserver) if self._route else self._read_apiserver())
+
+    def _would_list_in_vain(self) -> bool:
+        """Until its link counts as up a leader may yet step down, and its successor would list again."""
+        pool = self._pool_facts()
+        return pool.leading and pool.cloud_expired and not pool.cloud_healthy
+
+    async def _until_history_is_checked(self) -> None:
+        if self._restores.pending and not self._link.healthy:
+            self._link.check()
+        await self._restores.settled()
+
+    async def _read_apiserver(self) -> None:
+        await self.cloud_source.feed(self.feed, self._cloud.until_ready if self.served.mirror.shape else None)
+
+    def _pool_has_more(self) -> bool:
+        membership, mirror = self._membership, self.served.mirror
+        head = membership.head(self.resource) if membership and membership.can_resume_from(self.resource) else None
+        if head is None or not mirror.shape:
+            return head is not None
+        return self.from_disk and mirror.continues(head.epoch) and head.version > mirror.version
+
+    async def _read_pool(self, source: CoordinatorSource) -> None:
+        try:
+            await self.feed.follow(source)
+        except ApiError as error:
+            if error.code != 504:
+                raise
+            # A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore.
+            if self._link.healthy:
+                with contextlib.suppress(*PEER_ERRORS):
+                    await self.cloud_source.check_for_restore(self.served.mirror)
+
+    async def _check_pool_list(self, entries: list[Entry], epoch: str) -> None:
+        """The pool may hold objects from before a restore. A live leader's word will do for a first list."""
+        mirror, link = self.served.mirror, self._link
+        if mirror.epoch_over:
+            if not link.down:
+                await self.cloud_source.require_present_history(entries)
+        elif link.healthy and (
+            epoch != mirror.epoch if mirror.shape else self._pool_facts().feed is not FeedState.LIVE
+        ):
+            with contextlib.suppress(LinkError, ApiError):
+                await self.cloud_source.require_present_history(entries)
+
+    def _failed(self, error: Exception, origin: Origin | None) -> None:
+        if origin is Origin.CLOUD and isinstance(error, LinkError):
+            self._link.check()
+        refused = origin is Origin.CLOUD and isinstance(error, ApiError) and error.code in REFUSALS
+        self.declined = refused or isinstance(error, _NotForThisNodeError)
+        if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._link.down:
+            log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
+            self.changed.notify()
+            return  # clients go on waiting: this ends with the coordinator's answer, or at the cloud
+        if str(error) != self.problem:
+            log.warning(
+                "the mirror is not being fed", resource=str(self.resource), source=self.source, error=str(error)
+            )
+        self.problem = str(error)
+        # A mirror that cannot read what the cloud sends would only hide its changes.
+        hides_cloud = origin is Origin.CLOUD and isinstance(error, WireError)
+        self._broken_since = min(self._broken_since, now()) if hides_cloud else NEVER
+        if self.served.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
+            self._close_mirror()
+            self._served_earlier += self.served.bytes_served
+            self._empty()
+            self._saved.begin_again(self.resource, self.served.mirror)
+        self.changed.notify()
+
+    def _feed_changed(self) -> None:
+        if self.feed.listing:
+            self.problem = ""  # so that the pool waits for this list, however slow the link
+        if self.feed.live:
+            if self.feed.following is self.cloud_source and not self._link.healthy:
+                self._link.check()
+            self.proven = not self.served.mirror.epoch_over
+            self.problem, self.declined, self._broken_since = "", False, NEVER
+        self.changed.notify()

@@ -1,0 +1,55 @@
+"""The coordinator as a mirror's source. The other one is `kubewire.reflector.apiserver_source`."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+from kubewire.api.resources import Resource
+from kubewire.client.messages import Response
+from kubewire.codec.objects import Entry
+from kubewire.errors import WireError
+from kubewire.mirror import Mirror
+from kubewire.reflector.reflector import Position
+from poolapi.protocol import Head
+from yurthub.pool.coordinators import Coordinators
+from yurthub.upstream.meters import Meters
+
+
+class CoordinatorSource:
+    distant = False
+
+    def __init__(
+        self,
+        coordinators: Coordinators,
+        resource: Resource,
+        meters: Meters,
+        check: Callable[[list[Entry], str], Awaitable[None]],
+    ) -> None:
+        """`check` is given each list and its epoch before a mirror takes it, and refuses it by raising."""
+        self._check = check
+        self._coordinators, self._resource, self._meters = coordinators, resource, meters
+
+    async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
+        reply = await self._coordinators.client.read(target, accept, epoch, fingerprint)
+        reply.on_bytes = self._meters.receiver(self._resource, "coordinator")
+        return reply
+
+    async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
+        return True  # the coordinator checks each watch's fingerprint
+
+    async def begin_list(self) -> str:
+        return self._head().shape.release
+
+    async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
+        await self._check(entries, self._head().epoch)
+
+    async def locate(self, mirror: Mirror) -> Position:
+        head = self._head()
+        return Position(head.shape.type, head.epoch, head.version)
+
+    def _head(self) -> Head:
+        view = self._coordinators.view
+        head = view.heads.get(str(self._resource)) if view else None
+        if head is None:
+            raise WireError(f"the coordinator has no copy of {self._resource}")
+        return head

@@ -1,0 +1,81 @@
+"""The hub's one connection to the gateway, made as the node and kept only while a mirror reads through it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from kubewire.client.dial import Endpoint, Traffic, dial
+from kubewire.client.proxies import proxy_from_environment
+from kubewire.client.session import Patience
+from kubewire.errors import ConfigError, LinkError
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.pki.tls import client_context
+from kubewire.runtime.metrics import Metric, counter
+from kubewire.runtime.tasks import Owner, SingleFlight, first_of
+from poolapi.deltastream.client import GatewayConnection
+from yurthub.component import Component
+from yurthub.config import Settings
+from yurthub.upstream.client import Cloud
+
+
+class Gateway(Component):
+    def __init__(self, url: str, settings: Settings, cloud: Cloud) -> None:
+        """Raises ConfigError."""
+        self.endpoint = Endpoint.parse(url)
+        self.traffic = Traffic()
+        """Apart from the cloud's: a gateway that answers is no sign that the apiserver does."""
+        self._settings, self._cloud = settings, cloud
+        self._connection: GatewayConnection | None = None
+        self._dials: SingleFlight[GatewayConnection] = SingleFlight()
+        self._tasks = Owner()
+        if settings.gateway_ca_file:
+            Pem.read(settings.gateway_ca_file).certificates()
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._connection and not self._connection.failure)
+
+    def status(self) -> dict[str, Any]:
+        return {"gateway": {"connected": self.connected, "server": str(self.endpoint)}}
+
+    def metrics(self) -> Iterator[Metric]:
+        meters, text = self._cloud.meters, "All bytes inside TLS on the connection to the gateway."
+        yield counter("yurthub_delta_connection_bytes", text, self.traffic.by_direction(), "direction")
+        text = "Bytes of the objects that were rebuilt from the gateway's stream."
+        yield counter("yurthub_delta_rebuilt_bytes", text, meters.rebuilt.items(), "resource")
+        yield counter("yurthub_delta_mismatches", "Deltas that did not fit, and were sent whole.", meters.mismatches)
+
+    async def close(self) -> None:
+        await self._dials.close()
+        await self._tasks.close()
+
+    async def connection(self) -> GatewayConnection:
+        """Raises LinkError."""
+        if self._connection and self.connected:
+            return self._connection
+        return await self._dials.join(None, self._dial)
+
+    async def _dial(self) -> GatewayConnection:
+        settings, node, plain = self._settings, self._cloud.credential, self.endpoint
+        try:
+            if self._cloud.hop:
+                raise ConfigError("a neighbour relays only to the apiservers")
+            if not node.key_pair:
+                raise ConfigError("the gateway takes only a client certificate, and this node has a token")
+            authority = Pem.read(settings.gateway_ca_file) if settings.gateway_ca_file else node.authority
+            context = client_context(authority, node.key_pair)
+            proxy = node.proxy or proxy_from_environment(plain.host, plain.port, os.environ)
+        except ConfigError as error:
+            raise LinkError(str(error), sent=False) from None
+        endpoint = dataclasses.replace(plain, proxy=proxy, proxy_authority=node.authority)
+        channel = await dial(endpoint, context, self.traffic, Patience().dial)
+        patience = settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry
+        self._connection = GatewayConnection(channel, settings.heartbeat_interval_seconds, patience)
+        self._tasks.spawn(first_of(self._connection.run(), self._until_renewed(node.key_pair)))
+        return self._connection
+
+    async def _until_renewed(self, used: KeyPair) -> None:
+        await self._cloud.changed.until(lambda: self._cloud.credential.key_pair != used)

@@ -1,0 +1,154 @@
+"""Reading one resource from the cloud: through the gateway while that works, and else from the apiserver."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import structlog
+
+from kubewire.api.resources import Resource
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError
+from kubewire.reflector.apiserver_source import CloudSource
+from kubewire.reflector.reflector import Feed, Position
+from kubewire.runtime.tasks import Backoff, Signal, first_of, now
+from poolapi.deltastream import protocol
+from poolapi.deltastream.client import EndedError, SilenceError
+from poolapi.deltastream.deltas import MismatchError
+from poolapi.deltastream.receiver import Receiver
+from yurthub.mirrors.gateway import Gateway
+from yurthub.upstream.meters import Meters
+
+log = structlog.get_logger()
+
+_STEADY_SECONDS = 5.0
+_SETTLE_SECONDS = 1.0
+_LONGEST_REST = 600.0  # a try that gets as far as a handshake costs kilobytes
+_LONGEST_CHEAP_REST = 30.0
+
+
+class GatewayRoute:
+    def __init__(
+        self,
+        gateway: Gateway,
+        resource: Resource,
+        source: CloudSource,
+        meters: Meters,
+        changed: Signal,
+        is_current: Callable[[], Awaitable[object]],
+    ) -> None:
+        self._gateway, self._resource, self._source = gateway, resource, source
+        self._meters, self._changed, self._is_current = meters, changed, is_current
+        self._backoff, self._rest_until = Backoff(1, _LONGEST_REST), 0.0
+        self._bridge, self._wary = 0, False
+        self._accepted: Receiver | None = None
+        self.in_use = False
+        self.why_not = ""
+        self.at_fault = False
+        """Whether `why_not` is something for an operator to see to."""
+
+    async def feed(self, feed: Feed, direct: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """As `Feed.follow`, which is what `direct` does. It raises only the apiserver's failures."""
+        mirror = feed.mirror
+        saves_a_list = not mirror.shape or mirror.epoch_over or feed.must_list or feed.expired_by is self._source
+        try:
+            if saves_a_list or now() >= self._rest_until:
+                with contextlib.suppress(ApiError):  # `direct` knows what to make of a refusal
+                    await self._subscribe(feed, await self._source.locate(mirror))
+            while not (self._accepted and await self._follow(feed, self._accepted)):
+                # The apiserver's watch ends only once the gateway has accepted, so a failed try costs no event.
+                await first_of(direct(), self._until_accepted(feed))
+                if not self._accepted:
+                    return
+        except LinkError:
+            self._forgive()  # it was the link, and the gateway is the cheaper way to catch up when that returns
+            raise
+        finally:
+            self._drop()
+
+    async def _subscribe(self, feed: Feed, position: Position, bridge: int = 0) -> None:
+        meters, resource = self._meters, self._resource
+        receiver = Receiver(
+            feed,
+            position,
+            lambda size: meters.rebuilt.update({str(resource): size}),
+            self._source.require_present_history,
+        )
+        try:
+            connection = await self._gateway.connection()
+            count, expired = meters.receiver(resource, "gateway"), feed.expired_by is self._source
+            await receiver.open(connection, count, bridge=bridge, may_compare=expired, wary=self._wary)
+            self._accepted = receiver
+        except PEER_ERRORS as error:
+            self._rest(error)
+        finally:
+            if self._accepted is not receiver:
+                receiver.close()
+
+    async def _until_accepted(self, feed: Feed) -> None:
+        mirror = feed.mirror
+        while not self._accepted:
+            await self._changed.until(lambda: feed.watching)
+            await asyncio.sleep(max(self._rest_until - now(), _SETTLE_SECONDS))
+            assert mirror.shape
+            # A quiet resource has no event to take it to where the gateway's history begins. But a mirror that is
+            # proved current after the gateway named that version has all the events before it.
+            bridge = self._bridge if self._bridge > mirror.version and await self._is_current() else 0
+            position = Position(mirror.shape.type, mirror.epoch, mirror.version, is_cloud=True)
+            await self._subscribe(feed, position, bridge)
+
+    async def _follow(self, feed: Feed, receiver: Receiver) -> bool:
+        """Whether to subscribe again at once, rather than go to the apiserver."""
+        began, was_wary, self._wary = now(), self._wary, False
+        self.in_use, self.why_not, self.at_fault = True, "", False
+        log.info("reading through the gateway", resource=str(self._resource))
+        try:
+            await feed.follow_stream(self._source, receiver.run())
+        except PEER_ERRORS as error:
+            if isinstance(error, MismatchError) and not was_wary:
+                log.warning("asking the gateway for whole objects", resource=str(self._resource), why=str(error))
+                self._meters.mismatches += 1
+                self._wary = True
+                return True
+            if steady := now() - began > _STEADY_SECONDS:
+                self._backoff.reset()
+            if not (steady and _is_passing(error)):
+                self._rest(error)
+                return False
+        finally:
+            self.in_use = False
+            self._drop()
+        return True
+
+    def _rest(self, error: Exception) -> None:
+        young = isinstance(error, EndedError) and error.reason == protocol.TOO_YOUNG
+        self._bridge = error.floor if isinstance(error, EndedError) else 0
+        if young and self.at_fault:
+            self._backoff.reset()  # it has come back
+        delay = self._backoff.delay()
+        if young or (isinstance(error, LinkError) and not (error.sent or error.untrusted)):
+            delay = min(delay, _LONGEST_CHEAP_REST * random.uniform(0.75, 1))
+        self._rest_until, self.at_fault = now() + delay, not (isinstance(error, EndedError) and error.code == 410)
+        if str(error) != self.why_not:
+            say = log.warning if self.at_fault else log.info
+            say("reading from the apiserver, not the gateway", resource=str(self._resource), why=str(error))
+        self.why_not = str(error)
+
+    def _forgive(self) -> None:
+        self._backoff.reset()
+        self._rest_until, self.why_not, self.at_fault = 0.0, "", False
+
+    def _drop(self) -> None:
+        if self._accepted:
+            self._accepted.close()
+        self._accepted = None
+
+
+def _is_passing(error: Exception) -> bool:
+    """A replica that stopped, a renewed certificate, a hub that fell behind: another try may well work."""
+    if isinstance(error, ApiError):
+        return error.code == 410
+    return isinstance(error, LinkError) and not isinstance(error, SilenceError)

@@ -1,0 +1,148 @@
+"""The leader's work: keeping the coordinator's copy of one resource equal to its own mirror."""
+
+from __future__ import annotations
+
+import asyncio
+from itertools import chain
+from urllib.parse import urlencode
+
+import structlog
+
+from kubewire import limits
+from kubewire.api.negotiation import Encoding
+from kubewire.errors import PEER_ERRORS, ApiError, unavailable
+from kubewire.mirror import Mirror
+from kubewire.reflector.consistency import Span
+from kubewire.reflector.metadata import NOTHING
+from kubewire.runtime.tasks import Backoff
+from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, Head, Write, encode_record
+from yurthub.mirrors.controller import Share
+from yurthub.mirrors.publishing import Move, next_move
+from yurthub.pool.coordinators import Coordinators
+
+log = structlog.get_logger()
+
+_RECHECK_SECONDS = 2.0
+_CATCH_UP_SECONDS = 3.0
+_BATCH_BYTES = 512 * limits.KIB
+
+
+class Publisher:
+    def __init__(self, share: Share, coordinators: Coordinators, fence: Fence) -> None:
+        self.share, self.fence = share, fence
+        self._coordinators = coordinators
+        self._in_step = False
+        self.problem = ""
+
+    @property
+    def state(self) -> FeedState:
+        if self.share.declined:
+            return FeedState.DECLINED
+        if self._reads_cloud() and self._in_step:
+            return FeedState.LIVE
+        return FeedState.STALLED if self.problem or self.share.problem else FeedState.STARTING
+
+    def _reads_cloud(self) -> bool:
+        return self.share.feed.following is self.share.cloud_source and self.share.feed.live and self.share.proven
+
+    async def run(self) -> None:
+        backoff = Backoff(0.1, 5)
+        while True:
+            # Only what the cloud has confirmed since this hub began to lead is published.
+            await self.share.changed.until(self._reads_cloud)
+            try:
+                await self._publish(backoff)
+            except PEER_ERRORS as error:
+                if isinstance(error, ApiError) and error.code == 415:
+                    self.share.feed.hold_as_json("the coordinator is of an older release, which lacks a field")
+                if str(error) != self.problem:
+                    log.warning(
+                        "could not write to the coordinator", resource=str(self.share.resource), error=str(error)
+                    )
+                self.problem = str(error)
+            self._set_in_step(False)
+            await asyncio.sleep(backoff.delay())
+
+    async def _publish(self, backoff: Backoff) -> None:
+        """Returns if the share drops its mirror, or the coordinator its copy."""
+        served = self.share.served
+        mirror = served.mirror
+        name = str(self.share.resource)
+        head = (await self._coordinators.client.view()).heads.get(name)
+        if head and head.epoch == mirror.epoch and head.version >= mirror.floor:
+            await self._check_for_restore(head, mirror)
+        while not (served.closed or mirror.epoch_over):
+            move = next_move(head, mirror)
+            if move is Move.REPLACE or not head:
+                self._set_in_step(False)
+                head = await self._replace(head, mirror)
+            elif move is Move.APPEND:
+                head = await self._append(head, mirror)
+            else:
+                self._set_in_step(True)
+                await served.changed.wait(_RECHECK_SECONDS)
+                view = self._coordinators.view
+                if view and view.feed(name) is FeedState.STALLED and name not in view.heads:
+                    return
+                continue
+            backoff.reset()
+            if mirror.version >= head.version and len(mirror.events_after(head.version, _BATCH_BYTES)) < BATCH_EVENTS:
+                self._set_in_step(True)
+
+    async def _check_for_restore(self, head: Head, mirror: Mirror) -> None:
+        """A leader that has listed after a restore knows nothing of it, and would append to the old history."""
+        same = await self._has_same_state(head, mirror)
+        if head.version > mirror.version:
+            if not await self.share.cloud_source.has_reached(head.version):
+                same = False
+            elif not same:  # the events between may still be on their way
+                if not await self.share.prove(Span(), _CATCH_UP_SECONDS):
+                    raise unavailable("the cloud has not shown that this hub's mirror is as new as the pool's")
+                same = await self._has_same_state(head, mirror)
+        if mirror.shape and not same:
+            log.warning("the pool's copy is from before the cluster was restored", resource=str(self.share.resource))
+            mirror.end_epoch()
+            mirror.replace(mirror.shape, mirror.epoch_for_list(), mirror.version, list(mirror.snapshot().entries()))
+
+    async def _has_same_state(self, head: Head, mirror: Mirror) -> bool:
+        if head.version < mirror.floor:
+            return True  # it will be replaced
+        query = urlencode(NOTHING | {"resourceVersion": head.version, "resourceVersionMatch": "Exact"})
+        target, fingerprint = f"{self.share.resource.path}?{query}", mirror.fingerprint(head.version)
+        try:
+            with await self._coordinators.client.read(target, Encoding.JSON.value, head.epoch, fingerprint) as reply:
+                await reply.read()
+        except ApiError as error:
+            if error.code != 410:
+                raise
+            return False
+        return True
+
+    async def _append(self, head: Head, mirror: Mirror) -> Head:
+        events = mirror.events_after(head.version, _BATCH_BYTES)[:BATCH_EVENTS]
+        if len(events) > 1 and events[-1].size > _BATCH_BYTES:
+            events.pop()  # it goes alone, to stay within what etcd takes in one request
+        through = events[-1].entry.version if events else mirror.version
+        write = Write(self.fence, head.generation, head.version, through, head.shape, head.epoch)
+        return await self._coordinators.client.append(
+            write, [encode_record(each.type, each.entry.raw) for each in events]
+        )
+
+    async def _replace(self, head: Head | None, mirror: Mirror) -> Head:
+        # With the history, so that a follower which is a little behind can resume and need not list.
+        assert mirror.shape
+        base, history = list(mirror.snapshot(mirror.floor).entries()), mirror.events_after(mirror.floor)
+        records = chain(
+            (encode_record(SNAPSHOT, entry.raw) for entry in base),
+            (encode_record(event.type, event.entry.raw) for event in history),
+        )
+        write = Write(
+            self.fence, head.generation if head else "", mirror.floor, mirror.version, mirror.shape, mirror.epoch
+        )
+        return await self._coordinators.client.replace(write, records)
+
+    def _set_in_step(self, in_step: bool) -> None:
+        if in_step != self._in_step:
+            self._in_step = in_step
+            self.problem = "" if in_step else self.problem
+            self.share.changed.notify()

@@ -1,0 +1,79 @@
+"""Whether a read is answered from a mirror or by the cloud. Pure: no I/O and no clock."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Container
+from dataclasses import dataclass
+
+from kubewire.api.negotiation import negotiate
+from kubewire.api.request_info import ApiRequest
+from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
+from kubewire.mirror import Mirror
+from kubewire.watchcache.query import Query
+
+# Any member of a pool can forge what is pool-scope, so nothing that kubelet runs or mounts comes from it.
+_RUN_OR_MOUNTED = frozenset(
+    ["pods", "configmaps", "secrets", "persistentvolumes", "persistentvolumeclaims", "volumeattachments.storage.k8s.io"]
+)
+
+
+class Way(enum.Enum):
+    MIRROR = "mirror"
+    PROOF = "the mirror, once it is proved to have every finished write"
+    CLOUD = "cloud"
+    FILLING = "wait for the mirror's first list"
+    LAGGING = "wait a moment for the mirror, and otherwise ask the cloud"
+
+
+@dataclass(frozen=True, slots=True)
+class MirrorState:
+    mirror: Mirror
+    starting: bool = False
+    """It has yet to be live, and nothing has failed."""
+    proven: bool = False
+    """It has been live, so it is not merely an old copy."""
+    watching: bool = False
+    """Its watch on its source is open, and has caught up."""
+
+
+def is_pool_scope_read(api: ApiRequest, pool_scope: Container[Resource], *, from_node: bool) -> bool:
+    if api.method != "GET" or not api.plain or api.subresource or api.resource not in pool_scope:
+        return False
+    return not (from_node and api.resource and api.resource.qualified_name in _RUN_OR_MOUNTED)
+
+
+def wants_mirror(query: Query, *, consistent_from_cloud: bool) -> bool:
+    """Whether any mirror could answer as the cloud would. If not, none is started and no review is made."""
+    resource = query.request.resource
+    assert resource
+    if not query.options.understood or (consistent_from_cloud and query.options.version is None):
+        return False
+    presumed = PROTOBUF_TYPES.get(resource) or ResourceType(resource, "", bool(query.request.namespace))
+    return negotiate(query.accept, protobuf=resource in PROTOBUF_TYPES).preferred and not query.unsupported(presumed)
+
+
+def route(query: Query, state: MirrorState) -> Way:
+    """For a query that `wants_mirror`, from a caller who is allowed to make it."""
+    mirror = state.mirror
+    if not (state.proven and mirror.shape) or mirror.epoch_over:
+        return Way.FILLING if state.starting and query.request.verb != "get" else Way.CLOUD
+    if query.unsupported(mirror.shape.type) or not query.choice(mirror.shape).preferred:
+        return Way.CLOUD
+    if mirror.is_of_earlier_epoch(query.options.version or 0):
+        return Way.MIRROR  # the cloud would not know that this version is from before its restore
+    if error := query.out_of_reach(mirror):
+        return Way.LAGGING if error.code == 504 else Way.CLOUD
+    if query.options.version is not None:
+        return Way.MIRROR
+    # A proof compares versions, which means nothing until the source has confirmed the mirror's history.
+    return Way.PROOF if state.watching else Way.LAGGING
+
+
+def serves_offline(query: Query, mirror: Mirror, *, consistent_from_cloud: bool) -> bool:
+    """Whether the mirror may stand in for a cloud that cannot be reached, with a plainer or older answer."""
+    if not (mirror.shape and query.options.understood and query.choice(mirror.shape).encoding) or mirror.epoch_over:
+        return False
+    if query.unsupported(mirror.shape.type) or query.out_of_reach(mirror):
+        return False
+    return query.options.version is not None or not consistent_from_cloud

@@ -1,0 +1,130 @@
+"""Which resources are pool-scope: those of the flag, and those that the pool's NodePool object names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import msgspec
+import structlog
+
+from kubewire.api.resources import Resource
+from kubewire.codec.objects import decode_json
+from kubewire.errors import PEER_ERRORS, ApiError, WireError
+from kubewire.mirror import Mirror
+from kubewire.reflector.apiserver_source import CloudSource
+from kubewire.reflector.listwatch import run_forever
+from kubewire.reflector.reflector import Feed
+from kubewire.runtime.tasks import Backoff
+from poolapi.protocol import MOST_RESOURCES
+from yurthub.component import Component, Loops
+from yurthub.config import Settings, pool_scope_resource
+from yurthub.diskcache.keys import HUB, Key, Kind
+from yurthub.diskcache.store import Store
+from yurthub.upstream.client import Cloud
+
+log = structlog.get_logger()
+
+NODE_POOLS = Resource("apps.openyurt.io", "v1beta2", "nodepools")
+_LONGEST_PAUSE = 60.0
+_LONGEST_PAUSE_WITHOUT = 300.0  # most clusters never have NodePools, and each look costs the link
+
+
+class _Named(msgspec.Struct):
+    group: str = ""
+    version: str = ""
+    resource: str = ""
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    pool_scope_metadata: list[_Named] | None = None
+
+
+class _NodePool(msgspec.Struct):
+    spec: _Spec | None = None
+
+
+def _key(pool: str) -> Key:
+    return Key(Kind.STATE, HUB, name=f"scope of {pool}")
+
+
+class Scope(Component):
+    def __init__(self, settings: Settings, cloud: Cloud, store: Store) -> None:
+        """It begins with what the NodePool named when it was last read."""
+        self._fixed = self.resources = settings.pool_scope_resources
+        self._pool, self._cloud, self._store = settings.nodepool_name, cloud, store
+        self.problem = ""
+        self.on_change: list[Callable[[], None]] = []
+        if self._pool and (saved := store.collections.get(_key(self._pool))):
+            self._set(self._pool, [Resource.parse(each) for each in saved.about.decode().split()], [])
+
+    def loops(self) -> Loops:
+        return {"the pool's scope": partial(self._follow, self._pool)} if self._pool else {}
+
+    def status(self) -> dict[str, Any]:
+        return {"poolScope": list(map(str, self.resources))}
+
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
+
+    def __contains__(self, resource: object) -> bool:
+        return resource in self.resources
+
+    async def _follow(self, pool: str) -> None:
+        """A cluster need not have NodePools. While one cannot be read, the set stays as it was last seen."""
+
+        def take() -> None:
+            if feed.live:  # so that a replay of old changes does not start and stop mirrors
+                self._take(mirror, pool)
+
+        async def attempt() -> None:
+            backoff.ceiling = _LONGEST_PAUSE
+            try:
+                await source.feed(feed, self._cloud.until_ready if self.resources != self._fixed else None)
+            except PEER_ERRORS as error:
+                log.debug("the NodePool cannot be read", error=str(error))
+                if isinstance(error, ApiError) and error.code == 403:
+                    self._report(f"NodePool {pool} cannot be read: {error}")
+                elif isinstance(error, ApiError) and error.code == 404:
+                    self._set(pool, [], [])
+                    backoff.ceiling = _LONGEST_PAUSE_WITHOUT
+                raise
+
+        mirror, backoff = Mirror(take), Backoff(0.5, _LONGEST_PAUSE)
+        feed, source = Feed(NODE_POOLS, mirror, take, only_name=pool), CloudSource(self._cloud, NODE_POOLS)
+        await run_forever(attempt, backoff, steady_seconds=_LONGEST_PAUSE)
+
+    def _take(self, mirror: Mirror, pool: str) -> None:
+        entry, named, refusals = mirror.get(pool), [], []
+        try:
+            spec = decode_json(entry.raw, _NodePool).spec if entry else None
+        except WireError as error:
+            self._report(f"NodePool {pool}: {error}")
+            return
+        for each in (spec and spec.pool_scope_metadata) or ():
+            try:
+                named.append(pool_scope_resource(f"{each.group}/{each.version}/{each.resource}"))
+            except ValueError as error:
+                refusals.append(f"NodePool {pool}: {error}")
+        self._set(pool, named, refusals)
+
+    def _set(self, pool: str, named: list[Resource], refusals: list[str]) -> None:
+        if named:
+            self._store.replace(_key(pool), " ".join(map(str, named[:MOST_RESOURCES])).encode(), 0, {})
+        else:
+            self._store.drop(_key(pool))
+        resources = tuple(dict.fromkeys([*self._fixed, *named]))
+        if len(resources) > MOST_RESOURCES:
+            refusals.insert(0, f"only the first {MOST_RESOURCES} pool-scope resources are shared")
+        self._report(refusals[0] if refusals else "")
+        if resources[:MOST_RESOURCES] != self.resources:
+            self.resources = resources[:MOST_RESOURCES]
+            log.info("the pool-scope resources have changed", resources=",".join(map(str, self.resources)))
+            for changed in self.on_change:
+                changed()
+
+    def _report(self, problem: str) -> None:
+        if problem and problem != self.problem:
+            log.warning("the NodePool is not followed in full", error=problem)
+        self.problem = problem

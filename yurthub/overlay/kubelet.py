@@ -1,0 +1,89 @@
+"""kubelet's last word on each of this node's pods, and whether it is still speaking."""
+
+from __future__ import annotations
+
+import contextlib
+
+import msgspec
+
+from kubewire.api.request_info import ApiRequest
+from kubewire.api.resources import Resource
+from kubewire.codec.decoding import decode_item
+from kubewire.codec.forms import Form
+from kubewire.errors import WireError
+from kubewire.runtime.tasks import now
+from yurthub.diskcache.keys import NODE, Kind
+from yurthub.diskcache.object_store import Holdings
+from yurthub.diskcache.store import Store
+from yurthub.overlay.endpoints import LivePod
+from yurthub.overlay.statuses import Pod, is_status_patch, live_pod
+
+_LEASES = Resource("coordination.k8s.io", "v1", "leases")
+_LEASE_NAMESPACE = "kube-node-lease"
+_LEASE_SECONDS = 40
+
+
+class _LeaseSpec(msgspec.Struct, rename="camel"):
+    lease_duration_seconds: int = 0
+
+
+class _Lease(msgspec.Struct):
+    spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
+
+
+class Kubelet:
+    def __init__(self, store: Store, holdings: Holdings, node_name: str) -> None:
+        self._store, self._holdings, self._node_name = store, holdings, node_name
+        self._heard_at, self._patience = now(), _LEASE_SECONDS
+        self._was_silent = False
+        self._read: dict[str, tuple[tuple[str, int], LivePod]] = {}
+        self.listed: dict[str, LivePod] = {}
+        """By UID, as the statuses that the cloud has taken have them."""
+        self.names: dict[str, str] = {}
+
+    @property
+    def silent(self) -> bool:
+        """Never for a kubelet that does not use this hub, of which nothing is known."""
+        return bool(self.listed) and (self._was_silent or now() - self._heard_at > self._patience)
+
+    def recall_silence(self) -> None:
+        """A restart of the hub is no sign of kubelet's life."""
+        self._was_silent = True
+
+    def notice(self, api: ApiRequest) -> None:
+        """Given each of the node's requests. kubelet goes on trying to renew its Lease while it cannot."""
+        renews = (api.resource, api.namespace) == (_LEASES, _LEASE_NAMESPACE) and (
+            api.name == self._node_name or api.method == "POST"
+        )
+        if renews or is_status_patch(api):
+            self._heard_at, self._was_silent = now(), False
+
+    async def refresh(self) -> None:
+        """Decodes only the pods that have changed."""
+        pods, read, names = self._holdings.pod_list(), {}, {}
+        for key in list(pods.held) if pods else ():
+            assert pods
+            source = self._holdings.newest_copy(pods, key)
+            if not (held := source.held.get(key)):
+                continue
+            namespace, _, names[held.uid] = key.partition("/")
+            stamp, found = (held.uid, held.version), self._read.get(key)
+            if not (found and found[0] == stamp) and (bodies := await self._store.read(source, [key])):
+                with contextlib.suppress(WireError):
+                    pod = decode_item(bodies[key], Form.parse(source.key.form).encoding, "Pod", Pod)
+                    found = stamp, live_pod(namespace, pod.status)
+            if found and found[0][0] == held.uid:
+                read[key] = found
+        self._read, self.names = read, names
+        self.listed = {uid: pod for (uid, _), pod in read.values()}
+        if now() - self._heard_at > _LEASE_SECONDS / 2:
+            await self._read_patience()
+
+    async def _read_patience(self) -> None:
+        """To save bytes, a kubelet can be given a long Lease, which it then renews seldom."""
+        key = f"{_LEASE_NAMESPACE}/{self._node_name}"
+        for each in list(self._store.group(Kind.OBJECT, NODE, str(_LEASES))):
+            if key in each.held and (bodies := await self._store.read(each, [key])):
+                with contextlib.suppress(WireError):
+                    lease = decode_item(bodies[key], Form.parse(each.key.form).encoding, "Lease", _Lease)
+                    self._patience = lease.spec.lease_duration_seconds or _LEASE_SECONDS

@@ -1,0 +1,273 @@
+"""Showing the site's live pods in the endpoints that the mirrors serve, until the cloud's own show them."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
+
+import msgspec
+import structlog
+
+from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
+from kubewire.codec.decoding import decode_item
+from kubewire.codec.objects import Entry, Shape, key_of
+from kubewire.runtime.metrics import Metric, gauge
+from kubewire.runtime.sliced_jobs import Chore, Work
+from kubewire.runtime.tasks import Owner, Signal, now
+from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.views import Lens
+from poolapi.pod_reports import Statement
+from yurthub.component import Component, Loops
+from yurthub.overlay.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid, service_name
+from yurthub.overlay.local_pods import LivePods
+from yurthub.overlay.pod_reports import Site
+from yurthub.overlay.policy import LONGEST_HOLD, Precedence
+from yurthub.upstream.link import Link
+
+log = structlog.get_logger()
+
+_GATHER_SECONDS = 0.05
+_REVIEW_SECONDS = 1.0
+_KUBELET_SECONDS = 30.0
+
+
+class Mirrored(Protocol):
+    served: ServedMirror
+    proven: bool
+    declined: bool
+
+    @property
+    def live(self) -> bool: ...
+
+
+class _ServiceSpec(msgspec.Struct, rename="camel"):
+    publish_not_ready_addresses: bool = False
+
+
+class _Service(msgspec.Struct):
+    spec: _ServiceSpec = msgspec.field(default_factory=_ServiceSpec)
+
+
+@dataclass(slots=True)
+class _Focus:
+    """Of one mirror's lens."""
+
+    chore: Chore
+    wanted: object = None
+    inputs: object = None
+    """Those that the lens shows by."""
+    repeated: bool = False
+
+
+class Overlay(Component):
+    def __init__(
+        self, pods: LivePods, site: Site, link: Link, mirrors: Mapping[Resource, Mirrored], mirrors_changed: Signal
+    ) -> None:
+        self._pods, self.site, self._link, self._mirrors = pods, site, link, mirrors
+        self._wake = Signal(pods.changed, site.changed, link.changed, mirrors_changed)
+        self._precedence = Precedence()
+        self._wanted = Picture()
+        self._overlays = Overlays()
+        self._converted: dict[str, tuple[Statement | None, bool, LiveNode]] = {}
+        self._healthy_since = now()
+        self._restarted = pods.ever_used
+        self._focuses: WeakKeyDictionary[ServedMirror, _Focus] = WeakKeyDictionary()
+        self._tasks = Owner()
+        self._failed: WeakSet[Entry] = WeakSet()
+        self._compose()
+
+    @property
+    def problem(self) -> str:
+        failed = next(iter(self._failed), None) if self._wanted else None
+        return f"the overlay cannot correct the endpoints of {failed.key}; the log has the cause" if failed else ""
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
+
+    def status(self) -> dict[str, Any]:
+        nodes = self.site.nodes()
+        site = {
+            "nodes": [each.node for each in nodes],
+            "silent": [each.node for each in nodes if each.silent],
+            "overlaid": [each.node for each in nodes if each.node in self._precedence.followed],
+            "reason": self.site.problem,
+        }
+        return {"site": site, "cache": {"overlaidPods": len(self._pods.by_uid)}}
+
+    def metrics(self) -> Iterator[Metric]:
+        yield gauge("yurthub_overlaid_pods", "Pods whose live state is put into endpoints.", len(self._pods.by_uid))
+        silent = sum(each.silent for each in self.site.nodes())
+        yield gauge("yurthub_silent_nodes", "Nodes of the pool whose hub or kubelet is silent.", silent)
+
+    def loops(self) -> Loops:
+        return {"the overlay": self.run}
+
+    async def run(self) -> None:
+        while True:
+            await self._pods.kubelet.refresh()
+            await self._show()  # what follows looks only at the entries that this changes
+            self._release()
+            self._review()
+            await self._show()
+            await self._wake.wait(_REVIEW_SECONDS)
+            await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
+
+    async def settled(self, served: ServedMirror, *, proven: bool) -> None:
+        """To be awaited before a mirror answers, since it may have been filled a moment ago. Raises ApiError."""
+        if served.mirror.shape and served.mirror.shape.type.resource in (ENDPOINT_SLICES, ENDPOINTS):
+            await self._refocus(served, proven).done()
+
+    def _refocus(self, served: ServedMirror, proven: bool) -> Chore:
+        if self._composed_at != self._pods.revision:
+            self._compose()
+        if (focus := self._focuses.get(served)) is None:
+            for closed in [each for each in self._focuses if each.closed]:
+                del self._focuses[closed]
+            focus = self._focuses[served] = _Focus(Chore(self._tasks))
+        services = self._mirrors[SERVICES].served.mirror if self._wanted and SERVICES in self._mirrors else None
+        of_services = None if services is None else (id(services), services.swaps, services.version)
+        inputs = (self._wanted, served.mirror.swaps, proven, of_services)
+        if not focus.wanted == focus.inputs == inputs or served.lens.behind:
+            focus.wanted = inputs
+            focus.chore.ask(functools.partial(self._refocusing, served.lens, focus, self._wanted, inputs, proven))
+        return focus.chore
+
+    def _refocusing(self, lens: Lens, focus: _Focus, picture: Picture, inputs: object, proven: bool) -> Work:
+        if inputs == focus.inputs:
+            yield from lens.catching_up()
+            return
+        yield from lens.refocusing(functools.partial(self._rule, picture) if picture else None, picture.concerns)
+        if not picture:
+            self._overlays = Overlays()
+        # A client may still hold what an earlier run of the hub showed it.
+        if self._restarted and not focus.repeated and lens.mirror.shape:
+            everyone = Picture(nodes=dict.fromkeys([self.site.node_name, *self.site.neighbours.nodes], LiveNode()))
+            keys = []
+            for entry in list(lens.mirror.snapshot().objects.values()):
+                keys += [entry.key] if everyone.concerns(entry) else []
+                yield
+            lens.changes.note(keys)
+            focus.repeated = proven
+        focus.inputs = inputs
+
+    async def _show(self) -> None:
+        self._compose()
+        for chore in [self._refocus(share.served, share.proven) for share in self._endpoint_mirrors()]:
+            await chore.done()
+
+    def _endpoint_mirrors(self) -> list[Mirrored]:
+        return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
+
+    def _caught_up(self) -> bool:
+        return all(share.live or share.declined for share in self._endpoint_mirrors())
+
+    def _review(self) -> None:
+        link, precedence, site = self._link, self._precedence, self.site
+        # At the start the link is neither down nor healthy, and that is no outage.
+        offline = link.down or (not link.healthy and link.confirmed_at > float("-inf"))
+        precedence.note_link(now(), offline=offline, online=link.healthy, caught_up=self._caught_up())
+        neighbours = site.neighbours.nodes
+        cut_off = {name for name, each in neighbours.items() if each.cut_off}
+        # A pod that the cloud never shows as it is must not keep its whole node overlaid, on every hub.
+        if self._pods.by_uid and now() - max([self._healthy_since, *self._pods.noted_at.values()]) < LONGEST_HOLD:
+            cut_off.add(site.node_name)
+        changed = functools.cache(self._changed_entries)
+
+        def agrees(node: str) -> bool:
+            return self._caught_up() and self._agrees(self._picture([node]), changed())
+
+        precedence.review(now(), [site.node_name, *neighbours], cut_off, agrees)
+        site.neighbours.tidy(precedence.followed, now(), online=link.healthy)
+        site.state(cut_off=site.node_name in precedence.followed)
+
+    def _compose(self) -> None:
+        self._composed_at = self._pods.revision
+        picture = self._picture(self._precedence.followed)
+        if picture != self._wanted:
+            self._wanted = picture
+        self._converted = {name: each for name, each in self._converted.items() if name in picture.nodes}
+
+    def _picture(self, followed: Collection[str]) -> Picture:
+        site, pods = self.site, self._pods
+        own, nodes = dict(pods.by_uid), {}
+        for name in followed:
+            if name == site.node_name:
+                # A node on its own has no other pods to turn to, so there its last word is left as it is.
+                if pods.kubelet.silent and site.pooled:
+                    own, nodes[name] = {}, LiveNode(pods.all, silent=True)
+                elif not pods.kubelet.silent:
+                    own = pods.all
+            elif (neighbour := site.neighbours.nodes.get(name)) and (neighbour.statement or neighbour.silent):
+                nodes[name] = self._live_node(name, neighbour.statement, neighbour.silent)
+        return Picture(own, nodes)
+
+    def _live_node(self, name: str, statement: Statement | None, silent: bool) -> LiveNode:
+        made = self._converted.get(name)
+        if not (made and made[0] is statement and made[1] == silent):
+            stated = statement.pods if statement else ()
+            pods = {each.uid: LivePod(each.namespace, each.addresses, each.ready) for each in stated}
+            made = self._converted[name] = statement, silent, LiveNode(pods, silent)
+        return made[2]
+
+    def _rule(self, picture: Picture, shape: Shape, entry: Entry) -> Entry:
+        if not picture.concerns(entry):
+            return entry
+        try:
+            shown = self._overlays.show(shape, entry, picture, self._publishes_unready(shape, entry))
+        except Exception:  # one object must not cost the node all of its endpoints
+            if entry not in self._failed:
+                log.exception("an object is served as the cloud has it, without the overlay", object=entry.key)
+            self._failed.add(entry)
+            return entry
+        self._failed.discard(entry)
+        if shown is not entry:
+            self._pods.mark_used()
+        return shown
+
+    def _publishes_unready(self, shape: Shape, entry: Entry) -> bool:
+        key = key_of(entry.namespace, service_name(shape, entry))
+        mirror = self._mirrors[SERVICES].served.mirror if SERVICES in self._mirrors else None
+        if mirror is None or not (mirror.shape and (service := mirror.get(key))):
+            return False
+        return decode_item(service.raw, mirror.shape.encoding, "Service", _Service).spec.publish_not_ready_addresses
+
+    def _release(self) -> None:
+        """Forgets each pod that the cloud shows as it is, or of which kubelet has said nothing."""
+        pods = self._pods
+        if not self._link.healthy:
+            self._healthy_since = now()
+            return
+        waited = now() - self._healthy_since > _KUBELET_SECONDS
+        done = [uid for uid in pods.by_uid if waited and (uid not in pods.noted_at or pods.kubelet.silent)]
+        changed = functools.cache(self._changed_entries)
+        if self._caught_up():
+            for uid, noted_at in pods.noted_at.items():
+                pod = pods.by_uid[uid]
+                if self._link.confirmed_at < noted_at:
+                    self._link.check()  # a link that has just failed still counts as healthy
+                elif pods.kubelet.listed.get(uid, pod) == pod and self._agrees(Picture({uid: pod}), changed()):
+                    done.append(uid)
+        pods.forget(done)
+
+    def _changed_entries(self) -> list[tuple[Shape, Entry]]:
+        return [
+            (shape, each)
+            for share in self._endpoint_mirrors()
+            if (shape := share.served.mirror.shape)
+            for each in share.served.lens.altered()
+        ]
+
+    def _agrees(self, part: Picture, changed: list[tuple[Shape, Entry]]) -> bool:
+        """Whether this part of what is shown makes no difference."""
+        return all(
+            overlaid(shape, each, part, self._publishes_unready(shape, each)) is each
+            for shape, each in changed
+            if part.concerns(each)
+        )

@@ -1,0 +1,150 @@
+"""Telling the pool of this node's pods, and hearing of the other nodes' through the coordinator."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from functools import partial
+
+import msgspec
+import structlog
+
+from kubewire.errors import PEER_ERRORS
+from kubewire.runtime.tasks import Signal, first_of, now
+from poolapi.client import PoolClient
+from poolapi.pod_reports import MOST_PODS, NO_NEWS, POLL_SECONDS, PodState, Statement, is_endpoint_address
+from yurthub.component import Component, Loops
+from yurthub.config import Settings
+from yurthub.diskcache.keys import HUB, Key, Kind
+from yurthub.diskcache.store import Store
+from yurthub.overlay.local_pods import LivePods
+from yurthub.overlay.neighbours import Neighbours
+from yurthub.pool.coordinators import Coordinators
+
+log = structlog.get_logger()
+
+_KEY = Key(Kind.STATE, HUB, name="site")
+_RETRY_SECONDS = 0.5
+
+
+class Roster(msgspec.Struct, frozen=True):
+    """It is part of the stored format."""
+
+    format: int = 1
+    pool: str = ""
+    nodes: tuple[str, ...] = ()
+    silent: tuple[str, ...] = ()
+
+
+class NodePods(msgspec.Struct, frozen=True):
+    node: str
+    silent: bool
+    """Its hub or its kubelet is. Its pods are then as they were last heard of."""
+    pods: tuple[PodState, ...] | None
+    """None if they are not known."""
+
+
+class Site(Component):
+    def __init__(self, settings: Settings, store: Store, pods: LivePods, coordinators: Coordinators | None) -> None:
+        self.node_name, self._pool = settings.node_name, settings.nodepool_name or ""
+        self._store, self._pods, self._coordinators = store, pods, coordinators
+        roster = self._recall()
+        if self.node_name in roster.silent:
+            pods.kubelet.recall_silence()
+        self.neighbours = Neighbours(self.node_name, roster.nodes if coordinators else (), roster.silent, now())
+        self.changed = Signal()
+        """Notified when another node's statement or silence has changed."""
+        self.problem = "the coordinator has not answered yet" if coordinators else "this hub uses no coordinator"
+        """Why the other nodes are not being heard."""
+        self._statement: Statement | None = None
+        self._made_of: object = None
+        self._posted: Statement | None = None
+        self._due = Signal()
+
+    @property
+    def pooled(self) -> bool:
+        return self._coordinators is not None
+
+    def nodes(self) -> list[NodePods]:
+        """This one too."""
+        own = NodePods(self.node_name, self._pods.kubelet.silent, _pods_of(self._statement))
+        others = [NodePods(name, each.silent, _pods_of(each.statement)) for name, each in self.neighbours.nodes.items()]
+        return sorted([own, *others], key=lambda each: each.node)
+
+    def state(self, *, cut_off: bool) -> None:
+        """Makes this node's statement anew, and saves the roster, if either has changed."""
+        pods, kubelet = self._pods.all, self._pods.kubelet
+        if self._made_of != (made_of := (pods, cut_off, kubelet.silent)):
+            states = [
+                PodState(uid, pod.namespace, kubelet.names.get(uid, ""), _usable(pod.addresses), pod.ready)
+                for uid, pod in pods.items()
+            ]
+            self._made_of, self._statement = made_of, Statement(tuple(states[:MOST_PODS]), cut_off, kubelet.silent)
+            self._due.notify()
+        nodes = self.neighbours.nodes
+        silent = [name for name, each in nodes.items() if each.silent] + [self.node_name] * kubelet.silent
+        if nodes or silent or _KEY in self._store.collections:
+            roster = Roster(1, self._pool, tuple(sorted(nodes)), tuple(sorted(silent)))
+            if roster != self._recall():
+                self._store.replace(_KEY, msgspec.json.encode(roster), 0, {})
+
+    def loops(self) -> Loops:
+        return {"the site's view": partial(self._run, self._coordinators)} if self._coordinators else {}
+
+    async def _run(self, coordinators: Coordinators) -> None:
+        async def until_left(client: PoolClient) -> None:
+            await coordinators.changed.until(lambda: not coordinators.view or coordinators.client is not client)
+
+        while True:
+            await coordinators.changed.until(lambda: coordinators.view)
+            client, pause, self._posted = coordinators.client, 0.0, None
+            try:
+                await first_of(self._post(client), self._listen(client), until_left(client))
+                self.problem = coordinators.problem or "the hub is moving to another coordinator"
+            except PEER_ERRORS as error:
+                if str(error) != self.problem:
+                    log.info("the other nodes' pods are not being heard of", why=str(error))
+                self.problem, pause = str(error), _RETRY_SECONDS
+            self.neighbours.lose_contact()
+            self.changed.notify()
+            await first_of(asyncio.sleep(pause), until_left(client))
+
+    async def _post(self, client: PoolClient) -> None:
+        while True:
+            await self._due.until(lambda: self._statement is not self._posted)
+            statement = self._statement
+            assert statement
+            await client.state(statement)
+            self._posted = statement
+
+    async def _listen(self, client: PoolClient) -> None:
+        def heard() -> object:
+            return [(name, each.statement, each.silent, each.current) for name, each in self.neighbours.nodes.items()]
+
+        news = NO_NEWS
+        while True:
+            posted = self._posted
+            news = (await client.news(news.brief_tag, POLL_SECONDS)).following(news)
+            before, self.problem = heard(), ""
+            self.neighbours.take(news, now())
+            if heard() != before:
+                self.changed.notify()
+            if posted and self.node_name not in news.stated:
+                self._posted = None
+                self._due.notify()
+            await asyncio.sleep(news.pause)
+
+    def _recall(self) -> Roster:
+        with contextlib.suppress(KeyError, msgspec.DecodeError):
+            roster = msgspec.json.decode(self._store.collections[_KEY].about, type=Roster)
+            if roster.pool == self._pool:
+                return roster
+        return Roster(pool=self._pool, format=0)
+
+
+def _pods_of(statement: Statement | None) -> tuple[PodState, ...] | None:
+    return statement.pods if statement else None
+
+
+def _usable(addresses: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(is_endpoint_address, addresses))[:2]

@@ -1,0 +1,79 @@
+"""Both sides of relaying, as the daemon starts them and the management port shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from kubewire.runtime.metrics import Metric, counter, gauge
+from kubewire.runtime.tasks import Signal, now
+from poolapi.protocol import RelayNote
+from yurthub.component import Component, Loops
+from yurthub.config import Settings
+from yurthub.pool.membership import Membership
+from yurthub.pool.relay.client import Borrower
+from yurthub.pool.relay.roster import Roster
+from yurthub.pool.relay.server import Lender
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+
+_LOOK_SECONDS = 1.0
+
+
+class Relay(Component):
+    def __init__(self, settings: Settings, membership: Membership, cloud: Cloud, link: Link) -> None:
+        self._coordinators = coordinators = membership.coordinators
+        self._changed = Signal(link.changed)
+        """Also notified when this hub's offer or a neighbour's changes."""
+        self._roster = Roster(settings.node_name, settings.leader_elect_lease_duration)
+        self.borrower = Borrower(settings, self._roster, coordinators, cloud, link, self._changed)
+        self.lender = Lender(settings, self._roster, coordinators, cloud, link, self._changed)
+        membership.relay_note = self.note
+        membership.news.follow(self._changed)
+
+    def loops(self) -> Loops:
+        return {
+            "the relay's roster": self._follow_pool,
+            "the relay's client": self.borrower.run,
+            "the relay's port": self.lender.run,
+        }
+
+    async def close(self) -> None:
+        await self.lender.close()
+
+    def problems(self) -> Iterable[str]:
+        return self.borrower.problem, self.lender.problem
+
+    def note(self) -> RelayNote:
+        return self.lender.offer or RelayNote(via=self.borrower.via or "")
+
+    async def _follow_pool(self) -> None:
+        coordinators, roster = self._coordinators, self._roster
+        while True:
+            view, offers = coordinators.view, roster.offers
+            if view:
+                roster.take(view.relays or {}, coordinators.client.session.endpoint.host, now())
+            if roster.offers != offers:
+                self._changed.notify()
+            await coordinators.changed.until(lambda: coordinators.view is not view, _LOOK_SECONDS)  # noqa: B023
+
+    def status(self) -> dict[str, Any]:
+        found = {
+            "via": self.borrower.via,
+            "reason": self.borrower.reason,
+            "neighbours": sorted(self._roster.offers),
+            "address": self.lender.address,
+            "offering": self.lender.offer is not None,
+            "tunnels": dict(sorted(self.lender.tunnels.items())),
+            "carriedBytes": self.lender.traffic.received + self.lender.traffic.sent,
+        }
+        return {"relay": found}
+
+    def metrics(self) -> Iterator[Metric]:
+        borrower, traffic = self.borrower, self.lender.traffic
+        yield gauge("yurthub_relayed", "1 while this hub goes through a neighbour.", bool(borrower.via))
+        yield counter("yurthub_relay_attempts", "Tries of a neighbour's link.", borrower.attempts)
+        yield gauge("yurthub_relay_tunnels", "Tunnels that neighbours have open here.", self.lender.tunnels.total())
+        yield counter(
+            "yurthub_relay_bytes", "Neighbours' bytes on this hub's link.", traffic.by_direction(), "direction"
+        )

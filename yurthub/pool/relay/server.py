@@ -1,0 +1,202 @@
+"""Lending this hub's link: the port on which members of the pool get a tunnel to its apiservers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import ssl
+from collections import Counter
+
+import structlog
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from kubewire import limits
+from kubewire.client.dial import DIAL_ERRORS, Endpoint, Streams, Traffic, fingerprint, keep_alive, reach
+from kubewire.errors import describe
+from kubewire.pki.authority import Authority
+from kubewire.pki.pem import KeyPair, Pem, key_pem
+from kubewire.pki.tls import ChangingContext, check_end, leave_dates, peer_end
+from kubewire.runtime import flags
+from kubewire.runtime.clock import CLOCK
+from kubewire.runtime.tasks import Owner, Signal, first_of, now
+from kubewire.server.tls_port import TlsPort
+from poolapi.identity import NODE, PoolIdentity
+from poolapi.protocol import RelayNote
+from yurthub.config import Settings
+from yurthub.pool.coordinators import Coordinators
+from yurthub.pool.relay.roster import Roster
+from yurthub.pool.relay.tunnel import HEAD_BYTES, OPENED, RefusalError, pump, read_request
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.link import Link
+
+log = structlog.get_logger()
+
+MOST_TUNNELS = limits.tls_connections(2048)
+MOST_OF_ONE_NODE = 256  # behind a load balancer that speaks only HTTP/1.1, each watch is a connection
+_OPEN_SECONDS = 10.0
+_FLUSH_SECONDS = 2.0
+_LOOK_SECONDS = 1.0
+
+
+class Lender:
+    """A node's pool certificate is only a client's. So the port has a self-signed one, which its offer vouches for."""
+
+    def __init__(
+        self, settings: Settings, roster: Roster, coordinators: Coordinators, cloud: Cloud, link: Link, changed: Signal
+    ) -> None:
+        self._settings, self._roster, self._coordinators = settings, roster, coordinators
+        self._cloud, self._link, self._changed = cloud, link, changed
+        own = Authority.create("yurthub relay", life=None)
+        self._own = KeyPair(Pem("the relay's certificate", own.pem), Pem("the relay's key", key_pem(own.key)))
+        self._fingerprint = fingerprint(own.certificate.public_bytes(Encoding.DER))
+        self._tls, self._tasks = ChangingContext(), Owner()
+        leave_dates(self._tls.front)
+        self._server: TlsPort | None = None
+        self._host = ""
+        """Where it listens; empty for every address."""
+        self._open: dict[asyncio.Task[None], str] = {}
+        self.traffic = Traffic()
+        """For others, as it crosses this hub's link."""
+        self.problem = ""
+
+    @property
+    def tunnels(self) -> Counter[str]:
+        return Counter(self._open.values())
+
+    @property
+    def address(self) -> str | None:
+        return flags.authority(self._host or "*", self._settings.relay_port) if self._server else None
+
+    @property
+    def offer(self) -> RelayNote | None:
+        lends = self._server and self._has_own_link
+        return RelayNote(self._host, self._settings.relay_port, self._fingerprint) if lends else None
+
+    @property
+    def _has_own_link(self) -> bool:
+        return self._link.healthy and not self._link.relayed
+
+    async def run(self) -> None:
+        while self._settings.relay_port:
+            self._follow_authority()
+            await self._follow_address()
+            for tunnel, node in self._open.items():
+                if node not in self._roster.members or not self._has_own_link:
+                    tunnel.cancel()
+            had_link = self._has_own_link
+            await self._changed.until(lambda: self._has_own_link != had_link, _LOOK_SECONDS)  # noqa: B023
+        await asyncio.Future()
+
+    async def close(self) -> None:
+        self._stop_listening()
+        await self._tasks.close()
+
+    def _stop_listening(self) -> None:
+        if self._server:
+            self._server.close()
+        self._server = None
+
+    def _follow_authority(self) -> None:
+        credential = self._coordinators.credential
+        if credential and self._tls.use(self._own, [credential.authority]):
+            for tunnel in self._open:
+                tunnel.cancel()
+
+    async def _follow_address(self) -> None:
+        host, port = self._settings.relay_address, self._settings.relay_port
+        if host is None:
+            if not (self._coordinators.view and (facing := self._coordinators.client.session.local_host)):
+                return
+            # With the coordinator on this machine, only the others know which of its addresses they reach.
+            host = "" if ipaddress.ip_address(facing).is_loopback else facing
+        if not self._coordinators.credential or (self._server and host == self._host):
+            return
+        self._stop_listening()
+        try:
+            server = TlsPort.of_streams(self._accept, self._tls.front, _OPEN_SECONDS, HEAD_BYTES)
+            self._server = await server.open(host=host or None, port=port)
+        except OSError as error:
+            problem = f"--relay-port: cannot listen on {flags.authority(host or '*', port)}: {describe(error)}"
+            if problem != self.problem:
+                log.warning("this hub's link is not lent", why=problem)
+            self.problem = problem
+        else:
+            self._host, self.problem = host, ""
+            self._changed.notify()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def leave(tunnel: asyncio.Task[None]) -> None:
+            self._open.pop(tunnel, None)
+            writer.transport.abort()
+
+        self._tasks.spawn(self._serve(reader, writer)).add_done_callback(leave)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        tunnel = asyncio.current_task()
+        assert tunnel
+        with contextlib.suppress(OSError, EOFError):
+            try:
+                if writer.is_closing():
+                    return
+                keep_alive(writer)
+                self._open[tunnel] = self._admit(writer)
+                async with asyncio.timeout(_OPEN_SECONDS):
+                    endpoint = self._apiserver(await read_request(reader))
+                await self._carry((reader, writer), endpoint)
+            except RefusalError as refusal:
+                log.debug("refused a tunnel", why=str(refusal))
+                if not writer.is_closing():
+                    writer.write(refusal.answer)
+            writer.close()
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                await writer.wait_closed()
+
+    def _admit(self, writer: asyncio.StreamWriter) -> str:
+        """The caller's node. Raises RefusalError."""
+        caller = PoolIdentity.of_peer(writer.get_extra_info("peercert"))
+        if not caller or (caller.pool, caller.role) != (self._settings.nodepool_name, NODE):
+            raise RefusalError(403, "the certificate is not for a node of this pool")
+        try:
+            check_end(peer_end(writer.get_extra_info("ssl_object")), CLOCK.now())
+        except ssl.SSLCertVerificationError:
+            raise RefusalError(403, "the pool certificate has expired") from None
+        if caller.node not in self._roster.members:
+            raise RefusalError(403, "the coordinator does not list this node for relaying")
+        if not self._has_own_link:
+            raise RefusalError(503, "its own link is down")
+        if len(self._open) >= MOST_TUNNELS or self.tunnels[caller.node] >= MOST_OF_ONE_NODE:
+            raise RefusalError(429, f"over {MOST_OF_ONE_NODE} tunnels for a node or {MOST_TUNNELS} in all")
+        return caller.node
+
+    def _apiserver(self, asked: str) -> Endpoint:
+        """The name only chooses among this hub's own. Two nodes may know one apiserver by different addresses."""
+        session = self._cloud.node_session
+        endpoint = next((each for each in session.route.endpoints if each.authority == asked), session.endpoint)
+        if endpoint.hop:
+            raise RefusalError(503, "its own link is down")
+        return endpoint
+
+    async def _carry(self, near: Streams, endpoint: Endpoint) -> None:
+        def sent(size: int) -> None:
+            self.traffic.sent += size
+
+        def received(size: int) -> None:
+            self.traffic.received += size
+            if endpoint == self._cloud.node_session.endpoint:
+                # On a thin link, this hub's own heartbeat waits behind these bytes.
+                self._cloud.traffic.last_received_at = now()
+
+        try:
+            async with asyncio.timeout(_OPEN_SECONDS):
+                reader, writer = await reach(endpoint)
+        except DIAL_ERRORS as error:
+            log.debug("a tunnel did not reach the apiserver", server=str(endpoint), error=describe(error))
+            self._link.check()
+            raise RefusalError(502, "it cannot reach the apiserver either") from None
+        try:
+            if not near[1].is_closing():
+                near[1].write(OPENED)
+                await first_of(pump(near[0], writer, sent), pump(reader, near[1], received))
+        finally:
+            writer.transport.abort()

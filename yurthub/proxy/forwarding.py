@@ -1,0 +1,148 @@
+"""Passes a request to the cloud and its reply back, streamed both ways with back-pressure."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from multidict import CIMultiDict
+
+from kubewire import limits
+from kubewire.api.negotiation import accepts_gzip
+from kubewire.api.request_info import ApiRequest
+from kubewire.client.http1 import Tunnel
+from kubewire.client.messages import Headers, Replayable, Request, Response
+from kubewire.errors import LinkError, bad_request, too_large
+from kubewire.runtime.tasks import first_of
+from kubewire.server import web
+from kubewire.server.listener import DELIVERY, Body
+from yurthub.diskcache.recording import LARGEST_REPLY
+from yurthub.request.replies import Answer, Tap, asks_upgrade, one_chunk
+
+_HOP_BY_HOP = frozenset(
+    [
+        b"connection",
+        b"expect",
+        b"host",
+        b"http2-settings",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    ]
+)
+
+
+_HELD_BODY = 64 * limits.KIB
+
+
+def _end_to_end(headers: Headers) -> Headers:
+    # Headers that Connection names are kept: dropping a credential would change who the caller is.
+    return [each for each in headers if each[0] not in _HOP_BY_HOP]
+
+
+def _adds_gzip(request: web.BaseRequest, api: ApiRequest) -> bool:
+    """A list crosses the link compressed even for a client that did not ask for that."""
+    return api.method == "GET" and api.verb == "list" and not accepts_gzip(request.headers.get("Accept-Encoding", ""))
+
+
+def passes_gzip(request: web.BaseRequest, api: ApiRequest, reply: Response) -> bool:
+    """Whether the client gets the body compressed. The hub has to see where a watch's events end."""
+    has_to_be_read = api.verb == "watch" or DELIVERY in request
+    return reply.header("content-encoding") == "gzip" and not (_adds_gzip(request, api) or has_to_be_read)
+
+
+async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers, body: bytes | None) -> Request:
+    """The request as the cloud will get it, with `body` if that has been read. Raises an ApiError if it cannot be."""
+    if not request.raw_path.startswith("/") or not request.raw_path.isascii():
+        raise bad_request("the request's target must be a path in ASCII, with other characters percent-encoded")
+    headers = _end_to_end(headers)
+    if asks_upgrade(request):
+        headers += [(b"connection", b"Upgrade"), (b"upgrade", request.headers["Upgrade"].encode(errors="replace"))]
+    elif _adds_gzip(request, api):
+        headers = [*(each for each in headers if each[0] != b"accept-encoding"), (b"accept-encoding", b"gzip")]
+
+    # What goes on to a pod or a node is not the apiserver's to limit.
+    limit = None if api.subresource == "proxy" else limits.REQUEST_BODY
+    size = request.content_length
+    if size and limit and size > limit:
+        raise too_large(limit)
+    incoming = Body(request, limit)
+    if body is None and request.body_exists and (size is None or size > _HELD_BODY):
+        return Request(api.method, request.raw_path, headers, Replayable(incoming.read) if limit else incoming)
+    if body is None:
+        body = await incoming.whole() if request.body_exists else b""
+    return Request(api.method, request.raw_path, [each for each in headers if each[0] != b"content-length"], body)
+
+
+def _reply_headers(reply: Response, *, decoded: bool) -> CIMultiDict[str]:
+    dropped = (b"content-encoding", b"content-length") if decoded else ()
+    return CIMultiDict(
+        (name.decode().title(), value.decode(errors="replace"))
+        for name, value in _end_to_end(reply.headers)
+        if name not in dropped
+    )
+
+
+def passing_answer(reply: Response, tap: Tap | None, *, gzipped: bool) -> Answer:
+    decoded = reply.header("content-encoding") == "gzip" and not gzipped
+    chunks = reply.plain_chunks() if decoded else reply.chunks()
+    return Answer(reply.status, _reply_headers(reply, decoded=decoded), tap(chunks) if tap else chunks)
+
+
+async def recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[None]]) -> Answer:
+    """Reads the reply whole, and has it recorded before the client gets any of it.
+
+    Only a deletecollection's can be too large for that. It is then passed on unrecorded.
+    """
+    headers, chunks, held, size = _reply_headers(reply, decoded=True), reply.plain_chunks(), list[bytes](), 0
+
+    async def the_rest() -> AsyncIterator[bytes]:
+        yield b"".join(held)
+        async for chunk in chunks:
+            yield chunk
+
+    async for chunk in chunks:
+        held.append(chunk)
+        if (size := size + len(chunk)) > LARGEST_REPLY:
+            return Answer(reply.status, headers, the_rest())
+    await record(body := b"".join(held))
+    headers["Content-Length"] = str(size)
+    return Answer(reply.status, headers, one_chunk(body))
+
+
+async def join(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:
+    """After a 101, for WebSocket and SPDY alike, the connection is taken from aiohttp and carries bytes."""
+    transport = request.transport
+    if transport is None:
+        raise ConnectionResetError
+    reader = asyncio.StreamReader(limit=_HELD_BODY)
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport.set_protocol(protocol)
+    protocol.connection_made(transport)
+    writer = asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop())
+
+    async def upward() -> None:
+        while data := await reader.read(_HELD_BODY):
+            await tunnel.write(data)
+
+    async def downward(chunks: AsyncIterator[bytes]) -> None:
+        async for chunk in chunks:
+            writer.write(chunk)
+            await writer.drain()
+
+    try:
+        lines = [b"HTTP/1.1 101 Switching Protocols", *(b"%b: %b" % each for each in tunnel.headers), b"", b""]
+        writer.write(b"\r\n".join(lines))
+        await first_of(upward(), downward(tunnel.chunks()))
+    except (LinkError, OSError):
+        transport.abort()
+    finally:
+        transport.close()
+        # aiohttp no longer hears from the transport, and would keep the connection on its books for ever.
+        asyncio.get_running_loop().call_soon(request.protocol.connection_lost, None)
+    return web.Response(status=101)  # never sent

@@ -1,0 +1,93 @@
+"""Ends a watch with 410 if it may be resuming from before a restore.
+
+Once the restored cluster has passed the client's version, the apiserver would accept that watch, and the client would
+keep objects that no longer exist. The version alone cannot tell which history it is from, and two informers of one
+program look alike. So each watch from a doubtful version is refused once, which earns its client the right to one
+open watch as soon as it has listed again.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from multidict import CIMultiDict
+
+from kubewire.api.negotiation import Encoding, negotiate
+from kubewire.codec.encoding import encode_event, encode_status
+from kubewire.errors import ApiError, earlier_epoch
+from yurthub.diskcache.keys import name_term, selectors_of
+from yurthub.diskcache.restores import RestoreDetector
+from yurthub.request.context import Exchange
+from yurthub.request.replies import Answer, one_chunk
+
+_MOST_READERS = 20_000
+
+
+@dataclass(slots=True)
+class _Reader:
+    """One client's reads of one collection, since the restore."""
+
+    has_listed: bool = False
+    may_resume: int = 0
+    """How many more watches it may open from a doubtful version."""
+
+
+class StaleWatches:
+    """Knows which clients have read the cluster's new history since a restore."""
+
+    def __init__(self, restores: RestoreDetector) -> None:
+        self.restores = restores
+        self._readers: dict[int, _Reader] = {}
+        self._admitted: dict[Exchange, _Reader] = {}
+        restores.on_stale_versions += [self._readers.clear, self._admitted.clear]
+
+    def refusal(self, exchange: Exchange) -> Answer | None:
+        """To be asked of every request. Raises ApiError for a list that would go on from a page of the old history."""
+        if self._admits(exchange):
+            return None
+        encoding = negotiate(exchange.accept, protobuf=True).encoding or Encoding.JSON
+        event = b"".join(encode_event("ERROR", encode_status(earlier_epoch(), encoding), encoding))
+        return Answer(200, CIMultiDict({"Content-Type": encoding.watch_content_type}), one_chunk(event))
+
+    async def refusal_once_checked(self, exchange: Exchange) -> Answer | None:
+        """For a watch that the cloud has accepted. No event may pass while the cloud's history is in doubt."""
+        if exchange.api.verb != "watch" or exchange.api.query.get("resourceVersion", "") in ("", "0"):
+            return None
+        await self.restores.settled()
+        return self.refusal(exchange)
+
+    def ended(self, watch: Exchange) -> None:
+        if reader := self._admitted.pop(watch, None):
+            reader.may_resume += 1
+
+    def _admits(self, exchange: Exchange) -> bool:
+        api, stale_up_to = exchange.api, self.restores.stale_up_to
+        if not (stale_up_to and api.resource and api.reads) or exchange in self._admitted:
+            return True
+        try:
+            options = exchange.options()
+        except ApiError:
+            return True
+        reader = self._reader(exchange, (name_term(api.name),) if api.verb == "get" else selectors_of(options))
+        if options.continuation and not reader.has_listed:
+            raise earlier_epoch()
+        if api.verb != "watch" or not options.version or options.initial_events:
+            reader.has_listed = True
+        elif options.version > stale_up_to:
+            return True
+        elif reader.may_resume and reader.has_listed:
+            reader.may_resume -= 1
+        else:
+            reader.may_resume, reader.has_listed = reader.may_resume + 1, False
+            return False
+        if api.verb == "watch":
+            self._admitted[exchange] = reader
+        return True
+
+    def _reader(self, exchange: Exchange, selectors: tuple[str, ...]) -> _Reader:
+        client = (exchange.caller.credential, exchange.request.headers.get("User-Agent"))
+        key = hash((client, exchange.api.resource, exchange.api.namespace, selectors))
+        reader = self._readers[key] = self._readers.pop(key, _Reader())
+        if len(self._readers) > _MOST_READERS:
+            del self._readers[next(iter(self._readers))]
+        return reader

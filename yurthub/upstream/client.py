@@ -1,0 +1,340 @@
+"""The way to the apiservers, as the node or as another caller."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from email.utils import parsedate_to_datetime
+from functools import lru_cache, partial
+
+import structlog
+
+from kubewire.api.negotiation import Encoding
+from kubewire.api.request_info import ApiRequest, parse_request
+from kubewire.client.dial import Endpoint, Hop, Traffic
+from kubewire.client.kubeconfig import Kubeconfig
+from kubewire.client.messages import Headers, Request, Response, bearer, make_headers
+from kubewire.client.proxies import proxy_from_environment
+from kubewire.client.rest import RestClient
+from kubewire.client.session import Patience, Route, Session
+from kubewire.errors import ApiError, LinkError
+from kubewire.pki.pem import KeyPair, Pem
+from kubewire.pki.reloading import Reloader
+from kubewire.pki.tls import client_context
+from kubewire.runtime.clock import CLOCK, when
+from kubewire.runtime.files import stamp
+from kubewire.runtime.metrics import Metric, counter
+from kubewire.runtime.program import release
+from kubewire.runtime.tasks import Signal, now
+from yurthub.component import Component, Loops
+from yurthub.config import Settings
+from yurthub.credentials.node import NodeCredential
+from yurthub.request.caller import NODE, Caller
+from yurthub.upstream.balancer import Lanes
+from yurthub.upstream.meters import Meters
+from yurthub.upstream.tenant import Tenant
+
+log = structlog.get_logger()
+
+_RELOAD_SECONDS = 1.0
+_START_SECONDS = 15.0
+_SLOW_SECONDS = 2.0
+_LINK_DOWN = "the link to the cloud is down"
+
+
+def casts_doubt(reply: Response) -> bool:
+    """A 5xx may be one aggregated API's or webhook's, or the whole cloud's. A balancer's errors are not Statuses."""
+    if reply.status < 400 or reply.status == 429:
+        return False
+    return reply.status >= 500 or not (reply.header("audit-id") or Encoding.of(reply.header("content-type")))
+
+
+def _dated_by_apiserver(api: ApiRequest) -> bool:
+    """A subresource or another group may be answered by a pod, whose clock would then judge certificates here."""
+    return bool(api.resource and not api.subresource and api.resource.group in ("", "coordination.k8s.io"))
+
+
+@lru_cache(maxsize=1)
+def _timestamp(date: str) -> float:
+    return parsedate_to_datetime(date).timestamp()
+
+
+def _through(hop: Hop | None, route: Route) -> Route:
+    return dataclasses.replace(route, endpoints=[dataclasses.replace(each, hop=hop) for each in route.endpoints])
+
+
+class Cloud(RestClient, Component):
+    """Other callers' requests use connections with no client certificate.
+
+    Given both a certificate and a token the apiserver believes the certificate, so on the node's
+    connections every caller would be the node.
+    """
+
+    essential = True
+
+    def __init__(self, settings: Settings, node: NodeCredential) -> None:
+        """Raises ConfigError."""
+        super().__init__(partial(self.send, NODE), make_headers({"user-agent": f"yurthub/{release()}"}))
+        self._settings, self._node = settings, node
+        self.changed = Signal()
+        """Notified when the credential, `refused` or `hop` changes."""
+        self.traffic, self.meters = Traffic(), Meters()
+        self.refused = False
+        """The apiserver's last answer to the node was 401."""
+        self.distrusts = False
+        """At the last heartbeat, the server's certificate did not pass."""
+        self.hop: Hop | None = None
+        """The neighbour through which new connections go. None for the hub's own link."""
+        self._lapsed = ""
+        self._unanswered: dict[asyncio.Timeout, float] = {}
+        """The requests that wait for the head of their reply, each with the time when it was sent."""
+        self.on_doubt: Callable[[], None] = lambda: None
+        """Told of a sign that the cloud may be broken, although it answers."""
+        self._dated = ("", 0.0)
+        self._kubeconfig = self._load()
+        self.reloader = Reloader("credential", self._kubeconfig, self._load, self._use)
+        node_route, others_route = self._routes(self._kubeconfig)
+        patience = Patience(
+            ping_interval=settings.heartbeat_interval_seconds,
+            ping=settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry,
+        )
+        self.node_session = Session(node_route, patience, self.traffic)
+        self._others_session = Session(others_route, patience, self.traffic)
+        self.lanes = Lanes(self.node_session, self._others_session, patience, self.traffic)
+        self.tenant = Tenant(settings.hub_cert_organizations, self)
+        if not self._kubeconfig.verify:
+            log.warning("the kubeconfig turns off the check of the apiserver's certificate")
+
+    def loops(self) -> Loops:
+        return {"the reloading of the credential": self._follow_files}
+
+    def problems(self) -> Iterable[str]:
+        return self.reloader.problem, self.tenant.problem
+
+    def metrics(self) -> Iterator[Metric]:
+        text = "Body bytes received, as they were on the wire. The sources 'cloud' and 'gateway' cross the link."
+        received = [(*labels, size) for labels, size in self.meters.received.items()]
+        yield counter("yurthub_link_bytes", text, received, "resource", "source")
+        text = "All bytes inside TLS on the connections to the cloud."
+        yield counter("yurthub_cloud_connection_bytes", text, self.traffic.by_direction(), "direction")
+
+    @property
+    def joined(self) -> bool:
+        return bool(self._kubeconfig.key_pair or self._kubeconfig.token)
+
+    @property
+    def authority(self) -> Pem | None:
+        return self._kubeconfig.authority
+
+    @property
+    def credential(self) -> Kubeconfig:
+        return self._kubeconfig
+
+    async def send(
+        self, caller: Caller, request: Request, *, in_turn: bool = False, parsed: ApiRequest | None = None
+    ) -> Response:
+        """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
+        if caller.is_node or not self.joined:
+            self._require_credential()
+        if caller.is_node:
+            request = request.with_headers(self._node_token())
+        used, sent_at = self._kubeconfig, now()
+        try:
+            async with asyncio.timeout(None) as waiting:
+                self._unanswered[waiting] = sent_at
+                send = partial(self.lanes.send, as_node=caller.is_node, in_turn=in_turn)
+                reply = await self.tenant.send(caller, request, send)
+        except TimeoutError:
+            raise LinkError(f"{self.node_session.endpoint}: {_LINK_DOWN}") from None
+        except (asyncio.CancelledError, LinkError):
+            if now() - sent_at > _SLOW_SECONDS:  # the client's own timeout, or the apiserver's
+                self.on_doubt()
+            raise
+        finally:
+            self._unanswered.pop(waiting, None)
+        if casts_doubt(reply):
+            self.on_doubt()
+        api = parsed or parse_request(request.method, request.target)
+        if _dated_by_apiserver(api) and (date := reply.header("date")):
+            self._dated = (date, now())
+        if caller.is_node and api.subresource != "proxy" and (api.resource or reply.status == 401):
+            self._note_answer(reply, used)
+        reply.on_bytes = self.meters.receiver(api.resource if reply.status < 300 else None, "cloud")
+        return reply
+
+    def as_caller(self, caller: Caller) -> RestClient:
+        """For the hub's own requests on behalf of a caller. The client itself makes them as the node."""
+        headers = [*caller.authorization, *caller.impersonation]
+        return self.as_user(caller.credential, partial(self.send, caller), headers)
+
+    @property
+    def longest_wait(self) -> float:
+        """How long the oldest unanswered request has waited."""
+        return now() - next(iter(self._unanswered.values()), now())
+
+    async def probe(self, path: str, session: Session | None = None) -> None:
+        """A health check as the node, by default of the apiserver in use. Raises as `ask` does."""
+        self._require_credential()
+        session, used = session or self.node_session, self._kubeconfig
+        in_use = session is self.node_session
+        try:
+            with await session.send(Request("GET", path, [*self._headers, *self._node_token()])) as reply:
+                if in_use:
+                    self.distrusts = False
+                    self._dated = (reply.header("date"), now()) if reply.header("date") else self._dated
+                    self._note_answer(reply, used)
+                await (await reply.successful()).read()
+        except LinkError as error:
+            self.distrusts |= error.untrusted and in_use and used is self._kubeconfig
+            raise
+
+    def session_through(self, hop: Hop | None) -> Session:
+        """For trying another way, which leaves the one in use as it is. The caller must close it."""
+        return Session(_through(hop, self.node_session.route), Patience())
+
+    def go_through(self, hop: Hop | None) -> None:
+        """Requests under way finish on the way that they took, unless `leave` ends them."""
+        self.hop = hop
+        for session in (self.node_session, self._others_session):
+            session.reroute(_through(hop, session.route))
+        self.changed.notify()
+
+    def leave(self, hop: Hop, reason: str) -> None:
+        for session in (self.node_session, self._others_session, *self.lanes.sessions()):
+            session.leave(hop, reason)
+
+    async def accepts_node(self) -> bool:
+        """Raises one of PEER_ERRORS if the cloud does not say."""
+        try:
+            await self.probe("/livez/ping")
+        except (ApiError, LinkError):
+            if not self.refused:
+                raise
+        return not self.refused
+
+    @contextlib.asynccontextmanager
+    async def visit(
+        self, authority: Pem | None, key_pair: KeyPair | None = None, token: str = "", *, verify: bool = True
+    ) -> AsyncIterator[RestClient]:
+        """On connections of its own, whose bytes are no sign that the link is of use to the node."""
+        route = Route(self.node_session.route.endpoints, lambda: client_context(authority, key_pair, verify=verify))
+        session = Session(route, Patience())
+        try:
+            yield RestClient(session.send, [*self._headers, *bearer(token)])
+        finally:
+            await session.close()
+
+    def _require_credential(self) -> None:
+        if self._lapsed or not self.joined:
+            raise LinkError(self._lapsed or "this node has not joined the cluster", sent=False)
+
+    def _note_answer(self, reply: Response, used: Kubeconfig) -> None:
+        """With an expired certificate the node is as good as offline, and its clients are better served from disk."""
+        held, refused = self._node.held, reply.status == 401
+        if used.key_pair != self._kubeconfig.key_pair:
+            return
+        if refused != self.refused:
+            self.refused = refused
+            self.changed.notify()
+        # A cloud that takes the node's certificate is not far wrong.
+        if not refused and reply.status < 500 and self.time_last_heard:
+            CLOCK.set(self.time)
+        # The Date header is cut to whole seconds.
+        if refused and held and held.expires <= self.time + 1:
+            self._lapsed = f"the node's certificate expired at {when(held.expires)}"
+            reply.close()
+            self.node_session.disconnect(self._lapsed, self.node_session.endpoint)
+            self._require_credential()
+
+    async def until_ready(self) -> None:
+        """Waits, but not for long, until the apiserver says that it has started. Raises LinkError."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_START_SECONDS):
+                while True:
+                    with contextlib.suppress(ApiError):
+                        return await self.probe("/readyz")
+                    await asyncio.sleep(_RELOAD_SECONDS)
+
+    def _node_token(self) -> Headers:
+        return bearer(self._kubeconfig.token)
+
+    def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
+        self.lanes.leave(reason)
+        self.node_session.disconnect(reason, then)
+        self._others_session.disconnect(reason, self.node_session.endpoint)
+
+    def give_up(self) -> None:
+        """Fails all that waits on the cloud, which would otherwise dial again, and goes on to the next apiserver."""
+        self.disconnect(_LINK_DOWN)
+        while self._unanswered:
+            self._unanswered.popitem()[0].reschedule(0)
+
+    @property
+    def time_last_heard(self) -> float:
+        """When the cloud last sent anything, by its own clock, since this machine's may be wrong. 0 if unknown."""
+        date, at = self._dated
+        try:
+            return _timestamp(date) + self.traffic.last_received_at - at
+        except ValueError:
+            return 0
+
+    @property
+    def time(self) -> float:
+        """Now, by the cloud's clock once that is known."""
+        heard = self.time_last_heard
+        return heard + now() - self.traffic.last_received_at if heard else CLOCK.now()
+
+    async def close(self) -> None:
+        await self.tenant.close()
+        await self.lanes.close()
+        await self.node_session.close()
+        await self._others_session.close()
+
+    async def _follow_files(self) -> None:
+        """Parsing a kubeconfig each second would cost an idle hub too much, so only changed files are read."""
+        seen = None
+        while True:
+            await asyncio.sleep(_RELOAD_SECONDS)
+            # Looked at before the reading, so that a change made during it is seen next time.
+            stamps = [stamp(path) for path in self._files]
+            if stamps != seen or self.reloader.problem:
+                seen = stamps
+                self.reloader.reload()
+
+    def _load(self) -> Kubeconfig:
+        found = self._node.load()
+        self._files = found.files
+        return found
+
+    def _use(self, kubeconfig: Kubeconfig) -> None:
+        node_route, others_route = self._routes(kubeconfig)
+        earlier, self._kubeconfig = self._kubeconfig, kubeconfig
+        self.changed.notify()
+        if (kubeconfig.key_pair, kubeconfig.token) != (earlier.key_pair, earlier.token):
+            self.refused, self._lapsed = False, ""
+        if kubeconfig.authority != earlier.authority:
+            self.distrusts = False
+        if dataclasses.replace(kubeconfig, token=earlier.token) != earlier:
+            self.node_session.reroute(node_route)
+        if dataclasses.replace(kubeconfig, token=earlier.token, key_pair=earlier.key_pair) != earlier:
+            self._others_session.reroute(others_route)
+
+    def _routes(self, found: Kubeconfig) -> tuple[Route, Route]:
+        """As the node, and as other callers. Raises ConfigError."""
+        endpoints = [
+            dataclasses.replace(
+                each,
+                server_name=found.server_name,
+                proxy_authority=found.authority,
+                proxy=found.proxy or proxy_from_environment(each.host, each.port, os.environ),
+                hop=self.hop,
+            )
+            for each in map(Endpoint.parse, self._settings.server_addr or [found.server])
+        ]
+        as_node = Route(endpoints, lambda: client_context(found.authority, found.key_pair, verify=found.verify))
+        as_others = Route(endpoints, lambda: client_context(found.authority, None, verify=found.verify))
+        as_node.make_context()  # what OpenSSL refuses should be refused now
+        return as_node, as_others

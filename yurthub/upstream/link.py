@@ -1,0 +1,211 @@
+"""Whether the cloud can be reached and works, by the way that is in use: the hub's own link, or a neighbour's."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from typing import Any
+
+import structlog
+
+from kubewire.client.messages import Response
+from kubewire.errors import ApiError, LinkError, WireError, describe
+from kubewire.runtime.metrics import Metric, gauge
+from kubewire.runtime.tasks import Signal, first_of, now
+from yurthub.component import Component, Loops
+from yurthub.config import Settings
+from yurthub.upstream.client import Cloud
+from yurthub.upstream.health_check import ANSWER_SECONDS, BrokenCloudError, require_working
+
+log = structlog.get_logger()
+
+_SOONEST_SECONDS = 1.0
+_LONGEST_PROBE = 120.0
+
+
+async def _nothing_to_confirm() -> None:
+    pass
+
+
+class Link(Component):
+    essential = True
+
+    def __init__(self, cloud: Cloud, settings: Settings) -> None:
+        self._cloud, self._settings = cloud, settings
+        self.changed = Signal(cloud.changed)
+        """Notified after each heartbeat, and when the credential or the way to the cloud changes."""
+        self._wake, self._check_asked = Signal(), False
+        self.confirmed_at = self.failed_at = self._down_since = float("-inf")
+        self._began, self._stopping = now(), False
+        self.recoveries = 0
+        """Counts the heartbeats that show the link to be coming back."""
+        self.down = False
+        """No apiserver answers. At first the link is neither down nor healthy."""
+        self.healthy = False
+        """An apiserver answers, and accepts the node's credential."""
+        self.problem = "the cloud has not answered yet"
+        self._doubted_at = self._checked_at = float("-inf")
+        """When a reply or a wait last suggested a broken cloud, and when the last check began that found it working."""
+        self._failure = ""
+        self.on_failure: Callable[[], None] = lambda: None
+        self.confirm_cluster: Callable[[], Coroutine[Any, Any, None]] = _nothing_to_confirm
+        """Awaited before the link counts as up."""
+        cloud.on_doubt = self._doubt
+
+    def loops(self) -> Loops:
+        return {"the link's heartbeat": self.monitor}
+
+    def status(self) -> dict[str, Any]:
+        session = self._cloud.node_session
+        protocol = "HTTP/2" if session.http2_offered else "HTTP/1.1"
+        return {"cloud": {"healthy": self.healthy, "server": str(session.endpoint), "protocol": protocol}}
+
+    def problems(self) -> Iterable[str]:
+        return [self.problem]
+
+    def metrics(self) -> Iterator[Metric]:
+        yield gauge("yurthub_cloud_healthy", "1 while the cloud answers the node.", self.healthy)
+
+    def _doubt(self, *, at_once: bool = False) -> None:
+        """An aggregated API that fails all day must not cost a check for each of its errors."""
+        if not self.down and (at_once or now() - self._checked_at > self._settings.heartbeat_interval_seconds):
+            self._doubted_at = now()
+            self.check()
+
+    async def require_working(self, reply: Response) -> None:
+        """For a reply that `casts_doubt`. Raises LinkError if it comes from a broken cloud."""
+        self._doubt(at_once=not reply.header("audit-id"))
+        since = self._doubted_at
+        await self.changed.until(
+            lambda: self._stopping or self.down or max(self._checked_at, self.failed_at) >= since, self._longest_silence
+        )
+        if self.down or self.failed_at >= since > self._checked_at:
+            raise LinkError(self._failure)
+
+    def check(self) -> None:
+        """Has the next heartbeat sent soon, without waiting for its turn."""
+        self._check_asked = True
+        self._wake.notify()
+
+    @property
+    def relayed(self) -> bool:
+        return self._cloud.hop is not None
+
+    @property
+    def unheard(self) -> bool:
+        """The cloud has sent nothing since this hub started. The link may be dead, or only slow."""
+        return self._cloud.traffic.last_received_at < self._began
+
+    async def first_heartbeat(self) -> None:
+        """Gives the cloud a moment to answer, so that what is on disk is not served while it can be reached."""
+        left = self._began + self._settings.heartbeat_timeout_seconds - now()
+        await self.changed.until(lambda: not self.unheard or self.failed_at >= self._began, left)
+
+    async def until_confirmed(self, timeout: float) -> None:
+        """Waits until a heartbeat that is sent from now on shows the link to be up."""
+        since = now()
+        self.check()
+        await self.changed.until(lambda: self._stopping or (self.confirmed_at >= since and not self.down), timeout)
+
+    def end_waits(self) -> None:
+        self._stopping = True
+        self.changed.notify()
+
+    async def monitor(self) -> None:
+        settings, traffic = self._settings, self._cloud.traffic
+        failures = successes = 0
+        while True:
+            began, self._check_asked, hop = now(), False, self._cloud.hop
+            try:
+                refusal = await self._heartbeat()
+            except (LinkError, WireError, TimeoutError) as error:
+                if hop is not self._cloud.hop:
+                    failures = 0
+                    continue  # it says nothing of the new way
+                # On a slow link the answer waits behind other data, and any byte is a sign of life.
+                if isinstance(error, TimeoutError) and traffic.last_received_at > began:
+                    failures = 0
+                else:
+                    failures, successes, self.failed_at = failures + 1, 0, now()
+                    self._failure = describe(error)
+                    self.on_failure()
+                if failures >= settings.heartbeat_failed_retry or (failures and not self._patience()):
+                    self._cloud.give_up()
+                    state = "is not working" if isinstance(error, BrokenCloudError) else "cannot be reached"
+                    self._set(down=True, problem=f"the cloud {state}: {describe(error)}")
+            else:
+                self.recoveries += bool(failures or self.down)
+                failures, successes = 0, successes + 1
+                self.confirmed_at = began
+                if not self.down or successes >= settings.heartbeat_healthy_threshold:
+                    self._set(down=False, problem=refusal)
+            self.changed.notify()
+            await self._pause(in_doubt=(successes > 0) if self.down else (failures > 0), since=began)
+
+    async def _pause(self, *, in_doubt: bool, since: float) -> None:
+        settings, traffic = self._settings, self._cloud.traffic
+        await asyncio.sleep(max(0, since + _SOONEST_SECONDS - now()))
+        while not (in_doubt or self._check_asked):
+            last_sign = max(since, traffic.last_received_at) if self.healthy else since
+            # Most outages are short, so a link that has just fallen is tried more often.
+            eagerness = (since - self._down_since) / 4 if self.down else float("inf")
+            left = last_sign + min(settings.heartbeat_interval_seconds, eagerness) - now()
+            if left <= 0:
+                return
+            await self._wake.wait(min(left, ANSWER_SECONDS))
+            if self._cloud.longest_wait > ANSWER_SECONDS:
+                self._doubt()
+
+    def _patience(self) -> float:
+        """How much longer the link may be silent. Heartbeats that have to dial are too slow to be counted."""
+        return max(0, max(self._began, self._cloud.traffic.last_received_at) + self._longest_silence - now())
+
+    @property
+    def _longest_silence(self) -> float:
+        settings = self._settings
+        allowed = settings.heartbeat_timeout_seconds * (settings.heartbeat_failed_retry + 1)
+        return settings.heartbeat_interval_seconds + allowed
+
+    async def _time_out(self, seconds: float) -> None:
+        """A link that is coming back needs the answer itself, which may be waiting behind a backlog."""
+        began = now()
+        await asyncio.sleep(seconds)
+        while not self.healthy and self._cloud.traffic.last_received_at > began and (left := self._patience()):
+            if now() - began > _LONGEST_PROBE:
+                break
+            await asyncio.sleep(left)
+        raise TimeoutError
+
+    async def _heartbeat(self) -> str:
+        """Why the cloud, although it answers, is of no use to the node; empty if it is of use."""
+        session, timeout = self._cloud.node_session, self._settings.heartbeat_timeout_seconds
+        answered = await session.ping(timeout) if self.healthy else None
+        if answered is False:
+            raise TimeoutError
+        # A ping is answered by a balancer too, and by an apiserver that has no etcd.
+        in_doubt = not self.healthy or self._doubted_at > self._checked_at
+        if answered and not in_doubt:
+            return ""
+        # With no connection open, the handshakes alone can take longer than a ping may.
+        allowed = timeout + (0 if session.connected else session.dial_seconds)
+        if session.connected and in_doubt:
+            allowed = self._longest_silence  # or a link that is slow enough to stay up could never come back
+        allowed = allowed if self.down else min(allowed, max(self._patience(), timeout))
+        began = self._doubted_at = now()
+        try:
+            await first_of(require_working(self._cloud, session), self._time_out(allowed))
+        except ApiError:
+            self._checked_at = began
+            return "the apiserver refuses the node's credential"
+        if not self.healthy:
+            await first_of(self.confirm_cluster(), self._time_out(self._longest_silence))
+        self._checked_at = began
+        return ""
+
+    def _set(self, *, down: bool, problem: str) -> None:
+        if problem and problem != self.problem:
+            log.warning("the link is not healthy", why=problem)
+        elif not problem and not self.healthy:
+            log.info("the link is healthy", server=str(self._cloud.node_session.endpoint))
+        self._down_since = self._down_since if self.down else now()
+        self.down, self.healthy, self.problem = down, not problem, problem

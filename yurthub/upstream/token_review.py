@@ -1,0 +1,32 @@
+"""Asking the cloud whose a token is."""
+
+from __future__ import annotations
+
+import msgspec
+
+from kubewire.client.rest import RestClient
+
+_REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
+
+
+class User(msgspec.Struct):
+    username: str = ""
+    uid: str = ""
+    groups: list[str] = []
+    extra: dict[str, list[str]] = {}
+
+
+class _Verdict(msgspec.Struct):
+    authenticated: bool = False
+    user: User = msgspec.field(default_factory=User)
+
+
+class _Review(msgspec.Struct):
+    status: _Verdict
+
+
+async def user_of(cloud: RestClient, token: str, seconds: float = 0) -> User | None:
+    """None for a token that the cloud does not accept. Raises one of PEER_ERRORS."""
+    review = {"kind": "TokenReview", "apiVersion": "authentication.k8s.io/v1", "spec": {"token": token}}
+    verdict = (await cloud.call_as(_Review, "POST", _REVIEWS, review, seconds=seconds)).status
+    return verdict.user if verdict.authenticated else None
