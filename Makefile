@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The cluster tests mostly wait, so three at a time fit on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-offline demo-nfd dist reference lock test test-long test-lowest compiled bench fuzz lint clean
+.PHONY: demo demo-offline demo-nfd dist reference lock check test-unit test test-long test-lowest compiled bench fuzz lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
@@ -24,6 +24,13 @@ reference: .venv/lab
 # UPGRADE is "all" or some packages' names. Without it, only what pyproject.toml no longer allows is changed.
 lock: .venv/dev
 	$(BIN)/python -m release.lock $(if $(filter all,$(UPGRADE)),--upgrade,$(UPGRADE:%=--upgrade-package %))
+
+# The loop for daily work: lint, and every test that needs no cluster.
+check: compiled
+	$(MAKE) --no-print-directory --jobs 2 --output-sync=target lint test-unit
+
+test-unit: compiled
+	$(BIN)/pytest -q --numprocesses 3 --dist worksteal -m "not long" --ignore tests/cluster --ignore tests/host
 
 test: compiled
 	$(PYTEST) -m "not long" $(TESTS)

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from kubewire.runtime.program import print_table
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import PROTOBUF
 from lab.cluster import Cluster, start_cluster
 from lab.processes import eventually
@@ -46,7 +46,7 @@ async def _failover(site: Site, rollout: Rollout, fault: Fault) -> tuple[float, 
         apis = (site.cluster.admin, *(hub.api for hub in followers))
         target = watch_from(SLICES_PATH, str(version))
         truth, *watchers = [await stack.enter_async_context(Watcher(api, target, PROTOBUF, keep=False)) for api in apis]
-        stack.push_async_callback((tasks := Owner()).close)
+        stack.push_async_callback((tasks := TaskOwner()).close)
         tasks.spawn(_roll(rollout))
         await truth.wait_for(40)
         await fault(site, leader)

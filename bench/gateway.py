@@ -113,7 +113,7 @@ async def _pools(gateway: Gateway, rollout: Rollout) -> list[Row]:
     async def join(pool: SimulatedPool) -> None:
         async with turns:
             await pool.subscribe()
-            await eventually(lambda: pool.feed.live, "a pool to be live", 300)
+            await eventually(lambda: pool.reflector.live, "a pool to be live", 300)
 
     await join(pools[0])
     at_start, with_one = usage.cpu_seconds(pid), usage.memory(pid)

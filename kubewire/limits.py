@@ -53,7 +53,7 @@ HISTORY = 16 * MIB
 DOCUMENT = 1 * MIB
 DOCUMENT_DEPTH = 32
 
-CROWD = MEMORY // 4
+CLIENT_MEMORY = MEMORY // 4
 """What slow and idle clients may hold together."""
 CONNECTION = 16 * KIB
 TLS_CONNECTION = (352 if _COUNTS_UNTOUCHED else 96) * KIB  # the loop allocates 256 KiB to read into

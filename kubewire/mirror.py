@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from kubewire import limits
-from kubewire.codec.objects import Entry, Shape
+from kubewire.codec.objects import CachedObject, Shape
 
 _EVENT_OVERHEAD = 500  # about what the Python objects around an event's bytes take
 _VERSION = attrgetter("entry.version")
@@ -26,7 +26,7 @@ def cluster_of(epoch: str) -> str:
     return epoch.partition("/")[0]
 
 
-def fingerprint(entries: Iterable[Entry]) -> bytes:
+def fingerprint(entries: Iterable[CachedObject]) -> bytes:
     """Of keys and versions, in key order. Not of bytes, which an upgrade of the apiserver can change."""
     return hashlib.sha256("".join(f"{entry.key} {entry.version}\n" for entry in entries).encode()).digest()[:8]
 
@@ -34,9 +34,9 @@ def fingerprint(entries: Iterable[Entry]) -> bytes:
 @dataclass(slots=True, eq=False)
 class Event:
     type: str
-    entry: Entry
-    previous: Entry | None
-    departure: Entry | None = None
+    entry: CachedObject
+    previous: CachedObject | None
+    departure: CachedObject | None = None
     """`previous` under this event's version, made when a selector first needs it."""
 
     @property
@@ -49,7 +49,7 @@ class Snapshot:
     """The objects at one version. It is valid only until the mirror next changes: do not `await` with one."""
 
     keys: Sequence[str]
-    objects: Mapping[str, Entry]
+    objects: Mapping[str, CachedObject]
 
     def span(self, namespace: str = "", start: str = "") -> range:
         """The places in `keys` of one namespace, or of all, from the name or key `start` on."""
@@ -58,7 +58,7 @@ class Snapshot:
         # "0" is the character after "/".
         return range(bisect_left(self.keys, f"{namespace}/{start}"), bisect_left(self.keys, f"{namespace}0"))
 
-    def entries(self, span: range | None = None) -> Iterator[Entry]:
+    def entries(self, span: range | None = None) -> Iterator[CachedObject]:
         return map(self.objects.__getitem__, map(self.keys.__getitem__, self.span() if span is None else span))
 
 
@@ -78,7 +78,7 @@ class Mirror:
         """How often the whole state has been replaced, which can happen twice at one version."""
         self._earlier_epoch_reached = 0
         self._on_change = on_change
-        self._objects: dict[str, Entry] = {}
+        self._objects: dict[str, CachedObject] = {}
         self._keys: list[str] = []
         self._history: list[Event] = []
         self._history_size = 0
@@ -106,7 +106,7 @@ class Mirror:
         """Whether versions of that epoch can be compared with this mirror's."""
         return self.shape is not None and epoch == self.epoch and not self.epoch_over
 
-    def replace(self, shape: Shape, epoch: str, version: int, entries: Iterable[Entry]) -> None:
+    def replace(self, shape: Shape, epoch: str, version: int, entries: Iterable[CachedObject]) -> None:
         """Swaps the whole state in one step. Within an epoch the caller must not go backwards."""
         self._objects = {entry.key: entry for entry in entries}
         self._keys = sorted(self._objects)
@@ -118,7 +118,7 @@ class Mirror:
         self.version = self.floor = self.listed_at = version
         self._on_change()
 
-    def apply(self, event_type: str, entry: Entry) -> list[Event]:
+    def apply(self, event_type: str, entry: CachedObject) -> list[Event]:
         """Takes the next event, and returns those that left the history to make room for it.
 
         An event that is not new is ignored, so a source may repeat itself.
@@ -159,7 +159,7 @@ class Mirror:
             self.floor = evicted[-1].entry.version
         return evicted
 
-    def get(self, key: str) -> Entry | None:
+    def get(self, key: str) -> CachedObject | None:
         return self._objects.get(key)
 
     def is_of_earlier_epoch(self, version: int) -> bool:
@@ -197,7 +197,7 @@ class Mirror:
         place = bisect_right(self._history, version, key=_VERSION)
         return self._history[place - 1].entry.version if place else self.floor
 
-    def entries_at(self, version: int, keys: Iterable[str]) -> list[Entry]:
+    def entries_at(self, version: int, keys: Iterable[str]) -> list[CachedObject]:
         """Those of the keys' objects that there were at a version from the floor on."""
         found = {key: self._objects.get(key) for key in keys}
         for event in reversed(self.events_after(version)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from datetime import UTC, datetime
 
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.cluster import Cluster
 from poolapi.contract import AUTONOMY_DURATION
 
@@ -32,7 +32,7 @@ class BareNode:
     """Ready while it is on. With every node down Kubernetes evicts nothing, so a test of eviction needs one."""
 
     def __init__(self, cluster: Cluster, name: str) -> None:
-        self._admin, self.name, self._tasks = cluster.admin, name, Owner()
+        self._admin, self.name, self._tasks = cluster.admin, name, TaskOwner()
         cluster.on_close(self.turn_off)
 
     async def turn_on(self) -> BareNode:

@@ -26,12 +26,12 @@ from kubewire.client.messages import Request
 from kubewire.codec.decoding import decode_event, decode_list, item_stamp
 from kubewire.codec.framing import Framer
 from kubewire.errors import PEER_ERRORS
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.processes import eventually
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
-from poolapi.pod_reports import NO_NEWS, POLL_SECONDS, News, PodState, Statement
-from poolapi.protocol import PREFIX, Report, View
+from poolapi.pod_reports import NO_UPDATE, POLL_SECONDS, PodReport, PodReportUpdate, PodState
+from poolapi.protocol import PREFIX, MemberReport, PoolView
 
 PODS = 20
 _PERIOD = 2.0
@@ -50,7 +50,7 @@ class Heard(msgspec.Struct):
     """Calls that it had to make again."""
 
 
-class _UnreadNews(News, frozen=True):
+class _UnreadNews(PodReportUpdate, frozen=True):
     """Checking each pod's address for each follower would measure only this process."""
 
     statements: dict[str, msgspec.Raw]  # type: ignore[assignment]
@@ -59,8 +59,8 @@ class _UnreadNews(News, frozen=True):
 class Follower:
     def __init__(self, url: str, folder: Path, pool: frozenset[str]) -> None:
         self._client, self._name, self._pool = PoolClient(url, PoolCredential.load(folder)), folder.name, pool
-        self._view: View | None = None
-        self._news, self._neighbours = NO_NEWS, set[str]()
+        self._view: PoolView | None = None
+        self._news, self._neighbours = NO_UPDATE, set[str]()
         self._versions: dict[Resource, int] = {}
         self._last_frame: dict[Resource, bytes] = {}
         self._watching: set[Resource] = set()
@@ -69,7 +69,7 @@ class Follower:
     def heard(self) -> Heard:
         return Heard(self._digest.digest(), self.times, len(self._neighbours & self._pool), self._failures)
 
-    async def join(self, tasks: Owner) -> None:
+    async def join(self, tasks: TaskOwner) -> None:
         for step in (self._look, self._report, self._state, self._listen):
             tasks.spawn(self._repeat(step))
         for read in _READ:
@@ -91,14 +91,14 @@ class Follower:
 
     async def _report(self) -> None:
         held = {str(each): self._view.heads[str(each)].epoch for each in self._versions if self._view}
-        await self._client.report(Report(3 * _PERIOD, tuple(map(str, _READ)), cloud_healthy=True, held=held))
+        await self._client.report(MemberReport(3 * _PERIOD, tuple(map(str, _READ)), cloud_healthy=True, held=held))
         await asyncio.sleep(_PERIOD)
 
     async def _state(self) -> None:
         """In the whole pool, one node's pods change each second."""
         uids = [random.randbytes(18).hex() for _ in range(PODS)]
         pods = [PodState(uid, "rollout", uid[:24], (f"10.1.0.{number}",), True) for number, uid in enumerate(uids, 1)]
-        await self._client.state(Statement(tuple(pods)))
+        await self._client.state(PodReport(tuple(pods)))
         await asyncio.sleep(random.expovariate(1 / len(self._pool)))
 
     async def _listen(self) -> None:
@@ -135,7 +135,7 @@ class Follower:
 async def _follow(url: str, events: int, folders: list[Path]) -> None:
     pool = frozenset(folder.name for folder in folders)
     followers = [Follower(url, folder, pool) for folder in folders]
-    tasks, turns = Owner(), asyncio.Semaphore(_JOINING_AT_ONCE)
+    tasks, turns = TaskOwner(), asyncio.Semaphore(_JOINING_AT_ONCE)
 
     async def join(follower: Follower) -> None:
         async with turns:

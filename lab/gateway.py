@@ -14,11 +14,11 @@ from weakref import WeakValueDictionary
 
 from kubewire.api.resources import ResourceType
 from kubewire.client.dial import Endpoint, Traffic, dial
-from kubewire.codec.objects import Entry, Shape
+from kubewire.codec.objects import CachedObject, Shape
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.mirror import Event, Mirror
-from kubewire.reflector.reflector import Feed, Position
-from kubewire.runtime.tasks import Owner
+from kubewire.reflector.reflector import Reflector, SourcePosition
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import Api
 from lab.cluster import Audited, Identity
 from lab.processes import Daemon, as_flags, free_port
@@ -28,7 +28,7 @@ from poolapi.deltastream.client import GatewayConnection
 from poolapi.deltastream.receiver import Receiver
 
 _TRIES = 10
-_LISTED: WeakValueDictionary[bytes, Entry] = WeakValueDictionary()
+_LISTED: WeakValueDictionary[bytes, CachedObject] = WeakValueDictionary()
 """So that a thousand simulated pools do not each hold the list."""
 
 
@@ -121,10 +121,10 @@ class Tally(Mirror):
         super().__init__(history_limit=0)
         self.events, self.digest = 0, hashlib.sha256()
 
-    def replace(self, shape: Shape, epoch: str, version: int, entries: Iterable[Entry]) -> None:
+    def replace(self, shape: Shape, epoch: str, version: int, entries: Iterable[CachedObject]) -> None:
         super().replace(shape, epoch, version, [_LISTED.setdefault(each.raw, each) for each in entries])
 
-    def apply(self, event_type: str, entry: Entry) -> list[Event]:
+    def apply(self, event_type: str, entry: CachedObject) -> list[Event]:
         self.events += 1
         self.digest.update(event_type.encode() + entry.raw)
         return super().apply(event_type, entry)
@@ -137,10 +137,10 @@ class SimulatedPool:
         self._gateway, self._type = gateway, resource_type
         self._tls = client_tls(gateway.site.cluster.ca_file, identity)
         self.mirror = Tally()
-        self.feed = Feed(resource_type.resource, self.mirror)
+        self.reflector = Reflector(resource_type.resource, self.mirror)
         self.traffic = Traffic()
         self.failure: Exception | None = None
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         gateway.site.on_close(self.close)
 
     async def close(self) -> None:
@@ -152,7 +152,7 @@ class SimulatedPool:
         connection = GatewayConnection(channel, 10, 60)
         self._tasks.spawn(connection.run())
         for tries_left in reversed(range(_TRIES)):
-            receiver = Receiver(self.feed, Position(self._type, cluster_uid, 0))
+            receiver = Receiver(self.reflector, SourcePosition(self._type, cluster_uid, 0))
             try:
                 await receiver.open(connection)
                 break

@@ -30,7 +30,7 @@ def noting(*arguments):
     context.keylog_filename = keys
     return context
 ssl.SSLContext.__new__ = noting
-from yurthub.cli import main
+from yurthub.cli.main import main
 sys.exit(main())
 """
 _SUITES: dict[int, tuple[type[AESGCM | ChaCha20Poly1305], int, HashAlgorithm]] = {

@@ -8,7 +8,7 @@ import socket
 import ssl
 from collections.abc import Callable
 
-from kubewire.runtime.tasks import Owner, first_of, now
+from kubewire.runtime.tasks import TaskOwner, first_of, now
 from lab.processes import free_port
 
 _DOWN, _UP = 0, 1
@@ -56,7 +56,7 @@ class Relay:
         """Called for each new connection."""
         self._flowing = asyncio.Event()
         self._listener: asyncio.Server | None = None
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
 
     @property
     def url(self) -> str:

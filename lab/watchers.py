@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import JSON, PROTOBUF, Api
 from lab.processes import eventually
 
@@ -43,7 +43,7 @@ class Watcher:
         self.times: list[float] = []
         self.events: list[Any] = []
         self.ended = False
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
 
     async def __aenter__(self) -> Watcher:
         self.response = await self._api.open("GET", self._target, headers=self._headers)

@@ -22,7 +22,7 @@ from kubewire.client.kubeconfig import in_pod
 from kubewire.client.leader_election import LeaderElection, LeaseTimings
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.runtime import logs
-from kubewire.runtime.program import Essentials, release, run_command, run_daemon
+from kubewire.runtime.program import EssentialTasks, release, run_command, run_daemon
 from kubewire.server.listener import listen
 from nfd_agent import queries
 from nfd_agent.aggregate.job import Aggregate
@@ -167,7 +167,7 @@ def _conclude(problems: Sequence[str], *, failed: bool) -> int:
 
 
 @asynccontextmanager
-async def _serve(runner: Runner, parsed: Namespace, essentials: Essentials) -> AsyncIterator[None]:
+async def _serve(runner: Runner, parsed: Namespace, essentials: EssentialTasks) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         if parsed.serve_port:
             handle = Management(runner).handle

@@ -12,7 +12,7 @@ import structlog
 from kubewire.client.leader_election import LeaderElection
 from kubewire.errors import PEER_ERRORS, LinkError, describe
 from kubewire.reflector.informer import Informer
-from kubewire.runtime.program import Essentials
+from kubewire.runtime.program import EssentialTasks
 from kubewire.runtime.tasks import Backoff, Signal
 from nfd_agent.job import Job, is_stale
 
@@ -40,7 +40,7 @@ class Runner:
         return list(filter(None, [*(each.problem for each in self._sources), self._failure, *self.job.problems]))
 
     @asynccontextmanager
-    async def running(self, essentials: Essentials) -> AsyncIterator[None]:
+    async def running(self, essentials: EssentialTasks) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(_close, self.job)
             if self.election:

@@ -12,13 +12,13 @@ import msgspec
 from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request, Response, make_headers
 from kubewire.client.rest import RestClient
-from kubewire.client.session import Patience, Route, Session
+from kubewire.client.session import Route, Session, Timeouts
 from kubewire.pki.tls import client_context
 from kubewire.runtime.clock import CLOCK
 from poolapi import protocol
 from poolapi.identity import PoolCredential
-from poolapi.pod_reports import News, Statement
-from poolapi.protocol import Campaign, Fence, Head, PoolStatus, Report, View, Write, frame
+from poolapi.pod_reports import PodReport, PodReportUpdate
+from poolapi.protocol import Fence, LeaseRequest, MemberReport, PoolStatus, PoolView, ResourceHead, WriteHeader, frame
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ _VERSIONS = make_headers({protocol.VERSIONS_HEADER: f"{protocol.OLDEST}-{protoco
 class PoolClient:
     def __init__(self, url: str, credential: PoolCredential) -> None:
         self.url, self._credential = url, credential
-        self.session = Session(self._route(), Patience(dial=_DIAL_SECONDS))
+        self.session = Session(self._route(), Timeouts(dial=_DIAL_SECONDS))
         self._rest = RestClient(self._send, _VERSIONS, lambda: self.session.endpoint)
 
     def use(self, credential: PoolCredential) -> None:
@@ -54,36 +54,36 @@ class PoolClient:
     async def close(self) -> None:
         await self.session.close()
 
-    async def view(self, after: str = "", wait: float = 0) -> View:
+    async def view(self, after: str = "", wait: float = 0) -> PoolView:
         """The view, as soon as its tag is not `after`, or when `wait` seconds have passed."""
         wait = min(wait, protocol.LONGEST_WAIT)
-        return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", View, wait + _VIEW_SECONDS)
+        return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", PoolView, wait + _VIEW_SECONDS)
 
-    async def view_after(self, earlier: View, wait: float) -> View:
+    async def view_after(self, earlier: PoolView, wait: float) -> PoolView:
         """As `view`. The relays, one for each member, are not sent again while the tag stays."""
         wait = min(wait, protocol.LONGEST_WAIT)
         target = f"/view?after={earlier.tag}&wait={wait:.3f}s&brief=1"
-        view = await self._call("GET", target, b"", View, wait + _VIEW_SECONDS)
+        view = await self._call("GET", target, b"", PoolView, wait + _VIEW_SECONDS)
         return msgspec.structs.replace(view, relays=earlier.relays) if view.tag == earlier.tag else view
 
     async def status(self) -> PoolStatus:
         return await self._call("GET", "/status", b"", PoolStatus)
 
-    async def report(self, report: Report) -> None:
+    async def report(self, report: MemberReport) -> None:
         await self._call("PUT", "/member", report, dict[str, Any])
 
     async def leave(self) -> None:
         await self._call("DELETE", "/member", b"", dict[str, Any])
 
-    async def state(self, statement: Statement) -> None:
+    async def state(self, statement: PodReport) -> None:
         await self._call("PUT", "/pods", statement, dict[str, Any])
 
-    async def news(self, after: str = "", wait: float = 0) -> News:
+    async def news(self, after: str = "", wait: float = 0) -> PodReportUpdate:
         """The statements made since the news that had this tag; with none, all of them."""
         target = f"/pods?after={quote(after)}&wait={wait:.3f}s"
-        return await self._call("GET", target, b"", News, wait + _VIEW_SECONDS)
+        return await self._call("GET", target, b"", PodReportUpdate, wait + _VIEW_SECONDS)
 
-    async def acquire(self, campaign: Campaign) -> Fence:
+    async def acquire(self, campaign: LeaseRequest) -> Fence:
         return await self._call("POST", "/lease", campaign, Fence)
 
     async def renew(self, fence: Fence) -> None:
@@ -92,16 +92,18 @@ class PoolClient:
     async def release(self, fence: Fence) -> None:
         await self._call("DELETE", "/lease", fence, dict[str, Any])
 
-    async def append(self, write: Write, records: Iterable[bytes]) -> Head:
+    async def append(self, write: WriteHeader, records: Iterable[bytes]) -> ResourceHead:
         body = b"".join(_frames(write, records))
-        return await self._call("POST", f"/resources/{write.shape.type.resource}", body, Head)
+        return await self._call("POST", f"/resources/{write.shape.type.resource}", body, ResourceHead)
 
-    async def replace(self, write: Write, records: Iterable[bytes]) -> Head:
+    async def replace(self, write: WriteHeader, records: Iterable[bytes]) -> ResourceHead:
         async def body() -> AsyncIterator[bytes]:
             for each in _frames(write, records):
                 yield each
 
-        return await self._call("PUT", f"/resources/{write.shape.type.resource}", body(), Head, _REPLACE_SECONDS)
+        return await self._call(
+            "PUT", f"/resources/{write.shape.type.resource}", body(), ResourceHead, _REPLACE_SECONDS
+        )
 
     async def read(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
         """A list or watch. Nothing of the hub's own callers is in it: the pool certificate stands for them."""
@@ -118,7 +120,7 @@ class PoolClient:
         )
 
 
-def _frames(write: Write, records: Iterable[bytes]) -> Iterable[bytes]:
+def _frames(write: WriteHeader, records: Iterable[bytes]) -> Iterable[bytes]:
     yield frame(msgspec.json.encode(write))
     yield from map(frame, records)
     yield frame(b"")

@@ -98,7 +98,7 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class CertificateSpec:
     """What a certificate is asked to say."""
 
     signer: str

@@ -10,7 +10,7 @@ import msgspec
 from kubewire import limits
 
 MOST_PODS = 2048
-STATEMENT_BYTES = 2 * limits.MIB
+POD_REPORT_BYTES = 2 * limits.MIB
 POLL_SECONDS = 2.0
 """The longest that a hub waits for news. Asking also keeps its own statement on the board."""
 _POLLS_A_SECOND = 500  # of all the pool's hubs together
@@ -43,7 +43,7 @@ class PodState(msgspec.Struct, frozen=True):
                 raise ValueError(f"{each[:60]!r} cannot be a pod's address")
 
 
-class Statement(msgspec.Struct, frozen=True):
+class PodReport(msgspec.Struct, frozen=True):
     """It does not name its node: the certificate does."""
 
     pods: Annotated[tuple[PodState, ...], msgspec.Meta(max_length=MOST_PODS)] = ()
@@ -52,19 +52,19 @@ class Statement(msgspec.Struct, frozen=True):
     kubelet_silent: bool = False
 
 
-class News(msgspec.Struct, frozen=True):
+class PodReportUpdate(msgspec.Struct, frozen=True):
     tag: str
     members: tuple[str, ...]
     """The hubs that are alive."""
     stated: tuple[str, ...]
     """Those whose statement is on the board."""
-    statements: dict[str, Statement]
+    statements: dict[str, PodReport]
     """Those made since the tag that the caller gave."""
     brief_tag: str = ""
     """Given in place of `tag`, it has the names left out while they stay the same."""
     same_names: bool = False
 
-    def following(self, earlier: News) -> News:
+    def following(self, earlier: PodReportUpdate) -> PodReportUpdate:
         """With the names filled in from the news whose `brief_tag` was given."""
         if not self.same_names:
             return self
@@ -76,4 +76,4 @@ class News(msgspec.Struct, frozen=True):
         return min(max(len(self.members) / _POLLS_A_SECOND, _SHORTEST_PAUSE), POLL_SECONDS)
 
 
-NO_NEWS = News("", (), (), {})
+NO_UPDATE = PodReportUpdate("", (), (), {})

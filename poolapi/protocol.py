@@ -73,11 +73,11 @@ class Leader(msgspec.Struct, frozen=True):
     lease: int
 
 
-class Campaign(msgspec.Struct, frozen=True):
+class LeaseRequest(msgspec.Struct, frozen=True):
     seconds: Seconds
 
 
-class RelayNote(msgspec.Struct, frozen=True, omit_defaults=True):
+class RelayStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     """From a member that takes part in relaying. With a port, it offers its link."""
 
     host: Annotated[str, msgspec.Meta(max_length=45)] = ""
@@ -89,7 +89,7 @@ class RelayNote(msgspec.Struct, frozen=True, omit_defaults=True):
     """The neighbour whose link it uses."""
 
 
-class Report(msgspec.Struct, frozen=True):
+class MemberReport(msgspec.Struct, frozen=True):
     """A member's heartbeat."""
 
     seconds: Seconds
@@ -108,10 +108,10 @@ class Report(msgspec.Struct, frozen=True):
     release: Annotated[str, msgspec.Meta(max_length=64)] = ""
     protocol: int = 1
     """The newest version that it speaks."""
-    relay: RelayNote | None = None
+    relay: RelayStatus | None = None
 
 
-class Head(msgspec.Struct, frozen=True):
+class ResourceHead(msgspec.Struct, frozen=True):
     """Where the pool's copy of one resource stands."""
 
     generation: str
@@ -124,7 +124,7 @@ class Head(msgspec.Struct, frozen=True):
     """The lease under which it was last written."""
 
 
-class View(msgspec.Struct, frozen=True):
+class PoolView(msgspec.Struct, frozen=True):
     """The pool as a hub needs to know it."""
 
     tag: str
@@ -132,7 +132,7 @@ class View(msgspec.Struct, frozen=True):
     store: str
     leader: Leader | None
     wanted: tuple[str, ...]
-    heads: dict[str, Head]
+    heads: dict[str, ResourceHead]
     feeds: dict[str, FeedState]
     """One for each resource that the leader offers."""
     leader_heard: bool
@@ -144,7 +144,7 @@ class View(msgspec.Struct, frozen=True):
     """What a member that could lead has a mirror of."""
     protocol: int = 1
     """The newest version that the coordinator and all its members speak. A leader writes nothing newer."""
-    relays: dict[str, RelayNote] | None = None
+    relays: dict[str, RelayStatus] | None = None
     """By node. None in a brief view whose tag is unchanged."""
     has_linked_candidate: bool = True
     """A member that could lead reaches the cloud by a link of its own."""
@@ -153,7 +153,7 @@ class View(msgspec.Struct, frozen=True):
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED
 
 
-class Write(msgspec.Struct, frozen=True):
+class WriteHeader(msgspec.Struct, frozen=True):
     """The first frame of a write. Records follow it, then an empty frame."""
 
     fence: Fence

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
 from kubewire.runtime.metrics import Metric
-from kubewire.runtime.program import Essentials
+from kubewire.runtime.program import EssentialTasks
 from kubewire.runtime.restarts import Restarter
 
 Loops = dict[str, Callable[[], Awaitable[None]]]
@@ -57,7 +57,7 @@ class Components(AsyncExitStack):
         self._all.append(component)
         return component
 
-    def run_loops(self, essentials: Essentials) -> None:
+    def run_loops(self, essentials: EssentialTasks) -> None:
         async def run_once(loop: Callable[[], Awaitable[None]]) -> None:
             await loop()
 

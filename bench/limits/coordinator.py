@@ -14,7 +14,7 @@ from kubewire.limits import WATCH_EVENT
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.site import Site
 from lab.watchers import list_version
-from poolapi.pod_reports import MOST_PODS, STATEMENT_BYTES
+from poolapi.pod_reports import MOST_PODS, POD_REPORT_BYTES
 from poolapi.protocol import MOST_RESOURCES, PREFIX
 
 
@@ -51,7 +51,7 @@ async def measure(site: Site, rollout: Rollout) -> list[Row]:
         "A statement of 2,049 pods": ("400", partial(port.send, putting("/pods", pods))),
         "10 statements that never end": (
             "413",
-            partial(worst_of, 10, lambda: port.send(endless(streaming("/pods"), chunk(PIECE)), limit=STATEMENT_BYTES)),
+            partial(worst_of, 10, lambda: port.send(endless(streaming("/pods"), chunk(PIECE)), limit=POD_REPORT_BYTES)),
         ),
         "A record over 16 MiB": ("400", partial(port.send, record)),
         "70 records that stop a byte short of 16 MiB": (OLDEST, partial(port.crowd, 70, large_record)),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench.limits.trial import Refusal
 from kubewire.limits import KIB, MIB
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.relay import tcp_socket
 
 CLOSED = "closed"
@@ -87,7 +87,7 @@ class Port:
     async def send(self, pieces: Iterable[bytes], answer: Answer = status, limit: int = 0) -> Refusal:
         """Until there is an answer. The time counts from when `limit` bytes had been written."""
         async with self.connection() as (reader, writer):
-            passed_at, tasks = time.monotonic(), Owner()
+            passed_at, tasks = time.monotonic(), TaskOwner()
 
             async def write() -> None:
                 nonlocal passed_at

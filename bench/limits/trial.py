@@ -13,7 +13,7 @@ import aiohttp
 
 from bench.report import Row
 from kubewire.limits import MIB
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import PROTOBUF, Api
 from lab.processes import Daemon
 from lab.rollout import SLICES_PATH, Rollout
@@ -55,7 +55,7 @@ class Bystander:
             Watcher(self._api, target, PROTOBUF, keep=False) as own,
             contextlib.AsyncExitStack() as stack,
         ):
-            stack.push_async_callback((tasks := Owner()).close)
+            stack.push_async_callback((tasks := TaskOwner()).close)
             working, waits, exact = tasks.spawn(work()), [0.0], True
             while not working.done() or len(waits) < 2:
                 count = len(truth.digests) + 1

@@ -16,7 +16,7 @@ from bench.soak.churn import FILTERED, PATIENCE, Churn
 from bench.soak.flatness import FEWEST_ROUNDS, Reading, judge
 from bench.soak.informers import Informer, state_at
 from bench.soak.pool import Pool
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import Api
 from lab.cluster import start_cluster
 from lab.processes import eventually
@@ -39,7 +39,7 @@ async def _converge(admin: Api, informers: Sequence[Informer]) -> bool:
 async def measure(folder: Path, narrator: Narrator, minutes: float = 30) -> list[Row]:
     async with start_cluster(folder) as cluster, start_site(cluster, "soak") as site:
         narrator.say("Starting three hubs, two coordinators and two gateways")
-        pool, tasks = Pool(site), Owner()
+        pool, tasks = Pool(site), TaskOwner()
         await Rollout(cluster.admin, await cluster.create_namespace("rollout"), large=2, small=48).create()
         await pool.start()
         churn = Churn(cluster.admin, pool.hubs)

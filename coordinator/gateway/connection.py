@@ -10,14 +10,14 @@ from functools import partial
 
 import structlog
 
-from coordinator.gateway.reviews import Peer, Reviews
+from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.sender import Sender, TooYoungError
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
 from kubewire.api.resources import Resource
 from kubewire.errors import ApiError, WireError, bad_request, conflict, describe
-from kubewire.runtime.tasks import Owner, Signal, first_of, now
-from kubewire.server.memory_budget import CROWD
+from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
+from kubewire.server.memory_budget import CLIENT_MEMORY
 from poolapi.deltastream import protocol
 from poolapi.deltastream.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe
 
@@ -37,7 +37,7 @@ class Connection:
         writer: asyncio.StreamWriter,
         peer: Peer,
         upstreams: Upstreams,
-        reviews: Reviews,
+        reviews: AccessReviews,
         held_by_user: Counter[str],
     ) -> None:
         """`held_by_user` counts, over all connections, the bytes of digests and of frames that are not whole yet."""
@@ -46,7 +46,7 @@ class Connection:
         self._subscriptions: dict[int, tuple[asyncio.Task[None], asyncio.Future[bytes]]] = {}
         self._senders: dict[Resource, asyncio.Task[object]] = {}
         self._last_channel = self._held = 0
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         self._outbox = bytearray(protocol.PREFACE)
         self._credit = protocol.FIRST_CREDIT
         self._flushed = Signal()
@@ -88,9 +88,9 @@ class Connection:
         if not held[user]:
             del held[user]
         if size > _ORDINARY_DIGESTS:
-            CROWD.hold(self._dismiss, size)
+            CLIENT_MEMORY.hold(self._dismiss, size)
         else:
-            CROWD.release(self._dismiss)
+            CLIENT_MEMORY.release(self._dismiss)
 
     def _dismiss(self) -> None:
         self._writer.transport.abort()

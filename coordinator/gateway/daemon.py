@@ -10,12 +10,12 @@ from typing import Any
 import structlog
 
 from coordinator.gateway.listener import Listener, TlsFiles
-from coordinator.gateway.reviews import Reviews
+from coordinator.gateway.reviews import AccessReviews
 from coordinator.gateway.upstream import Upstreams
 from kubewire.client.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.runtime.metrics import Metric, counter, gauge
-from kubewire.runtime.program import Essentials, release
+from kubewire.runtime.program import EssentialTasks, release
 from kubewire.server import web
 from kubewire.server.listener import json_reply, listen
 from kubewire.server.management import ManagementHandler
@@ -59,7 +59,7 @@ class _Management(ManagementHandler):
             {
                 "resource": str(resource),
                 "askedAs": "json" if json_only else "protobuf",
-                "live": each.feed.live,
+                "live": each.reflector.live,
                 "problem": each.problem,
                 "objects": len(each.mirror),
                 "resourceVersion": str(each.mirror.version) if each.mirror.shape else "",
@@ -89,11 +89,11 @@ class _Management(ManagementHandler):
 
 
 @asynccontextmanager
-async def run_gateway(client: ApiClient, settings: GatewaySettings, essentials: Essentials) -> AsyncIterator[None]:
+async def run_gateway(client: ApiClient, settings: GatewaySettings, essentials: EssentialTasks) -> AsyncIterator[None]:
     """Serves while the block runs. Raises ConfigError."""
     async with AsyncExitStack() as stack:
         upstreams = Upstreams(client, settings.history_size, settings.mirror_idle_timeout)
-        reviews = Reviews(client, settings.review_interval)
+        reviews = AccessReviews(client, settings.review_interval)
         listener = Listener(settings.files, upstreams, reviews)
         for part in (client, upstreams, reviews, listener, essentials):
             stack.push_async_callback(part.close)

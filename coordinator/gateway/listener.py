@@ -12,14 +12,14 @@ from pathlib import Path
 import structlog
 
 from coordinator.gateway.connection import STUCK_SECONDS, Connection
-from coordinator.gateway.reviews import Peer, Reviews
+from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
 from kubewire.errors import ConfigError, describe
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.reloading import Reloader
-from kubewire.pki.tls import ChangingContext
-from kubewire.runtime.tasks import Owner
+from kubewire.pki.tls import ReloadableContext
+from kubewire.runtime.tasks import TaskOwner
 from kubewire.server.tls_port import TlsPort
 
 log = structlog.get_logger()
@@ -40,10 +40,10 @@ class TlsFiles:
 
 
 class Listener:
-    def __init__(self, files: TlsFiles, upstreams: Upstreams, reviews: Reviews) -> None:
+    def __init__(self, files: TlsFiles, upstreams: Upstreams, reviews: AccessReviews) -> None:
         """Raises ConfigError."""
         self._upstreams, self._reviews = upstreams, reviews
-        self._tls, self._tasks = ChangingContext(), Owner()
+        self._tls, self._tasks = ReloadableContext(), TaskOwner()
         self._server: TlsPort | None = None
         self.users: Counter[str] = Counter()
         """Their open connections."""

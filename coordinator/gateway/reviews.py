@@ -40,7 +40,7 @@ class Peer:
         return cls(names[-1] if names else "", (*groups, "system:authenticated"), expires)
 
 
-class Reviews:
+class AccessReviews:
     def __init__(self, client: ApiClient, interval: float) -> None:
         self._client, self._interval = client, interval
         self._recent: dict[tuple[Peer, Resource], tuple[float, bool]] = {}

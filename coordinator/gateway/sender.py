@@ -8,7 +8,7 @@ from typing import cast
 
 from coordinator.gateway.upstream import Upstream
 from kubewire import limits
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.errors import ApiError, conflict, expired, unavailable
 from kubewire.mirror import Event, cluster_of
 from kubewire.runtime.tasks import Pacer
@@ -56,11 +56,11 @@ class Sender:
         shape = self._mirror.shape
         return self._mirror.epochs_begun, shape and (shape.type, shape.encoding)
 
-    def _same_form(self, held: protocol.Held) -> bool:
+    def _same_form(self, held: protocol.HeldState) -> bool:
         shape = self._mirror.shape
         return shape is not None and (shape.type, shape.encoding) == (held.type, held.encoding)
 
-    async def _catch_up(self, held: protocol.Held) -> None:
+    async def _catch_up(self, held: protocol.HeldState) -> None:
         """A hub that comes from the apiserver can be ahead: by an event on its way here, or by a mere bookmark."""
         upstream, mirror = self._upstream, self._mirror
 
@@ -102,7 +102,7 @@ class Sender:
             await pacer.breathe()
         return version
 
-    async def _difference(self, entries: list[Entry], joined: bytes) -> tuple[bytes, list[Entry], bytes]:
+    async def _difference(self, entries: list[CachedObject], joined: bytes) -> tuple[bytes, list[CachedObject], bytes]:
         """Which of the hub's objects stay, those that it lacks, and the digest of all."""
         pacer, digests = Pacer(), []
         for entry in entries:
@@ -119,7 +119,7 @@ class Sender:
         while True:
             if life != self._life() or cursor < mirror.floor:
                 raise expired(f"the gateway no longer has the history after version {cursor}")
-            if told_live != (live := upstream.feed.live and cursor >= live_at):
+            if told_live != (live := upstream.reflector.live and cursor >= live_at):
                 told_live = live
                 await self._send([Live(self._channel, live)], 0)
             elif events := mirror.events_after(cursor, _BATCH):
@@ -129,7 +129,7 @@ class Sender:
             elif cursor < mirror.version:
                 cursor = mirror.version
                 await self._send([Bookmark(self._channel, cursor)], 0)
-            elif upstream.feed.live:
+            elif upstream.reflector.live:
                 await upstream.changed.wait()
             else:
                 await upstream.until_live()
@@ -147,7 +147,7 @@ class Sender:
         return Change(self._channel, cast(protocol.EventType, event.type[0]), entry.version, *delta)
 
 
-def _parts(entries: list[Entry]) -> Iterator[tuple[list[Entry], int]]:
+def _parts(entries: list[CachedObject]) -> Iterator[tuple[list[CachedObject], int]]:
     """With their sizes. They are not joined here, since a slow hub would hold its copy for as long as it reads."""
     start = size = 0
     for end, entry in enumerate(entries, 1):

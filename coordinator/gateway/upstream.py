@@ -15,13 +15,13 @@ import structlog
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import PROTOBUF_TYPES, Resource
 from kubewire.client.apiclient import ApiClient
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, too_many_requests, unavailable
 from kubewire.mirror import Event, Mirror
-from kubewire.reflector.apiserver_source import REFUSALS, CloudSource
+from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
 from kubewire.reflector.listwatch import run_forever
-from kubewire.reflector.reflector import Feed
-from kubewire.runtime.tasks import Backoff, Owner, Signal, SingleFlight, first_of, now
+from kubewire.reflector.reflector import Reflector
+from kubewire.runtime.tasks import Backoff, Signal, SingleFlight, TaskOwner, first_of, now
 from poolapi.deltastream import deltas
 
 log = structlog.get_logger()
@@ -40,7 +40,7 @@ class Delta(NamedTuple):
     packed: bytes
 
 
-def _pack(part: list[Entry]) -> bytes:
+def _pack(part: list[CachedObject]) -> bytes:
     return deltas.pack(b"".join(deltas.parts(each.raw for each in part)))
 
 
@@ -50,9 +50,9 @@ class Upstream:
     def __init__(self, client: ApiClient, resource: Resource, json_only: bool, history: int) -> None:
         self.changed = Signal()
         self.mirror = Mirror(self.changed.notify, history)
-        self.feed = Feed(resource, self.mirror, self._feed_changed)
-        self.feed.json_only = json_only
-        self._source = CloudSource(client, resource)
+        self.reflector = Reflector(resource, self.mirror, self._feed_changed)
+        self.reflector.json_only = json_only
+        self._source = ApiserverSource(client, resource)
         self._source.distant = False
         self.problem = ""
         self.readers = 0
@@ -60,8 +60,8 @@ class Upstream:
         self.give_up_at = now() + _START_SECONDS
         """When readers stop waiting for a feed that is not live."""
         self._was_live, self._refusals = False, 0
-        self._digests: WeakKeyDictionary[Entry, bytes] = WeakKeyDictionary()
-        self._deltas: WeakKeyDictionary[Entry, Delta] = WeakKeyDictionary()
+        self._digests: WeakKeyDictionary[CachedObject, bytes] = WeakKeyDictionary()
+        self._deltas: WeakKeyDictionary[CachedObject, Delta] = WeakKeyDictionary()
         self._parts: dict[bytes, bytes] = {}
         self._packing: SingleFlight[bytes] = SingleFlight()
 
@@ -74,7 +74,7 @@ class Upstream:
 
     async def _follow(self) -> None:
         try:
-            await self.feed.follow(self._source)
+            await self.reflector.follow(self._source)
             self._refusals = 0
         except PEER_ERRORS as error:
             self._failed(error)
@@ -85,33 +85,33 @@ class Upstream:
 
     def _failed(self, error: Exception) -> None:
         if describe(error) != self.problem:
-            log.warning("a mirror is not being fed", resource=str(self.feed.resource), error=describe(error))
+            log.warning("a mirror is not being fed", resource=str(self.reflector.resource), error=describe(error))
         self.problem = describe(error)
         if not self.mirror.shape:
             self.give_up_at = now()
         self.changed.notify()
 
     def _feed_changed(self) -> None:
-        if self.feed.live:
+        if self.reflector.live:
             self.problem = ""
         elif self._was_live:
             self.give_up_at = now() + STALE_SECONDS
-        self._was_live = self.feed.live
+        self._was_live = self.reflector.live
         self.changed.notify()
 
     async def until_live(self) -> None:
         """Raises ApiError if that takes too long."""
-        while not self.feed.live:
+        while not self.reflector.live:
             if now() >= self.give_up_at:
                 raise unavailable(f"the gateway is not reading it: {self.problem or 'the apiserver is slow to answer'}")
             await self.changed.wait(self.give_up_at - now())
 
-    def digest(self, entry: Entry) -> bytes:
+    def digest(self, entry: CachedObject) -> bytes:
         if (found := self._digests.get(entry)) is None:
             found = self._digests[entry] = deltas.digest(entry.raw)
         return found
 
-    async def packed(self, part: list[Entry]) -> bytes:
+    async def packed(self, part: list[CachedObject]) -> bytes:
         """When many pools start together, their lists have the same parts."""
         key = deltas.digest(b"".join(map(self.digest, part)))
         if (found := self._parts.pop(key, None)) is None:
@@ -121,7 +121,7 @@ class Upstream:
             del self._parts[next(iter(self._parts))]
         return found
 
-    def whole(self, entry: Entry) -> Delta:
+    def whole(self, entry: CachedObject) -> Delta:
         return Delta("", self.digest(entry), deltas.pack(entry.raw))
 
     def delta(self, event: Event) -> Delta:
@@ -132,7 +132,7 @@ class Upstream:
             self._deltas[entry] = found
         return found
 
-    def _neighbour(self, entry: Entry) -> Entry | None:
+    def _neighbour(self, entry: CachedObject) -> CachedObject | None:
         """A new object is most like those named like it. One that has not changed since is held by every reader."""
         state = self.mirror.snapshot()
         place = bisect_left(state.keys, entry.key)
@@ -152,7 +152,7 @@ class Upstreams:
         """Bytes by resource: of the "objects", and of the "stream" that stood for them."""
         self.endings: Counter[int] = Counter()
         """Subscriptions that the gateway refused or ended, by code."""
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         self._keepers: dict[tuple[Resource, bool], asyncio.Task[None]] = {}
 
     async def close(self) -> None:

@@ -15,8 +15,8 @@ import structlog
 from coordinator.manager.authority import pool_authority
 from coordinator.manager.controller import Controller
 from coordinator.manager.node_keys import NodeKeys
-from coordinator.manager.policy import Facts, NodeKey, Outcome, Verdict, judge, parse_request
-from coordinator.manager.state import State
+from coordinator.manager.policy import ClusterFacts, Decision, NodeKey, Outcome, judge, parse_request
+from coordinator.manager.state import ClusterState
 from kubewire.api.durations import parse_duration
 from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
@@ -39,7 +39,7 @@ _JOINING = {
 class Approver(Controller):
     name = "approver"
 
-    def __init__(self, state: State, may_act: Callable[[], bool]) -> None:
+    def __init__(self, state: ClusterState, may_act: Callable[[], bool]) -> None:
         super().__init__(state, may_act)
         self.answers: Counter[tuple[str, str]] = Counter()
         """By signer and answer."""
@@ -59,18 +59,18 @@ class Approver(Controller):
                         await self._sign(request)
                 await pacer.breathe()
 
-    def _facts(self) -> Facts:
+    def _facts(self) -> ClusterFacts:
         state, authorities = self._state, []
         for found in state.root_ca.items.values():
             with contextlib.suppress(ConfigError):
                 authorities = Pem("", (found.get("data") or {}).get("ca.crt", "").encode()).certificates()
         names = state.settings.service_names(next(iter(state.service.items.values()), {}))
-        return Facts(state.settings, state.nodes.items, names, authorities, time.time(), self._keys.get)
+        return ClusterFacts(state.settings, state.nodes.items, names, authorities, time.time(), self._keys.get)
 
     async def _answer(self, request: Object) -> None:
         verdict = judge(request, self._facts())
         if verdict.outcome is Outcome.APPROVE_IF_MAY_JOIN and not await self._may_join(request["spec"]):
-            verdict = Verdict(Outcome.DENY, "the token may not have nodes' certificates approved")
+            verdict = Decision(Outcome.DENY, "the token may not have nodes' certificates approved")
         if verdict.outcome is not Outcome.LEAVE:
             answer = "Denied" if verdict.outcome is Outcome.DENY else "Approved"
             await self._add_condition(request, "approval", answer, verdict.message)

@@ -10,7 +10,7 @@ from cryptography import x509
 
 from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import decoded, encoded, own_metadata
-from coordinator.manager.state import State
+from coordinator.manager.state import ClusterState
 from kubewire.errors import ConfigError
 from kubewire.pki.authority import Authority
 from kubewire.pki.pem import KeyPair, Pem, key_pem
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 SECRET = "yurthub-pool-ca"
 
 
-def pool_authority(state: State) -> Authority | None:
+def pool_authority(state: ClusterState) -> Authority | None:
     """None until it has been made, and while it is damaged."""
     try:
         return _held(state)
@@ -29,7 +29,7 @@ def pool_authority(state: State) -> Authority | None:
         return None
 
 
-def _held(state: State) -> Authority | None:
+def _held(state: ClusterState) -> Authority | None:
     secret = state.secrets.get(SECRET)
     files = decoded(secret)
     return _load(files.get("tls.crt", b""), files.get("tls.key", b"")) if secret else None

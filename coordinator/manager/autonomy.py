@@ -9,7 +9,7 @@ from collections.abc import Callable
 import structlog
 
 from coordinator.manager.controller import Controller
-from coordinator.manager.state import State
+from coordinator.manager.state import ClusterState
 from coordinator.manager.tolerations import NodeTerms, PodTerms, Step, decide, patch
 from kubewire.reflector.informer import Collection, Informer
 from kubewire.runtime.tasks import Pacer, first_of, now
@@ -25,7 +25,7 @@ class Autonomy(Controller):
 
     name = "autonomy"
 
-    def __init__(self, state: State, may_act: Callable[[], bool]) -> None:
+    def __init__(self, state: ClusterState, may_act: Callable[[], bool]) -> None:
         super().__init__(state, may_act)
         self._forget()
 

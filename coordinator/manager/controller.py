@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from coordinator.manager.state import State
+from coordinator.manager.state import ClusterState
 from kubewire.errors import ApiError, ConfigError, describe
 
 
@@ -17,7 +17,7 @@ class DeposedError(Exception):
 class Controller(ABC):
     name: str
 
-    def __init__(self, state: State, may_act: Callable[[], bool]) -> None:
+    def __init__(self, state: ClusterState, may_act: Callable[[], bool]) -> None:
         self._state, self._may_act = state, may_act
         self.failures: list[str] = []
         """Of the round under way."""

@@ -16,12 +16,12 @@ from coordinator.manager.authority import AuthorityKeeper, pool_authority
 from coordinator.manager.autonomy import Autonomy
 from coordinator.manager.controller import Controller, DeposedError
 from coordinator.manager.pools import Pools
-from coordinator.manager.state import State
+from coordinator.manager.state import ClusterState
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.leader_election import LeaderElection, LeaseTimings
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.runtime.metrics import Metric, counter, gauge
-from kubewire.runtime.program import Essentials, release
+from kubewire.runtime.program import EssentialTasks, release
 from kubewire.runtime.tasks import Backoff
 from kubewire.server import web
 from kubewire.server.listener import json_reply, listen
@@ -37,7 +37,7 @@ _GATHER_SECONDS = 0.05
 
 
 class _Manager(ManagementHandler):
-    def __init__(self, state: State, election: LeaderElection) -> None:
+    def __init__(self, state: ClusterState, election: LeaderElection) -> None:
         self._state, self._election = state, election
         self._approver = Approver(state, self._may_act)
         self.autonomy = Autonomy(state, self._may_act)
@@ -98,7 +98,7 @@ class _Manager(ManagementHandler):
 
 
 @asynccontextmanager
-async def run_manager(client: ApiClient, host: str, port: int, essentials: Essentials) -> AsyncIterator[None]:
+async def run_manager(client: ApiClient, host: str, port: int, essentials: EssentialTasks) -> AsyncIterator[None]:
     """Works while the block runs. Raises ConfigError."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
@@ -107,7 +107,7 @@ async def run_manager(client: ApiClient, host: str, port: int, essentials: Essen
             settings = ClusterSettings.of(await client.call("GET", path))
         except PEER_ERRORS as error:
             raise ConfigError(f"cannot read the settings that the yurthub chart installs: {describe(error)}") from None
-        state, identity = State(client, settings), f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        state, identity = ClusterState(client, settings), f"{socket.gethostname()}_{secrets.token_hex(4)}"
         election = LeaderElection(client, settings.namespace, LEASE, identity, LeaseTimings())
         election.on_change = state.note_change
         manager = _Manager(state, election)

@@ -13,7 +13,7 @@ import msgspec
 
 from coordinator.manager.manifests import own_metadata
 from coordinator.manager.policy import NodeKey
-from coordinator.manager.state import State
+from coordinator.manager.state import ClusterState
 from kubewire.api.durations import parse_duration
 
 FORMAT = 1
@@ -43,7 +43,7 @@ def config_map_of(node: str) -> str:
 class NodeKeys:
     """Reads and writes those records."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
 
     def get(self, node: str) -> NodeKey | None:

@@ -44,7 +44,7 @@ class Outcome(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Decision:
     outcome: Outcome
     message: str = ""
     member: PoolIdentity | None = None
@@ -83,7 +83,7 @@ class NodeFacts:
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class ClusterFacts:
     settings: ClusterSettings
     nodes: Mapping[str, NodeFacts]
     service_names: frozenset[str]
@@ -116,7 +116,7 @@ def parse_request(request: Mapping[str, Any]) -> x509.CertificateSigningRequest:
     return asked
 
 
-def judge(request: Mapping[str, Any], facts: Facts) -> Verdict:
+def judge(request: Mapping[str, Any], facts: ClusterFacts) -> Decision:
     """Kubernetes' own signers serve others too, so a request for one of them is denied only if a hub made it."""
     spec = request["spec"]
     signer, from_hub = spec["signerName"], contract.CSR_LABEL in (request["metadata"].get("labels") or {})
@@ -132,14 +132,14 @@ def judge(request: Mapping[str, Any], facts: Facts) -> Verdict:
     elif from_hub and signer == contract.CLIENT_SIGNER and facts.settings.organizations:
         rule = _extra_groups
     else:
-        return Verdict(Outcome.LEAVE)
+        return Decision(Outcome.LEAVE)
     try:
         return rule(request, parse_request(request), facts)
     except _DeniedError as denial:
         message = str(denial)
     except _MALFORMED:
         message = "the request cannot be read"
-    return Verdict(Outcome.DENY, message[:500]) if from_hub or rule is not _serving else Verdict(Outcome.LEAVE)
+    return Decision(Outcome.DENY, message[:500]) if from_hub or rule is not _serving else Decision(Outcome.LEAVE)
 
 
 def _node_named(
@@ -173,7 +173,7 @@ def _require_requester(request: Mapping[str, Any], node: str) -> None:
     _require(user == NODE_PREFIX + node and NODES_GROUP in groups, f"{user} may not ask in the name of node {node}")
 
 
-def _pool(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+def _pool(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> Decision:
     node = _node_named(request, asked, contract.CLIENT_USAGES)
     _require_requester(request, node)
     names = alternative_names(asked)
@@ -184,14 +184,14 @@ def _pool(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, fac
     known = facts.nodes.get(node)
     pool = known.pool(facts.settings) if known else ""
     if not pool and facts.time - timestamp(request["metadata"]["creationTimestamp"]) < PATIENCE:
-        return Verdict(Outcome.LEAVE)
+        return Decision(Outcome.LEAVE)
     _require(known, f"there is no Node {node}")
     _require(pool, f"Node {node} has no pool's name in its label {contract.POOL_LABEL}")
     _require(pool == member.pool, f"Node {node} is in pool {pool}, not in pool {member.pool}")
-    return Verdict(Outcome.APPROVE, f"the requester is {member}", member)
+    return Decision(Outcome.APPROVE, f"the requester is {member}", member)
 
 
-def _serving(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+def _serving(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> Decision:
     node = _node_named(request, asked, contract.SERVER_USAGES)
     _require_requester(request, node)
     names, hosts = alternative_names(asked), hosts_of(asked)
@@ -200,25 +200,25 @@ def _serving(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, 
     allowed = dummy | (facts.service_names if facts.settings.kubernetes_service_names else frozenset())
     _require(hosts <= allowed, f"the chart's podsPort values do not allow these names: {_listed(hosts - allowed)}")
     _require(len(dummy) == 1, "the names must include exactly one of the chart's podsPort.addresses")
-    return Verdict(Outcome.APPROVE, f"it is for the pods' port of node {node}")
+    return Decision(Outcome.APPROVE, f"it is for the pods' port of node {node}")
 
 
-def _client(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> str:
+def _client(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> str:
     node = _node_named(request, asked, contract.CLIENT_USAGES, facts.settings.organizations)
     _require(not len(alternative_names(asked)), "a node's certificate has no alternative names")
     return node
 
 
-def _extra_groups(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+def _extra_groups(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> Decision:
     node, message = _client(request, asked, facts), "the chart lists its groups"
     if str(request["spec"].get("username")).startswith(_BOOTSTRAP_PREFIX):
-        return Verdict(Outcome.APPROVE_IF_MAY_JOIN, message)
+        return Decision(Outcome.APPROVE_IF_MAY_JOIN, message)
     _require_requester(request, node)
-    return Verdict(Outcome.APPROVE, message)
+    return Decision(Outcome.APPROVE, message)
 
 
 def _held_certificate(
-    request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts, node: str, annotation: str
+    request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts, node: str, annotation: str
 ) -> x509.Certificate:
     """The one in that annotation, once it is clear that it is this node's and that the requester has its key."""
     shown = (request["metadata"].get("annotations") or {}).get(annotation, "")
@@ -235,17 +235,17 @@ def _held_certificate(
     return held
 
 
-def _current_key(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+def _current_key(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> Decision:
     """The record only moves forward, whatever the order of requests, unless it is dated in the future."""
     node = _client(request, asked, facts)
     _require_requester(request, node)
     held = _held_certificate(request, asked, facts, node, contract.CURRENT_CERTIFICATE)
     last, begins = facts.confirmed_key(node), NodeKey.of(held).not_before
     _require(not (last and begins < last.not_before <= facts.time), f"node {node} has had a newer key since")
-    return Verdict(Outcome.APPROVE, f"node {node} holds this key now", confirmed=held)
+    return Decision(Outcome.APPROVE, f"node {node} holds this key now", confirmed=held)
 
 
-def _recovery(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: Facts) -> Verdict:
+def _recovery(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> Decision:
     """Every node has the account's token, so it proves nothing. The key does.
 
     A certificate that is newer than the confirmed one counts too: the link may have failed just after a renewal.
@@ -260,7 +260,7 @@ def _recovery(request: Mapping[str, Any], asked: x509.CertificateSigningRequest,
     if last:
         _require(last.pin, f"the record of node {node}'s key cannot be read")
         _require(shown.pin == last.pin or shown.not_before > last.not_before, f"node {node} has had a newer key since")
-    return Verdict(Outcome.APPROVE, f"the requester has the key of node {node}'s expired certificate")
+    return Decision(Outcome.APPROVE, f"the requester has the key of node {node}'s expired certificate")
 
 
 def invited(request: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -18,7 +18,7 @@ from poolapi.contract import ClusterSettings
 T = TypeVar("T")
 
 
-class State:
+class ClusterState:
     def __init__(self, client: ApiClient, settings: ClusterSettings) -> None:
         self.client, self.settings = client, settings
         """The last that could be used."""
@@ -38,9 +38,9 @@ class State:
         self.pods: Informer[Placement] = self.inform(
             "coordinators' pods", Collection(f"/api/v1{own}/pods", labels=MANAGED), placement
         )
-        self.secrets = Managed(self, f"/api/v1{own}/secrets")
-        self.config_maps = Managed(self, f"/api/v1{own}/configmaps")
-        self.deployments = Managed(self, f"/apis/apps/v1{own}/deployments")
+        self.secrets = ManagedObjects(self, f"/api/v1{own}/secrets")
+        self.config_maps = ManagedObjects(self, f"/api/v1{own}/configmaps")
+        self.deployments = ManagedObjects(self, f"/apis/apps/v1{own}/deployments")
 
     @property
     def live(self) -> bool:
@@ -80,10 +80,10 @@ class State:
             self.settings, self._settings_problem = settings, ""
 
 
-class Managed:
+class ManagedObjects:
     """The objects of one kind that the manager has made."""
 
-    def __init__(self, state: State, path: str) -> None:
+    def __init__(self, state: ClusterState, path: str) -> None:
         self._client, self._path, self._prefix = state.client, path, f"{state.settings.namespace}/"
         self._informer = state.inform(path.rpartition("/")[2], Collection(path, labels=MANAGED), whole_object)
 

@@ -13,7 +13,7 @@ from coordinator.server.pool_time import PoolTime
 from kubewire.errors import ApiError, forbidden
 from kubewire.pki.authority import BACKDATE
 from kubewire.pki.reloading import Reloader
-from kubewire.pki.tls import ChangingContext, check_end, leave_dates, peer_end
+from kubewire.pki.tls import ReloadableContext, check_end, leave_dates, peer_end
 from kubewire.runtime.documents import read_text
 from kubewire.server import web
 from poolapi.identity import NODE, PoolCredential, PoolIdentity
@@ -23,7 +23,7 @@ from poolapi.protocol import TIME_HEADER
 log = structlog.get_logger()
 
 
-class Door:
+class PeerAuthenticator:
     def __init__(self, credential: PoolCredential, members_file: Path | None) -> None:
         """Raises ConfigError."""
 
@@ -38,7 +38,7 @@ class Door:
         self._inside: WeakKeyDictionary[web.RequestHandler, Any] = WeakKeyDictionary()
         self._ends: WeakKeyDictionary[web.RequestHandler, float] = WeakKeyDictionary()
         self._time = PoolTime()
-        self.tls = ChangingContext()
+        self.tls = ReloadableContext()
         leave_dates(self.tls.front)
         self._use_credential(credential)
 

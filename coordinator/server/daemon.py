@@ -10,7 +10,7 @@ from pathlib import Path
 import structlog
 
 from coordinator.server import layout
-from coordinator.server.authentication import Door
+from coordinator.server.authentication import PeerAuthenticator
 from coordinator.server.pool_api import PoolApi
 from coordinator.server.read_api import ReadApi
 from coordinator.server.replica import Replica
@@ -18,11 +18,11 @@ from coordinator.server.store import Delete, Store, StoreError, prefix_end
 from coordinator.server.store.embedded import EmbeddedStore
 from coordinator.server.store.etcd import EtcdStore
 from coordinator.server.store.etcd_gateway import EtcdSettings
-from coordinator.server.writer import Ledger
+from coordinator.server.writer import FencedWriter
 from kubewire.api.request_info import parse_request
 from kubewire.errors import ConfigError, MachineError, unavailable
 from kubewire.runtime.metrics import Metric, counter, gauge
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from kubewire.server import web
 from kubewire.server.listener import listen
 from kubewire.server.management import metrics_reply
@@ -44,39 +44,41 @@ class CoordinatorSettings:
 
 
 class _Coordinator:
-    def __init__(self, pool: str, door: Door, store: Store, replica: Replica, tasks: Owner) -> None:
-        ledger = Ledger(store, replica)
-        self._door, self._store, self._replica = door, store, replica
-        self._pool_api, self._read_api = PoolApi(pool, replica, ledger), ReadApi(replica, ledger)
+    def __init__(
+        self, pool: str, authenticator: PeerAuthenticator, store: Store, replica: Replica, tasks: TaskOwner
+    ) -> None:
+        writer = FencedWriter(store, replica)
+        self._authenticator, self._store, self._replica = authenticator, store, replica
+        self._pool_api, self._read_api = PoolApi(pool, replica, writer), ReadApi(replica, writer)
         self._following = tasks.spawn(replica.follow())
-        tasks.spawn(ledger.check_store())
-        for files in door.reloaders:
+        tasks.spawn(writer.check_store())
+        for files in authenticator.reloaders:
             tasks.spawn(files.run())
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        caller = self._door.admit(request)
-        api = parse_request(request.method, request.raw_path)
-        if api.path == "/metrics":
+        caller = self._authenticator.admit(request)
+        info = parse_request(request.method, request.raw_path)
+        if info.path == "/metrics":
             return metrics_reply(self._metrics())
         protocol.check_versions(request.headers.get(protocol.VERSIONS_HEADER))
         # A store that cannot record a leader's end would let followers trust a dead one, so say so.
         if self._following.done() or self._replica.behind:
             raise unavailable("the coordinator is not following its store")
-        if self._store.failure and api.method == "GET":
+        if self._store.failure and info.method == "GET":
             raise unavailable(f"the coordinator has failed: {self._store.failure}")
-        if api.path in ("/healthz", "/readyz"):
+        if info.path in ("/healthz", "/readyz"):
             return web.Response(text="ok\n")
         try:
-            if api.path.startswith(protocol.PREFIX + "/"):
-                return await self._pool_api.handle(request, api, caller)
-            return await self._read_api.handle(request, api)
+            if info.path.startswith(protocol.PREFIX + "/"):
+                return await self._pool_api.handle(request, info, caller)
+            return await self._read_api.handle(request, info)
         except StoreError as error:
             raise unavailable(f"the coordinator has failed: {error}") from None
 
     def stop(self) -> None:
         self._pool_api.close()
         for copy in self._replica.copies.values():
-            copy.served.close()
+            copy.cacher.close()
 
     def _metrics(self) -> Iterator[Metric]:
         status = self._pool_api.status()
@@ -89,8 +91,8 @@ class _Coordinator:
         yield gauge("pool_coordinator_watches", "Open watches.", watches, "resource")
         live = [(name, each.state is protocol.FeedState.LIVE) for name, each in resources]
         yield gauge("pool_coordinator_feed_live", "1 while the leader feeds the resource.", live, "resource")
-        served = [(name, copy.served.bytes_served) for name, copy in self._replica.copies.items()]
-        yield counter("pool_coordinator_served_bytes", "Body bytes sent to readers.", served, "resource")
+        cacher = [(name, copy.cacher.bytes_served) for name, copy in self._replica.copies.items()]
+        yield counter("pool_coordinator_served_bytes", "Body bytes sent to readers.", cacher, "resource")
 
 
 @asynccontextmanager
@@ -98,7 +100,7 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
     """Serves while the block runs. Raises ConfigError."""
     credential = settings.credential
     pool = credential.identity.pool
-    door = Door(credential, settings.members_file)
+    authenticator = PeerAuthenticator(credential, settings.members_file)
     async with AsyncExitStack() as stack:
         where = settings.store
         store: Store = await EmbeddedStore.open(where) if isinstance(where, Path) else EtcdStore(where, pool)
@@ -112,16 +114,16 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
         except (StoreError, ConfigError) as error:
             kind = MachineError if isinstance(error, StoreError) else ConfigError
             raise kind(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
-        tasks = Owner()
+        tasks = TaskOwner()
         stack.push_async_callback(tasks.close)
-        coordinator = _Coordinator(pool, door, store, replica, tasks)
+        coordinator = _Coordinator(pool, authenticator, store, replica, tasks)
         await stack.enter_async_context(
             listen(
                 coordinator.handle,
                 settings.host,
                 settings.port,
                 flag=settings.address_flag,
-                tls=door.tls.front,
+                tls=authenticator.tls.front,
                 on_stop=coordinator.stop,
             )
         )

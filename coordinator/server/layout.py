@@ -6,7 +6,7 @@ up to the head's floor are the state at the floor; those after it are the histor
 
 from __future__ import annotations
 
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 
 ROOT = "/"
 STORE_ID = "/id"
@@ -39,7 +39,7 @@ def log_prefix(resource: str, generation: str | None = None) -> str:
     return f"{resource_prefix(resource)}log/" + (f"{generation}/" if generation else "")
 
 
-def record_key(resource: str, generation: str, entry: Entry) -> str:
+def record_key(resource: str, generation: str, entry: CachedObject) -> str:
     return f"{log_prefix(resource, generation)}{entry.version:020d}/{entry.key}"
 
 

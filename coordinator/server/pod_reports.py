@@ -12,16 +12,16 @@ from itertools import takewhile
 
 from coordinator.server.replica import Replica
 from kubewire.runtime.tasks import Signal, now
-from poolapi.pod_reports import POLL_SECONDS, News, Statement
+from poolapi.pod_reports import POLL_SECONDS, PodReport, PodReportUpdate
 
 _LAPSE_SECONDS = 3 * POLL_SECONDS
 _TAG = re.compile(r"([0-9a-f]+)-([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
-class Board:
+class PodReportTable:
     def __init__(self, replica: Replica) -> None:
         self._replica, self._id = replica, secrets.token_hex(8)
-        self._posted: dict[str, tuple[int, Statement]] = {}
+        self._posted: dict[str, tuple[int, PodReport]] = {}
         """With its serial, the latest last."""
         self._heard_at: OrderedDict[str, float] = OrderedDict()
         self._serial, self._closed = 0, False
@@ -35,14 +35,14 @@ class Board:
         self._closed = True
         self._changed.notify()
 
-    def post(self, node: str, statement: Statement) -> None:
+    def post(self, node: str, statement: PodReport) -> None:
         self._serial += 1
         self._names_serial += self._posted.pop(node, None) is None
         self._posted[node] = (self._serial, statement)
         self._hear(node)
         self._changed.notify()
 
-    async def news(self, node: str, after: str, wait: float) -> News:
+    async def news(self, node: str, after: str, wait: float) -> PodReportUpdate:
         """As soon as there is a statement later than that tag, or when the time has passed."""
         if node in self._posted:
             self._hear(node)
@@ -53,8 +53,8 @@ class Board:
         latest = takewhile(lambda each: each[1][0] > seen, reversed(self._posted.items()))
         later, tag = {name: statement for name, (_, statement) in latest}, f"{self._id}-{self._serial}"
         if names_seen == str(self._names_serial):
-            return News(tag, (), (), later, f"{tag}-{names_seen}", same_names=True)
-        return News(tag, self._members, tuple(self._posted), later, f"{tag}-{self._names_serial}")
+            return PodReportUpdate(tag, (), (), later, f"{tag}-{names_seen}", same_names=True)
+        return PodReportUpdate(tag, self._members, tuple(self._posted), later, f"{tag}-{self._names_serial}")
 
     def _hear(self, node: str) -> None:
         self._heard_at[node] = now()

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from coordinator.server.pod_reports import Board
+from coordinator.server.pod_reports import PodReportTable
 from coordinator.server.replica import Replica
-from coordinator.server.writer import Ledger
+from coordinator.server.writer import FencedWriter
 from kubewire import limits
 from kubewire.api.durations import parse_duration
 from kubewire.api.negotiation import Encoding
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import Resource
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import decode_json
@@ -23,8 +23,8 @@ from kubewire.server import web
 from kubewire.server.listener import Body, json_reply
 from poolapi import protocol
 from poolapi.identity import NODE, PoolIdentity
-from poolapi.pod_reports import STATEMENT_BYTES, Statement
-from poolapi.protocol import Campaign, Fence, MemberStatus, PoolStatus, Report, ResourceStatus, Write
+from poolapi.pod_reports import POD_REPORT_BYTES, PodReport
+from poolapi.protocol import Fence, LeaseRequest, MemberReport, MemberStatus, PoolStatus, ResourceStatus, WriteHeader
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 256 * limits.KIB
@@ -32,21 +32,21 @@ _PIECE = 32 * limits.KIB
 
 
 class PoolApi:
-    def __init__(self, pool: str, replica: Replica, ledger: Ledger) -> None:
-        self._pool, self._replica, self._ledger = pool, replica, ledger
-        self._board = Board(replica)
+    def __init__(self, pool: str, replica: Replica, writer: FencedWriter) -> None:
+        self._pool, self._replica, self._writer = pool, replica, writer
+        self._pod_reports = PodReportTable(replica)
         self._closed = False
 
     def close(self) -> None:
         self._closed = True
-        self._board.close()
+        self._pod_reports.close()
         self._replica.view_changed.notify()
 
-    async def handle(self, request: web.BaseRequest, api: ApiRequest, caller: PoolIdentity) -> web.StreamResponse:
-        route = api.path.removeprefix(protocol.PREFIX)
+    async def handle(self, request: web.BaseRequest, info: RequestInfo, caller: PoolIdentity) -> web.StreamResponse:
+        route = info.path.removeprefix(protocol.PREFIX)
         try:
-            if api.method == "GET":
-                return await _in_pieces(request, json_reply(await self._read(route, api.query, caller.node)))
+            if info.method == "GET":
+                return await _in_pieces(request, json_reply(await self._read(route, info.query, caller.node)))
             if caller.role != NODE:
                 raise forbidden("only a node's certificate may write")
             return json_reply(await self._write(request, route, caller.node))
@@ -66,34 +66,34 @@ class PoolApi:
         except ValueError as error:
             raise bad_request(f"wait: {error}") from None
         if route == "/pods":
-            return await self._board.news(node, query.get("after", ""), wait)
+            return await self._pod_reports.news(node, query.get("after", ""), wait)
         await replica.view_changed.until(lambda: self._closed or replica.tag != query.get("after"), wait)
         brief = "brief" in query and replica.tag == query.get("after")
         return replace(replica.view(), relays=None) if brief else replica.view()
 
     async def _write(self, request: web.BaseRequest, route: str, node: str) -> object:
-        ledger = self._ledger
+        writer = self._writer
         match request.method, route:
             case "PUT", "/member":
-                await ledger.report(node, await _message(request, Report))
+                await writer.report(node, await _message(request, MemberReport))
             case "DELETE", "/member":
-                await ledger.leave(node)
+                await writer.leave(node)
             case "PUT", "/pods":
-                self._board.post(node, await _message(request, Statement, STATEMENT_BYTES))
+                self._pod_reports.post(node, await _message(request, PodReport, POD_REPORT_BYTES))
             case "POST", "/lease":
-                return await ledger.acquire(node, await _message(request, Campaign))
+                return await writer.acquire(node, await _message(request, LeaseRequest))
             case "PUT", "/lease":
-                await ledger.renew(node, await _message(request, Fence))
+                await writer.renew(node, await _message(request, Fence))
             case "DELETE", "/lease":
-                await ledger.release(node, await _message(request, Fence))
+                await writer.release(node, await _message(request, Fence))
             case "POST" | "PUT", _ if route.startswith("/resources/"):
                 try:
                     resource = str(Resource.parse(route.removeprefix("/resources/")))
                 except ValueError as error:
                     raise bad_request(str(error)) from None
                 frames = _frames(request)
-                write = decode_json(await anext(frames, b""), Write)
-                apply = ledger.append if request.method == "POST" else ledger.replace
+                write = decode_json(await anext(frames, b""), WriteHeader)
+                apply = writer.append if request.method == "POST" else writer.replace
                 return await apply(node, resource, write, frames)
             case _:
                 raise no_such_path()
@@ -111,10 +111,10 @@ class PoolApi:
         resources = {
             name: ResourceStatus(
                 view.feed(name),
-                len(copy.served.mirror),
+                len(copy.cacher.mirror),
                 str(copy.head.version),
                 round(now() - copy.changed_at, 1),
-                copy.served.watchers,
+                copy.cacher.watchers,
             )
             for name, copy in sorted(replica.copies.items())
         }

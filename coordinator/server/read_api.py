@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from coordinator.server.replica import Replica
-from coordinator.server.writer import Ledger
+from coordinator.server.writer import FencedWriter
 from kubewire import limits
 from kubewire.api.options import parse_options
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import PROTOBUF_TYPES, ResourceType
 from kubewire.errors import ApiError, expired, no_such_path, too_many_requests, unavailable, version_ahead
 from kubewire.runtime.program import release
 from kubewire.server import web
 from kubewire.server.listener import accept_header, json_reply
-from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.query import Query
 from poolapi.protocol import EPOCH_HEADER, FINGERPRINT_HEADER, FeedState
 
@@ -25,53 +25,53 @@ _STALE = '299 - "no leader is feeding this resource from the cloud, so it may be
 
 
 class ReadApi:
-    def __init__(self, replica: Replica, ledger: Ledger) -> None:
-        self._replica, self._ledger = replica, ledger
+    def __init__(self, replica: Replica, writer: FencedWriter) -> None:
+        self._replica, self._writer = replica, writer
 
-    async def handle(self, request: web.BaseRequest, api: ApiRequest) -> web.StreamResponse:
-        if api.method != "GET":
+    async def handle(self, request: web.BaseRequest, info: RequestInfo) -> web.StreamResponse:
+        if info.method != "GET":
             raise ApiError(405, "MethodNotAllowed", "the coordinator is read-only; send writes to the apiserver")
-        if api.resource is None:
-            return json_reply(self._discovery(api.path.rstrip("/")))
-        query = Query(api, parse_options(api), accept_header(request))
-        resource = str(api.resource)
+        if info.resource is None:
+            return json_reply(self._discovery(info.path.rstrip("/")))
+        query = Query(info, parse_options(info), accept_header(request))
+        resource = str(info.resource)
         epoch = request.headers.get(EPOCH_HEADER)
         if epoch is None:
             await self._ask_leader_for(resource)
 
         copy = self._replica.copies.get(resource)
         if copy is None:
-            raise self._why_missing(api)
-        served = copy.served
-        if api.verb == "watch" and sum(each.served.watchers for each in self._replica.copies.values()) >= MOST_WATCHES:
+            raise self._why_missing(info)
+        cacher = copy.cacher
+        if info.verb == "watch" and sum(each.cacher.watchers for each in self._replica.copies.values()) >= MOST_WATCHES:
             raise too_many_requests(f"the coordinator has reached its limit of {MOST_WATCHES} open watches")
-        if (error := query.out_of_reach(served.mirror)) and error.code == 504:
-            await served.changed.until(lambda: not query.out_of_reach(served.mirror), _CATCH_UP_SECONDS)
-        if epoch is not None and epoch != served.mirror.epoch:
+        if (error := query.out_of_reach(cacher.mirror)) and error.code == 504:
+            await cacher.changed.until(lambda: not query.out_of_reach(cacher.mirror), _CATCH_UP_SECONDS)
+        if epoch is not None and epoch != cacher.mirror.epoch:
             raise expired("the pool is in another epoch")
         if (fingerprint := request.headers.get(FINGERPRINT_HEADER)) and query.options.version:
-            await _require_same_state(served, query.options.version, fingerprint)
+            await _require_same_state(cacher, query.options.version, fingerprint)
         # Hubs learn of a stalled feed from the view, and would pass a warning on to their clients.
         stale = epoch is None and self._feed(resource) is not FeedState.LIVE
-        return await served.serve(request, query, [_STALE] if stale else [])
+        return await cacher.serve(request, query, [_STALE] if stale else [])
 
     def _feed(self, resource: str) -> FeedState:
         return self._replica.view().feed(resource)
 
     async def _ask_leader_for(self, resource: str) -> None:
         if resource in self._replica.view().feeds:
-            await self._ledger.demand(resource)
+            await self._writer.demand(resource)
             await self._replica.view_changed.until(
                 lambda: self._feed(resource) is not FeedState.STARTING, _START_SECONDS
             )
 
-    def _why_missing(self, api: ApiRequest) -> ApiError:
-        state = self._feed(str(api.resource))
+    def _why_missing(self, info: RequestInfo) -> ApiError:
+        state = self._feed(str(info.resource))
         if state is FeedState.STARTING:
-            return too_many_requests(f"the leader is still reading {api.resource} from the cloud")
-        if state is FeedState.DECLINED or (state is FeedState.UNLED and api.resource not in PROTOBUF_TYPES):
+            return too_many_requests(f"the leader is still reading {info.resource} from the cloud")
+        if state is FeedState.DECLINED or (state is FeedState.UNLED and info.resource not in PROTOBUF_TYPES):
             return no_such_path()
-        return unavailable(f"the coordinator has no copy of {api.resource}, and no leader is feeding it")
+        return unavailable(f"the coordinator has no copy of {info.resource}, and no leader is feeding it")
 
     def _discovery(self, path: str) -> dict[str, Any]:
         held = (copy.head.shape.type for copy in self._replica.copies.values())
@@ -99,15 +99,15 @@ class ReadApi:
         raise no_such_path()
 
 
-async def _require_same_state(served: ServedMirror, version: int, fingerprint: str) -> None:
+async def _require_same_state(cacher: Cacher, version: int, fingerprint: str) -> None:
     """After a restore, a hub that slept through it and a leader that never knew the old state can share an epoch."""
-    mirror = served.mirror
+    mirror = cacher.mirror
 
     def same() -> bool:
         return mirror.fingerprint(version).hex() == fingerprint
 
     # A hub that comes from the cloud can be ahead: by an event on its way here, or by a mere bookmark.
-    if not await served.changed.until(lambda: version <= mirror.version or same(), _CATCH_UP_SECONDS):
+    if not await cacher.changed.until(lambda: version <= mirror.version or same(), _CATCH_UP_SECONDS):
         raise version_ahead(version, mirror.version)
     if version >= mirror.floor and not same():
         raise expired(f"the pool's objects at version {version} are not the hub's")

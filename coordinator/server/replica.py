@@ -26,11 +26,11 @@ from coordinator.server.store import (
     prefix_end,
 )
 from coordinator.server.views import make_view
-from kubewire.codec.objects import Entry, make_entry
+from kubewire.codec.objects import CachedObject, parse_object
 from kubewire.errors import ConfigError, WireError
 from kubewire.runtime.tasks import Pacer, Signal, now
-from kubewire.watchcache.cacher import ServedMirror
-from poolapi.protocol import Head, Leader, Report, View, decode_record
+from kubewire.watchcache.cacher import Cacher
+from poolapi.protocol import Leader, MemberReport, PoolView, ResourceHead, decode_record
 
 log = structlog.get_logger()
 
@@ -39,26 +39,26 @@ _RETRY_SECONDS = 1.0
 
 
 @dataclass(slots=True)
-class Copy:
+class ResourceCopy:
     """The pool's copy of one resource."""
 
-    head: Head
-    served: ServedMirror
+    head: ResourceHead
+    cacher: Cacher
     revision: int
     """The store's revision when it was loaded."""
     changed_at: float
     garbage: deque[tuple[int, list[str]]] = field(default_factory=deque)
     """For each event that has left the history: its version, and the records that are then not needed."""
 
-    def apply(self, resource: str, record_type: str, entry: Entry) -> None:
-        for evicted in self.served.mirror.apply(record_type, entry):
+    def apply(self, resource: str, record_type: str, entry: CachedObject) -> None:
+        for evicted in self.cacher.mirror.apply(record_type, entry):
             dead = [evicted.previous, evicted.entry if evicted.type == "DELETED" else None]
             keys = [layout.record_key(resource, self.head.generation, each) for each in dead if each]
             self.garbage.append((evicted.entry.version, keys))
 
-    def move_head(self, head: Head) -> None:
+    def move_head(self, head: ResourceHead) -> None:
         self.head, self.changed_at = head, now()
-        self.served.mirror.advance(head.version)
+        self.cacher.mirror.advance(head.version)
         while self.garbage and self.garbage[0][0] <= head.floor:
             self.garbage.popleft()
 
@@ -71,19 +71,19 @@ class Replica:
         """It has lost its place in the store, and is loading it again."""
         self.store_id = ""
         self.leader: Leader | None = None
-        self.members: dict[str, Report] = {}
-        self.copies: dict[str, Copy] = {}
+        self.members: dict[str, MemberReport] = {}
+        self.copies: dict[str, ResourceCopy] = {}
         self.advanced = Signal()
         """With each commit."""
         self.view_changed = Signal()
         self._demand: set[str] = set()
-        self._view = View("", "", None, (), {}, {}, leader_heard=False)
+        self._view = PoolView("", "", None, (), {}, {}, leader_heard=False)
 
     @property
     def tag(self) -> str:
         return self._view.tag
 
-    def view(self) -> View:
+    def view(self) -> PoolView:
         return replace(self._view, heads={resource: copy.head for resource, copy in self.copies.items()})
 
     async def load(self) -> None:
@@ -138,7 +138,7 @@ class Replica:
             if copy and commit.revision <= copy.revision:
                 continue
             if key == layout.head_key(resource):
-                head = msgspec.json.decode(value, type=Head) if value else None
+                head = msgspec.json.decode(value, type=ResourceHead) if value else None
                 if copy and head and head.generation == copy.head.generation:
                     copy.move_head(head)
                 else:
@@ -146,7 +146,7 @@ class Replica:
                     view_changed = True
             elif copy and value and key.startswith(layout.log_prefix(resource, copy.head.generation)):
                 record_type, raw = decode_record(value)
-                copy.apply(resource, record_type, make_entry(copy.head.shape, raw))
+                copy.apply(resource, record_type, parse_object(copy.head.shape, raw))
         self.revision = commit.revision
         if view_changed:
             self._refresh_view()
@@ -162,7 +162,7 @@ class Replica:
             if value is None:
                 self.members.pop(node, None)
             else:
-                self.members[node] = msgspec.json.decode(value, type=Report)
+                self.members[node] = msgspec.json.decode(value, type=MemberReport)
         elif key.startswith(layout.DEMAND):
             (self._demand.discard if value is None else self._demand.add)(key.removeprefix(layout.DEMAND))
 
@@ -182,15 +182,15 @@ class Replica:
             head, records = None, []
         if head is None:
             if gone := self.copies.pop(resource, None):
-                gone.served.close()
+                gone.cacher.close()
             return
 
         # No `await` from here on: readers see the old state or the new.
         earlier = self.copies.get(resource)
-        served = earlier.served if earlier else ServedMirror(_BOOKMARK_SECONDS)
-        copy = self.copies[resource] = Copy(head, served, stored.revision, now())
+        cacher = earlier.cacher if earlier else Cacher(_BOOKMARK_SECONDS)
+        copy = self.copies[resource] = ResourceCopy(head, cacher, stored.revision, now())
         base = [entry for _, entry in records if entry.version <= head.floor]
-        served.mirror.replace(head.shape, head.epoch, head.floor, base)
+        cacher.mirror.replace(head.shape, head.epoch, head.floor, base)
         for record_type, entry in records[len(base) :]:
             copy.apply(resource, record_type, entry)
         copy.move_head(head)
@@ -204,15 +204,15 @@ class Replica:
 
 async def _read_copy(
     resource: str, stored_head: bytes | None, stored: Range
-) -> tuple[Head | None, list[tuple[str, Entry]]]:
+) -> tuple[ResourceHead | None, list[tuple[str, CachedObject]]]:
     if stored_head is None:
         return None, []
-    head = msgspec.json.decode(stored_head, type=Head)
+    head = msgspec.json.decode(stored_head, type=ResourceHead)
     prefix = layout.log_prefix(resource, head.generation)
     records, pacer = [], Pacer()
     for record in stored.records:
         if record.key.startswith(prefix):
             record_type, raw = decode_record(record.value)
-            records.append((record_type, make_entry(head.shape, raw)))
+            records.append((record_type, parse_object(head.shape, raw)))
             await pacer.breathe()
     return head, records

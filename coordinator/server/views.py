@@ -7,12 +7,16 @@ from collections.abc import Mapping
 
 import msgspec
 
-from poolapi.protocol import NEWEST, FeedState, Leader, Report, View
+from poolapi.protocol import NEWEST, FeedState, Leader, MemberReport, PoolView
 
 
 def make_view(
-    store: str, leader: Leader | None, members: Mapping[str, Report], demand: set[str], generations: Mapping[str, str]
-) -> View:
+    store: str,
+    leader: Leader | None,
+    members: Mapping[str, MemberReport],
+    demand: set[str],
+    generations: Mapping[str, str],
+) -> PoolView:
     """Without the heads, which move with every event."""
     reports = members.values()
     leading = members.get(leader.node) if leader else None
@@ -27,7 +31,7 @@ def make_view(
     for report in reports:
         for name, epoch in report.held.items():
             epochs.setdefault(name, set()).add(epoch)
-    view = View(
+    view = PoolView(
         tag="",
         store=store,
         leader=leader,

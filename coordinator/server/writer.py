@@ -24,9 +24,19 @@ from coordinator.server.store import (
     prefix_end,
 )
 from kubewire import limits
-from kubewire.codec.objects import make_entry
+from kubewire.codec.objects import parse_object
 from kubewire.errors import bad_request, conflict, too_large
-from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, Campaign, Fence, Head, Leader, Report, Write, decode_record
+from poolapi.protocol import (
+    BATCH_EVENTS,
+    SNAPSHOT,
+    Fence,
+    Leader,
+    LeaseRequest,
+    MemberReport,
+    ResourceHead,
+    WriteHeader,
+    decode_record,
+)
 
 _RETIRED_PER_WRITE = 38  # each takes up to two operations
 _TRANSACTION_BYTES = 512 * limits.KIB
@@ -35,14 +45,14 @@ _VISIBLE_SECONDS = 2.0
 _DEMAND_SECONDS = 3600.0  # as long as a watch lasts by default
 
 
-class Ledger:
+class FencedWriter:
     """Raises ApiError: 409 for a writer that is no longer the leader, or whose write would leave a gap."""
 
     def __init__(self, store: Store, replica: Replica) -> None:
         self._store, self._replica = store, replica
         self._member_leases: dict[str, int] = {}
 
-    async def acquire(self, node: str, campaign: Campaign) -> Fence:
+    async def acquire(self, node: str, campaign: LeaseRequest) -> Fence:
         if held := await self._store.get(layout.LEADER):
             raise conflict(f"{msgspec.json.decode(held.value, type=Leader).node} holds the lease")
         store_id = self._replica.store_id
@@ -63,7 +73,7 @@ class Ledger:
         if await self._commit(_fenced(node, fence), [Delete(layout.LEADER)]):
             await self._store.revoke(fence.lease)
 
-    async def report(self, node: str, report: Report) -> None:
+    async def report(self, node: str, report: MemberReport) -> None:
         """The usual one does not queue for the store, or a busy coordinator's members would lapse and all write."""
         members, lease = self._replica.members, self._member_leases.get(node)
         if lease and members.get(node) == report and await self._store.keep_alive(lease):
@@ -97,7 +107,7 @@ class Ledger:
             await self._store.revoke(held.lease)
         return lease
 
-    async def append(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
+    async def append(self, node: str, resource: str, write: WriteHeader, records: AsyncIterator[bytes]) -> ResourceHead:
         head, unchanged = await self._head(resource, write)
         if not head or (head.version, head.epoch, head.shape.encoding) != (
             write.after,
@@ -122,12 +132,16 @@ class Ledger:
         await self._commit_fenced(node, write, [unchanged], operations)
         return head
 
-    async def replace(self, node: str, resource: str, write: Write, records: AsyncIterator[bytes]) -> Head:
+    async def replace(
+        self, node: str, resource: str, write: WriteHeader, records: AsyncIterator[bytes]
+    ) -> ResourceHead:
         """Fills a new generation in several transactions; the last makes it the head."""
         earlier, unchanged = await self._head(resource, write)
         if earlier and earlier.epoch == write.epoch and write.through < earlier.version:
             raise conflict("the write is older than what the coordinator holds")
-        head = Head(secrets.token_hex(8), write.shape, write.epoch, write.after, write.through, write.fence.lease)
+        head = ResourceHead(
+            secrets.token_hex(8), write.shape, write.epoch, write.after, write.through, write.fence.lease
+        )
         # What an upload that failed left behind goes first, and that upload can then never finish.
         upload = HasValue(layout.upload_key(resource), head.generation.encode())
         await self._commit_fenced(
@@ -155,18 +169,18 @@ class Ledger:
                 with contextlib.suppress(StoreError):
                     await self._store.transact([], [Put(layout.PROBE, b"", await self._store.grant(1))])
 
-    async def _head(self, resource: str, write: Write) -> tuple[Head | None, Condition]:
+    async def _head(self, resource: str, write: WriteHeader) -> tuple[ResourceHead | None, Condition]:
         """The head that the write names, and the condition that it has not moved since."""
         if str(write.shape.type.resource) != resource or write.through < write.after:
             raise bad_request("the write names another resource, or ends before it begins")
         record = await self._store.get(layout.head_key(resource))
-        head = msgspec.json.decode(record.value, type=Head) if record else None
+        head = msgspec.json.decode(record.value, type=ResourceHead) if record else None
         if (head.generation if head else "") != write.generation:
             raise conflict("the coordinator holds another generation")
         return head, HasRevision(layout.head_key(resource), record.revision if record else 0)
 
     async def _commit_fenced(
-        self, node: str, write: Write, conditions: list[Condition], operations: list[Operation]
+        self, node: str, write: WriteHeader, conditions: list[Condition], operations: list[Operation]
     ) -> None:
         if not await self._commit([*_fenced(node, write.fence), *conditions], operations):
             raise conflict("the writer is not the leader, or another write came first")
@@ -190,13 +204,13 @@ def _fenced(node: str, fence: Fence) -> list[Condition]:
 
 
 async def _checked(
-    resource: str, head: Head, write: Write, records: AsyncIterator[bytes], *, snapshot: bool
+    resource: str, head: ResourceHead, write: WriteHeader, records: AsyncIterator[bytes], *, snapshot: bool
 ) -> AsyncIterator[Put]:
     """Nothing is stored that the replica could not load again."""
     latest = write.after
     async for record in records:
         record_type, raw = decode_record(record)
-        entry = make_entry(head.shape, raw)
+        entry = parse_object(head.shape, raw)
         if record_type == SNAPSHOT:
             in_order = snapshot and entry.version <= write.after
         else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kubewire import limits
 from kubewire.api.durations import parse_duration
 from kubewire.api.paging import Continuation
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.selectors import (
     FieldRequirement,
     LabelRequirement,
@@ -65,13 +65,13 @@ class ReadOptions:
         return replace(self, unknown=tuple(each for each in self.unknown if each[0].endswith("Selector")))
 
 
-def check_selector_sizes(request: ApiRequest) -> None:
+def check_selector_sizes(request: RequestInfo) -> None:
     for parameter in ("labelSelector", "fieldSelector"):
         if len(request.query.get(parameter, "")) > limits.SELECTOR:
             raise bad_request(f"{parameter} is longer than the limit of {limits.SELECTOR} characters")
 
 
-def parse_options(request: ApiRequest) -> ReadOptions:
+def parse_options(request: RequestInfo) -> ReadOptions:
     """Raises the ApiError that the apiserver answers the request with."""
     check_selector_sizes(request)
     query = request.query
@@ -145,7 +145,7 @@ def _continuation(token: str, version: int | None) -> Continuation | None:
     return continuation
 
 
-def _refuse_contradictions(request: ApiRequest) -> None:
+def _refuse_contradictions(request: RequestInfo) -> None:
     query = request.query
     match, version = query.get("resourceVersionMatch", ""), query.get("resourceVersion", "")
     streams = "sendInitialEvents" in query

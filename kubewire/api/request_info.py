@@ -15,7 +15,7 @@ _DISCARDED_PARAMETER = re.compile(r";|%(?![0-9A-Fa-f]{2})")  # Go's parser leave
 
 
 @dataclass(frozen=True, slots=True)
-class ApiRequest:
+class RequestInfo:
     method: str
     path: str
     query: dict[str, str]
@@ -43,7 +43,7 @@ def _flag(query: dict[str, str], parameter: str) -> bool | None:
     return None if value is None else value.lower() not in ("0", "false")
 
 
-def parse_request(method: str, target: str) -> ApiRequest:
+def parse_request(method: str, target: str) -> RequestInfo:
     """Never fails: what is not understood has no `resource`, or is not `plain`."""
     path, _, raw_query = target.partition("?")
     query: dict[str, str] = {}
@@ -64,7 +64,7 @@ def parse_request(method: str, target: str) -> ApiRequest:
         case ["apis", group, version, *rest] if rest and group:
             pass
         case _:
-            return ApiRequest(method, path, query, verb, plain)
+            return RequestInfo(method, path, query, verb, plain)
 
     legacy_watch = rest[0] == "watch" and len(rest) > 1
     if legacy_watch:
@@ -80,4 +80,4 @@ def parse_request(method: str, target: str) -> ApiRequest:
     elif not name:
         verb = {"get": "list", "delete": "deletecollection"}.get(verb, verb)
     resource = Resource(group, version, plural)
-    return ApiRequest(method, path, query, verb, plain, resource, namespace, name, subresource, legacy_watch)
+    return RequestInfo(method, path, query, verb, plain, resource, namespace, name, subresource, legacy_watch)

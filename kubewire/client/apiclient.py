@@ -14,7 +14,7 @@ from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Request, Response, bearer, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.rest import RestClient
-from kubewire.client.session import Patience, Route, Session
+from kubewire.client.session import Route, Session, Timeouts
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError, describe
 from kubewire.pki.tls import client_context
 from kubewire.runtime.tasks import now
@@ -76,7 +76,7 @@ class ApiClient(RestClient):
             if self._session:
                 self._session.reroute(route)
             else:
-                self._session = Session(route, Patience())
+                self._session = Session(route, Timeouts())
         self._credential = found
 
     async def _send_as_user(self, request: Request) -> Response:

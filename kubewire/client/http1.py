@@ -12,11 +12,11 @@ from kubewire import limits
 from kubewire.client.dial import Channel
 from kubewire.client.messages import Request, Response
 from kubewire.errors import ApiError, LinkError, bad_request
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 
 
 class Http1Connection:
-    def __init__(self, channel: Channel, tasks: Owner, on_free: Callable[[Http1Connection], None]) -> None:
+    def __init__(self, channel: Channel, tasks: TaskOwner, on_free: Callable[[Http1Connection], None]) -> None:
         """`on_free` is called after each exchange, whether or not the connection is still open."""
         self.channel = channel
         self._tasks, self._on_free = tasks, on_free

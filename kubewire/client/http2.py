@@ -20,7 +20,7 @@ from kubewire import limits
 from kubewire.client.dial import Channel
 from kubewire.client.messages import Request, Response
 from kubewire.errors import ApiError, LinkError, bad_request
-from kubewire.runtime.tasks import Owner, Signal, first_of, now
+from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 
 _STREAM_WINDOW = 512 * limits.KIB
 _SMALLEST_WINDOW = 64 * limits.KIB
@@ -145,7 +145,7 @@ class Http2Connection:
     def __init__(
         self,
         channel: Channel,
-        tasks: Owner,
+        tasks: TaskOwner,
         *,
         ping_interval: float,
         ping_patience: float,

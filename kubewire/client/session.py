@@ -13,7 +13,7 @@ from kubewire.client.http1 import Http1Connection
 from kubewire.client.http2 import Http2Connection
 from kubewire.client.messages import Request, Response
 from kubewire.errors import LinkError
-from kubewire.runtime.tasks import Owner, SingleFlight, now
+from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
 
 _IDLE_HTTP1 = 8
 _IDLE_HTTP1_SECONDS = 60.0
@@ -31,7 +31,7 @@ class Route:
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class Timeouts:
     dial: float = 10.0
     ping_interval: float = 10.0
     ping: float = 6.0
@@ -44,10 +44,10 @@ def _speaks_http2(channel: Channel) -> bool:
 class Session:
     """Stays with the server that last answered, and tries the others in order when it does not."""
 
-    def __init__(self, route: Route, patience: Patience, traffic: Traffic | None = None) -> None:
+    def __init__(self, route: Route, patience: Timeouts, traffic: Traffic | None = None) -> None:
         self._patience = patience
         self._traffic = traffic or Traffic()
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         self._dials: SingleFlight[Http2Connection | None] = SingleFlight()
         self._http2: list[Http2Connection] = []
         self._http1: set[Http1Connection] = set()

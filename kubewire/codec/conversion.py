@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from kubewire.api.negotiation import Encoding
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import PROTOBUF_TYPES, Resource
 from kubewire.codec import forms, protobuf
 from kubewire.codec.decoding import split_event
@@ -65,11 +65,11 @@ def _as_json(message: str, raw: bytes) -> Any:
     return protobuf.converter(message)(protobuf.parse_whole(message, raw))
 
 
-async def metadata_reply(body: bytes, encoding: Encoding, api: ApiRequest) -> bytes:
+async def metadata_reply(body: bytes, encoding: Encoding, info: RequestInfo) -> bytes:
     """From the whole objects of a reply that is not a watch. Raises WireError."""
-    if api.verb != "list":
-        return _metadata_object(body, encoding, api)
-    contents, wanted, items, pacer = forms.split_list(body, encoding, api), Form(encoding, METADATA), [], Pacer()
+    if info.verb != "list":
+        return _metadata_object(body, encoding, info)
+    contents, wanted, items, pacer = forms.split_list(body, encoding, info), Form(encoding, METADATA), [], Pacer()
     for item in contents.items:
         items.append(convert(item, contents.form, wanted, ""))
         await pacer.breathe()
@@ -79,7 +79,7 @@ async def metadata_reply(body: bytes, encoding: Encoding, api: ApiRequest) -> by
     return b"".join(forms.join_items(wanted, _METADATA_LAYOUT, metadata, items))
 
 
-async def metadata_events(chunks: AsyncIterator[bytes], encoding: Encoding, api: ApiRequest) -> AsyncIterator[bytes]:
+async def metadata_events(chunks: AsyncIterator[bytes], encoding: Encoding, info: RequestInfo) -> AsyncIterator[bytes]:
     """From a watch of whole objects. Raises WireError."""
     framer = Framer(encoding)
     async for chunk in chunks:
@@ -89,10 +89,10 @@ async def metadata_events(chunks: AsyncIterator[bytes], encoding: Encoding, api:
             except ApiError:
                 yield frame + b"\n" if encoding is Encoding.JSON else len(frame).to_bytes(4) + frame
             else:
-                yield b"".join(encode_event(event_type, [_metadata_object(body, encoding, api)], encoding))
+                yield b"".join(encode_event(event_type, [_metadata_object(body, encoding, info)], encoding))
 
 
-def _metadata_object(body: bytes, encoding: Encoding, api: ApiRequest) -> bytes:
-    contents, wanted = forms.split_object(body, encoding, api), Form(encoding, METADATA)
+def _metadata_object(body: bytes, encoding: Encoding, info: RequestInfo) -> bytes:
+    contents, wanted = forms.split_object(body, encoding, info), Form(encoding, METADATA)
     entry = forms.describe(wanted, convert(contents.items[0], contents.form, wanted, "")).entry
     return b"".join(forms.join_object(wanted, _METADATA_LAYOUT, entry))

@@ -71,7 +71,7 @@ class Listing:
 
 
 @dataclass(frozen=True, slots=True)
-class Stamp:
+class ObjectStamp:
     """The little that can be read from any object without its schema."""
 
     version: int
@@ -148,16 +148,16 @@ def json_item(body: bytes, api_version: str, kind: str) -> bytes:
     return b"{" + body[len(prefix) :] if body.startswith(prefix) else body
 
 
-def item_stamp(item: bytes, encoding: Encoding) -> Stamp:
+def item_stamp(item: bytes, encoding: Encoding) -> ObjectStamp:
     if encoding is Encoding.PROTOBUF:
         meta = protobuf.parse("AnyObject", item).metadata
         version = parse_version(protobuf.text(meta.resourceVersion))
-        return Stamp(version, protobuf.text(meta.uid), meta.HasField("deletionTimestamp"))
+        return ObjectStamp(version, protobuf.text(meta.uid), meta.HasField("deletionTimestamp"))
     found = decode_json(item, _Object).metadata
-    return Stamp(parse_version(found.resource_version), found.uid, found.deletion_timestamp is not None)
+    return ObjectStamp(parse_version(found.resource_version), found.uid, found.deletion_timestamp is not None)
 
 
-def object_stamp(body: bytes, encoding: Encoding) -> Stamp:
+def object_stamp(body: bytes, encoding: Encoding) -> ObjectStamp:
     """Raises WireError if the body is not an object with a version: a Status, for one."""
     if encoding is Encoding.PROTOBUF:
         _, kind, body = open_envelope(body)

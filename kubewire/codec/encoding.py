@@ -12,7 +12,7 @@ from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import PROTOBUF_TYPES
 from kubewire.codec import protobuf
-from kubewire.codec.objects import Entry, Shape, item_bytes
+from kubewire.codec.objects import CachedObject, Shape, item_bytes
 from kubewire.errors import ApiError
 
 MAGIC = b"k8s\0"
@@ -63,7 +63,7 @@ def _typed(api_version: str, kind: str, item: bytes, encoding: Encoding) -> Piec
     return [json_type_prefix(api_version, kind), memoryview(item)[1:]]
 
 
-def encode_object(shape: Shape, entry: Entry, encoding: Encoding) -> Pieces:
+def encode_object(shape: Shape, entry: CachedObject, encoding: Encoding) -> Pieces:
     item = item_bytes(shape, entry, encoding)
     if entry.self_describing:
         return [item]

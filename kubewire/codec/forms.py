@@ -13,12 +13,12 @@ import msgspec
 from msgspec import Raw
 
 from kubewire.api.negotiation import Encoding, media_ranges
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import Resource, ResourceType
 from kubewire.codec import protobuf
 from kubewire.codec.decoding import json_item, open_envelope
 from kubewire.codec.encoding import INITIAL_EVENTS_END, Pieces, encode_list, encode_object
-from kubewire.codec.objects import Entry, Shape, decode_json, parse_version
+from kubewire.codec.objects import CachedObject, Shape, decode_json, parse_version
 from kubewire.errors import WireError
 
 META = "meta.k8s.io/v1"
@@ -97,7 +97,7 @@ class Contents:
 
 @dataclass(frozen=True, slots=True)
 class Described:
-    entry: Entry
+    entry: CachedObject
     uid: str
     ends_initial_events: bool
 
@@ -131,31 +131,31 @@ class _Row(msgspec.Struct):
     object: _Object
 
 
-def accepted(accept: str, api: ApiRequest) -> list[Form]:
+def accepted(accept: str, info: RequestInfo) -> list[Form]:
     """The forms that this client takes, the best first."""
     forms = []
     for encoding, parameters in media_ranges(accept):
         of_meta = (parameters.get("g"), parameters.get("v")) == ("meta.k8s.io", "v1")
-        view = _view(META, parameters.get("as", ""), api) if of_meta else None
+        view = _view(META, parameters.get("as", ""), info) if of_meta else None
         if encoding and (view or not parameters):
             forms.append(Form(encoding, view or ""))
     return list(dict.fromkeys(forms))
 
 
-def _view(api_version: str, kind: str, api: ApiRequest) -> str | None:
+def _view(api_version: str, kind: str, info: RequestInfo) -> str | None:
     if not api_version.startswith("meta.k8s.io/"):
         return None if kind == "Status" or not kind else ""
     if api_version == META and kind.startswith("PartialObjectMetadata"):
         return METADATA
     return (
-        _TABLE_VIEWS.get(api.query.get("includeObject") or "Metadata")
+        _TABLE_VIEWS.get(info.query.get("includeObject") or "Metadata")
         if (api_version, kind) == (META, "Table")
         else None
     )
 
 
-def _form(encoding: Encoding, api_version: str, kind: str, api: ApiRequest) -> Form:
-    view = _view(api_version, kind, api)
+def _form(encoding: Encoding, api_version: str, kind: str, info: RequestInfo) -> Form:
+    view = _view(api_version, kind, info)
     if view is None or (view in _TABLE_VIEWS.values() and encoding is not Encoding.JSON):
         raise WireError(f"a {kind[:60]} of {api_version[:60]} has no objects that can be told apart")
     return Form(encoding, view)
@@ -178,7 +178,7 @@ def _split_table(form: Form, body: bytes) -> Contents:
     return Contents(form, layout, rows, table.metadata.resource_version, table.metadata.continuation)
 
 
-def split_list(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
+def split_list(body: bytes, encoding: Encoding, info: RequestInfo) -> Contents:
     """Raises WireError."""
     if encoding is Encoding.PROTOBUF:
         api_version, list_kind, raw = open_envelope(body)
@@ -193,14 +193,14 @@ def split_list(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
         version, continuation = found.metadata.resource_version, found.metadata.continuation
         items = _JsonItems(found.items or [])
         kind = decode_json(items[0], _Object).kind if items else ""  # a custom resource's list can have any name
-    form = _form(encoding, api_version, list_kind, api)
+    form = _form(encoding, api_version, list_kind, info)
     if form.is_table:
         return _split_table(form, _on_one_line(body))
     layout = Layout(api_version, kind or list_kind.removesuffix("List"), list_kind)
     return Contents(form, layout, items, version, continuation)
 
 
-def split_object(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
+def split_object(body: bytes, encoding: Encoding, info: RequestInfo) -> Contents:
     """For the reply to a get, or an event's object. Raises WireError."""
     if encoding is Encoding.PROTOBUF:
         api_version, kind, body = open_envelope(body)
@@ -208,7 +208,7 @@ def split_object(body: bytes, encoding: Encoding, api: ApiRequest) -> Contents:
         body = _on_one_line(body.strip())
         found: _Object = decode_json(body, _Object)
         api_version, kind = found.api_version, found.kind
-    form = _form(encoding, api_version, kind, api)
+    form = _form(encoding, api_version, kind, info)
     if form.is_table:
         return _split_table(form, body)
     item = json_item(body, api_version, kind) if form == Form(Encoding.JSON) else body
@@ -233,11 +233,11 @@ def describe(form: Form, item: bytes) -> Described:
         marked = INITIAL_EVENTS_END in (found.annotations or ())
     version = parse_version(found.resource_version)
     return Described(
-        Entry(found.namespace, found.name, version, found.labels or {}, {}, item, typed), found.uid, marked
+        CachedObject(found.namespace, found.name, version, found.labels or {}, {}, item, typed), found.uid, marked
     )
 
 
-def join_list(form: Form, layout: Layout, metadata: dict[str, Any], entries: list[Entry]) -> Pieces:
+def join_list(form: Form, layout: Layout, metadata: dict[str, Any], entries: list[CachedObject]) -> Pieces:
     return join_items(form, layout, metadata, [entry.raw for entry in entries])
 
 
@@ -250,7 +250,7 @@ def join_items(form: Form, layout: Layout, metadata: dict[str, Any], items: list
     return [msgspec.json.encode(table)[:-1] + b',"rows":[', *rows, b"]}"]
 
 
-def join_object(form: Form, layout: Layout, entry: Entry) -> Pieces:
+def join_object(form: Form, layout: Layout, entry: CachedObject) -> Pieces:
     if form.is_table:
         return join_list(form, layout, {"resourceVersion": str(entry.version)}, [entry])
     return encode_object(layout.shape(form, namespaced=True), entry, form.encoding)

@@ -29,7 +29,7 @@ class Shape(msgspec.Struct, frozen=True):
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
-class Entry:
+class CachedObject:
     namespace: str
     name: str
     version: int
@@ -45,10 +45,10 @@ class Entry:
     def key(self) -> str:
         return key_of(self.namespace, self.name)
 
-    def with_raw(self, raw: bytes, version: int = 0) -> Entry:
+    def with_raw(self, raw: bytes, version: int = 0) -> CachedObject:
         """For other bytes in which selectors would find the same."""
         version = version or self.version
-        return Entry(self.namespace, self.name, version, self.labels, self.fields, raw, self.self_describing)
+        return CachedObject(self.namespace, self.name, version, self.labels, self.fields, raw, self.self_describing)
 
     def field(self, path: str) -> str:
         if path == "metadata.name":
@@ -91,7 +91,7 @@ class _Object(msgspec.Struct):
 _NO_FIELDS: Mapping[str, str] = {}
 
 
-def make_entry(shape: Shape, raw: bytes) -> Entry:
+def parse_object(shape: Shape, raw: bytes) -> CachedObject:
     """Raises WireError, or UnknownFieldError for protobuf that could not be converted whole."""
     resource = shape.type.resource
     paths = [(path, *path.split(".")) for path in indexed_fields(resource)]
@@ -101,7 +101,7 @@ def make_entry(shape: Shape, raw: bytes) -> Entry:
         parsed = protobuf.parse_whole(PROTOBUF_TYPES[resource].kind, raw)
         meta = parsed.metadata
         fields = {path: protobuf.text(getattr(getattr(parsed, part), leaf)) for path, part, leaf in paths}
-        return Entry(
+        return CachedObject(
             sys.intern(protobuf.text(meta.namespace)),
             protobuf.text(meta.name),
             parse_version(protobuf.text(meta.resourceVersion)),
@@ -118,7 +118,7 @@ def make_entry(shape: Shape, raw: bytes) -> Entry:
         path: decode_json(decode_json(getattr(found, part), dict[str, msgspec.Raw]).get(leaf, b'""'), str)
         for path, part, leaf in paths
     }
-    return Entry(
+    return CachedObject(
         sys.intern(found.metadata.namespace),
         found.metadata.name,
         parse_version(found.metadata.resource_version),
@@ -133,7 +133,7 @@ def _interned(labels: dict[str, str]) -> Mapping[str, str]:
     return {sys.intern(key): value for key, value in labels.items()} or _NO_FIELDS
 
 
-def item_bytes(shape: Shape, entry: Entry, encoding: Encoding) -> bytes:
+def item_bytes(shape: Shape, entry: CachedObject, encoding: Encoding) -> bytes:
     """The entry as a list item. A conversion is made once and kept."""
     if encoding is shape.encoding:
         return entry.raw
@@ -143,7 +143,7 @@ def item_bytes(shape: Shape, entry: Entry, encoding: Encoding) -> bytes:
     return entry.converted
 
 
-def restamped(shape: Shape, entry: Entry, version: int) -> Entry:
+def restamped(shape: Shape, entry: CachedObject, version: int) -> CachedObject:
     """The same object under another resourceVersion."""
     if shape.encoding is Encoding.PROTOBUF:
         parsed = protobuf.parse(shape.type.kind, entry.raw)

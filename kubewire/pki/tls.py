@@ -83,7 +83,7 @@ def check_end(end: float, now: float) -> None:
         raise error
 
 
-class ChangingContext:
+class ReloadableContext:
     """Lets a listener on `front` change its certificate and CAs without closing."""
 
     def __init__(self) -> None:

@@ -11,13 +11,13 @@ import msgspec
 from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.client.messages import Response
 from kubewire.client.rest import RestClient
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.errors import ApiError, WireError, no_such_path
 from kubewire.mirror import Mirror
 from kubewire.reflector import cluster_history
 from kubewire.reflector.cluster_history import Finding, Witness, present_version
 from kubewire.reflector.metadata import list_metadata
-from kubewire.reflector.reflector import Feed, Position
+from kubewire.reflector.reflector import Reflector, SourcePosition
 
 REFUSALS = (403, 404, 405)
 
@@ -33,7 +33,7 @@ class _Discovery(msgspec.Struct):
     resources: list[_Described]
 
 
-class CloudSource:
+class ApiserverSource:
     distant = True
 
     def __init__(self, cloud: RestClient, resource: Resource, on_restore: Callable[[], None] = lambda: None) -> None:
@@ -53,7 +53,7 @@ class CloudSource:
         self._listing_floor = floor
         return release
 
-    async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
+    async def accept_list(self, entries: list[CachedObject], mirror: Mirror) -> None:
         self._known_floor = self._listing_floor
 
     async def _release(self) -> str:
@@ -62,7 +62,7 @@ class CloudSource:
         except ApiError:
             return ""
 
-    async def locate(self, mirror: Mirror) -> Position:
+    async def locate(self, mirror: Mirror) -> SourcePosition:
         # A watch from a version that the cloud has not reached would wait in silence, so look first.
         resource_type, reached = await self._discover(), mirror.version
         uid, version = await self._identify_cluster()
@@ -70,10 +70,10 @@ class CloudSource:
             # It may only be that somebody has deleted that Service, so this says nothing of what else is held.
             if mirror.shape and mirror.epoch:
                 mirror.end_epoch()
-            return Position(resource_type, uid, version, is_cloud=True)
+            return SourcePosition(resource_type, uid, version, is_cloud=True)
         if version < reached and await present_version(self._cloud, self._resource.path) < reached:
             self.note_restore(mirror)
-        return Position(resource_type, mirror.epoch_for_list(), version, is_cloud=True)
+        return SourcePosition(resource_type, mirror.epoch_for_list(), version, is_cloud=True)
 
     def note_restore(self, mirror: Mirror) -> None:
         """It is remembered, because the evidence may be gone by the time that a list succeeds."""
@@ -121,27 +121,27 @@ class CloudSource:
         if lost or not await self.has_reached(mirror.version):
             self.note_restore(mirror)
 
-    async def require_present_history(self, entries: Iterable[Entry]) -> None:
+    async def require_present_history(self, entries: Iterable[CachedObject]) -> None:
         """For objects from a go-between, which may itself have been cut off during a restore. Raises WireError."""
         newest = self._witness(entries)
         if newest and await cluster_history.examine(self._cloud, newest) is Finding.LOST:
             raise WireError("it holds objects from before the cluster was restored")
 
-    async def feed(self, feed: Feed, until_started: Callable[[], Awaitable[None]] | None) -> None:
+    async def feed(self, reflector: Reflector, until_started: Callable[[], Awaitable[None]] | None) -> None:
         """As `Feed.follow`. With `until_started` a refusal is tried again: a starting apiserver refuses too much."""
         try:
-            await feed.follow(self)
+            await reflector.follow(self)
         except ApiError as error:
             if error.code not in REFUSALS or not until_started:
                 raise
             await until_started()
-            await feed.follow(self)
+            await reflector.follow(self)
 
     async def has_reached(self, version: int) -> bool:
         """False means that the cluster was restored from a backup made before that version."""
         return await present_version(self._cloud, self._resource.path) >= version
 
-    def _witness(self, entries: Iterable[Entry]) -> Witness | None:
+    def _witness(self, entries: Iterable[CachedObject]) -> Witness | None:
         newest = max(entries, key=attrgetter("version"), default=None)
         return Witness(self._resource, newest.namespace, newest.name, newest.version) if newest else None
 

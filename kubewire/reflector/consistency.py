@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 
 from kubewire.api.resources import Resource
 from kubewire.client.rest import RestClient
-from kubewire.codec.objects import Entry, key_of
+from kubewire.codec.objects import CachedObject, key_of
 from kubewire.errors import PEER_ERRORS, expired
 from kubewire.mirror import Mirror
 from kubewire.reflector.cluster_history import present_version
 from kubewire.reflector.metadata import MetadataList, collection_path, list_metadata, named, watch_metadata
-from kubewire.runtime.tasks import Owner, Signal, SingleFlight, first_of, now
+from kubewire.runtime.tasks import Signal, SingleFlight, TaskOwner, first_of, now
 
 BOOKMARK_WATCH_SECONDS = 3
 """The apiserver sends a bookmark 2 s before a watch's timeout, and none if the timeout is shorter than this."""
@@ -43,7 +43,7 @@ class Span:
             return Span()
         return self if self == other else Span(self.namespace)
 
-    def entries(self, mirror: Mirror) -> list[Entry]:
+    def entries(self, mirror: Mirror) -> list[CachedObject]:
         if self.name:
             return list(filter(None, [mirror.get(key_of(self.namespace, self.name))]))
         state = mirror.snapshot()
@@ -81,7 +81,7 @@ class _Round:
     proof: asyncio.Task[Proof | None] = field(init=False)
 
 
-class Prover:
+class FreshnessProver:
     """Gets proofs for one mirror. Readers that wait at the same time share one."""
 
     def __init__(self, cloud: RestClient, resource: Resource, mirror: Mirror, changed: Signal) -> None:
@@ -95,7 +95,7 @@ class Prover:
         self._gets_bookmarks = False
         self._no_watch_until = float("-inf")
         """A watch that had no bookmark may only have met an apiserver's shutdown, so another is tried later."""
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
 
     def cancel(self) -> None:
         """Readers that are waiting get no proof."""

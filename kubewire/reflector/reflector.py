@@ -14,7 +14,7 @@ from kubewire.api.negotiation import EITHER, Encoding
 from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.client.messages import Response
 from kubewire.codec.decoding import decode_event, decode_list, item_stamp
-from kubewire.codec.objects import Entry, Shape, make_entry
+from kubewire.codec.objects import CachedObject, Shape, parse_object
 from kubewire.errors import ApiError, LinkError, UnknownFieldError, WireError, expired
 from kubewire.mirror import Mirror
 from kubewire.reflector.consistency import BOOKMARK_WATCH_SECONDS
@@ -26,11 +26,11 @@ log = structlog.get_logger()
 
 _RENEWAL_SECONDS = 5.0
 _SMALL_LIST = 128 * limits.KIB
-_Listed = tuple[Shape, int, list[Entry]]
+_Listed = tuple[Shape, int, list[CachedObject]]
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
+class SourcePosition:
     """Where a source stands, just before it is read."""
 
     type: ResourceType
@@ -44,7 +44,7 @@ class Source(Protocol):
     distant: bool
     """Whether its bytes cross the link, and so are worth saving."""
 
-    async def locate(self, mirror: Mirror) -> Position:
+    async def locate(self, mirror: Mirror) -> SourcePosition:
         """An epoch or a type other than the mirror's means that the mirror cannot be resumed."""
 
     async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
@@ -53,14 +53,14 @@ class Source(Protocol):
     async def begin_list(self) -> str:
         """Called before a list. Returns the release of the apiserver whose objects these are."""
 
-    async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
+    async def accept_list(self, entries: list[CachedObject], mirror: Mirror) -> None:
         """Called before the mirror takes a list. Raises to refuse it."""
 
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
         """A successful reply, or an ApiError. A watch comes with the fingerprint of the state that it continues."""
 
 
-class Feed:
+class Reflector:
     """One mirror's reader. It can be given a different source each time, and resumes where it was."""
 
     def __init__(
@@ -101,13 +101,13 @@ class Feed:
         """Lists, whatever the mirror holds."""
         await self._fill(source, await source.locate(self.mirror))
 
-    def _continues(self, position: Position) -> bool:
+    def _continues(self, position: SourcePosition) -> bool:
         shape = self.mirror.shape
         return bool(
             shape and self.mirror.continues(position.epoch) and position.type == shape.type and not self.must_list
         )
 
-    async def _fill(self, source: Source, position: Position) -> None:
+    async def _fill(self, source: Source, position: SourcePosition) -> None:
         release, began = await source.begin_list(), now()
 
         async def get(target: str, accept: str) -> Response:
@@ -177,7 +177,7 @@ class Feed:
     def _target(self, **parameters: object) -> str:
         return f"{self.resource.path}?{urlencode(parameters | self._selection)}".removesuffix("?")
 
-    async def _list(self, get: Get, position: Position, release: str) -> _Listed:
+    async def _list(self, get: Get, position: SourcePosition, release: str) -> _Listed:
         # No version and no limit: the latest state, in one gzipped body. Small pages would not be gzipped.
         accept = Encoding.JSON.value if self.json_only else EITHER
         with await get(self._target(), accept) as reply:
@@ -185,7 +185,7 @@ class Feed:
         shape = Shape(position.type, reply.encoding, listing.kind, tuple(reply.header_values("warning")), release)
         entries, pacer = [], Pacer()
         for item in listing.items:
-            entries.append(make_entry(shape, item))
+            entries.append(parse_object(shape, item))
             await pacer.breathe()
         return shape, listing.version, entries
 
@@ -202,7 +202,7 @@ class Feed:
         found = await relist(self.mirror, get)
         return found and (shape, *found)
 
-    def swap(self, shape: Shape, position: Position, version: int, entries: list[Entry]) -> None:
+    def swap(self, shape: Shape, position: SourcePosition, version: int, entries: list[CachedObject]) -> None:
         mirror, epoch = self.mirror, position.epoch
         if mirror.continues(epoch):
             if version < mirror.version:
@@ -260,7 +260,7 @@ class Feed:
                 if event_type == "BOOKMARK":
                     mirror.advance(item_stamp(item, shape.encoding).version)
                 else:
-                    mirror.apply(event_type, make_entry(shape, item))
+                    mirror.apply(event_type, parse_object(shape, item))
             self.set_live(self.live or mirror.version >= live_at)
 
     async def _until_restart(self, seconds: int) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 from kubewire import limits
 from kubewire.client.messages import Response
 from kubewire.codec.decoding import METADATA_ONLY, decode_list
-from kubewire.codec.objects import Entry, Shape, make_entry
+from kubewire.codec.objects import CachedObject, Shape, parse_object
 from kubewire.errors import ApiError
 from kubewire.mirror import Mirror
 from kubewire.reflector.metadata import ObjectMeta, collection_path, named, parse_metadata_list
@@ -28,7 +28,7 @@ _FETCH_OVERHEAD = 500
 _GZIP_RATIO = 4  # a whole list is gzipped, and single objects are not
 
 
-async def relist(mirror: Mirror, get: Get) -> tuple[int, list[Entry]] | None:
+async def relist(mirror: Mirror, get: Get) -> tuple[int, list[CachedObject]] | None:
     """The cloud's version and its objects then; None if a whole list is the better way."""
     shape = mirror.shape
     assert shape
@@ -64,7 +64,7 @@ async def relist(mirror: Mirror, get: Get) -> tuple[int, list[Entry]] | None:
     return listing.version, kept
 
 
-async def _fetch(shape: Shape, wanted: ObjectMeta, version: int, get: Get) -> Entry | None:
+async def _fetch(shape: Shape, wanted: ObjectMeta, version: int, get: Get) -> CachedObject | None:
     """As a list of one at the exact version. A plain get could be newer than the others."""
     query = urlencode(named(wanted.name) | {"resourceVersion": version, "resourceVersionMatch": "Exact"})
     try:
@@ -76,5 +76,5 @@ async def _fetch(shape: Shape, wanted: ObjectMeta, version: int, get: Get) -> En
         if error.code == 429:
             raise
         return None
-    entry = make_entry(shape, items[0]) if len(items) == 1 else None
+    entry = parse_object(shape, items[0]) if len(items) == 1 else None
     return entry if entry and entry.version == wanted.version else None

@@ -11,7 +11,7 @@ def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)  # also counts a suspension
 
 
-def when(moment: float) -> str:
+def rfc3339(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 

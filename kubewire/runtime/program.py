@@ -17,7 +17,7 @@ import uvloop
 from kubewire.errors import ConfigError
 from kubewire.runtime import footprint, systemd
 from kubewire.runtime.logs import held_logs, journal_prefix
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from kubewire.version import VERSION
 
 BAD_INPUT = 2
@@ -42,7 +42,7 @@ def run_command(name: str, command: Callable[[Sequence[str]], int], arguments: S
         return 128 + signal.SIGINT
 
 
-class Essentials(Owner):
+class EssentialTasks(TaskOwner):
     """Tasks that a daemon cannot do without. If one ends, so does the daemon, and its supervisor restarts it."""
 
     def __init__(self, stop: asyncio.Event) -> None:
@@ -60,12 +60,12 @@ class Essentials(Owner):
             self._stop.set()
 
 
-def run_daemon(service: Callable[[Essentials], AbstractAsyncContextManager[object]]) -> int:
+def run_daemon(service: Callable[[EssentialTasks], AbstractAsyncContextManager[object]]) -> int:
     """Keeps the service entered until SIGTERM or SIGINT. Returns the exit code."""
 
     async def run() -> int:
         stop = asyncio.Event()
-        essentials = Essentials(stop)
+        essentials = EssentialTasks(stop)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with AsyncExitStack() as stack:

@@ -9,29 +9,29 @@ from collections.abc import Callable, Iterator
 import structlog
 
 from kubewire.errors import unavailable
-from kubewire.runtime.tasks import Owner, Signal
+from kubewire.runtime.tasks import Signal, TaskOwner
 
 log = structlog.get_logger()
 
-Work = Iterator[None]
+Steps = Iterator[None]
 """It yields wherever it may be interrupted."""
 
 # A request takes several turns of the loop, and waits for a slice in each.
 _SLICE_SECONDS = 0.002
 
 
-class Chore:
+class SlicedJob:
     """Bringing one thing up to date. A run is never abandoned, so each ends however often another is asked for."""
 
-    def __init__(self, tasks: Owner) -> None:
+    def __init__(self, tasks: TaskOwner) -> None:
         self._tasks = tasks
-        self._work: Work | None = None
-        self._next: Callable[[], Work] | None = None
+        self._work: Steps | None = None
+        self._next: Callable[[], Steps] | None = None
         self._asked = self._begun = self._finished = 0
         self._failed = False
         self._ended = Signal()
 
-    def ask(self, plan: Callable[[], Work]) -> None:
+    def ask(self, plan: Callable[[], Steps]) -> None:
         """In place of any that has not begun. Short work is done by the time this returns."""
         self._next, self._asked = plan, self._asked + 1
         if self._work is None and self._slice():

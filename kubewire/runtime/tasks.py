@@ -14,7 +14,7 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
-class Owner:
+class TaskOwner:
     """Holds background tasks, so that none is lost, fails unheard or outlives `close`."""
 
     def __init__(self) -> None:

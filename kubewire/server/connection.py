@@ -10,7 +10,7 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from kubewire import limits
 from kubewire.server import web
-from kubewire.server.memory_budget import CROWD
+from kubewire.server.memory_budget import CLIENT_MEMORY
 
 _ORDINARY_REQUEST = 16 * limits.KIB
 _LARGEST_HEAD = limits.REQUEST_LINE + limits.HEADERS_TOTAL + limits.KIB
@@ -46,7 +46,7 @@ class MeteredConnection(web.RequestHandler, ABC):
         self._account()
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        CROWD.release(self._dismiss)
+        CLIENT_MEMORY.release(self._dismiss)
         self._socket = None
         super().connection_lost(exc)
 
@@ -74,7 +74,7 @@ class MeteredConnection(web.RequestHandler, ABC):
     async def _handle_request(self, request: web.BaseRequest, *rest: Any) -> Any:
         self._received -= self._earlier or 0
         self._answering, self._body, self._head, self._earlier = request, request.content, 0, None
-        CROWD.release(self._dismiss)  # each request joins the line at its end
+        CLIENT_MEMORY.release(self._dismiss)  # each request joins the line at its end
         self._account()
         try:
             return await super()._handle_request(request, *rest)
@@ -90,13 +90,13 @@ class MeteredConnection(web.RequestHandler, ABC):
         request, size = self._answering, self._own_size + self._stalled
         if request is not None:
             if not self._stalled and self._received <= _ORDINARY_REQUEST and request.content.is_eof():
-                CROWD.release(self._dismiss)
+                CLIENT_MEMORY.release(self._dismiss)
                 return
             size += _UNFINISHED_REQUEST
         # What goes past these is streamed or thrown away. The rest is held as it came, and once more as it is used.
         kept = _LARGEST_HEAD + (limits.WATCH_EVENT if request is not None or self._messages else 0)
         resting = self._answered and request is None and not (self._received or self._stalled)
-        CROWD.hold(self._dismiss, size + 2 * min(self._received, kept), resting=resting)
+        CLIENT_MEMORY.hold(self._dismiss, size + 2 * min(self._received, kept), resting=resting)
 
     def _dismiss(self) -> None:
         # No Status: a reply may have begun, or a write may have been passed on.

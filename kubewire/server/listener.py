@@ -58,7 +58,7 @@ def abort(request: web.BaseRequest) -> None:
         request.transport.abort()
 
 
-class Outlet:
+class DirectWriter:
     """Writes to a streamed reply with no `await`, between two of aiohttp's own writes."""
 
     def __init__(self, request: web.BaseRequest) -> None:

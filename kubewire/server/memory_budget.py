@@ -18,22 +18,22 @@ _WARN_SECONDS = 10.0
 _LARGE = limits.MIB
 _UNWIND_SECONDS = 0.01
 
-Dismiss = Callable[[], object]
+CloseClient = Callable[[], object]
 """Closes a client's connection, and is also what the client is known by."""
 
 
-class Crowd:
+class ClientMemoryBudget:
     """Whoever has held memory for longest goes. To refuse the newest would let a few clients lock out the rest."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.size = limit, 0
-        self._held: dict[Dismiss, int] = {}
-        self._others: OrderedDict[Dismiss, None] = OrderedDict()
-        self._resting: OrderedDict[Dismiss, int] = OrderedDict()
+        self._held: dict[CloseClient, int] = {}
+        self._others: OrderedDict[CloseClient, None] = OrderedDict()
+        self._resting: OrderedDict[CloseClient, int] = OrderedDict()
         self._resting_size = 0
         self._dismissed, self._quiet_until, self._uncollected = 0, 0.0, 0
 
-    def hold(self, client: Dismiss, size: int, *, resting: bool = False) -> None:
+    def hold(self, client: CloseClient, size: int, *, resting: bool = False) -> None:
         """In place of what it held before. It keeps its place in the line.
 
         Those `resting` between two requests are spared while they hold under half: to connect again, they would have
@@ -53,7 +53,7 @@ class Crowd:
             self._note_dismissal()
             dismiss()
 
-    def release(self, client: Dismiss) -> None:
+    def release(self, client: CloseClient) -> None:
         self._others.pop(client, None)
         self._resting_size -= self._resting.pop(client, 0)
         self._take_off(self._held.pop(client, 0))
@@ -78,5 +78,5 @@ class Crowd:
             )
 
 
-CROWD = Crowd(limits.CROWD)
+CLIENT_MEMORY = ClientMemoryBudget(limits.CLIENT_MEMORY)
 """Of all this process's ports."""

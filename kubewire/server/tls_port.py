@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kubewire import limits
-from kubewire.runtime.tasks import Owner
-from kubewire.server.memory_budget import CROWD
+from kubewire.runtime.tasks import TaskOwner
+from kubewire.server.memory_budget import CLIENT_MEMORY
 
 BACKLOG = 1024
 _ACCEPTS_A_TURN = 16
@@ -25,7 +25,7 @@ class TlsPort:
     def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext, seconds: float = 60.0) -> None:
         """`seconds` is how long a handshake may take."""
         self._protocol, self._tls, self._seconds = protocol, tls, seconds
-        self._loop, self._tasks = asyncio.get_running_loop(), Owner()
+        self._loop, self._tasks = asyncio.get_running_loop(), TaskOwner()
         self._listeners: list[socket.socket] = []
         self._handshakes: set[asyncio.Task[None]] = set()
 
@@ -87,11 +87,11 @@ class TlsPort:
                 )
 
         def end(task: asyncio.Task[None]) -> None:
-            CROWD.release(task.cancel)
+            CLIENT_MEMORY.release(task.cancel)
             self._handshakes.discard(task)
             if not handed_over:
                 connection.close()
 
         self._handshakes.add(handshake := self._tasks.spawn(shake_hands()))
         handshake.add_done_callback(end)
-        CROWD.hold(handshake.cancel, limits.TLS_CONNECTION)
+        CLIENT_MEMORY.hold(handshake.cancel, limits.TLS_CONNECTION)

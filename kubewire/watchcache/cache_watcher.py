@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from kubewire.api.negotiation import Encoding
 from kubewire.api.options import ReadOptions
 from kubewire.codec.encoding import BATCH, Pieces, encode_bookmark, encode_event, encode_object, encode_status, grouped
-from kubewire.codec.objects import Entry, Shape, restamped
+from kubewire.codec.objects import CachedObject, Shape, restamped
 from kubewire.errors import ApiError, earlier_epoch, expired
 from kubewire.runtime.tasks import Pacer, now
-from kubewire.watchcache.fanout import Step
+from kubewire.watchcache.fanout import EventBatch
 from kubewire.watchcache.query import Query
-from kubewire.watchcache.views import View
+from kubewire.watchcache.views import TransformedView
 
 if TYPE_CHECKING:
-    from kubewire.server.listener import Outlet
-    from kubewire.watchcache.cacher import ServedMirror
+    from kubewire.server.listener import DirectWriter
+    from kubewire.watchcache.cacher import Cacher
 
 _DEFAULT_WATCH_SECONDS = (1800, 3600)
 _LAST_BOOKMARK_LEAD = 2.0
@@ -38,22 +38,22 @@ def _some_of(keys: set[str]) -> list[str]:
     return sorted(keys.pop() for _ in range(min(len(keys), _CORRECTIONS_AT_ONCE)))
 
 
-class Watch:
+class CacheWatcher:
     """One watcher. Its start is fixed when it is made, before anything can change the mirror."""
 
     def __init__(
         self,
-        served: ServedMirror,
+        cacher: Cacher,
         shape: Shape,
         query: Query,
         encoding: Encoding,
-        view: Callable[[], View],
-        outlet: Outlet | None = None,
+        view: Callable[[], TransformedView],
+        direct_writer: DirectWriter | None = None,
     ) -> None:
-        """What goes to `outlet` while the watch waits is not among its `batches`."""
-        mirror, options = served.mirror, query.options
-        self._served, self._shape, self._query, self._encoding = served, shape, query, encoding
-        self._epoch, self._view, self._outlet = mirror.epochs_begun, view, outlet
+        """What goes to `direct_writer` while the watch waits is not among its `batches`."""
+        mirror, options = cacher.mirror, query.options
+        self._cacher, self._shape, self._query, self._encoding = cacher, shape, query, encoding
+        self._epoch, self._view, self._direct_writer = mirror.epochs_begun, view, direct_writer
         self._asks = frozenset([(query.selection, encoding)])  # which, unlike a tuple, keeps its hash
         self._initial = view().show_all(query.page(mirror).entries) if options.initial_events else []
         self._cursor = mirror.version if options.initial_events else options.version or mirror.version
@@ -67,12 +67,12 @@ class Watch:
         """To be repeated once more when the watch has caught up, but no event waits for that."""
         self._postponed: set[str] = set()
         """Corrections that wait for the mirror to be live, or to reach this watch's version."""
-        resent = () if options.initial_events else served.lens.sent_stale(self._cursor)
+        resent = () if options.initial_events else cacher.transform.sent_stale(self._cursor)
         self._sent_while_ahead = {entry.key: entry for entry in resent if query.matches(entry)}
         self.deadline = now() + watch_seconds(options)
 
     async def batches(self) -> AsyncIterator[bytes]:
-        served, mirror, options = self._served, self._served.mirror, self._query.options
+        cacher, mirror, options = self._cacher, self._cacher.mirror, self._query.options
         pacer = Pacer()
         for batch in batched(piece for entry in self._initial for piece in self._frame("ADDED", entry)):
             yield batch
@@ -82,8 +82,8 @@ class Watch:
             yield self._bookmark(ends_initial_events=True)
 
         last_bookmark = self.deadline - _LAST_BOOKMARK_LEAD
-        next_bookmark = now() + served.bookmark_interval
-        while not served.closed and now() < self.deadline:
+        next_bookmark = now() + cacher.bookmark_interval
+        while not cacher.closed and now() < self.deadline:
             if error := self._expiry():
                 yield b"".join(encode_event("ERROR", encode_status(error, self._encoding), self._encoding))
                 return
@@ -98,36 +98,36 @@ class Watch:
                     yield batch
                 await pacer.breathe()
             elif not options.bookmarks:
-                await served.fanout.wait(self, self.deadline - now())
+                await cacher.fanout.wait(self, self.deadline - now())
             elif now() >= min(next_bookmark, last_bookmark):
                 if self._cursor > (self._start if now() >= last_bookmark else self._told):
                     yield self._bookmark()
-                next_bookmark = now() + served.bookmark_interval
+                next_bookmark = now() + cacher.bookmark_interval
                 last_bookmark = self.deadline if now() >= last_bookmark else last_bookmark
             else:
-                await served.fanout.wait(self, min(next_bookmark, last_bookmark) - now())
+                await cacher.fanout.wait(self, min(next_bookmark, last_bookmark) - now())
 
-    def keep_up(self, steps: dict[Hashable, Step]) -> bool:
-        served, mirror, view = self._served, self._served.mirror, self._view()
-        if served.closed or self._expiry() or self._cursor < mirror.floor:
+    def keep_up(self, steps: dict[Hashable, EventBatch]) -> bool:
+        cacher, mirror, view = self._cacher, self._cacher.mirror, self._view()
+        if cacher.closed or self._expiry() or self._cursor < mirror.floor:
             return False
         if self._sent_while_ahead or self._view_has_changed(view):
             return False
         if self._cursor >= mirror.version:
             return True
-        if not (self._outlet and self._outlet.has_room):
+        if not (self._direct_writer and self._direct_writer.has_room):
             return False
         key = (self._asks, view, self._cursor)
         if (step := steps.get(key)) is None:
             step = self._next_step()
-            step = steps[key] = step._replace(data=self._outlet.framed(step.data))
-        self._outlet.write(step.data)
-        served.bytes_served += step.size
+            step = steps[key] = step._replace(data=self._direct_writer.framed(step.data))
+        self._direct_writer.write(step.data)
+        cacher.bytes_served += step.size
         self._take(step)
         return self._cursor == mirror.version
 
     def _expiry(self) -> ApiError | None:
-        mirror = self._served.mirror
+        mirror = self._cacher.mirror
         if mirror.epochs_begun != self._epoch or mirror.epoch_over or mirror.is_of_earlier_epoch(self._cursor):
             return earlier_epoch()
         if self._too_old or self._cursor < mirror.listed_at:
@@ -137,8 +137,8 @@ class Watch:
             return expired("the resource's definition or encoding has changed")
         return None
 
-    def _next_step(self) -> Step:
-        mirror = self._served.mirror
+    def _next_step(self) -> EventBatch:
+        mirror = self._cacher.mirror
         events = mirror.events_after(self._cursor, BATCH)
         pieces: Pieces = []
         view, told = self._view(), 0
@@ -148,9 +148,9 @@ class Watch:
                 pieces += self._frame(*seen)
                 told = event.entry.version
         data = b"".join(pieces)
-        return Step(events[-1].entry.version if events else mirror.version, told, len(data), data)
+        return EventBatch(events[-1].entry.version if events else mirror.version, told, len(data), data)
 
-    def _take(self, step: Step) -> bytes:
+    def _take(self, step: EventBatch) -> bytes:
         self._cursor, self._told = step.cursor, step.told or self._told
         return step.data
 
@@ -161,7 +161,7 @@ class Watch:
         if not (keys := _some_of(self._to_repeat)):
             return b""
         self._corrected_early.update(keys)
-        entries = filter(self._query.matches, self._served.mirror.entries_at(self._cursor, keys))
+        entries = filter(self._query.matches, self._cacher.mirror.entries_at(self._cursor, keys))
         return b"".join(piece for entry in entries for piece in self._correction(*self._view().again(entry)))
 
     def _take_view_changes(self) -> None:
@@ -171,12 +171,12 @@ class Watch:
             self._to_repeat |= changed
             self._corrected_early -= changed
 
-    def _correction(self, event_type: str, shown: Entry) -> Pieces:
+    def _correction(self, event_type: str, shown: CachedObject) -> Pieces:
         """Under the watch's version and never the object's own, since the client resumes from its last event."""
         self._told = self._cursor
         return self._frame(event_type, restamped(self._shape, shown, self._cursor))
 
-    def _view_has_changed(self, view: View) -> bool:
+    def _view_has_changed(self, view: TransformedView) -> bool:
         return bool(self._to_repeat or self._postponed or self._corrected_early or self._view_serial < view.serial)
 
     def _end_postponement(self) -> None:
@@ -189,21 +189,21 @@ class Watch:
         If the mirror is not live, its objects may be older than the client's. The lens's changes are sent all the
         same: they are all that the client will hear of the site's pods until the link returns.
         """
-        served, mirror, sent = self._served, self._served.mirror, self._sent_while_ahead
+        cacher, mirror, sent = self._cacher, self._cacher.mirror, self._sent_while_ahead
         due = self._view_has_changed(self._view())
         if not (due or sent):
             return False
-        if self._cursor == mirror.version or served.is_live():
+        if self._cursor == mirror.version or cacher.is_live():
             self._end_postponement()
             return due or self._cursor == mirror.version or any(mirror.get(key) is not sent[key] for key in sent)
         self._take_view_changes()
         pending = self._to_repeat | self._corrected_early | self._postponed
-        self._postponed = {key for key in pending if not served.lens.has_changed(key)}
+        self._postponed = {key for key in pending if not cacher.transform.has_changed(key)}
         self._to_repeat, self._corrected_early = pending - self._postponed, set()
         return bool(self._to_repeat)
 
     def _corrections(self) -> bytes:
-        mirror, view, sent = self._served.mirror, self._view(), self._sent_while_ahead
+        mirror, view, sent = self._cacher.mirror, self._view(), self._sent_while_ahead
         self._take_view_changes()
         if not (self._to_repeat or self._corrected_early):
             self._to_repeat.update(key for key, entry in sent.items() if mirror.get(key) is not entry)
@@ -216,8 +216,8 @@ class Watch:
                 event_type, shown = view.again(entry)
                 if self._cursor > mirror.version:
                     sent[key] = entry
-                    if not self._served.is_live():
-                        self._served.lens.note_sent_stale(entry, self._cursor)
+                    if not self._cacher.is_live():
+                        self._cacher.transform.note_sent_stale(entry, self._cursor)
             elif earlier:
                 event_type, shown = "DELETED", earlier
             else:
@@ -225,7 +225,7 @@ class Watch:
             pieces += self._correction(event_type, shown)
         return b"".join(pieces)
 
-    def _frame(self, event_type: str, entry: Entry) -> Pieces:
+    def _frame(self, event_type: str, entry: CachedObject) -> Pieces:
         return encode_event(event_type, encode_object(self._shape, entry, self._encoding), self._encoding)
 
     def _bookmark(self, *, ends_initial_events: bool = False) -> bytes:

@@ -15,19 +15,19 @@ from kubewire.errors import ApiError, not_found
 from kubewire.mirror import Mirror
 from kubewire.runtime.tasks import Pacer, Signal, now
 from kubewire.server import web
-from kubewire.server.listener import DELIVERY, Outlet, abort
-from kubewire.watchcache.cache_watcher import Watch
+from kubewire.server.listener import DELIVERY, DirectWriter, abort
+from kubewire.watchcache.cache_watcher import CacheWatcher
 from kubewire.watchcache.fanout import Fanout
-from kubewire.watchcache.lists import Body, Lists
+from kubewire.watchcache.lists import ListBody, ListCache
 from kubewire.watchcache.query import Query
-from kubewire.watchcache.views import Lens, View
+from kubewire.watchcache.views import SharedTransform, TransformedView
 
 _GZIP_ABOVE = 128 * limits.KIB
 _UNREAD_GRACE = 10.0
 _LIST_SECONDS = 60.0
 
 
-class ServedMirror:
+class Cacher:
     """A mirror, and the means for its readers to wait on it."""
 
     def __init__(self, bookmark_interval: float = 60.0, *, local_readers: bool = False) -> None:
@@ -35,9 +35,9 @@ class ServedMirror:
         self.fanout = Fanout()
         self.changed = Signal(on_notify=self.fanout.notify)
         self.mirror = Mirror(self._mirror_changed)
-        self._lists, self._local_readers = Lists(self.mirror), local_readers
-        self.lens = Lens(self.mirror, self.changed.notify)
-        self.view = View(self.lens)
+        self._lists, self._local_readers = ListCache(self.mirror), local_readers
+        self.transform = SharedTransform(self.mirror, self.changed.notify)
+        self.view = TransformedView(self.transform)
         """For the readers that have no other."""
         self.is_live: Callable[[], bool] = lambda: False
         self.bookmark_interval = bookmark_interval
@@ -59,7 +59,7 @@ class ServedMirror:
         request: web.BaseRequest,
         query: Query,
         warnings: Iterable[str] = (),
-        view: Callable[[], View] | None = None,
+        view: Callable[[], TransformedView] | None = None,
     ) -> web.StreamResponse:
         """The mirror must have been filled. Raises an ApiError for a query that it cannot answer."""
         mirror, shape, view = self.mirror, self.mirror.shape, view or (lambda: self.view)
@@ -76,7 +76,9 @@ class ServedMirror:
 
         if query.request.verb == "watch":
             reply.headers["Content-Type"] = encoding.watch_content_type
-            watch = Watch(self, shape, query, encoding, view, None if DELIVERY in request else Outlet(request))
+            watch = CacheWatcher(
+                self, shape, query, encoding, view, None if DELIVERY in request else DirectWriter(request)
+            )
             self.watchers += 1
             try:
                 return await self._send(request, reply, watch.batches(), watch.deadline - now() + _UNREAD_GRACE)
@@ -86,7 +88,7 @@ class ServedMirror:
         if query.request.verb == "get":
             if (entry := view().show(query.get(mirror))) is None:
                 raise not_found(shape.type.resource.group, shape.type.resource.name, query.request.name)
-            body = Body(encode_object(shape, entry, encoding) + ([b"\n"] if encoding is Encoding.JSON else []))
+            body = ListBody(encode_object(shape, entry, encoding) + ([b"\n"] if encoding is Encoding.JSON else []))
         else:
             body = await self._lists.body(shape, query, view(), encoding)
         takes_gzip = DELIVERY not in request and accepts_gzip(request.headers.get("Accept-Encoding", ""))

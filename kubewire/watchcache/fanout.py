@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from kubewire.runtime.tasks import Signal
 
 
-class Step(NamedTuple):
+class EventBatch(NamedTuple):
     """What takes a watch from one version to a later one."""
 
     cursor: int
@@ -24,17 +24,17 @@ class Step(NamedTuple):
     data: bytes
 
 
-class Follower(Protocol):
-    def keep_up(self, steps: dict[Hashable, Step]) -> bool:
+class Watcher(Protocol):
+    def keep_up(self, steps: dict[Hashable, EventBatch]) -> bool:
         """Sends what is new, taking it from `steps` or leaving it there. False if its task has more to do."""
 
 
 class Fanout:
     def __init__(self) -> None:
-        self._waiting: dict[Follower, Signal] = {}
+        self._waiting: dict[Watcher, Signal] = {}
         self._scheduled = False
 
-    async def wait(self, follower: Follower, timeout: float) -> None:
+    async def wait(self, follower: Watcher, timeout: float) -> None:
         woken = self._waiting[follower] = Signal()
         try:
             await woken.wait(timeout)
@@ -49,7 +49,7 @@ class Fanout:
 
     def _send(self) -> None:
         self._scheduled = False
-        steps: dict[Hashable, Step] = {}
+        steps: dict[Hashable, EventBatch] = {}
         for follower, woken in self._waiting.items():
             try:
                 kept_up = follower.keep_up(steps)

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 
 from kubewire.api.negotiation import Encoding
 from kubewire.codec.encoding import Pieces, encode_list, grouped
-from kubewire.codec.objects import Entry, Shape, item_bytes
+from kubewire.codec.objects import CachedObject, Shape, item_bytes
 from kubewire.mirror import Mirror
 from kubewire.runtime.tasks import Pacer
 from kubewire.watchcache.query import Page, Query
-from kubewire.watchcache.views import View
+from kubewire.watchcache.views import TransformedView
 
 _MOST_PAGES = 8
 _MOST_BODIES = 4
 _GZIP = 31
 
 
-class Body:
+class ListBody:
     """It refers to the mirror's bytes, and joins them only a batch at a time."""
 
     def __init__(self, pieces: Pieces) -> None:
@@ -54,11 +54,11 @@ def _gzip(batches: Iterator[bytes], level: int) -> Iterator[bytes]:
 @dataclass(slots=True)
 class _Selected:
     page: Page
-    bodies: dict[Hashable, tuple[list[Entry], Body]] = field(default_factory=dict)
+    bodies: dict[Hashable, tuple[list[CachedObject], ListBody]] = field(default_factory=dict)
     """Each with the entries that it was made of."""
 
 
-class Lists:
+class ListCache:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self._selected: dict[Hashable, _Selected] = {}
@@ -76,7 +76,7 @@ class Lists:
             del self._selected[next(iter(self._selected))]
         return selected
 
-    async def body(self, shape: Shape, query: Query, view: View, encoding: Encoding) -> Body:
+    async def body(self, shape: Shape, query: Query, view: TransformedView, encoding: Encoding) -> ListBody:
         selected = self._select(query)
         metadata, shown = selected.page.metadata, view.show_all(selected.page.entries)
         key = (view, view.may_hide, encoding)
@@ -85,14 +85,14 @@ class Lists:
             return made[1]
         if view.may_hide:
             metadata = {name: value for name, value in metadata.items() if name != "remainingItemCount"}
-        body = Body(encode_list(shape, metadata, await _items(shape, shown, encoding), encoding))
+        body = ListBody(encode_list(shape, metadata, await _items(shape, shown, encoding), encoding))
         selected.bodies[key] = (shown, body)
         if len(selected.bodies) > _MOST_BODIES:
             del selected.bodies[next(iter(selected.bodies))]
         return body
 
 
-async def _items(shape: Shape, entries: list[Entry], encoding: Encoding) -> list[bytes]:
+async def _items(shape: Shape, entries: list[CachedObject], encoding: Encoding) -> list[bytes]:
     if encoding is shape.encoding:
         return [entry.raw for entry in entries]
     items, pacer = [], Pacer()

@@ -9,23 +9,23 @@ from typing import Any
 from kubewire.api.negotiation import Choice, Encoding, negotiate
 from kubewire.api.options import ReadOptions
 from kubewire.api.paging import Continuation
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import ResourceType, indexed_fields
 from kubewire.api.selectors import required_value
-from kubewire.codec.objects import Entry, Shape, key_of, restamped
+from kubewire.codec.objects import CachedObject, Shape, key_of, restamped
 from kubewire.errors import ApiError, bad_request, earlier_epoch, expired, no_such_path, not_found, version_ahead
 from kubewire.mirror import Event, Mirror
 
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    entries: list[Entry]
+    entries: list[CachedObject]
     metadata: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    request: ApiRequest
+    request: RequestInfo
     options: ReadOptions
     accept: str
 
@@ -65,7 +65,7 @@ class Query:
             return expired(f"too old resource version: {version} ({mirror.floor})")
         return None
 
-    def matches(self, entry: Entry) -> bool:
+    def matches(self, entry: CachedObject) -> bool:
         if self.request.namespace and entry.namespace != self.request.namespace:
             return False
         for field in self.options.fields:
@@ -73,7 +73,7 @@ class Query:
                 return False
         return all(label.matches(entry.labels) for label in self.options.labels)
 
-    def get(self, mirror: Mirror) -> Entry:
+    def get(self, mirror: Mirror) -> CachedObject:
         request = self.request
         if entry := mirror.get(key_of(request.namespace, request.name)):
             return entry
@@ -108,7 +108,7 @@ class Query:
                 break
         return Page(entries, metadata)
 
-    def view(self, shape: Shape, event: Event) -> tuple[str, Entry] | None:
+    def view(self, shape: Shape, event: Event) -> tuple[str, CachedObject] | None:
         """The event as this watcher sees it: entering its selection is ADDED, and leaving is DELETED."""
         if event.type == "DELETED":
             return (event.type, event.entry) if self.matches(event.previous or event.entry) else None

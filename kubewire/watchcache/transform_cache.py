@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from kubewire.codec.objects import Entry, Shape
+from kubewire.codec.objects import CachedObject, Shape
 from kubewire.mirror import Mirror
-from kubewire.runtime.sliced_jobs import Work
+from kubewire.runtime.sliced_jobs import Steps
 
-Rule = Callable[[Shape, Entry], Entry | None]
+Rule = Callable[[Shape, CachedObject], CachedObject | None]
 """Returns the entry itself if it leaves it alone, and None to hide it."""
-Affects = Callable[[Entry], object]
+Affects = Callable[[CachedObject], object]
 """True of each entry that a new rule may show otherwise than the one before."""
 
 
-class Verdicts:
+class TransformCache:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self.rule: Rule | None = None
-        self.altered: dict[Entry, Entry | None] = {}
+        self.altered: dict[CachedObject, CachedObject | None] = {}
         """With some that have left the mirror since the last renewal."""
         self._swaps, self._version = mirror.swaps, mirror.version
         """The rule has seen each entry that the mirror had then."""
@@ -28,7 +28,7 @@ class Verdicts:
         """`of` is right all the same, but asks the rule about what is new."""
         return self.rule is not None and (self._swaps, self._version) != (self._mirror.swaps, self._mirror.version)
 
-    def of(self, entry: Entry) -> Entry | None:
+    def of(self, entry: CachedObject) -> CachedObject | None:
         mirror, shown = self._mirror, self.altered.get(entry, entry)
         if shown is not entry or self.rule is None or mirror.shape is None:
             return shown
@@ -40,16 +40,16 @@ class Verdicts:
             self.altered[entry] = shown
         return shown
 
-    def catching_up(self) -> Work:
+    def catching_up(self) -> Steps:
         return self.renewing(self.rule, None, self.of) if self.behind else iter(())
 
     def renewing(
         self,
         rule: Rule | None,
         affects: Affects | None,
-        judge: Callable[[Entry], Entry | None],
+        judge: Callable[[CachedObject], CachedObject | None],
         also: Callable[[], Iterable[str]] = tuple,
-    ) -> Work:
+    ) -> Steps:
         """The old rule holds until the last step, and the mirror may change between any two.
 
         `judge` applies the new rule. By the end it has had, in its last form, each object that is affected, that is
@@ -58,7 +58,7 @@ class Verdicts:
         mirror, altered = self._mirror, self.altered.copy()
         swaps, version = (self._swaps, self._version) if self.rule else (mirror.swaps, mirror.version)
 
-        def judging(entries: list[Entry], wanted: Affects) -> Work:
+        def judging(entries: list[CachedObject], wanted: Affects) -> Steps:
             for entry in entries:
                 if wanted(entry):
                     if (shown := judge(entry)) is entry:

@@ -23,7 +23,7 @@ _STEPS_AN_ENTRY = 25  # it is kept, so this bounds memory too
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class RuleResult:
     object: str
     rule: str
     result: Literal["matched", "unmatched", "error"]
@@ -34,7 +34,7 @@ class Verdict:
 class Evaluation:
     outputs: Outputs = field(default_factory=Outputs)
     variables: dict[str, str] = field(default_factory=dict)
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: list[RuleResult] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     complete: bool = True
     """False if something that could not be read or run might have given more outputs."""
@@ -62,7 +62,7 @@ class _Pass:
         try:
             rules = found.rules()
         except ValueError as error:
-            self._result.verdicts.append(Verdict(found.name, "", "error", str(error)))
+            self._result.verdicts.append(RuleResult(found.name, "", "error", str(error)))
             self._result.problems.append(f"{origin} is skipped: {error}")
             return
         for number, raw in enumerate(rules, 1):
@@ -80,10 +80,10 @@ class _Pass:
             why_not = self._apply(parse_rule(raw, budget), origin, budget)
         except (ValueError, RecursionError) as error:
             cause = str(error) if isinstance(error, ValueError) else "its template is nested too deeply"
-            self._result.verdicts.append(Verdict(owner, name, "error", cause))
+            self._result.verdicts.append(RuleResult(owner, name, "error", cause))
             self._result.problems.append(f"{origin} is skipped: {cause}")
         else:
-            self._result.verdicts.append(Verdict(owner, name, "unmatched" if why_not else "matched", why_not))
+            self._result.verdicts.append(RuleResult(owner, name, "unmatched" if why_not else "matched", why_not))
             # As in NFD, the feature is there once any rule has run, whether or not that matched.
             self._features.attributes[BACK_REFERENCES] = self._earlier
         self._steps_left -= budget.spent

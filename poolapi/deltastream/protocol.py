@@ -51,7 +51,7 @@ class Credit(Message, frozen=True, tag=2):
     size: Annotated[int, msgspec.Meta(ge=1, le=16 * limits.MIB)]
 
 
-class Held(Message, frozen=True):
+class HeldState(Message, frozen=True):
     type: ResourceType
     encoding: Encoding
     version: Version
@@ -62,7 +62,7 @@ class Subscribe(OnChannel, frozen=True, tag=3):
     resource: Annotated[str, msgspec.Meta(max_length=400)]
     cluster: str
     json_only: bool
-    held: Held | None
+    held: HeldState | None
     bridge: Version = 0
     """The apiserver's watch has shown no event between the held version and this one."""
     may_compare: bool = False

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
-from kubewire.codec.objects import Entry, make_entry
+from kubewire.codec.objects import CachedObject, parse_object
 from kubewire.errors import WireError
 from kubewire.mirror import cluster_of
-from kubewire.reflector.reflector import Feed, Position
+from kubewire.reflector.reflector import Reflector, SourcePosition
 from kubewire.runtime.tasks import Pacer
 from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.client import GatewayConnection, Subscription
@@ -21,7 +21,7 @@ from poolapi.deltastream.protocol import Bookmark, Change, Compare, Digests, Liv
 T = TypeVar("T")
 
 
-async def _take_as_it_is(_entries: list[Entry]) -> None:
+async def _take_as_it_is(_entries: list[CachedObject]) -> None:
     pass
 
 
@@ -30,17 +30,22 @@ class Receiver:
 
     def __init__(
         self,
-        feed: Feed,
-        position: Position,
+        reflector: Reflector,
+        position: SourcePosition,
         on_object: Callable[[int], None] = lambda _: None,
-        check: Callable[[list[Entry]], Awaitable[None]] = _take_as_it_is,
+        check: Callable[[list[CachedObject]], Awaitable[None]] = _take_as_it_is,
     ) -> None:
         """`position` is the apiserver's: the hub does not take the gateway's word for the epoch.
 
         `check` is given a whole state before the mirror is, and refuses it by raising.
         """
         self._check = check
-        self._feed, self._mirror, self._position, self._on_object = feed, feed.mirror, position, on_object
+        self._reflector, self._mirror, self._position, self._on_object = (
+            reflector,
+            reflector.mirror,
+            position,
+            on_object,
+        )
         self._subscription: Subscription | None = None
         self._start: Resume | Compare | None = None
 
@@ -58,16 +63,16 @@ class Receiver:
         wary: bool = False,
     ) -> None:
         """Returns once the gateway has accepted. Raises one of PEER_ERRORS."""
-        feed, mirror, shape, held = self._feed, self._mirror, self._mirror.shape, None
+        reflector, mirror, shape, held = self._reflector, self._mirror, self._mirror.shape, None
         if (
             shape
             and mirror.continues(self._position.epoch)
             and shape.type == self._position.type
-            and not feed.must_list
+            and not reflector.must_list
         ):
-            held = protocol.Held(shape.type, shape.encoding, mirror.version, mirror.fingerprint(mirror.version))
-        json_only = feed.json_only or (held is not None and held.encoding is Encoding.JSON)
-        about = (str(feed.resource), cluster_of(self._position.epoch), json_only, held)
+            held = protocol.HeldState(shape.type, shape.encoding, mirror.version, mirror.fingerprint(mirror.version))
+        json_only = reflector.json_only or (held is not None and held.encoding is Encoding.JSON)
+        about = (str(reflector.resource), cluster_of(self._position.epoch), json_only, held)
         self._subscription = connection.subscribe(
             lambda channel: protocol.Subscribe(channel, *about, bridge, may_compare, wary), on_bytes
         )
@@ -83,7 +88,7 @@ class Receiver:
         assert self._start
         if isinstance(self._start, Compare):
             await self._compare(self._subscription, self._start)
-        elif self._feed.must_list:
+        elif self._reflector.must_list:
             return
         else:
             self._mirror.advance(self._start.version)
@@ -95,7 +100,7 @@ class Receiver:
                 case Bookmark(version=version):
                     self._mirror.advance(version)
                 case Live(live=live):
-                    self._feed.set_live(live)
+                    self._reflector.set_live(live)
                 case other:
                     raise _out_of_turn(other)
             await pacer.breathe()
@@ -108,15 +113,15 @@ class Receiver:
         base = mirror.get(change.base) if change.base else None
         if change.base and not base:
             raise deltas.MismatchError("a change is based on an object that this hub lacks")
-        entry = make_entry(mirror.shape, deltas.rebuild(change.packed, base.raw if base else b"", change.digest))
+        entry = parse_object(mirror.shape, deltas.rebuild(change.packed, base.raw if base else b"", change.digest))
         if entry.version != change.version:
             raise WireError(f"an object of version {entry.version} was sent as version {change.version}")
         self._on_object(len(entry.raw))
         mirror.apply(protocol.EVENT_TYPES[change.event], entry)
 
     async def _compare(self, subscription: Subscription, start: Compare) -> None:
-        feed, mirror, position, pacer = self._feed, self._mirror, self._position, Pacer()
-        feed.begin_listing()
+        reflector, mirror, position, pacer = self._reflector, self._mirror, self._position, Pacer()
+        reflector.begin_listing()
         held, digests = list(mirror.snapshot().entries()), []
         for entry in held:
             digests.append(deltas.digest(entry.raw))
@@ -125,7 +130,7 @@ class Receiver:
 
         state = await _expect(subscription, State)
         kept = deltas.unpack(state.kept)
-        if state.shape.type != position.type or (feed.json_only and state.shape.encoding is not Encoding.JSON):
+        if state.shape.type != position.type or (reflector.json_only and state.shape.encoding is not Encoding.JSON):
             raise WireError("the gateway holds the resource in another form than was asked for")
         if len(kept) != len(held):
             raise WireError("the gateway compared other digests than were sent")
@@ -136,7 +141,7 @@ class Receiver:
             if (size := size + len(part)) > limits.LIST_BODY:
                 raise WireError(f"a list is larger than the limit of {limits.LIST_BODY} bytes")
             for raw in deltas.split_part(part):
-                entries.append(make_entry(state.shape, raw))
+                entries.append(parse_object(state.shape, raw))
                 digests.append(deltas.digest(raw))
                 self._on_object(len(raw))
                 await pacer.breathe()
@@ -146,7 +151,7 @@ class Receiver:
         if start.diverged:  # a restore that the cluster's version had already hidden
             mirror.end_epoch()
             position = replace(position, epoch=mirror.epoch_for_list())
-        feed.swap(state.shape, position, state.version, entries)
+        reflector.swap(state.shape, position, state.version, entries)
 
 
 async def _expect(subscription: Subscription, kind: type[T]) -> T:

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from coordinator.server.store.etcd import EtcdStore
-from kubewire.runtime.tasks import Owner, now
+from kubewire.runtime.tasks import TaskOwner, now
 from lab.outages import OUTAGES
 from lab.processes import eventually, free_port
 from lab.rollout import SLICES, Rollout
@@ -71,7 +71,7 @@ async def test_no_promise_is_broken_by_random_faults(cluster, site, namespace, a
     stranger = await make_account(cluster, namespace, "stranger")
     processes, relays, ports = [], [], [site.coordinator_port, free_port()]
     async with AsyncExitStack() as stack:
-        tasks, writers = Owner(), Owner()
+        tasks, writers = TaskOwner(), TaskOwner()
         stack.push_async_callback(writers.close)
         if store == "etcd":
             coordinators, etcd = await site.start_coordinators_on_etcd(2, members=3)
@@ -146,7 +146,7 @@ async def test_no_promise_is_broken_on_slow_links_by_a_cloud_that_answers_and_is
     rollout = Rollout(own_cluster.admin, "default", large=1, small=10)
     await rollout.create()
     history, conditions = History(listed(await own_cluster.admin.read(rollout.path))), Conditions()
-    hubs, tasks = await own_site.start_pool("ab"), Owner()
+    hubs, tasks = await own_site.start_pool("ab"), TaskOwner()
 
     async def each_poller_reads(count, since, *, warned):
         def enough(client):

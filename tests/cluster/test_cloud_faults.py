@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from aiohttp import web
 
-from kubewire.runtime.tasks import Owner, first_of
+from kubewire.runtime.tasks import TaskOwner, first_of
 from kubewire.server.listener import listen
 from lab.api import JSON
 from lab.processes import eventually, free_port
@@ -311,7 +311,7 @@ async def test_a_429_is_retried_no_sooner_than_the_apiserver_asks(cluster, site,
         await asyncio.Future()
 
     # Even this level has one seat, which a request whose body never ends keeps taken.
-    node, occupying = cluster.client(hub.identity), Owner()
+    node, occupying = cluster.client(hub.identity), TaskOwner()
 
     async def refused():
         occupying.spawn(

@@ -106,11 +106,9 @@ async def test_a_hub_that_starts_without_a_working_pool_serves_from_the_cloud(si
 
 
 OLDER_RELEASE = """
-import sys
-from kubewire import schema
+from kubewire.codec import schema
 schema.MESSAGES["Endpoint"] = schema.MESSAGES["Endpoint"].replace(", 7 zone? string", "")
-from {package}.cli import main
-sys.exit(main())
+import {package}.__main__
 """
 
 

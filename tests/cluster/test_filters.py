@@ -10,7 +10,7 @@ import pytest
 from kubewire.api.negotiation import Encoding
 from kubewire.codec.decoding import decode_item, open_envelope, split_event
 from kubewire.codec.protobuf import parse
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import JSON, PROTOBUF
 from lab.processes import eventually
 from lab.rollout import slices_in
@@ -31,7 +31,7 @@ class Informer:
 
     def __init__(self, api, path, kind, accept=JSON, headers=KUBE_PROXY):
         self.api, self.path, self.kind, self.encoding = api, path, kind, Encoding(accept)
-        self.headers, self.tasks = headers | {"Accept": accept}, Owner()
+        self.headers, self.tasks = headers | {"Accept": accept}, TaskOwner()
         self.held, self.lists, self.watches, self.version = {}, 0, 0, None
 
     async def __aenter__(self):

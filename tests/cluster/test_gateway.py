@@ -166,7 +166,7 @@ async def many_pools(site, namespace, count, updates):
     pools = [SimulatedPool(gateway, each, SLICE_TYPE) for each in identities]
     others = [SimulatedPool(gateway, each, kind) for each in identities[:3] for kind in kinds if kind != SLICE_TYPE]
     await asyncio.gather(*(each.subscribe() for each in pools + others))
-    await eventually(lambda: all(each.feed.live for each in pools + others), "every pool to be live")
+    await eventually(lambda: all(each.reflector.live for each in pools + others), "every pool to be live")
     await rollout.update(updates)
     await eventually(lambda: all(each.mirror.events == updates for each in pools), "every event", 240)
 

@@ -19,7 +19,7 @@ from lab.processes import eventually, run
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
 from poolapi import contract
-from poolapi.contract import CSRS, POOL_LABEL, Wish
+from poolapi.contract import CSRS, POOL_LABEL, CertificateSpec
 from poolapi.identity import MANAGED_CA, PoolIdentity
 from tests.cluster.conftest import checked_site
 from tests.coordinator.manager.test_odd_requests import AMBIGUOUS
@@ -74,7 +74,9 @@ async def answer(cluster, path):
 
 
 def for_pool(pool, node, role="node", **more):
-    return Wish(contract.POOL_SIGNER, node, member=PoolIdentity(pool, role, node if role == "node" else ""), **more)
+    return CertificateSpec(
+        contract.POOL_SIGNER, node, member=PoolIdentity(pool, role, node if role == "node" else ""), **more
+    )
 
 
 async def test_a_node_gets_a_pool_certificate_only_for_its_own_name_and_pool(cluster):
@@ -103,7 +105,7 @@ async def test_a_node_gets_a_pool_certificate_only_for_its_own_name_and_pool(clu
 
 async def test_kubelets_serving_request_is_left_alone_and_a_hubs_with_other_names_is_denied(cluster):
     def serving(*hosts):
-        return Wish(contract.SERVING_SIGNER, "till", contract.SERVER_USAGES, hosts=frozenset(hosts))
+        return CertificateSpec(contract.SERVING_SIGNER, "till", contract.SERVER_USAGES, hosts=frozenset(hosts))
 
     kubelets = await ask(cluster, "till", serving("till", "192.168.1.10"))
     posing = await ask(cluster, "till", serving("169.254.2.1", "kubernetes.default"), {contract.CSR_LABEL: "serving"})
@@ -120,7 +122,7 @@ async def recovers(cluster, node, held):
     secret = await when_there(cluster, f"{OWN}/secrets/yurthub-recovery", lambda found: found.get("data"))
     token = {"Authorization": f"Bearer {decoded(secret)['token'].decode()}"}
     shown = {contract.EXPIRED_CERTIFICATE: Pem.of("", held.certificates()).content.decode()}
-    spec = signing_request(Wish(contract.NODE_SIGNER, node), held.private_key())
+    spec = signing_request(CertificateSpec(contract.NODE_SIGNER, node), held.private_key())
     request = {"metadata": {"generateName": "test-", "annotations": shown}, "spec": spec}
     made = (await cluster.client(None).call("POST", CSRS, request, token)).checked().json
     status = await answer(cluster, f"{CSRS}/{made['metadata']['name']}")
@@ -137,7 +139,7 @@ async def test_only_the_key_that_a_node_holds_now_recovers_its_certificate(clust
         return any(each["status"].get("certificate") for each in await requests_of(hub, "key"))
 
     await eventually(is_confirmed, "the first key to be confirmed")
-    lost = await answer(cluster, await ask(cluster, hub.name, Wish(contract.NODE_SIGNER, hub.name)))
+    lost = await answer(cluster, await ask(cluster, hub.name, CertificateSpec(contract.NODE_SIGNER, hub.name)))
     assert "certificate" in lost  # a renewal that never reaches the node
     assert await recovers(cluster, hub.name, first) is True
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab import charts
 from lab.cluster import start_cluster
 from lab.fleet import add_node, nfd_agent, relabel
@@ -265,7 +265,7 @@ async def test_a_cluster_that_registers_again_is_followed_to_its_new_namespace(c
     monkeypatch.setattr("kubewire.client.apiclient._RELOAD_SECONDS", 0)
     monkeypatch.setattr("kubewire.reflector.informer._MOVE_CHECK_SECONDS", 0.05)
     await child.admin.write("POST", SECRETS, await clusternet_secret(member))
-    client, tasks = connect(child.admin_kubeconfig), Owner()
+    client, tasks = connect(child.admin_kubeconfig), TaskOwner()
     parent = Parent.from_secret(client, "clusternet-system", "parent-cluster")
     tasks.spawn(parent.clusters.run())
     try:

@@ -75,8 +75,8 @@ async def scene(cluster, site, namespace):
 
 FAULTY = """
 import sys
-from yurthub.cli import main
-from yurthub.offline import endpoints, overlay
+from yurthub.cli.main import main
+from yurthub.overlay import endpoints, overlay
 
 def bug(*_):
     raise ZeroDivisionError
@@ -84,7 +84,7 @@ def bug(*_):
 def review_twice_in_vain(self, failures=[bug, bug], review=overlay.Overlay._review):
     (failures.pop() if failures else review)(self)
 
-endpoints.Overlays.show, overlay.Overlay._review = bug, review_twice_in_vain
+endpoints.OverlayCache.show, overlay.Overlay._review = bug, review_twice_in_vain
 sys.exit(main())
 """
 

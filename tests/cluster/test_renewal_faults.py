@@ -7,7 +7,7 @@ import re
 import pytest
 
 from kubewire.pki.pem import Pem
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.joining import invite
 from lab.processes import eventually
 from tests.cluster.test_access import user_of
@@ -42,7 +42,7 @@ async def test_a_reset_at_any_step_of_a_renewal_leaves_nothing_behind(cluster, s
     own = hub.folder / "pki" / "node.pem"
     earlier = Pem.read(own).certificates()[0]
     own.write_text(re.sub(r"purpose \w+", "purpose other", own.read_text(), count=1))
-    pieces, was_reset, tasks = itertools.count(1), asyncio.Event(), Owner()
+    pieces, was_reset, tasks = itertools.count(1), asyncio.Event(), TaskOwner()
 
     async def reset():
         await hub.link.cut()

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import aiohttp
 import pytest
 
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import PROTOBUF
 from lab.processes import eventually
 from lab.rollout import SLICES, Rollout, slices_in
@@ -49,7 +49,7 @@ async def test_twenty_hubs_list_each_resource_once_and_renew_no_lease_late(own_c
     cluster, site, names = own_cluster, own_site, [f"n{number}" for number in range(HUBS)]
     rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
     await rollout.create()
-    uplink, tasks = await site.link(), Owner()
+    uplink, tasks = await site.link(), TaskOwner()
     await site.issue_certificates(*names)
     await site.start_coordinator()
     hubs, attempts = [], {}

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.processes import eventually
 from lab.watchers import Watcher, list_version, watch_from
 from tests.robustness.history import Client, History
@@ -89,7 +89,7 @@ async def test_nodes_and_a_custom_resource_become_pool_scope_and_then_cross_the_
         return round((own_site.link_bytes - before) / (2 * count * 40_000))
 
     async with AsyncExitStack() as stack:
-        stack.push_async_callback((tasks := Owner()).close)
+        stack.push_async_callback((tasks := TaskOwner()).close)
         for path, history in histories.items():
             tasks.spawn(record_truth(admin, path, history))
             for hub in hubs:

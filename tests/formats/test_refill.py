@@ -10,7 +10,7 @@ from tests.support.virtual_time import run_on_virtual_time
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import HUB, Key, Kind
 from yurthub.diskcache.refill import Refiller
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.store import CacheStore
 from yurthub.request.caller import NODE
 
 KEY = Key(Kind.STATE, HUB, name="refill")
@@ -44,7 +44,7 @@ def test_format_1_against_a_cloud_that_is_starting_has_a_broken_api_and_goes_awa
         return refiller.problem
 
     async def two_starts():
-        store = Store(tmp_path, Keyring(None, tmp_path))
+        store = CacheStore(tmp_path, Keyring(None, tmp_path))
         store.replace(KEY, (Path(__file__).parent / "refill-1.json").read_bytes(), 0, {})
         return await problem_after_a_start(store), await problem_after_a_start(store), KEY in store.collections
 

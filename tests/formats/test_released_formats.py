@@ -22,23 +22,23 @@ from kubewire.runtime.clock import Clock
 from poolapi.identity import PoolIdentity
 from poolapi.protocol import FeedState
 from tests.support.mirrors import query
-from yurthub.authz.authorizer import Access, attributes_of
-from yurthub.authz.decisions import Decisions
+from yurthub.authz.authorizer import DelegatingAuthorizer, attributes_of
+from yurthub.authz.decisions import DecisionStore
 from yurthub.certificates.pool import IssuedPoolCertificate
 from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings
 from yurthub.credentials.node import NodeCredential
 from yurthub.diskcache import tables
-from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.encryption import Keyring
-from yurthub.diskcache.origin import Origin
+from yurthub.diskcache.origin import CacheOrigin
 from yurthub.diskcache.writes.handlers import WriteHandlers
-from yurthub.diskcache.writes.token_requests import Grants
-from yurthub.filters.inputs import Gatherer
-from yurthub.filters.list_history import Listings
+from yurthub.diskcache.writes.token_requests import TokenRequests
+from yurthub.filters.inputs import InputTracker
+from yurthub.filters.list_history import ListHistory
 from yurthub.pool.coordinators import Coordinators
 from yurthub.request.caller import NODE, Caller
-from yurthub.request.context import Exchange
+from yurthub.request.context import RequestContext
 from yurthub.upstream.timekeeping import Timekeeper
 
 SAMPLES = Path(__file__).parent
@@ -53,7 +53,7 @@ async def test_a_store_of_format_1(tmp_path):
     restore("store-1.sql", tmp_path / "store.db")
     store = await EmbeddedStore.open(tmp_path)
     await (replica := Replica(store, "pool")).load()
-    view, mirror = replica.view(), replica.copies["/v1/endpoints"].served.mirror
+    view, mirror = replica.view(), replica.copies["/v1/endpoints"].cacher.mirror
     assert (view.leader.node, view.feed("/v1/endpoints"), await store.keep_alive(view.leader.lease)) == (
         "a",
         FeedState.LIVE,
@@ -71,7 +71,7 @@ async def test_a_store_of_format_1(tmp_path):
 
 async def test_access_decisions_of_format_1(tmp_path):
     restore("access-1.sql", tmp_path / "access.db")
-    access = Access(None, None, decisions := Decisions(tmp_path))
+    access = DelegatingAuthorizer(None, None, decisions := DecisionStore(tmp_path))
     await access.start()
     pod = Caller(False, [(b"authorization", b"Bearer sample")])
     asked = [(NODE, "labelSelector=a"), (pod, "watch=1"), (pod, "labelSelector=a")]
@@ -86,15 +86,17 @@ async def test_an_offline_cache_of_format_1(tmp_path):
         assert list(tables.faults(sql, Keyring(key, tmp_path))) == []
     flags = f"--kubeconfig=none --node-name=pool1-a --root-dir={tmp_path}"
     flags += f" --disk-cache-path={tmp_path} --cache-key-file={key}"
-    cache = Cache(settings := load_settings(daemon_parser(), flags.split()), SimpleNamespace(time_last_heard=0), None)
+    cache = DiskCache(
+        settings := load_settings(daemon_parser(), flags.split()), SimpleNamespace(time_last_heard=0), None
+    )
     await cache.start()
-    writes = WriteHandlers(cache, [Grants(cache, None, None)])
+    writes = WriteHandlers(cache, [TokenRequests(cache, None, None)])
 
     async def answer(target, method="GET", body=None):
         request = make_mocked_request(method, target, {"Accept": "application/vnd.kubernetes.protobuf, */*"})
-        exchange = Exchange(request, parse_request(method, target), [], NODE)
-        exchange.body = body
-        return b"".join([chunk async for chunk in (await (writes.replay if body else cache.answer)(exchange)).chunks])
+        context = RequestContext(request, parse_request(method, target), [], NODE)
+        context.body = body
+        return b"".join([chunk async for chunk in (await (writes.replay if body else cache.answer)(context)).chunks])
 
     assert b"till" in await answer("/api/v1/pods?fieldSelector=spec.nodeName%3Dpool1-a")
     assert b"c2FtcGxl" in await answer("/api/v1/namespaces/default/secrets/safe")
@@ -106,9 +108,9 @@ async def test_an_offline_cache_of_format_1(tmp_path):
     )
     await cache.mirrors.resume(ENDPOINT_SLICES, mirror := Mirror())
     assert mirror.snapshot().keys == ["default/web"]
-    gatherer = Gatherer(settings, None, Mock(), cache.store, Mock())
-    assert gatherer.inputs.topologies == {"default/kubernetes": "node"}
-    assert Listings(cache.store).altered_in_earlier_run("kube-proxy", ENDPOINT_SLICES) == ["default"]
+    tracker = InputTracker(settings, None, Mock(), cache.store, Mock())
+    assert tracker.inputs.topologies == {"default/kubernetes": "node"}
+    assert ListHistory(cache.store).altered_in_earlier_run("kube-proxy", ENDPOINT_SLICES) == ["default"]
     await cache.close()
 
 
@@ -121,7 +123,7 @@ def test_a_hubs_certificates_of_format_1(tmp_path):
     shutil.copytree(SAMPLES / "hub-1", tmp_path, dirs_exist_ok=True)
     flags = f"--root-dir {tmp_path} --node-name pool1-a --server-addr cloud --enable-coordinator --nodepool-name pool1"
     settings = load_settings(daemon_parser(), flags.split())
-    node, origin = NodeCredential(settings, has_run=True), Origin(tmp_path / "cache", tmp_path, "pool1-a")
+    node, origin = NodeCredential(settings, has_run=True), CacheOrigin(tmp_path / "cache", tmp_path, "pool1-a")
     credential = node.load()
     assert (credential.key_pair, round((node.held.expires - node.held.issued) / 60)) == (node.own.pair, 10)
     assert (origin.differs(credential.authority), bool(origin.differs(Pem.read(SAMPLES / "node-1.crt")))) == ("", True)

@@ -18,7 +18,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import SERVICES
 from kubewire.errors import PEER_ERRORS, LinkError
 from kubewire.mirror import Mirror, fingerprint
-from kubewire.reflector.reflector import Feed, Position
+from kubewire.reflector.reflector import Reflector, SourcePosition
 from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.protocol import FromGateway, FromHub
 from poolapi.deltastream.receiver import Receiver
@@ -52,7 +52,7 @@ def _from_gateway():
 
 
 def _from_hub():
-    held = protocol.Held(_SHAPE.type, _SHAPE.encoding, 2, fingerprint(_HELD))
+    held = protocol.HeldState(_SHAPE.type, _SHAPE.encoding, 2, fingerprint(_HELD))
     subscribe = partial(protocol.Subscribe, 1, str(SERVICES), "", False)
     return [
         [protocol.Hello(10), subscribe(held), protocol.Credit(99), protocol.Cancel(1)],
@@ -105,7 +105,7 @@ class _Script:
 
 def receiver(data):
     async def receive(messages):
-        reader = Receiver(Feed(SERVICES, mirror), Position(_SHAPE.type, "epoch", 2))
+        reader = Receiver(Reflector(SERVICES, mirror), SourcePosition(_SHAPE.type, "epoch", 2))
         await reader.open(_Script(messages))
         await reader.run()
 
@@ -150,7 +150,7 @@ async def _serve(stream):
     upstream = Upstream(None, SERVICES, False, 10_000)
     upstream.mirror.replace(_SHAPE, "epoch", 2, _HELD)
     upstream.mirror.apply("ADDED", _NEW[0])
-    upstream.feed.set_live(True)
+    upstream.reflector.set_live(True)
     upstream.packed = lambda part: asyncio.sleep(0, _pack(part))  # a thread would make runs differ
     upstreams = SimpleNamespace(reading=lambda *_: contextlib.nullcontext(upstream), sent={}, endings=Counter())
     reviews, held = SimpleNamespace(require=_allow, until_revoked=lambda *_: asyncio.sleep(60)), Counter()

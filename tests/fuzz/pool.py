@@ -12,22 +12,22 @@ from kubewire.codec.objects import decode_json
 from kubewire.errors import ApiError
 from poolapi import protocol
 from poolapi.members import Members
-from poolapi.pod_reports import News, PodState, Statement
-from poolapi.protocol import FeedState, Fence, Head, Leader, RelayNote, Report, View, Write
+from poolapi.pod_reports import PodReport, PodReportUpdate, PodState
+from poolapi.protocol import FeedState, Fence, Leader, MemberReport, PoolView, RelayStatus, ResourceHead, WriteHeader
 from tests.fuzz import samples
 from tests.fuzz.target import Target, chunks, outcome, text_of
 from tests.fuzz.wire import run, wire
 from yurthub.pool.relay import tunnel
 
 _SHAPE = samples.SHAPES[Encoding.PROTOBUF]
-_NOTE, _FEEDS = RelayNote("192.0.2.1", 10269, "ab", "b"), {"/v1/services": FeedState.LIVE}
-_STATEMENT = Statement((PodState("u", "n", "p", ("192.0.2.1", "2001:db8::1"), True),), True)
-_HEADS = {"/v1/services": Head("g", _SHAPE, "e", 1, 2)}
+_NOTE, _FEEDS = RelayStatus("192.0.2.1", 10269, "ab", "b"), {"/v1/services": FeedState.LIVE}
+_STATEMENT = PodReport((PodState("u", "n", "p", ("192.0.2.1", "2001:db8::1"), True),), True)
+_HEADS = {"/v1/services": ResourceHead("g", _SHAPE, "e", 1, 2)}
 _MESSAGES = {
-    "report": Report(10, ("/v1/services",), True, 1, ("/v1/services",), _FEEDS, held={"/v1/a": "e"}, relay=_NOTE),
-    "view": View("t", "s", Leader("a", 1), ("/v1/services",), _HEADS, _FEEDS, True, relays={"a": _NOTE}),
-    "write": Write(Fence("s", 1), "g", 1, 2, _SHAPE, "e"),
-    "news": News("t-1", ("a",), ("a",), {"a": _STATEMENT}),
+    "report": MemberReport(10, ("/v1/services",), True, 1, ("/v1/services",), _FEEDS, held={"/v1/a": "e"}, relay=_NOTE),
+    "view": PoolView("t", "s", Leader("a", 1), ("/v1/services",), _HEADS, _FEEDS, True, relays={"a": _NOTE}),
+    "write": WriteHeader(Fence("s", 1), "g", 1, 2, _SHAPE, "e"),
+    "news": PodReportUpdate("t-1", ("a",), ("a",), {"a": _STATEMENT}),
 }
 
 

@@ -6,7 +6,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import PROTOBUF_TYPES, SERVICES
 from kubewire.codec import protobuf
 from kubewire.codec.encoding import encode_event, encode_list, encode_object
-from kubewire.codec.objects import Shape, item_bytes, make_entry
+from kubewire.codec.objects import Shape, item_bytes, parse_object
 
 SHAPES = {each: Shape(PROTOBUF_TYPES[SERVICES], each, "ServiceList") for each in Encoding}
 
@@ -40,8 +40,8 @@ def item(kind, number):
 
 def entries(encoding, numbers=range(1, 5)):
     shape = SHAPES[Encoding.PROTOBUF]
-    made = (make_entry(shape, item("Service", number)) for number in numbers)
-    return [make_entry(SHAPES[encoding], item_bytes(shape, each, encoding)) for each in made]
+    made = (parse_object(shape, item("Service", number)) for number in numbers)
+    return [parse_object(SHAPES[encoding], item_bytes(shape, each, encoding)) for each in made]
 
 
 def objects(encoding):

@@ -14,7 +14,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import PROTOBUF_TYPES
 from kubewire.codec import decoding, editing, framing, protobuf
 from kubewire.codec.encoding import encode_event, encode_list, encode_object, encode_status
-from kubewire.codec.objects import Shape, item_bytes, make_entry, restamped
+from kubewire.codec.objects import Shape, item_bytes, parse_object, restamped
 from kubewire.errors import ApiError, WireError, version_ahead
 from tests.fuzz import samples
 from tests.fuzz.target import Target, chunks, json_of, outcome
@@ -89,7 +89,7 @@ def events(encoding, data):
     except ApiError as error:
         _check_can_be_passed_on(error)
         return
-    if found and (entry := wire(make_entry, shape, found[1])):
+    if found and (entry := wire(parse_object, shape, found[1])):
         _check_served(shape, entry)
 
 
@@ -100,7 +100,7 @@ def _check_served(shape, entry):
             raise AssertionError("it was taken, and cannot be served")
         (frame,) = framing.Framer(encoding).feed(b"".join(encode_event("ADDED", body, encoding)))
         again = decoding.decode_event(frame, encoding, shape.type)[1]
-        assert not entry.name or make_entry(Shape(shape.type, encoding, ""), again).version == entry.version
+        assert not entry.name or parse_object(Shape(shape.type, encoding, ""), again).version == entry.version
     assert restamped(shape, entry, 77).version == 77
 
 
@@ -117,7 +117,7 @@ def status(encoding, data):
 
 def json_object(data):
     shape = samples.SHAPES[Encoding.JSON]
-    if entry := wire(make_entry, shape, data):
+    if entry := wire(parse_object, shape, data):
         _check_served(shape, entry)
         if plain := json_of(data):
             assert (entry.name, entry.labels) == (plain["metadata"]["name"], plain["metadata"].get("labels") or {})
@@ -145,7 +145,7 @@ def _check_against_library(type_name, ours, theirs):
 
 def conversion(resource_type, data):
     shape, kind = Shape(resource_type, Encoding.PROTOBUF, "List"), resource_type.kind
-    if entry := wire(make_entry, shape, data):
+    if entry := wire(parse_object, shape, data):
         _check_served(shape, entry)
         converted = msgspec.json.decode(item_bytes(shape, entry, Encoding.JSON), type=dict[str, msgspec.Raw])
         converted = {name: json.loads(bytes(value).decode(errors="replace")) for name, value in converted.items()}

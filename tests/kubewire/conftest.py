@@ -3,7 +3,7 @@ import pytest
 from kubewire.api.options import parse_options
 from kubewire.api.request_info import parse_request
 from kubewire.server.listener import listen
-from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.query import Query
 from lab.api import Api
 from lab.processes import free_port
@@ -11,19 +11,19 @@ from tests.support.mirrors import SHAPE, entry
 
 
 @pytest.fixture
-def served():
-    made = ServedMirror(bookmark_interval=0.05)
+def cacher():
+    made = Cacher(bookmark_interval=0.05)
     made.mirror.replace(SHAPE, "one", 10, [entry("a", 5)])
     return made
 
 
 @pytest.fixture
-async def api(served, no_leaked_tasks):
+async def api(cacher, no_leaked_tasks):
     async def handle(request):
         parsed = parse_request(request.method, request.raw_path)
-        return await served.serve(request, Query(parsed, parse_options(parsed), request.headers["Accept"]))
+        return await cacher.serve(request, Query(parsed, parse_options(parsed), request.headers["Accept"]))
 
     client = Api(f"http://127.0.0.1:{(port := free_port())}")
-    async with listen(handle, "127.0.0.1", port, flag="--port", on_stop=served.close):
+    async with listen(handle, "127.0.0.1", port, flag="--port", on_stop=cacher.close):
         yield client
         await client.close()

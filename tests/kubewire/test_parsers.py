@@ -20,7 +20,7 @@ from kubewire.api.selectors import parse_fields, parse_labels
 from kubewire.client.http2 import ReceiveWindow, _HeaderEncoder
 from kubewire.codec.decoding import decode_event, decode_list, object_stamp
 from kubewire.codec.framing import Framer, gunzip
-from kubewire.codec.objects import Shape, make_entry
+from kubewire.codec.objects import Shape, parse_object
 from kubewire.errors import ApiError, ConfigError, UnknownFieldError, WireError
 from kubewire.runtime.documents import read_documents
 
@@ -165,7 +165,7 @@ def test_a_servers_nonsense_is_a_wire_error(data, encoding):
         with pytest.raises(WireError):
             read(b"k8s\0" + data if encoding is PROTOBUF else data, encoding)
     with pytest.raises(WireError):
-        make_entry(shape, data)
+        parse_object(shape, data)
     with contextlib.suppress(WireError):
         assert decode_event(data, encoding, shape.type)[0] in ("ADDED", "MODIFIED", "DELETED", "BOOKMARK")
 
@@ -173,9 +173,9 @@ def test_a_servers_nonsense_is_a_wire_error(data, encoding):
 def test_a_nested_protobuf_field_that_the_schema_lacks_is_noticed():
     shape = Shape(PROTOBUF_TYPES[SERVICES], PROTOBUF, "ServiceList")
     metadata = b"\x0a\x06\x0a\x01a\x32\x017"
-    assert make_entry(shape, metadata + b"\x12\x04\x0a\x02\x18\x50").version == 7
+    assert parse_object(shape, metadata + b"\x12\x04\x0a\x02\x18\x50").version == 7
     with pytest.raises(UnknownFieldError):
-        make_entry(shape, metadata + b"\x12\x04\x0a\x02\x78\x50")
+        parse_object(shape, metadata + b"\x12\x04\x0a\x02\x78\x50")
 
 
 def test_the_http2_window_follows_the_links_rate():

@@ -13,7 +13,7 @@ from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.deltas import MismatchError
 from tests.support.mirrors import SHAPE
 
-HELD = protocol.Held(SHAPE.type, Encoding.JSON, 7, bytes(8))
+HELD = protocol.HeldState(SHAPE.type, Encoding.JSON, 7, bytes(8))
 FROM_HUB = [
     protocol.Hello(10),
     protocol.Subscribe(1, "/v1/endpoints", "uid", True, HELD),

@@ -7,14 +7,14 @@ from poolapi.deltastream import protocol as stream
 from tests.support.golden import assert_golden
 
 POOL_MESSAGES = {
-    "GET /view": protocol.View,
+    "GET /view": protocol.PoolView,
     "GET /status": protocol.PoolStatus,
-    "PUT /member": protocol.Report,
-    "POST /lease": protocol.Campaign,
+    "PUT /member": protocol.MemberReport,
+    "POST /lease": protocol.LeaseRequest,
     "PUT /lease": protocol.Fence,
-    "PUT /pods": pod_reports.Statement,
-    "GET /pods": pod_reports.News,
-    "POST /resources": protocol.Write,
+    "PUT /pods": pod_reports.PodReport,
+    "GET /pods": pod_reports.PodReportUpdate,
+    "POST /resources": protocol.WriteHeader,
 }
 
 

@@ -8,7 +8,7 @@ import h2.connection
 import h2.events
 import h2.exceptions
 
-from kubewire.runtime.tasks import Owner, Signal
+from kubewire.runtime.tasks import Signal, TaskOwner
 
 _UNCHECKED = dict.fromkeys(
     ("validate_inbound_headers", "validate_outbound_headers", "normalize_outbound_headers"), False
@@ -47,7 +47,7 @@ class Connection:
         self._reader, self._writer, self._handle = reader, writer, handle
         settings = h2.config.H2Configuration(client_side=False, header_encoding="utf-8", **_UNCHECKED)
         self.state = h2.connection.H2Connection(settings)
-        self._arriving, self._running, self._tasks = {}, {}, Owner()
+        self._arriving, self._running, self._tasks = {}, {}, TaskOwner()
         self.heard = Signal()
 
     def flush(self):

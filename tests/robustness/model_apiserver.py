@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from kubewire.runtime.tasks import Owner, Signal, now
+from kubewire.runtime.tasks import Signal, TaskOwner, now
 from tests.robustness.http2_server import Connection
 
 KINDS = {"services": "Service", "configmaps": "ConfigMap", "leases": "Lease"}
@@ -41,7 +41,7 @@ def _encoded(body):
 
 class Apiserver:
     def __init__(self, on_write):
-        self._on_write, self._connections, self._changed = on_write, Owner(), Signal()
+        self._on_write, self._connections, self._changed = on_write, TaskOwner(), Signal()
         self.log, self.version, self.writes = [], 10, 0
         self.compacted = self.floor = self.version
         """The oldest version that etcd has, and the oldest from which the watch cache can replay."""

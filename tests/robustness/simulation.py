@@ -8,13 +8,13 @@ tick, and one that a paused hub had sent arrives when it wakes: that is how late
 import random
 from dataclasses import replace
 
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.mirror import Mirror
-from poolapi.protocol import FeedState, Fence, Head, Leader
+from poolapi.protocol import FeedState, Fence, Leader, ResourceHead
 from tests.robustness.history import Change, Client, History, Listed, StoreWrite, Watched
 from tests.support.mirrors import SHAPE
-from yurthub.mirrors.publishing import Move, next_move
-from yurthub.mirrors.source_choice import Origin, SourceChooser
+from yurthub.mirrors.publishing import PublishStep, next_move
+from yurthub.mirrors.source_choice import SourceChooser, SourceKind
 from yurthub.pool.election import Action, Election, LeaseFacts, LinkFacts
 from yurthub.pool.facts import Contact, PoolFacts
 
@@ -53,7 +53,7 @@ class Coordinator:
     @property
     def head(self):
         mirror = self.mirror
-        return Head(str(self.generation), SHAPE, EPOCH, mirror.floor, mirror.version) if mirror.shape else None
+        return ResourceHead(str(self.generation), SHAPE, EPOCH, mirror.floor, mirror.version) if mirror.shape else None
 
     def view(self):
         reports = [each for each in self.reports.values() if self.world.now < each["ends"]]
@@ -128,7 +128,7 @@ class Hub:
 
     def heartbeat(self, online):
         now, link = self.world.now, self.link
-        if now < self.next_heartbeat and self.origin is not Origin.CLOUD:
+        if now < self.next_heartbeat and self.origin is not SourceKind.CLOUD:
             return
         self.streak = self.streak + 1 if online != link.healthy else 0
         healthy = online if self.streak >= (2 if online else 3) else link.healthy
@@ -138,7 +138,7 @@ class Hub:
 
     def read(self, coordinator, feed, online):
         world, mirror = self.world, self.mirror
-        if self.origin is Origin.CLOUD and online:
+        if self.origin is SourceKind.CLOUD and online:
             if not mirror.shape and coordinator and coordinator.head:
                 copy_state(coordinator.mirror, mirror)
             world.cloud_readers.add(self.name)
@@ -146,19 +146,19 @@ class Hub:
                 world.lists += 1
                 copy_state(world.cloud, mirror)
             return True
-        following = self.origin is Origin.COORDINATOR and coordinator and coordinator.head
+        following = self.origin is SourceKind.COORDINATOR and coordinator and coordinator.head
         if following and not copy_events(coordinator.mirror, mirror) and feed is FeedState.LIVE:
             copy_state(coordinator.mirror, mirror)
         return False
 
     def publish(self, fence, head):
         mirror, move = self.mirror, next_move(head, self.mirror)
-        if move is not Move.WAIT:
-            after = mirror.floor if move is Move.REPLACE else head.version
-            base = list(mirror.snapshot(after).entries()) if move is Move.REPLACE else None
+        if move is not PublishStep.WAIT:
+            after = mirror.floor if move is PublishStep.REPLACE else head.version
+            base = list(mirror.snapshot(after).entries()) if move is PublishStep.REPLACE else None
             write = (self.name, fence, head, after, base, mirror.events_after(after), mirror.version)
             self.in_flight.append(lambda coordinator: coordinator.write(*write))
-        return FeedState.STARTING if move is Move.REPLACE else FeedState.LIVE
+        return FeedState.STARTING if move is PublishStep.REPLACE else FeedState.LIVE
 
     def take_part(self, lease, feed, own_lease):
         now, election = self.world.now, self.election
@@ -233,7 +233,7 @@ class World:
     def write(self):
         name, version = self.rng.choice("vwxyz"), self.cloud.version + self.rng.randint(1, 3)
         kind = self.rng.choice(["MODIFIED", "MODIFIED", "DELETED"]) if self.cloud.get(name) else "ADDED"
-        self.cloud.apply(kind, Entry("", name, version, {}, {}, b""))
+        self.cloud.apply(kind, CachedObject("", name, version, {}, {}, b""))
         self.history.truth.append(Change(version, kind, name, version))
 
     def random_fault(self):

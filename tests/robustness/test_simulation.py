@@ -4,7 +4,7 @@ import pytest
 
 from tests.robustness.promises import violations
 from tests.robustness.simulation import DEADLINE, GRACE, World
-from yurthub.mirrors.source_choice import Origin
+from yurthub.mirrors.source_choice import SourceKind
 
 SCHEDULES = int(os.environ.get("YURTHUB_TEST_SCHEDULES", "1000"))
 GROUPS = 10
@@ -31,7 +31,7 @@ def test_no_schedule_of_faults_breaks_a_promise_and_the_pool_always_forms_again(
     for seed in range(group, SCHEDULES, GROUPS):
         world = stormy(seed, candidates=["abc", "ab", "a"][seed % 3])
         assert violations(world.history) == [], f"seed {seed}"
-        assert [hub for hub in world.hubs if hub.origin is Origin.CLOUD] == world.leaders() != [], f"seed {seed}"
+        assert [hub for hub in world.hubs if hub.origin is SourceKind.CLOUD] == world.leaders() != [], f"seed {seed}"
         elections += world.elections
     assert elections > 3 * SCHEDULES / GROUPS, "the schedules are too gentle to show anything"
 

@@ -8,7 +8,7 @@ import pytest
 
 from kubewire.errors import ApiError
 from kubewire.reflector import cluster_history
-from kubewire.reflector.consistency import Proof, Prover
+from kubewire.reflector.consistency import FreshnessProver, Proof
 from tests.robustness.whole_hubs import run_schedule
 from tests.support.virtual_time import run_on_virtual_time
 from yurthub.diskcache.purging import Purger
@@ -49,7 +49,7 @@ async def the_mirror_will_do(self, _span):
     return Proof(self._mirror, 0)
 
 
-async def silence_is_proof(self, real=Prover._watch):
+async def silence_is_proof(self, real=FreshnessProver._watch):
     try:
         async with asyncio.timeout(0.25):
             return await real(self)
@@ -72,8 +72,8 @@ async def a_timer_judges_the_link(self):
 
 NO_ANSWER, MISSED = "had no answer", "missed a finished write"
 PLANTED = {
-    "no proof": (["lagging cache"], MISSED, [(Prover, "prove", the_mirror_will_do)]),
-    "silence counts as a proof": (["lagging cache"], MISSED, [(Prover, "_watch", silence_is_proof)]),
+    "no proof": (["lagging cache"], MISSED, [(FreshnessProver, "prove", the_mirror_will_do)]),
+    "silence counts as a proof": (["lagging cache"], MISSED, [(FreshnessProver, "_watch", silence_is_proof)]),
     "a dead etcd passes": (["etcd dead"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),
     "a frozen etcd passes": (["etcd frozen"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),
     "a balancer passes": (["failing balancer"], NO_ANSWER, [(link, "require_working", any_answer_is_health)]),

@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from coordinator import cli as coordinator_cli
-from kubewire.runtime.program import Essentials
-from kubewire.runtime.tasks import Owner, now
+from kubewire.runtime.program import EssentialTasks
+from kubewire.runtime.tasks import TaskOwner, now
 from lab.api import Api
 from lab.cluster import Cluster
 from lab.outages import failing_balancer
@@ -48,7 +48,7 @@ class Hub:
         self.api, self._running = Api(f"http://127.0.0.1:{port}"), AsyncExitStack()
 
     async def start(self):
-        await self._running.enter_async_context(run_hub(self._settings, Essentials(asyncio.Event())))
+        await self._running.enter_async_context(run_hub(self._settings, EssentialTasks(asyncio.Event())))
 
     async def stop(self):
         await self._running.aclose()
@@ -86,7 +86,7 @@ class World:
                 stack.push_async_callback(closing)
             await hub.link.restore()
             await hub.start()
-        stack.push_async_callback((tasks := Owner()).close)
+        stack.push_async_callback((tasks := TaskOwner()).close)
         tasks.spawn(self._write())
         for hub in self.hubs:
             self.histories["configmaps"].clients.append(hub.rare_reader)

@@ -3,7 +3,7 @@
 import copy
 
 from kubewire.api.resources import CONFIG_MAPS, ENDPOINT_SLICES, ENDPOINTS, PODS, SERVICES
-from yurthub.filters.interface import Inputs, PodsAddress
+from yurthub.filters.interface import FilterInputs, PodsAddress
 
 TOPOLOGY, LISTEN, DISCARD = "openyurt.io/topologyKeys", "nodeport.openyurt.io/listen", "svc.openyurt.io/discard"
 KEYS = ["default/kubernetes", "default/web", "shop/web", "kube-system/kube-proxy"]
@@ -18,7 +18,7 @@ def random_inputs(rng):
     services = {key: rng.choice(["", "node", "pool"]) for key in KEYS if rng.random() < 0.8}
     port = rng.choice([None, PodsAddress("169.254.2.1", 10268), PodsAddress("169.254.2.9", 443, True)])
     topologies = {key: topology for key, topology in services.items() if topology}
-    return Inputs(
+    return FilterInputs(
         "a", rng.choice(["p", "q", "", None]), frozenset(rng.sample("bc", rng.randrange(3))), topologies, port
     ), services
 

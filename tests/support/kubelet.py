@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.processes import free_port
 
 LOG_LINE = b"x" * 65535 + b"\n"
@@ -16,7 +16,7 @@ class StreamServer:
     def __init__(self):
         self.log_blocked = asyncio.Event()
         self.open_streams = 0
-        self.tasks = Owner()
+        self.tasks = TaskOwner()
 
     async def serve(self, reader, writer):
         self.open_streams += 1

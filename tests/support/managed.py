@@ -5,7 +5,7 @@ import base64
 import contextlib
 
 from kubewire.runtime.files import replace_file
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.manager import NAMESPACE, install_chart, invite_to, register, start_manager
@@ -60,7 +60,7 @@ class CoordinatorPod:
         for mount in container["volumeMounts"]:
             words = words.replace(mount["mountPath"], str(self.folder / mount["name"]))
         self.process = Daemon(self.folder / "coordinator.log", site.bin / container["command"][0], *words.split())
-        tasks = Owner()
+        tasks = TaskOwner()
         site.on_close(self.process.kill)
         site.on_close(tasks.close)
         tasks.spawn(self._keep_mounted())

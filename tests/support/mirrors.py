@@ -6,7 +6,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.options import parse_options
 from kubewire.api.request_info import parse_request
 from kubewire.api.resources import ENDPOINTS, PROTOBUF_TYPES
-from kubewire.codec.objects import Shape, make_entry
+from kubewire.codec.objects import Shape, parse_object
 from kubewire.mirror import Mirror
 from kubewire.watchcache.query import Query
 
@@ -16,7 +16,7 @@ SHAPE = Shape(PROTOBUF_TYPES[ENDPOINTS], Encoding.JSON, "EndpointsList")
 def entry(key, version, labels=None, padding=0):
     namespace, _, name = key.rpartition("/")
     metadata = {"namespace": namespace or "ns", "name": name, "resourceVersion": str(version), "labels": labels or {}}
-    return make_entry(SHAPE, json.dumps({"metadata": metadata, "padding": "x" * padding}).encode())
+    return parse_object(SHAPE, json.dumps({"metadata": metadata, "padding": "x" * padding}).encode())
 
 
 def filled(version=10, entries=(), epoch="one", **settings):

@@ -7,7 +7,7 @@ from lab.processes import run
 PROGRAM = """
 import os, sys
 import yurthub.cli.main
-from kubewire.footprint import import_aiohttp_as_server
+from kubewire.runtime.footprint import import_aiohttp_as_server
 import_aiohttp_as_server()
 import yurthub.daemon
 print(*sys.modules)

@@ -26,10 +26,10 @@ from kubewire.server import web
 from kubewire.server.listener import Body, json_reply, listen_on
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import Key
-from yurthub.diskcache.maintenance import Pruning, Upkeep, prune
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.store import Store
-from yurthub.overlay.pod_reports import NodePods, Site
+from yurthub.diskcache.maintenance import CacheMaintenance, PruneRequest, prune
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.store import CacheStore
+from yurthub.overlay.pod_reports import NodePods, PodReportClient
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -56,7 +56,7 @@ def _address(folder: Path) -> Iterator[str]:
 
 
 @asynccontextmanager
-async def serve_control(folder: Path, upkeep: Upkeep, site: Site) -> AsyncIterator[None]:
+async def serve_control(folder: Path, maintenance: CacheMaintenance, site: PodReportClient) -> AsyncIterator[None]:
     """Only for the hub that holds the file's lock."""
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
@@ -65,8 +65,8 @@ async def serve_control(folder: Path, upkeep: Upkeep, site: Site) -> AsyncIterat
         if (request.method, request.path) != ("POST", "/prune"):
             raise no_such_path()
         try:
-            pruning = msgspec.json.decode(await Body(request, limits.DOCUMENT).whole(), type=Pruning)
-            return json_reply(await upkeep.prune(pruning))
+            pruning = msgspec.json.decode(await Body(request, limits.DOCUMENT).whole(), type=PruneRequest)
+            return json_reply(await maintenance.prune(pruning))
         except (msgspec.DecodeError, ValueError) as error:
             raise bad_request(str(error)) from None
         except DiskError as error:
@@ -85,23 +85,23 @@ async def serve_control(folder: Path, upkeep: Upkeep, site: Site) -> AsyncIterat
         yield
 
 
-def prune_anyhow(settings: dict[str, Any], pruning: Pruning) -> list[Key]:
+def prune_anyhow(settings: dict[str, Any], pruning: PruneRequest) -> list[Key]:
     """Through the hub if one is running, and otherwise in the file itself. Raises ConfigError."""
     logs.configure_logs("error", "text")
     pruned = _ask_hub(settings["disk_cache_path"], "/prune", pruning, list[Key])
     return asyncio.run(_prune_file(settings, pruning)) if pruned is None else pruned
 
 
-async def _prune_file(settings: dict[str, Any], pruning: Pruning) -> list[Key]:
+async def _prune_file(settings: dict[str, Any], pruning: PruneRequest) -> list[Key]:
     keyring = Keyring(settings["cache_key_file"], settings["root_dir"], may_change=False)
-    store = Store(settings["disk_cache_path"], keyring)
+    store = CacheStore(settings["disk_cache_path"], keyring)
     await store.open()
     try:
         if not store.disk.writable:
             raise DiskError(store.problem)
         if not pruning.ids:
             store.locked.clear()  # the hub may have a key that this command was not given
-        return await prune(store, Holdings(store, settings["node_name"]), pruning, settings["cache_max_idle"])
+        return await prune(store, ObjectStore(store, settings["node_name"]), pruning, settings["cache_max_idle"])
     except (ValueError, DiskError) as error:
         raise ConfigError(str(error)) from None
     finally:
@@ -113,7 +113,7 @@ def ask_site(folder: Path) -> SiteView | None:
     return _ask_hub(folder, "/site", None, SiteView)
 
 
-def _ask_hub(folder: Path, path: str, post: Pruning | None, model: type[T]) -> T | None:
+def _ask_hub(folder: Path, path: str, post: PruneRequest | None, model: type[T]) -> T | None:
     """None if no hub is running. Raises ConfigError."""
     connection = http.client.HTTPConnection("hub")
     with socket.socket(socket.AF_UNIX) as connection.sock:

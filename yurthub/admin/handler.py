@@ -11,28 +11,28 @@ from kubewire.runtime.program import release
 from kubewire.server import web
 from kubewire.server.listener import Body, json_reply
 from kubewire.server.management import ManagementHandler
-from yurthub.admin.ota import Ota, is_ota_path
-from yurthub.authz.authenticator import Identifier
+from yurthub.admin.ota import OtaHandler, is_ota_path
+from yurthub.authz.authenticator import LocalAuthenticator
 from yurthub.certificates.component import Certificates
 from yurthub.component import Components
 from yurthub.config import Settings, join_token
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 
-class Management(ManagementHandler):
+class AdminHandler(ManagementHandler):
     """Shows what the components report. A field, a problem or a metric is added in the component that has it."""
 
     def __init__(
         self,
         hub: Components,
         settings: Settings,
-        cloud: Cloud,
+        cloud: CloudClient,
         certificates: Certificates,
-        identifier: Identifier,
-        ota: Ota,
+        authenticator: LocalAuthenticator,
+        ota: OtaHandler,
     ) -> None:
         self._hub, self._settings, self._cloud = hub, settings, cloud
-        self._certificates, self._identifier, self._ota = certificates, identifier, ota
+        self._certificates, self._authenticator, self._ota = certificates, authenticator, ota
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == "/v1/token" and request.method in ("POST", "PUT"):
@@ -61,7 +61,7 @@ class Management(ManagementHandler):
 
     async def _take_token(self, request: web.BaseRequest) -> web.Response:
         # A page in a browser on the node could post here too, and browsers always name its origin.
-        if not await self._identifier.is_node_user(request) or "Origin" in request.headers:
+        if not await self._authenticator.is_node_user(request) or "Origin" in request.headers:
             raise forbidden(
                 "only a user in --node-users may set the join token, and not from a pod; "
                 "others can write --join-token-file"

@@ -16,16 +16,16 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import is_dns_subdomain
 from kubewire.client.rest import Object
 from kubewire.errors import ApiError, LinkError, WireError, bad_request, describe, forbidden, unavailable
-from kubewire.runtime.clock import when
+from kubewire.runtime.clock import rfc3339
 from kubewire.server import web
 from kubewire.server.listener import Handler
 from yurthub.admin.static_pods import CONFIG_MAP_PREFIX, replace_manifest
-from yurthub.authz.authenticator import Identifier
+from yurthub.authz.authenticator import LocalAuthenticator
 from yurthub.config import Settings
 from yurthub.overlay.local_pods import STRATEGIC_PATCH
 from yurthub.request import replies
 from yurthub.request.caller import NODE, Caller
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -55,10 +55,12 @@ def _is_address(host: str) -> bool:
         return False
 
 
-class Ota:
-    def __init__(self, settings: Settings, cloud: Cloud, link: Link, identifier: Identifier, proxy: Handler) -> None:
+class OtaHandler:
+    def __init__(
+        self, settings: Settings, cloud: CloudClient, link: Link, authenticator: LocalAuthenticator, proxy: Handler
+    ) -> None:
         self._settings, self._cloud, self._link = settings, cloud, link
-        self._identifier, self._proxy = identifier, proxy
+        self._authenticator, self._proxy = authenticator, proxy
         self._writing = asyncio.Lock()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -79,7 +81,7 @@ class Ota:
         return web.Response(text=f"{verb} of pod {namespace}/{name} has begun\n")
 
     async def _caller(self, request: web.BaseRequest) -> Caller:
-        caller = await self._identifier.identify(request, replies.lower_case_headers(request))
+        caller = await self._authenticator.identify(request, replies.lower_case_headers(request))
         if not (caller.is_node or caller.authorization):
             raise forbidden(
                 "this path is for a user in --node-users outside any pod, or for a caller with a bearer token"
@@ -139,7 +141,7 @@ class Ota:
         message = _REVISION + _revision(_condition(pod, _NEEDS_UPGRADE))
         asked = {"type": _IMAGE_READY, "status": "False", "reason": None, "message": message}
         if _condition(pod, _IMAGE_READY).get("status") != "False":
-            asked["lastTransitionTime"] = when(self._cloud.time)
+            asked["lastTransitionTime"] = rfc3339(self._cloud.time)
         patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": {"conditions": [asked]}}
         await self._call(caller, "PATCH", f"{path}/status?fieldManager=yurthub-ota", patch)
 

@@ -30,7 +30,7 @@ KUBELET = web.RequestKey("kubelet", bool)
 """Set by the TLS port on a request whose connection has shown kubelet's certificate."""
 
 
-class Identifier(Component):
+class LocalAuthenticator(Component):
     """Decides whether a request counts as the node's. A local client is judged once for each connection."""
 
     def __init__(self, node_users: Collection[int]) -> None:

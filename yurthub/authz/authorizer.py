@@ -11,13 +11,13 @@ import msgspec
 from kubewire.api.resources import Resource
 from kubewire.api.selectors import required_value
 from kubewire.errors import ApiError, LinkError, WireError
-from kubewire.runtime.tasks import Owner, SingleFlight, now
+from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
 from kubewire.watchcache.query import Query
-from yurthub.authz.decisions import THE_NODE, Decisions
+from yurthub.authz.decisions import THE_NODE, DecisionStore
 from yurthub.component import Component
-from yurthub.diskcache.tokens import Tokens
+from yurthub.diskcache.tokens import TokenOwners
 from yurthub.request.caller import NODE, Caller, digest
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 REUSE_SECONDS = 10.0
@@ -28,12 +28,12 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 Attributes = dict[str, Any]
 
 
-class _Verdict(msgspec.Struct):
+class _ReviewStatus(msgspec.Struct):
     allowed: bool = False
 
 
 class _Review(msgspec.Struct):
-    status: _Verdict
+    status: _ReviewStatus
 
 
 def _about(resource: Resource, verb: str) -> Attributes:
@@ -68,13 +68,15 @@ def _holders(caller: Caller, owner: str | None) -> list[bytes]:
     return [_credential(caller), *([digest(["owner", owner])] if owner and caller.authorization else [])]
 
 
-class Access(Component):
+class DelegatingAuthorizer(Component):
     """Answers are True, False, or None when the apiserver has given none."""
 
-    def __init__(self, cloud: Cloud, link: Link, decisions: Decisions, tokens: Tokens | None = None) -> None:
+    def __init__(
+        self, cloud: CloudClient, link: Link, decisions: DecisionStore, tokens: TokenOwners | None = None
+    ) -> None:
         """Without `tokens`, an answer is kept only for the very token that asked."""
         self._cloud, self._link, self._decisions, self._tokens = cloud, link, decisions, tokens
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         if tokens:
             tokens.on_forgotten = self._forget_token
         self._recent: dict[tuple[bytes, bytes], tuple[float, bool]] = {}

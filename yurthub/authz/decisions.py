@@ -10,7 +10,7 @@ from pathlib import Path
 import structlog
 
 from kubewire.runtime.database import Database, DiskError
-from kubewire.runtime.tasks import Backoff, Owner
+from kubewire.runtime.tasks import Backoff, TaskOwner
 
 log = structlog.get_logger()
 
@@ -27,13 +27,13 @@ _TABLES = """
 """
 
 
-class Decisions:
+class DecisionStore:
     """Keys are hashes. A failing disk is reported in `problem`, and tried again until it has all that it missed."""
 
     def __init__(self, folder: Path, capacity: int = MOST_DECISIONS) -> None:
         self._capacity = capacity
         self._database = Database(folder / _FILE, _TABLES, FORMAT)
-        self._tasks, self._saving = Owner(), asyncio.Lock()
+        self._tasks, self._saving = TaskOwner(), asyncio.Lock()
         self._retrying: asyncio.Task[None] | None = None
         # What the file lacks. Each change has a number, so that a save can tell which ones came while it ran.
         self._last_change = 0

@@ -14,12 +14,12 @@ from kubewire.pki.pem import Pem
 from poolapi.contract import ROOT_CA, config_maps
 from yurthub.certificates.csr import RefusedError
 from yurthub.credentials.node import mismatch
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 _PUBLIC = config_maps("kube-public")
 
 
-async def discover(cloud: Cloud, pins: Sequence[str], tokens: Sequence[str]) -> Pem:
+async def discover(cloud: CloudClient, pins: Sequence[str], tokens: Sequence[str]) -> Pem:
     """By its pin or, with no pins, by a token's signature. Raises RefusedError or one of PEER_ERRORS."""
     async with cloud.visit(None, verify=False) as unverified:
         offered, data = await _published(unverified)
@@ -34,7 +34,7 @@ async def discover(cloud: Cloud, pins: Sequence[str], tokens: Sequence[str]) -> 
         return (await _published(verified))[0]
 
 
-async def vouches_for_server(cloud: Cloud, authority: Pem) -> bool:
+async def vouches_for_server(cloud: CloudClient, authority: Pem) -> bool:
     """Raises LinkError if that cannot be told."""
     try:
         async with cloud.visit(authority) as guest:

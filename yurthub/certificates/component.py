@@ -5,32 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kubewire.runtime.clock import when
+from kubewire.runtime.clock import rfc3339
 from kubewire.runtime.metrics import Metric, gauge
-from yurthub.certificates.manager import Renewal
-from yurthub.certificates.node import Joining
+from yurthub.certificates.manager import CertificateManager
+from yurthub.certificates.node import NodeCertificate
 from yurthub.certificates.pool import CopiedPoolCertificate, IssuedPoolCertificate
 from yurthub.certificates.serving import ServingCertificate
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.credentials.node import NodeCredential
 from yurthub.pool.coordinators import Coordinators
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-from yurthub.upstream.published import Published
+from yurthub.upstream.published import PublishedSettings
 
 
 class Certificates(Component):
     def __init__(
-        self, node: NodeCredential, coordinators: Coordinators | None, settings: Settings, cloud: Cloud, link: Link
+        self,
+        node: NodeCredential,
+        coordinators: Coordinators | None,
+        settings: Settings,
+        cloud: CloudClient,
+        link: Link,
     ) -> None:
         """Raises ConfigError."""
         self._cloud, self._joins = cloud, node.joins
-        self._published = published = Published(cloud, link)
-        self.node = Joining(node, settings, cloud, link, published)
+        self._published = published = PublishedSettings(cloud, link)
+        self.node = NodeCertificate(node, settings, cloud, link, published)
         address = settings.pods_address
         self.serving = ServingCertificate(address, published, settings, cloud, link) if address else None
-        self._issued: list[Renewal] = [self.serving] if self.serving else []
+        self._issued: list[CertificateManager] = [self.serving] if self.serving else []
         self._pool: IssuedPoolCertificate | None = None
         copied = []
         if coordinators and settings.coordinator_pki_dir:
@@ -38,7 +43,7 @@ class Certificates(Component):
         elif coordinators:
             self._pool = IssuedPoolCertificate(coordinators, published, settings, cloud, link)
             self._issued.append(self._pool)
-        self._others: list[Renewal | CopiedPoolCertificate] = [*self._issued, *copied]
+        self._others: list[CertificateManager | CopiedPoolCertificate] = [*self._issued, *copied]
 
     def loops(self) -> Loops:
         """A hub that needs nothing from the cluster asks it nothing."""
@@ -70,7 +75,7 @@ class Certificates(Component):
         found |= {each.kind: each.status() for each in self._others}
         if (authority := self._cloud.authority) and (end := self.expiries()["ca"]):
             state = "valid" if end > self._cloud.time else "expired"
-            found["ca"] = {"state": state, "notAfter": when(end), "hashes": sorted(authority.pins())}
+            found["ca"] = {"state": state, "notAfter": rfc3339(end), "hashes": sorted(authority.pins())}
         return {"certificates": found}
 
     def expiries(self) -> dict[str, float]:

@@ -14,9 +14,9 @@ from kubewire.client.rest import RestClient
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.pki.pem import PEM, key_pem
 from kubewire.runtime.tasks import Backoff, Signal, first_of
-from poolapi.contract import CSR_LABEL, CURRENT_CERTIFICATE, KEY_SIGNER, Wish
+from poolapi.contract import CSR_LABEL, CURRENT_CERTIFICATE, KEY_SIGNER, CertificateSpec
 from yurthub.certificates.csr import RefusedError, SigningKey, request_name, signing_request, submit
-from yurthub.credentials.files import Held
+from yurthub.credentials.files import HeldCertificate
 
 log = structlog.get_logger()
 
@@ -29,11 +29,11 @@ class KeyConfirmation:
 
     def __init__(self, cloud: RestClient, changed: Signal) -> None:
         self._cloud, self._changed = cloud, changed
-        self._confirmed: Held | None = None
-        self.refused: Held | None = None
+        self._confirmed: HeldCertificate | None = None
+        self.refused: HeldCertificate | None = None
         """A certificate that the manager does not take for the node's, and so would not recover."""
 
-    async def run(self, current: Callable[[], Held | None]) -> None:
+    async def run(self, current: Callable[[], HeldCertificate | None]) -> None:
         """`current` is the certificate that a restart would find, or None while the manager cannot be asked."""
         failures, refusals = Backoff(0.5, 60), Backoff(5, 6 * 3600)
         while True:
@@ -56,12 +56,14 @@ class KeyConfirmation:
                     pause = (refusals if getattr(error, "code", 0) == 403 else failures).delay()
             await self._changed.until(replaced, pause)
 
-    async def _confirm(self, held: Held) -> None:
+    async def _confirm(self, held: HeldCertificate) -> None:
         key, shown = held.pair.key.private_key(), held.leaf.public_bytes(PEM)
         if not isinstance(key, SigningKey):
             raise RefusedError("needs an RSA or ECDSA key")
         # From the private key, so that no other node can take the name first.
         name = request_name(_KIND, held.node, hashlib.sha256(key_pem(key) + shown).hexdigest()[:16])
         metadata = {"name": name, "labels": {CSR_LABEL: _KIND}, "annotations": {CURRENT_CERTIFICATE: shown.decode()}}
-        await submit(self._cloud, metadata, signing_request(Wish(KEY_SIGNER, held.node), key), lambda _: None)
+        await submit(
+            self._cloud, metadata, signing_request(CertificateSpec(KEY_SIGNER, held.node), key), lambda _: None
+        )
         self._confirmed, self.refused = held, None

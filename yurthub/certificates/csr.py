@@ -16,8 +16,8 @@ from kubewire.client.rest import Object, RestClient
 from kubewire.errors import ApiError, ConfigError
 from kubewire.pki.authority import host_name, node_subject
 from kubewire.pki.pem import PEM, Pem, key_pem, key_pin
-from poolapi.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, Wish
-from yurthub.credentials.files import Held, Slot
+from poolapi.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, CertificateSpec
+from yurthub.credentials.files import CertificateFile, HeldCertificate
 from yurthub.upstream.informers import watch_until
 
 SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
@@ -27,14 +27,14 @@ class RefusedError(Exception):
     """The request is over, and has brought no certificate."""
 
 
-def purpose_of(wish: Wish, authority: Pem | None) -> str:
+def purpose_of(wish: CertificateSpec, authority: Pem | None) -> str:
     """Changes when a certificate that was issued for this wish is no longer the one to have."""
     member = wish.member.uri if wish.member else ""
     parts = [wish.signer, wish.node, member, *sorted(wish.groups), *sorted(wish.hosts)]
     return hashlib.sha256("\n".join(parts).encode() + (authority.content if authority else b"")).hexdigest()[:16]
 
 
-def signing_request(wish: Wish, key: SigningKey) -> Object:
+def signing_request(wish: CertificateSpec, key: SigningKey) -> Object:
     """A CertificateSigningRequest's spec."""
     groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in sorted(wish.groups)]
     builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([*groups, node_subject(wish.node)]))
@@ -90,12 +90,14 @@ def _conditions(request: Object | None) -> dict[str, Object]:
     return {each.get("type"): each for each in ((request or {}).get("status") or {}).get("conditions") or ()}
 
 
-class Requester:
-    def __init__(self, kind: str, slot: Slot, lifetime: float | None, report: Callable[[str], None]) -> None:
+class CertificateRequester:
+    def __init__(self, kind: str, slot: CertificateFile, lifetime: float | None, report: Callable[[str], None]) -> None:
         """`report` is told the name of a request that has to wait."""
         self._kind, self._slot, self._lifetime, self._report = kind, slot, lifetime, report
 
-    async def obtain(self, client: RestClient, wish: Wish, purpose: str, expired: Held | None = None) -> Held:
+    async def obtain(
+        self, client: RestClient, wish: CertificateSpec, purpose: str, expired: HeldCertificate | None = None
+    ) -> HeldCertificate:
         """Puts a certificate into the slot, however long that takes. Raises RefusedError or one of PEER_ERRORS.
 
         With `expired`, the request is for that certificate's key, which shows that this node held it.

@@ -10,15 +10,15 @@ import structlog
 
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.pki.pem import Pem, issued_by
-from kubewire.runtime.clock import when
+from kubewire.runtime.clock import rfc3339
 from kubewire.runtime.tasks import Backoff, Signal, first_of
-from poolapi.contract import Wish
-from yurthub.certificates.csr import RefusedError, Requester, purpose_of
+from poolapi.contract import CertificateSpec
+from yurthub.certificates.csr import CertificateRequester, RefusedError, purpose_of
 from yurthub.config import Settings
-from yurthub.credentials.files import Held, Kept, Slot
-from yurthub.upstream.client import Cloud
+from yurthub.credentials.files import CertificateFile, HeldCertificate, StateFile
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-from yurthub.upstream.published import Published
+from yurthub.upstream.published import PublishedSettings
 
 log = structlog.get_logger()
 
@@ -28,28 +28,34 @@ _HOUR = 3600.0
 _LATE = 0.9
 
 
-class Renewal(ABC):
+class CertificateManager(ABC):
     _longest_pause = 600.0
     """After a refusal."""
 
     def __init__(
-        self, kind: str, slot: Slot, settings: Settings, cloud: Cloud, link: Link, published: Published
+        self,
+        kind: str,
+        slot: CertificateFile,
+        settings: Settings,
+        cloud: CloudClient,
+        link: Link,
+        published: PublishedSettings,
     ) -> None:
         self.kind, self._slot, self._settings = kind, slot, settings
         self._cloud, self._link, self._published = cloud, link, published
         self.changed = Signal(link.changed, published.changed)
         """Notified when the certificate changes, or anything that decides which one is wanted."""
-        self._requester = Requester(kind, slot, settings.certificate_lifetime, self._report)
+        self._requester = CertificateRequester(kind, slot, settings.certificate_lifetime, self._report)
         self.reason = ""
         """Why the certificate that is wanted has not come yet."""
 
     @property
     @abstractmethod
-    def held(self) -> Held | None:
+    def held(self) -> HeldCertificate | None:
         """The one in use."""
 
     @abstractmethod
-    def _wish(self) -> Wish | None:
+    def _spec(self) -> CertificateSpec | None:
         """None while that is not known."""
 
     @abstractmethod
@@ -58,7 +64,7 @@ class Renewal(ABC):
     def _authority(self) -> Pem | None:
         return self._cloud.authority
 
-    def _files(self) -> list[Kept]:
+    def _files(self) -> list[StateFile]:
         return [self._slot.file]
 
     @property
@@ -69,17 +75,17 @@ class Renewal(ABC):
     def problem(self) -> str:
         held, why = self.held, f": {self.reason}" if self.reason else ""
         if held and self.expired:
-            return f"the {self.kind} certificate expired at {when(held.expires)}{why}"
+            return f"the {self.kind} certificate expired at {rfc3339(held.expires)}{why}"
         if held and why and self._cloud.time > held.after(_LATE):
-            return f"the {self.kind} certificate expires at {when(held.expires)}{why}"
+            return f"the {self.kind} certificate expires at {rfc3339(held.expires)}{why}"
         return next((each.problem for each in self._files() if each.problem and held), "")
 
     def status(self) -> dict[str, object]:
         held = self.held
         return {
             "state": "missing" if not held else "expired" if self.expired else "valid",
-            "notAfter": held and when(held.expires),
-            "renewAt": when(self._due(held)) if held else None,
+            "notAfter": held and rfc3339(held.expires),
+            "renewAt": rfc3339(self._due(held)) if held else None,
             "reason": self.reason,
         }
 
@@ -117,23 +123,23 @@ class Renewal(ABC):
 
     def _situation(self) -> Hashable:
         """A change in it ends any wait."""
-        return self._wish(), self._authority(), self._can_ask()
+        return self._spec(), self._authority(), self._can_ask()
 
     async def _until_changed(self, situation: Hashable) -> None:
         await self.changed.until(lambda: self._situation() != situation)
 
-    def _purpose(self, wish: Wish) -> str:
-        return purpose_of(wish, self._authority())
+    def _purpose(self, spec: CertificateSpec) -> str:
+        return purpose_of(spec, self._authority())
 
     def _seconds_left(self) -> float:
-        wish, held = self._wish(), self.held
-        if not wish:
+        spec, held = self._spec(), self.held
+        if not spec:
             return _LOOK_SECONDS
-        if not held or held.purpose != self._purpose(wish):
+        if not held or held.purpose != self._purpose(spec):
             return 0
         return min(self._due(held) - self._cloud.time, _LOOK_SECONDS)
 
-    def _due(self, held: Held) -> float:
+    def _due(self, held: HeldCertificate) -> float:
         # While a CA is being replaced, the signer changes to the new one at a moment that nobody announces.
         authority = self._authority()
         known = authority.certificates() if authority else []
@@ -142,12 +148,12 @@ class Renewal(ABC):
         return min(held.due, held.issued + _HOUR) if signers and newest not in signers else held.due
 
     async def _renew(self) -> None:
-        wish = self._wish()
-        assert wish
-        self._got(await self._requester.obtain(self._cloud, wish, self._purpose(wish)))
+        spec = self._spec()
+        assert spec
+        self._got(await self._requester.obtain(self._cloud, spec, self._purpose(spec)))
 
-    def _got(self, held: Held) -> None:
-        log.info("got a certificate", certificate=self.kind, expires=when(held.expires))
+    def _got(self, held: HeldCertificate) -> None:
+        log.info("got a certificate", certificate=self.kind, expires=rfc3339(held.expires))
         self.reason = ""
         self._take_up()
         self.changed.notify()

@@ -16,17 +16,17 @@ from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.runtime.tasks import Backoff
 from poolapi import contract
-from poolapi.contract import Wish
+from poolapi.contract import CertificateSpec
 from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
 from yurthub.certificates.confirmation import KeyConfirmation
 from yurthub.certificates.csr import RefusedError
-from yurthub.certificates.manager import Renewal
+from yurthub.certificates.manager import CertificateManager
 from yurthub.config import Settings
-from yurthub.credentials.files import Held, Kept
+from yurthub.credentials.files import HeldCertificate, StateFile
 from yurthub.credentials.node import NodeCredential
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-from yurthub.upstream.published import Published
+from yurthub.upstream.published import PublishedSettings
 
 log = structlog.get_logger()
 
@@ -38,16 +38,16 @@ _TO_RENEW = "renew"
 
 
 @dataclass(frozen=True, slots=True)
-class _Way:
+class _JoinMethod:
     name: str
     token: str = field(default="", repr=False)
     key_pair: KeyPair | None = None
-    expired: Held | None = None
+    expired: HeldCertificate | None = None
 
 
-class Joining(Renewal):
+class NodeCertificate(CertificateManager):
     def __init__(
-        self, node: NodeCredential, settings: Settings, cloud: Cloud, link: Link, published: Published
+        self, node: NodeCredential, settings: Settings, cloud: CloudClient, link: Link, published: PublishedSettings
     ) -> None:
         super().__init__("node", node.slot, settings, cloud, link, published)
         self._node = node
@@ -57,10 +57,10 @@ class Joining(Renewal):
         self._confirmation = KeyConfirmation(cloud, self.changed)
         extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
         signer = contract.CLIENT_SIGNER if extra else contract.NODE_SIGNER
-        self._wished = Wish(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
+        self._wanted = CertificateSpec(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
 
     @property
-    def held(self) -> Held | None:
+    def held(self) -> HeldCertificate | None:
         return self._node.held
 
     @property
@@ -127,7 +127,7 @@ class Joining(Renewal):
             await self.changed.until(lambda: (self._published.settings, self.held) != seen, pause)  # noqa: B023
 
     async def confirm_keys(self) -> None:
-        def current() -> Held | None:
+        def current() -> HeldCertificate | None:
             # A hub that joins replaces a lent certificate at once, and loses an unsaved one with a restart.
             lasts = self._node.borrows if self._is_lent() else not self._slot.file.problem
             can_ask = self._published.settings and self._link.healthy and not self._is_locked_out()
@@ -153,10 +153,10 @@ class Joining(Renewal):
         self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
         self._cloud.reloader.reload()
 
-    def _wish(self) -> Wish:
-        return self._wished
+    def _spec(self) -> CertificateSpec:
+        return self._wanted
 
-    def _files(self) -> list[Kept]:
+    def _files(self) -> list[StateFile]:
         return self._node.files
 
     def _take_up(self) -> None:
@@ -181,16 +181,16 @@ class Joining(Renewal):
             self._can_ask(),
             tuple(self._tokens),
             self._node.given,
-            self._purpose(self._wished),
+            self._purpose(self._wanted),
         )
 
-    def _due(self, held: Held) -> float:
+    def _due(self, held: HeldCertificate) -> float:
         return held.after(_KUBELETS_LAST_CHANCE) if self._node.borrows and self._is_lent() else super()._due(held)
 
     def _seconds_left(self) -> float:
         if self._is_locked_out():
             return 0
-        if self._node.borrows and self._is_lent() and self._wished.signer == contract.NODE_SIGNER:
+        if self._node.borrows and self._is_lent() and self._wanted.signer == contract.NODE_SIGNER:
             return min(self._due(self.held) - self._cloud.time, _RETRY_SECONDS) if self.held else _RETRY_SECONDS
         return super()._seconds_left()
 
@@ -232,20 +232,22 @@ class Joining(Renewal):
         except RefusedError as error:
             raise RefusedError(f"{changed}{error}{retired.advice}") from None
 
-    def _ways(self) -> Iterator[_Way]:
+    def _ways(self) -> Iterator[_JoinMethod]:
         node = self._node
         if node.given.key_pair and node.joins and not (self.held and self._is_lent()):
-            yield _Way("the bootstrap file's certificate", key_pair=node.given.key_pair)
+            yield _JoinMethod("the bootstrap file's certificate", key_pair=node.given.key_pair)
         if self.held and self.expired and node.recovery_token.content:
-            yield _Way("recovery by the expired certificate", node.recovery_token.content.decode(), expired=self.held)
+            yield _JoinMethod(
+                "recovery by the expired certificate", node.recovery_token.content.decode(), expired=self.held
+            )
         for token in self._tokens:
-            yield _Way("the join token", token)
+            yield _JoinMethod("the join token", token)
 
-    async def _join(self, way: _Way) -> None:
+    async def _join(self, way: _JoinMethod) -> None:
         # A recovered certificate has an old key. With another purpose, it is replaced at once.
-        purpose = _TO_RENEW if way.expired else self._purpose(self._wished)
+        purpose = _TO_RENEW if way.expired else self._purpose(self._wanted)
         async with (
             self._cloud.visit(self._cloud.authority, way.key_pair, way.token) as guest,
             asyncio.timeout(_APPROVAL_SECONDS),
         ):
-            self._got(await self._requester.obtain(guest, self._wished, purpose, way.expired))
+            self._got(await self._requester.obtain(guest, self._wanted, purpose, way.expired))

@@ -12,18 +12,18 @@ from kubewire.errors import ConfigError, WireError
 from kubewire.pki.pem import Pem
 from kubewire.pki.reloading import Reloader
 from kubewire.runtime import flags
-from kubewire.runtime.clock import when
+from kubewire.runtime.clock import rfc3339
 from kubewire.runtime.tasks import first_of
 from poolapi import contract
-from poolapi.contract import Wish
+from poolapi.contract import CertificateSpec
 from poolapi.identity import NODE, PoolCredential, PoolIdentity
-from yurthub.certificates.manager import Renewal
+from yurthub.certificates.manager import CertificateManager
 from yurthub.config import Settings
-from yurthub.credentials.files import Held, Kept, Slot
+from yurthub.credentials.files import CertificateFile, HeldCertificate, StateFile
 from yurthub.pool.coordinators import Coordinators
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-from yurthub.upstream.published import Published
+from yurthub.upstream.published import PublishedSettings
 
 log = structlog.get_logger()
 
@@ -42,16 +42,21 @@ def _identity(settings: Settings) -> PoolIdentity:
     return PoolIdentity(settings.nodepool_name, NODE, settings.node_name)
 
 
-class IssuedPoolCertificate(Renewal):
+class IssuedPoolCertificate(CertificateManager):
     """Its folder is one that `pool-coordinator status --pki-dir` and kubectl can use."""
 
     def __init__(
-        self, coordinators: Coordinators, published: Published, settings: Settings, cloud: Cloud, link: Link
+        self,
+        coordinators: Coordinators,
+        published: PublishedSettings,
+        settings: Settings,
+        cloud: CloudClient,
+        link: Link,
     ) -> None:
         self._folder = folder = settings.root_dir / "pki" / "pool"
-        super().__init__("pool", Slot(folder / "current.pem"), settings, cloud, link, published)
+        super().__init__("pool", CertificateFile(folder / "current.pem"), settings, cloud, link, published)
         self._coordinators, self._identity = coordinators, _identity(settings)
-        self._ca, self._record = Kept(folder / "ca.crt", 0o644), Kept(folder / "coordinators.json", 0o644)
+        self._ca, self._record = StateFile(folder / "ca.crt", 0o644), StateFile(folder / "coordinators.json", 0o644)
         self._credential: PoolCredential | None = None
         self._trusted: Pem | None = None
         self._listed = False
@@ -60,7 +65,7 @@ class IssuedPoolCertificate(Renewal):
         self._take_up()
 
     @property
-    def held(self) -> Held | None:
+    def held(self) -> HeldCertificate | None:
         return self._slot.held if self._credential else None
 
     async def follow_record(self) -> None:
@@ -93,13 +98,15 @@ class IssuedPoolCertificate(Renewal):
         self._unlisted = why
         self._offer()
 
-    def _wish(self) -> Wish | None:
-        return Wish(contract.POOL_SIGNER, self._identity.node, member=self._identity) if self._listed else None
+    def _spec(self) -> CertificateSpec | None:
+        return (
+            CertificateSpec(contract.POOL_SIGNER, self._identity.node, member=self._identity) if self._listed else None
+        )
 
     def _authority(self) -> Pem | None:
         return self._trusted
 
-    def _files(self) -> list[Kept]:
+    def _files(self) -> list[StateFile]:
         return [self._slot.file, self._ca, self._record]
 
     def _report(self, reason: str) -> None:
@@ -140,7 +147,7 @@ class CopiedPoolCertificate:
 
     kind = "pool"
 
-    def __init__(self, coordinators: Coordinators, settings: Settings, cloud: Cloud, *, has_run: bool) -> None:
+    def __init__(self, coordinators: Coordinators, settings: Settings, cloud: CloudClient, *, has_run: bool) -> None:
         """Raises ConfigError."""
         assert settings.coordinator_pki_dir
         self._coordinators, self._servers, self._cloud = coordinators, settings.coordinator_server_addr, cloud
@@ -150,15 +157,15 @@ class CopiedPoolCertificate:
     @property
     def problem(self) -> str:
         expired = self.held.expires <= self._cloud.time
-        return f"the pool certificate expired at {when(self.held.expires)}" if expired else ""
+        return f"the pool certificate expired at {rfc3339(self.held.expires)}" if expired else ""
 
     def status(self) -> dict[str, object]:
         state = "expired" if self.problem else "valid"
-        return {"state": state, "notAfter": when(self.held.expires), "renewAt": None, "reason": self._files.problem}
+        return {"state": state, "notAfter": rfc3339(self.held.expires), "renewAt": None, "reason": self._files.problem}
 
     async def run(self) -> None:
         await self._files.run(_LOOK_SECONDS)
 
     def _use(self, credential: PoolCredential) -> None:
-        self._credential, self.held = credential, Held.of(credential.key_pair)
+        self._credential, self.held = credential, HeldCertificate.of(credential.key_pair)
         self._coordinators.offer(self._servers, credential)

@@ -6,34 +6,38 @@ from collections.abc import Hashable
 
 from kubewire.pki.pem import hosts_of
 from poolapi import contract
-from poolapi.contract import Wish
-from yurthub.certificates.manager import Renewal
+from poolapi.contract import CertificateSpec
+from yurthub.certificates.manager import CertificateManager
 from yurthub.config import Settings
-from yurthub.credentials.files import Held, Slot
+from yurthub.credentials.files import CertificateFile, HeldCertificate
 from yurthub.credentials.inherited import SERVING, inherited
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-from yurthub.upstream.published import Published
+from yurthub.upstream.published import PublishedSettings
 
 
-class ServingCertificate(Renewal):
+class ServingCertificate(CertificateManager):
     _longest_pause = 6 * 3600.0  # a cluster with no manager may have an approver that denies them all
 
-    def __init__(self, address: str, published: Published, settings: Settings, cloud: Cloud, link: Link) -> None:
-        super().__init__("serving", Slot(settings.root_dir / "pki" / "serving.pem"), settings, cloud, link, published)
+    def __init__(
+        self, address: str, published: PublishedSettings, settings: Settings, cloud: CloudClient, link: Link
+    ) -> None:
+        super().__init__(
+            "serving", CertificateFile(settings.root_dir / "pki" / "serving.pem"), settings, cloud, link, published
+        )
         self._address = address
         self._inherited = inherited(settings, SERVING)
 
     @property
-    def held(self) -> Held | None:
+    def held(self) -> HeldCertificate | None:
         held = self._slot.held or self._inherited
         return held if held and held.node == self._settings.node_name and self._address in hosts_of(held.leaf) else None
 
-    def _wish(self) -> Wish | None:
+    def _spec(self) -> CertificateSpec | None:
         if self._published.service_names is None:
             return None
         hosts = self._published.service_names | {self._address}
-        return Wish(contract.SERVING_SIGNER, self._settings.node_name, contract.SERVER_USAGES, hosts=hosts)
+        return CertificateSpec(contract.SERVING_SIGNER, self._settings.node_name, contract.SERVER_USAGES, hosts=hosts)
 
     def _situation(self) -> Hashable:
         """What was denied may be allowed by the chart's next values."""

@@ -152,9 +152,9 @@ def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
         raise ConfigError("give either IDs or --unused-for")
     # The other commands start faster without these.
     from yurthub.admin.control_socket import prune_anyhow
-    from yurthub.diskcache.maintenance import Pruning
+    from yurthub.diskcache.maintenance import PruneRequest
 
-    pruning = Pruning(tuple(parsed.ids), parsed.unused_for, parsed.dry_run, parsed.force)
+    pruning = PruneRequest(tuple(parsed.ids), parsed.unused_for, parsed.dry_run, parsed.force)
     with _reading(settings):
         pass  # says what is wrong with the path, and keeps a mistyped one from being made
     pruned = prune_anyhow(settings, pruning)

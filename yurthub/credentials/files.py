@@ -23,7 +23,7 @@ _HEADING = re.compile(rb"# yurthub certificate, format \d+, issued (\d{1,12}), p
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class HeldCertificate:
     pair: KeyPair
     leaf: x509.Certificate
     issued: float
@@ -32,7 +32,7 @@ class Held:
     """A digest of what was asked for, and of whom."""
 
     @classmethod
-    def of(cls, pair: KeyPair) -> Held:
+    def of(cls, pair: KeyPair) -> HeldCertificate:
         """Raises ConfigError."""
         leaf, heading = pair.check(may_have_expired=True), _HEADING.match(pair.certificate.content)
         if heading:
@@ -57,7 +57,7 @@ class Held:
         return self.after(0.4 + self.leaf.serial_number % 1000 / 10_000)
 
 
-class Kept:
+class StateFile:
     """A small file of the hub's own."""
 
     def __init__(self, path: Path, mode: int = 0o600) -> None:
@@ -90,15 +90,15 @@ class Kept:
         self.keep(self.content)
 
 
-class Slot:
+class CertificateFile:
     """Certificate and key share one file, so that they are replaced together."""
 
     def __init__(self, path: Path) -> None:
-        self.file, self._next_key = Kept(path), Kept(path.with_suffix(".next-key"))
-        self.held: Held | None = None
+        self.file, self._next_key = StateFile(path), StateFile(path.with_suffix(".next-key"))
+        self.held: HeldCertificate | None = None
         if self.file.content:
             try:
-                self.held = Held.of(KeyPair(self.file.pem, self.file.pem))
+                self.held = HeldCertificate.of(KeyPair(self.file.pem, self.file.pem))
             except ConfigError as error:
                 log.warning("a damaged certificate will be replaced", error=str(error))
 
@@ -114,11 +114,11 @@ class Slot:
     def drop_next_key(self) -> None:
         self._next_key.keep(b"")
 
-    def put(self, chain: bytes, key: bytes, issued: float, purpose: str) -> Held:
+    def put(self, chain: bytes, key: bytes, issued: float, purpose: str) -> HeldCertificate:
         """Raises ConfigError, and keeps what it had, unless the certificate is that key's."""
         heading = f"# yurthub certificate, format {FORMAT}, issued {issued:.0f}, purpose {purpose}\n"
         pem = Pem(str(self.file.path), heading.encode() + chain.rstrip() + b"\n" + key)
-        self.held = Held.of(KeyPair(pem, pem))
+        self.held = HeldCertificate.of(KeyPair(pem, pem))
         self.file.keep(pem.content)
         self.drop_next_key()
         return self.held

@@ -7,17 +7,17 @@ from pathlib import Path
 from kubewire.errors import ConfigError
 from kubewire.pki.pem import KeyPair, Pem
 from yurthub.config import Settings
-from yurthub.credentials.files import Held
+from yurthub.credentials.files import HeldCertificate
 
 KUBEADM_CA = Path("/etc/kubernetes/pki/ca.crt")
 CLIENT, SERVING = "yurthub-current.pem", "yurthub-server-current.pem"
 
 
-def inherited(settings: Settings, name: str) -> Held | None:
+def inherited(settings: Settings, name: str) -> HeldCertificate | None:
     """Also one that has expired, but not another node's."""
     try:
         pem = Pem.read(settings.root_dir / "pki" / name)
-        held = Held.of(KeyPair(pem, pem))
+        held = HeldCertificate.of(KeyPair(pem, pem))
     except ConfigError:
         return None
     return held if held.node == settings.node_name else None

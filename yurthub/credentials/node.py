@@ -13,10 +13,10 @@ from kubewire.pki.pem import KeyPair, Pem, common_name
 from kubewire.runtime.documents import read_text
 from poolapi.contract import NODE_PREFIX
 from yurthub.config import KUBELET_MODE, Settings, join_token
-from yurthub.credentials.files import Held, Kept, Slot
+from yurthub.credentials.files import CertificateFile, HeldCertificate, StateFile
 from yurthub.credentials.inherited import CLIENT, inherited, kubeadm_authority
 from yurthub.credentials.retired import RetiredAuthorities
-from yurthub.credentials.route import Route
+from yurthub.credentials.route import SavedRoute
 
 TOKEN_CREDENTIAL = "yurthub-join-token"
 _KUBELET_CONFIG = Path("/etc/kubernetes/kubelet.conf")
@@ -33,24 +33,24 @@ class NodeCredential:
         self.borrows = settings.bootstrap_mode == KUBELET_MODE
         """It uses kubelet's certificate, and gets one of its own only if kubelet lets that run out."""
         self.joins = not (settings.kubeconfig or self.borrows)
-        self.slot = Slot(folder / "node.pem")
-        self.authority, self.server = Kept(folder / "ca.crt", 0o644), Kept(folder / "server", 0o644)
-        self.posted_token, self.recovery_token = Kept(folder / "join-token"), Kept(folder / "recovery-token")
-        self._route = Route(folder / "route.json")
+        self.slot = CertificateFile(folder / "node.pem")
+        self.authority, self.server = StateFile(folder / "ca.crt", 0o644), StateFile(folder / "server", 0o644)
+        self.posted_token, self.recovery_token = StateFile(folder / "join-token"), StateFile(folder / "recovery-token")
+        self._route = SavedRoute(folder / "route.json")
         self.retired = RetiredAuthorities(folder / "retired-cas.json")
         self.given = _NOTHING
-        self.held: Held | None = None
+        self.held: HeldCertificate | None = None
         """The certificate in use."""
         if self.joins and not self.own:
             self._check_means_to_join()
 
     @property
-    def files(self) -> list[Kept]:
+    def files(self) -> list[StateFile]:
         trust = [self.authority, self.retired.file, self.server, self._route.file]
         return [self.slot.file, *trust, self.posted_token, self.recovery_token]
 
     @property
-    def own(self) -> Held | None:
+    def own(self) -> HeldCertificate | None:
         """Not one that came with a disk cloned from another node."""
         held = self.slot.held
         return held if held and held.node == self._settings.node_name else None
@@ -58,7 +58,7 @@ class NodeCredential:
     def load(self) -> Kubeconfig:
         """With neither a key pair nor a token until the node has joined. Raises ConfigError."""
         given = self.given = self._read_given()
-        lent = Held.of(given.key_pair) if given.key_pair else None
+        lent = HeldCertificate.of(given.key_pair) if given.key_pair else None
         if not (self.joins or self.borrows):
             self.held = lent
             return given

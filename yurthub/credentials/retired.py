@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kubewire.pki.pem import Pem
-from yurthub.credentials.files import Kept
+from yurthub.credentials.files import StateFile
 
 _FORMAT = 1
 
@@ -22,7 +22,7 @@ class RetiredAuthorities:
     """Keeps a hub from falling back on one whose hash or certificate is still in its configuration."""
 
     def __init__(self, path: Path) -> None:
-        self.file = Kept(path)
+        self.file = StateFile(path)
         try:
             record = msgspec.json.decode(self.file.content, type=_Record)
         except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError

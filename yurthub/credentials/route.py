@@ -9,7 +9,7 @@ import msgspec
 
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.proxies import Proxy
-from yurthub.credentials.files import Kept
+from yurthub.credentials.files import StateFile
 
 _FORMAT = 1
 
@@ -20,9 +20,9 @@ class _Record(msgspec.Struct, rename="camel"):
     proxy: Proxy | None
 
 
-class Route:
+class SavedRoute:
     def __init__(self, path: Path) -> None:
-        self.file = Kept(path)
+        self.file = StateFile(path)
 
     def keep(self, given: Kubeconfig) -> None:
         record = _Record(_FORMAT, given.server_name, given.proxy)

@@ -13,16 +13,16 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.selectors import required_value
 from kubewire.codec import conversion, forms
 from kubewire.codec.forms import Form
-from kubewire.codec.objects import Entry, Shape, item_bytes, make_entry
+from kubewire.codec.objects import CachedObject, Shape, item_bytes, parse_object
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
 from kubewire.runtime.tasks import Pacer
-from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.query import Query
-from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.keys import Kind
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tables import Collection
 
 
@@ -34,7 +34,7 @@ class Amendments:
     epoch: str
     version: int
     """The mirror's, or that of the caller's later list. A watch can resume from it without a gap."""
-    selected: dict[str, Entry]
+    selected: dict[str, CachedObject]
     """The mirror's objects."""
     newer: dict[str, Collection] = field(default_factory=dict)
     gone: set[str] = field(default_factory=set)
@@ -58,7 +58,7 @@ class Amendments:
         keys = (each.key for each in self.unusable(query))
         return any(key.kind is Kind.OBJECT and not Form.parse(key.form).is_table for key in keys)
 
-    async def copy_of_mirror(self, store: Store, query: Query) -> ServedMirror:
+    async def copy_of_mirror(self, store: CacheStore, query: Query) -> Cacher:
         """It has only what the query can select. Raises WireError."""
         shape, unusable, pacer = self.shape_for(query), set(self.unusable(query)), Pacer()
         entries = {}
@@ -68,22 +68,24 @@ class Amendments:
                 raise WireError("an entry of the cache cannot be read")
             for name, body in bodies.items():
                 item = conversion.convert(body, Form.parse(source.key.form), Form(shape.encoding), shape.type.kind)
-                entries[name] = make_entry(shape, item)
+                entries[name] = parse_object(shape, item)
                 await pacer.breathe()
         for name in self.selected.keys() - self.gone - entries.keys():
             entry = self.selected[name]
             same = shape.encoding is self.shape.encoding
-            entries[name] = entry if same else make_entry(shape, item_bytes(self.shape, entry, shape.encoding))
+            entries[name] = entry if same else parse_object(shape, item_bytes(self.shape, entry, shape.encoding))
             await pacer.breathe()
         # With only one object in question, no other's event can be skipped.
         one = query.request.verb == "get"
         version = max([self.version, *(each.version for each in entries.values() if one)])
-        copy = ServedMirror(local_readers=True)
+        copy = Cacher(local_readers=True)
         copy.mirror.replace(shape, self.epoch, version, entries.values())
         return copy
 
 
-def find(store: Store, holdings: Holdings, read: Read, query: Query, mirror: Mirror) -> Amendments | None:
+def find(
+    store: CacheStore, object_store: ObjectStore, read: CacheRequest, query: Query, mirror: Mirror
+) -> Amendments | None:
     """None if the caller has nothing of that resource that could be later than the mirror, which must be filled."""
     assert mirror.shape
     lists, objects = (store.group(kind, read.owner, read.resource) for kind in (Kind.LIST, Kind.OBJECT))
@@ -91,8 +93,8 @@ def find(store: Store, holdings: Holdings, read: Read, query: Query, mirror: Mir
     later = [each for each in (*lists, *objects) if each.version > mirror.version]
     if not (later or absences):
         return None
-    namespace = read.api.namespace
-    only = read.api.name or required_value(query.options.fields, "metadata.name")
+    namespace = read.info.namespace
+    only = read.info.name or required_value(query.options.fields, "metadata.name")
 
     def is_asked_for(name: str) -> bool:
         return (not namespace or name.startswith(f"{namespace}/")) and only in (None, name.rpartition("/")[2])
@@ -100,7 +102,7 @@ def find(store: Store, holdings: Holdings, read: Read, query: Query, mirror: Mir
     objects_now = mirror.snapshot().objects
     selected = {name: each for name, each in objects_now.items() if is_asked_for(name) and query.matches(each)}
     found = Amendments(mirror.shape, mirror.epoch, mirror.version, selected)
-    whole = max(set(holdings.covering(read)).intersection(later), key=lambda each: each.version, default=None)
+    whole = max(set(object_store.covering(read)).intersection(later), key=lambda each: each.version, default=None)
     if whole:
         found.version, found.gone = whole.version, selected.keys() - whole.held.keys()
 
@@ -123,7 +125,7 @@ def find(store: Store, holdings: Holdings, read: Read, query: Query, mirror: Mir
     return found
 
 
-def _is_deleted(absence: Collection, shape: Shape, entry: Entry) -> bool:
+def _is_deleted(absence: Collection, shape: Shape, entry: CachedObject) -> bool:
     if entry.version <= absence.version:
         return True
     return bool(absence.about) and forms.describe(Form(shape.encoding), entry.raw).uid.encode() == absence.about

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kubewire.api.options import ReadOptions
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import Resource
 from kubewire.codec import forms
 from kubewire.codec.forms import Form
@@ -20,24 +20,24 @@ OBJECT_SUBRESOURCES = ("", "status", "approval", "finalize", "ephemeralcontainer
 _NAMESPACES = Resource("", "v1", "namespaces")
 
 
-def without_own_namespace(api: ApiRequest) -> ApiRequest:
+def without_own_namespace(info: RequestInfo) -> RequestInfo:
     """A Namespace's path has its name where another object's has its namespace."""
-    return replace(api, namespace="") if api.resource == _NAMESPACES else api
+    return replace(info, namespace="") if info.resource == _NAMESPACES else info
 
 
 @dataclass(frozen=True)
-class Read:
+class CacheRequest:
     """A get, list or watch by a known caller."""
 
     owner: str
-    api: ApiRequest
+    info: RequestInfo
     options: ReadOptions
     accept: str
     in_flight: InFlight | None = None
 
     @cached_property
     def forms(self) -> list[Form]:
-        return forms.accepted(self.accept, self.api)
+        return forms.accepted(self.accept, self.info)
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
@@ -51,19 +51,19 @@ class Read:
 
     @cached_property
     def resource(self) -> str:
-        return str(self.api.resource)
+        return str(self.info.resource)
 
     @property
     def object_name(self) -> str:
-        return key_of(self.api.namespace, self.api.name)
+        return key_of(self.info.namespace, self.info.name)
 
     def list_key(self, form: Form) -> Key:
-        return Key(Kind.LIST, self.owner, self.resource, self.api.namespace, "", self.selectors, str(form))
+        return Key(Kind.LIST, self.owner, self.resource, self.info.namespace, "", self.selectors, str(form))
 
     def object_key(self, form: Form) -> Key:
-        return Key(Kind.OBJECT, self.owner, self.resource, self.api.namespace, self.api.name, (), str(form))
+        return Key(Kind.OBJECT, self.owner, self.resource, self.info.namespace, self.info.name, (), str(form))
 
-    def of_object(self, name: str, namespace: str | None = None) -> Read:
+    def of_object(self, name: str, namespace: str | None = None) -> CacheRequest:
         """A get of one object of the same resource."""
-        namespace = self.api.namespace if namespace is None else namespace
-        return replace(self, api=replace(self.api, verb="get", namespace=namespace, name=name, subresource=""))
+        namespace = self.info.namespace if namespace is None else namespace
+        return replace(self, info=replace(self.info, verb="get", namespace=namespace, name=name, subresource=""))

@@ -11,9 +11,9 @@ import msgspec
 from kubewire.api.negotiation import Clause, Encoding, clauses
 from kubewire.codec.decoding import object_stamp
 from kubewire.errors import WireError
-from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.keys import Key, Kind
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.tables import Collection
 
 NOT_FOUND = "(not found)"
@@ -43,10 +43,10 @@ def _significant(resource: str, query: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(each for each in query if not each.startswith(ignored) and each != "resourceVersion=0"))
 
 
-def _key(read: Read, form: str) -> Key:
-    resource = read.resource if read.api.resource else ""
-    query = _significant(resource, map("=".join, read.api.query.items())) if form != NOT_FOUND else ()
-    return Key(Kind.DOCUMENT, read.owner, resource, "", canonical_path(read.api.path), query, form)
+def _key(read: CacheRequest, form: str) -> Key:
+    resource = read.resource if read.info.resource else ""
+    query = _significant(resource, map("=".join, read.info.query.items())) if form != NOT_FOUND else ()
+    return Key(Kind.DOCUMENT, read.owner, resource, "", canonical_path(read.info.path), query, form)
 
 
 def _representation(key: Key, content_type: str) -> Clause | None:
@@ -54,17 +54,17 @@ def _representation(key: Key, content_type: str) -> Clause | None:
     return None if key.resource and "as=" in key.form else clauses(content_type)[0]
 
 
-class Documents:
-    def __init__(self, store: Store) -> None:
+class DocumentCache:
+    def __init__(self, store: CacheStore) -> None:
         self._store = store
 
-    def take(self, read: Read, content_type: str, body: bytes) -> None:
+    def take(self, read: CacheRequest, content_type: str, body: bytes) -> None:
         """It also renews the copies that were kept for other spellings of the request."""
         if read.options.limit or read.options.continuation:
             return
         key = _key(read, read.accept)
         representation, version = _representation(key, content_type), 0
-        if read.api.subresource and (encoding := Encoding.of(content_type)):
+        if read.info.subresource and (encoding := Encoding.of(content_type)):
             with contextlib.suppress(WireError):
                 version = object_stamp(body, encoding).version
         alike = [
@@ -77,13 +77,13 @@ class Documents:
             earlier = self._store.collections.get(each)
             if not (earlier and earlier.version > version > 0):
                 # One of a resource, such as metrics, can be polled and differ each time.
-                due = not (earlier and key.resource and read.api.reads)
-                self._store.replace(each, about, version, {"": Item(0, "", body)}, due=due)
+                due = not (earlier and key.resource and read.info.reads)
+                self._store.replace(each, about, version, {"": StoredObject(0, "", body)}, due=due)
 
-    def has_404(self, read: Read) -> bool:
+    def has_404(self, read: CacheRequest) -> bool:
         return _key(read, NOT_FOUND) in self._store.collections
 
-    def take_404(self, read: Read, content_type: str, body: bytes) -> None:
+    def take_404(self, read: CacheRequest, content_type: str, body: bytes) -> None:
         key = _key(read, NOT_FOUND)
         for each in self._at(key):
             if each.key != key:
@@ -91,35 +91,35 @@ class Documents:
         if key in self._store.collections:
             self._store.touch(self._store.collections[key])
         else:
-            self._store.replace(key, msgspec.json.encode(Document(content_type)), 0, {"": Item(0, "", body)})
+            self._store.replace(key, msgspec.json.encode(Document(content_type)), 0, {"": StoredObject(0, "", body)})
 
-    def forget_404(self, read: Read) -> None:
+    def forget_404(self, read: CacheRequest) -> None:
         """The path has been served, and so have the others of its resource, or the subresources of its object."""
-        key, own = _key(read, NOT_FOUND), self.subresources_of(read) if read.api.resource and read.api.name else []
+        key, own = _key(read, NOT_FOUND), self.subresources_of(read) if read.info.resource and read.info.name else []
         for each in list(self._store.group(Kind.DOCUMENT, key.owner, key.resource)):
             of_resource = key.resource and not each.key.name.endswith(("/status", "/scale"))
             if each.key.form == NOT_FOUND and (each.key == key or each in own or of_resource):
                 self._store.drop(each.key)
 
-    def forget(self, read: Read) -> None:
+    def forget(self, read: CacheRequest) -> None:
         for each in self._same_request(_key(read, read.accept)):
             self._store.drop(each.key)
 
-    def subresources_of(self, read: Read) -> list[Collection]:
+    def subresources_of(self, read: CacheRequest) -> list[Collection]:
         """The kept status and scale of that object."""
-        api = read.api
-        assert api.resource
-        scope = f"/namespaces/{api.namespace}" if api.namespace else ""
-        prefix = f"{api.resource.discovery_path}{scope}/{api.resource.name}/{api.name}/"
+        info = read.info
+        assert info.resource
+        scope = f"/namespaces/{info.namespace}" if info.namespace else ""
+        prefix = f"{info.resource.discovery_path}{scope}/{info.resource.name}/{info.name}/"
         group = self._store.group(Kind.DOCUMENT, read.owner, read.resource)
         return [each for each in group if canonical_path(each.key.name).startswith(prefix)]
 
-    def exact(self, read: Read) -> Collection | None:
+    def exact(self, read: CacheRequest) -> Collection | None:
         """The path's 404, or the reply to the same Accept header."""
         same = (each for each in self._same_request(_key(read, read.accept)) if each.key.form == read.accept)
         return self._store.collections.get(_key(read, NOT_FOUND)) or next(same, None)
 
-    def acceptable(self, read: Read, accept: str) -> Collection | None:
+    def acceptable(self, read: CacheRequest, accept: str) -> Collection | None:
         """The reply to another Accept header that this client likes best."""
         found = self._same_request(_key(read, read.accept))
         for clause in clauses(accept):

@@ -18,7 +18,7 @@ _SHORTEST, _LONGEST = 32, 4096
 _NONCE = 12
 
 
-class Seal:
+class Cipher:
     def __init__(self, material: bytes) -> None:
         self.id = hmac.digest(material, b"id", "sha256")[:8].hex()
         self._cipher = AESGCM(hmac.digest(material, b"bodies", "sha256"))
@@ -45,7 +45,7 @@ class Keyring:
         self.unsaved = b""
         own, unreadable = None, ""
         try:
-            own = Seal(_read(self._own_file))
+            own = Cipher(_read(self._own_file))
         except MachineError as error:  # it may be sound, so it must not be replaced
             unreadable = str(error) if os.path.lexists(self._own_file) else ""
         except ConfigError:
@@ -53,20 +53,20 @@ class Keyring:
         self.problem = ""
         if given := given or _systemd_credential():
             try:
-                self.current = Seal(_read(given))
+                self.current = Cipher(_read(given))
             except MachineError as error:
                 raise ConfigError(str(error)) from None
         elif own:
             self.current = own
         else:
             made = secrets.token_hex(32).encode()
-            self.current, self.unsaved = Seal(made), made if may_change and not unreadable else b""
+            self.current, self.unsaved = Cipher(made), made if may_change and not unreadable else b""
             self.problem = unreadable
         self._seals = {seal.id: seal for seal in (own, self.current) if seal}
         self.earlier = own if own and may_change and own.id != self.current.id else None
         """The hub's own key, when the operator's has just taken its place."""
 
-    def find(self, seal_id: str) -> Seal | None:
+    def find(self, seal_id: str) -> Cipher | None:
         return self._seals.get(seal_id)
 
     def save(self) -> str:

@@ -13,7 +13,7 @@ from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
 
 
-class Disk(Database):
+class CacheFile(Database):
     """A node with a full disk must still start its pods, so a file that cannot be written is still read."""
 
     def __init__(self, folder: Path, keyring: Keyring, on_replaced: Callable[[], None]) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection
 from weakref import WeakSet
 
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.codec.objects import key_of
 
 
 class InFlight:
     """One request to the cloud, and what the cache has learnt of its object since it was sent."""
 
-    def __init__(self, api: ApiRequest) -> None:
-        self.api, self.resource = api, str(api.resource)
-        self.name = key_of(api.namespace, api.name) if api.name else None
+    def __init__(self, info: RequestInfo) -> None:
+        self.info, self.resource = info, str(info.resource)
+        self.name = key_of(info.namespace, info.name) if info.name else None
         self.mirrored = 0
         """The version that a mirror had of the object when the request was sent, which a 404 is later than."""
         self.changes: dict[tuple[str, str], tuple[int, bool]] = {}
@@ -30,34 +30,34 @@ class InFlight:
         return self.changes.get((owner, name), (0, False))[1]
 
 
-class Requests:
+class InFlightRequests:
     """The requests in flight. Each is forgotten once neither its handler nor the recorder refers to it."""
 
     def __init__(self) -> None:
         self._open: WeakSet[InFlight] = WeakSet()
 
-    def begin(self, api: ApiRequest) -> InFlight:
-        self._open.add(request := InFlight(api))
+    def begin(self, info: RequestInfo) -> InFlight:
+        self._open.add(request := InFlight(info))
         return request
 
     def reads(self, resource: str, namespace: str | None = None, name: str = "") -> bool:
         """Whether one of them reads that resource or, if a namespace is given, that object."""
         return any(
-            each.api.reads
+            each.info.reads
             and each.resource == resource
-            and (namespace is None or (each.api.namespace in ("", namespace) and each.api.name in ("", name)))
+            and (namespace is None or (each.info.namespace in ("", namespace) and each.info.name in ("", name)))
             for each in self._open
         )
 
     def awaited(self, resource: str, names: Collection[str]) -> Collection[str]:
         """Those of the objects that a reply may be about. A create does not say which."""
         waiting = [each for each in self._open if each.resource == resource]
-        if any(each.api.verb == "create" for each in waiting):
+        if any(each.info.verb == "create" for each in waiting):
             return names
         return {each.name for each in waiting if each.name and each.name in names}
 
     def note(self, owner: str, resource: str, name: str, version: int, *, exists: bool) -> None:
         for each in self._open:
-            if each.resource == resource and (each.name == name or each.api.verb == "create"):
+            if each.resource == resource and (each.name == name or each.info.verb == "create"):
                 earlier = each.changes.get((owner, name), (0, exists))
                 each.changes[owner, name] = max(earlier, (version, exists))

@@ -13,8 +13,8 @@ from kubewire.runtime.tasks import now
 from yurthub.config import Settings
 from yurthub.diskcache import eviction, tables
 from yurthub.diskcache.keys import HUB, NODE, Key
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.store import CacheStore
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -25,7 +25,7 @@ _AFTER_FAILURE = 5.0
 _SWEEP_SECONDS = 3600.0
 
 
-class Pruning(msgspec.Struct, frozen=True):
+class PruneRequest(msgspec.Struct, frozen=True):
     """What `yurthub cache prune` asks for."""
 
     ids: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Pruning(msgspec.Struct, frozen=True):
     force: bool = False
 
 
-async def prune(store: Store, holdings: Holdings, pruning: Pruning, usual_idle: float) -> list[Key]:
+async def prune(store: CacheStore, object_store: ObjectStore, pruning: PruneRequest, usual_idle: float) -> list[Key]:
     """Raises ValueError for an ID that is not there, and DiskError."""
     if pruning.ids:
         by_id = {key.id: key for key in (*store.collections, *store.locked)}
@@ -42,7 +42,7 @@ async def prune(store: Store, holdings: Holdings, pruning: Pruning, usual_idle: 
             raise ValueError(f"the cache has no entry {missing[0][:40]!r}")
         chosen = [by_id[each] for each in dict.fromkeys(pruning.ids)]
     else:
-        chosen = await _unused(store, holdings, usual_idle if pruning.unused_for is None else pruning.unused_for)
+        chosen = await _unused(store, object_store, usual_idle if pruning.unused_for is None else pruning.unused_for)
     if not pruning.dry_run:
         for key in chosen:
             store.drop(key)
@@ -52,25 +52,30 @@ async def prune(store: Store, holdings: Holdings, pruning: Pruning, usual_idle: 
     return chosen
 
 
-async def _pods(store: Store, holdings: Holdings) -> dict[str, bytes] | None:
-    pod_list = holdings.pod_list()
+async def _pods(store: CacheStore, object_store: ObjectStore) -> dict[str, bytes] | None:
+    pod_list = object_store.pod_list()
     return await store.read(pod_list) if pod_list else {}
 
 
-async def _unused(store: Store, holdings: Holdings, seconds: float) -> list[Key]:
+async def _unused(store: CacheStore, object_store: ObjectStore, seconds: float) -> list[Key]:
     """Also those that no key opens any more."""
-    if (pods := await _pods(store, holdings)) is None:
+    if (pods := await _pods(store, object_store)) is None:
         return []
     found = eviction.unused(store.collections.values(), store.watched, store.clock - seconds, pods.values())
     return [*found, *store.locked]
 
 
-class Upkeep:
+class CacheMaintenance:
     def __init__(
-        self, store: Store, holdings: Holdings, link: Link, settings: Settings, keepers: list[Callable[[], None]]
+        self,
+        store: CacheStore,
+        object_store: ObjectStore,
+        link: Link,
+        settings: Settings,
+        keepers: list[Callable[[], None]],
     ) -> None:
         """Each of the `keepers` hands the store what it has changed since it was last called."""
-        self._store, self._holdings, self._link, self.keepers = store, holdings, link, keepers
+        self._store, self._object_store, self._link, self.keepers = store, object_store, link, keepers
         self._limit, self._idle = settings.cache_max_size, settings.cache_max_idle
         self.evicted = 0
 
@@ -86,13 +91,13 @@ class Upkeep:
         for keeper in self.keepers:
             keeper()
 
-    async def prune(self, pruning: Pruning) -> list[Key]:
+    async def prune(self, pruning: PruneRequest) -> list[Key]:
         """Raises ValueError or DiskError."""
         if not (self._link.healthy or pruning.force or pruning.dry_run):
             raise ValueError(
                 "the cloud cannot be reached, so nothing that is pruned could be fetched again; see --force"
             )
-        return await prune(self._store, self._holdings, pruning, self._idle)
+        return await prune(self._store, self._object_store, pruning, self._idle)
 
     async def run(self) -> None:
         store, link = self._store, self._link
@@ -108,7 +113,7 @@ class Upkeep:
                 store.clock += elapsed
                 store.end_refusals()
                 if store.clock - swept_at > min(_SWEEP_SECONDS, self._idle / 4):
-                    self._evict(store.drop, await _unused(store, self._holdings, self._idle), "it is not asked for")
+                    self._evict(store.drop, await _unused(store, self._object_store, self._idle), "it is not asked for")
                     swept_at, everything = store.clock, True
             # When the link falls, the power may be next.
             everything, was_healthy = everything or (was_healthy and not link.healthy), link.healthy
@@ -121,7 +126,7 @@ class Upkeep:
     async def _make_room(self) -> None:
         store = self._store
         if store.size > self._limit or len(store.collections) > eviction.MOST_COLLECTIONS:
-            pods = (await _pods(store, self._holdings) or {}).values()
+            pods = (await _pods(store, self._object_store) or {}).values()
             sizes = {each: tables.size_of(each) for each in store.collections.values()}
             self._evict(store.refuse, eviction.for_room(sizes, store.watched, self._limit, pods), "there is no room")
 

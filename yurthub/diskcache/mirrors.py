@@ -8,12 +8,12 @@ import msgspec
 import structlog
 
 from kubewire.api.resources import Resource
-from kubewire.codec.objects import Entry, Shape, make_entry
+from kubewire.codec.objects import CachedObject, Shape, parse_object
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
 from kubewire.runtime.tasks import Pacer
 from yurthub.diskcache.keys import HUB, Key, Kind
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.tables import Collection
 
 log = structlog.get_logger()
@@ -47,14 +47,14 @@ def is_of_ended_epoch(collection: Collection) -> bool:
     return bool((about := _about(collection)) and about.epoch_over)
 
 
-def _items(entries: Iterable[Entry]) -> dict[str, Item]:
-    return {entry.key: Item(entry.version, "", entry.raw) for entry in entries}
+def _items(entries: Iterable[CachedObject]) -> dict[str, StoredObject]:
+    return {entry.key: StoredObject(entry.version, "", entry.raw) for entry in entries}
 
 
 class SavedMirrors:
     """A mirror is looked at before each write, so an object that changes many times between two is written once."""
 
-    def __init__(self, store: Store, excluded: Callable[[Resource], bool]) -> None:
+    def __init__(self, store: CacheStore, excluded: Callable[[Resource], bool]) -> None:
         self._store, self._excluded = store, excluded
         self._running: dict[Resource, Mirror] = {}
         self._swaps_saved: dict[Resource, tuple[int, int, bytes]] = {}
@@ -108,7 +108,7 @@ class SavedMirrors:
             return
         entries, pacer = [], Pacer()
         for body in bodies.values():
-            entries.append(make_entry(about.shape, body))
+            entries.append(parse_object(about.shape, body))
             await pacer.breathe()
         mirror.replace(about.shape, about.epoch, version, entries)
         if about.epoch_over:

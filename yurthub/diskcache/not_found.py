@@ -8,22 +8,24 @@ from kubewire.client.messages import Response
 from kubewire.codec.decoding import decode_status
 from kubewire.errors import PEER_ERRORS, WireError
 from kubewire.limits import KIB
-from yurthub.diskcache.cache_request import Read
-from yurthub.diskcache.documents import Documents
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.recording import Recorder
+from yurthub.diskcache.cache_request import CacheRequest
+from yurthub.diskcache.documents import DocumentCache
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.recording import ReplyRecorder
 from yurthub.request import replies
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 _LARGEST = 64 * KIB
 _READYZ_SECONDS = 3.0
 
 
-class NotFound:
-    def __init__(self, holdings: Holdings, documents: Documents, recorder: Recorder, cloud: Cloud) -> None:
-        self._holdings, self._documents, self._recorder, self._cloud = holdings, documents, recorder, cloud
+class NotFoundRecorder:
+    def __init__(
+        self, object_store: ObjectStore, documents: DocumentCache, recorder: ReplyRecorder, cloud: CloudClient
+    ) -> None:
+        self._object_store, self._documents, self._recorder, self._cloud = object_store, documents, recorder, cloud
 
-    def tap(self, read: Read, reply: Response) -> replies.Tap:
+    def tap(self, read: CacheRequest, reply: Response) -> replies.Tap:
         async def passing(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             body = b""
             async for chunk in chunks:
@@ -37,13 +39,13 @@ class NotFound:
 
         return passing
 
-    async def _take(self, read: Read, reply: Response, body: bytes) -> None:
+    async def _take(self, read: CacheRequest, reply: Response, body: bytes) -> None:
         await self._recorder.settled()
-        if read.api.resource and read.api.verb == "get" and _names_an_object(reply, body):
-            if read.api.subresource:
+        if read.info.resource and read.info.verb == "get" and _names_an_object(reply, body):
+            if read.info.subresource:
                 self._documents.take_404(read, reply.header("content-type"), body)
             else:
-                self._holdings.take_404(read)
+                self._object_store.take_404(read)
                 self._documents.forget(read)
                 self._documents.forget_404(read)
         elif self._documents.has_404(read) or await self._has_started():

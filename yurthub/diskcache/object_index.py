@@ -12,10 +12,10 @@ from kubewire.codec import conversion, forms
 from kubewire.codec.forms import Form, Layout
 from kubewire.codec.objects import key_of
 from yurthub.diskcache import fields
-from yurthub.diskcache.cache_request import Read
-from yurthub.diskcache.in_flight import Requests
+from yurthub.diskcache.cache_request import CacheRequest
+from yurthub.diskcache.in_flight import InFlightRequests
 from yurthub.diskcache.keys import NODE, Key, Kind, name_term
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tables import Collection
 
 _SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace", "parameter ")
@@ -30,9 +30,9 @@ class Found(NamedTuple):
 class ObjectIndex:
     """The read side of the stored lists and objects."""
 
-    def __init__(self, store: Store, node_name: str) -> None:
+    def __init__(self, store: CacheStore, node_name: str) -> None:
         self._store = store
-        self.requests = Requests()
+        self.requests = InFlightRequests()
         self._own_pods = (f"field spec.nodeName={node_name}",)
 
     def pod_list(self) -> Collection | None:
@@ -53,15 +53,15 @@ class ObjectIndex:
         )
         return alone if alone and alone.held and alone.version >= listed.version else listed
 
-    def is_read(self, read: Read) -> bool:
+    def is_read(self, read: CacheRequest) -> bool:
         """Whether its owner has had, or is about to have, an answer that a write to this object could change."""
         keys = [each.key for each in self._lists(read)]
         keys += (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
-        own = name_term(read.api.name)
+        own = name_term(read.info.name)
         return (
             bool(self._alone(read.object_key(forms.ALL[0])))
-            or any(key.namespace in ("", read.api.namespace) and _only_name(key) in (None, own) for key in keys)
-            or self.requests.reads(read.resource, read.api.namespace, read.api.name)
+            or any(key.namespace in ("", read.info.namespace) and _only_name(key) in (None, own) for key in keys)
+            or self.requests.reads(read.resource, read.info.namespace, read.info.name)
         )
 
     def has_any(self, owner: str, resource: str) -> bool:
@@ -72,9 +72,9 @@ class ObjectIndex:
             or self.requests.reads(resource)
         )
 
-    def find(self, read: Read) -> Found | None:
+    def find(self, read: CacheRequest) -> Found | None:
         """The newest that can answer, in the view that the caller likes best. For a get it may lack the object."""
-        resource = read.api.resource
+        resource = read.info.resource
         assert resource
 
         def rank(found: Found) -> tuple[bool, int, bool, bool]:
@@ -106,15 +106,15 @@ class ObjectIndex:
                         newer[name] = other
         return newer | {each.key.object_name: each for each in alone if not each.held}
 
-    def covering(self, read: Read) -> list[Collection]:
+    def covering(self, read: CacheRequest) -> list[Collection]:
         """Those that have all that the read selects, in any form."""
         return self._answering(read, forms.ALL)
 
-    def _answering(self, read: Read, wanted: Iterable[Form]) -> list[Collection]:
+    def _answering(self, read: CacheRequest, wanted: Iterable[Form]) -> list[Collection]:
         names, lists = {str(form) for form in wanted}, self._lists(read)
-        if read.api.verb in ("list", "watch"):
+        if read.info.verb in ("list", "watch"):
             return [each for each in lists if each.key.form in names and _covers(each.key, read)]
-        name, by_name = read.object_name, {name_term(read.api.name)}
+        name, by_name = read.object_name, {name_term(read.info.name)}
         # That an object is not there is known in any form, but not from a list that might have left it out.
         return [
             each
@@ -122,14 +122,14 @@ class ObjectIndex:
             if (each.key.form in names if name in each.held else by_name.issuperset(each.key.selectors))
         ]
 
-    def _copies(self, read: Read) -> list[Collection]:
+    def _copies(self, read: CacheRequest) -> list[Collection]:
         """Those that hold the object."""
         candidates = (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read))
         return [each for each in candidates if read.object_name in each.held]
 
-    def _lists(self, read: Read) -> list[Collection]:
+    def _lists(self, read: CacheRequest) -> list[Collection]:
         lists = self._store.group(Kind.LIST, read.owner, read.resource)
-        return [each for each in lists if each.key.namespace in ("", read.api.namespace)]
+        return [each for each in lists if each.key.namespace in ("", read.info.namespace)]
 
     def _alone(self, key: Key) -> list[Collection]:
         """That object in each form."""
@@ -141,7 +141,7 @@ class ObjectIndex:
         return mine and not Form.parse(key.form).view
 
 
-def _covers(key: Key, read: Read) -> bool:
+def _covers(key: Key, read: CacheRequest) -> bool:
     """Whether the list has all that the read selects, and the rest can be told from the stored objects."""
     known = _SELECTABLE + fields.term_prefixes(key.resource, Form.parse(key.form))
     rest = set(read.selectors).difference(key.selectors)
@@ -153,13 +153,13 @@ def unseen_writes(listed: Collection, after: int) -> dict[str, int]:
     return {name: version for name, version in unseen.items() if version > after}
 
 
-def _lacks_a_write(collection: Collection, read: Read) -> bool:
+def _lacks_a_write(collection: Collection, read: CacheRequest) -> bool:
     if collection.key.kind is not Kind.LIST or (read.options.exact and not read.options.continuation):
         return False
-    if read.api.verb == "watch" and not read.options.initial_events:
+    if read.info.verb == "watch" and not read.options.initial_events:
         return False  # it is sent nothing
-    unseen, prefix = unseen_writes(collection, collection.version), key_of(read.api.namespace, "")
-    return read.object_name in unseen if read.api.name else any(name.startswith(prefix) for name in unseen)
+    unseen, prefix = unseen_writes(collection, collection.version), key_of(read.info.namespace, "")
+    return read.object_name in unseen if read.info.name else any(name.startswith(prefix) for name in unseen)
 
 
 def _only_name(key: Key) -> str | None:

@@ -16,10 +16,10 @@ from kubewire.api.negotiation import Encoding
 from kubewire.codec import conversion, forms
 from kubewire.codec.decoding import decode_item
 from kubewire.codec.forms import Form, Layout
-from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.keys import NODE, Key, Kind, rules_out
 from yurthub.diskcache.object_index import ObjectIndex, unseen_writes
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.tables import Collection
 
 _LEASES = "coordination.k8s.io/v1/leases"
@@ -43,8 +43,8 @@ class _AllBut:
         return uid not in self.kept
 
 
-class Holdings(ObjectIndex):
-    def __init__(self, store: Store, node_name: str) -> None:
+class ObjectStore(ObjectIndex):
+    def __init__(self, store: CacheStore, node_name: str) -> None:
         super().__init__(store, node_name)
         self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
         self.on_pods_gone: list[Callable[[Container[str]], None]] = []
@@ -52,7 +52,7 @@ class Holdings(ObjectIndex):
         self.gone_pods: dict[str, None] = {}
         """The latest of them. The apiserver goes on accepting their tokens for some seconds."""
 
-    def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, Item]) -> None:
+    def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, StoredObject]) -> None:
         before = self._store.collections.get(key)
         if before and before.version > version:
             return
@@ -65,10 +65,12 @@ class Holdings(ObjectIndex):
             layout = msgspec.structs.replace(layout, unseen_writes=unseen_writes(before, version))
         self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
 
-    def take_event(self, collection: Collection, version: int, change: Mapping[str, Item | None]) -> None:
+    def take_event(self, collection: Collection, version: int, change: Mapping[str, StoredObject | None]) -> None:
         self._store.update(collection, version, change, due=self._prepare(collection.key, version, change))
 
-    def take_object(self, read: Read, form: Form, layout: Layout, item: Item, *, written: bool = False) -> None:
+    def take_object(
+        self, read: CacheRequest, form: Form, layout: Layout, item: StoredObject, *, written: bool = False
+    ) -> None:
         key, name = read.object_key(form), read.object_name
         if read.in_flight and item.version < read.in_flight.oldest_valid(read.owner, name):
             return
@@ -91,16 +93,16 @@ class Holdings(ObjectIndex):
         self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
         self._store.collections[key].written = written
 
-    def only_renews(self, read: Read, form: Form, item: Item) -> bool:
+    def only_renews(self, read: CacheRequest, form: Form, item: StoredObject) -> bool:
         """Whether it is a Lease that its owner has already been given with the same holder."""
         if read.resource != _LEASES:
             return False
         holder, name = _holder(form, item), read.object_name
         return any(self._holders.get((each.key, name)) == holder for each in self._copies(read))
 
-    def outdate(self, read: Read, version: int, form: Form | None, labels: Mapping[str, str] | None) -> None:
+    def outdate(self, read: CacheRequest, version: int, form: Form | None, labels: Mapping[str, str] | None) -> None:
         """For a write whose reply has that form, or is not the object. Copies that cannot show it stop answering."""
-        resource, name = read.api.resource, read.object_name
+        resource, name = read.info.resource, read.object_name
         assert resource
         for each in (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read)):
             own_form = Form.parse(each.key.form)
@@ -112,7 +114,7 @@ class Holdings(ObjectIndex):
             if each.key.kind is Kind.OBJECT:
                 if each.held:
                     self._store.drop(each.key)
-            elif name in each.held or not rules_out(each.key, read.api.name, labels):
+            elif name in each.held or not rules_out(each.key, read.info.name, labels):
                 unseen = unseen_writes(each, each.version)
                 unseen[name] = max(version, unseen.get(name, 0))
                 if len(unseen) > _MOST_UNSEEN_WRITES:
@@ -121,7 +123,7 @@ class Holdings(ObjectIndex):
                     layout = msgspec.structs.replace(msgspec.json.decode(each.about, type=Layout), unseen_writes=unseen)
                     self._store.set_about(each, msgspec.json.encode(layout))
 
-    def take_404(self, read: Read) -> None:
+    def take_404(self, read: CacheRequest) -> None:
         """It has no version, so it is weighed against what has happened since the get was sent."""
         if read.in_flight and read.in_flight.saw_created(read.owner, read.object_name):
             return
@@ -133,7 +135,7 @@ class Holdings(ObjectIndex):
         elif not any(each.written or each.key in self._store.watched for each in copies):
             self._take_absence(read, "", 0)
 
-    def take_deletion(self, read: Read, uid: str, version: int) -> None:
+    def take_deletion(self, read: CacheRequest, uid: str, version: int) -> None:
         """The cloud has deleted the object with that UID, which had at least that version."""
         name = read.object_name
         held = [each.held[name] for each in self._copies(read)]
@@ -142,7 +144,7 @@ class Holdings(ObjectIndex):
         if not (made_again and uid and newest and newest.uid != uid):
             self._take_absence(read, uid or (newest.uid if newest else ""), version)
 
-    def _take_absence(self, read: Read, uid: str, version: int) -> None:
+    def _take_absence(self, read: CacheRequest, uid: str, version: int) -> None:
         """It holds the deleted object's UID, if that is known, and a version up to which any copy is out of date."""
         key = read.object_key(forms.ALL[0])
         version = max([version, *(each.version for each in (*self._copies(read), *self._alone(key)))])
@@ -154,14 +156,14 @@ class Holdings(ObjectIndex):
                 about = about or alone.about
         self._store.replace(key, about, version, {})
 
-    def forget_object(self, read: Read) -> None:
+    def forget_object(self, read: CacheRequest) -> None:
         for alone in self._alone(read.object_key(forms.ALL[0])):
             self._store.drop(alone.key)
 
-    def forbidden(self, read: Read) -> None:
+    def forbidden(self, read: CacheRequest) -> None:
         """What would answer this request offline goes, unless an open watch shows that the caller may still read it."""
         # That is also what a node is told of a pod that has gone, and it says nothing of the node's lists.
-        keeps_lists = read.owner == NODE and read.api.verb == "get"
+        keeps_lists = read.owner == NODE and read.info.verb == "get"
         for collection in self.covering(read):
             if collection.key not in self._store.watched and not (keeps_lists and collection.key.kind is Kind.LIST):
                 self._store.drop(collection.key)
@@ -177,7 +179,7 @@ class Holdings(ObjectIndex):
             for each in self._alone(Key(Kind.OBJECT, key.owner, key.resource, *name.rpartition("/")[::2]))
         ]
 
-    def _prepare(self, key: Key, version: int, change: Mapping[str, Item | None]) -> bool:
+    def _prepare(self, key: Key, version: int, change: Mapping[str, StoredObject | None]) -> bool:
         """Does what follows from a change to a list, and says whether it has to be written soon."""
         store = self._store
         held = store.collections[key].held if key in store.collections else {}
@@ -207,7 +209,7 @@ class Holdings(ObjectIndex):
         for listener in self.on_pods_gone:
             listener(uids)
 
-    def _is_renewal(self, key: Key, name: str, item: Item) -> bool:
+    def _is_renewal(self, key: Key, name: str, item: StoredObject) -> bool:
         """A Lease changes every few seconds for ever, and only its holder is worth a write to flash memory."""
         if key.resource != _LEASES:
             return False
@@ -217,22 +219,22 @@ class Holdings(ObjectIndex):
         return before == self._holders[key, name]
 
 
-def _holder(form: Form, lease: Item) -> tuple[str, str | None]:
+def _holder(form: Form, lease: StoredObject) -> tuple[str, str | None]:
     """With the Lease's UID."""
     return lease.uid, None if form.view else decode_item(
         lease.body, form.encoding, "Lease", _Lease
     ).spec.holder_identity
 
 
-def _was_deleted(absence: Collection, item: Item) -> bool:
+def _was_deleted(absence: Collection, item: StoredObject) -> bool:
     return bool(absence.about) and (item.uid.encode() == absence.about or item.version <= absence.version)
 
 
-def _outdates(alone: Collection, key: Key, item: Item) -> bool:
+def _outdates(alone: Collection, key: Key, item: StoredObject) -> bool:
     return alone.key == key and alone.version > item.version if alone.held else _was_deleted(alone, item)
 
 
-def _supersedes(key: Key, version: int, item: Item | None, alone: Collection) -> bool:
+def _supersedes(key: Key, version: int, item: StoredObject | None, alone: Collection) -> bool:
     if item is None:
         return bool(alone.held) and version > alone.version
     if not alone.held:

@@ -12,9 +12,9 @@ import structlog
 from kubewire.errors import MachineError, describe
 from kubewire.pki.pem import Pem
 from yurthub.component import Component, Loops
-from yurthub.credentials.files import Kept
+from yurthub.credentials.files import StateFile
 from yurthub.diskcache import tables
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 log = structlog.get_logger()
 
@@ -28,11 +28,11 @@ class _Record(msgspec.Struct):
     format: int = 1
 
 
-class Origin:
+class CacheOrigin:
     """The record lies beside the cache, which may be on another disk than the keys."""
 
     def __init__(self, cache: Path, root_dir: Path, node: str) -> None:
-        self._cache, self._node, self._file = cache, node, Kept(cache / "origin.json")
+        self._cache, self._node, self._file = cache, node, StateFile(cache / "origin.json")
         self._pki = root_dir / "pki"
         try:
             self._record: _Record | None = msgspec.json.decode(self._file.content, type=_Record)
@@ -82,7 +82,7 @@ class OriginGuard(Component):
 
     essential = True
 
-    def __init__(self, origin: Origin, cloud: Cloud, on_other_cluster: Callable[[], None]) -> None:
+    def __init__(self, origin: CacheOrigin, cloud: CloudClient, on_other_cluster: Callable[[], None]) -> None:
         self._origin, self._cloud, self._on_other_cluster = origin, cloud, on_other_cluster
 
     async def start(self) -> None:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from yurthub.diskcache.keys import NODE, Key, Kind
-from yurthub.diskcache.recording import Recorder
+from yurthub.diskcache.recording import ReplyRecorder
 from yurthub.diskcache.refill import Refiller
-from yurthub.diskcache.store import Store
-from yurthub.diskcache.tokens import Tokens
+from yurthub.diskcache.store import CacheStore
+from yurthub.diskcache.tokens import TokenOwners
 from yurthub.request.caller import NODE as NODE_CALLER
 
 
 @dataclass(frozen=True, slots=True)
-class Loss:
+class LostHistory:
     """How much of what the hub holds is of another history."""
 
     rebuilt: bool = False
@@ -25,10 +25,10 @@ class Loss:
 class Purger:
     """Drops what a restore or a rebuild has made untrue, and has it fetched again."""
 
-    def __init__(self, store: Store, recorder: Recorder, tokens: Tokens, refiller: Refiller) -> None:
+    def __init__(self, store: CacheStore, recorder: ReplyRecorder, tokens: TokenOwners, refiller: Refiller) -> None:
         self._store, self._recorder, self._tokens, self._refiller = store, recorder, tokens, refiller
 
-    async def purge(self, loss: Loss) -> None:
+    async def purge(self, loss: LostHistory) -> None:
         """The disk has forgotten too by the time this returns, if it can be written."""
         await self._recorder.settled()
         for key in (lost := list(self._lost_keys(loss))):
@@ -39,7 +39,7 @@ class Purger:
         await self._store.save()
         self._refiller.heard_from(NODE_CALLER)
 
-    def _lost_keys(self, loss: Loss) -> Iterator[Key]:
+    def _lost_keys(self, loss: LostHistory) -> Iterator[Key]:
         if not loss.shared_up_to:
             yield from (key for key in self._store.locked if loss.rebuilt or key.kind is not Kind.TOKENS)
         for key, collection in self._store.collections.items():

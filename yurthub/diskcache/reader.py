@@ -21,14 +21,14 @@ from kubewire.errors import WireError, expired, not_found
 from kubewire.limits import MIB
 from kubewire.runtime.tasks import Pacer
 from kubewire.watchcache.cache_watcher import batched, watch_seconds
-from yurthub.diskcache.cache_request import Read
-from yurthub.diskcache.documents import NOT_FOUND, Documents, content_type_of
+from yurthub.diskcache.cache_request import CacheRequest
+from yurthub.diskcache.documents import NOT_FOUND, DocumentCache, content_type_of
 from yurthub.diskcache.object_index import Found
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.selection import Selection
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.selection import SelectedObjects
+from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tables import Collection
-from yurthub.request.replies import Answer
+from yurthub.request.replies import PendingReply
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -56,62 +56,62 @@ def _headers(content_type: str, body: Pieces | None = None) -> CIMultiDict[str]:
     return headers
 
 
-def whole(body: Pieces, content_type: str, status: int = 200) -> Answer:
+def whole(body: Pieces, content_type: str, status: int = 200) -> PendingReply:
     async def chunks() -> AsyncIterator[bytes]:
         pacer = Pacer()
         for batch in batched(body):
             yield batch
             await pacer.breathe()
 
-    return Answer(status, _headers(content_type, body), chunks())
+    return PendingReply(status, _headers(content_type, body), chunks())
 
 
 def _ended(body: Pieces, encoding: Encoding) -> Pieces:
     return [*body, b"\n"] if encoding is Encoding.JSON and body[-1][-1:] != b"\n" else body
 
 
-class Replay:
-    def __init__(self, store: Store, holdings: Holdings, documents: Documents, link: Link) -> None:
-        self._store, self._holdings, self._documents, self._link = store, holdings, documents, link
+class CacheReader:
+    def __init__(self, store: CacheStore, object_store: ObjectStore, documents: DocumentCache, link: Link) -> None:
+        self._store, self._object_store, self._documents, self._link = store, object_store, documents, link
 
-    async def answer(self, read: Read, clients_accept: str) -> Answer | None:
+    async def answer(self, read: CacheRequest, clients_accept: str) -> PendingReply | None:
         """None for what was never seen. Raises the 404 of an object that is known not to exist."""
-        api, documents = read.api, self._documents
+        info, documents = read.info, self._documents
         document = documents.exact(read)
         try:
-            if not document and api.resource and not api.subresource and (found := self._holdings.find(read)):
-                return await (self._object(read, found) if api.verb == "get" else self._objects(read, found))
+            if not document and info.resource and not info.subresource and (found := self._object_store.find(read)):
+                return await (self._object(read, found) if info.verb == "get" else self._objects(read, found))
             document = document or documents.acceptable(read, read.accept) or documents.acceptable(read, clients_accept)
-            if document and api.subresource and (found := self._newer_object(read, document)):
+            if document and info.subresource and (found := self._newer_object(read, document)):
                 return await self._object(read, found)
         except WireError as error:
             log.debug("an entry of the offline cache cannot answer", resource=read.resource, error=str(error))
             return None
         return await self._document(document) if document else None
 
-    def _newer_object(self, read: Read, subresource: Collection) -> Found | None:
+    def _newer_object(self, read: CacheRequest, subresource: Collection) -> Found | None:
         """The reply for `status` is the object itself, and no subresource outlives its object."""
-        found = self._holdings.find(read.of_object(read.api.name))
+        found = self._object_store.find(read.of_object(read.info.name))
         if found is None or subresource.key.form == NOT_FOUND:
             return None
         held = found.collection.held.get(read.object_name)
         if held is None:
             return found if found.collection.version >= subresource.version else None
-        return found if read.api.subresource == "status" and held.version > subresource.version else None
+        return found if read.info.subresource == "status" and held.version > subresource.version else None
 
-    async def _document(self, document: Collection) -> Answer | None:
+    async def _document(self, document: Collection) -> PendingReply | None:
         self._store.touch(document)
         bodies, status = await self._store.read(document), 404 if document.key.form == NOT_FOUND else 200
         return whole([bodies[""]], content_type_of(document), status) if bodies else None
 
-    async def _object(self, read: Read, found: Found) -> Answer | None:
+    async def _object(self, read: CacheRequest, found: Found) -> PendingReply | None:
         (collection, form), name = found, read.object_name
-        assert read.api.resource
+        assert read.info.resource
         if not _reaches(read, collection.version):
             return None
         self._store.touch(collection)
         if name not in collection.held:
-            raise not_found(read.api.resource.group, read.api.resource.name, read.api.name)
+            raise not_found(read.info.resource.group, read.info.resource.name, read.info.name)
         layout = msgspec.json.decode(collection.about, type=Layout)
         if (bodies := await self._store.read(collection, [name])) is None:
             return None
@@ -119,26 +119,26 @@ class Replay:
         body = forms.join_object(form, conversion.layout_as(layout, form), forms.describe(form, item).entry)
         return whole(_ended(body, form.encoding), form.encoding.value)
 
-    async def _objects(self, read: Read, found: Found) -> Answer | None:
+    async def _objects(self, read: CacheRequest, found: Found) -> PendingReply | None:
         options = read.options
         historic = options.exact and not options.continuation
-        newer = {} if historic else self._holdings.newer_than(found.collection, found.form)
-        selection = Selection(self._store, read, found, newer)
+        newer = {} if historic else self._object_store.newer_than(found.collection, found.form)
+        selection = SelectedObjects(self._store, read, found, newer)
         if not _reaches(read, selection.version):
             if options.continuation:
                 raise expired("the list that this token continues is not in the node's cache")
             return None
         self._store.touch(found.collection)
-        return self._watch(read, selection) if read.api.verb == "watch" else await _list(read, selection)
+        return self._watch(read, selection) if read.info.verb == "watch" else await _list(read, selection)
 
-    def _watch(self, read: Read, selection: Selection) -> Answer | None:
+    def _watch(self, read: CacheRequest, selection: SelectedObjects) -> PendingReply | None:
         """It is quiet until the link is back. Then it ends, and the client resumes from the cloud with no gap."""
         options, form, layout = read.options, selection.form, selection.layout
-        marked = options.initial_events and options.bookmarks and read.api.flag("sendInitialEvents")
+        marked = options.initial_events and options.bookmarks and read.info.flag("sendInitialEvents")
         if marked and form.is_table:
             return None
 
-        async def events(state: Selection) -> AsyncIterator[bytes]:
+        async def events(state: SelectedObjects) -> AsyncIterator[bytes]:
             async for entry in state.entries(state.keys if options.initial_events else []):
                 yield b"".join(encode_event("ADDED", forms.join_object(form, layout, entry), form.encoding))
             if marked:
@@ -148,12 +148,12 @@ class Replay:
             del state  # the watch can stay open for an hour
             await self._link.until_confirmed(watch_seconds(options))
 
-        return Answer(200, _headers(form.encoding.watch_content_type), events(selection))
+        return PendingReply(200, _headers(form.encoding.watch_content_type), events(selection))
 
 
-async def _list(read: Read, selection: Selection) -> Answer:
+async def _list(read: CacheRequest, selection: SelectedObjects) -> PendingReply:
     """A large one is read twice, for its size and then as it is sent, so that a slow client holds little of it."""
-    options, form, namespace = read.options, selection.form, read.api.namespace
+    options, form, namespace = read.options, selection.form, read.info.namespace
     start = key_of(namespace, options.continuation.start) if options.continuation else ""
     keys = selection.keys[bisect_left(selection.keys, start) :]
     metadata: dict[str, Any] = {"resourceVersion": str(selection.version)}
@@ -176,12 +176,12 @@ async def _list(read: Read, selection: Selection) -> Answer:
             pieces = cast(list[bytes | _OnDisk], group)
             yield b"".join([(await anext(later)).raw if isinstance(each, _OnDisk) else each for each in pieces])
 
-    return Answer(200, _headers(form.encoding.value, body), chunks())
+    return PendingReply(200, _headers(form.encoding.value, body), chunks())
 
 
-def _reaches(read: Read, version: int) -> bool:
+def _reaches(read: CacheRequest, version: int) -> bool:
     """A client that has seen more than we hold keeps what it has. After a 504 it would take our older state."""
     options = read.options
-    if not options.version or (read.api.verb == "watch" and not options.initial_events):
+    if not options.version or (read.info.verb == "watch" and not options.initial_events):
         return True
     return options.version == version if options.exact else options.version <= version

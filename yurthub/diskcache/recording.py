@@ -15,12 +15,12 @@ from kubewire.codec.framing import gunzip
 from kubewire.codec.objects import parse_version
 from kubewire.errors import WireError
 from kubewire.limits import MIB
-from kubewire.runtime.tasks import Owner, Pacer, now
-from yurthub.diskcache.cache_request import Read
-from yurthub.diskcache.documents import Documents
+from kubewire.runtime.tasks import Pacer, TaskOwner, now
+from yurthub.diskcache.cache_request import CacheRequest
+from yurthub.diskcache.documents import DocumentCache
 from yurthub.diskcache.keys import NODE, Key
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.store import CacheStore, StoredObject
 
 log = structlog.get_logger()
 
@@ -34,29 +34,29 @@ class _Pages:
     """A list whose last page has not come yet."""
 
     first: Contents
-    items: dict[str, Item] = field(default_factory=dict)
+    items: dict[str, StoredObject] = field(default_factory=dict)
     size: int = 0
     at: float = 0
 
 
-async def items_of(contents: Contents) -> dict[str, Item]:
+async def items_of(contents: Contents) -> dict[str, StoredObject]:
     items, pacer = {}, Pacer()
     await asyncio.sleep(0)  # splitting a large list is one long step, and so is storing it
     for body in contents.items:
         found = forms.describe(contents.form, body)
-        items[found.entry.key] = Item(found.entry.version, found.uid, body)
+        items[found.entry.key] = StoredObject(found.entry.version, found.uid, body)
         await pacer.breathe()
     await asyncio.sleep(0)
     return items
 
 
-class Recorder:
-    def __init__(self, store: Store, holdings: Holdings, documents: Documents, size_limit: int) -> None:
-        self._store, self._holdings, self._documents = store, holdings, documents
+class ReplyRecorder:
+    def __init__(self, store: CacheStore, object_store: ObjectStore, documents: DocumentCache, size_limit: int) -> None:
+        self._store, self._object_store, self._documents = store, object_store, documents
         self.largest = min(LARGEST_REPLY, size_limit)
         self._paged: dict[tuple[Key, str], _Pages] = {}
         self._turn = asyncio.Lock()  # a list's pages must be taken in the order in which they came
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         self._in_flight = 0
         """The bytes of all replies that have not reached the store yet."""
         self.pending = 0
@@ -73,7 +73,7 @@ class Recorder:
             pass
 
     def tap(
-        self, read: Read, reply: Response, *, gzipped: bool
+        self, read: CacheRequest, reply: Response, *, gzipped: bool
     ) -> Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]:
         async def passing(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             kept: list[bytes] | None = []
@@ -100,13 +100,17 @@ class Recorder:
 
         return passing
 
-    async def _take(self, read: Read, reply: Response, chunks: list[bytes] | None, gzipped: bool, held: int) -> None:
+    async def _take(
+        self, read: CacheRequest, reply: Response, chunks: list[bytes] | None, gzipped: bool, held: int
+    ) -> None:
         async with self._turn:
             try:
                 body = await _joined(chunks, self.largest, gzipped) if chunks is not None else None
                 if body is None:
                     self._too_large(read)
-                elif not (read.api.resource and not read.api.subresource and await self._take_apart(read, reply, body)):
+                elif not (
+                    read.info.resource and not read.info.subresource and await self._take_apart(read, reply, body)
+                ):
                     self._documents.take(read, reply.header("content-type"), body)
             except WireError as error:
                 log.debug("a reply is not kept for use offline", resource=read.resource, error=str(error))
@@ -114,26 +118,26 @@ class Recorder:
                 self._in_flight -= held
                 self.pending -= 1
 
-    async def _take_apart(self, read: Read, reply: Response, body: bytes) -> bool:
+    async def _take_apart(self, read: CacheRequest, reply: Response, body: bytes) -> bool:
         """False if it has no versions or is in a form that we cannot read."""
         try:
-            if read.api.verb == "list":
-                await self._take_page(read, forms.split_list(body, reply.encoding, read.api), len(body))
+            if read.info.verb == "list":
+                await self._take_page(read, forms.split_list(body, reply.encoding, read.info), len(body))
             else:
-                self._take_object(read, forms.split_object(body, reply.encoding, read.api))
+                self._take_object(read, forms.split_object(body, reply.encoding, read.info))
         except WireError:
             return False
         return True
 
-    def _take_object(self, read: Read, contents: Contents) -> None:
+    def _take_object(self, read: CacheRequest, contents: Contents) -> None:
         found = [forms.describe(contents.form, body) for body in contents.items]
         if [each.entry.key for each in found] != [read.object_name]:
             raise WireError("it is not the object that was asked for")
-        item = Item(found[0].entry.version, found[0].uid, found[0].entry.raw)
-        self._holdings.take_object(read, contents.form, contents.layout, item)
+        item = StoredObject(found[0].entry.version, found[0].uid, found[0].entry.raw)
+        self._object_store.take_object(read, contents.form, contents.layout, item)
 
-    async def _take_page(self, read: Read, page: Contents, size: int) -> None:
-        key, version, token = read.list_key(page.form), parse_version(page.version), read.api.query.get("continue")
+    async def _take_page(self, read: CacheRequest, page: Contents, size: int) -> None:
+        key, version, token = read.list_key(page.form), parse_version(page.version), read.info.query.get("continue")
         pages = self._paged.pop((key, token), None) if token else _Pages(page)
         if pages is None or pages.first.version != page.version:
             return  # its first page was not seen, or it went on from a later version and is of no one moment
@@ -145,7 +149,7 @@ class Recorder:
             self._paged[key, page.continuation] = pages
             self.forget_abandoned()
         else:
-            self._holdings.take_list(key, pages.first.layout, version, pages.items)
+            self._object_store.take_list(key, pages.first.layout, version, pages.items)
 
     def forget_abandoned(self) -> None:
         while self._paged:
@@ -155,12 +159,12 @@ class Recorder:
                 return
             del self._paged[name]
 
-    def _too_large(self, read: Read) -> None:
+    def _too_large(self, read: CacheRequest) -> None:
         """An older and smaller copy must not stand in for it."""
         log.warning("the offline cache has no room for a reply", resource=read.resource, limit=self.largest)
         self._documents.forget(read)
-        for form in read.forms if read.api.resource else ():
-            self._store.refuse(read.list_key(form) if read.api.verb == "list" else read.object_key(form))
+        for form in read.forms if read.info.resource else ():
+            self._store.refuse(read.list_key(form) if read.info.verb == "list" else read.object_key(form))
 
 
 async def _joined(chunks: list[bytes], limit: int, gzipped: bool) -> bytes | None:

@@ -20,16 +20,16 @@ from kubewire.api.resources import Resource
 from kubewire.codec.forms import Form
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError
 from kubewire.reflector.metadata import collection_path
-from kubewire.runtime.tasks import Backoff, Owner
-from yurthub.diskcache.cache_request import Read, without_own_namespace
+from kubewire.runtime.tasks import Backoff, TaskOwner
+from yurthub.diskcache.cache_request import CacheRequest, without_own_namespace
 from yurthub.diskcache.documents import NOT_FOUND
 from yurthub.diskcache.keys import HUB, NODE, Key, Kind
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.recording import Recorder
-from yurthub.diskcache.store import Store
-from yurthub.diskcache.tokens import Tokens
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.recording import ReplyRecorder
+from yurthub.diskcache.store import CacheStore
+from yurthub.diskcache.tokens import TokenOwners
 from yurthub.request.caller import Caller
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 log = structlog.get_logger()
 
@@ -48,9 +48,16 @@ class _Outstanding(msgspec.Struct):
 class Refiller:
     """Remembers, also across a restart, which entries to fetch again."""
 
-    def __init__(self, store: Store, holdings: Holdings, recorder: Recorder, tokens: Tokens, cloud: Cloud) -> None:
-        self._store, self._holdings, self._recorder, self._tokens = store, holdings, recorder, tokens
-        self._cloud, self._tasks = cloud, Owner()
+    def __init__(
+        self,
+        store: CacheStore,
+        object_store: ObjectStore,
+        recorder: ReplyRecorder,
+        tokens: TokenOwners,
+        cloud: CloudClient,
+    ) -> None:
+        self._store, self._object_store, self._recorder, self._tokens = store, object_store, recorder, tokens
+        self._cloud, self._tasks = cloud, TaskOwner()
         self._outstanding: dict[str, set[Key]] = {}
         """By owner."""
         self._under_way: set[str] = set()
@@ -108,11 +115,11 @@ class Refiller:
         """Whether there is no more to do for that entry. Raises LinkError."""
         request = _request_for(key)
         assert request
-        api = without_own_namespace(parse_request("GET", request[0]))
-        in_flight = self._holdings.requests.begin(api) if api.resource else None
+        info = without_own_namespace(parse_request("GET", request[0]))
+        in_flight = self._object_store.requests.begin(info) if info.resource else None
         try:
             with await self._cloud.as_caller(caller).get(*request) as reply:
-                read = Read(key.owner, api, parse_options(api), request[1], in_flight)
+                read = CacheRequest(key.owner, info, parse_options(info), request[1], in_flight)
                 async for _ in self._recorder.tap(read, reply, gzipped=False)(reply.plain_chunks()):
                     pass
         except LinkError:

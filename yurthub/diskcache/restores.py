@@ -22,12 +22,12 @@ from kubewire.reflector.cluster_history import Finding, Witness
 from kubewire.reflector.metadata import collection_path
 from kubewire.runtime.tasks import Backoff, Signal
 from yurthub.component import Component, Loops
-from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import HUB, NODE, Key, Kind
 from yurthub.diskcache.mirrors import is_of_ended_epoch, saved_epoch
-from yurthub.diskcache.purging import Loss
+from yurthub.diskcache.purging import LostHistory
 from yurthub.diskcache.tables import Collection
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -71,7 +71,9 @@ class _Survey:
 class RestoreDetector(Component):
     """Checks the cluster's history against the cache's after each interruption, and has the old one forgotten."""
 
-    def __init__(self, cloud: Cloud, link: Link, cache: Cache, forget_decisions: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, cloud: CloudClient, link: Link, cache: DiskCache, forget_decisions: Callable[[], Awaitable[None]]
+    ) -> None:
         self._cloud, self._link, self._cache, self._store = cloud, link, cache, cache.store
         self._forget_decisions = forget_decisions
         cloud.node_session.on_interrupted = link.on_failure = self.interrupted
@@ -83,8 +85,8 @@ class RestoreDetector(Component):
         saved = self._store.collections.get(_KEY)
         self._record = msgspec.json.decode(saved.about, type=ClusterRecord) if saved else self._first_record()
         self._survey: _Survey | None = None
-        self._loss: Loss | None = None
-        self._purged: Loss | None = None
+        self._loss: LostHistory | None = None
+        self._purged: LostHistory | None = None
         self._interruptions = 0
         self._changed, self._turn = Signal(), asyncio.Lock()
         self.interrupted()
@@ -105,7 +107,7 @@ class RestoreDetector(Component):
     def interrupted(self) -> None:
         self._interruptions += 1
         if not self._survey:
-            self._cache.upkeep.gather()
+            self._cache.maintenance.gather()
             self._survey = _survey(self._store.collections.values())
             self._changed.notify()
 
@@ -113,7 +115,7 @@ class RestoreDetector(Component):
         """For a mirror that has found the evidence by itself."""
         self.interrupted()
         if not self._loss or self._loss.shared_up_to:
-            self._lose(Loss(), 0)
+            self._lose(LostHistory(), 0)
 
     def loops(self) -> Loops:
         return {"the check for a restore": self._run}
@@ -167,12 +169,12 @@ class RestoreDetector(Component):
             uid, version = "", 0
         floor = None
         if uid and record.uid and uid != record.uid and not await self._is_same_cluster(survey):
-            self._lose(Loss(rebuilt=True), version)
+            self._lose(LostHistory(rebuilt=True), version)
         elif self._loss:
             self._mark_stale(version)
         elif (agreed := await self._agreeing(survey, version)) is None:
             if not self._loss:
-                self._lose(Loss(), version)
+                self._lose(LostHistory(), version)
         else:
             floor = await self._check_newest(survey, agreed, version)
         self._record = msgspec.structs.replace(self._record, uid=uid or record.uid, floor=floor)
@@ -195,7 +197,7 @@ class RestoreDetector(Component):
             forgotten = any(each.version > shared for each in survey.cached)
             in_doubt = shared <= started and (started < survey.newest_object or forgotten)
         if in_doubt:
-            self._lose(Loss(shared_up_to=max(shared, 1)), version)
+            self._lose(LostHistory(shared_up_to=max(shared, 1)), version)
         return floor
 
     async def _is_same_cluster(self, survey: _Survey) -> bool:
@@ -240,7 +242,7 @@ class RestoreDetector(Component):
                     confirmed = True
         return agreed
 
-    def _lose(self, loss: Loss, version: int) -> None:
+    def _lose(self, loss: LostHistory, version: int) -> None:
         known, self._loss = self._loss and not self._loss.shared_up_to, loss
         if loss.shared_up_to:
             log.warning("the cluster may have been restored, so the newest entries of the cache are dropped")

@@ -10,27 +10,27 @@ from kubewire.api.selectors import required_value
 from kubewire.codec import conversion, forms
 from kubewire.codec.encoding import BATCH
 from kubewire.codec.forms import Form, Layout
-from kubewire.codec.objects import Entry, key_of
+from kubewire.codec.objects import CachedObject, key_of
 from kubewire.errors import WireError
 from kubewire.runtime.tasks import Pacer
 from yurthub.diskcache import fields
-from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.keys import term
 from yurthub.diskcache.object_index import Found
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tables import Collection
 
 _IN_METADATA = ("metadata.name", "metadata.namespace")
 
 
-class Selection:
+class SelectedObjects:
     """A stored list as one read sees it, with the later states that its owner has written or got since."""
 
-    def __init__(self, store: Store, read: Read, found: Found, newer: dict[str, Collection]) -> None:
+    def __init__(self, store: CacheStore, read: CacheRequest, found: Found, newer: dict[str, Collection]) -> None:
         self._store, self._read, self._listed, self.form = store, read, found.collection, found.form
         layout = msgspec.json.decode(self._listed.about, type=Layout)
         self._kind, self.layout = layout.kind, conversion.layout_as(layout, self.form)
-        namespace, name = read.api.namespace, required_value(read.options.fields, "metadata.name")
+        namespace, name = read.info.namespace, required_value(read.options.fields, "metadata.name")
         sources = dict.fromkeys(self._listed.held, self._listed) | newer
         self._members = {
             key: (source, source.held[key])
@@ -45,7 +45,7 @@ class Selection:
         if name and self.keys == [key_of(namespace, name)]:
             self.version = max(self.version, self._members[self.keys[0]][1].version)
 
-    async def entries(self, keys: Sequence[str]) -> AsyncIterator[Entry]:
+    async def entries(self, keys: Sequence[str]) -> AsyncIterator[CachedObject]:
         """Those that match, in the reply's form. Raises WireError if one has changed or cannot be read."""
         pacer = Pacer()
         for source, names in self._batches(keys):
@@ -73,7 +73,7 @@ class Selection:
         if names:
             yield batch, names
 
-    def _matches(self, entry: Entry, form: Form, source: Collection) -> bool:
+    def _matches(self, entry: CachedObject, form: Form, source: Collection) -> bool:
         options, listed, values = self._read.options, self._listed, None
         for each in options.fields:
             if each.field in _IN_METADATA:

@@ -22,7 +22,7 @@ from kubewire.runtime.database import DiskError
 from kubewire.runtime.tasks import Signal
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
-from yurthub.diskcache.file import Disk
+from yurthub.diskcache.file import CacheFile
 from yurthub.diskcache.keys import Key, Kind
 from yurthub.diskcache.tables import Change, Collection, DamagedError, size_of, weight
 
@@ -33,7 +33,7 @@ _MOST_REFUSED = 10_000
 _LONGEST_PAUSE = 86400.0
 
 
-class Item(NamedTuple):
+class StoredObject(NamedTuple):
     version: int
     uid: str
     body: bytes
@@ -48,10 +48,10 @@ class _Unsaved:
     bodies: dict[str, bytes | None] = field(default_factory=dict)
 
 
-class Store:
+class CacheStore:
     def __init__(self, folder: Path, keyring: Keyring) -> None:
         self._keyring = keyring
-        self.disk = Disk(folder, keyring, self._file_lost)
+        self.disk = CacheFile(folder, keyring, self._file_lost)
         self.collections: dict[Key, Collection] = {}
         self._groups: defaultdict[tuple[Kind, str, str], dict[Key, Collection]] = defaultdict(dict)
         self._unsaved: dict[Key, _Unsaved] = {}
@@ -126,7 +126,9 @@ class Store:
     def group(self, kind: Kind, owner: str, resource: str = "") -> ValuesView[Collection]:
         return self._groups.get((kind, owner, resource), {}).values()
 
-    def replace(self, key: Key, about: bytes, version: int, items: Mapping[str, Item], *, due: bool = True) -> None:
+    def replace(
+        self, key: Key, about: bytes, version: int, items: Mapping[str, StoredObject], *, due: bool = True
+    ) -> None:
         """Only the objects that differ are written again. Without `due`, the change can wait."""
         collection = self.collections.get(key)
         if collection is None:
@@ -146,7 +148,7 @@ class Store:
             self._edit(collection, due=due)
 
     def update(
-        self, collection: Collection, version: int, items: Mapping[str, Item | None], *, due: bool = True
+        self, collection: Collection, version: int, items: Mapping[str, StoredObject | None], *, due: bool = True
     ) -> None:
         """None removes an object."""
         for name, item in items.items():

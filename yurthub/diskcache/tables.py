@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from yurthub.diskcache.encryption import Keyring, Seal
+from yurthub.diskcache.encryption import Cipher, Keyring
 from yurthub.diskcache.keys import Key
 
 FILE = "cache.db"
@@ -35,7 +35,7 @@ class DamagedError(Exception):
     """One collection is not what was written. The rest of the file may be sound."""
 
 
-class Held(NamedTuple):
+class ObjectRow(NamedTuple):
     """An object without its body."""
 
     version: int
@@ -53,7 +53,7 @@ class Collection:
     version: int = 0
     used: float = 0
     """When it was last asked for, in seconds that the hub has been online."""
-    held: dict[str, Held] = field(default_factory=dict)
+    held: dict[str, ObjectRow] = field(default_factory=dict)
     written: bool = False
     """Its object is the reply to a write, and no read has shown it since. This is not saved."""
 
@@ -76,10 +76,10 @@ class Change:
     used: float
     anew: bool
     """Whatever the file has under this key goes first."""
-    objects: dict[str, tuple[Held, bytes] | None]
+    objects: dict[str, tuple[ObjectRow, bytes] | None]
 
 
-def weight(held: Held | None) -> int:
+def weight(held: ObjectRow | None) -> int:
     return held.size + _OBJECT_OVERHEAD if held else 0
 
 
@@ -88,8 +88,8 @@ def size_of(collection: Collection) -> int:
     return len(collection.about) + sum(map(weight, collection.held.values()))
 
 
-def describe_object(key: Key, version: int, uid: str, body: bytes) -> Held:
-    return Held(version, uid, len(body), 0 if key.sealed else zlib.crc32(body))
+def describe_object(key: Key, version: int, uid: str, body: bytes) -> ObjectRow:
+    return ObjectRow(version, uid, len(body), 0 if key.sealed else zlib.crc32(body))
 
 
 def _text(key: Key) -> str:
@@ -118,7 +118,7 @@ def read_index(sql: sqlite3.Connection) -> Index:
         select = "SELECT collection, row_sum, name, version, uid, size, checksum FROM objects"
         for row, row_sum, name, *held in sql.execute(select):
             if row_sum == _row_sum(name, *held):
-                found[row].held[name] = Held(*held)
+                found[row].held[name] = ObjectRow(*held)
         (clock,) = sql.execute("SELECT seconds_online FROM clock").fetchone()
         whole = [each for each in found.values() if len(each.held) == counts[each.key]]
         return Index(float(clock), whole, seals, list(counts.keys() - {each.key for each in whole}))
@@ -144,7 +144,7 @@ def read_bodies(sql: sqlite3.Connection, keyring: Keyring | None, key: Key, name
     return bodies
 
 
-def write(sql: sqlite3.Connection, seal: Seal, clock: float, dropped: Iterable[Key], changes: list[Change]) -> None:
+def write(sql: sqlite3.Connection, seal: Cipher, clock: float, dropped: Iterable[Key], changes: list[Change]) -> None:
     """In one transaction, so that after a crash each collection is as it was before or after."""
     with sql:
         for key in [*dropped, *(change.key for change in changes if change.anew)]:
@@ -156,7 +156,7 @@ def write(sql: sqlite3.Connection, seal: Seal, clock: float, dropped: Iterable[K
         sql.execute("UPDATE clock SET seconds_online = ?", (int(clock),))
 
 
-def _write_change(sql: sqlite3.Connection, seal: Seal | None, change: Change) -> None:
+def _write_change(sql: sqlite3.Connection, seal: Cipher | None, change: Change) -> None:
     text = _text(change.key)
     (row,) = sql.execute("SELECT id FROM collections WHERE key = ?", (text,)).fetchone() or (None,)
     row_sum = _row_sum(text, change.version, change.count, change.about)
@@ -177,7 +177,7 @@ def _write_change(sql: sqlite3.Connection, seal: Seal | None, change: Change) ->
             sql.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", columns)
 
 
-def reseal(sql: sqlite3.Connection, earlier: Seal, current: Seal) -> None:
+def reseal(sql: sqlite3.Connection, earlier: Cipher, current: Cipher) -> None:
     select = "SELECT objects.rowid, key, name, body FROM objects JOIN collections ON id = collection WHERE seal = ?"
     with sql:
         for row, text, name, sealed in sql.execute(select, (earlier.id,)).fetchall():

@@ -13,9 +13,9 @@ from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.runtime.tasks import SingleFlight, now
 from yurthub.diskcache.keys import ANONYMOUS, HUB, NODE, Key, Kind
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.request.caller import Caller
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.token_review import User, user_of
 
 MOST_TOKENS = 10_000
@@ -27,7 +27,7 @@ _POD_UID = "authentication.kubernetes.io/pod-uid"
 _CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
 
 
-class Known(msgspec.Struct, frozen=True, omit_defaults=True):
+class KnownToken(msgspec.Struct, frozen=True, omit_defaults=True):
     """It is part of the stored format."""
 
     owner: str
@@ -68,13 +68,17 @@ def claims_of(token: str) -> Claims:
     return found
 
 
-class Tokens:
+class TokenOwners:
     def __init__(
-        self, store: Store, cloud: Cloud, local_pods: Callable[[], Container[str]], is_gone: Callable[[str], bool]
+        self,
+        store: CacheStore,
+        cloud: CloudClient,
+        local_pods: Callable[[], Container[str]],
+        is_gone: Callable[[str], bool],
     ) -> None:
         """`local_pods` gives the UIDs of this node's pods, and `is_gone` knows those that have just been deleted."""
         self._store, self._cloud, self._local_pods, self.is_gone = store, cloud, local_pods, is_gone
-        self._known: dict[bytes, Known] = {}
+        self._known: dict[bytes, KnownToken] = {}
         """By the credential's hash, the one last used at the end."""
         self._changed = False
         self._unconfirmed: dict[bytes, float] = {}
@@ -84,7 +88,7 @@ class Tokens:
     async def load(self) -> None:
         collection = self._store.collections.get(_KEY)
         bodies = (await self._store.read(collection) if collection else None) or {}
-        found = {bytes.fromhex(name): msgspec.json.decode(body, type=Known) for name, body in bodies.items()}
+        found = {bytes.fromhex(name): msgspec.json.decode(body, type=KnownToken) for name, body in bodies.items()}
         self._known = dict(sorted(found.items(), key=lambda each: each[1].expires))
 
     async def close(self) -> None:
@@ -94,7 +98,9 @@ class Tokens:
         """Hands the store what has changed."""
         self._forget_expired()
         if self._changed or (self._known and _KEY not in self._store.collections):
-            items = {digest.hex(): Item(1, "", msgspec.json.encode(known)) for digest, known in self._known.items()}
+            items = {
+                digest.hex(): StoredObject(1, "", msgspec.json.encode(known)) for digest, known in self._known.items()
+            }
             self._store.replace(_KEY, b"", 1, items)
             self._changed = False
 
@@ -128,7 +134,7 @@ class Tokens:
     def issued(self, token: str, owner: str, pod: str) -> None:
         """The cloud has just made this token, for its own audience."""
         caller = Caller(False, [(b"authorization", f"Bearer {token}".encode())])
-        self._learn(caller.credential, Known(owner, claims_of(token).exp, pod))
+        self._learn(caller.credential, KnownToken(owner, claims_of(token).exp, pod))
 
     async def rejected(self, digest: bytes) -> None:
         """The cloud has answered 401. That goes to disk at once, or a crash would make the token good again."""
@@ -151,7 +157,7 @@ class Tokens:
         for digest in [digest for digest, known in self._known.items() if known.pod and known.pod in uids]:
             self._forget(digest)
 
-    def _learn(self, digest: bytes, known: Known) -> None:
+    def _learn(self, digest: bytes, known: KnownToken) -> None:
         if self.is_gone(known.pod):
             return
         self._known[digest], self._changed = known, True
@@ -185,7 +191,7 @@ class Tokens:
             user = None
         if user:
             pod = next(iter(user.extra.get(_POD_UID, ())), "")
-            self._learn(digest, Known(_owner_of(user), claims_of(token).exp, pod))
+            self._learn(digest, KnownToken(_owner_of(user), claims_of(token).exp, pod))
         else:
             self._unconfirmed = {each: until for each, until in self._unconfirmed.items() if until > now()}
             self._unconfirmed[digest] = now() + _RETRY_SECONDS

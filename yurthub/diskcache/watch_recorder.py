@@ -19,14 +19,14 @@ from kubewire.codec.forms import Form
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import parse_version
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError
-from kubewire.runtime.tasks import Backoff, Owner, Signal, now
+from kubewire.runtime.tasks import Backoff, Signal, TaskOwner, now
 from kubewire.watchcache.cache_watcher import watch_seconds
 from yurthub.diskcache.backlog import Backlog
-from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.keys import NODE
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.recording import Recorder, items_of
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.recording import ReplyRecorder, items_of
+from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -44,9 +44,9 @@ Ask = Callable[[str, str], Awaitable[Response]]
 class WatchRecorder:
     """Follows the watches that are passed on, and bounds the memory and the lists that they need together."""
 
-    def __init__(self, store: Store, holdings: Holdings, recorder: Recorder, link: Link) -> None:
-        self.store, self.holdings, self.recorder, self.link = store, holdings, recorder, link
-        self.tasks = Owner()
+    def __init__(self, store: CacheStore, object_store: ObjectStore, recorder: ReplyRecorder, link: Link) -> None:
+        self.store, self.object_store, self.recorder, self.link = store, object_store, recorder, link
+        self.tasks = TaskOwner()
         self.backlog = Backlog()
         """Of the watches that are waiting for their clients."""
         self.others_backlog = Backlog(_OTHERS_BACKLOG)
@@ -58,16 +58,16 @@ class WatchRecorder:
 @dataclass(frozen=True, slots=True)
 class _Event:
     version: int
-    change: dict[str, Item | None]
+    change: dict[str, StoredObject | None]
 
 
-class Follower:
+class RecordedWatch:
     """One watch. Where the stored list is missing or behind its start, the hub lists for the caller.
 
     A client lists once and then watches for months, so nothing else would ever fill a cache that was lost.
     """
 
-    def __init__(self, watches: WatchRecorder, read: Read, form: Form, ask: Ask) -> None:
+    def __init__(self, watches: WatchRecorder, read: CacheRequest, form: Form, ask: Ask) -> None:
         self._watches, self._read, self._form, self._ask = watches, read, form, ask
         self._key = read.list_key(form)
         options = read.options
@@ -75,8 +75,8 @@ class Follower:
         """The watch brings every event after this version that has not been taken. None while that is unknown."""
         self._waiting: list[_Event] = []
         self._waiting_size = self._received = 0
-        marked = options.initial_events and options.bookmarks and read.api.flag("sendInitialEvents")
-        self._initial: dict[str, Item] | None = {} if marked and not form.is_table else None
+        marked = options.initial_events and options.bookmarks and read.info.flag("sendInitialEvents")
+        self._initial: dict[str, StoredObject] | None = {} if marked and not form.is_table else None
         """The state that the watch begins with, until the bookmark that ends it."""
         self._deadline = now() + watch_seconds(options)
         self._streams_state = self._initial is not None
@@ -153,7 +153,7 @@ class Follower:
             self._stop()
 
     def _take_event(self, event_type: str, body: bytes) -> None:
-        contents = forms.split_object(body, self._form.encoding, self._read.api)
+        contents = forms.split_object(body, self._form.encoding, self._read.info)
         if contents.form != self._form:
             raise WireError("its events are not in the form that was asked for")
         if event_type == "BOOKMARK" and contents.version:  # a Table's has no row to speak of
@@ -163,7 +163,7 @@ class Follower:
             raise WireError("an event has no object of its own")
         found = forms.describe(self._form, contents.items[0])
         entry = found.entry
-        item = Item(entry.version, found.uid, entry.raw)
+        item = StoredObject(entry.version, found.uid, entry.raw)
         if event_type == "BOOKMARK" and found.ends_initial_events:
             self._streams_state = False
         if self._initial is None:
@@ -176,7 +176,7 @@ class Follower:
                 self._watches.store.refuse(self._key)
                 raise WireError("its state is too large")
         elif found.ends_initial_events:
-            self._watches.holdings.take_list(self._key, contents.layout, entry.version, self._initial)
+            self._watches.object_store.take_list(self._key, contents.layout, entry.version, self._initial)
             self._initial, self._from, self._waiting_size = None, entry.version, 0
             self._watches.store.lost.notify()
         elif event_type != "BOOKMARK":
@@ -197,7 +197,7 @@ class Follower:
             return False
         for event in self._waiting:
             if event.version > collection.version:
-                self._watches.holdings.take_event(collection, event.version, event.change)
+                self._watches.object_store.take_event(collection, event.version, event.change)
             self._from = max(self._from, event.version)
         self._waiting, self._waiting_size = [], 0
         self._watches.others_backlog.release(self._forget_events)
@@ -240,23 +240,23 @@ class Follower:
     async def _fill(self) -> int:
         """Returns the size of the list."""
         read, self._overflowed, self._listing = self._read, False, True
-        query = {name: value for name, value in read.api.query.items() if name.endswith(("Selector", "includeObject"))}
+        query = {name: value for name, value in read.info.query.items() if name.endswith(("Selector", "includeObject"))}
         query |= dict(read.options.unknown)
-        if read.api.name:  # a watch by the old path
-            query["fieldSelector"] = f"metadata.name={read.api.name}"
-        scope = f"/namespaces/{quote(read.api.namespace, safe='')}" if read.api.namespace else ""
-        resource = read.api.resource
+        if read.info.name:  # a watch by the old path
+            query["fieldSelector"] = f"metadata.name={read.info.name}"
+        scope = f"/namespaces/{quote(read.info.namespace, safe='')}" if read.info.namespace else ""
+        resource = read.info.resource
         assert resource
         # With no version, the list is at least as new as all that the watch has brought so far.
         target = f"{resource.discovery_path}{scope}/{resource.name}?{urlencode(query)}".removesuffix("?")
         with await self._ask(target, self._form.list_accept) as reply:
-            contents = forms.split_list(await reply.read(self._watches.recorder.largest), reply.encoding, read.api)
+            contents = forms.split_list(await reply.read(self._watches.recorder.largest), reply.encoding, read.info)
         if contents.form != self._form or contents.continuation:
             raise WireError("its list is not in the form of its events")
         items, version = await items_of(contents), parse_version(contents.version)
         if self._overflowed or not self._needs_list():
             return 0
-        self._watches.holdings.take_list(self._key, contents.layout, version, items)
+        self._watches.object_store.take_list(self._key, contents.layout, version, items)
         self._from = self._from or version
         if not self._catch_up():
             self._stop()  # the watch is from before a restore, and waits for a version that may never come

@@ -10,20 +10,20 @@ from weakref import WeakKeyDictionary
 
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import Resource
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.watchcache.transform_cache import Affects
-from yurthub.filters.interface import Facts, Filter, Inputs, Kind
+from yurthub.filters.interface import Filter, FilterInputs, InputsAndServices, ObjectKind
 
 
-class Results:
+class ResultCache:
     """What each filter last made of each entry that it altered, for as long as that entry lives."""
 
     def __init__(self) -> None:
-        self._made: defaultdict[str, WeakKeyDictionary[Entry, tuple[Any, Entry | None]]] = defaultdict(
+        self._made: defaultdict[str, WeakKeyDictionary[CachedObject, tuple[Any, CachedObject | None]]] = defaultdict(
             WeakKeyDictionary
         )
 
-    def of(self, step: Filter[Any], setting: Any, entry: Entry, kind: Kind) -> Entry | None:
+    def of(self, step: Filter[Any], setting: Any, entry: CachedObject, kind: ObjectKind) -> CachedObject | None:
         made = self._made[step.name]
         earlier, result = made.get(entry, (None, None))
         if earlier != setting:
@@ -38,18 +38,18 @@ class Results:
 
 
 @dataclass(frozen=True, slots=True)
-class Chain:
+class FilterChain:
     """Some filters of one resource, under fixed inputs."""
 
     resource: Resource
     filters: tuple[Filter[Any], ...]
-    inputs: Inputs
+    inputs: FilterInputs
     services: Container[str]
-    results: Results
+    results: ResultCache
 
-    def show(self, entry: Entry, encoding: Encoding) -> Entry | None:
+    def show(self, entry: CachedObject, encoding: Encoding) -> CachedObject | None:
         """The entry itself if it is left alone, and None if it is hidden. Raises WireError."""
-        kind = Kind(self.resource, encoding)
+        kind = ObjectKind(self.resource, encoding)
         for step in self.filters:
             if step.is_for(entry) and (setting := step.setting(kind, entry, self.inputs, self.services)) is not None:
                 if (shown := self.results.of(step, setting, entry, kind)) is None:
@@ -57,11 +57,14 @@ class Chain:
                 entry = shown
         return entry
 
-    def affected_since(self, earlier: Chain | None) -> Affects | None:
+    def affected_since(self, earlier: FilterChain | None) -> Affects | None:
         """None if it shows every object as that one does."""
         if earlier is None or earlier.filters != self.filters:
             return bool
-        before, after = Facts(earlier.inputs, earlier.services), Facts(self.inputs, self.services)
+        before, after = (
+            InputsAndServices(earlier.inputs, earlier.services),
+            InputsAndServices(self.inputs, self.services),
+        )
         tests = [test for step in self.filters if (test := step.affected(self.resource, before, after))]
         if len(tests) > 1:
             return lambda entry: any(test(entry) for test in tests)

@@ -15,21 +15,21 @@ import msgspec
 from kubewire.api.resources import NODES, SERVICES, is_dns_subdomain
 from kubewire.mirror import Mirror
 from kubewire.reflector.informer import Collection
-from kubewire.runtime.sliced_jobs import Chore, Work
-from kubewire.runtime.tasks import Owner, Signal, first_of, now
+from kubewire.runtime.sliced_jobs import SlicedJob, Steps
+from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 from poolapi.contract import OPENYURT_POOL_LABEL, POOL_LABEL
 from yurthub.config import Settings
 from yurthub.diskcache.keys import HUB, Key, Kind
-from yurthub.diskcache.store import Store
-from yurthub.filters.interface import Inputs, PodsAddress
+from yurthub.diskcache.store import CacheStore
+from yurthub.filters.interface import FilterInputs, PodsAddress
 from yurthub.filters.known_services import KnownServices
 from yurthub.filters.registry import CONFIG_MAP, relevant
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
-from yurthub.mirrors.controller import Share
-from yurthub.mirrors.registry import Shares
+from yurthub.mirrors.controller import MirrorController
+from yurthub.mirrors.registry import MirrorRegistry
 from yurthub.mirrors.scope import NODE_POOLS
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.informers import NodeInformer
 from yurthub.upstream.link import Link
 
@@ -42,7 +42,7 @@ _NODE_POOL_VERSIONS = ("v1beta2", "v1beta1", "v1alpha1")
 class _Saved(msgspec.Struct, frozen=True, omit_defaults=True):
     """It is part of the stored format."""
 
-    inputs: Inputs
+    inputs: FilterInputs
     has_topologies: bool = False
     configuration: dict[str, str] | None = None
 
@@ -52,33 +52,35 @@ class _Everything:
         return True
 
 
-class Gatherer:
-    def __init__(self, settings: Settings, cloud: Cloud, link: Link, store: Store, shares: Shares) -> None:
-        self._settings, self._cloud, self._link, self._store, self._shares = settings, cloud, link, store, shares
+class InputTracker:
+    def __init__(
+        self, settings: Settings, cloud: CloudClient, link: Link, store: CacheStore, registry: MirrorRegistry
+    ) -> None:
+        self._settings, self._cloud, self._link, self._store, self._registry = settings, cloud, link, store, registry
         self._pods_port: PodsAddress | None = None
-        self._state = _Saved(Inputs(settings.node_name))
+        self._state = _Saved(FilterInputs(settings.node_name))
         if saved := store.collections.get(_KEY):
             with contextlib.suppress(msgspec.DecodeError):
                 self._state = msgspec.json.decode(saved.about, type=_Saved)
         self.services: Container[str] = _Everything()
         """Those that exist, as of `inputs`."""
         self.problem = ""
-        self.changed = Signal(link.changed, shares.changed)
+        self.changed = Signal(link.changed, registry.changed)
         """Notified when an input may have changed."""
         self._needed: set[str] = set()
         self.has_new_needs = False
         """Until the next `gather`, what is lacking is not known."""
         self._known = KnownServices()
-        self._share: Share | None = None
+        self._controller: MirrorController | None = None
         self._watches: dict[Collection, tuple[NodeInformer, asyncio.Task[None]]] = {}
         self._in_use: set[Collection] = set()
         self._pending = False
         self._port_lost_at: float | None = None
-        self._tasks = Owner()
-        self._reading = Chore(self._tasks)
+        self._tasks = TaskOwner()
+        self._reading = SlicedJob(self._tasks)
 
     @property
-    def inputs(self) -> Inputs:
+    def inputs(self) -> FilterInputs:
         return self._state.inputs
 
     @property
@@ -105,24 +107,24 @@ class Gatherer:
 
     async def wait(self) -> None:
         """Until an input may have changed."""
-        also = [self._share.served.changed.next()] if self._share else []
+        also = [self._controller.cacher.changed.next()] if self._controller else []
         await first_of(self.changed.next(_KEEP_IN_USE_SECONDS), *also)
 
     async def loaded(self) -> None:
         """Until the Services that are on disk or in their mirror have been read. Raises ApiError."""
-        if self._share:
-            await self._share.loaded.wait()
+        if self._controller:
+            await self._controller.loaded.wait()
             self._read_services()
             await self._reading.done()
 
     def _read_services(self) -> None:
-        def reading(mirror: Mirror) -> Work:
+        def reading(mirror: Mirror) -> Steps:
             before = self._known.by_key
             yield from self._known.reading(mirror)
             if self._known.by_key is not before:
                 self.changed.notify()
 
-        mirror = self._share.served.mirror if self._share else None
+        mirror = self._controller.cacher.mirror if self._controller else None
         if mirror is not None and mirror.shape and not self._known.has_read(mirror):
             self._reading.ask(lambda: reading(mirror))
 
@@ -192,10 +194,10 @@ class Gatherer:
         return self._pods_port or (None if lost else self.inputs.pods_port)
 
     def _services(self) -> dict[str, str] | None:
-        share = self._share = self._shares.use(SERVICES, start=True)
-        if share and share.served.mirror.shape:
+        controller = self._controller = self._registry.use(SERVICES, start=True)
+        if controller and controller.cacher.mirror.shape:
             self._read_services()
-        elif not share or share.problem:
+        elif not controller or controller.problem:
             watched = self._watch(Collection(SERVICES.path, metadata_only=True))
             if watched.objects is not None:
                 self._known.read_objects(watched.objects, watched.revision)

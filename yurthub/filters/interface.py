@@ -11,7 +11,7 @@ import msgspec
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, Resource
 from kubewire.codec.editing import Json, edited
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.watchcache.transform_cache import Affects
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class PodsAddress(msgspec.Struct, frozen=True):
     """Whether its certificate is good for the `kubernetes` Service."""
 
 
-class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
+class FilterInputs(msgspec.Struct, frozen=True, omit_defaults=True):
     """It is part of the stored format."""
 
     node: str
@@ -40,13 +40,13 @@ class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
     """None unless pods can reach the hub."""
 
 
-class Kind(NamedTuple):
+class ObjectKind(NamedTuple):
     resource: Resource
     encoding: Encoding
 
 
-class Facts(NamedTuple):
-    inputs: Inputs
+class InputsAndServices(NamedTuple):
+    inputs: FilterInputs
     services: Container[str]
 
 
@@ -61,29 +61,31 @@ class Filter(ABC, Generic[T]):
     """The namespace and name of the one object that it is for."""
 
     @abstractmethod
-    def depends_on(self, inputs: Inputs) -> Any:
+    def depends_on(self, inputs: FilterInputs) -> Any:
         """All of the inputs that its results depend on. None if it leaves every object alone."""
 
     @abstractmethod
-    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> T | None:
+    def setting(
+        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
+    ) -> T | None:
         """What to apply to this object; None to leave it alone. It must be cheap. `services` are those that exist."""
 
     @abstractmethod
-    def edit(self, kind: Kind, entry: Entry, setting: T) -> bytes | None:
+    def edit(self, kind: ObjectKind, entry: CachedObject, setting: T) -> bytes | None:
         """The entry's own bytes if it is left alone, and None to hide it. Raises WireError."""
 
-    def affected(self, resource: Resource, before: Facts, after: Facts) -> Affects | None:
+    def affected(self, resource: Resource, before: InputsAndServices, after: InputsAndServices) -> Affects | None:
         """None if it treats every object as it did."""
         return None if self.depends_on(before.inputs) == self.depends_on(after.inputs) else self.is_for
 
-    def is_for(self, entry: Entry) -> bool:
+    def is_for(self, entry: CachedObject) -> bool:
         return not self.only or self.only == (entry.namespace, entry.name)
 
 
 class JsonFilter(Filter[T]):
     """For the filters that change few objects: converting one in Python is slow."""
 
-    def edit(self, kind: Kind, entry: Entry, setting: T) -> bytes | None:
+    def edit(self, kind: ObjectKind, entry: CachedObject, setting: T) -> bytes | None:
         return edited(entry.raw, kind.encoding, _MESSAGES[kind.resource], lambda body: self.apply(body, setting))
 
     @abstractmethod

@@ -9,9 +9,9 @@ import msgspec
 from kubewire.api.negotiation import Encoding
 from kubewire.codec import protobuf
 from kubewire.codec.editing import Json
-from kubewire.codec.objects import Entry, decode_json
+from kubewire.codec.objects import CachedObject, decode_json
 from kubewire.mirror import Mirror
-from kubewire.runtime.sliced_jobs import Work
+from kubewire.runtime.sliced_jobs import Steps
 from yurthub.filters.topology import ANNOTATION, TOPOLOGIES
 
 
@@ -27,7 +27,7 @@ def _topology(annotations: Mapping[str, str] | None) -> str:
     return TOPOLOGIES.get((annotations or {}).get(ANNOTATION, "").strip(), "")
 
 
-def _topology_of(entry: Entry, encoding: Encoding) -> str:
+def _topology_of(entry: CachedObject, encoding: Encoding) -> str:
     if ANNOTATION.encode() not in entry.raw:
         return ""
     if encoding is Encoding.JSON:
@@ -44,12 +44,12 @@ class KnownServices:
     def has_read(self, mirror: Mirror) -> bool:
         return self._read == ((mirror, mirror.swaps), mirror.version)
 
-    def reading(self, mirror: Mirror) -> Work:
+    def reading(self, mirror: Mirror) -> Steps:
         """Up to the mirror's version at the first step. Only the events since the last time are looked at."""
         assert mirror.shape
         encoding, swap, reached = mirror.shape.encoding, (mirror, mirror.swaps), mirror.version
         earlier, version = self._read
-        latest: dict[str, Entry | None]
+        latest: dict[str, CachedObject | None]
         if self.by_key is None or earlier != swap or version < mirror.floor:
             found, latest = {}, dict(mirror.snapshot().objects)
         else:

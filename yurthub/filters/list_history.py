@@ -9,7 +9,7 @@ import msgspec
 
 from kubewire.api.resources import Resource
 from yurthub.diskcache.keys import HUB, Key, Kind
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.store import CacheStore, StoredObject
 
 _ALTERED, _LISTED = (Key(Kind.STATE, HUB, name=name) for name in ("filtered namespaces", "filtered lists"))
 MOST_LISTS = 1000
@@ -20,8 +20,8 @@ def signature_of(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
 
 
-class Listings:
-    def __init__(self, store: Store) -> None:
+class ListHistory:
+    def __init__(self, store: CacheStore) -> None:
         self._store = store
         saved = store.collections.get(_ALTERED)
         self._altered = {tuple(name.split("\n")) for name in saved.held} if saved else set()
@@ -32,7 +32,7 @@ class Listings:
     def note_altered(self, component: str, resource: Resource, namespace: str) -> None:
         if (row := (component, str(resource), namespace)) not in self._altered:
             self._altered.add(row)
-            self._save({"\n".join(row): Item(1, "", b"")})
+            self._save({"\n".join(row): StoredObject(1, "", b"")})
 
     def forget_altered(self, resource: Resource, is_empty: Callable[[str], bool]) -> None:
         """In a namespace that has none of the resource, there is nothing to send again."""
@@ -41,11 +41,11 @@ class Listings:
             self._altered -= gone
             self._save(dict.fromkeys(map("\n".join, gone)))
 
-    def _save(self, change: Mapping[str, Item | None]) -> None:
+    def _save(self, change: Mapping[str, StoredObject | None]) -> None:
         if saved := self._store.collections.get(_ALTERED):
             self._store.update(saved, 0, change)
         else:
-            self._store.replace(_ALTERED, b"", 0, {"\n".join(each): Item(1, "", b"") for each in self._altered})
+            self._store.replace(_ALTERED, b"", 0, {"\n".join(each): StoredObject(1, "", b"") for each in self._altered})
 
     def altered_in_earlier_run(self, component: str, resource: Resource) -> list[str]:
         """The namespaces in which that component has been shown something other than the cloud's."""
@@ -59,7 +59,7 @@ class Listings:
         earlier = lists.held.get(client)
         if (earlier.uid != signature or version < earlier.version) if earlier else signature:
             crowded = {next(iter(lists.held)): None} if len(lists.held) >= MOST_LISTS else {}
-            self._store.update(lists, 0, {**crowded, client: Item(version, signature, b"")})
+            self._store.update(lists, 0, {**crowded, client: StoredObject(version, signature, b"")})
 
     def may_resume(self, client: str, signature: str, version: int) -> bool:
         """Whether a client at that version holds what the filters of this signature make. No filter's is empty."""

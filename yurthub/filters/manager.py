@@ -11,26 +11,26 @@ from kubewire.api.options import ReadOptions
 from kubewire.api.resources import Resource
 from kubewire.api.selectors import required_value
 from kubewire.codec import forms
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.errors import ApiError, unavailable
 from kubewire.runtime.tasks import Signal, now
 from kubewire.server.listener import accept_header
-from kubewire.watchcache.cacher import ServedMirror
-from kubewire.watchcache.views import View
+from kubewire.watchcache.cacher import Cacher
+from kubewire.watchcache.views import TransformedView
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
-from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import selectors_of
-from yurthub.filters.chain import Chain, Results
-from yurthub.filters.inputs import Gatherer
+from yurthub.filters.chain import FilterChain, ResultCache
+from yurthub.filters.inputs import InputTracker
 from yurthub.filters.interface import Filter
-from yurthub.filters.list_history import UNKNOWN, Listings, signature_of
-from yurthub.filters.registry import CONFIG_MAP, NOT_IN_THE_CLOUD, RESOURCES, Configuration, component_of
-from yurthub.filters.response_filter import Sieve
+from yurthub.filters.list_history import UNKNOWN, ListHistory, signature_of
+from yurthub.filters.registry import CONFIG_MAP, NOT_IN_THE_CLOUD, RESOURCES, FilterConfiguration, component_of
+from yurthub.filters.response_filter import ResponseFilter
 from yurthub.filters.topology import ServiceTopology, service_of
-from yurthub.filters.views import Views
-from yurthub.mirrors.registry import Shares
-from yurthub.request.context import Exchange
+from yurthub.filters.views import FilteredViews
+from yurthub.mirrors.registry import MirrorRegistry
+from yurthub.request.context import RequestContext
 from yurthub.upstream.link import Link
 
 T = TypeVar("T")
@@ -38,18 +38,20 @@ _INPUT_SECONDS = 30.0
 _MOST_REMEMBERED = 10_000
 
 
-class Filtering(Component):
-    def __init__(self, settings: Settings, link: Link, cache: Cache, shares: Shares, gatherer: Gatherer) -> None:
-        self._link, self._tokens, self._shares, self._gatherer = link, cache.tokens, shares, gatherer
+class FilterManager(Component):
+    def __init__(
+        self, settings: Settings, link: Link, cache: DiskCache, registry: MirrorRegistry, tracker: InputTracker
+    ) -> None:
+        self._link, self._tokens, self._registry, self._tracker = link, cache.tokens, registry, tracker
         self._disabled = {
             *settings.disabled_resource_filters,
             *(NOT_IN_THE_CLOUD if settings.working_mode == "cloud" else ()),
         }
         if not settings.enable_resource_filter:
             self._disabled.add("*")
-        self.configuration = Configuration(self._gatherer.configuration or {}, self._disabled)
-        self._listings, self._results = Listings(cache.store), Results()
-        self._views = Views(self._listings)
+        self.configuration = FilterConfiguration(self._tracker.configuration or {}, self._disabled)
+        self._listings, self._results = ListHistory(cache.store), ResultCache()
+        self._views = FilteredViews(self._listings)
         self._readers: set[tuple[str, Resource]] = set()
         """The components whose views are kept up to date."""
         self._presumed: dict[str, None] = {}
@@ -64,219 +66,221 @@ class Filtering(Component):
         self.on_change: Callable[[], None] = lambda: None
 
     def problems(self) -> Iterable[str]:
-        return [self.configuration.problem or self._gatherer.problem]
+        return [self.configuration.problem or self._tracker.problem]
 
     def loops(self) -> Loops:
         return {"the filters' inputs": self.run}
 
     def status(self) -> dict[str, Any]:
-        inputs, components = self._gatherer.inputs, self.configuration.components
+        inputs, components = self._tracker.inputs, self.configuration.components
         return {"filters": {"components": components, "pool": inputs.pool, "poolNodes": sorted(inputs.pool_nodes)}}
 
     async def close(self) -> None:
-        await self._gatherer.close()
+        await self._tracker.close()
         await self._views.close()
 
     async def run(self) -> None:
         while True:
             self.refresh()
-            await self._gatherer.wait()
+            await self._tracker.wait()
 
-    def concerns(self, exchange: Exchange) -> bool:
+    def concerns(self, context: RequestContext) -> bool:
         """Whether some configuration could give this request a filter."""
-        api = exchange.api
-        return api.resource in RESOURCES and api.subresource in ("", "status") and api.method in ("GET", "PATCH")
+        info = context.info
+        return info.resource in RESOURCES and info.subresource in ("", "status") and info.method in ("GET", "PATCH")
 
-    async def prepare(self, exchange: Exchange) -> None:
+    async def prepare(self, context: RequestContext) -> None:
         """Waits for the inputs of the request's filters. Raises ApiError: what is unknown must not widen a view."""
-        gatherer, began = self._gatherer, now()
-        if gatherer.configuration is None and "*" not in self._disabled:
-            await self._refreshed.until(lambda: gatherer.configuration is not None, _INPUT_SECONDS)
-            if gatherer.configuration is None:
+        tracker, began = self._tracker, now()
+        if tracker.configuration is None and "*" not in self._disabled:
+            await self._refreshed.until(lambda: tracker.configuration is not None, _INPUT_SECONDS)
+            if tracker.configuration is None:
                 raise unavailable(f"the hub has not been able to read its filters' ConfigMap, {CONFIG_MAP}")
-        if not self._admit(exchange):
+        if not self._admit(context):
             return
-        if gatherer.has_new_needs:
+        if tracker.has_new_needs:
             self.refresh()
-        if exchange.api.resource in ServiceTopology.resources:
-            await gatherer.loaded()
-        if self._lacking(exchange):
+        if context.info.resource in ServiceTopology.resources:
+            await tracker.loaded()
+        if self._lacking(context):
             self.refresh()
-        while what := self._lacking(exchange):
+        while what := self._lacking(context):
             if self._link.down or now() - began > _INPUT_SECONDS:
                 raise unavailable(f"this client's view is filtered by {what}, which the hub has not been able to read")
             await self._refreshed.wait(1)
 
-    def applies_to(self, exchange: Exchange) -> bool:
+    def applies_to(self, context: RequestContext) -> bool:
         """Whether a filter could change the reply, once `prepare` has returned."""
-        return bool(self._filters(exchange))
+        return bool(self._filters(context))
 
-    def _lacking(self, exchange: Exchange) -> str:
-        return next(filter(None, (self._gatherer.lacks(each.name) for each in self._filters(exchange))), "")
+    def _lacking(self, context: RequestContext) -> str:
+        return next(filter(None, (self._tracker.lacks(each.name) for each in self._filters(context))), "")
 
-    async def view(self, exchange: Exchange, served: ServedMirror, *, proven: bool) -> Callable[[], View]:
+    async def view(self, context: RequestContext, cacher: Cacher, *, proven: bool) -> Callable[[], TransformedView]:
         """With no `await` between this and the mirror's answer."""
-        component, resource = self._component(exchange), exchange.api.resource
+        component, resource = self._component(context), context.info.resource
         assert resource
-        if self._admit(exchange):
+        if self._admit(context):
             self.refresh()
-            if (share := self._shares.running.get(resource)) is None or share.served is not served:
-                self._refocus(served, component, resource, proven=proven)
-            await self._views.settled(served, component)
-            self._served_by_mirror(exchange)
-        return self._views.chooser(served, component)
+            if (controller := self._registry.running.get(resource)) is None or controller.cacher is not cacher:
+                self._update_view(cacher, component, resource, proven=proven)
+            await self._views.settled(cacher, component)
+            self._served_by_mirror(context)
+        return self._views.chooser(cacher, component)
 
-    def _served_by_mirror(self, exchange: Exchange) -> None:
+    def _served_by_mirror(self, context: RequestContext) -> None:
         """Its client is corrected as it watches, so no list says what it holds."""
-        if exchange.api.verb != "get" and self._dependencies(exchange):
-            self._listings.note_list(self._client(exchange), UNKNOWN, 0)
+        if context.info.verb != "get" and self._dependencies(context):
+            self._listings.note_list(self._client(context), UNKNOWN, 0)
 
-    async def sieve(self, exchange: Exchange, status: int) -> Sieve | None:
+    async def response_filter(self, context: RequestContext, status: int) -> ResponseFilter | None:
         """For a reply that does not come from a mirror. None if it passes as it is."""
-        if status >= 300 or not self.concerns(exchange):
+        if status >= 300 or not self.concerns(context):
             return None
-        api = exchange.api
-        assert api.resource
-        if self._filters(exchange):
-            await self._tokens.confirm(exchange.caller)
-        if self._admit(exchange):
+        info = context.info
+        assert info.resource
+        if self._filters(context):
+            await self._tokens.confirm(context.caller)
+        if self._admit(context):
             self.refresh()
-        filters = self._filters(exchange)
-        if api.verb not in ("list", "watch"):
-            return self._sieve(exchange, filters, lambda _: None) if filters else None
-        options, client = _options(exchange), self._client(exchange)
-        signature = exchange.filtered_as = self._signature(exchange)
-        instance = (client, exchange.caller.credential)
+        filters = self._filters(context)
+        if info.verb not in ("list", "watch"):
+            return self._response_filter(context, filters, lambda _: None) if filters else None
+        options, client = _options(context), self._client(context)
+        signature = context.filtered_as = self._signature(context)
+        instance = (client, context.caller.credential)
 
         def on_listed(version: int) -> None:
             self._recalled.pop(instance, None)
             self._listings.note_list(client, signature, version)
 
         stale = False
-        if api.verb == "watch" and options.initial_events:
+        if info.verb == "watch" and options.initial_events:
             on_listed(0)
-        elif api.verb == "watch" and options.version:
+        elif info.verb == "watch" and options.version:
             stale = instance in self._recalled or not self._listings.may_resume(client, signature, options.version)
         if not (filters or stale):
-            if api.verb == "list":
+            if info.verb == "list":
                 on_listed(0)
             return None
-        sieve = self._sieve(exchange, filters, on_listed)
-        sieve.stale = stale
-        return sieve
+        response_filter = self._response_filter(context, filters, on_listed)
+        response_filter.stale = stale
+        return response_filter
 
-    def _sieve(self, exchange: Exchange, filters: tuple[Filter[Any], ...], on_listed: Callable[[int], None]) -> Sieve:
-        api, gatherer = exchange.api, self._gatherer
-        assert api.resource
-        chain = Chain(api.resource, filters, gatherer.inputs, _WithoutTopology(gatherer), self._results)
-        return Sieve(api, chain, partial(self._altered, self._component(exchange), chain), on_listed)
+    def _response_filter(
+        self, context: RequestContext, filters: tuple[Filter[Any], ...], on_listed: Callable[[int], None]
+    ) -> ResponseFilter:
+        info, tracker = context.info, self._tracker
+        assert info.resource
+        chain = FilterChain(info.resource, filters, tracker.inputs, _WithoutTopology(tracker), self._results)
+        return ResponseFilter(info, chain, partial(self._altered, self._component(context), chain), on_listed)
 
-    def _dependencies(self, exchange: Exchange) -> dict[str, Any]:
+    def _dependencies(self, context: RequestContext) -> dict[str, Any]:
         """All that decides what this request is shown. Empty if that is just what the cloud has."""
-        assert exchange.api.resource
-        filters = self._filters(exchange)
+        assert context.info.resource
+        filters = self._filters(context)
         if not filters:
             return {}
-        dependencies = self._chain(exchange.api.resource, filters).dependencies
+        dependencies = self._chain(context.info.resource, filters).dependencies
         if self._presumptions_ended and any(each.name == ServiceTopology.name for each in filters):
             dependencies["presumptions"] = self._presumptions_ended
         return dependencies
 
-    def _signature(self, exchange: Exchange) -> str:
+    def _signature(self, context: RequestContext) -> str:
         """Stands for its dependencies, which can name thousands of Services."""
-        dependencies = self._dependencies(exchange)
+        dependencies = self._dependencies(context)
         if dependencies and tuple(dependencies) not in self._signatures:
             self._signatures[tuple(dependencies)] = signature_of(dependencies)
         return self._signatures.get(tuple(dependencies), "")
 
     def refresh(self) -> None:
-        gatherer = self._gatherer
+        tracker = self._tracker
         if "*" not in self._disabled:
-            gatherer.gather()
-        if (gatherer.configuration or {}) != self.configuration.data:
-            self.configuration = Configuration(gatherer.configuration or {}, self._disabled)
-        if ended := {key for key in self._presumed if key in gatherer.services}:
+            tracker.gather()
+        if (tracker.configuration or {}) != self.configuration.data:
+            self.configuration = FilterConfiguration(tracker.configuration or {}, self._disabled)
+        if ended := {key for key in self._presumed if key in tracker.services}:
             self._presumed = {key: None for key in self._presumed if key not in ended}
             self._presumptions_ended += 1
-        seen = (self.configuration, gatherer.inputs, self._presumptions_ended)
+        seen = (self.configuration, tracker.inputs, self._presumptions_ended)
         if seen != self._seen:
             self._seen, self._signatures = seen, {}
             self.on_change()
         for component, resource in self._readers:
-            if share := self._shares.running.get(resource):
-                self._refocus(share.served, component, resource, proven=share.proven)
+            if controller := self._registry.running.get(resource):
+                self._update_view(controller.cacher, component, resource, proven=controller.proven)
         self._refreshed.notify()
 
-    def _refocus(self, served: ServedMirror, component: str, resource: Resource, *, proven: bool) -> None:
+    def _update_view(self, cacher: Cacher, component: str, resource: Resource, *, proven: bool) -> None:
         filters = self.configuration.filters(component, resource)
-        if not any(self._gatherer.lacks(each.name) for each in filters):
-            self._views.refocus(served, component, self._chain(resource, filters), proven=proven)
+        if not any(self._tracker.lacks(each.name) for each in filters):
+            self._views.update_view(cacher, component, self._chain(resource, filters), proven=proven)
 
-    def follow(self, exchange: Exchange) -> bool:
+    def follow(self, context: RequestContext) -> bool:
         """For an open watch, after a change. False if it has to end, and its client to list again."""
-        self._admit(exchange)
-        if exchange.answered_by == "mirror":
-            self._served_by_mirror(exchange)
-        if exchange.filtered_as is None or exchange.filtered_as == self._signature(exchange):
+        self._admit(context)
+        if context.answered_by == "mirror":
+            self._served_by_mirror(context)
+        if context.filtered_as is None or context.filtered_as == self._signature(context):
             return True
-        _remember(self._recalled, (self._client(exchange), exchange.caller.credential))
+        _remember(self._recalled, (self._client(context), context.caller.credential))
         return False
 
-    def _admit(self, exchange: Exchange) -> bool:
+    def _admit(self, context: RequestContext) -> bool:
         """Whether its component has, or has had, a filter on that resource."""
-        component, resource = self._component(exchange), exchange.api.resource
+        component, resource = self._component(context), context.info.resource
         assert resource
         filters = self.configuration.filters(component, resource)
         for each in filters:
-            self._gatherer.need(each.name)
+            self._tracker.need(each.name)
         if filters or self._listings.altered_in_earlier_run(component, resource):
             self._readers.add((component, resource))
         return (component, resource) in self._readers
 
-    def _altered(self, component: str, chain: Chain, entry: Entry) -> None:
+    def _altered(self, component: str, chain: FilterChain, entry: CachedObject) -> None:
         self._listings.note_altered(component, chain.resource, entry.namespace)
         service = service_of(chain.resource, entry) if chain.resource in ServiceTopology.resources else ""
         unknown = service not in chain.inputs.topologies and service not in chain.services
         if service and unknown:
             _remember(self._presumed, service)
-            self._gatherer.changed.notify()  # it may have come since this chain was made
+            self._tracker.changed.notify()  # it may have come since this chain was made
 
-    def _chain(self, resource: Resource, filters: tuple[Filter[Any], ...]) -> Chain:
-        return Chain(resource, filters, self._gatherer.inputs, self._gatherer.services, self._results)
+    def _chain(self, resource: Resource, filters: tuple[Filter[Any], ...]) -> FilterChain:
+        return FilterChain(resource, filters, self._tracker.inputs, self._tracker.services, self._results)
 
-    def _component(self, exchange: Exchange) -> str:
-        return component_of(exchange.request.headers.get("User-Agent", ""))
+    def _component(self, context: RequestContext) -> str:
+        return component_of(context.request.headers.get("User-Agent", ""))
 
-    def _filters(self, exchange: Exchange) -> tuple[Filter[Any], ...]:
+    def _filters(self, context: RequestContext) -> tuple[Filter[Any], ...]:
         """Those that could change something of the reply. kubelet watches hundreds of ConfigMaps, one by one."""
-        api = exchange.api
-        assert api.resource
-        filters = self.configuration.filters(self._component(exchange), api.resource)
+        info = context.info
+        assert info.resource
+        filters = self.configuration.filters(self._component(context), info.resource)
         if not filters:
             return ()
-        name = api.name or required_value(_options(exchange).fields, "metadata.name")
+        name = info.name or required_value(_options(context).fields, "metadata.name")
         return tuple(
             each
             for each in filters
-            if api.verb in each.verbs
-            and (not each.only or (api.namespace in ("", each.only[0]) and name in (None, each.only[1])))
+            if info.verb in each.verbs
+            and (not each.only or (info.namespace in ("", each.only[0]) and name in (None, each.only[1])))
         )
 
-    def _client(self, exchange: Exchange) -> str:
+    def _client(self, context: RequestContext) -> str:
         """As near as clients can be told apart."""
-        api, owner = exchange.api, self._tokens.owner(exchange.caller)
-        selection = (str(api.resource), api.namespace, selectors_of(_options(exchange)))
-        return signature_of([owner, self._component(exchange), selection, _view(exchange)])
+        info, owner = context.info, self._tokens.owner(context.caller)
+        selection = (str(info.resource), info.namespace, selectors_of(_options(context)))
+        return signature_of([owner, self._component(context), selection, _view(context)])
 
 
 @dataclass(frozen=True)
 class _WithoutTopology:
     """The Services that are known now to have none. A passed-on watch outlasts the inputs that it began with."""
 
-    gatherer: Gatherer
+    tracker: InputTracker
 
     def __contains__(self, key: object) -> bool:
-        return key in self.gatherer.services and key not in self.gatherer.inputs.topologies
+        return key in self.tracker.services and key not in self.tracker.inputs.topologies
 
 
 def _remember(kept: dict[T, None], key: T) -> None:
@@ -287,14 +291,14 @@ def _remember(kept: dict[T, None], key: T) -> None:
         del kept[next(iter(kept))]
 
 
-def _view(exchange: Exchange) -> str:
+def _view(context: RequestContext) -> str:
     """Empty unless its client asked for a Table or metadata."""
-    return next((form.view for form in forms.accepted(accept_header(exchange.request), exchange.api)), "")
+    return next((form.view for form in forms.accepted(accept_header(context.request), context.info)), "")
 
 
-def _options(exchange: Exchange) -> ReadOptions:
+def _options(context: RequestContext) -> ReadOptions:
     """One that the apiserver will refuse is taken to ask for everything."""
     try:
-        return exchange.options() if exchange.api.reads else ReadOptions()
+        return context.options() if context.info.reads else ReadOptions()
     except ApiError:
         return ReadOptions()

@@ -14,7 +14,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import ENDPOINT_SLICES
 from kubewire.codec import protobuf
 from kubewire.codec.objects import decode_json
-from yurthub.filters.interface import Kind
+from yurthub.filters.interface import ObjectKind
 
 _Members = dict[str, Raw]
 _LISTS = ("addresses", "notReadyAddresses")
@@ -36,7 +36,7 @@ class _Placed(msgspec.Struct, rename="camel"):
 _PLACES, _PARTS, _SUBSETS = list[_Placed] | None, list[Raw], list[_Members] | None
 
 
-def narrowed(kind: Kind, raw: bytes, nodes: Nodes) -> bytes:
+def narrowed(kind: ObjectKind, raw: bytes, nodes: Nodes) -> bytes:
     """`raw` itself if it has no others. Raises WireError.
 
     An emptied slice is still sent, or its reader would keep the endpoints that it had.

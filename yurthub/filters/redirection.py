@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from kubewire.api.resources import CONFIG_MAPS, ENDPOINT_SLICES, PODS, SERVICES
 from kubewire.codec.editing import Json
-from kubewire.codec.objects import Entry
-from yurthub.filters.interface import Inputs, JsonFilter, Kind, PodsAddress
+from kubewire.codec.objects import CachedObject
+from yurthub.filters.interface import FilterInputs, JsonFilter, ObjectKind, PodsAddress
 
 _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
 
@@ -17,10 +17,12 @@ _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
 class _Redirection(JsonFilter[PodsAddress]):
     components: ClassVar[tuple[str, ...]] = ("kubelet",)
 
-    def depends_on(self, inputs: Inputs) -> PodsAddress | None:
+    def depends_on(self, inputs: FilterInputs) -> PodsAddress | None:
         return inputs.pods_port
 
-    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
+    def setting(
+        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
+    ) -> PodsAddress | None:
         return self.depends_on(inputs)
 
 
@@ -64,7 +66,9 @@ class ServiceEnvUpdater(_Redirection):
     resources = (PODS,)
     verbs = ("get", "list", "watch", "patch")
 
-    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
+    def setting(
+        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
+    ) -> PodsAddress | None:
         return inputs.pods_port if b"KUBERNETES_SERVICE_" in entry.raw else None
 
     def apply(self, body: Json, setting: PodsAddress) -> bool:
@@ -86,10 +90,12 @@ class ForwardKubeSvcTraffic(JsonFilter[PodsAddress]):
     resources = (ENDPOINT_SLICES,)
     only = ("default", "kubernetes")
 
-    def depends_on(self, inputs: Inputs) -> PodsAddress | None:
+    def depends_on(self, inputs: FilterInputs) -> PodsAddress | None:
         return inputs.pods_port if inputs.pods_port and inputs.pods_port.has_service_names else None
 
-    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> PodsAddress | None:
+    def setting(
+        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
+    ) -> PodsAddress | None:
         return self.depends_on(inputs)
 
     def apply(self, body: Json, setting: PodsAddress) -> bool:

@@ -43,7 +43,7 @@ def _listed(text: str) -> list[str]:
     return [each for each in map(component_of, text.replace("\n", ",").split(",")) if each]
 
 
-class Configuration:
+class FilterConfiguration:
     def __init__(self, data: Mapping[str, str], disabled: Collection[str]) -> None:
         self.data, self.problem = data, ""
         off = _listed(data.get(_DISABLED, ""))

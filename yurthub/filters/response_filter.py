@@ -5,26 +5,30 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 
 from kubewire.api.negotiation import Encoding
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.codec import forms
 from kubewire.codec.decoding import split_event
 from kubewire.codec.encoding import encode_event, encode_status
 from kubewire.codec.forms import Contents
 from kubewire.codec.framing import Framer
-from kubewire.codec.objects import Entry, parse_version
+from kubewire.codec.objects import CachedObject, parse_version
 from kubewire.errors import ApiError, WireError, expired, not_found
 from kubewire.runtime.tasks import Pacer
-from yurthub.filters.chain import Chain
+from yurthub.filters.chain import FilterChain
 from yurthub.request.replies import joined
 
 
-class Sieve:
+class ResponseFilter:
     """What cannot be read raises WireError, and is never passed unfiltered."""
 
     def __init__(
-        self, api: ApiRequest, chain: Chain, on_altered: Callable[[Entry], None], on_listed: Callable[[int], None]
+        self,
+        info: RequestInfo,
+        chain: FilterChain,
+        on_altered: Callable[[CachedObject], None],
+        on_listed: Callable[[int], None],
     ) -> None:
-        self._api, self._chain, self._on_altered, self._on_listed = api, chain, on_altered, on_listed
+        self._info, self._chain, self._on_altered, self._on_listed = info, chain, on_altered, on_listed
         self.stale = False
         """It is a watch, and what its client holds was filtered otherwise."""
 
@@ -35,7 +39,7 @@ class Sieve:
         if not forms.has_objects(body, encoding):
             return body
         await pacer.breathe()
-        return await self._list(body, encoding, pacer) if self._api.verb == "list" else self._object(body, encoding)
+        return await self._list(body, encoding, pacer) if self._info.verb == "list" else self._object(body, encoding)
 
     async def events(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> AsyncIterator[bytes]:
         if self.stale:
@@ -49,7 +53,7 @@ class Sieve:
         if framer.mid_frame:
             raise WireError("a watch ended within an event")
 
-    def _show(self, contents: Contents, item: bytes) -> tuple[Entry, Entry | None]:
+    def _show(self, contents: Contents, item: bytes) -> tuple[CachedObject, CachedObject | None]:
         entry = forms.describe(contents.form, item).entry
         shown = self._chain.show(entry, contents.form.encoding)
         if shown is not entry:
@@ -57,13 +61,13 @@ class Sieve:
         return entry, shown
 
     async def _list(self, body: bytes, encoding: Encoding, pacer: Pacer) -> bytes:
-        contents, kept, altered = forms.split_list(body, encoding, self._api), [], False
+        contents, kept, altered = forms.split_list(body, encoding, self._info), [], False
         for item in contents.items:
             entry, shown = self._show(contents, item)
             kept += [shown] if shown else []
             altered |= shown is not entry
             await pacer.breathe()
-        if not self._api.query.get("continue"):
+        if not self._info.query.get("continue"):
             self._on_listed(parse_version(contents.version))
         if not altered:
             return body
@@ -73,10 +77,10 @@ class Sieve:
         return b"".join(forms.join_list(contents.form, contents.layout, metadata, kept))
 
     def _object(self, body: bytes, encoding: Encoding) -> bytes:
-        contents = forms.split_object(body, encoding, self._api)
+        contents = forms.split_object(body, encoding, self._info)
         entry, shown = self._show(contents, contents.items[0])
         if shown is None:
-            raise not_found(self._chain.resource.group, self._chain.resource.name, self._api.name)
+            raise not_found(self._chain.resource.group, self._chain.resource.name, self._info.name)
         return body if shown is entry else b"".join(forms.join_object(contents.form, contents.layout, shown))
 
     def _event(self, frame: bytes, encoding: Encoding) -> bytes:
@@ -87,7 +91,7 @@ class Sieve:
             return unchanged
         if event_type == "BOOKMARK" or not forms.has_objects(body, encoding):
             return unchanged
-        contents = forms.split_object(body, encoding, self._api)
+        contents = forms.split_object(body, encoding, self._info)
         entry, shown = self._show(contents, contents.items[0])
         if shown is entry:
             return unchanged

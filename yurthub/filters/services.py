@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from kubewire.api.resources import SERVICES
 from kubewire.codec.editing import Json
-from kubewire.codec.objects import Entry
-from yurthub.filters.interface import Inputs, JsonFilter, Kind
+from kubewire.codec.objects import CachedObject
+from yurthub.filters.interface import FilterInputs, JsonFilter, ObjectKind
 
 _DISCARD = "svc.openyurt.io/discard"
 _TUNNEL = "kube-system/x-tunnel-server-internal-svc"
@@ -28,10 +28,12 @@ class DiscardCloudService(JsonFilter[str]):
     components = ("kube-proxy",)
     resources = (SERVICES,)
 
-    def depends_on(self, inputs: Inputs) -> Any:
+    def depends_on(self, inputs: FilterInputs) -> Any:
         return ()
 
-    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> str | None:
+    def setting(
+        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
+    ) -> str | None:
         return entry.key if entry.key == _TUNNEL or _DISCARD.encode() in entry.raw else None
 
     def apply(self, body: Json, setting: str) -> bool:
@@ -47,10 +49,12 @@ class NodePortIsolation(JsonFilter[_Place]):
     components = ("kube-proxy",)
     resources = (SERVICES,)
 
-    def depends_on(self, inputs: Inputs) -> Any:
+    def depends_on(self, inputs: FilterInputs) -> Any:
         return None if inputs.pool == "" else _Place(inputs.pool)
 
-    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> _Place | None:
+    def setting(
+        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
+    ) -> _Place | None:
         return _Place(inputs.pool) if inputs.pool != "" and _LISTEN.encode() in entry.raw else None
 
     def apply(self, body: Json, setting: _Place) -> bool:

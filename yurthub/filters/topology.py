@@ -10,9 +10,9 @@ import msgspec
 
 from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, Resource
 from kubewire.codec.decoding import decode_item
-from kubewire.codec.objects import Entry, key_of
+from kubewire.codec.objects import CachedObject, key_of
 from kubewire.watchcache.transform_cache import Affects
-from yurthub.filters.interface import Facts, Filter, Inputs, Kind
+from yurthub.filters.interface import Filter, FilterInputs, InputsAndServices, ObjectKind
 from yurthub.filters.narrowing import Nodes, narrowed
 
 ANNOTATION = "openyurt.io/topologyKeys"
@@ -33,7 +33,7 @@ def _reach(node: str, others: frozenset[str], presumed: bool) -> _Reach:
     return _Reach(Nodes.named(others | {node}), presumed)
 
 
-def service_of(resource: Resource, entry: Entry) -> str:
+def service_of(resource: Resource, entry: CachedObject) -> str:
     name = entry.labels.get("kubernetes.io/service-name", "") if resource == ENDPOINT_SLICES else entry.name
     return key_of(entry.namespace, name)
 
@@ -50,7 +50,7 @@ class _Owned(msgspec.Struct):
     metadata: _Metadata
 
 
-def _made_for_a_service(kind: Kind, entry: Entry) -> bool:
+def _made_for_a_service(kind: ObjectKind, entry: CachedObject) -> bool:
     if entry.labels.get("endpoints.kubernetes.io/managed-by"):
         return True
     if b"Service" not in entry.raw:
@@ -59,7 +59,7 @@ def _made_for_a_service(kind: Kind, entry: Entry) -> bool:
     return any(owner.kind == "Service" for owner in owners or ())
 
 
-def _changed_services(before: Facts, after: Facts) -> set[str] | None:
+def _changed_services(before: InputsAndServices, after: InputsAndServices) -> set[str] | None:
     """None if that cannot be told."""
     pairs = [(before.inputs.topologies, after.inputs.topologies)]
     if before.services is not after.services:
@@ -74,30 +74,32 @@ class ServiceTopology(Filter[_Reach]):
     components = ("kube-proxy", "coredns", "nginx-ingress-controller")
     resources = (ENDPOINT_SLICES, ENDPOINTS)
 
-    def depends_on(self, inputs: Inputs) -> Any:
+    def depends_on(self, inputs: FilterInputs) -> Any:
         pool_nodes = inputs.pool_nodes if POOL in inputs.topologies.values() else None
         return (inputs.topologies, pool_nodes) if inputs.topologies else None
 
-    def setting(self, kind: Kind, entry: Entry, inputs: Inputs, services: Container[str]) -> _Reach | None:
+    def setting(
+        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
+    ) -> _Reach | None:
         service = service_of(kind.resource, entry)
         topology = inputs.topologies.get(service)
         if not topology and service in services:
             return None
         return _reach(inputs.node, inputs.pool_nodes if topology == POOL else frozenset(), not topology)
 
-    def edit(self, kind: Kind, entry: Entry, setting: _Reach) -> bytes:
+    def edit(self, kind: ObjectKind, entry: CachedObject, setting: _Reach) -> bytes:
         if setting.presumed and not _made_for_a_service(kind, entry):
             return entry.raw
         return narrowed(kind, entry.raw, setting.nodes)
 
-    def affected(self, resource: Resource, before: Facts, after: Facts) -> Affects | None:
+    def affected(self, resource: Resource, before: InputsAndServices, after: InputsAndServices) -> Affects | None:
         """The objects of the Services that have changed, and those that name a node which has come or gone."""
         services, topologies = _changed_services(before, after), after.inputs.topologies
         if services is None or before.inputs.node != after.inputs.node:
             return self.is_for
         moved = [name.encode() for name in before.inputs.pool_nodes ^ after.inputs.pool_nodes]
 
-        def affects(entry: Entry) -> bool:
+        def affects(entry: CachedObject) -> bool:
             if (service := service_of(resource, entry)) in services:
                 return True
             if not moved or topologies.get(service) != POOL:

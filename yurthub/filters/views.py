@@ -9,80 +9,82 @@ from weakref import WeakKeyDictionary
 
 import structlog
 
-from kubewire.codec.objects import Entry, Shape
+from kubewire.codec.objects import CachedObject, Shape
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
-from kubewire.runtime.sliced_jobs import Chore, Work
-from kubewire.runtime.tasks import Owner
-from kubewire.watchcache.cacher import ServedMirror
+from kubewire.runtime.sliced_jobs import SlicedJob, Steps
+from kubewire.runtime.tasks import TaskOwner
+from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.transform_cache import Rule
-from kubewire.watchcache.views import View
-from yurthub.filters.chain import Chain
-from yurthub.filters.list_history import Listings
+from kubewire.watchcache.views import TransformedView
+from yurthub.filters.chain import FilterChain
+from yurthub.filters.list_history import ListHistory
 
 log = structlog.get_logger()
 
 
 @dataclass(slots=True)
-class _Focus:
-    view: View
-    chore: Chore
-    wanted: Chain | None = None
-    chain: Chain | None = None
+class _ViewState:
+    view: TransformedView
+    job: SlicedJob
+    wanted: FilterChain | None = None
+    chain: FilterChain | None = None
     """What the view shows by."""
     repeated: bool = False
 
 
-class Views:
-    def __init__(self, listings: Listings) -> None:
+class FilteredViews:
+    def __init__(self, listings: ListHistory) -> None:
         self._listings = listings
-        self._of: WeakKeyDictionary[ServedMirror, dict[str, _Focus]] = WeakKeyDictionary()
-        self._tasks = Owner()
+        self._of: WeakKeyDictionary[Cacher, dict[str, _ViewState]] = WeakKeyDictionary()
+        self._tasks = TaskOwner()
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    def chooser(self, served: ServedMirror, component: str) -> Callable[[], View]:
+    def chooser(self, cacher: Cacher, component: str) -> Callable[[], TransformedView]:
         """A watch asks again and again, since the configuration can give its component a filter at any time."""
-        focuses = self._of.setdefault(served, {})
+        states = self._of.setdefault(cacher, {})
         for closed in [each for each in self._of if each.closed]:
             del self._of[closed]  # its views refer to it, so it would never be collected
-        return lambda: focuses[component].view if component in focuses else served.view
+        return lambda: states[component].view if component in states else cacher.view
 
-    def refocus(self, served: ServedMirror, component: str, chain: Chain, *, proven: bool) -> None:
+    def update_view(self, cacher: Cacher, component: str, chain: FilterChain, *, proven: bool) -> None:
         """Where that is long work, open watches go on under the earlier chain until it is done."""
-        focuses = self._of.setdefault(served, {})
+        states = self._of.setdefault(cacher, {})
         formerly = self._listings.altered_in_earlier_run(component, chain.resource)
-        if not (served.mirror.shape and (component in focuses or chain.filters or formerly)):
+        if not (cacher.mirror.shape and (component in states or chain.filters or formerly)):
             return
-        if (focus := focuses.get(component)) is None:
-            focus = focuses[component] = _Focus(View(served.lens), Chore(self._tasks))
-        if not focus.wanted == focus.chain == chain or focus.view.behind or (formerly and proven > focus.repeated):
-            focus.wanted = chain
-            focus.chore.ask(partial(self._refocusing, served.mirror, component, focus, chain, proven))
+        if (state := states.get(component)) is None:
+            state = states[component] = _ViewState(TransformedView(cacher.transform), SlicedJob(self._tasks))
+        if not state.wanted == state.chain == chain or state.view.behind or (formerly and proven > state.repeated):
+            state.wanted = chain
+            state.job.ask(partial(self._changing_rule, cacher.mirror, component, state, chain, proven))
 
-    async def settled(self, served: ServedMirror, component: str) -> None:
+    async def settled(self, cacher: Cacher, component: str) -> None:
         """Until its view shows by the chain last given, or a later one. Raises ApiError."""
-        if focus := self._of.get(served, {}).get(component):
-            await focus.chore.done()
+        if state := self._of.get(cacher, {}).get(component):
+            await state.job.done()
 
-    def _refocusing(self, mirror: Mirror, component: str, focus: _Focus, chain: Chain, proven: bool) -> Work:
-        if changed := focus.chain != chain:
+    def _changing_rule(
+        self, mirror: Mirror, component: str, state: _ViewState, chain: FilterChain, proven: bool
+    ) -> Steps:
+        if changed := state.chain != chain:
             rule = self._rule(component, chain) if chain.filters else None
-            yield from focus.view.refocusing(rule, chain.affected_since(focus.chain))
-            focus.chain = chain
+            yield from state.view.changing_rule(rule, chain.affected_since(state.chain))
+            state.chain = chain
             if proven:
                 self._listings.forget_altered(chain.resource, lambda namespace: not mirror.snapshot().span(namespace))
         else:
-            yield from focus.view.catching_up()
+            yield from state.view.catching_up()
         # A client may still hold what an earlier run showed it, and at a later version than a mirror from disk has.
         formerly = self._listings.altered_in_earlier_run(component, chain.resource)
-        if formerly and not focus.repeated and (proven or changed):
-            focus.view.repeat(_keys_in(mirror, formerly))
-            focus.repeated = proven
+        if formerly and not state.repeated and (proven or changed):
+            state.view.repeat(_keys_in(mirror, formerly))
+            state.repeated = proven
 
-    def _rule(self, component: str, chain: Chain) -> Rule:
-        def rule(shape: Shape, entry: Entry) -> Entry | None:
+    def _rule(self, component: str, chain: FilterChain) -> Rule:
+        def rule(shape: Shape, entry: CachedObject) -> CachedObject | None:
             try:
                 shown = chain.show(entry, shape.encoding)
             except WireError as error:

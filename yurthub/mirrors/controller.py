@@ -12,30 +12,30 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from kubewire.api.resources import Resource
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
-from kubewire.reflector.apiserver_source import REFUSALS, CloudSource
-from kubewire.reflector.consistency import Proof, Prover, Span
+from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
+from kubewire.reflector.consistency import FreshnessProver, Proof, Span
 from kubewire.reflector.listwatch import run_forever
-from kubewire.reflector.reflector import Feed
+from kubewire.reflector.reflector import Reflector
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
-from kubewire.watchcache.cacher import ServedMirror
+from kubewire.watchcache.cacher import Cacher
 from poolapi.protocol import FeedState
-from yurthub.authz.authorizer import Access
+from yurthub.authz.authorizer import DelegatingAuthorizer
 from yurthub.config import Settings
 from yurthub.diskcache.mirrors import SavedMirrors
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.mirrors.coordinator_source import CoordinatorSource
 from yurthub.mirrors.routing import MirrorState
-from yurthub.mirrors.source_choice import NEVER, Choice, Origin, SourceChooser
+from yurthub.mirrors.source_choice import NEVER, SourceChoice, SourceChooser, SourceKind
 from yurthub.pool.facts import Contact, PoolFacts
 from yurthub.pool.membership import Membership
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 if TYPE_CHECKING:
-    from yurthub.mirrors.gateway import Gateway
-    from yurthub.mirrors.gateway_reader import GatewayRoute
+    from yurthub.mirrors.gateway import GatewayDialer
+    from yurthub.mirrors.gateway_reader import GatewayReader
 
 log = structlog.get_logger()
 
@@ -50,27 +50,27 @@ class _NotForThisNodeError(ApiError):
     """The apiserver's word, whatever the source."""
 
 
-class Share:
+class MirrorController:
     def __init__(
         self,
         resource: Resource,
         settings: Settings,
-        cloud: Cloud,
+        cloud: CloudClient,
         link: Link,
-        access: Access,
+        authorizer: DelegatingAuthorizer,
         saved: SavedMirrors,
         restores: RestoreDetector,
         membership: Membership | None,
-        gateway: Gateway | None,
+        gateway: GatewayDialer | None,
     ) -> None:
-        self.resource, self._cloud, self._link, self._access = resource, cloud, link, access
+        self.resource, self._cloud, self._link, self._authorizer = resource, cloud, link, authorizer
         self._saved, self._restores, self._membership = saved, restores, membership
         self.changed = Signal()
         """Notified when its state changes; not with each event."""
         self._wake = Signal(self.changed, link.changed, *([membership.changed] if membership else []))
         self.used_at = -NEVER
         """When one of this node's own clients last read it."""
-        self.choice = Choice(None, "it is starting")
+        self.choice = SourceChoice(None, "it is starting")
         self.problem = ""
         self.declined = False
         """The node may not read the resource, or the cluster has none such."""
@@ -78,16 +78,16 @@ class Share:
             grace=settings.coordinator_grace_period * random.uniform(1, 1.2),
             election_time=3 * settings.leader_elect_retry_period,
         )
-        self.cloud_source = CloudSource(cloud, resource, restores.restored)
+        self.cloud_source = ApiserverSource(cloud, resource, restores.restored)
         self.cloud_source.before_resuming = self._until_history_is_checked
         self._pool_source = membership and CoordinatorSource(
             membership.coordinators, resource, cloud.meters, self._check_pool_list
         )
-        self._route: GatewayRoute | None = None
+        self._route: GatewayReader | None = None
         if gateway:
             from yurthub.mirrors import gateway_reader  # a hub with no gateway never needs the stream's code
 
-            self._route = gateway_reader.GatewayRoute(
+            self._route = gateway_reader.GatewayReader(
                 gateway,
                 resource,
                 self.cloud_source,
@@ -103,26 +103,26 @@ class Share:
         self._empty()
 
     def _empty(self) -> None:
-        self.served = ServedMirror(local_readers=True)
-        self.served.is_live = lambda: self.live
-        self.feed = Feed(self.resource, self.served.mirror, self._feed_changed)
-        self.feed.on_fork = lambda: self.cloud_source.note_restore(self.served.mirror)
-        self._prover = Prover(self._cloud, self.resource, self.served.mirror, self.served.changed)
+        self.cacher = Cacher(local_readers=True)
+        self.cacher.is_live = lambda: self.live
+        self.reflector = Reflector(self.resource, self.cacher.mirror, self._feed_changed)
+        self.reflector.on_fork = lambda: self.cloud_source.note_restore(self.cacher.mirror)
+        self._prover = FreshnessProver(self._cloud, self.resource, self.cacher.mirror, self.cacher.changed)
         self.proven = False
         self._saved_at = 0
         self._broken_since = NEVER
 
     @property
     def live(self) -> bool:
-        fed = self.choice.origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE
-        return self.feed.live and fed
+        fed = self.choice.origin is SourceKind.CLOUD or self._pool_facts().feed is FeedState.LIVE
+        return self.reflector.live and fed
 
     @property
     def bytes_served(self) -> int:
-        return self._served_earlier + self.served.bytes_served
+        return self._served_earlier + self.cacher.bytes_served
 
     def status(self) -> dict[str, Any]:
-        mirror = self.served.mirror
+        mirror = self.cacher.mirror
         return {
             "source": "disk" if self.from_disk else self.source,
             "reason": self.reason,
@@ -131,13 +131,13 @@ class Share:
             "objects": len(mirror),
             "resourceVersion": str(mirror.version) if mirror.shape else "",
             "encoding": mirror.shape.encoding.name.lower() if mirror.shape else None,
-            "watchers": self.served.watchers,
+            "watchers": self.cacher.watchers,
         }
 
     @property
     def from_disk(self) -> bool:
         """It holds what was saved, and no source has confirmed that yet."""
-        mirror = self.served.mirror
+        mirror = self.cacher.mirror
         return not (self.proven or mirror.epoch_over) and mirror.shape is not None and mirror.version == self._saved_at
 
     async def prove(self, span: Span, patience: float) -> Proof | None:
@@ -145,35 +145,35 @@ class Share:
 
         None if the cloud does not show that, or the mirror is still behind after `patience` seconds.
         """
-        served, proof = self.served, await self._prover.prove(span)
-        return proof if proof and await served.changed.until(lambda: proof.holds, patience) else None
+        cacher, proof = self.cacher, await self._prover.prove(span)
+        return proof if proof and await cacher.changed.until(lambda: proof.holds, patience) else None
 
     def forget_history(self) -> None:
         """The cluster was restored or rebuilt. Nothing is served until the mirror has been listed again."""
-        if self.served.mirror.shape:
-            self.served.mirror.end_epoch()
+        if self.cacher.mirror.shape:
+            self.cacher.mirror.end_epoch()
             self.proven, self._saved_at = False, -1
-            self.feed.list_again()
-            self.served.changed.notify()
+            self.reflector.list_again()
+            self.cacher.changed.notify()
         elif not self.loaded.is_set():
             self._restored_while_loading = True
 
     def state(self) -> MirrorState:
         link = self._link
         # The pool may fill a mirror while this hub's own link is down, but it is not waited for if there is a copy.
-        hopeless = link.down and self.choice.origin is Origin.CLOUD
+        hopeless = link.down and self.choice.origin is SourceKind.CLOUD
         stands_in = self.from_disk and (link.down or link.unheard)
         return MirrorState(
-            self.served.mirror,
+            self.cacher.mirror,
             starting=not (self.proven or self.problem or hopeless or stands_in),
             proven=self.proven,
-            watching=self.feed.live and not self._restores.pending,
+            watching=self.reflector.live and not self._restores.pending,
         )
 
     async def run(self) -> None:
         try:
-            await self._saved.resume(self.resource, self.served.mirror)
-            self._saved_at = self.served.mirror.version
+            await self._saved.resume(self.resource, self.cacher.mirror)
+            self._saved_at = self.cacher.mirror.version
             self.loaded.set()
             if self._restored_while_loading:
                 self.forget_history()
@@ -183,30 +183,30 @@ class Share:
                 log.info("choosing a source", resource=str(self.resource), source=self.source, why=self.choice.reason)
                 await first_of(self._read(self.choice.origin), self._until_source_changes())
         finally:
-            self._saved.stop(self.resource, self.served.mirror)
+            self._saved.stop(self.resource, self.cacher.mirror)
             self.loaded.set()
             self._close_mirror()
 
     def _close_mirror(self) -> None:
         self._prover.cancel()
-        self.served.close()
+        self.cacher.close()
 
     @property
     def source(self) -> str:
         if self._route and self._route.in_use:
             return "gateway"
-        return (self.choice.origin or Origin.COORDINATOR).value
+        return (self.choice.origin or SourceKind.COORDINATOR).value
 
     @property
     def reason(self) -> str:
         """Why it reads from where it does, or why it cannot."""
-        detour = self._route.why_not if self._route and self.choice.origin is Origin.CLOUD else ""
+        detour = self._route.why_not if self._route and self.choice.origin is SourceKind.CLOUD else ""
         return self.problem or self.choice.reason + (f"; the gateway is not used: {detour}" if detour else "")
 
     @property
     def gateway_problem(self) -> str:
         route = self._route
-        return route.why_not if route and route.at_fault and self.choice.origin is Origin.CLOUD else ""
+        return route.why_not if route and route.at_fault and self.choice.origin is SourceKind.CLOUD else ""
 
     def _pool_facts(self) -> PoolFacts:
         membership = self._membership
@@ -214,38 +214,38 @@ class Share:
             return PoolFacts(Contact.OFF)
         facts = dataclasses.replace(
             membership.facts(self.resource),
-            cloud_expired=self.feed.expired_by is self.cloud_source,
-            from_disk=self.from_disk or self.served.mirror.epoch_over,
+            cloud_expired=self.reflector.expired_by is self.cloud_source,
+            from_disk=self.from_disk or self.cacher.mirror.epoch_over,
         )
         return dataclasses.replace(facts, contact=Contact.LOST) if now() < self._shun_until else facts
 
-    def _choose(self) -> Choice:
-        return self._chooser.choose(now(), self._pool_facts(), self.served.mirror)
+    def _choose(self) -> SourceChoice:
+        return self._chooser.choose(now(), self._pool_facts(), self.cacher.mirror)
 
     async def _until_source_changes(self) -> None:
         origin, seen = self.choice.origin, None
         while True:
             self.choice = self._choose()
-            if seen != (seen := (self.feed.live, self.proven, self.problem)):
-                self.served.changed.notify()  # requests that wait on this share look again
+            if seen != (seen := (self.reflector.live, self.proven, self.problem)):
+                self.cacher.changed.notify()  # requests that wait on this share look again
             if self.choice.origin is not origin:
                 return
             wait = self.choice.review_at - now()
             await self._wake.wait(None if wait == NEVER else wait)
 
-    async def _read(self, origin: Origin | None) -> None:
+    async def _read(self, origin: SourceKind | None) -> None:
         if origin is None:
             await asyncio.Future()
 
         async def until_fed() -> None:
             """An open watch outlasts a leader, but nothing new is taken from a copy that none vouches for."""
-            await self._wake.until(lambda: origin is Origin.CLOUD or self._pool_facts().feed is FeedState.LIVE)
+            await self._wake.until(lambda: origin is SourceKind.CLOUD or self._pool_facts().feed is FeedState.LIVE)
 
         self._pool_failures = 0
         attempt = partial(self._attempt, origin)
         await run_forever(attempt, Backoff(0.1, 30), went_well=self._is_well, link=self._link, until_ready=until_fed)
 
-    async def _attempt(self, origin: Origin | None) -> None:
+    async def _attempt(self, origin: SourceKind | None) -> None:
         began = now()
         try:
             await self._read_once(origin)
@@ -253,7 +253,7 @@ class Share:
         except PEER_ERRORS as error:
             was_steady = self._is_well() and now() - began > _STEADY_SECONDS
             self._pool_failures = 1 if was_steady else self._pool_failures + 1
-            if origin is Origin.COORDINATOR and self._pool_failures >= _COORDINATOR_ATTEMPTS:
+            if origin is SourceKind.COORDINATOR and self._pool_failures >= _COORDINATOR_ATTEMPTS:
                 self._shun_until = now() + _SHUN_SECONDS
             self._failed(error, origin)
             raise
@@ -261,23 +261,23 @@ class Share:
     def _is_well(self) -> bool:
         return self.proven and not self.problem
 
-    async def _read_once(self, origin: Origin | None) -> None:
-        allowed = await self._access.node_may_mirror(self.resource)
+    async def _read_once(self, origin: SourceKind | None) -> None:
+        allowed = await self._authorizer.node_may_mirror(self.resource)
         if allowed is False:
             raise _NotForThisNodeError(
                 403, "Forbidden", f"this node may not list and watch {self.resource.qualified_name}"
             )
         if allowed is None and not self.proven:
             raise unavailable(f"the cloud has not said whether this node may read {self.resource.qualified_name}")
-        if origin is Origin.COORDINATOR and self._pool_source:
+        if origin is SourceKind.COORDINATOR and self._pool_source:
             await self._read_pool(self._pool_source)
             return
         if self._pool_source and self._pool_has_more():
             # Resuming from the pool's copy, even an old one, may save a list on the link.
             with contextlib.suppress(*PEER_ERRORS):
-                await self.feed.fill(self._pool_source)
+                await self.reflector.fill(self._pool_source)
         await self._wake.until(lambda: not self._would_list_in_vain())
-        await (self._route.feed(self.feed, self._read_apiserver) if self._route else self._read_apiserver())
+        await (self._route.feed(self.reflector, self._read_apiserver) if self._route else self._read_apiserver())
 
     def _would_list_in_vain(self) -> bool:
         """Until its link counts as up a leader may yet step down, and its successor would list again."""
@@ -290,10 +290,10 @@ class Share:
         await self._restores.settled()
 
     async def _read_apiserver(self) -> None:
-        await self.cloud_source.feed(self.feed, self._cloud.until_ready if self.served.mirror.shape else None)
+        await self.cloud_source.feed(self.reflector, self._cloud.until_ready if self.cacher.mirror.shape else None)
 
     def _pool_has_more(self) -> bool:
-        membership, mirror = self._membership, self.served.mirror
+        membership, mirror = self._membership, self.cacher.mirror
         head = membership.head(self.resource) if membership and membership.can_resume_from(self.resource) else None
         if head is None or not mirror.shape:
             return head is not None
@@ -301,18 +301,18 @@ class Share:
 
     async def _read_pool(self, source: CoordinatorSource) -> None:
         try:
-            await self.feed.follow(source)
+            await self.reflector.follow(source)
         except ApiError as error:
             if error.code != 504:
                 raise
             # A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore.
             if self._link.healthy:
                 with contextlib.suppress(*PEER_ERRORS):
-                    await self.cloud_source.check_for_restore(self.served.mirror)
+                    await self.cloud_source.check_for_restore(self.cacher.mirror)
 
-    async def _check_pool_list(self, entries: list[Entry], epoch: str) -> None:
+    async def _check_pool_list(self, entries: list[CachedObject], epoch: str) -> None:
         """The pool may hold objects from before a restore. A live leader's word will do for a first list."""
-        mirror, link = self.served.mirror, self._link
+        mirror, link = self.cacher.mirror, self._link
         if mirror.epoch_over:
             if not link.down:
                 await self.cloud_source.require_present_history(entries)
@@ -322,12 +322,12 @@ class Share:
             with contextlib.suppress(LinkError, ApiError):
                 await self.cloud_source.require_present_history(entries)
 
-    def _failed(self, error: Exception, origin: Origin | None) -> None:
-        if origin is Origin.CLOUD and isinstance(error, LinkError):
+    def _failed(self, error: Exception, origin: SourceKind | None) -> None:
+        if origin is SourceKind.CLOUD and isinstance(error, LinkError):
             self._link.check()
-        refused = origin is Origin.CLOUD and isinstance(error, ApiError) and error.code in REFUSALS
+        refused = origin is SourceKind.CLOUD and isinstance(error, ApiError) and error.code in REFUSALS
         self.declined = refused or isinstance(error, _NotForThisNodeError)
-        if origin is Origin.COORDINATOR and not self.proven and not self.declined and not self._link.down:
+        if origin is SourceKind.COORDINATOR and not self.proven and not self.declined and not self._link.down:
             log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
             self.changed.notify()
             return  # clients go on waiting: this ends with the coordinator's answer, or at the cloud
@@ -337,21 +337,21 @@ class Share:
             )
         self.problem = str(error)
         # A mirror that cannot read what the cloud sends would only hide its changes.
-        hides_cloud = origin is Origin.CLOUD and isinstance(error, WireError)
+        hides_cloud = origin is SourceKind.CLOUD and isinstance(error, WireError)
         self._broken_since = min(self._broken_since, now()) if hides_cloud else NEVER
-        if self.served.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
+        if self.cacher.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
             self._close_mirror()
-            self._served_earlier += self.served.bytes_served
+            self._served_earlier += self.cacher.bytes_served
             self._empty()
-            self._saved.begin_again(self.resource, self.served.mirror)
+            self._saved.begin_again(self.resource, self.cacher.mirror)
         self.changed.notify()
 
     def _feed_changed(self) -> None:
-        if self.feed.listing:
+        if self.reflector.listing:
             self.problem = ""  # so that the pool waits for this list, however slow the link
-        if self.feed.live:
-            if self.feed.following is self.cloud_source and not self._link.healthy:
+        if self.reflector.live:
+            if self.reflector.following is self.cloud_source and not self._link.healthy:
                 self._link.check()
-            self.proven = not self.served.mirror.epoch_over
+            self.proven = not self.cacher.mirror.epoch_over
             self.problem, self.declined, self._broken_since = "", False, NEVER
         self.changed.notify()

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 
 from kubewire.api.resources import Resource
 from kubewire.client.messages import Response
-from kubewire.codec.objects import Entry
+from kubewire.codec.objects import CachedObject
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
-from kubewire.reflector.reflector import Position
-from poolapi.protocol import Head
+from kubewire.reflector.reflector import SourcePosition
+from poolapi.protocol import ResourceHead
 from yurthub.pool.coordinators import Coordinators
-from yurthub.upstream.meters import Meters
+from yurthub.upstream.meters import LinkMeters
 
 
 class CoordinatorSource:
@@ -22,8 +22,8 @@ class CoordinatorSource:
         self,
         coordinators: Coordinators,
         resource: Resource,
-        meters: Meters,
-        check: Callable[[list[Entry], str], Awaitable[None]],
+        meters: LinkMeters,
+        check: Callable[[list[CachedObject], str], Awaitable[None]],
     ) -> None:
         """`check` is given each list and its epoch before a mirror takes it, and refuses it by raising."""
         self._check = check
@@ -40,14 +40,14 @@ class CoordinatorSource:
     async def begin_list(self) -> str:
         return self._head().shape.release
 
-    async def accept_list(self, entries: list[Entry], mirror: Mirror) -> None:
+    async def accept_list(self, entries: list[CachedObject], mirror: Mirror) -> None:
         await self._check(entries, self._head().epoch)
 
-    async def locate(self, mirror: Mirror) -> Position:
+    async def locate(self, mirror: Mirror) -> SourcePosition:
         head = self._head()
-        return Position(head.shape.type, head.epoch, head.version)
+        return SourcePosition(head.shape.type, head.epoch, head.version)
 
-    def _head(self) -> Head:
+    def _head(self) -> ResourceHead:
         view = self._coordinators.view
         head = view.heads.get(str(self._resource)) if view else None
         if head is None:

@@ -9,20 +9,20 @@ from typing import Any
 
 from kubewire.client.dial import Endpoint, Traffic, dial
 from kubewire.client.proxies import proxy_from_environment
-from kubewire.client.session import Patience
+from kubewire.client.session import Timeouts
 from kubewire.errors import ConfigError, LinkError
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.tls import client_context
 from kubewire.runtime.metrics import Metric, counter
-from kubewire.runtime.tasks import Owner, SingleFlight, first_of
+from kubewire.runtime.tasks import SingleFlight, TaskOwner, first_of
 from poolapi.deltastream.client import GatewayConnection
 from yurthub.component import Component
 from yurthub.config import Settings
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 
-class Gateway(Component):
-    def __init__(self, url: str, settings: Settings, cloud: Cloud) -> None:
+class GatewayDialer(Component):
+    def __init__(self, url: str, settings: Settings, cloud: CloudClient) -> None:
         """Raises ConfigError."""
         self.endpoint = Endpoint.parse(url)
         self.traffic = Traffic()
@@ -30,7 +30,7 @@ class Gateway(Component):
         self._settings, self._cloud = settings, cloud
         self._connection: GatewayConnection | None = None
         self._dials: SingleFlight[GatewayConnection] = SingleFlight()
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         if settings.gateway_ca_file:
             Pem.read(settings.gateway_ca_file).certificates()
 
@@ -71,7 +71,7 @@ class Gateway(Component):
         except ConfigError as error:
             raise LinkError(str(error), sent=False) from None
         endpoint = dataclasses.replace(plain, proxy=proxy, proxy_authority=node.authority)
-        channel = await dial(endpoint, context, self.traffic, Patience().dial)
+        channel = await dial(endpoint, context, self.traffic, Timeouts().dial)
         patience = settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry
         self._connection = GatewayConnection(channel, settings.heartbeat_interval_seconds, patience)
         self._tasks.spawn(first_of(self._connection.run(), self._until_renewed(node.key_pair)))

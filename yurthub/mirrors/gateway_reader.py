@@ -12,15 +12,15 @@ import structlog
 
 from kubewire.api.resources import Resource
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError
-from kubewire.reflector.apiserver_source import CloudSource
-from kubewire.reflector.reflector import Feed, Position
+from kubewire.reflector.apiserver_source import ApiserverSource
+from kubewire.reflector.reflector import Reflector, SourcePosition
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from poolapi.deltastream import protocol
 from poolapi.deltastream.client import EndedError, SilenceError
 from poolapi.deltastream.deltas import MismatchError
 from poolapi.deltastream.receiver import Receiver
-from yurthub.mirrors.gateway import Gateway
-from yurthub.upstream.meters import Meters
+from yurthub.mirrors.gateway import GatewayDialer
+from yurthub.upstream.meters import LinkMeters
 
 log = structlog.get_logger()
 
@@ -30,13 +30,13 @@ _LONGEST_REST = 600.0  # a try that gets as far as a handshake costs kilobytes
 _LONGEST_CHEAP_REST = 30.0
 
 
-class GatewayRoute:
+class GatewayReader:
     def __init__(
         self,
-        gateway: Gateway,
+        gateway: GatewayDialer,
         resource: Resource,
-        source: CloudSource,
-        meters: Meters,
+        source: ApiserverSource,
+        meters: LinkMeters,
         changed: Signal,
         is_current: Callable[[], Awaitable[object]],
     ) -> None:
@@ -50,17 +50,19 @@ class GatewayRoute:
         self.at_fault = False
         """Whether `why_not` is something for an operator to see to."""
 
-    async def feed(self, feed: Feed, direct: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def feed(self, reflector: Reflector, direct: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """As `Feed.follow`, which is what `direct` does. It raises only the apiserver's failures."""
-        mirror = feed.mirror
-        saves_a_list = not mirror.shape or mirror.epoch_over or feed.must_list or feed.expired_by is self._source
+        mirror = reflector.mirror
+        saves_a_list = (
+            not mirror.shape or mirror.epoch_over or reflector.must_list or reflector.expired_by is self._source
+        )
         try:
             if saves_a_list or now() >= self._rest_until:
                 with contextlib.suppress(ApiError):  # `direct` knows what to make of a refusal
-                    await self._subscribe(feed, await self._source.locate(mirror))
-            while not (self._accepted and await self._follow(feed, self._accepted)):
+                    await self._subscribe(reflector, await self._source.locate(mirror))
+            while not (self._accepted and await self._follow(reflector, self._accepted)):
                 # The apiserver's watch ends only once the gateway has accepted, so a failed try costs no event.
-                await first_of(direct(), self._until_accepted(feed))
+                await first_of(direct(), self._until_accepted(reflector))
                 if not self._accepted:
                     return
         except LinkError:
@@ -69,17 +71,17 @@ class GatewayRoute:
         finally:
             self._drop()
 
-    async def _subscribe(self, feed: Feed, position: Position, bridge: int = 0) -> None:
+    async def _subscribe(self, reflector: Reflector, position: SourcePosition, bridge: int = 0) -> None:
         meters, resource = self._meters, self._resource
         receiver = Receiver(
-            feed,
+            reflector,
             position,
             lambda size: meters.rebuilt.update({str(resource): size}),
             self._source.require_present_history,
         )
         try:
             connection = await self._gateway.connection()
-            count, expired = meters.receiver(resource, "gateway"), feed.expired_by is self._source
+            count, expired = meters.receiver(resource, "gateway"), reflector.expired_by is self._source
             await receiver.open(connection, count, bridge=bridge, may_compare=expired, wary=self._wary)
             self._accepted = receiver
         except PEER_ERRORS as error:
@@ -88,25 +90,25 @@ class GatewayRoute:
             if self._accepted is not receiver:
                 receiver.close()
 
-    async def _until_accepted(self, feed: Feed) -> None:
-        mirror = feed.mirror
+    async def _until_accepted(self, reflector: Reflector) -> None:
+        mirror = reflector.mirror
         while not self._accepted:
-            await self._changed.until(lambda: feed.watching)
+            await self._changed.until(lambda: reflector.watching)
             await asyncio.sleep(max(self._rest_until - now(), _SETTLE_SECONDS))
             assert mirror.shape
             # A quiet resource has no event to take it to where the gateway's history begins. But a mirror that is
             # proved current after the gateway named that version has all the events before it.
             bridge = self._bridge if self._bridge > mirror.version and await self._is_current() else 0
-            position = Position(mirror.shape.type, mirror.epoch, mirror.version, is_cloud=True)
-            await self._subscribe(feed, position, bridge)
+            position = SourcePosition(mirror.shape.type, mirror.epoch, mirror.version, is_cloud=True)
+            await self._subscribe(reflector, position, bridge)
 
-    async def _follow(self, feed: Feed, receiver: Receiver) -> bool:
+    async def _follow(self, reflector: Reflector, receiver: Receiver) -> bool:
         """Whether to subscribe again at once, rather than go to the apiserver."""
         began, was_wary, self._wary = now(), self._wary, False
         self.in_use, self.why_not, self.at_fault = True, "", False
         log.info("reading through the gateway", resource=str(self._resource))
         try:
-            await feed.follow_stream(self._source, receiver.run())
+            await reflector.follow_stream(self._source, receiver.run())
         except PEER_ERRORS as error:
             if isinstance(error, MismatchError) and not was_wary:
                 log.warning("asking the gateway for whole objects", resource=str(self._resource), why=str(error))

@@ -15,9 +15,9 @@ from kubewire.mirror import Mirror
 from kubewire.reflector.consistency import Span
 from kubewire.reflector.metadata import NOTHING
 from kubewire.runtime.tasks import Backoff
-from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, Head, Write, encode_record
-from yurthub.mirrors.controller import Share
-from yurthub.mirrors.publishing import Move, next_move
+from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, ResourceHead, WriteHeader, encode_record
+from yurthub.mirrors.controller import MirrorController
+from yurthub.mirrors.publishing import PublishStep, next_move
 from yurthub.pool.coordinators import Coordinators
 
 log = structlog.get_logger()
@@ -28,36 +28,42 @@ _BATCH_BYTES = 512 * limits.KIB
 
 
 class Publisher:
-    def __init__(self, share: Share, coordinators: Coordinators, fence: Fence) -> None:
-        self.share, self.fence = share, fence
+    def __init__(self, controller: MirrorController, coordinators: Coordinators, fence: Fence) -> None:
+        self.controller, self.fence = controller, fence
         self._coordinators = coordinators
         self._in_step = False
         self.problem = ""
 
     @property
     def state(self) -> FeedState:
-        if self.share.declined:
+        if self.controller.declined:
             return FeedState.DECLINED
         if self._reads_cloud() and self._in_step:
             return FeedState.LIVE
-        return FeedState.STALLED if self.problem or self.share.problem else FeedState.STARTING
+        return FeedState.STALLED if self.problem or self.controller.problem else FeedState.STARTING
 
     def _reads_cloud(self) -> bool:
-        return self.share.feed.following is self.share.cloud_source and self.share.feed.live and self.share.proven
+        return (
+            self.controller.reflector.following is self.controller.cloud_source
+            and self.controller.reflector.live
+            and self.controller.proven
+        )
 
     async def run(self) -> None:
         backoff = Backoff(0.1, 5)
         while True:
             # Only what the cloud has confirmed since this hub began to lead is published.
-            await self.share.changed.until(self._reads_cloud)
+            await self.controller.changed.until(self._reads_cloud)
             try:
                 await self._publish(backoff)
             except PEER_ERRORS as error:
                 if isinstance(error, ApiError) and error.code == 415:
-                    self.share.feed.hold_as_json("the coordinator is of an older release, which lacks a field")
+                    self.controller.reflector.hold_as_json(
+                        "the coordinator is of an older release, which lacks a field"
+                    )
                 if str(error) != self.problem:
                     log.warning(
-                        "could not write to the coordinator", resource=str(self.share.resource), error=str(error)
+                        "could not write to the coordinator", resource=str(self.controller.resource), error=str(error)
                     )
                 self.problem = str(error)
             self._set_in_step(False)
@@ -65,22 +71,22 @@ class Publisher:
 
     async def _publish(self, backoff: Backoff) -> None:
         """Returns if the share drops its mirror, or the coordinator its copy."""
-        served = self.share.served
-        mirror = served.mirror
-        name = str(self.share.resource)
+        cacher = self.controller.cacher
+        mirror = cacher.mirror
+        name = str(self.controller.resource)
         head = (await self._coordinators.client.view()).heads.get(name)
         if head and head.epoch == mirror.epoch and head.version >= mirror.floor:
             await self._check_for_restore(head, mirror)
-        while not (served.closed or mirror.epoch_over):
+        while not (cacher.closed or mirror.epoch_over):
             move = next_move(head, mirror)
-            if move is Move.REPLACE or not head:
+            if move is PublishStep.REPLACE or not head:
                 self._set_in_step(False)
                 head = await self._replace(head, mirror)
-            elif move is Move.APPEND:
+            elif move is PublishStep.APPEND:
                 head = await self._append(head, mirror)
             else:
                 self._set_in_step(True)
-                await served.changed.wait(_RECHECK_SECONDS)
+                await cacher.changed.wait(_RECHECK_SECONDS)
                 view = self._coordinators.view
                 if view and view.feed(name) is FeedState.STALLED and name not in view.heads:
                     return
@@ -89,26 +95,28 @@ class Publisher:
             if mirror.version >= head.version and len(mirror.events_after(head.version, _BATCH_BYTES)) < BATCH_EVENTS:
                 self._set_in_step(True)
 
-    async def _check_for_restore(self, head: Head, mirror: Mirror) -> None:
+    async def _check_for_restore(self, head: ResourceHead, mirror: Mirror) -> None:
         """A leader that has listed after a restore knows nothing of it, and would append to the old history."""
         same = await self._has_same_state(head, mirror)
         if head.version > mirror.version:
-            if not await self.share.cloud_source.has_reached(head.version):
+            if not await self.controller.cloud_source.has_reached(head.version):
                 same = False
             elif not same:  # the events between may still be on their way
-                if not await self.share.prove(Span(), _CATCH_UP_SECONDS):
+                if not await self.controller.prove(Span(), _CATCH_UP_SECONDS):
                     raise unavailable("the cloud has not shown that this hub's mirror is as new as the pool's")
                 same = await self._has_same_state(head, mirror)
         if mirror.shape and not same:
-            log.warning("the pool's copy is from before the cluster was restored", resource=str(self.share.resource))
+            log.warning(
+                "the pool's copy is from before the cluster was restored", resource=str(self.controller.resource)
+            )
             mirror.end_epoch()
             mirror.replace(mirror.shape, mirror.epoch_for_list(), mirror.version, list(mirror.snapshot().entries()))
 
-    async def _has_same_state(self, head: Head, mirror: Mirror) -> bool:
+    async def _has_same_state(self, head: ResourceHead, mirror: Mirror) -> bool:
         if head.version < mirror.floor:
             return True  # it will be replaced
         query = urlencode(NOTHING | {"resourceVersion": head.version, "resourceVersionMatch": "Exact"})
-        target, fingerprint = f"{self.share.resource.path}?{query}", mirror.fingerprint(head.version)
+        target, fingerprint = f"{self.controller.resource.path}?{query}", mirror.fingerprint(head.version)
         try:
             with await self._coordinators.client.read(target, Encoding.JSON.value, head.epoch, fingerprint) as reply:
                 await reply.read()
@@ -118,17 +126,17 @@ class Publisher:
             return False
         return True
 
-    async def _append(self, head: Head, mirror: Mirror) -> Head:
+    async def _append(self, head: ResourceHead, mirror: Mirror) -> ResourceHead:
         events = mirror.events_after(head.version, _BATCH_BYTES)[:BATCH_EVENTS]
         if len(events) > 1 and events[-1].size > _BATCH_BYTES:
             events.pop()  # it goes alone, to stay within what etcd takes in one request
         through = events[-1].entry.version if events else mirror.version
-        write = Write(self.fence, head.generation, head.version, through, head.shape, head.epoch)
+        write = WriteHeader(self.fence, head.generation, head.version, through, head.shape, head.epoch)
         return await self._coordinators.client.append(
             write, [encode_record(each.type, each.entry.raw) for each in events]
         )
 
-    async def _replace(self, head: Head | None, mirror: Mirror) -> Head:
+    async def _replace(self, head: ResourceHead | None, mirror: Mirror) -> ResourceHead:
         # With the history, so that a follower which is a little behind can resume and need not list.
         assert mirror.shape
         base, history = list(mirror.snapshot(mirror.floor).entries()), mirror.events_after(mirror.floor)
@@ -136,7 +144,7 @@ class Publisher:
             (encode_record(SNAPSHOT, entry.raw) for entry in base),
             (encode_record(event.type, event.entry.raw) for event in history),
         )
-        write = Write(
+        write = WriteHeader(
             self.fence, head.generation if head else "", mirror.floor, mirror.version, mirror.shape, mirror.epoch
         )
         return await self._coordinators.client.replace(write, records)
@@ -145,4 +153,4 @@ class Publisher:
         if in_step != self._in_step:
             self._in_step = in_step
             self.problem = "" if in_step else self.problem
-            self.share.changed.notify()
+            self.controller.changed.notify()

@@ -5,23 +5,23 @@ from __future__ import annotations
 import enum
 
 from kubewire.mirror import Mirror
-from poolapi.protocol import Head
+from poolapi.protocol import ResourceHead
 
 
-class Move(enum.Enum):
+class PublishStep(enum.Enum):
     WAIT = enum.auto()
     APPEND = enum.auto()
     REPLACE = enum.auto()
 
 
-def next_move(head: Head | None, mirror: Mirror) -> Move:
+def next_move(head: ResourceHead | None, mirror: Mirror) -> PublishStep:
     """For a mirror that has been filled."""
     shape = mirror.shape
     assert shape
     if head is None or head.epoch != mirror.epoch:
-        return Move.REPLACE
+        return PublishStep.REPLACE
     if head.version > mirror.version:
-        return Move.WAIT  # this hub was lagging when it took over, and its watch will catch up
+        return PublishStep.WAIT  # this hub was lagging when it took over, and its watch will catch up
     if (head.shape.type, head.shape.encoding) != (shape.type, shape.encoding) or head.version < mirror.floor:
-        return Move.REPLACE
-    return Move.APPEND if head.version < mirror.version else Move.WAIT
+        return PublishStep.REPLACE
+    return PublishStep.APPEND if head.version < mirror.version else PublishStep.WAIT

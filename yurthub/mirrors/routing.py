@@ -7,7 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from kubewire.api.negotiation import negotiate
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.mirror import Mirror
 from kubewire.watchcache.query import Query
@@ -18,7 +18,7 @@ _RUN_OR_MOUNTED = frozenset(
 )
 
 
-class Way(enum.Enum):
+class Routing(enum.Enum):
     MIRROR = "mirror"
     PROOF = "the mirror, once it is proved to have every finished write"
     CLOUD = "cloud"
@@ -37,10 +37,10 @@ class MirrorState:
     """Its watch on its source is open, and has caught up."""
 
 
-def is_pool_scope_read(api: ApiRequest, pool_scope: Container[Resource], *, from_node: bool) -> bool:
-    if api.method != "GET" or not api.plain or api.subresource or api.resource not in pool_scope:
+def is_pool_scope_read(info: RequestInfo, pool_scope: Container[Resource], *, from_node: bool) -> bool:
+    if info.method != "GET" or not info.plain or info.subresource or info.resource not in pool_scope:
         return False
-    return not (from_node and api.resource and api.resource.qualified_name in _RUN_OR_MOUNTED)
+    return not (from_node and info.resource and info.resource.qualified_name in _RUN_OR_MOUNTED)
 
 
 def wants_mirror(query: Query, *, consistent_from_cloud: bool) -> bool:
@@ -53,21 +53,21 @@ def wants_mirror(query: Query, *, consistent_from_cloud: bool) -> bool:
     return negotiate(query.accept, protobuf=resource in PROTOBUF_TYPES).preferred and not query.unsupported(presumed)
 
 
-def route(query: Query, state: MirrorState) -> Way:
+def route(query: Query, state: MirrorState) -> Routing:
     """For a query that `wants_mirror`, from a caller who is allowed to make it."""
     mirror = state.mirror
     if not (state.proven and mirror.shape) or mirror.epoch_over:
-        return Way.FILLING if state.starting and query.request.verb != "get" else Way.CLOUD
+        return Routing.FILLING if state.starting and query.request.verb != "get" else Routing.CLOUD
     if query.unsupported(mirror.shape.type) or not query.choice(mirror.shape).preferred:
-        return Way.CLOUD
+        return Routing.CLOUD
     if mirror.is_of_earlier_epoch(query.options.version or 0):
-        return Way.MIRROR  # the cloud would not know that this version is from before its restore
+        return Routing.MIRROR  # the cloud would not know that this version is from before its restore
     if error := query.out_of_reach(mirror):
-        return Way.LAGGING if error.code == 504 else Way.CLOUD
+        return Routing.LAGGING if error.code == 504 else Routing.CLOUD
     if query.options.version is not None:
-        return Way.MIRROR
+        return Routing.MIRROR
     # A proof compares versions, which means nothing until the source has confirmed the mirror's history.
-    return Way.PROOF if state.watching else Way.LAGGING
+    return Routing.PROOF if state.watching else Routing.LAGGING
 
 
 def serves_offline(query: Query, mirror: Mirror, *, consistent_from_cloud: bool) -> bool:

@@ -13,16 +13,16 @@ from kubewire.api.resources import Resource
 from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.mirror import Mirror
-from kubewire.reflector.apiserver_source import CloudSource
+from kubewire.reflector.apiserver_source import ApiserverSource
 from kubewire.reflector.listwatch import run_forever
-from kubewire.reflector.reflector import Feed
+from kubewire.reflector.reflector import Reflector
 from kubewire.runtime.tasks import Backoff
 from poolapi.protocol import MOST_RESOURCES
 from yurthub.component import Component, Loops
 from yurthub.config import Settings, pool_scope_resource
 from yurthub.diskcache.keys import HUB, Key, Kind
-from yurthub.diskcache.store import Store
-from yurthub.upstream.client import Cloud
+from yurthub.diskcache.store import CacheStore
+from yurthub.upstream.client import CloudClient
 
 log = structlog.get_logger()
 
@@ -49,8 +49,8 @@ def _key(pool: str) -> Key:
     return Key(Kind.STATE, HUB, name=f"scope of {pool}")
 
 
-class Scope(Component):
-    def __init__(self, settings: Settings, cloud: Cloud, store: Store) -> None:
+class PoolScope(Component):
+    def __init__(self, settings: Settings, cloud: CloudClient, store: CacheStore) -> None:
         """It begins with what the NodePool named when it was last read."""
         self._fixed = self.resources = settings.pool_scope_resources
         self._pool, self._cloud, self._store = settings.nodepool_name, cloud, store
@@ -75,13 +75,13 @@ class Scope(Component):
         """A cluster need not have NodePools. While one cannot be read, the set stays as it was last seen."""
 
         def take() -> None:
-            if feed.live:  # so that a replay of old changes does not start and stop mirrors
+            if reflector.live:  # so that a replay of old changes does not start and stop mirrors
                 self._take(mirror, pool)
 
         async def attempt() -> None:
             backoff.ceiling = _LONGEST_PAUSE
             try:
-                await source.feed(feed, self._cloud.until_ready if self.resources != self._fixed else None)
+                await source.feed(reflector, self._cloud.until_ready if self.resources != self._fixed else None)
             except PEER_ERRORS as error:
                 log.debug("the NodePool cannot be read", error=str(error))
                 if isinstance(error, ApiError) and error.code == 403:
@@ -92,7 +92,10 @@ class Scope(Component):
                 raise
 
         mirror, backoff = Mirror(take), Backoff(0.5, _LONGEST_PAUSE)
-        feed, source = Feed(NODE_POOLS, mirror, take, only_name=pool), CloudSource(self._cloud, NODE_POOLS)
+        reflector, source = (
+            Reflector(NODE_POOLS, mirror, take, only_name=pool),
+            ApiserverSource(self._cloud, NODE_POOLS),
+        )
         await run_forever(attempt, backoff, steady_seconds=_LONGEST_PAUSE)
 
     def _take(self, mirror: Mirror, pool: str) -> None:

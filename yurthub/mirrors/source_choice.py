@@ -13,14 +13,14 @@ NEVER = float("inf")
 _LIST_SECONDS = 600.0  # a thin link is slow, and a second list would only halve its speed
 
 
-class Origin(enum.Enum):
+class SourceKind(enum.Enum):
     CLOUD = "cloud"
     COORDINATOR = "coordinator"
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
-    origin: Origin | None
+class SourceChoice:
+    origin: SourceKind | None
     """None: an empty mirror waits for the pool, which is cheaper than a list of its own."""
     reason: str
     review_at: float = NEVER
@@ -31,11 +31,11 @@ class SourceChooser:
     def __init__(self, *, grace: float, election_time: float) -> None:
         """Give each hub a slightly different `grace`, so that a pool does not go to the cloud all at once."""
         self._grace, self._election_time = grace, election_time
-        self._origin: Origin | None = None
+        self._origin: SourceKind | None = None
         self._unfed_since: float | None = None
         self._cloud_was_healthy = True
 
-    def choose(self, now: float, pool: PoolFacts, mirror: Mirror) -> Choice:
+    def choose(self, now: float, pool: PoolFacts, mirror: Mirror) -> SourceChoice:
         # When the site's link returns, the leader needs time as much as it did when the link fell.
         link_returned = pool.cloud_healthy and not self._cloud_was_healthy
         self._cloud_was_healthy = pool.cloud_healthy
@@ -47,39 +47,39 @@ class SourceChooser:
         self._origin = choice.origin
         return choice
 
-    def _choose(self, now: float, pool: PoolFacts, mirror: Mirror) -> Choice:
+    def _choose(self, now: float, pool: PoolFacts, mirror: Mirror) -> SourceChoice:
         if pool.contact is Contact.OFF:
-            return Choice(Origin.CLOUD, "this hub uses no coordinator")
+            return SourceChoice(SourceKind.CLOUD, "this hub uses no coordinator")
         if pool.contact is Contact.PENDING:
-            return Choice(None, "the coordinator has not answered yet")
+            return SourceChoice(None, "the coordinator has not answered yet")
         if pool.contact is Contact.LOST:
-            return Choice(Origin.CLOUD, "the coordinator cannot be used")
+            return SourceChoice(SourceKind.CLOUD, "the coordinator cannot be used")
         if pool.leading:
-            return Choice(Origin.CLOUD, "this hub leads the pool")
+            return SourceChoice(SourceKind.CLOUD, "this hub leads the pool")
         if pool.feed is FeedState.DECLINED:
-            return Choice(Origin.CLOUD, "the leader does not share this resource")
+            return SourceChoice(SourceKind.CLOUD, "the leader does not share this resource")
         if self._unfed_since is None:
             head = pool.head
             ours_is_older = head and mirror.continues(head.epoch) and mirror.version < head.floor
             cloud_resumes = pool.cloud_healthy and not pool.cloud_expired
-            if self._origin is Origin.CLOUD and ours_is_older and cloud_resumes:
-                return Choice(Origin.CLOUD, "the pool's history does not reach back to this mirror yet")
-            return Choice(Origin.COORDINATOR, "the leader feeds the pool")
+            if self._origin is SourceKind.CLOUD and ours_is_older and cloud_resumes:
+                return SourceChoice(SourceKind.CLOUD, "the pool's history does not reach back to this mirror yet")
+            return SourceChoice(SourceKind.COORDINATOR, "the leader feeds the pool")
         return self._while_unfed(now, self._unfed_since, pool, mirror)
 
-    def _while_unfed(self, now: float, since: float, pool: PoolFacts, mirror: Mirror) -> Choice:
+    def _while_unfed(self, now: float, since: float, pool: PoolFacts, mirror: Mirror) -> SourceChoice:
         starting = pool.feed is FeedState.STARTING
         why = "the leader is still reading it from the cloud" if starting else "no leader is feeding the pool"
         # Also for a hub that was reading from the cloud: when the link returns, only the leader should list.
         if mirror.shape and not pool.cloud_healthy:
-            return Choice(Origin.COORDINATOR, f"{why}, and the cloud cannot be reached")
-        if self._origin is Origin.CLOUD:
-            return Choice(Origin.CLOUD, why)
+            return SourceChoice(SourceKind.COORDINATOR, f"{why}, and the cloud cannot be reached")
+        if self._origin is SourceKind.CLOUD:
+            return SourceChoice(SourceKind.CLOUD, why)
         if mirror.shape and not pool.from_disk:
-            origin, patience = Origin.COORDINATOR, max(self._grace, _LIST_SECONDS if starting else 0)
+            origin, patience = SourceKind.COORDINATOR, max(self._grace, _LIST_SECONDS if starting else 0)
         else:
             # Clients are waiting, and there is nothing to serve them meanwhile.
             origin, patience = (None, _LIST_SECONDS if starting else min(self._grace, self._election_time))
         if now < since + patience:
-            return Choice(origin, f"{why}; waiting before going to the cloud", since + patience)
-        return Choice(Origin.CLOUD, why)
+            return SourceChoice(origin, f"{why}; waiting before going to the cloud", since + patience)
+        return SourceChoice(SourceKind.CLOUD, why)

@@ -16,7 +16,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import ENDPOINT_SLICES
 from kubewire.codec import protobuf
 from kubewire.codec.editing import Json, edited
-from kubewire.codec.objects import Entry, Shape, decode_json
+from kubewire.codec.objects import CachedObject, Shape, decode_json
 
 _MANAGED_BY = "endpointslice.kubernetes.io/managed-by"
 _SLICE_CONTROLLER = "endpointslice-controller.k8s.io"
@@ -44,7 +44,7 @@ class LiveNode:
 
 
 @dataclass(frozen=True)
-class Picture:
+class SitePods:
     """What the site knows of its pods."""
 
     own: Mapping[str, LivePod] = field(default_factory=dict)
@@ -55,15 +55,15 @@ class Picture:
     def __bool__(self) -> bool:
         return bool(self.own or self.nodes)
 
-    def concerns(self, entry: Entry) -> bool:
+    def concerns(self, entry: CachedObject) -> bool:
         """Quick, and true of every entry that this would change."""
         return bool(self._own_in(entry) or (self.nodes and self._node_names.search(entry.raw)))
 
-    def part_for(self, entry: Entry, nodes: Iterable[str]) -> object:
+    def part_for(self, entry: CachedObject, nodes: Iterable[str]) -> object:
         """Equal for two pictures that show this entry alike, given the nodes that it names."""
         return self._own_in(entry) and self.own, [self.nodes.get(name) for name in nodes]
 
-    def _own_in(self, entry: Entry) -> bool:
+    def _own_in(self, entry: CachedObject) -> bool:
         return any(uid in entry.raw for uid in self._own_uids.get(entry.namespace, ()))
 
     def about(self, endpoint: Json) -> tuple[LivePod | None, LiveNode] | None:
@@ -90,21 +90,24 @@ class Picture:
         return re.compile(b"|".join(re.escape(name.encode()) for name in sorted(self.nodes)))
 
 
-def service_name(shape: Shape, entry: Entry) -> str:
+def service_name(shape: Shape, entry: CachedObject) -> str:
     return entry.labels.get("kubernetes.io/service-name", "") if shape.type.resource == ENDPOINT_SLICES else entry.name
 
 
-def _has_own_addresses(entry: Entry) -> bool:
+def _has_own_addresses(entry: CachedObject) -> bool:
     """False if another controller than Kubernetes' own wrote it, as one does for the addresses of a second network."""
     labels = entry.labels
     by_slice_controller = labels.get(_MANAGED_BY, _SLICE_CONTROLLER) == _SLICE_CONTROLLER
     return by_slice_controller and labels.get(_ENDPOINTS_MANAGED_BY, _ENDPOINTS_CONTROLLER) == _ENDPOINTS_CONTROLLER
 
 
-def overlaid(shape: Shape, entry: Entry, picture: Picture, publishes_unready: bool) -> Entry:
+def overlaid(shape: Shape, entry: CachedObject, site_pods: SitePods, publishes_unready: bool) -> CachedObject:
     """The entry itself if it shows these pods as they are."""
     is_slice = shape.type.resource == ENDPOINT_SLICES
-    listed, view = "endpoints" if is_slice else "subsets", _View(picture, publishes_unready, _has_own_addresses(entry))
+    listed, view = (
+        "endpoints" if is_slice else "subsets",
+        _EndpointEditor(site_pods, publishes_unready, _has_own_addresses(entry)),
+    )
     if is_slice and shape.encoding is Encoding.PROTOBUF and not view.changes_any(entry.raw):
         return entry
 
@@ -120,28 +123,28 @@ def overlaid(shape: Shape, entry: Entry, picture: Picture, publishes_unready: bo
 class _Made(NamedTuple):
     nodes: tuple[str, ...]
     inputs: object
-    shown: Entry | None
+    shown: CachedObject | None
     """None for the entry itself, which must not be kept alive from here."""
 
 
-class Overlays:
+class OverlayCache:
     """As `overlaid`, but a change on one node costs only the entries that name it."""
 
     def __init__(self) -> None:
-        self._made: WeakKeyDictionary[Entry, _Made] = WeakKeyDictionary()
+        self._made: WeakKeyDictionary[CachedObject, _Made] = WeakKeyDictionary()
 
-    def show(self, shape: Shape, entry: Entry, picture: Picture, publishes_unready: bool) -> Entry:
+    def show(self, shape: Shape, entry: CachedObject, site_pods: SitePods, publishes_unready: bool) -> CachedObject:
         made = self._made.get(entry)
         nodes = made.nodes if made else _nodes_named(shape, entry)
-        inputs = picture.part_for(entry, nodes), publishes_unready
+        inputs = site_pods.part_for(entry, nodes), publishes_unready
         if not made or made.inputs != inputs:
-            shown = overlaid(shape, entry, picture, publishes_unready)
+            shown = overlaid(shape, entry, site_pods, publishes_unready)
             made = _Made(nodes, inputs, None if shown is entry else shown)
         self._made[entry] = made._replace(inputs=inputs)
         return made.shown or entry
 
 
-def _nodes_named(shape: Shape, entry: Entry) -> tuple[str, ...]:
+def _nodes_named(shape: Shape, entry: CachedObject) -> tuple[str, ...]:
     if shape.encoding is Encoding.PROTOBUF:
         parsed = protobuf.parse(shape.type.kind, entry.raw)
         if shape.type.resource == ENDPOINT_SLICES:
@@ -156,13 +159,13 @@ def _nodes_named(shape: Shape, entry: Entry) -> tuple[str, ...]:
     return tuple({sys.intern(each.get("nodeName") or "") for each in listed})
 
 
-class _View:
-    def __init__(self, picture: Picture, publishes_unready: bool, own_addresses: bool) -> None:
-        self._picture, self._publishes_unready, self._own_addresses = picture, publishes_unready, own_addresses
+class _EndpointEditor:
+    def __init__(self, site_pods: SitePods, publishes_unready: bool, own_addresses: bool) -> None:
+        self._site_pods, self._publishes_unready, self._own_addresses = site_pods, publishes_unready, own_addresses
 
     def changes_any(self, raw: bytes) -> bool:
         """Of a slice in protobuf. Most are as the cloud has them, so only the site's own endpoints are converted."""
-        nodes, own, convert = self._picture.nodes, self._picture.own, protobuf.converter("Endpoint")
+        nodes, own, convert = self._site_pods.nodes, self._site_pods.own, protobuf.converter("Endpoint")
         return any(
             self.endpoint(endpoint := convert(each)) is not endpoint
             for each in protobuf.parse("EndpointSlice", raw).endpoints
@@ -170,7 +173,7 @@ class _View:
         )
 
     def endpoint(self, endpoint: Json) -> Json | None:
-        about = self._picture.about(endpoint)
+        about = self._site_pods.about(endpoint)
         if about is None or not endpoint.get("addresses"):
             return endpoint
         address, live, serving = _state(*about, endpoint["addresses"][0], self._own_addresses)
@@ -187,7 +190,7 @@ class _View:
         lists: dict[str, list[Json]] = {"addresses": [], "notReadyAddresses": []}
         for listed_as in tuple(lists):
             for each in subset.get(listed_as) or ():
-                if (about := self._picture.about(each)) is None:
+                if (about := self._site_pods.about(each)) is None:
                     lists[listed_as].append(each)
                     continue
                 address, live, serving = _state(*about, each["ip"], self._own_addresses)

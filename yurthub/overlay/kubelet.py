@@ -6,15 +6,15 @@ import contextlib
 
 import msgspec
 
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import Resource
 from kubewire.codec.decoding import decode_item
 from kubewire.codec.forms import Form
 from kubewire.errors import WireError
 from kubewire.runtime.tasks import now
 from yurthub.diskcache.keys import NODE, Kind
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.store import CacheStore
 from yurthub.overlay.endpoints import LivePod
 from yurthub.overlay.statuses import Pod, is_status_patch, live_pod
 
@@ -31,9 +31,9 @@ class _Lease(msgspec.Struct):
     spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
 
 
-class Kubelet:
-    def __init__(self, store: Store, holdings: Holdings, node_name: str) -> None:
-        self._store, self._holdings, self._node_name = store, holdings, node_name
+class KubeletActivity:
+    def __init__(self, store: CacheStore, object_store: ObjectStore, node_name: str) -> None:
+        self._store, self._object_store, self._node_name = store, object_store, node_name
         self._heard_at, self._patience = now(), _LEASE_SECONDS
         self._was_silent = False
         self._read: dict[str, tuple[tuple[str, int], LivePod]] = {}
@@ -50,20 +50,20 @@ class Kubelet:
         """A restart of the hub is no sign of kubelet's life."""
         self._was_silent = True
 
-    def notice(self, api: ApiRequest) -> None:
+    def notice(self, info: RequestInfo) -> None:
         """Given each of the node's requests. kubelet goes on trying to renew its Lease while it cannot."""
-        renews = (api.resource, api.namespace) == (_LEASES, _LEASE_NAMESPACE) and (
-            api.name == self._node_name or api.method == "POST"
+        renews = (info.resource, info.namespace) == (_LEASES, _LEASE_NAMESPACE) and (
+            info.name == self._node_name or info.method == "POST"
         )
-        if renews or is_status_patch(api):
+        if renews or is_status_patch(info):
             self._heard_at, self._was_silent = now(), False
 
     async def refresh(self) -> None:
         """Decodes only the pods that have changed."""
-        pods, read, names = self._holdings.pod_list(), {}, {}
+        pods, read, names = self._object_store.pod_list(), {}, {}
         for key in list(pods.held) if pods else ():
             assert pods
-            source = self._holdings.newest_copy(pods, key)
+            source = self._object_store.newest_copy(pods, key)
             if not (held := source.held.get(key)):
                 continue
             namespace, _, names[held.uid] = key.partition("/")

@@ -13,20 +13,20 @@ from pathlib import Path
 import msgspec
 
 from kubewire.api.negotiation import Encoding
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.codec.decoding import decode_item, decode_object
 from kubewire.codec.forms import Form
 from kubewire.codec.objects import decode_json, key_of
 from kubewire.errors import WireError
 from kubewire.runtime.tasks import Signal, now
-from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import HUB, Key, Kind
-from yurthub.diskcache.store import Item
+from yurthub.diskcache.store import StoredObject
 from yurthub.diskcache.writes.handlers import TakeBody, WriteHandler
 from yurthub.overlay.endpoints import LivePod
-from yurthub.overlay.kubelet import Kubelet
+from yurthub.overlay.kubelet import KubeletActivity
 from yurthub.overlay.statuses import Pod, is_status_patch, live_pod
-from yurthub.request.context import Exchange
+from yurthub.request.context import RequestContext
 
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _KEY = Key(Kind.STATE, HUB, name="pods")
@@ -43,11 +43,11 @@ class _About(msgspec.Struct):
 class LivePods(WriteHandler):
     """Learns this node's pods' live state from kubelet's status patches, whether the cloud takes them or not."""
 
-    def __init__(self, cache: Cache, node_name: str) -> None:
-        self._store, self._holdings = cache.store, cache.holdings
-        self.kubelet = Kubelet(cache.store, cache.holdings, node_name)
-        cache.holdings.on_pods_gone.append(self.forget)
-        cache.upkeep.keepers.append(self.keep)
+    def __init__(self, cache: DiskCache, node_name: str) -> None:
+        self._store, self._object_store = cache.store, cache.object_store
+        self.kubelet = KubeletActivity(cache.store, cache.object_store, node_name)
+        cache.object_store.on_pods_gone.append(self.forget)
+        cache.maintenance.keepers.append(self.keep)
         self.by_uid: dict[str, LivePod] = {}
         self.noted_at: dict[str, float] = {}
         """When kubelet last spoke of each, in this run of the hub."""
@@ -80,45 +80,45 @@ class LivePods(WriteHandler):
             bodies = await self._store.read(collection) or {}
             self.by_uid = {uid: msgspec.json.decode(body, type=LivePod) for uid, body in bodies.items()}
         if self._about.boot not in ("", boot):
-            pods = self._holdings.pod_list()
+            pods = self._object_store.pod_list()
             held = pods.held if pods else {}
             self.by_uid = {each.uid: LivePod(name.partition("/")[0]) for name, each in held.items()}
         self._about.boot = boot
         self._save()
 
-    def notice(self, exchange: Exchange) -> None:
-        if exchange.caller.is_node:
-            self.kubelet.notice(exchange.api)
+    def notice(self, context: RequestContext) -> None:
+        if context.caller.is_node:
+            self.kubelet.notice(context.info)
 
-    def reads_body(self, exchange: Exchange) -> bool:
-        return exchange.caller.is_node and is_status_patch(exchange.api)
+    def reads_body(self, context: RequestContext) -> bool:
+        return context.caller.is_node and is_status_patch(context.info)
 
-    async def record(self, exchange: Exchange, status: int) -> TakeBody | None:
-        wanted = status < 300 and self.by_uid and self.reads_body(exchange)
-        return partial(self.accepted, exchange.api) if wanted else None
+    async def record(self, context: RequestContext, status: int) -> TakeBody | None:
+        wanted = status < 300 and self.by_uid and self.reads_body(context)
+        return partial(self.accepted, context.info) if wanted else None
 
-    async def replay(self, exchange: Exchange) -> None:
+    async def replay(self, context: RequestContext) -> None:
         """The patch is still refused, since it has not reached the cloud."""
-        if self.reads_body(exchange) and exchange.body and exchange.request.content_type == STRATEGIC_PATCH:
+        if self.reads_body(context) and context.body and context.request.content_type == STRATEGIC_PATCH:
             with contextlib.suppress(WireError):
-                await self.refused(exchange.api, exchange.body)
+                await self.refused(context.info, context.body)
 
-    async def refused(self, api: ApiRequest, patch: bytes) -> None:
+    async def refused(self, info: RequestInfo, patch: bytes) -> None:
         """kubelet made this patch against the pod that it had just got from the cache. Raises WireError."""
         change: Pod = decode_json(patch, Pod)
-        pods, name = self._holdings.pod_list(), key_of(api.namespace, api.name)
+        pods, name = self._object_store.pod_list(), key_of(info.namespace, info.name)
         if pods is None or name not in pods.held or pods.held[name].uid != change.metadata.uid:
             return
-        source = self._holdings.newest_copy(pods, name)
+        source = self._object_store.newest_copy(pods, name)
         if bodies := await self._store.read(source, [name]):
             pod = decode_item(bodies[name], Form.parse(source.key.form).encoding, "Pod", Pod)
-            self._note(change.metadata.uid, live_pod(api.namespace, pod.status, change.status))
+            self._note(change.metadata.uid, live_pod(info.namespace, pod.status, change.status))
 
-    async def accepted(self, api: ApiRequest, body: bytes, encoding: Encoding) -> None:
+    async def accepted(self, info: RequestInfo, body: bytes, encoding: Encoding) -> None:
         """The cloud has taken a status, and its endpoints will follow. Raises WireError."""
         pod = decode_object(body, encoding, "Pod", Pod)
         if pod.metadata.uid in self.by_uid:
-            self._note(pod.metadata.uid, live_pod(api.namespace, pod.status))
+            self._note(pod.metadata.uid, live_pod(info.namespace, pod.status))
 
     def forget(self, uids: Container[str]) -> None:
         if known := [uid for uid in self.by_uid if uid in uids]:
@@ -139,7 +139,7 @@ class LivePods(WriteHandler):
 
     def _save(self) -> None:
         self._about.ever_used |= bool(self.by_uid)
-        items = {uid: Item(0, uid, msgspec.json.encode(pod)) for uid, pod in self.by_uid.items()}
+        items = {uid: StoredObject(0, uid, msgspec.json.encode(pod)) for uid, pod in self.by_uid.items()}
         self._store.replace(_KEY, msgspec.json.encode(self._about), 0, items)
         self.revision += 1
         self.changed.notify()

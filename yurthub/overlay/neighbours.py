@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from poolapi.pod_reports import News, Statement
+from poolapi.pod_reports import PodReport, PodReportUpdate
 
 GRACE_SECONDS = 8.0
 """For a hub to restart, or to find a coordinator again. It adds to the time in which its membership lapses."""
@@ -16,7 +16,7 @@ _CLOUD_SECONDS = 120.0
 
 @dataclass(slots=True)
 class Neighbour:
-    statement: Statement | None = None
+    statement: PodReport | None = None
     """Its last, which a silent node keeps. None while nothing is known of its pods."""
     absent: bool = False
     """Its hub has left the pool, or has died."""
@@ -44,7 +44,7 @@ class Neighbours:
         self.nodes = {name: Neighbour(absent=name in silent, needed_at=now) for name in known if name != own_name}
         self.in_contact = False
 
-    def take(self, news: News, now: float) -> None:
+    def take(self, news: PodReportUpdate, now: float) -> None:
         members, stated = set(news.members), set(news.stated)
         for name in (members | stated) - {self._own_name}:
             self.nodes.setdefault(name, Neighbour(member_at=now, stated_at=now, needed_at=now))

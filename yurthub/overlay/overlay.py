@@ -14,18 +14,18 @@ import structlog
 
 from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
 from kubewire.codec.decoding import decode_item
-from kubewire.codec.objects import Entry, Shape, key_of
+from kubewire.codec.objects import CachedObject, Shape, key_of
 from kubewire.runtime.metrics import Metric, gauge
-from kubewire.runtime.sliced_jobs import Chore, Work
-from kubewire.runtime.tasks import Owner, Signal, now
-from kubewire.watchcache.cacher import ServedMirror
-from kubewire.watchcache.views import Lens
-from poolapi.pod_reports import Statement
+from kubewire.runtime.sliced_jobs import SlicedJob, Steps
+from kubewire.runtime.tasks import Signal, TaskOwner, now
+from kubewire.watchcache.cacher import Cacher
+from kubewire.watchcache.views import SharedTransform
+from poolapi.pod_reports import PodReport
 from yurthub.component import Component, Loops
-from yurthub.overlay.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid, service_name
+from yurthub.overlay.endpoints import LiveNode, LivePod, OverlayCache, SitePods, overlaid, service_name
 from yurthub.overlay.local_pods import LivePods
-from yurthub.overlay.pod_reports import Site
-from yurthub.overlay.policy import LONGEST_HOLD, Precedence
+from yurthub.overlay.pod_reports import PodReportClient
+from yurthub.overlay.policy import LONGEST_HOLD, OverlayPolicy
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -36,7 +36,7 @@ _KUBELET_SECONDS = 30.0
 
 
 class Mirrored(Protocol):
-    served: ServedMirror
+    cacher: Cacher
     proven: bool
     declined: bool
 
@@ -53,10 +53,10 @@ class _Service(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class _Focus:
+class _TransformState:
     """Of one mirror's lens."""
 
-    chore: Chore
+    job: SlicedJob
     wanted: object = None
     inputs: object = None
     """Those that the lens shows by."""
@@ -65,19 +65,24 @@ class _Focus:
 
 class Overlay(Component):
     def __init__(
-        self, pods: LivePods, site: Site, link: Link, mirrors: Mapping[Resource, Mirrored], mirrors_changed: Signal
+        self,
+        pods: LivePods,
+        site: PodReportClient,
+        link: Link,
+        mirrors: Mapping[Resource, Mirrored],
+        mirrors_changed: Signal,
     ) -> None:
         self._pods, self.site, self._link, self._mirrors = pods, site, link, mirrors
         self._wake = Signal(pods.changed, site.changed, link.changed, mirrors_changed)
-        self._precedence = Precedence()
-        self._wanted = Picture()
-        self._overlays = Overlays()
-        self._converted: dict[str, tuple[Statement | None, bool, LiveNode]] = {}
+        self._policy = OverlayPolicy()
+        self._wanted = SitePods()
+        self._overlays = OverlayCache()
+        self._converted: dict[str, tuple[PodReport | None, bool, LiveNode]] = {}
         self._healthy_since = now()
         self._restarted = pods.ever_used
-        self._focuses: WeakKeyDictionary[ServedMirror, _Focus] = WeakKeyDictionary()
-        self._tasks = Owner()
-        self._failed: WeakSet[Entry] = WeakSet()
+        self._states: WeakKeyDictionary[Cacher, _TransformState] = WeakKeyDictionary()
+        self._tasks = TaskOwner()
+        self._failed: WeakSet[CachedObject] = WeakSet()
         self._compose()
 
     @property
@@ -96,7 +101,7 @@ class Overlay(Component):
         site = {
             "nodes": [each.node for each in nodes],
             "silent": [each.node for each in nodes if each.silent],
-            "overlaid": [each.node for each in nodes if each.node in self._precedence.followed],
+            "overlaid": [each.node for each in nodes if each.node in self._policy.followed],
             "reason": self.site.problem,
         }
         return {"site": site, "cache": {"overlaidPods": len(self._pods.by_uid)}}
@@ -119,60 +124,64 @@ class Overlay(Component):
             await self._wake.wait(_REVIEW_SECONDS)
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
-    async def settled(self, served: ServedMirror, *, proven: bool) -> None:
+    async def settled(self, cacher: Cacher, *, proven: bool) -> None:
         """To be awaited before a mirror answers, since it may have been filled a moment ago. Raises ApiError."""
-        if served.mirror.shape and served.mirror.shape.type.resource in (ENDPOINT_SLICES, ENDPOINTS):
-            await self._refocus(served, proven).done()
+        if cacher.mirror.shape and cacher.mirror.shape.type.resource in (ENDPOINT_SLICES, ENDPOINTS):
+            await self._update_view(cacher, proven).done()
 
-    def _refocus(self, served: ServedMirror, proven: bool) -> Chore:
+    def _update_view(self, cacher: Cacher, proven: bool) -> SlicedJob:
         if self._composed_at != self._pods.revision:
             self._compose()
-        if (focus := self._focuses.get(served)) is None:
-            for closed in [each for each in self._focuses if each.closed]:
-                del self._focuses[closed]
-            focus = self._focuses[served] = _Focus(Chore(self._tasks))
-        services = self._mirrors[SERVICES].served.mirror if self._wanted and SERVICES in self._mirrors else None
+        if (state := self._states.get(cacher)) is None:
+            for closed in [each for each in self._states if each.closed]:
+                del self._states[closed]
+            state = self._states[cacher] = _TransformState(SlicedJob(self._tasks))
+        services = self._mirrors[SERVICES].cacher.mirror if self._wanted and SERVICES in self._mirrors else None
         of_services = None if services is None else (id(services), services.swaps, services.version)
-        inputs = (self._wanted, served.mirror.swaps, proven, of_services)
-        if not focus.wanted == focus.inputs == inputs or served.lens.behind:
-            focus.wanted = inputs
-            focus.chore.ask(functools.partial(self._refocusing, served.lens, focus, self._wanted, inputs, proven))
-        return focus.chore
+        inputs = (self._wanted, cacher.mirror.swaps, proven, of_services)
+        if not state.wanted == state.inputs == inputs or cacher.transform.behind:
+            state.wanted = inputs
+            state.job.ask(functools.partial(self._changing_rule, cacher.transform, state, self._wanted, inputs, proven))
+        return state.job
 
-    def _refocusing(self, lens: Lens, focus: _Focus, picture: Picture, inputs: object, proven: bool) -> Work:
-        if inputs == focus.inputs:
-            yield from lens.catching_up()
+    def _changing_rule(
+        self, transform: SharedTransform, state: _TransformState, site_pods: SitePods, inputs: object, proven: bool
+    ) -> Steps:
+        if inputs == state.inputs:
+            yield from transform.catching_up()
             return
-        yield from lens.refocusing(functools.partial(self._rule, picture) if picture else None, picture.concerns)
-        if not picture:
-            self._overlays = Overlays()
+        yield from transform.changing_rule(
+            functools.partial(self._rule, site_pods) if site_pods else None, site_pods.concerns
+        )
+        if not site_pods:
+            self._overlays = OverlayCache()
         # A client may still hold what an earlier run of the hub showed it.
-        if self._restarted and not focus.repeated and lens.mirror.shape:
-            everyone = Picture(nodes=dict.fromkeys([self.site.node_name, *self.site.neighbours.nodes], LiveNode()))
+        if self._restarted and not state.repeated and transform.mirror.shape:
+            everyone = SitePods(nodes=dict.fromkeys([self.site.node_name, *self.site.neighbours.nodes], LiveNode()))
             keys = []
-            for entry in list(lens.mirror.snapshot().objects.values()):
+            for entry in list(transform.mirror.snapshot().objects.values()):
                 keys += [entry.key] if everyone.concerns(entry) else []
                 yield
-            lens.changes.note(keys)
-            focus.repeated = proven
-        focus.inputs = inputs
+            transform.changes.note(keys)
+            state.repeated = proven
+        state.inputs = inputs
 
     async def _show(self) -> None:
         self._compose()
-        for chore in [self._refocus(share.served, share.proven) for share in self._endpoint_mirrors()]:
-            await chore.done()
+        for job in [self._update_view(controller.cacher, controller.proven) for controller in self._endpoint_mirrors()]:
+            await job.done()
 
     def _endpoint_mirrors(self) -> list[Mirrored]:
         return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
 
     def _caught_up(self) -> bool:
-        return all(share.live or share.declined for share in self._endpoint_mirrors())
+        return all(controller.live or controller.declined for controller in self._endpoint_mirrors())
 
     def _review(self) -> None:
-        link, precedence, site = self._link, self._precedence, self.site
+        link, policy, site = self._link, self._policy, self.site
         # At the start the link is neither down nor healthy, and that is no outage.
         offline = link.down or (not link.healthy and link.confirmed_at > float("-inf"))
-        precedence.note_link(now(), offline=offline, online=link.healthy, caught_up=self._caught_up())
+        policy.note_link(now(), offline=offline, online=link.healthy, caught_up=self._caught_up())
         neighbours = site.neighbours.nodes
         cut_off = {name for name, each in neighbours.items() if each.cut_off}
         # A pod that the cloud never shows as it is must not keep its whole node overlaid, on every hub.
@@ -181,20 +190,20 @@ class Overlay(Component):
         changed = functools.cache(self._changed_entries)
 
         def agrees(node: str) -> bool:
-            return self._caught_up() and self._agrees(self._picture([node]), changed())
+            return self._caught_up() and self._agrees(self._site_pods([node]), changed())
 
-        precedence.review(now(), [site.node_name, *neighbours], cut_off, agrees)
-        site.neighbours.tidy(precedence.followed, now(), online=link.healthy)
-        site.state(cut_off=site.node_name in precedence.followed)
+        policy.review(now(), [site.node_name, *neighbours], cut_off, agrees)
+        site.neighbours.tidy(policy.followed, now(), online=link.healthy)
+        site.state(cut_off=site.node_name in policy.followed)
 
     def _compose(self) -> None:
         self._composed_at = self._pods.revision
-        picture = self._picture(self._precedence.followed)
-        if picture != self._wanted:
-            self._wanted = picture
-        self._converted = {name: each for name, each in self._converted.items() if name in picture.nodes}
+        site_pods = self._site_pods(self._policy.followed)
+        if site_pods != self._wanted:
+            self._wanted = site_pods
+        self._converted = {name: each for name, each in self._converted.items() if name in site_pods.nodes}
 
-    def _picture(self, followed: Collection[str]) -> Picture:
+    def _site_pods(self, followed: Collection[str]) -> SitePods:
         site, pods = self.site, self._pods
         own, nodes = dict(pods.by_uid), {}
         for name in followed:
@@ -206,9 +215,9 @@ class Overlay(Component):
                     own = pods.all
             elif (neighbour := site.neighbours.nodes.get(name)) and (neighbour.statement or neighbour.silent):
                 nodes[name] = self._live_node(name, neighbour.statement, neighbour.silent)
-        return Picture(own, nodes)
+        return SitePods(own, nodes)
 
-    def _live_node(self, name: str, statement: Statement | None, silent: bool) -> LiveNode:
+    def _live_node(self, name: str, statement: PodReport | None, silent: bool) -> LiveNode:
         made = self._converted.get(name)
         if not (made and made[0] is statement and made[1] == silent):
             stated = statement.pods if statement else ()
@@ -216,11 +225,11 @@ class Overlay(Component):
             made = self._converted[name] = statement, silent, LiveNode(pods, silent)
         return made[2]
 
-    def _rule(self, picture: Picture, shape: Shape, entry: Entry) -> Entry:
-        if not picture.concerns(entry):
+    def _rule(self, site_pods: SitePods, shape: Shape, entry: CachedObject) -> CachedObject:
+        if not site_pods.concerns(entry):
             return entry
         try:
-            shown = self._overlays.show(shape, entry, picture, self._publishes_unready(shape, entry))
+            shown = self._overlays.show(shape, entry, site_pods, self._publishes_unready(shape, entry))
         except Exception:  # one object must not cost the node all of its endpoints
             if entry not in self._failed:
                 log.exception("an object is served as the cloud has it, without the overlay", object=entry.key)
@@ -231,9 +240,9 @@ class Overlay(Component):
             self._pods.mark_used()
         return shown
 
-    def _publishes_unready(self, shape: Shape, entry: Entry) -> bool:
+    def _publishes_unready(self, shape: Shape, entry: CachedObject) -> bool:
         key = key_of(entry.namespace, service_name(shape, entry))
-        mirror = self._mirrors[SERVICES].served.mirror if SERVICES in self._mirrors else None
+        mirror = self._mirrors[SERVICES].cacher.mirror if SERVICES in self._mirrors else None
         if mirror is None or not (mirror.shape and (service := mirror.get(key))):
             return False
         return decode_item(service.raw, mirror.shape.encoding, "Service", _Service).spec.publish_not_ready_addresses
@@ -252,19 +261,19 @@ class Overlay(Component):
                 pod = pods.by_uid[uid]
                 if self._link.confirmed_at < noted_at:
                     self._link.check()  # a link that has just failed still counts as healthy
-                elif pods.kubelet.listed.get(uid, pod) == pod and self._agrees(Picture({uid: pod}), changed()):
+                elif pods.kubelet.listed.get(uid, pod) == pod and self._agrees(SitePods({uid: pod}), changed()):
                     done.append(uid)
         pods.forget(done)
 
-    def _changed_entries(self) -> list[tuple[Shape, Entry]]:
+    def _changed_entries(self) -> list[tuple[Shape, CachedObject]]:
         return [
             (shape, each)
-            for share in self._endpoint_mirrors()
-            if (shape := share.served.mirror.shape)
-            for each in share.served.lens.altered()
+            for controller in self._endpoint_mirrors()
+            if (shape := controller.cacher.mirror.shape)
+            for each in controller.cacher.transform.altered()
         ]
 
-    def _agrees(self, part: Picture, changed: list[tuple[Shape, Entry]]) -> bool:
+    def _agrees(self, part: SitePods, changed: list[tuple[Shape, CachedObject]]) -> bool:
         """Whether this part of what is shown makes no difference."""
         return all(
             overlaid(shape, each, part, self._publishes_unready(shape, each)) is each

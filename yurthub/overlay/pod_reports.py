@@ -12,11 +12,11 @@ import structlog
 from kubewire.errors import PEER_ERRORS
 from kubewire.runtime.tasks import Signal, first_of, now
 from poolapi.client import PoolClient
-from poolapi.pod_reports import MOST_PODS, NO_NEWS, POLL_SECONDS, PodState, Statement, is_endpoint_address
+from poolapi.pod_reports import MOST_PODS, NO_UPDATE, POLL_SECONDS, PodReport, PodState, is_endpoint_address
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache.keys import HUB, Key, Kind
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.store import CacheStore
 from yurthub.overlay.local_pods import LivePods
 from yurthub.overlay.neighbours import Neighbours
 from yurthub.pool.coordinators import Coordinators
@@ -27,7 +27,7 @@ _KEY = Key(Kind.STATE, HUB, name="site")
 _RETRY_SECONDS = 0.5
 
 
-class Roster(msgspec.Struct, frozen=True):
+class SavedRoster(msgspec.Struct, frozen=True):
     """It is part of the stored format."""
 
     format: int = 1
@@ -44,8 +44,10 @@ class NodePods(msgspec.Struct, frozen=True):
     """None if they are not known."""
 
 
-class Site(Component):
-    def __init__(self, settings: Settings, store: Store, pods: LivePods, coordinators: Coordinators | None) -> None:
+class PodReportClient(Component):
+    def __init__(
+        self, settings: Settings, store: CacheStore, pods: LivePods, coordinators: Coordinators | None
+    ) -> None:
         self.node_name, self._pool = settings.node_name, settings.nodepool_name or ""
         self._store, self._pods, self._coordinators = store, pods, coordinators
         roster = self._recall()
@@ -56,9 +58,9 @@ class Site(Component):
         """Notified when another node's statement or silence has changed."""
         self.problem = "the coordinator has not answered yet" if coordinators else "this hub uses no coordinator"
         """Why the other nodes are not being heard."""
-        self._statement: Statement | None = None
+        self._statement: PodReport | None = None
         self._made_of: object = None
-        self._posted: Statement | None = None
+        self._posted: PodReport | None = None
         self._due = Signal()
 
     @property
@@ -79,12 +81,12 @@ class Site(Component):
                 PodState(uid, pod.namespace, kubelet.names.get(uid, ""), _usable(pod.addresses), pod.ready)
                 for uid, pod in pods.items()
             ]
-            self._made_of, self._statement = made_of, Statement(tuple(states[:MOST_PODS]), cut_off, kubelet.silent)
+            self._made_of, self._statement = made_of, PodReport(tuple(states[:MOST_PODS]), cut_off, kubelet.silent)
             self._due.notify()
         nodes = self.neighbours.nodes
         silent = [name for name, each in nodes.items() if each.silent] + [self.node_name] * kubelet.silent
         if nodes or silent or _KEY in self._store.collections:
-            roster = Roster(1, self._pool, tuple(sorted(nodes)), tuple(sorted(silent)))
+            roster = SavedRoster(1, self._pool, tuple(sorted(nodes)), tuple(sorted(silent)))
             if roster != self._recall():
                 self._store.replace(_KEY, msgspec.json.encode(roster), 0, {})
 
@@ -121,7 +123,7 @@ class Site(Component):
         def heard() -> object:
             return [(name, each.statement, each.silent, each.current) for name, each in self.neighbours.nodes.items()]
 
-        news = NO_NEWS
+        news = NO_UPDATE
         while True:
             posted = self._posted
             news = (await client.news(news.brief_tag, POLL_SECONDS)).following(news)
@@ -134,15 +136,15 @@ class Site(Component):
                 self._due.notify()
             await asyncio.sleep(news.pause)
 
-    def _recall(self) -> Roster:
+    def _recall(self) -> SavedRoster:
         with contextlib.suppress(KeyError, msgspec.DecodeError):
-            roster = msgspec.json.decode(self._store.collections[_KEY].about, type=Roster)
+            roster = msgspec.json.decode(self._store.collections[_KEY].about, type=SavedRoster)
             if roster.pool == self._pool:
                 return roster
-        return Roster(pool=self._pool, format=0)
+        return SavedRoster(pool=self._pool, format=0)
 
 
-def _pods_of(statement: Statement | None) -> tuple[PodState, ...] | None:
+def _pods_of(statement: PodReport | None) -> tuple[PodState, ...] | None:
     return statement.pods if statement else None
 
 

@@ -14,7 +14,7 @@ _SHORTEST_HOLD = 2.0
 _NEVER = float("-inf")
 
 
-class Precedence:
+class OverlayPolicy:
     def __init__(self) -> None:
         self._online_at = self._hold_until = _NEVER
         self._hold = 0.0

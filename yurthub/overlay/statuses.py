@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import PODS
 from yurthub.overlay.endpoints import LivePod
 
@@ -38,8 +38,8 @@ class Pod(msgspec.Struct):
     status: Status = msgspec.field(default_factory=Status)
 
 
-def is_status_patch(api: ApiRequest) -> bool:
-    return (api.method, api.resource, api.subresource) == ("PATCH", PODS, "status") and not api.query.get("dryRun")
+def is_status_patch(info: RequestInfo) -> bool:
+    return (info.method, info.resource, info.subresource) == ("PATCH", PODS, "status") and not info.query.get("dryRun")
 
 
 def live_pod(namespace: str, *statuses: Status) -> LivePod:

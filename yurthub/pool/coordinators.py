@@ -9,10 +9,10 @@ from itertools import takewhile
 import structlog
 
 from kubewire.errors import PEER_ERRORS, LinkError
-from kubewire.runtime.tasks import Backoff, Owner, Signal
+from kubewire.runtime.tasks import Backoff, Signal, TaskOwner
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
-from poolapi.protocol import View
+from poolapi.protocol import PoolView
 from yurthub.component import Component, Loops
 from yurthub.pool.facts import Contact
 
@@ -31,11 +31,11 @@ class Coordinators(Component):
         self.search_interval = min(period / 4, 0.5)
         self._clients: list[PoolClient] = []
         self._client: PoolClient | None = None
-        self._closing = Owner()
+        self._closing = TaskOwner()
         self._lacking = ""
         self.credential: PoolCredential | None = None
         self.contact = Contact.PENDING
-        self.view: View | None = None
+        self.view: PoolView | None = None
         """None unless contact is made."""
         self.problem = "the coordinator has not answered yet"
 
@@ -119,7 +119,9 @@ class Coordinators(Component):
         self.changed.notify()
         return False
 
-    async def _first_answer(self, clients: Sequence[PoolClient], failures: list[str]) -> tuple[PoolClient, View] | None:
+    async def _first_answer(
+        self, clients: Sequence[PoolClient], failures: list[str]
+    ) -> tuple[PoolClient, PoolView] | None:
         for client in clients:
             try:
                 return client, await client.view()
@@ -127,7 +129,7 @@ class Coordinators(Component):
                 failures.append(str(error))
         return None
 
-    def _use(self, client: PoolClient, view: View) -> None:
+    def _use(self, client: PoolClient, view: PoolView) -> None:
         if client is not self.client or not self.view:
             log.info("joined the pool", coordinator=str(client.session.endpoint))
         if self._client and client is not self._client:

@@ -10,7 +10,7 @@ import structlog
 
 from coordinator.server.daemon import CoordinatorSettings, run_coordinator
 from kubewire.errors import ConfigError, MachineError
-from kubewire.runtime.tasks import Backoff, Owner
+from kubewire.runtime.tasks import Backoff, TaskOwner
 from poolapi.identity import COORDINATOR, PoolCredential, PoolIdentity
 from yurthub.component import Component
 from yurthub.config import Settings
@@ -32,7 +32,7 @@ class EmbeddedCoordinator(Component):
         self._settings = CoordinatorSettings(
             credential, *address, settings.root_dir / "coordinator", "--embed-coordinator"
         )
-        self._running, self._tasks = AsyncExitStack(), Owner()
+        self._running, self._tasks = AsyncExitStack(), TaskOwner()
         self.problem = ""
 
     async def start(self) -> None:

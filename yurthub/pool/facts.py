@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from poolapi.protocol import FeedState, Head
+from poolapi.protocol import FeedState, ResourceHead
 
 
 class Contact(enum.Enum):
@@ -22,7 +22,7 @@ class PoolFacts:
     contact: Contact
     leading: bool = False
     feed: FeedState = FeedState.UNLED
-    head: Head | None = None
+    head: ResourceHead | None = None
     cloud_healthy: bool = True
     cloud_expired: bool = False
     """The cloud no longer has the history after this mirror's version."""

@@ -17,7 +17,7 @@ from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.program import release
 from kubewire.runtime.tasks import Signal, now
-from poolapi.protocol import NEWEST, Campaign, FeedState, Fence, Head, RelayNote, Report, View
+from poolapi.protocol import NEWEST, FeedState, Fence, LeaseRequest, MemberReport, PoolView, RelayStatus, ResourceHead
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.pool.coordinators import Coordinators
@@ -32,7 +32,7 @@ _FAREWELL_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class MirrorNeeds:
     wants: tuple[str, ...]
     """The resources that this node's clients read."""
     offers: tuple[str, ...]
@@ -65,7 +65,7 @@ class Membership(Component):
         """Notified when the view changes, and after each step of the election."""
         self.news = Signal(coordinators.changed, link.changed)
         """Starts a round early if the report has changed. Whoever sets `needs` or `relay_note` adds its own signal."""
-        self.needs: Callable[[], Needs] = lambda: Needs((), (), {}, {})
+        self.needs: Callable[[], MirrorNeeds] = lambda: MirrorNeeds((), (), {}, {})
         self._election = Election(
             settings.node_name,
             candidate=settings.leader_elect,
@@ -77,7 +77,7 @@ class Membership(Component):
         """The generation of each copy that is wanted, when it was last seen live."""
         self._release = release()
         self._turn = asyncio.Lock()
-        self.relay_note: Callable[[], RelayNote | None] = lambda: None
+        self.relay_note: Callable[[], RelayStatus | None] = lambda: None
 
     def loops(self) -> Loops:
         move = partial(self.coordinators.return_to_preferred, self.leave)
@@ -97,7 +97,7 @@ class Membership(Component):
         return _metrics(bool(self.fence), bool(self.view))
 
     @property
-    def view(self) -> View | None:
+    def view(self) -> PoolView | None:
         return self.coordinators.view
 
     @property
@@ -120,7 +120,7 @@ class Membership(Component):
             return self._settings.node_name
         return self.view.leader.node if self.view and self.view.leader else None
 
-    def head(self, resource: Resource) -> Head | None:
+    def head(self, resource: Resource) -> ResourceHead | None:
         return self.view.heads.get(str(resource)) if self.view else None
 
     def facts(self, resource: Resource) -> PoolFacts:
@@ -167,7 +167,7 @@ class Membership(Component):
         """A relayed hub counts as cut off in the election, while one with a link of its own could lead."""
         return self._link.relayed and (not self.view or self.view.has_linked_candidate)
 
-    def _lease_facts(self, view: View, needs: Needs) -> LeaseFacts:
+    def _lease_facts(self, view: PoolView, needs: MirrorNeeds) -> LeaseFacts:
         if view.leader_heard:
             fed = {name: head.generation for name, head in view.heads.items() if view.feed(name) is FeedState.LIVE}
             self._last_fed = {
@@ -185,7 +185,7 @@ class Membership(Component):
         head = self.head(resource)
         return bool(self.view and head and set(self.view.held_epochs.get(str(resource), ())) <= {head.epoch})
 
-    async def _elect(self, needs: Needs) -> None:
+    async def _elect(self, needs: MirrorNeeds) -> None:
         election, link, client, asked_at = self._election, self._link, self.coordinators.client, now()
         if not self.view:
             return
@@ -197,7 +197,7 @@ class Membership(Component):
             link.check()
         try:
             if step.action is Action.ACQUIRE:
-                campaign = Campaign(self._settings.leader_elect_lease_duration)
+                campaign = LeaseRequest(self._settings.leader_elect_lease_duration)
                 election.granted(await client.acquire(campaign), asked_at)
                 log.info("leading the pool")
             elif step.action is Action.RENEW and (fence := election.fence):
@@ -214,11 +214,11 @@ class Membership(Component):
                 log.info("no longer leading the pool", why=error.message)
             election.ended()
 
-    def _report(self, needs: Needs) -> Report:
+    def _report(self, needs: MirrorNeeds) -> MemberReport:
         settings = self._settings
         seconds = _MISSED_REPORTS * settings.leader_elect_retry_period
         healthy = self._link.healthy and not self._yields
-        report = Report(seconds, needs.wants, healthy, candidate=settings.leader_elect, held=needs.held)
+        report = MemberReport(seconds, needs.wants, healthy, candidate=settings.leader_elect, held=needs.held)
         report = replace(report, release=self._release, protocol=NEWEST, relay=self.relay_note())
         if fence := self.fence:
             return replace(report, lease=fence.lease, offers=needs.offers, feeds=needs.feeds)

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from multidict import CIMultiDict
 
 from kubewire.api.negotiation import Clause, Encoding, clauses
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.codec import conversion, forms
 from kubewire.errors import ApiError
 from kubewire.server import web
@@ -21,17 +21,17 @@ from kubewire.server.listener import DELIVERY, Delivery
 from yurthub.diskcache.cache_request import OBJECT_SUBRESOURCES
 from yurthub.proxy import websocket
 from yurthub.request import replies
-from yurthub.request.context import Exchange
+from yurthub.request.context import RequestContext
 
 _YAML, _CBOR = "application/yaml", "application/cbor"
 _DISCOVERY = re.compile(r"/apis?(/.*)?")
 
 
 @dataclass(slots=True)
-class Presenter:
+class ReplyConverter:
     """Converts one reply to what its client asked for, and sends it."""
 
-    api: ApiRequest
+    info: RequestInfo
     request: web.BaseRequest
     as_metadata: bool = False
     as_yaml: bool = False
@@ -40,69 +40,71 @@ class Presenter:
     async def __call__(
         self, status: int, headers: CIMultiDict[str], chunks: AsyncIterator[bytes]
     ) -> web.StreamResponse:
-        api, encoding = self.api, Encoding.of(headers.get("Content-Type", ""))
+        info, encoding = self.info, Encoding.of(headers.get("Content-Type", ""))
         if self.as_metadata and encoding and status < 300:
             headers.popall("Content-Length", None)
-            if api.verb == "watch":
-                chunks = conversion.metadata_events(chunks, encoding, api)
+            if info.verb == "watch":
+                chunks = conversion.metadata_events(chunks, encoding, info)
             else:
-                chunks = replies.one_chunk(await conversion.metadata_reply(await replies.joined(chunks), encoding, api))
+                chunks = replies.one_chunk(
+                    await conversion.metadata_reply(await replies.joined(chunks), encoding, info)
+                )
         if self.as_yaml and encoding is Encoding.JSON:
             from yurthub.proxy.yaml_replies import as_yaml  # few clients ask for it
 
             headers.popall("Content-Length", None)
             headers["Content-Type"] = headers["Content-Type"].replace(Encoding.JSON.value, _YAML)
             chunks = as_yaml(await replies.joined(chunks))
-        answer = replies.Answer(status, headers, chunks)
+        answer = replies.PendingReply(status, headers, chunks)
         if self.over_websocket and encoding and status == 200:
             return await websocket.send_watch(self.request, answer, encoding)
         return await replies.stream(self.request, answer)
 
 
-def _presenter(exchange: Exchange) -> Presenter:
-    if not isinstance(found := exchange.request.get(DELIVERY), Presenter):
-        found = Presenter(exchange.api, exchange.request)
+def _presenter(context: RequestContext) -> ReplyConverter:
+    if not isinstance(found := context.request.get(DELIVERY), ReplyConverter):
+        found = ReplyConverter(context.info, context.request)
         delivery: Delivery = found
-        exchange.request[DELIVERY] = delivery
+        context.request[DELIVERY] = delivery
     return found
 
 
-def negotiate(exchange: Exchange, *, over_websocket: bool) -> None:
+def negotiate(context: RequestContext, *, over_websocket: bool) -> None:
     """For each request. As to CBOR, the hub acts as an apiserver that has it turned off. Raises ApiError."""
-    api = exchange.api
+    info = context.info
     if over_websocket:
-        _presenter(exchange).over_websocket = True
-    if api.subresource == "token" and exchange.request.content_type == _CBOR:
+        _presenter(context).over_websocket = True
+    if info.subresource == "token" and context.request.content_type == _CBOR:
         # client-go then sends JSON, in which the request can be recognised offline.
         raise ApiError(415, "UnsupportedMediaType", "the body must be application/json or protobuf")
-    if _YAML not in exchange.accept and _CBOR not in exchange.accept:
+    if _YAML not in context.accept and _CBOR not in context.accept:
         return
-    if api.subresource not in (*OBJECT_SUBRESOURCES, "scale", "token") or not _DISCOVERY.fullmatch(unquote(api.path)):
+    if info.subresource not in (*OBJECT_SUBRESOURCES, "scale", "token") or not _DISCOVERY.fullmatch(unquote(info.path)):
         return
-    refused = (_CBOR, _YAML) if api.verb == "watch" else (_CBOR,)  # the apiserver has no watch in YAML
-    offered = [each for each in clauses(exchange.accept) if not each.media_type.startswith(refused)]
+    refused = (_CBOR, _YAML) if info.verb == "watch" else (_CBOR,)  # the apiserver has no watch in YAML
+    offered = [each for each in clauses(context.accept) if not each.media_type.startswith(refused)]
     if not offered:
         raise replies.not_acceptable("this")
     text = [each for each in offered if each.media_type == _YAML or each.encoding is Encoding.JSON]
     if text and text[0].media_type == _YAML:
-        _presenter(exchange).as_yaml = True
-    _ask_for(exchange, [Clause(Encoding.JSON.value, each.parameters) if each in text else each for each in offered])
+        _presenter(context).as_yaml = True
+    _ask_for(context, [Clause(Encoding.JSON.value, each.parameters) if each in text else each for each in offered])
 
 
-def ask_for_whole_objects(exchange: Exchange) -> None:
+def ask_for_whole_objects(context: RequestContext) -> None:
     """For a reply that is to be filtered. Metadata is cut from the filtered objects; a Table cannot be.
 
     Raises ApiError if the client accepts nothing else.
     """
-    if "as=" not in exchange.accept:
+    if "as=" not in context.accept:
         return
-    usable = [form for form in forms.accepted(exchange.accept, exchange.api) if not form.is_table]
+    usable = [form for form in forms.accepted(context.accept, context.info) if not form.is_table]
     if not usable:
         raise replies.not_acceptable("a filtered view")
     if usable[0].view:
-        _presenter(exchange).as_metadata = True
-    _ask_for(exchange, [Clause(form.encoding.value, {}) for form in usable if form.view == usable[0].view])
+        _presenter(context).as_metadata = True
+    _ask_for(context, [Clause(form.encoding.value, {}) for form in usable if form.view == usable[0].view])
 
 
-def _ask_for(exchange: Exchange, wanted: list[Clause]) -> None:
-    exchange.ask_for(",".join(map(str, wanted)))
+def _ask_for(context: RequestContext, wanted: list[Clause]) -> None:
+    context.ask_for(",".join(map(str, wanted)))

@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 
 from kubewire import limits
 from kubewire.api.negotiation import accepts_gzip
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.client.http1 import Tunnel
 from kubewire.client.messages import Headers, Replayable, Request, Response
 from kubewire.errors import LinkError, bad_request, too_large
@@ -17,7 +17,7 @@ from kubewire.runtime.tasks import first_of
 from kubewire.server import web
 from kubewire.server.listener import DELIVERY, Body
 from yurthub.diskcache.recording import LARGEST_REPLY
-from yurthub.request.replies import Answer, Tap, asks_upgrade, one_chunk
+from yurthub.request.replies import PendingReply, Tap, asks_upgrade, one_chunk
 
 _HOP_BY_HOP = frozenset(
     [
@@ -45,38 +45,38 @@ def _end_to_end(headers: Headers) -> Headers:
     return [each for each in headers if each[0] not in _HOP_BY_HOP]
 
 
-def _adds_gzip(request: web.BaseRequest, api: ApiRequest) -> bool:
+def _adds_gzip(request: web.BaseRequest, info: RequestInfo) -> bool:
     """A list crosses the link compressed even for a client that did not ask for that."""
-    return api.method == "GET" and api.verb == "list" and not accepts_gzip(request.headers.get("Accept-Encoding", ""))
+    return info.method == "GET" and info.verb == "list" and not accepts_gzip(request.headers.get("Accept-Encoding", ""))
 
 
-def passes_gzip(request: web.BaseRequest, api: ApiRequest, reply: Response) -> bool:
+def passes_gzip(request: web.BaseRequest, info: RequestInfo, reply: Response) -> bool:
     """Whether the client gets the body compressed. The hub has to see where a watch's events end."""
-    has_to_be_read = api.verb == "watch" or DELIVERY in request
-    return reply.header("content-encoding") == "gzip" and not (_adds_gzip(request, api) or has_to_be_read)
+    has_to_be_read = info.verb == "watch" or DELIVERY in request
+    return reply.header("content-encoding") == "gzip" and not (_adds_gzip(request, info) or has_to_be_read)
 
 
-async def outbound(request: web.BaseRequest, api: ApiRequest, headers: Headers, body: bytes | None) -> Request:
+async def outbound(request: web.BaseRequest, info: RequestInfo, headers: Headers, body: bytes | None) -> Request:
     """The request as the cloud will get it, with `body` if that has been read. Raises an ApiError if it cannot be."""
     if not request.raw_path.startswith("/") or not request.raw_path.isascii():
         raise bad_request("the request's target must be a path in ASCII, with other characters percent-encoded")
     headers = _end_to_end(headers)
     if asks_upgrade(request):
         headers += [(b"connection", b"Upgrade"), (b"upgrade", request.headers["Upgrade"].encode(errors="replace"))]
-    elif _adds_gzip(request, api):
+    elif _adds_gzip(request, info):
         headers = [*(each for each in headers if each[0] != b"accept-encoding"), (b"accept-encoding", b"gzip")]
 
     # What goes on to a pod or a node is not the apiserver's to limit.
-    limit = None if api.subresource == "proxy" else limits.REQUEST_BODY
+    limit = None if info.subresource == "proxy" else limits.REQUEST_BODY
     size = request.content_length
     if size and limit and size > limit:
         raise too_large(limit)
     incoming = Body(request, limit)
     if body is None and request.body_exists and (size is None or size > _HELD_BODY):
-        return Request(api.method, request.raw_path, headers, Replayable(incoming.read) if limit else incoming)
+        return Request(info.method, request.raw_path, headers, Replayable(incoming.read) if limit else incoming)
     if body is None:
         body = await incoming.whole() if request.body_exists else b""
-    return Request(api.method, request.raw_path, [each for each in headers if each[0] != b"content-length"], body)
+    return Request(info.method, request.raw_path, [each for each in headers if each[0] != b"content-length"], body)
 
 
 def _reply_headers(reply: Response, *, decoded: bool) -> CIMultiDict[str]:
@@ -88,13 +88,13 @@ def _reply_headers(reply: Response, *, decoded: bool) -> CIMultiDict[str]:
     )
 
 
-def passing_answer(reply: Response, tap: Tap | None, *, gzipped: bool) -> Answer:
+def passing_answer(reply: Response, tap: Tap | None, *, gzipped: bool) -> PendingReply:
     decoded = reply.header("content-encoding") == "gzip" and not gzipped
     chunks = reply.plain_chunks() if decoded else reply.chunks()
-    return Answer(reply.status, _reply_headers(reply, decoded=decoded), tap(chunks) if tap else chunks)
+    return PendingReply(reply.status, _reply_headers(reply, decoded=decoded), tap(chunks) if tap else chunks)
 
 
-async def recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[None]]) -> Answer:
+async def recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[None]]) -> PendingReply:
     """Reads the reply whole, and has it recorded before the client gets any of it.
 
     Only a deletecollection's can be too large for that. It is then passed on unrecorded.
@@ -109,10 +109,10 @@ async def recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[N
     async for chunk in chunks:
         held.append(chunk)
         if (size := size + len(chunk)) > LARGEST_REPLY:
-            return Answer(reply.status, headers, the_rest())
+            return PendingReply(reply.status, headers, the_rest())
     await record(body := b"".join(held))
     headers["Content-Length"] = str(size)
-    return Answer(reply.status, headers, one_chunk(body))
+    return PendingReply(reply.status, headers, one_chunk(body))
 
 
 async def join(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:

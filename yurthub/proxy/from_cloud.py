@@ -6,16 +6,16 @@ from contextlib import ExitStack
 
 from kubewire.client.http1 import Tunnel
 from kubewire.server import web
-from yurthub.authz.authorizer import Access
-from yurthub.diskcache.cache import Cache
+from yurthub.authz.authorizer import DelegatingAuthorizer
+from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.diskcache.writes.handlers import WriteHandlers
-from yurthub.filters.manager import Filtering
+from yurthub.filters.manager import FilterManager
 from yurthub.proxy import forwarding
 from yurthub.proxy.stale_watches import StaleWatches
 from yurthub.request import replies
-from yurthub.request.context import Exchange
-from yurthub.upstream.client import Cloud, casts_doubt
+from yurthub.request.context import RequestContext
+from yurthub.upstream.client import CloudClient, casts_doubt
 from yurthub.upstream.link import Link
 
 _LEASE_SECONDS = 8.0  # kubelet gives a renewal 10 s
@@ -26,41 +26,41 @@ class CloudBackend:
 
     def __init__(
         self,
-        cloud: Cloud,
+        cloud: CloudClient,
         link: Link,
-        access: Access,
-        cache: Cache,
+        authorizer: DelegatingAuthorizer,
+        cache: DiskCache,
         writes: WriteHandlers,
-        filtering: Filtering,
+        filter_manager: FilterManager,
         restores: RestoreDetector,
         stale_watches: StaleWatches,
     ) -> None:
-        self._cloud, self._link, self._access, self._cache, self._writes = cloud, link, access, cache, writes
-        self._filtering, self._restores, self._stale_watches = filtering, restores, stale_watches
+        self._cloud, self._link, self._authorizer, self._cache, self._writes = cloud, link, authorizer, cache, writes
+        self._filter_manager, self._restores, self._stale_watches = filter_manager, restores, stale_watches
 
-    async def answer(self, exchange: Exchange) -> web.StreamResponse:
+    async def answer(self, context: RequestContext) -> web.StreamResponse:
         """Raises LinkError or WireError if the cloud gives no reply, or one that shows it to be broken."""
-        request, api = exchange.request, exchange.api
-        outbound = await forwarding.outbound(request, api, exchange.headers, exchange.body)
+        request, info = context.request, context.info
+        outbound = await forwarding.outbound(request, info, context.headers, context.body)
         with ExitStack() as until_end:
-            reply = until_end.enter_context(await self._cloud.send(exchange.caller, outbound, in_turn=True, parsed=api))
+            reply = until_end.enter_context(await self._cloud.send(context.caller, outbound, in_turn=True, parsed=info))
             if casts_doubt(reply):
                 await self._link.require_working(reply)
-            if reply.status == 409 and exchange.caller.is_node and api.namespace == "kube-node-lease":
+            if reply.status == 409 and context.caller.is_node and info.namespace == "kube-node-lease":
                 # After a restore, kubelet's next renewal would overwrite the best evidence of it.
                 await self._restores.settled(_LEASE_SECONDS)
-            if refusal := await self._stale_watches.refusal_once_checked(exchange):
+            if refusal := await self._stale_watches.refusal_once_checked(context):
                 return await replies.deliver(request, refusal, None, None)
-            exchange.answered_by = "cloud"
-            if reply.status == 401 and api.subresource != "proxy":
-                await self._access.rejected(exchange.caller)
+            context.answered_by = "cloud"
+            if reply.status == 401 and info.subresource != "proxy":
+                await self._authorizer.rejected(context.caller)
             if isinstance(reply, Tunnel):
                 return await forwarding.join(request, reply)
-            record = None if api.reads else await self._writes.recording(exchange, reply)
+            record = None if info.reads else await self._writes.recording(context, reply)
             answer = await forwarding.recorded_answer(reply, record) if record else None
-            sieve = await self._filtering.sieve(exchange, reply.status)
+            response_filter = await self._filter_manager.response_filter(context, reply.status)
             if answer is None:
-                gzipped = forwarding.passes_gzip(request, api, reply) and not sieve
-                tap = await self._cache.tap(exchange, reply, until_end, gzipped=gzipped)
+                gzipped = forwarding.passes_gzip(request, info, reply) and not response_filter
+                tap = await self._cache.tap(context, reply, until_end, gzipped=gzipped)
                 answer = forwarding.passing_answer(reply, tap, gzipped=gzipped)
-            return await replies.deliver(request, answer, exchange.recall, sieve)
+            return await replies.deliver(request, answer, context.stopper, response_filter)

@@ -13,24 +13,24 @@ from kubewire.api.request_info import parse_request
 from kubewire.errors import ApiError, LinkError, WireError, unavailable
 from kubewire.runtime.metrics import Metric, counter
 from kubewire.server import web
-from yurthub.authz.authenticator import Identifier
+from yurthub.authz.authenticator import LocalAuthenticator
 from yurthub.component import Component
 from yurthub.diskcache.writes.handlers import WriteHandlers
-from yurthub.filters.manager import Filtering
+from yurthub.filters.manager import FilterManager
 from yurthub.proxy import formats
 from yurthub.proxy.from_cloud import CloudBackend
 from yurthub.proxy.from_disk import DiskBackend
-from yurthub.proxy.from_mirror import MirrorReads, no_copy
+from yurthub.proxy.from_mirror import MirrorBackend, no_copy
 from yurthub.proxy.open_watches import OpenWatches
 from yurthub.proxy.websocket import as_plain_watch, is_websocket_watch
 from yurthub.request import replies
-from yurthub.request.context import Exchange
+from yurthub.request.context import RequestContext
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
 
 
-class Gate(Component):
+class ProxyHandler(Component):
     """Authenticates a request, and has one of three back ends answer it: a mirror, the cloud, or the disk.
 
     Each back end applies the caller's filters to what it sends.
@@ -38,84 +38,84 @@ class Gate(Component):
 
     def __init__(
         self,
-        identifier: Identifier,
+        authenticator: LocalAuthenticator,
         link: Link,
         writes: WriteHandlers,
-        filtering: Filtering,
+        filter_manager: FilterManager,
         watches: OpenWatches,
-        from_mirror: MirrorReads,
+        from_mirror: MirrorBackend,
         from_cloud: CloudBackend,
         from_disk: DiskBackend,
     ) -> None:
-        self._identifier, self._link, self._writes = identifier, link, writes
-        self._filtering, self._watches = filtering, watches
+        self._authenticator, self._link, self._writes = authenticator, link, writes
+        self._filter_manager, self._watches = filter_manager, watches
         self._from_mirror, self._from_cloud, self._from_disk = from_mirror, from_cloud, from_disk
         self._requests: Counter[tuple[str, str, int]] = Counter()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        api = parse_request(request.method, request.raw_path)
+        info = parse_request(request.method, request.raw_path)
         headers = replies.lower_case_headers(request)
-        if over_websocket := is_websocket_watch(request, api):
+        if over_websocket := is_websocket_watch(request, info):
             headers = as_plain_watch(headers)
-        exchange = Exchange(request, api, headers, await self._identifier.identify(request, headers))
+        context = RequestContext(request, info, headers, await self._authenticator.identify(request, headers))
         status = 499  # the client left first
         try:
-            check_selector_sizes(api)
-            formats.negotiate(exchange, over_websocket=over_websocket)
-            with self._watches.counting(exchange) if api.verb == "watch" else nullcontext():
-                reply = await self._answer(exchange)
+            check_selector_sizes(info)
+            formats.negotiate(context, over_websocket=over_websocket)
+            with self._watches.counting(context) if info.verb == "watch" else nullcontext():
+                reply = await self._answer(context)
             status = reply.status
             return reply
         except ApiError as error:
             status = error.code
             raise
         finally:
-            self._count(exchange, status)
+            self._count(context, status)
 
-    async def _answer(self, exchange: Exchange) -> web.StreamResponse:
+    async def _answer(self, context: RequestContext) -> web.StreamResponse:
         link = self._link
-        await self._writes.notice(exchange)
+        await self._writes.notice(context)
         if link.unheard:
             await link.first_heartbeat()
-        if refusal := self._watches.stale.refusal(exchange):
-            return await replies.deliver(exchange.request, refusal, None, None)
-        if self._filtering.concerns(exchange):
-            await self._filtering.prepare(exchange)
-            if self._filtering.applies_to(exchange):
-                formats.ask_for_whole_objects(exchange)
+        if refusal := self._watches.stale.refusal(context):
+            return await replies.deliver(context.request, refusal, None, None)
+        if self._filter_manager.concerns(context):
+            await self._filter_manager.prepare(context)
+            if self._filter_manager.applies_to(context):
+                formats.ask_for_whole_objects(context)
 
         # 1. A mirror, if the resource is pool-scope, the caller may read it, and the answer would be the cloud's.
-        self._from_mirror.parse_query(exchange)
-        if (reply := await self._from_mirror.answer(exchange)) is not None:
+        self._from_mirror.parse_query(context)
+        if (reply := await self._from_mirror.answer(context)) is not None:
             return reply
 
         # A node that boots on a silent link must not wait for each of its requests to time out.
-        if link.unheard and not link.down and (reply := await self._from_disk.answer_early(exchange)) is not None:
+        if link.unheard and not link.down and (reply := await self._from_disk.answer_early(context)) is not None:
             return reply
 
         # 2. The cloud. Refusals and mistakes go there too, so that the Status is the apiserver's own.
         problem = link.problem
         if not link.down:
             try:
-                return await self._from_cloud.answer(exchange)
+                return await self._from_cloud.answer(context)
             except (LinkError, WireError) as error:
                 problem = f"the cloud cannot be reached: {error}"
-                if not exchange.api.reads and getattr(error, "sent", True):
+                if not context.info.reads and getattr(error, "sent", True):
                     problem = f"the link failed, and the write may or may not have been made: {error}"
         link.check()
 
         # 3. The disk.
-        if (reply := await self._from_disk.answer(exchange, problem)) is not None:
+        if (reply := await self._from_disk.answer(context, problem)) is not None:
             return reply
-        raise no_copy(problem) if exchange.api.reads else unavailable(problem)
+        raise no_copy(problem) if context.info.reads else unavailable(problem)
 
-    def _count(self, exchange: Exchange, status: int) -> None:
-        api, by = exchange.api, exchange.answered_by
-        self._requests[api.verb or "other", by, status] += 1
+    def _count(self, context: RequestContext, status: int) -> None:
+        info, by = context.info, context.answered_by
+        self._requests[info.verb or "other", by, status] += 1
         # Never the query or a header, and no path past the name: a proxied URL can hold a token.
-        resource = api.resource and str(api.resource)
+        resource = info.resource and str(info.resource)
         log.debug(
-            "request", verb=api.verb, resource=resource, node=exchange.caller.is_node, answered_by=by, status=status
+            "request", verb=info.verb, resource=resource, node=context.caller.is_node, answered_by=by, status=status
         )
 
     def metrics(self) -> Iterator[Metric]:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from kubewire.errors import too_many_requests
 from kubewire.runtime.metrics import Metric, gauge
 from yurthub.component import Component
-from yurthub.filters.manager import Filtering
-from yurthub.mirrors.registry import Shares
-from yurthub.proxy.from_mirror import MirrorReads
+from yurthub.filters.manager import FilterManager
+from yurthub.mirrors.registry import MirrorRegistry
+from yurthub.proxy.from_mirror import MirrorBackend
 from yurthub.proxy.stale_watches import StaleWatches
-from yurthub.request.context import Exchange
+from yurthub.request.context import RequestContext
 from yurthub.upstream.link import Link
 
 
@@ -23,54 +23,54 @@ class OpenWatches(Component):
         self,
         limit: int,
         link: Link,
-        shares: Shares,
-        from_mirror: MirrorReads,
-        filtering: Filtering,
+        registry: MirrorRegistry,
+        from_mirror: MirrorBackend,
+        filter_manager: FilterManager,
         stale_watches: StaleWatches,
     ) -> None:
-        self._limit, self._link, self._shares, self._from_mirror = limit, link, shares, from_mirror
-        self._filtering, self.stale = filtering, stale_watches
+        self._limit, self._link, self._registry, self._from_mirror = limit, link, registry, from_mirror
+        self._filter_manager, self.stale = filter_manager, stale_watches
         # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
-        self._by_is_node: dict[bool, set[Exchange]] = {True: set(), False: set()}
+        self._by_is_node: dict[bool, set[RequestContext]] = {True: set(), False: set()}
         stale_watches.restores.on_stale_versions.append(self._end_where)
-        shares.scope.on_change.append(lambda: self._end_where(self._is_newly_shared))
-        filtering.on_change = lambda: self._end_where(self._has_other_filters)
+        registry.scope.on_change.append(lambda: self._end_where(self._is_newly_shared))
+        filter_manager.on_change = lambda: self._end_where(self._has_other_filters)
 
     def metrics(self) -> Iterator[Metric]:
         yield gauge("yurthub_open_watches", "Clients' open watches.", sum(map(len, self._by_is_node.values())))
 
     @contextmanager
-    def counting(self, exchange: Exchange) -> Iterator[None]:
+    def counting(self, context: RequestContext) -> Iterator[None]:
         """Around one watch. Raises a 429 at the limit."""
-        watches = self._by_is_node[exchange.caller.is_node]
+        watches = self._by_is_node[context.caller.is_node]
         if len(watches) >= self._limit:
             raise too_many_requests(
                 f"this hub has reached its limit of {self._limit} open watches (--max-open-watches)"
             )
-        watches.add(exchange)
+        watches.add(context)
         try:
             yield
         finally:
-            watches.discard(exchange)
-            self.stale.ended(exchange)
+            watches.discard(context)
+            self.stale.ended(context)
 
     def end_all(self) -> None:
         """For a hub that is stopping."""
-        self._shares.end_watches()
+        self._registry.end_watches()
         self._link.end_waits()
         self._end_where()
 
-    def _end_where(self, test: Callable[[Exchange], bool] = bool) -> None:
-        for exchange in [*self._by_is_node[True], *self._by_is_node[False]]:
-            if test(exchange) and exchange.recall:
-                exchange.recall.ask()
+    def _end_where(self, test: Callable[[RequestContext], bool] = bool) -> None:
+        for context in [*self._by_is_node[True], *self._by_is_node[False]]:
+            if test(context) and context.stopper:
+                context.stopper.ask()
 
-    def _is_newly_shared(self, exchange: Exchange) -> bool:
+    def _is_newly_shared(self, context: RequestContext) -> bool:
         """A watch that is being passed on would go on crossing the link for up to an hour."""
-        if exchange.query:
+        if context.query:
             return False
-        self._from_mirror.parse_query(exchange)
-        return self._from_mirror.wants_mirror(exchange)
+        self._from_mirror.parse_query(context)
+        return self._from_mirror.wants_mirror(context)
 
-    def _has_other_filters(self, exchange: Exchange) -> bool:
-        return self._filtering.concerns(exchange) and not self._filtering.follow(exchange)
+    def _has_other_filters(self, context: RequestContext) -> bool:
+        return self._filter_manager.concerns(context) and not self._filter_manager.follow(context)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from kubewire.errors import ApiError, ConfigError, describe
 from kubewire.pki.pem import KeyPair, Pem, hosts_of
-from kubewire.pki.tls import ChangingContext
+from kubewire.pki.tls import ReloadableContext
 from kubewire.runtime import flags
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.server import web
@@ -24,7 +24,7 @@ from yurthub.config import Settings
 from yurthub.credentials.kubelet import KubeletCredential, ensure_kubelet_credential
 from yurthub.filters.interface import PodsAddress
 from yurthub.proxy import dummy_interface
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 log = structlog.get_logger()
 
@@ -36,7 +36,7 @@ class _Listener:
         self.address, self._port = address, port
         self.stack = AsyncExitStack()
         self.open = False
-        self._tls = ChangingContext()
+        self._tls = ReloadableContext()
 
     async def serve(self, handler: Handler, own: KeyPair, clients: list[Pem], on_stop: Callable[[], None]) -> None:
         """Connections that are open keep the certificate that they began with. Raises ConfigError."""
@@ -57,7 +57,7 @@ class PodsPort(Component):
         self,
         settings: Settings,
         certificate: ServingCertificate | None,
-        cloud: Cloud,
+        cloud: CloudClient,
         proxy: Handler,
         end_watches: Callable[[], None],
         announce: Callable[[PodsAddress | None], None],

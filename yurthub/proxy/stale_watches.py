@@ -17,8 +17,8 @@ from kubewire.codec.encoding import encode_event, encode_status
 from kubewire.errors import ApiError, earlier_epoch
 from yurthub.diskcache.keys import name_term, selectors_of
 from yurthub.diskcache.restores import RestoreDetector
-from yurthub.request.context import Exchange
-from yurthub.request.replies import Answer, one_chunk
+from yurthub.request.context import RequestContext
+from yurthub.request.replies import PendingReply, one_chunk
 
 _MOST_READERS = 20_000
 
@@ -38,40 +38,40 @@ class StaleWatches:
     def __init__(self, restores: RestoreDetector) -> None:
         self.restores = restores
         self._readers: dict[int, _Reader] = {}
-        self._admitted: dict[Exchange, _Reader] = {}
+        self._admitted: dict[RequestContext, _Reader] = {}
         restores.on_stale_versions += [self._readers.clear, self._admitted.clear]
 
-    def refusal(self, exchange: Exchange) -> Answer | None:
+    def refusal(self, context: RequestContext) -> PendingReply | None:
         """To be asked of every request. Raises ApiError for a list that would go on from a page of the old history."""
-        if self._admits(exchange):
+        if self._admits(context):
             return None
-        encoding = negotiate(exchange.accept, protobuf=True).encoding or Encoding.JSON
+        encoding = negotiate(context.accept, protobuf=True).encoding or Encoding.JSON
         event = b"".join(encode_event("ERROR", encode_status(earlier_epoch(), encoding), encoding))
-        return Answer(200, CIMultiDict({"Content-Type": encoding.watch_content_type}), one_chunk(event))
+        return PendingReply(200, CIMultiDict({"Content-Type": encoding.watch_content_type}), one_chunk(event))
 
-    async def refusal_once_checked(self, exchange: Exchange) -> Answer | None:
+    async def refusal_once_checked(self, context: RequestContext) -> PendingReply | None:
         """For a watch that the cloud has accepted. No event may pass while the cloud's history is in doubt."""
-        if exchange.api.verb != "watch" or exchange.api.query.get("resourceVersion", "") in ("", "0"):
+        if context.info.verb != "watch" or context.info.query.get("resourceVersion", "") in ("", "0"):
             return None
         await self.restores.settled()
-        return self.refusal(exchange)
+        return self.refusal(context)
 
-    def ended(self, watch: Exchange) -> None:
+    def ended(self, watch: RequestContext) -> None:
         if reader := self._admitted.pop(watch, None):
             reader.may_resume += 1
 
-    def _admits(self, exchange: Exchange) -> bool:
-        api, stale_up_to = exchange.api, self.restores.stale_up_to
-        if not (stale_up_to and api.resource and api.reads) or exchange in self._admitted:
+    def _admits(self, context: RequestContext) -> bool:
+        info, stale_up_to = context.info, self.restores.stale_up_to
+        if not (stale_up_to and info.resource and info.reads) or context in self._admitted:
             return True
         try:
-            options = exchange.options()
+            options = context.options()
         except ApiError:
             return True
-        reader = self._reader(exchange, (name_term(api.name),) if api.verb == "get" else selectors_of(options))
+        reader = self._reader(context, (name_term(info.name),) if info.verb == "get" else selectors_of(options))
         if options.continuation and not reader.has_listed:
             raise earlier_epoch()
-        if api.verb != "watch" or not options.version or options.initial_events:
+        if info.verb != "watch" or not options.version or options.initial_events:
             reader.has_listed = True
         elif options.version > stale_up_to:
             return True
@@ -80,13 +80,13 @@ class StaleWatches:
         else:
             reader.may_resume, reader.has_listed = reader.may_resume + 1, False
             return False
-        if api.verb == "watch":
-            self._admitted[exchange] = reader
+        if info.verb == "watch":
+            self._admitted[context] = reader
         return True
 
-    def _reader(self, exchange: Exchange, selectors: tuple[str, ...]) -> _Reader:
-        client = (exchange.caller.credential, exchange.request.headers.get("User-Agent"))
-        key = hash((client, exchange.api.resource, exchange.api.namespace, selectors))
+    def _reader(self, context: RequestContext, selectors: tuple[str, ...]) -> _Reader:
+        client = (context.caller.credential, context.request.headers.get("User-Agent"))
+        key = hash((client, context.info.resource, context.info.namespace, selectors))
         reader = self._readers[key] = self._readers.pop(key, _Reader())
         if len(self._readers) > _MOST_READERS:
             del self._readers[next(iter(self._readers))]

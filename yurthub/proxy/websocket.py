@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.client.messages import Headers
 from kubewire.codec.framing import Framer
 from kubewire.errors import ApiError, LinkError, WireError, bad_request, forbidden
@@ -25,8 +25,8 @@ _CLOSE_SECONDS = 1.0
 _LARGEST_MESSAGE = 64 * limits.KIB  # the client has nothing to say
 
 
-def is_websocket_watch(request: web.BaseRequest, api: ApiRequest) -> bool:
-    is_watch = (api.method, api.verb) == ("GET", "watch")
+def is_websocket_watch(request: web.BaseRequest, info: RequestInfo) -> bool:
+    is_watch = (info.method, info.verb) == ("GET", "watch")
     return is_watch and replies.asks_upgrade(request) and request.headers["Upgrade"].strip().lower() == "websocket"
 
 
@@ -55,7 +55,7 @@ def _subprotocols(headers: Headers) -> tuple[list[bytes], list[bytes]]:
     return tokens, [each for each in offered if each and _TOKEN_PREFIX not in each]
 
 
-async def send_watch(request: web.BaseRequest, answer: replies.Answer, encoding: Encoding) -> web.StreamResponse:
+async def send_watch(request: web.BaseRequest, answer: replies.PendingReply, encoding: Encoding) -> web.StreamResponse:
     """Each event is one message. Raises ApiError for a handshake that the apiserver would refuse."""
     from aiohttp import WSMsgType
     from aiohttp.web_ws import WebSocketResponse  # most hubs never need it

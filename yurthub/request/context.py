@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kubewire.api.options import ReadOptions, parse_options
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.client.messages import Headers
 from kubewire.errors import ApiError
 from kubewire.server import web
 from kubewire.server.listener import accept_header
 from kubewire.watchcache.query import Query
 from yurthub.request.caller import Caller
-from yurthub.request.replies import Recall
+from yurthub.request.replies import WatchStopper
 
 
-class Exchange:
-    def __init__(self, request: web.BaseRequest, api: ApiRequest, headers: Headers, caller: Caller) -> None:
-        self.request, self.api, self.headers, self.caller = request, api, headers, caller
+class RequestContext:
+    def __init__(self, request: web.BaseRequest, info: RequestInfo, headers: Headers, caller: Caller) -> None:
+        self.request, self.info, self.headers, self.caller = request, info, headers, caller
         self.accept = accept_header(request)
         """What the cloud, a mirror or the cache is asked for. The reply may be converted for the client."""
         self.body: bytes | None = None
@@ -29,7 +29,7 @@ class Exchange:
         self.filtered_as: str | None = None
         """The filters' signature, once a reply that is not a mirror's has begun."""
         self.answered_by = "hub"
-        self.recall = Recall() if api.verb == "watch" else None
+        self.stopper = WatchStopper() if info.verb == "watch" else None
         self._options: ReadOptions | None = None
 
     def ask_for(self, accept: str) -> None:
@@ -43,5 +43,5 @@ class Exchange:
     def options(self) -> ReadOptions:
         """Of a read, parsed once. Raises the ApiError that the apiserver would answer it with."""
         if self._options is None:
-            self._options = parse_options(self.api)
+            self._options = parse_options(self.info)
         return self._options

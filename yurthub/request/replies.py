@@ -29,7 +29,7 @@ class Rewriter(Protocol):
     def events(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> AsyncIterator[bytes]: ...
 
 
-class Answer(NamedTuple):
+class PendingReply(NamedTuple):
     """A reply that has not begun."""
 
     status: int
@@ -70,7 +70,7 @@ def _offers_upgrade(request: web.BaseRequest) -> bool:
     return protocol != "h2c" and "upgrade" in ",".join(request.headers.getall("Connection", ())).lower()
 
 
-class Recall:
+class WatchStopper:
     """Ends a passed-on watch cleanly, between two events, so that its client resumes it."""
 
     def __init__(self) -> None:
@@ -104,28 +104,28 @@ class _SizedReply(web.StreamResponse):
 
 
 async def deliver(
-    request: web.BaseRequest, answer: Answer, recall: Recall | None, rewriter: Rewriter | None
+    request: web.BaseRequest, answer: PendingReply, stopper: WatchStopper | None, rewriter: Rewriter | None
 ) -> web.StreamResponse:
-    """Only a watch has a `recall`."""
+    """Only a watch has a `stopper`."""
     status, headers, chunks = answer
     encoding = Encoding.of(headers.get("Content-Type", ""))
-    if recall and status == 200 and encoding:
-        chunks = recall.chunks(chunks, encoding)
+    if stopper and status == 200 and encoding:
+        chunks = stopper.chunks(chunks, encoding)
     if rewriter:
         if encoding is None:
             raise not_acceptable("a filtered view")
         headers.popall("Content-Length", None)
-        if recall:
+        if stopper:
             chunks = rewriter.events(chunks, encoding)
         else:
             body = await rewriter.whole(chunks, encoding)
             headers["Content-Length"], chunks = str(len(body)), one_chunk(body)
     if DELIVERY in request:
         return await request[DELIVERY](status, headers, chunks)
-    return await stream(request, Answer(status, headers, chunks))
+    return await stream(request, PendingReply(status, headers, chunks))
 
 
-async def stream(request: web.BaseRequest, answer: Answer) -> web.StreamResponse:
+async def stream(request: web.BaseRequest, answer: PendingReply) -> web.StreamResponse:
     status, headers, chunks = answer
     reply = (_SizedReply if "Content-Length" in headers else web.StreamResponse)(status=status, headers=headers)
     if _offers_upgrade(request):

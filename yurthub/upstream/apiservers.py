@@ -17,7 +17,7 @@ from kubewire.client.dial import Endpoint
 from kubewire.errors import PEER_ERRORS, ApiError
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -29,14 +29,14 @@ _NOT_READY = "the apiserver is not ready"
 class ApiserverChooser(Component):
     """Checks the readiness of the apiservers, if there are several, and moves requests between them."""
 
-    def __init__(self, cloud: Cloud, link: Link, settings: Settings) -> None:
+    def __init__(self, cloud: CloudClient, link: Link, settings: Settings) -> None:
         self._run = partial(_choose, cloud, link, settings)
 
     def loops(self) -> Loops:
         return {"the choice of an apiserver": self._run}
 
 
-async def _choose(cloud: Cloud, link: Link, settings: Settings) -> None:
+async def _choose(cloud: CloudClient, link: Link, settings: Settings) -> None:
     streaks: Counter[Endpoint] = Counter()
     """How many times in a row each has been found ready."""
     pause = 1 if settings.lb_mode == "rr" else settings.heartbeat_interval_seconds
@@ -51,14 +51,14 @@ async def _choose(cloud: Cloud, link: Link, settings: Settings) -> None:
         if settings.lb_mode == "rr":
             others = [each for each in endpoints if each != cloud.node_session.endpoint]
             await asyncio.gather(*(_check_lane(cloud, each) for each in others))
-            cloud.lanes.move_to(cloud.node_session.endpoint)  # or other callers could stay with one that is left out
+            cloud.balancer.move_to(cloud.node_session.endpoint)  # or other callers could stay with one that is left out
             continue
         if settings.lb_mode == "priority":
             await _return_to_earlier(cloud, endpoints, streaks, settings.heartbeat_healthy_threshold)
-        cloud.lanes.leave("it was only for a check")  # an idle connection would cost its pings
+        cloud.balancer.leave("it was only for a check")  # an idle connection would cost its pings
 
 
-async def _leave_if_not_ready(cloud: Cloud) -> None:
+async def _leave_if_not_ready(cloud: CloudClient) -> None:
     current = cloud.node_session.endpoint
     if await _is_ready(cloud, None) is not False:
         return
@@ -69,35 +69,35 @@ async def _leave_if_not_ready(cloud: Cloud) -> None:
             return
 
 
-async def _check_lane(cloud: Cloud, endpoint: Endpoint) -> None:
+async def _check_lane(cloud: CloudClient, endpoint: Endpoint) -> None:
     if ready := await _is_ready(cloud, endpoint):
-        cloud.lanes.ready.add(endpoint)
+        cloud.balancer.ready.add(endpoint)
     elif ready is None:
-        cloud.lanes.ready.discard(endpoint)
+        cloud.balancer.ready.discard(endpoint)
     else:
-        cloud.lanes.leave(_NOT_READY, endpoint)
+        cloud.balancer.leave(_NOT_READY, endpoint)
 
 
 async def _return_to_earlier(
-    cloud: Cloud, endpoints: Sequence[Endpoint], streaks: Counter[Endpoint], threshold: int
+    cloud: CloudClient, endpoints: Sequence[Endpoint], streaks: Counter[Endpoint], threshold: int
 ) -> None:
     for endpoint in endpoints:
         if endpoint == cloud.node_session.endpoint:
-            cloud.lanes.move_to(endpoint)  # other callers' connections fail over by themselves
+            cloud.balancer.move_to(endpoint)  # other callers' connections fail over by themselves
             return
         streaks[endpoint] = streaks[endpoint] + 1 if await _is_ready(cloud, endpoint) else 0
         if streaks[endpoint] >= threshold:
             log.info("returning to a preferred apiserver", server=str(endpoint))
             streaks.clear()
-            cloud.lanes.move_to(endpoint)
+            cloud.balancer.move_to(endpoint)
             return
 
 
-async def _is_ready(cloud: Cloud, endpoint: Endpoint | None) -> bool | None:
+async def _is_ready(cloud: CloudClient, endpoint: Endpoint | None) -> bool | None:
     """None if it did not say, which a slow link is enough to explain."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
-            await cloud.probe("/readyz", cloud.lanes.to(endpoint) if endpoint else None)
+            await cloud.probe("/readyz", cloud.balancer.to(endpoint) if endpoint else None)
     except (*PEER_ERRORS, TimeoutError) as error:
         return False if isinstance(error, ApiError) and error.code >= 500 else None
     return True

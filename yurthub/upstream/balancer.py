@@ -6,14 +6,14 @@ import dataclasses
 
 from kubewire.client.dial import Endpoint, Traffic
 from kubewire.client.messages import Request, Response
-from kubewire.client.session import Patience, Session
+from kubewire.client.session import Session, Timeouts
 from kubewire.errors import LinkError
 
 
-class _Spread:
+class _SessionGroup:
     """Beside a session, which finds a server that answers, a lane to each of its servers alone."""
 
-    def __init__(self, main: Session, patience: Patience, traffic: Traffic) -> None:
+    def __init__(self, main: Session, patience: Timeouts, traffic: Traffic) -> None:
         self.main, self._patience, self._traffic = main, patience, traffic
         self._route, self._turn = main.route, 0
         self.lanes: dict[int, Session] = {}
@@ -38,9 +38,9 @@ class _Spread:
         return choices[self._turn % len(choices)]
 
 
-class Lanes:
-    def __init__(self, node: Session, others: Session, patience: Patience, traffic: Traffic) -> None:
-        self._node, self._others = _Spread(node, patience, traffic), _Spread(others, patience, traffic)
+class LoadBalancer:
+    def __init__(self, node: Session, others: Session, patience: Timeouts, traffic: Traffic) -> None:
+        self._node, self._others = _SessionGroup(node, patience, traffic), _SessionGroup(others, patience, traffic)
         self.ready: set[Endpoint] = set()
         """The servers that take turns with the one in use."""
 

@@ -13,18 +13,18 @@ from functools import lru_cache, partial
 import structlog
 
 from kubewire.api.negotiation import Encoding
-from kubewire.api.request_info import ApiRequest, parse_request
+from kubewire.api.request_info import RequestInfo, parse_request
 from kubewire.client.dial import Endpoint, Hop, Traffic
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Headers, Request, Response, bearer, make_headers
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.rest import RestClient
-from kubewire.client.session import Patience, Route, Session
+from kubewire.client.session import Route, Session, Timeouts
 from kubewire.errors import ApiError, LinkError
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.reloading import Reloader
 from kubewire.pki.tls import client_context
-from kubewire.runtime.clock import CLOCK, when
+from kubewire.runtime.clock import CLOCK, rfc3339
 from kubewire.runtime.files import stamp
 from kubewire.runtime.metrics import Metric, counter
 from kubewire.runtime.program import release
@@ -33,9 +33,9 @@ from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.credentials.node import NodeCredential
 from yurthub.request.caller import NODE, Caller
-from yurthub.upstream.balancer import Lanes
-from yurthub.upstream.meters import Meters
-from yurthub.upstream.tenant import Tenant
+from yurthub.upstream.balancer import LoadBalancer
+from yurthub.upstream.meters import LinkMeters
+from yurthub.upstream.tenant import TenantTokenSwapper
 
 log = structlog.get_logger()
 
@@ -52,9 +52,9 @@ def casts_doubt(reply: Response) -> bool:
     return reply.status >= 500 or not (reply.header("audit-id") or Encoding.of(reply.header("content-type")))
 
 
-def _dated_by_apiserver(api: ApiRequest) -> bool:
+def _dated_by_apiserver(info: RequestInfo) -> bool:
     """A subresource or another group may be answered by a pod, whose clock would then judge certificates here."""
-    return bool(api.resource and not api.subresource and api.resource.group in ("", "coordination.k8s.io"))
+    return bool(info.resource and not info.subresource and info.resource.group in ("", "coordination.k8s.io"))
 
 
 @lru_cache(maxsize=1)
@@ -66,7 +66,7 @@ def _through(hop: Hop | None, route: Route) -> Route:
     return dataclasses.replace(route, endpoints=[dataclasses.replace(each, hop=hop) for each in route.endpoints])
 
 
-class Cloud(RestClient, Component):
+class CloudClient(RestClient, Component):
     """Other callers' requests use connections with no client certificate.
 
     Given both a certificate and a token the apiserver believes the certificate, so on the node's
@@ -81,7 +81,7 @@ class Cloud(RestClient, Component):
         self._settings, self._node = settings, node
         self.changed = Signal()
         """Notified when the credential, `refused` or `hop` changes."""
-        self.traffic, self.meters = Traffic(), Meters()
+        self.traffic, self.meters = Traffic(), LinkMeters()
         self.refused = False
         """The apiserver's last answer to the node was 401."""
         self.distrusts = False
@@ -97,14 +97,14 @@ class Cloud(RestClient, Component):
         self._kubeconfig = self._load()
         self.reloader = Reloader("credential", self._kubeconfig, self._load, self._use)
         node_route, others_route = self._routes(self._kubeconfig)
-        patience = Patience(
+        patience = Timeouts(
             ping_interval=settings.heartbeat_interval_seconds,
             ping=settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry,
         )
         self.node_session = Session(node_route, patience, self.traffic)
         self._others_session = Session(others_route, patience, self.traffic)
-        self.lanes = Lanes(self.node_session, self._others_session, patience, self.traffic)
-        self.tenant = Tenant(settings.hub_cert_organizations, self)
+        self.balancer = LoadBalancer(self.node_session, self._others_session, patience, self.traffic)
+        self.tenant = TenantTokenSwapper(settings.hub_cert_organizations, self)
         if not self._kubeconfig.verify:
             log.warning("the kubeconfig turns off the check of the apiserver's certificate")
 
@@ -134,7 +134,7 @@ class Cloud(RestClient, Component):
         return self._kubeconfig
 
     async def send(
-        self, caller: Caller, request: Request, *, in_turn: bool = False, parsed: ApiRequest | None = None
+        self, caller: Caller, request: Request, *, in_turn: bool = False, parsed: RequestInfo | None = None
     ) -> Response:
         """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
         if caller.is_node or not self.joined:
@@ -145,7 +145,7 @@ class Cloud(RestClient, Component):
         try:
             async with asyncio.timeout(None) as waiting:
                 self._unanswered[waiting] = sent_at
-                send = partial(self.lanes.send, as_node=caller.is_node, in_turn=in_turn)
+                send = partial(self.balancer.send, as_node=caller.is_node, in_turn=in_turn)
                 reply = await self.tenant.send(caller, request, send)
         except TimeoutError:
             raise LinkError(f"{self.node_session.endpoint}: {_LINK_DOWN}") from None
@@ -157,12 +157,12 @@ class Cloud(RestClient, Component):
             self._unanswered.pop(waiting, None)
         if casts_doubt(reply):
             self.on_doubt()
-        api = parsed or parse_request(request.method, request.target)
-        if _dated_by_apiserver(api) and (date := reply.header("date")):
+        info = parsed or parse_request(request.method, request.target)
+        if _dated_by_apiserver(info) and (date := reply.header("date")):
             self._dated = (date, now())
-        if caller.is_node and api.subresource != "proxy" and (api.resource or reply.status == 401):
+        if caller.is_node and info.subresource != "proxy" and (info.resource or reply.status == 401):
             self._note_answer(reply, used)
-        reply.on_bytes = self.meters.receiver(api.resource if reply.status < 300 else None, "cloud")
+        reply.on_bytes = self.meters.receiver(info.resource if reply.status < 300 else None, "cloud")
         return reply
 
     def as_caller(self, caller: Caller) -> RestClient:
@@ -193,7 +193,7 @@ class Cloud(RestClient, Component):
 
     def session_through(self, hop: Hop | None) -> Session:
         """For trying another way, which leaves the one in use as it is. The caller must close it."""
-        return Session(_through(hop, self.node_session.route), Patience())
+        return Session(_through(hop, self.node_session.route), Timeouts())
 
     def go_through(self, hop: Hop | None) -> None:
         """Requests under way finish on the way that they took, unless `leave` ends them."""
@@ -203,7 +203,7 @@ class Cloud(RestClient, Component):
         self.changed.notify()
 
     def leave(self, hop: Hop, reason: str) -> None:
-        for session in (self.node_session, self._others_session, *self.lanes.sessions()):
+        for session in (self.node_session, self._others_session, *self.balancer.sessions()):
             session.leave(hop, reason)
 
     async def accepts_node(self) -> bool:
@@ -221,7 +221,7 @@ class Cloud(RestClient, Component):
     ) -> AsyncIterator[RestClient]:
         """On connections of its own, whose bytes are no sign that the link is of use to the node."""
         route = Route(self.node_session.route.endpoints, lambda: client_context(authority, key_pair, verify=verify))
-        session = Session(route, Patience())
+        session = Session(route, Timeouts())
         try:
             yield RestClient(session.send, [*self._headers, *bearer(token)])
         finally:
@@ -244,7 +244,7 @@ class Cloud(RestClient, Component):
             CLOCK.set(self.time)
         # The Date header is cut to whole seconds.
         if refused and held and held.expires <= self.time + 1:
-            self._lapsed = f"the node's certificate expired at {when(held.expires)}"
+            self._lapsed = f"the node's certificate expired at {rfc3339(held.expires)}"
             reply.close()
             self.node_session.disconnect(self._lapsed, self.node_session.endpoint)
             self._require_credential()
@@ -262,7 +262,7 @@ class Cloud(RestClient, Component):
         return bearer(self._kubeconfig.token)
 
     def disconnect(self, reason: str, then: Endpoint | None = None) -> None:
-        self.lanes.leave(reason)
+        self.balancer.leave(reason)
         self.node_session.disconnect(reason, then)
         self._others_session.disconnect(reason, self.node_session.endpoint)
 
@@ -289,7 +289,7 @@ class Cloud(RestClient, Component):
 
     async def close(self) -> None:
         await self.tenant.close()
-        await self.lanes.close()
+        await self.balancer.close()
         await self.node_session.close()
         await self._others_session.close()
 

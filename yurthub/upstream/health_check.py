@@ -10,7 +10,7 @@ import asyncio
 from kubewire.client.session import Session
 from kubewire.errors import ApiError, LinkError
 from kubewire.runtime.tasks import first_of, now
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 
 ANSWER_SECONDS = 5.0
 """A working apiserver answers `/readyz` sooner, since it gives each of its checks 2 s."""
@@ -22,7 +22,7 @@ class BrokenCloudError(LinkError):
     """Something answers at the apiserver's address, but cannot serve."""
 
 
-async def require_working(cloud: Cloud, session: Session) -> None:
+async def require_working(cloud: CloudClient, session: Session) -> None:
     """Raises LinkError, or the ApiError of a 401."""
     try:
         await first_of(cloud.probe("/readyz", session), _fail_when_overdue(session, cloud))
@@ -48,7 +48,7 @@ async def require_working(cloud: Cloud, session: Session) -> None:
     raise BrokenCloudError(f"{session.endpoint}: {'the apiserver cannot reach its etcd' if lacks_etcd else why}")
 
 
-async def _fail_when_overdue(session: Session, cloud: Cloud) -> None:
+async def _fail_when_overdue(session: Session, cloud: CloudClient) -> None:
     """A balancer before a frozen apiserver keeps its connections alive. A slow link must not be taken for that."""
     began = now()
     while True:

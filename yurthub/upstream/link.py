@@ -14,7 +14,7 @@ from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.tasks import Signal, first_of, now
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.health_check import ANSWER_SECONDS, BrokenCloudError, require_working
 
 log = structlog.get_logger()
@@ -30,7 +30,7 @@ async def _nothing_to_confirm() -> None:
 class Link(Component):
     essential = True
 
-    def __init__(self, cloud: Cloud, settings: Settings) -> None:
+    def __init__(self, cloud: CloudClient, settings: Settings) -> None:
         self._cloud, self._settings = cloud, settings
         self.changed = Signal(cloud.changed)
         """Notified after each heartbeat, and when the credential or the way to the cloud changes."""

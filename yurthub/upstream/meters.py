@@ -10,7 +10,7 @@ from kubewire.api.resources import Resource
 _MOST_SERIES = 500
 
 
-class Meters:
+class LinkMeters:
     def __init__(self) -> None:
         self.received: Counter[tuple[str, str]] = Counter()
         """Body bytes, by resource and source."""

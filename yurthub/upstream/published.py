@@ -10,15 +10,15 @@ from kubewire.reflector.informer import Collection
 from kubewire.runtime.tasks import Signal
 from poolapi import contract
 from poolapi.contract import ClusterSettings
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.informers import NodeInformer
 from yurthub.upstream.link import Link
 
 NO_CHART = "the cluster does not have the yurthub chart"
 
 
-class Published:
-    def __init__(self, cloud: Cloud, link: Link) -> None:
+class PublishedSettings:
+    def __init__(self, cloud: CloudClient, link: Link) -> None:
         self._cloud, self._link = cloud, link
         self.changed = Signal()
         """Notified after each update or failure of a ConfigMap that is followed."""

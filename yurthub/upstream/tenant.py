@@ -61,7 +61,7 @@ def _default_token(secret: Object) -> bytes:
     )
 
 
-class Tenant:
+class TenantTokenSwapper:
     def __init__(self, groups: Sequence[str], cloud: RestClient) -> None:
         """With no tenant among the groups of the node's certificate, it changes nothing."""
         self._namespace, self._cloud = _tenant_of(groups), cloud

@@ -16,13 +16,13 @@ class User(msgspec.Struct):
     extra: dict[str, list[str]] = {}
 
 
-class _Verdict(msgspec.Struct):
+class _ReviewStatus(msgspec.Struct):
     authenticated: bool = False
     user: User = msgspec.field(default_factory=User)
 
 
 class _Review(msgspec.Struct):
-    status: _Verdict
+    status: _ReviewStatus
 
 
 async def user_of(cloud: RestClient, token: str, seconds: float = 0) -> User | None:

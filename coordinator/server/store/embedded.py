@@ -27,7 +27,7 @@ from coordinator.server.store import (
 from kubewire import limits
 from kubewire.errors import ConfigError, MachineError
 from kubewire.runtime.database import Database, DiskError
-from kubewire.runtime.tasks import Owner, Signal, now
+from kubewire.runtime.tasks import Signal, TaskOwner, now
 
 T = TypeVar("T")
 Changes = list[tuple[str, bytes | None]]
@@ -58,7 +58,7 @@ class EmbeddedStore:
         # As in etcd, a restart gives each lease its whole time again: its holder could not renew meanwhile.
         self._deadlines = {lease: now() + seconds for lease, seconds in leases.items()}
         self._granted = Signal()
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         self._tasks.spawn(self._expire_leases())
 
     @classmethod

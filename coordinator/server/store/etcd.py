@@ -28,10 +28,10 @@ from coordinator.server.store.etcd_gateway import (
     OUT_OF_RANGE,
     RESOURCE_EXHAUSTED,
     EtcdError,
+    EtcdGateway,
     EtcdSettings,
-    Gateway,
 )
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 
 _PAGE = 500
 _COMPACT_SECONDS = 120.0
@@ -49,9 +49,9 @@ class EtcdStore:
     """Its keys lie under `/yurthub/POOL`, so pools can share an etcd."""
 
     def __init__(self, settings: EtcdSettings, pool: str) -> None:
-        self._gateway = Gateway(settings)
+        self._gateway = EtcdGateway(settings)
         self._root = f"/yurthub/{pool}"
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         self._tasks.spawn(self._gateway.monitor())
         self._tasks.spawn(self._keep_compacting())
 

@@ -59,7 +59,7 @@ class EtcdError(StoreError):
         self.code = code
 
 
-class Gateway:
+class EtcdGateway:
     def __init__(self, settings: EtcdSettings) -> None:
         self._servers, self._tls = settings.servers, settings.tls
         self._server = settings.servers[0]

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from coordinator.gateway.connection import Connection
-from coordinator.gateway.reviews import MOST_WAITING, Peer, Reviews
+from coordinator.gateway.reviews import MOST_WAITING, AccessReviews, Peer
 from coordinator.gateway.upstream import MOST_MIRRORS, Upstreams
 from kubewire.api.resources import ENDPOINTS, Resource
 from kubewire.errors import ApiError
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.processes import eventually
 from poolapi.deltastream import protocol
 
@@ -38,8 +38,8 @@ def versions(count):
 
 
 async def test_reviews_that_a_user_has_left_waiting_count_against_that_user_alone():
-    apiserver, tasks = SlowApiserver(), Owner()
-    reviews, greedy, other = Reviews(apiserver, 60), Peer("a", (), math.inf), Peer("b", (), math.inf)
+    apiserver, tasks = SlowApiserver(), TaskOwner()
+    reviews, greedy, other = AccessReviews(apiserver, 60), Peer("a", (), math.inf), Peer("b", (), math.inf)
     left = [tasks.spawn(reviews.require(greedy, each)) for each in versions(MOST_WAITING)]
     await asyncio.sleep(0)
     for each in left:
@@ -70,7 +70,7 @@ async def test_mirrors_that_never_listed_give_way_unless_they_are_read():
 
 
 async def test_a_users_unfinished_frames_are_bounded_over_all_its_connections():
-    held, tasks = Counter(), Owner()
+    held, tasks = Counter(), TaskOwner()
     writer = SimpleNamespace(is_closing=lambda: True)
     frame = protocol.PREFACE + protocol.LARGEST_FROM_HUB.to_bytes(4) + bytes(7 * 2**20)
 
@@ -87,7 +87,7 @@ async def test_a_users_unfinished_frames_are_bounded_over_all_its_connections():
 
 
 async def test_a_limit_that_is_passed_together_with_the_hello_closes_the_connection():
-    reader, writer, tasks = asyncio.StreamReader(), SimpleNamespace(is_closing=lambda: True), Owner()
+    reader, writer, tasks = asyncio.StreamReader(), SimpleNamespace(is_closing=lambda: True), TaskOwner()
     running = tasks.spawn(Connection(reader, writer, Peer("a", (), math.inf), None, None, Counter()).run())
     for _ in range(5):
         await asyncio.sleep(0)

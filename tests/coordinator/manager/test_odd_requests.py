@@ -11,12 +11,12 @@ from coordinator.manager.policy import Outcome, invited
 from kubewire.pki.authority import host_name
 from kubewire.pki.pem import PEM
 from poolapi import contract
-from poolapi.contract import Wish
+from poolapi.contract import CertificateSpec
 from tests.coordinator.manager.test_policy import KEY, request, verdict
 
 DUMMY = "169.254.2.1"
 SPKI = serialization.PublicFormat.SubjectPublicKeyInfo
-SERVING = Wish(contract.SERVING_SIGNER, "a", contract.SERVER_USAGES, hosts=frozenset([DUMMY]))
+SERVING = CertificateSpec(contract.SERVING_SIGNER, "a", contract.SERVER_USAGES, hosts=frozenset([DUMMY]))
 STANDARD, MICROSOFTS = bytes.fromhex("2a864886f70d01090e"), bytes.fromhex("2b06010401823702010e")
 SUBJECT = x509.Name.from_rfc4514_string("CN=system:node:a,O=system:nodes").public_bytes()
 
@@ -71,5 +71,5 @@ def test_a_subject_that_is_not_text_is_denied_and_is_no_invitation(value):
     content = made_by_hand(names_in(STANDARD, DUMMY), subject=odd)
     assert "cannot be read" in str(verdict(holding(content)))
     groups = [contract.POOL_GROUP_PREFIX + "shop"]
-    joined = holding(content, "system:bootstrap:abcdef", wish=Wish(contract.NODE_SIGNER, "a"), groups=groups)
+    joined = holding(content, "system:bootstrap:abcdef", wish=CertificateSpec(contract.NODE_SIGNER, "a"), groups=groups)
     assert invited(joined | {"status": {"certificate": "x"}}) is None

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator.manager.manifests import POOL, Placement, placement, record
-from coordinator.manager.policy import PATIENCE, Facts, NodeFacts, NodeKey, Outcome, invited, judge
+from coordinator.manager.policy import PATIENCE, ClusterFacts, NodeFacts, NodeKey, Outcome, invited, judge
 from kubewire.errors import ApiError, WireError
 from kubewire.pki.authority import Authority
 from poolapi import contract
-from poolapi.contract import ClusterSettings, Wish, pool_object_name
+from poolapi.contract import CertificateSpec, ClusterSettings, pool_object_name
 from poolapi.identity import PoolIdentity
 from poolapi.members import Members
 from poolapi.protocol import check_versions
@@ -40,7 +40,7 @@ def request(wish, user="system:node:a", *, key=KEY, age=0, by_hub=True, groups=(
 
 
 def verdict(asked, nodes=NODES, at=NOW, confirmed=None, **chart):
-    facts = Facts(
+    facts = ClusterFacts(
         ClusterSettings("own", **chart), nodes, SERVICE_NAMES, [CLUSTER.certificate], at, {"a": confirmed}.get
     )
     found = judge(asked, facts)
@@ -48,7 +48,7 @@ def verdict(asked, nodes=NODES, at=NOW, confirmed=None, **chart):
 
 
 def for_pool(pool, node, **more):
-    return Wish(contract.POOL_SIGNER, node, member=PoolIdentity(pool, "node", node), **more)
+    return CertificateSpec(contract.POOL_SIGNER, node, member=PoolIdentity(pool, "node", node), **more)
 
 
 names = st.sampled_from("abcd")
@@ -59,7 +59,7 @@ names = st.sampled_from("abcd")
 def test_a_pool_certificate_is_granted_exactly_to_the_node_and_pool_of_the_label(
     user, named, member, pool, role, trust
 ):
-    wish = Wish(contract.POOL_SIGNER, named, member=PoolIdentity(pool, role, member))
+    wish = CertificateSpec(contract.POOL_SIGNER, named, member=PoolIdentity(pool, role, member))
     outcome = verdict(request(wish, f"system:node:{user}", age=PATIENCE + 1), trust_open_yurt_label=trust)
     pools = {"a": "shop", "b": "depot", "c": trust and "shop"}
     rightful = user == named == member and role == "node" and pools.get(user) == pool
@@ -85,7 +85,7 @@ def test_what_else_is_wrong_with_a_pool_request_is_named():
         (request(good, groups=()), "may not ask in the name of node a"),
         (request(good, key=rsa.generate_private_key(65537, 1024)), "the key must be"),
         (request(for_pool("shop", "a", hosts=frozenset(["x"]))), "the only alternative name"),
-        (request(Wish(contract.POOL_SIGNER, "a")), "the only alternative name"),
+        (request(CertificateSpec(contract.POOL_SIGNER, "a")), "the only alternative name"),
         (request(for_pool("shop", "a", usages=contract.SERVER_USAGES)), "the usages must be"),
         (request(for_pool("shop", "a", groups=frozenset())), "must include system:nodes"),
     ):
@@ -100,7 +100,7 @@ def test_what_else_is_wrong_with_a_pool_request_is_named():
     st.booleans(),
 )
 def test_a_serving_request_is_granted_only_the_dummy_address_and_kubelets_are_never_denied(hosts, user, by_hub, opted):
-    wish = Wish(contract.SERVING_SIGNER, "a", contract.SERVER_USAGES, hosts=hosts)
+    wish = CertificateSpec(contract.SERVING_SIGNER, "a", contract.SERVER_USAGES, hosts=hosts)
     outcome = verdict(request(wish, f"system:node:{user}", by_hub=by_hub), kubernetes_service_names=opted)
     if user == "a" and (hosts - SERVICE_NAMES if opted else hosts) in ({"169.254.2.1"}, {"fd00::2:1"}):
         assert outcome is Outcome.APPROVE
@@ -109,19 +109,22 @@ def test_a_serving_request_is_granted_only_the_dummy_address_and_kubelets_are_ne
 
 
 def test_extra_groups_must_be_listed_and_other_client_requests_are_left_alone():
-    wish, listed = Wish(contract.CLIENT_SIGNER, "a", groups=frozenset(["system:nodes", "t"])), {"organizations": ("t",)}
+    wish, listed = (
+        CertificateSpec(contract.CLIENT_SIGNER, "a", groups=frozenset(["system:nodes", "t"])),
+        {"organizations": ("t",)},
+    )
     assert verdict(request(wish), **listed) is Outcome.APPROVE
     assert verdict(request(wish, "system:bootstrap:abcdef"), **listed) is Outcome.APPROVE_IF_MAY_JOIN
     assert "may not ask" in verdict(request(wish, "system:node:b"), **listed)
     assert "not allowed: t" in verdict(request(wish), organizations=("other",))
-    for asked in (request(wish, by_hub=False), request(Wish(contract.NODE_SIGNER, "a"))):
+    for asked in (request(wish, by_hub=False), request(CertificateSpec(contract.NODE_SIGNER, "a"))):
         assert verdict(asked, **listed) is Outcome.LEAVE
 
 
 def test_recovery_needs_the_key_of_a_certificate_that_the_cluster_gave_to_a_node_that_is_still_there():
     def asking(subject="CN=system:node:a,O=system:nodes", authority=CLUSTER, **more):
         old = authority.sign(KEY.public_key(), x509.Name.from_rfc4514_string(subject), [], timedelta(0), serves=False)
-        return request(Wish(contract.NODE_SIGNER, "a"), RECOVERY, expired=old.decode(), **more)
+        return request(CertificateSpec(contract.NODE_SIGNER, "a"), RECOVERY, expired=old.decode(), **more)
 
     assert verdict(asking(), at=NOW + 300 * DAY) is Outcome.APPROVE
     for outcome, reason in (
@@ -133,8 +136,8 @@ def test_recovery_needs_the_key_of_a_certificate_that_the_cluster_gave_to_a_node
         (verdict(asking(authority=Authority.create("cluster"))), "not from a CA in kube-root-ca.crt"),
         (verdict(asking("CN=system:node:b,O=system:nodes")), "not that of node a"),
         (verdict(asking("CN=system:node:a")), "not that of node a"),
-        (verdict(request(Wish(contract.NODE_SIGNER, "a"), RECOVERY)), "is missing"),
-        (verdict(request(Wish(contract.NODE_SIGNER, "a"), RECOVERY, expired="text")), "cannot be read"),
+        (verdict(request(CertificateSpec(contract.NODE_SIGNER, "a"), RECOVERY)), "is missing"),
+        (verdict(request(CertificateSpec(contract.NODE_SIGNER, "a"), RECOVERY, expired="text")), "cannot be read"),
     ):
         assert reason in outcome
 
@@ -147,7 +150,7 @@ def certificate_of_a(authority=CLUSTER, node="a"):
 
 def test_recovery_takes_the_confirmed_key_or_a_later_one_and_any_from_a_hub_that_has_never_confirmed():
     shown, own = certificate_of_a()
-    asked = request(Wish(contract.NODE_SIGNER, "a"), RECOVERY, expired=shown)
+    asked = request(CertificateSpec(contract.NODE_SIGNER, "a"), RECOVERY, expired=shown)
     for confirmed in (None, own, replace(own, not_before=NOW), NodeKey("earlier", own.not_before - 1, NOW)):
         assert verdict(asked, confirmed=confirmed) is Outcome.APPROVE
     for seconds_later in (0, 1):
@@ -157,7 +160,7 @@ def test_recovery_takes_the_confirmed_key_or_a_later_one_and_any_from_a_hub_that
 
 def test_only_the_node_confirms_a_key_and_never_an_earlier_one():
     def confirming(shown, user="system:node:a", **more):
-        asked = request(Wish(contract.KEY_SIGNER, "a"), user, **more)
+        asked = request(CertificateSpec(contract.KEY_SIGNER, "a"), user, **more)
         asked["metadata"]["annotations"] = {contract.CURRENT_CERTIFICATE: shown}
         return asked
 
@@ -178,7 +181,9 @@ def test_only_the_node_confirms_a_key_and_never_an_earlier_one():
 
 def test_only_a_granted_request_by_a_token_with_one_pool_is_an_invitation():
     def joined(user="system:bootstrap:abcdef", pools=("shop",), certificate="x"):
-        asked = request(Wish(contract.NODE_SIGNER, "a"), user, groups=[contract.POOL_GROUP_PREFIX + p for p in pools])
+        asked = request(
+            CertificateSpec(contract.NODE_SIGNER, "a"), user, groups=[contract.POOL_GROUP_PREFIX + p for p in pools]
+        )
         return invited(asked | {"status": {"certificate": certificate}})
 
     assert joined() == ("a", "shop")

@@ -8,14 +8,14 @@ from kubewire.errors import ApiError
 from lab.processes import eventually
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
-from poolapi.pod_reports import MOST_PODS, PodState, Statement
-from poolapi.protocol import RelayNote, Report, View
+from poolapi.pod_reports import MOST_PODS, PodReport, PodState
+from poolapi.protocol import MemberReport, PoolView, RelayStatus
 from tests.coordinator.server import test_writer
 
 pool, refused = test_writer.pool, test_writer.refused
 
 POD = {"uid": "1", "namespace": "ns", "name": "web", "addresses": ["10.0.0.1"], "ready": True}
-SAID = Statement((PodState("1", "ns", "web", ("10.0.0.1",), True),))
+SAID = PodReport((PodState("1", "ns", "web", ("10.0.0.1",), True),))
 
 
 async def put(client, body):
@@ -23,7 +23,7 @@ async def put(client, body):
 
 
 async def test_a_statement_is_that_of_the_certificates_node_and_is_sent_once(pool):
-    await pool.b.report(Report(3600))
+    await pool.b.report(MemberReport(3600))
     first = await pool.b.news()
     await put(pool.a, {"node": "b", "pods": [POD | {"node": "b"}]})
     news = await pool.b.news(first.tag, 2)
@@ -34,17 +34,17 @@ async def test_a_statement_is_that_of_the_certificates_node_and_is_sent_once(poo
 
 
 async def test_names_are_sent_again_only_when_they_have_changed_or_the_full_tag_is_given(pool):
-    await pool.a.report(Report(3600))
+    await pool.a.report(MemberReport(3600))
     await pool.a.state(SAID)
     first = await pool.b.news()
-    await pool.a.report(Report(3600, cloud_healthy=True))
-    await pool.a.state(Statement())
+    await pool.a.report(MemberReport(3600, cloud_healthy=True))
+    await pool.a.state(PodReport())
     brief, whole = await pool.b.news(first.brief_tag), await pool.b.news(first.tag)
     assert (brief.members, brief.stated) == ((), ())
     assert brief.following(first) == whole
-    assert (whole.members, whole.stated, whole.statements) == (("a",), ("a",), {"a": Statement()})
+    assert (whole.members, whole.stated, whole.statements) == (("a",), ("a",), {"a": PodReport()})
 
-    await pool.b.report(Report(3600))
+    await pool.b.report(MemberReport(3600))
     joined = (await pool.b.news(brief.brief_tag)).following(whole)
     assert (joined.members, joined.stated) == (("a", "b"), ("a",))
     await pool.b.state(SAID)
@@ -54,16 +54,16 @@ async def test_names_are_sent_again_only_when_they_have_changed_or_the_full_tag_
 
 
 async def test_the_relays_are_sent_again_only_with_a_view_that_has_changed(pool):
-    await pool.a.report(Report(3600, relay=RelayNote(port=1)))
+    await pool.a.report(MemberReport(3600, relay=RelayStatus(port=1)))
     first = await pool.b.view()
-    assert (await pool.b._call("GET", f"/view?after={first.tag}&brief=1", b"", View)).relays is None
+    assert (await pool.b._call("GET", f"/view?after={first.tag}&brief=1", b"", PoolView)).relays is None
     assert await pool.b.view_after(first, 0) == await pool.b.view(first.tag) == first
-    await pool.a.report(Report(3600, relay=RelayNote(port=2)))
-    assert (await pool.b.view_after(first, 2)).relays == {"a": RelayNote(port=2)}
+    await pool.a.report(MemberReport(3600, relay=RelayStatus(port=2)))
+    assert (await pool.b.view_after(first, 2)).relays == {"a": RelayStatus(port=2)}
 
 
 async def test_news_of_many_pods_arrives_whole(pool):
-    many = Statement(tuple(PodState(str(number), "ns", "web") for number in range(MOST_PODS)))
+    many = PodReport(tuple(PodState(str(number), "ns", "web") for number in range(MOST_PODS)))
     await pool.a.state(many)
     assert (await pool.b.news()).statements == {"a": many}
 

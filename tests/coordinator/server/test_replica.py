@@ -8,14 +8,14 @@ from coordinator.server.replica import Replica
 from coordinator.server.store import Put
 from coordinator.server.store.embedded import EmbeddedStore
 from kubewire.runtime.tasks import first_of
-from poolapi.protocol import SNAPSHOT, Head, encode_record
+from poolapi.protocol import SNAPSHOT, ResourceHead, encode_record
 from tests.support.mirrors import SHAPE, entry
 
 RESOURCE = str(SHAPE.type.resource)
 
 
 def copy_of(generation, record):
-    head = msgspec.json.encode(Head(generation, SHAPE, "one", 10, 10, 1))
+    head = msgspec.json.encode(ResourceHead(generation, SHAPE, "one", 10, 10, 1))
     return [Put(layout.record_key(RESOURCE, generation, entry("x", 4)), record), Put(layout.head_key(RESOURCE), head)]
 
 
@@ -44,4 +44,4 @@ async def test_a_copy_that_was_written_again_meanwhile_is_kept_and_served(damage
     await (replica := Replica(damaged, "pool")).load()
     assert await damaged.get(layout.head_key(RESOURCE))
     await first_of(replica.follow(), replica.advanced.until(lambda: replica.copies))
-    assert replica.copies[RESOURCE].served.mirror.snapshot().keys == ["ns/x"]
+    assert replica.copies[RESOURCE].cacher.mirror.snapshot().keys == ["ns/x"]

@@ -14,22 +14,22 @@ from coordinator.certs import init_pool
 from coordinator.server import layout
 from coordinator.server.daemon import CoordinatorSettings, run_coordinator
 from coordinator.server.store.embedded import EmbeddedStore
-from coordinator.server.writer import Ledger
+from coordinator.server.writer import FencedWriter
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.codec.decoding import decode_list
-from kubewire.codec.objects import make_entry
+from kubewire.codec.objects import parse_object
 from kubewire.errors import ApiError, ConfigError, LinkError
 from kubewire.runtime.tasks import Signal
 from lab.etcd import start_etcd
 from lab.processes import eventually, free_port
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
-from poolapi.protocol import SNAPSHOT, Campaign, FeedState, Fence, Report, Write, encode_record
+from poolapi.protocol import SNAPSHOT, FeedState, Fence, LeaseRequest, MemberReport, WriteHeader, encode_record
 from tests.support.mirrors import SHAPE, entry
 
 RESOURCE = str(SHAPE.type.resource)
-HOUR = Campaign(3600)
+HOUR = LeaseRequest(3600)
 
 
 class Pool:
@@ -56,7 +56,7 @@ class Pool:
         query = f"?resourceVersion={version}&resourceVersionMatch=Exact" if version else ""
         with await self.b.read(SHAPE.type.resource.path + query, Encoding.JSON.value, "one") as reply:
             items = decode_list(await reply.read(limits.LIST_BODY), Encoding.JSON).items
-        return {each.name: each.version for each in (make_entry(SHAPE, item) for item in items)}
+        return {each.name: each.version for each in (parse_object(SHAPE, item) for item in items)}
 
 
 @pytest.fixture
@@ -74,8 +74,8 @@ def record(record_type, name, version, padding=0):
 
 async def lead(pool):
     fence = await pool.a.acquire(HOUR)
-    head = await pool.a.replace(Write(fence, "", 10, 10, SHAPE, "one"), [record(SNAPSHOT, "x", 4)])
-    return Write(fence, head.generation, 10, 11, SHAPE, "one")
+    head = await pool.a.replace(WriteHeader(fence, "", 10, 10, SHAPE, "one"), [record(SNAPSHOT, "x", 4)])
+    return WriteHeader(fence, head.generation, 10, 11, SHAPE, "one")
 
 
 async def refused(code, call):
@@ -170,7 +170,7 @@ async def test_state_and_history_outlast_restarts_and_the_store_stays_bounded(po
 
 async def test_a_feed_is_live_only_while_the_present_leader_says_so(pool):
     fence = (await lead(pool)).fence
-    live = Report(3600, lease=fence.lease, offers=(RESOURCE, "/v1/services"), feeds={RESOURCE: FeedState.LIVE})
+    live = MemberReport(3600, lease=fence.lease, offers=(RESOURCE, "/v1/services"), feeds={RESOURCE: FeedState.LIVE})
     await pool.b.report(replace(live, wants=("/v1/services",)))
     assert (await pool.b.view()).feed(RESOURCE) is FeedState.UNLED
     await pool.a.report(live)
@@ -226,9 +226,9 @@ async def test_a_data_folder_belongs_to_one_pool_and_a_hub_trusts_only_its_coord
 
 
 async def test_a_member_that_came_back_through_another_coordinator_has_its_present_lease_renewed(tmp_path):
-    store, report, renewed = await EmbeddedStore.open(tmp_path), Report(3600), []
+    store, report, renewed = await EmbeddedStore.open(tmp_path), MemberReport(3600), []
     caught_up = SimpleNamespace(members={"a": report}, advanced=Signal(), revision=math.inf)
-    one, other = Ledger(store, caught_up), Ledger(store, caught_up)
+    one, other = FencedWriter(store, caught_up), FencedWriter(store, caught_up)
     try:
         await one.report("a", report)
         await other.leave("a")
@@ -243,15 +243,15 @@ async def test_a_member_that_came_back_through_another_coordinator_has_its_prese
 async def test_a_slow_leave_does_not_delete_the_report_of_the_members_next_run(tmp_path):
     store = await EmbeddedStore.open(tmp_path)
     caught_up = SimpleNamespace(members={}, advanced=Signal(), revision=math.inf)
-    one, other, get = Ledger(store, caught_up), Ledger(store, caught_up), store.get
+    one, other, get = FencedWriter(store, caught_up), FencedWriter(store, caught_up), store.get
 
     async def get_just_before_it_comes_back(key):
         store.get, found = get, await get(key)
-        await other.report("a", Report(1800))
+        await other.report("a", MemberReport(1800))
         return found
 
     try:
-        await one.report("a", Report(3600))
+        await one.report("a", MemberReport(3600))
         store.get = get_just_before_it_comes_back
         await one.leave("a")
         assert await store.get(layout.MEMBERS + "a")

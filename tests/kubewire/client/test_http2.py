@@ -15,11 +15,11 @@ from cryptography import x509
 
 from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request
-from kubewire.client.session import Patience, Route, Session
+from kubewire.client.session import Route, Session, Timeouts
 from kubewire.errors import LinkError
 from kubewire.pki.authority import Authority
 from kubewire.pki.tls import client_context
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.processes import eventually
 
 MOST_STREAMS = h2.settings.SettingCodes.MAX_CONCURRENT_STREAMS
@@ -59,7 +59,7 @@ async def start(tmp_path):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "pem")
     tls.set_alpn_protocols(["h2"])
-    tasks, stack = Owner(), contextlib.AsyncExitStack()
+    tasks, stack = TaskOwner(), contextlib.AsyncExitStack()
 
     async def listen(server):
         def accept(reader, writer):
@@ -71,7 +71,7 @@ async def start(tmp_path):
     async def start(*limits, patience=3600):
         servers = [Server(each) for each in limits]
         route = Route([await listen(each) for each in servers], lambda: client_context(None, None, verify=False))
-        stack.push_async_callback((session := Session(route, Patience(dial=patience))).close)
+        stack.push_async_callback((session := Session(route, Timeouts(dial=patience))).close)
         return session, *servers
 
     async with stack:

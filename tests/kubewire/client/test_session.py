@@ -7,7 +7,7 @@ import pytest
 
 from kubewire.client.dial import Endpoint
 from kubewire.client.messages import Request
-from kubewire.client.session import Patience, Route, Session
+from kubewire.client.session import Route, Session, Timeouts
 from kubewire.errors import LinkError
 from kubewire.pki.tls import client_context
 
@@ -20,7 +20,7 @@ async def test_a_dial_that_hangs_on_the_old_route_is_made_again_on_the_new():
     with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         silent.setblocking(False)
-        session = Session(route_to(silent), Patience(dial=3600))
+        session = Session(route_to(silent), Timeouts(dial=3600))
 
         async def send():
             with pytest.raises(LinkError, match=f":{refusing.getsockname()[1]}: Connection refused"):

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from kubewire.pki.pem import KeyPair, Pem, key_pem
-from kubewire.pki.tls import ChangingContext, client_context
+from kubewire.pki.tls import ReloadableContext, client_context
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 
@@ -22,7 +22,7 @@ def certificate(name, issuer, *, ca=False):
 
 
 def test_an_intermediate_ca_can_be_the_anchor():
-    own, listener = KeyPair(certificate("node", "middle"), Pem("key", key_pem(KEY))), ChangingContext()
+    own, listener = KeyPair(certificate("node", "middle"), Pem("key", key_pem(KEY))), ReloadableContext()
     listener.use(own, [certificate("middle", "root", ca=True)])
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     client = client_context(None, own, verify=False).wrap_bio(down, up)

@@ -7,8 +7,8 @@ import pytest
 
 from kubewire.api.resources import ENDPOINTS
 from kubewire.client.messages import Response
-from kubewire.reflector.reflector import Feed, Position
-from kubewire.runtime.tasks import Owner
+from kubewire.reflector.reflector import Reflector, SourcePosition
+from kubewire.runtime.tasks import TaskOwner
 from tests.support.mirrors import SHAPE, filled
 from tests.support.virtual_time import run_on_virtual_time
 
@@ -34,7 +34,7 @@ class Source:
         self.pieces = asyncio.Queue()
 
     async def locate(self, mirror):
-        return Position(SHAPE.type, mirror.epoch, 20)
+        return SourcePosition(SHAPE.type, mirror.epoch, 20)
 
     async def can_resume(self, _mirror, _selection):
         return True
@@ -51,14 +51,14 @@ class Source:
 @pytest.mark.parametrize("evidence", ["ADDED", "BOOKMARK"])
 def test_a_silence_in_the_middle_of_a_replay_is_not_taken_for_its_end(evidence):
     async def states():
-        feed, source, tasks, seen = Feed(ENDPOINTS, filled(10)), Source(), Owner(), []
-        tasks.spawn(feed.follow(source))
+        reflector, source, tasks, seen = Reflector(ENDPOINTS, filled(10)), Source(), TaskOwner(), []
+        tasks.spawn(reflector.follow(source))
         for event_type, version in (("ADDED", 12), (evidence, 20)):
             await asyncio.sleep(30)
-            seen.append((feed.mirror.version, feed.live))
+            seen.append((reflector.mirror.version, reflector.live))
             source.send(event_type, version)
         await asyncio.sleep(0.01)
-        seen.append((feed.mirror.version, feed.live))
+        seen.append((reflector.mirror.version, reflector.live))
         await tasks.close()
         return seen
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from kubewire.runtime import footprint
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 
 
 async def test_giving_back_outlasts_a_lack_of_file_descriptors(monkeypatch):
@@ -25,7 +25,7 @@ async def test_giving_back_outlasts_a_lack_of_file_descriptors(monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", read_bytes)
     monkeypatch.setattr(footprint, "_libc", SimpleNamespace(malloc_trim=trim))
     monkeypatch.setattr(footprint, "_TRIM_SECONDS", 0)
-    tasks = Owner()
+    tasks = TaskOwner()
     giving, waiting = tasks.spawn(footprint.give_back()), tasks.spawn(trimmed_again.wait())
     done, _ = await asyncio.wait([giving, waiting], timeout=30, return_when=asyncio.FIRST_COMPLETED)
     await tasks.close()
@@ -34,7 +34,7 @@ async def test_giving_back_outlasts_a_lack_of_file_descriptors(monkeypatch):
 
 QUIET_DAEMON = """
 import contextlib, gc, signal, weakref
-from kubewire import footprint, program
+from kubewire.runtime import footprint, program
 
 class Connection:
     pass

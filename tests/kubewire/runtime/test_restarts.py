@@ -1,12 +1,12 @@
 import asyncio
 
 from kubewire.runtime.restarts import Restarter
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from lab.processes import eventually
 
 
 async def test_a_task_that_fails_is_restarted_and_is_reported():
-    restarter, tasks, began = Restarter(0.001, 0.01), Owner(), []
+    restarter, tasks, began = Restarter(0.001, 0.01), TaskOwner(), []
 
     async def work():
         began.append(True)
@@ -22,7 +22,7 @@ async def test_a_task_that_fails_is_restarted_and_is_reported():
 
 
 async def test_a_task_that_has_run_steadily_again_is_no_longer_reported():
-    restarter, tasks, failures = Restarter(0.001, 0.01, steady_seconds=0.05), Owner(), [KeyError()]
+    restarter, tasks, failures = Restarter(0.001, 0.01, steady_seconds=0.05), TaskOwner(), [KeyError()]
 
     async def work():
         if failures:

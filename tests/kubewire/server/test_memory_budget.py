@@ -18,13 +18,13 @@ from kubewire.pki.pem import KeyPair, Pem, key_pem
 from kubewire.pki.tls import server_context
 from kubewire.server import web
 from kubewire.server.listener import Body, listen
-from kubewire.server.memory_budget import CROWD, Crowd
+from kubewire.server.memory_budget import CLIENT_MEMORY, ClientMemoryBudget
 from lab.processes import eventually, free_port
 from tests.support.raw_http import connection, exchange, head, read_head
 
 
 def test_a_client_that_grows_keeps_its_place_and_one_that_was_released_is_safe():
-    crowd, gone = Crowd(10), []
+    crowd, gone = ClientMemoryBudget(10), []
     first, second, third = (lambda name=name: gone.append(name) for name in "abc")
     for client, size in ((first, 3), (second, 3), (third, 3), (second, 4)):
         crowd.hold(client, size)
@@ -56,8 +56,8 @@ def test_the_tightest_cap_on_memory_is_found(tmp_path, monkeypatch, membership, 
 @contextlib.asynccontextmanager
 async def server(monkeypatch, room, tls=None):
     """Its port, and the event at which its watches end."""
-    port, end, before = free_port(), asyncio.Event(), CROWD.size
-    monkeypatch.setattr(CROWD, "limit", before + room)
+    port, end, before = free_port(), asyncio.Event(), CLIENT_MEMORY.size
+    monkeypatch.setattr(CLIENT_MEMORY, "limit", before + room)
 
     async def handle(request):
         if request.path == "/early":
@@ -79,7 +79,7 @@ async def server(monkeypatch, room, tls=None):
 
     async with listen(handle, "127.0.0.1", port, flag="--port", tls=tls, on_stop=end.set):
         yield port, end
-    await eventually(lambda: CROWD.size <= before, "all that was held to be released")
+    await eventually(lambda: CLIENT_MEMORY.size <= before, "all that was held to be released")
 
 
 async def until_closed(reader):
@@ -103,14 +103,17 @@ async def test_the_oldest_holder_is_closed_and_an_older_watch_is_not(kind, monke
         watch, asking = await stack.enter_async_context(connection(port))
         asking.write(head("GET", "/watch"))
         await read_head(watch)
-        dismissed, readers = CROWD._dismissed, []
+        dismissed, readers = CLIENT_MEMORY._dismissed, []
         for _ in range(5):
-            size, count = CROWD.size, CROWD._dismissed
+            size, count = CLIENT_MEMORY.size, CLIENT_MEMORY._dismissed
             reader, writer = await stack.enter_async_context(connection(port))
             writer.write(data)
             readers.append(reader)
-            await eventually(lambda: CROWD.size > size + room // 4 or CROWD._dismissed > count, "it to count")  # noqa: B023
-        assert CROWD._dismissed > dismissed
+            await eventually(
+                lambda: CLIENT_MEMORY.size > size + room // 4 or CLIENT_MEMORY._dismissed > count,  # noqa: B023
+                "it to count",
+            )
+        assert CLIENT_MEMORY._dismissed > dismissed
         await until_closed(readers[0])
         assert await exchange(port, head("GET", "/")) == (200, b"ok")
         end.set()
@@ -119,26 +122,26 @@ async def test_the_oldest_holder_is_closed_and_an_older_watch_is_not(kind, monke
 
 @pytest.mark.parametrize("path", ["/", "/early", "/overtaken"])
 async def test_a_watch_is_not_charged_for_the_request_before_it(path, monkeypatch):
-    body, before = bytes(50_000), CROWD.size
-    async with server(monkeypatch, limits.CROWD) as (port, _), connection(port) as (reader, writer):
+    body, before = bytes(50_000), CLIENT_MEMORY.size
+    async with server(monkeypatch, limits.CLIENT_MEMORY) as (port, _), connection(port) as (reader, writer):
         writer.write(head("PUT", path, {"Content-Length": len(body)}) + (b"" if path == "/early" else body))
         await reader.readuntil(b"\r\n\r\nok")
         if path == "/early":
             writer.write(body)
-            await eventually(lambda: CROWD.size > before + 2 * len(body), "the unwanted body to arrive")
+            await eventually(lambda: CLIENT_MEMORY.size > before + 2 * len(body), "the unwanted body to arrive")
         writer.write(head("GET", "/watch"))
         await read_head(reader)
-        assert CROWD.size <= before
+        assert CLIENT_MEMORY.size <= before
 
 
 async def test_a_large_request_counts_after_it_has_waited_behind_another(monkeypatch):
-    body, before = bytes(50_000), CROWD.size
-    async with server(monkeypatch, limits.CROWD) as (port, _), connection(port) as (reader, writer):
+    body, before = bytes(50_000), CLIENT_MEMORY.size
+    async with server(monkeypatch, limits.CLIENT_MEMORY) as (port, _), connection(port) as (reader, writer):
         writer.write(head("GET", "/overtaken"))
         await reader.readuntil(b"\r\n\r\nok")
         writer.write(head("PUT", "/watch", {"Content-Length": len(body)}) + body)
         await read_head(reader)
-        assert CROWD.size > before + 2 * len(body)
+        assert CLIENT_MEMORY.size > before + 2 * len(body)
 
 
 async def test_a_connection_that_cannot_finish_closing_is_dismissed(monkeypatch):
@@ -153,13 +156,13 @@ async def test_a_connection_that_cannot_finish_closing_is_dismissed(monkeypatch)
     async with listen(handle, "127.0.0.1", port, flag="--port"), connection(port) as (_, writer):
         writer.write(head("GET", "/"))
         unflushed = await closing
-        monkeypatch.setattr(CROWD, "limit", CROWD.size)
+        monkeypatch.setattr(CLIENT_MEMORY, "limit", CLIENT_MEMORY.size)
         async with connection(port):
             await eventually(lambda: unflushed.fileno() == -1, "its socket to be closed")
 
 
 async def test_a_head_is_refused_before_it_has_ended(monkeypatch):
-    async with server(monkeypatch, limits.CROWD) as (port, _):
+    async with server(monkeypatch, limits.CLIENT_MEMORY) as (port, _):
         start = head("GET", "/", {f"X{each}": "a" * 30_000 for each in range(7)})
         status, body = await exchange(port, start[: limits.REQUEST_LINE + limits.HEADERS_TOTAL + limits.KIB + 1])
         assert (status, json.loads(body)["code"]) == (431, 431)
@@ -211,7 +214,7 @@ async def test_what_large_clients_leave_in_cycles_is_collected():
         def dismiss(self):
             pass
 
-    crowd, request = Crowd(4 * limits.MIB), Request()
+    crowd, request = ClientMemoryBudget(4 * limits.MIB), Request()
     request.itself, left = request, weakref.ref(request)
     gc.disable()
     try:
@@ -224,7 +227,7 @@ async def test_what_large_clients_leave_in_cycles_is_collected():
 
 
 def test_resting_clients_are_spared_until_they_hold_half():
-    crowd, gone = Crowd(10), []
+    crowd, gone = ClientMemoryBudget(10), []
     first, second, third, fourth = (lambda name=name: gone.append(name) for name in "abcd")
     crowd.hold(first, 3, resting=True)
     crowd.hold(second, 5)

@@ -18,22 +18,22 @@ def summary(watcher):
     return [(kind, body.get("code") or int(body["metadata"]["resourceVersion"])) for kind, body in bodies]
 
 
-async def test_a_watch_ahead_of_the_mirror_gets_nothing_at_or_below_its_version(served, api):
+async def test_a_watch_ahead_of_the_mirror_gets_nothing_at_or_below_its_version(cacher, api):
     bookmarks = f"{WATCH}&allowWatchBookmarks=true&resourceVersion="
     async with Watcher(api, f"{bookmarks}20") as ahead, Watcher(api, f"{bookmarks}10") as level:
-        served.mirror.apply("MODIFIED", entry("a", 15))
-        served.mirror.advance(20)
+        cacher.mirror.apply("MODIFIED", entry("a", 15))
+        cacher.mirror.advance(20)
         await level.wait_for(2)
-        served.mirror.apply("MODIFIED", entry("a", 21))
+        cacher.mirror.apply("MODIFIED", entry("a", 21))
         await level.wait_for(3)
         await ahead.wait_for(1)
     assert summary(level) == [("MODIFIED", 15), ("BOOKMARK", 20), ("MODIFIED", 21)]
     assert summary(ahead) == [("MODIFIED", 21)]
 
 
-async def test_a_bookmark_comes_before_the_timeout_and_only_if_asked_for(served, api):
-    served.bookmark_interval = 3600
-    served.mirror.apply("ADDED", entry("b", 11))
+async def test_a_bookmark_comes_before_the_timeout_and_only_if_asked_for(cacher, api):
+    cacher.bookmark_interval = 3600
+    cacher.mirror.apply("ADDED", entry("b", 11))
     target = f"{WATCH}&resourceVersion=10&timeoutSeconds=1&labelSelector=nothing"
     async with Watcher(api, f"{target}&allowWatchBookmarks=1") as asked, Watcher(api, target) as unasked:
         await asked.wait_until_ended()
@@ -42,9 +42,9 @@ async def test_a_bookmark_comes_before_the_timeout_and_only_if_asked_for(served,
 
 
 @pytest.mark.parametrize(("epoch", "version"), [("one", 30), ("two", 3), ("two", 10)])
-async def test_a_replaced_state_expires_its_watchers(served, api, epoch, version):
+async def test_a_replaced_state_expires_its_watchers(cacher, api, epoch, version):
     async with Watcher(api, f"{WATCH}&resourceVersion=10") as watcher:
-        served.mirror.replace(SHAPE, epoch, version, [])
+        cacher.mirror.replace(SHAPE, epoch, version, [])
         await watcher.wait_until_ended()
     assert summary(watcher) == [("ERROR", 410)]
 
@@ -56,17 +56,17 @@ async def test_a_watch_from_before_the_history_gets_one_error_event(api):
     assert watcher.events[0]["object"]["reason"] == "Expired"
 
 
-async def test_a_slow_watcher_is_closed_cleanly_skips_nothing_and_delays_nobody(served, api):
+async def test_a_slow_watcher_is_closed_cleanly_skips_nothing_and_delays_nobody(cacher, api):
     count, size = 4 * limits.HISTORY // limits.MIB, limits.MIB
     slow = await api.open("GET", f"{WATCH}&resourceVersion=10")
     async with Watcher(api, f"{WATCH}&resourceVersion=10", keep=False) as quick:
         for done in range(1, count + 1):
-            served.mirror.apply("MODIFIED", entry("a", 10 + done, padding=size))
+            cacher.mirror.apply("MODIFIED", entry("a", 10 + done, padding=size))
             await quick.wait_for(done)
     versions = [int(json.loads(frame)["object"]["metadata"]["resourceVersion"]) async for frame in frames(slow)]
     assert 0 < len(versions) < count
     assert versions == list(range(11, 11 + len(versions)))
-    await eventually(lambda: served.watchers == 0, "both watches to be forgotten")
+    await eventually(lambda: cacher.watchers == 0, "both watches to be forgotten")
 
 
 async def test_what_a_mirror_cannot_give_is_an_error_and_never_an_empty_list(api):

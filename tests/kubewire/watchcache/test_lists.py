@@ -7,7 +7,7 @@ import random
 import pytest
 
 from kubewire.api.negotiation import Encoding
-from kubewire.watchcache.lists import Body, Lists
+from kubewire.watchcache.lists import ListBody, ListCache
 from tests.support.mirrors import SHAPE, entry, query
 
 QUERIES = [
@@ -21,8 +21,8 @@ QUERIES = [
 
 
 @pytest.mark.parametrize("seed", range(5))
-async def test_a_kept_list_is_what_a_new_one_would_be(served, api, seed):
-    rng, mirror = random.Random(seed), served.mirror
+async def test_a_kept_list_is_what_a_new_one_would_be(cacher, api, seed):
+    rng, mirror = random.Random(seed), cacher.mirror
     mirror.advance(11)
     for _ in range(150):
         if rng.random() < 0.1:
@@ -35,11 +35,11 @@ async def test_a_kept_list_is_what_a_new_one_would_be(served, api, seed):
         assert listed["items"] == [json.loads(each.raw) for each in page.entries]
 
 
-async def test_a_body_is_kept_until_the_view_shows_something_else(served):
-    lists, view = Lists(served.mirror), served.view
+async def test_a_body_is_kept_until_the_view_shows_something_else(cacher):
+    lists, view = ListCache(cacher.mirror), cacher.view
     first = await lists.body(SHAPE, query(), view, Encoding.JSON)
     assert await lists.body(SHAPE, query("resourceVersion=0"), view, Encoding.JSON) is first
-    for _ in view.refocusing(lambda shape, shown: None, bool):
+    for _ in view.changing_rule(lambda shape, shown: None, bool):
         pass
     hidden = await lists.body(SHAPE, query(), view, Encoding.JSON)
     assert [len(json.loads(b"".join(each.plain()))["items"]) for each in (first, hidden)] == [1, 0]
@@ -47,7 +47,7 @@ async def test_a_body_is_kept_until_the_view_shows_something_else(served):
 
 def test_readers_at_different_places_share_one_compression():
     pieces = [random.Random(number).randbytes(100) * 500 for number in range(20)]
-    body, whole = Body(pieces), b"".join(pieces)
+    body, whole = ListBody(pieces), b"".join(pieces)
     early = body.deflated()
     begun = [next(early), next(early)]
     late = list(body.deflated())

@@ -6,9 +6,9 @@ import random
 from kubewire.api.negotiation import Encoding
 from kubewire.mirror import Mirror
 from kubewire.runtime.tasks import first_of
-from kubewire.watchcache.cache_watcher import Watch
-from kubewire.watchcache.cacher import ServedMirror
-from kubewire.watchcache.views import Lens, View
+from kubewire.watchcache.cache_watcher import CacheWatcher
+from kubewire.watchcache.cacher import Cacher
+from kubewire.watchcache.views import SharedTransform, TransformedView
 from tests.support.mirrors import SHAPE, entry, filled, query
 
 COLOURS = ["red", "green", "blue"]
@@ -25,10 +25,10 @@ def marking(*colours):
 
 def test_a_watcher_that_lags_is_told_of_what_only_an_earlier_rule_showed_it():
     mirror = filled(10, [red := entry("a", 9, {"colour": "red"})])
-    view = View(Lens(mirror, lambda: None))
-    list(view.refocusing(hiding("blue"), bool))
+    view = TransformedView(SharedTransform(mirror, lambda: None))
+    list(view.changing_rule(hiding("blue"), bool))
     mirror.apply("MODIFIED", blue := entry("a", 11, {"colour": "blue"}))
-    list(view.refocusing(hiding("blue", "red"), bool))
+    list(view.changing_rule(hiding("blue", "red"), bool))
     assert view.event("MODIFIED", blue, red) == ("DELETED", blue)
 
     mirror.apply("MODIFIED", later := entry("a", 12, {"colour": "red"}))
@@ -36,11 +36,11 @@ def test_a_watcher_that_lags_is_told_of_what_only_an_earlier_rule_showed_it():
 
 
 async def test_no_event_overtakes_the_corrections_however_many_pieces_they_take():
-    served = ServedMirror()
-    served.mirror.replace(SHAPE, "one", 10, [entry(f"o{each}", 9, {"colour": "red"}) for each in range(200)])
-    watch = Watch(served, SHAPE, query("watch=1&resourceVersion=10"), Encoding.JSON, lambda: served.view)
-    list(served.view.refocusing(hiding("red"), bool))
-    served.mirror.apply("ADDED", entry("new", 11, {"colour": "blue"}))
+    cacher = Cacher()
+    cacher.mirror.replace(SHAPE, "one", 10, [entry(f"o{each}", 9, {"colour": "red"}) for each in range(200)])
+    watch = CacheWatcher(cacher, SHAPE, query("watch=1&resourceVersion=10"), Encoding.JSON, lambda: cacher.view)
+    list(cacher.view.changing_rule(hiding("red"), bool))
+    cacher.mirror.apply("ADDED", entry("new", 11, {"colour": "blue"}))
     batches, types = watch.batches(), []
     while "ADDED" not in types:
         types += [json.loads(line)["type"] for line in (await anext(batches)).splitlines()]
@@ -56,28 +56,28 @@ def test_rules_change_in_one_step_and_every_difference_is_noted_whatever_happens
 def _interleave(rng):
     mirror, versions = Mirror(history_limit=rng.choice([0, 10**6])), itertools.count(1)
     mirror.replace(SHAPE, "one", 0, [])
-    view = View(lens := Lens(mirror, lambda: None))
-    rules, work = {lens: marking(), view: hiding()}, {}
+    view = TransformedView(transform := SharedTransform(mirror, lambda: None))
+    rules, work = {transform: marking(), view: hiding()}, {}
 
-    def refocusing(part):
+    def changing_rule(part):
         colours = rng.sample(COLOURS, rng.randrange(3))
-        rule = (marking if part is lens else hiding)(*colours)
-        yield from part.refocusing(rule if colours else None, bool)
+        rule = (marking if part is transform else hiding)(*colours)
+        yield from part.changing_rule(rule if colours else None, bool)
         rules[part] = rule
 
     def truth():
         entries = mirror.snapshot().entries()
-        return {each: (it := rules[view](SHAPE, rules[lens](SHAPE, each))) and it.raw for each in entries}
+        return {each: (it := rules[view](SHAPE, rules[transform](SHAPE, each))) and it.raw for each in entries}
 
     for _ in range(100):
-        before, serial, dice, part = truth(), view.serial, rng.random(), rng.choice([lens, view])
+        before, serial, dice, part = truth(), view.serial, rng.random(), rng.choice([transform, view])
         if dice < 0.2:
             changed = entry(rng.choice("abcd"), next(versions), {"colour": rng.choice(COLOURS)})
             mirror.apply("DELETED" if dice < 0.03 else "MODIFIED", changed)
         elif dice < 0.23:
             mirror.replace(SHAPE, "one", mirror.version, [each.with_raw(each.raw) for each in before])
         elif part not in work:
-            work[part] = refocusing(part) if dice < 0.8 else part.catching_up()
+            work[part] = changing_rule(part) if dice < 0.8 else part.catching_up()
         elif next(work[part], "ended"):
             del work[part]
         after = truth()
@@ -89,24 +89,24 @@ def _interleave(rng):
 
 def test_what_a_rule_leaves_alone_takes_no_memory_and_what_has_gone_is_let_go():
     mirror = filled(10, [entry(colour, 9, {"colour": colour}) for colour in COLOURS])
-    lens = Lens(mirror, lambda: None)
-    list(lens.refocusing(marking("red"), bool))
-    assert [each.name for each in lens.altered()] == ["red"]
+    transform = SharedTransform(mirror, lambda: None)
+    list(transform.changing_rule(marking("red"), bool))
+    assert [each.name for each in transform.altered()] == ["red"]
     mirror.apply("DELETED", entry("red", 11, {"colour": "red"}))
-    assert lens.altered() == []
+    assert transform.altered() == []
 
 
 async def test_a_watcher_ahead_of_a_mirror_that_is_not_live_gets_the_lenss_changes_and_is_put_right_later():
-    served = ServedMirror()
-    served.mirror.replace(SHAPE, "one", 10, [entry(colour, 9, {"colour": colour}) for colour in COLOURS])
+    cacher = Cacher()
+    cacher.mirror.replace(SHAPE, "one", 10, [entry(colour, 9, {"colour": colour}) for colour in COLOURS])
 
     async def events_until_quiet():
         asked = query("watch=1&resourceVersion=15")
-        batches = Watch(served, SHAPE, asked, Encoding.JSON, lambda: served.view).batches()
+        batches = CacheWatcher(cacher, SHAPE, asked, Encoding.JSON, lambda: cacher.view).batches()
         lines = []
 
         async def until_it_waits():
-            while not served.fanout._waiting:
+            while not cacher.fanout._waiting:
                 await asyncio.sleep(0)
 
         async def read():
@@ -117,11 +117,11 @@ async def test_a_watcher_ahead_of_a_mirror_that_is_not_live_gets_the_lenss_chang
         about = [(each["type"], each["object"]["metadata"]) for each in lines]
         return [(event_type, each["name"], each["resourceVersion"]) for event_type, each in about]
 
-    list(served.lens.refocusing(marking("red"), bool))
-    served.view.repeat(["ns/blue"])  # the client's copy may be newer, and nothing says that it is wrong
+    list(cacher.transform.changing_rule(marking("red"), bool))
+    cacher.view.repeat(["ns/blue"])  # the client's copy may be newer, and nothing says that it is wrong
     assert await events_until_quiet() == [("MODIFIED", "red", "15")]
 
     # The client had seen this deletion, and is between two watches when the mirror gets it.
-    served.mirror.apply("DELETED", entry("red", 12, {"colour": "red"}))
-    served.is_live = lambda: True
+    cacher.mirror.apply("DELETED", entry("red", 12, {"colour": "red"}))
+    cacher.is_live = lambda: True
     assert ("DELETED", "red", "15") in await events_until_quiet()

@@ -8,11 +8,11 @@ import pytest
 from structlog.testing import capture_logs
 
 from lab.processes import eventually
-from yurthub.authz.decisions import THE_NODE, Decisions
+from yurthub.authz.decisions import THE_NODE, DecisionStore
 
 
 async def opened(folder, **settings):
-    await (decisions := Decisions(folder, **settings)).open()
+    await (decisions := DecisionStore(folder, **settings)).open()
     return decisions
 
 

@@ -10,7 +10,7 @@ from kubewire.errors import ConfigError
 from kubewire.pki.authority import Authority
 from tests.yurthub.cli.test_start_up import settings_of
 from yurthub.credentials import node
-from yurthub.credentials.files import Slot
+from yurthub.credentials.files import CertificateFile
 from yurthub.credentials.kubelet import ensure_kubelet_credential
 
 CLUSTER = Authority.create("cluster")
@@ -22,21 +22,21 @@ def issue(days=100):
 
 def test_a_certificate_that_cannot_be_saved_is_used_and_saved_later(tmp_path):
     (tmp_path / "pki").write_text("in the way")
-    slot = Slot(tmp_path / "pki" / "node.pem")
+    slot = CertificateFile(tmp_path / "pki" / "node.pem")
     held = slot.put(*issue(), time.time(), "purpose")
     assert (slot.held, "node.pem cannot be saved" in slot.file.problem) == (held, True)
     (tmp_path / "pki").unlink()
     slot.file.retry()
-    assert (Slot(slot.file.path).held, slot.file.problem) == (held, "")
+    assert (CertificateFile(slot.file.path).held, slot.file.problem) == (held, "")
     assert 39.9 < (held.due - time.time()) / 86400 < 50.1
 
 
 def test_a_certificate_for_another_key_does_not_replace_a_good_one(tmp_path):
-    slot = Slot(tmp_path / "node.pem")
+    slot = CertificateFile(tmp_path / "node.pem")
     held = slot.put(*issue(), time.time(), "purpose")
     with pytest.raises(ConfigError, match="is not the key"):
         slot.put(issue()[0], issue()[1], time.time(), "purpose")
-    assert slot.held == Slot(slot.file.path).held == held
+    assert slot.held == CertificateFile(slot.file.path).held == held
 
 
 def test_kubelets_credential_holds_from_1970_and_is_made_again_only_if_damaged(tmp_path):

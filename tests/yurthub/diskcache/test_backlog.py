@@ -12,12 +12,12 @@ from kubewire.codec.forms import Form
 from kubewire.limits import MIB
 from lab.processes import eventually
 from yurthub.diskcache import backlog
-from yurthub.diskcache.cache_request import Read
+from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import NODE
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.store import Store
-from yurthub.diskcache.watch_recorder import Follower, WatchRecorder
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.store import CacheStore
+from yurthub.diskcache.watch_recorder import RecordedWatch, WatchRecorder
 
 STREAMED = "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
 OBJECTS = 8
@@ -34,12 +34,12 @@ async def initial_events():
 
 
 async def test_stalled_watches_share_one_bound_and_lose_no_event_while_one_that_reads_is_kept(tmp_path):
-    store, api = Store(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
-    parts = WatchRecorder(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None)
+    store, api = CacheStore(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
+    parts = WatchRecorder(store, ObjectStore(store, "a"), SimpleNamespace(largest=64 * MIB), None)
     with contextlib.ExitStack() as stack:
 
         def watch(owner):
-            follower = Follower(parts, Read(owner, api, parse_options(api), ""), Form(Encoding.JSON), None)
+            follower = RecordedWatch(parts, CacheRequest(owner, api, parse_options(api), ""), Form(Encoding.JSON), None)
             return stack.enter_context(follower), follower.tap(initial_events())
 
         stalled = [watch(f"stalled-{number}") for number in range(12)]
@@ -57,8 +57,8 @@ async def test_stalled_watches_share_one_bound_and_lose_no_event_while_one_that_
 
 
 async def test_watches_whose_sockets_still_take_events_share_a_bound_too(tmp_path):
-    store, api = Store(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
-    parts = WatchRecorder(store, Holdings(store, "a"), SimpleNamespace(largest=64 * MIB), None)
+    store, api = CacheStore(tmp_path, Keyring(None, tmp_path)), parse_request("GET", f"/api/v1/configmaps?{STREAMED}")
+    parts = WatchRecorder(store, ObjectStore(store, "a"), SimpleNamespace(largest=64 * MIB), None)
     waiting = []
 
     async def slow_link():
@@ -73,8 +73,8 @@ async def test_watches_whose_sockets_still_take_events_share_a_bound_too(tmp_pat
             pass
 
     with contextlib.ExitStack() as stack:
-        reads = [Read(owner, api, parse_options(api), "") for owner in (NODE, *"abcdefghijkl")]
-        node, *others = [stack.enter_context(Follower(parts, each, Form(Encoding.JSON), None)) for each in reads]
+        reads = [CacheRequest(owner, api, parse_options(api), "") for owner in (NODE, *"abcdefghijkl")]
+        node, *others = [stack.enter_context(RecordedWatch(parts, each, Form(Encoding.JSON), None)) for each in reads]
         for follower in (node, *others):
             parts.tasks.spawn(read(follower))
         await eventually(lambda: len(waiting) == len(reads), "the events to be passed on")

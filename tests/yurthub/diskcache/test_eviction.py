@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from yurthub.diskcache.eviction import for_room, unused
 from yurthub.diskcache.keys import HUB, NODE, Key, Kind, name_term
-from yurthub.diskcache.tables import Collection, Held
+from yurthub.diskcache.tables import Collection, ObjectRow
 
 ROWS = st.lists(st.tuples(st.sampled_from([NODE, HUB, "a pod"]), st.integers(1, 60), st.integers(0, 9), st.booleans()))
 
@@ -34,7 +34,9 @@ def test_what_kubelet_asks_for_only_when_it_starts_is_kept_while_it_could_need_i
     def discovery(owner):
         return Collection(Key(Kind.DOCUMENT, owner, name="/version"))
 
-    csi_node = Collection(Key(Kind.OBJECT, NODE, "storage.k8s.io/v1/csinodes", "", "a"), held={"a": Held(1, "", 1, 1)})
+    csi_node = Collection(
+        Key(Kind.OBJECT, NODE, "storage.k8s.io/v1/csinodes", "", "a"), held={"a": ObjectRow(1, "", 1, 1)}
+    )
     watched, recent = Collection(Key(Kind.LIST, "dns", "/v1/namespaces")), secret("new")
     recent.used = 11
     own_pod = Collection(Key(Kind.OBJECT, "dns", "/v1/pods", "ns", "mounted"))

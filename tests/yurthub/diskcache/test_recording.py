@@ -7,18 +7,18 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.options import parse_options
 from kubewire.api.request_info import parse_request
 from yurthub.diskcache import recording
-from yurthub.diskcache.cache_request import Read
-from yurthub.diskcache.documents import Documents
+from yurthub.diskcache.cache_request import CacheRequest
+from yurthub.diskcache.documents import DocumentCache
 from yurthub.diskcache.encryption import Keyring
-from yurthub.diskcache.object_store import Holdings
-from yurthub.diskcache.store import Store
+from yurthub.diskcache.object_store import ObjectStore
+from yurthub.diskcache.store import CacheStore
 
 
 async def test_a_reply_that_is_crowded_out_drops_its_earlier_copy(tmp_path, monkeypatch):
-    store = Store(tmp_path, Keyring(None, tmp_path))
-    recorder = recording.Recorder(store, holdings := Holdings(store, "a"), Documents(store), 10**6)
+    store = CacheStore(tmp_path, Keyring(None, tmp_path))
+    recorder = recording.ReplyRecorder(store, object_store := ObjectStore(store, "a"), DocumentCache(store), 10**6)
     api = parse_request("GET", "/api/v1/namespaces/ns/configmaps/map")
-    read = Read("a pod", api, parse_options(api), "application/json")
+    read = CacheRequest("a pod", api, parse_options(api), "application/json")
 
     async def passes(version):
         metadata = {"namespace": "ns", "name": "map", "resourceVersion": str(version)}
@@ -33,8 +33,8 @@ async def test_a_reply_that_is_crowded_out_drops_its_earlier_copy(tmp_path, monk
         await recorder.settled()
 
     await passes(1)
-    assert holdings.find(read).collection.version == 1
+    assert object_store.find(read).collection.version == 1
     monkeypatch.setattr(recording, "LARGEST_REPLY", 10)
     await passes(2)
-    assert holdings.find(read) is None
+    assert object_store.find(read) is None
     await recorder.close()

@@ -10,13 +10,13 @@ import pytest
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import NODE, Key, Kind
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.store import CacheStore, StoredObject
 
 KEYS = [Key(Kind.LIST, NODE, f"/v1/{resource}", form="json") for resource in ("pods", "secrets", "configmaps")]
 
 
 async def opened(folder):
-    store = Store(folder / "cache", Keyring(None, folder))
+    store = CacheStore(folder / "cache", Keyring(None, folder))
     await store.open()
     return store
 
@@ -34,7 +34,7 @@ class Model:
     def change(self):
         self.version += 1
         key, version, dice = self.random.choice(KEYS), self.version, self.random.random()
-        items = {name: Item(version, "uid", b"%d" % version) for name in self.random.sample("abcde", 2)}
+        items = {name: StoredObject(version, "uid", b"%d" % version) for name in self.random.sample("abcde", 2)}
         if dice < 0.1:
             self.store.drop(key)
             self.now.pop(key, None)
@@ -92,7 +92,7 @@ async def test_a_crash_leaves_each_collection_as_it_was_at_some_time_since_the_l
 async def test_a_write_that_fails_halfway_through_a_replacement_keeps_the_old_list(tmp_path, monkeypatch):
     store, write_change = await opened(tmp_path), tables._write_change
     for key in KEYS:
-        store.replace(key, b"", 1, {"old": Item(1, "uid", b"old")})
+        store.replace(key, b"", 1, {"old": StoredObject(1, "uid", b"old")})
     await store.save()
     before = await contents(store)
 
@@ -104,7 +104,7 @@ async def test_a_write_that_fails_halfway_through_a_replacement_keeps_the_old_li
     monkeypatch.setattr(tables, "_write_change", fail_at_the_last)
     for key in KEYS:
         store.drop(key)
-        store.replace(key, b"", 2, {"new": Item(2, "uid", b"new")})
+        store.replace(key, b"", 2, {"new": StoredObject(2, "uid", b"new")})
     assert not await store.save()
     await store.disk.close()
     again = await opened(tmp_path)
@@ -118,14 +118,14 @@ async def test_a_write_that_fails_halfway_through_a_replacement_keeps_the_old_li
 )
 async def test_a_damaged_byte_outside_the_bodies_is_noticed_and_the_store_goes_on(tmp_path, written, damaged):
     store = await opened(tmp_path)
-    store.replace(KEYS[0], b"layout", 1, {"prices": Item(1, "the-uid", b"body")})
+    store.replace(KEYS[0], b"layout", 1, {"prices": StoredObject(1, "the-uid", b"body")})
     await store.close()
     raw = store.disk.path.read_bytes()
     assert written in raw
     store.disk.path.write_bytes(raw.replace(written, damaged))
     store = await opened(tmp_path)
     assert await contents(store) == {}
-    store.replace(KEYS[0], b"", 2, {"new": Item(2, "uid", b"new")})
+    store.replace(KEYS[0], b"", 2, {"new": StoredObject(2, "uid", b"new")})
     await store.close()
     store = await opened(tmp_path)
     assert await contents(store) == {KEYS[0]: (2, {"new": b"new"})}
@@ -141,10 +141,10 @@ def test_a_key_that_cannot_be_read_is_not_replaced(tmp_path):
 async def test_kubelets_lease_reaches_the_disk_with_any_other_change_and_never_alone(tmp_path):
     store = await opened(tmp_path)
     lease = Key(Kind.OBJECT, NODE, "coordination.k8s.io/v1/leases", "kube-node-lease", "a", form="json")
-    store.replace(lease, b"", 5, {"kube-node-lease/a": Item(5, "uid", b"renewed")}, due=False)
+    store.replace(lease, b"", 5, {"kube-node-lease/a": StoredObject(5, "uid", b"renewed")}, due=False)
     await store.save()
     assert store.bytes_written == 0
-    store.replace(KEYS[0], b"", 6, {"a": Item(6, "uid", b"pod")})
+    store.replace(KEYS[0], b"", 6, {"a": StoredObject(6, "uid", b"pod")})
     await store.save()
     await store.disk.close()
     after_a_crash = await opened(tmp_path)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from yurthub.diskcache.encryption import Keyring
-from yurthub.diskcache.store import Store
-from yurthub.diskcache.tokens import MOST_FOR_A_POD, Tokens
+from yurthub.diskcache.store import CacheStore
+from yurthub.diskcache.tokens import MOST_FOR_A_POD, TokenOwners
 from yurthub.request.caller import Caller
 
 
@@ -17,7 +17,9 @@ def cloud():
 
 @pytest.fixture
 def tokens(tmp_path, cloud):
-    return Tokens(Store(tmp_path, Keyring(None, tmp_path)), cloud, lambda: {"local"}, lambda uid: uid == "deleted")
+    return TokenOwners(
+        CacheStore(tmp_path, Keyring(None, tmp_path)), cloud, lambda: {"local"}, lambda uid: uid == "deleted"
+    )
 
 
 def issue(tokens, expires, pod=""):

@@ -5,18 +5,18 @@ from types import SimpleNamespace
 from lab.processes import eventually
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import NODE, Key, Kind
-from yurthub.diskcache.store import Item, Store
+from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.writes.handlers import WriteHandlers
 
 NODES, PODS = Key(Kind.OBJECT, NODE, "/v1/nodes", "", "a"), Key(Kind.LIST, NODE, "/v1/pods")
 
 
 async def test_a_write_saves_only_its_own_resource_and_does_not_hang_on_a_disk_that_does(tmp_path, monkeypatch):
-    store = Store(tmp_path, Keyring(None, tmp_path))
+    store = CacheStore(tmp_path, Keyring(None, tmp_path))
     await store.open()
     writes = WriteHandlers(SimpleNamespace(store=store), [])
     for key in (NODES, PODS):
-        store.replace(key, b"", 1, {"a": Item(1, "", b"{}")})
+        store.replace(key, b"", 1, {"a": StoredObject(1, "", b"{}")})
     await writes.save(NODE, NODES.resource)
     assert [store.is_due(key.__eq__) for key in (NODES, PODS)] == [False, True]
 

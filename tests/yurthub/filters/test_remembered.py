@@ -12,9 +12,9 @@ from yurthub.filters import manager
 @pytest.fixture
 def filters(monkeypatch):
     monkeypatch.setattr(manager, "_MOST_REMEMBERED", 3)
-    for name in ("Listings", "Views"):
+    for name in ("ListHistory", "FilteredViews"):
         monkeypatch.setattr(manager, name, MagicMock())
-    return manager.Filtering(MagicMock(), MagicMock(), MagicMock(), MagicMock(), MagicMock(configuration={}))
+    return manager.FilterManager(MagicMock(), MagicMock(), MagicMock(), MagicMock(), MagicMock(configuration={}))
 
 
 def test_a_late_service_is_noticed_after_many_that_never_came(filters):
@@ -22,7 +22,7 @@ def test_a_late_service_is_noticed_after_many_that_never_came(filters):
     for name in ("busy", "gone-1", "gone-2", "busy", "late"):
         filters._altered("kube-proxy", chain, SimpleNamespace(namespace="shop", name=name))
     assert list(filters._presumed) == ["shop/gone-2", "shop/busy", "shop/late"]
-    filters._gatherer.services = {"shop/late"}
+    filters._tracker.services = {"shop/late"}
     filters.refresh()
     assert (filters._presumptions_ended, list(filters._presumed)) == (1, ["shop/gone-2", "shop/busy"])
 

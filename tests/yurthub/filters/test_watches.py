@@ -11,22 +11,22 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import CONFIG_MAPS, PODS, PROTOBUF_TYPES, ResourceType
 from kubewire.codec import protobuf
 from kubewire.codec.encoding import encode_event, encode_list, encode_object
-from kubewire.codec.objects import Shape, item_bytes, make_entry
-from kubewire.runtime.sliced_jobs import Chore
-from kubewire.runtime.tasks import Owner
-from kubewire.watchcache.cache_watcher import Watch
-from kubewire.watchcache.cacher import ServedMirror
+from kubewire.codec.objects import Shape, item_bytes, parse_object
+from kubewire.runtime.sliced_jobs import SlicedJob
+from kubewire.runtime.tasks import TaskOwner
+from kubewire.watchcache.cache_watcher import CacheWatcher
+from kubewire.watchcache.cacher import Cacher
 from tests.support.filters import KEYS, comparable, expected, random_inputs, random_object
 from tests.support.mirrors import query
 from yurthub.config.values import FILTER_NAMES
 from yurthub.diskcache.encryption import Keyring
-from yurthub.diskcache.store import Store
-from yurthub.filters.chain import Chain, Results
-from yurthub.filters.interface import Inputs
-from yurthub.filters.list_history import Listings
+from yurthub.diskcache.store import CacheStore
+from yurthub.filters.chain import FilterChain, ResultCache
+from yurthub.filters.interface import FilterInputs
+from yurthub.filters.list_history import ListHistory
 from yurthub.filters.registry import FILTERS
-from yurthub.filters.response_filter import Sieve
-from yurthub.filters.views import Views
+from yurthub.filters.response_filter import ResponseFilter
+from yurthub.filters.views import FilteredViews
 from yurthub.request.replies import one_chunk
 
 TYPES = PROTOBUF_TYPES | {
@@ -45,7 +45,7 @@ CASES = [
 ]
 
 
-class ByHand(Chore):
+class ByHand(SlicedJob):
     """It goes on only when the test says so."""
 
     async def _finish(self):
@@ -56,7 +56,7 @@ class ByHand(Chore):
 def smallest_pieces(monkeypatch):
     monkeypatch.setattr("kubewire.runtime.sliced_jobs._SLICE_SECONDS", 0)
     monkeypatch.setattr("kubewire.watchcache.cache_watcher._CORRECTIONS_AT_ONCE", 1)
-    monkeypatch.setattr("yurthub.filters.views.Chore", ByHand)
+    monkeypatch.setattr("yurthub.filters.views.SlicedJob", ByHand)
 
 
 def key_of(body):
@@ -68,41 +68,41 @@ class World:
 
     def __init__(self, step, shape, seed, folder):
         self.step, self.shape, self.rng = step, shape, random.Random(seed)
-        self.objects, self.version, self.store = {}, 10, Store(folder, Keyring(None, folder))
+        self.objects, self.version, self.store = {}, 10, CacheStore(folder, Keyring(None, folder))
         (self.inputs, self.services), self.enabled = random_inputs(self.rng), self.rng.random() < 0.7
         self.start()
 
     def entry(self, body):
         as_json = self.shape.encoding is Encoding.JSON
-        return make_entry(
+        return parse_object(
             self.shape, json.dumps(body).encode() if as_json else protobuf.serialize(self.shape.type.kind, body)
         )
 
     def start(self):
-        self.served, self.views, self.results = ServedMirror(), Views(Listings(self.store)), Results()
-        self.served.is_live = lambda: True
+        self.cacher, self.views, self.results = Cacher(), FilteredViews(ListHistory(self.store)), ResultCache()
+        self.cacher.is_live = lambda: True
         self.relist()
-        self.refocus()
+        self.update_view()
         self.settle()
 
     def relist(self):
-        self.served.mirror.replace(self.shape, "one", self.version, map(self.entry, self.objects.values()))
+        self.cacher.mirror.replace(self.shape, "one", self.version, map(self.entry, self.objects.values()))
 
     def work(self):
         """One step of filtering anew. Whether more are left."""
-        return any([each.chore._slice() for each in self.views._of[self.served].values()])  # noqa: C419
+        return any([each.job._slice() for each in self.views._of[self.cacher].values()])  # noqa: C419
 
     def settle(self):
         while self.work():
             pass
 
     def chain(self):
-        return Chain(
+        return FilterChain(
             self.shape.type.resource, (self.step,) if self.enabled else (), self.inputs, self.services, self.results
         )
 
-    def refocus(self):
-        self.views.refocus(self.served, "filtered", self.chain(), proven=True)
+    def update_view(self):
+        self.views.update_view(self.cacher, "filtered", self.chain(), proven=True)
 
     def write(self):
         key, self.version = self.rng.choice(KEYS), self.version + 2  # the odd versions are other resources'
@@ -112,7 +112,7 @@ class World:
         body["metadata"]["resourceVersion"] = str(self.version)
         self.objects |= {} if deleted else {key: body}
         event = ("DELETED" if deleted else "MODIFIED" if earlier else "ADDED", self.entry(body))
-        self.served.mirror.apply(*event)
+        self.cacher.mirror.apply(*event)
         return event
 
     def change_inputs(self):
@@ -134,18 +134,18 @@ class World:
 
 class Informer:
     def __init__(self, world, component):
-        self.world, self.component, self.tasks = world, component, Owner()
+        self.world, self.component, self.tasks = world, component, TaskOwner()
         self.batches = self.waiting = None
         self.unread = []
         self.list()
 
     def view(self):
-        return self.world.views.chooser(self.world.served, self.component)
+        return self.world.views.chooser(self.world.cacher, self.component)
 
     def list(self):
         world = self.world
         world.settle()
-        shown = self.view()().show_all(list(world.served.mirror.snapshot().entries()))
+        shown = self.view()().show_all(list(world.cacher.mirror.snapshot().entries()))
         self.held = {each.key: comparable(json.loads(item_bytes(world.shape, each, Encoding.JSON))) for each in shown}
         assert self.held == world.truth(self.component == "filtered")
         self.version = world.version + world.rng.randrange(2)  # a list in the cloud is ahead of the mirror
@@ -165,7 +165,9 @@ class Informer:
         """False if there is nothing to read."""
         if self.batches is None:
             asked = query(f"watch=1&resourceVersion={self.version}", path=self.world.shape.type.resource.path)
-            self.batches = Watch(self.world.served, self.world.shape, asked, Encoding.JSON, self.view(), self).batches()
+            self.batches = CacheWatcher(
+                self.world.cacher, self.world.shape, asked, Encoding.JSON, self.view(), self
+            ).batches()
         if not self.unread:
             self.waiting = self.waiting or self.tasks.spawn(anext(self.batches))
             for _ in range(8):
@@ -204,7 +206,7 @@ async def test_from_a_mirror_across_new_inputs_unfinished_filtering_reconnects_a
                 world.write()
             elif dice < 0.45:
                 world.change_inputs()
-                world.refocus()
+                world.update_view()
             elif dice < 0.55:
                 await client.disconnect()
             elif dice < 0.58:
@@ -214,7 +216,7 @@ async def test_from_a_mirror_across_new_inputs_unfinished_filtering_reconnects_a
                 world.start()
             elif dice < 0.6:
                 world.relist()
-                world.refocus()
+                world.update_view()
             elif dice < 0.75:
                 world.work()
             else:
@@ -233,9 +235,9 @@ async def test_from_a_mirror_across_new_inputs_unfinished_filtering_reconnects_a
 
 @pytest.mark.parametrize(("step", "shape"), [each for each in CASES if each.values[1].encoding is Encoding.JSON])
 async def test_from_the_cloud_a_sieved_list_and_its_sieved_events_give_the_sieved_state(tmp_path, step, shape):
-    def sieve(text):
+    def response_filter(text):
         asked = query(text, path=shape.type.resource.path)
-        return Sieve(asked.request, world.chain(), lambda _: None, lambda _: None)
+        return ResponseFilter(asked.request, world.chain(), lambda _: None, lambda _: None)
 
     for seed in range(20):
         world = World(step, shape, seed, tmp_path)
@@ -245,13 +247,13 @@ async def test_from_the_cloud_a_sieved_list_and_its_sieved_events_give_the_sieve
         listed = b"".join(encode_list(shape, {"resourceVersion": "1"}, items, Encoding.JSON))
         held = {
             key_of(each): comparable(each)
-            for each in json.loads(await sieve("").whole(one_chunk(listed), Encoding.JSON))["items"]
+            for each in json.loads(await response_filter("").whole(one_chunk(listed), Encoding.JSON))["items"]
         }
         for _ in range(15):
             assert held == world.truth(True), f"seed {seed}"
             event_type, entry = world.write()
             frame = b"".join(encode_event(event_type, encode_object(shape, entry, Encoding.JSON), Encoding.JSON))
-            async for passed in sieve("watch=1").events(one_chunk(frame), Encoding.JSON):
+            async for passed in response_filter("watch=1").events(one_chunk(frame), Encoding.JSON):
                 apply(held, json.loads(passed))
 
 
@@ -260,12 +262,12 @@ async def test_a_result_is_made_once_and_the_mirrors_bytes_stay_as_they_were(tmp
     shared = 0
     for seed in range(60):
         world = World(step, shape, seed, tmp_path)
-        world.views.refocus(world.served, "second", world.chain(), proven=True)
+        world.views.update_view(world.cacher, "second", world.chain(), proven=True)
         world.settle()
         _, entry = world.write()
         raw = entry.raw
         first, second, other = (
-            world.views.chooser(world.served, name)().show(entry) for name in ("filtered", "second", "other")
+            world.views.chooser(world.cacher, name)().show(entry) for name in ("filtered", "second", "other")
         )
         assert (first is second, other is entry, entry.raw is raw) == (True, True, True)
         shared += first is not entry
@@ -286,8 +288,8 @@ async def test_a_change_of_inputs_filters_only_what_it_can_affect_and_a_list_not
     def after(nodes, **services):
         edited.clear()
         world.services = {"n/one": "pool", "n/two": "pool", "n/plain": ""} | {f"n/{k}": v for k, v in services.items()}
-        world.inputs = Inputs("a", "p", frozenset(nodes), {key: it for key, it in world.services.items() if it})
-        world.refocus()
+        world.inputs = FilterInputs("a", "p", frozenset(nodes), {key: it for key, it in world.services.items() if it})
+        world.update_view()
         Informer(world, "filtered")
         return sorted(edited)
 

@@ -13,29 +13,29 @@ from coordinator.gateway.upstream import Delta, Upstream, Upstreams
 from kubewire.api.resources import ENDPOINTS
 from kubewire.client.dial import Channel, Endpoint, Traffic
 from kubewire.mirror import Mirror, fingerprint
-from kubewire.reflector.reflector import Feed, Position
-from kubewire.runtime.tasks import Owner, Signal
+from kubewire.reflector.reflector import Reflector, SourcePosition
+from kubewire.runtime.tasks import Signal, TaskOwner
 from lab.processes import eventually
 from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.client import GatewayConnection
 from poolapi.deltastream.receiver import Receiver
 from tests.support.mirrors import SHAPE, entry, filled
-from yurthub.mirrors.gateway_reader import GatewayRoute
-from yurthub.upstream.meters import Meters
+from yurthub.mirrors.gateway_reader import GatewayReader
+from yurthub.upstream.meters import LinkMeters
 
 OBJECTS = [entry(name, version, padding=300) for version, name in enumerate("abc", 1)]
 
 
 class Ends:
     def __init__(self):
-        self.tasks, self.meters, self.traffic, self.fell_back = Owner(), Meters(), Traffic(), asyncio.Event()
+        self.tasks, self.meters, self.traffic, self.fell_back = TaskOwner(), LinkMeters(), Traffic(), asyncio.Event()
         self.upstream = Upstream(None, ENDPOINTS, True, 2**24)
         self.cloud = self.upstream.mirror
         self.cloud.replace(SHAPE, "one", 10, OBJECTS)
-        self.upstream.feed.set_live(True)
+        self.upstream.reflector.set_live(True)
         self._upstreams = Upstreams(None, 0, 0)
         self._upstreams.running[ENDPOINTS, True] = self.upstream
-        self.route = GatewayRoute(self, ENDPOINTS, self, self.meters, Signal(), self.require)
+        self.route = GatewayReader(self, ENDPOINTS, self, self.meters, Signal(), self.require)
 
     async def require(self, *_):
         pass
@@ -46,11 +46,11 @@ class Ends:
         await asyncio.Future()
 
     async def locate(self, mirror):
-        return Position(SHAPE.type, mirror.epoch or "one", 0)
+        return SourcePosition(SHAPE.type, mirror.epoch or "one", 0)
 
     def accept(self, reader, writer):
-        served = Connection(reader, writer, Peer("node", (), 0), self._upstreams, self, Counter())
-        self.tasks.spawn(served.run()).add_done_callback(lambda _: writer.close())
+        cacher = Connection(reader, writer, Peer("node", (), 0), self._upstreams, self, Counter())
+        self.tasks.spawn(cacher.run()).add_done_callback(lambda _: writer.close())
 
     async def connection(self):
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
@@ -65,14 +65,14 @@ class Ends:
 
         async def rounds():
             while True:
-                await self.route.feed(self.feed, direct)
+                await self.route.feed(self.reflector, direct)
 
-        self.hub, self.feed = mirror, Feed(ENDPOINTS, mirror)
-        self.feed.json_only = True
+        self.hub, self.reflector = mirror, Reflector(ENDPOINTS, mirror)
+        self.reflector.json_only = True
         self.tasks.spawn(rounds())
 
     async def level(self):
-        await eventually(lambda: self.feed.live and self.hub.version == self.cloud.version, "the hub to be level")
+        await eventually(lambda: self.reflector.live and self.hub.version == self.cloud.version, "the hub to be level")
         assert not self.fell_back.is_set()
 
     def change(self, name, kind="MODIFIED", **settings):
@@ -136,7 +136,7 @@ async def test_a_gateway_whose_objects_never_verify_is_left_and_the_mirror_is_un
     await ends.level()
     ends.change("a")
     await eventually(ends.fell_back.is_set, "the hub to go to the apiserver")
-    assert (ends.hub.version, ends.feed.live, ends.route.at_fault) == (10, False, True)
+    assert (ends.hub.version, ends.reflector.live, ends.route.at_fault) == (10, False, True)
 
 
 async def test_a_list_that_does_not_verify_is_not_taken(ends):
@@ -148,7 +148,7 @@ async def test_a_list_that_does_not_verify_is_not_taken(ends):
 
 async def test_a_comparison_sends_only_what_differs_and_drops_what_has_gone(ends):
     ends.follow(filled(5, [OBJECTS[0], entry("b", 1), OBJECTS[2], entry("gone", 4)]))
-    ends.feed.expired_by = ends
+    ends.reflector.expired_by = ends
     await ends.level()
     assert (state(ends.hub), ends.hub.listed_at, ends.hub.epoch) == (state(ends.cloud), 10, "one")
     assert ends.meters.rebuilt.total() == len(OBJECTS[1].raw)
@@ -168,7 +168,7 @@ async def test_other_objects_at_the_same_version_begin_a_new_epoch(ends):
 
 async def test_a_hub_that_is_ahead_by_a_bookmark_resumes_and_never_goes_back(ends):
     ends.follow(filled(12, OBJECTS))
-    await eventually(lambda: ends.feed.live, "the hub to be live")
+    await eventually(lambda: ends.reflector.live, "the hub to be live")
     assert ends.hub.version == 12
     ends.cloud.advance(12)
     ends.change("a")
@@ -179,16 +179,16 @@ async def test_a_hub_that_is_ahead_by_a_bookmark_resumes_and_never_goes_back(end
 async def test_the_hub_is_live_only_while_the_gateway_is(ends):
     ends.follow(filled(10, OBJECTS))
     await ends.level()
-    ends.upstream.feed.set_live(False)
-    await eventually(lambda: not ends.feed.live, "the hub to be told")
+    ends.upstream.reflector.set_live(False)
+    await eventually(lambda: not ends.reflector.live, "the hub to be told")
     assert ends.route.in_use, "renewing a watch is no reason to leave"
-    ends.upstream.feed.set_live(True)
+    ends.upstream.reflector.set_live(True)
     await ends.level()
 
 
 async def test_a_hub_that_gives_no_credit_is_sent_no_more_and_holds_back_no_other(ends):
     reader, writer = await asyncio.open_connection("127.0.0.1", ends.port)
-    held = protocol.Held(SHAPE.type, SHAPE.encoding, 10, fingerprint(OBJECTS))
+    held = protocol.HeldState(SHAPE.type, SHAPE.encoding, 10, fingerprint(OBJECTS))
     asked = (protocol.Hello(60), protocol.Subscribe(1, str(ENDPOINTS), "", True, held))
     with contextlib.closing(writer):
         writer.write(protocol.PREFACE + b"".join(map(protocol.encode, asked)))
@@ -226,9 +226,9 @@ async def test_a_connection_reads_a_resource_once(ends):
 
 
 async def test_a_cancelled_subscription_can_be_replaced_at_once(ends):
-    connection, feed = await ends.connection(), Feed(ENDPOINTS, Mirror())
-    feed.json_only = True
+    connection, reflector = await ends.connection(), Reflector(ENDPOINTS, Mirror())
+    reflector.json_only = True
     for _ in range(3):
-        with contextlib.closing(Receiver(feed, Position(SHAPE.type, "one", 0))) as receiver:
+        with contextlib.closing(Receiver(reflector, SourcePosition(SHAPE.type, "one", 0))) as receiver:
             await receiver.open(connection)
     assert connection.failure is None

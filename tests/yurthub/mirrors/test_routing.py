@@ -6,7 +6,7 @@ from kubewire.api.request_info import parse_request
 from kubewire.api.resources import Resource
 from kubewire.mirror import Mirror
 from tests.support.mirrors import filled, query
-from yurthub.mirrors.routing import MirrorState, Way, is_pool_scope_read, route, serves_offline, wants_mirror
+from yurthub.mirrors.routing import MirrorState, Routing, is_pool_scope_read, route, serves_offline, wants_mirror
 
 LIVE = MirrorState(filled(10), proven=True, watching=True)
 TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io"
@@ -21,18 +21,18 @@ def restored():
 @pytest.mark.parametrize(
     ("text", "changes", "way"),
     [
-        ("", {}, Way.PROOF),
-        ("watch=1", {}, Way.PROOF),
-        ("watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan", {}, Way.PROOF),
-        ("", {"watching": False}, Way.LAGGING),
-        ("resourceVersion=0", {"watching": False}, Way.MIRROR),
-        ("resourceVersion=0", {"mirror": restored()}, Way.CLOUD),
-        ("resourceVersion=9", {}, Way.MIRROR),
-        ("resourceVersion=9&limit=5", {}, Way.CLOUD),
-        ("resourceVersion=11", {}, Way.LAGGING),
-        ("resourceVersion=11&watch=1", {"watching": False}, Way.MIRROR),
-        ("resourceVersion=0", {"proven": False, "starting": True}, Way.FILLING),
-        ("resourceVersion=0", {"proven": False}, Way.CLOUD),
+        ("", {}, Routing.PROOF),
+        ("watch=1", {}, Routing.PROOF),
+        ("watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan", {}, Routing.PROOF),
+        ("", {"watching": False}, Routing.LAGGING),
+        ("resourceVersion=0", {"watching": False}, Routing.MIRROR),
+        ("resourceVersion=0", {"mirror": restored()}, Routing.CLOUD),
+        ("resourceVersion=9", {}, Routing.MIRROR),
+        ("resourceVersion=9&limit=5", {}, Routing.CLOUD),
+        ("resourceVersion=11", {}, Routing.LAGGING),
+        ("resourceVersion=11&watch=1", {"watching": False}, Routing.MIRROR),
+        ("resourceVersion=0", {"proven": False, "starting": True}, Routing.FILLING),
+        ("resourceVersion=0", {"proven": False}, Routing.CLOUD),
     ],
 )
 def test_the_way_of_a_read(text, changes, way):

@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 
 from kubewire.mirror import Mirror
-from poolapi.protocol import FeedState, Head
+from poolapi.protocol import FeedState, ResourceHead
 from tests.support.mirrors import SHAPE, filled
-from yurthub.mirrors.source_choice import Origin, SourceChooser
+from yurthub.mirrors.source_choice import SourceChooser, SourceKind
 from yurthub.pool.facts import Contact, PoolFacts
 
-CLOUD, COORDINATOR = Origin.CLOUD, Origin.COORDINATOR
-FED = PoolFacts(Contact.MADE, feed=FeedState.LIVE, head=Head("g", SHAPE, "one", floor=5, version=20))
+CLOUD, COORDINATOR = SourceKind.CLOUD, SourceKind.COORDINATOR
+FED = PoolFacts(Contact.MADE, feed=FeedState.LIVE, head=ResourceHead("g", SHAPE, "one", floor=5, version=20))
 UNLED = replace(FED, feed=FeedState.UNLED)
 STARTING = replace(FED, feed=FeedState.STARTING, head=None)
 

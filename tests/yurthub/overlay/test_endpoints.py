@@ -6,8 +6,8 @@ import pytest
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, PROTOBUF_TYPES
 from kubewire.codec import protobuf
-from kubewire.codec.objects import Shape, item_bytes, make_entry
-from yurthub.overlay.endpoints import LiveNode, LivePod, Overlays, Picture, overlaid
+from kubewire.codec.objects import Shape, item_bytes, parse_object
+from yurthub.overlay.endpoints import LiveNode, LivePod, OverlayCache, SitePods, overlaid
 
 METADATA = {"name": "web", "namespace": "ns", "resourceVersion": "7"}
 
@@ -19,10 +19,10 @@ def show(request):
         kind = PROTOBUF_TYPES[resource].kind
         shape, whole = Shape(PROTOBUF_TYPES[resource], request.param, f"{kind}List"), {"metadata": METADATA} | body
         as_json = request.param is Encoding.JSON
-        entry = make_entry(shape, json.dumps(whole).encode() if as_json else protobuf.serialize(kind, whole))
-        picture = Picture({uid: LivePod("ns", *each) for uid, each in pods.items()}, nodes)
-        result = overlaid(shape, entry, picture, publishes_unready)
-        assert result is entry or picture.concerns(entry)
+        entry = parse_object(shape, json.dumps(whole).encode() if as_json else protobuf.serialize(kind, whole))
+        site_pods = SitePods({uid: LivePod("ns", *each) for uid, each in pods.items()}, nodes)
+        result = overlaid(shape, entry, site_pods, publishes_unready)
+        assert result is entry or site_pods.concerns(entry)
         return None if result is entry else json.loads(item_bytes(shape, result, Encoding.JSON))
 
     return shown
@@ -107,10 +107,10 @@ def test_a_silent_nodes_pods_are_unready_whether_or_not_they_were_heard_of(show)
 
 @pytest.mark.parametrize("seed", range(20))
 def test_what_is_remembered_of_an_entry_never_hides_a_change(seed):
-    chance, overlays = random.Random(seed), Overlays()
+    chance, overlays = random.Random(seed), OverlayCache()
     shape = Shape(PROTOBUF_TYPES[ENDPOINT_SLICES], Encoding.JSON, "EndpointSliceList")
     listed = [on(node, endpoint(f"uid-{node}", f"10.0.0.{number}")) for number, node in enumerate("abc")]
-    entry = make_entry(shape, json.dumps({"metadata": METADATA, "endpoints": listed}).encode())
+    entry = parse_object(shape, json.dumps({"metadata": METADATA, "endpoints": listed}).encode())
 
     def pods(node):
         return {f"uid-{node}": LivePod("ns", chance.choice([(), ("10.0.0.1",)]), chance.random() < 0.5)}
@@ -124,5 +124,5 @@ def test_what_is_remembered_of_an_entry_never_hides_a_change(seed):
                 publishes_unready = not publishes_unready
             case node:
                 nodes = nodes | {node: LiveNode(pods(node), chance.random() < 0.3)}
-        given = (shape, entry, Picture(own, nodes), publishes_unready)
+        given = (shape, entry, SitePods(own, nodes), publishes_unready)
         assert overlays.show(*given).raw == overlaid(*given).raw

@@ -6,17 +6,17 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 
-from poolapi.pod_reports import News, PodState, Statement
+from poolapi.pod_reports import PodReport, PodReportUpdate, PodState
 from yurthub.overlay.endpoints import LivePod
 from yurthub.overlay.neighbours import GRACE_SECONDS, Neighbours
 from yurthub.overlay.overlay import Overlay
-from yurthub.overlay.policy import LONGEST_HOLD, Precedence
+from yurthub.overlay.policy import LONGEST_HOLD, OverlayPolicy
 from yurthub.overlay.statuses import Status, live_pod
 
-SAID = Statement((PodState("uid", "ns", "web", ("10.0.0.1",), True),), cut_off=True)
-PRESENT = News("", ("a", "b"), ("a", "b"), {"b": SAID})
-UNSTATED = News("", ("a", "b"), ("a",), {})
-GONE = News("", ("a",), ("a",), {})
+SAID = PodReport((PodState("uid", "ns", "web", ("10.0.0.1",), True),), cut_off=True)
+PRESENT = PodReportUpdate("", ("a", "b"), ("a", "b"), {"b": SAID})
+UNSTATED = PodReportUpdate("", ("a", "b"), ("a",), {})
+GONE = PodReportUpdate("", ("a",), ("a",), {})
 
 
 def heard(*timeline, known=(), silent=()):
@@ -89,33 +89,33 @@ def test_a_pod_that_the_cloud_never_agrees_on_does_not_keep_its_node_cut_off(mon
         site.state.assert_called_with(cut_off=cut_off)
 
 
-def follows(precedence, at, *, online=True, caught_up=True, agrees=True, cut_off=()):
-    precedence.note_link(at, offline=not online, online=online, caught_up=caught_up)
-    precedence.review(at, ["b"], cut_off, lambda _: agrees)
-    return "b" in precedence.followed
+def follows(policy, at, *, online=True, caught_up=True, agrees=True, cut_off=()):
+    policy.note_link(at, offline=not online, online=online, caught_up=caught_up)
+    policy.review(at, ["b"], cut_off, lambda _: agrees)
+    return "b" in policy.followed
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_the_sites_word_holds_through_an_outage_and_its_wake_and_always_ends(seed):
-    chance, precedence, at = random.Random(seed), Precedence(), 0
-    assert not follows(precedence, at, agrees=False)
+    chance, policy, at = random.Random(seed), OverlayPolicy(), 0
+    assert not follows(policy, at, agrees=False)
     for _ in range(chance.randint(1, 4)):
         outage, listing = chance.randint(1, 300), chance.randint(0, 200)
         for step in range(outage + listing + int(min(outage, LONGEST_HOLD)) - 1):
             at += 1
             state = {"online": step >= outage, "caught_up": step >= outage + listing}
-            assert follows(precedence, at, **state, agrees=chance.random() < 0.5)
-    wake = [follows(precedence, at + step, agrees=False) for step in range(1, int(2 * LONGEST_HOLD) + 2)]
+            assert follows(policy, at, **state, agrees=chance.random() < 0.5)
+    wake = [follows(policy, at + step, agrees=False) for step in range(1, int(2 * LONGEST_HOLD) + 2)]
     assert all(wake[: int(LONGEST_HOLD) - 2])
     assert not wake[-1]
 
 
 def test_a_node_that_is_cut_off_is_followed_until_this_hubs_own_mirror_agrees():
-    precedence = Precedence()
-    assert follows(precedence, 0, cut_off=["b"])
-    assert follows(precedence, 1, agrees=False)
-    assert not follows(precedence, 2)
-    assert not follows(precedence, 3, agrees=False)
+    policy = OverlayPolicy()
+    assert follows(policy, 0, cut_off=["b"])
+    assert follows(policy, 1, agrees=False)
+    assert not follows(policy, 2)
+    assert not follows(policy, 3, agrees=False)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tests.support.needs import need_real_node
 
 SCRIPT = """
 import socket, sys
-from yurthub.interface import ensure_address, is_local
+from yurthub.proxy.dummy_interface import ensure_address, is_local
 print(is_local(sys.argv[1]))
 ensure_address("hub-dummy0", sys.argv[1])
 ensure_address("hub-dummy0", sys.argv[1])

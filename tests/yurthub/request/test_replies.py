@@ -11,13 +11,13 @@ from kubewire.errors import LinkError, unavailable
 from kubewire.server.listener import listen
 from lab.processes import free_port
 from tests.support.raw_http import connection, head, read_head
-from yurthub.request.replies import Answer, deliver
+from yurthub.request.replies import PendingReply, deliver
 
 
 @contextlib.asynccontextmanager
 async def client_of(chunks, size, status=200):
     async def handle(request):
-        answer = Answer(status, CIMultiDict({"Content-Length": str(size)}), chunks())
+        answer = PendingReply(status, CIMultiDict({"Content-Length": str(size)}), chunks())
         return await deliver(request, answer, None, None)
 
     async with listen(handle, "127.0.0.1", port := free_port(), flag="--port"), connection(port) as streams:

@@ -13,7 +13,7 @@ from yurthub.cli.doctor.findings import CannotTell, Finding, Findings, fault, ok
 from yurthub.cli.doctor.node import Node
 from yurthub.cli.doctor.ways import Step
 from yurthub.cli.install.calls import Server
-from yurthub.credentials.files import Slot
+from yurthub.credentials.files import CertificateFile
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _SEE_REQUESTS = "The hub renews it when the cloud answers: look for its request in `kubectl get csr`."
@@ -44,7 +44,7 @@ def certificates(node: Node) -> Findings:
         ("the pool certificate", "pool/current.pem", settings.enable_coordinator and not settings.coordinator_pki_dir),
     )
     for what, file, in_use in issued:
-        if in_use and (other := Slot(settings.root_dir / "pki" / file).held):
+        if in_use and (other := CertificateFile(settings.root_dir / "pki" / file).held):
             yield _judged(what, other.leaf, node.now, _SEE_REQUESTS)
     if settings.coordinator_pki_dir:
         leaf = Pem.read(settings.coordinator_pki_dir / "tls.crt").certificates()[0]

@@ -12,7 +12,7 @@ from kubewire.runtime import flags
 from kubewire.runtime.logs import configure_logs
 from kubewire.runtime.program import printable
 from yurthub.cli.doctor import access, bundle, link, machine, readiness
-from yurthub.cli.doctor.findings import CannotTell, Finding, Findings, Verdict, fault
+from yurthub.cli.doctor.findings import CannotTell, Finding, Findings, Severity, fault
 from yurthub.cli.doctor.node import Node
 from yurthub.cli.install import credentials, layout
 from yurthub.cli.install.configuration import SettingsParser, Written, settings_from
@@ -68,7 +68,7 @@ def examine(node: Node, names: Iterable[str]) -> Iterable[tuple[str, Finding]]:
         try:
             yield from ((name, finding) for finding in _ALL[name](node))
         except CannotTell as reason:
-            yield name, Finding(Verdict.SKIPPED, str(reason))
+            yield name, Finding(Severity.SKIPPED, str(reason))
         except (ConfigError, OSError) as error:
             yield name, fault(explain(error), "Correct that, or run this as root.")
 
@@ -104,7 +104,7 @@ def run(arguments: Sequence[str]) -> int:
         found.append({"check": name, "verdict": finding.verdict.value, "message": finding.message, "fix": finding.fix})
         if parsed.output == "text":
             _print(name, finding)
-    faults = sum(each["verdict"] == Verdict.FAULT.value for each in found)
+    faults = sum(each["verdict"] == Severity.FAULT.value for each in found)
     summary = f"\n{faults or 'No'} fault{'s' * (faults != 1)} found."
     print(json.dumps({"findings": found}, indent=2) if parsed.output == "json" else summary)
     if parsed.bundle:

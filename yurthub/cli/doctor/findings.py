@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 
-class Verdict(enum.Enum):
+class Severity(enum.Enum):
     OK = "ok"
     SKIPPED = "skipped"
     WARNING = "warning"
@@ -16,7 +16,7 @@ class Verdict(enum.Enum):
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Verdict
+    verdict: Severity
     message: str
     fix: str = ""
 
@@ -29,12 +29,12 @@ class CannotTell(Exception):  # noqa: N818
 
 
 def ok(message: str) -> Finding:
-    return Finding(Verdict.OK, message)
+    return Finding(Severity.OK, message)
 
 
 def warning(message: str, fix: str) -> Finding:
-    return Finding(Verdict.WARNING, message, fix)
+    return Finding(Severity.WARNING, message, fix)
 
 
 def fault(message: str, fix: str) -> Finding:
-    return Finding(Verdict.FAULT, message, fix)
+    return Finding(Severity.FAULT, message, fix)

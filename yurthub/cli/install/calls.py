@@ -13,7 +13,7 @@ from kubewire.client.dial import Endpoint
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Request, Response, make_headers
 from kubewire.client.proxies import proxy_from_environment
-from kubewire.client.session import Patience, Route, Session
+from kubewire.client.session import Route, Session, Timeouts
 from kubewire.codec.objects import decode_json
 from kubewire.errors import LinkError
 from kubewire.pki.tls import client_context
@@ -41,14 +41,14 @@ class Server:
 
     def date(self) -> str:
         """The Date header, which even a refusal has. Raises one of PEER_ERRORS."""
-        return asyncio.run(self._exchange("/version", None, must_succeed=False))[0].header("date")
+        return asyncio.run(self._context("/version", None, must_succeed=False))[0].header("date")
 
     def call(self, path: str, post: object = None) -> dict[str, Any]:
         """Raises one of PEER_ERRORS."""
-        found: dict[str, Any] = decode_json(asyncio.run(self._exchange(path, post, must_succeed=True))[1], dict)
+        found: dict[str, Any] = decode_json(asyncio.run(self._context(path, post, must_succeed=True))[1], dict)
         return found
 
-    async def _exchange(self, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
+    async def _context(self, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
         own = self.kubeconfig
         headers = {"accept": "application/json", "user-agent": f"yurthub/{release()}"}
         headers |= {"authorization": f"Bearer {own.token}"} if own.token else {}
@@ -56,7 +56,7 @@ class Server:
         body = msgspec.json.encode(post) if post else b""
         request = Request("POST" if post else "GET", path, make_headers(headers), body)
         route = Route([self.endpoint], lambda: client_context(own.authority, own.key_pair, verify=own.verify))
-        session = Session(route, Patience())
+        session = Session(route, Timeouts())
         try:
             async with asyncio.timeout(_SECONDS):
                 with await (session.open if must_succeed else session.send)(request) as reply:

@@ -20,7 +20,7 @@ from yurthub.cli.install.configuration import Written
 from yurthub.cli.install.files import File, Files
 from yurthub.cli.install.kubelet import Kubelet, cluster_in, flag_value
 from yurthub.config import KUBELET_MODE
-from yurthub.credentials.files import Held, Slot
+from yurthub.credentials.files import CertificateFile, HeldCertificate
 
 _TOKENS = ("join-token", "join-token-file")
 _HUBS_CERTIFICATE = layout.STATE / "pki" / "node.pem"
@@ -39,7 +39,7 @@ def node_name(kubelet: Kubelet) -> str:
         pair = load_kubeconfig(_own_kubeconfig(kubelet), need_server=False, may_have_expired=True).key_pair
     except ConfigError:
         pair = None
-    if pair and (name := common_name(Held.of(pair).leaf.subject)).startswith(NODE_PREFIX):
+    if pair and (name := common_name(HeldCertificate.of(pair).leaf.subject)).startswith(NODE_PREFIX):
         return name.removeprefix(NODE_PREFIX)
     return (flag_value(kubelet.arguments, "--hostname-override") or socket.gethostname()).strip().lower()
 
@@ -63,8 +63,8 @@ def settings_from(kubelet: Kubelet, written: Written) -> Written:
 def for_kubelets_return(kubelet: Kubelet) -> tuple[Kubeconfig, Files]:
     """Its own credential. If that ran out behind the hub, the hub's, with the files that give it to kubelet."""
     own = load_kubeconfig(_own_kubeconfig(kubelet), may_have_expired=True)
-    pair, hubs = own.key_pair, Slot(_HUBS_CERTIFICATE).held
-    if not pair or Held.of(pair).expires > time.time() + _TOO_SHORT_SECONDS:
+    pair, hubs = own.key_pair, CertificateFile(_HUBS_CERTIFICATE).held
+    if not pair or HeldCertificate.of(pair).expires > time.time() + _TOO_SHORT_SECONDS:
         return own, {}
     # Where kubelet renews its certificate, it keeps both halves in one dated file, behind a link.
     current = Path(pair.certificate.origin)

@@ -10,12 +10,12 @@ from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.client.messages import Response
 from kubewire.errors import WireError
-from kubewire.runtime.tasks import Owner
+from kubewire.runtime.tasks import TaskOwner
 from kubewire.server.listener import Body
-from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import Key, Kind
-from yurthub.request.context import Exchange
-from yurthub.request.replies import Answer
+from yurthub.request.context import RequestContext
+from yurthub.request.replies import PendingReply
 
 _DISK_SECONDS = 2.0
 
@@ -29,18 +29,18 @@ class WriteHandler:
     To add one, subclass this and put it in the list in `daemon.py`.
     """
 
-    def notice(self, exchange: Exchange) -> None:
+    def notice(self, context: RequestContext) -> None:
         """Told of each request as it arrives, reads too."""
 
-    def reads_body(self, exchange: Exchange) -> bool:
+    def reads_body(self, context: RequestContext) -> bool:
         """Whether the request's body must be read into `exchange.body` before it is sent."""
         return False
 
-    async def record(self, exchange: Exchange, status: int) -> TakeBody | None:
+    async def record(self, context: RequestContext, status: int) -> TakeBody | None:
         """The cloud has answered with that status. Returns what wants the reply's body, if anything does."""
         return None
 
-    async def replay(self, exchange: Exchange) -> Answer | None:
+    async def replay(self, context: RequestContext) -> PendingReply | None:
         """The cloud cannot be reached. Returns the answer to give in its place; with None the write gets a 503."""
         return None
 
@@ -48,22 +48,22 @@ class WriteHandler:
 class WriteHandlers:
     """Asks each handler in turn, and has what they record on disk before the client learns that its write was made."""
 
-    def __init__(self, cache: Cache, handlers: Sequence[WriteHandler]) -> None:
+    def __init__(self, cache: DiskCache, handlers: Sequence[WriteHandler]) -> None:
         self._cache, self._handlers = cache, handlers
-        self._tasks = Owner()
+        self._tasks = TaskOwner()
         self._overdue: asyncio.Task[bool] | None = None
 
-    async def notice(self, exchange: Exchange) -> None:
+    async def notice(self, context: RequestContext) -> None:
         """For each request as it arrives. Raises ApiError for a body that is wanted and too large."""
-        self._cache.notice(exchange)
+        self._cache.notice(context)
         for handler in self._handlers:
-            handler.notice(exchange)
-        if not exchange.api.reads and any(handler.reads_body(exchange) for handler in self._handlers):
-            exchange.body = await Body(exchange.request, limits.REQUEST_BODY).whole()
+            handler.notice(context)
+        if not context.info.reads and any(handler.reads_body(context) for handler in self._handlers):
+            context.body = await Body(context.request, limits.REQUEST_BODY).whole()
 
-    async def recording(self, exchange: Exchange, reply: Response) -> Callable[[bytes], Awaitable[None]] | None:
+    async def recording(self, context: RequestContext, reply: Response) -> Callable[[bytes], Awaitable[None]] | None:
         """What to give the reply's whole body to. None if no handler wants it."""
-        takers = [take for handler in self._handlers if (take := await handler.record(exchange, reply.status))]
+        takers = [take for handler in self._handlers if (take := await handler.record(context, reply.status))]
         if not (takers and (encoding := Encoding.of(reply.header("content-type")))):
             return None
 
@@ -71,17 +71,17 @@ class WriteHandlers:
             for take in takers if body else ():
                 with contextlib.suppress(WireError):
                     await take(body, encoding)
-            if owner := self._cache.tokens.owner(exchange.caller):
-                if exchange.caller.authorization or exchange.api.subresource == "token":
+            if owner := self._cache.tokens.owner(context.caller):
+                if context.caller.authorization or context.info.subresource == "token":
                     self._cache.tokens.keep()
-                await self.save(owner, str(exchange.api.resource))
+                await self.save(owner, str(context.info.resource))
 
         return record
 
-    async def replay(self, exchange: Exchange) -> Answer | None:
+    async def replay(self, context: RequestContext) -> PendingReply | None:
         await self._cache.settled()
         for handler in self._handlers:
-            if answer := await handler.replay(exchange):
+            if answer := await handler.replay(context):
                 return answer
         return None
 

@@ -13,7 +13,7 @@ import msgspec
 
 from kubewire.api.negotiation import Encoding
 from kubewire.api.options import ReadOptions
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import PODS
 from kubewire.codec import forms
 from kubewire.codec.decoding import decode_item, decode_object, object_stamp, open_envelope
@@ -21,11 +21,11 @@ from kubewire.codec.forms import Form
 from kubewire.codec.objects import decode_json
 from kubewire.errors import WireError
 from kubewire.runtime.tasks import Pacer
-from yurthub.diskcache.cache import Cache
-from yurthub.diskcache.cache_request import OBJECT_SUBRESOURCES, Read
-from yurthub.diskcache.store import Item
+from yurthub.diskcache.cache import DiskCache
+from yurthub.diskcache.cache_request import OBJECT_SUBRESOURCES, CacheRequest
+from yurthub.diskcache.store import StoredObject
 from yurthub.diskcache.writes.handlers import TakeBody, WriteHandler
-from yurthub.request.context import Exchange
+from yurthub.request.context import RequestContext
 
 
 class _DeleteOptions(msgspec.Struct, rename="camel"):
@@ -43,10 +43,10 @@ class _Object(msgspec.Struct):
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
 
 
-def is_dry_run(api: ApiRequest, body: bytes | None, content_type: str) -> bool:
+def is_dry_run(info: RequestInfo, body: bytes | None, content_type: str) -> bool:
     """A delete that has a body takes its options from there alone."""
-    if api.method != "DELETE" or not body:
-        return bool(api.query.get("dryRun"))
+    if info.method != "DELETE" or not body:
+        return bool(info.query.get("dryRun"))
     with contextlib.suppress(WireError):
         if encoding := Encoding.of(content_type or Encoding.JSON.value):
             return bool(decode_object(body, encoding, "DeleteOptions", _DeleteOptions).dry_run)
@@ -64,74 +64,74 @@ def _is_gone(item: bytes, form: Form, *, deleted: bool) -> bool:
 class ObjectWrites(WriteHandler):
     """Records the objects that creates, updates, patches and deletes return. Offline they are all refused."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache, self._holdings, self._documents, self._mirrors = (
+    def __init__(self, cache: DiskCache) -> None:
+        self._cache, self._object_store, self._documents, self._mirrors = (
             cache,
-            cache.holdings,
+            cache.object_store,
             cache.documents,
             cache.mirrors,
         )
 
-    def reads_body(self, exchange: Exchange) -> bool:
+    def reads_body(self, context: RequestContext) -> bool:
         """A delete's body can make it a dry run."""
-        api = exchange.api
-        return api.method == "DELETE" and api.resource is not None and not api.subresource
+        info = context.info
+        return info.method == "DELETE" and info.resource is not None and not info.subresource
 
-    async def record(self, exchange: Exchange, status: int) -> TakeBody | None:
-        if status >= 300 or not (written := await self._written(exchange)):
+    async def record(self, context: RequestContext, status: int) -> TakeBody | None:
+        if status >= 300 or not (written := await self._written(context)):
             return None
         await self._cache.settled()
-        return partial(self._take_deletions if exchange.api.verb == "deletecollection" else self._take, written)
+        return partial(self._take_deletions if context.info.verb == "deletecollection" else self._take, written)
 
-    async def _written(self, exchange: Exchange) -> Read | None:
+    async def _written(self, context: RequestContext) -> CacheRequest | None:
         """None unless the write can change an answer that is kept for its caller."""
-        cache, api, resource = self._cache, exchange.api, exchange.api.resource
-        if resource is None or cache.excludes(resource) or api.subresource not in (*OBJECT_SUBRESOURCES, "scale"):
+        cache, info, resource = self._cache, context.info, context.info.resource
+        if resource is None or cache.excludes(resource) or info.subresource not in (*OBJECT_SUBRESOURCES, "scale"):
             return None
-        if is_dry_run(api, exchange.body, exchange.request.headers.get("Content-Type", "")):
+        if is_dry_run(info, context.body, context.request.headers.get("Content-Type", "")):
             return None
-        owner = cache.tokens.owner(exchange.caller)
-        if not (resource in self._mirrors or self._holdings.has_any(owner or "", str(resource))):
+        owner = cache.tokens.owner(context.caller)
+        if not (resource in self._mirrors or self._object_store.has_any(owner or "", str(resource))):
             return None
-        owner = owner or await cache.tokens.confirm(exchange.caller)
-        return cache.read_of(owner, exchange, ReadOptions()) if owner else None
+        owner = owner or await cache.tokens.confirm(context.caller)
+        return cache.read_of(owner, context, ReadOptions()) if owner else None
 
-    async def _take(self, write: Read, body: bytes, encoding: Encoding) -> None:
+    async def _take(self, write: CacheRequest, body: bytes, encoding: Encoding) -> None:
         """Raises WireError."""
-        api = write.api
-        if api.subresource == "scale":
-            self._holdings.outdate(write.of_object(api.name), object_stamp(body, encoding).version, None, None)
+        info = write.info
+        if info.subresource == "scale":
+            self._object_store.outdate(write.of_object(info.name), object_stamp(body, encoding).version, None, None)
             if self._documents.subresources_of(write):
-                self._documents.take(replace(write, api=replace(api, query={})), encoding.value, body)
+                self._documents.take(replace(write, info=replace(info, query={})), encoding.value, body)
             return
         kind = open_envelope(body).kind if encoding is Encoding.PROTOBUF else decode_json(body, _Object).kind
         if kind == "Status":
-            if api.verb == "delete":
-                self._deleted(write.of_object(api.name), _deleted_uid(body, encoding), 0)
+            if info.verb == "delete":
+                self._deleted(write.of_object(info.name), _deleted_uid(body, encoding), 0)
             return
-        contents = forms.split_object(body, encoding, api)
+        contents = forms.split_object(body, encoding, info)
         if len(contents.items) != 1:
             raise WireError("it is not one object")
         form, found = contents.form, forms.describe(contents.form, contents.items[0])
         read = write.of_object(found.entry.name, found.entry.namespace)
-        if form.is_table and api.verb == "delete":
+        if form.is_table and info.verb == "delete":
             # A row does not say whether the object has gone.
-            self._holdings.forget_object(read)
-            self._holdings.outdate(read, found.entry.version, None, found.entry.labels)
-        elif not form.is_table and _is_gone(found.entry.raw, form, deleted=api.verb == "delete"):
+            self._object_store.forget_object(read)
+            self._object_store.outdate(read, found.entry.version, None, found.entry.labels)
+        elif not form.is_table and _is_gone(found.entry.raw, form, deleted=info.verb == "delete"):
             self._deleted(read, found.uid, found.entry.version)
         elif self._is_read(read):
             self._documents.forget_404(read)
-            item = Item(found.entry.version, found.uid, found.entry.raw)
-            if not self._holdings.only_renews(read, form, item):  # or each renewal would be a write to the disk
-                self._holdings.outdate(read, item.version, form, found.entry.labels)
-            self._holdings.take_object(read, form, contents.layout, item, written=True)
+            item = StoredObject(found.entry.version, found.uid, found.entry.raw)
+            if not self._object_store.only_renews(read, form, item):  # or each renewal would be a write to the disk
+                self._object_store.outdate(read, item.version, form, found.entry.labels)
+            self._object_store.take_object(read, form, contents.layout, item, written=True)
 
-    async def _take_deletions(self, write: Read, body: bytes, encoding: Encoding) -> None:
+    async def _take_deletions(self, write: CacheRequest, body: bytes, encoding: Encoding) -> None:
         """The reply to a deletecollection lists the objects as they were before it."""
-        contents, pacer = forms.split_list(body, encoding, write.api), Pacer()
+        contents, pacer = forms.split_list(body, encoding, write.info), Pacer()
         # These stay for a while after a delete, and the reply does not show that.
-        if contents.form.is_table or write.api.resource == PODS:
+        if contents.form.is_table or write.info.resource == PODS:
             return
         for item in contents.items:
             if _is_gone(item, contents.form, deleted=True):
@@ -139,16 +139,16 @@ class ObjectWrites(WriteHandler):
                 self._deleted(write.of_object(found.entry.name, found.entry.namespace), found.uid, found.entry.version)
             await pacer.breathe()
 
-    def _is_read(self, read: Read) -> bool:
-        assert read.api.resource
-        mirrored = read.api.resource in self._mirrors
-        return mirrored or self._holdings.is_read(read) or bool(self._documents.subresources_of(read))
+    def _is_read(self, read: CacheRequest) -> bool:
+        assert read.info.resource
+        mirrored = read.info.resource in self._mirrors
+        return mirrored or self._object_store.is_read(read) or bool(self._documents.subresources_of(read))
 
-    def _deleted(self, read: Read, uid: str, version: int) -> None:
-        assert read.api.resource
+    def _deleted(self, read: CacheRequest, uid: str, version: int) -> None:
+        assert read.info.resource
         if self._is_read(read):
-            version = max(version, self._mirrors.version_of(read.api.resource, read.object_name))
-            self._holdings.take_deletion(read, uid, version)
+            version = max(version, self._mirrors.version_of(read.info.resource, read.object_name))
+            self._object_store.take_deletion(read, uid, version)
 
 
 class _Details(msgspec.Struct):

@@ -14,9 +14,9 @@ import structlog
 
 from kubewire.errors import PEER_ERRORS, ApiError, describe
 from kubewire.reflector.metadata import METADATA_OF_ONE
-from kubewire.runtime.clock import when
+from kubewire.runtime.clock import rfc3339
 from yurthub.diskcache.keys import Key
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -25,7 +25,7 @@ ANNOTATION = "yurthub.io/tokens-due"
 _ANSWER_SECONDS, _PAUSE_SECONDS, _AT_ONCE = 20.0, 5.0, 8
 
 
-class Replayed(NamedTuple):
+class ReplayedToken(NamedTuple):
     """A pod that was given an earlier token."""
 
     namespace: str
@@ -35,7 +35,7 @@ class Replayed(NamedTuple):
     """From when kubelet wants another, by the cloud's clock."""
 
 
-async def prompt_kubelet(replayed: dict[Key, Replayed], cloud: Cloud, link: Link) -> None:
+async def prompt_kubelet(replayed: dict[Key, ReplayedToken], cloud: CloudClient, link: Link) -> None:
     while True:
         if not await link.changed.until(lambda: link.healthy and replayed, _PAUSE_SECONDS):
             continue
@@ -51,10 +51,10 @@ async def prompt_kubelet(replayed: dict[Key, Replayed], cloud: Cloud, link: Link
         await asyncio.sleep(_PAUSE_SECONDS)
 
 
-async def _annotate(cloud: Cloud, pod: Replayed) -> bool:
+async def _annotate(cloud: CloudClient, pod: ReplayedToken) -> bool:
     """False if it is worth trying again."""
     path = f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/pods/{quote(pod.name, safe='')}/status"
-    body = {"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: when(cloud.time)}}}
+    body = {"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: rfc3339(cloud.time)}}}
     try:
         await cloud.call("PATCH", path, body, accept=METADATA_OF_ONE, seconds=_ANSWER_SECONDS)
     except PEER_ERRORS as error:

@@ -8,22 +8,22 @@ from functools import partial
 import msgspec
 
 from kubewire.api.negotiation import Encoding, negotiate
-from kubewire.api.request_info import ApiRequest
+from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import Resource
 from kubewire.codec.decoding import decode_object
 from kubewire.codec.forms import Form
 from kubewire.errors import WireError
 from yurthub.component import Component, Loops
-from yurthub.diskcache.cache import Cache
+from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import NODE, Key, Kind
 from yurthub.diskcache.reader import whole
-from yurthub.diskcache.store import Item
+from yurthub.diskcache.store import StoredObject
 from yurthub.diskcache.tokens import account_owner, claims_of
 from yurthub.diskcache.writes.handlers import TakeBody, WriteHandler
-from yurthub.diskcache.writes.token_renewal import Replayed, prompt_kubelet
-from yurthub.request.context import Exchange
-from yurthub.request.replies import Answer
-from yurthub.upstream.client import Cloud
+from yurthub.diskcache.writes.token_renewal import ReplayedToken, prompt_kubelet
+from yurthub.request.context import RequestContext
+from yurthub.request.replies import PendingReply
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 ACCOUNTS = Resource("", "v1", "serviceaccounts")
@@ -51,21 +51,21 @@ class _TokenRequest(msgspec.Struct):
     status: _Status = msgspec.field(default_factory=_Status)
 
 
-def is_token_request(api: ApiRequest) -> bool:
-    asks = (api.method, api.resource, api.subresource) == ("POST", ACCOUNTS, "token")
-    return asks and api.plain and not api.query.get("dryRun")
+def is_token_request(info: RequestInfo) -> bool:
+    asks = (info.method, info.resource, info.subresource) == ("POST", ACCOUNTS, "token")
+    return asks and info.plain and not info.query.get("dryRun")
 
 
-class Asked:
+class TokenRequestKey:
     """One TokenRequest of one caller."""
 
-    def __init__(self, owner: str, api: ApiRequest, body: bytes, encoding: Encoding) -> None:
+    def __init__(self, owner: str, info: RequestInfo, body: bytes, encoding: Encoding) -> None:
         """Raises WireError."""
         spec = decode_object(body, encoding, "TokenRequest", _TokenRequest).spec
         bound = spec.bound_object_ref or _Bound()
         self.pod = bound.uid if bound.kind == "Pod" else ""
         self.pod_name, self.seconds = bound.name, spec.expiration_seconds or 3600
-        self.account = account_owner(api.namespace, api.name)
+        self.account = account_owner(info.namespace, info.name)
         self.for_apiserver = not spec.audiences
         terms = (
             *(f"audience {each}" for each in sorted(spec.audiences or ())),
@@ -73,46 +73,46 @@ class Asked:
             f"seconds {spec.expiration_seconds or ''}",
             f"uid {bound.uid}",
         )
-        self.key = Key(Kind.GRANT, owner, str(ACCOUNTS), api.namespace, api.name, terms)
+        self.key = Key(Kind.GRANT, owner, str(ACCOUNTS), info.namespace, info.name, terms)
 
 
-def _asked(exchange: Exchange, owner: str | None) -> Asked | None:
-    encoding = Encoding.of(exchange.request.headers.get("Content-Type") or Encoding.JSON.value)
+def _asked(context: RequestContext, owner: str | None) -> TokenRequestKey | None:
+    encoding = Encoding.of(context.request.headers.get("Content-Type") or Encoding.JSON.value)
     try:
-        return Asked(owner, exchange.api, exchange.body or b"", encoding) if owner and encoding else None
+        return TokenRequestKey(owner, context.info, context.body or b"", encoding) if owner and encoding else None
     except WireError:
         return None
 
 
-class Grants(WriteHandler, Component):
+class TokenRequests(WriteHandler, Component):
     """Records the replies to TokenRequests, and gives the last one again while the cloud cannot be reached."""
 
-    def __init__(self, cache: Cache, cloud: Cloud, link: Link) -> None:
+    def __init__(self, cache: DiskCache, cloud: CloudClient, link: Link) -> None:
         self._store, self._tokens, self._excluded = cache.store, cache.tokens, cache.excludes(ACCOUNTS)
-        self.replayed: dict[Key, Replayed] = {}
+        self.replayed: dict[Key, ReplayedToken] = {}
         self._prompt_kubelet = partial(prompt_kubelet, self.replayed, cloud, link)
-        cache.holdings.on_pods_gone.append(self.forget_pods)
+        cache.object_store.on_pods_gone.append(self.forget_pods)
 
     def loops(self) -> Loops:
         return {"the renewal of pods' tokens": self._prompt_kubelet}
 
-    def reads_body(self, exchange: Exchange) -> bool:
-        return is_token_request(exchange.api) and not self._excluded
+    def reads_body(self, context: RequestContext) -> bool:
+        return is_token_request(context.info) and not self._excluded
 
-    async def record(self, exchange: Exchange, status: int) -> TakeBody | None:
-        if not self.reads_body(exchange):
+    async def record(self, context: RequestContext, status: int) -> TakeBody | None:
+        if not self.reads_body(context):
             return None
         # A starting apiserver forbids the node what it will soon allow, and kubelet does not ask again for long.
         if (
             status == 403
-            and not exchange.caller.is_node
-            and (asked := _asked(exchange, self._tokens.owner(exchange.caller)))
+            and not context.caller.is_node
+            and (asked := _asked(context, self._tokens.owner(context.caller)))
         ):
             self._store.drop(asked.key)
-        asked = _asked(exchange, await self._tokens.confirm(exchange.caller)) if status < 300 else None
+        asked = _asked(context, await self._tokens.confirm(context.caller)) if status < 300 else None
         return partial(self._take, asked) if asked else None
 
-    async def _take(self, asked: Asked, body: bytes, encoding: Encoding) -> None:
+    async def _take(self, asked: TokenRequestKey, body: bytes, encoding: Encoding) -> None:
         """Raises WireError."""
         token = decode_object(body, encoding, "TokenRequest", _TokenRequest).status.token
         if not token:
@@ -122,14 +122,14 @@ class Grants(WriteHandler, Component):
             return
         if asked.for_apiserver:  # one for another audience would get a 401
             self._tokens.issued(token, asked.account, asked.pod)
-        self._store.replace(asked.key, str(Form(encoding)).encode(), 0, {"": Item(0, asked.pod, body)})
+        self._store.replace(asked.key, str(Form(encoding)).encode(), 0, {"": StoredObject(0, asked.pod, body)})
 
-    async def replay(self, exchange: Exchange) -> Answer | None:
-        asked = _asked(exchange, self._tokens.owner(exchange.caller)) if self.reads_body(exchange) else None
+    async def replay(self, context: RequestContext) -> PendingReply | None:
+        asked = _asked(context, self._tokens.owner(context.caller)) if self.reads_body(context) else None
         if not (asked and (collection := self._store.collections.get(asked.key))):
             return None
         encoding = Form.parse(collection.about.decode()).encoding
-        if negotiate(exchange.accept, protobuf=encoding is Encoding.PROTOBUF).encoding is not encoding:
+        if negotiate(context.accept, protobuf=encoding is Encoding.PROTOBUF).encoding is not encoding:
             return None
         self._store.touch(collection)
         bodies = await self._store.read(collection)
@@ -138,7 +138,7 @@ class Grants(WriteHandler, Component):
         if asked.pod and asked.key.owner == NODE:
             issued = claims_of(decode_object(bodies[""], encoding, "TokenRequest", _TokenRequest).status.token).iat
             due = issued + min(asked.seconds * _KEPT_SHARE, _KEPT_SECONDS)
-            self.replayed[asked.key] = Replayed(asked.key.namespace, asked.pod_name, asked.pod, due)
+            self.replayed[asked.key] = ReplayedToken(asked.key.namespace, asked.pod_name, asked.pod, due)
         return whole([bodies[""]], encoding.value, 201)
 
     def forget_pods(self, uids: Container[str]) -> None:

@@ -13,12 +13,12 @@ from kubewire.client.dial import Hop
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.pki.pem import KeyPair
 from kubewire.pki.tls import client_context
-from kubewire.runtime.tasks import Backoff, Owner, Signal, first_of, now
-from poolapi.protocol import RelayNote
+from kubewire.runtime.tasks import Backoff, Signal, TaskOwner, first_of, now
+from poolapi.protocol import RelayStatus
 from yurthub.config import Settings
 from yurthub.pool.coordinators import Coordinators
-from yurthub.pool.relay.roster import Roster
-from yurthub.upstream.client import Cloud
+from yurthub.pool.relay.roster import RelayRoster
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.health_check import require_working
 from yurthub.upstream.link import Link
 
@@ -37,11 +37,17 @@ def _context(own: KeyPair | None) -> ssl.SSLContext:
     return client_context(None, own, verify=False)  # the hop's fingerprint is checked instead
 
 
-class Borrower:
+class RelayClient:
     """Ways are tried on connections of their own, so until one works the hub serves offline undisturbed."""
 
     def __init__(
-        self, settings: Settings, roster: Roster, coordinators: Coordinators, cloud: Cloud, link: Link, changed: Signal
+        self,
+        settings: Settings,
+        roster: RelayRoster,
+        coordinators: Coordinators,
+        cloud: CloudClient,
+        link: Link,
+        changed: Signal,
     ) -> None:
         self._settings, self._roster, self._coordinators = settings, roster, coordinators
         self._cloud, self._link, self._changed = cloud, link, changed
@@ -119,7 +125,7 @@ class Borrower:
                     link.check()
                     await self._changed.until(lambda: not cut_off(), self._settings.heartbeat_timeout_seconds)
 
-    async def _first_that_works(self, offers: dict[str, RelayNote]) -> Hop | None:
+    async def _first_that_works(self, offers: dict[str, RelayStatus]) -> Hop | None:
         """They overlap, since a neighbour behind the same dead link goes on offering it for some seconds."""
         chosen = random.sample(sorted(offers), min(len(offers), _MOST_TRIED))
         refusals: list[str] = []
@@ -134,7 +140,7 @@ class Borrower:
                 return None
             return hop
 
-        tasks = Owner()
+        tasks = TaskOwner()
         try:
             attempts = [tasks.spawn(attempt(node, turn * _STAGGER_SECONDS)) for turn, node in enumerate(chosen)]
             for ended in asyncio.as_completed(attempts):

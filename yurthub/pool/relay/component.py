@@ -7,45 +7,45 @@ from typing import Any
 
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.tasks import Signal, now
-from poolapi.protocol import RelayNote
+from poolapi.protocol import RelayStatus
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.pool.membership import Membership
-from yurthub.pool.relay.client import Borrower
-from yurthub.pool.relay.roster import Roster
-from yurthub.pool.relay.server import Lender
-from yurthub.upstream.client import Cloud
+from yurthub.pool.relay.client import RelayClient
+from yurthub.pool.relay.roster import RelayRoster
+from yurthub.pool.relay.server import RelayServer
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 _LOOK_SECONDS = 1.0
 
 
 class Relay(Component):
-    def __init__(self, settings: Settings, membership: Membership, cloud: Cloud, link: Link) -> None:
+    def __init__(self, settings: Settings, membership: Membership, cloud: CloudClient, link: Link) -> None:
         self._coordinators = coordinators = membership.coordinators
         self._changed = Signal(link.changed)
         """Also notified when this hub's offer or a neighbour's changes."""
-        self._roster = Roster(settings.node_name, settings.leader_elect_lease_duration)
-        self.borrower = Borrower(settings, self._roster, coordinators, cloud, link, self._changed)
-        self.lender = Lender(settings, self._roster, coordinators, cloud, link, self._changed)
+        self._roster = RelayRoster(settings.node_name, settings.leader_elect_lease_duration)
+        self.client = RelayClient(settings, self._roster, coordinators, cloud, link, self._changed)
+        self.server = RelayServer(settings, self._roster, coordinators, cloud, link, self._changed)
         membership.relay_note = self.note
         membership.news.follow(self._changed)
 
     def loops(self) -> Loops:
         return {
             "the relay's roster": self._follow_pool,
-            "the relay's client": self.borrower.run,
-            "the relay's port": self.lender.run,
+            "the relay's client": self.client.run,
+            "the relay's port": self.server.run,
         }
 
     async def close(self) -> None:
-        await self.lender.close()
+        await self.server.close()
 
     def problems(self) -> Iterable[str]:
-        return self.borrower.problem, self.lender.problem
+        return self.client.problem, self.server.problem
 
-    def note(self) -> RelayNote:
-        return self.lender.offer or RelayNote(via=self.borrower.via or "")
+    def note(self) -> RelayStatus:
+        return self.server.offer or RelayStatus(via=self.client.via or "")
 
     async def _follow_pool(self) -> None:
         coordinators, roster = self._coordinators, self._roster
@@ -59,21 +59,21 @@ class Relay(Component):
 
     def status(self) -> dict[str, Any]:
         found = {
-            "via": self.borrower.via,
-            "reason": self.borrower.reason,
+            "via": self.client.via,
+            "reason": self.client.reason,
             "neighbours": sorted(self._roster.offers),
-            "address": self.lender.address,
-            "offering": self.lender.offer is not None,
-            "tunnels": dict(sorted(self.lender.tunnels.items())),
-            "carriedBytes": self.lender.traffic.received + self.lender.traffic.sent,
+            "address": self.server.address,
+            "offering": self.server.offer is not None,
+            "tunnels": dict(sorted(self.server.tunnels.items())),
+            "carriedBytes": self.server.traffic.received + self.server.traffic.sent,
         }
         return {"relay": found}
 
     def metrics(self) -> Iterator[Metric]:
-        borrower, traffic = self.borrower, self.lender.traffic
-        yield gauge("yurthub_relayed", "1 while this hub goes through a neighbour.", bool(borrower.via))
-        yield counter("yurthub_relay_attempts", "Tries of a neighbour's link.", borrower.attempts)
-        yield gauge("yurthub_relay_tunnels", "Tunnels that neighbours have open here.", self.lender.tunnels.total())
+        client, traffic = self.client, self.server.traffic
+        yield gauge("yurthub_relayed", "1 while this hub goes through a neighbour.", bool(client.via))
+        yield counter("yurthub_relay_attempts", "Tries of a neighbour's link.", client.attempts)
+        yield gauge("yurthub_relay_tunnels", "Tunnels that neighbours have open here.", self.server.tunnels.total())
         yield counter(
             "yurthub_relay_bytes", "Neighbours' bytes on this hub's link.", traffic.by_direction(), "direction"
         )

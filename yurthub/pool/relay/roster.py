@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from poolapi.protocol import RelayNote
+from poolapi.protocol import RelayStatus
 
 
-class Roster:
+class RelayRoster:
     """It stands while no coordinator answers, so that losing one does not cut a relayed node off too."""
 
     def __init__(self, node: str, grace: float) -> None:
@@ -18,9 +18,9 @@ class Roster:
         self._node, self._grace = node, grace
         self.members: dict[str, float | None] = {}
         """Each with the time since which it has been missing."""
-        self.offers: dict[str, RelayNote] = {}
+        self.offers: dict[str, RelayStatus] = {}
 
-    def take(self, notes: Mapping[str, RelayNote], coordinator_host: str, now: float) -> None:
+    def take(self, notes: Mapping[str, RelayStatus], coordinator_host: str, now: float) -> None:
         missing = {node: now if since is None else since for node, since in self.members.items()}
         self.members = {node: since for node, since in missing.items() if now < since + self._grace}
         self.members |= dict.fromkeys(notes)

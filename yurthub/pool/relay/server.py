@@ -16,18 +16,18 @@ from kubewire.client.dial import DIAL_ERRORS, Endpoint, Streams, Traffic, finger
 from kubewire.errors import describe
 from kubewire.pki.authority import Authority
 from kubewire.pki.pem import KeyPair, Pem, key_pem
-from kubewire.pki.tls import ChangingContext, check_end, leave_dates, peer_end
+from kubewire.pki.tls import ReloadableContext, check_end, leave_dates, peer_end
 from kubewire.runtime import flags
 from kubewire.runtime.clock import CLOCK
-from kubewire.runtime.tasks import Owner, Signal, first_of, now
+from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 from kubewire.server.tls_port import TlsPort
 from poolapi.identity import NODE, PoolIdentity
-from poolapi.protocol import RelayNote
+from poolapi.protocol import RelayStatus
 from yurthub.config import Settings
 from yurthub.pool.coordinators import Coordinators
-from yurthub.pool.relay.roster import Roster
+from yurthub.pool.relay.roster import RelayRoster
 from yurthub.pool.relay.tunnel import HEAD_BYTES, OPENED, RefusalError, pump, read_request
-from yurthub.upstream.client import Cloud
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 log = structlog.get_logger()
@@ -39,18 +39,24 @@ _FLUSH_SECONDS = 2.0
 _LOOK_SECONDS = 1.0
 
 
-class Lender:
+class RelayServer:
     """A node's pool certificate is only a client's. So the port has a self-signed one, which its offer vouches for."""
 
     def __init__(
-        self, settings: Settings, roster: Roster, coordinators: Coordinators, cloud: Cloud, link: Link, changed: Signal
+        self,
+        settings: Settings,
+        roster: RelayRoster,
+        coordinators: Coordinators,
+        cloud: CloudClient,
+        link: Link,
+        changed: Signal,
     ) -> None:
         self._settings, self._roster, self._coordinators = settings, roster, coordinators
         self._cloud, self._link, self._changed = cloud, link, changed
         own = Authority.create("yurthub relay", life=None)
         self._own = KeyPair(Pem("the relay's certificate", own.pem), Pem("the relay's key", key_pem(own.key)))
         self._fingerprint = fingerprint(own.certificate.public_bytes(Encoding.DER))
-        self._tls, self._tasks = ChangingContext(), Owner()
+        self._tls, self._tasks = ReloadableContext(), TaskOwner()
         leave_dates(self._tls.front)
         self._server: TlsPort | None = None
         self._host = ""
@@ -69,9 +75,9 @@ class Lender:
         return flags.authority(self._host or "*", self._settings.relay_port) if self._server else None
 
     @property
-    def offer(self) -> RelayNote | None:
+    def offer(self) -> RelayStatus | None:
         lends = self._server and self._has_own_link
-        return RelayNote(self._host, self._settings.relay_port, self._fingerprint) if lends else None
+        return RelayStatus(self._host, self._settings.relay_port, self._fingerprint) if lends else None
 
     @property
     def _has_own_link(self) -> bool:
