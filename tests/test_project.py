@@ -169,10 +169,18 @@ def test_each_link_in_the_manual_leads_somewhere_and_the_readme_names_each_page(
         return {"", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)}
 
     pages, broken = sorted((ROOT / "docs").glob("*.md")), []
-    for page in (ROOT / "README.md", *pages):
+    for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *pages):
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {name}#{anchor}")
     assert broken == []
     assert [page.name for page in pages if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_each_path_that_a_developers_page_names_exists(page):
+    top = "kubewire|poolapi|coordinator|yurthub|nfd_agent|lab|bench|tests|docs"
+    paths = re.findall(rf"`((?:{top})/[\w/.]*)`", (ROOT / page).read_text())
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / path).exists()] == []

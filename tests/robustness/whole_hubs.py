@@ -69,7 +69,7 @@ class World:
         if write.resource in self.histories:
             self.histories[write.resource].truth.append(change({"type": write.type, "object": write.object}))
 
-    async def start(self):
+    async def start_hubs(self):
         tls, stack = self.cluster.server_tls(), self._stack
         tls.set_alpn_protocols(["h2"])
         stack.callback(
@@ -86,7 +86,9 @@ class World:
                 stack.push_async_callback(closing)
             await hub.link.restore()
             await hub.start()
-        stack.push_async_callback((tasks := TaskOwner()).close)
+
+    async def start_clients(self):
+        self._stack.push_async_callback((tasks := TaskOwner()).close)
         tasks.spawn(self._write())
         for hub in self.hubs:
             self.histories["configmaps"].clients.append(hub.rare_reader)
@@ -212,6 +214,7 @@ async def run_schedule(seed, folder, faults=None):
     random.seed(seed)
     async with AsyncExitStack() as stack:
         world = World(seed, folder, stack, pooled=seed % 8 == 4)
-        await world.start()
+        await world.start_hubs()
+        await world.start_clients()
         await world.run(faults or world.rng.choices(OUTAGES + OTHER_FAULTS, k=3))
     return [each for history in world.histories.values() for each in violations(history)], world
