@@ -21,7 +21,7 @@ class LinkError(Exception):
         self.sent = sent
         """False only when the peer certainly did not act on the request."""
         self.untrusted = untrusted
-        """The peer answered, with a certificate that did not pass."""
+        """Whether the peer answered, but with a certificate that failed verification."""
 
 
 class WireError(Exception):
@@ -58,7 +58,7 @@ class ApiError(Exception):
 
 
 PEER_ERRORS = (LinkError, WireError, ApiError)
-"""All that a call to another program can end in."""
+"""Every exception that a call to another program can raise."""
 
 
 def bad_request(message: str) -> ApiError:
@@ -103,14 +103,17 @@ def unavailable(message: str) -> ApiError:
 
 
 def version_ahead(asked: int, current: int) -> ApiError:
-    """client-go recognises this by its cause, and then lists without a version."""
+    """Returns the 504 for a resourceVersion that the server has not reached.
+
+    client-go recognises it by its cause, and then lists without a resourceVersion.
+    """
     cause = {"reason": "ResourceVersionTooLarge", "message": "Too large resource version"}
     message = f"Timeout: Too large resource version: {asked}, current: {current}"
     return ApiError(504, "Timeout", message, {"causes": [cause], "retryAfterSeconds": 1})
 
 
 def describe(error: BaseException) -> str:
-    """One line for a log or a status; some exceptions, timeouts among them, have no text."""
+    """Describes an error in one line, for a log or a status. Some exceptions, timeouts among them, have no text."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     if not text:
         text = "timed out" if isinstance(error, TimeoutError) else type(error).__name__

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 
 class Capacity(NamedTuple):
+    """How many bytes of memory this process may use."""
+
     size: int
     counts_untouched: bool = False
-    """An rlimit also counts what is allocated and never written to."""
+    """Whether the limit also counts memory that is allocated but never written to, as an rlimit does."""
 
 
 def find_capacity(root: Path = Path("/")) -> Capacity:
@@ -54,11 +56,11 @@ DOCUMENT = 1 * MIB
 DOCUMENT_DEPTH = 32
 
 CLIENT_MEMORY = MEMORY // 4
-"""What slow and idle clients may hold together."""
+"""The bytes that slow and idle clients may hold together. `kubewire.server.memory_budget` enforces it."""
 CONNECTION = 16 * KIB
 TLS_CONNECTION = (352 if _COUNTS_UNTOUCHED else 96) * KIB  # the loop allocates 256 KiB to read into
 
 
 def tls_connections(most: int) -> int:
-    """That many, or as many as fit into half of the memory."""
+    """Returns a limit on TLS connections: `most`, or fewer if they would not fit into half of the memory."""
     return min(most, MEMORY // 2 // TLS_CONNECTION)

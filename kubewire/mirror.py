@@ -22,22 +22,33 @@ _MOST_FINGERPRINTS = 64
 
 
 def cluster_of(epoch: str) -> str:
-    """An epoch is the UID of the cluster's `kubernetes` Service and, after a restore, a random suffix."""
+    """Returns the cluster's UID from an epoch.
+
+    An epoch is the UID of the cluster's `kubernetes` Service and, after a restore, a random suffix.
+    """
     return epoch.partition("/")[0]
 
 
 def fingerprint(entries: Iterable[CachedObject]) -> bytes:
-    """Of keys and versions, in key order. Not of bytes, which an upgrade of the apiserver can change."""
+    """Hashes the objects' keys and versions, which must be given in key order.
+
+    Their bytes are left out, because an upgrade of the apiserver can change them.
+    """
     return hashlib.sha256("".join(f"{entry.key} {entry.version}\n" for entry in entries).encode()).digest()[:8]
 
 
 @dataclass(slots=True, eq=False)
 class Event:
+    """One event in a mirror's history, with the object that it replaced, like the apiserver's `watchCacheEvent`."""
+
     type: str
     entry: CachedObject
     previous: CachedObject | None
     departure: CachedObject | None = None
-    """`previous` under this event's version, made when a selector first needs it."""
+    """`previous` under this event's version, made on first use.
+
+    It is sent as DELETED to a watch whose selectors the object has stopped matching.
+    """
 
     @property
     def size(self) -> int:
@@ -52,7 +63,7 @@ class Snapshot:
     objects: Mapping[str, CachedObject]
 
     def span(self, namespace: str = "", start: str = "") -> range:
-        """The places in `keys` of one namespace, or of all, from the name or key `start` on."""
+        """Returns the indexes in `keys` of one namespace or of all, beginning at the name or key `start`."""
         if not namespace:
             return range(bisect_left(self.keys, start), len(self.keys))
         # "0" is the character after "/".
@@ -63,16 +74,21 @@ class Snapshot:
 
 
 class Mirror:
+    """An in-memory copy of one resource and its recent events, like the apiserver's `watchCache`.
+
+    Usually a `Reflector` fills it, and a `Cacher` serves from it.
+    """
+
     def __init__(self, on_change: Callable[[], None] = lambda: None, history_limit: int = limits.HISTORY) -> None:
         self.shape: Shape | None = None
-        """None until the first list: unknown is not empty."""
+        """None until the first list. Until then the objects are unknown, which is not the same as there being none."""
         self.epoch = ""
-        """Versions can be compared only within one epoch, which is one life of the cluster."""
+        """Names one history of one cluster. Versions can be compared only within one epoch."""
         self._epoch_over = False
         self.epochs_begun = 0
         self.version = 0
         self.floor = 0
-        """Every event after this version is in the history."""
+        """The oldest version from which a watch can resume: every event after it is in the history."""
         self.listed_at = 0
         self.swaps = 0
         """How often the whole state has been replaced, which can happen twice at one version."""
@@ -90,11 +106,11 @@ class Mirror:
 
     @property
     def epoch_over(self) -> bool:
-        """The cluster is known to have been restored, and the next `replace` will begin a new epoch."""
+        """Whether the cluster is known to have been restored, so that the next `replace` will begin a new epoch."""
         return self._epoch_over
 
     def end_epoch(self) -> bool:
-        """Marks what the mirror holds as an old history's. Returns False if it was marked already."""
+        """Marks the mirror's contents as being from before a restore. Returns False if they were marked already."""
         was_over, self._epoch_over = self._epoch_over, True
         return not was_over
 
@@ -119,9 +135,9 @@ class Mirror:
         self._on_change()
 
     def apply(self, event_type: str, entry: CachedObject) -> list[Event]:
-        """Takes the next event, and returns those that left the history to make room for it.
+        """Applies the next event, and returns those that were evicted from the history to make room for it.
 
-        An event that is not new is ignored, so a source may repeat itself.
+        An event that is not newer than the mirror is ignored, so a source may repeat itself.
         """
         if entry.version <= self.version:
             return []
@@ -142,7 +158,7 @@ class Mirror:
         return evicted
 
     def advance(self, version: int) -> None:
-        """A bookmark: nothing happened to this resource up to `version`."""
+        """Applies a bookmark: nothing happened to this resource up to `version`."""
         if version > self.version:
             self.version = version
             self._on_change()
@@ -163,18 +179,24 @@ class Mirror:
         return self._objects.get(key)
 
     def is_of_earlier_epoch(self, version: int) -> bool:
-        """A client that holds such a version would otherwise wait for the cluster to reach it again."""
+        """Whether the version is ahead of the mirror, but was reached in an earlier epoch.
+
+        A client that holds such a version would otherwise wait for the cluster to reach it again.
+        """
         return self.version < version <= self._earlier_epoch_reached
 
     def is_contradicted_by(self, later_state: Iterable[tuple[str, int]]) -> bool:
-        """Whether those keys and versions show a write, at or before the mirror's version, that it knows nothing of."""
+        """Whether a later list's keys and versions show a write that the mirror should have seen, and has not.
+
+        Such a write is at or before the mirror's version, so the list is from another history.
+        """
         return any(
             version <= self.version and getattr(self._objects.get(key), "version", 0) != version
             for key, version in later_state
         )
 
     def fingerprint(self, version: int) -> bytes:
-        """Of the state at a version from the floor on."""
+        """Returns the fingerprint of the state at `version`, which must not be below the floor."""
         key = (self.swaps, self.last_event_at(version))
         if key not in self._fingerprints:
             if len(self._fingerprints) >= _MOST_FINGERPRINTS:
@@ -183,7 +205,10 @@ class Mirror:
         return self._fingerprints[key]
 
     def events_after(self, version: int, size_limit: float = float("inf")) -> list[Event]:
-        """The next events, at least one if there is any. `version` must not be below the floor."""
+        """Returns the events after `version`, which must not be below the floor.
+
+        It stops once they reach `size_limit` bytes, but returns at least one if there is any.
+        """
         events, size = [], 0
         for place in range(bisect_right(self._history, version, key=_VERSION), len(self._history)):
             events.append(self._history[place])
@@ -193,12 +218,12 @@ class Mirror:
         return events
 
     def last_event_at(self, version: int) -> int:
-        """The version of the last event up to that one, or the floor."""
+        """Returns the version of the last event at or before `version`, or the floor if the history has none."""
         place = bisect_right(self._history, version, key=_VERSION)
         return self._history[place - 1].entry.version if place else self.floor
 
     def entries_at(self, version: int, keys: Iterable[str]) -> list[CachedObject]:
-        """Those of the keys' objects that there were at a version from the floor on."""
+        """Returns the objects that those keys had at `version`, which must not be below the floor."""
         found = {key: self._objects.get(key) for key in keys}
         for event in reversed(self.events_after(version)):
             if event.entry.key in found:
@@ -206,7 +231,7 @@ class Mirror:
         return list(filter(None, found.values()))
 
     def snapshot(self, version: int | None = None) -> Snapshot:
-        """The present state, or the one at a version from the floor on."""
+        """Returns the present state, or the state at `version`, which must not be below the floor."""
         later = [] if version is None else self.events_after(version)
         if not later:
             return Snapshot(self._keys, self._objects)

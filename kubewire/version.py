@@ -1,3 +1,3 @@
-"""The build reads it from here. Asking importlib.metadata would cost every daemon 2 MB."""
+"""The release number. The build reads it from here; asking importlib.metadata would cost every daemon 2 MB."""
 
 VERSION = "0.1.0"

@@ -8,7 +8,7 @@ _LONGEST = 2**63 / 1e9
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. Raises ValueError for anything else, negative durations included."""
+    """Returns the duration in seconds. Raises ValueError for invalid text and for negative durations."""
     if text == "0":
         return 0.0
     seconds, position = 0.0, 0

@@ -1,4 +1,4 @@
-"""Which representation a client's Accept header asks for."""
+"""Content negotiation: which representation a client's Accept header asks for."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Encoding(enum.Enum):
+    """The two wire encodings that kubewire reads and writes. Each value is the media type."""
+
     JSON = "application/json"
     PROTOBUF = "application/vnd.kubernetes.protobuf"
 
@@ -29,15 +31,17 @@ EITHER = f"{Encoding.PROTOBUF.value},{Encoding.JSON.value}"
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """The result of negotiating an Accept header against the encodings that a mirror can serve."""
+
     encoding: Encoding | None
-    """The best plain encoding on offer that the client accepts."""
+    """The best encoding of whole objects that is on offer and that the client accepts; None if there is none."""
     preferred: bool
     """False if the client would rather have what a mirror cannot make: a Table, metadata only, YAML."""
 
 
 @lru_cache(maxsize=64)
 def negotiate(accept: str, *, protobuf: bool) -> Choice:
-    """`protobuf` says whether that encoding is on offer; JSON always is."""
+    """Chooses a reply's encoding. `protobuf` says whether that encoding is on offer; JSON always is."""
     preferred = True
     for encoding, parameters in media_ranges(accept):
         if parameters or encoding is None:
@@ -52,7 +56,7 @@ class Clause(NamedTuple):
 
     media_type: str
     parameters: dict[str, str]
-    """Those that change the reply. The apiserver ignores the rest."""
+    """Only the parameters that change the reply. The apiserver ignores the rest."""
 
     def __str__(self) -> str:
         return ";".join([self.media_type, *map("=".join, self.parameters.items())])
@@ -63,7 +67,7 @@ class Clause(NamedTuple):
 
 
 def clauses(accept: str) -> list[Clause]:
-    """By preference."""
+    """Parses an Accept header into its media types, the most preferred first."""
     ranked = []
     for clause in (accept or "*/*").split(","):
         media_type, *written = (part.strip() for part in clause.split(";"))
@@ -80,7 +84,7 @@ def clauses(accept: str) -> list[Clause]:
 
 
 def media_ranges(accept: str) -> list[tuple[Encoding | None, dict[str, str]]]:
-    """By preference, each with the parameters that change the reply. None is a type that we cannot read."""
+    """As `clauses`, but returns pairs of encoding and parameters. The encoding is None if we cannot read that type."""
     return [(each.encoding, each.parameters) for each in clauses(accept)]
 
 

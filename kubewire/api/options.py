@@ -41,8 +41,10 @@ _LONGEST_WATCH = 365 * 86400
 
 @dataclass(frozen=True, slots=True)
 class ReadOptions:
+    """The parsed query parameters of a get, list or watch, like `metav1.ListOptions` and `GetOptions`."""
+
     version: int | None = None
-    """None asks for the latest state, 0 for any."""
+    """The resourceVersion. None asks for the latest state, and 0 for any."""
     exact: bool = False
     labels: tuple[LabelRequirement, ...] = ()
     fields: tuple[FieldRequirement, ...] = ()
@@ -54,14 +56,17 @@ class ReadOptions:
     unknown: tuple[tuple[str, str], ...] = ()
     """The parameters that the hub does not act on. A newer apiserver might."""
     ambiguous: bool = False
-    """The known ones are combined in a way that only the apiserver can answer."""
+    """Whether known parameters are combined in a way that only the apiserver can answer."""
 
     @property
     def understood(self) -> bool:
         return not (self.unknown or self.ambiguous)
 
     def ignoring_unknown(self) -> ReadOptions:
-        """As an apiserver that does not know them reads the request. A selector is never ignored."""
+        """Returns the options without their unknown parameters, which an apiserver that lacks them would ignore.
+
+        An unknown parameter whose name ends in `Selector` is never ignored.
+        """
         return replace(self, unknown=tuple(each for each in self.unknown if each[0].endswith("Selector")))
 
 
@@ -72,7 +77,7 @@ def check_selector_sizes(request: RequestInfo) -> None:
 
 
 def parse_options(request: RequestInfo) -> ReadOptions:
-    """Raises the ApiError that the apiserver answers the request with."""
+    """Parses a read's query. For an invalid one, raises the ApiError that the apiserver would answer with."""
     check_selector_sizes(request)
     query = request.query
     unknown = tuple(sorted(each for each in query.items() if each[0] not in _UNDERSTOOD))
@@ -96,7 +101,7 @@ def parse_options(request: RequestInfo) -> ReadOptions:
         # For one named object, the apiserver may not take a version with a limit to mean an exact one.
         ambiguous = bool(version and not match and limit > 0 and required_value(fields, "metadata.name"))
         exact = bool(version) and (match == "Exact" or bool(continuation) or (not match and limit > 0))
-        # From the cache, which a version of 0 asks for, the apiserver gives everything at once.
+        # The apiserver serves resourceVersion=0 from its watch cache, and then ignores the limit.
         limit = 0 if query.get("resourceVersion") == "0" and not continuation else max(limit, 0)
         return ReadOptions(version, exact, labels, fields, limit, continuation, unknown=unknown, ambiguous=ambiguous)
 

@@ -1,6 +1,7 @@
 """Continue tokens, in the apiserver's own format.
 
-A mirror keeps the cloud's versions and key order, so a list begun at either can go on at the other.
+A mirror keeps the cloud's versions and key order, so a paged list that began at a mirror can continue at the
+apiserver, and the other way round.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ class _Token(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class Continuation:
+    """A decoded continue token: where the next page of a list starts."""
+
     version: int
     """The first page's version; negative means whichever is the latest."""
     start: str
@@ -33,7 +36,7 @@ class Continuation:
 
     @classmethod
     def decode(cls, text: str) -> Continuation:
-        """Raises ValueError."""
+        """Parses a continue token. Raises ValueError."""
         if set(text) & set("=+/"):
             raise ValueError("it is not unpadded URL-safe base64")
         raw = base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)

@@ -16,6 +16,8 @@ _DISCARDED_PARAMETER = re.compile(r";|%(?![0-9A-Fa-f]{2})")  # Go's parser leave
 
 @dataclass(frozen=True, slots=True)
 class RequestInfo:
+    """A request's verb, resource, namespace, name and query, like the apiserver's `RequestInfo`."""
+
     method: str
     path: str
     query: dict[str, str]
@@ -28,7 +30,7 @@ class RequestInfo:
     name: str = ""
     subresource: str = ""
     legacy_watch: bool = False
-    """A watch by the old `/watch/` path prefix."""
+    """Whether the path has the deprecated `/watch/` prefix."""
 
     @property
     def reads(self) -> bool:
@@ -44,7 +46,10 @@ def _flag(query: dict[str, str], parameter: str) -> bool | None:
 
 
 def parse_request(method: str, target: str) -> RequestInfo:
-    """Never fails: what is not understood has no `resource`, or is not `plain`."""
+    """Parses a method and URL.
+
+    It never fails: a request that is not understood has no `resource`, or is not `plain`.
+    """
     path, _, raw_query = target.partition("?")
     query: dict[str, str] = {}
     decoded = unquote(path)

@@ -20,7 +20,7 @@ def is_dns_subdomain(text: str) -> bool:
 
 
 class Resource(msgspec.Struct, frozen=True, order=True):
-    """A group, version and plural name. The core group is the empty string."""
+    """A group, version and plural name, like `schema.GroupVersionResource`. The core group is the empty string."""
 
     group: str
     version: str
@@ -59,7 +59,7 @@ class Resource(msgspec.Struct, frozen=True, order=True):
 
 
 class ResourceType(msgspec.Struct, frozen=True):
-    """What discovery says of a resource."""
+    """What discovery says of a resource, like `metav1.APIResource`."""
 
     resource: Resource
     kind: str
@@ -75,14 +75,17 @@ ENDPOINTS = Resource("", "v1", "endpoints")
 ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices")
 
 EVENTS = ("events", "events.events.k8s.io")
-"""Qualified names. Many Events expire under one version, so a version does not mark a place among them."""
+"""The qualified names of Events, which cannot be mirrored.
+
+Many Events expire under one resourceVersion, so a version does not mark a place among them.
+"""
 
 PROTOBUF_TYPES = {
     SERVICES: ResourceType(SERVICES, "Service", True, ("svc",)),
     ENDPOINTS: ResourceType(ENDPOINTS, "Endpoints", True, ("ep",)),
     ENDPOINT_SLICES: ResourceType(ENDPOINT_SLICES, "EndpointSlice", True),
 }
-"""The resources that `schema` describes, and that therefore cross the link as protobuf."""
+"""The resources that `kubewire.codec.schema` describes in full, and that therefore cross the link as protobuf."""
 
 _INDEXED_FIELDS = {SERVICES: ("spec.clusterIP", "spec.type"), PODS: ("spec.nodeName", "status.phase")}
 

@@ -28,7 +28,7 @@ _FIELD_PARTS = re.compile(r"(.*?)(!=|==|=)((?:\\[\\,=]|[^\\,=])*+)(.*)", re.DOTA
 
 
 def parse_int64(text: str) -> int | None:
-    """The number, if Go's ParseInt would accept the text."""
+    """Returns the number, or None if Go's ParseInt would refuse the text."""
     if not _INTEGER.fullmatch(text) or not text[-1:].isdigit():
         return None
     number = int(text.lstrip("+-").lstrip("0") or "0") * (-1 if text[0] == "-" else 1)
@@ -36,7 +36,7 @@ def parse_int64(text: str) -> int | None:
 
 
 def is_label_key(text: str) -> bool:
-    """Annotations, taints and resources have keys of the same form."""
+    """Whether the text is a valid label key. Annotations, taints and resources have keys of the same form."""
     prefix, slash, name = text.rpartition("/")
     return bool(_LABEL_NAME.fullmatch(name)) and (not slash or is_dns_subdomain(prefix))
 
@@ -47,6 +47,8 @@ def is_label_value(text: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class LabelRequirement:
+    """One term of a label selector, like `labels.Requirement`. `=` and `!=` are held as `in` and `notin`."""
+
     key: str
     operator: Literal["in", "notin", "exists", "absent", "<", ">"]
     values: frozenset[str] = frozenset()
@@ -66,6 +68,8 @@ class LabelRequirement:
 
 @dataclass(frozen=True, slots=True)
 class FieldRequirement:
+    """One term of a field selector: `field=value`, or `field!=value` if `equal` is false."""
+
     field: str
     value: str
     equal: bool = True

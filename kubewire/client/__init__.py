@@ -1,5 +1,11 @@
-"""An HTTP client for long Kubernetes streams on a poor link.
+"""An HTTP client for long Kubernetes streams on a poor link, and a REST client on top of it.
 
-`session.Session` is the way in. It dials (`dial`, `proxies`), and speaks `http2` where the server
-offers it and `http1` where not, and for upgrades. Both stream in each direction with back-pressure.
+    rest.RestClient -> session.Session -> http2 or http1 -> dial.Channel -> the server
+
+- `rest` builds requests, decodes replies and honours `retry_after`. It sends through any function that it is given.
+- `apiclient` is a RestClient with a session of its own, made from a `kubeconfig` or a service account. Start there.
+- `session` pools connections and fails over between servers. It speaks `http2` where the server offers it, and `http1`
+  where not and for upgrades. Both stream in each direction with back-pressure, and share the types in `messages`.
+- `dial` opens a TLS connection, directly or through a proxy. `proxies` chooses the proxy.
+- `leader_election` elects one replica through a Lease.
 """

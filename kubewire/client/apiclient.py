@@ -1,4 +1,4 @@
-"""The client of a program that has a kubeconfig or a service account. It follows a credential that is rotated."""
+"""The API client of a program that has a kubeconfig or a service account. It picks up rotated credentials."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ApiClient(RestClient):
     call_seconds = 330.0  # a dead link is noticed sooner, by pings
 
     def __init__(self, load: Callable[[], Awaitable[Kubeconfig]], agent: str) -> None:
-        """`load` is asked again each minute, and after a 401."""
+        """`load` returns the current credential. It is called again each minute, and after a 401."""
         headers = make_headers({"user-agent": agent})
         super().__init__(
             self._send_as_user, headers, lambda: self._credential.server if self._credential else "the apiserver"
@@ -44,7 +44,7 @@ class ApiClient(RestClient):
 
     @classmethod
     def from_files(cls, load: Callable[[], Kubeconfig], agent: str) -> ApiClient:
-        """Raises ConfigError now if the files are wrong."""
+        """Makes a client whose credential `load` reads from files. Raises ConfigError at once if they are wrong."""
         _route(load()).make_context()
 
         async def reload() -> Kubeconfig:
@@ -57,7 +57,7 @@ class ApiClient(RestClient):
             await self._session.close()
 
     async def refresh(self) -> None:
-        """Loads the credential if that is due. One that can no longer be read stays in use."""
+        """Reloads the credential if that is due. If it cannot be loaded, the previous one stays in use."""
         async with self._reloading:
             if now() < self._reload_at:
                 return

@@ -32,7 +32,10 @@ Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Hop:
-    """A CONNECT proxy that wants a client certificate, and is known by the fingerprint of its own."""
+    """A CONNECT proxy that requires a client certificate, and whose own certificate is pinned by its fingerprint.
+
+    A hub uses one to reach the cloud through a neighbour's relay port.
+    """
 
     name: str
     host: str
@@ -47,15 +50,17 @@ def fingerprint(der: bytes) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """One server's address, and the proxy or hop through which it is reached."""
+
     host: str
     port: int
     path_prefix: str = ""
     server_name: str = ""
     proxy: Proxy | None = None
     proxy_authority: Pem | None = None
-    """Trusted for an https:// proxy, beside the machine's own."""
+    """A CA to trust for an https:// proxy, in addition to the machine's own CAs."""
     hop: Hop | None = None
-    """Taken in place of the proxy."""
+    """If set, it is used instead of `proxy`."""
 
     @classmethod
     def parse(cls, url: str) -> Endpoint:
@@ -72,7 +77,7 @@ class Endpoint:
 
 @dataclass(slots=True)
 class Traffic:
-    """Bytes inside TLS, over all the connections that share this meter."""
+    """Counts the bytes inside TLS, over all the connections that share this object."""
 
     received: int = 0
     sent: int = 0
@@ -83,7 +88,7 @@ class Traffic:
 
 
 class Channel:
-    """A metered connection whose failures are all LinkErrors."""
+    """An open TLS connection that counts its bytes and reports every failure as a LinkError."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, endpoint: Endpoint, traffic: Traffic
@@ -104,7 +109,7 @@ class Channel:
         return LinkError(f"{self.endpoint}: {self._closed_because or cause}")
 
     async def read(self) -> bytes:
-        """Empty when the peer has closed the connection."""
+        """Returns the next bytes, or empty bytes once the peer has closed the connection."""
         try:
             data = await self._reader.read(READ_SIZE)
         except OSError as error:
@@ -151,7 +156,10 @@ async def dial(
     timeout: float,
     check_peer: Callable[[ssl.SSLObject], None] | None = None,
 ) -> Channel:
-    """`check_peer` raises ValueError to refuse a server that the context trusts."""
+    """Connects to the endpoint and completes the TLS handshake. Raises LinkError.
+
+    `check_peer` raises ValueError to refuse a server that the context trusts.
+    """
     writer = None
     try:
         async with asyncio.timeout(timeout):
@@ -175,7 +183,7 @@ async def dial(
 
 
 async def reach(endpoint: Endpoint) -> Streams:
-    """A connection to the server on which nothing has been said yet. Raises one of DIAL_ERRORS."""
+    """Opens a stream to the server, through any proxy or hop, but starts no TLS with it. Raises one of DIAL_ERRORS."""
     reader, writer = await _connect(endpoint)
     try:
         keep_alive(writer)
@@ -195,7 +203,7 @@ async def reach(endpoint: Endpoint) -> Streams:
 
 
 def keep_alive(writer: asyncio.StreamWriter) -> None:
-    """Raises OSError."""
+    """Turns on TCP keepalive. Raises OSError."""
     if (connection := writer.get_extra_info("socket")) is None:
         raise ConnectionError
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

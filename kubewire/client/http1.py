@@ -16,6 +16,8 @@ from kubewire.runtime.tasks import TaskOwner
 
 
 class Http1Connection:
+    """A client's HTTP/1.1 connection, which carries one request at a time."""
+
     def __init__(self, channel: Channel, tasks: TaskOwner, on_free: Callable[[Http1Connection], None]) -> None:
         """`on_free` is called after each exchange, whether or not the connection is still open."""
         self.channel = channel
@@ -32,7 +34,7 @@ class Http1Connection:
                 self.channel.write(head + self._encoded(h11.Data(request.body)) + self._encoded(h11.EndOfMessage()))
             else:
                 self.channel.write(head)
-                # Beside the reading, because a server may answer before it has read everything.
+                # Upload while reading the reply, because a server may answer before it has read everything.
                 self._upload = self._tasks.spawn(self._send_body(request.body))
             while True:
                 event = await self.next_event()
@@ -120,7 +122,7 @@ class _Response(Response):
 
 
 class Tunnel(_Response):
-    """A 101 reply. Its chunks are the server's bytes, and `write` sends the client's."""
+    """The connection after a 101 Switching Protocols. `chunks` yields the server's bytes, and `write` sends ours."""
 
     def __init__(
         self, connection: Http1Connection, head: h11.Response | h11.InformationalResponse, early: bytes

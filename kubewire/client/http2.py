@@ -33,7 +33,10 @@ _GOAWAY, _LAST_STANDARD_FRAME = 7, 9
 
 
 class _HeaderEncoder(hpack.Encoder):
-    """hpack's Huffman coding takes quadratic time: a URL of 60 KB would stop the loop for a second."""
+    """Skips Huffman coding for long headers.
+
+    hpack's takes quadratic time: a URL of 60 KB would stop the event loop for a second.
+    """
 
     def add(self, to_add: tuple[bytes, bytes], sensitive: bool, huffman: bool = False) -> bytes:
         return super().add(to_add, sensitive, huffman and len(to_add[0]) + len(to_add[1]) <= _LONGEST_HUFFMAN)
@@ -61,13 +64,16 @@ class TolerantConnection(h2.connection.H2Connection):
         return events + super().receive_data(data[passed:position])
 
     def intercept(self, kind: int, payload: bytes) -> list[h2.events.Event] | None:
-        """The events of a frame that h2 must not see; None to pass it on. Asked of the types from GOAWAY up."""
+        """Returns the events for a frame that h2 must not see, or None to pass the frame on to h2.
+
+        It is called only for the frame types from GOAWAY up.
+        """
         return [] if kind > _LAST_STANDARD_FRAME else None
 
 
 @dataclass
 class _GoingAway(h2.events.Event):
-    """The server will finish the streams up to this one, and take no more."""
+    """A GOAWAY frame: the server will finish the streams up to `last_stream_id`, and take no more."""
 
     last_stream_id: int
 
@@ -85,7 +91,7 @@ class _DrainingConnection(TolerantConnection):
 
 
 class ReceiveWindow:
-    """How much the server may have in flight: about a second of the link's recent rate.
+    """Sizes a flow-control window, so that the server has about a second of the link's recent rate in flight.
 
     On a slow link a larger window is only a longer queue in front of a PING or a Lease renewal.
     """
@@ -104,6 +110,8 @@ class ReceiveWindow:
 
 
 class _Stream(Response):
+    """One HTTP/2 stream, which the caller sees as the response to its request."""
+
     def __init__(self, connection: Http2Connection, stream_id: int) -> None:
         super().__init__(0, [])
         self.id = stream_id
@@ -130,7 +138,7 @@ class _Stream(Response):
             await self.changed.wait()
         data = b"".join(self.received)
         self.received.clear()
-        # Credit follows consumption, so a reader that stops holds back its own stream and no other.
+        # The window is renewed only as the caller reads, so a reader that stops holds back no stream but its own.
         if self.unacknowledged >= _STREAM_WINDOW // 4:
             self._connection.acknowledge(self)
         return data
@@ -142,6 +150,8 @@ class _Stream(Response):
 
 
 class Http2Connection:
+    """A client's HTTP/2 connection. It multiplexes requests, and sends PINGs to detect a dead link."""
+
     def __init__(
         self,
         channel: Channel,
@@ -170,7 +180,10 @@ class Http2Connection:
         tasks.spawn(self._run())
 
     async def greeted(self, timeout: float) -> None:
-        """Waits for the server's settings, which say how many streams it allows, unless it is retired first."""
+        """Waits for the server's SETTINGS, which say how many streams it allows.
+
+        Raises LinkError if they do not come, unless the connection was retired meanwhile.
+        """
         await self._heard.until(lambda: self._greeted or self._failure, timeout)
         if not (self._greeted or self._retired):
             self.channel.close("it did not answer in HTTP/2")
@@ -186,15 +199,15 @@ class Http2Connection:
 
     @property
     def paused(self) -> bool:
-        """The server allows no streams at all, as HTTP/2 lets it do for a short time."""
+        """Whether the server allows no streams at all, as HTTP/2 lets it do for a short time."""
         return self.usable and not self._state.remote_settings.max_concurrent_streams
 
     async def resumed(self, timeout: float) -> bool:
-        """Whether the pause, or the connection, ended in time."""
+        """Waits until the server allows streams again or the connection ends. Returns False on timeout."""
         return await self._heard.until(lambda: not self.paused, timeout)
 
     def retire(self) -> None:
-        """Takes no new request, and closes after the last."""
+        """Stops taking new requests, and closes the connection after the last open one."""
         self._retired = True
         if not self._streams:
             self.channel.close()
@@ -276,7 +289,10 @@ class Http2Connection:
             self.retire()
 
     async def ping(self, timeout: float) -> bool:
-        """Whether anything at all arrived in time: on a slow link the answer waits behind other data."""
+        """Sends a PING, and returns whether any bytes arrived in time.
+
+        On a slow link the PING's own answer waits behind other data.
+        """
         before = self.channel.received
         if not self._failure:
             self._state.ping(b"\0" * 8)
@@ -285,7 +301,10 @@ class Http2Connection:
         return self.channel.received > before
 
     async def round_trip(self) -> bool:
-        """Waits for a ping's own answer, which comes after all that the server had sent before. False if it fails."""
+        """Sends a PING and waits for its own answer, which follows all that the server had sent before.
+
+        Returns False if the connection fails.
+        """
         if not self._failure:
             number = self._pings_sent = self._pings_sent + 1
             self._state.ping(number.to_bytes(8))
@@ -313,7 +332,10 @@ class Http2Connection:
             self._on_close(self)
 
     async def _keep_alive(self) -> None:
-        """Also keeps proxies and NATs from dropping a connection whose watches are quiet."""
+        """Pings a quiet connection, and returns once it has been unused for too long.
+
+        The pings also keep proxies and NATs from dropping a connection whose watches are quiet.
+        """
         while self._streams or now() - self._last_used < _UNUSED_SECONDS:
             quiet_for = now() - self.channel.last_received_at
             if quiet_for < self._ping_interval:

@@ -22,6 +22,8 @@ _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 @dataclass(frozen=True, slots=True)
 class Kubeconfig:
+    """A server's address and the credential to use there, like client-go's `rest.Config`."""
+
     server: str
     authority: Pem | None
     verify: bool
@@ -85,7 +87,7 @@ class _Section:
 
 
 def load_kubeconfig(path: Path, *, need_server: bool = True, may_have_expired: bool = False) -> Kubeconfig:
-    """Raises ConfigError. Paths in the file are relative to its folder."""
+    """Reads the file's current context. Paths in the file are relative to its folder. Raises ConfigError."""
     files = [path]
     top = _Section(path, "", read_mapping(path), files)
     if not top.text("current-context"):
@@ -120,7 +122,7 @@ def in_pod(environment: Mapping[str, str]) -> bool:
 
 
 def load_service_account(environment: Mapping[str, str], folder: Path = _SERVICE_ACCOUNT) -> Kubeconfig:
-    """What kubelet gives a pod in place of a kubeconfig. Raises ConfigError."""
+    """Reads a pod's service account, like client-go's `rest.InClusterConfig`. Raises ConfigError."""
     try:
         host = flags.host(environment.get("KUBERNETES_SERVICE_HOST", ""))
         port = flags.port(environment.get("KUBERNETES_SERVICE_PORT", "443"))

@@ -27,6 +27,8 @@ _RELEASE_SECONDS = 2.0
 
 @dataclass(frozen=True, slots=True)
 class LeaseTimings:
+    """The election's periods in seconds, with the meanings that they have in client-go's `LeaderElectionConfig`."""
+
     duration: float = 15.0
     renew_deadline: float = 10.0
     retry_period: float = 2.0
@@ -37,7 +39,7 @@ class LeaseTimings:
 
 
 class Candidate:
-    """One contender's decisions, without I/O."""
+    """Decides when one contender may take the Lease, and until when it leads. It does no I/O."""
 
     def __init__(self, identity: str, timings: LeaseTimings) -> None:
         self.identity, self._timings = identity, timings
@@ -50,9 +52,10 @@ class Candidate:
         return at < self._leads_until
 
     def claim(self, spec: Object | None, at: float, stamp: str) -> Object | None:
-        """The spec to write over the one just read, or None while the lease is another's.
+        """Returns the spec to write over the one just read, or None while another contender holds the Lease.
 
-        `spec` is None where there is no Lease. Deleting one does not stop its holder, so that too must run out.
+        `spec` is None if there is no Lease. Deleting a Lease does not stop its holder, so a deleted one must run out
+        too.
         """
         if spec is not None and spec != self._seen:
             self._seen, self._seen_at = spec, at
@@ -68,7 +71,7 @@ class Candidate:
         return claimed | {"holderIdentity": self.identity, "acquireTime": stamp, "leaseTransitions": transitions}
 
     def won(self, asked_at: float) -> None:
-        """Counted from before the write was sent: no rival can have seen it earlier."""
+        """Records a successful write. The term counts from before it was sent, since no rival saw it earlier."""
         self.holder, self._leads_until = self.identity, asked_at + self._timings.renew_deadline
 
     def resign(self) -> None:
@@ -76,6 +79,8 @@ class Candidate:
 
 
 class LeaderElection:
+    """Competes for a Lease and keeps renewing it, like client-go's `LeaderElector`."""
+
     def __init__(self, client: ApiClient, namespace: str, name: str, identity: str, timings: LeaseTimings) -> None:
         """`identity` must differ between processes, also between two runs on one machine."""
         self._client, self._name, self._timings = client, name, timings
@@ -86,7 +91,10 @@ class LeaderElection:
 
     @property
     def leading(self) -> bool:
-        """Ask before each write. It turns false by the clock alone, even if this process was paused."""
+        """Whether this process leads. Check it before each write.
+
+        It turns false by the clock alone, even if this process was paused.
+        """
         return self._candidate.leads(now())
 
     @property
@@ -112,7 +120,10 @@ class LeaderElection:
             await asyncio.sleep(self._timings.retry_period)
 
     async def release(self) -> None:
-        """Lets a standby take over at once. Call it after `run` and the leader's work have ended."""
+        """Gives up the Lease, so that a standby takes over at once.
+
+        Call it after `run` and the leader's work have ended.
+        """
         self._candidate.resign()
         with contextlib.suppress(*PEER_ERRORS):
             async with self._client.within(_RELEASE_SECONDS):
@@ -126,7 +137,7 @@ class LeaderElection:
                             raise
 
     async def _contend(self) -> bool:
-        """Whether it won the lease while it did not lead."""
+        """Tries once to take or renew the Lease. Returns True if that made this process leader when it was not."""
         lease = await self._read()
         asked_at, stamp = now(), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = self._candidate.claim(lease.get("spec", {}) if lease else None, asked_at, stamp)

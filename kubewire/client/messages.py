@@ -27,7 +27,7 @@ def bearer(token: str) -> Headers:
 
 
 class Replayable:
-    """A streamed body that keeps what it has given, for when a connection turns out to be closing."""
+    """A streamed request body that keeps its chunks, so that it can be sent again if a connection was closing."""
 
     def __init__(self, read: Callable[[], Awaitable[bytes]]) -> None:
         self._read = read
@@ -43,11 +43,13 @@ class Replayable:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """An outgoing HTTP request. `target` is the path and query."""
+
     method: str
     target: str
     headers: Headers = field(default_factory=list, repr=False)
     body: bytes | AsyncIterable[bytes] = field(default=b"", repr=False)
-    """For a stream the caller sets any content-length."""
+    """For a streamed body, the caller sets the content-length header if there is to be one."""
 
     @property
     def upgrades(self) -> bool:
@@ -57,7 +59,7 @@ class Request:
         return Request(self.method, self.target, [*self.headers, *more], self.body) if more else self
 
     def may_repeat(self, error: LinkError) -> bool:
-        """Whether it can be sent again after that error, with no risk of repeating its effect."""
+        """Whether the request can be sent again after that error, with no risk of repeating its effect."""
         harmless = not error.sent or (self.method in ("GET", "HEAD") and not self.upgrades)
         return harmless and isinstance(self.body, bytes | Replayable)
 
@@ -68,13 +70,16 @@ class Request:
 
 
 class Response(ABC):
-    """Must be closed, which tells the server to stop if the body was not read to its end."""
+    """An HTTP response whose body is streamed.
+
+    The caller must close it, which tells the server to stop if the body was not read to its end.
+    """
 
     def __init__(self, status: int, headers: Headers) -> None:
         self.status = status
         self.headers = headers
         self.on_bytes: Callable[[int], None] = lambda _: None
-        """Told the size of each piece of the body as it was on the wire."""
+        """Called with the size of each piece of the body, before decompression."""
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +92,7 @@ class Response(ABC):
 
     @abstractmethod
     async def _read(self) -> bytes:
-        """The next piece of the body; empty at its end. Raises LinkError if it was cut short."""
+        """Returns the next piece of the body, or empty bytes at its end. Raises LinkError if it was cut short."""
 
     def header_values(self, name: str) -> list[str]:
         wanted = name.encode()
@@ -104,7 +109,7 @@ class Response(ABC):
         return encoding
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        """The body as it was sent."""
+        """Yields the body as it was sent, without decompressing it."""
         while chunk := await self._read():
             self.on_bytes(len(chunk))
             yield chunk
@@ -121,7 +126,7 @@ class Response(ABC):
         return body.getvalue()
 
     async def successful(self) -> Self:
-        """Itself, or closes itself and raises the ApiError that it holds."""
+        """Returns this response if its status is 2xx. Otherwise closes it, and raises its Status as an ApiError."""
         if 200 <= self.status < 300:
             return self
         with self:

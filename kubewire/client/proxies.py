@@ -17,6 +17,8 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<bracketed>.*)\]|(?P<host>[^:]*)):(?P<port
 
 @dataclass(frozen=True, slots=True)
 class Proxy:
+    """The address and credentials of an HTTP, HTTPS or SOCKS5 proxy."""
+
     scheme: str
     host: str
     port: int
@@ -25,7 +27,7 @@ class Proxy:
 
     @classmethod
     def parse(cls, url: str) -> Proxy:
-        """Raises ValueError, without quoting the URL: it may hold a password."""
+        """Parses a proxy's URL. Raises ValueError, without quoting the URL: it may hold a password."""
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             port = parts.port or _DEFAULT_PORTS[parts.scheme]

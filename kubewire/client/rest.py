@@ -25,7 +25,10 @@ JSON = "application/json"
 
 
 class RestClient:
-    """Builds requests, honours Retry-After and decodes replies. Every call raises one of PEER_ERRORS when it fails."""
+    """Builds requests, honours Retry-After and decodes replies, like client-go's `rest.RESTClient`.
+
+    Every call raises one of PEER_ERRORS when it fails.
+    """
 
     call_seconds = 60.0
 
@@ -36,18 +39,18 @@ class RestClient:
         self._user: Hashable = None
 
     def as_user(self, user: Hashable, send: Send, headers: Headers) -> RestClient:
-        """A client with another credential. A 429 holds back the clients of the same `user`, and no others."""
+        """Returns a client with another credential. A 429 delays the clients of the same `user`, and no others."""
         other = RestClient(send, [*self._headers, *headers], self._server)
         other._retry_after, other._user = self._retry_after, user
         return other
 
     async def refresh(self) -> None:
-        """For a subclass that has to load its credential."""
+        """Reloads the credential if that is due. It does nothing here; a subclass that has one overrides it."""
 
     async def open(
         self, method: str, target: str, body: object = None, *, accept: str = JSON, content_type: str = ""
     ) -> Response:
-        """A successful reply, which the caller must close.
+        """Sends a request and returns its successful reply, which the caller must close.
 
         Bytes and streams are sent as they are, and any other body as JSON. By default a PATCH is a JSON merge patch.
         """
@@ -73,7 +76,10 @@ class RestClient:
         limit: int = limits.WATCH_EVENT,
         **options: str,
     ) -> T:
-        """The reply, decoded as `model`. It may take `seconds` and `limit` bytes. `options` are those of `open`."""
+        """Sends a request and returns the reply, decoded as `model`.
+
+        The call may take up to `seconds`, and the reply up to `limit` bytes. `options` are passed to `open`.
+        """
         async with self.within(seconds or self.call_seconds):
             with await self.open(method, target, body, **options) as reply:
                 return cast(T, decode_json(await reply.read(limit), model))
@@ -84,7 +90,7 @@ class RestClient:
         return await self.call_as(Object, method, f"{path}?{urlencode(query)}" if query else path, body, **options)
 
     async def find(self, target: str) -> Object | None:
-        """None for what is not there, or is not for this caller to read."""
+        """Gets an object. Returns None if it does not exist (404) or this caller may not read it (403)."""
         try:
             return await self.call("GET", target)
         except ApiError as error:
@@ -94,7 +100,7 @@ class RestClient:
 
     @asynccontextmanager
     async def within(self, seconds: float) -> AsyncIterator[None]:
-        """A block that takes longer ends in a LinkError."""
+        """Limits the time that a block may take. Raises LinkError if it takes longer."""
         try:
             async with asyncio.timeout(seconds):
                 yield

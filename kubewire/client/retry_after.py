@@ -16,14 +16,20 @@ _MOST_HELD = 1000
 
 
 class RetryAfter:
-    """Repeats a server's 429 locally, at no cost to the link, until the time that it named and a random part more."""
+    """Remembers a server's 429s, and fails the same requests locally until their Retry-After has passed.
+
+    That costs the link nothing. Each wait is lengthened by a random part.
+    """
 
     def __init__(self) -> None:
         self._held: dict[Hashable, tuple[float, ApiError]] = {}
 
     @contextlib.contextmanager
     def honoured(self, request: Hashable) -> Iterator[None]:
-        """Around the sending of a request. Equal values of `request` share a wait."""
+        """Wraps the sending of a request, and raises the remembered 429 if it must still wait.
+
+        Equal values of `request` share a wait.
+        """
         if (held := self._held.get(request)) and now() < held[0]:
             raise _with_wait(*held)
         try:

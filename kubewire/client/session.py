@@ -22,7 +22,7 @@ _ATTEMPTS = 3
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Where connections go, and as whom."""
+    """The servers that a session may connect to, and the TLS identity that it uses."""
 
     endpoints: Sequence[Endpoint]
     make_context: Callable[[], ssl.SSLContext]
@@ -32,6 +32,8 @@ class Route:
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
+    """A session's limits in seconds: for one dial, for the silence before a PING, and for the PING's answer."""
+
     dial: float = 10.0
     ping_interval: float = 10.0
     ping: float = 6.0
@@ -42,7 +44,10 @@ def _speaks_http2(channel: Channel) -> bool:
 
 
 class Session:
-    """Stays with the server that last answered, and tries the others in order when it does not."""
+    """A pool of connections with failover, roughly Go's `http.Transport`.
+
+    It stays with the server that last answered, and tries the others in order when that one does not.
+    """
 
     def __init__(self, route: Route, patience: Timeouts, traffic: Traffic | None = None) -> None:
         self._patience = patience
@@ -54,14 +59,14 @@ class Session:
         self._idle: list[Http1Connection] = []
         self._dialling: set[asyncio.Timeout] = set()
         self.on_interrupted: Callable[[], None] = lambda: None
-        """Told when the last HTTP/2 connection has closed. Whatever answers next may be another process."""
+        """Called when the last HTTP/2 connection has closed. Whatever answers next may be another process."""
         self.local_host = ""
         """This machine's address on the latest connection."""
         self.endpoint = route.endpoints[0]
         self.reroute(route)
 
     def reroute(self, route: Route) -> None:
-        """New requests take the new route. Those under way finish on the connections that they have."""
+        """Sends new requests by another route. Those under way finish on the connections that they have."""
 
         @cache
         def context(*protocols: str) -> ssl.SSLContext:
@@ -82,7 +87,7 @@ class Session:
         self._drop_idle()
 
     async def send(self, request: Request) -> Response:
-        """Raises LinkError. A request is sent again only where that cannot repeat its effect."""
+        """Sends a request, and retries only where that cannot repeat its effect. Raises LinkError."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             connection = await self._connection(request)
             try:
@@ -90,7 +95,7 @@ class Session:
             except LinkError as error:
                 if not (attempts_left and request.may_repeat(error)):
                     raise
-                self._drop_idle()  # they are as old as the one that failed
+                self._drop_idle()  # the idle connections are as old as the one that failed
         raise AssertionError("unreachable")
 
     async def open(self, request: Request) -> Response:
@@ -108,7 +113,10 @@ class Session:
         return self._patience.dial * len(self.route.endpoints)
 
     async def ping(self, timeout: float) -> bool | None:
-        """None if there is no HTTP/2 connection to ping."""
+        """Pings an HTTP/2 connection, and returns whether anything arrived in time.
+
+        None if there is no such connection.
+        """
         connection = next((each for each in self._http2 if each.usable), None)
         return await connection.ping(timeout) if connection else None
 
@@ -127,7 +135,7 @@ class Session:
         self.endpoint = then if then and then in endpoints else following
 
     def leave(self, hop: Hop, reason: str) -> None:
-        """Fails the requests that still go through a hop of an earlier route."""
+        """Closes the connections that still go through a hop of an earlier route, which fails their requests."""
         for channel in self._channels():
             if channel.endpoint.hop is hop:
                 channel.close(reason)
@@ -160,7 +168,10 @@ class Session:
         return await self._adopt_http2(channel) if _speaks_http2(channel) else self._adopt(channel)
 
     async def _add_connection(self) -> Http2Connection | None:
-        """A server that has paused one connection would pause the next too, so that one is waited for instead."""
+        """Dials another HTTP/2 connection, or waits for one on which the server allows no streams for the moment.
+
+        A server that has paused one connection would pause the next too.
+        """
         connection = next((each for each in self._http2 if each.paused), None) or await self._dial_http2()
         if connection and not await connection.resumed(self._patience.dial):
             connection.retire()
@@ -171,7 +182,7 @@ class Session:
         return connection
 
     async def _dial_http2(self) -> Http2Connection | None:
-        """None if the server speaks only HTTP/1.1."""
+        """Dials and offers HTTP/2. Returns None if the server speaks only HTTP/1.1."""
         channel = await self._dial(offer_http2=True)
         if _speaks_http2(channel):
             return await self._adopt_http2(channel)

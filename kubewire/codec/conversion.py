@@ -1,4 +1,4 @@
-"""Makes one form of an object from another: metadata from any, and JSON from protobuf where the schema is known."""
+"""Converts an object between forms: any form to metadata-only, and protobuf to JSON if the schema is known."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Row(msgspec.Struct):
 
 
 def sources(wanted: Form, resource: Resource) -> list[Form]:
-    """The forms from which that one can be made, itself among them."""
+    """Returns the forms that can be converted to `wanted`, including `wanted` itself."""
     if wanted.view == METADATA:
         return [each for each in forms.ALL if wanted.encoding in (each.encoding, Encoding.JSON)]
     return (
@@ -45,7 +45,10 @@ def layout_as(layout: Layout, wanted: Form) -> Layout:
 
 
 def convert(item: bytes, form: Form, wanted: Form, kind: str) -> bytes:
-    """`form` must be one of the `sources`. Raises WireError, as for a protobuf field that the schema lacks."""
+    """Converts a list item from `form`, which must be one of `sources(wanted)`, to `wanted`.
+
+    Raises WireError, for example for a protobuf field that the schema lacks.
+    """
     if form == wanted:
         return item
     if wanted.view != METADATA:
@@ -66,7 +69,7 @@ def _as_json(message: str, raw: bytes) -> Any:
 
 
 async def metadata_reply(body: bytes, encoding: Encoding, info: RequestInfo) -> bytes:
-    """From the whole objects of a reply that is not a watch. Raises WireError."""
+    """Converts a reply of whole objects, other than a watch, to a metadata-only reply. Raises WireError."""
     if info.verb != "list":
         return _metadata_object(body, encoding, info)
     contents, wanted, items, pacer = forms.split_list(body, encoding, info), Form(encoding, METADATA), [], Pacer()
@@ -80,7 +83,7 @@ async def metadata_reply(body: bytes, encoding: Encoding, info: RequestInfo) -> 
 
 
 async def metadata_events(chunks: AsyncIterator[bytes], encoding: Encoding, info: RequestInfo) -> AsyncIterator[bytes]:
-    """From a watch of whole objects. Raises WireError."""
+    """Converts a watch of whole objects to a metadata-only watch. Raises WireError."""
     framer = Framer(encoding)
     async for chunk in chunks:
         for frame in framer.feed(chunk):

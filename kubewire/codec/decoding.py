@@ -46,7 +46,7 @@ class _Cause(TypedDict, total=False):
 
 
 class _Details(TypedDict, total=False):
-    """Typed, so that a Status that was read can be written again as protobuf."""
+    """A Status's details. They are typed, so that a Status that was read can be written again as protobuf."""
 
     name: str
     group: str
@@ -65,6 +65,8 @@ class _Status(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """A list reply, split into its kind, its resourceVersion and its still-encoded items."""
+
     kind: str
     version: int
     items: list[bytes]
@@ -72,7 +74,7 @@ class Listing:
 
 @dataclass(frozen=True, slots=True)
 class ObjectStamp:
-    """The little that can be read from any object without its schema."""
+    """An object's resourceVersion, UID and whether it is being deleted. These can be read without its schema."""
 
     version: int
     uid: str
@@ -80,6 +82,8 @@ class ObjectStamp:
 
 
 class Envelope(NamedTuple):
+    """The wrapper around a protobuf object, `runtime.Unknown` in Go: the object's type and its bytes."""
+
     api_version: str
     kind: str
     raw: bytes
@@ -97,7 +101,7 @@ def open_envelope(body: bytes) -> Envelope:
 
 
 def decode_item(item: bytes, encoding: Encoding, message: str, model: type[T]) -> T:
-    """The fields that `model` has, from either encoding. `message` is what `schema` calls them."""
+    """Decodes a list item of either encoding into `model`. `message` is the item's type in `schema.MESSAGES`."""
     if encoding is Encoding.PROTOBUF:
         item = msgspec.json.encode(protobuf.converter(message)(protobuf.parse(message, item)))
     return cast(T, decode_json(item, model))
@@ -120,7 +124,10 @@ def decode_list(body: bytes, encoding: Encoding) -> Listing:
 
 
 def split_event(frame: bytes, encoding: Encoding) -> tuple[str, bytes]:
-    """The event's type, and its object as the reply to a get. An ERROR event is raised as an ApiError."""
+    """Returns a watch event's type, and its object encoded as the reply to a get would be.
+
+    An ERROR event is raised as an ApiError.
+    """
     if encoding is Encoding.PROTOBUF:
         parsed = protobuf.parse("WatchEvent", frame)
         event_type, body = protobuf.text(parsed.type), parsed.object.raw
@@ -143,7 +150,10 @@ def decode_event(frame: bytes, encoding: Encoding, resource_type: ResourceType) 
 
 
 def json_item(body: bytes, api_version: str, kind: str) -> bytes:
-    """A built-in object loses its kind and apiVersion in a list. A custom one, written in another order, does not."""
+    """Converts a JSON object to the form that it has as a list item.
+
+    A built-in object loses its kind and apiVersion. A custom resource, whose fields come in another order, keeps them.
+    """
     prefix = json_type_prefix(api_version, kind)
     return b"{" + body[len(prefix) :] if body.startswith(prefix) else body
 
@@ -158,7 +168,7 @@ def item_stamp(item: bytes, encoding: Encoding) -> ObjectStamp:
 
 
 def object_stamp(body: bytes, encoding: Encoding) -> ObjectStamp:
-    """Raises WireError if the body is not an object with a version: a Status, for one."""
+    """Reads the stamp of a reply's object. Raises WireError if it has no resourceVersion, as with a Status."""
     if encoding is Encoding.PROTOBUF:
         _, kind, body = open_envelope(body)
         if kind == "Status":

@@ -16,9 +16,10 @@ _Places = dict[int, tuple[int, Json]]
 
 
 def edited(item: bytes, encoding: Encoding, message: str, change: Callable[[Json], bool]) -> bytes | None:
-    """`change` works in place, and says whether the object stays. Returns `item` itself if nothing has changed.
+    """Applies `change` to a list item's JSON form, and returns the item in its original encoding.
 
-    `message` is what `schema` calls the object. Raises WireError.
+    `change` edits in place, and returns False to drop the object; the result is then None. If nothing has changed, the
+    result is `item` itself. `message` is the object's type in `schema.MESSAGES`. Raises WireError.
     """
     if encoding is Encoding.JSON:
         before, after = decode_json(item, Json), decode_json(item, Json)
@@ -37,7 +38,7 @@ def edited(item: bytes, encoding: Encoding, message: str, change: Callable[[Json
 
 
 def _note_places(value: Json, places: _Places) -> None:
-    """Where each member of a list stood. It is held on to, so that its id is not used again."""
+    """Records the index of each dict in a list, by its `id`. The dict is kept too, so that its id is not reused."""
     for member in value.values():
         if type(member) is dict:
             _note_places(member, places)

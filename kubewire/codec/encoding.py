@@ -25,7 +25,7 @@ Pieces = list[bytes | memoryview]
 
 
 def grouped(pieces: Iterable[bytes | memoryview]) -> Iterator[Pieces]:
-    """Each group is worth one write to a socket."""
+    """Groups the pieces into batches of about BATCH bytes, each of which is worth one write to a socket."""
     group: Pieces = []
     size = 0
     for piece in pieces:
@@ -40,7 +40,7 @@ def grouped(pieces: Iterable[bytes | memoryview]) -> Iterator[Pieces]:
 
 @lru_cache(maxsize=256)
 def json_type_prefix(api_version: str, kind: str) -> bytes:
-    """How the apiserver's JSON of a built-in object begins. The items of a list lack it."""
+    """Returns the kind and apiVersion with which a built-in object's JSON begins. The items of a list lack them."""
     return msgspec.json.encode({"kind": kind, "apiVersion": api_version})[:-1] + b","
 
 
@@ -106,7 +106,7 @@ def encode_list(shape: Shape, metadata: dict[str, Any], items: list[bytes], enco
 
 
 def encode_event(event_type: str, body: Pieces, encoding: Encoding) -> Pieces:
-    """One frame of a watch, given an encoded object."""
+    """Wraps an encoded object as one frame of a watch."""
     name = event_type.encode()
     if encoding is Encoding.JSON:
         return [b'{"type":"%b","object":' % name, *body, b"}\n"]

@@ -1,6 +1,7 @@
 """Taking any resource's reply apart into objects, and putting objects together into a reply.
 
-No schema is needed: in each form, an object's metadata is in the same place.
+A *form* is an encoding together with what the client asked for: whole objects, metadata only, or a Table. No schema
+is needed: in each form, an object's metadata is in the same place.
 """
 
 from __future__ import annotations
@@ -27,9 +28,11 @@ _TABLE_VIEWS = {"Metadata": _TABLE, "Object": _TABLE_OF_OBJECTS}
 
 
 class Form(NamedTuple):
+    """How a reply represents its objects: JSON or protobuf, and whole objects, metadata only or Table rows."""
+
     encoding: Encoding
     view: str = ""
-    """Empty for the objects themselves."""
+    """Empty for whole objects; otherwise METADATA or one of the two Table views."""
 
     def __str__(self) -> str:
         return f"{self.encoding.name.lower()} {self.view}".rstrip()
@@ -56,14 +59,17 @@ ALL = (
 
 
 class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a reply has besides its objects. It is part of the stored format."""
+    """What a reply holds besides its objects: type names and a Table's columns. It is part of the stored format."""
 
     api_version: str
     kind: str
     list_kind: str
     columns: Raw = Raw(b"null")
     unseen_writes: dict[str, int] = {}
-    """Of a list: by object, the version of a write by its owner whose reply was in a form that the list cannot use."""
+    """For a stored list: the writes that it lacks, as a resourceVersion by object key.
+
+    The list's owner made them, but their replies were in a form that could not be converted to the list's.
+    """
 
     def shape(self, form: Form, *, namespaced: bool) -> Shape:
         group, _, version = self.api_version.rpartition("/")
@@ -71,7 +77,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class _JsonItems(Sequence[bytes]):
-    """Each is copied out of the body when it is asked for, so that a large list can be taken in pieces."""
+    """A JSON list's items. Each is copied out of the body on demand, so that a large list can be taken in pieces."""
 
     def __init__(self, items: list[Raw]) -> None:
         self._items = items
@@ -88,6 +94,8 @@ class _JsonItems(Sequence[bytes]):
 
 @dataclass(frozen=True, slots=True)
 class Contents:
+    """A reply that has been taken apart: its form, its layout, its items and its list metadata."""
+
     form: Form
     layout: Layout
     items: Sequence[bytes]
@@ -97,6 +105,8 @@ class Contents:
 
 @dataclass(frozen=True, slots=True)
 class Described:
+    """One item as a CachedObject, with its UID and whether it has the annotation that ends a watch's initial events."""
+
     entry: CachedObject
     uid: str
     ends_initial_events: bool
@@ -132,7 +142,7 @@ class _Row(msgspec.Struct):
 
 
 def accepted(accept: str, info: RequestInfo) -> list[Form]:
-    """The forms that this client takes, the best first."""
+    """Returns the forms that an Accept header allows, the most preferred first."""
     forms = []
     for encoding, parameters in media_ranges(accept):
         of_meta = (parameters.get("g"), parameters.get("v")) == ("meta.k8s.io", "v1")
@@ -162,7 +172,7 @@ def _form(encoding: Encoding, api_version: str, kind: str, info: RequestInfo) ->
 
 
 def has_objects(body: bytes, encoding: Encoding) -> bool:
-    """False for a Table, metadata alone, or a Status. Raises WireError."""
+    """Whether a reply holds whole objects, and not a Table, metadata alone or a Status. Raises WireError."""
     if encoding is Encoding.PROTOBUF:
         api_version, kind, _ = open_envelope(body)
     else:
@@ -179,7 +189,7 @@ def _split_table(form: Form, body: bytes) -> Contents:
 
 
 def split_list(body: bytes, encoding: Encoding, info: RequestInfo) -> Contents:
-    """Raises WireError."""
+    """Takes a list reply apart. Raises WireError."""
     if encoding is Encoding.PROTOBUF:
         api_version, list_kind, raw = open_envelope(body)
         parsed = protobuf.parse("List", raw)
@@ -201,7 +211,7 @@ def split_list(body: bytes, encoding: Encoding, info: RequestInfo) -> Contents:
 
 
 def split_object(body: bytes, encoding: Encoding, info: RequestInfo) -> Contents:
-    """For the reply to a get, or an event's object. Raises WireError."""
+    """Takes apart the reply to a get, or a watch event's object. Raises WireError."""
     if encoding is Encoding.PROTOBUF:
         api_version, kind, body = open_envelope(body)
     else:
@@ -216,12 +226,12 @@ def split_object(body: bytes, encoding: Encoding, info: RequestInfo) -> Contents
 
 
 def _on_one_line(item: bytes) -> bytes:
-    """The apiserver indents for curl and browsers, and a watch has one event on each line."""
+    """Removes JSON indentation. The apiserver indents for curl and browsers, but a watch event must be one line."""
     return msgspec.json.format(decode_json(item, Raw), indent=-1) if b"\n" in item else item
 
 
 def describe(form: Form, item: bytes) -> Described:
-    """Raises WireError, as for an object that has no version."""
+    """Reads an item's metadata. Raises WireError, for example if the object has no resourceVersion."""
     if form.encoding is Encoding.PROTOBUF:
         meta = protobuf.parse("AnyObject", item).metadata
         names = map(protobuf.text, (meta.name, meta.namespace, meta.uid, meta.resourceVersion))
@@ -242,7 +252,7 @@ def join_list(form: Form, layout: Layout, metadata: dict[str, Any], entries: lis
 
 
 def join_items(form: Form, layout: Layout, metadata: dict[str, Any], items: list[bytes]) -> Pieces:
-    """Each item is one of the pieces. Only its length is looked at."""
+    """Builds a list reply. Each item becomes one of the returned pieces unchanged: only its length is read."""
     if not form.is_table:
         return encode_list(layout.shape(form, namespaced=True), metadata, items, form.encoding)
     table = {"kind": "Table", "apiVersion": META, "metadata": metadata, "columnDefinitions": layout.columns}

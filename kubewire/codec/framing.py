@@ -31,7 +31,7 @@ class Framer:
         return len(self._buffer)
 
     def feed(self, data: bytes) -> list[bytes]:
-        """The frames that `data` completes."""
+        """Takes more bytes, and returns the frames that they complete."""
         self._buffer += data
         return self._split(len(self._buffer) - len(data))
 
@@ -63,7 +63,7 @@ class Framer:
 
 
 class FrameEdges:
-    """Knows whether a watch that is only being passed on stands between two frames. It keeps no frame."""
+    """Tracks whether a proxied watch is between two frames or inside one, without buffering any frame."""
 
     def __init__(self, encoding: Encoding) -> None:
         self._encoding = encoding

@@ -16,7 +16,10 @@ from kubewire.errors import WireError
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """All that is needed, besides the objects, to answer for a resource as the apiserver does."""
+    """A resource's type, encoding and list details.
+
+    It is all that a mirror needs, besides the objects, to answer as the apiserver does.
+    """
 
     type: ResourceType
     encoding: Encoding
@@ -25,28 +28,34 @@ class Shape(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     """The apiserver's Warning headers, such as a notice of deprecation."""
     release: str = ""
-    """That of the apiserver which the objects were listed from, if it is known."""
+    """The gitVersion of the apiserver that the objects were listed from; empty if it is unknown."""
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class CachedObject:
+    """One version of one object: its wire bytes, plus the name, labels and fields that selectors need.
+
+    Instances are compared and hashed by identity. Most code calls one an *entry*.
+    """
+
     namespace: str
     name: str
     version: int
     labels: Mapping[str, str]
     fields: Mapping[str, str]
     raw: bytes
-    """The object as an item of a list."""
+    """The object's bytes, as they appear as an item of a list."""
     self_describing: bool = False
     """Whether `raw` has its own kind and apiVersion, as a custom resource's does."""
     converted: bytes | None = None
+    """A protobuf object's JSON, once `item_bytes` has made it."""
 
     @property
     def key(self) -> str:
         return key_of(self.namespace, self.name)
 
     def with_raw(self, raw: bytes, version: int = 0) -> CachedObject:
-        """For other bytes in which selectors would find the same."""
+        """Returns a copy with other bytes, which must have the same name, labels and selectable fields."""
         version = version or self.version
         return CachedObject(self.namespace, self.name, version, self.labels, self.fields, raw, self.self_describing)
 
@@ -57,7 +66,7 @@ class CachedObject:
 
 
 def key_of(namespace: str, name: str) -> str:
-    """Keys sort as they do in the apiserver's storage, which paging depends on."""
+    """Returns an object's key. Keys sort as they do in the apiserver's storage, which paging depends on."""
     return f"{namespace}/{name}" if namespace else name
 
 
@@ -92,7 +101,10 @@ _NO_FIELDS: Mapping[str, str] = {}
 
 
 def parse_object(shape: Shape, raw: bytes) -> CachedObject:
-    """Raises WireError, or UnknownFieldError for protobuf that could not be converted whole."""
+    """Makes a CachedObject from a list item.
+
+    Raises WireError, or UnknownFieldError for protobuf that could not be converted to JSON without loss.
+    """
     resource = shape.type.resource
     paths = [(path, *path.split(".")) for path in indexed_fields(resource)]
     if shape.encoding is Encoding.PROTOBUF:
@@ -134,7 +146,7 @@ def _interned(labels: dict[str, str]) -> Mapping[str, str]:
 
 
 def item_bytes(shape: Shape, entry: CachedObject, encoding: Encoding) -> bytes:
-    """The entry as a list item. A conversion is made once and kept."""
+    """Returns the entry as a list item in that encoding. A conversion to JSON is made once and kept."""
     if encoding is shape.encoding:
         return entry.raw
     if entry.converted is None:
@@ -144,7 +156,7 @@ def item_bytes(shape: Shape, entry: CachedObject, encoding: Encoding) -> bytes:
 
 
 def restamped(shape: Shape, entry: CachedObject, version: int) -> CachedObject:
-    """The same object under another resourceVersion."""
+    """Returns a copy of the object with another resourceVersion."""
     if shape.encoding is Encoding.PROTOBUF:
         parsed = protobuf.parse(shape.type.kind, entry.raw)
         parsed.metadata.resourceVersion = b"%d" % version

@@ -32,6 +32,8 @@ Convert = Callable[[Any], Any]
 
 @dataclass(frozen=True, slots=True)
 class Field:
+    """One field of a message in `schema`. `presence` is the mark after its name there: `?`, `!` or nothing."""
+
     number: int
     name: str
     type: str
@@ -59,7 +61,7 @@ def _delimited(number: int, value: bytes) -> bytes:
 
 
 def _described(field: Field) -> bytes:
-    """A FieldDescriptorProto: 1 name, 3 number, 4 label, 5 type, 6 type_name."""
+    """Encodes the field as a FieldDescriptorProto: 1 name, 3 number, 4 label, 5 type, 6 type_name."""
     label = FieldDescriptor.LABEL_REPEATED if field.repeated or field.type == "map" else FieldDescriptor.LABEL_OPTIONAL
     numbers = {3: field.number, 4: label, 5: _SCALARS.get(field.type, FieldDescriptor.TYPE_MESSAGE)}
     parts = [_delimited(1, field.name.encode()), *(_varint(key << 3) + _varint(each) for key, each in numbers.items())]
@@ -70,7 +72,10 @@ def _described(field: Field) -> bytes:
 
 @cache
 def _descriptors() -> Any:
-    """From a FileDescriptorProto that is written by hand, since `descriptor_pb2` costs every daemon 0.6 MB."""
+    """Builds the descriptor pool for `schema`.
+
+    The FileDescriptorProto is encoded by hand, since importing `descriptor_pb2` costs every daemon 0.6 MB.
+    """
     file = _delimited(1, b"kubewire.proto")
     for message in schema.MESSAGES:
         fields = b"".join(_delimited(2, _described(each)) for each in fields_of(message))
@@ -93,7 +98,7 @@ def parse(message: str, raw: bytes | memoryview) -> Any:
 
 
 def parse_whole(message: str, raw: bytes) -> Any:
-    """Like `parse`, but only if the schema has every field that is there."""
+    """Like `parse`, but raises UnknownFieldError if the message has a field that the schema lacks."""
     parsed = parse(message, raw)
     size = parsed.ByteSize()
     parsed.DiscardUnknownFields()
@@ -121,7 +126,7 @@ def _time(value: Any) -> str | None:
 
 
 def _embedded_json(value: Any) -> msgspec.Raw:
-    """Null if it is not JSON, since it would spoil the whole list or watch around it."""
+    """Returns the JSON inside a FieldsV1, or null if it is invalid and would spoil the list or watch around it."""
     try:
         return msgspec.Raw(msgspec.json.format(value.raw, indent=-1))
     except (msgspec.DecodeError, RecursionError):
@@ -143,7 +148,7 @@ _OWN_RULES: dict[str, Convert] = {
 
 @cache
 def converter(type_name: str) -> Convert:
-    """A function from a parsed message of this type to what msgspec encodes as its JSON."""
+    """Returns a function that turns a parsed message of this type into plain values, ready to encode as JSON."""
     if type_name in _OWN_RULES:
         return _OWN_RULES[type_name]
     rules = {}
@@ -170,7 +175,7 @@ def _each(convert: Convert) -> Convert:
 
 
 def serialize(message: str, fields: dict[str, Any]) -> bytes:
-    """For the small messages that we make ourselves, given as their JSON."""
+    """Encodes a message from its JSON fields. It is meant for the small messages that we make ourselves."""
     return bytes(message_class(message)(**_as_arguments(message, fields)).SerializeToString())
 
 
@@ -203,7 +208,7 @@ def _as_arguments(message: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=2048)
 def field_header(number: int, length: int) -> bytes:
-    """What precedes a length-delimited field, so that stored bytes can be nested without parsing them."""
+    """Returns the tag and length that precede a field's bytes, so that stored bytes can be nested without parsing."""
     return _varint(number << 3 | 2) + _varint(length)
 
 

@@ -34,6 +34,8 @@ _USAGES = (
 
 @dataclass(frozen=True, slots=True)
 class Authority:
+    """A CA's certificate and private key, with which it signs other certificates."""
+
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
@@ -41,7 +43,7 @@ class Authority:
     def create(
         cls, name: str, life: timedelta | None = _AUTHORITY_LIFE, key: ec.EllipticCurvePrivateKey | None = None
     ) -> Authority:
-        """With the name and `key` of an earlier one, it vouches for all that that one issued."""
+        """Makes a self-signed CA. Given an earlier CA's name and `key`, it also verifies all that that CA issued."""
         key = key or ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name[:64])])
         builder = _builder(subject, subject, key.public_key(), life, signs=True)
@@ -49,7 +51,7 @@ class Authority:
 
     @classmethod
     def load(cls, pair: KeyPair, *, may_have_expired: bool = False) -> Authority:
-        """Raises ConfigError."""
+        """Makes an Authority from an existing certificate and key. Raises ConfigError."""
         private = pair.key.private_key()
         if not isinstance(private, ec.EllipticCurvePrivateKey):
             raise ConfigError(f"{pair.key.origin}: is not an elliptic-curve key")
@@ -62,7 +64,7 @@ class Authority:
     def issue(
         self, subject: x509.Name, names: Sequence[x509.GeneralName], life: timedelta | None, *, serves: bool
     ) -> tuple[bytes, bytes]:
-        """A certificate and its key."""
+        """Generates a key and signs a certificate for it. Returns the certificate and the key, as PEM."""
         key = ec.generate_private_key(ec.SECP256R1())
         return self.sign(key.public_key(), subject, names, life, serves=serves), key_pem(key)
 
@@ -75,7 +77,7 @@ class Authority:
         *,
         serves: bool,
     ) -> bytes:
-        """A certificate for a client, which can also be a server's if it `serves`."""
+        """Signs a client certificate for the key, and returns it as PEM. With `serves` it is a server's too."""
         purposes = [ExtendedKeyUsageOID.CLIENT_AUTH, *([ExtendedKeyUsageOID.SERVER_AUTH] if serves else [])]
         builder = (
             _builder(subject, self.certificate.subject, key, life, signs=False)
@@ -90,7 +92,7 @@ class Authority:
 def _builder(
     subject: x509.Name, issuer: x509.Name, key: CertificatePublicKeyTypes, life: timedelta | None, *, signs: bool
 ) -> x509.CertificateBuilder:
-    """With no `life`, it is valid whatever the clock says."""
+    """Starts a certificate. With no `life`, it is valid whatever the clock says."""
     today = datetime.now(UTC)
     start, end = _ALWAYS if life is None else (today - BACKDATE, today + life)
     usage = dict.fromkeys(_USAGES, False) | {"digital_signature": True, "key_cert_sign": signs}
@@ -105,7 +107,7 @@ def _builder(
 
 
 def node_subject(node: str) -> x509.NameAttribute[str]:
-    """Kubernetes wants the whole name here, also where that is longer than X.509 allows."""
+    """Returns a node's common name. Kubernetes wants the whole name, even if it is longer than X.509 allows."""
     return x509.NameAttribute(NameOID.COMMON_NAME, f"system:node:{node}", _validate=False)
 
 

@@ -1,4 +1,4 @@
-"""Certificates and keys, checked so that a mistake is named with its file."""
+"""Certificates and keys in PEM form. Each error names the file that is at fault."""
 
 from __future__ import annotations
 
@@ -28,8 +28,10 @@ warnings.filterwarnings("ignore", "Attribute's length must be")
 
 @dataclass(frozen=True, slots=True)
 class Pem:
+    """PEM data, such as a certificate chain, a CA bundle or a key, together with where it came from."""
+
     origin: str
-    """Where it came from, for messages."""
+    """The file or other source, for error messages."""
     content: bytes = field(repr=False)
 
     @classmethod
@@ -44,7 +46,7 @@ class Pem:
         return _pins(self)
 
     def pinned(self, pins: Collection[str]) -> Pem | None:
-        """Those of its certificates that have one of the pins."""
+        """Returns only the certificates whose `key_pin` is among `pins`, or None if there are none."""
         found = [each for each in self.certificates() if _pin(each) in pins]
         return Pem.of(self.origin, found) if found else None
 
@@ -76,13 +78,13 @@ def _pin(certificate: x509.Certificate) -> str:
 
 
 def key_pin(key: PublicKeyTypes) -> str:
-    """As kubeadm writes a CA's hash."""
+    """Returns a public key's hash, in the format of kubeadm's --discovery-token-ca-cert-hash."""
     info = key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     return f"sha256:{hashlib.sha256(info).hexdigest()}"
 
 
 def common_name(subject: x509.Name) -> str:
-    """Empty unless there is exactly one."""
+    """Returns the subject's common name, or an empty string unless it has exactly one."""
     found = subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     return str(found[0].value) if len(found) == 1 else ""
 
@@ -101,11 +103,13 @@ def key_pem(key: PrivateKeyTypes) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class KeyPair:
+    """A certificate chain and its private key."""
+
     certificate: Pem
     key: Pem
 
     def check(self, *, may_have_expired: bool = False) -> x509.Certificate:
-        """The first certificate, if the key is its own and it has not expired.
+        """Returns the leaf certificate. Raises ConfigError if the key is not its own, or if it has expired.
 
         One that is not valid yet passes: the clock of an edge machine may start in the past.
         """

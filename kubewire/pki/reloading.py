@@ -15,10 +15,10 @@ log = structlog.get_logger()
 
 
 class Reloader(Generic[T]):
-    """Reads some files again and again, and hands on each change. Broken files leave the last good value in use."""
+    """Polls some files, and passes each changed value to `use`. Broken files leave the last good value in use."""
 
     def __init__(self, what: str, value: T, read: Callable[[], T], use: Callable[[T], None]) -> None:
-        """`value` is the one in use now. `read` and `use` refuse another by raising ConfigError."""
+        """`value` is the one already in use. `read` and `use` refuse a new one by raising ConfigError."""
         self._what, self.value, self._read, self._use = what, value, read, use
         self.problem = ""
 

@@ -1,4 +1,4 @@
-"""TLS contexts, which leave the judging of a certificate's dates to this program's own clock."""
+"""Builds TLS contexts, and checks certificates' expiry by this program's own clock in place of the machine's."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _trust(context: ssl.SSLContext, authority: Pem) -> None:
 
 
 def client_context(authority: Pem | None, own: KeyPair | None, *, verify: bool = True) -> ssl.SSLContext:
-    """With no authority, the machine's own are trusted."""
+    """Builds a client's context. With no `authority`, it trusts the machine's own CAs."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -36,7 +36,7 @@ def client_context(authority: Pem | None, own: KeyPair | None, *, verify: bool =
 
 
 def server_context(clients: Iterable[Pem], own: KeyPair, verify: ssl.VerifyMode = ssl.CERT_REQUIRED) -> ssl.SSLContext:
-    """`clients` are the CAs of their certificates."""
+    """Builds a server's context. `clients` are the CAs that client certificates are verified against."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = verify
     for authority in clients:
@@ -46,13 +46,16 @@ def server_context(clients: Iterable[Pem], own: KeyPair, verify: ssl.VerifyMode 
 
 
 def leave_dates(context: ssl.SSLContext) -> ssl.SSLContext:
-    """OpenSSL would judge them by the machine's clock. Whoever uses this context must `check_end` of each peer."""
+    """Turns off OpenSSL's check of validity dates, which would use the machine's clock.
+
+    Whoever uses this context must call `check_end` with the `peer_end` of each connection.
+    """
     context.verify_flags |= _NO_CHECK_TIME
     return context
 
 
 def peer_end(tls: ssl.SSLObject) -> float:
-    """When the first certificate of the peer's chain expires. Infinite if none was checked."""
+    """Returns the earliest expiry time in the peer's verified chain, or infinity if the context verifies nothing."""
     if tls.context.verify_mode == ssl.CERT_NONE:
         return math.inf
     # Public only from Python 3.13.
@@ -66,7 +69,10 @@ def peer_end(tls: ssl.SSLObject) -> float:
 
 
 def _ends_of_renewals(anchor: bytes, context: ssl.SSLContext) -> Iterator[float]:
-    """Blind to dates, OpenSSL may have taken the older of a CA's two certificates."""
+    """Yields the expiry times of the trusted CAs that have the anchor's subject and key.
+
+    With its date check off, OpenSSL may have chosen the older of a renewed CA's two certificates.
+    """
     for trusted in context.get_ca_certs(binary_form=True):
         with contextlib.suppress(ValueError, UnsupportedAlgorithm):
             one, other = x509.load_der_x509_certificate(trusted), x509.load_pem_x509_certificate(anchor)
@@ -75,7 +81,10 @@ def _ends_of_renewals(anchor: bytes, context: ssl.SSLContext) -> Iterator[float]
 
 
 def check_end(end: float, now: float) -> None:
-    """One that is not valid yet passes: its CA has signed it, so it is this machine's clock that is behind."""
+    """Raises SSLCertVerificationError if the expiry time `end` has passed.
+
+    A certificate that is not valid yet passes: its CA has signed it, so it is this machine's clock that is behind.
+    """
     if end < now:
         ended, today = (f"{datetime.fromtimestamp(each, UTC):%Y-%m-%d %H:%M} UTC" for each in (end, now))
         error = ssl.SSLCertVerificationError()
@@ -84,7 +93,7 @@ def check_end(end: float, now: float) -> None:
 
 
 class ReloadableContext:
-    """Lets a listener on `front` change its certificate and CAs without closing."""
+    """A server's TLS context whose certificate and client CAs can change while it listens. Listen with `front`."""
 
     def __init__(self) -> None:
         self.front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -94,9 +103,9 @@ class ReloadableContext:
         self._made_of: tuple[KeyPair | None, Sequence[Pem]] = (None, ())
 
     def use(self, own: KeyPair, clients: Sequence[Pem], verify: ssl.VerifyMode = ssl.CERT_REQUIRED) -> bool:
-        """Returns whether a CA has been withdrawn: the connections that it vouched for are still open.
+        """Switches new handshakes to this certificate and these client CAs. Raises ConfigError.
 
-        Raises ConfigError.
+        Returns True if a CA was withdrawn. The connections that were verified against it are still open.
         """
         if (own, clients) == self._made_of:
             return False

@@ -23,6 +23,8 @@ REFUSALS = (403, 404, 405)
 
 
 class _Described(msgspec.Struct, rename="camel"):
+    """One resource in a discovery document."""
+
     name: str
     kind: str
     namespaced: bool = False
@@ -34,15 +36,20 @@ class _Discovery(msgspec.Struct):
 
 
 class ApiserverSource:
+    """The `Source` that lists and watches at the apiserver, and detects a restored or rebuilt cluster."""
+
     distant = True
 
     def __init__(self, cloud: RestClient, resource: Resource, on_restore: Callable[[], None] = lambda: None) -> None:
-        """`on_restore` is told when the cluster turns out to have lost what a mirror holds."""
+        """`on_restore` is called when the cluster turns out to have lost writes that the mirror holds."""
         self._cloud, self._resource, self._on_restore = cloud, resource, on_restore
         self._known_floor: int | None = None
-        """Stands for the apiserver process that the mirror last agreed with."""
+        """The watch cache's floor when the mirror last agreed with it. It identifies that apiserver process."""
         self.before_resuming: Callable[[], Awaitable[None]] | None = None
-        """Waits for other evidence of a restore: both histories may have written the witness at the same version."""
+        """Awaited before a resume, so that other checks for a restore can finish.
+
+        The witness alone may not show one: both histories may have written it at the same version.
+        """
         self._listing_floor: int | None = None
 
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
@@ -67,7 +74,7 @@ class ApiserverSource:
         resource_type, reached = await self._discover(), mirror.version
         uid, version = await self._identify_cluster()
         if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
-            # It may only be that somebody has deleted that Service, so this says nothing of what else is held.
+            # Another UID may only mean that somebody deleted the `kubernetes` Service, so `on_restore` is not called.
             if mirror.shape and mirror.epoch:
                 mirror.end_epoch()
             return SourcePosition(resource_type, uid, version, is_cloud=True)
@@ -76,7 +83,7 @@ class ApiserverSource:
         return SourcePosition(resource_type, mirror.epoch_for_list(), version, is_cloud=True)
 
     def note_restore(self, mirror: Mirror) -> None:
-        """It is remembered, because the evidence may be gone by the time that a list succeeds."""
+        """Ends the mirror's epoch at once, because the evidence may be gone by the time that a list succeeds."""
         if mirror.end_epoch():
             self._on_restore()
 
@@ -115,20 +122,27 @@ class ApiserverSource:
         return resumable
 
     async def check_for_restore(self, mirror: Mirror) -> None:
-        """For a mirror that another source feeds."""
+        """Asks the apiserver about a mirror that another source fills, and ends its epoch if there was a restore."""
         newest = self._witness(mirror.snapshot().entries())
         lost = newest and await cluster_history.examine(self._cloud, newest) is Finding.LOST
         if lost or not await self.has_reached(mirror.version):
             self.note_restore(mirror)
 
     async def require_present_history(self, entries: Iterable[CachedObject]) -> None:
-        """For objects from a go-between, which may itself have been cut off during a restore. Raises WireError."""
+        """Raises WireError if the objects are from before a restore.
+
+        It is for objects from a gateway or coordinator, which may itself have been cut off during the restore.
+        """
         newest = self._witness(entries)
         if newest and await cluster_history.examine(self._cloud, newest) is Finding.LOST:
             raise WireError("it holds objects from before the cluster was restored")
 
     async def feed(self, reflector: Reflector, until_started: Callable[[], Awaitable[None]] | None) -> None:
-        """As `Feed.follow`. With `until_started` a refusal is tried again: a starting apiserver refuses too much."""
+        """Runs `Reflector.follow` once with this source.
+
+        With `until_started`, a 403, 404 or 405 is retried once after awaiting it: an apiserver that is still starting
+        refuses requests that it will later allow.
+        """
         try:
             await reflector.follow(self)
         except ApiError as error:
@@ -138,7 +152,7 @@ class ApiserverSource:
             await reflector.follow(self)
 
     async def has_reached(self, version: int) -> bool:
-        """False means that the cluster was restored from a backup made before that version."""
+        """Whether the cluster has reached that version. If not, it was restored from an earlier backup."""
         return await present_version(self._cloud, self._resource.path) >= version
 
     def _witness(self, entries: Iterable[CachedObject]) -> Witness | None:
@@ -146,7 +160,7 @@ class ApiserverSource:
         return Witness(self._resource, newest.namespace, newest.name, newest.version) if newest else None
 
     async def _identify_cluster(self) -> tuple[str, int]:
-        """Its UID, which is empty if it cannot be read, and its present version."""
+        """Returns the cluster's UID, which is empty if we may not read it, and its present version."""
         try:
             return await cluster_history.identify_cluster(self._cloud)
         except ApiError as error:

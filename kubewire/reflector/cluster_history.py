@@ -52,26 +52,29 @@ class Finding(enum.Enum):
     """What the cluster says of a witness."""
 
     SHARED = enum.auto()
-    """The cluster's history has that write, and so all those before it."""
+    """The cluster's history has the witness's write, and so all those before it."""
     LOST = enum.auto()
-    """It does not: the cluster was restored from an earlier backup."""
+    """The cluster's history lacks that write: it was restored from an earlier backup."""
     UNKNOWN = enum.auto()
     """The object has changed or gone since, and that version has been compacted or may not be read."""
 
 
 async def identify_cluster(cloud: RestClient) -> tuple[str, int]:
-    """The UID of the `kubernetes` Service, and the present version. It is a read that needs etcd."""
+    """Returns the UID of the `kubernetes` Service, and the present version. This read needs etcd."""
     listing = await list_metadata(cloud, collection_path(SERVICES, "default"), **named("kubernetes"))
     return listing.items[0].uid if listing.items else "", listing.version
 
 
 async def present_version(cloud: RestClient, path: str) -> int:
-    """That of the etcd which holds the collection. Every write that has finished is at or below it."""
+    """Returns the version of the etcd that holds the collection. Every finished write is at or below it."""
     return (await list_metadata(cloud, path, **NOTHING)).version
 
 
 async def examine(cloud: RestClient, witness: Witness) -> Finding:
-    """Asks etcd, through the apiserver, so a lagging watch cache cannot make a cluster look restored."""
+    """Finds out whether the cluster's history has the witness.
+
+    It reads from etcd, through the apiserver, so a lagging watch cache cannot make a cluster look restored.
+    """
     try:
         version = (await get_metadata(cloud, witness.path, witness.name)).version
         if version <= witness.version:
@@ -102,7 +105,10 @@ async def still_exists(cloud: RestClient, witness: Witness) -> bool:
 
 
 async def replay(cloud: RestClient, witness: Witness) -> tuple[bool, int]:
-    """Whether the watch cache gives the witness's own event again; and the cache's floor, if that is too high."""
+    """Watches from just before the witness, and returns whether the watch cache replays the witness's own event.
+
+    The second value is the cache's floor if the watch got 410, and otherwise 0.
+    """
     return await _first_event(cloud, witness.path, witness.name, witness.version - 1, witness.version)
 
 
@@ -112,7 +118,7 @@ async def is_too_old(cloud: RestClient, path: str, version: int) -> bool:
 
 
 async def watch_cache_floor(cloud: RestClient) -> int | None:
-    """The oldest version from which Services can be watched; None if they may not be.
+    """Returns the oldest version from which Services can be watched, or None if we may not watch them.
 
     It changes when the apiserver restarts, so an unchanged one shows that the same process is answering.
     """

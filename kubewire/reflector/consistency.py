@@ -51,10 +51,13 @@ class Span:
 
 
 class Proof:
-    """What the mirror must have reached. It may not have yet."""
+    """A condition under which the mirror has every write that had finished when a read began.
+
+    The mirror may not meet it yet: wait until `holds` is true.
+    """
 
     def __init__(self, mirror: Mirror, version: int, listed: tuple[Span, MetadataList] | None = None) -> None:
-        """With `listed`, a mirror below `version` will also do if it agrees with that list."""
+        """The mirror must reach `version` or, if `listed` is given, agree with that list within its span."""
         self._mirror, self._epoch, self._version = mirror, mirror.epochs_begun, version
         self._span = listed and listed[0]
         self._listed = {each.key: each.version for each in listed[1].items} if listed else {}
@@ -82,7 +85,7 @@ class _Round:
 
 
 class FreshnessProver:
-    """Gets proofs for one mirror. Readers that wait at the same time share one."""
+    """Gets a `Proof` from the apiserver for each consistent read of one mirror. Concurrent readers share one."""
 
     def __init__(self, cloud: RestClient, resource: Resource, mirror: Mirror, changed: Signal) -> None:
         """`changed` is notified when the mirror changes."""
@@ -94,17 +97,20 @@ class FreshnessProver:
         """The highest version that a round wants the watch to reach."""
         self._gets_bookmarks = False
         self._no_watch_until = float("-inf")
-        """A watch that had no bookmark may only have met an apiserver's shutdown, so another is tried later."""
+        """After a watch that had no bookmark, proofs use lists until this time.
+
+        That watch may only have met an apiserver's shutdown, so another is tried later.
+        """
         self._tasks = TaskOwner()
 
     def cancel(self) -> None:
-        """Readers that are waiting get no proof."""
+        """Abandons the proofs under way. Readers that are waiting get None."""
         self._tasks.cancel()
         self._watches.cancel()
         self._next = None
 
     async def prove(self, span: Span) -> Proof | None:
-        """None if the cloud gave none. The mirror must have been filled."""
+        """Returns a proof for a read of `span`, or None if the cloud gave none. The mirror must have been filled."""
         if self._next:
             self._next.span |= span
         else:
@@ -135,7 +141,10 @@ class FreshnessProver:
         return proof if mirror.epochs_begun == epoch else None
 
     async def _list(self, span: Span, *, whole: bool) -> MetadataList:
-        """The span's objects if there are few or `whole` is set, and otherwise only the present version."""
+        """Lists the span's metadata if it has few objects or `whole` is set.
+
+        Otherwise gets only the present version.
+        """
         path = collection_path(self._resource, span.namespace)
         if span.name:
             return await list_metadata(self._cloud, path, **named(span.name))
@@ -160,7 +169,10 @@ class FreshnessProver:
         return Proof(mirror, version) if mirror.version >= version else None
 
     async def _watch(self) -> tuple[int, int]:
-        """The version of the resource's last event, and the version up to which it has had no other."""
+        """Runs one short watch from the mirror's version.
+
+        Returns the version of the resource's last event, and the version up to which it has had no other.
+        """
         mirror, epoch = self._mirror, self._mirror.epochs_begun
         last_event = reached = mirror.version
 

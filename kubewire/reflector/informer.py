@@ -33,15 +33,17 @@ _TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 @dataclass(frozen=True, slots=True)
 class Collection:
+    """Says what an informer lists and watches: a path, selectors, and how much of each object to ask for."""
+
     path: str
     only_name: str = ""
     metadata_only: bool = False
     may_be_undefined: bool = False
-    """Whether a custom resource that has no definition counts as empty."""
+    """Whether a 404, as for a custom resource whose CRD is not installed, counts as an empty list."""
     labels: str = ""
     """A label selector."""
     names_only: bool = False
-    """Read as a Table, whose row is a fraction of an object's metadata. Each object is then an empty dict."""
+    """Whether to read a Table, whose rows are a fraction of the metadata's size. Each object is then an empty dict."""
 
     def target(self, query: dict[str, object]) -> str:
         selectors = {"labelSelector": self.labels, "includeObject": "None" if self.names_only else ""}
@@ -57,7 +59,7 @@ async def _nothing() -> None:
 
 
 def whole_object(item: Object) -> Object:
-    """For an informer that keeps everything of use."""
+    """A `keep` function for an informer that wants the whole object. It drops only managedFields."""
     item.get("metadata", {}).pop("managedFields", None)
     return item
 
@@ -74,20 +76,26 @@ class _Page(msgspec.Struct):
 
 
 class Informer(Generic[T]):
-    """`items` never holds part of a list. They are the server's present state only while `live` is true."""
+    """Keeps one collection's decoded objects in `items` and calls back on changes, like a client-go informer.
+
+    `items` never holds part of a list. It is the server's present state only while `live` is true.
+    """
 
     frugal = False
-    """Asks for no bookmarks and no pages. For a few objects on a thin link, a list costs less than those would."""
+    """If true, asks for no bookmarks and no pages. For a few objects on a thin link, listing again costs less."""
 
     def __init__(self, what: str, client: RestClient, where: Callable[[], Collection], keep: Callable[[Object], T]):
-        """`where` is asked after the client's credential was loaded, which may be what names the namespace."""
+        """`what` names the collection in errors, and `keep` reduces each object to the value that is stored.
+
+        `where` is called after the client's credential was loaded, which may be what names the namespace.
+        """
         self.what, self._client, self._where, self._keep = what, client, where, keep
         self.items: dict[str, T] = {}
-        """By name, or by `namespace/name`."""
+        """The stored values, by name or by `namespace/name`."""
         self.live = False
         self.lists = 0
         self.interruptions = 0
-        """How often it has stopped being live."""
+        """How many times `live` has gone from true to false."""
         self.problem = ""
         self.on_item: Callable[[str, T | None], None] = lambda key, value: None
         self.on_change: Callable[[], None] = lambda: None
@@ -145,11 +153,14 @@ class Informer(Generic[T]):
         self._set_state(True, self.problem if position else "")
 
     async def confirm(self) -> None:
-        """Raises unless the server answers now. A link that has just died still looks like a quiet watch."""
+        """Raises unless the server answers a request now. A link that has just died still looks like a quiet watch."""
         await self._page(self._where(), {"limit": 1})
 
     def absorb(self, written: Object) -> None:
-        """Takes the reply to a write, so that the writer does not act again on what it has just replaced."""
+        """Stores the reply to a write before its watch event arrives.
+
+        The writer then does not act on the old object again.
+        """
         key, version = _stamp(written)
         if version > max(self._position, self._versions.get(key, 0)):
             self._versions[key] = version
@@ -192,7 +203,10 @@ class Informer(Generic[T]):
                     await updated()
 
     async def _fail_if_moved(self) -> None:
-        """A quiet watch makes no request that would load a new credential."""
+        """Raises a 410 once `where` names another collection.
+
+        It reloads the credential itself, because a quiet watch makes no request that would.
+        """
         while self._listed == self._where():
             await asyncio.sleep(_MOVE_CHECK_SECONDS)
             await self._client.refresh()

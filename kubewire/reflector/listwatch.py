@@ -19,7 +19,7 @@ OVERDUE_SECONDS = 60
 
 
 def watch_timeout() -> int:
-    """Random, so that a site's watches are not all renewed together."""
+    """Returns a watch's timeoutSeconds. It is random, so that a site's watches are not all renewed together."""
     return random.randint(1800, 3600)
 
 
@@ -39,10 +39,12 @@ async def run_forever(
     link: RecoveringLink | None = None,
     until_ready: Callable[[], Awaitable[object]] | None = None,
 ) -> None:
-    """Repeats `attempt`, which lists if it must and then watches once. It reports its own errors before it raises them.
+    """Repeats `attempt`, which lists if it must and then watches once.
 
-    An attempt that lasted and `went_well` is followed at once, and any other after a back-off. Retry-After is always
-    honoured. A wait that an outage of the `link` has caused ends with that outage.
+    `attempt` must report its own errors before it raises them: PEER_ERRORS are caught here and not logged.
+
+    An attempt that lasted over `steady_seconds` and `went_well` is repeated at once, and any other after a back-off. An
+    error's Retry-After is honoured in both cases. The wait ends early when the `link` recovers from an outage.
     """
     while True:
         if until_ready:
@@ -63,7 +65,7 @@ async def run_forever(
 
 
 async def watch_frames(reply: Response, encoding: Encoding) -> AsyncIterator[list[bytes]]:
-    """A watch's events, still encoded, in the groups in which they arrive. Other tasks run between groups."""
+    """Yields a watch's events, still encoded, in the groups in which they arrive. Other tasks run between groups."""
     framer, pacer = Framer(encoding), Pacer()
     async for chunk in reply.plain_chunks():
         yield framer.feed(chunk)

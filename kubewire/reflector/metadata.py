@@ -37,6 +37,8 @@ class ObjectMeta(msgspec.Struct, rename="camel", frozen=True):
 
 
 class MetadataList(NamedTuple):
+    """The reply to a metadata-only list, `PartialObjectMetadataList` in the API."""
+
     version: int
     items: list[ObjectMeta]
     complete: bool
@@ -63,13 +65,13 @@ def collection_path(resource: Resource, namespace: str = "") -> str:
 
 
 def named(name: str) -> dict[str, str]:
-    """The parameter that selects one object; none for an empty name."""
+    """Returns the query parameter that selects one object by name, or no parameter for an empty name."""
     escaped = name.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
     return {"fieldSelector": f"metadata.name={escaped}"} if name else {}
 
 
 NO_NAME = "-"
-"""No object has it, since it is not a DNS name. Were there one, it would only add its bytes."""
+"""A name that no object has, since it is not a DNS name. If one had it, that would only make a reply larger."""
 NOTHING = named(NO_NAME)
 
 
@@ -93,7 +95,10 @@ async def get_metadata(cloud: RestClient, path: str, name: str) -> ObjectMeta:
 async def watch_metadata(
     cloud: RestClient, path: str, after: int, seconds: int, **parameters: object
 ) -> AsyncGenerator[tuple[str, ObjectMeta]]:
-    """Each event's type and object, until the server ends the watch. An ERROR event is raised as an ApiError."""
+    """Yields each event's type and metadata, until the server ends the watch.
+
+    An ERROR event is raised as an ApiError.
+    """
     query = urlencode({"watch": 1, "resourceVersion": after, "timeoutSeconds": seconds} | parameters)
     with await cloud.get(f"{path}?{query}", METADATA_OF_ONE) as reply:
         async for frames in watch_frames(reply, Encoding.JSON):

@@ -31,21 +31,29 @@ _Listed = tuple[Shape, int, list[CachedObject]]
 
 @dataclass(frozen=True, slots=True)
 class SourcePosition:
-    """Where a source stands, just before it is read."""
+    """A source's resource type, epoch and present version, as found just before a list or watch."""
 
     type: ResourceType
     epoch: str
     version: int
     is_cloud: bool = False
-    """The reader names the cloud's epochs itself. A coordinator's are the leader's."""
+    """Whether this is the apiserver's position. The reflector then names a new epoch itself after a restore.
+
+    A coordinator's epochs are named by the pool's leader.
+    """
 
 
 class Source(Protocol):
+    """A server that a reflector can list and watch, such as the apiserver or a coordinator.
+
+    It is client-go's `ListerWatcher`, with checks that the server's history is the one that the mirror has followed.
+    """
+
     distant: bool
-    """Whether its bytes cross the link, and so are worth saving."""
+    """Whether the source's replies cross the link, so that extra requests to save bytes are worthwhile."""
 
     async def locate(self, mirror: Mirror) -> SourcePosition:
-        """An epoch or a type other than the mirror's means that the mirror cannot be resumed."""
+        """Returns the source's position. If its epoch or type is not the mirror's, the mirror cannot be resumed."""
 
     async def can_resume(self, mirror: Mirror, selection: dict[str, str]) -> bool:
         """False if the source's history, although of the mirror's epoch, may not be the one that led to the mirror."""
@@ -57,11 +65,17 @@ class Source(Protocol):
         """Called before the mirror takes a list. Raises to refuse it."""
 
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
-        """A successful reply, or an ApiError. A watch comes with the fingerprint of the state that it continues."""
+        """Sends a list or watch and returns the successful reply, or raises an ApiError.
+
+        Unless the source is `distant`, a watch comes with the fingerprint of the state that it continues.
+        """
 
 
 class Reflector:
-    """One mirror's reader. It can be given a different source each time, and resumes where it was."""
+    """Fills one mirror by list and watch, like client-go's `Reflector`.
+
+    Each call of `follow` can be given a different source, and resumes from the mirror's version if it can.
+    """
 
     def __init__(
         self, resource: Resource, mirror: Mirror, on_state: Callable[[], None] = lambda: None, only_name: str = ""
@@ -73,11 +87,11 @@ class Reflector:
         self._must_restart = Signal()
         self.expired_by: Source | None = None  # another source may still have the history
         self._renewal: tuple[Source, float] | None = None
-        """The source of a live watch that ran to its timeout, and until when the next can take over from it."""
+        """Set when a live watch ran to its timeout: its source, and until when a new watch may skip the checks."""
         self.listed_from_cloud_at = float("-inf")
         """When the last list from the cloud was asked for. The mirror has every write that had finished by then."""
         self.on_fork: Callable[[], None] = lambda: None
-        """Told when a list from the cloud shows that the cluster was restored."""
+        """Called when a list from the cloud shows that the cluster was restored."""
         self.following: Source | None = None
         self.listing = False
         """Whether the source is sending a list."""
@@ -87,7 +101,7 @@ class Reflector:
         """Whether a watch is open and has delivered what the source had when it began."""
 
     def hold_as_json(self, why: str) -> None:
-        """For when protobuf would lose a field. It ends the watch, and the next `follow` lists again."""
+        """Switches to JSON because protobuf would lose a field. It ends the watch, and the next `follow` lists."""
         log.warning("changing to JSON", resource=str(self.resource), why=why)
         self.json_only = True
         self.list_again()
@@ -98,7 +112,7 @@ class Reflector:
         self._must_restart.notify()
 
     async def fill(self, source: Source) -> None:
-        """Lists, whatever the mirror holds."""
+        """Lists from the source, even if the mirror could be resumed."""
         await self._fill(source, await source.locate(self.mirror))
 
     def _continues(self, position: SourcePosition) -> bool:
@@ -129,9 +143,9 @@ class Reflector:
             self.listing = False
 
     async def follow(self, source: Source) -> None:
-        """Returns when one watch has ended, and the caller should call again.
+        """Lists if the mirror cannot be resumed, and then watches.
 
-        Raises LinkError, WireError or ApiError.
+        It returns when the watch has ended, and the caller should call again. Raises LinkError, WireError or ApiError.
         """
         mirror, renewal, self._renewal, self.following = self.mirror, self._renewal, None, source
         try:
@@ -158,7 +172,7 @@ class Reflector:
             self.set_live(False)
 
     async def follow_stream(self, source: Source, stream: Coroutine[Any, Any, None]) -> None:
-        """As `follow`, where the source's objects come by another way than list and watch."""
+        """As `follow`, but `stream` updates the mirror in place of a list and watch, as the delta stream does."""
         self.following = source
         try:
             await first_of(self._must_restart.wait(), stream)
@@ -190,9 +204,10 @@ class Reflector:
         return shape, listing.version, entries
 
     async def _relist(self, get: Get, release: str) -> _Listed | None:
-        """Fetches only what differs, where an unchanged version is sure to mean unchanged bytes.
+        """Fetches only the objects whose version differs. Returns None if a full list is needed or is cheaper.
 
-        It is not after an upgrade of the apiserver, nor ever for a custom resource: either can gain defaults.
+        An unchanged version must mean unchanged bytes. That is not so after an upgrade of the apiserver, nor ever for a
+        custom resource: in both cases an object can gain defaults.
         """
         shape, held = self.mirror.shape, list(self.mirror.snapshot().entries())
         if not (shape and release and shape.release == release) or self._selection:
@@ -203,6 +218,7 @@ class Reflector:
         return found and (shape, *found)
 
     def swap(self, shape: Shape, position: SourcePosition, version: int, entries: list[CachedObject]) -> None:
+        """Replaces the mirror's contents with a list. Raises WireError if the list is older, within the same epoch."""
         mirror, epoch = self.mirror, position.epoch
         if mirror.continues(epoch):
             if version < mirror.version:
@@ -217,10 +233,12 @@ class Reflector:
         self.must_list, self.listing, self.expired_by = False, False, None
 
     async def _watch(self, source: Source, live_at: int) -> None:
-        """Nothing marks the end of a replay, and `live_at` may be the version of another resource's write.
+        """Watches from the mirror's version, and marks the mirror live once it has caught up with `live_at`.
 
-        So until the mirror is live, watches are short: the server then sends a bookmark, which follows the replay. One
-        that has no bookmarks ends the watch, and has had nothing to replay if it sent nothing.
+        Nothing marks the end of a watch's replay, and `live_at` may be the version of another resource's write, which
+        no event here will have. So until the mirror is live, watches are short: the server then sends a bookmark, which
+        follows the replay. A server without bookmarks just ends the watch, and had nothing to replay if it sent
+        nothing.
         """
         mirror = self.mirror
         while not self.live and mirror.version < live_at:
@@ -233,7 +251,7 @@ class Reflector:
             self._renewal = source, now() + _RENEWAL_SECONDS
 
     async def _watch_for(self, seconds: int, source: Source, live_at: int) -> bool:
-        """Whether the server ended the watch at its timeout, and not earlier."""
+        """Runs one watch request. Returns True if the server ended it at its timeout, and not earlier."""
         # Always from a version: on etcd 3.4 the apiserver stalls a watch without one.
         mirror, shape, began = self.mirror, self.mirror.shape, now()
         assert shape
@@ -264,7 +282,10 @@ class Reflector:
             self.set_live(self.live or mirror.version >= live_at)
 
     async def _until_restart(self, seconds: int) -> None:
-        """On a slow link a short watch can be late by far more than its length, so only silence counts against it."""
+        """Returns when a new list is asked for. Raises LinkError if the watch outlives its timeout.
+
+        On a slow link a short watch can be late by far more than its length, so that one fails only if it is silent.
+        """
         mirror = self.mirror
         while True:
             seen = mirror.version

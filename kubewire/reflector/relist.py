@@ -1,4 +1,4 @@
-"""Listing again without sending again what a mirror already holds.
+"""Lists again after a 410, without downloading the objects that a mirror already holds.
 
 The cloud's history is short, so a 410 is common, and usually little has changed. The objects'
 metadata shows what has, at a small part of a list's size.
@@ -20,7 +20,7 @@ from kubewire.reflector.metadata import ObjectMeta, collection_path, named, pars
 from kubewire.runtime.tasks import Pacer
 
 Get = Callable[[str, str], Awaitable[Response]]
-"""From a target and an Accept header to a successful reply."""
+"""Sends a GET, given its target and Accept header, and returns the successful reply."""
 
 _AT_ONCE = 16
 _MOST_FETCHES = 500
@@ -29,7 +29,7 @@ _GZIP_RATIO = 4  # a whole list is gzipped, and single objects are not
 
 
 async def relist(mirror: Mirror, get: Get) -> tuple[int, list[CachedObject]] | None:
-    """The cloud's version and its objects then; None if a whole list is the better way."""
+    """Returns the cloud's version and all objects at that version, or None if a full list is the better way."""
     shape = mirror.shape
     assert shape
     with await get(shape.type.resource.path, METADATA_ONLY) as reply:
@@ -65,7 +65,7 @@ async def relist(mirror: Mirror, get: Get) -> tuple[int, list[CachedObject]] | N
 
 
 async def _fetch(shape: Shape, wanted: ObjectMeta, version: int, get: Get) -> CachedObject | None:
-    """As a list of one at the exact version. A plain get could be newer than the others."""
+    """Fetches one object as a list of one at the exact version. A plain get could be newer than the other objects."""
     query = urlencode(named(wanted.name) | {"resourceVersion": version, "resourceVersionMatch": "Exact"})
     try:
         with await get(

@@ -16,9 +16,11 @@ def rfc3339(moment: float) -> str:
 
 
 class Clock:
-    """The cloud's word rules. Without it, the later of the machine's clock and a time known to have been reached.
+    """Tells the time of day without trusting the machine's clock.
 
-    So a clock that is behind revives no certificate, and one that is ahead leaves no trace once it is set right.
+    Once `set` has given it the cloud's time, it counts on from that. Until then it uses the later of the machine's
+    clock and a time known to have been reached. So a clock that is behind revives no expired certificate, and one that
+    is ahead leaves no trace once it is set right.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = uptime) -> None:
@@ -31,12 +33,13 @@ class Clock:
         self._booted, self.is_set = moment - self._uptime(), True
 
     def has_reached(self, moment: float) -> None:
+        """Records that it is at least this late. It has no effect once the clock has been `set`."""
         if not self.is_set and moment > self.reached:
             self._booted = moment - self._uptime()
 
     @property
     def reached(self) -> float:
-        """It owes nothing to the machine's clock. 0 if nothing is known."""
+        """The latest time known to have been reached, or 0 if none is. It does not depend on the machine's clock."""
         return 0 if self._booted is None else self._booted + self._uptime()
 
     def now(self) -> float:
@@ -44,4 +47,4 @@ class Clock:
 
 
 CLOCK = Clock()
-"""This process's, by which the certificates of the servers that it dials are judged."""
+"""This process's clock, against which the certificates of the servers that it dials are checked."""

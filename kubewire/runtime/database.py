@@ -29,7 +29,7 @@ class DiskError(Exception):
     """A database cannot be opened, read or written. The message names the file and the cause."""
 
     passing = False
-    """The disk is at fault and not the file, so another try may work."""
+    """Whether the disk is at fault and not the file, so that another try may work."""
 
 
 def _is_disks_fault(error: Exception) -> bool:
@@ -38,12 +38,12 @@ def _is_disks_fault(error: Exception) -> bool:
 
 
 def _is_damage(error: Exception) -> bool:
-    """As opposed to a full or read-only disk, on which the file itself may be sound."""
+    """Whether the file is corrupt, as opposed to being on a full or read-only disk, where it may be sound."""
     return type(error) is sqlite3.DatabaseError
 
 
 def _format(connection: sqlite3.Connection, version: int) -> int:
-    """0 for a file with no tables yet."""
+    """Returns the file's format number, or 0 if it has no tables yet. Raises ConfigError for another format."""
     (found,) = connection.execute("PRAGMA user_version").fetchone()
     if found not in (0, version):
         raise ConfigError(f"a newer release wrote it (format {found}; this one reads format {version})")
@@ -51,7 +51,10 @@ def _format(connection: sqlite3.Connection, version: int) -> int:
 
 
 def open_to_read(path: Path, version: int) -> sqlite3.Connection:
-    """Writes nothing, so it works on a full or read-only disk and beside the file's owner. Raises ConfigError."""
+    """Opens the file read-only. Raises ConfigError.
+
+    It writes nothing, so it works on a full or read-only disk, and while another process has the file open.
+    """
     try:
         path.open("rb").close()  # SQLite does not say why it cannot open a file
         mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
@@ -81,14 +84,17 @@ class Database:
         self._lock: int | None = None
         self.writable = False
         self.on_replaced: Callable[[], None] = lambda: None
-        """Told when a file that was in use has been set aside, and all that was in it is gone."""
+        """Called when a file that was in use has been set aside as damaged, and all that was in it is gone."""
 
     async def open(self) -> None:
-        """Does nothing while it is `writable`. Raises DiskError, after which `run` may still be able to read."""
+        """Opens the file for writing, unless it is `writable` already.
+
+        Raises DiskError, after which `run` may still be able to read.
+        """
         await self._on_thread(self._open)
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Raises DiskError."""
+        """Calls `work` with the connection on the database's thread, and returns its result. Raises DiskError."""
         loop = asyncio.get_running_loop()
 
         def attempt() -> T:
@@ -108,7 +114,10 @@ class Database:
         return await self._on_thread(attempt)
 
     async def remove(self) -> None:
-        """Deletes the file, which a full disk still allows. Raises DiskError, as for a file that may not be ours."""
+        """Deletes the file, which a full disk still allows.
+
+        Raises DiskError, for example if the file is not open and so may be another process's.
+        """
 
         def delete(_: sqlite3.Connection) -> None:
             for suffix in _PARTS:

@@ -14,7 +14,7 @@ from kubewire import limits
 from kubewire.errors import ConfigError, describe
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-_MERGE = "tag:yaml.org,2002:merge"  # of a << without quotes
+_MERGE = "tag:yaml.org,2002:merge"  # the tag of a << without quotes
 _MOST_MERGED = 250_000
 
 
@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
 
 
 def decode_text(content: bytes, path: Path) -> str:
-    """Also as Windows saves it: with a byte-order mark, or as UTF-16."""
+    """Decodes UTF-8 text, and also what Windows saves: text with a byte-order mark, or UTF-16."""
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if wide else "utf-8-sig")
@@ -65,7 +65,10 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark()) from None
 
     def plain(self, node: yaml.Node, done: dict[int, Any]) -> Any:
-        """`done` makes an alias cost nothing, however often it is used."""
+        """Converts a node to dicts, lists, strings and None.
+
+        `done` caches the results, so that an alias costs nothing however often it is used.
+        """
         if isinstance(node, yaml.ScalarNode):
             return None if node.style is None and node.value in _NULLS else node.value
         if id(node) not in done:
@@ -88,7 +91,7 @@ class _Loader(yaml.SafeLoader):
         return merged | own
 
     def _merged(self, key: yaml.Node, value: Any) -> dict[str, Any]:
-        """In a list, the first mapping that has a key wins."""
+        """Returns the keys that a `<<` merges in. In a list of mappings, the first that has a key wins."""
         merged: dict[str, Any] = {}
         for source in reversed(value if isinstance(value, list) else [value]):
             if not isinstance(source, dict):
@@ -103,7 +106,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _unseen_cause(text: str, line: int) -> str:
-    """What a web page or an editor leaves in a file, and the reader cannot see."""
+    """Returns a hint if an invisible character, as a web page or an editor leaves them, may explain a YAML error."""
     for number, content in list(enumerate(text.split("\n"), 1))[max(line - 2, 0) : line]:
         if "\u00a0" in content:
             return f" (line {number} has a no-break space; use an ordinary one)"
@@ -113,7 +116,7 @@ def _unseen_cause(text: str, line: int) -> str:
 
 
 def read_documents(path: Path) -> list[Any]:
-    """The YAML or JSON documents that are not empty, made of dicts, lists, strings and None."""
+    """Returns the file's non-empty YAML or JSON documents, made of dicts, lists, strings and None."""
     # Files that were joined with `cat` keep their byte-order marks.
     text = read_text(path).replace("\n\ufeff", "\n")
     if "\t" in text:
@@ -136,7 +139,7 @@ def read_documents(path: Path) -> list[Any]:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """A file's one document."""
+    """Reads a file that holds one mapping. An empty file gives an empty one."""
     documents = read_documents(path)
     if len(documents) > 1:
         raise ConfigError(f"{path}: holds {len(documents)} YAML documents; it must hold one")

@@ -1,4 +1,4 @@
-"""Files that must survive a power cut, and one that must never reach a disk."""
+"""File helpers: writes that survive a power cut, and a file in memory for what must never reach a disk."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _CLOSE_ON_EXEC = 1
 
 
 def replace_file(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """A power cut leaves the old content or the new. Raises OSError."""
+    """Replaces a file atomically: a power cut leaves the old content or the new. Raises OSError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".new")
     partial.unlink(missing_ok=True)
@@ -30,7 +30,7 @@ def sync_folder(path: Path) -> None:
 
 
 def file_in_memory(name: str) -> int:
-    """Its descriptor. Raises OSError."""
+    """Creates an anonymous file in memory (a memfd), and returns its descriptor. Raises OSError."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     import ctypes  # conda-forge's Python, which the bundle has, is built for a glibc that lacked it
@@ -42,7 +42,7 @@ def file_in_memory(name: str) -> int:
 
 
 def stamp(path: Path) -> tuple[int, int, int] | None:
-    """Differs once the file has been written or replaced."""
+    """Returns a value that changes whenever the file is written or replaced, or None if the file cannot be found."""
     try:
         found = path.stat()
     except OSError:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Parser(argparse.ArgumentParser):
+    """An ArgumentParser that raises ConfigError for a mistake, in place of printing its usage and exiting."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(**{"allow_abbrev": False, **settings})
 
@@ -25,7 +27,10 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(message.removeprefix("argument "))
 
     def flag(self, name: str, parse: Callable[[str], Any], metavar: str, text: str, **settings: Any) -> None:
-        """`parse` raises ValueError with the cause. A default is given as it would be typed."""
+        """Adds a flag.
+
+        `parse` converts its text, or raises ValueError with the cause. Give a default as it is typed.
+        """
 
         def checked(value: str) -> Any:
             try:
@@ -40,14 +45,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(*name.split(), type=checked, metavar=metavar, help=text, **settings)
 
     def hidden_flag(self, name: str, parse: Callable[[str], Any], dest: str) -> None:
-        """Not in the help, and not in the result unless it is given."""
+        """Adds a flag that is left out of the help, and out of the result unless it is given."""
         self.flag(name, parse, "VALUE", argparse.SUPPRESS, dest=dest, default=argparse.SUPPRESS)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         return self.parse_args(arguments)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Refuses here, where a subcommand still knows its own flags."""
+        """Refuses unknown flags here and not in `parse_args`, so that a subcommand can suggest one of its own."""
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
             # The name only: what follows a misspelt flag may be a token.
@@ -92,7 +97,7 @@ def positive_duration(text: str) -> float:
 
 
 def size(text: str) -> int:
-    """Bytes, written as in Kubernetes."""
+    """Parses a number of bytes, written as in Kubernetes: 256Mi or 1G."""
     found = re.fullmatch(r"([0-9]{1,15})(?:([kKMG])(i?))?", text)
     if not found:
         raise ValueError(f"{text!r} is not a size such as 256Mi or 1G")
@@ -110,7 +115,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def several(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
-    """A comma-separated list, which may be empty."""
+    """Returns a parser of a comma-separated list, which may be empty."""
     return lambda text: tuple(dict.fromkeys(parse(item.strip()) for item in text.split(",") if item.strip()))
 
 
@@ -127,7 +132,7 @@ def dns_name(text: str) -> str:
 
 
 def host(text: str) -> str:
-    """An IP address or a DNS name."""
+    """Parses an IP address or a DNS name."""
     try:
         return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
     except ValueError:
@@ -153,7 +158,7 @@ def reachable(bound_host: str) -> str:
 
 
 def https_url(text: str) -> str:
-    """`https://` may be left out, as it may for client-go."""
+    """Parses a server's URL. `https://` may be left out, as it may for client-go."""
     return _url(
         text if "://" in text else f"https://{text}", ("https",), f"{text!r} is not a URL such as https://host:6443"
     )

@@ -1,4 +1,4 @@
-"""Keeping a daemon small: what it does not load, and what it gives back."""
+"""Keeps a daemon's memory use small, by loading less and by returning freed memory to the system."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _libc = ctypes.CDLL(None)
 
 
 def import_aiohttp_as_server() -> None:
-    """On import it loads the machine's CAs for its client, which a hub never uses."""
+    """Imports aiohttp without letting it load the machine's CAs for its client, which a hub never uses."""
     given = os.environ.get("SSL_CERT_FILE")
     os.environ["SSL_CERT_FILE"] = os.devnull
     try:
@@ -32,8 +32,8 @@ def import_aiohttp_as_server() -> None:
 
 
 def settle() -> None:
-    """After the imports, and before the first thread."""
-    # The modules live for good. In the collector's sight they would lengthen the pause of each full collection.
+    """Tunes the garbage collector and malloc for a daemon. Call it after the imports, and before the first thread."""
+    # Imported modules are never freed, and scanning them would lengthen the pause of each full collection.
     gc.collect()
     gc.freeze()
     # Else glibc gives each thread a heap of its own, which `malloc_trim` shrinks only in part.
@@ -42,7 +42,7 @@ def settle() -> None:
 
 
 def _resident() -> int:
-    """0 while it cannot be read, as when clients hold every file descriptor."""
+    """Returns the resident memory in bytes, or 0 if it cannot be read, as when clients hold every file descriptor."""
     try:
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
@@ -50,16 +50,22 @@ def _resident() -> int:
 
 
 async def collect_cycles() -> None:
-    """Python collects by the count of objects. A dead TLS connection is few of them, and 256 KiB."""
+    """Runs a full garbage collection periodically.
+
+    Python starts one by the count of new objects. A dead TLS connection is only a few objects, but holds 256 KiB.
+    """
     while True:
         await asyncio.sleep(_COLLECT_SECONDS)
         gc.collect()
 
 
 async def give_back() -> None:
-    """glibc keeps what a large list needed for a moment, unless it is asked to return it."""
+    """Calls `malloc_trim` whenever the process has grown.
+
+    Otherwise glibc keeps what a large list needed for a moment.
+    """
     while hasattr(_libc, "malloc_trim") and os.path.exists("/proc/self/statm"):
-        # Once more after the growth has ended, when that which caused it has been freed.
+        # Trim twice: by the second time, whatever caused the growth should have been freed.
         for _ in range(2):
             await asyncio.sleep(_TRIM_SECONDS)
             _libc.malloc_trim(0)

@@ -18,7 +18,10 @@ FORMATS = ("text", "json")
 
 
 class _Output:
-    """structlog's last step. A log that cannot be written must not fail the work that it describes."""
+    """Writes structlog's finished lines to standard error.
+
+    It ignores errors: a log that cannot be written must not fail the work that it describes.
+    """
 
     def __init__(self) -> None:
         self.held: list[str] | None = None
@@ -39,7 +42,7 @@ _OUTPUT = _Output()
 
 @contextmanager
 def held_logs() -> Iterator[None]:
-    """Keeps lines back during start-up, so that one that fails on bad input prints only the cause."""
+    """Holds log lines back during start-up, and drops them if it fails, so that bad input prints only the cause."""
     lines: list[str] = []
     _OUTPUT.held = lines
     try:
@@ -51,6 +54,8 @@ def held_logs() -> Iterator[None]:
 
 
 class _LibraryLogs(logging.Handler):
+    """Passes libraries' `logging` records on to structlog."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # The first line only: the rest can hold the reprs of buffers.
         first_line = record.getMessage().partition("\n")[0]
@@ -58,7 +63,7 @@ class _LibraryLogs(logging.Handler):
 
 
 def journal_prefix(level: str) -> str:
-    """What gives a line its priority in the journal, which removes it. Empty if the line goes elsewhere."""
+    """Returns the prefix that sets a line's priority in the journal, which removes it. Empty if logs go elsewhere."""
     return f"<{_PRIORITIES[level]}>" if logs_to_journal() else ""
 
 

@@ -11,6 +11,8 @@ Samples = float | Iterable[Sequence[Any]]
 
 
 class Metric(NamedTuple):
+    """One Prometheus gauge or counter, with its present values."""
+
     is_counter: bool
     name: str
     help: str
@@ -27,7 +29,7 @@ def counter(name: str, text: str, samples: Samples, *labels: str) -> Metric:
 
 
 def render(metrics: Iterable[Metric]) -> bytes:
-    """In Prometheus' text format, with the process's own metrics added."""
+    """Returns the metrics in Prometheus' text format, with the process's own metrics added."""
     from prometheus_client import core, exposition, process_collector  # 1 MB, and many edge nodes are never scraped
 
     class Scrape:

@@ -28,7 +28,7 @@ def release() -> str:
 
 
 def printable(text: str) -> str:
-    """On one line, with nothing that a terminal would obey."""
+    """Escapes control characters, so that the text is one line with nothing that a terminal would obey."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 

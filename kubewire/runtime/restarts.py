@@ -13,7 +13,10 @@ log = structlog.get_logger()
 
 
 class Restarter:
-    """Logs a task's exception, starts the task again after a pause, and reports it until it has run for a while."""
+    """Restarts a task that has crashed, after logging the exception and pausing.
+
+    `problem` reports the crash until the task has run for a while.
+    """
 
     def __init__(self, first_pause: float = 0.5, longest_pause: float = 30.0, steady_seconds: float = 60.0) -> None:
         self._pauses, self._steady_seconds = (first_pause, longest_pause), steady_seconds
@@ -29,7 +32,7 @@ class Restarter:
         )
 
     async def run(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
-        """Until it is cancelled. `work` is not meant to return."""
+        """Runs and restarts `work` until this call is cancelled. `work` is not meant to return."""
         backoff = Backoff(*self._pauses)
         while True:
             began = now()

@@ -14,14 +14,17 @@ from kubewire.runtime.tasks import Signal, TaskOwner
 log = structlog.get_logger()
 
 Steps = Iterator[None]
-"""It yields wherever it may be interrupted."""
+"""A computation written as a generator, which yields wherever it may be interrupted."""
 
 # A request takes several turns of the loop, and waits for a slice in each.
 _SLICE_SECONDS = 0.002
 
 
 class SlicedJob:
-    """Bringing one thing up to date. A run is never abandoned, so each ends however often another is asked for."""
+    """Runs a recurring computation in short slices, one run at a time, to keep something up to date.
+
+    A run that has begun is never abandoned, so each one ends however often another is asked for.
+    """
 
     def __init__(self, tasks: TaskOwner) -> None:
         self._tasks = tasks
@@ -32,13 +35,13 @@ class SlicedJob:
         self._ended = Signal()
 
     def ask(self, plan: Callable[[], Steps]) -> None:
-        """In place of any that has not begun. Short work is done by the time this returns."""
+        """Asks for a run, in place of any that has not begun. Short work is done by the time this returns."""
         self._next, self._asked = plan, self._asked + 1
         if self._work is None and self._slice():
             self._tasks.spawn(self._finish())
 
     async def done(self) -> None:
-        """Waits for what has been asked so far. Raises an ApiError if that failed."""
+        """Waits for the runs that have been asked for so far. Raises an ApiError if the last one failed."""
         asked = self._asked
         await self._ended.until(lambda: self._finished >= asked)
         if self._failed:
@@ -49,7 +52,7 @@ class SlicedJob:
             await asyncio.sleep(0)
 
     def _slice(self) -> bool:
-        """Whether any work is left."""
+        """Works for one slice, and returns whether any work is left."""
         until = time.monotonic() + _SLICE_SECONDS
         while self._work or self._next:
             try:

@@ -18,7 +18,7 @@ _FEEDS_PER_PERIOD = 4
 
 
 def notify(*assignments: str) -> None:
-    """As sd_notify(3). It never blocks, and a message that cannot be sent is dropped."""
+    """Sends a message to systemd, as sd_notify(3) does. It never blocks, and drops a message that cannot be sent."""
     address = os.environ.get("NOTIFY_SOCKET", "")
     if not address.startswith(("/", "@")):
         return
@@ -32,12 +32,12 @@ def _number(variable: str) -> int:
 
 
 def watchdog_seconds() -> float:
-    """0 if no watchdog expects this process."""
+    """Returns the watchdog's period, or 0 if no watchdog expects this process."""
     return _number("WATCHDOG_USEC") / 1e6 if _number("WATCHDOG_PID") in (0, os.getpid()) else 0
 
 
 async def feed_watchdog(period: float) -> None:
-    """From the event loop, because a thread would go on feeding it while the loop hangs."""
+    """Pings systemd's watchdog from the event loop. A thread would go on pinging while the loop hangs."""
     while True:
         notify("WATCHDOG=1")
         await asyncio.sleep(period / _FEEDS_PER_PERIOD)
@@ -66,7 +66,10 @@ def inherited_listeners(port: int) -> dict[str, socket.socket]:
 
 
 def logs_to_journal() -> bool:
-    """The variable alone does not tell: it is inherited by programs whose output goes elsewhere."""
+    """Whether standard error is connected to the journal.
+
+    That JOURNAL_STREAM is set does not show it: programs whose output goes elsewhere inherit the variable too.
+    """
     try:
         stream = os.fstat(sys.stderr.fileno())
     except (OSError, ValueError):

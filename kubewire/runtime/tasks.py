@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 
 class TaskOwner:
-    """Holds background tasks, so that none is lost, fails unheard or outlives `close`."""
+    """Owns background tasks, so that none is garbage-collected, fails without being logged or outlives `close`."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -42,7 +42,10 @@ class TaskOwner:
 
 
 class SingleFlight(Generic[T]):
-    """Callers that want the same thing at the same time share one attempt, which outlives any one of them."""
+    """Lets concurrent callers with the same key share one attempt, like Go's `singleflight.Group`.
+
+    The attempt goes on even if a caller is cancelled.
+    """
 
     def __init__(self) -> None:
         self._flights: dict[Hashable, asyncio.Task[T]] = {}
@@ -70,12 +73,15 @@ class SingleFlight(Generic[T]):
 
 
 class Signal:
-    """Wakes whoever is waiting now. It has no memory, so a waiter checks its condition first."""
+    """Wakes the tasks that are waiting on it, like a condition variable's broadcast.
+
+    A notification is not remembered, so a waiter must check its condition first. `until` does that.
+    """
 
     _followers: WeakSet[Signal] | None = None
 
     def __init__(self, *sources: Signal, on_notify: Callable[[], None] | None = None) -> None:
-        """It is also notified whenever one of the `sources` is, so a waiter names all that its condition reads."""
+        """The signal also fires whenever one of `sources` does, so one wait can cover all that a condition reads."""
         self._on_notify = on_notify
         self._waiters: set[asyncio.Future[None]] = set()
         self._count = 0
@@ -87,7 +93,10 @@ class Signal:
             source._followers.add(self)
 
     def next(self, timeout: float | None = None) -> Coroutine[Any, Any, bool]:
-        """As `wait`, but from this call on. `first_of` begins to wait only a turn of the loop later."""
+        """As `wait`, but counts notifications from this call on, and not from when the result is first awaited.
+
+        Use it with `first_of`, which begins to wait only a turn of the event loop later.
+        """
         count = self._count
         return self.until(lambda: self._count != count, timeout)
 
@@ -116,7 +125,7 @@ class Signal:
                 timer.cancel()
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Whether the condition came true in time."""
+        """Waits until the condition is true. Returns False if the timeout passes first."""
         deadline = None if timeout is None else now() + timeout
         while not condition():
             if deadline is not None and now() >= deadline:
@@ -131,12 +140,12 @@ def _wake(waiter: asyncio.Future[None]) -> None:
 
 
 def now() -> float:
-    """Monotonic seconds. An edge machine's wall clock is often wrong."""
+    """Returns the event loop's monotonic time in seconds. An edge machine's wall clock is often wrong."""
     return asyncio.get_running_loop().time()
 
 
 async def first_of(*work: Coroutine[Any, Any, Any]) -> None:
-    """Runs all until one ends, cancels the rest, and raises what that one raised."""
+    """Runs the coroutines until one ends, cancels the rest, and raises what that one raised."""
     tasks = [asyncio.get_running_loop().create_task(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -149,7 +158,10 @@ async def first_of(*work: Coroutine[Any, Any, Any]) -> None:
 
 
 class Pacer:
-    """Cuts long work into slices, so that other requests are served between them."""
+    """Lets a long loop yield to the event loop every few milliseconds, so that other requests are served.
+
+    Await `breathe` in each iteration.
+    """
 
     _SLICE = 0.005
 

@@ -1,4 +1,4 @@
-"""An HTTP connection that tells the crowd what it holds, for as long as its client keeps it waiting."""
+"""An HTTP connection that reports its buffered bytes to the memory budget while its client is slow or idle."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ from kubewire.server.memory_budget import CLIENT_MEMORY
 
 _ORDINARY_REQUEST = 16 * limits.KIB
 _LARGEST_HEAD = limits.REQUEST_LINE + limits.HEADERS_TOTAL + limits.KIB
-_UNFINISHED_REQUEST = 32 * limits.KIB  # its tasks, and its stream to the apiserver
+_UNFINISHED_REQUEST = 32 * limits.KIB  # the request's tasks, and its stream to the apiserver
 _UNREAD = 64 * limits.KIB  # as without TLS; the loop would keep 512 KiB before it said that a client had stalled
 _STALLED_REPLY = 512 * limits.KIB  # a batch, the pieces of its list, and a compressor
 
 
 class MeteredConnection(web.RequestHandler, ABC):
-    """It holds nothing while it answers an ordinary request to a client that reads, so a watch is never at risk."""
+    """An aiohttp connection that is charged to the memory budget, which may close it.
+
+    It is charged nothing while it answers a request of ordinary size to a client that keeps reading, so the budget
+    never closes a healthy watch.
+    """
 
     _own_size = limits.CONNECTION
     _received = _head = _stalled = 0
@@ -29,13 +33,13 @@ class MeteredConnection(web.RequestHandler, ABC):
     _socket: asyncio.Transport | None = None
     """aiohttp forgets its `transport` on closing it, but that stays open until the client has read the rest."""
     _body: StreamReader = EMPTY_PAYLOAD
-    """Of the request that was taken up last. It can still be arriving after the reply."""
+    """The body of the latest request. It can still be arriving after the reply."""
     _earlier: int | None = None
     """How much of `_received` came before the next request, once that has begun to arrive."""
 
     @abstractmethod
     def refuse_head(self) -> None:
-        """Called when a head that has not ended is already too large."""
+        """Called when a request's line and headers are already too large, although they have not ended."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -74,7 +78,7 @@ class MeteredConnection(web.RequestHandler, ABC):
     async def _handle_request(self, request: web.BaseRequest, *rest: Any) -> Any:
         self._received -= self._earlier or 0
         self._answering, self._body, self._head, self._earlier = request, request.content, 0, None
-        CLIENT_MEMORY.release(self._dismiss)  # each request joins the line at its end
+        CLIENT_MEMORY.release(self._dismiss)  # each request starts as the budget's newest client
         self._account()
         try:
             return await super()._handle_request(request, *rest)
@@ -93,7 +97,7 @@ class MeteredConnection(web.RequestHandler, ABC):
                 CLIENT_MEMORY.release(self._dismiss)
                 return
             size += _UNFINISHED_REQUEST
-        # What goes past these is streamed or thrown away. The rest is held as it came, and once more as it is used.
+        # Bytes beyond `kept` are streamed or discarded. The rest are held twice: as they came, and as they are used.
         kept = _LARGEST_HEAD + (limits.WATCH_EVENT if request is not None or self._messages else 0)
         resting = self._answered and request is None and not (self._received or self._stalled)
         CLIENT_MEMORY.hold(self._dismiss, size + 2 * min(self._received, kept), resting=resting)

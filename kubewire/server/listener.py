@@ -53,13 +53,13 @@ def json_reply(value: Any) -> web.Response:
 
 
 def abort(request: web.BaseRequest) -> None:
-    """Ends a reply that has begun, so that the client cannot take it for whole."""
+    """Drops the connection of a reply that has begun, so that the client cannot take the reply for complete."""
     if request.transport:
         request.transport.abort()
 
 
 class DirectWriter:
-    """Writes to a streamed reply with no `await`, between two of aiohttp's own writes."""
+    """Writes straight to a streamed reply's socket with no `await`, between two of aiohttp's own writes."""
 
     def __init__(self, request: web.BaseRequest) -> None:
         self._protocol, self._transport = request.protocol, request.transport
@@ -72,7 +72,7 @@ class DirectWriter:
 
     @staticmethod
     def framed(data: bytes) -> bytes:
-        """Apart from `write`, so that many replies can share the result."""
+        """Wraps the data as an HTTP chunk. This is separate from `write`, so that many replies can share the result."""
         return data and b"%x\r\n%b\r\n" % (len(data), data)
 
     def write(self, framed: bytes) -> None:
@@ -88,7 +88,7 @@ class Body:
         self._client_waits = request.headers.get("Expect", "").lower() == "100-continue"
 
     async def read(self) -> bytes:
-        """The next piece; empty at the end. Nothing is lost if this is cancelled."""
+        """Returns the next piece, or empty bytes at the end. Nothing is lost if this is cancelled."""
         if self._client_waits:
             self._client_waits = False
             await self._request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -120,6 +120,8 @@ def _headers_too_large() -> ApiError:
 
 
 class _Connection(MeteredConnection):
+    """A connection that answers protocol errors with a Status, and logs none of the request's bytes."""
+
     def refuse_head(self) -> None:
         body = b"".join(encode_status(_headers_too_large(), Encoding.JSON))
         head = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\nContent-Type: application/json"

@@ -19,7 +19,7 @@ class ManagementHandler(ABC):
 
     @abstractmethod
     async def why_not_ready(self) -> str:
-        """Empty when the program is ready."""
+        """Returns why the program is not ready, or an empty string if it is."""
 
     @abstractmethod
     def status(self) -> web.Response: ...

@@ -19,11 +19,14 @@ _LARGE = limits.MIB
 _UNWIND_SECONDS = 0.01
 
 CloseClient = Callable[[], object]
-"""Closes a client's connection, and is also what the client is known by."""
+"""A function that closes a client's connection. It is also the key by which the budget knows that client."""
 
 
 class ClientMemoryBudget:
-    """Whoever has held memory for longest goes. To refuse the newest would let a few clients lock out the rest."""
+    """Adds up the memory that clients hold and, over the limit, closes those that have held some for longest.
+
+    To refuse the newest instead would let a few clients lock out the rest.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit, self.size = limit, 0
@@ -34,10 +37,11 @@ class ClientMemoryBudget:
         self._dismissed, self._quiet_until, self._uncollected = 0, 0.0, 0
 
     def hold(self, client: CloseClient, size: int, *, resting: bool = False) -> None:
-        """In place of what it held before. It keeps its place in the line.
+        """Sets how many bytes a client holds, and closes clients if the total is over the limit.
 
-        Those `resting` between two requests are spared while they hold under half: to connect again, they would have
-        to queue behind the very flood that they made room for.
+        The client keeps its place in the order of closing. Clients that are `resting` between two requests are spared
+        while together they hold under half of the limit: to connect again, they would have to queue behind the very
+        flood that they made room for.
         """
         self._resting_size += size * resting - self._resting.pop(client, 0)
         if resting:
@@ -79,4 +83,4 @@ class ClientMemoryBudget:
 
 
 CLIENT_MEMORY = ClientMemoryBudget(limits.CLIENT_MEMORY)
-"""Of all this process's ports."""
+"""The one budget that all of this process's ports share."""

@@ -1,4 +1,4 @@
-"""A TLS port whose unfinished handshakes count towards the crowd. The loop's own server cannot end one early."""
+"""A TLS port whose unfinished handshakes count towards the memory budget."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ Accept = Callable[[asyncio.StreamReader, asyncio.StreamWriter], None]
 
 
 class TlsPort:
+    """Accepts TLS connections, and runs each handshake as a task that the memory budget can cancel.
+
+    The event loop's own server cannot end a handshake early.
+    """
+
     def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext, seconds: float = 60.0) -> None:
         """`seconds` is how long a handshake may take."""
         self._protocol, self._tls, self._seconds = protocol, tls, seconds
@@ -31,11 +36,11 @@ class TlsPort:
 
     @classmethod
     def of_streams(cls, accept: Accept, tls: ssl.SSLContext, seconds: float, limit: int = 64 * limits.KIB) -> TlsPort:
-        """As `asyncio.start_server`."""
+        """Makes a port that calls `accept` with each connection's reader and writer, as `asyncio.start_server` does."""
         return cls(lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(limit), accept), tls, seconds)
 
     async def open(self, **where: Any) -> TlsPort:
-        """Takes `host` and `port`, or `sock`, as the loop's `create_server` does. Raises OSError."""
+        """Starts listening. Takes `host` and `port`, or `sock`, as the loop's `create_server` does. Raises OSError."""
         binder = await self._loop.create_server(asyncio.Protocol, start_serving=False, **where)
         try:
             for bound in binder.sockets:
@@ -51,7 +56,7 @@ class TlsPort:
         return self
 
     def close(self) -> None:
-        """Connections that have been made stay open."""
+        """Stops listening, and cancels unfinished handshakes. Established connections stay open."""
         while self._listeners:
             self._loop.remove_reader((listener := self._listeners.pop()).fileno())
             listener.close()

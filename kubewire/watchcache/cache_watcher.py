@@ -34,12 +34,16 @@ def batched(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
 
 
 def _some_of(keys: set[str]) -> list[str]:
-    """Takes them out."""
+    """Removes one batch of keys from the set, and returns them sorted."""
     return sorted(keys.pop() for _ in range(min(len(keys), _CORRECTIONS_AT_ONCE)))
 
 
 class CacheWatcher:
-    """One watcher. Its start is fixed when it is made, before anything can change the mirror."""
+    """Produces the events of one client's watch, like the apiserver's `cacheWatcher`.
+
+    It has no queue, only a cursor: the version in the mirror's history that it has reached. Its starting point is fixed
+    when it is made, before anything can change the mirror.
+    """
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class CacheWatcher:
         view: Callable[[], TransformedView],
         direct_writer: DirectWriter | None = None,
     ) -> None:
-        """What goes to `direct_writer` while the watch waits is not among its `batches`."""
+        """While the watch is caught up, new events go straight to `direct_writer`, and not through `batches`."""
         mirror, options = cacher.mirror, query.options
         self._cacher, self._shape, self._query, self._encoding = cacher, shape, query, encoding
         self._epoch, self._view, self._direct_writer = mirror.epochs_begun, view, direct_writer
@@ -64,9 +68,12 @@ class CacheWatcher:
         self._view_serial = view().serial
         self._to_repeat = set() if options.initial_events else view().unsure_at(self._cursor)
         self._corrected_early: set[str] = set()
-        """To be repeated once more when the watch has caught up, but no event waits for that."""
+        """Keys that were corrected before the replay.
+
+        They are corrected again after it, but no event waits for that.
+        """
         self._postponed: set[str] = set()
-        """Corrections that wait for the mirror to be live, or to reach this watch's version."""
+        """Keys whose corrections wait for the mirror to be live, or to reach this watch's version."""
         resent = () if options.initial_events else cacher.transform.sent_stale(self._cursor)
         self._sent_while_ahead = {entry.key: entry for entry in resent if query.matches(entry)}
         self.deadline = now() + watch_seconds(options)
@@ -155,7 +162,10 @@ class CacheWatcher:
         return step.data
 
     def _early_corrections(self) -> bytes:
-        """A client that left between the replay and its corrections would resume too late to be sent them again."""
+        """Returns a batch of the corrections that are sent before the events that the watch lacks.
+
+        If they only followed the replay, a client that left in between would resume too late to be sent them.
+        """
         self._take_view_changes()
         self._end_postponement()
         if not (keys := _some_of(self._to_repeat)):
@@ -172,7 +182,7 @@ class CacheWatcher:
             self._corrected_early -= changed
 
     def _correction(self, event_type: str, shown: CachedObject) -> Pieces:
-        """Under the watch's version and never the object's own, since the client resumes from its last event."""
+        """Encodes a correction under the watch's version, not the object's: the client resumes from its last event."""
         self._told = self._cursor
         return self._frame(event_type, restamped(self._shape, shown, self._cursor))
 
@@ -184,10 +194,11 @@ class CacheWatcher:
         self._postponed.clear()
 
     def _needs_correction(self) -> bool:
-        """A client that listed in the cloud can stay ahead of a mirror for as long as the resource is quiet.
+        """Whether there are corrections to send now. It postpones those that are not safe to send yet.
 
-        If the mirror is not live, its objects may be older than the client's. The lens's changes are sent all the
-        same: they are all that the client will hear of the site's pods until the link returns.
+        A client that listed in the cloud can stay ahead of a mirror for as long as the resource is quiet. If the mirror
+        is not live, its objects may be older than that client's. The shared transform's changes are sent all the same:
+        they are all that the client will hear of the site's pods until the link returns.
         """
         cacher, mirror, sent = self._cacher, self._cacher.mirror, self._sent_while_ahead
         due = self._view_has_changed(self._view())

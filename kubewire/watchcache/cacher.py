@@ -28,17 +28,20 @@ _LIST_SECONDS = 60.0
 
 
 class Cacher:
-    """A mirror, and the means for its readers to wait on it."""
+    """Owns one mirror and serves gets, lists and watches from it, like the apiserver's `Cacher`.
+
+    It does not fill the mirror: its owner does.
+    """
 
     def __init__(self, bookmark_interval: float = 60.0, *, local_readers: bool = False) -> None:
-        """For `local_readers`, compressing a list would take longer than sending it."""
+        """With `local_readers`, lists are not compressed: on one machine that takes longer than sending them."""
         self.fanout = Fanout()
         self.changed = Signal(on_notify=self.fanout.notify)
         self.mirror = Mirror(self._mirror_changed)
         self._lists, self._local_readers = ListCache(self.mirror), local_readers
         self.transform = SharedTransform(self.mirror, self.changed.notify)
         self.view = TransformedView(self.transform)
-        """For the readers that have no other."""
+        """The default view, for readers that are given no other."""
         self.is_live: Callable[[], bool] = lambda: False
         self.bookmark_interval = bookmark_interval
         self.closed = False
@@ -61,7 +64,7 @@ class Cacher:
         warnings: Iterable[str] = (),
         view: Callable[[], TransformedView] | None = None,
     ) -> web.StreamResponse:
-        """The mirror must have been filled. Raises an ApiError for a query that it cannot answer."""
+        """Answers a get, list or watch. The mirror must have been filled. Raises an ApiError if it cannot answer."""
         mirror, shape, view = self.mirror, self.mirror.shape, view or (lambda: self.view)
         assert shape
         if error := query.unsupported(shape.type) or query.out_of_reach(mirror):

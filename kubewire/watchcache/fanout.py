@@ -1,4 +1,4 @@
-"""Sending a mirror's new events to the watches that had all the earlier ones, without waking their tasks.
+"""Sends a mirror's new events to the watches that have caught up, without waking their tasks.
 
 The events are selected and encoded once for all watches that ask the same. Anything less ordinary, such as a client
 that has stopped reading, an expiry or a correction, is left to the watch's own task.
@@ -14,22 +14,30 @@ from kubewire.runtime.tasks import Signal
 
 
 class EventBatch(NamedTuple):
-    """What takes a watch from one version to a later one."""
+    """The encoded events that move a watch from one version to a later one."""
 
     cursor: int
+    """The version that the watch is at after this batch."""
     told: int
     """The version of the last event in `data`, or 0."""
     size: int
-    """Of the events alone, if `data` has been framed."""
+    """The size of the events in bytes, without any HTTP chunk framing that `data` has."""
     data: bytes
 
 
 class Watcher(Protocol):
+    """What `Fanout` needs of a watch. `CacheWatcher` implements it."""
+
     def keep_up(self, steps: dict[Hashable, EventBatch]) -> bool:
-        """Sends what is new, taking it from `steps` or leaving it there. False if its task has more to do."""
+        """Writes the new events to the client. Returns False if the watch's own task must wake and do more.
+
+        `steps` holds the batches that other watches have just encoded: the watch reuses one, or adds its own.
+        """
 
 
 class Fanout:
+    """Holds a mirror's idle watches, and has each write its new events when the mirror changes."""
+
     def __init__(self) -> None:
         self._waiting: dict[Watcher, Signal] = {}
         self._scheduled = False

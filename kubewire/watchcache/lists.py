@@ -1,4 +1,4 @@
-"""The replies to lists of a mirror. Each is made once, and serves all who ask the same until the mirror changes."""
+"""Caches the replies to lists of a mirror. Each serves all clients that ask for the same, until the mirror changes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _GZIP = 31
 
 
 class ListBody:
-    """It refers to the mirror's bytes, and joins them only a batch at a time."""
+    """An encoded reply that refers to the mirror's bytes instead of copying them, and joins a batch at a time."""
 
     def __init__(self, pieces: Pieces) -> None:
         self.size = sum(map(len, pieces))
@@ -32,11 +32,11 @@ class ListBody:
         return map(b"".join, self._batches)
 
     def stored(self) -> Iterator[bytes]:
-        """As gzip that compresses nothing, and so costs neither end more than a checksum."""
+        """Yields the body as gzip that compresses nothing, and so costs neither end more than a checksum."""
         return _gzip(self.plain(), 0)
 
     def deflated(self) -> Iterator[bytes]:
-        """As gzip. Whichever reader is ahead compresses the next batch, for all of them."""
+        """Yields the body as compressed gzip. Whichever reader is ahead compresses the next batch, for all of them."""
         for place in range(len(self._batches) + 1):
             if place == len(self._deflated):
                 self._deflated.append(next(self._deflating))
@@ -53,18 +53,22 @@ def _gzip(batches: Iterator[bytes], level: int) -> Iterator[bytes]:
 
 @dataclass(slots=True)
 class _Selected:
+    """The objects that one list selects, and the replies that have been encoded from them."""
+
     page: Page
     bodies: dict[Hashable, tuple[list[CachedObject], ListBody]] = field(default_factory=dict)
-    """Each with the entries that it was made of."""
+    """By view and encoding: the entries that were shown, and the body made of them."""
 
 
 class ListCache:
+    """Keeps the selected objects and the encoded replies of a mirror's most recent lists."""
+
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self._selected: dict[Hashable, _Selected] = {}
 
     def forget(self) -> None:
-        """Must be called whenever the mirror changes."""
+        """Empties the cache. It must be called whenever the mirror changes."""
         self._selected.clear()
 
     def _select(self, query: Query) -> _Selected:

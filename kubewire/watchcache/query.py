@@ -19,26 +19,33 @@ from kubewire.mirror import Event, Mirror
 
 @dataclass(frozen=True, slots=True)
 class Page:
+    """One page of a list: its objects, and its ListMeta as JSON."""
+
     entries: list[CachedObject]
     metadata: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
+    """One get, list or watch, ready to run against a mirror.
+
+    It does the job of the apiserver's `SelectionPredicate`.
+    """
+
     request: RequestInfo
     options: ReadOptions
     accept: str
 
     @property
     def selection(self) -> Hashable:
-        """Equal for queries that match the same objects in the same way."""
+        """A key that is equal for queries with the same namespace and selectors."""
         return self.request.namespace, self.options.fields, self.options.labels
 
     def choice(self, shape: Shape) -> Choice:
         return negotiate(self.accept, protobuf=shape.encoding is Encoding.PROTOBUF)
 
     def unsupported(self, resource_type: ResourceType) -> ApiError | None:
-        """Why no mirror of this type can answer, whatever it holds."""
+        """Returns the error for a query that no mirror of this type can answer, whatever it holds; otherwise None."""
         request = self.request
         if request.subresource or (request.namespace and not resource_type.namespaced):
             return no_such_path()
@@ -53,7 +60,10 @@ class Query:
         return None
 
     def out_of_reach(self, mirror: Mirror) -> ApiError | None:
-        """Why the mirror does not hold the state that is asked for. A plain watch can always begin."""
+        """Returns the error for a resourceVersion that the mirror cannot serve; otherwise None.
+
+        A watch without initial events can always begin.
+        """
         version = self.options.version
         if not version or (self.request.verb == "watch" and not self.options.initial_events):
             return None
@@ -109,7 +119,10 @@ class Query:
         return Page(entries, metadata)
 
     def view(self, shape: Shape, event: Event) -> tuple[str, CachedObject] | None:
-        """The event as this watcher sees it: entering its selection is ADDED, and leaving is DELETED."""
+        """Returns the event as this query's watch sees it, or None if it sees nothing.
+
+        An object that starts to match the selectors is ADDED, and one that stops matching is DELETED.
+        """
         if event.type == "DELETED":
             return (event.type, event.entry) if self.matches(event.previous or event.entry) else None
         was_in = event.previous is not None and self.matches(event.previous)

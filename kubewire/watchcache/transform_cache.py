@@ -1,4 +1,4 @@
-"""Remembering what a rule makes of a mirror's entries. Those that it leaves alone take no memory."""
+"""Caches each object's transformed form. Objects that the rule does not change are not stored."""
 
 from __future__ import annotations
 
@@ -9,26 +9,32 @@ from kubewire.mirror import Mirror
 from kubewire.runtime.sliced_jobs import Steps
 
 Rule = Callable[[Shape, CachedObject], CachedObject | None]
-"""Returns the entry itself if it leaves it alone, and None to hide it."""
+"""Transforms one object. It returns the entry itself to leave it unchanged, and None to hide it."""
 Affects = Callable[[CachedObject], object]
-"""True of each entry that a new rule may show otherwise than the one before."""
+"""A predicate that is true of each entry that a new rule may show differently from the previous rule."""
 
 
 class TransformCache:
+    """Holds one rule, and its results for those objects of a mirror that it changes or hides."""
+
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self.rule: Rule | None = None
         self.altered: dict[CachedObject, CachedObject | None] = {}
-        """With some that have left the mirror since the last renewal."""
+        """The rule's result for each such entry. May still hold entries that left the mirror since the last rebuild."""
         self._swaps, self._version = mirror.swaps, mirror.version
-        """The rule has seen each entry that the mirror had then."""
+        """Where the mirror stood at the last rebuild. The rule has been applied to each entry that it had then."""
 
     @property
     def behind(self) -> bool:
-        """`of` is right all the same, but asks the rule about what is new."""
+        """Whether the mirror has changed since the last rebuild.
+
+        `of` is still right, but runs the rule on new entries.
+        """
         return self.rule is not None and (self._swaps, self._version) != (self._mirror.swaps, self._mirror.version)
 
     def of(self, entry: CachedObject) -> CachedObject | None:
+        """Returns the entry as the rule shows it, or None if the rule hides it."""
         mirror, shown = self._mirror, self.altered.get(entry, entry)
         if shown is not entry or self.rule is None or mirror.shape is None:
             return shown
@@ -50,10 +56,11 @@ class TransformCache:
         judge: Callable[[CachedObject], CachedObject | None],
         also: Callable[[], Iterable[str]] = tuple,
     ) -> Steps:
-        """The old rule holds until the last step, and the mirror may change between any two.
+        """Rebuilds the cache for `rule`, in steps.
 
-        `judge` applies the new rule. By the end it has had, in its last form, each object that is affected, that is
-        new since the last renewal, or whose key `also` has given.
+        The old rule holds until the last step, and the mirror may change between any two. `judge` applies the new rule.
+        By the end it has been given the latest form of each object that `affects` is true of, that is new since the
+        last rebuild, or whose key `also` has returned.
         """
         mirror, altered = self._mirror, self.altered.copy()
         swaps, version = (self._swaps, self._version) if self.rule else (mirror.swaps, mirror.version)

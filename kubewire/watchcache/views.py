@@ -1,4 +1,6 @@
-"""Showing a mirror's objects changed, by a rule whose other inputs change too. No I/O and no `await`.
+"""Shows clients a mirror's objects in changed form, by rules that can themselves change. No I/O and no `await`.
+
+    mirror -> SharedTransform (one for all readers) -> TransformedView (one for each group of readers) -> clients
 
 The mirror is never changed. Selectors read the mirror's object, not what is shown for it.
 """
@@ -17,10 +19,12 @@ from kubewire.watchcache.transform_cache import Affects, Rule, TransformCache
 _Seen = tuple[str, CachedObject] | None
 
 _EVENTS_KEPT = 1024
-_serials = itertools.count(1)  # one sequence, so that a watch can go from one lens to another
+_serials = itertools.count(1)  # one sequence for all change logs, so that a watch can move between views
 
 
 class _Change(NamedTuple):
+    """When an object's shown form last changed, and whether it was hidden before that."""
+
     serial: int
     epoch: int
     version: int
@@ -28,7 +32,7 @@ class _Change(NamedTuple):
 
 
 class ChangeLog:
-    """The objects that have been shown otherwise while the mirror did not change."""
+    """Records the objects whose shown form changed without an event in the mirror, so that watches can be corrected."""
 
     def __init__(self, mirror: Mirror, on_change: Callable[[], None]) -> None:
         self._mirror, self._on_change = mirror, on_change
@@ -36,7 +40,7 @@ class ChangeLog:
         self.serial = 0
 
     def note(self, keys: Iterable[str], *, appeared: bool = False) -> None:
-        """Has them sent again, to open watches and to any that begins at or before the present version."""
+        """Has these objects sent again, to open watches and to any that begins at or before the present version."""
         mirror = self._mirror
         if noted := dict.fromkeys(keys, _Change(next(_serials), mirror.epochs_begun, mirror.version, appeared)):
             self.by_key = {key: change for key, change in self.by_key.items() if mirror.get(key)} | noted
@@ -47,13 +51,19 @@ class ChangeLog:
         return {key for key, change in self.by_key.items() if change.serial > serial}
 
     def missed_at(self, version: int) -> set[str]:
-        """By a client that was between watches. Its version may be from the cloud, and one that no event has."""
+        """Returns the keys whose corrections a client that resumes at `version` may have missed between watches.
+
+        The client's version may come from the cloud, and be one that no event has.
+        """
         epoch, place = self._mirror.epochs_begun, self._mirror.last_event_at(version)
         return {key for key, change in self.by_key.items() if change.epoch == epoch and change.version >= place}
 
 
 class SharedTransform:
-    """For all of a mirror's readers. Each changed object is made once."""
+    """Changes a mirror's objects in the same way for all of its readers. Each changed object is made once.
+
+    Its rule cannot hide an object. The hub's overlay uses it.
+    """
 
     def __init__(self, mirror: Mirror, on_change: Callable[[], None]) -> None:
         self.mirror, self.on_change = mirror, on_change
@@ -63,19 +73,22 @@ class SharedTransform:
         self._sent_stale_at = (0, 0)
 
     def note_sent_stale(self, entry: CachedObject, version: int) -> None:
-        """A client at that later version was given this entry, and may have lost a newer one or a deletion by it."""
+        """Records that a client at `version`, which is ahead of the mirror, was sent this entry.
+
+        The entry may have overwritten a newer object or a deletion in that client's cache.
+        """
         epoch, earlier = self._sent_stale_at
         if epoch != self.mirror.epochs_begun or earlier < self.mirror.floor:
             self._sent_stale, earlier = {}, 0
         self._sent_stale[entry.key], self._sent_stale_at = entry, (self.mirror.epochs_begun, max(earlier, version))
 
     def sent_stale(self, version: int) -> list[CachedObject]:
-        """What a client that resumes at that version may have been given so in an earlier watch."""
+        """Returns the stale entries that a client resuming at `version` may have been sent in an earlier watch."""
         epoch, latest = self._sent_stale_at
         return list(self._sent_stale.values()) if epoch == self.mirror.epochs_begun and version <= latest else []
 
     def has_changed(self, key: str) -> bool:
-        """Whether it shows that object otherwise than the mirror has it, or has done so."""
+        """Whether the transform changes that object, or has changed it before."""
         entry = self.mirror.get(key)
         return key in self.changes.by_key or (entry is not None and entry in self._cache.altered)
 
@@ -94,11 +107,14 @@ class SharedTransform:
         return self._cache.catching_up()
 
     def changing_rule(self, rule: Callable[[Shape, CachedObject], CachedObject] | None, alters: Affects) -> Steps:
-        """The rule or its inputs have changed. `alters` must be true of each entry that the new one changes."""
+        """Switches to a new rule in steps, and has the objects whose shown form changes sent again.
+
+        Call it when the rule or its inputs change. `alters` must be true of each entry that the new rule changes.
+        """
         cache, changed = self._cache, {}
 
         def judge(entry: CachedObject) -> CachedObject:
-            # One that no reader has had through the lens may be held as the cloud has it.
+            # If no reader was ever sent the transformed entry, clients may hold it as the cloud has it.
             held, was = cache.altered.get(entry) or entry, self.show(entry)
             shown = rule(self.mirror.shape, entry) if rule and self.mirror.shape else entry
             changed[entry.key] = not held.raw == was.raw == shown.raw
@@ -111,18 +127,24 @@ class SharedTransform:
         self.changes.note(key for key, differs in changed.items() if differs)
 
     def altered(self) -> list[CachedObject]:
-        """The mirror's entries that are shown otherwise. It is quick unless the lens is far behind."""
+        """Returns the mirror's entries that the rule changes. It is quick unless the cache is far `behind`."""
         for _ in self.catching_up():
             pass
         return list(self._cache.altered)
 
     def unsure_at(self, version: int) -> set[str]:
-        """What a client at that version may hold otherwise: it was between watches, or it listed in the cloud."""
+        """Returns the keys that a client resuming at `version` may hold in another form than is shown now.
+
+        It may have missed a correction between watches, or have listed in the cloud, where nothing is transformed.
+        """
         return self.changes.missed_at(version) | {entry.key for entry in self._cache.altered}
 
 
 class TransformedView:
-    """What some of the readers see through the lens. Its rule can also hide an object."""
+    """What one group of readers sees: the shared transform's output, passed through a rule of the view's own.
+
+    That rule can also hide an object. The hub has a view for each component whose replies it filters.
+    """
 
     def __init__(self, transform: SharedTransform) -> None:
         self._transform, self._mirror = transform, transform.mirror
@@ -130,7 +152,7 @@ class TransformedView:
         self._changes = ChangeLog(transform.mirror, transform.on_change)
         self._refocused_at = 0
         self._events: dict[tuple[str, CachedObject], _Seen] = {}
-        """The latest, which the other watchers are about to ask for."""
+        """The latest results of `event`, which the view's other watches are about to ask for."""
 
     def show(self, entry: CachedObject) -> CachedObject | None:
         through = self._transform.show(entry)
@@ -157,10 +179,13 @@ class TransformedView:
         return self._cache.catching_up()
 
     def changing_rule(self, rule: Rule | None, affects: Affects | None) -> Steps:
-        """A rule never changes what it says: new inputs make a new rule. Readers get the old one until the end."""
+        """Switches to a new rule in steps. Readers get the old rule's results until the last step.
+
+        A rule must always give the same result for the same object: new inputs make a new rule.
+        """
         transform, serial = self._transform, self._transform.changes.serial
         appeared: dict[str, bool] = {}
-        """Of each object that will be shown otherwise, whether it is hidden now."""
+        """For each object whose shown form will change, whether it is hidden now."""
 
         def judge(entry: CachedObject) -> CachedObject | None:
             through, was = transform.show(entry), self.show(entry)
@@ -187,7 +212,7 @@ class TransformedView:
         self._changes.note(keys)
 
     def event(self, event_type: str, entry: CachedObject, previous: CachedObject | None) -> _Seen:
-        """An event of the mirror as a watcher should get it."""
+        """Returns a mirror's event as this view's watches should get it, or None if they should get nothing."""
         if not self.may_hide:
             return event_type, self._transform.show(entry)
         if not self._transform.is_clear:
@@ -203,12 +228,12 @@ class TransformedView:
         was_shown = event_type != "ADDED" and self.show(previous or entry) is not None
         if shown and event_type != "DELETED":
             return "MODIFIED" if was_shown else "ADDED", shown
-        # Under an earlier rule the watcher may have been given it.
+        # The object is hidden now, but the watch may have been sent it under an earlier rule.
         in_doubt = event_type != "ADDED" and (entry.version <= self._refocused_at or entry.key in self._changes.by_key)
         return ("DELETED", shown or entry) if was_shown or in_doubt else None
 
     def again(self, entry: CachedObject) -> tuple[str, CachedObject]:
-        """The event that corrects a watcher's copy of one of the mirror's objects."""
+        """Returns the event that corrects a client's copy of one of the mirror's objects."""
         shown, change = self.show(entry), self._changes.by_key.get(entry.key)
         return ("ADDED" if change and change.appeared else "MODIFIED", shown) if shown else ("DELETED", entry)
 
