@@ -1,1 +1,15 @@
-"""TODO"""
+"""What hubs share with the coordinator, the gateway and the manager: messages, names and the hubs' clients.
+
+A *pool* is the nodes of one edge site. Their hubs elect a leader, which lists and watches in the cloud and writes what
+it reads to the pool's coordinator. The other hubs read from there. The servers are in the `coordinator` package, which
+a hub need not import.
+
+    a hub -> `client` -> the coordinator (on the site)
+    a hub -> `deltastream` -> the gateway (in the cloud)
+
+- `protocol` has the messages between hubs and the coordinator, and `client` sends them.
+- `pod_reports` has the messages by which hubs tell each other of their nodes' pods, for use during an outage.
+- `identity` reads the pool and node that a certificate names. `members` is the list of nodes that a coordinator admits.
+- `contract` has the names and settings that the Helm chart, the manager and the hubs agree on.
+- `deltastream` is the protocol by which the gateway sends a hub changes as deltas, and the hub's end of it.
+"""

@@ -30,13 +30,15 @@ _VERSIONS = make_headers({protocol.VERSIONS_HEADER: f"{protocol.OLDEST}-{protoco
 
 
 class PoolClient:
+    """A client of one coordinator, which authenticates with a pool certificate."""
+
     def __init__(self, url: str, credential: PoolCredential) -> None:
         self.url, self._credential = url, credential
         self.session = Session(self._route(), Timeouts(dial=_DIAL_SECONDS))
         self._rest = RestClient(self._send, _VERSIONS, lambda: self.session.endpoint)
 
     def use(self, credential: PoolCredential) -> None:
-        """Requests under way finish with the earlier one."""
+        """Switches to another credential. Requests under way finish with the earlier one."""
         if credential != self._credential:
             self._credential = credential
             self.session.reroute(self._route())
@@ -55,12 +57,12 @@ class PoolClient:
         await self.session.close()
 
     async def view(self, after: str = "", wait: float = 0) -> PoolView:
-        """The view, as soon as its tag is not `after`, or when `wait` seconds have passed."""
+        """Long-polls the pool's view: returns it as soon as its tag is not `after`, or after `wait` seconds."""
         wait = min(wait, protocol.LONGEST_WAIT)
         return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", PoolView, wait + _VIEW_SECONDS)
 
     async def view_after(self, earlier: PoolView, wait: float) -> PoolView:
-        """As `view`. The relays, one for each member, are not sent again while the tag stays."""
+        """As `view`, but while the tag is unchanged the relays, one for each member, are copied from `earlier`."""
         wait = min(wait, protocol.LONGEST_WAIT)
         target = f"/view?after={earlier.tag}&wait={wait:.3f}s&brief=1"
         view = await self._call("GET", target, b"", PoolView, wait + _VIEW_SECONDS)
@@ -76,10 +78,11 @@ class PoolClient:
         await self._call("DELETE", "/member", b"", dict[str, Any])
 
     async def state(self, statement: PodReport) -> None:
+        """Publishes this node's pod report."""
         await self._call("PUT", "/pods", statement, dict[str, Any])
 
     async def news(self, after: str = "", wait: float = 0) -> PodReportUpdate:
-        """The statements made since the news that had this tag; with none, all of them."""
+        """Long-polls for the pod reports made since the update whose tag is `after`. With no tag, returns them all."""
         target = f"/pods?after={quote(after)}&wait={wait:.3f}s"
         return await self._call("GET", target, b"", PodReportUpdate, wait + _VIEW_SECONDS)
 
@@ -106,7 +109,7 @@ class PoolClient:
         )
 
     async def read(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
-        """A list or watch. Nothing of the hub's own callers is in it: the pool certificate stands for them."""
+        """Sends a list or watch. It carries nothing of the hub's own callers: the pool certificate stands for them."""
         headers = make_headers({"accept": accept, protocol.EPOCH_HEADER: epoch})
         headers += make_headers({protocol.FINGERPRINT_HEADER: fingerprint.hex()} if fingerprint else {})
         return await self.session.open(Request("GET", target, [*headers, *_VERSIONS]))

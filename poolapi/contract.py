@@ -21,11 +21,14 @@ CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 KUBERNETES_SERVICE = "/api/v1/namespaces/default/services/kubernetes"
 NODE_SIGNER = "kubernetes.io/kube-apiserver-client-kubelet"
 CLIENT_SIGNER = "kubernetes.io/kube-apiserver-client"
-"""For a node's certificate with extra groups, which the one above refuses."""
+"""The signer for a node's certificate with extra groups, which NODE_SIGNER refuses."""
 SERVING_SIGNER = "kubernetes.io/kubelet-serving"
 POOL_SIGNER = "yurthub.io/pool"
 KEY_SIGNER = "yurthub.io/current-key"
-"""It signs nothing. It records the request's key as the node's, and answers with the certificate that was shown."""
+"""A signer that signs nothing.
+
+The manager records the request's key as the node's current one, and answers with the certificate that was shown.
+"""
 CLIENT_USAGES = ("digital signature", "client auth")
 SERVER_USAGES = ("digital signature", "server auth")
 
@@ -38,13 +41,13 @@ AUTONOMY_FOR_EVER = "node.beta.openyurt.io/autonomy"
 """OpenYurt's earlier annotation."""
 CSR_LABEL = "yurthub.io/certificate"
 EXPIRED_CERTIFICATE = "yurthub.io/expired-certificate"
-"""An annotation on a CSR that is signed with that certificate's key."""
+"""A CSR annotation that holds the node's expired certificate. The CSR must be signed with that certificate's key."""
 CURRENT_CERTIFICATE = "yurthub.io/current-certificate"
-"""The same, on a CSR for `KEY_SIGNER`."""
+"""As EXPIRED_CERTIFICATE, but it holds the current certificate, on a CSR for `KEY_SIGNER`."""
 
 SETTINGS_NAMESPACE, SETTINGS_NAME = "kube-system", "yurthub-settings"
 RECOVERY_ACCOUNT = "yurthub-recovery"
-"""Also the name of the Secret with its token."""
+"""The service account with which a node replaces an expired certificate, and the Secret that holds its token."""
 ROOT_CA = "kube-root-ca.crt"
 
 _Label = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
@@ -52,6 +55,8 @@ _Domain = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9.]{0,200}[a-z0
 
 
 class CoordinatorPods(msgspec.Struct, frozen=True, rename="camel"):
+    """The chart's settings for the pods of each pool's coordinator."""
+
     replicas: Annotated[int, msgspec.Meta(ge=0, le=5)] = 1
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 10270
     container: dict[str, Any] = {}
@@ -60,8 +65,10 @@ class CoordinatorPods(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
+    """The cluster-wide settings that the chart publishes in a ConfigMap, for the manager and the hubs."""
+
     namespace: _Label
-    """The manager's."""
+    """The namespace that the manager runs in."""
     dummy_addresses: tuple[str, ...] = ("169.254.2.1", "fd00::2:1")
     kubernetes_service_names: bool = False
     cluster_domain: _Domain = "cluster.local"
@@ -69,7 +76,7 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     trust_open_yurt_label: bool = False
     pool_certificate_lifetime: str = "8760h"
     recovery_window: str = "8760h"
-    """How long after its end a node's certificate still buys a new one; 0 for not at all."""
+    """How long after its expiry a node's certificate can still be exchanged for a new one; 0 for not at all."""
     autonomy: bool = False
     """Whether the chart has given the manager the rights to keep pods from eviction."""
     coordinator: CoordinatorPods = CoordinatorPods()
@@ -84,14 +91,14 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
 
     @classmethod
     def of(cls, config_map: dict[str, Any]) -> ClusterSettings:
-        """Raises WireError."""
+        """Parses the settings from their ConfigMap. Raises WireError."""
         try:
             return msgspec.json.decode((config_map.get("data") or {}).get("settings.json", ""), type=cls)
         except (msgspec.DecodeError, RecursionError) as error:
             raise WireError(f"ConfigMap {SETTINGS_NAMESPACE}/{SETTINGS_NAME}: settings.json: {error}") from None
 
     def service_names(self, service: dict[str, Any]) -> frozenset[str]:
-        """All by which pods know the apiserver, given the `kubernetes` Service."""
+        """Returns every name and address by which pods know the apiserver, given the `kubernetes` Service."""
         short = ("kubernetes", "kubernetes.default", "kubernetes.default.svc")
         addresses: Iterable[str] = service.get("spec", {}).get("clusterIPs") or ()
         return frozenset([*short, f"{short[-1]}.{self.cluster_domain}", *addresses])
@@ -99,7 +106,7 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
 
 @dataclass(frozen=True, slots=True)
 class CertificateSpec:
-    """What a certificate is asked to say."""
+    """What a node asks for in a CSR: the signer, the subject, the usages and the alternative names."""
 
     signer: str
     node: str
@@ -114,7 +121,10 @@ def config_maps(namespace: str) -> str:
 
 
 def pool_object_name(pool: str) -> str:
-    """Of a pool's Deployment, Secret and ConfigMap. It is short enough to stay whole in a pod's name."""
+    """Returns the name of a pool's Deployment, Secret and ConfigMap.
+
+    It is short enough to stay whole in a pod's name.
+    """
     if len(pool) <= 30 and "." not in pool:
         return f"pool-{pool}"
     return f"pool.{pool[:18].replace('.', '-')}-{hashlib.sha256(pool.encode()).hexdigest()[:12]}"

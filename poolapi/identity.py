@@ -19,13 +19,16 @@ NODE = "node"
 COORDINATOR = "coordinator"
 MANAGED_CA = "yurthub manager's pool CA"
 MANAGED_SERVER_NAME = "pool-coordinator.invalid"
-"""In the certificate of each coordinator that the manager runs, whose address changes when its pod moves."""
+"""The DNS name in the certificate of each coordinator that the manager runs, whose address changes with its pod."""
 _URI = re.compile(rf"yurthub://pool/([-a-z0-9.]+)/({NODE}|{COORDINATOR})(?:/([-a-z0-9.]+))?")
 
 
 @dataclass(frozen=True, slots=True)
 class PoolIdentity:
-    """Carried as a URI among the certificate's names, since a common name is too short for a node's."""
+    """Who a pool certificate names: a node of a pool, or that pool's coordinator.
+
+    It is a URI among the certificate's alternative names, since a common name is too short for a node's name.
+    """
 
     pool: str
     role: str
@@ -49,7 +52,7 @@ class PoolIdentity:
 
     @classmethod
     def of_peer(cls, peer: Any) -> PoolIdentity | None:
-        """From a certificate as `ssl` gives it."""
+        """Reads the identity from a certificate in the form that `SSLObject.getpeercert` returns."""
         return cls.among(value for kind, value in (peer or {}).get("subjectAltName", ()) if kind == "URI")
 
     @classmethod
@@ -63,6 +66,8 @@ def pool_subject(identity: PoolIdentity) -> x509.Name:
 
 @dataclass(frozen=True, slots=True)
 class PoolCredential:
+    """A pool certificate with its key, the pool's CA, and the identity that it names."""
+
     authority: Pem
     key_pair: KeyPair
     identity: PoolIdentity
@@ -72,7 +77,7 @@ class PoolCredential:
     def load(
         cls, folder: Path, expected: PoolIdentity | None = None, *, may_have_expired: bool = False
     ) -> PoolCredential:
-        """Raises ConfigError."""
+        """Reads and checks a folder's ca.crt, tls.crt and tls.key. Raises ConfigError."""
         return cls.of(*_read(folder), expected, folder, may_have_expired=may_have_expired)
 
     @classmethod
@@ -85,7 +90,7 @@ class PoolCredential:
         *,
         may_have_expired: bool = False,
     ) -> PoolCredential:
-        """Raises ConfigError."""
+        """Checks that the CA issued the certificate, and that it names `expected` if given. Raises ConfigError."""
         origin = key_pair.certificate.origin
         identity = PoolIdentity.of(key_pair.check(may_have_expired=may_have_expired))
         if identity is None:
@@ -98,7 +103,7 @@ class PoolCredential:
         return cls(authority, key_pair, identity, folder)
 
     def reloaded(self) -> PoolCredential:
-        """Itself, unless its files have changed. Raises ConfigError."""
+        """Reads the files again, and returns this same credential unless they have changed. Raises ConfigError."""
         files = _read(self.folder) if self.folder else (self.authority, self.key_pair)
         if files == (self.authority, self.key_pair):
             return self
@@ -106,7 +111,7 @@ class PoolCredential:
 
     @property
     def server_name(self) -> str:
-        """To expect of the coordinator in place of its address, if any."""
+        """The name to expect in the coordinator's certificate, or an empty string to expect its address."""
         managed = any(common_name(each.subject) == MANAGED_CA for each in self.authority.certificates())
         return MANAGED_SERVER_NAME if managed else ""
 

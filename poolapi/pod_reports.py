@@ -12,7 +12,7 @@ from kubewire import limits
 MOST_PODS = 2048
 POD_REPORT_BYTES = 2 * limits.MIB
 POLL_SECONDS = 2.0
-"""The longest that a hub waits for news. Asking also keeps its own statement on the board."""
+"""The longest that a hub's poll for pod reports waits. Polling also keeps the hub's own report from expiring."""
 _POLLS_A_SECOND = 500  # of all the pool's hubs together
 _SHORTEST_PAUSE = 0.05
 
@@ -20,7 +20,10 @@ _Name = Annotated[str, msgspec.Meta(max_length=253)]
 
 
 def is_endpoint_address(text: str) -> bool:
-    """As the apiserver judges it. One of the others would send a node's traffic to itself, or to its metadata."""
+    """Whether the text is an address that the apiserver would accept for an endpoint.
+
+    Any other could send a node's traffic to the node itself, or to its metadata service.
+    """
     try:
         address = ip_address(text)
     except ValueError:
@@ -30,11 +33,13 @@ def is_endpoint_address(text: str) -> bool:
 
 
 class PodState(msgspec.Struct, frozen=True):
+    """One pod's addresses and readiness, as its own node's hub knows them."""
+
     uid: Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
     namespace: _Name
     name: _Name
     addresses: Annotated[tuple[str, ...], msgspec.Meta(max_length=2)] = ()
-    """None of them while the pod has no sandbox."""
+    """Empty while the pod has no sandbox."""
     ready: bool = False
 
     def __post_init__(self) -> None:
@@ -44,35 +49,40 @@ class PodState(msgspec.Struct, frozen=True):
 
 
 class PodReport(msgspec.Struct, frozen=True):
-    """It does not name its node: the certificate does."""
+    """One hub's report of its node's pods. It does not name the node: the sender's certificate does."""
 
     pods: Annotated[tuple[PodState, ...], msgspec.Meta(max_length=MOST_PODS)] = ()
     cut_off: bool = False
-    """The cloud may be wrong about these pods, so a hub that reaches the cloud should believe this too."""
+    """Whether the cloud may be wrong about these pods, so that even a hub that reaches it should use this report."""
     kubelet_silent: bool = False
 
 
 class PodReportUpdate(msgspec.Struct, frozen=True):
+    """The coordinator's answer to a poll: the new pod reports, and which nodes are present."""
+
     tag: str
     members: tuple[str, ...]
     """The hubs that are alive."""
     stated: tuple[str, ...]
-    """Those whose statement is on the board."""
+    """The nodes for which the coordinator holds a report."""
     statements: dict[str, PodReport]
-    """Those made since the tag that the caller gave."""
+    """By node, the reports made since the tag that the caller gave."""
     brief_tag: str = ""
-    """Given in place of `tag`, it has the names left out while they stay the same."""
+    """A tag to send in place of `tag`, so that the next update omits `members` and `stated` if they are unchanged."""
     same_names: bool = False
 
     def following(self, earlier: PodReportUpdate) -> PodReportUpdate:
-        """With the names filled in from the news whose `brief_tag` was given."""
+        """Returns this update with any omitted names copied from `earlier`, the update whose `brief_tag` was sent."""
         if not self.same_names:
             return self
         return msgspec.structs.replace(self, members=earlier.members, stated=earlier.stated, same_names=False)
 
     @property
     def pause(self) -> float:
-        """Before asking again. Each statement wakes every hub, so in a large pool they gather more at a time."""
+        """Seconds to wait before the next poll.
+
+        Each report wakes every hub, so in a large pool they wait longer and get more at a time.
+        """
         return min(max(len(self.members) / _POLLS_A_SECOND, _SHORTEST_PAUSE), POLL_SECONDS)
 
 

@@ -20,15 +20,15 @@ OLDEST, NEWEST = 1, 1
 VERSIONS_HEADER = "pool-protocol"
 """On each of a hub's requests: the versions that it speaks, as OLDEST-NEWEST."""
 TIME_HEADER = "pool-time"
-"""A time, in seconds since 1970, that a hub knows from the cloud to have been reached."""
+"""On a hub's requests: a time, in seconds since 1970, that it knows from the cloud to have been reached."""
 EPOCH_HEADER = "pool-epoch"
-"""On a hub's list or watch: the epoch that it expects. Another is answered with 410."""
+"""On a hub's list or watch: the epoch that it expects. The coordinator answers 410 if its own differs."""
 
 FINGERPRINT_HEADER = "pool-fingerprint"
-"""On a hub's read: in hex, the fingerprint of its state at the read's version. Another is answered with 410."""
+"""On a hub's read: in hex, the fingerprint of its state at the read's version. A mismatch is answered with 410."""
 LONGEST_WAIT = 30.0
 MOST_RESOURCES = 256
-BATCH_EVENTS = 48  # with the records that a batch retires, within etcd's 128 operations a transaction
+BATCH_EVENTS = 48  # with the old records that an append deletes, this fits etcd's 128 operations a transaction
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
 Names = Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_RESOURCES)]
@@ -49,7 +49,7 @@ def check_versions(offered: str | None) -> None:
 
 
 class FeedState(enum.Enum):
-    """How the pool's copy of one resource is being kept."""
+    """Whether the leader is keeping the coordinator's copy of one resource up to date."""
 
     LIVE = "live"
     """The leader's watch on the cloud is open, and its events reach the coordinator."""
@@ -62,23 +62,30 @@ class FeedState(enum.Enum):
 
 
 class Fence(msgspec.Struct, frozen=True):
-    """One term of leadership. A rebuilt store has another id, so no term outlives it."""
+    """A fencing token: it names one term of leadership, and each of the leader's writes carries it.
+
+    It includes the store's id. A rebuilt store has another id, so no term outlives it.
+    """
 
     store: str
     lease: Annotated[int, msgspec.Meta(gt=0, le=2**63 - 1)]
 
 
 class Leader(msgspec.Struct, frozen=True):
+    """The node that leads the pool, and the id of the lease that it holds in the coordinator's store."""
+
     node: str
     lease: int
 
 
 class LeaseRequest(msgspec.Struct, frozen=True):
+    """A hub's request to become the leader, with how long the lease lasts unless it is renewed."""
+
     seconds: Seconds
 
 
 class RelayStatus(msgspec.Struct, frozen=True, omit_defaults=True):
-    """From a member that takes part in relaying. With a port, it offers its link."""
+    """A member's part in relaying, where hubs reach the cloud through a neighbour. With a port, it offers its link."""
 
     host: Annotated[str, msgspec.Meta(max_length=45)] = ""
     """An IP address; empty for the coordinator's own machine."""
@@ -86,81 +93,81 @@ class RelayStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     fingerprint: Annotated[str, msgspec.Meta(max_length=64)] = ""
     """SHA-256 of the certificate on that port."""
     via: Annotated[str, msgspec.Meta(max_length=253)] = ""
-    """The neighbour whose link it uses."""
+    """The neighbour whose link this member uses."""
 
 
 class MemberReport(msgspec.Struct, frozen=True):
-    """A member's heartbeat."""
+    """A hub's heartbeat to the coordinator: which resources it wants and holds, and whether it reaches the cloud."""
 
     seconds: Seconds
-    """How long the member counts as present without another."""
+    """How long the member counts as present without another report."""
     wants: Names = ()
     cloud_healthy: bool = False
     lease: int = 0
-    """With `offers` and `feeds`, only from a leader."""
+    """The leader's lease. Only the leader sets this, `offers` and `feeds`."""
     offers: Names = ()
     feeds: dict[str, FeedState] = {}
     succeeds: int = 0
-    """The lease of a leader that has lost the cloud, from a hub that is ready to take over."""
+    """Set by a hub that is ready to take over from a leader that has lost the cloud, to that leader's lease."""
     candidate: bool = False
     held: dict[str, str] = {}
-    """The epoch of each of its filled mirrors."""
+    """By resource, the epoch of each of the member's filled mirrors."""
     release: Annotated[str, msgspec.Meta(max_length=64)] = ""
     protocol: int = 1
-    """The newest version that it speaks."""
+    """The newest protocol version that the member speaks."""
     relay: RelayStatus | None = None
 
 
 class ResourceHead(msgspec.Struct, frozen=True):
-    """Where the pool's copy of one resource stands."""
+    """Describes the coordinator's copy of one resource: its type, its epoch and the versions in its history."""
 
     generation: str
-    """Changes whenever the state is replaced."""
+    """A random id that changes whenever the whole copy is replaced."""
     shape: Shape
     epoch: str
     floor: int
     version: int
     writer: int = 0
-    """The lease under which it was last written."""
+    """The lease under which the copy was last written."""
 
 
 class PoolView(msgspec.Struct, frozen=True):
-    """The pool as a hub needs to know it."""
+    """The state of the pool that hubs poll for: who leads, what is wanted, and where each resource's copy stands."""
 
     tag: str
-    """Changes with everything but the heads' versions and floors."""
+    """A hash for long polling. It changes with everything but the heads' versions and floors."""
     store: str
     leader: Leader | None
     wanted: tuple[str, ...]
     heads: dict[str, ResourceHead]
     feeds: dict[str, FeedState]
-    """One for each resource that the leader offers."""
+    """The state of each resource that the leader offers."""
     leader_heard: bool
     leader_offline: bool = False
     has_successor: bool = False
     held_epochs: dict[str, list[str]] = {}
-    """Of the members' mirrors."""
+    """By resource, the epochs that the members' mirrors are in."""
     candidates_hold: tuple[str, ...] = ()
-    """What a member that could lead has a mirror of."""
+    """The resources of which some member that could lead has a mirror."""
     protocol: int = 1
     """The newest version that the coordinator and all its members speak. A leader writes nothing newer."""
     relays: dict[str, RelayStatus] | None = None
     """By node. None in a brief view whose tag is unchanged."""
     has_linked_candidate: bool = True
-    """A member that could lead reaches the cloud by a link of its own."""
+    """Whether some member that could lead reaches the cloud by a link of its own, and not through a relay."""
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED
 
 
 class WriteHeader(msgspec.Struct, frozen=True):
-    """The first frame of a write. Records follow it, then an empty frame."""
+    """The first frame of the leader's write to a resource. Records follow it, then an empty frame."""
 
     fence: Fence
     generation: str
     """The generation that is being added to, or replaced; empty if there is none yet."""
     after: Version
-    """An append: the head's version. A replacement: that of its snapshot."""
+    """For an append, the head's present version. For a replacement, the version of its snapshot."""
     through: Version
     shape: Shape
     epoch: str
@@ -185,6 +192,8 @@ def frame(content: bytes) -> bytes:
 
 
 class MemberStatus(msgspec.Struct, rename="camel"):
+    """One hub's entry in `PoolStatus`."""
+
     node: str
     role: str
     cloud_healthy: bool
@@ -193,6 +202,8 @@ class MemberStatus(msgspec.Struct, rename="camel"):
 
 
 class ResourceStatus(msgspec.Struct, rename="camel"):
+    """One resource's entry in `PoolStatus`."""
+
     state: FeedState
     objects: int
     resource_version: str
@@ -201,6 +212,8 @@ class ResourceStatus(msgspec.Struct, rename="camel"):
 
 
 class PoolStatus(msgspec.Struct):
+    """The report that `pool-coordinator status` shows."""
+
     pool: str
     store: str
     leader: str | None

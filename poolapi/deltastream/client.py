@@ -24,13 +24,15 @@ class SilenceError(LinkError):
 
 
 class EndedError(ApiError):
+    """The gateway has refused or ended a subscription with an End message."""
+
     def __init__(self, end: End) -> None:
         super().__init__(end.code, end.reason, printable(end.message[:500]))
         self.floor = end.floor
 
 
 class Subscription:
-    """Must be closed."""
+    """Queues the gateway's messages for one resource. The caller must close it."""
 
     def __init__(self, connection: GatewayConnection, channel: int, on_bytes: Callable[[int], None]) -> None:
         self._connection, self.channel, self._on_bytes = connection, channel, on_bytes
@@ -45,7 +47,7 @@ class Subscription:
         self.arrived.notify()
 
     async def next(self) -> FromGateway:
-        """Raises LinkError, WireError or EndedError."""
+        """Waits for the next message. Raises LinkError, WireError or EndedError."""
         while not self._queue:
             if self._connection.failure:
                 raise self._connection.failure
@@ -65,6 +67,8 @@ class Subscription:
 
 
 class GatewayConnection:
+    """A hub's connection to the gateway. It passes each message to its subscription, and gives the gateway credit."""
+
     def __init__(self, channel: Channel, beat_seconds: int, patience: float) -> None:
         """`patience` is how late a heartbeat may be. The caller must keep `run` running."""
         self._channel, self._longest_silence = channel, beat_seconds + patience
@@ -75,7 +79,7 @@ class GatewayConnection:
         channel.write(protocol.PREFACE + protocol.encode(Hello(beat_seconds)))
 
     def subscribe(self, ask: Callable[[int], Subscribe], on_bytes: Callable[[int], None]) -> Subscription:
-        """`ask` is given the channel's number."""
+        """Opens a subscription. `ask` builds the Subscribe message, given the new channel's number."""
         number = self._last_channel = self._last_channel + 1
         self._subscriptions[number] = Subscription(self, number, on_bytes)
         self.send(ask(number))
@@ -91,7 +95,7 @@ class GatewayConnection:
             self.taken.notify()
 
     async def run(self) -> None:
-        """Returns when the connection has failed, or is no longer used."""
+        """Receives messages, and returns when the connection has failed or is no longer used."""
         try:
             await self._receive()
         except TimeoutError:
@@ -110,7 +114,8 @@ class GatewayConnection:
 
     async def _receive(self) -> None:
         decoder: protocol.Decoder[FromGateway] = protocol.Decoder(FromGateway)
-        # Smaller than HTTP/2's: these bytes delay the apiserver's heartbeat, and do not stand in for it.
+        # The smallest window is below HTTP/2's: the gateway's bytes delay the heartbeat to the apiserver, and do not
+        # show that the apiserver is up.
         window, credit = ReceiveWindow(now(), protocol.FIRST_CREDIT), protocol.FIRST_CREDIT
         while self._subscriptions or now() - self._used_at < _UNUSED_SECONDS:
             await self.taken.until(lambda: sum(each.queued for each in self._subscriptions.values()) < _MOST_QUEUED)

@@ -41,18 +41,18 @@ def _dictionary(base: bytes) -> zstandard.ZstdCompressionDict | None:
 
 
 def pack(data: bytes, base: bytes = b"") -> bytes:
-    # The level's own tables would forget most of a large base.
+    # With the level's default window and tables, zstd would find no matches in most of a large base.
     reach = min(max((len(base) + len(data)).bit_length(), 10), 25)
     tables = {"window_log": reach, "hash_log": min(reach, 22), "chain_log": min(reach, 22)} if base else {}
     parameters = zstandard.ZstdCompressionParameters.from_level(
         _LEVEL, source_size=len(data), dict_size=len(base), write_content_size=True, **tables
     )
     packed = zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(data)
-    return bytes(memoryview(packed))  # the library's own keeps all the room that `data` might have needed
+    return bytes(memoryview(packed))  # a copy: the library's result keeps its worst-case allocation
 
 
 def unpack(packed: bytes, base: bytes = b"") -> bytes:
-    """Raises WireError."""
+    """Decompresses data that was packed against `base`. Raises WireError."""
     try:
         # The library allocates whatever size a frame claims.
         if not 0 <= zstandard.frame_content_size(packed) <= LARGEST_UNPACKED:
@@ -63,7 +63,7 @@ def unpack(packed: bytes, base: bytes = b"") -> bytes:
 
 
 def rebuild(packed: bytes, base: bytes, expected: bytes) -> bytes:
-    """Raises MismatchError where the base may be at fault, and else WireError."""
+    """Unpacks an object and checks its digest. Raises MismatchError if the base may be at fault, and else WireError."""
     raw = unpack(packed, base)
     if digest(raw) != expected:
         raise (MismatchError if base else WireError)("an object does not have the digest that was sent with it")
@@ -71,7 +71,7 @@ def rebuild(packed: bytes, base: bytes, expected: bytes) -> bytes:
 
 
 def parts(objects: Iterable[bytes]) -> Iterator[bytes]:
-    """Small enough that another resource's changes do not wait long behind one."""
+    """Joins objects into parts, each small enough that another resource's changes do not wait long behind it."""
     part = bytearray()
     for raw in objects:
         part += len(raw).to_bytes(4) + raw

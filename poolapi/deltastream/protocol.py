@@ -1,4 +1,4 @@
-"""The delta stream's messages. docs/gateway.md is their specification."""
+"""The delta stream's messages. docs/delta-stream.md is their specification."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ PREFACE = _NAME + b"1\n"
 FIRST_CREDIT = 16 * limits.KIB
 MOST_SUBSCRIPTIONS = 256
 MOST_DIGEST_BYTES = 8 * limits.MIB
-"""Over all of a connection's open subscriptions."""
+"""The limit on digests, over all of a connection's open subscriptions."""
 LARGEST_FRAME = limits.WATCH_EVENT + limits.MIB
 LARGEST_FROM_HUB = MOST_DIGEST_BYTES + limits.KIB
 LARGEST_SUBSCRIBE = 8 * limits.KIB
 MOST_HELD_FOR_A_USER = 3 * MOST_DIGEST_BYTES
-"""Digests and unfinished frames, over all of the user's connections."""
+"""The limit on the bytes of digests and unfinished frames, over all of one user's connections."""
 
 TOO_YOUNG = "TooYoung"
-"""The gateway's history begins after the hub's version, and the apiserver's may not."""
+"""The reason in End when the gateway's history begins after the hub's version. The apiserver's may reach back to it."""
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 EventType = Literal["A", "M", "D"]
@@ -36,22 +36,30 @@ EVENT_TYPES: dict[EventType, str] = {"A": "ADDED", "M": "MODIFIED", "D": "DELETE
 
 
 class Message(msgspec.Struct, array_like=True, frozen=True):
-    """A later release may add fields at the end, which an earlier one skips."""
+    """A message, sent as a MessagePack array. A later release may add fields at the end, which an earlier one skips."""
 
 
 class OnChannel(Message, frozen=True):
+    """A message that belongs to one subscription, which its channel number names."""
+
     channel: int
 
 
 class Hello(Message, frozen=True, tag=1):
+    """The hub's first message. It says after how many seconds of silence the gateway must send a Beat."""
+
     beat_seconds: Annotated[int, msgspec.Meta(ge=1, le=3600)]
 
 
 class Credit(Message, frozen=True, tag=2):
+    """From the hub: the gateway may send this many more bytes."""
+
     size: Annotated[int, msgspec.Meta(ge=1, le=16 * limits.MIB)]
 
 
 class HeldState(Message, frozen=True):
+    """The part of Subscribe that says what the hub's mirror holds, so that the gateway can resume from there."""
+
     type: ResourceType
     encoding: Encoding
     version: Version
@@ -59,54 +67,70 @@ class HeldState(Message, frozen=True):
 
 
 class Subscribe(OnChannel, frozen=True, tag=3):
+    """From the hub: opens a subscription to one resource. The gateway answers with Resume, Compare or End."""
+
     resource: Annotated[str, msgspec.Meta(max_length=400)]
     cluster: str
     json_only: bool
     held: HeldState | None
     bridge: Version = 0
-    """The apiserver's watch has shown no event between the held version and this one."""
+    """A version up to which the apiserver has shown the hub that no event follows the held version."""
     may_compare: bool = False
-    """The apiserver cannot resume the hub either."""
+    """Asks for Compare in place of a TOO_YOUNG refusal, because the apiserver cannot resume the hub either."""
     wary: bool = False
-    """Each object comes whole the first time that it changes."""
+    """Asks for each object to be sent whole the first time that it changes. A hub sets it after a wrong digest."""
 
 
 class Digests(OnChannel, frozen=True, tag=4):
+    """From the hub, in answer to Compare: the digests of its objects, joined."""
+
     digests: bytes
 
 
 class Cancel(OnChannel, frozen=True, tag=5):
+    # From the hub: closes a subscription.
     pass
 
 
 class Beat(Message, frozen=True, tag=16):
+    # From the gateway: a heartbeat on a quiet connection. It is not answered.
     pass
 
 
 class Resume(OnChannel, frozen=True, tag=17):
+    """From the gateway: the hub's objects are right, and changes follow from this version."""
+
     version: Version
 
 
 class Compare(OnChannel, frozen=True, tag=18):
+    """From the gateway: it cannot resume the hub, and asks for Digests to find out which objects to send."""
+
     diverged: bool
-    """The hub's objects are not those that the cluster had at its version."""
+    """Whether the hub's objects differ from those that the cluster had at the hub's version, as after a restore."""
 
 
 class State(OnChannel, frozen=True, tag=19):
+    """From the gateway, in answer to Digests: the header of a new list, which says which of the hub's objects stay."""
+
     shape: Shape
     version: Version
     kept: bytes
     """A byte for each of the hub's digests, 1 if that object stays; compressed."""
     added: Annotated[int, msgspec.Meta(ge=0)]
-    """How many objects follow."""
+    """How many objects follow, in Objects messages."""
     digest: bytes
 
 
 class Objects(OnChannel, frozen=True, tag=20):
+    """From the gateway, after State: some of the objects that the hub lacks, whole and compressed together."""
+
     packed: bytes
 
 
 class Change(OnChannel, frozen=True, tag=21):
+    """From the gateway: one watch event. Its object is compressed against the one that the hub holds under `base`."""
+
     event: EventType
     version: Version
     base: str
@@ -115,14 +139,20 @@ class Change(OnChannel, frozen=True, tag=21):
 
 
 class Bookmark(OnChannel, frozen=True, tag=22):
+    """From the gateway: nothing changed up to this version."""
+
     version: Version
 
 
 class Live(OnChannel, frozen=True, tag=23):
+    """From the gateway: whether its own watch is live and the hub has caught up with it."""
+
     live: bool
 
 
 class End(OnChannel, frozen=True, tag=24):
+    """From the gateway: refuses or ends a subscription, with the fields of a Kubernetes Status."""
+
     code: int
     reason: str
     message: str
@@ -139,7 +169,7 @@ def encode(message: Message) -> bytes:
 
 
 class Decoder(Generic[T]):
-    """One direction of a connection, from its first byte."""
+    """Decodes one direction of a connection into messages. It must be fed from the first byte, to check the preface."""
 
     def __init__(self, messages: object, largest: int = LARGEST_FRAME) -> None:
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(messages)
@@ -151,7 +181,7 @@ class Decoder(Generic[T]):
         return self._framer.buffered
 
     def feed(self, data: bytes) -> list[tuple[T, int]]:
-        """The messages that `data` completes, each with its size on the wire. Raises WireError."""
+        """Returns the messages that `data` completes, each with its size on the wire. Raises WireError."""
         if missing := len(PREFACE) - len(self._preface):
             self._preface, data = self._preface + data[:missing], data[missing:]
             if not PREFACE.startswith(self._preface):

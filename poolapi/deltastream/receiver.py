@@ -26,7 +26,10 @@ async def _take_as_it_is(_entries: list[CachedObject]) -> None:
 
 
 class Receiver:
-    """Must be closed. `open` leaves the mirror alone, so a watch on the apiserver can go on until `run`."""
+    """Keeps one mirror up to date from a subscription at the gateway. The caller must close it.
+
+    `open` leaves the mirror alone, so a watch on the apiserver can go on until `run` is called.
+    """
 
     def __init__(
         self,
@@ -35,9 +38,9 @@ class Receiver:
         on_object: Callable[[int], None] = lambda _: None,
         check: Callable[[list[CachedObject]], Awaitable[None]] = _take_as_it_is,
     ) -> None:
-        """`position` is the apiserver's: the hub does not take the gateway's word for the epoch.
+        """`position` must come from the apiserver: the hub does not trust the gateway for the epoch.
 
-        `check` is given a whole state before the mirror is, and refuses it by raising.
+        `check` is given each full list before the mirror is, and refuses it by raising.
         """
         self._check = check
         self._reflector, self._mirror, self._position, self._on_object = (
@@ -62,7 +65,7 @@ class Receiver:
         may_compare: bool = False,
         wary: bool = False,
     ) -> None:
-        """Returns once the gateway has accepted. Raises one of PEER_ERRORS."""
+        """Subscribes, and returns once the gateway has accepted. Raises one of PEER_ERRORS."""
         reflector, mirror, shape, held = self._reflector, self._mirror, self._mirror.shape, None
         if (
             shape
@@ -83,7 +86,10 @@ class Receiver:
         self._start = start
 
     async def run(self) -> None:
-        """Raises one of PEER_ERRORS. Returns only if the mirror was told to list again since `open`."""
+        """Applies the gateway's messages to the mirror, until it raises one of PEER_ERRORS.
+
+        It returns only if the reflector was asked to list again since `open`.
+        """
         assert self._subscription
         assert self._start
         if isinstance(self._start, Compare):
@@ -148,7 +154,7 @@ class Receiver:
         if deltas.state_digest(digests) != state.digest:
             raise WireError("the objects do not add up to the gateway's digest")
         await self._check(entries)
-        if start.diverged:  # a restore that the cluster's version had already hidden
+        if start.diverged:  # there was a restore, and the cluster's version has since passed the mirror's
             mirror.end_epoch()
             position = replace(position, epoch=mirror.epoch_for_list())
         reflector.swap(state.shape, position, state.version, entries)
