@@ -1,27 +1,22 @@
-"""The node daemon: a proxy to the apiserver that shares pool-scope reads with its node and its pool.
+"""The node daemon: a proxy to the apiserver that shares pool-scope reads with its pool, and keeps working offline.
 
-A request's way, in `gate`:
+Start with `daemon`, which lists the components, and `proxy.handler`, which is the path of every request.
+Each line below imports only the lines under it. Folders that are joined by `|` do not import each other.
 
-    parse -> `identity` -> `access` -> `routing` -> a mirror, or `forward` to the cloud, or the `offline` cache
-    -> `filters`
-
-What fills the mirrors:
-
-- `shares` keeps one mirror for each pool-scope resource in use, read from one of the `sources`.
-  `source_choice` says which.
-- `scope` says which resources are pool-scope.
-- `coordinators` finds the pool, and `membership` takes part in it; `election` says when to compete for the lease.
-- `publisher` runs on the leader, and copies its mirrors to the coordinator as `publishing` says.
-
-`routing`, `election`, `publishing` and `source_choice` are pure: facts and a monotonic time in, a decision and its
-reason out.
-
-`restores` notices that the cluster has another history, and `stale_watches` ends the watches of the old one.
-
-`cloud` holds the connections, `link` and `cloud_check` their health, and `relay` finds a way round a broken one.
-`gateway` is the way to the cloud's deltas. `certificates` joins and renews, `pods_port` serves TLS, and `timekeeping`
-carries the cloud's time across a reboot. `openyurt` has what stands in for YurtHub beside the filters. `daemon` puts it
-all together.
-
-The commands beside the daemon are in `installing`, `doctor` and `inside`.
+    cli             the `yurthub` command and its subcommands
+    daemon          creates the components, and starts them in order
+    admin           the management port and the control socket
+    proxy           the proxy's ports, and its three back ends: a mirror, the cloud, the disk
+    filters         OpenYurt's filters, which change what some components see
+    | overlay       the live state of the site's pods, shown in endpoints during an outage
+    mirrors         one mirror for each pool-scope resource in use, and its publishing by the leader
+    certificates    joining the cluster, and renewing certificates through CSRs
+    | authz         who a caller is, and whether it may read from a mirror
+    pool            the coordinator's client, the leader election, and relaying through a neighbour
+    | diskcache     the offline cache, and the detection of a restored cluster
+    upstream        the client for the apiservers, and the health of the link
+    credentials     the node's keys, certificates and CA on disk
+    | request       the caller, context and reply of one request
+    config          the settings, from flags and a file
+    | component     the interface that each part of the daemon implements
 """

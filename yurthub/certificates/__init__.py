@@ -1,9 +1,13 @@
-"""The hub's certificates. Each key is made on the node and stays in `<root-dir>/pki`.
+"""Obtains and renews the hub's certificates. Each key is made on the node, and stays in `<root-dir>/pki`.
 
-- `node` says which credential the node has now, and `joining` gets, renews and recovers it. `authority` finds
-  the cluster's CA for that, never a `retired` one. `confirmation` tells the manager which key may recover.
-- `serving` is the pods' port's certificate, and `pool` the pool's. Both are kept by a `renewal` loop.
-- `requests` is the CSR exchange that all three use, and `slots` is where their results are kept.
-- `local` is kubelet's credential for the hub, which needs no cloud.
-- `origin` notices state that was made for another node or cluster.
+Each certificate has a `CertificateManager`, which submits a CSR when the certificate is missing or due, and stores the
+result through `credentials.files`.
+
+- `component`: starts the managers, and reports their state.
+- `manager` is the renewal loop that they share, and `csr` submits a CSR and waits for it.
+- `node`: the node's client certificate, with joining, and recovery after it has expired.
+- `authority`: discovers and verifies the cluster's CA before a join.
+- `confirmation`: tells the manager in the cloud which key may be used for a recovery.
+- `serving`: the certificate of the pods' port.
+- `pool`: the client certificate for the coordinator, with the coordinators' addresses.
 """

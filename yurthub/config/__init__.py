@@ -1,4 +1,10 @@
-"""The daemon's settings: `settings` is their table, `values` parses each, and `loading` reads and checks them all."""
+"""The daemon's settings. A flag overrides the configuration file, and the file overrides the default.
+
+- `settings`: declares each setting once, for the flags, the file and the help. A new setting is a new field there.
+- `values`: parses the values that only the hub has, such as a join token.
+- `loading`: reads the flags and the file, fills in derived defaults, and checks the combination.
+- `openyurt_flags`: accepts or refuses the flags of OpenYurt's YurtHub that have no setting here.
+"""
 
 from yurthub.config.loading import add_flags, load_settings, read_config, some_settings
 from yurthub.config.settings import KUBELET_MODE, PROXY_PORT, SECURE_PORT, SERVE_PORT, Settings

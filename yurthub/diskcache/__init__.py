@@ -1,18 +1,20 @@
-"""What keeps the node working without the cloud. `cache.Cache` is the way in.
+"""The offline cache, which keeps the node working without the cloud. `cache.DiskCache` is the entry point.
 
-All that is kept is a *collection*: named objects at one version, under a `keys.Key` that says whose they are.
+The unit of storage is a *collection*: named objects at one resourceVersion, under a `keys.Key`. The key names the
+*owner* (the node, a service account, another user, or the hub itself), the request, and the *form* (JSON or protobuf;
+whole objects, metadata or a Table). A caller is answered from its own collections, which hold what the cloud gave it.
 
-- `store` has the collections' index in memory and writes changes in batches, through `disk`, to the `tables` of one
-  SQLite file. `sealing` encrypts Secrets and tokens. `upkeep` says when to write, and `eviction` what has to go.
-- `recording` takes in the replies to reads, `not_found` the 404s, `writes` the replies to writes, and `following` the
-  watches, within one `backlog`. `in_flight` tells which replies have been overtaken.
-- `holdings` keeps lists and objects consistent and finds the one that answers a request, and `documents` has the
-  replies that are kept whole. `replay` answers from them, with a `warning`, and reads a list's `selection` by its
-  labels and `fields`. `forms` takes replies apart and puts them together, and `conversion` makes one from another.
-- `tokens` knows whose each token is, and `grants` replays TokenRequests.
-- `mirrors` saves the pool-scope mirrors, and `amendments` finds what a caller has that is newer than a mirror.
-- `pods` and `kubelet` learn the state of this node's pods from their `statuses`, and `site` that of its `neighbours`.
-  `overlay` shows them in the `endpoints` for as long as `precedence` says.
-- `command` is `yurthub cache`. It reads the file itself, prints objects as `showing` says, and
-  reaches a running hub through `control`.
+Online, replies flow through a recorder into `object_store` or `documents`, and from there into `store`. Offline,
+`reader` builds replies from them. `cache_request` derives a request's keys, and `tokens` finds its owner.
+
+- Recording: `recording` (gets and lists), `watch_recorder` (watches, within a `backlog`), `not_found` (404s) and
+  `writes`. `in_flight` recognises a reply that a later change has overtaken.
+- Contents: `object_store` keeps lists and objects consistent, and `object_index` finds the one that answers a read.
+  `documents` has the replies that are kept whole, such as discovery.
+- Reading: `reader` takes a list's objects from `selection`, which evaluates field selectors with `fields`.
+- Mirrors: `mirrors` saves them, and `amendments` finds what a caller has that is newer than a mirror.
+- Storage: `store` has the index in memory, and saves changes in batches to the `tables` of one SQLite `file`.
+  `encryption` protects Secrets and tokens. `maintenance` decides when to save, and `eviction` what to drop.
+- Validity: `origin` sets aside the cache of another node or cluster. `restores` detects a restored cluster, `purging`
+  drops what that made invalid, and `refill` fetches it again.
 """

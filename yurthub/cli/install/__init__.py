@@ -1,6 +1,14 @@
-"""`yurthub install` and `uninstall`: putting a hub under a running kubelet, and taking it out again.
+"""`yurthub install` and `uninstall`: put a hub between a running kubelet and the cloud, and take it out again.
 
-Both are one `transaction`. What the files were is saved first, and is put back if the hub or kubelet does not
-come back, or by the next run if the power failed. Even enabling a unit is only a file, so `plan` can say all
-that will change, and the `record` can hold all that there was before.
+Each is one `transaction` over files. Their earlier state is saved first. It is restored if the hub or kubelet does not
+come back, or by the next run if the power failed. Even enabling a unit is only a file, so `plan` can list everything
+that will change, and a `record` can hold everything that was there before.
+
+- `install` and `uninstall` are the commands. `suitability` has their preflight checks, and `preview` their dry run.
+- `bundle` is the release to install, `layout` has the paths, and `files` reads and writes them.
+- `configuration` builds the hub's configuration file, and `environment` its proxy settings.
+- `kubelet` inspects kubelet and builds its drop-in. `credentials` passes the node's identity to the hub, and back.
+- `units` calls systemd, `calls` makes API requests, and `waiting` waits for the hub and kubelet to work.
+- `ports` finds conflicts on the hub's ports, and `dependants` finds the pods that use the hub's address.
+- `finding` gives other subcommands the installed hub's settings.
 """

@@ -1,8 +1,11 @@
-"""Looking inside a node that has no cloud: `yurthub pods`, `logs` and `restart`, for root on that node.
+"""`yurthub pods`, `logs` and `restart`: let root inspect and restart a node's pods without the cloud.
 
-Each reads what it needs at first hand, so that it works while the hub is down too.
+They read the cache's file, the container runtime and the log files directly, so they also work while the hub is down.
+Only pods' readiness and `pods --pool` need a running hub.
 
-- `cached` reads the offline cache's file, and `manifests` the pods in it.
-- `runtime` asks the container runtime, over `grpc`. `logfiles` reads what the runtime has written.
-- `obstacles` says what would keep a pod from starting offline, for `restart` and `doctor --offline-ready`.
+- `pods`, `logs` and `restart` are the commands, and `arguments` parses what they have in common.
+- `cached` reads the offline cache's file, and `manifests` interprets the pods in it.
+- `runtime` calls the container runtime, over `grpc`. `logfiles` reads the logs that it has written.
+- `hooks` runs a container's preStop hook, for `restart`.
+- `obstacles` finds what would keep a pod from starting offline, for `restart` and `doctor --offline-ready`.
 """

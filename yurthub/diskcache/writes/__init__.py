@@ -1,1 +1,15 @@
-"""TODO"""
+"""Handles the writes that matter offline. Writes are never queued for later.
+
+While the cloud answers, a handler can record a write's reply before the client gets it. While the cloud is
+unreachable, a handler can answer in its place; if none does, the write gets a 503.
+
+- `handlers`: the `WriteHandler` interface, and `WriteHandlers`, which calls each handler in turn.
+- `objects`: records the objects that writes return, so that a caller reads its own writes offline.
+- `token_requests`: records the replies to TokenRequests, and replays them offline.
+- `token_renewal`: makes kubelet replace replayed tokens once the link is back.
+
+`overlay.local_pods.LivePods` is a handler too, which learns from kubelet's pod status patches.
+
+To handle a new kind of write, subclass `WriteHandler`, override `record` or `replay` (and `reads_body` if they need the
+request's body), and add it to the list that `daemon.py` gives to `WriteHandlers`.
+"""

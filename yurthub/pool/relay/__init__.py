@@ -1,12 +1,15 @@
-"""Reaching the cloud through a neighbour while the hub's own link is down.
+"""Reaches the cloud through a neighbour while the hub's own link is down.
 
-Each hub that takes part adds a note to its reports, and the coordinator shows all notes to all members.
+Each hub that takes part adds a `RelayStatus` to its reports, and the coordinator shows them all to every member. A hub
+whose link is down opens HTTP CONNECT tunnels to a neighbour that offers its link, and speaks TLS to the apiserver
+through them.
 
-- `roster`: who takes part and who offers a link, as last heard.
-- `lender`: the port on which members get a tunnel to this hub's apiservers.
-- `tunnel`: one such connection.
-- `borrower`: when this hub takes a neighbour's link, and when it goes back.
-- `part`: these together, as the daemon and the management port see them.
+- `component`: starts both sides, and reports their status.
+- `roster`: which hubs take part, and which offer their link.
+- `client`: decides when this hub uses a neighbour's link, and when it goes back to its own.
+- `server`: the port on which members get a tunnel to this hub's apiservers.
+- `tunnel`: the server's end of one tunnel.
 
-The rest of the hub sees only that the link is healthy again. The election alone asks whose link it is.
+Most of the hub sees only that the link is healthy again. The election prefers a leader with a link of its own, and the
+gateway is not used through a neighbour.
 """
