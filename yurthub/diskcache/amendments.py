@@ -28,38 +28,46 @@ from yurthub.diskcache.tables import Collection
 
 @dataclass(slots=True)
 class Amendments:
-    """How one caller's cache differs from a mirror, within what one query selects."""
+    """The differences between one caller's cached objects and a mirror, within what one query selects."""
 
     shape: Shape
     epoch: str
     version: int
-    """The mirror's, or that of the caller's later list. A watch can resume from it without a gap."""
+    """The mirror's resourceVersion, or that of the caller's newer list. A watch can resume from it without a gap."""
     selected: dict[str, CachedObject]
-    """The mirror's objects."""
+    """The mirror's objects that the query selects."""
     newer: dict[str, Collection] = field(default_factory=dict)
+    """By object key, the collection that holds a newer version than the mirror."""
     gone: set[str] = field(default_factory=set)
+    """The keys of selected objects that the caller knows to be deleted."""
 
     def __bool__(self) -> bool:
         return bool(self.newer or self.gone)
 
     def shape_for(self, query: Query) -> Shape:
-        """Protobuf can be turned into JSON, but JSON not into protobuf."""
+        """Returns the shape of the amended copy, which is JSON if an amendment is JSON and the client accepts that.
+
+        Protobuf can be converted to JSON, but JSON cannot be converted to protobuf.
+        """
         as_json = msgspec.structs.replace(self.shape, encoding=Encoding.JSON)
         has_json = any(each.key.form == str(Form(Encoding.JSON)) for each in self.newer.values())
         return as_json if has_json and query.choice(as_json).encoding else self.shape
 
     def unusable(self, query: Query) -> list[Collection]:
-        """Those of `newer` that are in a form from which the reply's cannot be made."""
+        """Returns the collections in `newer` whose form cannot be converted to the reply's."""
         usable = conversion.sources(Form(self.shape_for(query).encoding), self.shape.type.resource)
         return [each for each in self.newer.values() if Form.parse(each.key.form) not in usable]
 
     def may_lack_a_write(self, query: Query) -> bool:
-        """Whether one that is unusable may be the reply to a write. Lists and Tables come from reads."""
+        """Whether an `unusable` collection may be the reply to a write. Lists and Tables come from reads."""
         keys = (each.key for each in self.unusable(query))
         return any(key.kind is Kind.OBJECT and not Form.parse(key.form).is_table for key in keys)
 
     async def copy_of_mirror(self, store: CacheStore, query: Query) -> Cacher:
-        """It has only what the query can select. Raises WireError."""
+        """Builds a temporary mirror of the objects that the query selects, with the amendments applied.
+
+        Raises WireError.
+        """
         shape, unusable, pacer = self.shape_for(query), set(self.unusable(query)), Pacer()
         entries = {}
         for source in set(self.newer.values()) - unusable:
@@ -75,7 +83,7 @@ class Amendments:
             same = shape.encoding is self.shape.encoding
             entries[name] = entry if same else parse_object(shape, item_bytes(self.shape, entry, shape.encoding))
             await pacer.breathe()
-        # With only one object in question, no other's event can be skipped.
+        # A get involves only one object, so a later resourceVersion cannot skip another object's event.
         one = query.request.verb == "get"
         version = max([self.version, *(each.version for each in entries.values() if one)])
         copy = Cacher(local_readers=True)
@@ -86,7 +94,10 @@ class Amendments:
 def find(
     store: CacheStore, object_store: ObjectStore, read: CacheRequest, query: Query, mirror: Mirror
 ) -> Amendments | None:
-    """None if the caller has nothing of that resource that could be later than the mirror, which must be filled."""
+    """Compares the caller's cached objects with the mirror, which must be filled.
+
+    Returns None if the caller has nothing of that resource that could be newer than the mirror.
+    """
     assert mirror.shape
     lists, objects = (store.group(kind, read.owner, read.resource) for kind in (Kind.LIST, Kind.OBJECT))
     absences = [each for each in objects if not each.held]

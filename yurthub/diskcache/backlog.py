@@ -1,4 +1,4 @@
-"""A bound on the events that the cache holds in memory for a group of watches."""
+"""Bounds the memory of the watch events that have been received but not yet stored."""
 
 from __future__ import annotations
 
@@ -9,18 +9,22 @@ from kubewire.limits import MIB
 LIMIT = 4 * MIB
 
 Discard = Callable[[], None]
-"""Frees a watch's events, and is also what the watch is known by."""
+"""A callback that frees a watch's events. It also identifies the watch."""
 
 
 class Backlog:
-    """The watch that has waited longest loses its events. The latest never does, since its client may be reading."""
+    """A byte budget that a group of watches share.
+
+    Over the limit, the watch that has waited longest loses its events. The latest never does, since its client may be
+    reading.
+    """
 
     def __init__(self, limit: int = LIMIT) -> None:
         self._limit, self.size = limit, 0
         self._held: dict[Discard, int] = {}
 
     def hold(self, watch: Discard, size: int) -> None:
-        """In place of what it held before."""
+        """Records that the watch holds `size` bytes, in place of its earlier amount."""
         self.release(watch)
         if not size:
             return

@@ -1,4 +1,4 @@
-"""The offline cache as the rest of the hub sees it: what a request leaves in it, and what it can answer."""
+"""The offline cache's entry point for the rest of the hub."""
 
 from __future__ import annotations
 
@@ -46,12 +46,14 @@ _PLAIN_SUBRESOURCES = ("", "status", "scale")
 
 
 class DiskCache(Component):
+    """Records the cloud's replies to reads, and answers from them while the cloud cannot be reached."""
+
     def __init__(self, settings: Settings, cloud: CloudClient, link: Link) -> None:
         """Raises ConfigError for a key that cannot be used."""
         self._cloud, self._link, self._size_limit = cloud, link, settings.cache_max_size
         self._excluded = {*EVENTS, *(each.qualified_name for each in settings.cache_exclude_resources)}
         self._own_state_only = settings.working_mode == "cloud"
-        """A node beside its apiserver keeps no objects or discovery for use offline."""
+        """True with `--working-mode cloud`: a node beside its apiserver caches no objects or discovery."""
         self._in_flight: WeakKeyDictionary[RequestContext, InFlight] = WeakKeyDictionary()
         store = self.store = CacheStore(settings.disk_cache_path, Keyring(settings.cache_key_file, settings.root_dir))
         object_store = self.object_store = ObjectStore(store, settings.node_name)
@@ -106,7 +108,7 @@ class DiskCache(Component):
         await self.store.close()
 
     def notice(self, context: RequestContext) -> None:
-        """Told of each request as it arrives."""
+        """Called for each request as it arrives, to track it as in flight and to start any refill for its caller."""
         info = context.info
         if self._link.healthy:
             self._refiller.heard_from(context.caller)
@@ -123,7 +125,10 @@ class DiskCache(Component):
     async def tap(
         self, context: RequestContext, reply: Response, until_end: ExitStack, *, gzipped: bool
     ) -> replies.Tap | None:
-        """For the reply to a read: what to pass its body through, if it is to be kept."""
+        """Returns a wrapper that records a read's reply as it streams by, or None if the reply is not to be cached.
+
+        A 403 removes what the caller had cached for that read.
+        """
         options = self._options(context) if reply.status in (200, 403, 404) else None
         owner = options and await self.tokens.confirm(context.caller)
         if not (options and owner):
@@ -145,7 +150,10 @@ class DiskCache(Component):
         return self._recorder.tap(read, reply, gzipped=gzipped)
 
     async def answer(self, context: RequestContext) -> replies.PendingReply | None:
-        """In place of the cloud. None for what this caller has never been given. Raises ApiError for a known 404."""
+        """Answers a read from the cache. Returns None if the cloud has never given this caller that answer.
+
+        Raises ApiError for a cached 404.
+        """
         await self.settled()
         options, owner = self._options(context), self.tokens.owner(context.caller)
         if not (options and owner):
@@ -153,10 +161,10 @@ class DiskCache(Component):
         return await self._replay.answer(self.read_of(owner, context, options), accept_header(context.request))
 
     def amendments(self, context: RequestContext, query: Query, mirror: Mirror) -> amendments.Amendments | None:
-        """What its caller has written or been given that the mirror lacks. To be asked once `settled`."""
+        """Returns what the caller has written or read that the mirror lacks. Await `settled` first."""
         if not (owner := self.tokens.owner(context.caller)):
             return None
-        self.mirrors.keep()  # which drops what is of an earlier history than a mirror's
+        self.mirrors.keep()  # which drops cached entries from an earlier epoch than the mirror's
         return amendments.find(
             self.store, self.object_store, self.read_of(owner, context, query.options), query, mirror
         )
@@ -166,7 +174,7 @@ class DiskCache(Component):
         await self._recorder.settled()
 
     def version_for(self, context: RequestContext) -> int | None:
-        """That of the entry which would answer the read, if there is one."""
+        """Returns the resourceVersion of the entry that would answer the read, or None if there is none."""
         options, owner = self._options(context), self.tokens.owner(context.caller)
         found = self.object_store.find(self.read_of(owner, context, options)) if options and owner else None
         return found.collection.version if found else None
@@ -175,7 +183,7 @@ class DiskCache(Component):
         return self._own_state_only or resource.qualified_name in self._excluded
 
     def _options(self, context: RequestContext) -> ReadOptions | None:
-        """None unless it is a read that the cache is for."""
+        """Returns the read's options, or None if the request is not a cacheable read."""
         info = context.info
         if self._own_state_only or info.method != "GET" or replies.asks_upgrade(context.request):
             return None

@@ -1,4 +1,4 @@
-"""A request as the cache files it: whose it is, what it selects, and in which forms it can be answered."""
+"""Describes a request in the cache's terms: its owner, what it selects, and the forms that can answer it."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from yurthub.diskcache.in_flight import InFlight
 from yurthub.diskcache.keys import Key, Kind, selectors_of
 
 OBJECT_SUBRESOURCES = ("", "status", "approval", "finalize", "ephemeralcontainers", "resize")
-"""Those whose reply is the object itself."""
+"""The subresources whose reply is the object itself."""
 
 _NAMESPACES = Resource("", "v1", "namespaces")
 
 
 def without_own_namespace(info: RequestInfo) -> RequestInfo:
-    """A Namespace's path has its name where another object's has its namespace."""
+    """Clears the namespace in a request for a Namespace, whose path puts its name where a namespace would be."""
     return replace(info, namespace="") if info.resource == _NAMESPACES else info
 
 
 @dataclass(frozen=True)
 class CacheRequest:
-    """A get, list or watch by a known caller."""
+    """A request whose owner is known, from which the keys of its cache entries are derived."""
 
     owner: str
     info: RequestInfo
@@ -41,7 +41,10 @@ class CacheRequest:
 
     @cached_property
     def selectors(self) -> tuple[str, ...]:
-        """An unknown parameter counts as one, since a newer apiserver may have selected by it."""
+        """The request's selector terms, in canonical form.
+
+        An unknown parameter counts as a selector, since a newer apiserver may have filtered by it.
+        """
         unknown = (
             f"{'selector' if name.endswith('Selector') else 'parameter'} {name}={value}"
             for name, value in self.options.unknown
@@ -64,6 +67,6 @@ class CacheRequest:
         return Key(Kind.OBJECT, self.owner, self.resource, self.info.namespace, self.info.name, (), str(form))
 
     def of_object(self, name: str, namespace: str | None = None) -> CacheRequest:
-        """A get of one object of the same resource."""
+        """Returns this request changed into a get of one object of the same resource."""
         namespace = self.info.namespace if namespace is None else namespace
         return replace(self, info=replace(self.info, verb="get", namespace=namespace, name=name, subresource=""))

@@ -1,4 +1,4 @@
-"""Replies that are kept in one piece: discovery, OpenAPI, subresources, and the 404 of a path that does not exist."""
+"""Caches the replies that are kept in one piece: discovery, OpenAPI, subresources, and the 404 of an unknown path."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.tables import Collection
 
 NOT_FOUND = "(not found)"
-"""The form in the key of a 404. Any other document has there the Accept header that it answered."""
+"""The `Key.form` of a cached 404. For any other document, that field is the Accept header that it answered."""
 
 
 class Document(msgspec.Struct, omit_defaults=True):
-    """What a document has besides its body. It is part of the stored format."""
+    """The metadata that is stored beside a document's body. It is part of the stored format."""
 
     content_type: str
 
@@ -36,7 +36,7 @@ def canonical_path(path: str) -> str:
 
 
 def _significant(resource: str, query: Iterable[str]) -> tuple[str, ...]:
-    """Of NAME=VALUE pairs, those that can change the reply. An aggregated API may have parameters of its own."""
+    """Returns the NAME=VALUE query pairs that can change the reply. An aggregated API may have its own parameters."""
     if not resource:
         return tuple(each for each in query if each.startswith("hash="))
     ignored = ("timeout=", "pretty=")
@@ -50,16 +50,21 @@ def _key(read: CacheRequest, form: str) -> Key:
 
 
 def _representation(key: Key, content_type: str) -> Clause | None:
-    """None if only the same Accept header is sure to get it: a Table's Content-Type does not say that it is one."""
+    """Returns the media type by which a document can also answer other Accept headers.
+
+    Returns None if only the same Accept header is sure to get it: a Table's Content-Type does not say that it is one.
+    """
     return None if key.resource and "as=" in key.form else clauses(content_type)[0]
 
 
 class DocumentCache:
+    """Stores and finds documents, which are replies that are cached whole and not split into objects."""
+
     def __init__(self, store: CacheStore) -> None:
         self._store = store
 
     def take(self, read: CacheRequest, content_type: str, body: bytes) -> None:
-        """It also renews the copies that were kept for other spellings of the request."""
+        """Stores a reply, and also updates the copies that were stored for other spellings of the same request."""
         if read.options.limit or read.options.continuation:
             return
         key = _key(read, read.accept)
@@ -76,7 +81,7 @@ class DocumentCache:
         for each in dict.fromkeys([key, *alike]):
             earlier = self._store.collections.get(each)
             if not (earlier and earlier.version > version > 0):
-                # One of a resource, such as metrics, can be polled and differ each time.
+                # A resource's document, such as metrics, may be polled and differ each time, so its write can wait.
                 due = not (earlier and key.resource and read.info.reads)
                 self._store.replace(each, about, version, {"": StoredObject(0, "", body)}, due=due)
 
@@ -94,7 +99,10 @@ class DocumentCache:
             self._store.replace(key, msgspec.json.encode(Document(content_type)), 0, {"": StoredObject(0, "", body)})
 
     def forget_404(self, read: CacheRequest) -> None:
-        """The path has been served, and so have the others of its resource, or the subresources of its object."""
+        """Drops the cached 404s that a successful reply disproves.
+
+        Those are the 404s of the path itself, of other paths of its resource, and of its object's subresources.
+        """
         key, own = _key(read, NOT_FOUND), self.subresources_of(read) if read.info.resource and read.info.name else []
         for each in list(self._store.group(Kind.DOCUMENT, key.owner, key.resource)):
             of_resource = key.resource and not each.key.name.endswith(("/status", "/scale"))
@@ -106,7 +114,7 @@ class DocumentCache:
             self._store.drop(each.key)
 
     def subresources_of(self, read: CacheRequest) -> list[Collection]:
-        """The kept status and scale of that object."""
+        """Returns the cached status and scale documents of the object."""
         info = read.info
         assert info.resource
         scope = f"/namespaces/{info.namespace}" if info.namespace else ""
@@ -115,12 +123,12 @@ class DocumentCache:
         return [each for each in group if canonical_path(each.key.name).startswith(prefix)]
 
     def exact(self, read: CacheRequest) -> Collection | None:
-        """The path's 404, or the reply to the same Accept header."""
+        """Returns the path's cached 404, or else the reply that was cached for the same Accept header."""
         same = (each for each in self._same_request(_key(read, read.accept)) if each.key.form == read.accept)
         return self._store.collections.get(_key(read, NOT_FOUND)) or next(same, None)
 
     def acceptable(self, read: CacheRequest, accept: str) -> Collection | None:
-        """The reply to another Accept header that this client likes best."""
+        """Returns the cached reply that best matches `accept`, whichever Accept header it was stored for."""
         found = self._same_request(_key(read, read.accept))
         for clause in clauses(accept):
             wanted = Clause(clause.encoding.value if clause.encoding else clause.media_type, clause.parameters)

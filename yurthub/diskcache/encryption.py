@@ -1,4 +1,4 @@
-"""Encrypting Secrets and tokens on disk, and finding the key to do it with."""
+"""Encrypts Secrets and tokens on disk, and finds the key to do it with."""
 
 from __future__ import annotations
 
@@ -19,17 +19,19 @@ _NONCE = 12
 
 
 class Cipher:
+    """Encrypts and decrypts objects' bodies with AES-GCM, under one key."""
+
     def __init__(self, material: bytes) -> None:
         self.id = hmac.digest(material, b"id", "sha256")[:8].hex()
         self._cipher = AESGCM(hmac.digest(material, b"bodies", "sha256"))
 
     def close(self, body: bytes, place: bytes) -> bytes:
-        """`place` ties it to its row, so that it cannot be moved to another owner's."""
+        """Encrypts a body. `place` binds it to its row, so that it cannot be moved to another owner's entry."""
         nonce = os.urandom(_NONCE)
         return nonce + self._cipher.encrypt(nonce, body, place)
 
     def open(self, sealed: bytes, place: bytes) -> bytes | None:
-        """None if it has been changed."""
+        """Decrypts a body. Returns None if it has been altered."""
         try:
             return self._cipher.decrypt(sealed[:_NONCE], sealed[_NONCE:], place)
         except (InvalidTag, ValueError):
@@ -37,16 +39,22 @@ class Cipher:
 
 
 class Keyring:
-    """The operator's key if there is one. Otherwise the hub makes its own, and keeps it apart from the cache."""
+    """Chooses the cache's encryption key.
+
+    That is the operator's key if there is one. Otherwise the hub generates its own, and stores it outside the cache.
+    """
 
     def __init__(self, given: Path | None, root_dir: Path, *, may_change: bool = True) -> None:
-        """Only a hub `may_change` which key is in use. Raises ConfigError."""
+        """`may_change` allows saving a new key and retiring the old one, which only a hub should do.
+
+        Raises ConfigError.
+        """
         self._own_file = root_dir / "cache.key"
         self.unsaved = b""
         own, unreadable = None, ""
         try:
             own = Cipher(_read(self._own_file))
-        except MachineError as error:  # it may be sound, so it must not be replaced
+        except MachineError as error:  # the file may be intact, so it must not be replaced
             unreadable = str(error) if os.path.lexists(self._own_file) else ""
         except ConfigError:
             pass
@@ -70,7 +78,7 @@ class Keyring:
         return self._seals.get(seal_id)
 
     def save(self) -> str:
-        """Writes the key that the hub has made. Returns why it could not, or nothing."""
+        """Writes the key that the hub has generated. Returns the reason if that fails, or else ""."""
         try:
             self._own_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             replace_file(self._own_file, self.unsaved + b"\n")
@@ -80,7 +88,7 @@ class Keyring:
         return ""
 
     def retire_earlier(self) -> None:
-        """Raises OSError."""
+        """Deletes the hub's own key, once the cache has been re-encrypted with the operator's. Raises OSError."""
         self._own_file.unlink(missing_ok=True)
         self.earlier = None
 

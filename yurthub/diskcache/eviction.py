@@ -1,4 +1,4 @@
-"""Which collections have to go. Pure: no I/O and no clock."""
+"""Chooses which collections to evict. Pure: no I/O and no clock."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _SPARE = 0.9
 
 
 def for_room(sizes: Mapping[Collection, int], watched: Container[Key], limit: int, pods: Iterable[bytes]) -> list[Key]:
-    """Pods' entries go before the node's, so that no pod can push out what kubelet needs."""
+    """Returns the keys to evict so that the cache fits its limits.
+
+    Pods' entries go before the node's, so that no pod can push out what kubelet needs.
+    """
     chosen = [each.key for each, size in sizes.items() if size > limit and each.key.kind not in _NEVER]
     left = {each: size for each, size in sizes.items() if size <= limit}
     size, count = sum(left.values()), len(left)
@@ -29,7 +32,7 @@ def for_room(sizes: Mapping[Collection, int], watched: Container[Key], limit: in
 
     ranks = {each: rank(each) for each in left if each.key.kind not in _NEVER}
     for collection in sorted(ranks, key=ranks.__getitem__):
-        # Some room is made to spare, so that this is not done at each write; but not with what the node needs.
+        # Evict a little extra, so that this does not run at each write; but not from what the node needs.
         share = 1 if all(ranks[collection][:2]) else _SPARE
         if size <= limit * share and count <= MOST_COLLECTIONS * share:
             break
@@ -39,7 +42,10 @@ def for_room(sizes: Mapping[Collection, int], watched: Container[Key], limit: in
 
 
 def unused(collections: Many[Collection], watched: Container[Key], since: float, pods: Iterable[bytes]) -> list[Key]:
-    """Those not asked for after `since`, except what is asked for only at a start. `pods` are the node's, as stored."""
+    """Returns the keys that have not been read after `since`, except those that programs read only at start-up.
+
+    `pods` are the stored bodies of the node's pods.
+    """
     active = {each.key.owner for each in collections if each.used > since or each.key in watched}
     pod_bytes = b"\0".join(pods)
 
@@ -62,6 +68,7 @@ def _needed_to_start(collection: Collection, pod_bytes: bytes) -> bool:
         return False
     if key.owner == NODE and key.kind is Kind.OBJECT and not key.namespace:
         return bool(collection.held)  # its Node, CSINode and volumes
-    # kubelet stops watching an immutable Secret and gets a claim once, as flannel does its pod. A pod names each.
+    # kubelet stops watching an immutable Secret, and gets a PersistentVolumeClaim only once, as flannel does its own
+    # pod. The name of each such object appears in a pod.
     names = [key.name] if key.name else [term.partition("metadata.name=")[2] for term in key.selectors]
     return any(name and name.encode() in pod_bytes for name in names)

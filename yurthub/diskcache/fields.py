@@ -24,12 +24,12 @@ def paths(resource: str, form: Form) -> tuple[str, ...]:
 
 
 def term_prefixes(resource: str, form: Form) -> tuple[str, ...]:
-    """How the selectors on those fields begin in a key."""
+    """Returns the prefixes that selector terms on those fields have in a `Key`."""
     return tuple(f"field {path}{operator}" for path in paths(resource, form) for operator in ("=", "!="))
 
 
 def values(resource: str, form: Form, item: bytes) -> dict[str, str]:
-    """Of each of the `paths`. Raises WireError."""
+    """Returns the object's value for each of the `paths`. Raises WireError."""
     if not (known := paths(resource, form)):
         return {}
     whole, found = decode_item(item, form.encoding, _SELECTABLE[resource][0], dict[str, Any]), {}

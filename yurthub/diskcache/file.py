@@ -1,4 +1,4 @@
-"""The cache's file, on a disk that may be full, read-only or failing."""
+"""Opens the cache's SQLite file, on a disk that may be full, read-only or failing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from yurthub.diskcache.encryption import Keyring
 
 
 class CacheFile(Database):
-    """A node with a full disk must still start its pods, so a file that cannot be written is still read."""
+    """The cache's SQLite file.
+
+    A node with a full disk must still start its pods, so a file that cannot be written is still read.
+    """
 
     def __init__(self, folder: Path, keyring: Keyring, on_replaced: Callable[[], None]) -> None:
         super().__init__(folder / tables.FILE, tables.TABLES, tables.FORMAT)
@@ -22,7 +25,7 @@ class CacheFile(Database):
 
     @property
     def set_aside(self) -> Path | None:
-        """A damaged file, until someone has looked at it and removed it."""
+        """The path of a damaged file that was set aside, until an operator removes it."""
         damaged = Path(f"{self.path}.damaged")
         return damaged if os.path.exists(damaged) else None
 
@@ -35,7 +38,7 @@ class CacheFile(Database):
         self.finish_change_of_key(sql)
 
     def finish_change_of_key(self, sql: sqlite3.Connection) -> None:
-        """Before any write, or a collection would be under two keys."""
+        """Re-encrypts the file if the key has changed. Call it before any write, or a collection would mix two keys."""
         if self._keyring.earlier:
             tables.reseal(sql, self._keyring.earlier, self._keyring.current)
             self._keyring.retire_earlier()

@@ -1,4 +1,7 @@
-"""Tells a reply that was slow from one that is new. A 404 has no version, and a deleted object leaves no copy."""
+"""Tracks requests in flight, to recognise a reply that a later change has overtaken.
+
+Comparing resourceVersions is not enough: a 404 has none, and a deleted object leaves no copy to compare with.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +19,20 @@ class InFlight:
         self.info, self.resource = info, str(info.resource)
         self.name = key_of(info.namespace, info.name) if info.name else None
         self.mirrored = 0
-        """The version that a mirror had of the object when the request was sent, which a 404 is later than."""
+        """The object's resourceVersion in the mirror when the request was sent. A 404 is newer than that."""
         self.changes: dict[tuple[str, str], tuple[int, bool]] = {}
-        """By owner and object: the version that it has reached, and whether it was last seen to exist."""
+        """By owner and object: the resourceVersion that it has reached, and whether it was last seen to exist."""
 
     def oldest_valid(self, owner: str, name: str) -> int:
-        """A reply with a lower version than this shows an object that has since been deleted or deselected."""
+        """Returns the lowest resourceVersion that a reply may have.
+
+        A reply with a lower one shows an object that has since been deleted, or has left a watch's selection.
+        """
         version, exists = self.changes.get((owner, name), (0, True))
         return 0 if exists else version
 
     def saw_created(self, owner: str, name: str) -> bool:
-        """Whether a new version of the object has been seen, which a 404 may be older than."""
+        """Whether a new version of the object was seen after the request was sent, so that a 404 may be out of date."""
         return self.changes.get((owner, name), (0, False))[1]
 
 
@@ -41,7 +47,7 @@ class InFlightRequests:
         return request
 
     def reads(self, resource: str, namespace: str | None = None, name: str = "") -> bool:
-        """Whether one of them reads that resource or, if a namespace is given, that object."""
+        """Whether a request in flight reads that resource or, if a namespace is given, that object."""
         return any(
             each.info.reads
             and each.resource == resource
@@ -50,7 +56,10 @@ class InFlightRequests:
         )
 
     def awaited(self, resource: str, names: Collection[str]) -> Collection[str]:
-        """Those of the objects that a reply may be about. A create does not say which."""
+        """Returns those of `names` that a pending reply may be about.
+
+        A create's path has no name, so it matches all.
+        """
         waiting = [each for each in self._open if each.resource == resource]
         if any(each.info.verb == "create" for each in waiting):
             return names

@@ -1,4 +1,4 @@
-"""What a collection is filed under. A key is part of the stored format."""
+"""Defines the keys under which collections are stored. A key is part of the stored format."""
 
 from __future__ import annotations
 
@@ -20,20 +20,27 @@ ANONYMOUS = "system:anonymous"
 
 
 class Kind(enum.StrEnum):
+    """What a collection holds."""
+
     LIST = "list"
     """A whole list, with the events that followed it."""
     OBJECT = "object"
-    """The reply to a get. It has no object if that was a 404."""
+    """One object, from a get or a write. After a 404 or a delete it is empty, and acts as a tombstone."""
     DOCUMENT = "document"
     """A reply that is kept in one piece, such as discovery."""
     GRANT = "grant"
     """The reply to a TokenRequest."""
     MIRROR = "mirror"
+    """The saved copy of a pool-scope mirror."""
     TOKENS = "tokens"
+    """The table of `TokenOwners`."""
     STATE = "state"
+    """State of the hub's own, such as the filters' inputs."""
 
 
 class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
+    """Identifies a collection: whose it is, and which request it answers."""
+
     kind: Kind
     owner: str
     resource: str = ""
@@ -45,12 +52,12 @@ class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
 
     @property
     def id(self) -> str:
-        """A short name, for people."""
+        """A short hash that names the entry in logs and in `yurthub cache`."""
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:10]
 
     @property
     def object_name(self) -> str:
-        """Of an object's entry: what lists and mirrors hold that object under."""
+        """For a key of Kind.OBJECT, the object's key in lists and mirrors."""
         return key_of(self.namespace, self.name)
 
     @property
@@ -63,11 +70,12 @@ class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
 
     @property
     def sealed(self) -> bool:
+        """Whether the collection's bodies are encrypted on disk."""
         return self.kind in (Kind.GRANT, Kind.TOKENS) or self.resource.endswith("/secrets")
 
 
 def term(requirement: LabelRequirement | FieldRequirement) -> str:
-    """One spelling for all the ways to write a requirement."""
+    """Returns the canonical text of a selector's requirement, so that equivalent spellings give the same key."""
     if isinstance(requirement, FieldRequirement):
         return f"field {requirement.field}{'=' if requirement.equal else '!='}{requirement.value}"
     key, operator = requirement.key, requirement.operator

@@ -1,4 +1,4 @@
-"""When the store is written, and when it is cut down."""
+"""Decides when the store is written to disk, and when entries are evicted."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ class PruneRequest(msgspec.Struct, frozen=True):
 
 
 async def prune(store: CacheStore, object_store: ObjectStore, pruning: PruneRequest, usual_idle: float) -> list[Key]:
-    """Raises ValueError for an ID that is not there, and DiskError."""
+    """Removes the requested entries, or the unused ones, and returns their keys.
+
+    Raises ValueError for an unknown ID, and DiskError.
+    """
     if pruning.ids:
         by_id = {key.id: key for key in (*store.collections, *store.locked)}
         if missing := [each for each in pruning.ids if each not in by_id]:
@@ -58,7 +61,7 @@ async def _pods(store: CacheStore, object_store: ObjectStore) -> dict[str, bytes
 
 
 async def _unused(store: CacheStore, object_store: ObjectStore, seconds: float) -> list[Key]:
-    """Also those that no key opens any more."""
+    """Returns the keys of the unused entries, and of those that are encrypted with a key that the hub lacks."""
     if (pods := await _pods(store, object_store)) is None:
         return []
     found = eviction.unused(store.collections.values(), store.watched, store.clock - seconds, pods.values())
@@ -66,6 +69,8 @@ async def _unused(store: CacheStore, object_store: ObjectStore, seconds: float) 
 
 
 class CacheMaintenance:
+    """Runs the cache's background loop, which saves changes, enforces the size limit and evicts idle entries."""
+
     def __init__(
         self,
         store: CacheStore,
@@ -74,14 +79,17 @@ class CacheMaintenance:
         settings: Settings,
         keepers: list[Callable[[], None]],
     ) -> None:
-        """Each of the `keepers` hands the store what it has changed since it was last called."""
+        """Each of the `keepers` is a callback that puts its changes since the last call into the store."""
         self._store, self._object_store, self._link, self.keepers = store, object_store, link, keepers
         self._limit, self._idle = settings.cache_max_size, settings.cache_max_idle
         self.evicted = 0
 
     @property
     def problem(self) -> str:
-        """A watch is how the node's own programs read; what root lists once by hand need not fit."""
+        """Says so if a list that the node or the hub watches does not fit in the cache.
+
+        The node's own programs read by watching. What root lists once by hand need not fit.
+        """
         watched = next(
             (key for key in self._store.watched if key.owner in (NODE, HUB) and key in self._store.refused), None
         )
@@ -115,7 +123,7 @@ class CacheMaintenance:
                 if store.clock - swept_at > min(_SWEEP_SECONDS, self._idle / 4):
                     self._evict(store.drop, await _unused(store, self._object_store, self._idle), "it is not asked for")
                     swept_at, everything = store.clock, True
-            # When the link falls, the power may be next.
+            # Save everything when the link goes down, because the power may fail next.
             everything, was_healthy = everything or (was_healthy and not link.healthy), link.healthy
             if now() >= write_at and (store.due or everything or store.failing):
                 write_at = now() + _BETWEEN_WRITES

@@ -1,4 +1,4 @@
-"""Saving a pool-scope mirror, and filling it from disk when it next starts."""
+"""Saves the pool-scope mirrors to the cache, and fills them from it when they next start."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 
 class _About(msgspec.Struct):
-    """It is part of the stored format."""
+    """The metadata that is saved with a mirror. It is part of the stored format."""
 
     shape: Shape
     epoch: str
@@ -39,7 +39,7 @@ def _about(collection: Collection) -> _About | None:
 
 
 def saved_epoch(collection: Collection) -> str:
-    """Empty if it cannot be read."""
+    """Returns a saved mirror's epoch, or "" if its metadata cannot be read."""
     return about.epoch if (about := _about(collection)) else ""
 
 
@@ -52,7 +52,11 @@ def _items(entries: Iterable[CachedObject]) -> dict[str, StoredObject]:
 
 
 class SavedMirrors:
-    """A mirror is looked at before each write, so an object that changes many times between two is written once."""
+    """Keeps a copy of each running mirror in the store.
+
+    Mirrors are polled before each write to disk, so an object that changes many times between two writes is written
+    once.
+    """
 
     def __init__(self, store: CacheStore, excluded: Callable[[Resource], bool]) -> None:
         self._store, self._excluded = store, excluded
@@ -63,7 +67,7 @@ class SavedMirrors:
         return _key(resource) in self._store.collections
 
     def version_of(self, resource: Resource, name: str) -> int:
-        """Of that object in the mirror, or in its saved copy. 0 if neither has it."""
+        """Returns the object's resourceVersion in the mirror or its saved copy, whichever is newer; 0 if in neither."""
         running, saved = self._running.get(resource), self._store.collections.get(_key(resource))
         copies = (None if running is None else running.get(name), saved and saved.held.get(name))
         return max((each.version for each in copies if each), default=0)
@@ -89,13 +93,13 @@ class SavedMirrors:
             self._swaps_saved.pop(resource, None)
 
     def begin_again(self, resource: Resource, mirror: Mirror) -> None:
-        """What was saved must no longer be served, and this empty mirror takes the place of the earlier one."""
+        """Drops the saved copy, which must not be served again, and saves this empty mirror in place of the old one."""
         self._store.drop(_key(resource))
         if resource in self._running:
             self._running[resource] = mirror
 
     def keep(self) -> None:
-        """Hands the store what has changed."""
+        """Puts the mirrors' changes into the store."""
         for resource, mirror in self._running.items():
             self._keep(resource, mirror)
 
@@ -121,7 +125,7 @@ class SavedMirrors:
         about = msgspec.json.encode(_About(mirror.shape, mirror.epoch, mirror.epoch_over))
         saved, swap = store.collections.get(key), (mirror.epochs_begun, mirror.listed_at, about)
         if saved and swap != self._swaps_saved.get(resource) and saved_epoch(saved) != mirror.epoch:
-            # Callers' own copies are of the earlier history too, and their versions would pass for later ones.
+            # Callers' own entries are from the earlier epoch too, and their resourceVersions could pass for newer ones.
             for each in list(store.collections):
                 if each.resource == key.resource and each.kind in (Kind.LIST, Kind.OBJECT):
                     store.drop(each)

@@ -1,4 +1,4 @@
-"""Takes in a 404, which says either that an object does not exist or that the apiserver has no such path."""
+"""Records 404s, which say either that an object does not exist or that the apiserver has no such path."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _READYZ_SECONDS = 3.0
 
 
 class NotFoundRecorder:
+    """Stores a 404 as a tombstone if it names an object, and otherwise as a document for its path."""
+
     def __init__(
         self, object_store: ObjectStore, documents: DocumentCache, recorder: ReplyRecorder, cloud: CloudClient
     ) -> None:
@@ -52,7 +54,7 @@ class NotFoundRecorder:
             self._documents.take_404(read, reply.header("content-type"), body)
 
     async def _has_started(self) -> bool:
-        """An apiserver that is still starting can answer 404 for a path that it is about to serve."""
+        """Whether the apiserver is ready. One that is starting can answer 404 for a path that it is about to serve."""
         try:
             async with self._cloud.within(_READYZ_SECONDS):
                 with await self._cloud.get("/readyz", "*/*") as reply:

@@ -22,13 +22,15 @@ _SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field
 
 
 class Found(NamedTuple):
+    """A collection that can answer a read, and the form to answer in."""
+
     collection: Collection
     form: Form
-    """That of the reply, to which the collection's own can be converted."""
+    """The form of the reply, to which the collection's own form can be converted."""
 
 
 class ObjectIndex:
-    """The read side of the stored lists and objects."""
+    """Looks up stored lists and objects. `ObjectStore` adds the methods that change them."""
 
     def __init__(self, store: CacheStore, node_name: str) -> None:
         self._store = store
@@ -36,7 +38,7 @@ class ObjectIndex:
         self._own_pods = (f"field spec.nodeName={node_name}",)
 
     def pod_list(self) -> Collection | None:
-        """kubelet's list of the pods of this node."""
+        """Returns kubelet's cached list of this node's pods."""
         lists = [each for each in self._store.group(Kind.LIST, NODE, str(PODS)) if self._is_pod_list(each.key)]
         return max(lists, key=lambda each: each.version, default=None)
 
@@ -45,7 +47,7 @@ class ObjectIndex:
         return {each.uid for each in pods.held.values()} if pods else set()
 
     def newest_copy(self, listed: Collection, name: str) -> Collection:
-        """What a get of one of the list's objects is answered from, in the list's form."""
+        """Returns the collection with the newest copy of a list's object: its own entry in that form, or the list."""
         key = listed.key
         namespace, _, short_name = name.rpartition("/")
         alone = self._store.collections.get(
@@ -54,7 +56,7 @@ class ObjectIndex:
         return alone if alone and alone.held and alone.version >= listed.version else listed
 
     def is_read(self, read: CacheRequest) -> bool:
-        """Whether its owner has had, or is about to have, an answer that a write to this object could change."""
+        """Whether the owner has read, or is reading, something that a write to this object could change."""
         keys = [each.key for each in self._lists(read)]
         keys += (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
         own = name_term(read.info.name)
@@ -65,7 +67,7 @@ class ObjectIndex:
         )
 
     def has_any(self, owner: str, resource: str) -> bool:
-        """Quick, and true whenever `is_read` is of some object."""
+        """A cheap pre-check for `is_read`: if this is false, that is false for every object of the resource."""
         return (
             any(self._store.group(kind, owner, resource) for kind in (Kind.LIST, Kind.OBJECT, Kind.DOCUMENT))
             or any((key.owner, key.resource) == (owner, resource) for key in self._store.watched)
@@ -73,7 +75,10 @@ class ObjectIndex:
         )
 
     def find(self, read: CacheRequest) -> Found | None:
-        """The newest that can answer, in the view that the caller likes best. For a get it may lack the object."""
+        """Returns the newest collection that can answer the read, in the view that the caller prefers.
+
+        For a get, the collection may lack the object, which means a 404.
+        """
         resource = read.info.resource
         assert resource
 
@@ -95,7 +100,10 @@ class ObjectIndex:
         return None
 
     def newer_than(self, listed: Collection, form: Form) -> dict[str, Collection]:
-        """By name, where its owner has a later state of an object than this list has: a write, a get, an absence."""
+        """Maps object keys to the owner's collections that have a newer state of the object than this list has.
+
+        That state may come from a write, a get, another list or a tombstone.
+        """
         key, newer = listed.key, dict[str, Collection]()
         usable = set(map(str, conversion.sources(form, Resource(*key.resource.split("/")))))
         alone = self._store.group(Kind.OBJECT, key.owner, key.resource)
@@ -107,7 +115,7 @@ class ObjectIndex:
         return newer | {each.key.object_name: each for each in alone if not each.held}
 
     def covering(self, read: CacheRequest) -> list[Collection]:
-        """Those that have all that the read selects, in any form."""
+        """Returns the collections, in any form, that have everything that the read selects."""
         return self._answering(read, forms.ALL)
 
     def _answering(self, read: CacheRequest, wanted: Iterable[Form]) -> list[Collection]:
@@ -115,7 +123,7 @@ class ObjectIndex:
         if read.info.verb in ("list", "watch"):
             return [each for each in lists if each.key.form in names and _covers(each.key, read)]
         name, by_name = read.object_name, {name_term(read.info.name)}
-        # That an object is not there is known in any form, but not from a list that might have left it out.
+        # A collection in any form can show that an object is missing, unless its selectors might have left it out.
         return [
             each
             for each in (*self._alone(read.object_key(forms.ALL[0])), *lists)
@@ -123,7 +131,7 @@ class ObjectIndex:
         ]
 
     def _copies(self, read: CacheRequest) -> list[Collection]:
-        """Those that hold the object."""
+        """Returns the owner's collections that hold the object."""
         candidates = (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read))
         return [each for each in candidates if read.object_name in each.held]
 
@@ -132,7 +140,7 @@ class ObjectIndex:
         return [each for each in lists if each.key.namespace in ("", read.info.namespace)]
 
     def _alone(self, key: Key) -> list[Collection]:
-        """That object in each form."""
+        """Returns the object's own entries (Kind.OBJECT), one for each form that is cached."""
         found = (self._store.collections.get(msgspec.structs.replace(key, form=str(form))) for form in forms.ALL)
         return [each for each in found if each]
 
@@ -142,13 +150,14 @@ class ObjectIndex:
 
 
 def _covers(key: Key, read: CacheRequest) -> bool:
-    """Whether the list has all that the read selects, and the rest can be told from the stored objects."""
+    """Whether the list has everything that the read selects, and any further selectors can be evaluated locally."""
     known = _SELECTABLE + fields.term_prefixes(key.resource, Form.parse(key.form))
     rest = set(read.selectors).difference(key.selectors)
     return set(read.selectors).issuperset(key.selectors) and all(term.startswith(known) for term in rest)
 
 
 def unseen_writes(listed: Collection, after: int) -> dict[str, int]:
+    """Returns the owner's writes after that resourceVersion that the list could not apply, by object key."""
     unseen = msgspec.json.decode(listed.about, type=Layout).unseen_writes
     return {name: version for name, version in unseen.items() if version > after}
 
@@ -157,7 +166,7 @@ def _lacks_a_write(collection: Collection, read: CacheRequest) -> bool:
     if collection.key.kind is not Kind.LIST or (read.options.exact and not read.options.continuation):
         return False
     if read.info.verb == "watch" and not read.options.initial_events:
-        return False  # it is sent nothing
+        return False  # a resumed watch is sent no objects
     unseen, prefix = unseen_writes(collection, collection.version), key_of(read.info.namespace, "")
     return read.object_name in unseen if read.info.name else any(name.startswith(prefix) for name in unseen)
 

@@ -1,8 +1,9 @@
-"""Keeping each caller's lists and objects consistent with each other as replies and events arrive.
+"""Keeps each caller's lists and objects consistent with each other as replies and events arrive.
 
-A stored list is always a state that the apiserver had: it is replaced whole, and takes an event only from a watch
-that has missed none before it. An object that was got or written alone is kept only while no list of its owner has it
-as new. So is its *absence*, which a 404 or a delete leaves. Nothing is ever replaced by an older version.
+A stored list is always a state that the apiserver had: it is replaced whole, and takes an event only from a watch that
+has missed none before it. An object from a get or a write has an entry of its own (it is stored *alone*) only while no
+list of its owner has as new a version. The same goes for the tombstone (an *absence*) that a 404 or a delete leaves.
+Nothing is ever replaced by an older version.
 """
 
 from __future__ import annotations
@@ -37,6 +38,8 @@ class _Lease(msgspec.Struct):
 
 @dataclass(frozen=True)
 class _AllBut:
+    """The set of all UIDs except those in `kept`."""
+
     kept: Container[str]
 
     def __contains__(self, uid: object) -> bool:
@@ -44,13 +47,15 @@ class _AllBut:
 
 
 class ObjectStore(ObjectIndex):
+    """Applies lists, watch events, single objects and deletions to each owner's collections."""
+
     def __init__(self, store: CacheStore, node_name: str) -> None:
         super().__init__(store, node_name)
         self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
         self.on_pods_gone: list[Callable[[Container[str]], None]] = []
-        """Told the UIDs of this node's pods that have been deleted."""
+        """Callbacks that get the UIDs of this node's pods that have been deleted."""
         self.gone_pods: dict[str, None] = {}
-        """The latest of them. The apiserver goes on accepting their tokens for some seconds."""
+        """The UIDs of the most recently deleted pods. The apiserver accepts their tokens for some seconds more."""
 
     def take_list(self, key: Key, layout: Layout, version: int, items: Mapping[str, StoredObject]) -> None:
         before = self._store.collections.get(key)
@@ -87,21 +92,24 @@ class ObjectStore(ObjectIndex):
                 self._store.drop(key)
                 self._store.touch(listed)
                 return
-        # A renewal's reply can be ahead of its event, and is then kept alone for the first time.
+        # A Lease renewal's reply can arrive before its watch event, and then gets a new entry of its own.
         renews = written and self.only_renews(read, form, item)
         due = not self._is_renewal(key, name, item) and not renews
         self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
         self._store.collections[key].written = written
 
     def only_renews(self, read: CacheRequest, form: Form, item: StoredObject) -> bool:
-        """Whether it is a Lease that its owner has already been given with the same holder."""
+        """Whether the item is a Lease that the owner already has cached with the same holder."""
         if read.resource != _LEASES:
             return False
         holder, name = _holder(form, item), read.object_name
         return any(self._holders.get((each.key, name)) == holder for each in self._copies(read))
 
     def outdate(self, read: CacheRequest, version: int, form: Form | None, labels: Mapping[str, str] | None) -> None:
-        """For a write whose reply has that form, or is not the object. Copies that cannot show it stop answering."""
+        """Stops the owner's older copies of a written object from answering, if the write's reply cannot update them.
+
+        `form` is the form of that reply, or None if the reply is not the object.
+        """
         resource, name = read.info.resource, read.object_name
         assert resource
         for each in (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read)):
@@ -124,19 +132,22 @@ class ObjectStore(ObjectIndex):
                     self._store.set_about(each, msgspec.json.encode(layout))
 
     def take_404(self, read: CacheRequest) -> None:
-        """It has no version, so it is weighed against what has happened since the get was sent."""
+        """Stores a tombstone for a get's 404.
+
+        A 404 has no resourceVersion, so it is checked against what has happened since the get was sent.
+        """
         if read.in_flight and read.in_flight.saw_created(read.owner, read.object_name):
             return
         copies = self._copies(read)
         if read.options.version is None:
             newest = max((each.held[read.object_name] for each in copies), default=None)
             self._take_absence(read, newest.uid if newest else "", read.in_flight.mirrored if read.in_flight else 0)
-        # With a resourceVersion it comes from the apiserver's cache, which may lag behind a write or a watch.
+        # A get with a resourceVersion is served from the watch cache, which may lag behind a write or a watch.
         elif not any(each.written or each.key in self._store.watched for each in copies):
             self._take_absence(read, "", 0)
 
     def take_deletion(self, read: CacheRequest, uid: str, version: int) -> None:
-        """The cloud has deleted the object with that UID, which had at least that version."""
+        """Records that the cloud has deleted the object with that UID, which had at least that resourceVersion."""
         name = read.object_name
         held = [each.held[name] for each in self._copies(read)]
         newest = max(held, default=None)
@@ -145,7 +156,10 @@ class ObjectStore(ObjectIndex):
             self._take_absence(read, uid or (newest.uid if newest else ""), version)
 
     def _take_absence(self, read: CacheRequest, uid: str, version: int) -> None:
-        """It holds the deleted object's UID, if that is known, and a version up to which any copy is out of date."""
+        """Stores a tombstone.
+
+        It holds the deleted object's UID, if that is known, and a resourceVersion up to which any copy is out of date.
+        """
         key = read.object_key(forms.ALL[0])
         version = max([version, *(each.version for each in (*self._copies(read), *self._alone(key)))])
         about = uid.encode()
@@ -161,15 +175,18 @@ class ObjectStore(ObjectIndex):
             self._store.drop(alone.key)
 
     def forbidden(self, read: CacheRequest) -> None:
-        """What would answer this request offline goes, unless an open watch shows that the caller may still read it."""
-        # That is also what a node is told of a pod that has gone, and it says nothing of the node's lists.
+        """Handles a 403: drops what would answer this request offline.
+
+        A collection stays if an open watch shows that the caller may still read it.
+        """
+        # A node also gets 403 for a pod that has been deleted, which says nothing about the node's lists.
         keeps_lists = read.owner == NODE and read.info.verb == "get"
         for collection in self.covering(read):
             if collection.key not in self._store.watched and not (keeps_lists and collection.key.kind is Kind.LIST):
                 self._store.drop(collection.key)
 
     def _alone_among(self, key: Key, names: Mapping[str, object]) -> list[tuple[str, Collection]]:
-        """Those of a list's objects that are also held alone. Either there are few names, or few such objects."""
+        """Returns those of a list's objects that also have an entry of their own. It iterates over the smaller side."""
         group = self._store.group(Kind.OBJECT, key.owner, key.resource)
         if len(group) <= len(names) * len(forms.ALL):
             return [(name, each) for each in group if (name := each.key.object_name) in names]
@@ -180,12 +197,12 @@ class ObjectStore(ObjectIndex):
         ]
 
     def _prepare(self, key: Key, version: int, change: Mapping[str, StoredObject | None]) -> bool:
-        """Does what follows from a change to a list, and says whether it has to be written soon."""
+        """Applies the side effects of a change to a list, and returns whether the change must be saved soon."""
         store = self._store
         held = store.collections[key].held if key in store.collections else {}
         if self._is_pod_list(key):
             for present in filter(None, change.values()):
-                self.gone_pods.pop(present.uid, None)  # a list from an apiserver that lags had only left it out
+                self.gone_pods.pop(present.uid, None)  # it was only missing from a lagging apiserver's list
             replaced = (
                 name for name, item in change.items() if name in held and (not item or item.uid != held[name].uid)
             )
@@ -210,7 +227,10 @@ class ObjectStore(ObjectIndex):
             listener(uids)
 
     def _is_renewal(self, key: Key, name: str, item: StoredObject) -> bool:
-        """A Lease changes every few seconds for ever, and only its holder is worth a write to flash memory."""
+        """Whether the item only renews a Lease, with the same holder as before.
+
+        A Lease changes every few seconds for ever, and only a change of holder is worth a write to flash memory.
+        """
         if key.resource != _LEASES:
             return False
         if len(self._holders) > _MOST_LEASES:
@@ -220,7 +240,7 @@ class ObjectStore(ObjectIndex):
 
 
 def _holder(form: Form, lease: StoredObject) -> tuple[str, str | None]:
-    """With the Lease's UID."""
+    """Returns the Lease's UID and its holderIdentity."""
     return lease.uid, None if form.view else decode_item(
         lease.body, form.encoding, "Lease", _Lease
     ).spec.holder_identity

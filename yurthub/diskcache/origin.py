@@ -1,4 +1,7 @@
-"""Whose state the disk holds. Another node's or cluster's cache would have kubelet start the wrong pods."""
+"""Records which node and cluster the cache belongs to.
+
+The cache of another node or cluster would make kubelet start the wrong pods.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +26,18 @@ _DATABASES = (tables.FILE, "access.db")
 
 
 class _Record(msgspec.Struct):
+    """The content of `origin.json`. It is a stored format."""
+
     node: str
     authorities: list[str]
     format: int = 1
 
 
 class CacheOrigin:
-    """The record lies beside the cache, which may be on another disk than the keys."""
+    """Reads and writes `origin.json`, which names the cache's node and its cluster's CAs.
+
+    The file lies beside the cache, which may be on another disk than the keys.
+    """
 
     def __init__(self, cache: Path, root_dir: Path, node: str) -> None:
         self._cache, self._node, self._file = cache, node, StateFile(cache / "origin.json")
@@ -44,7 +52,10 @@ class CacheOrigin:
         return (self._cache / tables.FILE).exists()
 
     def differs(self, authority: Pem | None) -> str:
-        """How, or nothing. A CA that was replaced step by step, with both trusted for a while, is the same cluster."""
+        """Returns why the cache is not this node's in this cluster, or "" if it is.
+
+        A CA that was rotated, with the old and the new one both trusted for a while, counts as the same cluster.
+        """
         record = self._record
         if record and record.node != self._node:
             return f"it is that of node {record.node}"
@@ -53,7 +64,10 @@ class CacheOrigin:
         return ""
 
     def claim(self, authority: Pem | None) -> None:
-        """Call it before the cache is opened. Raises MachineError."""
+        """Sets a foreign cache aside, and records this node and cluster as the origin.
+
+        Call it before the cache is opened. Raises MachineError.
+        """
         if why := self.differs(authority):
             aside = self._cache / SET_ASIDE
             try:
@@ -63,7 +77,7 @@ class CacheOrigin:
                 for path in files:
                     path.rename(aside / path.name)
                 if self._record and self._record.node == self._node:
-                    # Pods would not trust the one, and the other would lead to the old cluster's pool.
+                    # Pods would not trust the old serving certificate, and the pool's files lead to the old pool.
                     (self._pki / "serving.pem").unlink(missing_ok=True)
                     shutil.rmtree(self._pki / "pool", ignore_errors=True)
             except OSError as error:
@@ -78,7 +92,7 @@ class CacheOrigin:
 
 
 class OriginGuard(Component):
-    """Sets aside another node's or cluster's cache at the start, and says when the cluster's CA becomes another."""
+    """Sets aside another node's or cluster's cache at start-up, and reports a later change to an unrelated CA."""
 
     essential = True
 

@@ -15,11 +15,11 @@ from yurthub.request.caller import NODE as NODE_CALLER
 
 @dataclass(frozen=True, slots=True)
 class LostHistory:
-    """How much of what the hub holds is of another history."""
+    """Describes how much of the cached state a restore or a rebuild of the cluster has made invalid."""
 
     rebuilt: bool = False
     shared_up_to: int = 0
-    """If it is not 0, the cluster has only failed to confirm the objects that are newer than this."""
+    """If not 0, a restore is only suspected, and just the objects newer than this resourceVersion are in doubt."""
 
 
 class Purger:
@@ -29,7 +29,7 @@ class Purger:
         self._store, self._recorder, self._tokens, self._refiller = store, recorder, tokens, refiller
 
     async def purge(self, loss: LostHistory) -> None:
-        """The disk has forgotten too by the time this returns, if it can be written."""
+        """Drops the invalid entries. They are gone from the disk too when this returns, if it can be written."""
         await self._recorder.settled()
         for key in (lost := list(self._lost_keys(loss))):
             self._store.drop(key)
@@ -47,7 +47,8 @@ class Purger:
                 newer = any(each.version > loss.shared_up_to for each in collection.held.values())
                 lost = newer and key.kind in (Kind.LIST, Kind.OBJECT)
             elif key.kind is Kind.GRANT:
-                # kubelet keeps a token for most of an hour. That of a pod which the restore has lost goes with the pod.
+                # Keep kubelet's pod-bound tokens, which it reuses for most of an hour. If the restore has lost a pod,
+                # its token is dropped with the pod.
                 lost = loss.rebuilt or key.owner != NODE or not collection.held[""].uid
             else:
                 lost = key.kind not in (Kind.STATE, Kind.TOKENS)

@@ -1,4 +1,4 @@
-"""Answering a get, list or watch from the store while the cloud cannot be reached."""
+"""Answers a get, list or watch from the store while the cloud cannot be reached."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _HELD_PER_LIST = MIB
 
 @dataclass(frozen=True, slots=True)
 class _OnDisk:
-    """Stands in a list for an item that is read again when the client is ready for it."""
+    """A placeholder for a list item that is read from disk again when the client is ready for it."""
 
     key: str
     size: int
@@ -71,11 +71,13 @@ def _ended(body: Pieces, encoding: Encoding) -> Pieces:
 
 
 class CacheReader:
+    """Builds the reply to a read from the cached lists, objects and documents."""
+
     def __init__(self, store: CacheStore, object_store: ObjectStore, documents: DocumentCache, link: Link) -> None:
         self._store, self._object_store, self._documents, self._link = store, object_store, documents, link
 
     async def answer(self, read: CacheRequest, clients_accept: str) -> PendingReply | None:
-        """None for what was never seen. Raises the 404 of an object that is known not to exist."""
+        """Returns the cached answer, or None if there is none. Raises a 404 for an object known not to exist."""
         info, documents = read.info, self._documents
         document = documents.exact(read)
         try:
@@ -90,7 +92,10 @@ class CacheReader:
         return await self._document(document) if document else None
 
     def _newer_object(self, read: CacheRequest, subresource: Collection) -> Found | None:
-        """The reply for `status` is the object itself, and no subresource outlives its object."""
+        """Returns the cached object if it supersedes the cached reply for one of its subresources.
+
+        The reply for `status` is the object itself, and no subresource outlives its object.
+        """
         found = self._object_store.find(read.of_object(read.info.name))
         if found is None or subresource.key.form == NOT_FOUND:
             return None
@@ -132,7 +137,10 @@ class CacheReader:
         return self._watch(read, selection) if read.info.verb == "watch" else await _list(read, selection)
 
     def _watch(self, read: CacheRequest, selection: SelectedObjects) -> PendingReply | None:
-        """It is quiet until the link is back. Then it ends, and the client resumes from the cloud with no gap."""
+        """Serves a watch that sends any initial events, and then stays quiet until the link is back.
+
+        It then ends, and the client resumes from the cloud with no gap.
+        """
         options, form, layout = read.options, selection.form, selection.layout
         marked = options.initial_events and options.bookmarks and read.info.flag("sendInitialEvents")
         if marked and form.is_table:
@@ -152,7 +160,10 @@ class CacheReader:
 
 
 async def _list(read: CacheRequest, selection: SelectedObjects) -> PendingReply:
-    """A large one is read twice, for its size and then as it is sent, so that a slow client holds little of it."""
+    """Serves a list, or one page of it.
+
+    A large one is read twice, first for its size and then as it is sent, so that a slow client holds little memory.
+    """
     options, form, namespace = read.options, selection.form, read.info.namespace
     start = key_of(namespace, options.continuation.start) if options.continuation else ""
     keys = selection.keys[bisect_left(selection.keys, start) :]
@@ -180,7 +191,11 @@ async def _list(read: CacheRequest, selection: SelectedObjects) -> PendingReply:
 
 
 def _reaches(read: CacheRequest, version: int) -> bool:
-    """A client that has seen more than we hold keeps what it has. After a 504 it would take our older state."""
+    """Whether an entry at `version` satisfies the resourceVersion that the read asks for.
+
+    If not, the read gets no answer, and a client that has seen more than the cache keeps what it has. After a 504 it
+    would list again, and take the cache's older state.
+    """
     options = read.options
     if not options.version or (read.info.verb == "watch" and not options.initial_events):
         return True

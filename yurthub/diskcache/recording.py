@@ -1,4 +1,4 @@
-"""Taking in the replies to gets and lists as they pass to their callers."""
+"""Records the replies to gets and lists as they stream to their callers."""
 
 from __future__ import annotations
 
@@ -51,6 +51,8 @@ async def items_of(contents: Contents) -> dict[str, StoredObject]:
 
 
 class ReplyRecorder:
+    """Copies a reply's body as it passes, joins the pages of a list, and stores the result in the background."""
+
     def __init__(self, store: CacheStore, object_store: ObjectStore, documents: DocumentCache, size_limit: int) -> None:
         self._store, self._object_store, self._documents = store, object_store, documents
         self.largest = min(LARGEST_REPLY, size_limit)
@@ -60,7 +62,7 @@ class ReplyRecorder:
         self._in_flight = 0
         """The bytes of all replies that have not reached the store yet."""
         self.pending = 0
-        """Replies that a client has had, and the store has not."""
+        """How many replies have reached their client but not yet the store."""
 
     async def close(self) -> None:
         await self.settled()
@@ -80,7 +82,7 @@ class ReplyRecorder:
             size = held = 0
             last = b""
             try:
-                # One piece behind, since a client that has the last may leave, and that ends its request.
+                # Stay one chunk behind: a client that has the last chunk may disconnect, which cancels its request.
                 async for chunk in chunks:
                     if last:
                         yield last
@@ -119,7 +121,7 @@ class ReplyRecorder:
                 self.pending -= 1
 
     async def _take_apart(self, read: CacheRequest, reply: Response, body: bytes) -> bool:
-        """False if it has no versions or is in a form that we cannot read."""
+        """Splits a reply into objects and stores them. Returns False if it has no resourceVersions or is unreadable."""
         try:
             if read.info.verb == "list":
                 await self._take_page(read, forms.split_list(body, reply.encoding, read.info), len(body))
@@ -140,7 +142,7 @@ class ReplyRecorder:
         key, version, token = read.list_key(page.form), parse_version(page.version), read.info.query.get("continue")
         pages = self._paged.pop((key, token), None) if token else _Pages(page)
         if pages is None or pages.first.version != page.version:
-            return  # its first page was not seen, or it went on from a later version and is of no one moment
+            return  # the first page was missed, or the pages are from different resourceVersions
         pages.items |= await items_of(page)
         pages.size, pages.at = pages.size + size, now()
         if pages.size > self.largest:
@@ -160,7 +162,7 @@ class ReplyRecorder:
             del self._paged[name]
 
     def _too_large(self, read: CacheRequest) -> None:
-        """An older and smaller copy must not stand in for it."""
+        """Drops the cached answer to a read whose reply is too large, so that no older copy stands in for it."""
         log.warning("the offline cache has no room for a reply", resource=read.resource, limit=self.largest)
         self._documents.forget(read)
         for form in read.forms if read.info.resource else ():
@@ -168,7 +170,7 @@ class ReplyRecorder:
 
 
 async def _joined(chunks: list[bytes], limit: int, gzipped: bool) -> bytes | None:
-    """None if it is larger than the limit."""
+    """Joins the chunks, and decompresses them if `gzipped`. Returns None if the body is larger than `limit`."""
     if len(chunks) == 1 and not gzipped:
         return chunks[0] if len(chunks[0]) <= limit else None
 

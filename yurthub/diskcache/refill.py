@@ -59,7 +59,7 @@ class Refiller:
         self._store, self._object_store, self._recorder, self._tokens = store, object_store, recorder, tokens
         self._cloud, self._tasks = cloud, TaskOwner()
         self._outstanding: dict[str, set[Key]] = {}
-        """By owner."""
+        """The keys that have yet to be fetched again, by owner."""
         self._under_way: set[str] = set()
 
     @property
@@ -93,7 +93,10 @@ class Refiller:
             self._store.drop(_KEY)
 
     async def _refill(self, caller: Caller, owner: str) -> None:
-        """An apiserver that has just started refuses what it will soon serve, so a refusal is not final at once."""
+        """Fetches that owner's outstanding entries, in several rounds.
+
+        An apiserver that has just started refuses what it will soon serve, so the first refusal is not final.
+        """
         keys, backoff = self._outstanding[owner], Backoff(1, 30)
         try:
             for rounds_left in reversed(range(_ROUNDS)):
@@ -112,7 +115,7 @@ class Refiller:
             self._keep()
 
     async def _repeat(self, caller: Caller, key: Key, *, final: bool) -> bool:
-        """Whether there is no more to do for that entry. Raises LinkError."""
+        """Repeats the read for one entry, and returns whether that entry is done with. Raises LinkError."""
         request = _request_for(key)
         assert request
         info = without_own_namespace(parse_request("GET", request[0]))
@@ -125,14 +128,17 @@ class Refiller:
         except LinkError:
             raise
         except PEER_ERRORS as error:
-            # The apiserver names an object that it does not have, but not a resource that it has yet to serve.
+            # A 404 names a missing object in `details`, but not a resource that is yet to be served.
             return final or (isinstance(error, ApiError) and error.code == 404 and "name" in (error.details or {}))
         await self._recorder.settled()
         return True
 
 
 def _request_for(key: Key) -> tuple[str, str] | None:
-    """The target and Accept header of a get, of discovery, or of one of the node's lists. None for any other entry."""
+    """Returns the target and the Accept header that would fetch the entry again.
+
+    Only gets, discovery and the node's lists are repeated. Returns None for any other entry.
+    """
     if key.kind is Kind.DOCUMENT and not (key.resource or key.selectors) and key.form != NOT_FOUND:
         return quote(key.name), key.form
     if key.kind not in (Kind.OBJECT, Kind.LIST) or (form := Form.parse(key.form)).view:

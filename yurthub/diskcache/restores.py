@@ -1,8 +1,8 @@
 """Notices that the cluster was restored or rebuilt while the hub was not connected to it.
 
-After each interruption the hub asks the cloud about the newest objects in its cache, as `cluster_history` describes.
-On a real node the newest is kubelet's Lease, which nobody else writes and which is renewed every 10 s. Mirrors make a
-check of their own when they resume, and report here.
+After each interruption the hub asks the cloud about the newest objects in its cache (the witnesses), as
+`kubewire.reflector.cluster_history` describes. On a real node the newest is kubelet's Lease, which nobody else writes
+and which is renewed every 10 s. Mirrors make a check of their own when they resume, and report here.
 """
 
 from __future__ import annotations
@@ -41,35 +41,35 @@ _BUILT_IN = ("", "apps", *(f"{each}.k8s.io" for each in ("coordination", "discov
 
 
 class ClusterRecord(msgspec.Struct, frozen=True):
-    """Which cluster the cache is of. It is a stored format."""
+    """Records which cluster the cache is from, and what a restore has put in doubt. It is a stored format."""
 
     format: int = 1
     uid: str = ""
-    """That of the `kubernetes` Service."""
+    """The UID of the `kubernetes` Service."""
     floor: int | None = None
-    """`lineage.watch_cache_floor` at the last check, on a hub that has no Lease to go by."""
+    """`cluster_history.watch_cache_floor` at the last check, on a hub that has no Lease to use as a witness."""
     stale_up_to: int = 0
-    """After a restore, a client may hold any version up to this one from the old history."""
+    """After a restore, any resourceVersion up to this one that a client holds may be from the old history."""
     stale_until: float = 0
-    """By the cache's clock, when all such clients will have tried to resume."""
+    """The time, on `CacheStore.clock`, by which all such clients will have tried to resume."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Survey:
-    """What the cache held when the connection broke. Later answers may already be of a new history."""
+    """A snapshot of the cache when the connection broke. Later replies may already be from a new history."""
 
     cached: list[Witness]
     mirrored: list[Witness]
     furthest: tuple[int, str]
-    """The highest version of a list that the node may read, and that list's path."""
+    """The highest resourceVersion of a list that the node may read, and that list's path."""
     reached: int
-    """The highest version of anything."""
+    """The highest resourceVersion of any collection."""
     newest_object: int
-    """That of an object outside the mirrors, which make their own check."""
+    """The highest resourceVersion of an object outside the mirrors, which make their own check."""
 
 
 class RestoreDetector(Component):
-    """Checks the cluster's history against the cache's after each interruption, and has the old one forgotten."""
+    """Checks the cluster's history against the cache's after each interruption, and purges what a restore undid."""
 
     def __init__(
         self, cloud: CloudClient, link: Link, cache: DiskCache, forget_decisions: Callable[[], Awaitable[None]]
@@ -79,9 +79,9 @@ class RestoreDetector(Component):
         cloud.node_session.on_interrupted = link.on_failure = self.interrupted
         link.confirm_cluster = self.check
         self.on_restore: list[Callable[[], None]] = []
-        """Told at once that all which is held in memory is of another history."""
+        """Callbacks that run as soon as a restore or rebuild is known: all state in memory is from the old history."""
         self.on_stale_versions: list[Callable[[], None]] = []
-        """Told that open watches may have resumed from such a history."""
+        """Callbacks that run when open watches may have resumed from a resourceVersion of the old history."""
         saved = self._store.collections.get(_KEY)
         self._record = msgspec.json.decode(saved.about, type=ClusterRecord) if saved else self._first_record()
         self._survey: _Survey | None = None
@@ -97,11 +97,11 @@ class RestoreDetector(Component):
 
     @property
     def stale_up_to(self) -> int:
-        """A watch from this version or a lower one may be resuming across a restore."""
+        """A watch from this resourceVersion or a lower one may be resuming across a restore. 0 if none is in doubt."""
         return self._record.stale_up_to if self._store.clock < self._record.stale_until else 0
 
     async def settled(self, patience: float = _SETTLE_SECONDS) -> None:
-        """Waits for a check that is under way, unless the apiserver puts it off for long."""
+        """Waits for a pending check to finish, but at most `patience` seconds."""
         await self._changed.until(lambda: not self.pending, patience)
 
     def interrupted(self) -> None:
@@ -112,7 +112,7 @@ class RestoreDetector(Component):
             self._changed.notify()
 
     def restored(self) -> None:
-        """For a mirror that has found the evidence by itself."""
+        """Reports a restore that a mirror has detected by itself."""
         self.interrupted()
         if not self._loss or self._loss.shared_up_to:
             self._lose(LostHistory(), 0)
@@ -121,11 +121,11 @@ class RestoreDetector(Component):
         return {"the check for a restore": self._run}
 
     async def _run(self) -> None:
-        """For an interruption that the link's heartbeats did not notice, and a check that the cloud put off."""
+        """Runs the checks that the link's heartbeat does not: after an interruption that it missed, and as retries."""
         backoff, either = Backoff(0.5, 60), Signal(self._changed, self._link.changed)
         while True:
             await self._changed.until(lambda: self.pending)
-            # What is known to be lost goes even if the link has fallen again.
+            # Purge what is known to be invalid even if the link is down again.
             await either.until(lambda: self._link.healthy or self._loss is not self._purged)
             try:
                 await self.check()
@@ -137,7 +137,7 @@ class RestoreDetector(Component):
                 backoff.reset()
 
     async def check(self) -> None:
-        """Raises LinkError. If the apiserver refuses, the check stays pending."""
+        """Runs the pending check and purge. Raises LinkError. If the apiserver refuses, the check stays pending."""
         async with self._turn:
             try:
                 await self._purge_loss()
@@ -182,10 +182,10 @@ class RestoreDetector(Component):
             self._survey = None
 
     async def _check_newest(self, survey: _Survey, agreed: list[Witness], version: int) -> int | None:
-        """For the objects that are newer than every witness that agreed. Returns the floor that is to be recorded.
+        """Checks the objects that are newer than every confirmed witness. Returns the watch cache floor to record.
 
-        They are in doubt if the apiserver has restarted, and either claims to have been running when they were written
-        or no longer knows.
+        Those objects are in doubt if the apiserver has restarted, and either claims to have been running when they were
+        written or cannot tell any more.
         """
         shared = max((each.version for each in agreed), default=0)
         floor, in_doubt = None, False
@@ -201,7 +201,11 @@ class RestoreDetector(Component):
         return floor
 
     async def _is_same_cluster(self, survey: _Survey) -> bool:
-        """The `kubernetes` Service also gets another UID when somebody deletes it."""
+        """Whether a witness still exists under its UID.
+
+        A new UID of the `kubernetes` Service is no proof of a rebuild, since somebody may just have deleted that
+        Service.
+        """
         for witness in survey.cached:
             if witness.uid and await cluster_history.still_exists(self._cloud, witness):
                 return True
@@ -216,8 +220,8 @@ class RestoreDetector(Component):
             return Finding.UNKNOWN  # its webhook or its server may stay broken
 
     async def _agreeing(self, survey: _Survey, version: int) -> list[Witness] | None:
-        """The witnesses that the cluster was asked about and still has; None if it has lost a write."""
-        # A resource can be kept in an etcd of its own, with versions of its own.
+        """Returns the witnesses that the cluster confirms, or None if the cluster has lost a write."""
+        # A resource can be stored in a separate etcd, with its own resourceVersions.
         reached, path = survey.furthest
         if 0 < version < reached:
             try:
@@ -227,7 +231,7 @@ class RestoreDetector(Component):
                 if error.code != 403:
                     raise
         agreed: list[Witness] = []
-        # Apart, because the pool can have fed the mirrors from a new history while this hub's link was down.
+        # Checked separately: the pool may have fed the mirrors from a new history while this hub's link was down.
         for witnesses in (survey.cached, survey.mirrored):
             confirmed = False
             for witness in witnesses:
@@ -266,7 +270,7 @@ class RestoreDetector(Component):
             self._store.replace(_KEY, about, 0, {})
 
     def _first_record(self) -> ClusterRecord:
-        """A cache from before there was a record names its cluster in its mirrors."""
+        """Makes the record for a cache that has none, taking the cluster's UID from a saved mirror's epoch."""
         mirrors = (each for each in self._store.collections.values() if each.key.kind is Kind.MIRROR)
         newest = max(mirrors, key=lambda each: each.used, default=None)
         return ClusterRecord(uid=cluster_of(saved_epoch(newest)) if newest else "")
@@ -299,7 +303,10 @@ def _survey(collections: Iterable[Collection]) -> _Survey:
 
 
 def _best(witnesses: Iterable[Witness]) -> list[Witness]:
-    """The newest first. The Lease is always among them, since it is the one that cannot have moved on."""
+    """Returns the newest few witnesses, newest first.
+
+    The Lease is always among them, since no other writer can have changed it meanwhile.
+    """
     ranked = sorted(witnesses, key=lambda each: -each.version)
     return [each for place, each in enumerate(ranked) if place < _MOST_WITNESSES or _is_lease(each)]
 

@@ -24,7 +24,7 @@ _IN_METADATA = ("metadata.name", "metadata.namespace")
 
 
 class SelectedObjects:
-    """A stored list as one read sees it, with the later states that its owner has written or got since."""
+    """The objects of a stored list that one read selects, updated with its owner's newer writes and gets."""
 
     def __init__(self, store: CacheStore, read: CacheRequest, found: Found, newer: dict[str, Collection]) -> None:
         self._store, self._read, self._listed, self.form = store, read, found.collection, found.form
@@ -41,12 +41,15 @@ class SelectedObjects:
         }
         self.keys = sorted(self._members)
         self.version = self._listed.version
-        """With other objects' events unknown, a watch has to resume from the list's own version."""
+        """The resourceVersion to report. It is the list's own, since other objects' later events are unknown."""
         if name and self.keys == [key_of(namespace, name)]:
             self.version = max(self.version, self._members[self.keys[0]][1].version)
 
     async def entries(self, keys: Sequence[str]) -> AsyncIterator[CachedObject]:
-        """Those that match, in the reply's form. Raises WireError if one has changed or cannot be read."""
+        """Yields the objects that match the selectors, in the reply's form.
+
+        Raises WireError if one has changed meanwhile or cannot be read.
+        """
         pacer = Pacer()
         for source, names in self._batches(keys):
             current = self._store.collections.get(source.key) is source
@@ -83,7 +86,7 @@ class SelectedObjects:
             elif each.field in fields.paths(listed.key.resource, form):
                 value = (values := values or fields.values(listed.key.resource, form, entry.raw))[each.field]
             elif entry.key in listed.held and term(each) in listed.key.selectors:
-                continue  # only the apiserver could say otherwise
+                continue  # only the apiserver can evaluate it, and it matched when listed
             else:
                 return False
             if (value == each.value) != each.equal:

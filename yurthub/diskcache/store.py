@@ -1,4 +1,4 @@
-"""The collections: their index in memory, their bodies on disk, and the changes on their way there.
+"""Holds the collections: their index in memory, their bodies on disk, and the changes that are not saved yet.
 
 A change takes effect at once and with no `await`, so the changes to a collection keep their order. `save` then
 writes each changed collection as it stands, which is always a state that it really had.
@@ -34,6 +34,8 @@ _LONGEST_PAUSE = 86400.0
 
 
 class StoredObject(NamedTuple):
+    """An object as it is handed to the store: its resourceVersion, UID and encoded body."""
+
     version: int
     uid: str
     body: bytes
@@ -41,14 +43,18 @@ class StoredObject(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Unsaved:
+    """The changes to one collection that are not on disk yet."""
+
     anew: bool = False
     due: bool = False
-    """False while all of it can wait: a Lease's renewal, a bookmark, the time of a read."""
+    """Whether to save soon. False while all changes can wait: a Lease's renewal, a bookmark, the time of a read."""
     edits: int = 0
     bodies: dict[str, bytes | None] = field(default_factory=dict)
 
 
 class CacheStore:
+    """A key-value store of collections, which is updated in memory and written to SQLite in batches."""
+
     def __init__(self, folder: Path, keyring: Keyring) -> None:
         self._keyring = keyring
         self.disk = CacheFile(folder, keyring, self._file_lost)
@@ -60,13 +66,13 @@ class CacheStore:
         self._saving, self._indexed = asyncio.Lock(), False
         self._failure = self._key_failure = ""
         self.locked: set[Key] = set()
-        """On disk, but encrypted with a key that this hub does not have."""
+        """The keys of collections that are on disk, but encrypted with a key that this hub does not have."""
         self.refused: dict[Key, float] = {}
-        """There was no room for these, so until that time on `clock` the hub does not fetch them of its own accord."""
+        """The keys that there was no room for, each with the time on `clock` until which the hub does not list it."""
         self._pauses: dict[Key, float] = {}
         self.watched: Counter[Key] = Counter()
         self.lost = Signal()
-        """Notified when a collection goes or moves back, so that whoever feeds it can fill it again."""
+        """Notified when a collection is dropped or goes back to an older version, so that its watch can refill it."""
         self.clock = 0.0
         """Seconds that the hub has been online, over all of its runs. The wall clock may be wrong."""
         self.size = self.bytes_written = 0
@@ -92,7 +98,10 @@ class CacheStore:
         return any(map(among, self._dropped)) or any(each.due and among(key) for key, each in self._unsaved.items())
 
     async def open(self) -> None:
-        """Never fails: without a file, the store holds what fits in memory and reports a `problem`."""
+        """Opens the file and loads its index.
+
+        It never fails: without a file, the store holds what fits in memory and reports a `problem`.
+        """
         try:
             if not self.disk.writable:
                 await self.disk.open()
@@ -129,7 +138,10 @@ class CacheStore:
     def replace(
         self, key: Key, about: bytes, version: int, items: Mapping[str, StoredObject], *, due: bool = True
     ) -> None:
-        """Only the objects that differ are written again. Without `due`, the change can wait."""
+        """Sets a collection's whole content, and creates the collection if need be.
+
+        Only the objects that differ are written again. With `due` false, saving the change can wait.
+        """
         collection = self.collections.get(key)
         if collection is None:
             collection = self._add(Collection(key))
@@ -150,7 +162,7 @@ class CacheStore:
     def update(
         self, collection: Collection, version: int, items: Mapping[str, StoredObject | None], *, due: bool = True
     ) -> None:
-        """None removes an object."""
+        """Sets some of a collection's objects, and its resourceVersion. An item of None removes that object."""
         for name, item in items.items():
             before, after = collection.held.get(name), item and tables.describe_object(collection.key, *item)
             if before == after and (not after or after.checksum or after.version):
@@ -182,8 +194,9 @@ class CacheStore:
             self.locked.discard(key)
 
     def refuse(self, key: Key) -> None:
+        """Drops a collection for lack of room, and backs off from fetching it again."""
         self.drop(key)
-        # A mirror is at hand, but a list has to cross the link again.
+        # Retry a mirror sooner: it is in memory, whereas a list has to cross the link again.
         pause = self._pauses.pop(key, 5.0 if key.kind is Kind.MIRROR else 300.0)
         self.refused[key], self._pauses[key] = self.clock + pause, min(4 * pause, _LONGEST_PAUSE)
         if len(self._pauses) > _MOST_REFUSED:
@@ -191,7 +204,7 @@ class CacheStore:
             self.refused.pop(oldest, None)
 
     def end_refusals(self) -> None:
-        """Of what is watched, since no client will list that again."""
+        """Lets the hub fetch watched collections again after their back-off, since no client will relist them."""
         self._reconsider([key for key in self.watched if self.refused.get(key, math.inf) <= self.clock])
 
     def _reconsider(self, keys: list[Key]) -> None:
@@ -201,7 +214,7 @@ class CacheStore:
             self.lost.notify()
 
     async def read(self, collection: Collection, names: Iterable[str] | None = None) -> dict[str, bytes] | None:
-        """The bodies as they are now, whatever changes while they are read. None if they cannot be."""
+        """Returns the bodies as of this call, whatever changes during the read. None if they cannot be read."""
         key, wanted = collection.key, sorted(collection.held if names is None else names)
         unsaved = self._unsaved[key].bodies if key in self._unsaved else {}
         bodies = {name: body for name in wanted if (body := unsaved.get(name)) is not None}
@@ -218,17 +231,20 @@ class CacheStore:
         return {name: bodies[name] for name in wanted}
 
     async def save(self, *, everything: bool = False, only: Callable[[Key], bool] | None = None) -> bool:
-        """Whether it could. What could not be written is kept, and goes with the next."""
+        """Writes the changes that are due, or `everything`, and returns whether that succeeded.
+
+        What could not be written is kept for the next save.
+        """
         async with self._saving:
             if only and not self.is_due(only):
-                return True  # it went with the save that this one waited for
+                return True  # the save that this one waited for has written it
             await self.open()
             if self._keyring.unsaved:
                 self._key_failure = await asyncio.to_thread(self._keyring.save)
             chosen = filter(only, self._unsaved)
             batch = [(key, each, each.edits) for key in chosen if (each := self._unsaved[key]).due or everything]
             if batch:
-                # A restore is noticed by kubelet's Lease, so nothing on disk may be much newer than that.
+                # kubelet's Lease is the witness that reveals a restore, so nothing on disk may be much newer than it.
                 taken = {key for key, _, _ in batch}
                 leases = (key for key in self._unsaved if key.is_nodes_lease and key not in taken)
                 batch += [(key, self._unsaved[key], self._unsaved[key].edits) for key in leases]
@@ -286,7 +302,7 @@ class CacheStore:
                 del unsaved.bodies[name]
 
     def _shed(self) -> None:
-        """While the disk takes nothing, memory must not fill in its place. The largest go first."""
+        """Drops the largest unsaved collections while the disk is failing, so that they do not fill the memory."""
         sizes = {key: sum(len(body or b"") for body in each.bodies.values()) for key, each in self._unsaved.items()}
         excess = sum(sizes.values()) - MOST_UNSAVED
         for key in sorted(sizes, key=sizes.__getitem__, reverse=True):

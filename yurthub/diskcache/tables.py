@@ -1,4 +1,4 @@
-"""The cache's stored format. These functions block, so the hub calls them from the database's thread."""
+"""Defines the cache's stored format. These functions block, so the hub calls them from the database's thread."""
 
 from __future__ import annotations
 
@@ -32,50 +32,56 @@ TABLES = """
 
 
 class DamagedError(Exception):
-    """One collection is not what was written. The rest of the file may be sound."""
+    """One collection on disk differs from what was written. The rest of the file may be intact."""
 
 
 class ObjectRow(NamedTuple):
-    """An object without its body."""
+    """The index's record of a stored object, without its body."""
 
     version: int
     uid: str
     size: int
     checksum: int
-    """0 for a sealed one: the cipher checks it, and a checksum would tell something of it."""
+    """The body's CRC-32. 0 if it is encrypted: the cipher checks it, and a checksum would leak information."""
 
 
 @dataclass(slots=True, eq=False)
 class Collection:
+    """One cache entry: a set of named objects at one resourceVersion. Only the objects' index is in memory."""
+
     key: Key
     about: bytes = b""
-    """What its maker needs, besides the objects, to use it again."""
+    """Metadata that the code which stored the collection needs to use it again, such as a list's `Layout`."""
     version: int = 0
     used: float = 0
     """When it was last asked for, in seconds that the hub has been online."""
     held: dict[str, ObjectRow] = field(default_factory=dict)
     written: bool = False
-    """Its object is the reply to a write, and no read has shown it since. This is not saved."""
+    """Whether its object is the reply to a write that no read has returned since. This flag is not saved."""
 
 
 @dataclass(frozen=True, slots=True)
 class Index:
+    """Everything in the file except the objects' bodies, as `read_index` loads it."""
+
     clock: float
     collections: list[Collection]
     seals: dict[Key, str]
     incomplete: list[Key]
-    """Those whose rows are not what was written, which must not pass for a shorter or another list."""
+    """The collections with damaged or missing rows, which must not be served as if they were shorter lists."""
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """The update that one save makes to one collection on disk."""
+
     key: Key
     about: bytes
     version: int
     count: int
     used: float
     anew: bool
-    """Whatever the file has under this key goes first."""
+    """Whether to delete what the file has under this key first."""
     objects: dict[str, tuple[ObjectRow, bytes] | None]
 
 
@@ -84,7 +90,7 @@ def weight(held: ObjectRow | None) -> int:
 
 
 def size_of(collection: Collection) -> int:
-    """About what it takes in the file."""
+    """Returns roughly how many bytes the collection takes in the file."""
     return len(collection.about) + sum(map(weight, collection.held.values()))
 
 
@@ -101,18 +107,18 @@ def _place(key_text: str, name: str) -> bytes:
 
 
 def _row_sum(*columns: object) -> int:
-    """SQLite checks its own structure, and not what the columns hold."""
+    """Returns a checksum of a row. SQLite checks its own structure, but not what the columns hold."""
     return zlib.crc32(msgspec.msgpack.encode(columns))
 
 
 def read_index(sql: sqlite3.Connection) -> Index:
     found, counts, seals = {}, {}, {}
-    sql.text_factory = lambda text: text.decode(errors="replace")  # the sums then tell of the damage
+    sql.text_factory = lambda text: text.decode(errors="replace")  # the checksums then reveal the damage
     try:
         for row, text, version, count, used, seal, about, row_sum in sql.execute("SELECT * FROM collections"):
             key, sound = msgspec.json.decode(text, type=Key), row_sum == _row_sum(text, version, count, about)
             if not sound and (_text(key) != text or "\ufffd" in text):
-                raise KeyError(row)  # it could not be removed by its key
+                raise KeyError(row)  # a row with a damaged key could not be deleted later
             found[row], seals[key] = Collection(key, about, version, float(used)), seal
             counts[key] = count if sound else -1
         select = "SELECT collection, row_sum, name, version, uid, size, checksum FROM objects"
@@ -127,7 +133,7 @@ def read_index(sql: sqlite3.Connection) -> Index:
 
 
 def read_bodies(sql: sqlite3.Connection, keyring: Keyring | None, key: Key, names: list[str]) -> dict[str, bytes]:
-    """Raises DamagedError. A sealed collection needs the keyring."""
+    """Reads and verifies the named objects. Raises DamagedError. An encrypted collection needs the keyring."""
     text = _text(key)
     row, seal_id = sql.execute("SELECT id, seal FROM collections WHERE key = ?", (text,)).fetchone() or (0, "")
     seal, bodies = keyring and keyring.find(seal_id), {}
@@ -145,7 +151,7 @@ def read_bodies(sql: sqlite3.Connection, keyring: Keyring | None, key: Key, name
 
 
 def write(sql: sqlite3.Connection, seal: Cipher, clock: float, dropped: Iterable[Key], changes: list[Change]) -> None:
-    """In one transaction, so that after a crash each collection is as it was before or after."""
+    """Applies the drops and changes in one transaction, so that a crash leaves no collection half written."""
     with sql:
         for key in [*dropped, *(change.key for change in changes if change.anew)]:
             text = (_text(key),)
@@ -185,7 +191,7 @@ def reseal(sql: sqlite3.Connection, earlier: Cipher, current: Cipher) -> None:
                 again = current.close(body, _place(text, name))
                 sql.execute("UPDATE objects SET body = ? WHERE rowid = ?", (again, row))
         sql.execute("UPDATE collections SET seal = ? WHERE seal = ?", (current.id, earlier.id))
-    compact(sql)  # or free pages would keep what the earlier key opens
+    compact(sql)  # or free pages would keep data that the earlier key decrypts
 
 
 def compact(sql: sqlite3.Connection) -> None:
@@ -194,7 +200,7 @@ def compact(sql: sqlite3.Connection) -> None:
 
 
 def faults(sql: sqlite3.Connection, keyring: Keyring) -> Iterator[tuple[Key | None, str]]:
-    """Reads all of the file. None stands for the file as a whole."""
+    """Reads the whole file, and yields each fault with its collection's key, or None for the file as a whole."""
     yield from ((None, fault) for (fault,) in sql.execute("PRAGMA integrity_check(10)").fetchall() if fault != "ok")
     index = read_index(sql)
     yield from ((key, "its index is not what was written") for key in index.incomplete)

@@ -1,4 +1,4 @@
-"""Whose each token is, by the cloud's word. A token is held only as its hash."""
+"""Maps bearer tokens to their owners, as the cloud has confirmed them. Only a token's hash is stored."""
 
 from __future__ import annotations
 
@@ -28,16 +28,18 @@ _CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
 
 
 class KnownToken(msgspec.Struct, frozen=True, omit_defaults=True):
-    """It is part of the stored format."""
+    """What the cloud has confirmed about one token. It is part of the stored format."""
 
     owner: str
     expires: float = 0
-    """By the cloud's clock; 0 for never."""
+    """The expiry, by the cloud's clock; 0 for never."""
     pod: str = ""
     """The UID of the pod that it is bound to."""
 
 
 class Claims(msgspec.Struct):
+    """The times in a JWT's payload."""
+
     exp: float = 0
     iat: float = 0
 
@@ -51,7 +53,11 @@ def _short_digest(value: Any) -> str:
 
 
 def _owner_of(user: User) -> str:
-    """All that RBAC knows of an account is in its name. Another user's rights can differ from token to token."""
+    """Returns the owner under which a user's entries are cached.
+
+    A service account's name is all that RBAC knows of it. Another user's rights can differ from token to token, so that
+    owner includes a hash of the UID, groups and extras.
+    """
     if user.username.startswith(_ACCOUNT):
         return user.username
     extra = {name: values for name, values in user.extra.items() if name != _CREDENTIAL_ID}
@@ -59,7 +65,10 @@ def _owner_of(user: User) -> str:
 
 
 def claims_of(token: str) -> Claims:
-    """Only for a token that the cloud has issued or confirmed. kubelet's outlive the expiry that their reply names."""
+    """Reads a JWT's claims without verifying it. Use it only for a token that the cloud has issued or confirmed.
+
+    The claims are needed because kubelet's tokens outlive the expiry that their TokenRequest's reply names.
+    """
     try:
         claims = token.split(".")[1]
         found: Claims = decode_json(base64.urlsafe_b64decode(claims + "=" * (-len(claims) % 4)), Claims)
@@ -69,6 +78,8 @@ def claims_of(token: str) -> Claims:
 
 
 class TokenOwners:
+    """Knows each token's owner, so that a caller is served its own cache entries while the cloud is unreachable."""
+
     def __init__(
         self,
         store: CacheStore,
@@ -79,7 +90,7 @@ class TokenOwners:
         """`local_pods` gives the UIDs of this node's pods, and `is_gone` knows those that have just been deleted."""
         self._store, self._cloud, self._local_pods, self.is_gone = store, cloud, local_pods, is_gone
         self._known: dict[bytes, KnownToken] = {}
-        """By the credential's hash, the one last used at the end."""
+        """The known tokens by the credential's hash, in order of use with the most recent last."""
         self._changed = False
         self._unconfirmed: dict[bytes, float] = {}
         self._reviews: SingleFlight[None] = SingleFlight()
@@ -95,7 +106,7 @@ class TokenOwners:
         await self._reviews.close()
 
     def keep(self) -> None:
-        """Hands the store what has changed."""
+        """Puts the changed table of tokens into the store."""
         self._forget_expired()
         if self._changed or (self._known and _KEY not in self._store.collections):
             items = {
@@ -105,7 +116,10 @@ class TokenOwners:
             self._changed = False
 
     def owner(self, caller: Caller) -> str | None:
-        """Whose entries this caller's are. None for a token that the cloud has never confirmed, or no longer would."""
+        """Returns the owner of this caller's cache entries.
+
+        Returns None for a token that the cloud has never confirmed, or that has expired or been revoked.
+        """
         if caller.authorization:
             digest = caller.credential
             known = self._known.pop(digest, None)
@@ -122,7 +136,7 @@ class TokenOwners:
         return name
 
     async def confirm(self, caller: Caller) -> str | None:
-        """As `owner`, but asks the cloud about a new token. Call it once the cloud has accepted that token."""
+        """Like `owner`, but makes a TokenReview for a new token. Call it once the cloud has accepted that token."""
         if owner := self.owner(caller):
             return owner
         scheme, _, token = caller.authorization[0][1].decode(errors="replace").strip().partition(" ")
@@ -132,12 +146,12 @@ class TokenOwners:
         return self.owner(caller)
 
     def issued(self, token: str, owner: str, pod: str) -> None:
-        """The cloud has just made this token, for its own audience."""
+        """Records a token that the cloud has just issued for the apiserver's own audience."""
         caller = Caller(False, [(b"authorization", f"Bearer {token}".encode())])
         self._learn(caller.credential, KnownToken(owner, claims_of(token).exp, pod))
 
     async def rejected(self, digest: bytes) -> None:
-        """The cloud has answered 401. That goes to disk at once, or a crash would make the token good again."""
+        """Forgets a token that got a 401. That is saved at once, or a crash would make the token valid again."""
         if digest in self._known:
             self._forget(digest)
             self.keep()
@@ -161,7 +175,7 @@ class TokenOwners:
         if self.is_gone(known.pod):
             return
         self._known[digest], self._changed = known, True
-        # Counted apart, so that no pod can push out another's.
+        # Each owner and pod has its own limit, so that no pod can push out another's tokens.
         alike = [each for each, other in self._known.items() if (other.owner, other.pod) == (known.owner, known.pod)]
         for oldest in alike[: -(MOST_FOR_A_POD if known.pod else MOST_FOR_AN_OWNER)]:
             self._forget(oldest)
@@ -170,7 +184,10 @@ class TokenOwners:
             self._forget(next((each for each, other in self._known.items() if other.pod not in local), digest))
 
     def _forget_expired(self) -> None:
-        """Time stands still while the cloud is silent. And a pod's newest token stays: it can have no better one."""
+        """Forgets the tokens that had expired when the cloud was last heard, so that none expires in an outage.
+
+        A local pod's newest token always stays, since the pod has no better one.
+        """
         time = self._cloud.time_last_heard
         if expired := [digest for digest, known in self._known.items() if 0 < known.expires < time]:
             local = self._local_pods()

@@ -1,4 +1,4 @@
-"""Keeping a stored list up to date from a watch that passes to its caller."""
+"""Keeps a stored list up to date from the events of a proxied watch."""
 
 from __future__ import annotations
 
@@ -38,33 +38,39 @@ _OTHERS_BACKLOG = 12 * limits.MIB
 _BURST = 64 * limits.KIB
 
 Ask = Callable[[str, str], Awaitable[Response]]
-"""From a target and an Accept header to a successful reply, as the watch's own caller."""
+"""Sends a GET as the watch's own caller: takes a target and an Accept header, and returns a successful reply."""
 
 
 class WatchRecorder:
-    """Follows the watches that are passed on, and bounds the memory and the lists that they need together."""
+    """The state that all `RecordedWatch`es share, which bounds their memory and their concurrent lists."""
 
     def __init__(self, store: CacheStore, object_store: ObjectStore, recorder: ReplyRecorder, link: Link) -> None:
         self.store, self.object_store, self.recorder, self.link = store, object_store, recorder, link
         self.tasks = TaskOwner()
         self.backlog = Backlog()
-        """Of the watches that are waiting for their clients."""
+        """The budget for the unstored events of watches that are blocked on a slow client."""
         self.others_backlog = Backlog(_OTHERS_BACKLOG)
-        """Of all watches but the node's. A socket takes megabytes before it shows that its client is not reading."""
+        """The budget for the unstored events of all watches but the node's, whether blocked or not.
+
+        A socket buffers megabytes before it shows that its client is not reading.
+        """
         self.nodes_lists, self.others_lists = asyncio.Semaphore(_NODES_LISTS_AT_ONCE), asyncio.Semaphore()
-        """Each list is held whole for a moment, so other callers take turns."""
+        """Limits on concurrent lists. Each list is held whole in memory for a moment, so other callers take turns."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Event:
+    """One watch event as a change to the stored list. A bookmark has only a resourceVersion."""
+
     version: int
     change: dict[str, StoredObject | None]
 
 
 class RecordedWatch:
-    """One watch. Where the stored list is missing or behind its start, the hub lists for the caller.
+    """Applies one proxied watch's events to its stored list.
 
-    A client lists once and then watches for months, so nothing else would ever fill a cache that was lost.
+    If that list is missing, or older than the watch's start, the hub lists as the caller. A client lists once and then
+    watches for months, so nothing else would ever refill a cache that was lost.
     """
 
     def __init__(self, watches: WatchRecorder, read: CacheRequest, form: Form, ask: Ask) -> None:
@@ -72,15 +78,15 @@ class RecordedWatch:
         self._key = read.list_key(form)
         options = read.options
         self._from = None if options.initial_events else options.version or None
-        """The watch brings every event after this version that has not been taken. None while that is unknown."""
+        """The resourceVersion after which every event is in `_waiting` or still to come. None while that is unknown."""
         self._waiting: list[_Event] = []
         self._waiting_size = self._received = 0
         marked = options.initial_events and options.bookmarks and read.info.flag("sendInitialEvents")
         self._initial: dict[str, StoredObject] | None = {} if marked and not form.is_table else None
-        """The state that the watch begins with, until the bookmark that ends it."""
+        """The initial events of a streaming list, collected until the bookmark that ends them."""
         self._deadline = now() + watch_seconds(options)
         self._streams_state = self._initial is not None
-        """The client has yet to get the bookmark that ends its initial events."""
+        """Whether the client has yet to get the bookmark that ends its initial events."""
         self._following = self._overflowed = self._listing = self._stalled = False
         self._resumed = Signal()
 
@@ -106,7 +112,7 @@ class RecordedWatch:
                 store.touch(collection)
 
     async def tap(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """Passes on whole events only, so that when the link fails the watch can stay open."""
+        """Records the events as they pass. It yields only whole events, so the watch can outlast a link failure."""
         framer, backlog = Framer(self._form.encoding), self._watches.backlog
         try:
             async for chunk in chunks:
@@ -129,7 +135,7 @@ class RecordedWatch:
             await self._watches.link.until_confirmed(self._deadline - now())
 
     def _take_frames(self, frames: list[bytes]) -> bytes:
-        """Returns them as the client gets them."""
+        """Records the events, and returns them framed again for the client."""
         for frame in frames:
             self._take(frame)
         if self._form.encoding is Encoding.JSON:
@@ -137,7 +143,7 @@ class RecordedWatch:
         return b"".join(piece for frame in frames for piece in (len(frame).to_bytes(4), frame))
 
     def _forget_events(self) -> None:
-        """Frees all that has not reached the store. The hub lists instead, once the client is reading."""
+        """Frees the events that have not reached the store. The hub lists instead, once the client is reading."""
         self._watches.backlog.release(self._forget_events)
         self._watches.others_backlog.release(self._forget_events)
         self._initial, self._from, self._overflowed = None, None, True
@@ -156,7 +162,7 @@ class RecordedWatch:
         contents = forms.split_object(body, self._form.encoding, self._read.info)
         if contents.form != self._form:
             raise WireError("its events are not in the form that was asked for")
-        if event_type == "BOOKMARK" and contents.version:  # a Table's has no row to speak of
+        if event_type == "BOOKMARK" and contents.version:  # a Table's bookmark has no usable row
             self._queue(_Event(parse_version(contents.version), {}), 0)
             return
         if len(contents.items) != 1:
@@ -191,7 +197,7 @@ class RecordedWatch:
             self._forget_events()
 
     def _catch_up(self) -> bool:
-        """Whether the stored list has now had all that this watch has brought."""
+        """Applies the waiting events to the stored list. Returns False if that list is missing or too old for them."""
         collection = self._watches.store.collections.get(self._key)
         if collection is None or self._from is None or collection.version < self._from:
             return False
@@ -227,7 +233,10 @@ class RecordedWatch:
                 self._listing = False
 
     async def _pause(self, seconds: float) -> None:
-        """And on while the client is not reading, or a burst of initial events has yet to show whether it is."""
+        """Sleeps for `seconds`, and then for as long as the client is not reading.
+
+        It also waits out a burst of initial events, which has yet to show whether the client is reading.
+        """
         while True:
             before = self._received
             await asyncio.sleep(seconds)
@@ -238,7 +247,7 @@ class RecordedWatch:
             seconds = _BEFORE_LISTING
 
     async def _fill(self) -> int:
-        """Returns the size of the list."""
+        """Lists as the watch's caller, and stores the result. Returns the size of the stored list in bytes."""
         read, self._overflowed, self._listing = self._read, False, True
         query = {name: value for name, value in read.info.query.items() if name.endswith(("Selector", "includeObject"))}
         query |= dict(read.options.unknown)
@@ -247,7 +256,7 @@ class RecordedWatch:
         scope = f"/namespaces/{quote(read.info.namespace, safe='')}" if read.info.namespace else ""
         resource = read.info.resource
         assert resource
-        # With no version, the list is at least as new as all that the watch has brought so far.
+        # With no resourceVersion, the list is at least as new as every event that the watch has delivered so far.
         target = f"{resource.discovery_path}{scope}/{resource.name}?{urlencode(query)}".removesuffix("?")
         with await self._ask(target, self._form.list_accept) as reply:
             contents = forms.split_list(await reply.read(self._watches.recorder.largest), reply.encoding, read.info)

@@ -1,4 +1,4 @@
-"""Runs each write past the handlers that record it for use offline, or answer it while the cloud is away."""
+"""Passes each write to the handlers that record it for use offline, or answer it while the cloud is unreachable."""
 
 from __future__ import annotations
 
@@ -20,33 +20,36 @@ from yurthub.request.replies import PendingReply
 _DISK_SECONDS = 2.0
 
 TakeBody = Callable[[bytes, Encoding], Awaitable[None]]
-"""Given the whole body of the cloud's reply, before the client has it. Raises WireError."""
+"""A callback that gets the whole body of the cloud's reply, before the client does. Raises WireError."""
 
 
 class WriteHandler:
-    """One kind of write that matters offline. Every handler is asked about every write, and ignores other kinds.
+    """Handles one kind of write that matters offline. Every handler sees every write, and must ignore other kinds.
 
     To add one, subclass this and put it in the list in `daemon.py`.
     """
 
     def notice(self, context: RequestContext) -> None:
-        """Told of each request as it arrives, reads too."""
+        """Called for each request as it arrives, including reads."""
 
     def reads_body(self, context: RequestContext) -> bool:
-        """Whether the request's body must be read into `exchange.body` before it is sent."""
+        """Whether the request's body must be read into `context.body` before the request is sent."""
         return False
 
     async def record(self, context: RequestContext, status: int) -> TakeBody | None:
-        """The cloud has answered with that status. Returns what wants the reply's body, if anything does."""
+        """Called when the cloud has answered with `status`. Returns a callback for the reply's body, or None."""
         return None
 
     async def replay(self, context: RequestContext) -> PendingReply | None:
-        """The cloud cannot be reached. Returns the answer to give in its place; with None the write gets a 503."""
+        """Called when the cloud cannot be reached.
+
+        Returns the answer to give instead; with None the write gets a 503.
+        """
         return None
 
 
 class WriteHandlers:
-    """Asks each handler in turn, and has what they record on disk before the client learns that its write was made."""
+    """Calls each `WriteHandler` in turn, and saves what they record before the client gets the write's reply."""
 
     def __init__(self, cache: DiskCache, handlers: Sequence[WriteHandler]) -> None:
         self._cache, self._handlers = cache, handlers
@@ -54,7 +57,10 @@ class WriteHandlers:
         self._overdue: asyncio.Task[bool] | None = None
 
     async def notice(self, context: RequestContext) -> None:
-        """For each request as it arrives. Raises ApiError for a body that is wanted and too large."""
+        """Tells the cache and the handlers of a new request, and reads its body if a handler needs it.
+
+        Raises ApiError if that body is too large.
+        """
         self._cache.notice(context)
         for handler in self._handlers:
             handler.notice(context)
@@ -62,7 +68,7 @@ class WriteHandlers:
             context.body = await Body(context.request, limits.REQUEST_BODY).whole()
 
     async def recording(self, context: RequestContext, reply: Response) -> Callable[[bytes], Awaitable[None]] | None:
-        """What to give the reply's whole body to. None if no handler wants it."""
+        """Returns a callback that records the reply's whole body, or None if no handler wants it."""
         takers = [take for handler in self._handlers if (take := await handler.record(context, reply.status))]
         if not (takers and (encoding := Encoding.of(reply.header("content-type")))):
             return None
@@ -86,7 +92,7 @@ class WriteHandlers:
         return None
 
     async def save(self, owner: str, resource: str) -> None:
-        """Writes that owner's changes to that resource, if any is due. It never waits long for a bad disk."""
+        """Saves that owner's changes to that resource, if any are due. It never waits long for a bad disk."""
         store = self._cache.store
 
         def concerned(key: Key) -> bool:

@@ -1,4 +1,4 @@
-"""Takes in the replies to writes, so that offline a caller never gets less than it has written itself.
+"""Records the replies to writes, so that a caller that is served offline still reads its own writes.
 
 kubelet gets a 404 for its CSINode, creates it, and never reads it again. Given that 404 after a boot, it would exit.
 """
@@ -44,7 +44,7 @@ class _Object(msgspec.Struct):
 
 
 def is_dry_run(info: RequestInfo, body: bytes | None, content_type: str) -> bool:
-    """A delete that has a body takes its options from there alone."""
+    """Whether the write is a dry run. A delete that has a body takes its options from the body alone."""
     if info.method != "DELETE" or not body:
         return bool(info.query.get("dryRun"))
     with contextlib.suppress(WireError):
@@ -73,7 +73,7 @@ class ObjectWrites(WriteHandler):
         )
 
     def reads_body(self, context: RequestContext) -> bool:
-        """A delete's body can make it a dry run."""
+        """True for a delete, whose body can make it a dry run."""
         info = context.info
         return info.method == "DELETE" and info.resource is not None and not info.subresource
 
@@ -84,7 +84,7 @@ class ObjectWrites(WriteHandler):
         return partial(self._take_deletions if context.info.verb == "deletecollection" else self._take, written)
 
     async def _written(self, context: RequestContext) -> CacheRequest | None:
-        """None unless the write can change an answer that is kept for its caller."""
+        """Returns the write as a `CacheRequest`, or None if it cannot change an answer cached for its caller."""
         cache, info, resource = self._cache, context.info, context.info.resource
         if resource is None or cache.excludes(resource) or info.subresource not in (*OBJECT_SUBRESOURCES, "scale"):
             return None
@@ -97,7 +97,7 @@ class ObjectWrites(WriteHandler):
         return cache.read_of(owner, context, ReadOptions()) if owner else None
 
     async def _take(self, write: CacheRequest, body: bytes, encoding: Encoding) -> None:
-        """Raises WireError."""
+        """Records the reply to a write of one object. Raises WireError."""
         info = write.info
         if info.subresource == "scale":
             self._object_store.outdate(write.of_object(info.name), object_stamp(body, encoding).version, None, None)
@@ -128,9 +128,9 @@ class ObjectWrites(WriteHandler):
             self._object_store.take_object(read, form, contents.layout, item, written=True)
 
     async def _take_deletions(self, write: CacheRequest, body: bytes, encoding: Encoding) -> None:
-        """The reply to a deletecollection lists the objects as they were before it."""
+        """Records the reply to a deletecollection, which lists the objects as they were before it."""
         contents, pacer = forms.split_list(body, encoding, write.info), Pacer()
-        # These stay for a while after a delete, and the reply does not show that.
+        # Pods stay for a while after a delete, and neither their reply nor a Table shows whether an object has gone.
         if contents.form.is_table or write.info.resource == PODS:
             return
         for item in contents.items:

@@ -1,4 +1,4 @@
-"""Has kubelet replace, as soon as the link is back, the old tokens that it was given offline.
+"""Makes kubelet replace the old tokens that it was given offline, as soon as the link is back.
 
 kubelet looks at a pod's tokens only when it syncs the pod: up to 90 s apart, but at once when an annotation changes.
 A node may change its pods' annotations through their status.
@@ -26,16 +26,17 @@ _ANSWER_SECONDS, _PAUSE_SECONDS, _AT_ONCE = 20.0, 5.0, 8
 
 
 class ReplayedToken(NamedTuple):
-    """A pod that was given an earlier token."""
+    """A pod for which kubelet was given a cached token offline."""
 
     namespace: str
     name: str
     uid: str
     due: float
-    """From when kubelet wants another, by the cloud's clock."""
+    """The time from which kubelet wants a new token, by the cloud's clock."""
 
 
 async def prompt_kubelet(replayed: dict[Key, ReplayedToken], cloud: CloudClient, link: Link) -> None:
+    """Runs for ever. While the link is healthy, it annotates each pod in `replayed` whose token is due."""
     while True:
         if not await link.changed.until(lambda: link.healthy and replayed, _PAUSE_SECONDS):
             continue
@@ -52,7 +53,7 @@ async def prompt_kubelet(replayed: dict[Key, ReplayedToken], cloud: CloudClient,
 
 
 async def _annotate(cloud: CloudClient, pod: ReplayedToken) -> bool:
-    """False if it is worth trying again."""
+    """Sets the annotation on the pod. Returns False if that failed and is worth retrying."""
     path = f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/pods/{quote(pod.name, safe='')}/status"
     body = {"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: rfc3339(cloud.time)}}}
     try:

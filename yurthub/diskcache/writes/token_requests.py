@@ -1,4 +1,4 @@
-"""TokenRequests. kubelet cannot start a pod without one, so offline the cloud's last real reply is given again."""
+"""Caches TokenRequests. kubelet cannot start a pod without one, so offline it gets the cloud's last real reply."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def is_token_request(info: RequestInfo) -> bool:
 
 
 class TokenRequestKey:
-    """One TokenRequest of one caller."""
+    """Parses one caller's TokenRequest, and derives the cache key of its reply."""
 
     def __init__(self, owner: str, info: RequestInfo, body: bytes, encoding: Encoding) -> None:
         """Raises WireError."""
@@ -85,7 +85,7 @@ def _asked(context: RequestContext, owner: str | None) -> TokenRequestKey | None
 
 
 class TokenRequests(WriteHandler, Component):
-    """Records the replies to TokenRequests, and gives the last one again while the cloud cannot be reached."""
+    """Records the replies to TokenRequests, and replays the last one while the cloud cannot be reached."""
 
     def __init__(self, cache: DiskCache, cloud: CloudClient, link: Link) -> None:
         self._store, self._tokens, self._excluded = cache.store, cache.tokens, cache.excludes(ACCOUNTS)
@@ -102,7 +102,8 @@ class TokenRequests(WriteHandler, Component):
     async def record(self, context: RequestContext, status: int) -> TakeBody | None:
         if not self.reads_body(context):
             return None
-        # A starting apiserver forbids the node what it will soon allow, and kubelet does not ask again for long.
+        # A 403 drops the cached token, unless the caller is the node: a starting apiserver forbids the node what it
+        # will soon allow, and kubelet does not ask again for a long time.
         if (
             status == 403
             and not context.caller.is_node
