@@ -1,4 +1,4 @@
-"""Who is calling. A token is never trusted here: only the apiserver can say whose it is."""
+"""Identifies a request's caller. A token is never trusted here: only the apiserver can say whose it is."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ KUBELET = web.RequestKey("kubelet", bool)
 
 
 class LocalAuthenticator(Component):
-    """Decides whether a request counts as the node's. A local client is judged once for each connection."""
+    """Decides whether a request counts as the node's. A local client is checked once for each connection."""
 
     def __init__(self, node_users: Collection[int]) -> None:
         self._node_users = node_users
@@ -41,14 +41,17 @@ class LocalAuthenticator(Component):
 
     @property
     def problem(self) -> str:
-        """The caller that was refused may have been kubelet."""
+        """Reports a recent refusal of a caller that could not be identified, because that may have been kubelet."""
         return _UNDECIDED if now() < self._undecided_until else ""
 
     def problems(self) -> Iterable[str]:
         return [self.problem]
 
     async def identify(self, request: web.BaseRequest, headers: Headers) -> Caller:
-        """`headers` are the request's, with names in lower case. Raises ApiError as `is_node_user` does."""
+        """Returns the request's caller. Raises ApiError as `is_node_user` does.
+
+        `headers` are the request's, with names in lower case.
+        """
         authorization = [each for each in headers if each[0] == b"authorization"]
         impersonation = [each for each in headers if each[0].startswith(b"impersonate-")]
         has_credential = authorization or any(
@@ -60,7 +63,10 @@ class LocalAuthenticator(Component):
         return Caller(is_node, authorization, impersonation)
 
     async def is_node_user(self, request: web.BaseRequest) -> bool:
-        """Whether it is from one of --node-users, outside any container. Raises ApiError if that cannot be told."""
+        """Whether the request is from one of --node-users, outside any container.
+
+        Raises ApiError if that cannot be determined.
+        """
         connection = request.protocol
         if connection not in self._verdicts:
             client, server = request.get_extra_info("peername"), request.get_extra_info("sockname")

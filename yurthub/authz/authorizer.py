@@ -1,4 +1,7 @@
-"""The token swap's guard: before a mirror answers, the apiserver says whether the caller may ask."""
+"""Asks the apiserver whether a caller may make a read, before a mirror answers it.
+
+The hub fills a mirror as the node, so the apiserver never gets to authorize the caller's own request.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ def _about(resource: Resource, verb: str) -> Attributes:
 
 
 def attributes_of(query: Query) -> Attributes:
-    """What the apiserver's authorizer would be given for this request."""
+    """Returns the resource attributes that the apiserver's authorizer would be given for this request."""
     request = query.request
     assert request.resource
     attributes = _about(request.resource, request.verb) | {"namespace": request.namespace, "name": request.name}
@@ -64,17 +67,24 @@ def _key(caller: Caller, attributes: Attributes) -> tuple[bytes, bytes]:
 
 
 def _holders(caller: Caller, owner: str | None) -> list[bytes]:
-    """An answer is kept for the token and for its owner, whose next token may first be used offline."""
+    """Returns the keys under which a decision is stored: one for the token, and one for its owner.
+
+    The owner's is needed because its next token may first be used offline.
+    """
     return [_credential(caller), *([digest(["owner", owner])] if owner and caller.authorization else [])]
 
 
 class DelegatingAuthorizer(Component):
-    """Answers are True, False, or None when the apiserver has given none."""
+    """Authorizes reads from mirrors with a SelfSubjectAccessReview, which it makes as the caller.
+
+    A decision is reused for `REUSE_SECONDS`, and stored on disk for use offline. The methods return True, False, or
+    None when the apiserver has given no decision.
+    """
 
     def __init__(
         self, cloud: CloudClient, link: Link, decisions: DecisionStore, tokens: TokenOwners | None = None
     ) -> None:
-        """Without `tokens`, an answer is kept only for the very token that asked."""
+        """Without `tokens`, a decision is stored only for the token that asked, and not for its owner."""
         self._cloud, self._link, self._decisions, self._tokens = cloud, link, decisions, tokens
         self._tasks = TaskOwner()
         if tokens:
@@ -105,9 +115,9 @@ class DelegatingAuthorizer(Component):
         return await self._reviews.join(key, lambda: self._review(caller, attributes, key))
 
     async def remembers(self, caller: Caller, attributes: Attributes) -> bool | None:
-        """The last answer, however old. Only for when the cloud cannot be asked."""
+        """Returns the last stored decision, however old. Use it only when the cloud cannot be asked."""
         question, owner = _key(caller, attributes)[1], self._tokens.owner(caller) if self._tokens else None
-        await asyncio.sleep(0)  # if the token has just been found to have expired, its answers go first
+        await asyncio.sleep(0)  # lets a token that has just been found expired lose its decisions first
         answers = [await self._decisions.recall(each, question) for each in _holders(caller, owner)]
         if answers.count(None) == len(answers) and attributes["verb"] == "list":
             # An informer lists once and then only watches, and a watch can give the same objects.
@@ -115,7 +125,7 @@ class DelegatingAuthorizer(Component):
         return False if False in answers else any(answers) or None
 
     async def allows_offline(self, caller: Caller, attributes: Attributes) -> bool | None:
-        """As `remembers`, but whoever was given a whole list may also get one of its objects."""
+        """Like `remembers`, but a caller that was allowed a whole list may also get one of its objects."""
         allowed = await self.remembers(caller, attributes)
         if allowed is None and attributes["verb"] == "get":
             for namespace in {attributes["namespace"], ""}:
@@ -128,13 +138,13 @@ class DelegatingAuthorizer(Component):
         return False if False in answers else all(answers) or None
 
     async def rejected(self, caller: Caller) -> None:
-        """The apiserver has answered this caller with 401, so nothing that its token was allowed still holds."""
+        """Forgets the decisions for a caller's token, after the apiserver has answered it with 401."""
         if self._tokens:
             await self._tokens.rejected(caller.credential)
         await self._forget(_credential(caller))
 
     async def forget_all(self) -> None:
-        """The cluster was restored or rebuilt, so its roles may be others."""
+        """Forgets every decision, because a restored or rebuilt cluster may have other roles."""
         self._recent.clear()
         await self._decisions.forget_all()
 
@@ -143,7 +153,7 @@ class DelegatingAuthorizer(Component):
 
     async def _forget(self, credential: bytes) -> None:
         self._recent = {key: answer for key, answer in self._recent.items() if key[0] != credential}
-        if credential != THE_NODE:  # with a certificate that was renewed late, it is still the node
+        if credential != THE_NODE:  # the node's stay: its certificate may only have been renewed late
             await self._decisions.forget(credential)
 
     async def _review(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool | None:
@@ -153,7 +163,7 @@ class DelegatingAuthorizer(Component):
                 await self._cloud.until_ready()  # an apiserver that is starting forbids what RBAC allows
                 asked_at, allowed = now(), await self._ask(caller, attributes)
         except LinkError as error:
-            # Only a cloud that cannot be reached at all lets an old answer rule.
+            # Fall back on a stored decision only if the cloud cannot be reached at all.
             return await self.remembers(caller, attributes) if self._link.down or not error.sent else None
         except WireError:
             return None

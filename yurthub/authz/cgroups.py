@@ -1,4 +1,4 @@
-"""The cgroup v2 hierarchy, in which the kernel records where each socket was made."""
+"""Reads the cgroup v2 hierarchy, to tell in which cgroup a socket was created."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ def cgroup_of(process: int | str) -> PurePosixPath | None:
 
 
 def is_containers(cgroup: PurePosixPath, own: PurePosixPath) -> bool | None:
-    """None for the hub's `own` cgroup and those above it, the root among them: anything can be left there.
+    """Whether the cgroup belongs to a container.
 
-    What the two paths have in common does not count, since a whole node can run in a container.
+    Returns None for the hub's `own` cgroup and its ancestors, including the root, since any process can be left there.
+    The prefix that the two paths share is ignored, since a whole node can run in a container.
     """
     names = cgroup.relative_to(os.path.commonpath([cgroup, own])).parts
     return any(map(_OF_CONTAINERS.search, names)) if names else None
@@ -42,7 +43,7 @@ class CgroupPaths:
         self._walking = asyncio.Lock()
 
     async def find(self, cgroup_id: int | None) -> PurePosixPath | None:
-        """None for one that has been removed, or is outside of what the hub can see."""
+        """Returns the cgroup's path, or None if it has been removed or is not visible to the hub."""
         if cgroup_id is None or not self._mount:
             return None
         if cgroup_id not in self._paths:

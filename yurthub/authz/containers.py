@@ -1,4 +1,7 @@
-"""Whether a local client runs in a container. By user and address, a `hostNetwork` pod looks just like the host."""
+"""Detects whether a local client runs in a container.
+
+By user and address alone, a `hostNetwork` pod looks just like the host.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from yurthub.authz.peers import Peer
 
 
 class ContainerDetector:
-    """Tells containers' sockets from the host's, by the first of three kinds of evidence that there is.
+    """Tells containers' sockets from the host's, by the first of three kinds of evidence that is available.
 
     1. The socket's cgroup. It needs no privilege, and decides on any systemd host with cgroup v2 or the hybrid layout.
     2. The root filesystem of the process that holds the socket, if the hub may look into that process.
@@ -24,7 +27,7 @@ class ContainerDetector:
         self._host_roots = {processes.root_filesystem(each) for each in ("self", 1)} - {None}
 
     async def is_in_container(self, peer: Peer) -> bool | None:
-        """None if that cannot be told."""
+        """Whether the socket belongs to a container. None if that cannot be determined."""
         cgroup = await self._cgroups.find(peer.cgroup_id)
         if cgroup and (verdict := cgroups.is_containers(cgroup, self._own_cgroup)) is not None:
             return verdict

@@ -1,4 +1,4 @@
-"""The apiserver's last answer to each question of access, kept on disk to rule while the link is down."""
+"""Stores the apiserver's last decision on each access review, for use while the link is down."""
 
 from __future__ import annotations
 
@@ -28,19 +28,22 @@ _TABLES = """
 
 
 class DecisionStore:
-    """Keys are hashes. A failing disk is reported in `problem`, and tried again until it has all that it missed."""
+    """The SQLite file of access decisions, keyed by the hashes of the credential and the question.
+
+    A failing disk is reported in `problem`, and the write is retried until the file has every change that it missed.
+    """
 
     def __init__(self, folder: Path, capacity: int = MOST_DECISIONS) -> None:
         self._capacity = capacity
         self._database = Database(folder / _FILE, _TABLES, FORMAT)
         self._tasks, self._saving = TaskOwner(), asyncio.Lock()
         self._retrying: asyncio.Task[None] | None = None
-        # What the file lacks. Each change has a number, so that a save can tell which ones came while it ran.
+        # The changes that are not in the file yet, numbered so that a save can tell which ones came while it ran.
         self._last_change = 0
         self._unsaved: dict[tuple[bytes, bytes], tuple[bool, int]] = {}
         self._forgotten: dict[bytes, int] = {}
         self._all_forgotten = 0
-        """While this is not 0, nothing in the file counts."""
+        """The number of an unsaved change that deletes every decision. While it is not 0, the file is ignored."""
         self.problem = ""
 
     async def open(self) -> None:
@@ -60,19 +63,19 @@ class DecisionStore:
         if not self._is_overruled(credential, question):
             with contextlib.suppress(DiskError):
                 stored = await self._read(_ONE_ANSWER, credential, question)
-        if not self._is_overruled(credential, question):  # it may have been, during the read
+        if not self._is_overruled(credential, question):  # checked again, since that can change during the read
             return stored
         unsaved = self._unsaved.get((credential, question))
         return unsaved[0] if unsaved else None
 
     async def record(self, credential: bytes, question: bytes, allowed: bool) -> None:
         try:
-            # An answer that overrules an earlier one is always held; the earlier ones are bounded.
+            # A decision that overrules an earlier one is always kept. New ones are limited by the capacity.
             has_room = (credential, question) in self._unsaved or len(self._unsaved) < self._capacity
             if has_room or await self._read(_ONE_ANSWER, credential, question) is not None:
                 self._unsaved[credential, question] = allowed, self._next_change()
         except DiskError:
-            if not allowed:  # the file may hold a permission, which must not come back with it
+            if not allowed:  # the file may hold an "allowed", which must not return when the disk recovers
                 await self._forget_stored(credential)
         await self._save()
 
@@ -82,7 +85,10 @@ class DecisionStore:
         await self._save()
 
     async def forget_all(self) -> None:
-        """Also the node's. If the disk refuses, none is recalled, and they are deleted as soon as it works."""
+        """Forgets every decision, including the node's.
+
+        If the disk fails, none is returned meanwhile, and they are deleted as soon as it works.
+        """
         self._unsaved.clear()
         self._disregard_file()
         await self._save()
@@ -167,7 +173,7 @@ class DecisionStore:
         if held and held[0] == allowed and held[1] > newest - self._capacity // 2:
             return
         sql.execute("INSERT OR REPLACE INTO decisions VALUES (?, ?, ?)", (credential, question, allowed))
-        # The node's own go last, so that a busy pod cannot push them out.
+        # The node's decisions are evicted last, so that a busy pod cannot push them out.
         evict = "DELETE FROM decisions WHERE rowid <= ? AND (credential != ? OR rowid <= ?)"
         sql.execute(evict, (newest + 1 - self._capacity, THE_NODE, newest + 1 - 50 * self._capacity))
 

@@ -1,4 +1,4 @@
-"""Which local socket is at the other end of a loopback TCP connection."""
+"""Finds the local socket at the other end of a loopback TCP connection."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class Peer:
     uid: int
     inode: int
     cgroup_id: int | None = None
-    """Of the cgroup v2 in which it was made. Linux tells it from 5.8."""
+    """The id of the cgroup v2 in which the socket was created. Linux reports it from 5.8."""
 
 
 def find_peer(client: Address, server: Address) -> Peer | None:
-    """None unless a process on this machine holds the client's end open.
+    """Returns the client's socket, or None unless a process on this machine holds it open.
 
     The kernel reports a closed socket as root's, so a client that sent a request and hung up must not count.
     """
@@ -46,7 +46,7 @@ def _unmapped(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 def ask_kernel(client: Address, server: Address) -> Peer | None:
-    """One lookup by sock_diag(7), whatever the number of sockets. Small kernels are built without it."""
+    """Finds the socket by one sock_diag(7) lookup, however many sockets there are. Small kernels lack sock_diag."""
     source, target = _unmapped(client[0]), _unmapped(server[0])
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6
     ends = struct.pack("!HH16s16s", client[1], server[1], source.packed, target.packed)

@@ -1,4 +1,4 @@
-"""What /proc shows of this machine's processes. Searches are made in slices, between which requests are served."""
+"""Reads processes' details from /proc. Searches yield to the event loop, so that requests are served meanwhile."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _NEARBY_DESCRIPTORS = (1, 0, 2, 3, -1, 4, -2)
 
 
 def root_filesystem(process: int | str) -> tuple[bytes, bytes] | None:
-    """The device and folder that are its `/`. A unit's sandbox keeps the host's, and a container has its image's."""
+    """Returns the device and folder that are mounted as the process's `/`.
+
+    A systemd unit's sandbox keeps the host's, and a container has its image's.
+    """
     with contextlib.suppress(OSError), open(f"/proc/{process}/mountinfo", "rb") as mounts:
         for line in mounts:
             _, _, device, folder, mount_point, _ = line.split(b" ", 5)
@@ -26,18 +29,22 @@ def root_filesystem(process: int | str) -> tuple[bytes, bytes] | None:
 
 
 def sees_every_process() -> bool:
-    """Not in a pid namespace, nor where /proc hides other users' processes. Both hide the kernel's threads too."""
+    """Whether /proc shows every process of the machine.
+
+    It does not in a pid namespace, or where it hides other users' processes. Both hide kernel threads too, which is
+    what is tested.
+    """
     return bool((_flags(2) or 0) & _KERNEL_THREAD)
 
 
 def is_running(pid: int) -> bool:
-    """Whether it is a program, and not a kernel thread, that has not begun to exit."""
+    """Whether the process is a program, and not a kernel thread, and has not begun to exit."""
     flags = _flags(pid)
     return flags is not None and not flags & (_KERNEL_THREAD | _EXITING)
 
 
 async def in_own_network() -> AsyncIterator[int]:
-    """The processes in the hub's network namespace. It goes by /proc/PID/net, which unlike `ns` any user may read."""
+    """Yields the pids in the hub's network namespace. It uses /proc/PID/net, which unlike `ns` any user may read."""
     own, pacer = os.stat("/proc/self/net/dev").st_ino, Pacer()
     for pid in _newest_first():
         with contextlib.suppress(OSError):
@@ -47,14 +54,14 @@ async def in_own_network() -> AsyncIterator[int]:
 
 
 class SocketHolders:
-    """Finds the process that has a socket open, among those that the hub may look into.
+    """Finds the process that has a socket open, among those that the hub may inspect.
 
-    Clients connect again and again, and get the lowest free descriptor, so it looks first beside their last one.
+    Clients reconnect often and get the lowest free descriptor, so the search starts near each recent client's last one.
     """
 
     def __init__(self) -> None:
         self._last_descriptors: dict[int, int] = {}
-        """By pid, the most recent last."""
+        """The descriptor at which each pid last had a socket, with the most recent pid last."""
         self._searching = asyncio.Lock()
 
     async def find(self, inode: int) -> int | None:

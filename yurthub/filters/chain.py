@@ -1,4 +1,4 @@
-"""Applying filters to an object, once for all who ask for it."""
+"""Applies a sequence of filters to an object, and shares the result between all readers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from yurthub.filters.interface import Filter, FilterInputs, InputsAndServices, O
 
 
 class ResultCache:
-    """What each filter last made of each entry that it altered, for as long as that entry lives."""
+    """Caches each filter's latest result for each object that it changed, for as long as that object is alive."""
 
     def __init__(self) -> None:
         self._made: defaultdict[str, WeakKeyDictionary[CachedObject, tuple[Any, CachedObject | None]]] = defaultdict(
@@ -39,7 +39,7 @@ class ResultCache:
 
 @dataclass(frozen=True, slots=True)
 class FilterChain:
-    """Some filters of one resource, under fixed inputs."""
+    """A sequence of filters for one resource, bound to fixed inputs."""
 
     resource: Resource
     filters: tuple[Filter[Any], ...]
@@ -48,7 +48,7 @@ class FilterChain:
     results: ResultCache
 
     def show(self, entry: CachedObject, encoding: Encoding) -> CachedObject | None:
-        """The entry itself if it is left alone, and None if it is hidden. Raises WireError."""
+        """Returns the filtered object: `entry` itself if it is unchanged, or None if it is hidden. Raises WireError."""
         kind = ObjectKind(self.resource, encoding)
         for step in self.filters:
             if step.is_for(entry) and (setting := step.setting(kind, entry, self.inputs, self.services)) is not None:
@@ -58,7 +58,7 @@ class FilterChain:
         return entry
 
     def affected_since(self, earlier: FilterChain | None) -> Affects | None:
-        """None if it shows every object as that one does."""
+        """Returns a test for the objects that this chain may filter differently from `earlier`; None if none."""
         if earlier is None or earlier.filters != self.filters:
             return bool
         before, after = (
@@ -72,6 +72,9 @@ class FilterChain:
 
     @property
     def dependencies(self) -> dict[str, Any]:
-        """Chains with equal ones show the same, unless a Service has come or gone."""
+        """The inputs that each filter depends on, by its name.
+
+        Chains with equal dependencies give the same results, unless a Service has been created or deleted.
+        """
         found = {step.name: step.depends_on(self.inputs) for step in self.filters}
         return {name: value for name, value in found.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Gathering what filters depend on. Each input is read only once some client's filter needs it.
+"""Collects the inputs that filters depend on. Each is watched only once some client's filter needs it.
 
 The last inputs are kept on disk, so that a node which boots offline filters as it did before.
 """
@@ -40,7 +40,7 @@ _NODE_POOL_VERSIONS = ("v1beta2", "v1beta1", "v1alpha1")
 
 
 class _Saved(msgspec.Struct, frozen=True, omit_defaults=True):
-    """It is part of the stored format."""
+    """The inputs as they are saved in the offline cache. It is part of the stored format."""
 
     inputs: FilterInputs
     has_topologies: bool = False
@@ -48,11 +48,15 @@ class _Saved(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class _Everything:
+    """A set that contains every key, which stands in for the Services until they are known."""
+
     def __contains__(self, _key: object) -> bool:
         return True
 
 
 class InputTracker:
+    """Keeps `FilterInputs` and the filters' ConfigMap up to date, from the Services' mirror and small informers."""
+
     def __init__(
         self, settings: Settings, cloud: CloudClient, link: Link, store: CacheStore, registry: MirrorRegistry
     ) -> None:
@@ -63,13 +67,13 @@ class InputTracker:
             with contextlib.suppress(msgspec.DecodeError):
                 self._state = msgspec.json.decode(saved.about, type=_Saved)
         self.services: Container[str] = _Everything()
-        """Those that exist, as of `inputs`."""
+        """The keys of the Services that exist, as of `inputs`. Until they are known, it contains every key."""
         self.problem = ""
         self.changed = Signal(link.changed, registry.changed)
         """Notified when an input may have changed."""
         self._needed: set[str] = set()
         self.has_new_needs = False
-        """Until the next `gather`, what is lacking is not known."""
+        """Whether a filter has come into use since the last `gather`. While it is true, `lacks` is not reliable."""
         self._known = KnownServices()
         self._controller: MirrorController | None = None
         self._watches: dict[Collection, tuple[NodeInformer, asyncio.Task[None]]] = {}
@@ -98,7 +102,7 @@ class InputTracker:
             self.changed.notify()
 
     def lacks(self, filter_name: str) -> str:
-        """What is still needed before that filter may be applied."""
+        """Names the input that is still missing before that filter may be applied, or returns ""."""
         if filter_name == ServiceTopology.name and not self._state.has_topologies:
             return "the Services"
         if filter_name == NodePortIsolation.name and self.inputs.pool is None and self._pending:
@@ -106,12 +110,12 @@ class InputTracker:
         return ""
 
     async def wait(self) -> None:
-        """Until an input may have changed."""
+        """Waits until an input may have changed."""
         also = [self._controller.cacher.changed.next()] if self._controller else []
         await first_of(self.changed.next(_KEEP_IN_USE_SECONDS), *also)
 
     async def loaded(self) -> None:
-        """Until the Services that are on disk or in their mirror have been read. Raises ApiError."""
+        """Waits until the Services that are on disk or in their mirror have been read. Raises ApiError."""
         if self._controller:
             await self._controller.loaded.wait()
             self._read_services()
@@ -129,7 +133,10 @@ class InputTracker:
             self._reading.ask(lambda: reading(mirror))
 
     def gather(self) -> None:
-        """Takes up what has changed. An input that has only just been asked for holds back those that need it."""
+        """Recomputes the inputs, and starts or stops informers as needed.
+
+        While a new informer has not answered yet, the inputs that depend on it keep their old values.
+        """
         self._in_use, self._pending, self.problem = set(), False, ""
         self.has_new_needs = False
         configuration = self._configuration()
@@ -145,7 +152,7 @@ class InputTracker:
             members = self._members(pool) if pool and POOL in topologies.values() else frozenset()
             if members is None:
                 members = inputs.pool_nodes if pool == inputs.pool else frozenset()
-            # That is only to spare a Service a moment with no endpoints, and not worth showing a new one unfiltered.
+            # Holding back spares a Service a moment with no endpoints, but is not worth showing a new one unfiltered.
             shown_so_far = self._link.healthy and not isinstance(self.services, _Everything)
             if not (self._pending and (shown_so_far or not state.has_topologies)):
                 inputs = msgspec.structs.replace(inputs, pool=pool, pool_nodes=members, topologies=topologies)
@@ -161,7 +168,7 @@ class InputTracker:
             self._store.replace(_KEY, msgspec.json.encode(state, order="sorted"), 0, {})
 
     def _watch(self, collection: Collection) -> NodeInformer:
-        """Starts it if need be. It is stopped by the first `gather` that does not ask for it."""
+        """Returns the collection's informer, and starts it if need be. The first `gather` that skips it stops it."""
 
         async def changed() -> None:
             self.changed.notify()
@@ -180,7 +187,7 @@ class InputTracker:
         watched = self._watch(Collection(path, CONFIG_MAP))
         if watched.objects is not None:
             return relevant((watched.only or {}).get("data") or {})
-        # A cluster need not let nodes read it. What was last read holds.
+        # A cluster need not let nodes read the ConfigMap. What was last read stays in force.
         return self.configuration if self.configuration is not None or self._pending else {}
 
     def set_pods_port(self, address: PodsAddress | None) -> None:
@@ -189,7 +196,8 @@ class InputTracker:
 
     def _pods_address(self) -> PodsAddress | None:
         self._port_lost_at = None if self._pods_port or not self._link.healthy else self._port_lost_at or now()
-        # Offline the apiserver is no better a place, and before 1.31 kubelet restarts a container whose spec changes.
+        # Keep the last address while offline, and for a while after the port is lost: the apiserver is no better a
+        # target offline, and before 1.31 kubelet restarts a container whose spec changes.
         lost = self._port_lost_at and (not self._settings.pods_address or now() - self._port_lost_at > _RENEWAL_SECONDS)
         return self._pods_port or (None if lost else self.inputs.pods_port)
 
@@ -209,17 +217,21 @@ class InputTracker:
     def _pool(self) -> str | None:
         settings = self._settings
         own = self._own_node()
-        if not own.only:  # or it has not registered yet
+        if not own.only:  # the Node is unread, or not registered yet
             return settings.nodepool_name or None if self.inputs.pool is None else self.inputs.pool
         labels = own.only["metadata"].get("labels") or {}
         return str(labels.get(POOL_LABEL) or labels.get(OPENYURT_POOL_LABEL) or settings.nodepool_name or "")
 
     def _members(self, pool: str) -> frozenset[str] | None:
-        """By the nodes' labels, which needs no controller. Under OpenYurt's RBAC, by the NodePool's status."""
+        """Returns the names of the pool's nodes, or None if they are not known.
+
+        They are found by the nodes' labels, which needs no controller. If listing Nodes is refused, as under OpenYurt's
+        RBAC, they come from the NodePool's status.
+        """
         own, selectors = self._own_node(), [f"{POOL_LABEL}={pool}"]
         if own.objects is None and not own.refusal:
             return None
-        # Any node can give itself OpenYurt's label, so that counts only in a pool that has no better one.
+        # Any node can give itself OpenYurt's label, so that counts only if this node lacks the protected label.
         if not (own.only and (own.only["metadata"].get("labels") or {}).get(POOL_LABEL)):
             selectors.append(f"{OPENYURT_POOL_LABEL}={pool},!{POOL_LABEL}")
         groups = [self._watch(Collection(NODES.path, labels=each, names_only=True)) for each in selectors]

@@ -1,4 +1,4 @@
-"""What a filter is, and what it may depend on."""
+"""Defines what a filter is, and what it may depend on."""
 
 from __future__ import annotations
 
@@ -20,62 +20,78 @@ _MESSAGES = {PODS: "PodEnvironment", CONFIG_MAPS: "ConfigMap"} | {key: it.kind f
 
 
 class PodsAddress(msgspec.Struct, frozen=True):
+    """The address and port at which pods reach the hub."""
+
     host: str
     port: int
     has_service_names: bool = False
-    """Whether its certificate is good for the `kubernetes` Service."""
+    """Whether the port's certificate is also valid for the `kubernetes` Service's names."""
 
 
 class FilterInputs(msgspec.Struct, frozen=True, omit_defaults=True):
-    """It is part of the stored format."""
+    """The facts about the node and the cluster that filters may depend on. It is part of the stored format."""
 
     node: str
     pool: str | None = None
-    """Empty for a node in no pool; None while that is unknown."""
+    """This node's pool. Empty for a node in no pool; None while that is unknown."""
     pool_nodes: frozenset[str] = frozenset()
-    """Those that are known to be in it."""
+    """The nodes that are known to be in the pool."""
     topologies: dict[str, str] = {}
     """The topology of each Service that has one, by its namespace and name."""
     pods_port: PodsAddress | None = None
-    """None unless pods can reach the hub."""
+    """Where pods reach the hub, or None if they cannot."""
 
 
 class ObjectKind(NamedTuple):
+    """The resource and the encoding of the object that is being filtered."""
+
     resource: Resource
     encoding: Encoding
 
 
 class InputsAndServices(NamedTuple):
+    """The filters' inputs at one moment, with the keys of the Services that existed then."""
+
     inputs: FilterInputs
     services: Container[str]
 
 
 class Filter(ABC, Generic[T]):
-    """Two steps, so that an object is filtered again only if what matters to it has changed."""
+    """Changes or hides objects of some resources, for some components.
+
+    It works in two steps. `setting` cheaply picks the part of the inputs that matters to one object, and `edit` applies
+    it. The result is cached, so an object is edited again only if its setting has changed.
+    """
 
     name: ClassVar[str]
     components: ClassVar[tuple[str, ...]]
     resources: ClassVar[tuple[Resource, ...]]
     verbs: ClassVar[tuple[str, ...]] = ("get", "list", "watch")
     only: ClassVar[tuple[str, str] | None] = None
-    """The namespace and name of the one object that it is for."""
+    """If set, the namespace and name of the one object that the filter applies to."""
 
     @abstractmethod
     def depends_on(self, inputs: FilterInputs) -> Any:
-        """All of the inputs that its results depend on. None if it leaves every object alone."""
+        """Returns all of the inputs that the results depend on, or None if the filter would change no object."""
 
     @abstractmethod
     def setting(
         self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
     ) -> T | None:
-        """What to apply to this object; None to leave it alone. It must be cheap. `services` are those that exist."""
+        """Returns what `edit` should apply to this object, or None to leave it unchanged.
+
+        It must be cheap. `services` has the keys of the Services that exist.
+        """
 
     @abstractmethod
     def edit(self, kind: ObjectKind, entry: CachedObject, setting: T) -> bytes | None:
-        """The entry's own bytes if it is left alone, and None to hide it. Raises WireError."""
+        """Returns the edited bytes: `entry.raw` itself if nothing changes, or None to hide the object.
+
+        Raises WireError.
+        """
 
     def affected(self, resource: Resource, before: InputsAndServices, after: InputsAndServices) -> Affects | None:
-        """None if it treats every object as it did."""
+        """Returns a test for the objects whose result may differ between the two inputs, or None if none can."""
         return None if self.depends_on(before.inputs) == self.depends_on(after.inputs) else self.is_for
 
     def is_for(self, entry: CachedObject) -> bool:
@@ -83,11 +99,11 @@ class Filter(ABC, Generic[T]):
 
 
 class JsonFilter(Filter[T]):
-    """For the filters that change few objects: converting one in Python is slow."""
+    """A filter that edits a decoded JSON copy. Use it only where few objects change, since decoding is slow."""
 
     def edit(self, kind: ObjectKind, entry: CachedObject, setting: T) -> bytes | None:
         return edited(entry.raw, kind.encoding, _MESSAGES[kind.resource], lambda body: self.apply(body, setting))
 
     @abstractmethod
     def apply(self, body: Json, setting: T) -> bool:
-        """Changes a private copy in place. False hides the object."""
+        """Edits a private copy of the object in place. Returns False to hide the object."""

@@ -1,4 +1,4 @@
-"""Which Services there are, and the topology of each."""
+"""Tracks which Services exist, and the topology of each."""
 
 from __future__ import annotations
 
@@ -36,16 +36,24 @@ def _topology_of(entry: CachedObject, encoding: Encoding) -> str:
 
 
 class KnownServices:
+    """An index of the Services' topology annotations, built from their mirror or from an informer."""
+
     def __init__(self) -> None:
         self.by_key: dict[str, str] | None = None
-        """None until they are known. A change makes a new dictionary, so a reader may keep one."""
+        """Each Service's topology, or "" if it has none. None until the Services are known.
+
+        A change makes a new dictionary, so a reader may keep one.
+        """
         self._read: tuple[object, int] = (None, 0)
 
     def has_read(self, mirror: Mirror) -> bool:
         return self._read == ((mirror, mirror.swaps), mirror.version)
 
     def reading(self, mirror: Mirror) -> Steps:
-        """Up to the mirror's version at the first step. Only the events since the last time are looked at."""
+        """Updates the index, in steps, to the resourceVersion that the mirror has at the first step.
+
+        Where possible, only the events since the last update are read.
+        """
         assert mirror.shape
         encoding, swap, reached = mirror.shape.encoding, (mirror, mirror.swaps), mirror.version
         earlier, version = self._read

@@ -1,4 +1,4 @@
-"""What clients may be holding that filters made. It is kept on disk, since clients outlive the hub."""
+"""Remembers which filtered results clients may still hold. It is kept on disk, since clients outlive the hub."""
 
 from __future__ import annotations
 
@@ -21,6 +21,12 @@ def signature_of(value: object) -> str:
 
 
 class ListHistory:
+    """Records under which filter inputs each client listed, and in which namespaces a component got changed objects.
+
+    The first decides whether a proxied watch may resume. The second says which objects a mirror must send again after
+    the hub restarts.
+    """
+
     def __init__(self, store: CacheStore) -> None:
         self._store = store
         saved = store.collections.get(_ALTERED)
@@ -35,7 +41,7 @@ class ListHistory:
             self._save({"\n".join(row): StoredObject(1, "", b"")})
 
     def forget_altered(self, resource: Resource, is_empty: Callable[[str], bool]) -> None:
-        """In a namespace that has none of the resource, there is nothing to send again."""
+        """Forgets the namespaces that have no objects of the resource, since there is nothing to send again in them."""
         name = str(resource)
         if gone := {row for row in self._altered if row[1] == name and is_empty(row[2])}:
             self._altered -= gone
@@ -48,11 +54,15 @@ class ListHistory:
             self._store.replace(_ALTERED, b"", 0, {"\n".join(each): StoredObject(1, "", b"") for each in self._altered})
 
     def altered_in_earlier_run(self, component: str, resource: Resource) -> list[str]:
-        """The namespaces in which that component has been shown something other than the cloud's."""
+        """Returns the namespaces in which an earlier run of the hub showed that component changed objects."""
         return self._earlier.get((component, str(resource)), [])
 
     def note_list(self, client: str, signature: str, version: int) -> None:
-        """The first list under each signature is remembered: another client of that name may hold an older one."""
+        """Records that the client listed at `version`, under the filters with that signature.
+
+        The first list under a signature is the one that is kept, because another client that looks the same may hold
+        that older list.
+        """
         if _LISTED not in self._store.collections:
             self._store.replace(_LISTED, b"", 0, {})
         lists = self._store.collections[_LISTED]
@@ -62,7 +72,10 @@ class ListHistory:
             self._store.update(lists, 0, {**crowded, client: StoredObject(version, signature, b"")})
 
     def may_resume(self, client: str, signature: str, version: int) -> bool:
-        """Whether a client at that version holds what the filters of this signature make. No filter's is empty."""
+        """Whether a client at that resourceVersion holds objects that were filtered under this signature.
+
+        The empty signature stands for no filters.
+        """
         lists = self._store.collections.get(_LISTED)
         listed = lists.held.get(client) if lists else None
         return (listed.uid == signature and listed.version <= version) if listed else not signature

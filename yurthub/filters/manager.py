@@ -1,4 +1,4 @@
-"""The filters as the rest of the hub sees them: a view for a mirror's reader, and a sieve for any other reply."""
+"""The filters' entry point for the rest of the hub."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ _MOST_REMEMBERED = 10_000
 
 
 class FilterManager(Component):
+    """Decides which filters apply to a request, and keeps open watches correct when their inputs change.
+
+    A read from a mirror gets a filtered `view`. Any other reply gets a `response_filter`.
+    """
+
     def __init__(
         self, settings: Settings, link: Link, cache: DiskCache, registry: MirrorRegistry, tracker: InputTracker
     ) -> None:
@@ -53,15 +58,15 @@ class FilterManager(Component):
         self._listings, self._results = ListHistory(cache.store), ResultCache()
         self._views = FilteredViews(self._listings)
         self._readers: set[tuple[str, Resource]] = set()
-        """The components whose views are kept up to date."""
+        """The components and resources whose views are kept up to date."""
         self._presumed: dict[str, None] = {}
-        """Unknown Services whose endpoints a sieve has narrowed."""
+        """The Services that were still unknown when a `ResponseFilter` narrowed their endpoints."""
         self._presumptions_ended = 0
         self._recalled: dict[tuple[str, bytes], None] = {}
-        """Clients that have yet to list again, by their tokens: another replica's list does not speak for them."""
+        """The clients that must list again. The token is in the key, so that another replica's list does not count."""
         self._seen: object = None
         self._signatures: dict[tuple[str, ...], str] = {}
-        """As of `_seen`, by the names of the filters."""
+        """Cached signatures, by the names of their filters. They are valid for the inputs in `_seen`."""
         self._refreshed = Signal()
         self.on_change: Callable[[], None] = lambda: None
 
@@ -90,7 +95,10 @@ class FilterManager(Component):
         return info.resource in RESOURCES and info.subresource in ("", "status") and info.method in ("GET", "PATCH")
 
     async def prepare(self, context: RequestContext) -> None:
-        """Waits for the inputs of the request's filters. Raises ApiError: what is unknown must not widen a view."""
+        """Waits until the inputs of the request's filters are known.
+
+        Raises ApiError if they cannot be read, since a missing input must not let a client see more.
+        """
         tracker, began = self._tracker, now()
         if tracker.configuration is None and "*" not in self._disabled:
             await self._refreshed.until(lambda: tracker.configuration is not None, _INPUT_SECONDS)
@@ -117,7 +125,10 @@ class FilterManager(Component):
         return next(filter(None, (self._tracker.lacks(each.name) for each in self._filters(context))), "")
 
     async def view(self, context: RequestContext, cacher: Cacher, *, proven: bool) -> Callable[[], TransformedView]:
-        """With no `await` between this and the mirror's answer."""
+        """Brings the component's view of the mirror up to date, and returns a function that gives that view.
+
+        There must be no `await` between this and the mirror's answer.
+        """
         component, resource = self._component(context), context.info.resource
         assert resource
         if self._admit(context):
@@ -129,12 +140,12 @@ class FilterManager(Component):
         return self._views.chooser(cacher, component)
 
     def _served_by_mirror(self, context: RequestContext) -> None:
-        """Its client is corrected as it watches, so no list says what it holds."""
+        """Marks the client's signature as unknown: a mirror corrects its watch, so no list shows what it holds."""
         if context.info.verb != "get" and self._dependencies(context):
             self._listings.note_list(self._client(context), UNKNOWN, 0)
 
     async def response_filter(self, context: RequestContext, status: int) -> ResponseFilter | None:
-        """For a reply that does not come from a mirror. None if it passes as it is."""
+        """Returns the filter for a reply that does not come from a mirror, or None if the reply passes unchanged."""
         if status >= 300 or not self.concerns(context):
             return None
         info = context.info
@@ -176,7 +187,7 @@ class FilterManager(Component):
         return ResponseFilter(info, chain, partial(self._altered, self._component(context), chain), on_listed)
 
     def _dependencies(self, context: RequestContext) -> dict[str, Any]:
-        """All that decides what this request is shown. Empty if that is just what the cloud has."""
+        """Returns everything that decides what this request is shown. Empty if it sees just what the cloud has."""
         assert context.info.resource
         filters = self._filters(context)
         if not filters:
@@ -187,7 +198,7 @@ class FilterManager(Component):
         return dependencies
 
     def _signature(self, context: RequestContext) -> str:
-        """Stands for its dependencies, which can name thousands of Services."""
+        """Returns a short hash of the request's `_dependencies`, which can name thousands of Services."""
         dependencies = self._dependencies(context)
         if dependencies and tuple(dependencies) not in self._signatures:
             self._signatures[tuple(dependencies)] = signature_of(dependencies)
@@ -217,7 +228,10 @@ class FilterManager(Component):
             self._views.update_view(cacher, component, self._chain(resource, filters), proven=proven)
 
     def follow(self, context: RequestContext) -> bool:
-        """For an open watch, after a change. False if it has to end, and its client to list again."""
+        """Re-checks an open watch after the filters have changed.
+
+        Returns False if it must end, and its client relist.
+        """
         self._admit(context)
         if context.answered_by == "mirror":
             self._served_by_mirror(context)
@@ -227,7 +241,10 @@ class FilterManager(Component):
         return False
 
     def _admit(self, context: RequestContext) -> bool:
-        """Whether its component has, or has had, a filter on that resource."""
+        """Registers the inputs and the view that the request needs.
+
+        Returns whether its component has, or has had, a filter on that resource.
+        """
         component, resource = self._component(context), context.info.resource
         assert resource
         filters = self.configuration.filters(component, resource)
@@ -243,7 +260,7 @@ class FilterManager(Component):
         unknown = service not in chain.inputs.topologies and service not in chain.services
         if service and unknown:
             _remember(self._presumed, service)
-            self._tracker.changed.notify()  # it may have come since this chain was made
+            self._tracker.changed.notify()  # the Service may have appeared since this chain was made
 
     def _chain(self, resource: Resource, filters: tuple[Filter[Any], ...]) -> FilterChain:
         return FilterChain(resource, filters, self._tracker.inputs, self._tracker.services, self._results)
@@ -252,7 +269,10 @@ class FilterManager(Component):
         return component_of(context.request.headers.get("User-Agent", ""))
 
     def _filters(self, context: RequestContext) -> tuple[Filter[Any], ...]:
-        """Those that could change something of the reply. kubelet watches hundreds of ConfigMaps, one by one."""
+        """Returns the filters that could change this reply.
+
+        The name and namespace are checked, because kubelet watches hundreds of ConfigMaps one by one.
+        """
         info = context.info
         assert info.resource
         filters = self.configuration.filters(self._component(context), info.resource)
@@ -267,7 +287,7 @@ class FilterManager(Component):
         )
 
     def _client(self, context: RequestContext) -> str:
-        """As near as clients can be told apart."""
+        """Returns a hash that identifies the client as far as possible: its owner, component, selection and view."""
         info, owner = context.info, self._tokens.owner(context.caller)
         selection = (str(info.resource), info.namespace, selectors_of(_options(context)))
         return signature_of([owner, self._component(context), selection, _view(context)])
@@ -275,7 +295,10 @@ class FilterManager(Component):
 
 @dataclass(frozen=True)
 class _WithoutTopology:
-    """The Services that are known now to have none. A passed-on watch outlasts the inputs that it began with."""
+    """The set of Services that are known to have no topology.
+
+    It reads the tracker's current state, since a proxied watch outlasts the inputs that it began with.
+    """
 
     tracker: InputTracker
 
@@ -284,7 +307,10 @@ class _WithoutTopology:
 
 
 def _remember(kept: dict[T, None], key: T) -> None:
-    """The oldest makes room: nothing tells of a client that has gone for good, or a Service that will never come."""
+    """Adds the key to a bounded set, and drops the oldest if it is full.
+
+    Nothing reports that a client has gone for good, or that a Service will never be created.
+    """
     kept.pop(key, None)
     kept[key] = None
     if len(kept) > _MOST_REMEMBERED:
@@ -292,12 +318,12 @@ def _remember(kept: dict[T, None], key: T) -> None:
 
 
 def _view(context: RequestContext) -> str:
-    """Empty unless its client asked for a Table or metadata."""
+    """Returns the view that the client asked for, such as a Table or metadata. Empty for whole objects."""
     return next((form.view for form in forms.accepted(accept_header(context.request), context.info)), "")
 
 
 def _options(context: RequestContext) -> ReadOptions:
-    """One that the apiserver will refuse is taken to ask for everything."""
+    """Returns the request's read options. Invalid ones, which the apiserver will refuse, count as selecting all."""
     try:
         return context.options() if context.info.reads else ReadOptions()
     except ApiError:

@@ -1,4 +1,4 @@
-"""Leaving in an EndpointSlice or an Endpoints object only the endpoints on some nodes.
+"""Removes from an EndpointSlice or an Endpoints object the endpoints that are not on the given nodes.
 
 It is done for thousands of objects at a time, so nothing but the nodes' names is brought into Python.
 """
@@ -21,6 +21,8 @@ _LISTS = ("addresses", "notReadyAddresses")
 
 
 class Nodes(NamedTuple):
+    """A set of node names, as text for JSON and as bytes for protobuf."""
+
     names: frozenset[str]
     encoded: frozenset[bytes]
 
@@ -30,6 +32,8 @@ class Nodes(NamedTuple):
 
 
 class _Placed(msgspec.Struct, rename="camel"):
+    """The nodeName of one endpoint or address."""
+
     node_name: str | None = None
 
 
@@ -37,7 +41,7 @@ _PLACES, _PARTS, _SUBSETS = list[_Placed] | None, list[Raw], list[_Members] | No
 
 
 def narrowed(kind: ObjectKind, raw: bytes, nodes: Nodes) -> bytes:
-    """`raw` itself if it has no others. Raises WireError.
+    """Returns the object with only the endpoints on `nodes`; `raw` itself if it has no others. Raises WireError.
 
     An emptied slice is still sent, or its reader would keep the endpoints that it had.
     """

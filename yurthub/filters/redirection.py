@@ -15,6 +15,8 @@ _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
 
 
 class _Redirection(JsonFilter[PodsAddress]):
+    """The base of the filters that show kubelet the pods' port as the apiserver's address."""
+
     components: ClassVar[tuple[str, ...]] = ("kubelet",)
 
     def depends_on(self, inputs: FilterInputs) -> PodsAddress | None:
@@ -33,7 +35,7 @@ def _set_https_port(holder: Json, port: int) -> None:
 
 
 class MasterService(_Redirection):
-    """kubelet gives each pod this Service's address in its environment."""
+    """Gives the `kubernetes` Service the hub's address, which kubelet puts into each pod's environment."""
 
     name = "masterservice"
     resources = (SERVICES,)
@@ -47,7 +49,7 @@ class MasterService(_Redirection):
 
 
 class InClusterConfig(_Redirection):
-    """Without a kubeconfig of its own, kube-proxy goes where its environment says."""
+    """Comments out the kubeconfig in kube-proxy's ConfigMap, so that it uses the address in its environment."""
 
     name = "inclusterconfig"
     resources = (CONFIG_MAPS,)
@@ -60,7 +62,7 @@ class InClusterConfig(_Redirection):
 
 
 class ServiceEnvUpdater(_Redirection):
-    """For pods that set the apiserver's address themselves, as a CNI's often do."""
+    """Rewrites KUBERNETES_SERVICE_HOST and _PORT in pods that set them themselves, as a CNI's pods often do."""
 
     name = "serviceenvupdater"
     resources = (PODS,)
@@ -83,7 +85,7 @@ class ServiceEnvUpdater(_Redirection):
 
 
 class ForwardKubeSvcTraffic(JsonFilter[PodsAddress]):
-    """For pods that use the `kubernetes` Service's name or cluster IP, whatever their environment says."""
+    """Points the `kubernetes` Service's endpoints at the hub, for pods that use that Service's name or cluster IP."""
 
     name = "forwardkubesvctraffic"
     components = ("kube-proxy",)

@@ -1,4 +1,4 @@
-"""Which filters each component gets: OpenYurt's defaults, and what the `yurt-hub-cfg` ConfigMap adds."""
+"""Lists the filters, and decides which ones each component gets."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _DISABLED = "disabled_resource_filters"
 
 
 def component_of(user_agent: str) -> str:
-    """A caller names itself, so a filter shapes what a component sees and is no access control."""
+    """Returns the component's name: the User-Agent up to the first slash, in lower case.
+
+    A caller chooses its own User-Agent, so filters are not access control.
+    """
     return user_agent.partition("/")[0].strip().lower()
 
 
@@ -44,13 +47,15 @@ def _listed(text: str) -> list[str]:
 
 
 class FilterConfiguration:
+    """Maps components to their filters, from OpenYurt's defaults and what the `yurt-hub-cfg` ConfigMap adds."""
+
     def __init__(self, data: Mapping[str, str], disabled: Collection[str]) -> None:
         self.data, self.problem = data, ""
         off = _listed(data.get(_DISABLED, ""))
         if unknown := [each for each in off if each not in (*FILTER_NAMES, "*")]:
             self.problem = f"ConfigMap {CONFIG_MAP}: {_DISABLED}: there is no filter {unknown[0][:60]!r}"
         self.components: dict[str, list[str]] = {}
-        """Of each filter that is on."""
+        """The components that each enabled filter applies to, by the filter's name."""
         self._filters: dict[tuple[str, Resource], tuple[Filter[Any], ...]] = {}
         for each in FILTERS:
             if not {each.name, "*"}.isdisjoint([*off, *disabled]):

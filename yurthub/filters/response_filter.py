@@ -1,4 +1,4 @@
-"""Filtering one reply that comes from the cloud or the offline cache."""
+"""Filters one reply that comes from the cloud or the offline cache."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from yurthub.request.replies import joined
 
 
 class ResponseFilter:
-    """What cannot be read raises WireError, and is never passed unfiltered."""
+    """Applies a `FilterChain` to the objects in one reply or watch stream.
+
+    What cannot be decoded raises WireError, and is never passed on unfiltered.
+    """
 
     def __init__(
         self,
@@ -30,10 +33,10 @@ class ResponseFilter:
     ) -> None:
         self._info, self._chain, self._on_altered, self._on_listed = info, chain, on_altered, on_listed
         self.stale = False
-        """It is a watch, and what its client holds was filtered otherwise."""
+        """Whether this is a watch whose client listed under other filter inputs, and so must get a 410."""
 
     async def whole(self, chunks: AsyncIterator[bytes], encoding: Encoding) -> bytes:
-        """For all but a watch. Raises the 404 of a hidden object."""
+        """Filters the body of any reply but a watch. Raises a 404 if the one object in it is hidden."""
         body, pacer = await joined(chunks), Pacer()
         await pacer.breathe()
         if not forms.has_objects(body, encoding):
@@ -97,6 +100,6 @@ class ResponseFilter:
             return unchanged
         if shown is None and event_type == "ADDED":
             return b""
-        # Its earlier state is not known here, so the client may have it.
+        # A hidden object becomes a DELETED event: its earlier state is not known here, so the client may have it.
         body_shown = forms.join_object(contents.form, contents.layout, shown or entry)
         return b"".join(encode_event(event_type if shown else "DELETED", body_shown, encoding))

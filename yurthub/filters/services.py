@@ -24,6 +24,8 @@ def _type(body: Json) -> str | None:
 
 
 class DiscardCloudService(JsonFilter[str]):
+    """Hides LoadBalancer Services that are annotated to be discarded, and the tunnel server's internal Service."""
+
     name = "discardcloudservice"
     components = ("kube-proxy",)
     resources = (SERVICES,)
@@ -41,10 +43,14 @@ class DiscardCloudService(JsonFilter[str]):
 
 
 class _Place(NamedTuple):
+    """This node's pool, wrapped so that an unknown pool (None) is still a setting."""
+
     pool: str | None
 
 
 class NodePortIsolation(JsonFilter[_Place]):
+    """Hides a NodePort or LoadBalancer Service whose `nodeport.openyurt.io/listen` annotation excludes this pool."""
+
     name = "nodeportisolation"
     components = ("kube-proxy",)
     resources = (SERVICES,)
@@ -69,5 +75,5 @@ class NodePortIsolation(JsonFilter[_Place]):
 
 
 def _allows(terms: list[str], name: str) -> bool | None:
-    """The first mention decides."""
+    """Whether the first term that mentions `name` allows it. None if no term mentions it."""
     return next((each == name for each in terms if each.removeprefix("-") == name), None)

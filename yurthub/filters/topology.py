@@ -1,4 +1,4 @@
-"""`servicetopology`: a Service's traffic stays on the node, or in the pool."""
+"""The `servicetopology` filter, which keeps a Service's traffic on the node or in the pool."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ ANNOTATION = "openyurt.io/topologyKeys"
 NODE, POOL = "node", "pool"
 TOPOLOGIES = {"kubernetes.io/hostname": NODE, "openyurt.io/nodepool": POOL, "kubernetes.io/zone": POOL}
 _MOST_SOUGHT = 8
-"""Searching an object's bytes for more nodes' names than this takes as long as filtering it."""
+"""The most node names that are searched for in an object's bytes. Searching for more takes as long as filtering it."""
 
 
 class _Reach(NamedTuple):
+    """The filter's setting for one object: the nodes whose endpoints are kept."""
+
     nodes: Nodes
     presumed: bool
-    """The Service has not been seen, and its slice may just have come first."""
+    """Whether the Service is still unknown. Its slice may just have arrived first, so it is narrowed to this node."""
 
 
 @lru_cache(maxsize=8)
@@ -60,7 +62,7 @@ def _made_for_a_service(kind: ObjectKind, entry: CachedObject) -> bool:
 
 
 def _changed_services(before: InputsAndServices, after: InputsAndServices) -> set[str] | None:
-    """None if that cannot be told."""
+    """Returns the keys of the Services that were added, removed or changed, or None if that cannot be determined."""
     pairs = [(before.inputs.topologies, after.inputs.topologies)]
     if before.services is not after.services:
         if not (isinstance(before.services, dict) and isinstance(after.services, dict)):
@@ -70,6 +72,8 @@ def _changed_services(before: InputsAndServices, after: InputsAndServices) -> se
 
 
 class ServiceTopology(Filter[_Reach]):
+    """Shows only this node's or this pool's endpoints, as the Service's `openyurt.io/topologyKeys` annotation says."""
+
     name = "servicetopology"
     components = ("kube-proxy", "coredns", "nginx-ingress-controller")
     resources = (ENDPOINT_SLICES, ENDPOINTS)
@@ -93,7 +97,7 @@ class ServiceTopology(Filter[_Reach]):
         return narrowed(kind, entry.raw, setting.nodes)
 
     def affected(self, resource: Resource, before: InputsAndServices, after: InputsAndServices) -> Affects | None:
-        """The objects of the Services that have changed, and those that name a node which has come or gone."""
+        """Selects the objects of the Services that have changed, and those that name a node which joined or left."""
         services, topologies = _changed_services(before, after), after.inputs.topologies
         if services is None or before.inputs.node != after.inputs.node:
             return self.is_for

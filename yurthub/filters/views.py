@@ -1,4 +1,4 @@
-"""Filtering what mirrors serve: one view of each mirror for each component that has, or has had, a filter on it."""
+"""Filters what mirrors serve."""
 
 from __future__ import annotations
 
@@ -25,15 +25,19 @@ log = structlog.get_logger()
 
 @dataclass(slots=True)
 class _ViewState:
+    """One component's view of one mirror, with the job that moves it to a new chain."""
+
     view: TransformedView
     job: SlicedJob
     wanted: FilterChain | None = None
     chain: FilterChain | None = None
-    """What the view shows by."""
+    """The chain that the view applies. It lags behind `wanted` while the job runs."""
     repeated: bool = False
 
 
 class FilteredViews:
+    """Keeps one filtered view of each mirror for each component that has, or has had, a filter on it."""
+
     def __init__(self, listings: ListHistory) -> None:
         self._listings = listings
         self._of: WeakKeyDictionary[Cacher, dict[str, _ViewState]] = WeakKeyDictionary()
@@ -43,14 +47,17 @@ class FilteredViews:
         await self._tasks.close()
 
     def chooser(self, cacher: Cacher, component: str) -> Callable[[], TransformedView]:
-        """A watch asks again and again, since the configuration can give its component a filter at any time."""
+        """Returns a function that gives the component's current view.
+
+        A watch calls it repeatedly, since the configuration can give its component a filter at any time.
+        """
         states = self._of.setdefault(cacher, {})
         for closed in [each for each in self._of if each.closed]:
             del self._of[closed]  # its views refer to it, so it would never be collected
         return lambda: states[component].view if component in states else cacher.view
 
     def update_view(self, cacher: Cacher, component: str, chain: FilterChain, *, proven: bool) -> None:
-        """Where that is long work, open watches go on under the earlier chain until it is done."""
+        """Starts moving the component's view to that chain. Open watches keep the earlier chain until that is done."""
         states = self._of.setdefault(cacher, {})
         formerly = self._listings.altered_in_earlier_run(component, chain.resource)
         if not (cacher.mirror.shape and (component in states or chain.filters or formerly)):
@@ -62,7 +69,7 @@ class FilteredViews:
             state.job.ask(partial(self._changing_rule, cacher.mirror, component, state, chain, proven))
 
     async def settled(self, cacher: Cacher, component: str) -> None:
-        """Until its view shows by the chain last given, or a later one. Raises ApiError."""
+        """Waits until the component's view applies the chain last given, or a later one. Raises ApiError."""
         if state := self._of.get(cacher, {}).get(component):
             await state.job.done()
 
@@ -77,7 +84,8 @@ class FilteredViews:
                 self._listings.forget_altered(chain.resource, lambda namespace: not mirror.snapshot().span(namespace))
         else:
             yield from state.view.catching_up()
-        # A client may still hold what an earlier run showed it, and at a later version than a mirror from disk has.
+        # Send again what an earlier run of the hub filtered. A client may still hold that, and at a later
+        # resourceVersion than a mirror from disk has.
         formerly = self._listings.altered_in_earlier_run(component, chain.resource)
         if formerly and not state.repeated and (proven or changed):
             state.view.repeat(_keys_in(mirror, formerly))

@@ -1,4 +1,4 @@
-"""One pool-scope resource on this hub: its mirror, and the task that keeps it fed."""
+"""Runs the mirror of one pool-scope resource."""
 
 from __future__ import annotations
 
@@ -47,10 +47,16 @@ _BRIDGE_SECONDS = 3.0
 
 
 class _NotForThisNodeError(ApiError):
-    """The apiserver's word, whatever the source."""
+    """The apiserver's access review says that this node may not read the resource, from whichever source."""
 
 
 class MirrorController:
+    """Owns one resource's mirror, and keeps it fed from the cloud or the coordinator.
+
+    It loads the saved copy, runs the reflector against the source that `SourceChooser` picks, and switches when that
+    choice changes. Clients read the mirror through `cacher`.
+    """
+
     def __init__(
         self,
         resource: Resource,
@@ -66,14 +72,14 @@ class MirrorController:
         self.resource, self._cloud, self._link, self._authorizer = resource, cloud, link, authorizer
         self._saved, self._restores, self._membership = saved, restores, membership
         self.changed = Signal()
-        """Notified when its state changes; not with each event."""
+        """Notified when the controller's state changes, but not for each event."""
         self._wake = Signal(self.changed, link.changed, *([membership.changed] if membership else []))
         self.used_at = -NEVER
-        """When one of this node's own clients last read it."""
+        """When one of this node's own clients last read the mirror."""
         self.choice = SourceChoice(None, "it is starting")
         self.problem = ""
         self.declined = False
-        """The node may not read the resource, or the cluster has none such."""
+        """Whether the node may not read the resource, or the cluster does not have it."""
         self._chooser = SourceChooser(
             grace=settings.coordinator_grace_period * random.uniform(1, 1.2),
             election_time=3 * settings.leader_elect_retry_period,
@@ -109,6 +115,7 @@ class MirrorController:
         self.reflector.on_fork = lambda: self.cloud_source.note_restore(self.cacher.mirror)
         self._prover = FreshnessProver(self._cloud, self.resource, self.cacher.mirror, self.cacher.changed)
         self.proven = False
+        """Whether a source has confirmed the mirror's content, so that it is more than a copy from disk."""
         self._saved_at = 0
         self._broken_since = NEVER
 
@@ -136,20 +143,20 @@ class MirrorController:
 
     @property
     def from_disk(self) -> bool:
-        """It holds what was saved, and no source has confirmed that yet."""
+        """Whether the mirror holds the copy that was saved on disk, and no source has confirmed that yet."""
         mirror = self.cacher.mirror
         return not (self.proven or mirror.epoch_over) and mirror.shape is not None and mirror.version == self._saved_at
 
     async def prove(self, span: Span, patience: float) -> Proof | None:
-        """Waits until the mirror has every write to the span that has finished by now.
+        """Waits until the mirror has every write to the span that finished before this call.
 
-        None if the cloud does not show that, or the mirror is still behind after `patience` seconds.
+        Returns None if the cloud gives no proof, or the mirror is still behind after `patience` seconds.
         """
         cacher, proof = self.cacher, await self._prover.prove(span)
         return proof if proof and await cacher.changed.until(lambda: proof.holds, patience) else None
 
     def forget_history(self) -> None:
-        """The cluster was restored or rebuilt. Nothing is served until the mirror has been listed again."""
+        """Ends the mirror's epoch after a restore or a rebuild. Nothing is served until it has been listed again."""
         if self.cacher.mirror.shape:
             self.cacher.mirror.end_epoch()
             self.proven, self._saved_at = False, -1
@@ -160,7 +167,7 @@ class MirrorController:
 
     def state(self) -> MirrorState:
         link = self._link
-        # The pool may fill a mirror while this hub's own link is down, but it is not waited for if there is a copy.
+        # The pool may fill a mirror while this hub's link is down, but reads do not wait for that if a copy is saved.
         hopeless = link.down and self.choice.origin is SourceKind.CLOUD
         stands_in = self.from_disk and (link.down or link.unheard)
         return MirrorState(
@@ -199,7 +206,7 @@ class MirrorController:
 
     @property
     def reason(self) -> str:
-        """Why it reads from where it does, or why it cannot."""
+        """Why the mirror reads from its current source, or why it cannot."""
         detour = self._route.why_not if self._route and self.choice.origin is SourceKind.CLOUD else ""
         return self.problem or self.choice.reason + (f"; the gateway is not used: {detour}" if detour else "")
 
@@ -227,7 +234,7 @@ class MirrorController:
         while True:
             self.choice = self._choose()
             if seen != (seen := (self.reflector.live, self.proven, self.problem)):
-                self.cacher.changed.notify()  # requests that wait on this share look again
+                self.cacher.changed.notify()  # wakes the requests that wait on this mirror
             if self.choice.origin is not origin:
                 return
             wait = self.choice.review_at - now()
@@ -238,7 +245,10 @@ class MirrorController:
             await asyncio.Future()
 
         async def until_fed() -> None:
-            """An open watch outlasts a leader, but nothing new is taken from a copy that none vouches for."""
+            """Waits until the source is the cloud, or a copy that a leader keeps live.
+
+            An open watch outlasts a leader, but no new list or watch is made of a copy that no leader vouches for.
+            """
             await self._wake.until(lambda: origin is SourceKind.CLOUD or self._pool_facts().feed is FeedState.LIVE)
 
         self._pool_failures = 0
@@ -280,7 +290,10 @@ class MirrorController:
         await (self._route.feed(self.reflector, self._read_apiserver) if self._route else self._read_apiserver())
 
     def _would_list_in_vain(self) -> bool:
-        """Until its link counts as up a leader may yet step down, and its successor would list again."""
+        """Whether a leader should delay its relist because its link is down.
+
+        Until the link is up it may still step down, and its successor would list again.
+        """
         pool = self._pool_facts()
         return pool.leading and pool.cloud_expired and not pool.cloud_healthy
 
@@ -305,13 +318,16 @@ class MirrorController:
         except ApiError as error:
             if error.code != 504:
                 raise
-            # A mirror ahead of the pool has usually just come from the cloud. But it may have slept through a restore.
+            # A mirror that is ahead of the pool has usually just read from the cloud. But it may have missed a restore.
             if self._link.healthy:
                 with contextlib.suppress(*PEER_ERRORS):
                     await self.cloud_source.check_for_restore(self.cacher.mirror)
 
     async def _check_pool_list(self, entries: list[CachedObject], epoch: str) -> None:
-        """The pool may hold objects from before a restore. A live leader's word will do for a first list."""
+        """Asks the cloud to confirm a list from the coordinator, which may hold objects from before a restore.
+
+        A first list is accepted without that check if a leader keeps the copy live.
+        """
         mirror, link = self.cacher.mirror, self._link
         if mirror.epoch_over:
             if not link.down:
@@ -336,7 +352,7 @@ class MirrorController:
                 "the mirror is not being fed", resource=str(self.resource), source=self.source, error=str(error)
             )
         self.problem = str(error)
-        # A mirror that cannot read what the cloud sends would only hide its changes.
+        # A mirror that keeps failing to decode what the cloud sends would hide the cloud's changes, so it is emptied.
         hides_cloud = origin is SourceKind.CLOUD and isinstance(error, WireError)
         self._broken_since = min(self._broken_since, now()) if hides_cloud else NEVER
         if self.cacher.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):

@@ -1,4 +1,4 @@
-"""The coordinator as a mirror's source. The other one is `kubewire.reflector.apiserver_source`."""
+"""Reads a mirror from the coordinator. The other source is `kubewire.reflector.apiserver_source`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from yurthub.upstream.meters import LinkMeters
 
 
 class CoordinatorSource:
+    """The reflector's `Source` for listing and watching the coordinator's copy of one resource."""
+
     distant = False
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The hub's one connection to the gateway, made as the node and kept only while a mirror reads through it."""
+"""Connects the hub to the gateway."""
 
 from __future__ import annotations
 
@@ -22,11 +22,16 @@ from yurthub.upstream.client import CloudClient
 
 
 class GatewayDialer(Component):
+    """Dials and shares the hub's one connection to the gateway.
+
+    The connection authenticates as the node, and is kept only while a mirror reads through it.
+    """
+
     def __init__(self, url: str, settings: Settings, cloud: CloudClient) -> None:
         """Raises ConfigError."""
         self.endpoint = Endpoint.parse(url)
         self.traffic = Traffic()
-        """Apart from the cloud's: a gateway that answers is no sign that the apiserver does."""
+        """Counted apart from the cloud's traffic: a gateway that answers is no sign that the apiserver does."""
         self._settings, self._cloud = settings, cloud
         self._connection: GatewayConnection | None = None
         self._dials: SingleFlight[GatewayConnection] = SingleFlight()

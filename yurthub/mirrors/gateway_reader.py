@@ -1,4 +1,4 @@
-"""Reading one resource from the cloud: through the gateway while that works, and else from the apiserver."""
+"""Reads one resource from the cloud: through the gateway while that works, and otherwise from the apiserver."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _LONGEST_CHEAP_REST = 30.0
 
 
 class GatewayReader:
+    """Feeds one mirror from the gateway's delta stream, and falls back to a watch of the apiserver."""
+
     def __init__(
         self,
         gateway: GatewayDialer,
@@ -48,10 +50,13 @@ class GatewayReader:
         self.in_use = False
         self.why_not = ""
         self.at_fault = False
-        """Whether `why_not` is something for an operator to see to."""
+        """Whether `why_not` is a problem that needs an operator's attention."""
 
     async def feed(self, reflector: Reflector, direct: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """As `Feed.follow`, which is what `direct` does. It raises only the apiserver's failures."""
+        """Feeds the reflector like `Reflector.follow`, through the gateway when possible.
+
+        `direct` is the fallback, which reads from the apiserver. Only the apiserver's failures are raised.
+        """
         mirror = reflector.mirror
         saves_a_list = (
             not mirror.shape or mirror.epoch_over or reflector.must_list or reflector.expired_by is self._source
@@ -66,7 +71,7 @@ class GatewayReader:
                 if not self._accepted:
                     return
         except LinkError:
-            self._forgive()  # it was the link, and the gateway is the cheaper way to catch up when that returns
+            self._forgive()  # the link failed, not the gateway, which is the cheaper way to catch up later
             raise
         finally:
             self._drop()
@@ -96,14 +101,14 @@ class GatewayReader:
             await self._changed.until(lambda: reflector.watching)
             await asyncio.sleep(max(self._rest_until - now(), _SETTLE_SECONDS))
             assert mirror.shape
-            # A quiet resource has no event to take it to where the gateway's history begins. But a mirror that is
-            # proved current after the gateway named that version has all the events before it.
+            # A quiet resource has no event that would advance the mirror to the start of the gateway's history. But a
+            # mirror that is proved current after the gateway named that resourceVersion has every event before it.
             bridge = self._bridge if self._bridge > mirror.version and await self._is_current() else 0
             position = SourcePosition(mirror.shape.type, mirror.epoch, mirror.version, is_cloud=True)
             await self._subscribe(reflector, position, bridge)
 
     async def _follow(self, reflector: Reflector, receiver: Receiver) -> bool:
-        """Whether to subscribe again at once, rather than go to the apiserver."""
+        """Reads the gateway's stream until it ends. Returns True to subscribe again, or False to use the apiserver."""
         began, was_wary, self._wary = now(), self._wary, False
         self.in_use, self.why_not, self.at_fault = True, "", False
         log.info("reading through the gateway", resource=str(self._resource))
@@ -129,7 +134,7 @@ class GatewayReader:
         young = isinstance(error, EndedError) and error.reason == protocol.TOO_YOUNG
         self._bridge = error.floor if isinstance(error, EndedError) else 0
         if young and self.at_fault:
-            self._backoff.reset()  # it has come back
+            self._backoff.reset()  # the gateway has come back
         delay = self._backoff.delay()
         if young or (isinstance(error, LinkError) and not (error.sent or error.untrusted)):
             delay = min(delay, _LONGEST_CHEAP_REST * random.uniform(0.75, 1))
@@ -150,7 +155,7 @@ class GatewayReader:
 
 
 def _is_passing(error: Exception) -> bool:
-    """A replica that stopped, a renewed certificate, a hub that fell behind: another try may well work."""
+    """Whether a retry is likely to work, as after a replica stopped, a certificate was renewed or the hub lagged."""
     if isinstance(error, ApiError):
         return error.code == 410
     return isinstance(error, LinkError) and not isinstance(error, SilenceError)

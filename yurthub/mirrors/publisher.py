@@ -1,4 +1,4 @@
-"""The leader's work: keeping the coordinator's copy of one resource equal to its own mirror."""
+"""Publishes a leader's mirror to the coordinator."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _BATCH_BYTES = 512 * limits.KIB
 
 
 class Publisher:
+    """Keeps the coordinator's copy of one resource equal to this hub's mirror, for one term as leader."""
+
     def __init__(self, controller: MirrorController, coordinators: Coordinators, fence: Fence) -> None:
         self.controller, self.fence = controller, fence
         self._coordinators = coordinators
@@ -70,7 +72,7 @@ class Publisher:
             await asyncio.sleep(backoff.delay())
 
     async def _publish(self, backoff: Backoff) -> None:
-        """Returns if the share drops its mirror, or the coordinator its copy."""
+        """Writes the mirror's changes to the coordinator. Returns if either side drops its copy, or the epoch ends."""
         cacher = self.controller.cacher
         mirror = cacher.mirror
         name = str(self.controller.resource)
@@ -96,7 +98,10 @@ class Publisher:
                 self._set_in_step(True)
 
     async def _check_for_restore(self, head: ResourceHead, mirror: Mirror) -> None:
-        """A leader that has listed after a restore knows nothing of it, and would append to the old history."""
+        """Starts a new epoch if the coordinator's copy is from before a restore.
+
+        A leader that listed after the restore knows nothing of it, and would otherwise append to the old history.
+        """
         same = await self._has_same_state(head, mirror)
         if head.version > mirror.version:
             if not await self.controller.cloud_source.has_reached(head.version):
@@ -137,7 +142,7 @@ class Publisher:
         )
 
     async def _replace(self, head: ResourceHead | None, mirror: Mirror) -> ResourceHead:
-        # With the history, so that a follower which is a little behind can resume and need not list.
+        # Upload the history too, so that a follower which is a little behind can resume and need not list.
         assert mirror.shape
         base, history = list(mirror.snapshot(mirror.floor).entries()), mirror.events_after(mirror.floor)
         records = chain(

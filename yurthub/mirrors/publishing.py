@@ -1,4 +1,4 @@
-"""What a leader must write next for the coordinator's copy to follow its mirror. Pure."""
+"""Decides what a leader must write next so that the coordinator's copy follows its mirror. Pure."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from poolapi.protocol import ResourceHead
 
 
 class PublishStep(enum.Enum):
+    """The leader's next write: none, the new events, or a whole new copy."""
+
     WAIT = enum.auto()
     APPEND = enum.auto()
     REPLACE = enum.auto()
 
 
 def next_move(head: ResourceHead | None, mirror: Mirror) -> PublishStep:
-    """For a mirror that has been filled."""
+    """Compares the coordinator's copy (`head`) with the mirror, which must be filled, and returns the next step."""
     shape = mirror.shape
     assert shape
     if head is None or head.epoch != mirror.epoch:

@@ -1,4 +1,4 @@
-"""Which mirrors this hub keeps: those that its clients read and, while it leads, those that the pool reads."""
+"""Decides which mirrors this hub runs: those that its clients read and, while it leads, those that the pool reads."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ log = structlog.get_logger()
 
 
 class MirrorRegistry(Component):
+    """Starts and stops a `MirrorController` for each resource in demand and, on the leader, a `Publisher` for it."""
+
     essential = True
 
     def __init__(
@@ -77,7 +79,10 @@ class MirrorRegistry(Component):
         yield gauge("yurthub_mirror_live", "1 while the cloud's events reach a mirror.", live, "resource", "source")
 
     def use(self, resource: Resource, *, start: bool) -> MirrorController | None:
-        """For a client of this node. One get is not worth a whole list, so not every read starts a mirror."""
+        """Returns the resource's controller for a local client, and marks it as in use.
+
+        A mirror that is not running is started only with `start`, since one get is not worth a whole list.
+        """
         if resource not in self.scope:
             return None
         controller = self.running.get(resource) or (self._start(resource) if start else None)
@@ -99,7 +104,7 @@ class MirrorRegistry(Component):
         return MirrorNeeds(wants, tuple(map(str, self.scope.resources)), feeds, held)
 
     def traffic(self) -> dict[str, dict[str, int]]:
-        """For each resource that has been mirrored: its bytes on the link, and those sent to clients."""
+        """Returns, for each resource that has been mirrored, its bytes on the link and its bytes sent to clients."""
         delivered = self._served_by_stopped + Counter(
             {each: controller.bytes_served for each, controller in self.running.items()}
         )
@@ -137,7 +142,7 @@ class MirrorRegistry(Component):
                 controller.used_at = now()
             needed = resource in self.scope and ((controller and self._in_use(controller)) or str(resource) in wanted)
             used_at = controller.used_at if controller else None
-            # A job ends by itself only through a bug, which its owner has logged. Begin afresh.
+            # A task ends by itself only through a bug, which its `TaskOwner` has logged. Start it again.
             if controller and (self._jobs[controller].done() or not needed):
                 log.info("stopping a mirror", resource=str(resource))
                 self._jobs.pop(self.running.pop(resource)).cancel()

@@ -1,4 +1,4 @@
-"""Whether a read is answered from a mirror or by the cloud. Pure: no I/O and no clock."""
+"""Decides whether a read is answered from a mirror or by the cloud. Pure: no I/O and no clock."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _RUN_OR_MOUNTED = frozenset(
 
 
 class Routing(enum.Enum):
+    """Where a read should be answered, or what it should wait for first."""
+
     MIRROR = "mirror"
     PROOF = "the mirror, once it is proved to have every finished write"
     CLOUD = "cloud"
@@ -28,13 +30,15 @@ class Routing(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class MirrorState:
+    """The state of a mirror, as `route` needs it."""
+
     mirror: Mirror
     starting: bool = False
-    """It has yet to be live, and nothing has failed."""
+    """Whether the mirror has yet to be live, and nothing has failed."""
     proven: bool = False
-    """It has been live, so it is not merely an old copy."""
+    """Whether the mirror has been live, and so is not merely an old copy."""
     watching: bool = False
-    """Its watch on its source is open, and has caught up."""
+    """Whether the mirror's watch on its source is open, and has caught up."""
 
 
 def is_pool_scope_read(info: RequestInfo, pool_scope: Container[Resource], *, from_node: bool) -> bool:
@@ -54,7 +58,7 @@ def wants_mirror(query: Query, *, consistent_from_cloud: bool) -> bool:
 
 
 def route(query: Query, state: MirrorState) -> Routing:
-    """For a query that `wants_mirror`, from a caller who is allowed to make it."""
+    """Routes a query that passes `wants_mirror`, from a caller who is allowed to make it."""
     mirror = state.mirror
     if not (state.proven and mirror.shape) or mirror.epoch_over:
         return Routing.FILLING if state.starting and query.request.verb != "get" else Routing.CLOUD

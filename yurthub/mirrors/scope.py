@@ -1,4 +1,4 @@
-"""Which resources are pool-scope: those of the flag, and those that the pool's NodePool object names."""
+"""Tracks which resources are pool-scope."""
 
 from __future__ import annotations
 
@@ -50,8 +50,10 @@ def _key(pool: str) -> Key:
 
 
 class PoolScope(Component):
+    """The set of pool-scope resources: those of --pool-scope-resources, and those that the pool's NodePool names."""
+
     def __init__(self, settings: Settings, cloud: CloudClient, store: CacheStore) -> None:
-        """It begins with what the NodePool named when it was last read."""
+        """Starts with the resources that the NodePool named when it was last read."""
         self._fixed = self.resources = settings.pool_scope_resources
         self._pool, self._cloud, self._store = settings.nodepool_name, cloud, store
         self.problem = ""
@@ -72,7 +74,7 @@ class PoolScope(Component):
         return resource in self.resources
 
     async def _follow(self, pool: str) -> None:
-        """A cluster need not have NodePools. While one cannot be read, the set stays as it was last seen."""
+        """Watches the NodePool, which a cluster need not have. While it cannot be read, the set stays as it was."""
 
         def take() -> None:
             if reflector.live:  # so that a replay of old changes does not start and stop mirrors

@@ -1,4 +1,4 @@
-"""Where one mirror reads from. Pure: the caller gives the time."""
+"""Decides where one mirror reads from. Pure: the caller gives the time."""
 
 from __future__ import annotations
 
@@ -14,20 +14,29 @@ _LIST_SECONDS = 600.0  # a thin link is slow, and a second list would only halve
 
 
 class SourceKind(enum.Enum):
+    """The sources of a mirror. Reading through the gateway counts as CLOUD."""
+
     CLOUD = "cloud"
     COORDINATOR = "coordinator"
 
 
 @dataclass(frozen=True, slots=True)
 class SourceChoice:
+    """The source that was chosen, with the reason that `yurthub status` shows."""
+
     origin: SourceKind | None
-    """None: an empty mirror waits for the pool, which is cheaper than a list of its own."""
+    """The source, or None to wait for the pool, which is cheaper than a list of the hub's own."""
     reason: str
     review_at: float = NEVER
-    """When the choice may change although no fact has."""
+    """When to choose again, even if no fact has changed."""
 
 
 class SourceChooser:
+    """The state machine that picks one mirror's source: the coordinator if a leader feeds it, or else the cloud.
+
+    When the feed stops, a follower waits for a new leader before it goes to the cloud.
+    """
+
     def __init__(self, *, grace: float, election_time: float) -> None:
         """Give each hub a slightly different `grace`, so that a pool does not go to the cloud all at once."""
         self._grace, self._election_time = grace, election_time

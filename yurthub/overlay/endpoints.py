@@ -1,4 +1,4 @@
-"""Putting pods' live addresses and readiness into an EndpointSlice or an Endpoints object. Pure."""
+"""Puts pods' live addresses and readiness into an EndpointSlice or an Endpoints object. Pure."""
 
 from __future__ import annotations
 
@@ -24,18 +24,20 @@ _ENDPOINTS_MANAGED_BY, _ENDPOINTS_CONTROLLER = "endpoints.kubernetes.io/managed-
 
 
 class LivePod(msgspec.Struct, frozen=True):
-    """It is part of the stored format."""
+    """A pod's current addresses and readiness, as kubelet reports them. It is part of the stored format."""
 
     namespace: str
     addresses: tuple[str, ...] = ()
-    """None of them while the pod has no sandbox."""
+    """Empty while the pod has no sandbox."""
     ready: bool = False
 
 
 @dataclass(frozen=True)
 class LiveNode:
+    """One node's live pods, and whether the node is silent: its hub or its kubelet has stopped responding."""
+
     pods: Mapping[str, LivePod] = field(default_factory=dict)
-    """By UID."""
+    """The node's pods, by UID."""
     silent: bool = False
 
     @cached_property
@@ -45,29 +47,35 @@ class LiveNode:
 
 @dataclass(frozen=True)
 class SitePods:
-    """What the site knows of its pods."""
+    """A snapshot of the live pods that the overlay shows in place of the cloud's state."""
 
     own: Mapping[str, LivePod] = field(default_factory=dict)
-    """This node's, by UID."""
+    """This node's pods, by UID."""
     nodes: Mapping[str, LiveNode] = field(default_factory=dict)
-    """A node's word counts only for the endpoints that the cloud has on that node."""
+    """The overlaid nodes, by name. A node's report counts only for the endpoints that the cloud places on that node."""
 
     def __bool__(self) -> bool:
         return bool(self.own or self.nodes)
 
     def concerns(self, entry: CachedObject) -> bool:
-        """Quick, and true of every entry that this would change."""
+        """A cheap pre-check, which is true for every object that the overlay would change."""
         return bool(self._own_in(entry) or (self.nodes and self._node_names.search(entry.raw)))
 
     def part_for(self, entry: CachedObject, nodes: Iterable[str]) -> object:
-        """Equal for two pictures that show this entry alike, given the nodes that it names."""
+        """Returns the part of this snapshot that matters to the object, given the nodes that the object names.
+
+        Two snapshots with equal parts overlay the object alike.
+        """
         return self._own_in(entry) and self.own, [self.nodes.get(name) for name in nodes]
 
     def _own_in(self, entry: CachedObject) -> bool:
         return any(uid in entry.raw for uid in self._own_uids.get(entry.namespace, ()))
 
     def about(self, endpoint: Json) -> tuple[LivePod | None, LiveNode] | None:
-        """With no pod, nothing is known of it but that its node is silent."""
+        """Returns the live pod and node behind an endpoint, or None if the endpoint is to stay as it is.
+
+        The pod is None if nothing is known of it except that its node is silent.
+        """
         uid = (endpoint.get("targetRef") or {}).get("uid", "")
         if uid in self.own:
             return self.own[uid], self._own_node
@@ -95,14 +103,17 @@ def service_name(shape: Shape, entry: CachedObject) -> str:
 
 
 def _has_own_addresses(entry: CachedObject) -> bool:
-    """False if another controller than Kubernetes' own wrote it, as one does for the addresses of a second network."""
+    """Whether the object lists the pods' own IPs, because Kubernetes' own controller wrote it.
+
+    Another controller may list the addresses of a second network.
+    """
     labels = entry.labels
     by_slice_controller = labels.get(_MANAGED_BY, _SLICE_CONTROLLER) == _SLICE_CONTROLLER
     return by_slice_controller and labels.get(_ENDPOINTS_MANAGED_BY, _ENDPOINTS_CONTROLLER) == _ENDPOINTS_CONTROLLER
 
 
 def overlaid(shape: Shape, entry: CachedObject, site_pods: SitePods, publishes_unready: bool) -> CachedObject:
-    """The entry itself if it shows these pods as they are."""
+    """Returns the object with the live pods applied, or `entry` itself if that changes nothing."""
     is_slice = shape.type.resource == ENDPOINT_SLICES
     listed, view = (
         "endpoints" if is_slice else "subsets",
@@ -121,14 +132,16 @@ def overlaid(shape: Shape, entry: CachedObject, site_pods: SitePods, publishes_u
 
 
 class _Made(NamedTuple):
+    """A cached result of `overlaid`, with the inputs that it was made from."""
+
     nodes: tuple[str, ...]
     inputs: object
     shown: CachedObject | None
-    """None for the entry itself, which must not be kept alive from here."""
+    """The overlaid object. None if that is the original, which must not be kept alive from here."""
 
 
 class OverlayCache:
-    """As `overlaid`, but a change on one node costs only the entries that name it."""
+    """Caches the results of `overlaid`, so that a change on one node recomputes only the objects that name it."""
 
     def __init__(self) -> None:
         self._made: WeakKeyDictionary[CachedObject, _Made] = WeakKeyDictionary()
@@ -160,11 +173,16 @@ def _nodes_named(shape: Shape, entry: CachedObject) -> tuple[str, ...]:
 
 
 class _EndpointEditor:
+    """Rewrites single endpoints, or an Endpoints object's subsets, to match the live pods."""
+
     def __init__(self, site_pods: SitePods, publishes_unready: bool, own_addresses: bool) -> None:
         self._site_pods, self._publishes_unready, self._own_addresses = site_pods, publishes_unready, own_addresses
 
     def changes_any(self, raw: bytes) -> bool:
-        """Of a slice in protobuf. Most are as the cloud has them, so only the site's own endpoints are converted."""
+        """Whether any endpoint of a protobuf EndpointSlice would change.
+
+        Most would not, so only the site's own endpoints are converted to find out.
+        """
         nodes, own, convert = self._site_pods.nodes, self._site_pods.own, protobuf.converter("Endpoint")
         return any(
             self.endpoint(endpoint := convert(each)) is not endpoint
@@ -202,7 +220,7 @@ class _EndpointEditor:
 
 
 def _state(pod: LivePod | None, node: LiveNode, listed: str, is_own: bool) -> tuple[str | None, bool, bool]:
-    """The address to show, whether the pod is there, and whether it serves.
+    """Returns the address to show (None to drop the endpoint), whether the pod is there, and whether it is serving.
 
     kube-proxy keeps one endpoint for each address, so a dead one must not stay at an address that another pod has been
     given. A silent node's pod is only unready, as the cloud would show it.

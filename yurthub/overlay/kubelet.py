@@ -1,4 +1,4 @@
-"""kubelet's last word on each of this node's pods, and whether it is still speaking."""
+"""Tracks the pod statuses that kubelet last wrote to the cloud, and whether kubelet is still running."""
 
 from __future__ import annotations
 
@@ -32,26 +32,31 @@ class _Lease(msgspec.Struct):
 
 
 class KubeletActivity:
+    """Reads this node's pod statuses from the cache, and detects a silent kubelet by its missing Lease renewals."""
+
     def __init__(self, store: CacheStore, object_store: ObjectStore, node_name: str) -> None:
         self._store, self._object_store, self._node_name = store, object_store, node_name
         self._heard_at, self._patience = now(), _LEASE_SECONDS
         self._was_silent = False
         self._read: dict[str, tuple[tuple[str, int], LivePod]] = {}
         self.listed: dict[str, LivePod] = {}
-        """By UID, as the statuses that the cloud has taken have them."""
+        """This node's pods by UID, according to the statuses that the cloud has accepted."""
         self.names: dict[str, str] = {}
 
     @property
     def silent(self) -> bool:
-        """Never for a kubelet that does not use this hub, of which nothing is known."""
+        """Whether kubelet has sent no Lease renewal or pod status for longer than its Lease lasts.
+
+        It is never true for a kubelet that does not use this hub, of which nothing is known.
+        """
         return bool(self.listed) and (self._was_silent or now() - self._heard_at > self._patience)
 
     def recall_silence(self) -> None:
-        """A restart of the hub is no sign of kubelet's life."""
+        """Marks kubelet as still silent after a restart of the hub, which is no sign that kubelet is alive."""
         self._was_silent = True
 
     def notice(self, info: RequestInfo) -> None:
-        """Given each of the node's requests. kubelet goes on trying to renew its Lease while it cannot."""
+        """Called for each of the node's requests. kubelet goes on trying to renew its Lease even while offline."""
         renews = (info.resource, info.namespace) == (_LEASES, _LEASE_NAMESPACE) and (
             info.name == self._node_name or info.method == "POST"
         )
@@ -59,7 +64,7 @@ class KubeletActivity:
             self._heard_at, self._was_silent = now(), False
 
     async def refresh(self) -> None:
-        """Decodes only the pods that have changed."""
+        """Updates `listed` from the cached pods. It decodes only those that have changed."""
         pods, read, names = self._object_store.pod_list(), {}, {}
         for key in list(pods.held) if pods else ():
             assert pods
@@ -80,7 +85,7 @@ class KubeletActivity:
             await self._read_patience()
 
     async def _read_patience(self) -> None:
-        """To save bytes, a kubelet can be given a long Lease, which it then renews seldom."""
+        """Reads the duration of kubelet's Lease. To save traffic, kubelet can have a long one that it seldom renews."""
         key = f"{_LEASE_NAMESPACE}/{self._node_name}"
         for each in list(self._store.group(Kind.OBJECT, NODE, str(_LEASES))):
             if key in each.held and (bodies := await self._store.read(each, [key])):

@@ -1,4 +1,4 @@
-"""The live addresses and readiness of this node's pods, where the cloud may not know them.
+"""Tracks the live addresses and readiness of this node's pods, where the cloud may not know them.
 
 They come from the status that kubelet keeps trying to write, so the hub needs no access to the container runtime.
 """
@@ -34,14 +34,14 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class _About(msgspec.Struct):
-    """It is part of the stored format."""
+    """The metadata that is saved with the live pods. It is part of the stored format."""
 
     boot: str = ""
     ever_used: bool = False
 
 
 class LivePods(WriteHandler):
-    """Learns this node's pods' live state from kubelet's status patches, whether the cloud takes them or not."""
+    """Learns the live state of this node's pods from kubelet's status patches, even if the cloud never gets them."""
 
     def __init__(self, cache: DiskCache, node_name: str) -> None:
         self._store, self._object_store = cache.store, cache.object_store
@@ -50,7 +50,7 @@ class LivePods(WriteHandler):
         cache.maintenance.keepers.append(self.keep)
         self.by_uid: dict[str, LivePod] = {}
         self.noted_at: dict[str, float] = {}
-        """When kubelet last spoke of each, in this run of the hub."""
+        """When kubelet last sent a status for each pod, in this run of the hub."""
         self.changed = Signal()
         self.revision = 0
         self._about = _About()
@@ -62,7 +62,7 @@ class LivePods(WriteHandler):
 
     @property
     def all(self) -> dict[str, LivePod]:
-        """Also those that the cloud has been told of."""
+        """Every pod of this node by UID, including those whose status the cloud already has."""
         return self.kubelet.listed | self.by_uid
 
     def mark_used(self) -> None:
@@ -71,7 +71,7 @@ class LivePods(WriteHandler):
             self._save()
 
     async def load(self) -> None:
-        """After a reboot no pod has a live address until kubelet gives one."""
+        """Loads the saved state. After a reboot, no pod has a live address until kubelet reports one."""
         boot = ""
         with contextlib.suppress(OSError):
             boot = _BOOT_ID.read_text().strip()
@@ -98,13 +98,16 @@ class LivePods(WriteHandler):
         return partial(self.accepted, context.info) if wanted else None
 
     async def replay(self, context: RequestContext) -> None:
-        """The patch is still refused, since it has not reached the cloud."""
+        """Learns from the patch, but gives no answer: the patch has not reached the cloud, so it must still fail."""
         if self.reads_body(context) and context.body and context.request.content_type == STRATEGIC_PATCH:
             with contextlib.suppress(WireError):
                 await self.refused(context.info, context.body)
 
     async def refused(self, info: RequestInfo, patch: bytes) -> None:
-        """kubelet made this patch against the pod that it had just got from the cache. Raises WireError."""
+        """Applies a patch that could not be sent to the cached pod, against which kubelet computed it.
+
+        Raises WireError.
+        """
         change: Pod = decode_json(patch, Pod)
         pods, name = self._object_store.pod_list(), key_of(info.namespace, info.name)
         if pods is None or name not in pods.held or pods.held[name].uid != change.metadata.uid:
@@ -115,7 +118,7 @@ class LivePods(WriteHandler):
             self._note(change.metadata.uid, live_pod(info.namespace, pod.status, change.status))
 
     async def accepted(self, info: RequestInfo, body: bytes, encoding: Encoding) -> None:
-        """The cloud has taken a status, and its endpoints will follow. Raises WireError."""
+        """Notes a status that the cloud has accepted, and that its endpoints will soon show. Raises WireError."""
         pod = decode_object(body, encoding, "Pod", Pod)
         if pod.metadata.uid in self.by_uid:
             self._note(pod.metadata.uid, live_pod(info.namespace, pod.status))

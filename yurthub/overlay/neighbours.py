@@ -1,4 +1,4 @@
-"""What this hub knows of the pool's other nodes, and which of them are silent. Pure: the caller gives the time."""
+"""Tracks the pod reports of the pool's other nodes, and which nodes are silent. Pure: the caller gives the time."""
 
 from __future__ import annotations
 
@@ -8,25 +8,27 @@ from dataclasses import dataclass
 from poolapi.pod_reports import PodReport, PodReportUpdate
 
 GRACE_SECONDS = 8.0
-"""For a hub to restart, or to find a coordinator again. It adds to the time in which its membership lapses."""
+"""The time for a hub to restart, or to find a coordinator again. It adds to the time that its membership lasts."""
 _FORGET_SECONDS = 600.0
 _CLOUD_SECONDS = 120.0
-"""For the cloud to find a dead node by itself."""
+"""The time for the cloud to detect a dead node by itself."""
 
 
 @dataclass(slots=True)
 class Neighbour:
+    """What this hub knows of one other node of the pool."""
+
     statement: PodReport | None = None
-    """Its last, which a silent node keeps. None while nothing is known of its pods."""
+    """The node's last pod report, which is kept when it falls silent. None while nothing is known of its pods."""
     absent: bool = False
-    """Its hub has left the pool, or has died."""
+    """Whether the node's hub has left the pool, or has died."""
     current: bool = False
-    """The coordinator has that statement now."""
+    """Whether the coordinator still holds that report."""
     member_at: float = 0
     stated_at: float = 0
     needed_at: float = 0
     left_to_cloud_at: float | None = None
-    """Since when the cloud alone has told of it."""
+    """Since when this hub has had no coordinator, and has relied on the cloud alone for this node."""
 
     @property
     def silent(self) -> bool:
@@ -38,8 +40,13 @@ class Neighbour:
 
 
 class Neighbours:
+    """The table of the pool's other nodes, which is updated from the coordinator's pod reports."""
+
     def __init__(self, own_name: str, known: Iterable[str], silent: Container[str], now: float) -> None:
-        """`known` are from an earlier run: after a power cut, no coordinator remembers a node that stayed off."""
+        """`known` are the nodes from an earlier run.
+
+        After a power cut, no coordinator remembers a node that stayed off.
+        """
         self._own_name = own_name
         self.nodes = {name: Neighbour(absent=name in silent, needed_at=now) for name in known if name != own_name}
         self.in_contact = False
@@ -54,7 +61,7 @@ class Neighbours:
             node.statement, node.current = news.statements.get(name, node.statement), name in stated
             if name in members:
                 node.member_at, node.needed_at = now, now
-            if node.current or name not in members:  # a hub that is back has time to make its statement
+            if node.current or name not in members:  # a hub that is back gets time to send its report
                 node.stated_at = now
             if node.current:
                 node.absent = False
@@ -65,13 +72,16 @@ class Neighbours:
         self.in_contact = True
 
     def lose_contact(self) -> None:
-        """That says nothing of the others, so none of them falls silent by it."""
+        """Notes that the coordinator is lost. That says nothing about the other nodes, so none becomes silent by it."""
         self.in_contact = False
         for node in self.nodes.values():
             node.current = False
 
     def tidy(self, followed: Container[str], now: float, *, online: bool = False) -> None:
-        """Drops what the cloud knows better. `followed` are the nodes for which it does not."""
+        """Drops the state for which the cloud is the better source.
+
+        `followed` are the nodes that are still overlaid.
+        """
         for name, node in list(self.nodes.items()):
             if name in followed or not self.in_contact:
                 node.needed_at = now

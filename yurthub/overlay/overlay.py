@@ -1,4 +1,4 @@
-"""Showing the site's live pods in the endpoints that the mirrors serve, until the cloud's own show them."""
+"""Shows the site's live pods in the endpoints that the mirrors serve, until the cloud's endpoints agree."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ _KUBELET_SECONDS = 30.0
 
 
 class Mirrored(Protocol):
+    """The part of a `MirrorController` that the overlay uses."""
+
     cacher: Cacher
     proven: bool
     declined: bool
@@ -54,16 +56,18 @@ class _Service(msgspec.Struct):
 
 @dataclass(slots=True)
 class _TransformState:
-    """Of one mirror's lens."""
+    """The overlay's state for one mirror, with the job that moves its `SharedTransform` to new inputs."""
 
     job: SlicedJob
     wanted: object = None
     inputs: object = None
-    """Those that the lens shows by."""
+    """The inputs that the transform applies. They lag behind `wanted` while the job runs."""
     repeated: bool = False
 
 
 class Overlay(Component):
+    """Keeps the transforms of the Endpoints and EndpointSlice mirrors in step with the site's live pods."""
+
     def __init__(
         self,
         pods: LivePods,
@@ -117,7 +121,7 @@ class Overlay(Component):
     async def run(self) -> None:
         while True:
             await self._pods.kubelet.refresh()
-            await self._show()  # what follows looks only at the entries that this changes
+            await self._show()  # the next two steps look only at the objects that this changes
             self._release()
             self._review()
             await self._show()
@@ -125,7 +129,10 @@ class Overlay(Component):
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once
 
     async def settled(self, cacher: Cacher, *, proven: bool) -> None:
-        """To be awaited before a mirror answers, since it may have been filled a moment ago. Raises ApiError."""
+        """Waits until the overlay is applied to the mirror. Raises ApiError.
+
+        Await it before a mirror answers, since the mirror may have been filled a moment ago.
+        """
         if cacher.mirror.shape and cacher.mirror.shape.type.resource in (ENDPOINT_SLICES, ENDPOINTS):
             await self._update_view(cacher, proven).done()
 
@@ -208,7 +215,7 @@ class Overlay(Component):
         own, nodes = dict(pods.by_uid), {}
         for name in followed:
             if name == site.node_name:
-                # A node on its own has no other pods to turn to, so there its last word is left as it is.
+                # Without a pool there are no other pods to fall back on, so a silent kubelet's pods stay as they are.
                 if pods.kubelet.silent and site.pooled:
                     own, nodes[name] = {}, LiveNode(pods.all, silent=True)
                 elif not pods.kubelet.silent:
@@ -248,7 +255,7 @@ class Overlay(Component):
         return decode_item(service.raw, mirror.shape.encoding, "Service", _Service).spec.publish_not_ready_addresses
 
     def _release(self) -> None:
-        """Forgets each pod that the cloud shows as it is, or of which kubelet has said nothing."""
+        """Stops overlaying each local pod that the cloud shows correctly, or that kubelet has not reported on."""
         pods = self._pods
         if not self._link.healthy:
             self._healthy_since = now()
@@ -274,7 +281,7 @@ class Overlay(Component):
         ]
 
     def _agrees(self, part: SitePods, changed: list[tuple[Shape, CachedObject]]) -> bool:
-        """Whether this part of what is shown makes no difference."""
+        """Whether overlaying `part` would change nothing, which means that the cloud's endpoints agree with it."""
         return all(
             overlaid(shape, each, part, self._publishes_unready(shape, each)) is each
             for shape, each in changed

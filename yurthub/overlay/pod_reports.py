@@ -1,4 +1,4 @@
-"""Telling the pool of this node's pods, and hearing of the other nodes' through the coordinator."""
+"""Exchanges pod reports with the pool's other hubs, through the coordinator."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _RETRY_SECONDS = 0.5
 
 
 class SavedRoster(msgspec.Struct, frozen=True):
-    """It is part of the stored format."""
+    """The pool's nodes and which were silent, saved for the hub's next run. It is part of the stored format."""
 
     format: int = 1
     pool: str = ""
@@ -37,14 +37,18 @@ class SavedRoster(msgspec.Struct, frozen=True):
 
 
 class NodePods(msgspec.Struct, frozen=True):
+    """One node's pods, as `yurthub pods` shows them."""
+
     node: str
     silent: bool
-    """Its hub or its kubelet is. Its pods are then as they were last heard of."""
+    """Whether the node's hub or kubelet is silent. Its pods are then those of its last report."""
     pods: tuple[PodState, ...] | None
-    """None if they are not known."""
+    """The node's pods, or None if they are not known."""
 
 
 class PodReportClient(Component):
+    """Sends this node's pod report to the coordinator, and long-polls it for the other nodes' reports."""
+
     def __init__(
         self, settings: Settings, store: CacheStore, pods: LivePods, coordinators: Coordinators | None
     ) -> None:
@@ -55,9 +59,9 @@ class PodReportClient(Component):
             pods.kubelet.recall_silence()
         self.neighbours = Neighbours(self.node_name, roster.nodes if coordinators else (), roster.silent, now())
         self.changed = Signal()
-        """Notified when another node's statement or silence has changed."""
+        """Notified when another node's report or silence has changed."""
         self.problem = "the coordinator has not answered yet" if coordinators else "this hub uses no coordinator"
-        """Why the other nodes are not being heard."""
+        """Why the other nodes' reports are not arriving."""
         self._statement: PodReport | None = None
         self._made_of: object = None
         self._posted: PodReport | None = None
@@ -68,13 +72,13 @@ class PodReportClient(Component):
         return self._coordinators is not None
 
     def nodes(self) -> list[NodePods]:
-        """This one too."""
+        """Returns the pods of every known node, including this one."""
         own = NodePods(self.node_name, self._pods.kubelet.silent, _pods_of(self._statement))
         others = [NodePods(name, each.silent, _pods_of(each.statement)) for name, each in self.neighbours.nodes.items()]
         return sorted([own, *others], key=lambda each: each.node)
 
     def state(self, *, cut_off: bool) -> None:
-        """Makes this node's statement anew, and saves the roster, if either has changed."""
+        """Rebuilds this node's pod report, and saves the list of nodes, if either has changed."""
         pods, kubelet = self._pods.all, self._pods.kubelet
         if self._made_of != (made_of := (pods, cut_off, kubelet.silent)):
             states = [

@@ -1,8 +1,8 @@
-"""For which nodes the site's word goes before the cloud's. Pure: the caller gives the time.
+"""Decides which nodes are overlaid, so that their hubs' reports override the cloud. Pure: the caller gives the time.
 
-When the link returns, the cloud's endpoints are at their worst: it has marked the site's pods unready, and kubelet
-has yet to correct that. Nor does a mirror that agrees with the site prove anything, since it may be about to replay
-those marks. So the site's word is held for a time, and after that for as long as the two differ.
+When the link returns, the cloud's endpoints are at their worst: it has marked the site's pods unready, and kubelet has
+yet to correct that. Nor does a mirror that agrees with the site prove anything, since it may be about to replay those
+changes. So the overlay is held for a time, and after that for as long as the two differ, up to `LONGEST_HOLD`.
 """
 
 from __future__ import annotations
@@ -15,10 +15,12 @@ _NEVER = float("-inf")
 
 
 class OverlayPolicy:
+    """The state machine that picks the overlaid nodes (`followed`), from the link's state and the nodes' reports."""
+
     def __init__(self) -> None:
         self._online_at = self._hold_until = _NEVER
         self._hold = 0.0
-        """How long the outage that is not over yet will be held; 0 if there is none."""
+        """How long the overlay will be held after the current outage; 0 if there is none."""
         self._doubted_at: dict[str, float] = {}
 
     @property
@@ -26,7 +28,10 @@ class OverlayPolicy:
         return self._doubted_at.keys()
 
     def note_link(self, now: float, *, offline: bool, online: bool, caught_up: bool) -> None:
-        """At the start a link is neither. `caught_up` says that the cloud's events reach the mirrors."""
+        """Takes the link's state, which at start-up is neither `offline` nor `online`.
+
+        `caught_up` says that the cloud's events are reaching the mirrors.
+        """
         if offline:
             # A short outage misleads the cloud little, and leaves little to replay.
             self._hold = max(min(2 * (now - self._online_at), LONGEST_HOLD), _SHORTEST_HOLD)
@@ -36,7 +41,7 @@ class OverlayPolicy:
             self._hold, self._online_at = 0.0, now if online else self._online_at
 
     def review(self, now: float, nodes: Iterable[str], cut_off: Container[str], agrees: Callable[[str], bool]) -> None:
-        """`cut_off` are the nodes which say themselves that the cloud may be wrong about them."""
+        """Recomputes `followed`. `cut_off` are the nodes that report that the cloud may be wrong about their pods."""
         earlier, self._doubted_at = self._doubted_at, {}
         for node in nodes:
             if self._hold or node in cut_off:

@@ -1,4 +1,4 @@
-"""Reading a pod's addresses and readiness from its status, and from kubelet's patches to that. Pure."""
+"""Reads a pod's addresses and readiness from its status, and from kubelet's patches to that. Pure."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class _Address(msgspec.Struct):
 
 
 class Status(msgspec.Struct):
+    """The fields of a pod's status that the overlay needs."""
+
     conditions: list[_Condition] | None = None
     addresses: list[_Address] | UnsetType | None = msgspec.field(default=UNSET, name="podIPs")
 
@@ -32,7 +34,7 @@ class _Metadata(msgspec.Struct):
 
 
 class Pod(msgspec.Struct):
-    """Also the shape of a patch to one."""
+    """The fields that the overlay needs of a pod, or of a strategic merge patch to one."""
 
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
     status: Status = msgspec.field(default_factory=Status)
@@ -43,7 +45,7 @@ def is_status_patch(info: RequestInfo) -> bool:
 
 
 def live_pod(namespace: str, *statuses: Status) -> LivePod:
-    """From a status and the strategic merge patches to it."""
+    """Returns a pod's live state, given its status followed by any strategic merge patches to it."""
     conditions: dict[str, str] = {}
     reasons: dict[str, str | None] = {}
     addresses: dict[str, None] = {}
@@ -59,7 +61,7 @@ def live_pod(namespace: str, *statuses: Status) -> LivePod:
                 addresses[each.ip] = None
     # kubelet goes on reporting the address of a sandbox that has died.
     has_sandbox = conditions.get("PodReadyToStartContainers") != "False"
-    # The cloud marks a lost node's pods so. kubelet itself always gives a reason.
+    # This is how the cloud marks the pods of a lost node. kubelet itself always gives a reason.
     marked = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
     ready = conditions.get("Ready") == "True" or (marked and not reasons.get("Ready"))
     return LivePod(namespace, tuple(addresses) if has_sandbox else (), ready)

@@ -1,4 +1,4 @@
-"""The interface that holds the pods' address, made by rtnetlink(7) so that the node needs no `ip` command."""
+"""Creates the interface with the pods' address, by rtnetlink(7) so that the node needs no `ip` command."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def is_local(address: str) -> bool:
 
 
 def ensure_address(name: str, address: str) -> None:
-    """The interface stays when the hub ends, so that pods' connections wait for the next one. Raises OSError."""
+    """Creates the interface if need be, and gives it the address. Raises OSError.
+
+    The interface stays when the hub exits, so that pods' connections wait for the next hub.
+    """
     try:
         index = socket.if_nametoindex(name)
     except OSError:

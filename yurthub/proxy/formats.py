@@ -70,7 +70,10 @@ def _presenter(context: RequestContext) -> ReplyConverter:
 
 
 def negotiate(context: RequestContext, *, over_websocket: bool) -> None:
-    """For each request. As to CBOR, the hub acts as an apiserver that has it turned off. Raises ApiError."""
+    """Narrows a request's Accept header, and arranges for the reply's conversion. Raises ApiError.
+
+    Call it for each request. The hub treats CBOR like an apiserver that has it turned off.
+    """
     info = context.info
     if over_websocket:
         _presenter(context).over_websocket = True
@@ -92,9 +95,10 @@ def negotiate(context: RequestContext, *, over_websocket: bool) -> None:
 
 
 def ask_for_whole_objects(context: RequestContext) -> None:
-    """For a reply that is to be filtered. Metadata is cut from the filtered objects; a Table cannot be.
+    """Asks for whole objects if the client wants only metadata, because filters need whole objects.
 
-    Raises ApiError if the client accepts nothing else.
+    The metadata is then cut from the filtered objects. A Table cannot be made that way, so this raises ApiError if the
+    client accepts nothing else.
     """
     if "as=" not in context.accept:
         return

@@ -46,18 +46,24 @@ def _end_to_end(headers: Headers) -> Headers:
 
 
 def _adds_gzip(request: web.BaseRequest, info: RequestInfo) -> bool:
-    """A list crosses the link compressed even for a client that did not ask for that."""
+    """Whether the hub asks for gzip itself, so that a list crosses the link compressed for any client."""
     return info.method == "GET" and info.verb == "list" and not accepts_gzip(request.headers.get("Accept-Encoding", ""))
 
 
 def passes_gzip(request: web.BaseRequest, info: RequestInfo, reply: Response) -> bool:
-    """Whether the client gets the body compressed. The hub has to see where a watch's events end."""
+    """Whether the client gets the body still compressed.
+
+    It does not if the hub asked for gzip itself, or has to read the body, as it must to see where a watch's events end.
+    """
     has_to_be_read = info.verb == "watch" or DELIVERY in request
     return reply.header("content-encoding") == "gzip" and not (_adds_gzip(request, info) or has_to_be_read)
 
 
 async def outbound(request: web.BaseRequest, info: RequestInfo, headers: Headers, body: bytes | None) -> Request:
-    """The request as the cloud will get it, with `body` if that has been read. Raises an ApiError if it cannot be."""
+    """Builds the request to the cloud, with `body` if that has already been read.
+
+    Raises ApiError if the request cannot be forwarded.
+    """
     if not request.raw_path.startswith("/") or not request.raw_path.isascii():
         raise bad_request("the request's target must be a path in ASCII, with other characters percent-encoded")
     headers = _end_to_end(headers)
@@ -66,7 +72,7 @@ async def outbound(request: web.BaseRequest, info: RequestInfo, headers: Headers
     elif _adds_gzip(request, info):
         headers = [*(each for each in headers if each[0] != b"accept-encoding"), (b"accept-encoding", b"gzip")]
 
-    # What goes on to a pod or a node is not the apiserver's to limit.
+    # The apiserver's size limit does not apply to a body that is proxied on to a pod or a node.
     limit = None if info.subresource == "proxy" else limits.REQUEST_BODY
     size = request.content_length
     if size and limit and size > limit:
@@ -116,7 +122,10 @@ async def recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[N
 
 
 async def join(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:
-    """After a 101, for WebSocket and SPDY alike, the connection is taken from aiohttp and carries bytes."""
+    """Pipes bytes between the client and the tunnel after a 101, for WebSocket and SPDY alike.
+
+    The client's connection is taken over from aiohttp.
+    """
     transport = request.transport
     if transport is None:
         raise ConnectionResetError

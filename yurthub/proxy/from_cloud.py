@@ -39,7 +39,7 @@ class CloudBackend:
         self._filter_manager, self._restores, self._stale_watches = filter_manager, restores, stale_watches
 
     async def answer(self, context: RequestContext) -> web.StreamResponse:
-        """Raises LinkError or WireError if the cloud gives no reply, or one that shows it to be broken."""
+        """Proxies the request. Raises LinkError or WireError if the cloud gives no reply, or proves to be broken."""
         request, info = context.request, context.info
         outbound = await forwarding.outbound(request, info, context.headers, context.body)
         with ExitStack() as until_end:
@@ -47,7 +47,7 @@ class CloudBackend:
             if casts_doubt(reply):
                 await self._link.require_working(reply)
             if reply.status == 409 and context.caller.is_node and info.namespace == "kube-node-lease":
-                # After a restore, kubelet's next renewal would overwrite the best evidence of it.
+                # Let the restore check finish first, since kubelet's next renewal would overwrite its best witness.
                 await self._restores.settled(_LEASE_SECONDS)
             if refusal := await self._stale_watches.refusal_once_checked(context):
                 return await replies.deliver(request, refusal, None, None)

@@ -32,7 +32,10 @@ class DiskBackend:
         self._from_mirror, self._filter_manager = from_mirror, filter_manager
 
     async def answer(self, context: RequestContext, problem: str) -> web.StreamResponse | None:
-        """None if this caller has never been given that. `problem` says why the cloud is not asked."""
+        """Returns the last known answer, or None if this caller has never been given one.
+
+        `problem` says why the cloud is not asked.
+        """
         try:
             return await self._last_known(context, problem)
         except ApiError as error:
@@ -43,14 +46,18 @@ class DiskBackend:
             return reply
 
     async def answer_early(self, context: RequestContext) -> web.StreamResponse | None:
-        """For a link that may only be slow, so nothing is refused that the cloud might yet allow."""
+        """Answers from disk before the cloud has first been heard from.
+
+        The link may only be slow, so this returns None rather than refuse what the cloud might yet allow.
+        """
         try:
             reply = await self.answer(context, self._link.problem)
         except ApiError as error:
             if error.code not in (403, 503):
                 raise
             return None
-        # Except this: kubelet sends its pods' statuses one at a time, and the overlay needs them all. It retries.
+        # The exception is a pod status patch, which fails at once: kubelet sends them one at a time, and the overlay
+        # needs them all. kubelet retries.
         if reply is None and context.caller.is_node and is_status_patch(context.info):
             raise unavailable(self._link.problem)
         return reply

@@ -1,4 +1,4 @@
-"""Answers reads of pool-scope resources from their mirrors, where that gives what the cloud would."""
+"""The first back end: answers reads of pool-scope resources from their mirrors."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ _LOOK_SECONDS = 0.25
 
 
 class MirrorBackend:
+    """Answers a read from a mirror: online where that gives what the cloud would, and offline as the last state."""
+
     def __init__(
         self,
         settings: Settings,
@@ -52,13 +54,13 @@ class MirrorBackend:
         self._strict = settings.consistent_reads == "cloud"
 
     def wants_mirror(self, context: RequestContext) -> bool:
-        """While the cloud works, an oddly spelt path is left to it."""
+        """Whether a mirror should answer while the cloud works. An oddly spelt path is left to the cloud."""
         if "%" in context.info.path or context.info.path.endswith("/"):
             return False
         return bool(context.query and routing.wants_mirror(context.query, consistent_from_cloud=self._strict))
 
     async def answer(self, context: RequestContext) -> web.StreamResponse | None:
-        """None unless a mirror can give this caller what the cloud would."""
+        """Serves the read from a mirror. Returns None unless that gives this caller what the cloud would."""
         query, resource, arrived_at = context.query, context.info.resource, now()
         if not (query and resource and self.wants_mirror(context)):
             return None
@@ -69,7 +71,7 @@ class MirrorBackend:
             return None
         controller = self._registry.use(resource, start=starts)
         way = await self._wait_for_way(controller, query) if controller else Routing.CLOUD
-        # Asked again, because a restore that was noticed meanwhile has ended the first answer.
+        # Authorize again, because a restore that was noticed meanwhile has voided the first decision.
         if not controller or way is Routing.CLOUD or not await self._authorizer.allows(context.caller, attributes):
             return None
         if way is Routing.MIRROR or controller.reflector.listed_from_cloud_at > arrived_at:
@@ -87,7 +89,7 @@ class MirrorBackend:
                 return way
             left = deadlines.setdefault(way, now() + _PATIENCE[way]) - now()
             if left <= 0 and way is Routing.FILLING:
-                # As the apiserver says of its own cache. A second list would only halve the link's speed.
+                # The apiserver answers 429 too while its cache fills. A second list would only halve the link's speed.
                 raise too_many_requests(f"the mirror of {controller.resource.qualified_name} is still being filled")
             if left <= 0:
                 break
@@ -95,7 +97,10 @@ class MirrorBackend:
         return Routing.CLOUD
 
     async def answer_offline(self, context: RequestContext, problem: str) -> web.StreamResponse | None:
-        """None if it is for the cache to answer. Raises ApiError if what the cache has is known to be older."""
+        """Serves the read from a mirror while the cloud is unreachable. Returns None to leave it to the disk cache.
+
+        Raises ApiError if the caller was last forbidden, or if the disk cache's answer is known to be older.
+        """
         query, resource, cache = context.query, context.info.resource, self._cache
         if not (query and resource):
             return None
@@ -128,7 +133,10 @@ class MirrorBackend:
             raise no_copy(problem) from None
 
     async def _allows_offline(self, context: RequestContext, query: Query) -> bool | None:
-        """Whoever was allowed a list or a watch may also have a part of it."""
+        """Returns the stored access decision.
+
+        A caller that was allowed a list or a watch may also have a part of it.
+        """
         authorizer, asked = self._authorizer, attributes_of(query)
         allowed = await authorizer.allows_offline(context.caller, asked)
         if allowed is None and query.request.verb != "get":
@@ -139,7 +147,11 @@ class MirrorBackend:
         return allowed
 
     def _amendments(self, context: RequestContext, query: Query, controller: MirrorController) -> Amendments | None:
-        """A resumed watch and a read of an exact version ask for the mirror's history, and not for the newest state."""
+        """Returns what the caller has that is newer than the mirror.
+
+        A resumed watch and a read of an exact resourceVersion get None: they ask for history, and not for the newest
+        state.
+        """
         if query.options.exact or (query.request.verb == "watch" and not query.options.initial_events):
             return None
         return self._cache.amendments(context, query, controller.cacher.mirror)
@@ -147,7 +159,11 @@ class MirrorBackend:
     async def _serve_amended(
         self, context: RequestContext, cacher: Cacher, query: Query, amendments: Amendments
     ) -> web.StreamResponse:
-        """A list comes in one page, since the copy is not kept. A watch ends once the mirror has more to tell."""
+        """Serves from a temporary copy of the mirror that includes the caller's amendments.
+
+        A list comes in one page, since the copy is not kept. A watch ends when the real mirror changes or the link
+        returns.
+        """
         query = replace(query, options=replace(query.options, limit=0))
         async with AsyncExitStack() as stack:
             stack.push_async_callback((tasks := TaskOwner()).close)
@@ -174,7 +190,10 @@ class MirrorBackend:
         *warnings: str,
         proof: Proof | None = None,
     ) -> web.StreamResponse | None:
-        """None if the mirror was closed or lost its history while the filters were getting ready."""
+        """Serves the read.
+
+        Returns None if the mirror closed or lost its history while the filters were getting ready.
+        """
         cacher = controller.cacher
         view = await self._view(context, cacher, proven=controller.proven)
         if cacher.closed or cacher.mirror.epoch_over or (proof and not proof.holds):
@@ -191,6 +210,7 @@ class MirrorBackend:
         return await filter_manager.view(context, cacher, proven=proven) if filter_manager.concerns(context) else None
 
     def parse_query(self, context: RequestContext) -> None:
+        """Sets `context.query`, or `context.mistake`, if the request is a read of a pool-scope resource."""
         request, info = context.request, context.info
         # Impersonation can be limited to some verbs and resources, so an access review says nothing of the read itself.
         if context.caller.impersonation:
@@ -203,7 +223,7 @@ class MirrorBackend:
                 context.mistake = error
 
     def _is_mirrored(self, context: RequestContext) -> bool:
-        """Whether a mirror answers this online, so that the caller may have had more than the cache has."""
+        """Whether a mirror answers this read online, so that the caller may have seen newer data than the cache has."""
         query, resource = context.query, context.info.resource
         if not (query and resource and resource in self._registry.running) or self._registry.running[resource].declined:
             return False

@@ -1,4 +1,4 @@
-"""The proxy's handler: the way of every request, from top to bottom."""
+"""The proxy's request handler, which shows the path of every request from top to bottom."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class ProxyHandler(Component):
         if link.unheard and not link.down and (reply := await self._from_disk.answer_early(context)) is not None:
             return reply
 
-        # 2. The cloud. Refusals and mistakes go there too, so that the Status is the apiserver's own.
+        # 2. The cloud. Forbidden and invalid requests go there too, so that the Status is the apiserver's own.
         problem = link.problem
         if not link.down:
             try:

@@ -1,4 +1,4 @@
-"""Keeps count of clients' open watches, and ends those that are passed on when they should be opened anew."""
+"""Counts clients' open watches, and ends proxied ones that should be routed or filtered anew."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from yurthub.upstream.link import Link
 
 
 class OpenWatches(Component):
-    """Holds watches to --max-open-watches. A watch that it ends is resumed by its client, and so routed again."""
+    """Enforces --max-open-watches, and ends proxied watches after a restore or a change of scope or filters.
+
+    The client then resumes its watch, which is routed again.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class OpenWatches(Component):
     ) -> None:
         self._limit, self._link, self._registry, self._from_mirror = limit, link, registry, from_mirror
         self._filter_manager, self.stale = filter_manager, stale_watches
-        # Kept apart by whether they are the node's, so that other callers cannot use up kubelet's.
+        # The node's watches are counted separately, so that other callers cannot use up kubelet's allowance.
         self._by_is_node: dict[bool, set[RequestContext]] = {True: set(), False: set()}
         stale_watches.restores.on_stale_versions.append(self._end_where)
         registry.scope.on_change.append(lambda: self._end_where(self._is_newly_shared))
@@ -41,7 +44,7 @@ class OpenWatches(Component):
 
     @contextmanager
     def counting(self, context: RequestContext) -> Iterator[None]:
-        """Around one watch. Raises a 429 at the limit."""
+        """Counts one watch for the duration of the block. Raises a 429 at the limit."""
         watches = self._by_is_node[context.caller.is_node]
         if len(watches) >= self._limit:
             raise too_many_requests(
@@ -55,7 +58,7 @@ class OpenWatches(Component):
             self.stale.ended(context)
 
     def end_all(self) -> None:
-        """For a hub that is stopping."""
+        """Ends every watch, when the hub is stopping."""
         self._registry.end_watches()
         self._link.end_waits()
         self._end_where()
@@ -66,7 +69,7 @@ class OpenWatches(Component):
                 context.stopper.ask()
 
     def _is_newly_shared(self, context: RequestContext) -> bool:
-        """A watch that is being passed on would go on crossing the link for up to an hour."""
+        """Whether a mirror could take over this proxied watch, which would otherwise use the link for up to an hour."""
         if context.query:
             return False
         self._from_mirror.parse_query(context)

@@ -1,4 +1,4 @@
-"""The TLS port: on the dummy address for pods, and on loopback for kubelet."""
+"""Serves the proxy's TLS port: on the dummy address for pods, and on loopback for kubelet."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _CHECK_SECONDS = 5.0
 
 
 class _Listener:
+    """A TLS listener on one address, whose certificate can be replaced while it runs."""
+
     def __init__(self, address: str, port: int) -> None:
         self.address, self._port = address, port
         self.stack = AsyncExitStack()
@@ -39,7 +41,7 @@ class _Listener:
         self._tls = ReloadableContext()
 
     async def serve(self, handler: Handler, own: KeyPair, clients: list[Pem], on_stop: Callable[[], None]) -> None:
-        """Connections that are open keep the certificate that they began with. Raises ConfigError."""
+        """Starts listening, or replaces the certificate; open connections keep theirs. Raises ConfigError."""
         self._tls.use(own, clients, ssl.CERT_OPTIONAL)
         if not self.open:
             await self.stack.enter_async_context(
@@ -62,7 +64,7 @@ class PodsPort(Component):
         end_watches: Callable[[], None],
         announce: Callable[[PodsAddress | None], None],
     ) -> None:
-        """`announce` is told where pods can reach the hub, whenever that changes."""
+        """`announce` is called with the address at which pods can reach the hub, or None, whenever that changes."""
         self._settings, self._certificate, self._cloud = settings, certificate, cloud
         self._proxy, self._end_watches, self._announce = proxy, end_watches, announce
         self._changed = certificate.changed if certificate else cloud.changed
@@ -97,7 +99,7 @@ class PodsPort(Component):
         yield gauge("yurthub_pods_port_serving", "1 while pods can use it.", self.serving)
 
     async def start(self) -> None:
-        """With what the disk holds, so that the port is there when the hub says that it is ready."""
+        """Opens the port with the certificates on disk, so that it is there when the hub reports ready."""
         await self._bring_up()
 
     def loops(self) -> Loops:
@@ -143,7 +145,11 @@ class PodsPort(Component):
         return await self._proxy(request)
 
     def _clients(self) -> list[Pem]:
-        """The cluster's certificates pass the handshake only so that they can be told, by a 401, why they fail."""
+        """Returns the CAs that are accepted for client certificates.
+
+        The cluster's CA is included only so that its clients get a 401 that explains the refusal, and not a failed
+        handshake.
+        """
         return [each for each in (self._local and self._local.authority, self._cloud.authority) if each]
 
     async def _serve_kubelet(self) -> str:

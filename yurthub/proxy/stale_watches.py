@@ -1,9 +1,9 @@
 """Ends a watch with 410 if it may be resuming from before a restore.
 
-Once the restored cluster has passed the client's version, the apiserver would accept that watch, and the client would
-keep objects that no longer exist. The version alone cannot tell which history it is from, and two informers of one
-program look alike. So each watch from a doubtful version is refused once, which earns its client the right to one
-open watch as soon as it has listed again.
+Once the restored cluster has passed the client's resourceVersion, the apiserver would accept that watch, and the client
+would keep objects that have ceased to exist. The resourceVersion alone does not show which history it is from, and two
+informers of one program look alike. So each watch from a doubtful resourceVersion is refused once. Each refusal allows
+its client one open watch from such a resourceVersion, as soon as it has listed again.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ class _Reader:
 
     has_listed: bool = False
     may_resume: int = 0
-    """How many more watches it may open from a doubtful version."""
+    """How many more watches the client may open from a doubtful resourceVersion."""
 
 
 class StaleWatches:
-    """Knows which clients have read the cluster's new history since a restore."""
+    """Tracks which clients have listed again since a restore, and refuses the others' watches."""
 
     def __init__(self, restores: RestoreDetector) -> None:
         self.restores = restores
@@ -42,7 +42,10 @@ class StaleWatches:
         restores.on_stale_versions += [self._readers.clear, self._admitted.clear]
 
     def refusal(self, context: RequestContext) -> PendingReply | None:
-        """To be asked of every request. Raises ApiError for a list that would go on from a page of the old history."""
+        """Returns a 410 event for a watch that must not resume, or else None. Call it for every request.
+
+        Raises ApiError for a list whose continue token may be from the old history.
+        """
         if self._admits(context):
             return None
         encoding = negotiate(context.accept, protobuf=True).encoding or Encoding.JSON
@@ -50,7 +53,10 @@ class StaleWatches:
         return PendingReply(200, CIMultiDict({"Content-Type": encoding.watch_content_type}), one_chunk(event))
 
     async def refusal_once_checked(self, context: RequestContext) -> PendingReply | None:
-        """For a watch that the cloud has accepted. No event may pass while the cloud's history is in doubt."""
+        """Like `refusal`, for a watch that the cloud has accepted, but first waits for any pending restore check.
+
+        No event may pass while the cloud's history is in doubt.
+        """
         if context.info.verb != "watch" or context.info.query.get("resourceVersion", "") in ("", "0"):
             return None
         await self.restores.settled()

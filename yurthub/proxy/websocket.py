@@ -1,4 +1,4 @@
-"""Watches over a WebSocket. The hub ends the WebSocket itself, and inside the hub the watch is an ordinary one."""
+"""Serves watches over a WebSocket. The hub terminates the WebSocket, and treats the watch as an ordinary one."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_websocket_watch(request: web.BaseRequest, info: RequestInfo) -> bool:
 
 
 def as_plain_watch(headers: Headers) -> Headers:
-    """The headers without the handshake. A token among the subprotocols becomes an Authorization header.
+    """Returns the headers without the handshake. A token among the subprotocols becomes an Authorization header.
 
     Raises the 401 that the apiserver gives for such a token if it is malformed.
     """
@@ -49,14 +49,17 @@ def as_plain_watch(headers: Headers) -> Headers:
 
 
 def _subprotocols(headers: Headers) -> tuple[list[bytes], list[bytes]]:
-    """The encoded tokens, and the rest."""
+    """Splits the offered subprotocols into the encoded bearer tokens and the rest."""
     offered = [each.strip() for name, value in headers if name == _PROTOCOL for each in value.split(b",")]
     tokens = [each.partition(_TOKEN_PREFIX)[2] for each in offered if _TOKEN_PREFIX in each]
     return tokens, [each for each in offered if each and _TOKEN_PREFIX not in each]
 
 
 async def send_watch(request: web.BaseRequest, answer: replies.PendingReply, encoding: Encoding) -> web.StreamResponse:
-    """Each event is one message. Raises ApiError for a handshake that the apiserver would refuse."""
+    """Sends a watch over a WebSocket, one event to a message.
+
+    Raises ApiError for a handshake that the apiserver would refuse.
+    """
     from aiohttp import WSMsgType
     from aiohttp.web_ws import WebSocketResponse  # most hubs never need it
 

@@ -21,6 +21,8 @@ _Base: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 class _Dumper(_Base):  # type: ignore[misc]
+    """A YAML dumper that quotes strings as the apiserver does."""
+
     def represent_text(self, text: str) -> yaml.ScalarNode:
         ambiguous = self.resolve(yaml.ScalarNode, text, (True, False)) != _STRING or _NOT_A_STRING_IN_GO.fullmatch(text)
         return yaml.ScalarNode(_STRING, text, style="|" if "\n" in text else '"' if ambiguous else None)
@@ -36,7 +38,7 @@ def _dump(value: object) -> bytes:
 
 
 async def as_yaml(body: bytes) -> AsyncIterator[bytes]:
-    """A list is converted one item at a time. Raises WireError."""
+    """Yields a JSON body as YAML. A list is converted one item at a time. Raises WireError."""
     pacer = Pacer()
     for name, value in sorted(decode_json(body, dict[str, Raw]).items()):
         is_list = name in ("items", "rows") and bytes(memoryview(value)[:1]) == b"["

@@ -1,4 +1,4 @@
-"""Who a request is from, as far as the hub can tell without the apiserver."""
+"""Identifies the sender of a request, as far as the hub can without asking the apiserver."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ def digest(value: object) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The sender of a request: either the node, or a client known only by the credential headers that it sent."""
+
     is_node: bool
-    """Only such a caller's requests go to the cloud under the node's credential."""
+    """Whether the caller counts as the node. Only then are its requests sent with the node's credential."""
     authorization: Headers = field(default_factory=list, repr=False)
     impersonation: Headers = field(default_factory=list)
 
     @property
     def credential(self) -> bytes:
-        """What stands for its token, in memory and on disk."""
+        """A hash of the Authorization headers, which stands in for the token in memory and on disk."""
         return digest(self.authorization)
 
 

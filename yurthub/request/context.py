@@ -1,4 +1,4 @@
-"""One request, and what has been learnt of it so far."""
+"""The state of one request as it passes through the proxy."""
 
 from __future__ import annotations
 
@@ -16,23 +16,26 @@ from yurthub.request.replies import WatchStopper
 
 
 class RequestContext:
+    """Carries one request, its caller, and what each stage of the proxy has worked out about it."""
+
     def __init__(self, request: web.BaseRequest, info: RequestInfo, headers: Headers, caller: Caller) -> None:
         self.request, self.info, self.headers, self.caller = request, info, headers, caller
         self.accept = accept_header(request)
-        """What the cloud, a mirror or the cache is asked for. The reply may be converted for the client."""
+        """The Accept header used towards the cloud, a mirror or the cache. The reply may be converted afterwards."""
         self.body: bytes | None = None
-        """If it has been read whole."""
+        """The request's body, if it has been read into memory."""
         self.query: Query | None = None
-        """If it is a valid read of a pool-scope resource."""
+        """The parsed read, if the request is a valid read of a pool-scope resource."""
         self.mistake: ApiError | None = None
-        """If it is an invalid one."""
+        """The error to answer with offline, if the request is an invalid read of a pool-scope resource."""
         self.filtered_as: str | None = None
-        """The filters' signature, once a reply that is not a mirror's has begun."""
+        """The signature of the filters applied to a list or watch, once a reply that is not from a mirror has begun."""
         self.answered_by = "hub"
         self.stopper = WatchStopper() if info.verb == "watch" else None
         self._options: ReadOptions | None = None
 
     def ask_for(self, accept: str) -> None:
+        """Replaces the Accept header that the back ends see."""
         self.accept = accept
         self.headers = [
             *(each for each in self.headers if each[0] != b"accept"),
@@ -41,7 +44,7 @@ class RequestContext:
         self.query = self.query and replace(self.query, accept=accept)
 
     def options(self) -> ReadOptions:
-        """Of a read, parsed once. Raises the ApiError that the apiserver would answer it with."""
+        """Returns a read's options, which are parsed once. Raises the ApiError that the apiserver would answer with."""
         if self._options is None:
             self._options = parse_options(self.info)
         return self._options

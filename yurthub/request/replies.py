@@ -1,4 +1,4 @@
-"""A reply on its way to a client, whichever back end it comes from."""
+"""Sends a reply to a client, whichever back end it comes from."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kubewire.server import web
 from kubewire.server.listener import DELIVERY, abort
 
 Tap = Callable[[AsyncIterator[bytes]], AsyncIterator[bytes]]
-"""Sees a reply's body on its way to the client."""
+"""Wraps a reply's stream of chunks, to observe the body on its way to the client."""
 
 
 class Rewriter(Protocol):
@@ -30,7 +30,7 @@ class Rewriter(Protocol):
 
 
 class PendingReply(NamedTuple):
-    """A reply that has not begun."""
+    """A reply whose status and headers have not been sent yet."""
 
     status: int
     headers: CIMultiDict[str]
@@ -42,7 +42,7 @@ async def one_chunk(body: bytes) -> AsyncIterator[bytes]:
 
 
 async def joined(chunks: AsyncIterator[bytes]) -> bytes:
-    """Raises WireError for a body that is too large to be held."""
+    """Reads a whole body into memory. Raises WireError if it is too large."""
     body = io.BytesIO()  # which, unlike a join, needs no second copy
     async for chunk in chunks:
         if body.tell() + len(chunk) > limits.LIST_BODY:
@@ -60,7 +60,10 @@ def lower_case_headers(request: web.BaseRequest) -> Headers:
 
 
 def asks_upgrade(request: web.BaseRequest) -> bool:
-    """Whether it is for the cloud to grant one. The hub itself grants the WebSocket of a watch."""
+    """Whether the request asks for a protocol upgrade that must be passed on to the cloud.
+
+    A watch over a WebSocket does not count, because the hub terminates that itself.
+    """
     return DELIVERY not in request and _offers_upgrade(request)
 
 
@@ -71,7 +74,7 @@ def _offers_upgrade(request: web.BaseRequest) -> bool:
 
 
 class WatchStopper:
-    """Ends a passed-on watch cleanly, between two events, so that its client resumes it."""
+    """Ends a proxied watch cleanly, between two events, so that its client resumes it."""
 
     def __init__(self) -> None:
         self._asked = False
@@ -98,7 +101,7 @@ class WatchStopper:
 
 
 class _SizedReply(web.StreamResponse):
-    """Its head leaves with the first piece of its body, so that the client wakes once."""
+    """A reply with a Content-Length. Its headers are sent with the first chunk, so that the client wakes once."""
 
     _send_headers_immediately = False
 
@@ -106,7 +109,7 @@ class _SizedReply(web.StreamResponse):
 async def deliver(
     request: web.BaseRequest, answer: PendingReply, stopper: WatchStopper | None, rewriter: Rewriter | None
 ) -> web.StreamResponse:
-    """Only a watch has a `stopper`."""
+    """Sends a reply to the client, through the `rewriter` if there is one. Only a watch has a `stopper`."""
     status, headers, chunks = answer
     encoding = Encoding.of(headers.get("Content-Type", ""))
     if stopper and status == 200 and encoding:
@@ -144,6 +147,10 @@ _SHOWN, _STALE = 299, 110
 
 
 def offline_warning(request: web.BaseRequest) -> str:
-    """client-go logs each warning of code 299 and ignores the others. kubectl shows it to a person, and only once."""
+    """Returns the Warning header for an answer that is given offline.
+
+    client-go logs each warning of code 299 and ignores other codes. So only kubectl gets 299: it shows the warning to a
+    person, and only once.
+    """
     for_a_person = request.headers.get("User-Agent", "").startswith("kubectl")
     return f'{_SHOWN if for_a_person else _STALE} - "{_TEXT}"'
