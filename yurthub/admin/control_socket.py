@@ -1,6 +1,7 @@
-"""A socket in the cache's folder, by which `yurthub cache prune` and `pods` reach the hub that has the file open.
+"""Both ends of the Unix socket by which `yurthub cache prune` and `yurthub pods` reach a running hub.
 
-Whoever can open it could as well change the file, so it asks for no other proof.
+The socket is in the cache's folder. Whoever can open it could as well change the cache's file, so it needs no other
+authentication.
 """
 
 from __future__ import annotations
@@ -39,15 +40,17 @@ _PRUNE_SECONDS, _READ_SECONDS = 600, 10
 
 
 class SiteView(msgspec.Struct, frozen=True):
+    """The reply to GET /site: the pods of each node of the pool, as this hub knows them."""
+
     node: str
     nodes: list[NodePods]
     problem: str
-    """Why the other nodes are not being heard."""
+    """Why the other nodes' reports are not arriving."""
 
 
 @contextlib.contextmanager
 def _address(folder: Path) -> Iterator[str]:
-    """A socket's path can have only 107 bytes, and the folder's can be longer."""
+    """Yields a short path to the socket. A socket's path can have only 107 bytes, and the folder's can be longer."""
     handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{handle}/{_NAME}"
@@ -57,7 +60,7 @@ def _address(folder: Path) -> Iterator[str]:
 
 @asynccontextmanager
 async def serve_control(folder: Path, maintenance: CacheMaintenance, site: PodReportClient) -> AsyncIterator[None]:
-    """Only for the hub that holds the file's lock."""
+    """Serves the socket for the duration of the block. Only the hub that holds the cache's lock may call this."""
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:
         if (request.method, request.path) == ("GET", "/site"):
@@ -86,7 +89,7 @@ async def serve_control(folder: Path, maintenance: CacheMaintenance, site: PodRe
 
 
 def prune_anyhow(settings: dict[str, Any], pruning: PruneRequest) -> list[Key]:
-    """Through the hub if one is running, and otherwise in the file itself. Raises ConfigError."""
+    """Prunes the cache through the hub if one is running, and otherwise in the file itself. Raises ConfigError."""
     logs.configure_logs("error", "text")
     pruned = _ask_hub(settings["disk_cache_path"], "/prune", pruning, list[Key])
     return asyncio.run(_prune_file(settings, pruning)) if pruned is None else pruned
@@ -109,12 +112,12 @@ async def _prune_file(settings: dict[str, Any], pruning: PruneRequest) -> list[K
 
 
 def ask_site(folder: Path) -> SiteView | None:
-    """None if no hub is running. Raises ConfigError."""
+    """Asks the running hub for the pool's pods. Returns None if no hub is running. Raises ConfigError."""
     return _ask_hub(folder, "/site", None, SiteView)
 
 
 def _ask_hub(folder: Path, path: str, post: PruneRequest | None, model: type[T]) -> T | None:
-    """None if no hub is running. Raises ConfigError."""
+    """Sends one request on the socket. Returns None if no hub is running. Raises ConfigError."""
     connection = http.client.HTTPConnection("hub")
     with socket.socket(socket.AF_UNIX) as connection.sock:
         connection.sock.settimeout(_PRUNE_SECONDS if post else _READ_SECONDS)

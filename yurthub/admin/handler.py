@@ -1,4 +1,4 @@
-"""The hub's management port: health, status and metrics, the join token, and OpenYurt's routes."""
+"""Serves the hub's management port: health, status and metrics, the join token, and OpenYurt's routes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from yurthub.upstream.client import CloudClient
 
 
 class AdminHandler(ManagementHandler):
-    """Shows what the components report. A field, a problem or a metric is added in the component that has it."""
+    """Handles the management port. Status fields, problems and metrics come from the components, not from here."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class AdminHandler(ManagementHandler):
         return self._hub.metrics()
 
     async def _take_token(self, request: web.BaseRequest) -> web.Response:
-        # A page in a browser on the node could post here too, and browsers always name its origin.
+        # A web page in a browser on the node could post here too, but browsers always send an Origin header.
         if not await self._authenticator.is_node_user(request) or "Origin" in request.headers:
             raise forbidden(
                 "only a user in --node-users may set the join token, and not from a pod; "

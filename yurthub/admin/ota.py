@@ -1,4 +1,4 @@
-"""OpenYurt's routes for upgrading a pod when someone at the site asks for it.
+"""Serves OpenYurt's over-the-air (OTA) routes, which upgrade a pod when someone at the site asks for it.
 
 Each call goes to the cloud as its caller, so the routes give nobody more than the apiserver would.
 """
@@ -56,6 +56,8 @@ def _is_address(host: str) -> bool:
 
 
 class OtaHandler:
+    """Lists the node's pods, and upgrades a DaemonSet's pod or a static pod, or has its new image pulled."""
+
     def __init__(
         self, settings: Settings, cloud: CloudClient, link: Link, authenticator: LocalAuthenticator, proxy: Handler
     ) -> None:
@@ -91,7 +93,10 @@ class OtaHandler:
         return caller
 
     def _may_be_from_a_page(self, request: web.BaseRequest) -> bool:
-        """A page names its origin, unless it has made its own host name resolve to this machine."""
+        """Whether the request may come from a web page.
+
+        A page sends an Origin header, unless it has made its own host name resolve to this machine (DNS rebinding).
+        """
         try:
             host = urlsplit("//" + request.headers.get("Host", "localhost")).hostname or ""
         except ValueError:
@@ -100,7 +105,7 @@ class OtaHandler:
         return "Origin" in request.headers or not own
 
     async def _list(self, request: web.BaseRequest) -> web.StreamResponse:
-        """By way of the proxy, whose cache then has it for when the link is down."""
+        """Lists the node's pods through the proxy, so that the offline cache has the list when the link is down."""
         headers = request.headers.copy()
         headers["Accept"] = _JSON
         pods = f"/api/v1/pods?fieldSelector=spec.nodeName%3D{self._settings.node_name}"
@@ -137,7 +142,10 @@ class OtaHandler:
             await asyncio.to_thread(replace_manifest, settings.static_pod_dir, backups, namespace, name, source)
 
     async def _pull_image(self, caller: Caller, path: str, pod: Object) -> None:
-        """OpenYurt's controller takes this condition as the request, and sets it to True when it has pulled."""
+        """Requests a pull by setting PodImageReady to False.
+
+        OpenYurt's controller sets it to True once it has pulled.
+        """
         message = _REVISION + _revision(_condition(pod, _NEEDS_UPGRADE))
         asked = {"type": _IMAGE_READY, "status": "False", "reason": None, "message": message}
         if _condition(pod, _IMAGE_READY).get("status") != "False":

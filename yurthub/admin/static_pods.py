@@ -1,4 +1,4 @@
-"""Replacing the file from which kubelet runs a static pod."""
+"""Replaces the manifest from which kubelet runs a static pod."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ CONFIG_MAP_PREFIX = "yurt-static-set-"
 
 
 def replace_manifest(folder: Path, backups: Path, namespace: str, name: str, config_map: Object) -> None:
-    """Only a file that already holds this pod, so that one ConfigMap cannot take another pod's. Raises ApiError."""
+    """Replaces a static pod's manifest with the one in the ConfigMap, and keeps a backup. Raises ApiError.
+
+    The file must already hold this pod, so that one ConfigMap cannot overwrite another pod's manifest.
+    """
     data = config_map.get("data") or {}
     if len(data) != 1 or not re.fullmatch(r"[A-Za-z0-9][-A-Za-z0-9_.]{0,200}", stem := next(iter(data))):
         raise forbidden(f"ConfigMap {CONFIG_MAP_PREFIX}{name} must have one key, the manifest's name without .yaml")
@@ -27,7 +30,7 @@ def replace_manifest(folder: Path, backups: Path, namespace: str, name: str, con
         try:
             if _pod_in(staged) != (namespace, name):
                 raise forbidden(f"ConfigMap {CONFIG_MAP_PREFIX}{name} does not hold a manifest of that pod")
-            # Asked twice, the backup must still be the version before.
+            # On a repeated request, the backup must stay the previous version.
             if (earlier := read_file(manifest)) != read_file(staged):
                 replace_file(backups / f"{stem}.bak", earlier)
                 staged.replace(manifest)
@@ -38,7 +41,7 @@ def replace_manifest(folder: Path, backups: Path, namespace: str, name: str, con
 
 
 def _pod_in(path: Path) -> tuple[str, str] | None:
-    """Raises ConfigError."""
+    """Returns the namespace and name of the pod in a manifest, or None if it holds no pod. Raises ConfigError."""
     document = read_mapping(path)
     metadata = document.get("metadata")
     if document.get("kind") != "Pod" or not isinstance(metadata, dict):

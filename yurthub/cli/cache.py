@@ -1,4 +1,4 @@
-"""`yurthub cache`: looking into the offline cache and cutting it down, whether or not a hub is running."""
+"""`yurthub cache`: inspects, verifies and prunes the offline cache, whether or not a hub is running."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def run(arguments: Sequence[str]) -> int:
     pruning.flag("--unused-for", parse_duration, "DURATION", "of time online (default: the hub's --cache-max-idle)")
     pruning.flag("--dry-run", flags.boolean, "BOOL", "only say what would go", default="false")
     pruning.flag("--force", flags.boolean, "BOOL", "also while the hub cannot reach the cloud", default="false")
-    # Or an ID that follows one of these would be taken for its value.
+    # Give these switches a value, or an ID that follows one would be taken as its value.
     parsed = parser.parse([f"{each}=true" if each in ("--dry-run", "--force") else each for each in arguments])
     settings = finding.settings_of(parsed)
     settings["cache_key_file"] = finding.cache_key(settings["cache_key_file"], settings["root_dir"])
@@ -86,13 +86,13 @@ def _summary(collection: Collection, clock: float) -> dict[str, Any]:
 
 
 def _cell(value: object) -> str:
-    """Callers chose some of this text, and it goes to root's terminal."""
+    """Makes a value safe and short for a table. Callers chose some of this text, and it goes to root's terminal."""
     text = printable(str(value)) or "-"
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def list_entries(folder: Path) -> list[dict[str, Any]]:
-    """Raises ConfigError."""
+    """Returns a summary of each entry of the cache in that folder. Raises ConfigError."""
     with _reading({"disk_cache_path": folder}) as sql:
         index = tables.read_index(sql)
     ordered = sorted(index.collections, key=lambda each: (each.key.owner, each.key.resource, each.key))
@@ -156,7 +156,7 @@ def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
 
     pruning = PruneRequest(tuple(parsed.ids), parsed.unused_for, parsed.dry_run, parsed.force)
     with _reading(settings):
-        pass  # says what is wrong with the path, and keeps a mistyped one from being made
+        pass  # reports a bad path, and keeps a mistyped one from being created
     pruned = prune_anyhow(settings, pruning)
     for key in pruned:
         print(_name(key))

@@ -1,4 +1,4 @@
-"""A stored object as people read it."""
+"""Formats the cache's keys and objects for people to read."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from yurthub.diskcache.tables import Collection
 
 
 def shown(collection: Collection, body: bytes) -> Any:
-    """Never for a sealed collection."""
+    """Decodes a stored body for printing. Never call it for an encrypted collection."""
     key = collection.key
     if _encoding(collection) is Encoding.PROTOBUF:
         known = PROTOBUF_TYPES.get(Resource.parse(key.resource)) if " " not in key.form else None
@@ -50,7 +50,10 @@ def _text(raw: bytes) -> str | None:
 
 
 def _numbered(raw: bytes, depth: int) -> dict[str, Any]:
-    """Without a schema a field has only its number, and what is not text is taken for a message. Raises DecodeError."""
+    """Decodes protobuf without a schema, keyed by field number. Raises DecodeError.
+
+    Bytes that are not text are taken to be a nested message.
+    """
     fields: dict[str, list[Any]] = {}
     found: Any = UnknownFieldSet(Empty.FromString(raw))
     for field in found:

@@ -1,4 +1,4 @@
-"""Asking a running hub how it is."""
+"""Fetches the status of a running hub."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _SECONDS = 5
 
 
 def status(bound_address: str, port: int) -> Status:
-    """A hub that does not answer has only `problems`, and the `health` "not serving"."""
+    """Returns the hub's /v1/status.
+
+    If no hub answers, the result has only `problems` and the `health` "not serving".
+    """
     address = flags.reachable(bound_address)
     connection = http.client.HTTPConnection(address, port, timeout=_SECONDS)
     try:

@@ -1,4 +1,4 @@
-"""The `yurthub` command: the daemon, and the subcommands that ask a running one."""
+"""The entry point of `yurthub`: runs the daemon or a subcommand, and has `health`, `status` and `kubeconfig`."""
 
 from __future__ import annotations
 

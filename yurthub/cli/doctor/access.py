@@ -1,4 +1,4 @@
-"""Checks of who the node is to the cloud, and what it may do there."""
+"""Checks the node's certificates, and what RBAC allows the node."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from yurthub.credentials.files import CertificateFile
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _SEE_REQUESTS = "The hub renews it when the cloud answers: look for its request in `kubectl get csr`."
 _LATE = 0.95
-"""The share of a certificate's life by which it should have been replaced."""
+"""The fraction of a certificate's lifetime by which it should have been renewed."""
 
 
 def _judged(what: str, certificate: x509.Certificate, now: datetime, fix: str) -> Finding:
@@ -65,7 +65,7 @@ def rbac(node: Node) -> Findings:
         raise CannotTell("the hub has no credential yet")
     if (held := node.credential.held) and held.leaf.not_valid_after_utc < node.now:
         raise CannotTell("the node's certificate has expired")
-    # A running hub also knows the NodePool's.
+    # A running hub also knows the resources that the NodePool adds.
     shared = [*map(Resource.parse, node.status.get("poolScope", []))] or node.settings.pool_scope_resources
     try:
         lacking = [

@@ -44,14 +44,14 @@ _SECRETS = [
 
 
 def redacted(text: str) -> str:
-    """For what other programs have logged. The hub itself logs no secret."""
+    """Removes keys, tokens and passwords from text. It is for other programs' logs: the hub itself logs no secret."""
     for pattern in _SECRETS:
         text = pattern.sub(r"\1REDACTED", text)
     return text
 
 
 def write(path: Path, node: Node, findings: Sequence[object]) -> None:
-    """A part that cannot be had is named in missing.txt. Raises ConfigError."""
+    """Writes the archive. A part that cannot be collected is named in missing.txt. Raises ConfigError."""
     parts: dict[str, Callable[[], object]] = {
         "findings.json": lambda: findings,
         "machine.json": lambda: _machine(node),

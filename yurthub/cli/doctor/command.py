@@ -1,4 +1,4 @@
-"""Running the checks, and printing what they find."""
+"""Runs doctor's checks, and prints their findings."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ CHECKS: dict[str, Callable[[Node], Findings]] = {
     "coordinator": machine.coordinator,
     "kubelet": machine.kubelets_way,
 }
-"""Causes come before their effects, so the first fault is the one to mend. The names are public."""
+"""The default checks. Causes come before their effects, so the first fault is the one to fix. The names are public."""
 OFFLINE_CHECKS: dict[str, Callable[[Node], Findings]] = {
     "cache": readiness.cache,
     "images": readiness.images,
@@ -51,7 +51,7 @@ _BUNDLE = "yurthub-support.tar.gz"
 
 
 def _settings(file: Path | None, given: Written) -> Settings:
-    """Before `install`, those that it would write. Raises ConfigError."""
+    """Returns the hub's settings or, before `install`, those that it would write. Raises ConfigError."""
     if file:
         given = {"config": str(file)} | given
     elif layout.CONFIG.exists():
@@ -63,7 +63,7 @@ def _settings(file: Path | None, given: Written) -> Settings:
 
 
 def examine(node: Node, names: Iterable[str]) -> Iterable[tuple[str, Finding]]:
-    """A check that cannot go on does not stop the others."""
+    """Runs the named checks, and yields their findings. A check that cannot go on does not stop the others."""
     for name in names:
         try:
             yield from ((name, finding) for finding in _ALL[name](node))

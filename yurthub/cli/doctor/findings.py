@@ -1,4 +1,4 @@
-"""What a check can say."""
+"""The results that a check can report."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 
 class Severity(enum.Enum):
+    """How a finding is rated. Only a FAULT makes doctor exit with 1."""
+
     OK = "ok"
     SKIPPED = "skipped"
     WARNING = "warning"
@@ -16,6 +18,8 @@ class Severity(enum.Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One result of a check, with advice on how to fix it if it is a warning or a fault."""
+
     verdict: Severity
     message: str
     fix: str = ""
@@ -25,7 +29,7 @@ Findings = Iterator[Finding]
 
 
 class CannotTell(Exception):  # noqa: N818
-    """Ends a check as skipped. Another check reports the cause."""
+    """Raised to end a check as skipped. Another check reports the cause."""
 
 
 def ok(message: str) -> Finding:

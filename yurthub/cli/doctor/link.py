@@ -1,4 +1,4 @@
-"""Checks of the way to the cloud."""
+"""Checks the connection to the cloud: DNS, the port, the proxy, the clock and the CA."""
 
 from __future__ import annotations
 

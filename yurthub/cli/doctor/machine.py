@@ -1,4 +1,4 @@
-"""Checks of the hub, kubelet and the machine that they run on."""
+"""Checks the hub, kubelet and the machine that they run on."""
 
 from __future__ import annotations
 

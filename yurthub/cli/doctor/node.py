@@ -1,4 +1,4 @@
-"""What several checks need to know, each found out once."""
+"""Collects the facts that several checks need."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from yurthub.credentials.node import NodeCredential
 
 
 class Node:
+    """The machine under examination. Each fact is looked up on first use, and then cached for the other checks."""
+
     def __init__(self, load_settings: Callable[[], Settings], runtime: Runtime) -> None:
         """`load_settings` raises ConfigError."""
         self.load_settings, self.runtime = load_settings, runtime
@@ -39,7 +41,7 @@ class Node:
 
     @cached_property
     def environment(self) -> Mapping[str, str]:
-        """The hub's, or what `install` would give it. Raises ConfigError."""
+        """The hub's environment variables, or those that `install` would give it. Raises ConfigError."""
         if self.has_unit:
             return environment.read(layout.ENVIRONMENT)
         return kubelet.environment if (kubelet := Kubelet.running()) else os.environ
@@ -75,7 +77,7 @@ class Node:
 
     @cached_property
     def clock_ahead(self) -> float | None:
-        """Of the cloud's, in seconds. None if that is not known."""
+        """How many seconds this machine's clock is ahead of the cloud's. None if that is not known."""
         try:
             return next((way.clock_ahead for way in self.ways if way.clock_ahead is not None), None)
         except CannotTell:
@@ -83,5 +85,5 @@ class Node:
 
     @property
     def now(self) -> datetime:
-        """By the cloud's clock, if it answers."""
+        """The current time, by the cloud's clock if the cloud answers."""
         return datetime.now(UTC) - timedelta(seconds=self.clock_ahead or 0)

@@ -1,4 +1,4 @@
-"""`doctor --offline-ready`: what would not survive a reboot with no cloud, if it came now."""
+"""`doctor --offline-ready`: checks what would not survive if the node rebooted without the cloud."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ONLINE = "Run kubelet through the hub once while the link is up."
 
 @contextlib.contextmanager
 def _with_pods(node: Node) -> Iterator[tuple[Cached, list[Manifest]]]:
-    """Those that should run."""
+    """Opens the cache, and yields it with the pods that should be running."""
     with contextlib.ExitStack() as stack:
         try:
             cached = stack.enter_context(open_cached(node.settings.disk_cache_path))

@@ -1,4 +1,4 @@
-"""Trying the way to one apiserver, a step at a time, to see at which it ends. No credential is sent."""
+"""Connects to one apiserver a step at a time, to find the step that fails. No credential is sent."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ _DIAL_SECONDS = 10
 
 
 class Step(enum.IntEnum):
+    """The steps of connecting to an apiserver, in order."""
+
     NAME = 1
     PORT = 2
-    """The first hop's, which is the proxy's if there is one."""
+    """Connecting to the first hop's port, which is the proxy's if there is one."""
     PROXY = 3
     ANSWER = 4
     TRUST = 5
@@ -28,11 +30,13 @@ class Step(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Way:
+    """The result of trying one apiserver: the step at which the attempt ended, and why."""
+
     server: Server
     ends_at: Step
     cause: str = ""
     clock_ahead: float | None = None
-    """This machine's, of the server's, in seconds."""
+    """How many seconds this machine's clock is ahead of the server's."""
 
     @property
     def first_hop(self) -> tuple[str, int]:

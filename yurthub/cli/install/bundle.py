@@ -1,4 +1,4 @@
-"""A bundle: one release's programs, Python and units in a folder, with a manifest of what that holds."""
+"""Reads, verifies and copies a bundle: a folder with one release's programs, Python and units, and a manifest."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import msgspec
 from kubewire.errors import ConfigError, describe
 
 COMMANDS = {"yurthub": "yurthub", "pool-coordinator": "coordinator", "nfd-agent": "nfd_agent"}
-"""With the package that each runs."""
+"""The bundle's commands, each with the package that it runs."""
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 LOCATION_VARIABLE = "YURTHUB_BUNDLE"
 """Set by the bundle's commands."""
@@ -24,11 +24,13 @@ _FORMAT = 1
 
 
 class _Manifest(msgspec.Struct):
+    """The content of a bundle's `manifest.json`."""
+
     format: int
     release: str
     machine: str
     files: dict[str, str]
-    """Each one's fingerprint, by relative path."""
+    """Each file's fingerprint, by relative path."""
 
 
 def _fingerprint(path: Path) -> str:
@@ -46,6 +48,8 @@ def write_manifest(folder: Path, release: str, machine: str) -> None:
 
 @dataclass(frozen=True)
 class Bundle:
+    """An unpacked release, with the fingerprints of its files."""
+
     folder: Path
     name: str
     """The release and a digest, so that two builds of one release can lie side by side."""
@@ -66,7 +70,7 @@ class Bundle:
         return cls(folder, f"{manifest.release}-{hashlib.sha256(content).hexdigest()[:8]}", manifest.files)
 
     def damage(self, folder: Path) -> str:
-        """What is wrong with the bundle, or a copy of it, in that folder. Empty if nothing is."""
+        """Returns what is wrong with the bundle, or a copy of it, in that folder. Empty if nothing is."""
         for name, expected in self.files.items():
             try:
                 if _fingerprint(folder / name) != expected:
@@ -82,7 +86,7 @@ class Bundle:
         return (self.folder / "systemd" / name).read_text()
 
     def copy_to(self, target: Path) -> None:
-        """The copy is whole or absent, and belongs to root whoever unpacked the bundle. Raises OSError."""
+        """Copies the bundle atomically. The copy belongs to root, whoever unpacked the bundle. Raises OSError."""
         partial = target.with_name(f"{target.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         for name in (*self.files, _MANIFEST):

@@ -1,4 +1,4 @@
-"""Single requests to an apiserver or a hub, for commands that do one thing after another."""
+"""Makes blocking requests to an apiserver or a hub, for commands that have no event loop."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ _SECONDS = 20.0
 
 @dataclasses.dataclass(frozen=True)
 class Server:
+    """A blocking client for one apiserver or hub, which opens a new connection for each request."""
+
     kubeconfig: Kubeconfig
     endpoint: Endpoint
 
     @classmethod
     def of(cls, kubeconfig: Kubeconfig, environment: Mapping[str, str]) -> Server:
-        """Reached as a program with that environment would reach it. Raises ConfigError."""
+        """Returns a client that uses the proxy that a program with that environment would use. Raises ConfigError."""
         plain = Endpoint.parse(kubeconfig.server)
         proxy = kubeconfig.proxy or proxy_from_environment(plain.host, plain.port, environment)
         changes: Any = {"server_name": kubeconfig.server_name, "proxy_authority": kubeconfig.authority}
@@ -40,11 +42,11 @@ class Server:
         return Server(changed, self.endpoint)
 
     def date(self) -> str:
-        """The Date header, which even a refusal has. Raises one of PEER_ERRORS."""
+        """Returns the server's Date header, which even an error reply has. Raises one of PEER_ERRORS."""
         return asyncio.run(self._context("/version", None, must_succeed=False))[0].header("date")
 
     def call(self, path: str, post: object = None) -> dict[str, Any]:
-        """Raises one of PEER_ERRORS."""
+        """Sends a GET, or a POST of `post`, and returns the decoded reply. Raises one of PEER_ERRORS."""
         found: dict[str, Any] = decode_json(asyncio.run(self._context(path, post, must_succeed=True))[1], dict)
         return found
 

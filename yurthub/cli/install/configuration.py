@@ -1,4 +1,4 @@
-"""The configuration file that `install` writes: the one that is there, with the flags that it was given."""
+"""Builds the configuration file that `install` writes: the existing one, plus the flags that it was given."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Written = dict[str, Any]
 
 
 class SettingsParser(flags.Parser):
-    """Checks the daemon's flags as the daemon does, but keeps their text."""
+    """A parser that checks the daemon's flags as the daemon does, but keeps their values as text."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -30,7 +30,7 @@ class SettingsParser(flags.Parser):
         self._about_config = ""
 
     def add_settings(self, about_config: str) -> None:
-        """After the command's own flags. Of these, the help shows only --config."""
+        """Adds the daemon's flags, of which the help shows only --config. Call it after adding the command's own."""
         self._about_config = about_config
         config.add_flags(self)
 
@@ -54,7 +54,10 @@ class SettingsParser(flags.Parser):
 
 
 def paths_made_absolute(source: Path) -> Written:
-    """What must change for the file to mean the same in another folder. Raises ConfigError."""
+    """Returns the file's path settings made absolute, so that it means the same in another folder.
+
+    Raises ConfigError.
+    """
     values = config.read_config(source.absolute())
     return {name.replace("_", "-"): str(value) for name, value in values.items() if isinstance(value, Path)}
 
@@ -77,7 +80,10 @@ def dump(settings: Mapping[str, Any]) -> str:
 
 
 def edited(text: str, changes: Written) -> str:
-    """The other lines stay as the operator wrote them, comments too, unless the file's style rules that out."""
+    """Returns the YAML text with the changes applied.
+
+    The other lines stay as the operator wrote them, with their comments, unless the file's style rules that out.
+    """
     earlier = written_in(text)
     changes = {name: value for name, value in changes.items() if earlier.get(name) != value}
     if not changes:
@@ -102,7 +108,7 @@ def settings_from(arguments: Sequence[str]) -> config.Settings:
 
 
 def settings_in(text: str) -> config.Settings:
-    """As the unit's hub will have them. Raises ConfigError."""
+    """Returns the settings that the installed hub would get from that configuration text. Raises ConfigError."""
     with _on_disk(text) as path:
         anchored = {
             name: str(layout.CONFIG.parent / written_in(text)[name].strip()) for name in paths_made_absolute(path)

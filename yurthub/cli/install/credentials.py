@@ -1,4 +1,4 @@
-"""Passing the node's identity from kubelet to the hub, and back.
+"""Passes the node's identity from kubelet to the hub, and back.
 
 Behind the hub kubelet has only a local credential and renews nothing. So the hub starts with kubelet's
 certificate, and gets and renews one of its own.
@@ -34,7 +34,7 @@ def _own_kubeconfig(kubelet: Kubelet) -> Path:
 
 
 def node_name(kubelet: Kubelet) -> str:
-    """By its certificate if that can be read, since a cloud provider may have chosen the name."""
+    """Returns the node's name, from kubelet's certificate if possible, since a cloud provider may have chosen it."""
     try:
         pair = load_kubeconfig(_own_kubeconfig(kubelet), need_server=False, may_have_expired=True).key_pair
     except ConfigError:
@@ -45,7 +45,7 @@ def node_name(kubelet: Kubelet) -> str:
 
 
 def settings_from(kubelet: Kubelet, written: Written) -> Written:
-    """What the hub needs in order to be this node, for where `written` does not say. Raises ConfigError."""
+    """Returns the settings that the hub needs to act as this node, as defaults for `written`. Raises ConfigError."""
     own, found = _own_kubeconfig(kubelet), {"node-name": node_name(kubelet)}
     if given := written.get("kubeconfig"):
         return found | ({"bootstrap-mode": KUBELET_MODE} if layout.CONFIG.parent / given == own else {})
@@ -61,12 +61,15 @@ def settings_from(kubelet: Kubelet, written: Written) -> Written:
 
 
 def for_kubelets_return(kubelet: Kubelet) -> tuple[Kubeconfig, Files]:
-    """Its own credential. If that ran out behind the hub, the hub's, with the files that give it to kubelet."""
+    """Returns the kubeconfig that kubelet will use without the hub, and the files to write for that.
+
+    That is kubelet's own credential. If it has expired behind the hub, or is about to, kubelet gets the hub's.
+    """
     own = load_kubeconfig(_own_kubeconfig(kubelet), may_have_expired=True)
     pair, hubs = own.key_pair, CertificateFile(_HUBS_CERTIFICATE).held
     if not pair or HeldCertificate.of(pair).expires > time.time() + _TOO_SHORT_SECONDS:
         return own, {}
-    # Where kubelet renews its certificate, it keeps both halves in one dated file, behind a link.
+    # A kubelet that rotates its certificate keeps it with its key in one dated file, behind a symbolic link.
     current = Path(pair.certificate.origin)
     if not (hubs and pair.certificate == pair.key and current.is_symlink()):
         pair.check()

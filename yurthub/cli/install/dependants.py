@@ -1,4 +1,4 @@
-"""Pods that were told the hub's address as the apiserver's. They keep it until they start again."""
+"""Finds the pods that were given the hub's address as the apiserver's. They keep it until they restart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def dependants() -> list[str]:
 
 
 def pods_that_use(address: str, processes: Path, machine: str) -> list[str]:
-    """Each by its host name and its programs. That is the pod's name, unless it has the `machine`'s network."""
+    """Describes each pod whose processes have that KUBERNETES_SERVICE_HOST, by its host name and its programs.
+
+    The host name is the pod's name, except with hostNetwork, where it is `machine`.
+    """
     found: dict[str, set[str]] = {}
     for process in processes.glob("[0-9]*"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The hub's proxy settings, in the form of systemd's EnvironmentFile."""
+"""Reads and writes the hub's proxy settings, in the format of systemd's EnvironmentFile."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def render(variables: Mapping[str, str]) -> str:
 
 
 def read(path: Path) -> dict[str, str]:
-    """Empty if there is no such file. Raises ConfigError."""
+    """Returns the file's variables, which are none if there is no such file. Raises ConfigError."""
     variables = {}
     text = read_text(path) if path.exists() else ""
     for number, line in enumerate(text.replace("\\\n", "").splitlines(), 1):

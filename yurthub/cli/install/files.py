@@ -1,4 +1,4 @@
-"""Files as values, so that what was there can be saved, compared and put back."""
+"""Represents files as values, so that their earlier state can be saved, compared and restored."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from kubewire.runtime.documents import read_file
 
 
 class File(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The content, mode and owner of a file, or the target of a symbolic link."""
+
     content: bytes = b""
     mode: int = 0o644
     owner: tuple[int, int] = (0, 0)
     link: str = ""
-    """If set, it is a symbolic link to this, and nothing else counts."""
+    """If set, the file is a symbolic link to this target, and the other fields are ignored."""
 
 
 Files = dict[Path, File | None]
-"""None stands for a file that is absent."""
+"""The state of some paths. None stands for a file that is absent."""
 
 
 def read(path: Path) -> File | None:
@@ -44,7 +46,7 @@ def differing(files: Files) -> Files:
 
 
 def put(path: Path, file: File | None) -> None:
-    """Whole or not at all, and on the disk when this returns. Raises OSError."""
+    """Writes the file atomically, or removes it if `file` is None, and syncs that to disk. Raises OSError."""
     draft = path.with_name(f".{path.name}.new")
     draft.unlink(missing_ok=True)
     if file is None:

@@ -61,7 +61,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _hand_to_previous_release(arguments: Sequence[str]) -> None:
-    """Only that release knows its units, and whether it understands the configuration."""
+    """Execs the previous release's `install`: only it knows its units, and whether it accepts the configuration."""
     installed = record.load(layout.RECORD, Record)
     if not installed or not installed.previous:
         raise ConfigError("there is no earlier release on this node; run `install` from that release's bundle")
@@ -107,7 +107,10 @@ def _hub_as_kubelet() -> Server:
 
 
 def _ask_the_cloud() -> None:
-    """As kubelet would, and with a write, which no cache can answer. Raises ConfigError or one of PEER_ERRORS."""
+    """Makes a request through the hub as kubelet would. Raises ConfigError or one of PEER_ERRORS.
+
+    It is a write, so that no cache can answer it.
+    """
     _hub_as_kubelet().call("/apis/authentication.k8s.io/v1/selfsubjectreviews", {"kind": "SelfSubjectReview"})
 
 
@@ -129,7 +132,10 @@ def _cloud_is_reached() -> bool:
 
 
 def _with_running_config(before: Snapshot) -> Snapshot:
-    """After an edit in place, what to return to is the configuration that the hub runs with. The edit is kept."""
+    """Returns the snapshot with the running hub's configuration, if the file has been edited since the hub started.
+
+    A rollback then returns to a configuration that works. The edit is kept in `layout.REJECTED_CONFIG`.
+    """
     running, edited = files.read(layout.RUNNING_CONFIG), files.read(layout.CONFIG)
     if not running or not edited or edited.link or running.content == edited.content:
         return before
@@ -139,7 +145,10 @@ def _with_running_config(before: Snapshot) -> Snapshot:
 
 
 def _restart_other_services() -> None:
-    """One that was failing already does not hold up the upgrade, which may be what mends it. Raises NotBackError."""
+    """Restarts the other services that run from the release. Raises NotBackError.
+
+    One that was already failing does not hold up the upgrade, which may be what fixes it.
+    """
     for unit in units.running(*layout.OTHER_SERVICES):
         say(f"Restarting {unit}.")
         if units.show(unit, "ActiveState") == "active":
@@ -150,6 +159,8 @@ def _restart_other_services() -> None:
 
 @dataclass(frozen=True)
 class _Change:
+    """Everything that one `install` will change, which can be previewed or carried out."""
+
     bundle: Bundle
     settings: Settings
     files: Files
@@ -163,7 +174,7 @@ class _Change:
         say(f"Would start the hub anew{', and then restart kubelet' if self.moves_kubelet else ''}. Pods keep running.")
 
     def make(self, seconds: float) -> None:
-        """Raises UndoneError."""
+        """Carries out the change in a transaction. Raises UndoneError."""
         installed = record.load(layout.RECORD, Record)
         before = Snapshot.take([*self.files, layout.RECORD], self.settings.dummy_if_name)
         # A site that is offline must be able to upgrade too. There, only the hub can be checked.

@@ -1,4 +1,4 @@
-"""The node's kubelet: how it runs now, and the drop-in that sends it through the hub."""
+"""Inspects the running kubelet, and builds the systemd drop-in that sends it through the hub."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _THROUGH_THE_HUB = [
 
 
 def flag_value(arguments: Sequence[str], name: str) -> str:
-    """As kubelet reads it. Empty if it is not given."""
+    """Returns a flag's value as kubelet reads it, where the last one counts. Empty if it is not given."""
     value = ""
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
         written, equals, attached = argument.partition("=")
@@ -33,6 +33,8 @@ def flag_value(arguments: Sequence[str], name: str) -> str:
 
 @dataclass(frozen=True)
 class Kubelet:
+    """A running kubelet's process: its command line, environment and working directory."""
+
     pid: int
     arguments: list[str]
     environment: dict[str, str] = field(repr=False)
@@ -40,7 +42,7 @@ class Kubelet:
 
     @classmethod
     def running(cls) -> Kubelet | None:
-        """That of the unit. Raises ConfigError."""
+        """Returns the main process of kubelet.service, or None if it is not running. Raises ConfigError."""
         if not (pid := units.main_pid(layout.KUBELET)):
             return None
         process = Path("/proc", str(pid))
@@ -65,12 +67,15 @@ class Kubelet:
 
     @property
     def own_kubeconfig(self) -> Path | None:
-        """The one that it would have without the hub."""
+        """The kubeconfig that kubelet would use without the hub's drop-in."""
         return self._kubeconfig([each for each in self.arguments if each != _THROUGH_THE_HUB[0]])
 
 
 def cluster_in(kubeconfig: Path) -> dict[str, str]:
-    """That of the current context, even if the rest of the file is of no use to a hub. Raises ConfigError."""
+    """Returns the cluster of the kubeconfig's current context, even if a hub cannot use the rest of the file.
+
+    Raises ConfigError.
+    """
     document = read_mapping(kubeconfig)
     with contextlib.suppress(KeyError, TypeError, AttributeError, StopIteration):
         context = next(each for each in document["contexts"] if each["name"] == document["current-context"])
@@ -82,7 +87,7 @@ def cluster_in(kubeconfig: Path) -> dict[str, str]:
 
 
 def drop_in() -> str:
-    """For the unit as it is now. Raises ConfigError."""
+    """Returns the text of kubelet's drop-in, built from the unit's current ExecStart. Raises ConfigError."""
     paths = [units.show(layout.KUBELET, "FragmentPath"), *units.show(layout.KUBELET, "DropInPaths").split()]
     others = [Path(path) for path in paths if path and path != str(layout.KUBELET_DROP_IN)]
     for path in others[1:]:

@@ -1,4 +1,4 @@
-"""Where an installed hub's files lie. The units in systemd/ name some of them too."""
+"""The paths of an installed hub's files. The units in systemd/ name some of them too."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pathlib import Path
 
 SERVICE, SOCKET, KUBELET = "yurthub.service", "yurthub.socket", "kubelet.service"
 OTHER_SERVICES = ("pool-coordinator.service", "nfd-agent-*.service")
-"""Patterns. The operator sets these up, and they run from the same release."""
+"""Patterns of the units that the operator sets up, and that run from the same release as the hub."""
 
 HOME = Path("/opt/yurthub")
 RELEASES = HOME / "releases"

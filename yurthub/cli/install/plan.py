@@ -1,4 +1,4 @@
-"""The files of an installed node."""
+"""Computes the files that an installed node should have."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def hub_units(bundle: Bundle, settings: Settings) -> Files:
 
 
 def proxy_settings(running: kubelet.Kubelet, settings: Settings) -> Files:
-    """kubelet's, unless the operator has given the hub some."""
+    """Returns the hub's environment file with kubelet's proxy settings, unless the operator has provided one."""
     carried = environment.proxy_settings(running.environment)
     # A hub that joins by token does not read kubelet's kubeconfig, whose proxy comes before any variable.
     unread = None if settings.kubeconfig or settings.bootstrap_file else running.own_kubeconfig

@@ -1,4 +1,4 @@
-"""The hub's ports, and who else listens on them."""
+"""Lists the hub's ports, and finds other processes that listen on them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _LISTENING = "0A"
 
 @dataclass(frozen=True)
 class Port:
+    """An address and port that the hub listens on, with the flag that sets it."""
+
     flag: str
     address: str
     number: int
@@ -35,7 +37,7 @@ def _address(host: str, flag: str) -> str:
 
 
 def of_hub(settings: Settings) -> list[Port]:
-    """Raises ConfigError."""
+    """Returns the ports that a hub with these settings listens on. Raises ConfigError."""
     proxy = _address(settings.bind_proxy_address, "--bind-proxy-address")
     found = [
         Port("--serve-port", _address(settings.bind_address, "--bind-address"), settings.serve_port),
@@ -48,7 +50,7 @@ def of_hub(settings: Settings) -> list[Port]:
 
 
 def _listeners(port: Port) -> Iterator[str]:
-    """The sockets that would keep another from being bound there, as /proc/PID/fd names them."""
+    """Yields the listening sockets that conflict with that port, as /proc/PID/fd names them."""
     wanted = ipaddress.ip_address(port.address)
     for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")):
         for row in map(str.split, table.read_text().splitlines()[1:] if table.exists() else []):
@@ -76,12 +78,12 @@ def processes_on(port: Port) -> set[int]:
 
 
 def processes_of_units() -> set[int]:
-    """systemd itself holds the socket unit's ports."""
+    """Returns the pids that may hold the hub's ports: the hub, and systemd (pid 1) if the socket unit is active."""
     return {units.main_pid(layout.SERVICE), int(units.is_active(layout.SOCKET))} - {0}
 
 
 def conflict(port: Port, own_processes: Collection[int]) -> str:
-    """A sentence that names the stranger on that port. Empty if there is none."""
+    """Returns a sentence that names a foreign process on that port, or "" if there is none."""
     for listener in _listeners(port):
         pids = _processes_with(listener)
         if pids.isdisjoint(own_processes):

@@ -1,4 +1,4 @@
-"""What a dry run prints."""
+"""Prints what a dry run would change."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from yurthub.cli.install.transaction import say
 
 
 def show(changes: Files) -> None:
-    """With the content of the files that depend on this node, and never a token or a password."""
+    """Prints each change. Files that depend on this node are shown with their content, but never with secrets."""
     for path, file in changes.items():
         if file is None:
             say(f"Would remove {path}")

@@ -1,4 +1,4 @@
-"""What `install` keeps on the node: how it was before the first install, and before the change under way."""
+"""The records that `install` keeps: the node's state before the first install, and before the change under way."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Snapshot(msgspec.Struct, kw_only=True):
+    """The state of some files, folders, units and interfaces before a change, from which they can be restored."""
+
     format: int = FORMAT
     held: dict[str, File | None]
     absent_folders: list[str]
@@ -38,7 +40,7 @@ class Snapshot(msgspec.Struct, kw_only=True):
         return {Path(path): file for path, file in self.held.items()}
 
     def with_the_rest_of(self, later: Snapshot) -> Snapshot:
-        """A later release may touch files that the first did not."""
+        """Adds what only the `later` snapshot covers, since a later release may touch files that the first did not."""
         return Snapshot(
             held=later.held | self.held,
             absent_folders=sorted({*self.absent_folders, *later.absent_folders}),
@@ -48,6 +50,8 @@ class Snapshot(msgspec.Struct, kw_only=True):
 
 
 class Record(msgspec.Struct, kw_only=True):
+    """The content of `install.json`: the installed release, the one before it, and the node's original state."""
+
     format: int = FORMAT
     release: str
     previous: str = ""
@@ -55,16 +59,18 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 class _Versioned(msgspec.Struct):
+    """Only the format number of a record, which is checked before the rest is decoded."""
+
     format: int
 
 
 def as_file(value: Snapshot | Record) -> File:
-    """For root alone: it holds earlier configurations, with their tokens."""
+    """Encodes a record as a file that only root can read: it holds earlier configurations, with their tokens."""
     return File(msgspec.json.encode(value), 0o600)
 
 
 def load(path: Path, kind: type[T]) -> T | None:
-    """None if there is no such file. Raises ConfigError."""
+    """Reads a record or a snapshot. Returns None if there is no such file. Raises ConfigError."""
     try:
         content = path.read_bytes()
         if (found := msgspec.json.decode(content, type=_Versioned).format) != FORMAT:

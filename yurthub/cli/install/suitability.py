@@ -1,4 +1,4 @@
-"""Why a node cannot be served. Each function raises a ConfigError that gives the reason, and changes nothing."""
+"""Preflight checks for `install`. Each function changes nothing, and raises a ConfigError that gives the reason."""
 
 from __future__ import annotations
 

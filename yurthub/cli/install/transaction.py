@@ -1,4 +1,4 @@
-"""A change to the node that is made whole, or else undone."""
+"""Makes a change to the node either completely, or not at all."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from yurthub.cli.install.record import Record, Snapshot
 
 
 class NotBackError(Exception):
-    """The hub or kubelet did not come back."""
+    """The hub or kubelet did not work again after a restart."""
 
 
 class UndoneError(Exception):
@@ -30,7 +30,7 @@ class UndoneError(Exception):
 
 
 def say(text: str) -> None:
-    """The terminal may be gone: ssh to an edge site drops."""
+    """Prints a line, and ignores errors: the terminal may be gone, since ssh to an edge site often drops."""
     with contextlib.suppress(OSError):
         print(printable(text), flush=True)
 
@@ -42,7 +42,7 @@ def explain(error: BaseException) -> str:
 
 
 def reported(command: Callable[[Sequence[str]], int], arguments: Sequence[str]) -> int:
-    """Exit code 1 is for a change that was tried, and 2 for one that was refused."""
+    """Runs the command and reports its failure. Exit code 1 is for a change that was undone, and 2 for one refused."""
     os.umask(0o022)
     configure_logs("error", "text")
     try:
@@ -56,7 +56,7 @@ def reported(command: Callable[[Sequence[str]], int], arguments: Sequence[str]) 
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Keeps other runs out, and first undoes what one that was killed has left."""
+    """Holds the lock that keeps other runs out, and first undoes any change that a killed run left unfinished."""
     with layout.LOCK.open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -76,7 +76,7 @@ def write(wanted: Files) -> None:
 
 
 def return_to(earlier: Snapshot) -> None:
-    """Its files, and the hub's units as they ran. Raises MachineError or OSError."""
+    """Restores the snapshot's files, and starts the hub's units that were active. Raises MachineError or OSError."""
     units.stop(layout.SOCKET, layout.SERVICE)
     write(earlier.files)
     if earlier.active_units:
@@ -101,7 +101,7 @@ def _undo(before: Snapshot) -> None:
 
 
 def clear_up(earlier: Snapshot, *, keep_state: bool) -> None:
-    """Removes the folders and the interface that were absent then, and the releases that are no longer needed."""
+    """Removes the folders and interfaces that the snapshot did not have, and the releases that are not needed."""
     if str(layout.STATE) in earlier.absent_folders and not keep_state:
         shutil.rmtree(layout.STATE, ignore_errors=True)
     for name in earlier.absent_interfaces:
@@ -125,7 +125,10 @@ def _on_interruption(handler: signal.Handlers | None) -> None:
 
 @contextlib.contextmanager
 def transaction(before: Snapshot) -> Iterator[None]:
-    """The block may change the snapshot's files, and restart the hub and kubelet. Raises UndoneError."""
+    """Restores `before` if the block fails or is interrupted, and then raises UndoneError.
+
+    The block may change the snapshot's files, and restart the hub and kubelet.
+    """
     _on_interruption(None)
     files.put(layout.UNDO, record.as_file(before))
     try:

@@ -66,7 +66,11 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _kubelets_own_way(*, check: bool) -> tuple[files.Files | None, tuple[Server, str] | None]:
-    """The files that it needs, if that can be told; and, once seen to work, its way to the cloud and its name."""
+    """Prepares kubelet to reach the cloud without the hub.
+
+    Returns the files that kubelet needs, or None if that cannot be determined. With `check`, it tests the direct
+    connection, and also returns its client and the node's name.
+    """
     handed_back: files.Files | None = None
     try:
         if not (kubelet := Kubelet.running()):

@@ -1,4 +1,4 @@
-"""Asking and telling systemd."""
+"""Wraps `systemctl` and `journalctl`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SECONDS = 200.0  # more than systemd gives a unit to stop and start
 
 
 def booted() -> bool:
-    """As sd_booted(3)."""
+    """Whether the machine runs systemd, as sd_booted(3) tests it."""
     return Path("/run/systemd/system").is_dir() and bool(shutil.which("systemctl"))
 
 
@@ -38,7 +38,7 @@ def systemctl(*arguments: str) -> str:
 
 
 def show(unit: str, name: str) -> str:
-    """Empty on a machine without systemd."""
+    """Returns one property of a unit. Empty on a machine without systemd."""
     return systemctl("show", "--property", name, unit).strip().partition("=")[2] if booted() else ""
 
 
@@ -51,12 +51,12 @@ def exists(unit: str) -> bool:
 
 
 def main_pid(unit: str) -> int:
-    """0 if it has no process now."""
+    """Returns the pid of the unit's main process, or 0 if it has none."""
     return int(show(unit, "MainPID") or 0)
 
 
 def stop(*names: str) -> None:
-    """Together, because a socket would start its service again."""
+    """Stops the units in one command, because a socket that is still active would start its service again."""
     if present := [name for name in names if exists(name)]:
         systemctl("stop", *present)
         with contextlib.suppress(MachineError):  # it refuses a unit that it has already forgotten
@@ -69,7 +69,7 @@ def running(*patterns: str) -> list[str]:
 
 
 def last_words(unit: str) -> str:
-    """The last lines that its latest process logged. Empty if there is no journal."""
+    """Returns the last lines that the unit's latest process logged. Empty if there is no journal."""
     try:
         lines = _run("journalctl", "--quiet", "--boot", "--output=json", "--lines=3", f"_SYSTEMD_UNIT={unit}")
     except MachineError:
@@ -80,7 +80,10 @@ def last_words(unit: str) -> str:
 
 
 def start_command(texts: list[str]) -> str:
-    """The ExecStart in force after a unit's file and its drop-ins, as it was written. Empty if there is none."""
+    """Returns the ExecStart in force after a unit's file and its drop-ins, as it was written.
+
+    Empty if there is none.
+    """
     command = ""
     for text in texts:
         section = ""

@@ -1,4 +1,4 @@
-"""Seeing that the hub and kubelet are at work."""
+"""Waits for the hub and kubelet to work after a restart."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PAUSE_SECONDS = 0.5
 
 
 def wait_until(what: str, lacking: Callable[[], str], seconds: float) -> None:
-    """`lacking` says why it is not so yet, or nothing. Raises NotBackError."""
+    """Polls `lacking`, which returns what is still missing, until it returns "". Raises NotBackError on timeout."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -42,7 +42,7 @@ def lease_renewed_at(server: Server, node: str) -> str:
 
 
 def wait_for_kubelet(server: Server, node: str, seconds: float) -> None:
-    """Until one process of it has renewed the node's Lease twice. One that then crashes can manage it once."""
+    """Waits until one kubelet process has renewed the node's Lease twice. One that then crashes can manage it once."""
     seen: dict[int, set[str]] = {}
 
     def lacking() -> str:

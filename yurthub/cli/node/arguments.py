@@ -1,4 +1,4 @@
-"""What the three commands' lines have in common."""
+"""Parses the arguments that `yurthub pods`, `logs` and `restart` have in common."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def add_pod(parser: flags.Parser, about_container: str) -> None:
 
 
 def parse(parser: flags.Parser, arguments: Sequence[str], *switches: str) -> tuple[argparse.Namespace, Path]:
-    """With the cache's folder. A pod's name may follow one of the `switches`. Raises ConfigError."""
+    """Adds the common flags, and returns the parsed arguments with the cache's folder. Raises ConfigError.
+
+    `switches` are the boolean flags that a pod's name may follow.
+    """
     parser.flag("-n --namespace", flags.dns_name, "NAME", "only this namespace")
     config.add_flags(parser, ("root-dir", "disk-cache-path"))
     parsed = parser.parse([f"{each}=true" if each in switches else each for each in arguments])
@@ -32,7 +35,7 @@ def parse(parser: flags.Parser, arguments: Sequence[str], *switches: str) -> tup
 
 
 def manifests_in(folder: Path) -> tuple[dict[PodKey, Manifest], str]:
-    """With why there are none, if that is not known to be so."""
+    """Returns the cached pods, and a reason if they could not be read."""
     try:
         with open_cached(folder) as cached:
             return cached.pods or {}, "kubelet's list of pods is not in the cache" if cached.pods is None else ""
@@ -41,7 +44,7 @@ def manifests_in(folder: Path) -> tuple[dict[PodKey, Manifest], str]:
 
 
 def chosen_pod(parsed: argparse.Namespace, known: Iterable[PodKey]) -> PodKey:
-    """Raises ConfigError."""
+    """Returns the one `known` pod that the arguments name. Raises ConfigError."""
     namespace, _, name = parsed.pod.rpartition("/")
     namespace, known = namespace or parsed.namespace, set(known)
     found = sorted(each for each in known if each[1] == name and namespace in (None, each[0]))

@@ -1,4 +1,4 @@
-"""What the offline cache's file holds for the node. Nothing that is encrypted is opened."""
+"""Reads the node's entries straight from the offline cache's file. Nothing is decrypted."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _ON_NODE = "field spec.nodeName="
 
 
 class Cached:
+    """A read-only snapshot of the cache's file, which says what kubelet would be served offline."""
+
     def __init__(self, sql: sqlite3.Connection) -> None:
         self.sql = sql
         self._collections = tables.read_index(sql).collections
@@ -43,7 +45,7 @@ class Cached:
 
     @cached_property
     def pods(self) -> dict[tuple[str, str], Manifest] | None:
-        """None if kubelet's list is not there."""
+        """The pods in kubelet's cached list, by namespace and name. None if that list is not in the cache."""
         if not self._pod_list:
             return None
         return {each.key: each for each in map(Manifest.of, self._read(self._pod_list, "PodManifest"))}
@@ -58,7 +60,7 @@ class Cached:
         return self._read(found, message, [key])[0] if found and key in found.held else None
 
     def everything(self, resource: str, message: str) -> list[Object] | None:
-        """From the mirror, or else the newest list that anyone has made of all namespaces."""
+        """Returns all objects of the resource, from the saved mirror or else the newest list across all namespaces."""
         whole = [each for each in self._collections if each.key.resource == resource and not each.key.namespace]
         usable = [each for each in whole if each.key.kind in (Kind.MIRROR, Kind.LIST) and " " not in each.key.form]
         best = max(usable, key=lambda each: (each.key.kind is Kind.MIRROR, each.version), default=None)
@@ -95,7 +97,7 @@ class Cached:
 
 @contextlib.contextmanager
 def open_cached(folder: Path) -> Iterator[Cached]:
-    """One state of the file, whatever a running hub writes meanwhile. Raises ConfigError."""
+    """Opens one consistent snapshot of the file, whatever a running hub writes meanwhile. Raises ConfigError."""
     path = folder / tables.FILE
     with contextlib.closing(open_to_read(path, tables.FORMAT)) as sql:
         try:

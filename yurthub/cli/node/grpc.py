@@ -1,4 +1,4 @@
-"""Single gRPC calls on a Unix socket. These few do not earn grpcio, a large compiled library, its place."""
+"""Makes unary gRPC calls on a Unix socket. These few calls do not justify grpcio, a large compiled library."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ _LARGEST_REPLY = 16 * limits.MIB  # as kubelet allows
 
 
 class RefusedError(MachineError):
+    """The server answered with a gRPC status other than OK, which is in `code`."""
+
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 def call(address: Path, method: str, message: bytes, timeout: float) -> bytes:
-    """Raises MachineError."""
+    """Makes one call, and returns the reply's message. Raises MachineError."""
     try:
         with socket.socket(socket.AF_UNIX) as channel:
             channel.settimeout(timeout)

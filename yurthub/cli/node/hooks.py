@@ -1,4 +1,4 @@
-"""Runs a container's preStop hook as kubelet does, which the container runtime knows nothing of."""
+"""Runs a container's preStop hook as kubelet does. The container runtime knows nothing of hooks."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class _Port(msgspec.Struct, rename="camel"):
 
 
 def run_pre_stop(runtime: Runtime, pod: Pod, container: Container) -> None:
-    """Within the container's grace period. Raises HookError."""
+    """Runs the hook, within the container's grace period. Raises HookError."""
     seconds = container.grace_seconds
     try:
         hook = msgspec.json.decode(container.pre_stop, type=_Handler)
@@ -82,7 +82,7 @@ def _port_number(port: int | str, container: Container) -> int:
 
 
 def _get(hook: _HttpGet, host: str, port: int, seconds: int) -> None:
-    """As for kubelet, any answer will do, and the certificate is not checked."""
+    """Runs an httpGet hook. As for kubelet, any answer will do, and the certificate is not checked."""
     connection = http.client.HTTPConnection(host, port, timeout=seconds)
     if hook.scheme == "HTTPS":
         unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

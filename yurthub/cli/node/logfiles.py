@@ -1,4 +1,4 @@
-"""A container's output, from the files that the runtime writes and kubelet rotates."""
+"""Reads a container's output from the files that the runtime writes and kubelet rotates."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _LOOK_SECONDS = 0.2
 
 
 def attempts(folder: Path) -> list[Path]:
-    """The present file of each run of the container, the latest last."""
+    """Returns the current log file of each run of the container, the latest last."""
     numbered = [each for each in folder.glob("*.log") if each.stem.isdecimal()]
     return sorted(numbered, key=lambda each: int(each.stem))
 
 
 def rotated(file: Path) -> Iterator[bytes]:
-    """The records of that run that came before its present file."""
+    """Yields the records in the rotated files that precede that log file."""
     names = {each.name for each in file.parent.glob(f"{file.name}.*") if each.suffix != ".tmp"}
     for name in sorted(name for name in names if f"{name}.gz" not in names):
         # kubelet may be compressing or removing it just now, and a power cut may have torn it.
@@ -35,7 +35,10 @@ def rotated(file: Path) -> Iterator[bytes]:
 
 
 def records(file: Path, *, follow: bool) -> Iterator[bytes | None]:
-    """None comes once, where the file ended at first. With `follow`, it goes on through rotations and restarts."""
+    """Yields the file's records, and None once, on first reaching its end.
+
+    With `follow`, it then goes on through rotations and restarts of the container.
+    """
     caught_up = False
     while True:
         with file.open("rb") as opened:
@@ -67,7 +70,10 @@ def _successor(file: Path, opened: os.stat_result) -> Path | None:
 
 
 def lines(found: Iterable[bytes | None], *, timestamps: bool) -> Iterator[bytes | None]:
-    """A record is `TIME STREAM TAG TEXT`, and the tag P says that the line goes on in that stream's next one."""
+    """Joins CRI log records into lines.
+
+    A record is `TIME STREAM TAG TEXT`, and the tag P says that the line goes on in that stream's next record.
+    """
     begun: dict[bytes, bytes] = {}
     for record in found:
         if record is None:

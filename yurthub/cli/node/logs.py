@@ -55,7 +55,10 @@ def run(given: Sequence[str]) -> int:
 
 
 def _folders(root: Path, manifests: Mapping[PodKey, Manifest]) -> dict[PodKey, Path]:
-    """Each is named NAMESPACE_POD_UID. That of a deleted pod of the same name can still be there."""
+    """Returns each pod's log folder, which is named NAMESPACE_POD_UID.
+
+    The folder of a deleted pod of the same name can still be there, so the cached pod's UID is preferred.
+    """
     uids = {each.metadata["uid"] for each in manifests.values()}
     named = [(each.name.split("_"), each) for each in root.iterdir() if each.name.count("_") == 2]
     named.sort(key=lambda each: (each[0][2] in uids, each[1].stat().st_mtime))
@@ -77,7 +80,10 @@ def _container(asked: str | None, folder: Path, manifest: Manifest | None) -> st
 
 
 def _write(lines: Iterable[bytes | None], *, at_once: bool) -> None:
-    """A pod wrote this, and root's terminal would obey it."""
+    """Prints the lines.
+
+    For a terminal it makes them printable, since a pod wrote them and root's terminal obeys them.
+    """
     to_terminal, output = sys.stdout.isatty(), sys.stdout.buffer
     for line in filter(None, lines):
         if to_terminal:

@@ -1,4 +1,4 @@
-"""What a pod's manifest asks for, read from either encoding."""
+"""Reads what a pod's manifest requires, whether it was stored as JSON or as protobuf."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ _MIRROR = "kubernetes.io/config.mirror"
 
 
 class Reference(NamedTuple):
+    """A ConfigMap, Secret or PersistentVolumeClaim that a pod refers to."""
+
     resource: str
     name: str
     optional: bool = False
 
 
 def inlined(value: Any) -> Any:
-    """Protobuf nests what JSON writes in place."""
+    """Flattens the embedded structs that protobuf nests but JSON inlines, so that both look like JSON."""
     if isinstance(value, list):
         return [inlined(each) for each in value]
     if not isinstance(value, dict):
@@ -32,6 +34,8 @@ def inlined(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A cached pod, with the queries that the node commands and doctor need."""
+
     metadata: Object
     spec: Object
     phase: str
@@ -46,7 +50,7 @@ class Manifest:
 
     @property
     def is_static(self) -> bool:
-        """kubelet has it from a file, and the cloud only a copy."""
+        """Whether this is the mirror pod of a static pod, which kubelet runs from a file."""
         return _MIRROR in (self.metadata.get("annotations") or {})
 
     @property
@@ -59,7 +63,7 @@ class Manifest:
 
     @property
     def lasting(self) -> list[str]:
-        """The containers that run for as long as the pod does."""
+        """The names of the containers that run for as long as the pod does, including sidecars."""
         sidecars = [each for each in self.spec.get("initContainers", ()) if each.get("restartPolicy") == "Always"]
         return [each["name"] for each in (*sidecars, *self.spec.get("containers", ()))]
 
@@ -68,12 +72,12 @@ class Manifest:
         return str(own or self.spec.get("restartPolicy", "Always"))
 
     def tokens(self) -> set[tuple[str, int]]:
-        """The audience and the seconds of each."""
+        """Returns the audience and expirationSeconds of each projected service account token."""
         asked = [each["serviceAccountToken"] for each in self._projections() if "serviceAccountToken" in each]
         return {(each.get("audience", ""), each.get("expirationSeconds", 3600)) for each in asked}
 
     def references(self) -> list[Reference]:
-        """The ConfigMaps, Secrets and claims that kubelet must have to start it."""
+        """Returns the ConfigMaps, Secrets and claims that kubelet must have to start the pod."""
         return sorted(set(self._references()))
 
     def _projections(self) -> list[Object]:

@@ -1,4 +1,4 @@
-"""What would keep kubelet from starting a pod's containers while the cloud cannot be reached."""
+"""Finds what would keep kubelet from starting a pod's containers while the cloud cannot be reached."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _FETCH = "Let the pod start once while the link is up, and see that --cache-excl
 
 
 class Obstacle(NamedTuple):
+    """One reason why a pod would not start offline, and what to do about it."""
+
     cause: str
     remedy: str
 
@@ -28,7 +30,7 @@ def with_images(containers: Iterable[Object], has_image: Callable[[str], bool]) 
 
 
 def with_volumes(pod: Manifest, cached: Cached) -> Iterator[Obstacle]:
-    """Also with what its environment is made of."""
+    """Yields the obstacles among the pod's volumes, its tokens, and the sources of its environment variables."""
     namespace = pod.key[0]
     for resource, name, optional in pod.references():
         exists = cached.knows(f"/v1/{resource}", namespace, name)

@@ -1,4 +1,4 @@
-"""`yurthub pods`: this node's by the runtime's account, or the pool's by its hubs'."""
+"""`yurthub pods`: lists this node's pods as the runtime reports them, or the pool's as its hubs do."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _site(cache: Path) -> SiteView:
 
 
 def of_pool(cache: Path) -> tuple[list[Row], list[str]]:
-    """With what is missing from them. Raises ConfigError."""
+    """Returns a row for each pod of the pool, and a sentence for each gap in that answer. Raises ConfigError."""
     view, rows = _site(cache), []
     gaps = [f"the other nodes are not being heard: {view.problem}"] if view.problem else []
     for node in view.nodes:
@@ -73,7 +73,7 @@ def of_pool(cache: Path) -> tuple[list[Row], list[str]]:
 
 
 def of_node(cache: Path, containers: Runtime) -> tuple[list[Row], list[str]]:
-    """As `of_pool`. Each of its three sources may fail alone."""
+    """Like `of_pool`, for this node. Each of its sources (the cache, the hub and the runtime) may fail alone."""
     manifests, problem = arguments.manifests_in(cache)
     gaps = [f"pods that have not started are left out: {problem}"] if problem else []
     running, told = None, {}

@@ -1,4 +1,4 @@
-"""The container runtime, by the interface that kubelet uses (CRI v1)."""
+"""A client for the container runtime, over the interface that kubelet uses (CRI v1)."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _PRE_STOP, _PORTS = "io.kubernetes.container.preStopHandler", "io.kubernetes.con
 
 @dataclass(frozen=True)
 class Container:
+    """A container as the runtime reports it."""
+
     id: str
     name: str
     attempt: int
@@ -32,20 +34,22 @@ class Container:
     ended: bool
     grace_seconds: int
     pre_stop: str = ""
-    """Its preStop hook, in JSON as kubelet noted it. Empty if it has none."""
+    """The preStop hook, as JSON from kubelet's annotation on the container. Empty if it has none."""
     ports: str = ""
-    """Likewise its ports."""
+    """The container's ports, also as JSON from kubelet's annotation."""
 
 
 @dataclass(frozen=True)
 class Pod:
+    """A pod as the runtime reports it."""
+
     namespace: str
     name: str
     uid: str
     sandbox: str
-    """Empty while none is up."""
+    """The id of the pod's sandbox. Empty while none is ready."""
     containers: dict[str, Container]
-    """The latest of each name."""
+    """The latest container of each name."""
 
 
 def endpoint(text: str) -> Path:
@@ -68,13 +72,13 @@ def _candidates() -> Iterator[Path]:
 
 
 class Runtime:
-    """Every call raises MachineError."""
+    """Makes CRI calls to the container runtime. Every call raises MachineError if it fails."""
 
     def __init__(self, address: Path | None) -> None:
         self._address = address
 
     def pods(self) -> dict[tuple[str, str], Pod]:
-        """By namespace and name. Of two that share them, the one that is up."""
+        """Returns the pods by namespace and name. If two share both, the one whose sandbox is ready wins."""
         sandboxes = self._call("RuntimeService/ListPodSandbox", "CriSandboxes").get("items", [])
         containers = self._call("RuntimeService/ListContainers", "CriContainers").get("items", [])
         uid_of = {each["id"]: each["metadata"]["uid"] for each in sandboxes}
@@ -97,7 +101,7 @@ class Runtime:
         return pods
 
     def address(self, pod: Pod) -> str:
-        """Empty also for a pod in the node's own network."""
+        """Returns the pod's IP address. Empty if it has none, or uses the node's own network."""
         status = self._about("RuntimeService/PodSandboxStatus", "CriSandboxReply", pod.sandbox) if pod.sandbox else {}
         return str(status.get("network", {}).get("ip", ""))
 
@@ -105,7 +109,7 @@ class Runtime:
         return int(self._about("RuntimeService/ContainerStatus", "CriContainerReply", container.id).get("exitCode", 0))
 
     def execute(self, container: Container, command: list[str], seconds: int) -> int:
-        """The exit code. The runtime kills a command that takes longer."""
+        """Runs a command in the container, and returns its exit code. The runtime kills it after `seconds`."""
         request = protobuf.serialize("CriCommand", {"id": container.id, "command": command, "timeout": seconds})
         return int(self._call("RuntimeService/ExecSync", "CriCommandReply", request, seconds + _SECONDS)["exitCode"])
 
@@ -118,7 +122,7 @@ class Runtime:
         return bool(self._call("ImageService/ImageStatus", "CriImage", request).get("image"))
 
     def _about(self, method: str, reply: str, target: str) -> dict[str, Any]:
-        """Empty for what kubelet has removed meanwhile."""
+        """Returns the status of a sandbox or a container. Empty if kubelet has removed it meanwhile."""
         try:
             return dict(self._call(method, reply, protobuf.serialize("CriTarget", {"id": target})).get("status", {}))
         except grpc.RefusedError as error:
