@@ -1,4 +1,4 @@
-"""What the daemon is made of. `daemon.py` lists the components; the management port shows what they report."""
+"""The interface of the daemon's components. `daemon.py` lists them, and the management port shows their reports."""
 
 from __future__ import annotations
 
@@ -15,27 +15,43 @@ C = TypeVar("C", bound="Component")
 
 
 class Component:
-    """One part of the running hub. Each overrides only what it has."""
+    """One part of the running hub, with its life cycle and its reports. A subclass overrides only what it needs."""
 
     essential = False
-    """If one of its loops fails, the hub exits and its supervisor restarts it. Other loops are restarted in place."""
+    """If true, a failed loop makes the hub exit, so that its supervisor restarts it.
+
+    Otherwise the failed loop is restarted in place.
+    """
 
     async def start(self) -> None:
-        """Finishes before the next component is made. Raises ConfigError."""
+        """Sets the component up. It finishes before the next component is created. Raises ConfigError."""
 
     async def close(self) -> None:
-        """Called in reverse order, after all loops have been cancelled, and also if `start` has failed."""
+        """Releases the component's resources.
+
+        Components are closed in reverse order, after all loops have been cancelled. It is also called if `start`
+        failed.
+        """
 
     def loops(self) -> Loops:
-        """Background work that never returns, by a name for the log. It begins once every component has started."""
+        """Returns the background loops, keyed by a name for the log.
+
+        A loop never returns. The loops begin once every component has started.
+        """
         return {}
 
     def status(self) -> dict[str, Any]:
-        """Its top-level fields in /v1/status, which `yurthub status -o json` prints. Two can add to the same object."""
+        """Returns this component's top-level fields in /v1/status, which `yurthub status -o json` prints.
+
+        If two components return the same field, their objects are merged.
+        """
         return {}
 
     def problems(self) -> Iterable[str]:
-        """Each makes the hub degraded. Empty strings are ignored."""
+        """Returns a sentence for each current problem.
+
+        Any problem makes the hub degraded. Empty strings are ignored.
+        """
         return ()
 
     def metrics(self) -> Iterable[Metric]:

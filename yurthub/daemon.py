@@ -58,10 +58,13 @@ log = structlog.get_logger()
 
 
 async def _start_components(hub: Components, settings: Settings, on_other_cluster: Callable[[], None]) -> None:
-    """Problems are reported in this order too, so a cause should come before its effects."""
+    """Creates and starts every component.
+
+    Problems are reported in this order too, so a cause should come before its effects.
+    """
     await hub.start(Timekeeper(settings.root_dir, CLOCK))
 
-    # The way to the cloud, and the hub's credentials.
+    # The connection to the cloud, and the hub's credentials.
     origin = CacheOrigin(settings.disk_cache_path, settings.root_dir, settings.node_name)
     credential = NodeCredential(settings, has_run=origin.has_run)
     cloud = await hub.start(CloudClient(settings, credential))
@@ -72,7 +75,7 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     await hub.start(link)
     await hub.start(ApiserverChooser(cloud, link, settings))
 
-    # The pool. What few hubs use is imported only when it is turned on.
+    # The pool. Features that few hubs use are imported only when they are turned on.
     membership = Membership(coordinators, settings, link) if coordinators else None
     if membership and settings.enable_relay:
         from yurthub.pool.relay.component import Relay
@@ -85,7 +88,7 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     if coordinators:
         await hub.start(coordinators)
 
-    # The offline cache, and who may read what.
+    # The offline cache, authentication and authorization.
     cache = await hub.start(DiskCache(settings, cloud, link))
     authorizer = await hub.start(
         DelegatingAuthorizer(cloud, link, DecisionStore(settings.disk_cache_path), cache.tokens)
@@ -94,10 +97,10 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     restores = await hub.start(RestoreDetector(cloud, link, cache, authorizer.forget_all))
     pods = LivePods(cache, settings.node_name)
     await pods.load()
-    # What records a write, or answers one offline. A new kind of write is one more handler in this list.
+    # The handlers that record a write, or answer one offline. A new kind of write is one more handler in this list.
     writes = WriteHandlers(cache, [ObjectWrites(cache), await hub.start(TokenRequests(cache, cloud, link)), pods])
 
-    # The mirrors, and what clients are shown of them.
+    # The mirrors, and the overlay and filters that change what clients see.
     scope = await hub.start(PoolScope(settings, cloud, cache.store))
     gateway = None
     if settings.gateway_addr:
@@ -147,7 +150,7 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
 
 @asynccontextmanager
 async def run_hub(settings: Settings, essentials: EssentialTasks) -> AsyncIterator[None]:
-    """Serves while the block runs. Raises ConfigError."""
+    """Runs the hub for as long as the `async with` block lasts. Raises ConfigError."""
     failed, moved = asyncio.Event(), asyncio.Event()
     warn_of(settings.unneeded_flags)
     faulthandler.register(signal.SIGUSR1)
@@ -159,7 +162,11 @@ async def run_hub(settings: Settings, essentials: EssentialTasks) -> AsyncIterat
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
 
     async def restart_in_another_cluster() -> None:
-        """Nothing that the hub holds is true there, in memory or on disk. Returns if an essential loop has failed."""
+        """Restarts all components whenever the cluster's CA changes to an unrelated one.
+
+        Nothing that the hub holds, in memory or on disk, is valid in another cluster. Returns if an essential loop has
+        failed.
+        """
         while True:
             await first_of(failed.wait(), moved.wait())
             if failed.is_set():

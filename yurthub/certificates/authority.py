@@ -1,4 +1,4 @@
-"""Finding the cluster's CA. No token is sent before the server has shown that it has a certificate from it."""
+"""Discovers the cluster's CA. No token is sent before the server has shown a certificate from that CA."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _PUBLIC = config_maps("kube-public")
 
 
 async def discover(cloud: CloudClient, pins: Sequence[str], tokens: Sequence[str]) -> Pem:
-    """By its pin or, with no pins, by a token's signature. Raises RefusedError or one of PEER_ERRORS."""
+    """Fetches the CA from kube-public, and verifies it by its hash or, with no `pins`, by a join token's signature.
+
+    Raises RefusedError or one of PEER_ERRORS.
+    """
     async with cloud.visit(None, verify=False) as unverified:
         offered, data = await _published(unverified)
     if not pins:
@@ -29,13 +32,13 @@ async def discover(cloud: CloudClient, pins: Sequence[str], tokens: Sequence[str
         return offered
     if not (pinned := offered.pinned(pins)):
         raise RefusedError(mismatch(offered))
-    # Anyone on the path could have added a CA beside the pinned one, so the others count only when read again.
+    # An attacker on the path could have added a CA beside the pinned one, so read the bundle again over verified TLS.
     async with cloud.visit(pinned) as verified:
         return (await _published(verified))[0]
 
 
 async def vouches_for_server(cloud: CloudClient, authority: Pem) -> bool:
-    """Raises LinkError if that cannot be told."""
+    """Whether the apiserver's certificate verifies against that CA. Raises LinkError if that cannot be determined."""
     try:
         async with cloud.visit(authority) as guest:
             await guest.find("/version")
@@ -49,7 +52,7 @@ async def vouches_for_server(cloud: CloudClient, authority: Pem) -> bool:
 
 
 def in_root_ca(config_map: Object) -> Pem:
-    """Raises WireError."""
+    """Returns the CA in a `kube-root-ca.crt` ConfigMap. Raises WireError."""
     return _checked(ROOT_CA, str((config_map.get("data") or {}).get("ca.crt", "")).encode())
 
 
@@ -81,7 +84,7 @@ def _checked(origin: str, content: bytes) -> Pem:
 
 
 def _is_signed(data: Object, token: str) -> bool:
-    """The controller-manager signs cluster-info for each token: a JWS with HS256, whose payload is left out."""
+    """Whether cluster-info is signed with that token. The controller-manager signs it as a detached JWS with HS256."""
     name, _, secret = token.partition(".")
     header, _, signature = str(data.get(f"jws-kubeconfig-{name}", "")).encode().partition(b"..")
     signed = header + b"." + _base64url(str(data.get("kubeconfig", "")).encode())

@@ -1,4 +1,4 @@
-"""The hub's certificates together, as the daemon starts them and the management port shows them."""
+"""Combines the hub's certificates into one component."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from yurthub.upstream.published import PublishedSettings
 
 
 class Certificates(Component):
+    """Runs the managers of the node, serving and pool certificates, and reports their state."""
+
     def __init__(
         self,
         node: NodeCredential,
@@ -46,7 +48,7 @@ class Certificates(Component):
         self._others: list[CertificateManager | CopiedPoolCertificate] = [*self._issued, *copied]
 
     def loops(self) -> Loops:
-        """A hub that needs nothing from the cluster asks it nothing."""
+        """Starts only the loops that are needed, so that a hub with no certificate to obtain sends no requests."""
         node = self.node
         loops: Loops = {f"the upkeep of the {each.kind} certificate": each.run for each in self._others}
         if node.active:

@@ -1,6 +1,6 @@
-"""Telling the manager which key the node holds now. From then on its earlier keys recover no certificate.
+"""Tells the manager which key the node holds, after which its earlier keys cannot recover a certificate.
 
-The manager cannot go by what was issued: a renewal that never reached the node would then lock it out.
+The manager cannot go by what it has issued: a renewal that never reached the node would then lock the node out.
 """
 
 from __future__ import annotations
@@ -25,16 +25,22 @@ _LOOK_SECONDS = 30.0
 
 
 class KeyConfirmation:
-    """Confirms each certificate's key once in each run of the hub, which also mends a record that the cloud lost."""
+    """Confirms each certificate's key to the manager, by a CSR that is signed with that key.
+
+    It does so once in each run of the hub, which also repairs a record that the cloud has lost.
+    """
 
     def __init__(self, cloud: RestClient, changed: Signal) -> None:
         self._cloud, self._changed = cloud, changed
         self._confirmed: HeldCertificate | None = None
         self.refused: HeldCertificate | None = None
-        """A certificate that the manager does not take for the node's, and so would not recover."""
+        """A certificate that the manager does not accept as the node's, and so would not recover."""
 
     async def run(self, current: Callable[[], HeldCertificate | None]) -> None:
-        """`current` is the certificate that a restart would find, or None while the manager cannot be asked."""
+        """Confirms, for ever, each certificate that `current` returns.
+
+        `current` returns the certificate that a restart would find, or None while the manager cannot be asked.
+        """
         failures, refusals = Backoff(0.5, 60), Backoff(5, 6 * 3600)
         while True:
             held, pause = current(), _LOOK_SECONDS
@@ -60,7 +66,7 @@ class KeyConfirmation:
         key, shown = held.pair.key.private_key(), held.leaf.public_bytes(PEM)
         if not isinstance(key, SigningKey):
             raise RefusedError("needs an RSA or ECDSA key")
-        # From the private key, so that no other node can take the name first.
+        # The CSR's name is derived from the private key, so that no other node can take the name first.
         name = request_name(_KIND, held.node, hashlib.sha256(key_pem(key) + shown).hexdigest()[:16])
         metadata = {"name": name, "labels": {CSR_LABEL: _KIND}, "annotations": {CURRENT_CERTIFICATE: shown.decode()}}
         await submit(

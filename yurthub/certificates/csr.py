@@ -1,4 +1,4 @@
-"""Asking the cluster for a certificate, and waiting for it."""
+"""Submits a CertificateSigningRequest (CSR), and waits for its certificate."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
 
 class RefusedError(Exception):
-    """The request is over, and has brought no certificate."""
+    """An attempt to get a certificate was refused, or cannot succeed as things stand. The message says why."""
 
 
 def purpose_of(wish: CertificateSpec, authority: Pem | None) -> str:
-    """Changes when a certificate that was issued for this wish is no longer the one to have."""
+    """Returns a digest of the spec and the CA. A certificate that was issued under another digest must be replaced."""
     member = wish.member.uri if wish.member else ""
     parts = [wish.signer, wish.node, member, *sorted(wish.groups), *sorted(wish.hosts)]
     return hashlib.sha256("\n".join(parts).encode() + (authority.content if authority else b"")).hexdigest()[:16]
 
 
 def signing_request(wish: CertificateSpec, key: SigningKey) -> Object:
-    """A CertificateSigningRequest's spec."""
+    """Returns the spec of a CSR for that key."""
     groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in sorted(wish.groups)]
     builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([*groups, node_subject(wish.node)]))
     names = [host_name(host) for host in sorted(wish.hosts)]
@@ -54,7 +54,7 @@ def request_name(kind: str, node: str, mark: str) -> str:
 async def submit(
     client: RestClient, metadata: Object, spec: Object, report: Callable[[str], None]
 ) -> tuple[bytes, float]:
-    """Makes the request unless it is there, and waits for its chain and time of approval.
+    """Creates the CSR unless it exists, waits until it is signed, and returns its chain and time of approval.
 
     Raises RefusedError, ValueError or one of PEER_ERRORS.
     """
@@ -91,16 +91,18 @@ def _conditions(request: Object | None) -> dict[str, Object]:
 
 
 class CertificateRequester:
+    """Obtains one kind of certificate through a CSR, and stores it in its `CertificateFile`."""
+
     def __init__(self, kind: str, slot: CertificateFile, lifetime: float | None, report: Callable[[str], None]) -> None:
-        """`report` is told the name of a request that has to wait."""
+        """`report` is called with a sentence that names the CSR, while that waits to be approved or signed."""
         self._kind, self._slot, self._lifetime, self._report = kind, slot, lifetime, report
 
     async def obtain(
         self, client: RestClient, wish: CertificateSpec, purpose: str, expired: HeldCertificate | None = None
     ) -> HeldCertificate:
-        """Puts a certificate into the slot, however long that takes. Raises RefusedError or one of PEER_ERRORS.
+        """Requests a certificate and stores it, however long that takes. Raises RefusedError or one of PEER_ERRORS.
 
-        With `expired`, the request is for that certificate's key, which shows that this node held it.
+        With `expired`, the CSR is for that certificate's key, which proves that this node held it.
         """
         fresh = self._slot.next_key()
         key = expired.pair.key.private_key() if expired else fresh

@@ -1,4 +1,4 @@
-"""Keeping one certificate current."""
+"""The renewal loop that the node, serving and pool certificates share."""
 
 from __future__ import annotations
 
@@ -29,8 +29,14 @@ _LATE = 0.9
 
 
 class CertificateManager(ABC):
+    """Keeps one certificate current: it requests one when it is missing or due, or when its spec or CA changes.
+
+    It is the counterpart of client-go's certificate manager. A subclass says what to request in `_spec`, and puts a new
+    certificate to use in `_take_up`.
+    """
+
     _longest_pause = 600.0
-    """After a refusal."""
+    """The longest back-off after a refusal, in seconds."""
 
     def __init__(
         self,
@@ -52,11 +58,11 @@ class CertificateManager(ABC):
     @property
     @abstractmethod
     def held(self) -> HeldCertificate | None:
-        """The one in use."""
+        """The certificate in use."""
 
     @abstractmethod
     def _spec(self) -> CertificateSpec | None:
-        """None while that is not known."""
+        """Returns what the certificate should contain, or None while that is not known."""
 
     @abstractmethod
     def _take_up(self) -> None: ...
@@ -106,7 +112,7 @@ class CertificateManager(ABC):
                     await first_of(self._renew(), self._until_changed(situation))
                     failures.reset()
                     refusals.reset()
-                    # A signer whose certificates are of no use, or due at once, is not asked every second.
+                    # Back off if the signer's certificates are unusable or due at once, so as not to ask every second.
                     again = self._slot.held is not before and self._seconds_left() <= 0
                     await asyncio.sleep(repeats.delay() if again else _SOONEST_SECONDS)
                     continue
@@ -122,7 +128,7 @@ class CertificateManager(ABC):
         return self._link.healthy
 
     def _situation(self) -> Hashable:
-        """A change in it ends any wait."""
+        """Returns the inputs of the renewal loop. A change in them interrupts any wait or request."""
         return self._spec(), self._authority(), self._can_ask()
 
     async def _until_changed(self, situation: Hashable) -> None:
@@ -140,7 +146,7 @@ class CertificateManager(ABC):
         return min(self._due(held) - self._cloud.time, _LOOK_SECONDS)
 
     def _due(self, held: HeldCertificate) -> float:
-        # While a CA is being replaced, the signer changes to the new one at a moment that nobody announces.
+        # During a CA rotation the signer switches to the new CA unannounced, so renew hourly until that one has signed.
         authority = self._authority()
         known = authority.certificates() if authority else []
         signers = [each for each in known if issued_by(held.leaf, each)]

@@ -1,4 +1,4 @@
-"""Getting the node's certificate: by the one that it has, by one that has expired, or by a join token."""
+"""Obtains the node's client certificate, with the current one, an expired one, or a join token."""
 
 from __future__ import annotations
 
@@ -33,12 +33,14 @@ log = structlog.get_logger()
 _APPROVAL_SECONDS = 120.0
 _PROVISION_SECONDS = 6 * 3600.0
 _RETRY_SECONDS = 10.0
-_KUBELETS_LAST_CHANCE = 0.92  # it renews between 70% and 90%
+_KUBELETS_LAST_CHANCE = 0.92  # kubelet renews between 70% and 90% of the lifetime
 _TO_RENEW = "renew"
 
 
 @dataclass(frozen=True, slots=True)
 class _JoinMethod:
+    """One credential with which a node that has no working certificate can submit a CSR."""
+
     name: str
     token: str = field(default="", repr=False)
     key_pair: KeyPair | None = None
@@ -46,13 +48,15 @@ class _JoinMethod:
 
 
 class NodeCertificate(CertificateManager):
+    """Joins the cluster, renews the node's client certificate, and recovers it after it has expired."""
+
     def __init__(
         self, node: NodeCredential, settings: Settings, cloud: CloudClient, link: Link, published: PublishedSettings
     ) -> None:
         super().__init__("node", node.slot, settings, cloud, link, published)
         self._node = node
         self.active = node.joins or node.borrows
-        """Otherwise the kubeconfig's owner renews it."""
+        """Whether the hub manages this certificate. Otherwise whoever provides --kubeconfig renews it."""
         self._tokens = node.tokens()
         self._confirmation = KeyConfirmation(cloud, self.changed)
         extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
@@ -80,14 +84,14 @@ class NodeCertificate(CertificateManager):
         return {"canRecover": bool(self._node.recovery_token.content) and not refused}
 
     def take_token(self, token: str) -> str:
-        """Returns why it will not outlast this process, or nothing."""
+        """Takes a join token that was posted to the hub. Returns why it could not be saved to disk, or ""."""
         self._node.posted_token.keep(token.encode())
         self._tokens = self._node.tokens()
         self.changed.notify()
         return self._node.posted_token.problem
 
     async def follow_tokens(self) -> None:
-        """And the bootstrap file's way to the apiserver."""
+        """Polls for new join tokens, and keeps the saved copy of the bootstrap file's route up to date."""
         while True:
             self._node.keep_route()
             await asyncio.sleep(1 if self._is_locked_out() else _RETRY_SECONDS)
@@ -96,7 +100,7 @@ class NodeCertificate(CertificateManager):
                 self.changed.notify()
 
     async def follow_authority(self) -> None:
-        """The cluster names its next CA beside the present one, before it uses it."""
+        """Watches `kube-root-ca.crt`, where the cluster publishes its next CA before it starts to use it."""
         await self._published.follow_config_map(
             contract.SETTINGS_NAMESPACE, contract.ROOT_CA, self._offered, lambda _: None
         )
@@ -112,7 +116,7 @@ class NodeCertificate(CertificateManager):
             self._trust(offered)
 
     async def provide_for_recovery(self) -> None:
-        """Fetches, while it can, what the node will need after a long outage."""
+        """Fetches the recovery token while the link is up, because the node will need it after a long outage."""
         missing = Backoff(0.5, _PROVISION_SECONDS)
         while True:
             await self.changed.until(lambda: self._link.healthy and self._published.settings)
@@ -128,7 +132,8 @@ class NodeCertificate(CertificateManager):
 
     async def confirm_keys(self) -> None:
         def current() -> HeldCertificate | None:
-            # A hub that joins replaces a lent certificate at once, and loses an unsaved one with a restart.
+            # Confirm only a certificate that will last: a hub that joins replaces a borrowed one at once, and a restart
+            # loses one that could not be saved.
             lasts = self._node.borrows if self._is_lent() else not self._slot.file.problem
             can_ask = self._published.settings and self._link.healthy and not self._is_locked_out()
             return self.held if lasts and can_ask else None
@@ -136,7 +141,7 @@ class NodeCertificate(CertificateManager):
         await self._confirmation.run(current)
 
     async def _fetch_recovery_token(self, namespace: str, window: str) -> bool:
-        """False if it should be there, and is not yet."""
+        """Fetches and saves the recovery token. Returns False if it should exist, but does not yet."""
         secret = await self._cloud.find(f"/api/v1/namespaces/{namespace}/secrets/{contract.RECOVERY_ACCOUNT}")
         token = base64.b64decode(((secret or {}).get("data") or {}).get("token", ""))
         usable = bool(re.fullmatch(rb"[!-~]+", token))
@@ -244,7 +249,7 @@ class NodeCertificate(CertificateManager):
             yield _JoinMethod("the join token", token)
 
     async def _join(self, way: _JoinMethod) -> None:
-        # A recovered certificate has an old key. With another purpose, it is replaced at once.
+        # A recovered certificate reuses the old key. Giving it a mismatched purpose has it renewed at once.
         purpose = _TO_RENEW if way.expired else self._purpose(self._wanted)
         async with (
             self._cloud.visit(self._cloud.authority, way.key_pair, way.token) as guest,

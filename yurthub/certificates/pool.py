@@ -1,4 +1,4 @@
-"""The node's pool certificate, and where its coordinators are: from the manager, or from files and flags."""
+"""Provides the node's pool certificate and its coordinators' addresses: from the manager, or from files and flags."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _MOST_SERVERS = 16
 
 
 class _Remembered(msgspec.Struct, frozen=True):
+    """The coordinators' last known addresses, as saved in `coordinators.json`."""
+
     pool: str
     servers: tuple[str, ...]
     format: int = 1
@@ -43,7 +45,10 @@ def _identity(settings: Settings) -> PoolIdentity:
 
 
 class IssuedPoolCertificate(CertificateManager):
-    """Its folder is one that `pool-coordinator status --pki-dir` and kubectl can use."""
+    """Gets the pool certificate from the manager, and the pool's CA and coordinators from the pool's ConfigMap.
+
+    Its folder is laid out so that `pool-coordinator status --pki-dir` and kubectl can use it.
+    """
 
     def __init__(
         self,
@@ -80,7 +85,10 @@ class IssuedPoolCertificate(CertificateManager):
                 await moved
 
     async def _take(self, record: Object | None) -> None:
-        """What was known stays when the record goes: a coordinator that still runs is still of use."""
+        """Takes the CA and the coordinators from the pool's ConfigMap.
+
+        If that is deleted, the last values stay: a coordinator that still runs is still of use.
+        """
         self._listed, pool = record is not None, self._identity.pool
         if record is None:
             return self._failed(f"the manager knows no pool {pool}: no Node has the label {contract.POOL_LABEL}={pool}")
@@ -143,7 +151,7 @@ class IssuedPoolCertificate(CertificateManager):
 
 
 class CopiedPoolCertificate:
-    """One from `pool-coordinator certs init`, which the operator renews."""
+    """Loads a pool certificate from `pool-coordinator certs init`, and reloads it when the operator renews it."""
 
     kind = "pool"
 

@@ -1,4 +1,4 @@
-"""The certificate of the pods' port, which pods accept with the ca.crt that they mount."""
+"""Obtains the serving certificate of the pods' port."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from yurthub.upstream.published import PublishedSettings
 
 
 class ServingCertificate(CertificateManager):
+    """Manages the certificate of the pods' port, which pods verify with the ca.crt that they mount."""
+
     _longest_pause = 6 * 3600.0  # a cluster with no manager may have an approver that denies them all
 
     def __init__(
@@ -40,8 +42,8 @@ class ServingCertificate(CertificateManager):
         return CertificateSpec(contract.SERVING_SIGNER, self._settings.node_name, contract.SERVER_USAGES, hosts=hosts)
 
     def _situation(self) -> Hashable:
-        """What was denied may be allowed by the chart's next values."""
+        """Includes the chart's settings, because new values may allow a CSR that was denied."""
         return super()._situation(), self._published.settings
 
     def _take_up(self) -> None:
-        """The port follows `changed`."""
+        """Does nothing: `PodsPort` waits on `changed`, and loads the new certificate itself."""

@@ -1,4 +1,4 @@
-"""From flags and a file to `Settings` that agree with each other."""
+"""Builds `Settings` from the flags and the configuration file, and checks that they are consistent."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def add_flags(parser: flags.Parser, names: Iterable[str] = _FIELDS) -> None:
 
 
 def load_settings(parser: flags.Parser, arguments: Sequence[str]) -> Settings:
-    """For the daemon, which alone also takes OpenYurt's other flags. Raises ConfigError."""
+    """Parses and checks the daemon's settings. Only the daemon also accepts OpenYurt's other flags.
+
+    Raises ConfigError.
+    """
     openyurt_flags.add_to(parser)
     parsed = parser.parse(arguments)
     try:
@@ -51,7 +54,10 @@ def load_settings(parser: flags.Parser, arguments: Sequence[str]) -> Settings:
 
 
 def some_settings(parsed: argparse.Namespace) -> dict[str, Any]:
-    """By field name, with none required. A flag beats the file, and the file the default. Raises ConfigError."""
+    """Returns the settings by field name, without requiring any or checking them against each other.
+
+    A flag overrides the file, and the file overrides the default. Raises ConfigError.
+    """
     values = {
         field.name: field.metadata["default"] and field.metadata["parse"](field.metadata["default"])
         for field in _FIELDS.values()

@@ -1,4 +1,4 @@
-"""The flags of YurtHub 1.2 and 1.7 that are no setting here: each is accepted with a warning, or refused."""
+"""Handles the flags of YurtHub 1.2 and 1.7 that have no setting here: each is accepted with a warning, or refused."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ _NO_LOCAL_MODE = "there is no local mode; put a load balancer in front of the te
 
 
 class Unneeded(NamedTuple):
+    """An OpenYurt flag that is accepted but has no effect, with the reason to log."""
+
     why: str
     switch: bool = False
     silent_at: bool | None = None
-    """The value that asks for what the hub does anyway."""
+    """The value that asks for what the hub does anyway, and so causes no warning."""
 
 
 _FROM_LABELS = "a pool's nodes are found by their labels, and only while a Service needs them"
@@ -92,7 +94,7 @@ def add_to(parser: flags.Parser) -> None:
 
 
 def settings_of(parsed: argparse.Namespace) -> dict[str, Any]:
-    """What these flags come to, by the names of the settings."""
+    """Translates the OpenYurt flags that were given into settings, keyed by field name."""
     given = vars(parsed)
     unneeded = tuple(name for name, flag in UNNEEDED.items() if given.get(name, flag.silent_at) != flag.silent_at)
     return {"unneeded_flags": unneeded} | ({"log_level": "debug"} if given.get("v", 0) >= _DEBUG_FROM else {})
@@ -104,5 +106,8 @@ def warn_of(unneeded: Iterable[str]) -> None:
 
 
 def why_no_setting(name: str) -> str:
-    """For a configuration file, which YurtHub never had and so has no old names to keep. Empty for any other name."""
+    """Explains why an OpenYurt flag is refused in the configuration file. Returns "" for any other name.
+
+    YurtHub never had a configuration file, so there are no old names to stay compatible with.
+    """
     return UNNEEDED[name].why if name in UNNEEDED else _LEVELS if name == "v" else REFUSED.get(name, "")

@@ -1,4 +1,4 @@
-"""One table for the flags, the configuration file and the help."""
+"""Declares every setting once. The flags, the configuration file's keys and the help all come from this table."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ CACHE_DIR = Path("/etc/kubernetes/cache")
 
 
 def _setting(parse: Callable[[str], Any], metavar: str, text: str, default: str | None = None) -> Any:
-    """A default is given as it would be typed. Without one, the setting is None or is filled in later."""
+    """Declares one setting.
+
+    `default` is text, as it would be typed. Without one, the setting is None or is filled in by `loading`.
+    """
     return dataclasses.field(
         repr=metavar != "TOKEN", metadata={"parse": parse, "metavar": metavar, "text": text, "default": default}
     )
@@ -36,6 +39,8 @@ _DURATION = flags.positive_duration
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The daemon's configuration. Each field made by `_setting` is a flag and a key of the configuration file."""
+
     kubeconfig: Path | None = _setting(
         flags.path, "FILE", "the node's credential and the cluster's CA, in place of joining"
     )
@@ -198,9 +203,9 @@ class Settings:
     log_level: str = _setting(flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), "info")
     log_format: str = _setting(flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), "text")
     unneeded_flags: tuple[str, ...] = ()
-    """Those of OpenYurt's that were given, and have no effect."""
+    """The OpenYurt flags that were given but have no effect."""
 
     @property
     def pods_address(self) -> str | None:
-        """None if there is to be no port for pods."""
+        """The address at which pods reach the hub. None if the pods' port is turned off."""
         return self.dummy_if_ip if self.proxy_secure_port else None

@@ -44,7 +44,7 @@ def join_token(text: str) -> str:
 
 
 def optional(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """OpenYurt's manifests pass some flags empty."""
+    """Wraps a parser so that an empty value means None. OpenYurt's manifests pass some flags empty."""
     return lambda text: parse(text) if text else None
 
 
@@ -96,4 +96,4 @@ FILTER_NAMES = (
     "forwardkubesvctraffic",
     "serviceenvupdater",
 )
-"""Here and not with the filters, so that parsing flags does not import them."""
+"""Defined here and not in `yurthub.filters`, so that parsing flags does not import the filters."""

@@ -1,4 +1,7 @@
-"""Where a certificate is kept. Memory rules and the disk follows, so that a full disk costs no certificate."""
+"""Stores certificates and other small state in files.
+
+The copy in memory is authoritative and the file follows it, so that a full disk does not lose a certificate.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +27,14 @@ _HEADING = re.compile(rb"# yurthub certificate, format \d+, issued (\d{1,12}), p
 
 @dataclass(frozen=True, slots=True)
 class HeldCertificate:
+    """A certificate with its private key, and when and why it was issued."""
+
     pair: KeyPair
     leaf: x509.Certificate
     issued: float
-    """By the cloud's clock. Signers date a certificate back, so its own start would shorten a short life."""
+    """The time of issue, by the cloud's clock. Signers backdate notBefore, which would distort a short lifetime."""
     purpose: str = ""
-    """A digest of what was asked for, and of whom."""
+    """A digest of the requested spec and the CA, as `certificates.csr.purpose_of` computes it."""
 
     @classmethod
     def of(cls, pair: KeyPair) -> HeldCertificate:
@@ -48,17 +53,21 @@ class HeldCertificate:
         return self.leaf.not_valid_after_utc.timestamp()
 
     def after(self, share: float) -> float:
-        """When that much of its life has passed."""
+        """Returns the time at which that fraction of the certificate's lifetime has passed."""
         return self.issued + share * (self.expires - self.issued)
 
     @property
     def due(self) -> float:
-        """Early, because what is left is the longest outage that it survives. Spread, for a site that joined as one."""
+        """The time to renew: at 40 to 50% of the lifetime.
+
+        That is early, because what remains is the longest outage that the certificate survives. The jitter spreads the
+        renewals of nodes that joined together.
+        """
         return self.after(0.4 + self.leaf.serial_number % 1000 / 10_000)
 
 
 class StateFile:
-    """A small file of the hub's own."""
+    """A small file whose content is also held in memory. A failed write sets `problem` and can be retried."""
 
     def __init__(self, path: Path, mode: int = 0o600) -> None:
         self.path, self._mode = path, mode
@@ -72,7 +81,7 @@ class StateFile:
         return Pem(str(self.path), self.content)
 
     def keep(self, content: bytes) -> None:
-        """Nothing removes the file."""
+        """Sets the content and writes it to the file. Empty content removes the file."""
         if content == self.content and not self.problem:
             return
         self.content = content
@@ -91,7 +100,7 @@ class StateFile:
 
 
 class CertificateFile:
-    """Certificate and key share one file, so that they are replaced together."""
+    """Stores a certificate and its key in one file, so that they are replaced together."""
 
     def __init__(self, path: Path) -> None:
         self.file, self._next_key = StateFile(path), StateFile(path.with_suffix(".next-key"))
@@ -103,7 +112,11 @@ class CertificateFile:
                 log.warning("a damaged certificate will be replaced", error=str(error))
 
     def next_key(self) -> ec.EllipticCurvePrivateKey:
-        """The same until it is used or dropped, so that a restart finds its request again and makes no second one."""
+        """Returns the private key for the next CSR.
+
+        It stays the same until it is used or dropped, so that a restarted hub finds its CSR again and does not create a
+        second one.
+        """
         with contextlib.suppress(ConfigError):
             if isinstance(key := self._next_key.pem.private_key(), ec.EllipticCurvePrivateKey):
                 return key
@@ -115,7 +128,7 @@ class CertificateFile:
         self._next_key.keep(b"")
 
     def put(self, chain: bytes, key: bytes, issued: float, purpose: str) -> HeldCertificate:
-        """Raises ConfigError, and keeps what it had, unless the certificate is that key's."""
+        """Stores a newly issued certificate. Raises ConfigError, and keeps the old one, if it does not match `key`."""
         heading = f"# yurthub certificate, format {FORMAT}, issued {issued:.0f}, purpose {purpose}\n"
         pem = Pem(str(self.file.path), heading.encode() + chain.rstrip() + b"\n" + key)
         self.held = HeldCertificate.of(KeyPair(pem, pem))

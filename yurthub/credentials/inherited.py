@@ -1,4 +1,7 @@
-"""Certificates that OpenYurt's hub or kubeadm has left on the node. They are only read, so the way back stays open."""
+"""Reads the certificates that OpenYurt's hub or kubeadm left on the node.
+
+They are never changed, so that the node can be moved back.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ CLIENT, SERVING = "yurthub-current.pem", "yurthub-server-current.pem"
 
 
 def inherited(settings: Settings, name: str) -> HeldCertificate | None:
-    """Also one that has expired, but not another node's."""
+    """Returns the certificate in that file of OpenYurt's, even if it has expired. None if it is another node's."""
     try:
         pem = Pem.read(settings.root_dir / "pki" / name)
         held = HeldCertificate.of(KeyPair(pem, pem))
@@ -24,7 +27,7 @@ def inherited(settings: Settings, name: str) -> HeldCertificate | None:
 
 
 def kubeadm_authority() -> Pem | None:
-    """The CA that the node was given when it joined, and by which kubelet knows the apiserver."""
+    """Returns the CA that kubeadm installed when the node joined, with which kubelet verifies the apiserver."""
     try:
         authority = Pem.read(KUBEADM_CA)
         authority.certificates()

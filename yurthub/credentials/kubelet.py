@@ -1,4 +1,4 @@
-"""Kubelet's credential for the hub's TLS port, from a CA of this node's own.
+"""Creates kubelet's credential for the hub's TLS port, signed by a CA that is local to this node.
 
 It must work at first boot, offline and whatever the clock says, so it is valid from 1970 and has no end. The CA's
 key is never stored: nothing more can be issued. To replace it, remove the folder and restart hub and kubelet.
@@ -19,11 +19,13 @@ from kubewire.pki.pem import KeyPair, Pem, issued_by
 from kubewire.runtime.files import replace_file
 
 SERVER_NAME = "localhost"
-"""For `tls-server-name` in kubelet's kubeconfig, if the hub is not at 127.0.0.1 or ::1."""
+"""The value for `tls-server-name` in kubelet's kubeconfig, if the hub is not at 127.0.0.1 or ::1."""
 
 
 @dataclass(frozen=True, slots=True)
 class KubeletCredential:
+    """The node-local CA, with the two certificates by which kubelet and the hub authenticate each other."""
+
     folder: Path
     """Holds ca.crt, tls.crt and tls.key for kubelet's kubeconfig."""
     authority: Pem
@@ -36,7 +38,7 @@ def kubelet_folder(root_dir: Path) -> Path:
 
 
 def ensure_kubelet_credential(root_dir: Path) -> KubeletCredential:
-    """Makes it unless a whole one is there. Raises MachineError."""
+    """Loads the credential, and first creates it if it is missing or damaged. Raises MachineError."""
     folder = kubelet_folder(root_dir)
     try:
         return _load(folder)

@@ -1,4 +1,4 @@
-"""Which credential and CA the node has now: those that it was given, or those that it got by joining."""
+"""Decides which credential and CA the node uses: those that it was given, or those that it got by joining."""
 
 from __future__ import annotations
 
@@ -26,12 +26,21 @@ _NOTHING = Kubeconfig("", None, True, "", None, None, "", ())
 
 
 class NodeCredential:
+    """Assembles the kubeconfig with which the hub acts as the node.
+
+    There are three modes. The hub uses --kubeconfig as it is, `borrows` kubelet's certificate, or `joins` the cluster
+    and keeps a certificate of its own.
+    """
+
     def __init__(self, settings: Settings, *, has_run: bool) -> None:
-        """A hub that `has_run` starts with an expired certificate, to serve from disk. Raises ConfigError."""
+        """A hub that `has_run` before may start with an expired certificate, to serve from disk.
+
+        Raises ConfigError.
+        """
         self._settings, self.has_run = settings, has_run
         folder = settings.root_dir / "pki"
         self.borrows = settings.bootstrap_mode == KUBELET_MODE
-        """It uses kubelet's certificate, and gets one of its own only if kubelet lets that run out."""
+        """Whether the hub uses kubelet's certificate, and gets its own only if kubelet does not renew that in time."""
         self.joins = not (settings.kubeconfig or self.borrows)
         self.slot = CertificateFile(folder / "node.pem")
         self.authority, self.server = StateFile(folder / "ca.crt", 0o644), StateFile(folder / "server", 0o644)
@@ -51,12 +60,15 @@ class NodeCredential:
 
     @property
     def own(self) -> HeldCertificate | None:
-        """Not one that came with a disk cloned from another node."""
+        """The certificate that the hub obtained itself. None if it came with a disk cloned from another node."""
         held = self.slot.held
         return held if held and held.node == self._settings.node_name else None
 
     def load(self) -> Kubeconfig:
-        """With neither a key pair nor a token until the node has joined. Raises ConfigError."""
+        """Returns the kubeconfig to use. It has neither a key pair nor a token until the node has joined.
+
+        Raises ConfigError.
+        """
         given = self.given = self._read_given()
         lent = HeldCertificate.of(given.key_pair) if given.key_pair else None
         if not (self.joins or self.borrows):
@@ -81,12 +93,19 @@ class NodeCredential:
         return dataclasses.replace(given, server=server, authority=authority, verify=True, key_pair=pair, token="")
 
     def keep_route(self) -> None:
-        """Apart from `load`, which doctor also calls, and which therefore writes nothing."""
+        """Saves the bootstrap file's proxy and server name.
+
+        This is not part of `load`, which must write nothing because doctor calls it too.
+        """
         if self.joins:
             self._route.keep(self.given)
 
     def given_authority(self) -> Pem | None:
-        """The bootstrap file's, as far as it is pinned, else with no pin kubeadm's. Raises ConfigError if none is."""
+        """Returns the CA that the configuration provides, without any that the cluster has retired.
+
+        With CA hashes, that is the matching part of the bootstrap file's CA; raises ConfigError if none of it matches.
+        Without hashes, it is the bootstrap file's CA, or else kubeadm's.
+        """
         authority, pins = self.given.authority, self._settings.discovery_token_ca_cert_hash
         if not pins:
             found = authority or kubeadm_authority()
@@ -97,7 +116,7 @@ class NodeCredential:
         return found and self.retired.without_them(found)
 
     def tokens(self) -> list[str]:
-        """The join tokens that there are now, likeliest first."""
+        """Returns the join tokens that are available, the one most likely to work first."""
         found = [self.posted_token.content.decode().strip()]
         if path := self._token_file():
             with contextlib.suppress(ConfigError):
@@ -144,8 +163,8 @@ class NodeCredential:
         except ConfigError:
             if not (path and (self.own or left)):
                 raise
-            # Such a file is often removed once it has served.
-            # `self.given` may be newer than what was kept.
+            # A bootstrap file is often removed after the join. Fall back on what was last read from it: `self.given`,
+            # which may be newer than the saved route.
             last = self.given if self.given.files else self._route.restored(_NOTHING)
             given = dataclasses.replace(last, key_pair=None, token="", files=(path,))
         return dataclasses.replace(given, key_pair=left.pair) if left and not given.key_pair else given
@@ -163,7 +182,10 @@ def _read_token(path: Path) -> str:
 
 
 def _kubelets_own(*, need_server: bool) -> Kubeconfig:
-    """From kubeadm's places. With --server-addr kubelet's kubeconfig is not read, as it may point at the hub."""
+    """Loads kubelet's certificate and CA from kubeadm's paths.
+
+    With --server-addr, kubelet's kubeconfig is not read, as it may point at the hub.
+    """
     base = load_kubeconfig(_KUBELET_CONFIG, may_have_expired=True) if need_server else _NOTHING
     pem, files = Pem.read(_KUBELET_PEM), (*base.files, _KUBELET_CA, _KUBELET_PEM)
     return dataclasses.replace(base, authority=Pem.read(_KUBELET_CA), key_pair=KeyPair(pem, pem), files=files)

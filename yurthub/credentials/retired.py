@@ -1,4 +1,4 @@
-"""The CAs that the cluster has replaced. A CA is often replaced because its key was lost to someone else."""
+"""Remembers the CAs that the cluster has replaced. A CA is often replaced because its key was compromised."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ _FORMAT = 1
 
 
 class _Record(msgspec.Struct):
+    """The content of `retired-cas.json`. It is a stored format."""
+
     format: int
     hashes: list[str]
 
 
 class RetiredAuthorities:
-    """Keeps a hub from falling back on one whose hash or certificate is still in its configuration."""
+    """Keeps the hub from trusting a replaced CA again, even if its hash or certificate is still configured."""
 
     def __init__(self, path: Path) -> None:
         self.file = StateFile(path)
@@ -30,7 +32,7 @@ class RetiredAuthorities:
         self._pins = frozenset(record.hashes if record.format == _FORMAT else ())
 
     def note_change(self, earlier: Pem | None, present: Pem) -> None:
-        """One that the cluster itself lists again is retired no longer."""
+        """Retires the CAs that are in `earlier` but not in `present`. A CA that the cluster lists again is restored."""
         pins = (self._pins | (earlier.pins() if earlier else frozenset())) - present.pins()
         if pins != self._pins:
             self._pins = pins
@@ -45,7 +47,7 @@ class RetiredAuthorities:
 
     @property
     def advice(self) -> str:
-        """For a hub that finds no CA to trust."""
+        """Text to append to the error of a hub that finds no CA to trust."""
         if not self._pins:
             return ""
         return (

@@ -1,4 +1,4 @@
-"""What a bootstrap file says of the way to the apiserver, kept because the file is often removed after the join."""
+"""Saves how a bootstrap file says to reach the apiserver, because that file is often removed after the join."""
 
 from __future__ import annotations
 
@@ -15,12 +15,16 @@ _FORMAT = 1
 
 
 class _Record(msgspec.Struct, rename="camel"):
+    """The content of `route.json`. It is a stored format."""
+
     format: int
     server_name: str
     proxy: Proxy | None
 
 
 class SavedRoute:
+    """The saved copy of a bootstrap file's proxy and TLS server name."""
+
     def __init__(self, path: Path) -> None:
         self.file = StateFile(path)
 

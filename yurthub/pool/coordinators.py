@@ -1,4 +1,4 @@
-"""Which of the pool's coordinators this hub uses, and that one's view of the pool."""
+"""Chooses which of the pool's coordinators this hub uses, and follows that one's view of the pool."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _ANSWERS_BEFORE_RETURN = 2
 
 
 class Coordinators(Component):
-    """Every hub prefers the first that answers, so hubs that see the same network meet at the same one."""
+    """Keeps a connection to one coordinator, fails over between them, and holds the latest `PoolView`.
+
+    Every hub prefers the first coordinator that answers, so hubs that see the same network meet at the same one.
+    """
 
     def __init__(self, period: float) -> None:
         self._period = period
@@ -36,12 +39,12 @@ class Coordinators(Component):
         self.credential: PoolCredential | None = None
         self.contact = Contact.PENDING
         self.view: PoolView | None = None
-        """None unless contact is made."""
+        """The coordinator's latest view of the pool. None unless `contact` is MADE."""
         self.problem = "the coordinator has not answered yet"
 
     @property
     def client(self) -> PoolClient:
-        """Raises LinkError while no coordinator is known."""
+        """The client of the coordinator in use. Raises LinkError while no coordinator is known."""
         if not self._client:
             raise LinkError(self.problem, sent=False)
         return self._client
@@ -51,7 +54,7 @@ class Coordinators(Component):
         return str(self._client.session.endpoint) if self._client else None
 
     def offer(self, urls: Sequence[str], credential: PoolCredential | None, lacking: str = "") -> None:
-        """The coordinators from now on, best first. `lacking` says why, if there is none or no credential."""
+        """Sets the coordinators to use, best first. `lacking` gives the reason if there are none, or no credential."""
         known = {each.url: each for each in (*self._clients, self._client) if each}
         self._clients = [known.get(url) or PoolClient(url, credential) for url in urls] if credential else []
         self._lacking, self.credential = lacking, credential
@@ -86,7 +89,7 @@ class Coordinators(Component):
             except PEER_ERRORS as error:
                 if client is self.client:
                     client.session.disconnect("the coordinator stopped answering")
-                    # The others first: if one answers, no mirror need go to the cloud at all.
+                    # Try the others first: if one answers, no mirror has to fall back to the cloud.
                     await self._search([each for each in self._clients if each is not client], [str(error)])
                 continue
             if client is self.client:
@@ -94,7 +97,10 @@ class Coordinators(Component):
                 backoff.reset()
 
     async def return_to_preferred(self, farewell: Callable[[], Awaitable[None]]) -> None:
-        """`farewell` is called before the hub leaves one store for another."""
+        """Moves back to a preferred coordinator once it answers again.
+
+        `farewell` is called before the move if the two coordinators have different stores.
+        """
         answers = 0
         while True:
             await asyncio.sleep(self.search_interval)

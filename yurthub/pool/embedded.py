@@ -1,4 +1,4 @@
-"""Running the pool's coordinator inside a hub, without letting its troubles stop the node's proxy."""
+"""Runs the pool's coordinator inside a hub."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ log = structlog.get_logger()
 
 
 class EmbeddedCoordinator(Component):
+    """Runs a coordinator in the hub's process, without letting its failures stop the node's proxy."""
+
     def __init__(self, settings: Settings, *, has_run: bool) -> None:
-        """A hub that `has_run` starts also with an expired certificate. Raises ConfigError."""
+        """A hub that `has_run` before may start with an expired certificate. Raises ConfigError."""
         folder, pool, address = settings.embed_coordinator_pki_dir, settings.nodepool_name, settings.embed_coordinator
         assert folder
         assert pool
@@ -36,7 +38,7 @@ class EmbeddedCoordinator(Component):
         self.problem = ""
 
     async def start(self) -> None:
-        """Raises ConfigError for the operator's mistakes. What may pass by itself is tried again."""
+        """Raises ConfigError for the operator's mistakes. Failures that may be temporary are retried."""
         try:
             await self._running.enter_async_context(run_coordinator(self._settings))
         except MachineError as error:

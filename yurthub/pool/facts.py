@@ -1,4 +1,4 @@
-"""What a hub knows of its pool at one moment, as the choice of a mirror's source needs it."""
+"""The facts about the pool from which a mirror's source is chosen."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from poolapi.protocol import FeedState, ResourceHead
 
 
 class Contact(enum.Enum):
-    """With the coordinator."""
+    """The state of this hub's contact with the coordinator."""
 
     OFF = enum.auto()
     PENDING = enum.auto()
@@ -19,12 +19,14 @@ class Contact(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class PoolFacts:
+    """A snapshot of the pool, the link and one mirror, which is the input of `mirrors.source_choice`."""
+
     contact: Contact
     leading: bool = False
     feed: FeedState = FeedState.UNLED
     head: ResourceHead | None = None
     cloud_healthy: bool = True
     cloud_expired: bool = False
-    """The cloud no longer has the history after this mirror's version."""
+    """Whether the cloud has answered 410 to a watch from this mirror's resourceVersion."""
     from_disk: bool = False
-    """The mirror is only what was saved, which is not served while the cloud can be reached."""
+    """Whether the mirror holds only an unconfirmed copy, which is not served while the cloud can be reached."""

@@ -1,4 +1,4 @@
-"""This hub's part in the pool: the election, and its reports to the coordinator."""
+"""Takes part in the pool: runs the election, and sends this hub's reports to the coordinator."""
 
 from __future__ import annotations
 
@@ -33,13 +33,15 @@ _FAREWELL_SECONDS = 1.0
 
 @dataclass(frozen=True, slots=True)
 class MirrorNeeds:
+    """What the mirror registry contributes to this hub's report to the coordinator."""
+
     wants: tuple[str, ...]
     """The resources that this node's clients read."""
     offers: tuple[str, ...]
-    """Those that it would share as the leader."""
+    """The resources that this hub would publish as the leader."""
     feeds: dict[str, FeedState]
     held: dict[str, str]
-    """The epoch of each of its filled mirrors."""
+    """The epoch of each of this hub's filled mirrors, by resource."""
 
 
 def _metrics(leads: bool, has_coordinator: bool) -> Iterator[Metric]:
@@ -48,7 +50,7 @@ def _metrics(leads: bool, has_coordinator: bool) -> Iterator[Metric]:
 
 
 class NoPool(Component):
-    """What a hub with no coordinator reports in place of a Membership."""
+    """Stands in for `Membership` in the status and metrics of a hub that uses no coordinator."""
 
     def status(self) -> dict[str, Any]:
         return {"role": "standalone", "reason": "this hub uses no coordinator", "leader": None, "coordinator": None}
@@ -58,13 +60,18 @@ class NoPool(Component):
 
 
 class Membership(Component):
+    """This hub's membership of the pool: it carries out the election's steps, and reports to the coordinator."""
+
     def __init__(self, coordinators: Coordinators, settings: Settings, link: Link) -> None:
         self.coordinators = coordinators
         self._settings, self._link = settings, link
         self.changed = Signal(coordinators.changed)
         """Notified when the view changes, and after each step of the election."""
         self.news = Signal(coordinators.changed, link.changed)
-        """Starts a round early if the report has changed. Whoever sets `needs` or `relay_note` adds its own signal."""
+        """Wakes `take_part`, which starts a round early if the report has changed.
+
+        Whoever sets `needs` or `relay_note` must have this signal follow its own.
+        """
         self.needs: Callable[[], MirrorNeeds] = lambda: MirrorNeeds((), (), {}, {})
         self._election = Election(
             settings.node_name,
@@ -74,7 +81,7 @@ class Membership(Component):
         )
         self._step = Step(Action.NOTHING, "this hub is joining the pool")
         self._last_fed: dict[str, str] = {}
-        """The generation of each copy that is wanted, when it was last seen live."""
+        """For each wanted resource, the generation of the coordinator's copy when it was last seen live."""
         self._release = release()
         self._turn = asyncio.Lock()
         self.relay_note: Callable[[], RelayStatus | None] = lambda: None
@@ -102,7 +109,7 @@ class Membership(Component):
 
     @property
     def fence(self) -> Fence | None:
-        """While this hub leads."""
+        """The fencing token of this hub's term while it leads, and otherwise None."""
         fence = self._election.fence
         return fence if fence and self.view and fence.store == self.view.store and self._election.leads(now()) else None
 
@@ -128,7 +135,7 @@ class Membership(Component):
         return PoolFacts(self.coordinators.contact, bool(self.fence), feed, self.head(resource), not self._link.down)
 
     async def take_part(self) -> None:
-        """Each round is one step of the election and one report. News starts a round early."""
+        """Runs rounds for ever, each one step of the election and one report. A change starts a round early."""
 
         def situation() -> object:
             view, link = self.view, self._link
@@ -152,7 +159,7 @@ class Membership(Component):
             await self.news.until(lambda: situation() != before, due - now())  # noqa: B023
 
     async def leave(self) -> None:
-        """Hands the lease over at once. If that fails, it ends by itself."""
+        """Releases the lease and leaves the pool at once. If that fails, the lease expires by itself."""
         with contextlib.suppress(*PEER_ERRORS, TimeoutError):
             client = self.coordinators.client
             async with asyncio.timeout(_FAREWELL_SECONDS), self._turn:
@@ -164,7 +171,7 @@ class Membership(Component):
 
     @property
     def _yields(self) -> bool:
-        """A relayed hub counts as cut off in the election, while one with a link of its own could lead."""
+        """Whether the election treats this hub as offline: it is relayed, and a hub with its own link could lead."""
         return self._link.relayed and (not self.view or self.view.has_linked_candidate)
 
     def _lease_facts(self, view: PoolView, needs: MirrorNeeds) -> LeaseFacts:
@@ -181,7 +188,7 @@ class Membership(Component):
         )
 
     def can_resume_from(self, resource: Resource) -> bool:
-        """Whether the coordinator has a copy, fed or not, that no member knows to be from before a restore."""
+        """Whether the coordinator has a copy, live or not, that no member knows to be from before a restore."""
         head = self.head(resource)
         return bool(self.view and head and set(self.view.held_epochs.get(str(resource), ())) <= {head.epoch})
 

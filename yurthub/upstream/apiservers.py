@@ -1,7 +1,7 @@
-"""Choosing among several apiservers, as `--lb-mode` says.
+"""Chooses among several apiservers, as `--lb-mode` says.
 
-One that is cut off from etcd keeps its watches open and silent, and only its readiness shows it. So in every mode
-the hub leaves such a one for another that is ready.
+An apiserver that is cut off from etcd keeps its watches open and silent, and only /readyz shows the fault. So in every
+mode the hub leaves an apiserver that is not ready for one that is.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class ApiserverChooser(Component):
 
 async def _choose(cloud: CloudClient, link: Link, settings: Settings) -> None:
     streaks: Counter[Endpoint] = Counter()
-    """How many times in a row each has been found ready."""
+    """How many times in a row each apiserver has been found ready."""
     pause = 1 if settings.lb_mode == "rr" else settings.heartbeat_interval_seconds
     while True:
         await asyncio.sleep(pause)
@@ -51,11 +51,11 @@ async def _choose(cloud: CloudClient, link: Link, settings: Settings) -> None:
         if settings.lb_mode == "rr":
             others = [each for each in endpoints if each != cloud.node_session.endpoint]
             await asyncio.gather(*(_check_lane(cloud, each) for each in others))
-            cloud.balancer.move_to(cloud.node_session.endpoint)  # or other callers could stay with one that is left out
+            cloud.balancer.move_to(cloud.node_session.endpoint)  # or other callers could stay on an unready one
             continue
         if settings.lb_mode == "priority":
             await _return_to_earlier(cloud, endpoints, streaks, settings.heartbeat_healthy_threshold)
-        cloud.balancer.leave("it was only for a check")  # an idle connection would cost its pings
+        cloud.balancer.leave("it was only for a check")  # an idle connection would cost pings on the link
 
 
 async def _leave_if_not_ready(cloud: CloudClient) -> None:
@@ -94,7 +94,7 @@ async def _return_to_earlier(
 
 
 async def _is_ready(cloud: CloudClient, endpoint: Endpoint | None) -> bool | None:
-    """None if it did not say, which a slow link is enough to explain."""
+    """Probes /readyz. Returns None if there was no clear answer, which a slow link is enough to explain."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
             await cloud.probe("/readyz", cloud.balancer.to(endpoint) if endpoint else None)

@@ -1,4 +1,4 @@
-"""Which apiserver a request goes to: the one that its session has found, or with `--lb-mode rr` each in turn."""
+"""Sends each request to an apiserver: the one that its session is using or, with `--lb-mode rr`, each in turn."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from kubewire.errors import LinkError
 
 
 class _SessionGroup:
-    """Beside a session, which finds a server that answers, a lane to each of its servers alone."""
+    """A main session, which fails over between apiservers, plus one session pinned to each apiserver (`lanes`)."""
 
     def __init__(self, main: Session, patience: Timeouts, traffic: Traffic) -> None:
         self.main, self._patience, self._traffic = main, patience, traffic
         self._route, self._turn = main.route, 0
         self.lanes: dict[int, Session] = {}
-        """By the server's place in the list, which a changed credential leaves as it is."""
+        """The pinned sessions, by the apiserver's index in the route, which a change of credential leaves as it is."""
 
     def to(self, endpoint: Endpoint) -> Session:
         route = self.main.route
@@ -39,17 +39,22 @@ class _SessionGroup:
 
 
 class LoadBalancer:
+    """Spreads requests over the ready apiservers, on separate sessions for the node and for other callers."""
+
     def __init__(self, node: Session, others: Session, patience: Timeouts, traffic: Traffic) -> None:
         self._node, self._others = _SessionGroup(node, patience, traffic), _SessionGroup(others, patience, traffic)
         self.ready: set[Endpoint] = set()
-        """The servers that take turns with the one in use."""
+        """The apiservers that take turns with the one in use."""
 
     def to(self, endpoint: Endpoint) -> Session:
-        """As the node. Raises LinkError."""
+        """Returns a session that is pinned to that apiserver and authenticates as the node. Raises LinkError."""
         return self._node.to(endpoint)
 
     async def send(self, request: Request, *, as_node: bool, in_turn: bool) -> Response:
-        """Raises LinkError. As in a session, a request is sent again only where that cannot repeat its effect."""
+        """Sends the request, to the next ready apiserver if `in_turn`. Raises LinkError.
+
+        As in a session, a failed request is sent again only where that cannot repeat its effect.
+        """
         spread = self._node if as_node else self._others
         if in_turn and self.ready and (chosen := spread.next_of(self.ready)) != spread.main.endpoint:
             try:
@@ -61,14 +66,14 @@ class LoadBalancer:
         return await spread.main.send(request)
 
     def move_to(self, endpoint: Endpoint) -> None:
-        """New requests go there, and those under way finish where they are."""
+        """Sends new requests to that apiserver. Requests in flight finish where they are."""
         for main in (self._node.main, self._others.main):
             if main.endpoint != endpoint and endpoint in main.route.endpoints:
                 main.reroute(main.route)
                 main.endpoint = endpoint
 
     def leave(self, reason: str, endpoint: Endpoint | None = None) -> None:
-        """Takes that server, or all, out of turn, and fails the requests on its lanes."""
+        """Takes that apiserver, or all of them, out of the rotation, and fails the requests on its pinned sessions."""
         self.ready -= {endpoint} if endpoint else self.ready
         for lane in self.sessions():
             if endpoint in (None, lane.endpoint):

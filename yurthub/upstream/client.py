@@ -1,4 +1,4 @@
-"""The way to the apiservers, as the node or as another caller."""
+"""The hub's client for the apiservers, which sends requests as the node or as another caller."""
 
 from __future__ import annotations
 
@@ -46,14 +46,22 @@ _LINK_DOWN = "the link to the cloud is down"
 
 
 def casts_doubt(reply: Response) -> bool:
-    """A 5xx may be one aggregated API's or webhook's, or the whole cloud's. A balancer's errors are not Statuses."""
+    """Whether the reply suggests that the cloud may be broken, and so calls for a health check.
+
+    A 5xx may come from one aggregated API or webhook, or from the whole cloud. A load balancer's errors are recognised
+    by not being Status objects.
+    """
     if reply.status < 400 or reply.status == 429:
         return False
     return reply.status >= 500 or not (reply.header("audit-id") or Encoding.of(reply.header("content-type")))
 
 
 def _dated_by_apiserver(info: RequestInfo) -> bool:
-    """A subresource or another group may be answered by a pod, whose clock would then judge certificates here."""
+    """Whether the reply's Date header is sure to come from the apiserver itself.
+
+    A subresource or another group may be answered by a pod, whose clock must not decide here whether a certificate has
+    expired.
+    """
     return bool(info.resource and not info.subresource and info.resource.group in ("", "coordination.k8s.io"))
 
 
@@ -67,10 +75,10 @@ def _through(hop: Hop | None, route: Route) -> Route:
 
 
 class CloudClient(RestClient, Component):
-    """Other callers' requests use connections with no client certificate.
+    """Holds the connections to the apiservers, and sends the hub's own requests and those that it proxies.
 
-    Given both a certificate and a token the apiserver believes the certificate, so on the node's
-    connections every caller would be the node.
+    Requests of callers other than the node use connections with no client certificate. Given both a certificate and a
+    token the apiserver believes the certificate, so on the node's connections every caller would be the node.
     """
 
     essential = True
@@ -83,16 +91,16 @@ class CloudClient(RestClient, Component):
         """Notified when the credential, `refused` or `hop` changes."""
         self.traffic, self.meters = Traffic(), LinkMeters()
         self.refused = False
-        """The apiserver's last answer to the node was 401."""
+        """Whether the apiserver's last answer to the node was 401."""
         self.distrusts = False
-        """At the last heartbeat, the server's certificate did not pass."""
+        """Whether the server's certificate failed verification at the last heartbeat."""
         self.hop: Hop | None = None
         """The neighbour through which new connections go. None for the hub's own link."""
         self._lapsed = ""
         self._unanswered: dict[asyncio.Timeout, float] = {}
-        """The requests that wait for the head of their reply, each with the time when it was sent."""
+        """The requests that are waiting for their response headers, each with the time when it was sent."""
         self.on_doubt: Callable[[], None] = lambda: None
-        """Told of a sign that the cloud may be broken, although it answers."""
+        """Called on a sign that the cloud may be broken, although it answers."""
         self._dated = ("", 0.0)
         self._kubeconfig = self._load()
         self.reloader = Reloader("credential", self._kubeconfig, self._load, self._use)
@@ -136,7 +144,10 @@ class CloudClient(RestClient, Component):
     async def send(
         self, caller: Caller, request: Request, *, in_turn: bool = False, parsed: RequestInfo | None = None
     ) -> Response:
-        """The request's headers must hold the caller's own credential, if it has one. Raises LinkError."""
+        """Sends a request as `caller`. Raises LinkError.
+
+        The request's headers must already hold the caller's own credential, if it has one.
+        """
         if caller.is_node or not self.joined:
             self._require_credential()
         if caller.is_node:
@@ -166,7 +177,7 @@ class CloudClient(RestClient, Component):
         return reply
 
     def as_caller(self, caller: Caller) -> RestClient:
-        """For the hub's own requests on behalf of a caller. The client itself makes them as the node."""
+        """Returns a client for the hub's own requests on behalf of `caller`. `self` makes them as the node."""
         headers = [*caller.authorization, *caller.impersonation]
         return self.as_user(caller.credential, partial(self.send, caller), headers)
 
@@ -176,7 +187,7 @@ class CloudClient(RestClient, Component):
         return now() - next(iter(self._unanswered.values()), now())
 
     async def probe(self, path: str, session: Session | None = None) -> None:
-        """A health check as the node, by default of the apiserver in use. Raises as `ask` does."""
+        """Sends a health check as the node, by default to the apiserver in use. Raises one of PEER_ERRORS."""
         self._require_credential()
         session, used = session or self.node_session, self._kubeconfig
         in_use = session is self.node_session
@@ -192,11 +203,17 @@ class CloudClient(RestClient, Component):
             raise
 
     def session_through(self, hop: Hop | None) -> Session:
-        """For trying another way, which leaves the one in use as it is. The caller must close it."""
+        """Returns a new session for testing a neighbour's link, or with None the hub's own.
+
+        The sessions in use are not affected. The caller must close it.
+        """
         return Session(_through(hop, self.node_session.route), Timeouts())
 
     def go_through(self, hop: Hop | None) -> None:
-        """Requests under way finish on the way that they took, unless `leave` ends them."""
+        """Routes new connections through that neighbour, or with None over the hub's own link.
+
+        Requests in flight finish on their old route, unless `leave` ends them.
+        """
         self.hop = hop
         for session in (self.node_session, self._others_session):
             session.reroute(_through(hop, session.route))
@@ -207,7 +224,7 @@ class CloudClient(RestClient, Component):
             session.leave(hop, reason)
 
     async def accepts_node(self) -> bool:
-        """Raises one of PEER_ERRORS if the cloud does not say."""
+        """Whether the apiserver accepts the node's credential. Raises one of PEER_ERRORS if it gives no answer."""
         try:
             await self.probe("/livez/ping")
         except (ApiError, LinkError):
@@ -219,7 +236,10 @@ class CloudClient(RestClient, Component):
     async def visit(
         self, authority: Pem | None, key_pair: KeyPair | None = None, token: str = "", *, verify: bool = True
     ) -> AsyncIterator[RestClient]:
-        """On connections of its own, whose bytes are no sign that the link is of use to the node."""
+        """Yields a temporary client with the given CA and credential, as is needed for joining.
+
+        It has its own connections, whose traffic does not count as a sign that the link works for the node.
+        """
         route = Route(self.node_session.route.endpoints, lambda: client_context(authority, key_pair, verify=verify))
         session = Session(route, Timeouts())
         try:
@@ -232,14 +252,18 @@ class CloudClient(RestClient, Component):
             raise LinkError(self._lapsed or "this node has not joined the cluster", sent=False)
 
     def _note_answer(self, reply: Response, used: Kubeconfig) -> None:
-        """With an expired certificate the node is as good as offline, and its clients are better served from disk."""
+        """Updates `refused` and the clock from a reply to the node.
+
+        After a 401 for an expired certificate, the node's requests raise LinkError: the node is as good as offline, and
+        its clients are better served from disk.
+        """
         held, refused = self._node.held, reply.status == 401
         if used.key_pair != self._kubeconfig.key_pair:
             return
         if refused != self.refused:
             self.refused = refused
             self.changed.notify()
-        # A cloud that takes the node's certificate is not far wrong.
+        # A cloud that accepts the node's certificate cannot have a clock that is far wrong.
         if not refused and reply.status < 500 and self.time_last_heard:
             CLOCK.set(self.time)
         # The Date header is cut to whole seconds.
@@ -250,7 +274,7 @@ class CloudClient(RestClient, Component):
             self._require_credential()
 
     async def until_ready(self) -> None:
-        """Waits, but not for long, until the apiserver says that it has started. Raises LinkError."""
+        """Waits until the apiserver's /readyz passes, or gives up after `_START_SECONDS`. Raises LinkError."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
                 while True:
@@ -267,7 +291,10 @@ class CloudClient(RestClient, Component):
         self._others_session.disconnect(reason, self.node_session.endpoint)
 
     def give_up(self) -> None:
-        """Fails all that waits on the cloud, which would otherwise dial again, and goes on to the next apiserver."""
+        """Fails every request that is waiting on the cloud, and moves on to the next apiserver.
+
+        Those requests would otherwise dial again.
+        """
         self.disconnect(_LINK_DOWN)
         while self._unanswered:
             self._unanswered.popitem()[0].reschedule(0)
@@ -283,7 +310,7 @@ class CloudClient(RestClient, Component):
 
     @property
     def time(self) -> float:
-        """Now, by the cloud's clock once that is known."""
+        """The current time, by the cloud's clock once that is known."""
         heard = self.time_last_heard
         return heard + now() - self.traffic.last_received_at if heard else CLOCK.now()
 
@@ -294,11 +321,11 @@ class CloudClient(RestClient, Component):
         await self._others_session.close()
 
     async def _follow_files(self) -> None:
-        """Parsing a kubeconfig each second would cost an idle hub too much, so only changed files are read."""
+        """Reloads the credential when its files change. Parsing a kubeconfig every second would cost too much CPU."""
         seen = None
         while True:
             await asyncio.sleep(_RELOAD_SECONDS)
-            # Looked at before the reading, so that a change made during it is seen next time.
+            # Stat the files before reading them, so that a change made during the read is seen next time.
             stamps = [stamp(path) for path in self._files]
             if stamps != seen or self.reloader.problem:
                 seen = stamps
@@ -323,7 +350,7 @@ class CloudClient(RestClient, Component):
             self._others_session.reroute(others_route)
 
     def _routes(self, found: Kubeconfig) -> tuple[Route, Route]:
-        """As the node, and as other callers. Raises ConfigError."""
+        """Returns the route for the node and the route for other callers. Raises ConfigError."""
         endpoints = [
             dataclasses.replace(
                 each,
@@ -336,5 +363,5 @@ class CloudClient(RestClient, Component):
         ]
         as_node = Route(endpoints, lambda: client_context(found.authority, found.key_pair, verify=found.verify))
         as_others = Route(endpoints, lambda: client_context(found.authority, None, verify=found.verify))
-        as_node.make_context()  # what OpenSSL refuses should be refused now
+        as_node.make_context()  # so that a credential which OpenSSL rejects fails here
         return as_node, as_others

@@ -1,6 +1,7 @@
-"""Tells a cloud that works from one that only answers: an apiserver without its etcd, or a balancer without either.
+"""Checks that the cloud really works, since an apiserver without etcd, or a bare load balancer, still answers.
 
-Nothing here runs on an idle link. `Link` asks after a 5xx or a request that hangs, and while the link is not healthy.
+Nothing here runs on an idle link. `Link` runs the check after a 5xx or a request that hangs, and while the link is not
+healthy.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ class BrokenCloudError(LinkError):
 
 
 async def require_working(cloud: CloudClient, session: Session) -> None:
-    """Raises LinkError, or the ApiError of a 401."""
+    """Checks /readyz and, if that fails, a read that needs etcd. Raises LinkError, or the ApiError of a 401."""
     try:
         await first_of(cloud.probe("/readyz", session), _fail_when_overdue(session, cloud))
         return
@@ -33,7 +34,7 @@ async def require_working(cloud: CloudClient, session: Session) -> None:
         if error.code == 429:
             return  # it is busy, and has asked to be left alone
         unready = error
-    # One that is starting, stopping or lacks a KMS is not ready either, and yet serves.
+    # An apiserver that is starting, stopping or without its KMS is not ready either, and yet serves.
     lacks_etcd = "[-]etcd" in unready.message
     try:
         async with asyncio.timeout(_ETCD_SECONDS if unready.code >= 500 else None):
@@ -49,7 +50,11 @@ async def require_working(cloud: CloudClient, session: Session) -> None:
 
 
 async def _fail_when_overdue(session: Session, cloud: CloudClient) -> None:
-    """A balancer before a frozen apiserver keeps its connections alive. A slow link must not be taken for that."""
+    """Raises BrokenCloudError once the connection is alive but the request has gone unanswered for too long.
+
+    A load balancer in front of a frozen apiserver keeps its connections alive. A slow link must not be mistaken for
+    that.
+    """
     began = now()
     while True:
         await asyncio.sleep(1)

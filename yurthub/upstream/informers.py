@@ -1,4 +1,4 @@
-"""The hub's own small watches, which it makes as the node on the connection that it already has."""
+"""Informers for the hub's own small watches, which it makes as the node over its existing connection."""
 
 from __future__ import annotations
 
@@ -23,29 +23,29 @@ _RESUME_SECONDS = 1.0
 
 
 class NodeInformer(Informer[Object]):
-    """An informer that spares the link, and remembers whether the cloud refuses it."""
+    """An informer that uses little bandwidth, and remembers whether the cloud refuses it."""
 
     frugal = True
 
     def __init__(self, client: RestClient, collection: Collection) -> None:
         super().__init__(collection.path, client, lambda: collection, whole_object)
         self.objects: dict[str, Object] | None = None
-        """None until they have been listed, and again once they have been refused for a while."""
+        """The objects by key. None before the first list, and again once access has been refused for a while."""
         self.error: Exception | None = None
         """Why the last attempt failed."""
         self.refusal: ApiError | None = None
-        """The 403 or 404 that has stood since the last list."""
+        """The latest 403 or 404, until a list or watch succeeds again."""
         self._refused_at = 0.0
         self.revision = 0
-        """Rises with each list, group of events and failure."""
+        """A counter that rises with each list, batch of events and failure."""
 
     @property
     def only(self) -> Object | None:
-        """For a collection with `only_name`."""
+        """The one object of a collection with `only_name`, or None."""
         return next(iter((self.objects or {}).values()), None)
 
     async def run_on(self, link: Link, ready: Callable[[], bool], changed: Callable[[], Awaitable[None]]) -> None:
-        """Tries for ever, whenever the link is `ready`. `changed` is awaited with each new `revision`."""
+        """Lists and watches for ever, retrying whenever `ready()` is true. Awaits `changed` at each new `revision`."""
 
         async def updated() -> None:
             self.objects, self.error, self.refusal, self.revision = self.items, None, None, self.revision + 1

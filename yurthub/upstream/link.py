@@ -1,4 +1,4 @@
-"""Whether the cloud can be reached and works, by the way that is in use: the hub's own link, or a neighbour's."""
+"""Tracks whether the cloud is reachable and working, over the route in use: the hub's own link, or a neighbour's."""
 
 from __future__ import annotations
 
@@ -28,28 +28,30 @@ async def _nothing_to_confirm() -> None:
 
 
 class Link(Component):
+    """Sends heartbeats to the cloud, and tells the rest of the hub whether the link is healthy or down."""
+
     essential = True
 
     def __init__(self, cloud: CloudClient, settings: Settings) -> None:
         self._cloud, self._settings = cloud, settings
         self.changed = Signal(cloud.changed)
-        """Notified after each heartbeat, and when the credential or the way to the cloud changes."""
+        """Notified after each heartbeat, and when the credential or the route to the cloud changes."""
         self._wake, self._check_asked = Signal(), False
         self.confirmed_at = self.failed_at = self._down_since = float("-inf")
         self._began, self._stopping = now(), False
         self.recoveries = 0
-        """Counts the heartbeats that show the link to be coming back."""
+        """Counts the successful heartbeats that follow a failure. Watches that are backing off retry when it rises."""
         self.down = False
-        """No apiserver answers. At first the link is neither down nor healthy."""
+        """Whether no apiserver answers. At start-up the link is neither down nor healthy."""
         self.healthy = False
-        """An apiserver answers, and accepts the node's credential."""
+        """Whether an apiserver answers, and accepts the node's credential."""
         self.problem = "the cloud has not answered yet"
         self._doubted_at = self._checked_at = float("-inf")
         """When a reply or a wait last suggested a broken cloud, and when the last check began that found it working."""
         self._failure = ""
         self.on_failure: Callable[[], None] = lambda: None
         self.confirm_cluster: Callable[[], Coroutine[Any, Any, None]] = _nothing_to_confirm
-        """Awaited before the link counts as up."""
+        """Awaited before the link counts as up. `RestoreDetector` sets it to its check."""
         cloud.on_doubt = self._doubt
 
     def loops(self) -> Loops:
@@ -67,13 +69,16 @@ class Link(Component):
         yield gauge("yurthub_cloud_healthy", "1 while the cloud answers the node.", self.healthy)
 
     def _doubt(self, *, at_once: bool = False) -> None:
-        """An aggregated API that fails all day must not cost a check for each of its errors."""
+        """Schedules a health check, at most once per heartbeat interval unless `at_once`.
+
+        An aggregated API that fails all day must not cost a check for each of its errors.
+        """
         if not self.down and (at_once or now() - self._checked_at > self._settings.heartbeat_interval_seconds):
             self._doubted_at = now()
             self.check()
 
     async def require_working(self, reply: Response) -> None:
-        """For a reply that `casts_doubt`. Raises LinkError if it comes from a broken cloud."""
+        """Waits for a health check after a reply that `casts_doubt`. Raises LinkError if the cloud is broken."""
         self._doubt(at_once=not reply.header("audit-id"))
         since = self._doubted_at
         await self.changed.until(
@@ -83,7 +88,7 @@ class Link(Component):
             raise LinkError(self._failure)
 
     def check(self) -> None:
-        """Has the next heartbeat sent soon, without waiting for its turn."""
+        """Asks for the next heartbeat to be sent soon, without waiting for the interval."""
         self._check_asked = True
         self._wake.notify()
 
@@ -93,7 +98,7 @@ class Link(Component):
 
     @property
     def unheard(self) -> bool:
-        """The cloud has sent nothing since this hub started. The link may be dead, or only slow."""
+        """Whether the cloud has sent nothing since this hub started. The link may be dead, or only slow."""
         return self._cloud.traffic.last_received_at < self._began
 
     async def first_heartbeat(self) -> None:
@@ -121,7 +126,7 @@ class Link(Component):
             except (LinkError, WireError, TimeoutError) as error:
                 if hop is not self._cloud.hop:
                     failures = 0
-                    continue  # it says nothing of the new way
+                    continue  # a failure of the old route says nothing about the new one
                 # On a slow link the answer waits behind other data, and any byte is a sign of life.
                 if isinstance(error, TimeoutError) and traffic.last_received_at > began:
                     failures = 0
@@ -157,7 +162,10 @@ class Link(Component):
                 self._doubt()
 
     def _patience(self) -> float:
-        """How much longer the link may be silent. Heartbeats that have to dial are too slow to be counted."""
+        """Returns how much longer the link may stay silent before it counts as down.
+
+        Counting failures is not enough, because heartbeats that have to dial fail too slowly.
+        """
         return max(0, max(self._began, self._cloud.traffic.last_received_at) + self._longest_silence - now())
 
     @property
@@ -167,7 +175,10 @@ class Link(Component):
         return settings.heartbeat_interval_seconds + allowed
 
     async def _time_out(self, seconds: float) -> None:
-        """A link that is coming back needs the answer itself, which may be waiting behind a backlog."""
+        """Raises TimeoutError after `seconds`, or later if an unhealthy link is still receiving bytes.
+
+        A link that is recovering needs the heartbeat's own answer, which may be queued behind a backlog.
+        """
         began = now()
         await asyncio.sleep(seconds)
         while not self.healthy and self._cloud.traffic.last_received_at > began and (left := self._patience()):
@@ -177,7 +188,7 @@ class Link(Component):
         raise TimeoutError
 
     async def _heartbeat(self) -> str:
-        """Why the cloud, although it answers, is of no use to the node; empty if it is of use."""
+        """Sends one heartbeat. Returns why the node cannot use a cloud that does answer, or "" if it can."""
         session, timeout = self._cloud.node_session, self._settings.heartbeat_timeout_seconds
         answered = await session.ping(timeout) if self.healthy else None
         if answered is False:
@@ -189,7 +200,7 @@ class Link(Component):
         # With no connection open, the handshakes alone can take longer than a ping may.
         allowed = timeout + (0 if session.connected else session.dial_seconds)
         if session.connected and in_doubt:
-            allowed = self._longest_silence  # or a link that is slow enough to stay up could never come back
+            allowed = self._longest_silence  # or a slow but working link could never recover
         allowed = allowed if self.down else min(allowed, max(self._patience(), timeout))
         began = self._doubted_at = now()
         try:

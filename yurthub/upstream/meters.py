@@ -11,18 +11,23 @@ _MOST_SERIES = 500
 
 
 class LinkMeters:
+    """The byte counters behind the traffic metrics and `yurthub status`."""
+
     def __init__(self) -> None:
         self.received: Counter[tuple[str, str]] = Counter()
         """Body bytes, by resource and source."""
         self.rebuilt: Counter[str] = Counter()
-        """By resource, the bytes of the objects that the gateway's stream stood for."""
+        """By resource, the size of the objects that were rebuilt from the gateway's deltas."""
         self.mismatches = 0
 
     def link_bytes(self, resource: Resource) -> int:
         return sum(self.received[str(resource), source] for source in ("cloud", "gateway"))
 
     def receiver(self, resource: Resource | None, source: str) -> Callable[[int], None]:
-        """Pass a resource only once a server has confirmed it, or callers could invent labels."""
+        """Returns a callback that counts received bytes under that resource and source.
+
+        Pass a resource only once a server has confirmed that it exists, or callers could invent metric labels.
+        """
         key = (str(resource) if resource else "other", source)
         if key not in self.received and len(self.received) >= _MOST_SERIES:
             key = ("other", source)

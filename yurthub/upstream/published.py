@@ -1,4 +1,4 @@
-"""Following what the chart and the manager publish for hubs."""
+"""Watches the ConfigMaps that the chart and the manager publish for hubs."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ NO_CHART = "the cluster does not have the yurthub chart"
 
 
 class PublishedSettings:
+    """Holds the cluster-wide settings from the chart's ConfigMap, and keeps them up to date."""
+
     def __init__(self, cloud: CloudClient, link: Link) -> None:
         self._cloud, self._link = cloud, link
         self.changed = Signal()
         """Notified after each update or failure of a ConfigMap that is followed."""
         self.settings: ClusterSettings | None = None
         self.service_names: frozenset[str] | None = None
-        """Those of the `kubernetes` Service that the pods' port may have. None until the cloud has said."""
+        """The `kubernetes` Service's names that the serving certificate may have. None until the cloud has answered."""
         self.problem = "the cloud has not answered yet"
         """Why there are no settings."""
 
@@ -38,7 +40,7 @@ class PublishedSettings:
     async def follow_config_map(
         self, namespace: str, name: str, take: Callable[[Object | None], Awaitable[None]], failed: Callable[[str], None]
     ) -> None:
-        """One that the node may not read counts as absent."""
+        """Watches one ConfigMap, and passes each state to `take`. One that the node may not read counts as absent."""
         informer = NodeInformer(self._cloud, Collection(contract.config_maps(namespace), name))
 
         async def changed() -> None:

@@ -1,4 +1,4 @@
-"""On a tenant's node, kube-system's pods reach the cloud as the tenant's `default` account.
+"""Sends requests of kube-system's pods as the tenant's `default` service account, on a tenant's node.
 
 The token is swapped as a request leaves for the cloud. To the rest of the hub the caller stays who it was, so the
 offline cache needs no tenant's token, and none is written to disk.
@@ -35,13 +35,16 @@ class _Claims(msgspec.Struct):
 
 
 def _tenant_of(groups: Sequence[str]) -> str:
-    """The namespace of the first tenant among a certificate's groups, or nothing."""
+    """Returns the namespace of the first tenant among a certificate's groups, or "" if there is none."""
     tenant = next((each.removeprefix(GROUP_PREFIX) for each in groups if each.startswith(GROUP_PREFIX)), "")
     return "" if tenant == "kube-system" else tenant
 
 
 def _claiming_system(caller: Caller) -> str:
-    """The caller's token, if it says that it is kube-system's. That only spares the others a review."""
+    """Returns the caller's token if it claims to be a kube-system service account's, or else "".
+
+    The claim is not verified here. It only spares other tokens a TokenReview.
+    """
     if len(caller.authorization) != 1:
         return ""
     scheme, _, token = caller.authorization[0][1].decode(errors="replace").strip().partition(" ")
@@ -62,8 +65,10 @@ def _default_token(secret: Object) -> bytes:
 
 
 class TenantTokenSwapper:
+    """Replaces the token of a kube-system service account with the tenant's, in requests that go to the cloud."""
+
     def __init__(self, groups: Sequence[str], cloud: RestClient) -> None:
-        """With no tenant among the groups of the node's certificate, it changes nothing."""
+        """If the node's certificate `groups` name no tenant, requests are left unchanged."""
         self._namespace, self._cloud = _tenant_of(groups), cloud
         self._verdicts: dict[bytes, tuple[float, bool]] = {}
         self._token, self._token_until = b"", 0.0
@@ -72,7 +77,7 @@ class TenantTokenSwapper:
 
     @property
     def problem(self) -> str:
-        """Only while some caller needs the token."""
+        """Says that the tenant's token cannot be read, but only if a caller has needed it recently."""
         if self._token or now() > self._missed_at + _TOKEN_SECONDS:
             return ""
         return (
@@ -84,7 +89,10 @@ class TenantTokenSwapper:
         await self._flights.close()
 
     async def send(self, caller: Caller, request: Request, send: Callable[[Request], Awaitable[Response]]) -> Response:
-        """The request goes as it is, unless the cloud confirms that its token is kube-system's. Raises LinkError."""
+        """Sends the request, with the tenant's token if a TokenReview confirms that the caller is kube-system's.
+
+        Raises LinkError.
+        """
         token = _claiming_system(caller) if self._namespace else ""
         try:
             confirmed = bool(token) and await self._confirmed(caller.credential, token)
@@ -105,7 +113,10 @@ class TenantTokenSwapper:
         return reply
 
     async def _confirmed(self, credential: bytes, token: str) -> bool:
-        """The cloud never sees a swapped token again, so only a new review shows that it has been revoked."""
+        """Whether a recent TokenReview shows the token to be kube-system's.
+
+        The cloud never sees a swapped token in a request, so only a new review can show that it has been revoked.
+        """
         if now() >= self._verdicts.get(credential, (0, False))[0]:
             await self._flights.join(credential, lambda: self._review(credential, token))
         return self._verdicts.get(credential, (0, False))[1]
@@ -120,7 +131,10 @@ class TenantTokenSwapper:
         self._verdicts[credential] = (asked_at + REUSE_SECONDS, confirmed)
 
     async def _fetch(self) -> None:
-        """From the chart's Secret, or else from any, for a node that may list them as OpenYurt's hub does."""
+        """Reads the tenant's token from the chart's Secret.
+
+        Failing that it lists the namespace's token Secrets, which works for a node that has OpenYurt's RBAC.
+        """
         secrets = f"/api/v1/namespaces/{self._namespace}/secrets"
         named = await self._cloud.find(f"{secrets}/{SECRET}")
         token = _default_token(named) if named else b""

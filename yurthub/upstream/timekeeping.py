@@ -1,4 +1,4 @@
-"""Carries the cloud's time across a reboot, so that a hub that wakes in 1970 knows what has expired."""
+"""Carries the cloud's time across a reboot, so that a hub whose clock starts in 1970 knows what has expired."""
 
 from __future__ import annotations
 
@@ -22,11 +22,15 @@ _SAVE_SECONDS = 600.0  # what a power cut may lose, against wear on flash
 
 
 class _Saved(msgspec.Struct, frozen=True):
+    """The content of `time.json`. It is a stored format."""
+
     reached: Annotated[int, msgspec.Meta(ge=0, lt=2**37)]
     format: int = 1
 
 
 class Timekeeper(Component):
+    """Saves the latest known time to `time.json`, and restores it into the clock at start-up."""
+
     def __init__(self, root_dir: Path, clock: Clock) -> None:
         self._path, self._clock = root_dir / "time.json", clock
         self._saved, self._was_set = 0, False

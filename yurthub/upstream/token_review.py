@@ -1,4 +1,4 @@
-"""Asking the cloud whose a token is."""
+"""Asks the cloud whose a token is, with a TokenReview."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ _REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 
 
 class User(msgspec.Struct):
+    """The user info in a TokenReview's status."""
+
     username: str = ""
     uid: str = ""
     groups: list[str] = []
@@ -26,7 +28,7 @@ class _Review(msgspec.Struct):
 
 
 async def user_of(cloud: RestClient, token: str, seconds: float = 0) -> User | None:
-    """None for a token that the cloud does not accept. Raises one of PEER_ERRORS."""
+    """Returns the token's user, or None if the cloud does not accept the token. Raises one of PEER_ERRORS."""
     review = {"kind": "TokenReview", "apiVersion": "authentication.k8s.io/v1", "spec": {"token": token}}
     verdict = (await cloud.call_as(_Review, "POST", _REVIEWS, review, seconds=seconds)).status
     return verdict.user if verdict.authenticated else None

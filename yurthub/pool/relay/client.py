@@ -1,4 +1,4 @@
-"""Taking a neighbour's link while this hub's own is down, and going back."""
+"""Switches to a neighbour's link while this hub's own is down, and back again."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def _context(own: KeyPair | None) -> ssl.SSLContext:
 
 
 class RelayClient:
-    """Ways are tried on connections of their own, so until one works the hub serves offline undisturbed."""
+    """Finds a neighbour whose link works, routes the cloud client through it, and returns when its own link works.
+
+    Routes are tested on separate connections, so the hub keeps serving offline undisturbed until one works.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class RelayClient:
             else:
                 log.info("back on this hub's own link")
                 self._returned_at = now()
-                # Requests finish meanwhile. Watches would go on for minutes at the neighbour's cost.
+                # Let requests in flight finish, then end the watches, which would use the neighbour's link for minutes.
                 await self._changed.until(lambda: link.down, self._settings.heartbeat_interval_seconds)
             cloud.leave(hop, "the hub has gone back to its own link")
             if link.confirmed_at > began + _LONGEST_REST or not link.down:
@@ -126,7 +129,10 @@ class RelayClient:
                     await self._changed.until(lambda: not cut_off(), self._settings.heartbeat_timeout_seconds)
 
     async def _first_that_works(self, offers: dict[str, RelayStatus]) -> Hop | None:
-        """They overlap, since a neighbour behind the same dead link goes on offering it for some seconds."""
+        """Tests the neighbours' links, and returns the first that works.
+
+        The tests overlap, since a neighbour behind the same dead link goes on offering it for some seconds.
+        """
         chosen = random.sample(sorted(offers), min(len(offers), _MOST_TRIED))
         refusals: list[str] = []
 
@@ -156,7 +162,10 @@ class RelayClient:
         return _context(credential.key_pair if credential else None)
 
     async def _until_own_link_works(self) -> None:
-        """A link that failed again soon after the last return has to work for longer."""
+        """Waits until the hub's own link has passed enough checks in a row.
+
+        A link that failed again soon after the last return has to pass more.
+        """
         settings, successes = self._settings, 0
         while successes < settings.heartbeat_healthy_threshold << min(self._relapses, _MOST_DOUBLINGS):
             await asyncio.sleep(settings.heartbeat_interval_seconds)

@@ -1,4 +1,4 @@
-"""Both sides of relaying, as the daemon starts them and the management port shows them."""
+"""Combines the relay's client and server into one component."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ _LOOK_SECONDS = 1.0
 
 
 class Relay(Component):
+    """Runs both sides of relaying, and adds this hub's `RelayStatus` to its reports to the coordinator."""
+
     def __init__(self, settings: Settings, membership: Membership, cloud: CloudClient, link: Link) -> None:
         self._coordinators = coordinators = membership.coordinators
         self._changed = Signal(link.changed)
-        """Also notified when this hub's offer or a neighbour's changes."""
+        """Notified when the link changes, and when this hub's offer or a neighbour's does."""
         self._roster = RelayRoster(settings.node_name, settings.leader_elect_lease_duration)
         self.client = RelayClient(settings, self._roster, coordinators, cloud, link, self._changed)
         self.server = RelayServer(settings, self._roster, coordinators, cloud, link, self._changed)

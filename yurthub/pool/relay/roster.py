@@ -1,4 +1,4 @@
-"""Who takes part in relaying, as the coordinator last told. Pure: the caller gives the time."""
+"""Tracks which hubs take part in relaying, and which offer their link. Pure: the caller gives the time."""
 
 from __future__ import annotations
 
@@ -11,13 +11,19 @@ from poolapi.protocol import RelayStatus
 
 
 class RelayRoster:
-    """It stands while no coordinator answers, so that losing one does not cut a relayed node off too."""
+    """The relay members and their offers, as the coordinator last reported them.
+
+    The roster stays valid while no coordinator answers, so that losing one does not also cut off a relayed node.
+    """
 
     def __init__(self, node: str, grace: float) -> None:
-        """A member outlasts its note by `grace`, since a late report or a rebuilt coordinator drops that too."""
+        """A member is kept for `grace` seconds after it has left the coordinator's view.
+
+        A late report or a rebuilt coordinator also removes it from the view for a while.
+        """
         self._node, self._grace = node, grace
         self.members: dict[str, float | None] = {}
-        """Each with the time since which it has been missing."""
+        """By node, the time since which it has been missing from the view, or None if it is present."""
         self.offers: dict[str, RelayStatus] = {}
 
     def take(self, notes: Mapping[str, RelayStatus], coordinator_host: str, now: float) -> None:

@@ -1,4 +1,4 @@
-"""Lending this hub's link: the port on which members of the pool get a tunnel to its apiservers."""
+"""Lends this hub's link: the port on which members of the pool get a tunnel to its apiservers."""
 
 from __future__ import annotations
 
@@ -40,7 +40,11 @@ _LOOK_SECONDS = 1.0
 
 
 class RelayServer:
-    """A node's pool certificate is only a client's. So the port has a self-signed one, which its offer vouches for."""
+    """Accepts CONNECT tunnels from the pool's members, and carries them to this hub's apiservers.
+
+    A node's pool certificate is valid only for a client. So the port has a self-signed certificate, whose fingerprint
+    is published in the hub's offer.
+    """
 
     def __init__(
         self,
@@ -60,10 +64,10 @@ class RelayServer:
         leave_dates(self._tls.front)
         self._server: TlsPort | None = None
         self._host = ""
-        """Where it listens; empty for every address."""
+        """The address that it listens on; empty for every address."""
         self._open: dict[asyncio.Task[None], str] = {}
         self.traffic = Traffic()
-        """For others, as it crosses this hub's link."""
+        """The neighbours' bytes that have crossed this hub's link."""
         self.problem = ""
 
     @property
@@ -159,7 +163,7 @@ class RelayServer:
                 await writer.wait_closed()
 
     def _admit(self, writer: asyncio.StreamWriter) -> str:
-        """The caller's node. Raises RefusalError."""
+        """Checks that the caller may open a tunnel, and returns its node's name. Raises RefusalError."""
         caller = PoolIdentity.of_peer(writer.get_extra_info("peercert"))
         if not caller or (caller.pool, caller.role) != (self._settings.nodepool_name, NODE):
             raise RefusalError(403, "the certificate is not for a node of this pool")
@@ -176,7 +180,10 @@ class RelayServer:
         return caller.node
 
     def _apiserver(self, asked: str) -> Endpoint:
-        """The name only chooses among this hub's own. Two nodes may know one apiserver by different addresses."""
+        """Returns the apiserver that was asked for if it is one of this hub's, and otherwise the one in use.
+
+        A tunnel never leads anywhere else. Two nodes may know one apiserver by different addresses.
+        """
         session = self._cloud.node_session
         endpoint = next((each for each in session.route.endpoints if each.authority == asked), session.endpoint)
         if endpoint.hop:

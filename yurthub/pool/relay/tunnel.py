@@ -1,4 +1,4 @@
-"""One tunnel, at the lender's end: an HTTP CONNECT, then bytes that it cannot read."""
+"""The server's end of one tunnel: an HTTP CONNECT, then TLS bytes that it cannot read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _CONNECT = re.compile(rb"CONNECT ([!-~]+) HTTP/1\.[01]\r\n")
 
 
 class RefusalError(Exception):
-    """The reason goes into the status line, of which a borrower shows 60 characters."""
+    """A tunnel is refused. The reason goes into the status line, of which the client shows 60 characters."""
 
     def __init__(self, code: int, reason: str) -> None:
         super().__init__(reason)
@@ -23,7 +23,7 @@ class RefusalError(Exception):
 
 
 async def read_request(reader: asyncio.StreamReader) -> str:
-    """The HOST:PORT that is asked for. Raises RefusalError, OSError or EOFError."""
+    """Reads the CONNECT request, and returns its HOST:PORT. Raises RefusalError, OSError or EOFError."""
     try:
         head = await reader.readuntil(b"\r\n\r\n")
     except asyncio.LimitOverrunError:
@@ -34,7 +34,7 @@ async def read_request(reader: asyncio.StreamReader) -> str:
 
 
 async def pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, count: Callable[[int], None]) -> None:
-    """Reads no faster than the other side takes."""
+    """Copies bytes in one direction, reading no faster than the other side accepts them."""
     while (data := await reader.read(READ_SIZE)) and not writer.is_closing():
         count(len(data))
         writer.write(data)
