@@ -1,11 +1,16 @@
-"""The pool coordinator: where a site's hubs elect a leader and share what it reads from the cloud.
+"""The `pool-coordinator` command: the three daemons that support hubs, and a tool for their certificates.
 
-    leader hub -> server -> ledger -> store -> replica -> read_api -> follower hubs, kubectl
+The layers, each of which imports only those below it:
 
-- `store` is an etcd-like key-value store, embedded or real etcd, and `layout` says what the pool keeps in it.
-- `ledger` is the only writer. Each write is one transaction that checks the leader's fence.
-- `replica` follows the store's watch into mirrors and `views` of the pool; all reads come from it.
-- `protocol` is what hubs and coordinator say to each other, and `client` is the hubs' end of it.
-- `pki` reads who a certificate names, and `certs` issues them. `door` admits the pool's `members`.
-- `manager` runs in the cloud, and `contract` is what it, the chart and the hubs agree on.
+    cli                                 parses the flags, and starts one of the parts below
+    server, manager, gateway, certs     independent of each other
+    poolapi                             (another package) the messages and names that are shared with hubs
+    kubewire                            (another package) the Kubernetes API
+
+- `server` is the coordinator itself, and runs at an edge site. The pool's hubs elect a leader there, and the leader
+  shares what it reads from the cloud: leader hub -> coordinator -> follower hubs.
+- `manager` runs in the cloud. It answers hubs' CSRs, deploys a coordinator for each pool, and keeps pods from being
+  evicted while their node is cut off.
+- `gateway` runs in the cloud, and sends changes across the link as deltas: apiserver -> gateway -> hubs.
+- `certs` issues a pool's certificates as files, for a pool that has no manager.
 """

@@ -18,7 +18,7 @@ _OWN_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 def init_pool(out: Path, pool: str, hosts: Sequence[str], nodes: Sequence[str], life: timedelta) -> Iterator[str]:
-    """Makes what is missing or near its end and keeps the rest. Yields a line for each folder."""
+    """Issues the certificates that are missing or near expiry, and keeps the rest. Yields a line for each folder."""
     try:
         authority = _authority(out, pool)
         names = [host_name(host) for host in (*hosts, *_OWN_MACHINE)]

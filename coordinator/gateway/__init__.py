@@ -1,10 +1,11 @@
-"""The gateway: beside the apiserver, it sends each change to hubs as a delta against what they hold.
+"""The gateway: it runs beside the apiserver, and sends each change to hubs as a delta against what they hold.
 
-    apiserver -> upstream -> sender -> connection ══ the link ══ client -> receiver -> a hub's mirror
+    apiserver -> `upstream` -> `sender` -> `connection` -> the link -> a hub
 
-- `protocol` has the stream's messages, and `deltas` the compression and the digests. Both ends share them.
-- `upstream` keeps one mirror for each resource, and `reviews` asks the apiserver who may read it.
-- `sender` serves one subscription, and `connection` carries a hub's subscriptions.
-- `client` and `receiver` are the hub's ends of those two.
+- `upstream` keeps one mirror for each resource, and computes each delta once for all hubs.
+- `sender` serves one subscription, and `connection` carries all of one hub's subscriptions.
+- `reviews` asks the apiserver whether a hub may read a resource.
 - `command` has the flags, `listener` the TLS port, and `daemon` puts the parts together.
+
+The messages and the hub's end are in `poolapi.deltastream`. docs/delta-stream.md is the specification.
 """

@@ -31,6 +31,8 @@ _ORDINARY_DIGESTS = 256 * limits.KIB
 
 
 class Connection:
+    """Serves one hub: runs a `Sender` for each subscription, and writes their messages within the hub's credit."""
+
     def __init__(
         self,
         reader: asyncio.StreamReader,
@@ -69,7 +71,7 @@ class Connection:
         decoder: protocol.Decoder[FromHub] = protocol.Decoder(FromHub, protocol.LARGEST_FROM_HUB)
         while data := await self._reader.read(64 * limits.KIB):
             for message, size in decoder.feed(data):
-                if isinstance(message, Subscribe) and size > protocol.LARGEST_SUBSCRIBE:  # it is kept, unlike others
+                if isinstance(message, Subscribe) and size > protocol.LARGEST_SUBSCRIBE:  # it stays in memory
                     raise WireError(f"a Subscribe may take at most {protocol.LARGEST_SUBSCRIBE} bytes")
                 self._handle(message)
             self._hold(decoder.buffered + self._digest_bytes())
@@ -157,7 +159,10 @@ class Connection:
 
     @contextlib.contextmanager
     def _alone_on(self, resource: Resource) -> Iterator[None]:
-        """Each subscription can hold a list in memory. One that was cancelled may not have ended yet."""
+        """Allows the connection one subscription to a resource at a time, since each can hold a list in memory.
+
+        A subscription that was cancelled does not count, although it may not have ended yet.
+        """
         if (other := self._senders.get(resource)) and not other.cancelling():
             raise conflict(f"this connection already reads {resource}")
         own = asyncio.current_task()
@@ -170,7 +175,10 @@ class Connection:
                 del self._senders[resource]
 
     async def _send(self, messages: list[Message]) -> int:
-        """Waits before it adds to the outbox, so a hub that does not read costs one batch of memory."""
+        """Queues messages, and returns their size in bytes.
+
+        It first waits for the outbox to empty, so a hub that does not read costs only one batch of memory.
+        """
         await self._writer.drain()
         await self._flushed.until(lambda: not self._outbox)
         data = b"".join(map(protocol.encode, messages))
@@ -187,7 +195,7 @@ class Connection:
             self._flushed.notify()
 
     async def _beat(self) -> None:
-        """Returns when the connection is of no more use."""
+        """Sends heartbeats on a quiet connection. Returns when the connection is stuck, or has been unused too long."""
         async with asyncio.timeout(_HELLO_SECONDS):  # `wait_for` loses a cancellation that comes with the result
             interval = await self._beat_seconds
         while self._subscriptions or now() - self._used_at < _UNUSED_SECONDS:

@@ -27,6 +27,8 @@ _READY_SECONDS = 3.0
 
 @dataclass(frozen=True, slots=True)
 class GatewaySettings:
+    """The parsed flags of `pool-coordinator gateway`."""
+
     host: str
     port: int
     files: TlsFiles
@@ -38,6 +40,8 @@ class GatewaySettings:
 
 
 class _Management(ManagementHandler):
+    """Serves the gateway's health, status and metrics."""
+
     def __init__(self, client: ApiClient, upstreams: Upstreams, listener: Listener) -> None:
         self._client, self._upstreams, self._listener = client, upstreams, listener
 
@@ -90,7 +94,7 @@ class _Management(ManagementHandler):
 
 @asynccontextmanager
 async def run_gateway(client: ApiClient, settings: GatewaySettings, essentials: EssentialTasks) -> AsyncIterator[None]:
-    """Serves while the block runs. Raises ConfigError."""
+    """Runs the gateway while the block runs. Raises ConfigError."""
     async with AsyncExitStack() as stack:
         upstreams = Upstreams(client, settings.history_size, settings.mirror_idle_timeout)
         reviews = AccessReviews(client, settings.review_interval)

@@ -31,6 +31,8 @@ _HANDSHAKE_SECONDS = 30.0
 
 @dataclass(frozen=True, slots=True)
 class TlsFiles:
+    """The paths of the gateway's serving certificate, its key, and the CA of the nodes' certificates."""
+
     certificate: Path
     key: Path
     client_authority: Path
@@ -40,13 +42,15 @@ class TlsFiles:
 
 
 class Listener:
+    """Accepts hubs' TLS connections up to the limits, and starts a `Connection` for each."""
+
     def __init__(self, files: TlsFiles, upstreams: Upstreams, reviews: AccessReviews) -> None:
         """Raises ConfigError."""
         self._upstreams, self._reviews = upstreams, reviews
         self._tls, self._tasks = ReloadableContext(), TaskOwner()
         self._server: TlsPort | None = None
         self.users: Counter[str] = Counter()
-        """Their open connections."""
+        """The number of open connections, by user."""
         self._held_by_user: Counter[str] = Counter()
         self.files = Reloader("certificate", files.read(), files.read, self._use)
         self._use(self.files.value)
@@ -59,7 +63,7 @@ class Listener:
         self.expires = expires
 
     async def open(self, host: str, port: int) -> None:
-        """Raises ConfigError."""
+        """Starts listening. Raises ConfigError."""
         try:
             server = TlsPort.of_streams(self._accept, self._tls.front, _HANDSHAKE_SECONDS)
             self._server = await server.open(host=host, port=port)

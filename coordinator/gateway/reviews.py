@@ -21,18 +21,20 @@ _ANSWER_SECONDS = 10.0
 _MOST_ANSWERS = 10_000
 _AT_ONCE = 32
 MOST_WAITING = 256
-"""Of one user, who could otherwise starve all reviews, and so keep what has been revoked."""
+"""The limit on one user's waiting reviews. Without it a user could starve all reviews, and so keep revoked access."""
 
 
 @dataclass(frozen=True, slots=True)
 class Peer:
+    """The Kubernetes user and groups that a hub's client certificate names, and when that certificate expires."""
+
     user: str
     groups: tuple[str, ...]
     expires: float
 
     @classmethod
     def of(cls, certificate: Any) -> Peer:
-        """From a verified certificate as `ssl` gives it, by the apiserver's rules."""
+        """Reads a verified certificate, as `SSLObject.getpeercert` returns it, by the apiserver's rules."""
         subject = [pair for name in certificate["subject"] for pair in name]
         names = [value for kind, value in subject if kind == "commonName"]
         groups = [value for kind, value in subject if kind == "organizationName"]
@@ -41,6 +43,8 @@ class Peer:
 
 
 class AccessReviews:
+    """Authorizes subscriptions with SubjectAccessReviews, and caches the answers briefly."""
+
     def __init__(self, client: ApiClient, interval: float) -> None:
         self._client, self._interval = client, interval
         self._recent: dict[tuple[Peer, Resource], tuple[float, bool]] = {}
@@ -64,7 +68,10 @@ class AccessReviews:
             raise forbidden(f"{peer.user} may not list and watch {resource.qualified_name}")
 
     async def until_revoked(self, peer: Peer, resource: Resource) -> None:
-        """Raises the refusal. As with an open watch, a review that gets no answer ends nothing."""
+        """Repeats the review periodically, and raises the ApiError once access is refused.
+
+        A review that gets no answer ends nothing, just as an open watch at the apiserver would go on.
+        """
         while True:
             await asyncio.sleep(max(min(self._interval, peer.expires - time.time()), 0.01))
             try:

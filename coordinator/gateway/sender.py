@@ -1,4 +1,4 @@
-"""Serving one subscription: finding where the hub stands, bringing it level, and sending each change."""
+"""Serves one subscription: finds what the hub holds, brings it up to date, and then sends each change."""
 
 from __future__ import annotations
 
@@ -21,12 +21,16 @@ _BATCH = 256 * limits.KIB
 
 
 class TooYoungError(ApiError):
+    """The gateway's history begins after the hub's version, so the hub should catch up at the apiserver first."""
+
     def __init__(self, floor: int) -> None:
         super().__init__(410, protocol.TOO_YOUNG, f"the gateway's history begins only at version {floor}")
         self.floor = floor
 
 
 class Sender:
+    """Sends one mirror to one hub: first a resume or a comparison of digests, and then each event as a delta."""
+
     def __init__(
         self,
         asked: Subscribe,
@@ -40,7 +44,7 @@ class Sender:
         self._sent_whole: set[str] = set()
 
     async def run(self) -> None:
-        """Ends only with the ApiError to tell the hub."""
+        """Serves the subscription. It never returns, but raises the ApiError that the hub should be sent."""
         await self._upstream.until_live()
         ours, theirs, held = cluster_of(self._mirror.epoch), self._asked.cluster, self._asked.held
         if ours and theirs and ours != theirs:
@@ -52,7 +56,7 @@ class Sender:
         await self._stream(start.version if isinstance(start, Resume) else await self._compare(life), life)
 
     def _life(self) -> object:
-        """What must stay the same for the hub to take the mirror's events."""
+        """Returns the mirror's epoch count, type and encoding. If any changes, the hub cannot take further events."""
         shape = self._mirror.shape
         return self._mirror.epochs_begun, shape and (shape.type, shape.encoding)
 
@@ -61,7 +65,10 @@ class Sender:
         return shape is not None and (shape.type, shape.encoding) == (held.type, held.encoding)
 
     async def _catch_up(self, held: protocol.HeldState) -> None:
-        """A hub that comes from the apiserver can be ahead: by an event on its way here, or by a mere bookmark."""
+        """Waits briefly for the gateway's mirror to reach the hub's state.
+
+        A hub that comes from the apiserver can be ahead: by an event on its way here, or by a mere bookmark.
+        """
         upstream, mirror = self._upstream, self._mirror
 
         def level() -> bool:
@@ -103,7 +110,11 @@ class Sender:
         return version
 
     async def _difference(self, entries: list[CachedObject], joined: bytes) -> tuple[bytes, list[CachedObject], bytes]:
-        """Which of the hub's objects stay, those that it lacks, and the digest of all."""
+        """Compares the entries with the hub's digests.
+
+        Returns a byte for each of the hub's objects (1 if it stays), the entries that it lacks, and the digest of all
+        entries.
+        """
         pacer, digests = Pacer(), []
         for entry in entries:
             digests.append(self._upstream.digest(entry))
@@ -148,7 +159,10 @@ class Sender:
 
 
 def _parts(entries: list[CachedObject]) -> Iterator[tuple[list[CachedObject], int]]:
-    """With their sizes. They are not joined here, since a slow hub would hold its copy for as long as it reads."""
+    """Splits the entries into batches, and yields each with its size.
+
+    The bytes are not joined here, since a slow hub would hold its copy for as long as it reads.
+    """
     start = size = 0
     for end, entry in enumerate(entries, 1):
         size += 4 + len(entry.raw)

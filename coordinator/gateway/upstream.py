@@ -28,13 +28,15 @@ log = structlog.get_logger()
 
 MOST_MIRRORS = 256
 STALE_SECONDS = 3.0
-"""Renewing a watch takes less. After this long, hubs are better off at the apiserver."""
+"""How long a mirror may stop being live before hubs are sent to the apiserver. Renewing a watch takes less."""
 _START_SECONDS = 15.0
 _LONGEST_PAUSE = 30
 _PARTS = 128
 
 
 class Delta(NamedTuple):
+    """An object, compressed against the object whose key is `base`, or against none if that is empty."""
+
     base: str
     digest: bytes
     packed: bytes
@@ -45,7 +47,7 @@ def _pack(part: list[CachedObject]) -> bytes:
 
 
 class Upstream:
-    """One mirror, with what is worked out from it once for all of its readers."""
+    """One resource's mirror and reflector, with the digests and deltas that all of its readers share."""
 
     def __init__(self, client: ApiClient, resource: Resource, json_only: bool, history: int) -> None:
         self.changed = Signal()
@@ -58,7 +60,7 @@ class Upstream:
         self.readers = 0
         self.used_at = now()
         self.give_up_at = now() + _START_SECONDS
-        """When readers stop waiting for a feed that is not live."""
+        """When readers stop waiting for a reflector that is not live."""
         self._was_live, self._refusals = False, 0
         self._digests: WeakKeyDictionary[CachedObject, bytes] = WeakKeyDictionary()
         self._deltas: WeakKeyDictionary[CachedObject, Delta] = WeakKeyDictionary()
@@ -100,7 +102,7 @@ class Upstream:
         self.changed.notify()
 
     async def until_live(self) -> None:
-        """Raises ApiError if that takes too long."""
+        """Waits until the reflector is live. Raises ApiError if that takes too long."""
         while not self.reflector.live:
             if now() >= self.give_up_at:
                 raise unavailable(f"the gateway is not reading it: {self.problem or 'the apiserver is slow to answer'}")
@@ -112,7 +114,7 @@ class Upstream:
         return found
 
     async def packed(self, part: list[CachedObject]) -> bytes:
-        """When many pools start together, their lists have the same parts."""
+        """Compresses one part of a list, and caches it: when many pools start together, they need the same parts."""
         key = deltas.digest(b"".join(map(self.digest, part)))
         if (found := self._parts.pop(key, None)) is None:
             found = await self._packing.join(key, lambda: asyncio.to_thread(_pack, part))
@@ -133,7 +135,10 @@ class Upstream:
         return found
 
     def _neighbour(self, entry: CachedObject) -> CachedObject | None:
-        """A new object is most like those named like it. One that has not changed since is held by every reader."""
+        """Chooses the base for a new object's delta: an older object with a nearby key.
+
+        A new object is most like those named like it, and every reader holds an object that has not changed since.
+        """
         state = self.mirror.snapshot()
         place = bisect_left(state.keys, entry.key)
         nearby = (place + step for step in (-1, 0, 1, -2, 2))
@@ -142,7 +147,10 @@ class Upstream:
 
 
 class Upstreams:
-    """A mirror starts with its first reader, and outlasts the last so that its history covers an outage."""
+    """Starts and stops the gateway's mirrors.
+
+    A mirror starts with its first reader, and outlasts the last so that its history covers a hub's outage.
+    """
 
     def __init__(self, client: ApiClient, history: int, idle_seconds: float) -> None:
         self._client, self._history, self._idle_seconds = client, history, idle_seconds
@@ -160,7 +168,10 @@ class Upstreams:
 
     @contextlib.contextmanager
     def reading(self, resource: Resource, json_only: bool) -> Iterator[Upstream]:
-        """A hub that lacks one of the protobuf fields gets the apiserver's own JSON, from a second mirror."""
+        """Gives the resource's Upstream, starting it if need be, and counts the caller as a reader during the block.
+
+        A hub that lacks one of the protobuf fields gets the apiserver's own JSON, from a second mirror.
+        """
         usual = self.running.get((resource, False))
         is_json = usual and usual.mirror.shape and usual.mirror.shape.encoding is Encoding.JSON
         key = (resource, resource not in PROTOBUF_TYPES or (json_only and not is_json))
@@ -177,7 +188,10 @@ class Upstreams:
             upstream.readers, upstream.used_at = upstream.readers - 1, now()
 
     def _make_room(self) -> None:
-        """Rights name no version, so any node can start mirrors of versions that do not exist."""
+        """Drops a mirror that has no readers and never listed, or raises a 429 if there is none.
+
+        RBAC rules name no API version, so any node can start mirrors of versions that do not exist.
+        """
         key = next((key for key, each in self.running.items() if not (each.readers or each.mirror.shape)), None)
         if key is None:
             raise too_many_requests(f"the gateway keeps at most {MOST_MIRRORS} mirrors")

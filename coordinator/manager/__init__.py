@@ -1,13 +1,14 @@
-"""The manager: the pools' controllers, in the cloud. Several replicas elect one.
+"""The manager: the pools' controllers, which run in the cloud. Its replicas elect a leader through a Lease.
 
     apiserver -> `state` (informers) -> controllers -> apiserver
 
-A controller has a `reconcile` that makes the cluster agree with what `state` holds. `daemon` calls it after each
-change, but only while this replica leads and all of `state` is live. To add one, add it to the list there.
+A `controller` has a `reconcile` method that compares `state` with what should be, and writes the difference.
+`daemon` calls it after each change, but only while this replica leads and all informers of `state` are live. To add a
+controller, add it to the list there.
 
 - `approver` answers CSRs as `policy` decides, and signs those for a pool. `node_keys` is its record of
   each node's current key.
 - `admission` puts a new node into the pool that its join token names.
-- `authority` keeps the pool CA, and `pools` runs a coordinator for each pool from `manifests`.
+- `authority` creates and renews the pool CA. `pools` runs a coordinator for each pool, from `manifests`.
 - `autonomy` keeps autonomous nodes' pods from eviction, by changing their `tolerations`.
 """

@@ -1,7 +1,7 @@
-"""Putting a new node into the pool that its join token names.
+"""Puts a new node into the pool that its join token names.
 
-Kubernetes removes a request an hour after it was granted, and the Node may register later than that, so each is noted
-in a ConfigMap. It counts once: a Node that is deleted and registers again is not back in its pool.
+Kubernetes removes a CSR an hour after it was granted, and the Node may register later than that, so each such CSR is
+noted in a ConfigMap. It counts once: a Node that is deleted and registers again is not back in its pool.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ _MOST = 2000  # within a ConfigMap's 1 MiB, at the longest names
 
 
 class _Invitation(msgspec.Struct, frozen=True):
+    """Records that a node got its certificate with a pool's join token, and whether that has been acted on."""
+
     node: str
     pool: str
     at: int
@@ -32,6 +34,8 @@ class _Invitation(msgspec.Struct, frozen=True):
 
 
 class Admission(Controller):
+    """Labels each new Node with the pool that its join token names. It is not an admission webhook."""
+
     name = "admission"
 
     async def reconcile(self) -> None:
@@ -62,7 +66,7 @@ class Admission(Controller):
                 await state.config_maps.put({"metadata": own_metadata(CONFIG_MAP), "data": data})
 
     async def _label(self, invitation: _Invitation) -> None:
-        """A label that is there is the administrator's word, and stays."""
+        """Gives the Node its pool label. An existing label is the administrator's choice, and stays."""
         client, path = self._state.client, f"/api/v1/nodes/{invitation.node}"
         metadata = (await client.call("GET", path))["metadata"]
         if contract.POOL_LABEL not in (metadata.get("labels") or {}):

@@ -1,4 +1,4 @@
-"""Answering certificate requests."""
+"""The controller that answers CertificateSigningRequests."""
 
 from __future__ import annotations
 
@@ -37,12 +37,14 @@ _JOINING = {
 
 
 class Approver(Controller):
+    """Approves or denies CSRs as `policy` decides, and issues the certificates of the manager's own two signers."""
+
     name = "approver"
 
     def __init__(self, state: ClusterState, may_act: Callable[[], bool]) -> None:
         super().__init__(state, may_act)
         self.answers: Counter[tuple[str, str]] = Counter()
-        """By signer and answer."""
+        """Counts the answers given, by signer and answer."""
         self._keys = NodeKeys(state)
 
     async def reconcile(self) -> None:
@@ -81,7 +83,10 @@ class Approver(Controller):
         return bool(review["status"].get("allowed"))
 
     async def _sign(self, request: Object) -> None:
-        """Judged again: someone else may have approved it, or the Node may have gone since."""
+        """Issues the certificate for an approved CSR.
+
+        The policy is checked again: someone else may have approved the CSR, or the Node may have gone since.
+        """
         verdict, authority = judge(request, self._facts()), pool_authority(self._state)
         if verdict.outcome is Outcome.DENY:
             await self._add_condition(request, "status", "Failed", verdict.message)

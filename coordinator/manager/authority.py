@@ -22,7 +22,7 @@ SECRET = "yurthub-pool-ca"
 
 
 def pool_authority(state: ClusterState) -> Authority | None:
-    """None until it has been made, and while it is damaged."""
+    """Returns the pool CA, or None if it has not been made yet or is damaged."""
     try:
         return _held(state)
     except ConfigError:
@@ -45,7 +45,11 @@ def is_half_spent(certificate: x509.Certificate, issued: datetime) -> bool:
 
 
 class AuthorityKeeper(Controller):
-    """A damaged CA is reported and not replaced: a new one splits each pool until all of it has reached the cloud."""
+    """Creates the pool CA, and renews it with the same key when half of its life has passed.
+
+    A damaged CA is reported and not replaced: a new one would split each pool until all of its nodes had reached the
+    cloud.
+    """
 
     name = "authority"
 

@@ -21,7 +21,10 @@ _CANCEL_SECONDS = 5.0  # for the taint-eviction controller to see one change bef
 
 
 class Autonomy(Controller):
-    """Its informers are its own: the other controllers neither wait for every pod of the cluster nor wake for each."""
+    """Patches the tolerations of pods on autonomous nodes, so that they are not evicted while the node is cut off.
+
+    It has its own informers, so that the other controllers neither wait for every pod of the cluster nor wake for each.
+    """
 
     name = "autonomy"
 
@@ -56,7 +59,10 @@ class Autonomy(Controller):
         return [("present", len(kept) - absent), ("absent", absent)]
 
     async def follow(self) -> None:
-        """Turned off, it reads nothing, and leaves pods as they are for whoever takes over."""
+        """Runs the Node and pod informers while the settings have autonomy turned on.
+
+        While it is off, this controller reads nothing, and leaves pods as they are for whoever takes over.
+        """
         state = self._state
         while True:
             await state.changed.until(lambda: state.settings.autonomy)

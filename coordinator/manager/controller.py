@@ -11,24 +11,29 @@ from kubewire.errors import ApiError, ConfigError, describe
 
 
 class DeposedError(Exception):
-    """This replica may act no longer."""
+    """This replica must stop writing: it has lost the Lease, or its informers are not live."""
 
 
 class Controller(ABC):
+    """The base class of the manager's controllers. `reconcile` is given no key: each round finds its own work."""
+
     name: str
 
     def __init__(self, state: ClusterState, may_act: Callable[[], bool]) -> None:
         self._state, self._may_act = state, may_act
         self.failures: list[str] = []
-        """Of the round under way."""
+        """The errors of the round under way."""
 
     @abstractmethod
     async def reconcile(self) -> None:
-        """Raises DeposedError or one of PEER_ERRORS."""
+        """Runs one round. Raises DeposedError or one of PEER_ERRORS."""
 
     @contextmanager
     def _working_on(self, what: str) -> Iterator[None]:
-        """One object's trouble does not hold up the others."""
+        """Wraps the work on one object, and records its failure so that the others are not held up.
+
+        Raises DeposedError if this replica may not act.
+        """
         if not self._may_act():
             raise DeposedError
         try:

@@ -37,6 +37,8 @@ _GATHER_SECONDS = 0.05
 
 
 class _Manager(ManagementHandler):
+    """Holds the controllers, runs their loops, and serves the manager's health, status and metrics."""
+
     def __init__(self, state: ClusterState, election: LeaderElection) -> None:
         self._state, self._election = state, election
         self._approver = Approver(state, self._may_act)
@@ -99,7 +101,7 @@ class _Manager(ManagementHandler):
 
 @asynccontextmanager
 async def run_manager(client: ApiClient, host: str, port: int, essentials: EssentialTasks) -> AsyncIterator[None]:
-    """Works while the block runs. Raises ConfigError."""
+    """Runs the manager while the block runs. Raises ConfigError."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
         try:

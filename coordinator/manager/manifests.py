@@ -26,7 +26,10 @@ _PKI, _DATA = "/etc/pool-coordinator", "/var/lib/pool-coordinator"
 
 @dataclass(frozen=True, slots=True, order=True)
 class Placement:
-    """Sorted as hubs should prefer them. Readiness is left out: the cloud cannot tell it of a node that is cut off."""
+    """One coordinator pod, and the URL at which hubs reach it. Instances sort in the order that hubs should prefer.
+
+    Readiness is left out: the cloud does not know it for a node that is cut off.
+    """
 
     leaving: bool
     created: str
@@ -39,7 +42,7 @@ def placement(pod: Object) -> Placement:
     metadata, status = pod["metadata"], pod.get("status") or {}
     ports = [port["containerPort"] for each in pod["spec"]["containers"] for port in each.get("ports") or ()]
     runs = ports and status.get("hostIP") and status.get("phase") not in ("Failed", "Succeeded")
-    # Any node may make a static pod's mirror, in any namespace and with any labels.
+    # Mirror pods are ignored: any node may create one, in any namespace and with any labels.
     static = "kubernetes.io/config.mirror" in (metadata.get("annotations") or {})
     url = f"https://{flags.authority(status['hostIP'], ports[0])}" if runs and not static else ""
     pool = metadata["labels"].get(POOL, "")
@@ -51,7 +54,10 @@ def own_metadata(name: str) -> Object:
 
 
 def pool_metadata(pool: str, account: Object) -> Object:
-    """The chart's account is the owner, so that the coordinators go when the chart does."""
+    """Returns the metadata of a pool's objects.
+
+    The chart's ServiceAccount owns them, so they go when the chart does.
+    """
     metadata = {"name": contract.pool_object_name(pool), "labels": _MANAGED_BY | {POOL: pool}}
     owner = {"apiVersion": "v1", "kind": "ServiceAccount", "name": ACCOUNT, "uid": account["metadata"]["uid"]}
     return metadata | {"ownerReferences": [owner]}
@@ -66,13 +72,13 @@ def decoded(secret: Object | None) -> dict[str, bytes]:
 
 
 def record(authority: bytes, placements: Iterable[Placement]) -> dict[str, str]:
-    """The data of the ConfigMap that a pool's hubs follow."""
+    """Returns the data of the ConfigMap from which a pool's hubs learn its CA and its coordinators' URLs."""
     urls = dict.fromkeys(each.url for each in sorted(placements) if each.url)
     return {"ca.crt": authority.decode(), "servers": ",".join(urls)}
 
 
 def deployment(pool: str, members: int, metadata: Object, settings: ClusterSettings) -> Object:
-    """On the host's network, so that hubs reach it with no CNI, kube-proxy or DNS."""
+    """Builds a pool's Deployment. It uses the host's network, so that hubs reach it with no CNI, kube-proxy or DNS."""
     given, selector = settings.coordinator, {"app.kubernetes.io/name": "pool-coordinator", POOL: pool}
     arguments = {
         "pool": pool,

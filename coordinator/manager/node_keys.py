@@ -1,4 +1,4 @@
-"""Remembers the key that each node last confirmed, so that its earlier keys recover no certificate.
+"""Remembers the key that each node last confirmed, so that its earlier keys cannot be used to get a new certificate.
 
 The records are in ConfigMaps of the manager's namespace. On the Node they could be edited by whoever may patch it, and
 would be lost when it is deleted and registers again.
@@ -21,6 +21,8 @@ _CONFIG_MAPS = 16  # each holds over 2,000 nodes, at the longest names
 
 
 class _Record(msgspec.Struct, frozen=True, rename="camel"):
+    """The stored form of a NodeKey."""
+
     format: int
     key: str
     not_before: int
@@ -28,7 +30,11 @@ class _Record(msgspec.Struct, frozen=True, rename="camel"):
 
 
 def decode(text: str) -> NodeKey:
-    """One that cannot be read matches no key and follows every certificate, until the node confirms again."""
+    """Parses a stored record.
+
+    One that cannot be read matches no key and counts as newer than every certificate, until the node confirms its key
+    again.
+    """
     try:
         record = msgspec.json.decode(text, type=_Record)
     except msgspec.DecodeError:
@@ -41,7 +47,7 @@ def config_map_of(node: str) -> str:
 
 
 class NodeKeys:
-    """Reads and writes those records."""
+    """Reads and writes the record of each node's confirmed key."""
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
@@ -51,7 +57,7 @@ class NodeKeys:
         return None if text is None else decode(text)
 
     async def put(self, node: str, key: NodeKey) -> None:
-        """Raises one of PEER_ERRORS."""
+        """Records the node's key, and drops the same ConfigMap's outdated records. Raises one of PEER_ERRORS."""
         if key != self.get(node):
             data = {name: text for name, text in self._records(node).items() if self._still_matters(name, text)}
             record = _Record(FORMAT, key.pin, int(key.not_before), int(key.not_after))

@@ -37,6 +37,8 @@ _MALFORMED = (
 
 
 class Outcome(enum.Enum):
+    """What to do with a CSR. LEAVE gives no answer, for now or because another approver is responsible."""
+
     LEAVE = "leave"
     APPROVE = "approve"
     APPROVE_IF_MAY_JOIN = "approve if the requester could also get a plain node certificate"
@@ -45,6 +47,8 @@ class Outcome(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """The policy's answer for one CSR, with the message for its condition and what the signer needs to know."""
+
     outcome: Outcome
     message: str = ""
     member: PoolIdentity | None = None
@@ -72,18 +76,25 @@ class NodeKey:
 
 @dataclass(frozen=True, slots=True)
 class NodeFacts:
+    """What the manager keeps of a Node: its creation time and its pool labels."""
+
     created: float
     label: str = ""
     openyurt_label: str = ""
 
     def pool(self, settings: ClusterSettings) -> str:
-        """A node can set OpenYurt's label itself. A value that no hub could be given names no pool."""
+        """Returns the node's pool, or an empty string if it has none or the label is not a valid pool name.
+
+        OpenYurt's label counts only if the settings trust it, because a node can set that label itself.
+        """
         named = self.label or (self.openyurt_label if settings.trust_open_yurt_label else "")
         return named if is_dns_subdomain(named) else ""
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterFacts:
+    """Everything that the policy needs to know of the cluster to judge a CSR."""
+
     settings: ClusterSettings
     nodes: Mapping[str, NodeFacts]
     service_names: frozenset[str]
@@ -106,7 +117,10 @@ def timestamp(text: str) -> float:
 
 
 def parse_request(request: Mapping[str, Any]) -> x509.CertificateSigningRequest:
-    """Only one that Kubernetes' signers cannot read in another way, for they sign what they read. Raises ValueError."""
+    """Parses a CSR's PEM. Raises ValueError.
+
+    It refuses one that Kubernetes' signers could read in another way, because they sign what they read.
+    """
     content = base64.b64decode(request["spec"]["request"])
     asked = x509.load_pem_x509_csr(content)
     # Of several PEM blocks, Go may take another; and it ignores Microsoft's attribute for extensions.
@@ -117,7 +131,10 @@ def parse_request(request: Mapping[str, Any]) -> x509.CertificateSigningRequest:
 
 
 def judge(request: Mapping[str, Any], facts: ClusterFacts) -> Decision:
-    """Kubernetes' own signers serve others too, so a request for one of them is denied only if a hub made it."""
+    """Decides on a CSR by the rule for its signer.
+
+    Kubernetes' own signers serve others too, so a request for one of them is denied only if a hub made it.
+    """
     spec = request["spec"]
     signer, from_hub = spec["signerName"], contract.CSR_LABEL in (request["metadata"].get("labels") or {})
     recovers = spec.get("username") == f"system:serviceaccount:{facts.settings.namespace}:{contract.RECOVERY_ACCOUNT}"
@@ -145,7 +162,7 @@ def judge(request: Mapping[str, Any], facts: ClusterFacts) -> Decision:
 def _node_named(
     request: Mapping[str, Any], asked: x509.CertificateSigningRequest, usages: Sequence[str], extra: Sequence[str] = ()
 ) -> str:
-    """Checks what all kinds have in common."""
+    """Checks what every kind of CSR must satisfy, and returns the node that its subject names."""
     key, name = asked.public_key(), common_name(asked.subject)
     _require(asked.is_signature_valid, "the request is not signed with its own key")
     strong = (
@@ -220,7 +237,7 @@ def _extra_groups(request: Mapping[str, Any], asked: x509.CertificateSigningRequ
 def _held_certificate(
     request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts, node: str, annotation: str
 ) -> x509.Certificate:
-    """The one in that annotation, once it is clear that it is this node's and that the requester has its key."""
+    """Returns the certificate in that annotation. It must be this node's, and the requester must have its key."""
     shown = (request["metadata"].get("annotations") or {}).get(annotation, "")
     _require(shown, f"the annotation {annotation} is missing")
     held, what = x509.load_pem_x509_certificate(shown.encode()), annotation.partition("/")[2].replace("-", " ")
@@ -236,7 +253,10 @@ def _held_certificate(
 
 
 def _current_key(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> Decision:
-    """The record only moves forward, whatever the order of requests, unless it is dated in the future."""
+    """Judges a request to record a node's current key.
+
+    The record only moves to newer certificates, whatever the order of requests, unless it is dated in the future.
+    """
     node = _client(request, asked, facts)
     _require_requester(request, node)
     held = _held_certificate(request, asked, facts, node, contract.CURRENT_CERTIFICATE)
@@ -246,9 +266,10 @@ def _current_key(request: Mapping[str, Any], asked: x509.CertificateSigningReque
 
 
 def _recovery(request: Mapping[str, Any], asked: x509.CertificateSigningRequest, facts: ClusterFacts) -> Decision:
-    """Every node has the account's token, so it proves nothing. The key does.
+    """Judges a request to replace a node's expired certificate.
 
-    A certificate that is newer than the confirmed one counts too: the link may have failed just after a renewal.
+    Every node has the recovery account's token, so that proves nothing. The expired certificate's key does. A
+    certificate that is newer than the confirmed one counts too: the link may have failed just after a renewal.
     """
     node, window = _client(request, asked, facts), parse_duration(facts.settings.recovery_window)
     _require(window, "recovery is turned off")
@@ -264,7 +285,7 @@ def _recovery(request: Mapping[str, Any], asked: x509.CertificateSigningRequest,
 
 
 def invited(request: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The node and the pool, if this request got a node its certificate by a join token that names one pool."""
+    """Returns the node and the pool, if this CSR got a node its certificate by a join token that names one pool."""
     spec, prefix = request["spec"], contract.POOL_GROUP_PREFIX
     pools = [group.removeprefix(prefix) for group in spec.get("groups") or () if group.startswith(prefix)]
     joined = spec["signerName"] in (contract.NODE_SIGNER, contract.CLIENT_SIGNER) and request["status"].get(

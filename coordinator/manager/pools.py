@@ -28,11 +28,13 @@ log = structlog.get_logger()
 
 
 class Pools(Controller):
+    """Keeps a Secret, a ConfigMap and a Deployment for each pool's coordinator, until the pool is gone."""
+
     name = "pools"
 
     async def reconcile(self) -> None:
         state, pacer = self._state, Pacer()
-        # The time is taken with the members: a certificate that is younger was signed on a later view.
+        # Take the time together with the members: a certificate issued after it was approved on a later view of Nodes.
         pools, as_of, authority = state.pools(), int(time.time()), pool_authority(state)
         account = next(iter(state.account.items.values()), None)
         if not (authority and account):  # with no account the chart is being removed, and all that it owns

@@ -19,9 +19,11 @@ T = TypeVar("T")
 
 
 class ClusterState:
+    """The informers that the controllers share, like client-go's `SharedInformerFactory`, and the chart's settings."""
+
     def __init__(self, client: ApiClient, settings: ClusterSettings) -> None:
         self.client, self.settings = client, settings
-        """The last that could be used."""
+        """`settings` holds the last ones that were valid."""
         self.changed = Signal()
         self.changes = 0
         self.informers: list[Informer[Any]] = []
@@ -44,7 +46,7 @@ class ClusterState:
 
     @property
     def live(self) -> bool:
-        """Unknown is not absent: nothing is denied or removed on a view that may be stale."""
+        """Whether every informer is live. Nothing may be denied or deleted for being absent from a stale cache."""
         return all(each.live for each in self.informers)
 
     @property
@@ -52,7 +54,7 @@ class ClusterState:
         return list(filter(None, [self._settings_problem, *(each.problem for each in self.informers)]))
 
     def pools(self) -> dict[str, list[str]]:
-        """Each with its nodes. A pool exists while it has one."""
+        """Returns each pool's node names. A pool exists for as long as it has a node."""
         found: dict[str, list[str]] = {}
         for name, node in sorted(self.nodes.items.items()):
             if pool := node.pool(self.settings):
@@ -81,7 +83,7 @@ class ClusterState:
 
 
 class ManagedObjects:
-    """The objects of one kind that the manager has made."""
+    """Caches, writes and deletes the objects of one kind that the manager has made."""
 
     def __init__(self, state: ClusterState, path: str) -> None:
         self._client, self._path, self._prefix = state.client, path, f"{state.settings.namespace}/"
@@ -94,7 +96,10 @@ class ManagedObjects:
         return list(self._informer.items.values())
 
     async def put(self, wanted: Object) -> None:
-        """Only over the version that is known, so that a deposed leader's late write is refused."""
+        """Creates or replaces the object.
+
+        It replaces only the cached resourceVersion, so that a deposed leader's late write is refused.
+        """
         name = wanted["metadata"]["name"]
         if held := self.get(name):
             kept = {key: held["metadata"].get(key) for key in ("resourceVersion", "finalizers")}

@@ -25,7 +25,7 @@ _EFFECT, _SECONDS = "NoExecute", "tolerationSeconds"
 
 
 class _Record(msgspec.Struct, frozen=True):
-    """On a pod, as JSON: the seconds that it had, by taint."""
+    """The JSON of a pod's annotation: its tolerationSeconds by taint, from before the manager changed them."""
 
     seconds: dict[str, int]
     format: int = 1
@@ -33,8 +33,10 @@ class _Record(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class NodeTerms:
+    """What autonomy needs to know of a Node: how long its pods are to be kept, and since when it has been absent."""
+
     seconds: float | None = None
-    """Of autonomy: None for none, and infinite for no end."""
+    """How long the node's pods are kept: None if it is not autonomous, and infinite for no limit."""
     absent_since: float | None = None
     problem: str = ""
 
@@ -54,9 +56,11 @@ class NodeTerms:
 
 @dataclass(frozen=True, slots=True)
 class PodTerms:
+    """What autonomy needs to know of a pod: its node, and how long it tolerates that node's absence."""
+
     node: str
     seconds: tuple[float, ...]
-    """For each of TAINTS, as the pod stands."""
+    """The pod's present tolerationSeconds for each of TAINTS; infinite for no limit."""
     own: tuple[float, ...] | None
     """The same before the manager changed them; None if it has not."""
 
@@ -75,15 +79,17 @@ class PodTerms:
 
 
 class Step(Enum):
+    """What to do to a pod's tolerations: nothing, set them for autonomy, cancel an eviction, or restore them."""
+
     NONE = auto()
     KEEP = auto()
     CANCEL = auto()
-    """Autonomy has gone during an outage, but an eviction is scheduled for its old end."""
+    """Autonomy was removed during an outage, but an eviction is still scheduled for when it would have ended."""
     UNDO = auto()
 
 
 def decide(pod: PodTerms, node: NodeTerms, now: float) -> tuple[Step, tuple[float, ...]]:
-    """With the seconds that the pod should have."""
+    """Returns the next step for a pod, and the tolerationSeconds that it should have for each of TAINTS."""
     own = pod.own or pod.seconds
     if node.seconds is None:
         if pod.own is None:
@@ -96,7 +102,7 @@ def decide(pod: PodTerms, node: NodeTerms, now: float) -> tuple[Step, tuple[floa
     if node.absent_since is not None:
         if now >= node.absent_since + node.seconds and pod.own is None:
             return Step.NONE, own
-        # Where the pod's own patience is the longer, Kubernetes keeps the time.
+        # Where the pod's own toleration is the longer, it stays, and Kubernetes times the eviction.
         held = math.inf if now < node.absent_since + node.seconds else 0
         wanted = tuple(each if each >= node.seconds else held for each in own)
     wanted = tuple(each if each == math.inf else math.ceil(each) for each in wanted)
@@ -104,13 +110,13 @@ def decide(pod: PodTerms, node: NodeTerms, now: float) -> tuple[Step, tuple[floa
 
 
 def patch(pod: Object, step: Step, wanted: Sequence[float]) -> Object:
-    """A merge patch, for this version of the pod alone."""
+    """Builds the merge patch for a step. It applies only to this resourceVersion of the pod."""
     terms, tolerations = PodTerms.of(pod), [dict(each) for each in pod["spec"].get("tolerations") or ()]
     for taint, has, seconds in zip(TAINTS, terms.seconds, wanted, strict=True):
         if seconds == has:
             continue
         first = _first_match(tolerations, taint)
-        # One for every taint stays as it is: a longer one would also hold the pod against an administrator's.
+        # A wildcard toleration stays as it is: a longer one would also hold the pod against an administrator's taints.
         if first is None or not first.get("key") or not first.get("effect"):
             tolerations.insert(0, first := {"key": taint, "operator": "Exists", "effect": _EFFECT})
         first.pop(_SECONDS, None)
@@ -131,7 +137,7 @@ def _first_match(tolerations: Sequence[Object], taint: str) -> Object | None:
 
 
 def _seconds(tolerations: Sequence[Object], taint: str) -> float:
-    """No toleration is as good as one of no seconds."""
+    """Returns how long the tolerations allow the taint. Having no toleration is the same as one of 0 seconds."""
     first = _first_match(tolerations, taint)
     return 0 if first is None else _bounded(first.get(_SECONDS, math.inf))
 

@@ -1,4 +1,4 @@
-"""Who may come in: the coordinator's certificate, CA and members, followed as their files change."""
+"""Authenticates the coordinator's callers. Its certificate, CA and list of members are reloaded when they change."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ log = structlog.get_logger()
 
 
 class PeerAuthenticator:
+    """Admits callers whose certificate is of this pool, has not expired, and names a member.
+
+    It also closes open connections when their node leaves the list of members, or a CA is withdrawn.
+    """
+
     def __init__(self, credential: PoolCredential, members_file: Path | None) -> None:
         """Raises ConfigError."""
 
@@ -43,7 +48,7 @@ class PeerAuthenticator:
         self._use_credential(credential)
 
     def admit(self, request: web.BaseRequest) -> PoolIdentity:
-        """Raises ApiError."""
+        """Returns the caller's identity. Raises ApiError if the caller may not use this coordinator."""
         peer = request.get_extra_info("peercert")
         caller = self._check(peer)
         self._check_dates(request, caller)

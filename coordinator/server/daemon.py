@@ -34,6 +34,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True)
 class CoordinatorSettings:
+    """What a coordinator needs to start, whether from `pool-coordinator serve` or embedded in a hub."""
+
     credential: PoolCredential
     host: str
     port: int
@@ -44,6 +46,8 @@ class CoordinatorSettings:
 
 
 class _Coordinator:
+    """Authenticates each request and routes it to the pool API or the read API. It also serves health and metrics."""
+
     def __init__(
         self, pool: str, authenticator: PeerAuthenticator, store: Store, replica: Replica, tasks: TaskOwner
     ) -> None:
@@ -61,7 +65,7 @@ class _Coordinator:
         if info.path == "/metrics":
             return metrics_reply(self._metrics())
         protocol.check_versions(request.headers.get(protocol.VERSIONS_HEADER))
-        # A store that cannot record a leader's end would let followers trust a dead one, so say so.
+        # Answer 503 while the store is unusable: a leader's end would go unseen, and followers would trust a dead one.
         if self._following.done() or self._replica.behind:
             raise unavailable("the coordinator is not following its store")
         if self._store.failure and info.method == "GET":
@@ -97,7 +101,7 @@ class _Coordinator:
 
 @asynccontextmanager
 async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
-    """Serves while the block runs. Raises ConfigError."""
+    """Runs the coordinator while the block runs. Raises ConfigError."""
     credential = settings.credential
     pool = credential.identity.pool
     authenticator = PeerAuthenticator(credential, settings.members_file)

@@ -30,12 +30,12 @@ def head_key(resource: str) -> str:
 
 
 def upload_key(resource: str) -> str:
-    """Names the one generation that may be being filled."""
+    """Returns the key whose value names the one generation that a leader may be uploading."""
     return f"{resource_prefix(resource)}upload"
 
 
 def log_prefix(resource: str, generation: str | None = None) -> str:
-    """That of one generation, or of all."""
+    """Returns the prefix of the records of one generation, or of all generations."""
     return f"{resource_prefix(resource)}log/" + (f"{generation}/" if generation else "")
 
 
@@ -44,5 +44,5 @@ def record_key(resource: str, generation: str, entry: CachedObject) -> str:
 
 
 def resource_of(key: str) -> str:
-    """For a key under RESOURCES."""
+    """Returns the GROUP/VERSION/RESOURCE that a key under RESOURCES belongs to."""
     return "/".join(key.removeprefix(RESOURCES).split("/", 3)[:3])

@@ -1,6 +1,6 @@
-"""The members' statements. They are in memory only: hubs make them again, and flash is spared.
+"""Holds the members' pod reports. They are in memory only: hubs send them again, and flash storage is spared.
 
-Every member asks every two seconds, so an answer that has no news must not cost more in a larger pool.
+Every member polls every two seconds, so an answer with nothing new must not cost more in a larger pool.
 """
 
 from __future__ import annotations
@@ -19,17 +19,22 @@ _TAG = re.compile(r"([0-9a-f]+)-([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
 class PodReportTable:
+    """Keeps each node's latest pod report, and answers the long polls for new ones.
+
+    A report is dropped when its hub stops polling.
+    """
+
     def __init__(self, replica: Replica) -> None:
         self._replica, self._id = replica, secrets.token_hex(8)
         self._posted: dict[str, tuple[int, PodReport]] = {}
-        """With its serial, the latest last."""
+        """By node: its report's serial number and the report. The latest comes last."""
         self._heard_at: OrderedDict[str, float] = OrderedDict()
         self._serial, self._closed = 0, False
         self._changed = Signal()
         self._members: tuple[str, ...] = ()
         self._members_as_of = -1
         self._names_serial = 0
-        """Rises when a member or a statement comes or goes."""
+        """Rises when a member or a report comes or goes."""
 
     def close(self) -> None:
         self._closed = True
@@ -43,7 +48,7 @@ class PodReportTable:
         self._changed.notify()
 
     async def news(self, node: str, after: str, wait: float) -> PodReportUpdate:
-        """As soon as there is a statement later than that tag, or when the time has passed."""
+        """Returns the reports made since the tag `after`, as soon as there is one or when `wait` has passed."""
         if node in self._posted:
             self._hear(node)
         given = _TAG.fullmatch(after)
@@ -61,7 +66,7 @@ class PodReportTable:
         self._heard_at.move_to_end(node)
 
     def _take_stock(self) -> None:
-        # Its hub has died, or has moved to another coordinator.
+        # Drop the report of a hub that has stopped polling: it has died, or has moved to another coordinator.
         while self._heard_at and now() - next(iter(self._heard_at.values())) >= _LAPSE_SECONDS:
             del self._posted[self._heard_at.popitem(last=False)[0]]
             self._names_serial += 1

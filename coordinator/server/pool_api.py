@@ -1,4 +1,4 @@
-"""The routes under /pool/v1, by which hubs join, elect a leader, feed the pool and tell of their pods."""
+"""The routes under /pool/v1, by which hubs join, elect a leader, publish resources and report their pods."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _PIECE = 32 * limits.KIB
 
 
 class PoolApi:
+    """Handles the routes under /pool/v1. Any pool certificate may read, but only a node's may write."""
+
     def __init__(self, pool: str, replica: Replica, writer: FencedWriter) -> None:
         self._pool, self._replica, self._writer = pool, replica, writer
         self._pod_reports = PodReportTable(replica)
@@ -122,7 +124,10 @@ class PoolApi:
 
 
 async def _in_pieces(request: web.BaseRequest, whole: web.Response) -> web.StreamResponse:
-    """A connection's TLS buffer grows to its largest write and never shrinks, and a new member gets all statements."""
+    """Sends a large reply in small writes.
+
+    A connection's TLS buffer grows to its largest write and never shrinks, and a new member is sent all pod reports.
+    """
     if not isinstance(whole.body, bytes) or len(whole.body) <= _PIECE:
         return whole
     reply = web.StreamResponse(headers=whole.headers)
@@ -139,7 +144,10 @@ async def _message(request: web.BaseRequest, model: type[T], limit: int = _MESSA
 
 
 async def _frames(request: web.BaseRequest) -> AsyncIterator[bytes]:
-    """Those before the empty one that ends a write. Without it the write may have been cut short."""
+    """Yields a write's frames, up to the empty one that ends it.
+
+    Raises WireError if that one is missing, since the write may have been cut short.
+    """
     framer, ended = Framer(Encoding.PROTOBUF), False
     async for chunk in Body(request, None):
         for frame in framer.feed(chunk):

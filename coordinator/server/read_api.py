@@ -25,6 +25,8 @@ _STALE = '299 - "no leader is feeding this resource from the cloud, so it may be
 
 
 class ReadApi:
+    """Answers Kubernetes reads from the replica's mirrors, for follower hubs and for direct clients such as kubectl."""
+
     def __init__(self, replica: Replica, writer: FencedWriter) -> None:
         self._replica, self._writer = replica, writer
 
@@ -51,7 +53,8 @@ class ReadApi:
             raise expired("the pool is in another epoch")
         if (fingerprint := request.headers.get(FINGERPRINT_HEADER)) and query.options.version:
             await _require_same_state(cacher, query.options.version, fingerprint)
-        # Hubs learn of a stalled feed from the view, and would pass a warning on to their clients.
+        # Only direct clients are warned. Hubs learn of a stale copy from the view, and would pass a warning on to their
+        # own clients.
         stale = epoch is None and self._feed(resource) is not FeedState.LIVE
         return await cacher.serve(request, query, [_STALE] if stale else [])
 
@@ -100,7 +103,11 @@ class ReadApi:
 
 
 async def _require_same_state(cacher: Cacher, version: int, fingerprint: str) -> None:
-    """After a restore, a hub that slept through it and a leader that never knew the old state can share an epoch."""
+    """Raises an ApiError if the mirror's fingerprint at `version` is not the hub's.
+
+    The epoch alone is not enough: after a restore, a hub that slept through it and a leader that never knew the old
+    state can share an epoch.
+    """
     mirror = cacher.mirror
 
     def same() -> bool:

@@ -34,21 +34,21 @@ from poolapi.protocol import Leader, MemberReport, PoolView, ResourceHead, decod
 
 log = structlog.get_logger()
 
-_BOOKMARK_SECONDS = 1.0  # the LAN is cheap, and a follower's freshness can hang on a bookmark
+_BOOKMARK_SECONDS = 1.0  # the LAN is cheap, and a follower may need a bookmark to count as up to date
 _RETRY_SECONDS = 1.0
 
 
 @dataclass(slots=True)
 class ResourceCopy:
-    """The pool's copy of one resource."""
+    """The coordinator's in-memory copy of one resource: its head, and the Cacher that serves it."""
 
     head: ResourceHead
     cacher: Cacher
     revision: int
-    """The store's revision when it was loaded."""
+    """The store's revision when this copy was loaded."""
     changed_at: float
     garbage: deque[tuple[int, list[str]]] = field(default_factory=deque)
-    """For each event that has left the history: its version, and the records that are then not needed."""
+    """For each event that has left the history: its version, and the keys of the records that can then be deleted."""
 
     def apply(self, resource: str, record_type: str, entry: CachedObject) -> None:
         for evicted in self.cacher.mirror.apply(record_type, entry):
@@ -64,17 +64,19 @@ class ResourceCopy:
 
 
 class Replica:
+    """Watches the store, and keeps in memory all that it holds: the leader, the members and each resource's copy."""
+
     def __init__(self, store: Store, pool: str) -> None:
         self._store, self._pool = store, pool
         self.revision = 0
         self.behind = False
-        """It has lost its place in the store, and is loading it again."""
+        """Whether the replica has lost its place in the store's watch, and is loading everything again."""
         self.store_id = ""
         self.leader: Leader | None = None
         self.members: dict[str, MemberReport] = {}
         self.copies: dict[str, ResourceCopy] = {}
         self.advanced = Signal()
-        """With each commit."""
+        """Notified after each commit has been applied."""
         self.view_changed = Signal()
         self._demand: set[str] = set()
         self._view = PoolView("", "", None, (), {}, {}, leader_heard=False)
@@ -87,7 +89,10 @@ class Replica:
         return replace(self._view, heads={resource: copy.head for resource, copy in self.copies.items()})
 
     async def load(self) -> None:
-        """Gives an empty store its id first. Raises StoreError, or ConfigError if it is not ours to use."""
+        """Reads the whole store, after giving an empty one its id.
+
+        Raises StoreError, or ConfigError if the store is another pool's or has a newer format.
+        """
         first = [Put(layout.STORE_ID, secrets.token_hex(16).encode()), Put(layout.POOL_NAME, self._pool.encode())]
         await self._store.transact(
             [HasRevision(layout.STORE_ID, 0)], [*first, Put(layout.FORMAT, layout.FORMAT_NUMBER)]

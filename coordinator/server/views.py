@@ -17,11 +17,11 @@ def make_view(
     demand: set[str],
     generations: Mapping[str, str],
 ) -> PoolView:
-    """Without the heads, which move with every event."""
+    """Builds the pool's view and its tag. `heads` is left empty, because the heads move with every event."""
     reports = members.values()
     leading = members.get(leader.node) if leader else None
     if leader and leading and leading.lease != leader.lease:
-        leading = None  # it is from before this term
+        leading = None  # the leader's report is from before this term
     feeds = {name: leading.feeds.get(name, FeedState.STARTING) for name in leading.offers} if leading else {}
     lost = {
         name: FeedState.STALLED for name, state in feeds.items() if state is FeedState.LIVE and name not in generations

@@ -46,7 +46,10 @@ _DEMAND_SECONDS = 3600.0  # as long as a watch lasts by default
 
 
 class FencedWriter:
-    """Raises ApiError: 409 for a writer that is no longer the leader, or whose write would leave a gap."""
+    """Makes the pool's changes to the store, and checks in each of the leader's transactions that it still leads.
+
+    Its methods raise ApiError: 409 for a writer that is no longer the leader, or whose write would leave a gap.
+    """
 
     def __init__(self, store: Store, replica: Replica) -> None:
         self._store, self._replica = store, replica
@@ -74,7 +77,11 @@ class FencedWriter:
             await self._store.revoke(fence.lease)
 
     async def report(self, node: str, report: MemberReport) -> None:
-        """The usual one does not queue for the store, or a busy coordinator's members would lapse and all write."""
+        """Stores a member's report, under a lease that ends when the member falls silent.
+
+        An unchanged report only renews the lease, without queueing for the store. Otherwise a busy coordinator's
+        members would expire, and then all have to write.
+        """
         members, lease = self._replica.members, self._member_leases.get(node)
         if lease and members.get(node) == report and await self._store.keep_alive(lease):
             return
@@ -89,15 +96,18 @@ class FencedWriter:
         if held := await self._store.get(layout.MEMBERS + node):
             # A report that came through another coordinator since the read is of the member's next run.
             await self._commit([HasRevision(held.key, held.revision)], [Delete(held.key)])
-            # Or another coordinator would go on renewing it, in place of the member's next one.
+            # Revoke the lease, or another coordinator would go on renewing it in place of the member's next one.
             await self._store.revoke(held.lease)
 
     async def demand(self, resource: str) -> None:
-        """A client of the coordinator's own reads this resource, so the leader should feed it."""
+        """Records that a direct client, such as kubectl, reads this resource, so that the leader will publish it."""
         await self._keep(layout.DEMAND + resource, b"", _DEMAND_SECONDS)
 
     async def _keep(self, key: str, value: bytes, seconds: float) -> int:
-        """Returns its lease. An unchanged value only renews that, which writes nothing to the disk."""
+        """Stores a value under a lease, and returns the lease.
+
+        An unchanged value only renews it, with no disk write.
+        """
         held = await self._store.get(key)
         if held and held.value == value and await self._store.keep_alive(held.lease):
             return held.lease
@@ -135,14 +145,14 @@ class FencedWriter:
     async def replace(
         self, node: str, resource: str, write: WriteHeader, records: AsyncIterator[bytes]
     ) -> ResourceHead:
-        """Fills a new generation in several transactions; the last makes it the head."""
+        """Replaces a resource's copy. It fills a new generation in several transactions; the last makes it current."""
         earlier, unchanged = await self._head(resource, write)
         if earlier and earlier.epoch == write.epoch and write.through < earlier.version:
             raise conflict("the write is older than what the coordinator holds")
         head = ResourceHead(
             secrets.token_hex(8), write.shape, write.epoch, write.after, write.through, write.fence.lease
         )
-        # What an upload that failed left behind goes first, and that upload can then never finish.
+        # First delete what a failed upload left behind. With the upload key changed, that upload can never finish.
         upload = HasValue(layout.upload_key(resource), head.generation.encode())
         await self._commit_fenced(
             node, write, [unchanged], [Put(upload.key, upload.value), *_all_but(resource, write.generation)]
@@ -162,7 +172,7 @@ class FencedWriter:
         return head
 
     async def check_store(self) -> None:
-        """While the store has failed, hubs make no write that would show it to have recovered."""
+        """Keeps trying a small write while the store has failed. Hubs make none then that would show its recovery."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             if self._store.failure:
@@ -170,7 +180,7 @@ class FencedWriter:
                     await self._store.transact([], [Put(layout.PROBE, b"", await self._store.grant(1))])
 
     async def _head(self, resource: str, write: WriteHeader) -> tuple[ResourceHead | None, Condition]:
-        """The head that the write names, and the condition that it has not moved since."""
+        """Returns the head that the write names, and a condition that holds while that head is unchanged."""
         if str(write.shape.type.resource) != resource or write.through < write.after:
             raise bad_request("the write names another resource, or ends before it begins")
         record = await self._store.get(layout.head_key(resource))
@@ -186,7 +196,10 @@ class FencedWriter:
             raise conflict("the writer is not the leader, or another write came first")
 
     async def _commit(self, conditions: list[Condition], operations: list[Operation]) -> bool:
-        """Returns once readers can see the write, unless the replica has fallen behind."""
+        """Runs a transaction, and returns whether its conditions held.
+
+        It returns only once readers can see the write, unless the replica has fallen behind.
+        """
         revision = await self._store.transact(conditions, operations)
         if revision:
             await self._replica.advanced.until(lambda: self._replica.revision >= revision, _VISIBLE_SECONDS)
@@ -206,7 +219,7 @@ def _fenced(node: str, fence: Fence) -> list[Condition]:
 async def _checked(
     resource: str, head: ResourceHead, write: WriteHeader, records: AsyncIterator[bytes], *, snapshot: bool
 ) -> AsyncIterator[Put]:
-    """Nothing is stored that the replica could not load again."""
+    """Validates each record and yields its Put, so that nothing is stored that the replica could not load again."""
     latest = write.after
     async for record in records:
         record_type, raw = decode_record(record)

@@ -47,6 +47,8 @@ _RETRY_SECONDS = 1.0
 
 
 class EmbeddedStore:
+    """A `Store` in a local SQLite file, for a coordinator that has no etcd."""
+
     def __init__(self, database: Database, revision: int, leases: dict[int, float]) -> None:
         self.failure = ""
         self._database = database
@@ -63,7 +65,7 @@ class EmbeddedStore:
 
     @classmethod
     async def open(cls, folder: Path) -> EmbeddedStore:
-        """Raises ConfigError."""
+        """Opens or creates store.db in the folder. Raises ConfigError."""
         database = Database(folder / "store.db", _TABLES, FORMAT)
         try:
             await database.open()
@@ -113,13 +115,13 @@ class EmbeddedStore:
             self._forget_oldest()
 
     async def grant(self, seconds: float) -> int:
-        lease = secrets.randbits(53) + 1  # whole even to a JSON reader that has only floats
+        lease = secrets.randbits(53) + 1  # exact even for a JSON reader that has only floats
 
         def change(sql: sqlite3.Connection, _revision: int) -> Changes:
             sql.execute("INSERT INTO leases VALUES (?, ?)", (lease, seconds))
             return []
 
-        # Timed before it is written, so that it ends even if the caller is cancelled in between.
+        # Set the deadline before the write, so that the lease expires even if the caller is cancelled in between.
         self._durations[lease], self._deadlines[lease] = seconds, now() + seconds
         self._granted.notify()
         await self._write(change)

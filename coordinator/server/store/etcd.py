@@ -46,7 +46,7 @@ def _revision(reply: dict[str, Any]) -> int:
 
 
 class EtcdStore:
-    """Its keys lie under `/yurthub/POOL`, so pools can share an etcd."""
+    """A `Store` in etcd. Its keys lie under `/yurthub/POOL`, so pools can share an etcd."""
 
     def __init__(self, settings: EtcdSettings, pool: str) -> None:
         self._gateway = EtcdGateway(settings)
@@ -99,7 +99,7 @@ class EtcdStore:
         try:
             reply = await self._gateway.call("kv/txn", request, repeatable=not operations)
         except EtcdError as error:
-            if error.code != NOT_FOUND:  # which is said of a lease
+            if error.code != NOT_FOUND:  # NOT_FOUND means that a Put's lease has ended
                 raise
             return None
         if not reply.get("succeeded"):
@@ -121,7 +121,7 @@ class EtcdStore:
         return {"request_delete_range": {"key": self._key(operation.start), **end}}
 
     async def watch(self, after: int) -> AsyncIterator[Commit]:
-        """Moves to another member, and goes on where it was, when one fails."""
+        """Yields commits as `Store.watch` does. If an etcd member fails, the watch resumes at another."""
         everything = {"key": self._key("/"), "range_end": self._key(prefix_end("/"))}
         rewinds = self._gateway.rewinds
         while True:
@@ -160,7 +160,7 @@ class EtcdStore:
                 raise
 
     async def _keep_compacting(self) -> None:
-        """etcd keeps every version of every key until it is told not to, and then stops at its quota."""
+        """Compacts etcd periodically. Otherwise it keeps every version of every key, and stops at its quota."""
         while True:
             revision = self._gateway.revision
             await asyncio.sleep(_COMPACT_SECONDS)

@@ -36,7 +36,7 @@ _MEMBER_FAULTS = (1, 2, 4, 13, _UNAVAILABLE)
 _CALL_SECONDS = 3.0
 _CHECK_SECONDS = 0.5
 _ELECTION_SECONDS = 5.0
-# A member that is cut off from the others then refuses, where it would otherwise fall silent.
+# With `hasleader`, a member that is cut off from the others refuses, where it would otherwise fall silent.
 _HEADERS = {"Grpc-Metadata-hasleader": "true", "Content-Type": "application/json"}
 _NO_CLIENT_AUTH = (
     "its certificate lacks the extended key usage clientAuth, which its JSON gateway needs to connect to etcd itself; "
@@ -47,12 +47,14 @@ _UNREACHED = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, WireError)
 
 @dataclass(frozen=True, slots=True)
 class EtcdSettings:
+    """The URLs of an etcd cluster's members, and the TLS context with which to reach them."""
+
     servers: tuple[str, ...]
     tls: ssl.SSLContext | None = None
 
 
 class EtcdError(StoreError):
-    """etcd's own refusal."""
+    """An error that etcd itself returned, with its gRPC status code."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
@@ -60,6 +62,11 @@ class EtcdError(StoreError):
 
 
 class EtcdGateway:
+    """An HTTP client for etcd's gRPC-to-JSON gateway, with failover between members.
+
+    It has nothing to do with `coordinator.gateway`.
+    """
+
     def __init__(self, settings: EtcdSettings) -> None:
         self._servers, self._tls = settings.servers, settings.tls
         self._server = settings.servers[0]
@@ -80,7 +87,10 @@ class EtcdGateway:
         await self._http.close()
 
     async def call(self, method: str, request: dict[str, Any], *, repeatable: bool = True) -> dict[str, Any]:
-        """Raises StoreError. A call that is not `repeatable` goes to another member only if it was never sent."""
+        """Calls a method, trying each member in turn. Raises StoreError.
+
+        A call that is not `repeatable` goes to another member only if it was never sent.
+        """
         failures = []
         for _ in self._servers:
             server, sent = self._server, True
@@ -96,7 +106,7 @@ class EtcdGateway:
                 failures.append(f"etcd at {server}: {describe(error)}")
                 sent = not isinstance(error, aiohttp.ClientConnectorError)
             else:
-                self._full = "" if method == "lease/grant" else self._full  # which a full etcd refuses
+                self._full = "" if method == "lease/grant" else self._full  # a full etcd refuses grants
                 return reply
             self._leave(server)
             if sent and not repeatable:
@@ -123,7 +133,10 @@ class EtcdGateway:
         return reply
 
     async def _lacks_client_auth(self, server: str) -> bool:
-        """False if that cannot be told. etcd itself says only that a connection was closed."""
+        """Whether etcd's serving certificate lacks the clientAuth usage; False if that cannot be found out.
+
+        etcd itself says only that a connection was closed.
+        """
         url = urlsplit(server)
         if url.scheme != "https":
             return False
@@ -140,7 +153,7 @@ class EtcdGateway:
         return not {ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE} & set(usages)
 
     async def stream(self, method: str, request: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
-        """Ends, without an error, when its member fails."""
+        """Yields the results of a streaming method. It ends, without an error, when its member fails."""
         framer = Framer(Encoding.JSON, limits.LIST_BODY)
         with contextlib.suppress(*_UNREACHED):
             async with asyncio.timeout(_CALL_SECONDS):
@@ -157,11 +170,11 @@ class EtcdGateway:
                 response.close()
 
     async def recovered(self) -> None:
-        """Waits until a member has next answered."""
+        """Waits until a member next answers `monitor`."""
         await self._checked.wait()
 
     async def monitor(self) -> None:
-        """A read that needs a quorum shows a silent member, which a watch cannot."""
+        """Polls etcd with a read that needs a quorum. That detects a silent member, which a watch cannot."""
         answered_at = now()
         while True:
             try:
