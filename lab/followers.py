@@ -98,7 +98,7 @@ class Follower:
         """In the whole pool, one node's pods change each second."""
         uids = [random.randbytes(18).hex() for _ in range(PODS)]
         pods = [PodState(uid, "rollout", uid[:24], (f"10.1.0.{number}",), True) for number, uid in enumerate(uids, 1)]
-        await self._client.state(PodReport(tuple(pods)))
+        await self._client.put_pod_report(PodReport(tuple(pods)))
         await asyncio.sleep(random.expovariate(1 / len(self._pool)))
 
     async def _listen(self) -> None:

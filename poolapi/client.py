@@ -77,11 +77,11 @@ class PoolClient:
     async def leave(self) -> None:
         await self._call("DELETE", "/member", b"", dict[str, Any])
 
-    async def state(self, statement: PodReport) -> None:
+    async def put_pod_report(self, statement: PodReport) -> None:
         """Publishes this node's pod report."""
         await self._call("PUT", "/pods", statement, dict[str, Any])
 
-    async def news(self, after: str = "", wait: float = 0) -> PodReportUpdate:
+    async def pod_reports(self, after: str = "", wait: float = 0) -> PodReportUpdate:
         """Long-polls for the pod reports made since the update whose tag is `after`. With no tag, returns them all."""
         target = f"/pods?after={quote(after)}&wait={wait:.3f}s"
         return await self._call("GET", target, b"", PodReportUpdate, wait + _VIEW_SECONDS)

@@ -95,10 +95,11 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     )
     authenticator = await hub.start(LocalAuthenticator(settings.node_users))
     restores = await hub.start(RestoreDetector(cloud, link, cache, authorizer.forget_all))
+    token_requests = await hub.start(TokenRequests(cache, cloud, link))
     pods = LivePods(cache, settings.node_name)
     await pods.load()
     # The handlers that record a write, or answer one offline. A new kind of write is one more handler in this list.
-    writes = WriteHandlers(cache, [ObjectWrites(cache), await hub.start(TokenRequests(cache, cloud, link)), pods])
+    writes = await hub.start(WriteHandlers(cache, [ObjectWrites(cache), token_requests, pods]))
 
     # The mirrors, and the overlay and filters that change what clients see.
     scope = await hub.start(PoolScope(settings, cloud, cache.store))

@@ -55,7 +55,7 @@ class Upstream:
         self.reflector = Reflector(resource, self.mirror, self._feed_changed)
         self.reflector.json_only = json_only
         self._source = ApiserverSource(client, resource)
-        self._source.distant = False
+        self._source.crosses_link = False
         self.problem = ""
         self.readers = 0
         self.used_at = now()

@@ -33,7 +33,7 @@ class _Invitation(msgspec.Struct, frozen=True):
     used: bool = False
 
 
-class Admission(Controller):
+class PoolLabeler(Controller):
     """Labels each new Node with the pool that its join token names. It is not an admission webhook."""
 
     name = "admission"

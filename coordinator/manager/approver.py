@@ -70,12 +70,12 @@ class Approver(Controller):
         return ClusterFacts(state.settings, state.nodes.items, names, authorities, time.time(), self._keys.get)
 
     async def _answer(self, request: Object) -> None:
-        verdict = judge(request, self._facts())
-        if verdict.outcome is Outcome.APPROVE_IF_MAY_JOIN and not await self._may_join(request["spec"]):
-            verdict = Decision(Outcome.DENY, "the token may not have nodes' certificates approved")
-        if verdict.outcome is not Outcome.LEAVE:
-            answer = "Denied" if verdict.outcome is Outcome.DENY else "Approved"
-            await self._add_condition(request, "approval", answer, verdict.message)
+        decision = judge(request, self._facts())
+        if decision.outcome is Outcome.APPROVE_IF_MAY_JOIN and not await self._may_join(request["spec"]):
+            decision = Decision(Outcome.DENY, "the token may not have nodes' certificates approved")
+        if decision.outcome is not Outcome.LEAVE:
+            answer = "Denied" if decision.outcome is Outcome.DENY else "Approved"
+            await self._add_condition(request, "approval", answer, decision.message)
 
     async def _may_join(self, spec: Object) -> bool:
         who = {"user": spec["username"], "groups": spec.get("groups"), "extra": spec.get("extra")}
@@ -87,16 +87,16 @@ class Approver(Controller):
 
         The policy is checked again: someone else may have approved the CSR, or the Node may have gone since.
         """
-        verdict, authority = judge(request, self._facts()), pool_authority(self._state)
-        if verdict.outcome is Outcome.DENY:
-            await self._add_condition(request, "status", "Failed", verdict.message)
-        elif held := verdict.confirmed:
+        decision, authority = judge(request, self._facts()), pool_authority(self._state)
+        if decision.outcome is Outcome.DENY:
+            await self._add_condition(request, "status", "Failed", decision.message)
+        elif held := decision.confirmed:
             await self._keys.put(common_name(held.subject).removeprefix(contract.NODE_PREFIX), NodeKey.of(held))
             await self._issue(request, held.public_bytes(PEM))
-        elif verdict.member and authority:
+        elif decision.member and authority:
             longest = parse_duration(self._state.settings.pool_certificate_lifetime)
             life = timedelta(seconds=min(request["spec"].get("expirationSeconds") or longest, longest))
-            key, member = parse_request(request).public_key(), verdict.member
+            key, member = parse_request(request).public_key(), decision.member
             await self._issue(request, authority.sign(key, pool_subject(member), [member.name], life, serves=False))
 
     async def _issue(self, request: Object, certificate: bytes) -> None:

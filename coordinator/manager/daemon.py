@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
 
-from coordinator.manager.admission import Admission
+from coordinator.manager.admission import PoolLabeler
 from coordinator.manager.approver import Approver
 from coordinator.manager.authority import AuthorityKeeper, pool_authority
 from coordinator.manager.autonomy import Autonomy
@@ -46,7 +46,7 @@ class _Manager(ManagementHandler):
         self.controllers: list[Controller] = [
             self._approver,
             self.autonomy,
-            *(kind(state, self._may_act) for kind in (AuthorityKeeper, Admission, Pools)),
+            *(kind(state, self._may_act) for kind in (AuthorityKeeper, PoolLabeler, Pools)),
         ]
         self._failures: dict[str, list[str]] = {}
 

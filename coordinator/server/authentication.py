@@ -13,7 +13,7 @@ from coordinator.server.pool_time import PoolTime
 from kubewire.errors import ApiError, forbidden
 from kubewire.pki.authority import BACKDATE
 from kubewire.pki.reloading import Reloader
-from kubewire.pki.tls import ReloadableContext, check_end, leave_dates, peer_end
+from kubewire.pki.tls import ReloadableContext, check_expiry, disable_date_check, peer_expiry
 from kubewire.runtime.documents import read_text
 from kubewire.server import web
 from poolapi.identity import NODE, PoolCredential, PoolIdentity
@@ -44,7 +44,7 @@ class PeerAuthenticator:
         self._ends: WeakKeyDictionary[web.RequestHandler, float] = WeakKeyDictionary()
         self._time = PoolTime()
         self.tls = ReloadableContext()
-        leave_dates(self.tls.front)
+        disable_date_check(self.tls.front)
         self._use_credential(credential)
 
     def admit(self, request: web.BaseRequest) -> PoolIdentity:
@@ -57,11 +57,11 @@ class PeerAuthenticator:
 
     def _check_dates(self, request: web.BaseRequest, caller: PoolIdentity) -> None:
         if (end := self._ends.get(request.protocol)) is None:
-            end = self._ends[request.protocol] = peer_end(request.get_extra_info("ssl_object"))
+            end = self._ends[request.protocol] = peer_expiry(request.get_extra_info("ssl_object"))
         told = request.headers.get(TIME_HEADER, "")
         told_time = int(told) if told.isascii() and told.isdigit() and len(told) <= 11 else None
         try:
-            check_end(end, self._time.now_for(caller.node, told_time))
+            check_expiry(end, self._time.now_for(caller.node, told_time))
         except ssl.SSLCertVerificationError as error:
             raise ApiError(401, "Unauthorized", f"the caller's {error.verify_message}") from None
         if caller.role == NODE:

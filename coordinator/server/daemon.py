@@ -95,8 +95,8 @@ class _Coordinator:
         yield gauge("pool_coordinator_watches", "Open watches.", watches, "resource")
         live = [(name, each.state is protocol.FeedState.LIVE) for name, each in resources]
         yield gauge("pool_coordinator_feed_live", "1 while the leader feeds the resource.", live, "resource")
-        cacher = [(name, copy.cacher.bytes_served) for name, copy in self._replica.copies.items()]
-        yield counter("pool_coordinator_served_bytes", "Body bytes sent to readers.", cacher, "resource")
+        served = [(name, copy.cacher.bytes_served) for name, copy in self._replica.copies.items()]
+        yield counter("pool_coordinator_served_bytes", "Body bytes sent to readers.", served, "resource")
 
 
 @asynccontextmanager

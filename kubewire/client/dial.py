@@ -17,7 +17,7 @@ from kubewire import limits
 from kubewire.client.proxies import Proxy
 from kubewire.errors import LinkError, describe
 from kubewire.pki.pem import Pem
-from kubewire.pki.tls import check_end, client_context, leave_dates, peer_end
+from kubewire.pki.tls import check_expiry, client_context, disable_date_check, peer_expiry
 from kubewire.runtime import flags
 from kubewire.runtime.clock import CLOCK
 from kubewire.runtime.tasks import now
@@ -164,9 +164,9 @@ async def dial(
     try:
         async with asyncio.timeout(timeout):
             reader, writer = await reach(endpoint)
-            await writer.start_tls(leave_dates(context), server_hostname=endpoint.server_name or endpoint.host)
+            await writer.start_tls(disable_date_check(context), server_hostname=endpoint.server_name or endpoint.host)
         channel = Channel(reader, writer, endpoint, traffic)
-        check_end(peer_end(channel.tls), CLOCK.now())
+        check_expiry(peer_expiry(channel.tls), CLOCK.now())
         if check_peer:
             check_peer(channel.tls)
     except BaseException as error:
@@ -194,7 +194,7 @@ async def reach(endpoint: Endpoint) -> Streams:
             await _tunnel(reader, writer, endpoint, None)
         elif endpoint.proxy and endpoint.proxy.scheme in ("http", "https"):
             if first_hop:
-                check_end(peer_end(first_hop), CLOCK.now())
+                check_expiry(peer_expiry(first_hop), CLOCK.now())
             await _tunnel(reader, writer, endpoint, endpoint.proxy)
     except BaseException:
         writer.transport.abort()
@@ -215,7 +215,7 @@ def keep_alive(writer: asyncio.StreamWriter) -> None:
 def _proxy_context(authority: Pem | None) -> ssl.SSLContext:
     context = client_context(authority, None)
     context.load_default_certs()
-    return leave_dates(context)
+    return disable_date_check(context)
 
 
 async def _connect(endpoint: Endpoint) -> Streams:

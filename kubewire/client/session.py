@@ -49,8 +49,8 @@ class Session:
     It stays with the server that last answered, and tries the others in order when that one does not.
     """
 
-    def __init__(self, route: Route, patience: Timeouts, traffic: Traffic | None = None) -> None:
-        self._patience = patience
+    def __init__(self, route: Route, timeouts: Timeouts, traffic: Traffic | None = None) -> None:
+        self._timeouts = timeouts
         self._traffic = traffic or Traffic()
         self._tasks = TaskOwner()
         self._dials: SingleFlight[Http2Connection | None] = SingleFlight()
@@ -110,7 +110,7 @@ class Session:
     @property
     def dial_seconds(self) -> float:
         """The longest that finding a server can take."""
-        return self._patience.dial * len(self.route.endpoints)
+        return self._timeouts.dial * len(self.route.endpoints)
 
     async def ping(self, timeout: float) -> bool | None:
         """Pings an HTTP/2 connection, and returns whether anything arrived in time.
@@ -173,7 +173,7 @@ class Session:
         A server that has paused one connection would pause the next too.
         """
         connection = next((each for each in self._http2 if each.paused), None) or await self._dial_http2()
-        if connection and not await connection.resumed(self._patience.dial):
+        if connection and not await connection.resumed(self._timeouts.dial):
             connection.retire()
             endpoint, endpoints = connection.channel.endpoint, self.route.endpoints
             if endpoint == self.endpoint:
@@ -191,16 +191,16 @@ class Session:
         return None
 
     async def _adopt_http2(self, channel: Channel) -> Http2Connection:
-        patience, self.http2_offered = self._patience, True
+        timeouts, self.http2_offered = self._timeouts, True
         connection = Http2Connection(
             channel,
             self._tasks,
-            ping_interval=patience.ping_interval,
-            ping_patience=patience.ping,
+            ping_interval=timeouts.ping_interval,
+            ping_patience=timeouts.ping,
             on_close=self._closed,
         )
         self._http2.append(connection)
-        await connection.greeted(patience.dial)
+        await connection.greeted(timeouts.dial)
         return connection
 
     def _closed(self, connection: Http2Connection) -> None:
@@ -217,7 +217,7 @@ class Session:
             try:
                 async with asyncio.timeout(None) as until_rerouted:
                     self._dialling.add(until_rerouted)
-                    channel = await dial(endpoint, context, self._traffic, self._patience.dial, route.check_peer)
+                    channel = await dial(endpoint, context, self._traffic, self._timeouts.dial, route.check_peer)
             except LinkError as error:
                 failures.append(error)
             except TimeoutError:

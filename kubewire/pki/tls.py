@@ -45,16 +45,16 @@ def server_context(clients: Iterable[Pem], own: KeyPair, verify: ssl.VerifyMode 
     return context
 
 
-def leave_dates(context: ssl.SSLContext) -> ssl.SSLContext:
+def disable_date_check(context: ssl.SSLContext) -> ssl.SSLContext:
     """Turns off OpenSSL's check of validity dates, which would use the machine's clock.
 
-    Whoever uses this context must call `check_end` with the `peer_end` of each connection.
+    Whoever uses this context must call `check_expiry` with the `peer_expiry` of each connection.
     """
     context.verify_flags |= _NO_CHECK_TIME
     return context
 
 
-def peer_end(tls: ssl.SSLObject) -> float:
+def peer_expiry(tls: ssl.SSLObject) -> float:
     """Returns the earliest expiry time in the peer's verified chain, or infinity if the context verifies nothing."""
     if tls.context.verify_mode == ssl.CERT_NONE:
         return math.inf
@@ -80,7 +80,7 @@ def _ends_of_renewals(anchor: bytes, context: ssl.SSLContext) -> Iterator[float]
                 yield one.not_valid_after_utc.timestamp()
 
 
-def check_end(end: float, now: float) -> None:
+def check_expiry(end: float, now: float) -> None:
     """Raises SSLCertVerificationError if the expiry time `end` has passed.
 
     A certificate that is not valid yet passes: its CA has signed it, so it is this machine's clock that is behind.

@@ -38,7 +38,7 @@ class _Discovery(msgspec.Struct):
 class ApiserverSource:
     """The `Source` that lists and watches at the apiserver, and detects a restored or rebuilt cluster."""
 
-    distant = True
+    crosses_link = True
 
     def __init__(self, cloud: RestClient, resource: Resource, on_restore: Callable[[], None] = lambda: None) -> None:
         """`on_restore` is called when the cluster turns out to have lost writes that the mirror holds."""

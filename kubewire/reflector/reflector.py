@@ -49,7 +49,7 @@ class Source(Protocol):
     It is client-go's `ListerWatcher`, with checks that the server's history is the one that the mirror has followed.
     """
 
-    distant: bool
+    crosses_link: bool
     """Whether the source's replies cross the link, so that extra requests to save bytes are worthwhile."""
 
     async def locate(self, mirror: Mirror) -> SourcePosition:
@@ -67,7 +67,7 @@ class Source(Protocol):
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
         """Sends a list or watch and returns the successful reply, or raises an ApiError.
 
-        Unless the source is `distant`, a watch comes with the fingerprint of the state that it continues.
+        Unless the source is `crosses_link`, a watch comes with the fingerprint of the state that it continues.
         """
 
 
@@ -131,7 +131,7 @@ class Reflector:
 
         try:
             try:
-                found = await self._relist(get, release) if source.distant and self._continues(position) else None
+                found = await self._relist(get, release) if source.crosses_link and self._continues(position) else None
                 shape, version, entries = found or await self._list(get, position, release)
             except UnknownFieldError as error:
                 self.hold_as_json(str(error))
@@ -259,7 +259,7 @@ class Reflector:
             watch="true", allowWatchBookmarks="true", timeoutSeconds=seconds, resourceVersion=mirror.version
         )
         accept = Encoding.JSON.value if shape.encoding is Encoding.JSON else EITHER
-        fingerprint = b"" if source.distant else mirror.fingerprint(mirror.version)
+        fingerprint = b"" if source.crosses_link else mirror.fingerprint(mirror.version)
         with await source.get(target, accept, mirror.epoch, fingerprint) as reply:
             if reply.encoding is not shape.encoding:
                 raise UnknownFieldError("the source no longer offers protobuf")

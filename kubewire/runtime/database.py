@@ -28,7 +28,7 @@ _PARTS = ("", "-wal", "-shm")
 class DiskError(Exception):
     """A database cannot be opened, read or written. The message names the file and the cause."""
 
-    passing = False
+    transient = False
     """Whether the disk is at fault and not the file, so that another try may work."""
 
 
@@ -153,7 +153,7 @@ class Database:
             failure = DiskError(f"{self.path.parent if self._lock is None else self.path}: {cause}")
             self._close()
             if _is_disks_fault(error):
-                failure.passing = True
+                failure.transient = True
                 with contextlib.suppress(ConfigError):
                     self._connection = open_to_read(self.path, self._version)
             raise failure from None

@@ -63,10 +63,10 @@ class CacheWatcher:
         self._cursor = mirror.version if options.initial_events else options.version or mirror.version
         self._too_old = self._cursor < mirror.floor
         # The latest version that the client would resume from; a bookmark is worth sending only past it.
-        self._told = 0 if options.initial_events else self._cursor
-        self._start = self._told
+        self._last_sent = 0 if options.initial_events else self._cursor
+        self._start = self._last_sent
         self._view_serial = view().serial
-        self._to_repeat = set() if options.initial_events else view().unsure_at(self._cursor)
+        self._to_repeat = set() if options.initial_events else view().keys_to_correct(self._cursor)
         self._corrected_early: set[str] = set()
         """Keys that were corrected before the replay.
 
@@ -107,7 +107,7 @@ class CacheWatcher:
             elif not options.bookmarks:
                 await cacher.fanout.wait(self, self.deadline - now())
             elif now() >= min(next_bookmark, last_bookmark):
-                if self._cursor > (self._start if now() >= last_bookmark else self._told):
+                if self._cursor > (self._start if now() >= last_bookmark else self._last_sent):
                     yield self._bookmark()
                 next_bookmark = now() + cacher.bookmark_interval
                 last_bookmark = self.deadline if now() >= last_bookmark else last_bookmark
@@ -148,17 +148,17 @@ class CacheWatcher:
         mirror = self._cacher.mirror
         events = mirror.events_after(self._cursor, BATCH)
         pieces: Pieces = []
-        view, told = self._view(), 0
+        view, last_sent = self._view(), 0
         for event in events:
             selected = self._query.view(self._shape, event)
             if seen := selected and view.event(*selected, event.previous):
                 pieces += self._frame(*seen)
-                told = event.entry.version
+                last_sent = event.entry.version
         data = b"".join(pieces)
-        return EventBatch(events[-1].entry.version if events else mirror.version, told, len(data), data)
+        return EventBatch(events[-1].entry.version if events else mirror.version, last_sent, len(data), data)
 
     def _take(self, step: EventBatch) -> bytes:
-        self._cursor, self._told = step.cursor, step.told or self._told
+        self._cursor, self._last_sent = step.cursor, step.last_sent or self._last_sent
         return step.data
 
     def _early_corrections(self) -> bytes:
@@ -172,7 +172,7 @@ class CacheWatcher:
             return b""
         self._corrected_early.update(keys)
         entries = filter(self._query.matches, self._cacher.mirror.entries_at(self._cursor, keys))
-        return b"".join(piece for entry in entries for piece in self._correction(*self._view().again(entry)))
+        return b"".join(piece for entry in entries for piece in self._correction(*self._view().correction_for(entry)))
 
     def _take_view_changes(self) -> None:
         view = self._view()
@@ -183,7 +183,7 @@ class CacheWatcher:
 
     def _correction(self, event_type: str, shown: CachedObject) -> Pieces:
         """Encodes a correction under the watch's version, not the object's: the client resumes from its last event."""
-        self._told = self._cursor
+        self._last_sent = self._cursor
         return self._frame(event_type, restamped(self._shape, shown, self._cursor))
 
     def _view_has_changed(self, view: TransformedView) -> bool:
@@ -224,7 +224,7 @@ class CacheWatcher:
         for key in _some_of(self._to_repeat or self._corrected_early):
             entry, earlier = mirror.get(key), sent.pop(key, None)
             if entry and self._query.matches(entry):
-                event_type, shown = view.again(entry)
+                event_type, shown = view.correction_for(entry)
                 if self._cursor > mirror.version:
                     sent[key] = entry
                     if not self._cacher.is_live():
@@ -240,6 +240,6 @@ class CacheWatcher:
         return encode_event(event_type, encode_object(self._shape, entry, self._encoding), self._encoding)
 
     def _bookmark(self, *, ends_initial_events: bool = False) -> bytes:
-        self._told = self._cursor
+        self._last_sent = self._cursor
         body = encode_bookmark(self._shape, self._cursor, self._encoding, ends_initial_events=ends_initial_events)
         return b"".join(encode_event("BOOKMARK", body, self._encoding))

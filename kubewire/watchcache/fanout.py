@@ -18,7 +18,7 @@ class EventBatch(NamedTuple):
 
     cursor: int
     """The version that the watch is at after this batch."""
-    told: int
+    last_sent: int
     """The version of the last event in `data`, or 0."""
     size: int
     """The size of the events in bytes, without any HTTP chunk framing that `data` has."""
@@ -42,12 +42,12 @@ class Fanout:
         self._waiting: dict[Watcher, Signal] = {}
         self._scheduled = False
 
-    async def wait(self, follower: Watcher, timeout: float) -> None:
-        woken = self._waiting[follower] = Signal()
+    async def wait(self, watcher: Watcher, timeout: float) -> None:
+        woken = self._waiting[watcher] = Signal()
         try:
             await woken.wait(timeout)
         finally:
-            del self._waiting[follower]
+            del self._waiting[watcher]
 
     def notify(self) -> None:
         # On the loop's next turn, so that events which arrived together leave together.
@@ -58,9 +58,9 @@ class Fanout:
     def _send(self) -> None:
         self._scheduled = False
         steps: dict[Hashable, EventBatch] = {}
-        for follower, woken in self._waiting.items():
+        for watcher, woken in self._waiting.items():
             try:
-                kept_up = follower.keep_up(steps)
+                kept_up = watcher.keep_up(steps)
             except Exception:  # its task will meet the same error, and there it ends this watch alone
                 kept_up = False
             if not kept_up:

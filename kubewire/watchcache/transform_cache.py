@@ -47,9 +47,9 @@ class TransformCache:
         return shown
 
     def catching_up(self) -> Steps:
-        return self.renewing(self.rule, None, self.of) if self.behind else iter(())
+        return self.rebuild(self.rule, None, self.of) if self.behind else iter(())
 
-    def renewing(
+    def rebuild(
         self,
         rule: Rule | None,
         affects: Affects | None,

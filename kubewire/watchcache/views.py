@@ -96,7 +96,7 @@ class SharedTransform:
         return self._cache.of(entry) or entry
 
     @property
-    def is_clear(self) -> bool:
+    def has_no_rule(self) -> bool:
         return self._cache.rule is None
 
     @property
@@ -123,7 +123,7 @@ class SharedTransform:
         def affects(entry: CachedObject) -> object:
             return entry in cache.altered or alters(entry)
 
-        yield from cache.renewing(rule, affects, judge)
+        yield from cache.rebuild(rule, affects, judge)
         self.changes.note(key for key, differs in changed.items() if differs)
 
     def altered(self) -> list[CachedObject]:
@@ -132,7 +132,7 @@ class SharedTransform:
             pass
         return list(self._cache.altered)
 
-    def unsure_at(self, version: int) -> set[str]:
+    def keys_to_correct(self, version: int) -> set[str]:
         """Returns the keys that a client resuming at `version` may hold in another form than is shown now.
 
         It may have missed a correction between watches, or have listed in the cloud, where nothing is transformed.
@@ -150,7 +150,7 @@ class TransformedView:
         self._transform, self._mirror = transform, transform.mirror
         self._cache = TransformCache(transform.mirror)
         self._changes = ChangeLog(transform.mirror, transform.on_change)
-        self._refocused_at = 0
+        self._rule_changed_at = 0
         self._events: dict[tuple[str, CachedObject], _Seen] = {}
         """The latest results of `event`, which the view's other watches are about to ask for."""
 
@@ -162,7 +162,7 @@ class TransformedView:
         return rule(self._mirror.shape, entry) if rule and self._mirror.shape else entry
 
     def show_all(self, entries: list[CachedObject]) -> list[CachedObject]:
-        if not self._transform.is_clear:
+        if not self._transform.has_no_rule:
             return list(filter(None, map(self.show, entries)))
         return list(filter(None, map(self._cache.of, entries))) if self.may_hide else entries
 
@@ -197,17 +197,17 @@ class TransformedView:
                 appeared[entry.key] = was is None
             return plain
 
-        def changed_in_lens() -> set[str]:
+        def changed_in_transform() -> set[str]:
             nonlocal serial
             earlier, serial = serial, transform.changes.serial
             return transform.changes.since(earlier) if earlier != serial else set()
 
-        yield from self._cache.renewing(rule, affects, judge, changed_in_lens)
+        yield from self._cache.rebuild(rule, affects, judge, changed_in_transform)
         self.repeat(key for key, is_new in appeared.items() if not is_new)
         self._changes.note((key for key, is_new in appeared.items() if is_new), appeared=True)
 
     def repeat(self, keys: Iterable[str]) -> None:
-        self._refocused_at = self._mirror.version
+        self._rule_changed_at = self._mirror.version
         self._events.clear()
         self._changes.note(keys)
 
@@ -215,7 +215,7 @@ class TransformedView:
         """Returns a mirror's event as this view's watches should get it, or None if they should get nothing."""
         if not self.may_hide:
             return event_type, self._transform.show(entry)
-        if not self._transform.is_clear:
+        if not self._transform.has_no_rule:
             return self._event(event_type, entry, previous)
         if (event_type, entry) not in self._events:
             if len(self._events) >= _EVENTS_KEPT:
@@ -229,10 +229,12 @@ class TransformedView:
         if shown and event_type != "DELETED":
             return "MODIFIED" if was_shown else "ADDED", shown
         # The object is hidden now, but the watch may have been sent it under an earlier rule.
-        in_doubt = event_type != "ADDED" and (entry.version <= self._refocused_at or entry.key in self._changes.by_key)
+        in_doubt = event_type != "ADDED" and (
+            entry.version <= self._rule_changed_at or entry.key in self._changes.by_key
+        )
         return ("DELETED", shown or entry) if was_shown or in_doubt else None
 
-    def again(self, entry: CachedObject) -> tuple[str, CachedObject]:
+    def correction_for(self, entry: CachedObject) -> tuple[str, CachedObject]:
         """Returns the event that corrects a client's copy of one of the mirror's objects."""
         shown, change = self.show(entry), self._changes.by_key.get(entry.key)
         return ("ADDED" if change and change.appeared else "MODIFIED", shown) if shown else ("DELETED", entry)
@@ -244,5 +246,5 @@ class TransformedView:
     def changed_since(self, serial: int) -> set[str]:
         return self._changes.since(serial) | self._transform.changes.since(serial)
 
-    def unsure_at(self, version: int) -> set[str]:
-        return self._changes.missed_at(version) | self._transform.unsure_at(version)
+    def keys_to_correct(self, version: int) -> set[str]:
+        return self._changes.missed_at(version) | self._transform.keys_to_correct(version)

@@ -13,7 +13,7 @@ from kubewire.mirror import Mirror
 from poolapi.protocol import FeedState, Fence, Leader, ResourceHead
 from tests.robustness.history import Change, Client, History, Listed, StoreWrite, Watched
 from tests.support.mirrors import SHAPE
-from yurthub.mirrors.publishing import PublishStep, next_move
+from yurthub.mirrors.publishing import PublishStep, next_step
 from yurthub.mirrors.source_choice import SourceChooser, SourceKind
 from yurthub.pool.election import Action, Election, LeaseFacts, LinkFacts
 from yurthub.pool.facts import Contact, PoolFacts
@@ -152,7 +152,7 @@ class Hub:
         return False
 
     def publish(self, fence, head):
-        mirror, move = self.mirror, next_move(head, self.mirror)
+        mirror, move = self.mirror, next_step(head, self.mirror)
         if move is not PublishStep.WAIT:
             after = mirror.floor if move is PublishStep.REPLACE else head.version
             base = list(mirror.snapshot(after).entries()) if move is PublishStep.REPLACE else None

@@ -24,7 +24,7 @@ async def discover(cloud: CloudClient, pins: Sequence[str], tokens: Sequence[str
 
     Raises RefusedError or one of PEER_ERRORS.
     """
-    async with cloud.visit(None, verify=False) as unverified:
+    async with cloud.temporary_client(None, verify=False) as unverified:
         offered, data = await _published(unverified)
     if not pins:
         if not any(_is_signed(data, token) for token in tokens):
@@ -33,15 +33,15 @@ async def discover(cloud: CloudClient, pins: Sequence[str], tokens: Sequence[str
     if not (pinned := offered.pinned(pins)):
         raise RefusedError(mismatch(offered))
     # An attacker on the path could have added a CA beside the pinned one, so read the bundle again over verified TLS.
-    async with cloud.visit(pinned) as verified:
+    async with cloud.temporary_client(pinned) as verified:
         return (await _published(verified))[0]
 
 
 async def vouches_for_server(cloud: CloudClient, authority: Pem) -> bool:
     """Whether the apiserver's certificate verifies against that CA. Raises LinkError if that cannot be determined."""
     try:
-        async with cloud.visit(authority) as guest:
-            await guest.find("/version")
+        async with cloud.temporary_client(authority) as client:
+            await client.find("/version")
     except ApiError:
         pass
     except LinkError as error:

@@ -27,24 +27,24 @@ class RefusedError(Exception):
     """An attempt to get a certificate was refused, or cannot succeed as things stand. The message says why."""
 
 
-def purpose_of(wish: CertificateSpec, authority: Pem | None) -> str:
+def purpose_of(wanted: CertificateSpec, authority: Pem | None) -> str:
     """Returns a digest of the spec and the CA. A certificate that was issued under another digest must be replaced."""
-    member = wish.member.uri if wish.member else ""
-    parts = [wish.signer, wish.node, member, *sorted(wish.groups), *sorted(wish.hosts)]
+    member = wanted.member.uri if wanted.member else ""
+    parts = [wanted.signer, wanted.node, member, *sorted(wanted.groups), *sorted(wanted.hosts)]
     return hashlib.sha256("\n".join(parts).encode() + (authority.content if authority else b"")).hexdigest()[:16]
 
 
-def signing_request(wish: CertificateSpec, key: SigningKey) -> Object:
+def signing_request(wanted: CertificateSpec, key: SigningKey) -> Object:
     """Returns the spec of a CSR for that key."""
-    groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in sorted(wish.groups)]
-    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([*groups, node_subject(wish.node)]))
-    names = [host_name(host) for host in sorted(wish.hosts)]
-    if wish.member:
-        names.append(wish.member.name)
+    groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in sorted(wanted.groups)]
+    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([*groups, node_subject(wanted.node)]))
+    names = [host_name(host) for host in sorted(wanted.hosts)]
+    if wanted.member:
+        names.append(wanted.member.name)
     if names:
         builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
     request = base64.b64encode(builder.sign(key, hashes.SHA256()).public_bytes(PEM)).decode()
-    return {"signerName": wish.signer, "usages": list(wish.usages), "request": request}
+    return {"signerName": wanted.signer, "usages": list(wanted.usages), "request": request}
 
 
 def request_name(kind: str, node: str, mark: str) -> str:
@@ -93,32 +93,34 @@ def _conditions(request: Object | None) -> dict[str, Object]:
 class CertificateRequester:
     """Obtains one kind of certificate through a CSR, and stores it in its `CertificateFile`."""
 
-    def __init__(self, kind: str, slot: CertificateFile, lifetime: float | None, report: Callable[[str], None]) -> None:
+    def __init__(
+        self, kind: str, certificate_file: CertificateFile, lifetime: float | None, report: Callable[[str], None]
+    ) -> None:
         """`report` is called with a sentence that names the CSR, while that waits to be approved or signed."""
-        self._kind, self._slot, self._lifetime, self._report = kind, slot, lifetime, report
+        self._kind, self._certificate_file, self._lifetime, self._report = kind, certificate_file, lifetime, report
 
     async def obtain(
-        self, client: RestClient, wish: CertificateSpec, purpose: str, expired: HeldCertificate | None = None
+        self, client: RestClient, wanted: CertificateSpec, purpose: str, expired: HeldCertificate | None = None
     ) -> HeldCertificate:
         """Requests a certificate and stores it, however long that takes. Raises RefusedError or one of PEER_ERRORS.
 
         With `expired`, the CSR is for that certificate's key, which proves that this node held it.
         """
-        fresh = self._slot.next_key()
+        fresh = self._certificate_file.next_key()
         key = expired.pair.key.private_key() if expired else fresh
         if not isinstance(key, SigningKey):
             raise RefusedError("the expired certificate's key is neither RSA nor ECDSA")
         mark = hashlib.sha256(f"{key_pin(fresh.public_key())} {purpose} {bool(expired)}".encode()).hexdigest()[:16]
-        name = request_name(self._kind, wish.node, mark)
+        name = request_name(self._kind, wanted.node, mark)
         metadata: Object = {"name": name, "labels": {CSR_LABEL: self._kind}}
         if expired:
             metadata["annotations"] = {EXPIRED_CERTIFICATE: expired.leaf.public_bytes(PEM).decode()}
-        spec = signing_request(wish, key) | ({"expirationSeconds": int(self._lifetime)} if self._lifetime else {})
+        spec = signing_request(wanted, key) | ({"expirationSeconds": int(self._lifetime)} if self._lifetime else {})
         try:
             chain, issued = await submit(client, metadata, spec, self._report)
-            return self._slot.put(chain, key_pem(key), issued, purpose)
+            return self._certificate_file.put(chain, key_pem(key), issued, purpose)
         except (RefusedError, ConfigError, ValueError) as error:
-            self._slot.drop_next_key()
+            self._certificate_file.drop_next_key()
             raise RefusedError(f"the request {name} {error if isinstance(error, RefusedError) else _UNFIT}") from None
 
 

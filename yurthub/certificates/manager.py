@@ -41,17 +41,17 @@ class CertificateManager(ABC):
     def __init__(
         self,
         kind: str,
-        slot: CertificateFile,
+        certificate_file: CertificateFile,
         settings: Settings,
         cloud: CloudClient,
         link: Link,
         published: PublishedSettings,
     ) -> None:
-        self.kind, self._slot, self._settings = kind, slot, settings
+        self.kind, self._certificate_file, self._settings = kind, certificate_file, settings
         self._cloud, self._link, self._published = cloud, link, published
         self.changed = Signal(link.changed, published.changed)
         """Notified when the certificate changes, or anything that decides which one is wanted."""
-        self._requester = CertificateRequester(kind, slot, settings.certificate_lifetime, self._report)
+        self._requester = CertificateRequester(kind, certificate_file, settings.certificate_lifetime, self._report)
         self.reason = ""
         """Why the certificate that is wanted has not come yet."""
 
@@ -71,7 +71,7 @@ class CertificateManager(ABC):
         return self._cloud.authority
 
     def _files(self) -> list[StateFile]:
-        return [self._slot.file]
+        return [self._certificate_file.file]
 
     @property
     def expired(self) -> bool:
@@ -108,12 +108,12 @@ class CertificateManager(ABC):
                 self.reason, pause = self._link.problem, _LOOK_SECONDS
             else:
                 try:
-                    before = self._slot.held
+                    before = self._certificate_file.held
                     await first_of(self._renew(), self._until_changed(situation))
                     failures.reset()
                     refusals.reset()
                     # Back off if the signer's certificates are unusable or due at once, so as not to ask every second.
-                    again = self._slot.held is not before and self._seconds_left() <= 0
+                    again = self._certificate_file.held is not before and self._seconds_left() <= 0
                     await asyncio.sleep(repeats.delay() if again else _SOONEST_SECONDS)
                     continue
                 except (RefusedError, *PEER_ERRORS) as error:

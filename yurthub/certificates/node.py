@@ -53,7 +53,7 @@ class NodeCertificate(CertificateManager):
     def __init__(
         self, node: NodeCredential, settings: Settings, cloud: CloudClient, link: Link, published: PublishedSettings
     ) -> None:
-        super().__init__("node", node.slot, settings, cloud, link, published)
+        super().__init__("node", node.certificate_file, settings, cloud, link, published)
         self._node = node
         self.active = node.joins or node.borrows
         """Whether the hub manages this certificate. Otherwise whoever provides --kubeconfig renews it."""
@@ -71,7 +71,7 @@ class NodeCertificate(CertificateManager):
     def problem(self) -> str:
         if self._cloud.joined:
             return super().problem or (self.reason if self._is_locked_out() else "")
-        other = self._node.slot.held
+        other = self._node.certificate_file.held
         cloned = f"; the certificate on its disk is that of node {other.node}" if other and not self._node.own else ""
         return f"this node has not joined: {self.reason or 'it is about to'}{cloned}"
 
@@ -134,7 +134,7 @@ class NodeCertificate(CertificateManager):
         def current() -> HeldCertificate | None:
             # Confirm only a certificate that will last: a hub that joins replaces a borrowed one at once, and a restart
             # loses one that could not be saved.
-            lasts = self._node.borrows if self._is_lent() else not self._slot.file.problem
+            lasts = self._node.borrows if self._is_lent() else not self._certificate_file.file.problem
             can_ask = self._published.settings and self._link.healthy and not self._is_locked_out()
             return self.held if lasts and can_ask else None
 
@@ -252,7 +252,7 @@ class NodeCertificate(CertificateManager):
         # A recovered certificate reuses the old key. Giving it a mismatched purpose has it renewed at once.
         purpose = _TO_RENEW if way.expired else self._purpose(self._wanted)
         async with (
-            self._cloud.visit(self._cloud.authority, way.key_pair, way.token) as guest,
+            self._cloud.temporary_client(self._cloud.authority, way.key_pair, way.token) as client,
             asyncio.timeout(_APPROVAL_SECONDS),
         ):
-            self._got(await self._requester.obtain(guest, self._wanted, purpose, way.expired))
+            self._got(await self._requester.obtain(client, self._wanted, purpose, way.expired))

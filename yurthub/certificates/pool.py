@@ -71,7 +71,7 @@ class IssuedPoolCertificate(CertificateManager):
 
     @property
     def held(self) -> HeldCertificate | None:
-        return self._slot.held if self._credential else None
+        return self._certificate_file.held if self._credential else None
 
     async def follow_record(self) -> None:
         published, name = self._published, contract.pool_object_name(self._identity.pool)
@@ -115,7 +115,7 @@ class IssuedPoolCertificate(CertificateManager):
         return self._trusted
 
     def _files(self) -> list[StateFile]:
-        return [self._slot.file, self._ca, self._record]
+        return [self._certificate_file.file, self._ca, self._record]
 
     def _report(self, reason: str) -> None:
         super()._report(reason)
@@ -125,11 +125,11 @@ class IssuedPoolCertificate(CertificateManager):
         self._credential = self._trusted = None
         with contextlib.suppress(ConfigError):
             self._trusted = self._ca.pem if self._ca.pem.certificates() else None
-            if held := self._slot.held:
+            if held := self._certificate_file.held:
                 self._credential = PoolCredential.of(self._ca.pem, held.pair, self._identity, may_have_expired=True)
         for name in ("tls.crt", "tls.key") if self._credential else ():
             with contextlib.suppress(OSError):
-                (self._folder / name).symlink_to(self._slot.file.path.name)
+                (self._folder / name).symlink_to(self._certificate_file.file.path.name)
         self._offer()
 
     def _offer(self) -> None:

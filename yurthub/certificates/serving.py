@@ -32,7 +32,7 @@ class ServingCertificate(CertificateManager):
 
     @property
     def held(self) -> HeldCertificate | None:
-        held = self._slot.held or self._inherited
+        held = self._certificate_file.held or self._inherited
         return held if held and held.node == self._settings.node_name and self._address in hosts_of(held.leaf) else None
 
     def _spec(self) -> CertificateSpec | None:

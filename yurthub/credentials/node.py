@@ -42,7 +42,7 @@ class NodeCredential:
         self.borrows = settings.bootstrap_mode == KUBELET_MODE
         """Whether the hub uses kubelet's certificate, and gets its own only if kubelet does not renew that in time."""
         self.joins = not (settings.kubeconfig or self.borrows)
-        self.slot = CertificateFile(folder / "node.pem")
+        self.certificate_file = CertificateFile(folder / "node.pem")
         self.authority, self.server = StateFile(folder / "ca.crt", 0o644), StateFile(folder / "server", 0o644)
         self.posted_token, self.recovery_token = StateFile(folder / "join-token"), StateFile(folder / "recovery-token")
         self._route = SavedRoute(folder / "route.json")
@@ -56,12 +56,12 @@ class NodeCredential:
     @property
     def files(self) -> list[StateFile]:
         trust = [self.authority, self.retired.file, self.server, self._route.file]
-        return [self.slot.file, *trust, self.posted_token, self.recovery_token]
+        return [self.certificate_file.file, *trust, self.posted_token, self.recovery_token]
 
     @property
     def own(self) -> HeldCertificate | None:
         """The certificate that the hub obtained itself. None if it came with a disk cloned from another node."""
-        held = self.slot.held
+        held = self.certificate_file.held
         return held if held and held.node == self._settings.node_name else None
 
     def load(self) -> Kubeconfig:
@@ -139,7 +139,7 @@ class NodeCredential:
         if path := self._token_file():
             _read_token(path)
         self.given = self._read_given()
-        if not (self.tokens() or self.given.key_pair or self.slot.held):
+        if not (self.tokens() or self.given.key_pair or self.certificate_file.held):
             raise ConfigError("one of --kubeconfig, --join-token, --join-token-file and --bootstrap-file is required")
         trusts = settings.discovery_token_ca_cert_hash or settings.discovery_token_unsafe_skip_ca_verification
         if not (trusts or self.given_authority() or self._known_authority()):

@@ -60,15 +60,15 @@ class DiskCache(Component):
         documents = self.documents = DocumentCache(store)
         self._recorder = ReplyRecorder(store, object_store, documents, settings.cache_max_size)
         self._not_found = NotFoundRecorder(object_store, documents, self._recorder, cloud)
-        self._replay = CacheReader(store, object_store, documents, link)
+        self._reader = CacheReader(store, object_store, documents, link)
         self._watches = WatchRecorder(store, object_store, self._recorder, link)
         self.tokens = TokenOwners(store, cloud, object_store.pod_uids, lambda uid: uid in object_store.gone_pods)
         self._refiller = Refiller(store, object_store, self._recorder, self.tokens, cloud)
         self.purger = Purger(store, self._recorder, self.tokens, self._refiller)
         self.mirrors = SavedMirrors(store, self.excludes)
         object_store.on_pods_gone.append(self.tokens.forget_pods)
-        keepers = [self.tokens.keep, self.mirrors.keep, self._recorder.forget_abandoned]
-        self.maintenance = CacheMaintenance(store, object_store, link, settings, keepers)
+        flushers = [self.tokens.keep, self.mirrors.keep, self._recorder.forget_abandoned]
+        self.maintenance = CacheMaintenance(store, object_store, link, settings, flushers)
 
     def loops(self) -> Loops:
         return {"the cache's upkeep": self.maintenance.run}
@@ -158,7 +158,7 @@ class DiskCache(Component):
         options, owner = self._options(context), self.tokens.owner(context.caller)
         if not (options and owner):
             return None
-        return await self._replay.answer(self.read_of(owner, context, options), accept_header(context.request))
+        return await self._reader.answer(self.read_of(owner, context, options), accept_header(context.request))
 
     def amendments(self, context: RequestContext, query: Query, mirror: Mirror) -> amendments.Amendments | None:
         """Returns what the caller has written or read that the mirror lacks. Await `settled` first."""

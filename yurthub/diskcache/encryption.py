@@ -25,12 +25,12 @@ class Cipher:
         self.id = hmac.digest(material, b"id", "sha256")[:8].hex()
         self._cipher = AESGCM(hmac.digest(material, b"bodies", "sha256"))
 
-    def close(self, body: bytes, place: bytes) -> bytes:
+    def encrypt(self, body: bytes, place: bytes) -> bytes:
         """Encrypts a body. `place` binds it to its row, so that it cannot be moved to another owner's entry."""
         nonce = os.urandom(_NONCE)
         return nonce + self._cipher.encrypt(nonce, body, place)
 
-    def open(self, sealed: bytes, place: bytes) -> bytes | None:
+    def decrypt(self, sealed: bytes, place: bytes) -> bytes | None:
         """Decrypts a body. Returns None if it has been altered."""
         try:
             return self._cipher.decrypt(sealed[:_NONCE], sealed[_NONCE:], place)

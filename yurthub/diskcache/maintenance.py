@@ -77,10 +77,10 @@ class CacheMaintenance:
         object_store: ObjectStore,
         link: Link,
         settings: Settings,
-        keepers: list[Callable[[], None]],
+        flushers: list[Callable[[], None]],
     ) -> None:
-        """Each of the `keepers` is a callback that puts its changes since the last call into the store."""
-        self._store, self._object_store, self._link, self.keepers = store, object_store, link, keepers
+        """Each of the `flushers` is a callback that puts its changes since the last call into the store."""
+        self._store, self._object_store, self._link, self.flushers = store, object_store, link, flushers
         self._limit, self._idle = settings.cache_max_size, settings.cache_max_idle
         self.evicted = 0
 
@@ -96,7 +96,7 @@ class CacheMaintenance:
         return f"the offline cache has no room for the node's {watched.resource} (--cache-max-size)" if watched else ""
 
     def gather(self) -> None:
-        for keeper in self.keepers:
+        for keeper in self.flushers:
             keeper()
 
     async def prune(self, pruning: PruneRequest) -> list[Key]:

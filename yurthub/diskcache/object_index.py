@@ -61,7 +61,7 @@ class ObjectIndex:
         keys += (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
         own = name_term(read.info.name)
         return (
-            bool(self._alone(read.object_key(forms.ALL[0])))
+            bool(self._single_entries(read.object_key(forms.ALL[0])))
             or any(key.namespace in ("", read.info.namespace) and _only_name(key) in (None, own) for key in keys)
             or self.requests.reads(read.resource, read.info.namespace, read.info.name)
         )
@@ -126,20 +126,20 @@ class ObjectIndex:
         # A collection in any form can show that an object is missing, unless its selectors might have left it out.
         return [
             each
-            for each in (*self._alone(read.object_key(forms.ALL[0])), *lists)
+            for each in (*self._single_entries(read.object_key(forms.ALL[0])), *lists)
             if (each.key.form in names if name in each.held else by_name.issuperset(each.key.selectors))
         ]
 
     def _copies(self, read: CacheRequest) -> list[Collection]:
         """Returns the owner's collections that hold the object."""
-        candidates = (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read))
+        candidates = (*self._single_entries(read.object_key(forms.ALL[0])), *self._lists(read))
         return [each for each in candidates if read.object_name in each.held]
 
     def _lists(self, read: CacheRequest) -> list[Collection]:
         lists = self._store.group(Kind.LIST, read.owner, read.resource)
         return [each for each in lists if each.key.namespace in ("", read.info.namespace)]
 
-    def _alone(self, key: Key) -> list[Collection]:
+    def _single_entries(self, key: Key) -> list[Collection]:
         """Returns the object's own entries (Kind.OBJECT), one for each form that is cached."""
         found = (self._store.collections.get(msgspec.structs.replace(key, form=str(form))) for form in forms.ALL)
         return [each for each in found if each]

@@ -79,7 +79,7 @@ class ObjectStore(ObjectIndex):
         key, name = read.object_key(form), read.object_name
         if read.in_flight and item.version < read.in_flight.oldest_valid(read.owner, name):
             return
-        copies = self._alone(key)
+        copies = self._single_entries(key)
         if any(_outdates(each, key, item) for each in copies):
             return
         if all(each.held[name].version < item.version for each in self._copies(read)):
@@ -112,7 +112,7 @@ class ObjectStore(ObjectIndex):
         """
         resource, name = read.info.resource, read.object_name
         assert resource
-        for each in (*self._alone(read.object_key(forms.ALL[0])), *self._lists(read)):
+        for each in (*self._single_entries(read.object_key(forms.ALL[0])), *self._lists(read)):
             own_form = Form.parse(each.key.form)
             # kubelet reads and writes protobuf, and must start whatever another program has written as the node.
             if read.owner == NODE and own_form == Form(Encoding.PROTOBUF):
@@ -161,9 +161,9 @@ class ObjectStore(ObjectIndex):
         It holds the deleted object's UID, if that is known, and a resourceVersion up to which any copy is out of date.
         """
         key = read.object_key(forms.ALL[0])
-        version = max([version, *(each.version for each in (*self._copies(read), *self._alone(key)))])
+        version = max([version, *(each.version for each in (*self._copies(read), *self._single_entries(key)))])
         about = uid.encode()
-        for alone in self._alone(key):
+        for alone in self._single_entries(key):
             if alone.held:
                 self._store.drop(alone.key)
             else:
@@ -171,7 +171,7 @@ class ObjectStore(ObjectIndex):
         self._store.replace(key, about, version, {})
 
     def forget_object(self, read: CacheRequest) -> None:
-        for alone in self._alone(read.object_key(forms.ALL[0])):
+        for alone in self._single_entries(read.object_key(forms.ALL[0])):
             self._store.drop(alone.key)
 
     def forbidden(self, read: CacheRequest) -> None:
@@ -193,7 +193,7 @@ class ObjectStore(ObjectIndex):
         return [
             (name, each)
             for name in names
-            for each in self._alone(Key(Kind.OBJECT, key.owner, key.resource, *name.rpartition("/")[::2]))
+            for each in self._single_entries(Key(Kind.OBJECT, key.owner, key.resource, *name.rpartition("/")[::2]))
         ]
 
     def _prepare(self, key: Key, version: int, change: Mapping[str, StoredObject | None]) -> bool:

@@ -143,7 +143,7 @@ def read_bodies(sql: sqlite3.Connection, keyring: Keyring | None, key: Key, name
         if not isinstance(body, bytes):
             raise DamagedError(f"{name or 'its object'} is missing")
         if key.sealed:
-            body = seal.open(body, _place(text, name)) if seal else None
+            body = seal.decrypt(body, _place(text, name)) if seal else None
         if body is None or (not key.sealed and zlib.crc32(body) != checksum):
             raise DamagedError(f"{name or 'its object'} is not what was written")
         bodies[name] = body
@@ -178,7 +178,7 @@ def _write_change(sql: sqlite3.Connection, seal: Cipher | None, change: Change) 
         if put is None:
             sql.execute("DELETE FROM objects WHERE collection = ? AND name = ?", (row, name))
         else:
-            body = seal.close(put[1], _place(text, name)) if seal else put[1]
+            body = seal.encrypt(put[1], _place(text, name)) if seal else put[1]
             columns = (row, name, *put[0], _row_sum(name, *put[0]), body)
             sql.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", columns)
 
@@ -187,8 +187,8 @@ def reseal(sql: sqlite3.Connection, earlier: Cipher, current: Cipher) -> None:
     select = "SELECT objects.rowid, key, name, body FROM objects JOIN collections ON id = collection WHERE seal = ?"
     with sql:
         for row, text, name, sealed in sql.execute(select, (earlier.id,)).fetchall():
-            if (body := earlier.open(sealed, _place(text, name))) is not None:
-                again = current.close(body, _place(text, name))
+            if (body := earlier.decrypt(sealed, _place(text, name))) is not None:
+                again = current.encrypt(body, _place(text, name))
                 sql.execute("UPDATE objects SET body = ? WHERE rowid = ?", (again, row))
         sql.execute("UPDATE collections SET seal = ? WHERE seal = ?", (current.id, earlier.id))
     compact(sql)  # or free pages would keep data that the earlier key decrypts

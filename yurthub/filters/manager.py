@@ -55,14 +55,14 @@ class FilterManager(Component):
         if not settings.enable_resource_filter:
             self._disabled.add("*")
         self.configuration = FilterConfiguration(self._tracker.configuration or {}, self._disabled)
-        self._listings, self._results = ListHistory(cache.store), ResultCache()
-        self._views = FilteredViews(self._listings)
+        self._list_history, self._results = ListHistory(cache.store), ResultCache()
+        self._views = FilteredViews(self._list_history)
         self._readers: set[tuple[str, Resource]] = set()
         """The components and resources whose views are kept up to date."""
         self._presumed: dict[str, None] = {}
         """The Services that were still unknown when a `ResponseFilter` narrowed their endpoints."""
         self._presumptions_ended = 0
-        self._recalled: dict[tuple[str, bytes], None] = {}
+        self._must_relist: dict[tuple[str, bytes], None] = {}
         """The clients that must list again. The token is in the key, so that another replica's list does not count."""
         self._seen: object = None
         self._signatures: dict[tuple[str, ...], str] = {}
@@ -142,7 +142,7 @@ class FilterManager(Component):
     def _served_by_mirror(self, context: RequestContext) -> None:
         """Marks the client's signature as unknown: a mirror corrects its watch, so no list shows what it holds."""
         if context.info.verb != "get" and self._dependencies(context):
-            self._listings.note_list(self._client(context), UNKNOWN, 0)
+            self._list_history.note_list(self._client(context), UNKNOWN, 0)
 
     async def response_filter(self, context: RequestContext, status: int) -> ResponseFilter | None:
         """Returns the filter for a reply that does not come from a mirror, or None if the reply passes unchanged."""
@@ -162,14 +162,16 @@ class FilterManager(Component):
         instance = (client, context.caller.credential)
 
         def on_listed(version: int) -> None:
-            self._recalled.pop(instance, None)
-            self._listings.note_list(client, signature, version)
+            self._must_relist.pop(instance, None)
+            self._list_history.note_list(client, signature, version)
 
         stale = False
         if info.verb == "watch" and options.initial_events:
             on_listed(0)
         elif info.verb == "watch" and options.version:
-            stale = instance in self._recalled or not self._listings.may_resume(client, signature, options.version)
+            stale = instance in self._must_relist or not self._list_history.may_resume(
+                client, signature, options.version
+            )
         if not (filters or stale):
             if info.verb == "list":
                 on_listed(0)
@@ -237,7 +239,7 @@ class FilterManager(Component):
             self._served_by_mirror(context)
         if context.filtered_as is None or context.filtered_as == self._signature(context):
             return True
-        _remember(self._recalled, (self._client(context), context.caller.credential))
+        _remember(self._must_relist, (self._client(context), context.caller.credential))
         return False
 
     def _admit(self, context: RequestContext) -> bool:
@@ -250,12 +252,12 @@ class FilterManager(Component):
         filters = self.configuration.filters(component, resource)
         for each in filters:
             self._tracker.need(each.name)
-        if filters or self._listings.altered_in_earlier_run(component, resource):
+        if filters or self._list_history.altered_in_earlier_run(component, resource):
             self._readers.add((component, resource))
         return (component, resource) in self._readers
 
     def _altered(self, component: str, chain: FilterChain, entry: CachedObject) -> None:
-        self._listings.note_altered(component, chain.resource, entry.namespace)
+        self._list_history.note_altered(component, chain.resource, entry.namespace)
         service = service_of(chain.resource, entry) if chain.resource in ServiceTopology.resources else ""
         unknown = service not in chain.inputs.topologies and service not in chain.services
         if service and unknown:

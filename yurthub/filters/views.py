@@ -38,8 +38,8 @@ class _ViewState:
 class FilteredViews:
     """Keeps one filtered view of each mirror for each component that has, or has had, a filter on it."""
 
-    def __init__(self, listings: ListHistory) -> None:
-        self._listings = listings
+    def __init__(self, list_history: ListHistory) -> None:
+        self._list_history = list_history
         self._of: WeakKeyDictionary[Cacher, dict[str, _ViewState]] = WeakKeyDictionary()
         self._tasks = TaskOwner()
 
@@ -59,7 +59,7 @@ class FilteredViews:
     def update_view(self, cacher: Cacher, component: str, chain: FilterChain, *, proven: bool) -> None:
         """Starts moving the component's view to that chain. Open watches keep the earlier chain until that is done."""
         states = self._of.setdefault(cacher, {})
-        formerly = self._listings.altered_in_earlier_run(component, chain.resource)
+        formerly = self._list_history.altered_in_earlier_run(component, chain.resource)
         if not (cacher.mirror.shape and (component in states or chain.filters or formerly)):
             return
         if (state := states.get(component)) is None:
@@ -81,12 +81,14 @@ class FilteredViews:
             yield from state.view.changing_rule(rule, chain.affected_since(state.chain))
             state.chain = chain
             if proven:
-                self._listings.forget_altered(chain.resource, lambda namespace: not mirror.snapshot().span(namespace))
+                self._list_history.forget_altered(
+                    chain.resource, lambda namespace: not mirror.snapshot().span(namespace)
+                )
         else:
             yield from state.view.catching_up()
         # Send again what an earlier run of the hub filtered. A client may still hold that, and at a later
         # resourceVersion than a mirror from disk has.
-        formerly = self._listings.altered_in_earlier_run(component, chain.resource)
+        formerly = self._list_history.altered_in_earlier_run(component, chain.resource)
         if formerly and not state.repeated and (proven or changed):
             state.view.repeat(_keys_in(mirror, formerly))
             state.repeated = proven
@@ -99,7 +101,7 @@ class FilteredViews:
                 log.warning("an object that cannot be filtered is hidden", object=entry.key, error=str(error))
                 shown = None
             if shown is not entry:
-                self._listings.note_altered(component, chain.resource, entry.namespace)
+                self._list_history.note_altered(component, chain.resource, entry.namespace)
             return shown
 
         return rule

@@ -18,7 +18,7 @@ from yurthub.upstream.meters import LinkMeters
 class CoordinatorSource:
     """The reflector's `Source` for listing and watching the coordinator's copy of one resource."""
 
-    distant = False
+    crosses_link = False
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from kubewire.reflector.metadata import NOTHING
 from kubewire.runtime.tasks import Backoff
 from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, ResourceHead, WriteHeader, encode_record
 from yurthub.mirrors.controller import MirrorController
-from yurthub.mirrors.publishing import PublishStep, next_move
+from yurthub.mirrors.publishing import PublishStep, next_step
 from yurthub.pool.coordinators import Coordinators
 
 log = structlog.get_logger()
@@ -80,7 +80,7 @@ class Publisher:
         if head and head.epoch == mirror.epoch and head.version >= mirror.floor:
             await self._check_for_restore(head, mirror)
         while not (cacher.closed or mirror.epoch_over):
-            move = next_move(head, mirror)
+            move = next_step(head, mirror)
             if move is PublishStep.REPLACE or not head:
                 self._set_in_step(False)
                 head = await self._replace(head, mirror)

@@ -16,7 +16,7 @@ class PublishStep(enum.Enum):
     REPLACE = enum.auto()
 
 
-def next_move(head: ResourceHead | None, mirror: Mirror) -> PublishStep:
+def next_step(head: ResourceHead | None, mirror: Mirror) -> PublishStep:
     """Compares the coordinator's copy (`head`) with the mirror, which must be filled, and returns the next step."""
     shape = mirror.shape
     assert shape

@@ -53,7 +53,7 @@ class MirrorRegistry(Component):
         if membership:
             self._wake.follow(membership.changed)
             membership.needs = self.needs
-            membership.news.follow(self.changed)
+            membership.report_changed.follow(self.changed)
 
     def loops(self) -> Loops:
         return {"the starting and stopping of mirrors": self.manage}
@@ -71,8 +71,8 @@ class MirrorRegistry(Component):
         yield from (f"the gateway is not used: {each}" for each in detours if each)
 
     def metrics(self) -> Iterator[Metric]:
-        cacher = [(resource, each["deliveredBytes"]) for resource, each in self.traffic().items()]
-        yield counter("yurthub_mirror_served_bytes", "Body bytes sent to clients from a mirror.", cacher, "resource")
+        served = [(resource, each["deliveredBytes"]) for resource, each in self.traffic().items()]
+        yield counter("yurthub_mirror_served_bytes", "Body bytes sent to clients from a mirror.", served, "resource")
         objects = [(resource, len(controller.cacher.mirror)) for resource, controller in self.running.items()]
         yield gauge("yurthub_mirror_objects", "Objects in a mirror.", objects, "resource")
         live = [(resource, controller.source, controller.live) for resource, controller in self.running.items()]

@@ -47,7 +47,7 @@ class LivePods(WriteHandler):
         self._store, self._object_store = cache.store, cache.object_store
         self.kubelet = KubeletActivity(cache.store, cache.object_store, node_name)
         cache.object_store.on_pods_gone.append(self.forget)
-        cache.maintenance.keepers.append(self.keep)
+        cache.maintenance.flushers.append(self.keep)
         self.by_uid: dict[str, LivePod] = {}
         self.noted_at: dict[str, float] = {}
         """When kubelet last sent a status for each pod, in this run of the hub."""

@@ -18,7 +18,7 @@ _CLOUD_SECONDS = 120.0
 class Neighbour:
     """What this hub knows of one other node of the pool."""
 
-    statement: PodReport | None = None
+    report: PodReport | None = None
     """The node's last pod report, which is kept when it falls silent. None while nothing is known of its pods."""
     absent: bool = False
     """Whether the node's hub has left the pool, or has died."""
@@ -32,11 +32,11 @@ class Neighbour:
 
     @property
     def silent(self) -> bool:
-        return self.absent or bool(self.statement and self.statement.kubelet_silent)
+        return self.absent or bool(self.report and self.report.kubelet_silent)
 
     @property
     def cut_off(self) -> bool:
-        return bool(self.current and self.statement and self.statement.cut_off)
+        return bool(self.current and self.report and self.report.cut_off)
 
 
 class Neighbours:
@@ -58,7 +58,7 @@ class Neighbours:
         for name, node in self.nodes.items():
             if not self.in_contact:  # the others need as long to find the coordinator as this hub did
                 node.member_at = node.stated_at = now
-            node.statement, node.current = news.statements.get(name, node.statement), name in stated
+            node.report, node.current = news.statements.get(name, node.report), name in stated
             if name in members:
                 node.member_at, node.needed_at = now, now
             if node.current or name not in members:  # a hub that is back gets time to send its report
@@ -66,7 +66,7 @@ class Neighbours:
             if node.current:
                 node.absent = False
             elif now - node.stated_at >= GRACE_SECONDS:
-                node.absent, node.statement = False, None
+                node.absent, node.report = False, None
             elif now - node.member_at >= GRACE_SECONDS:
                 node.absent = True
         self.in_contact = True
@@ -94,4 +94,4 @@ class Neighbours:
             elif now - node.left_to_cloud_at > _CLOUD_SECONDS:
                 node.absent = False  # it may be back, and the next outage would withdraw its pods
             if not self.in_contact and name not in followed and not node.absent:
-                node.statement = None
+                node.report = None

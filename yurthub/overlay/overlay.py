@@ -201,7 +201,7 @@ class Overlay(Component):
 
         policy.review(now(), [site.node_name, *neighbours], cut_off, agrees)
         site.neighbours.tidy(policy.followed, now(), online=link.healthy)
-        site.state(cut_off=site.node_name in policy.followed)
+        site.update_report(cut_off=site.node_name in policy.followed)
 
     def _compose(self) -> None:
         self._composed_at = self._pods.revision
@@ -220,16 +220,16 @@ class Overlay(Component):
                     own, nodes[name] = {}, LiveNode(pods.all, silent=True)
                 elif not pods.kubelet.silent:
                     own = pods.all
-            elif (neighbour := site.neighbours.nodes.get(name)) and (neighbour.statement or neighbour.silent):
-                nodes[name] = self._live_node(name, neighbour.statement, neighbour.silent)
+            elif (neighbour := site.neighbours.nodes.get(name)) and (neighbour.report or neighbour.silent):
+                nodes[name] = self._live_node(name, neighbour.report, neighbour.silent)
         return SitePods(own, nodes)
 
-    def _live_node(self, name: str, statement: PodReport | None, silent: bool) -> LiveNode:
+    def _live_node(self, name: str, report: PodReport | None, silent: bool) -> LiveNode:
         made = self._converted.get(name)
-        if not (made and made[0] is statement and made[1] == silent):
-            stated = statement.pods if statement else ()
+        if not (made and made[0] is report and made[1] == silent):
+            stated = report.pods if report else ()
             pods = {each.uid: LivePod(each.namespace, each.addresses, each.ready) for each in stated}
-            made = self._converted[name] = statement, silent, LiveNode(pods, silent)
+            made = self._converted[name] = report, silent, LiveNode(pods, silent)
         return made[2]
 
     def _rule(self, site_pods: SitePods, shape: Shape, entry: CachedObject) -> CachedObject:

@@ -62,7 +62,7 @@ class PodReportClient(Component):
         """Notified when another node's report or silence has changed."""
         self.problem = "the coordinator has not answered yet" if coordinators else "this hub uses no coordinator"
         """Why the other nodes' reports are not arriving."""
-        self._statement: PodReport | None = None
+        self._report: PodReport | None = None
         self._made_of: object = None
         self._posted: PodReport | None = None
         self._due = Signal()
@@ -73,11 +73,11 @@ class PodReportClient(Component):
 
     def nodes(self) -> list[NodePods]:
         """Returns the pods of every known node, including this one."""
-        own = NodePods(self.node_name, self._pods.kubelet.silent, _pods_of(self._statement))
-        others = [NodePods(name, each.silent, _pods_of(each.statement)) for name, each in self.neighbours.nodes.items()]
+        own = NodePods(self.node_name, self._pods.kubelet.silent, _pods_of(self._report))
+        others = [NodePods(name, each.silent, _pods_of(each.report)) for name, each in self.neighbours.nodes.items()]
         return sorted([own, *others], key=lambda each: each.node)
 
-    def state(self, *, cut_off: bool) -> None:
+    def update_report(self, *, cut_off: bool) -> None:
         """Rebuilds this node's pod report, and saves the list of nodes, if either has changed."""
         pods, kubelet = self._pods.all, self._pods.kubelet
         if self._made_of != (made_of := (pods, cut_off, kubelet.silent)):
@@ -85,7 +85,7 @@ class PodReportClient(Component):
                 PodState(uid, pod.namespace, kubelet.names.get(uid, ""), _usable(pod.addresses), pod.ready)
                 for uid, pod in pods.items()
             ]
-            self._made_of, self._statement = made_of, PodReport(tuple(states[:MOST_PODS]), cut_off, kubelet.silent)
+            self._made_of, self._report = made_of, PodReport(tuple(states[:MOST_PODS]), cut_off, kubelet.silent)
             self._due.notify()
         nodes = self.neighbours.nodes
         silent = [name for name, each in nodes.items() if each.silent] + [self.node_name] * kubelet.silent
@@ -117,20 +117,20 @@ class PodReportClient(Component):
 
     async def _post(self, client: PoolClient) -> None:
         while True:
-            await self._due.until(lambda: self._statement is not self._posted)
-            statement = self._statement
-            assert statement
-            await client.state(statement)
-            self._posted = statement
+            await self._due.until(lambda: self._report is not self._posted)
+            report = self._report
+            assert report
+            await client.put_pod_report(report)
+            self._posted = report
 
     async def _listen(self, client: PoolClient) -> None:
         def heard() -> object:
-            return [(name, each.statement, each.silent, each.current) for name, each in self.neighbours.nodes.items()]
+            return [(name, each.report, each.silent, each.current) for name, each in self.neighbours.nodes.items()]
 
         news = NO_UPDATE
         while True:
             posted = self._posted
-            news = (await client.news(news.brief_tag, POLL_SECONDS)).following(news)
+            news = (await client.pod_reports(news.brief_tag, POLL_SECONDS)).following(news)
             before, self.problem = heard(), ""
             self.neighbours.take(news, now())
             if heard() != before:
@@ -148,8 +148,8 @@ class PodReportClient(Component):
         return SavedRoster(pool=self._pool, format=0)
 
 
-def _pods_of(statement: PodReport | None) -> tuple[PodState, ...] | None:
-    return statement.pods if statement else None
+def _pods_of(report: PodReport | None) -> tuple[PodState, ...] | None:
+    return report.pods if report else None
 
 
 def _usable(addresses: tuple[str, ...]) -> tuple[str, ...]:

@@ -67,10 +67,10 @@ class Membership(Component):
         self._settings, self._link = settings, link
         self.changed = Signal(coordinators.changed)
         """Notified when the view changes, and after each step of the election."""
-        self.news = Signal(coordinators.changed, link.changed)
+        self.report_changed = Signal(coordinators.changed, link.changed)
         """Wakes `take_part`, which starts a round early if the report has changed.
 
-        Whoever sets `needs` or `relay_note` must have this signal follow its own.
+        Whoever sets `needs` or `relay_status` must have this signal follow its own.
         """
         self.needs: Callable[[], MirrorNeeds] = lambda: MirrorNeeds((), (), {}, {})
         self._election = Election(
@@ -84,7 +84,7 @@ class Membership(Component):
         """For each wanted resource, the generation of the coordinator's copy when it was last seen live."""
         self._release = release()
         self._turn = asyncio.Lock()
-        self.relay_note: Callable[[], RelayStatus | None] = lambda: None
+        self.relay_status: Callable[[], RelayStatus | None] = lambda: None
 
     def loops(self) -> Loops:
         move = partial(self.coordinators.return_to_preferred, self.leave)
@@ -140,11 +140,11 @@ class Membership(Component):
         def situation() -> object:
             view, link = self.view, self._link
             heartbeats = view and view.leader_offline and (link.confirmed_at, link.failed_at)
-            way = link.healthy, self._yields, self.relay_note()
+            way = link.healthy, self._yields, self.relay_status()
             return view and (self._lease_facts(view, self.needs()), way, heartbeats, self._election.fence, self.needs())
 
         while True:
-            await self.news.until(lambda: self.view)
+            await self.report_changed.until(lambda: self.view)
             began, before = now(), situation()
             async with self._turn:
                 try:
@@ -156,7 +156,7 @@ class Membership(Component):
             due = began + (
                 self._settings.leader_elect_retry_period if self.leader else self.coordinators.search_interval
             )
-            await self.news.until(lambda: situation() != before, due - now())  # noqa: B023
+            await self.report_changed.until(lambda: situation() != before, due - now())  # noqa: B023
 
     async def leave(self) -> None:
         """Releases the lease and leaves the pool at once. If that fails, the lease expires by itself."""
@@ -226,7 +226,7 @@ class Membership(Component):
         seconds = _MISSED_REPORTS * settings.leader_elect_retry_period
         healthy = self._link.healthy and not self._yields
         report = MemberReport(seconds, needs.wants, healthy, candidate=settings.leader_elect, held=needs.held)
-        report = replace(report, release=self._release, protocol=NEWEST, relay=self.relay_note())
+        report = replace(report, release=self._release, protocol=NEWEST, relay=self.relay_status())
         if fence := self.fence:
             return replace(report, lease=fence.lease, offers=needs.offers, feeds=needs.feeds)
         if self.view and self.view.leader and self._step.action is Action.OFFER:

@@ -61,7 +61,7 @@ class ReplyConverter:
         return await replies.stream(self.request, answer)
 
 
-def _presenter(context: RequestContext) -> ReplyConverter:
+def _converter(context: RequestContext) -> ReplyConverter:
     if not isinstance(found := context.request.get(DELIVERY), ReplyConverter):
         found = ReplyConverter(context.info, context.request)
         delivery: Delivery = found
@@ -76,7 +76,7 @@ def negotiate(context: RequestContext, *, over_websocket: bool) -> None:
     """
     info = context.info
     if over_websocket:
-        _presenter(context).over_websocket = True
+        _converter(context).over_websocket = True
     if info.subresource == "token" and context.request.content_type == _CBOR:
         # client-go then sends JSON, in which the request can be recognised offline.
         raise ApiError(415, "UnsupportedMediaType", "the body must be application/json or protobuf")
@@ -90,7 +90,7 @@ def negotiate(context: RequestContext, *, over_websocket: bool) -> None:
         raise replies.not_acceptable("this")
     text = [each for each in offered if each.media_type == _YAML or each.encoding is Encoding.JSON]
     if text and text[0].media_type == _YAML:
-        _presenter(context).as_yaml = True
+        _converter(context).as_yaml = True
     _ask_for(context, [Clause(Encoding.JSON.value, each.parameters) if each in text else each for each in offered])
 
 
@@ -106,7 +106,7 @@ def ask_for_whole_objects(context: RequestContext) -> None:
     if not usable:
         raise replies.not_acceptable("a filtered view")
     if usable[0].view:
-        _presenter(context).as_metadata = True
+        _converter(context).as_metadata = True
     _ask_for(context, [Clause(form.encoding.value, {}) for form in usable if form.view == usable[0].view])
 
 

@@ -63,8 +63,8 @@ class DiskBackend:
         return reply
 
     async def _last_known(self, context: RequestContext, problem: str) -> web.StreamResponse | None:
-        if context.mistake:
-            raise context.mistake
+        if context.query_error:
+            raise context.query_error
         if query := context.query:
             context.query = replace(query, options=query.options.ignoring_unknown())
         if (reply := await self._from_mirror.answer_offline(context, problem)) is not None:

@@ -70,7 +70,7 @@ class MirrorBackend:
         if not await self._authorizer.allows(context.caller, attributes := attributes_of(query)):
             return None
         controller = self._registry.use(resource, start=starts)
-        way = await self._wait_for_way(controller, query) if controller else Routing.CLOUD
+        way = await self._wait_for_routing(controller, query) if controller else Routing.CLOUD
         # Authorize again, because a restore that was noticed meanwhile has voided the first decision.
         if not controller or way is Routing.CLOUD or not await self._authorizer.allows(context.caller, attributes):
             return None
@@ -79,7 +79,7 @@ class MirrorBackend:
         proof = await controller.prove(_span(query), _CATCH_UP_SECONDS if starts else _GET_SECONDS)
         return await self._serve(context, controller, query, proof=proof) if proof else None
 
-    async def _wait_for_way(self, controller: MirrorController, query: Query) -> Routing:
+    async def _wait_for_routing(self, controller: MirrorController, query: Query) -> Routing:
         link, deadlines = self._link, dict[Routing, float]()
         while not controller.cacher.closed:
             way = routing.route(query, controller.state())
@@ -220,7 +220,7 @@ class MirrorBackend:
             try:
                 context.query = Query(info, context.options(), context.accept)
             except ApiError as error:
-                context.mistake = error
+                context.query_error = error
 
     def _is_mirrored(self, context: RequestContext) -> bool:
         """Whether a mirror answers this read online, so that the caller may have seen newer data than the cache has."""

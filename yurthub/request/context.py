@@ -26,7 +26,7 @@ class RequestContext:
         """The request's body, if it has been read into memory."""
         self.query: Query | None = None
         """The parsed read, if the request is a valid read of a pool-scope resource."""
-        self.mistake: ApiError | None = None
+        self.query_error: ApiError | None = None
         """The error to answer with offline, if the request is an invalid read of a pool-scope resource."""
         self.filtered_as: str | None = None
         """The signature of the filters applied to a list or watch, once a reply that is not from a mirror has begun."""

@@ -11,26 +11,28 @@ from kubewire.errors import LinkError
 
 
 class _SessionGroup:
-    """A main session, which fails over between apiservers, plus one session pinned to each apiserver (`lanes`)."""
+    """A main session, which fails over between apiservers, plus one session pinned to each apiserver (`pinned`)."""
 
-    def __init__(self, main: Session, patience: Timeouts, traffic: Traffic) -> None:
-        self.main, self._patience, self._traffic = main, patience, traffic
+    def __init__(self, main: Session, timeouts: Timeouts, traffic: Traffic) -> None:
+        self.main, self._timeouts, self._traffic = main, timeouts, traffic
         self._route, self._turn = main.route, 0
-        self.lanes: dict[int, Session] = {}
+        self.pinned: dict[int, Session] = {}
         """The pinned sessions, by the apiserver's index in the route, which a change of credential leaves as it is."""
 
     def to(self, endpoint: Endpoint) -> Session:
         route = self.main.route
         if route is not self._route:
             self._route = route
-            for place, lane in self.lanes.items():
-                lane.reroute(dataclasses.replace(route, endpoints=[route.endpoints[place]]))
+            for place, session in self.pinned.items():
+                session.reroute(dataclasses.replace(route, endpoints=[route.endpoints[place]]))
         if endpoint not in route.endpoints:
             raise LinkError(f"{endpoint}: the way to it has changed", sent=False)
         place = route.endpoints.index(endpoint)
-        if place not in self.lanes:
-            self.lanes[place] = Session(dataclasses.replace(route, endpoints=[endpoint]), self._patience, self._traffic)
-        return self.lanes[place]
+        if place not in self.pinned:
+            self.pinned[place] = Session(
+                dataclasses.replace(route, endpoints=[endpoint]), self._timeouts, self._traffic
+            )
+        return self.pinned[place]
 
     def next_of(self, ready: set[Endpoint]) -> Endpoint:
         choices = [each for each in self.main.route.endpoints if each == self.main.endpoint or each in ready]
@@ -41,8 +43,8 @@ class _SessionGroup:
 class LoadBalancer:
     """Spreads requests over the ready apiservers, on separate sessions for the node and for other callers."""
 
-    def __init__(self, node: Session, others: Session, patience: Timeouts, traffic: Traffic) -> None:
-        self._node, self._others = _SessionGroup(node, patience, traffic), _SessionGroup(others, patience, traffic)
+    def __init__(self, node: Session, others: Session, timeouts: Timeouts, traffic: Traffic) -> None:
+        self._node, self._others = _SessionGroup(node, timeouts, traffic), _SessionGroup(others, timeouts, traffic)
         self.ready: set[Endpoint] = set()
         """The apiservers that take turns with the one in use."""
 
@@ -75,13 +77,13 @@ class LoadBalancer:
     def leave(self, reason: str, endpoint: Endpoint | None = None) -> None:
         """Takes that apiserver, or all of them, out of the rotation, and fails the requests on its pinned sessions."""
         self.ready -= {endpoint} if endpoint else self.ready
-        for lane in self.sessions():
-            if endpoint in (None, lane.endpoint):
-                lane.disconnect(reason)
+        for session in self.sessions():
+            if endpoint in (None, session.endpoint):
+                session.disconnect(reason)
 
     async def close(self) -> None:
-        for lane in self.sessions():
-            await lane.close()
+        for session in self.sessions():
+            await session.close()
 
     def sessions(self) -> list[Session]:
-        return [*self._node.lanes.values(), *self._others.lanes.values()]
+        return [*self._node.pinned.values(), *self._others.pinned.values()]

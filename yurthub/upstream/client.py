@@ -105,13 +105,13 @@ class CloudClient(RestClient, Component):
         self._kubeconfig = self._load()
         self.reloader = Reloader("credential", self._kubeconfig, self._load, self._use)
         node_route, others_route = self._routes(self._kubeconfig)
-        patience = Timeouts(
+        timeouts = Timeouts(
             ping_interval=settings.heartbeat_interval_seconds,
             ping=settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry,
         )
-        self.node_session = Session(node_route, patience, self.traffic)
-        self._others_session = Session(others_route, patience, self.traffic)
-        self.balancer = LoadBalancer(self.node_session, self._others_session, patience, self.traffic)
+        self.node_session = Session(node_route, timeouts, self.traffic)
+        self._others_session = Session(others_route, timeouts, self.traffic)
+        self.balancer = LoadBalancer(self.node_session, self._others_session, timeouts, self.traffic)
         self.tenant = TenantTokenSwapper(settings.hub_cert_organizations, self)
         if not self._kubeconfig.verify:
             log.warning("the kubeconfig turns off the check of the apiserver's certificate")
@@ -233,7 +233,7 @@ class CloudClient(RestClient, Component):
         return not self.refused
 
     @contextlib.asynccontextmanager
-    async def visit(
+    async def temporary_client(
         self, authority: Pem | None, key_pair: KeyPair | None = None, token: str = "", *, verify: bool = True
     ) -> AsyncIterator[RestClient]:
         """Yields a temporary client with the given CA and credential, as is needed for joining.

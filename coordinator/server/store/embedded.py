@@ -73,7 +73,7 @@ class EmbeddedStore:
             return cls(database, await database.run(_revision), leases)
         except DiskError as error:
             await database.close()
-            raise (MachineError if error.passing else ConfigError)(str(error)) from None
+            raise (MachineError if error.transient else ConfigError)(str(error)) from None
 
     async def close(self) -> None:
         await self._tasks.close()

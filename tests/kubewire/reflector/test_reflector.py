@@ -28,7 +28,7 @@ class SlowWatch(Response):
 class Source:
     """It is at version 20, and sends only what the test gives it."""
 
-    distant = True
+    crosses_link = True
 
     def __init__(self):
         self.pieces = asyncio.Queue()

@@ -2,7 +2,6 @@ import asyncio
 import threading
 from types import SimpleNamespace
 
-from lab.processes import eventually
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import NODE, Key, Kind
 from yurthub.diskcache.store import CacheStore, StoredObject
@@ -29,5 +28,6 @@ async def test_a_write_saves_only_its_own_resource_and_does_not_hang_on_a_disk_t
         await writes.save(NODE, PODS.resource)  # it has not answered since, so it is not waited for at all
         assert store.due == 1
         disk_answers.set()
-    await eventually(lambda: store.due == 0, "the save that was overdue")
+    await writes.close()
+    assert store.due == 0
     await store.close()

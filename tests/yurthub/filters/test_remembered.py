@@ -32,4 +32,4 @@ def test_a_client_is_recalled_after_many_that_never_came_back(filters):
     for token in (b"1", b"2", b"3", b"4"):
         caller = SimpleNamespace(credential=token)
         assert not filters.follow(SimpleNamespace(answered_by="cloud", filtered_as="old", caller=caller))
-    assert [token for _, token in filters._recalled] == [b"2", b"3", b"4"]
+    assert [token for _, token in filters._must_relist] == [b"2", b"3", b"4"]

@@ -45,9 +45,9 @@ def heard(*timeline, known=(), silent=()):
         pytest.param([(0, PRESENT), (9, GONE), (10, None), (99, GONE)], True, SAID, id="and revives nobody"),
     ],
 )
-def test_silence(timeline, silent, statement):
+def test_silence(timeline, silent, report):
     node = heard(*timeline).nodes["b"]
-    assert (node.silent, node.statement) == (silent, statement)
+    assert (node.silent, node.report) == (silent, report)
 
 
 def test_a_node_of_an_earlier_run_falls_silent_and_is_forgotten_only_once_the_cloud_speaks_for_it():
@@ -63,9 +63,9 @@ def test_a_node_of_an_earlier_run_falls_silent_and_is_forgotten_only_once_the_cl
 def test_without_a_coordinator_a_statement_lasts_only_through_the_outage_that_it_was_made_in():
     neighbours = heard((0, PRESENT), (1, None))
     neighbours.tidy(["b"], 2)
-    assert (neighbours.nodes["b"].statement, neighbours.nodes["b"].cut_off) == (SAID, False)
+    assert (neighbours.nodes["b"].report, neighbours.nodes["b"].cut_off) == (SAID, False)
     neighbours.tidy([], 3)
-    assert neighbours.nodes["b"].statement is None
+    assert neighbours.nodes["b"].report is None
 
 
 @pytest.mark.parametrize(("online", "followed", "silent"), [(True, [], False), (False, [], True), (True, ["b"], True)])
@@ -86,7 +86,7 @@ def test_a_pod_that_the_cloud_never_agrees_on_does_not_keep_its_node_cut_off(mon
     overlay = Overlay(pods, site, Mock(down=False, healthy=True), {}, Mock())
     for clock[0], cut_off in ((1, True), (LONGEST_HOLD - 1, True), (3 * LONGEST_HOLD, False)):
         overlay._review()
-        site.state.assert_called_with(cut_off=cut_off)
+        site.update_report.assert_called_with(cut_off=cut_off)
 
 
 def follows(policy, at, *, online=True, caught_up=True, agrees=True, cut_off=()):

@@ -43,14 +43,14 @@ class Server:
 
     def date(self) -> str:
         """Returns the server's Date header, which even an error reply has. Raises one of PEER_ERRORS."""
-        return asyncio.run(self._context("/version", None, must_succeed=False))[0].header("date")
+        return asyncio.run(self._exchange("/version", None, must_succeed=False))[0].header("date")
 
     def call(self, path: str, post: object = None) -> dict[str, Any]:
         """Sends a GET, or a POST of `post`, and returns the decoded reply. Raises one of PEER_ERRORS."""
-        found: dict[str, Any] = decode_json(asyncio.run(self._context(path, post, must_succeed=True))[1], dict)
+        found: dict[str, Any] = decode_json(asyncio.run(self._exchange(path, post, must_succeed=True))[1], dict)
         return found
 
-    async def _context(self, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
+    async def _exchange(self, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
         own = self.kubeconfig
         headers = {"accept": "application/json", "user-agent": f"yurthub/{release()}"}
         headers |= {"authorization": f"Bearer {own.token}"} if own.token else {}

@@ -32,7 +32,7 @@ def call(address: Path, method: str, message: bytes, timeout: float) -> bytes:
         with socket.socket(socket.AF_UNIX) as channel:
             channel.settimeout(timeout)
             channel.connect(str(address))
-            headers, body = _context(channel, method, message)
+            headers, body = _exchange(channel, method, message)
     except (OSError, h2.exceptions.H2Error) as error:
         raise MachineError(f"the container runtime at {address}: {describe(error)}") from None
     if (code := headers.get("grpc-status", "")) != "0":
@@ -43,7 +43,7 @@ def call(address: Path, method: str, message: bytes, timeout: float) -> bytes:
     return body[5:]
 
 
-def _context(channel: socket.socket, method: str, message: bytes) -> tuple[dict[str, str], bytes]:
+def _exchange(channel: socket.socket, method: str, message: bytes) -> tuple[dict[str, str], bytes]:
     connection = TolerantConnection(h2.config.H2Configuration(header_encoding="latin-1"))
     connection.initiate_connection()
     request = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}

@@ -12,6 +12,7 @@ from kubewire.client.messages import Response
 from kubewire.errors import WireError
 from kubewire.runtime.tasks import TaskOwner
 from kubewire.server.listener import Body
+from yurthub.component import Component
 from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import Key, Kind
 from yurthub.request.context import RequestContext
@@ -48,13 +49,18 @@ class WriteHandler:
         return None
 
 
-class WriteHandlers:
+class WriteHandlers(Component):
     """Calls each `WriteHandler` in turn, and saves what they record before the client gets the write's reply."""
 
     def __init__(self, cache: DiskCache, handlers: Sequence[WriteHandler]) -> None:
         self._cache, self._handlers = cache, handlers
         self._tasks = TaskOwner()
         self._overdue: asyncio.Task[bool] | None = None
+
+    async def close(self) -> None:
+        if self._overdue:
+            await self._overdue
+        await self._tasks.close()
 
     async def notice(self, context: RequestContext) -> None:
         """Tells the cache and the handlers of a new request, and reads its body if a handler needs it.

@@ -30,8 +30,8 @@ class Relay(Component):
         self._roster = RelayRoster(settings.node_name, settings.leader_elect_lease_duration)
         self.client = RelayClient(settings, self._roster, coordinators, cloud, link, self._changed)
         self.server = RelayServer(settings, self._roster, coordinators, cloud, link, self._changed)
-        membership.relay_note = self.note
-        membership.news.follow(self._changed)
+        membership.relay_status = self.note
+        membership.report_changed.follow(self._changed)
 
     def loops(self) -> Loops:
         return {

@@ -16,7 +16,7 @@ from kubewire.client.dial import DIAL_ERRORS, Endpoint, Streams, Traffic, finger
 from kubewire.errors import describe
 from kubewire.pki.authority import Authority
 from kubewire.pki.pem import KeyPair, Pem, key_pem
-from kubewire.pki.tls import ReloadableContext, check_end, leave_dates, peer_end
+from kubewire.pki.tls import ReloadableContext, check_expiry, disable_date_check, peer_expiry
 from kubewire.runtime import flags
 from kubewire.runtime.clock import CLOCK
 from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
@@ -61,7 +61,7 @@ class RelayServer:
         self._own = KeyPair(Pem("the relay's certificate", own.pem), Pem("the relay's key", key_pem(own.key)))
         self._fingerprint = fingerprint(own.certificate.public_bytes(Encoding.DER))
         self._tls, self._tasks = ReloadableContext(), TaskOwner()
-        leave_dates(self._tls.front)
+        disable_date_check(self._tls.front)
         self._server: TlsPort | None = None
         self._host = ""
         """The address that it listens on; empty for every address."""
@@ -168,7 +168,7 @@ class RelayServer:
         if not caller or (caller.pool, caller.role) != (self._settings.nodepool_name, NODE):
             raise RefusalError(403, "the certificate is not for a node of this pool")
         try:
-            check_end(peer_end(writer.get_extra_info("ssl_object")), CLOCK.now())
+            check_expiry(peer_expiry(writer.get_extra_info("ssl_object")), CLOCK.now())
         except ssl.SSLCertVerificationError:
             raise RefusalError(403, "the pool certificate has expired") from None
         if caller.node not in self._roster.members:
