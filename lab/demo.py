@@ -38,7 +38,7 @@ async def _demo(folder: Path) -> bool:
         start_cluster(folder) as cluster,
         start_site(cluster, "shop") as pooled,
         start_site(cluster, "alone") as unpooled,
-        start_site(cluster, "far") as crosses_link,
+        start_site(cluster, "far") as distant,
     ):
         narrator.say("Creating the rollout: 10 EndpointSlices of 100 endpoints and 990 of 10")
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
@@ -49,8 +49,8 @@ async def _demo(folder: Path) -> bool:
         alone = await asyncio.gather(*(unpooled.add_hub(node) for node in _NODES))
         narrator.say(f"  {pool[0].name} leads the pool")
         narrator.say("Starting a gateway beside the apiserver, and a second pool that reads through it")
-        way = await (await start_gateway(crosses_link)).way()
-        with_gateway = await crosses_link.start_pool(_NODES, *way.flags)
+        way = await (await start_gateway(distant)).way()
+        with_gateway = await distant.start_pool(_NODES, *way.flags)
 
         arrangements = [
             await direct(unpooled, "One protobuf watcher, direct", 1, [PROTOBUF]),
