@@ -44,7 +44,7 @@ test-long: compiled
 
 # On the oldest versions that pyproject.toml allows: quick tests that between them use each dependency.
 LOWEST_TESTS := tests/formats tests/kubewire/client/test_http2.py tests/kubewire/test_parsers.py \
-	tests/kubewire/watchcache/test_cacher.py tests/poolapi/test_deltas.py tests/nfd_agent/test_rules.py
+	tests/kubewire/watchcache/test_cacher.py tests/poolapi/test_deltas.py tests/nfd_agent/rules
 test-lowest: .venv/lowest/installed
 	.venv/lowest/bin/pytest -q -p no:cacheprovider $(or $(TESTS),$(LOWEST_TESTS))
 

@@ -15,7 +15,7 @@ from lab.fleet import Member, add_node, agents_in, define_kinds, relabel
 from lab.processes import eventually
 from lab.story import tell
 from lab.usage import cpu_seconds, peak_memory
-from nfd_agent.kinds import NODES
+from nfd_agent.api.resources import NODES
 
 _SIZES = (50, 5000)
 _CHANGES = 200

@@ -28,7 +28,7 @@ from lab.machines import load_modules, make_machine
 from lab.processes import eventually
 from lab.programs import program
 from lab.story import Narrator, tell
-from nfd_agent.kinds import RULES, SUBSCRIPTIONS, path_in
+from nfd_agent.api.resources import RULES, SUBSCRIPTIONS, path_in
 
 _LABEL = {"node.clusternet.io/my-HA-feature": "true"}
 _RULE = """\

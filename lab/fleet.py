@@ -14,7 +14,7 @@ from kubewire.api.resources import Resource
 from lab.api import Api
 from lab.cluster import Cluster
 from lab.processes import Daemon, Outcome, eventually, free_port, run
-from nfd_agent.kinds import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, RULES, SUBSCRIPTIONS, path_in
+from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, RULES, SUBSCRIPTIONS, path_in
 
 NFD_AGENT = Path(sys.executable).parent / "nfd-agent"
 _DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"

@@ -9,8 +9,8 @@ from typing import Any
 import re2
 
 from nfd_agent import limits
+from nfd_agent.api.fields import quoted
 from nfd_agent.budget import Budget
-from nfd_agent.fields import quoted
 
 _INSTRUCTIONS_A_STEP = 200
 

@@ -14,7 +14,7 @@ import pytest
 from lab.fleet import nfd_agent
 from lab.machines import make_machine
 from lab.processes import run
-from nfd_agent.arguments import build_parser
+from nfd_agent.cli.arguments import build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
 from release import bundle, reference
@@ -149,7 +149,7 @@ def test_the_reference_names_exactly_the_metrics_that_there_are():
 
 
 def test_nfd_agents_reference_names_every_feature_function_and_metric():
-    metrics = set(re.findall(r'"(nfd_agent_[a-z_]+)"', (ROOT / "nfd_agent" / "management.py").read_text()))
+    metrics = set(re.findall(r'"(nfd_agent_[a-z_]+)"', (ROOT / "nfd_agent/controller/management.py").read_text()))
     assert len(metrics) > 5
     named = {word.removesuffix("_total") for word in re.findall(r"`([\w.-]+)", NFD_REFERENCE.read_text())}
     assert {*metrics, *FUNCTIONS, *machine.FLAGS, *machine.ATTRIBUTES, *machine.INSTANCES} - named == set()

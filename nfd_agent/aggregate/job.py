@@ -12,15 +12,16 @@ from kubewire.client.apiclient import ApiClient
 from kubewire.errors import ApiError
 from kubewire.reflector.informer import Collection, Informer
 from kubewire.runtime.tasks import now
-from nfd_agent import limits, ownership
+from nfd_agent import limits
 from nfd_agent.aggregate.lifting import Decision, Lifter, Plan
 from nfd_agent.aggregate.nodes import Node, is_schedulable
 from nfd_agent.aggregate.tally import Tally
 from nfd_agent.aggregate.thresholds import Thresholds
-from nfd_agent.clusters import ManagedCluster
-from nfd_agent.job import Job
-from nfd_agent.kinds import MANAGED_CLUSTERS, NODES, path_in
-from nfd_agent.parent import Parent
+from nfd_agent.api import ownership
+from nfd_agent.api.managed_cluster import ManagedCluster
+from nfd_agent.api.resources import MANAGED_CLUSTERS, NODES, path_in
+from nfd_agent.clusters.parent import Parent
+from nfd_agent.controller.job import Job
 
 log = structlog.get_logger()
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 from math import ceil
 
 from kubewire.api.selectors import is_label_key
-from nfd_agent.fields import quoted
+from nfd_agent.api.fields import quoted
 
 DEFAULT_PREFIX = "node.clusternet.io/"
 # A node can give itself these. On the ManagedCluster they would say which cluster it is, and who made it.

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nfd_agent import ownership
-from nfd_agent.fields import quoted
-from nfd_agent.quantities import parse_quantity
+from nfd_agent.api import ownership
+from nfd_agent.api.fields import quoted
+from nfd_agent.api.quantities import parse_quantity
 from nfd_agent.rules.outputs import Outputs
 
 Changes = dict[str, str | None]

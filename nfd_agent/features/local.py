@@ -9,8 +9,8 @@ from datetime import datetime
 from kubewire.errors import ConfigError, describe
 from kubewire.runtime.documents import decode_text
 from nfd_agent import limits
+from nfd_agent.api.fields import quoted
 from nfd_agent.features.host import Host
-from nfd_agent.fields import quoted
 
 FOLDER = "etc/kubernetes/node-feature-discovery/features.d"
 

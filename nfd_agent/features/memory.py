@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from nfd_agent.api.quantities import binary_quantity
 from nfd_agent.features.host import Host, truth
-from nfd_agent.quantities import binary_quantity
 
 _HUGE_PAGES = "sys/kernel/mm/hugepages"
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from kubewire.errors import ConfigError
+from nfd_agent.api.fields import mapping, quoted, sequence, text, text_mapping
+from nfd_agent.api.manifests import read_objects
+from nfd_agent.api.resources import RULES
 from nfd_agent.features.builtin_labels import builtin_labels
 from nfd_agent.features.model import Features, Machine
-from nfd_agent.fields import mapping, quoted, sequence, text, text_mapping
-from nfd_agent.kinds import RULES
-from nfd_agent.manifests import read_objects
 
 _NODE_LABEL = "nfd.node.kubernetes.io/node-name"
 

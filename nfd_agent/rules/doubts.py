@@ -5,8 +5,8 @@ Otherwise "taint the node unless an earlier rule found its GPU" would evict the 
 
 from __future__ import annotations
 
+from nfd_agent.api.fields import quoted
 from nfd_agent.features.model import Machine
-from nfd_agent.fields import quoted
 from nfd_agent.rules.model import BACK_REFERENCES, Rule, Term
 
 

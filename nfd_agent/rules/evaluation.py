@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nfd_agent import limits
+from nfd_agent.api.fields import inside, quoted
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features, Machine
-from nfd_agent.fields import inside, quoted
 from nfd_agent.rules.doubts import Doubts
 from nfd_agent.rules.matching import Match, match_terms
 from nfd_agent.rules.model import BACK_REFERENCES, Rule, RuleObject, parse_rule

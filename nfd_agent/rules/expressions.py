@@ -10,8 +10,8 @@ from typing import Any
 
 from kubewire.api.selectors import parse_int64
 from kubewire.runtime.flags import suggestion
+from nfd_agent.api.fields import mapping, quoted, text, texts
 from nfd_agent.budget import Budget
-from nfd_agent.fields import mapping, quoted, text, texts
 from nfd_agent.patterns import Pattern
 
 _COMPARISONS = {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kubewire.errors import ConfigError, describe
-from nfd_agent.manifests import name_of, read_objects
+from nfd_agent.api.manifests import name_of, read_objects
 from nfd_agent.rules.model import RuleObject
 
 _SUFFIXES = (".yaml", ".yml", ".json")

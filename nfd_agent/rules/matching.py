@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nfd_agent.api.fields import inside, quoted
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features
-from nfd_agent.fields import inside, quoted
 from nfd_agent.rules.doubts import Doubts
 from nfd_agent.rules.expressions import Expression, IncomparableError
 from nfd_agent.rules.model import Term

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from nfd_agent.api.fields import inside, mapping, quoted, sequence, text, text_mapping
 from nfd_agent.budget import Budget
-from nfd_agent.fields import inside, mapping, quoted, sequence, text, text_mapping
 from nfd_agent.rules.expressions import Expression, parse_expression
 from nfd_agent.template.parser import parse_template
 from nfd_agent.template.tree import Template

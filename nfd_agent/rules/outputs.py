@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kubewire.api.selectors import is_label_key, is_label_value
-from nfd_agent import limits, ownership
+from nfd_agent import limits
+from nfd_agent.api import ownership
+from nfd_agent.api.fields import quoted
+from nfd_agent.api.quantities import parse_quantity
 from nfd_agent.features.model import Features
-from nfd_agent.fields import quoted
-from nfd_agent.quantities import parse_quantity
 
 FEATURE_NAMESPACE = "feature.node.kubernetes.io"
 _PROFILE_NAMESPACE = "profile.node.kubernetes.io"

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nfd_agent import limits
+from nfd_agent.api.fields import quoted
 from nfd_agent.budget import Budget
-from nfd_agent.fields import quoted
 from nfd_agent.template.functions import call
 from nfd_agent.template.tree import Action, Call, Constant, Fields, Node, Operand, Pipeline, Template, Variable
 from nfd_agent.template.values import check_length, kind_of, show, weigh

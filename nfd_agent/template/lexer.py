@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nfd_agent.fields import quoted
+from nfd_agent.api.fields import quoted
 
 _SPACE = " \t\r\n"
 _OPEN = re.compile(r"\{\{(-[ \t\r\n])?")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from kubewire.runtime.flags import suggestion
 from nfd_agent import limits
-from nfd_agent.fields import quoted
+from nfd_agent.api.fields import quoted
 from nfd_agent.template.functions import FUNCTIONS
 from nfd_agent.template.lexer import Token, tokens, unquote
 from nfd_agent.template.tree import Action, Call, Constant, Fields, Node, Operand, Pipeline, Template, Variable

@@ -9,8 +9,8 @@ from decimal import Decimal
 from typing import Any
 
 from nfd_agent import limits
+from nfd_agent.api.fields import quoted
 from nfd_agent.budget import Budget
-from nfd_agent.fields import quoted
 
 _KINDS = {str: "string", int: "int", float: "float64", bool: "bool", list: "list", dict: "map", type(None): "nil"}
 _VERB = re.compile(r"%([-+ #0]*+)([0-9]{0,3})(?:\.([0-9]{0,3}))?(.?)", re.DOTALL)

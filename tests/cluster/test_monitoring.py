@@ -61,7 +61,8 @@ async def test_each_metric_and_label_that_they_name_is_exported(site):
     coordinator, exported = site.coordinator_client(), {"up": set()}
     # nfd-agent's own tests scrape it.
     exported |= {
-        name: set() for name in re.findall(r'"(nfd_agent_\w+)"', (ROOT / "nfd_agent/management.py").read_text())
+        name: set()
+        for name in re.findall(r'"(nfd_agent_\w+)"', (ROOT / "nfd_agent/controller/management.py").read_text())
     }
     used = [(each["expr"], each.get("legendFormat", "")) for each in TARGETS]
     used += [(rule["expr"], rule["annotations"]["summary"]) for rule in RULES]

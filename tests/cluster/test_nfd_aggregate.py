@@ -12,10 +12,10 @@ from lab import charts
 from lab.cluster import start_cluster
 from lab.fleet import add_node, nfd_agent, relabel
 from lab.processes import eventually
-from nfd_agent.credentials import connect
-from nfd_agent.kinds import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, path_in
-from nfd_agent.ownership import ANNOTATION
-from nfd_agent.parent import Parent
+from nfd_agent.api.ownership import ANNOTATION
+from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, path_in
+from nfd_agent.clusters.credentials import connect
+from nfd_agent.clusters.parent import Parent
 from tests.support import fleet
 from tests.support.fleet import problem_with, status_when, values_since, version_of, writes
 

@@ -9,8 +9,8 @@ from lab import charts
 from lab.cluster import start_cluster
 from lab.fleet import Member, nfd_agent, relabel, subscription
 from lab.processes import eventually
-from nfd_agent.arguments import build_parser
-from nfd_agent.kinds import RULES, SUBSCRIPTIONS, path_in
+from nfd_agent.api.resources import RULES, SUBSCRIPTIONS, path_in
+from nfd_agent.cli.arguments import build_parser
 from tests.support import fleet
 from tests.support.fleet import problem_with, status_when, writes
 from tests.support.rules import rule, rule_object

@@ -9,15 +9,16 @@ from fractions import Fraction
 import msgspec
 
 from kubewire.api.selectors import is_label_key, is_label_value
-from nfd_agent import limits, ownership, quantities
+from nfd_agent import limits
 from nfd_agent.aggregate.thresholds import parse_prefix
+from nfd_agent.api import ownership, quantities
+from nfd_agent.api.subscriptions import parse_selector, rule_feeds
 from nfd_agent.budget import Budget
 from nfd_agent.features.local import parse_local
 from nfd_agent.features.model import Features, Machine
 from nfd_agent.rules.evaluation import evaluate
 from nfd_agent.rules.expressions import OPERATORS, parse_expression
 from nfd_agent.rules.model import RuleObject
-from nfd_agent.subscriptions import parse_selector, rule_feeds
 from nfd_agent.template.execution import render
 from nfd_agent.template.functions import FUNCTIONS
 from nfd_agent.template.parser import parse_template

@@ -4,7 +4,7 @@ import pytest
 
 from kubewire.api import selectors
 from kubewire.codec import framing, protobuf
-from nfd_agent import quantities
+from nfd_agent.api import quantities
 from tests.fuzz.findings import FINDINGS
 from tests.fuzz.table import TARGETS
 from tests.fuzz.target import as_bytes

@@ -10,7 +10,7 @@ from lab import charts
 from lab.fleet import Member, agents_in, define_kinds
 from lab.processes import eventually
 from lab.relay import Relay
-from nfd_agent.kinds import MANAGED_CLUSTERS, path_in
+from nfd_agent.api.resources import MANAGED_CLUSTERS, path_in
 
 _READS = ("get", "list", "watch")
 _numbers = itertools.count(1)

@@ -1,7 +1,7 @@
 """NodeFeatureRules in few words."""
 
 from lab.fleet import custom_object
-from nfd_agent.kinds import RULES
+from nfd_agent.api.resources import RULES
 
 
 def op(name, *values, **more):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from kubewire.client.rest import Object
-from nfd_agent import ownership
-from nfd_agent.kinds import CLUSTER_ID_LABEL
+from nfd_agent.api import ownership
+from nfd_agent.api.resources import CLUSTER_ID_LABEL
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.program import release
 from kubewire.server import web
 from kubewire.server.management import ManagementHandler
-from nfd_agent.runner import Runner
+from nfd_agent.controller.runner import Runner
 
 
 class Management(ManagementHandler):

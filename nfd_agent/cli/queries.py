@@ -12,15 +12,15 @@ from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError
 from kubewire.reflector.informer import Collection, Informer
-from nfd_agent import ownership
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX
-from nfd_agent.clusters import ManagedCluster
-from nfd_agent.fields import quoted
-from nfd_agent.kinds import MANAGED_CLUSTERS, path_in
-from nfd_agent.manifests import name_of, read_objects
-from nfd_agent.quantities import parse_quantity
+from nfd_agent.api import ownership
+from nfd_agent.api.fields import quoted
+from nfd_agent.api.managed_cluster import ManagedCluster
+from nfd_agent.api.manifests import name_of, read_objects
+from nfd_agent.api.quantities import parse_quantity
+from nfd_agent.api.resources import MANAGED_CLUSTERS, path_in
+from nfd_agent.api.subscriptions import Selector, parse_selector
 from nfd_agent.rules.outputs import FEATURE_NAMESPACE
-from nfd_agent.subscriptions import Selector, parse_selector
 
 Listed = list[tuple[ManagedCluster, Object]]
 """Each with its status."""

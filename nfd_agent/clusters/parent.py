@@ -13,10 +13,10 @@ from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.pki.pem import Pem
 from kubewire.reflector.informer import Collection, Informer
 from kubewire.runtime import flags
-from nfd_agent.clusters import ManagedCluster
-from nfd_agent.credentials import connect, user_agent
-from nfd_agent.fields import quoted
-from nfd_agent.kinds import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, path_in
+from nfd_agent.api.fields import quoted
+from nfd_agent.api.managed_cluster import ManagedCluster
+from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, path_in
+from nfd_agent.clusters.credentials import connect, user_agent
 
 
 class Parent:

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nfd_agent.api.ownership import ANNOTATION, read_record, write_record
 from nfd_agent.discover.node_patches import Node, metadata_patch, resources_patch, taints_patch
-from nfd_agent.ownership import ANNOTATION, read_record, write_record
 from nfd_agent.rules.outputs import Outputs
 
-VERSION_1 = (Path(__file__).parent.parent / "formats" / "nfd-record-1.json").read_text().strip()
+VERSION_1 = (Path(__file__).parents[2] / "formats" / "nfd-record-1.json").read_text().strip()
 FOREIGN_TAINT = {"key": "a.test/t", "effect": "NoExecute", "timeAdded": "2030-01-01T00:00:00Z"}
 
 

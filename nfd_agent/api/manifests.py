@@ -10,7 +10,7 @@ from kubewire import limits as wire_limits
 from kubewire.errors import ConfigError
 from kubewire.runtime.documents import read_documents
 from nfd_agent import limits
-from nfd_agent.fields import inside, mapping, quoted, sequence, text
+from nfd_agent.api.fields import inside, mapping, quoted, sequence, text
 
 _ALIKE = 0.9  # NodeFeature and NodeFeatureRule, which both exist, are 0.85 alike
 

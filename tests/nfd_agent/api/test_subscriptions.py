@@ -1,10 +1,10 @@
 import pytest
 
 from lab.fleet import subscription
-from nfd_agent.clusters import ManagedCluster
-from nfd_agent.ownership import ANNOTATION
-from nfd_agent.subscriptions import parse_selector
-from nfd_agent.sync_rules import Subscription, decide
+from nfd_agent.api.managed_cluster import ManagedCluster
+from nfd_agent.api.ownership import ANNOTATION
+from nfd_agent.api.subscriptions import parse_selector
+from nfd_agent.sync_rules.job import Subscription, decide
 
 LABELS = {"gpu": "t4", "tier": "gold"}
 OURS = {

@@ -24,23 +24,23 @@ from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.runtime import logs
 from kubewire.runtime.program import EssentialTasks, release, run_command, run_daemon
 from kubewire.server.listener import listen
-from nfd_agent import queries
 from nfd_agent.aggregate.job import Aggregate
 from nfd_agent.aggregate.lifting import Lifter
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX, Thresholds
-from nfd_agent.arguments import build_parser
-from nfd_agent.credentials import connect
+from nfd_agent.cli import queries
+from nfd_agent.cli.arguments import build_parser
+from nfd_agent.cli.printing import complain, print_json, print_rows
+from nfd_agent.clusters.credentials import connect
+from nfd_agent.clusters.parent import Parent
+from nfd_agent.controller.job import Job
+from nfd_agent.controller.management import Management
+from nfd_agent.controller.runner import Runner, run_once
 from nfd_agent.discover.job import Discover, Sources, Target
 from nfd_agent.features.machine import read_machine
 from nfd_agent.features.model import Machine
 from nfd_agent.features.node_feature import as_node_feature, read_node_feature
-from nfd_agent.job import Job
-from nfd_agent.management import Management
-from nfd_agent.parent import Parent
-from nfd_agent.printing import complain, print_json, print_rows
 from nfd_agent.rules.files import RuleFiles
-from nfd_agent.runner import Runner, run_once
-from nfd_agent.sync_rules import SyncRules
+from nfd_agent.sync_rules.job import SyncRules
 
 log = structlog.get_logger()
 

@@ -13,12 +13,12 @@ from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
 from kubewire.errors import ApiError, describe
 from kubewire.reflector.informer import Collection, Informer
-from nfd_agent import ownership
-from nfd_agent.clusters import ManagedCluster
-from nfd_agent.job import Job, is_stale
-from nfd_agent.kinds import RULES, SUBSCRIPTIONS
-from nfd_agent.parent import Parent
-from nfd_agent.subscriptions import Selector, parse_selector, rule_feeds
+from nfd_agent.api import ownership
+from nfd_agent.api.managed_cluster import ManagedCluster
+from nfd_agent.api.resources import RULES, SUBSCRIPTIONS
+from nfd_agent.api.subscriptions import Selector, parse_selector, rule_feeds
+from nfd_agent.clusters.parent import Parent
+from nfd_agent.controller.job import Job, is_stale
 
 log = structlog.get_logger()
 

@@ -14,7 +14,7 @@ from kubewire.errors import PEER_ERRORS, LinkError, describe
 from kubewire.reflector.informer import Informer
 from kubewire.runtime.program import EssentialTasks
 from kubewire.runtime.tasks import Backoff, Signal
-from nfd_agent.job import Job, is_stale
+from nfd_agent.controller.job import Job, is_stale
 
 log = structlog.get_logger()
 

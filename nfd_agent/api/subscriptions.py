@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from kubewire.api.selectors import LabelRequirement, is_label_key, is_label_value
 from kubewire.runtime.flags import suggestion
-from nfd_agent.fields import inside, mapping, quoted, sequence, text, text_mapping, texts
-from nfd_agent.kinds import RULES
+from nfd_agent.api.fields import inside, mapping, quoted, sequence, text, text_mapping, texts
+from nfd_agent.api.resources import RULES
 
 _OPERATORS: dict[str, Literal["in", "notin", "exists", "absent"]] = {
     "In": "in",

@@ -1,0 +1,3 @@
+from nfd_agent.cli.commands import main
+
+__all__ = ["main"]
