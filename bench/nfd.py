@@ -9,13 +9,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from kubewire.api.resources import NODES
 from kubewire.runtime.program import print_table
 from lab.cluster import Cluster, start_cluster
 from lab.fleet import Member, add_node, agents_in, define_kinds, relabel
 from lab.processes import eventually
 from lab.story import tell
 from lab.usage import cpu_seconds, peak_memory
-from nfd_agent.api.resources import NODES
 
 _SIZES = (50, 5000)
 _CHANGES = 200

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from kubewire.reflector.metadata import collection_path
 from lab import charts
 from lab.cluster import Cluster, start_cluster
 from lab.fleet import (
@@ -28,7 +29,7 @@ from lab.machines import load_modules, make_machine
 from lab.processes import eventually
 from lab.programs import program
 from lab.story import Narrator, tell
-from nfd_agent.api.resources import RULES, SUBSCRIPTIONS, path_in
+from nfd_agent.api.resources import RULES, SUBSCRIPTIONS
 
 _LABEL = {"node.clusternet.io/my-HA-feature": "true"}
 _RULE = """\
@@ -61,7 +62,7 @@ class _Demo(Narrator):
         self.say("Subscribing all clusters to this rule:")
         _show(_RULE)
         await parent.admin.write("POST", RULES.path, custom_object(RULES, "ha", {"rules": [yaml.safe_load(_RULE)]}))
-        await parent.admin.write("POST", path_in("default", SUBSCRIPTIONS), subscription("rules", {}, "ha"))
+        await parent.admin.write("POST", collection_path(SUBSCRIPTIONS, "default"), subscription("rules", {}, "ha"))
         await members["factory"].wait_for(_LABEL)
         await eventually(self._all_nodes_ran_the_rule, "every node to run the rule")
         self.say("Every node has run it. `nfd-agent clusters`:")

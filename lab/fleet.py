@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kubewire.api.resources import Resource
+from kubewire.api.resources import NODES, Resource
+from kubewire.reflector.metadata import collection_path
 from lab.api import Api
 from lab.cluster import Cluster
 from lab.processes import Daemon, Outcome, eventually, free_port, run
-from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, RULES, SUBSCRIPTIONS, path_in
+from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, RULES, SUBSCRIPTIONS
 
 NFD_AGENT = Path(sys.executable).parent / "nfd-agent"
 _DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
@@ -78,7 +79,7 @@ class Member:
 
     @property
     def path(self) -> str:
-        return f"{path_in(self.name, MANAGED_CLUSTERS)}/{self.name}"
+        return f"{collection_path(MANAGED_CLUSTERS, self.name)}/{self.name}"
 
     def flags(self, child_kubeconfig: Path, parent_kubeconfig: Path) -> list[object]:
         parent = ["--parent-kubeconfig", parent_kubeconfig, "--cluster-id", self.name, "--namespace", self.name]
@@ -88,7 +89,7 @@ class Member:
         """Its namespace must be there. Clusternet's definition takes only a UUID in the spec."""
         spec = {"clusterId": str(uuid.uuid4()), "syncMode": "Pull"}
         body = custom_object(MANAGED_CLUSTERS, self.name, spec, labels={CLUSTER_ID_LABEL: self.name})
-        await self.parent.admin.write("POST", path_in(self.name, MANAGED_CLUSTERS), body)
+        await self.parent.admin.write("POST", collection_path(MANAGED_CLUSTERS, self.name), body)
 
     async def labels(self) -> dict[str, str]:
         """Without its id."""

@@ -8,9 +8,11 @@ from typing import Any
 
 import structlog
 
+from kubewire.api.resources import NODES
 from kubewire.client.apiclient import ApiClient
 from kubewire.errors import ApiError
 from kubewire.reflector.informer import Collection, Informer
+from kubewire.reflector.metadata import collection_path
 from kubewire.runtime.tasks import now
 from nfd_agent import limits
 from nfd_agent.aggregate.lifting import Decision, Lifter, Plan
@@ -19,7 +21,7 @@ from nfd_agent.aggregate.tally import Tally
 from nfd_agent.aggregate.thresholds import Thresholds
 from nfd_agent.api import ownership
 from nfd_agent.api.managed_cluster import ManagedCluster
-from nfd_agent.api.resources import MANAGED_CLUSTERS, NODES, path_in
+from nfd_agent.api.resources import MANAGED_CLUSTERS
 from nfd_agent.clusters.parent import Parent
 from nfd_agent.controller.job import Job
 
@@ -114,7 +116,7 @@ class Aggregate(Job):
             annotations = {ownership.ANNOTATION: ownership.write_record(record | {"labels": plan.owned})}
             # The version makes it fail if anyone wrote since we looked, a deposed leader's successor included.
             metadata = {"resourceVersion": cluster.version, "labels": plan.changes, "annotations": annotations}
-            path = f"{path_in(cluster.namespace, MANAGED_CLUSTERS)}/{cluster.name}"
+            path = f"{collection_path(MANAGED_CLUSTERS, cluster.namespace)}/{cluster.name}"
             self._parent.clusters.absorb(await self.write(self._parent.client, "PATCH", path, {"metadata": metadata}))
             for key, value in plan.changes.items():
                 event = "removed a label" if value is None else "lifted a label"

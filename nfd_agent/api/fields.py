@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from kubewire.runtime.flags import suggestion
@@ -15,12 +16,12 @@ def quoted(value: str) -> str:
 
 
 @contextmanager
-def inside(place: str) -> Iterator[None]:
+def inside(place: str | Path, raised_as: type[Exception] = ValueError) -> Iterator[None]:
     """Puts `place` before the message of a ValueError."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
+        raise raised_as(f"{place}: {error}") from None
 
 
 def mapping(value: Any, name: str, known: Collection[str] | None = None) -> dict[str, Any]:

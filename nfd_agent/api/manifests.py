@@ -19,14 +19,12 @@ def read_objects(path: Path, kind: str) -> list[dict[str, Any]]:
     """The file's objects of one kind, of which it must have some. Raises ConfigError."""
     documents = read_documents(path)
     objects = []
-    try:
+    with inside(path, ConfigError):
         if _expanded_size(documents, {}) > limits.EXPANDED_FILE:
             raise ValueError(f"its aliases make it larger than the limit of {limits.EXPANDED_FILE} bytes")
         for number, document in enumerate(documents, 1):
             with inside(f"document {number}"):
                 objects += _objects_in(document, kind)
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
     wanted = [each for each in objects if each["kind"] == kind]
     if not wanted:
         others = ", ".join(sorted({quoted(each["kind"]) for each in objects})[:5])

@@ -2,13 +2,8 @@
 
 from kubewire.api.resources import Resource
 
-NODES = Resource("", "v1", "nodes")
 RULES = Resource("nfd.k8s-sigs.io", "v1alpha1", "nodefeaturerules")
 MANAGED_CLUSTERS = Resource("clusters.clusternet.io", "v1beta1", "managedclusters")
 SUBSCRIPTIONS = Resource("apps.clusternet.io", "v1alpha1", "subscriptions")
 
 CLUSTER_ID_LABEL = "clusters.clusternet.io/cluster-id"
-
-
-def path_in(namespace: str, resource: Resource) -> str:
-    return f"{resource.discovery_path}/namespaces/{namespace}/{resource.name}"

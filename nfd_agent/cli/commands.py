@@ -20,6 +20,7 @@ from kubewire.api.resources import is_dns_subdomain
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.kubeconfig import in_pod
 from kubewire.client.leader_election import LeaderElection, LeaseTimings
+from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.runtime import logs
 from kubewire.runtime.program import EssentialTasks, release, run_command, run_daemon
@@ -27,6 +28,7 @@ from kubewire.server.listener import listen
 from nfd_agent.aggregate.job import Aggregate
 from nfd_agent.aggregate.lifting import Lifter
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX, Thresholds
+from nfd_agent.api.fields import inside
 from nfd_agent.cli import queries
 from nfd_agent.cli.arguments import build_parser
 from nfd_agent.cli.printing import complain, print_json, print_rows
@@ -95,12 +97,10 @@ def _election(parsed: Namespace, child: ApiClient) -> LeaderElection | None:
         return None
     if parsed.once:
         raise ConfigError("--leader-elect cannot go with --once")
-    try:
+    with inside("--leader-elect", ConfigError):
         timings = LeaseTimings(
             parsed.leader_elect_lease_duration, parsed.leader_elect_renew_deadline, parsed.leader_elect_retry_period
         )
-    except ValueError as error:
-        raise ConfigError(f"--leader-elect: {error}") from None
     name = parsed.leader_elect_resource_name or f"nfd-agent-{parsed.command}"
     identity = f"{socket.gethostname()}_{secrets.token_hex(8)}"
     return LeaderElection(child, parsed.leader_elect_resource_namespace, name, identity, timings)
@@ -180,19 +180,19 @@ async def _serve(runner: Runner, parsed: Namespace, essentials: EssentialTasks) 
 def _match(parsed: Namespace) -> int:
     name, selector = queries.read_subscription(parsed.filename, parsed.name)
     result = queries.match(name, selector, _list_clusters(parsed))
-    if parsed.output == "json":
-        print_json(result)
-    else:
-        print_rows(queries.match_table(result))
-    return 0
+    return _answer(parsed, result, queries.match_table)
 
 
 def _clusters(parsed: Namespace) -> int:
     result = queries.hardware(_list_clusters(parsed), parsed.selector or ())
+    return _answer(parsed, result, queries.hardware_table)
+
+
+def _answer(parsed: Namespace, result: Object, table: Callable[[Object], list[Sequence[object]]]) -> int:
     if parsed.output == "json":
         print_json(result)
     else:
-        print_rows(queries.hardware_table(result))
+        print_rows(table(result))
     return 0
 
 

@@ -12,13 +12,14 @@ from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError
 from kubewire.reflector.informer import Collection, Informer
+from kubewire.reflector.metadata import collection_path
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX
 from nfd_agent.api import ownership
-from nfd_agent.api.fields import quoted
+from nfd_agent.api.fields import inside, quoted
 from nfd_agent.api.managed_cluster import ManagedCluster
 from nfd_agent.api.manifests import name_of, read_objects
 from nfd_agent.api.quantities import parse_quantity
-from nfd_agent.api.resources import MANAGED_CLUSTERS, path_in
+from nfd_agent.api.resources import MANAGED_CLUSTERS
 from nfd_agent.api.subscriptions import Selector, parse_selector
 from nfd_agent.rules.outputs import FEATURE_NAMESPACE
 
@@ -30,7 +31,7 @@ _NODE_STATES = ("readyNodes", "notReadyNodes", "unknownNodes", "lostNodes")
 
 async def list_clusters(client: ApiClient, namespace: str | None) -> Listed:
     """Closes the client."""
-    where = Collection(path_in(namespace, MANAGED_CLUSTERS) if namespace else MANAGED_CLUSTERS.path)
+    where = Collection(collection_path(MANAGED_CLUSTERS, namespace or ""))
     clusters = Informer("the parent's ManagedClusters", client, lambda: where, _with_status)
     try:
         await clusters.load()
@@ -47,15 +48,13 @@ def _with_status(found: Object) -> tuple[ManagedCluster, Object]:
 
 def read_subscription(path: Path, name: str | None) -> tuple[str, Selector]:
     """Raises ConfigError."""
-    try:
+    with inside(path, ConfigError):
         found = [(name_of(each), each) for each in read_objects(path, "Subscription")]
         chosen = [pair for pair in found if name in (None, pair[0])]
         if len(chosen) != 1:
             names = ", ".join(quoted(each) for each, _ in found[:10])
             raise ValueError(f"choose one of its Subscriptions with --name: {names}")
         return chosen[0][0], parse_selector(chosen[0][1].get("spec"))
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
 
 
 def match(name: str, selector: Selector, clusters: Listed) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.pki.pem import Pem
 from kubewire.reflector.informer import Collection, Informer
+from kubewire.reflector.metadata import collection_path
 from kubewire.runtime import flags
 from nfd_agent.api.fields import quoted
 from nfd_agent.api.managed_cluster import ManagedCluster
-from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, path_in
+from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS
 from nfd_agent.clusters.credentials import connect, user_agent
 
 
@@ -54,7 +55,7 @@ class Parent:
         return found[0]
 
     def _collection(self) -> Collection:
-        return Collection(path_in(self.namespace, MANAGED_CLUSTERS))
+        return Collection(collection_path(MANAGED_CLUSTERS, self.namespace))
 
 
 def read_secret(secret: Object) -> tuple[Kubeconfig, str, str]:

@@ -11,12 +11,13 @@ from typing import Any
 
 import structlog
 
+from kubewire.api.resources import NODES
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ConfigError
 from kubewire.reflector.informer import Collection, Informer
 from nfd_agent.api import ownership
-from nfd_agent.api.resources import NODES, RULES
+from nfd_agent.api.resources import RULES
 from nfd_agent.controller.job import Job
 from nfd_agent.discover.node_patches import Node, Patch, metadata_patch, resources_patch, taint_of, taints_patch
 from nfd_agent.features.model import Machine

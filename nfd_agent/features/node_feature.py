@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kubewire.errors import ConfigError
-from nfd_agent.api.fields import mapping, quoted, sequence, text, text_mapping
+from nfd_agent.api.fields import inside, mapping, quoted, sequence, text, text_mapping
 from nfd_agent.api.manifests import read_objects
 from nfd_agent.api.resources import RULES
 from nfd_agent.features.builtin_labels import builtin_labels
@@ -19,7 +19,7 @@ _NODE_LABEL = "nfd.node.kubernetes.io/node-name"
 def read_node_feature(path: Path, *, with_builtin_labels: bool = False) -> Machine:
     """Several objects for one node are merged, as NFD merges them. Raises ConfigError."""
     machine, nodes = Machine(), set()
-    try:
+    with inside(path, ConfigError):
         for found in read_objects(path, "NodeFeature"):
             nodes.add(text_mapping(mapping(found.get("metadata"), "metadata").get("labels"), "labels").get(_NODE_LABEL))
             spec = mapping(found.get("spec"), "spec", ("features", "labels"))
@@ -29,8 +29,6 @@ def read_node_feature(path: Path, *, with_builtin_labels: bool = False) -> Machi
                 mapping(spec.get("features"), "spec.features", ("flags", "attributes", "instances")), machine.features
             )
             machine.labels |= text_mapping(spec.get("labels"), "spec.labels")
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
     if len(nodes - {None}) > 1:
         raise ConfigError(f"{path}: holds the features of several nodes; it must hold one's")
     if with_builtin_labels:

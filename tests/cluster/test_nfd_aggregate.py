@@ -7,13 +7,15 @@ import signal
 
 import pytest
 
+from kubewire.api.resources import NODES
+from kubewire.reflector.metadata import collection_path
 from kubewire.runtime.tasks import TaskOwner
 from lab import charts
 from lab.cluster import start_cluster
 from lab.fleet import add_node, nfd_agent, relabel
 from lab.processes import eventually
 from nfd_agent.api.ownership import ANNOTATION
-from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODES, path_in
+from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS
 from nfd_agent.clusters.credentials import connect
 from nfd_agent.clusters.parent import Parent
 from tests.support import fleet
@@ -41,7 +43,7 @@ async def registered(cluster):
 @pytest.fixture
 async def member(registered, child):
     """Each test begins with a bare ManagedCluster and no nodes."""
-    await registered.parent.admin.write("DELETE", path_in(registered.name, MANAGED_CLUSTERS))
+    await registered.parent.admin.write("DELETE", collection_path(MANAGED_CLUSTERS, registered.name))
     await registered.create()
     for path in (NODES.path, SECRETS):
         await child.admin.write("DELETE", path)

@@ -6,12 +6,13 @@ import json
 import pytest
 import yaml
 
+from kubewire.api.resources import NODES
 from lab import charts
 from lab.fleet import add_node, nfd_agent, node_kubeconfig, relabel
 from lab.machines import load_modules, make_machine, write_tree
 from lab.processes import eventually
 from nfd_agent.api.ownership import ANNOTATION
-from nfd_agent.api.resources import NODES, RULES
+from nfd_agent.api.resources import RULES
 from nfd_agent.features.local import FOLDER
 from tests.support import fleet
 from tests.support.fleet import problem_with, writes

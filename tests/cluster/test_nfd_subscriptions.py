@@ -5,11 +5,12 @@ import json
 import pytest
 import yaml
 
+from kubewire.reflector.metadata import collection_path
 from lab import charts
 from lab.cluster import start_cluster
 from lab.fleet import Member, nfd_agent, relabel, subscription
 from lab.processes import eventually
-from nfd_agent.api.resources import RULES, SUBSCRIPTIONS, path_in
+from nfd_agent.api.resources import RULES, SUBSCRIPTIONS
 from nfd_agent.cli.arguments import build_parser
 from tests.support import fleet
 from tests.support.fleet import problem_with, status_when, writes
@@ -33,7 +34,7 @@ async def member(cluster, child):
     await fleet.prepare(cluster)
     made = await fleet.make_member(cluster)
     yield made
-    await cluster.admin.write("DELETE", path_in(made.name, SUBSCRIPTIONS))
+    await cluster.admin.write("DELETE", collection_path(SUBSCRIPTIONS, made.name))
     for each in (cluster, child):
         await each.admin.write("DELETE", RULES.path)
 
@@ -66,7 +67,7 @@ async def wait_for(child, wanted):
 
 
 async def test_subscribed_rules_are_created_updated_and_removed_and_no_others(child, member, agents):
-    parent, subscriptions = member.parent, path_in(member.name, SUBSCRIPTIONS)
+    parent, subscriptions = member.parent, collection_path(SUBSCRIPTIONS, member.name)
     for name in ("a", "b", "clash", "unsubscribed"):
         await parent.admin.write("POST", RULES.path, marked(name, "parent"))
     own = {"clash": "child", "local": "child"}
@@ -103,7 +104,7 @@ async def test_subscribed_rules_are_created_updated_and_removed_and_no_others(ch
 
 
 async def test_a_failed_read_of_the_parent_removes_nothing(child, member, agents):
-    parent, subscriptions = member.parent, path_in(member.name, SUBSCRIPTIONS)
+    parent, subscriptions = member.parent, collection_path(SUBSCRIPTIONS, member.name)
     await parent.admin.write("POST", RULES.path, marked("a", "parent"))
     await parent.admin.write("POST", subscriptions, subscription("all", {}, "a"))
     (await nfd_agent("sync-rules", *await clusters(child, member), "--once")).checked()
@@ -124,7 +125,7 @@ async def test_a_failed_read_of_the_parent_removes_nothing(child, member, agents
 
 
 async def test_a_removal_waits_for_a_parent_that_has_gone_silent(child, member, agents):
-    parent, subscriptions = member.parent, path_in(member.name, SUBSCRIPTIONS)
+    parent, subscriptions = member.parent, collection_path(SUBSCRIPTIONS, member.name)
     for name in "ab":
         await parent.admin.write("POST", RULES.path, marked(name, "parent"))
     await parent.admin.write("POST", subscriptions, subscription("all", {}, "a"))

@@ -6,11 +6,12 @@ import json
 import os
 from pathlib import Path
 
+from kubewire.reflector.metadata import collection_path
 from lab import charts
 from lab.fleet import Member, agents_in, define_kinds
 from lab.processes import eventually
 from lab.relay import Relay
-from nfd_agent.api.resources import MANAGED_CLUSTERS, path_in
+from nfd_agent.api.resources import MANAGED_CLUSTERS
 
 _READS = ("get", "list", "watch")
 _numbers = itertools.count(1)
@@ -102,7 +103,7 @@ async def version_of(cluster, path):
 async def values_since(member, version, key):
     """Each value that a label of the ManagedCluster has taken since that version; None where it was gone."""
     values, last = [], await version_of(member.parent, member.path)
-    target = f"{path_in(member.name, MANAGED_CLUSTERS)}?watch=true&resourceVersion={version}"
+    target = f"{collection_path(MANAGED_CLUSTERS, member.name)}?watch=true&resourceVersion={version}"
     async with await member.parent.admin.open("GET", target) as reply:
         while version != last:
             metadata = json.loads(await reply.content.readline())["object"]["metadata"]
