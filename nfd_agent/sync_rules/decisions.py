@@ -1,0 +1,78 @@
+"""`nfd-agent sync-rules`: delivers the NodeFeatureRules that the parent's Subscriptions feed to this cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kubewire.client.rest import Object
+from nfd_agent.api import ownership
+from nfd_agent.api.managed_cluster import ManagedCluster
+from nfd_agent.api.subscriptions import Selector, parse_selector, rule_feeds
+
+Action = Literal["create", "update", "remove", "synced", "kept", "foreign", "missing"]
+
+
+@dataclass(frozen=True, slots=True)
+class Subscription:
+    feeds: frozenset[str] | None
+    """The rules among them; None if they cannot be read."""
+    selector: Selector | None = None
+    problem: str = ""
+
+    @classmethod
+    def of(cls, found: Object) -> Subscription:
+        feeds = None
+        try:
+            feeds = frozenset() if found["metadata"].get("deletionTimestamp") else rule_feeds(found.get("spec"))
+            return cls(feeds, parse_selector(found.get("spec")) if feeds else None)
+        except ValueError as error:
+            return cls(feeds, None, str(error))
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    action: Action
+    reason: str
+
+
+def decide(
+    cluster: ManagedCluster,
+    subscriptions: Mapping[str, Subscription],
+    offered: Mapping[str, Any],
+    held: Mapping[str, Object],
+) -> dict[str, Decision]:
+    """For each rule that is subscribed or ours. `offered` are the parent's specs; `held` the child's whole rules."""
+    ours = {name for name, rule in held.items() if _is_ours(rule)}
+    decisions = {name: Decision("remove", "no Subscription feeds it to this cluster") for name in ours}
+    wanted: dict[str, str] = {}
+    for name, subscription in sorted(subscriptions.items()):
+        feeds: Iterable[str] = ours if subscription.feeds is None else subscription.feeds
+        selection = subscription.selector.select(cluster.labels, cluster.taints) if subscription.selector else None
+        if selection and selection.selected:
+            wanted |= {rule: name for rule in feeds if rule not in wanted}
+        elif not selection or selection.may_stay:
+            why = selection.reasons[0] if selection else "it cannot be read"
+            decisions |= {rule: Decision("kept", f"Subscription {name}: {why}") for rule in ours.intersection(feeds)}
+    for rule, name in wanted.items():
+        if rule not in offered:
+            reason = f"Subscription {name} feeds it, but the parent has no such rule"
+            decisions[rule] = Decision("remove" if rule in ours else "missing", reason)
+        elif rule in held and rule not in ours:
+            decisions[rule] = Decision("foreign", "this cluster has a rule of that name from another writer")
+        else:
+            action: Action = "synced" if rule in held else "create"
+            if rule in held and held[rule].get("spec") != offered[rule]:
+                action = "update"
+            decisions[rule] = Decision(action, f"Subscription {name} feeds it")
+    return dict(sorted(decisions.items()))
+
+
+def _is_ours(rule: Object) -> bool:
+    """The record names the rule, so a copy that someone saves under another name is theirs."""
+    try:
+        record = ownership.read_record(rule["metadata"].get("annotations") or {})
+    except ValueError:
+        return False
+    return bool(record.get("rule", {}).get("name") == rule["metadata"]["name"])
