@@ -15,9 +15,9 @@ from kubewire.reflector.informer import Collection, Informer
 from kubewire.reflector.metadata import collection_path
 from kubewire.runtime.tasks import now
 from nfd_agent import limits
-from nfd_agent.aggregate.lifting import Decision, Lifter, Plan
+from nfd_agent.aggregate.label_counts import LabelCounts
 from nfd_agent.aggregate.nodes import Node, is_schedulable
-from nfd_agent.aggregate.tally import Tally
+from nfd_agent.aggregate.planner import LabelDecision, LabelPlanner, Plan
 from nfd_agent.aggregate.thresholds import Thresholds
 from nfd_agent.api import ownership
 from nfd_agent.api.managed_cluster import ManagedCluster
@@ -31,13 +31,13 @@ _ADVICE = "if that is Clusternet's agent, run it with --labels-aggregate-prefix=
 
 
 class Aggregate(Job):
-    def __init__(self, child: ApiClient, parent: Parent, thresholds: Thresholds, lifter: Lifter) -> None:
+    def __init__(self, child: ApiClient, parent: Parent, thresholds: Thresholds, planner: LabelPlanner) -> None:
         where = Collection(NODES.path, metadata_only=True)
         self._nodes = Informer("the nodes", child, lambda: where, lambda found: Node.of(found, thresholds))
         self._nodes.on_item = self._node_changed
         super().__init__({"nodes": self._nodes, "parent-clusters": parent.clusters}, [child, parent.client])
-        self._child, self._parent, self._lifter = child, parent, lifter
-        self._workers = self._counted = Tally(thresholds)
+        self._child, self._parent, self._planner = child, parent, planner
+        self._workers = self._counted = LabelCounts(thresholds)
         self._control_plane: dict[str, Node] = {}
         self._schedulable: dict[tuple[str, str], bool] = {}
         """By a control-plane node's name and version."""
@@ -50,11 +50,11 @@ class Aggregate(Job):
         if node and node.control_plane_version:
             self._control_plane[name] = node
         self._workers.put(name, node.labels if node and not node.control_plane_version else None)
-        self._lifter.notice(self._workers)
+        self._planner.node_changed(self._workers)
 
     async def step(self) -> float | None:
         await self._decide()
-        if self._plan.takes_away and self._can_write:
+        if self._plan.ends_held_value and self._can_write:
             await self._nodes.confirm()
             await self._decide()  # with whatever a link that had stalled brought before its answer
         if self._cluster and self._can_write:
@@ -71,21 +71,21 @@ class Aggregate(Job):
         counted = self._workers if len(self._workers) or not self._nodes.live else await self._count_control_plane()
         if self._interruptions != self._nodes.interruptions:
             self._interruptions = self._nodes.interruptions
-            self._lifter.restart_delays()
+            self._planner.restart_delays()
         if not self._nodes.live or not self._parent.clusters.lists:
             return
         try:
             cluster = self._parent.own_cluster()
             owned = ownership.read_record(cluster.annotations).get("labels", {})
         except ValueError as error:
-            self._lifter.restart_delays()
+            self._planner.restart_delays()
             self.problems, self.blocked, self._cluster, self._plan = [str(error)], True, None, Plan()
             return
         self._counted, self._cluster = counted, cluster
-        self._plan = self._lifter.plan(counted, cluster.labels, owned, now())
+        self._plan = self._planner.plan(counted, cluster.labels, owned, now())
         self.problems, self.blocked = _problems(self._plan, cluster), False
 
-    async def _count_control_plane(self) -> Tally:
+    async def _count_control_plane(self) -> LabelCounts:
         """Metadata does not say whether a node is schedulable, so these few are read whole when they change."""
         while True:
             versions = [(name, node.control_plane_version) for name, node in self._control_plane.items()]
@@ -96,11 +96,11 @@ class Aggregate(Job):
         self._schedulable = {each: self._schedulable[each] for each in versions}
         if len(self._workers):
             return self._workers  # one joined while we read
-        tally = Tally(self._workers.thresholds)
+        counts = LabelCounts(self._workers.thresholds)
         for (name, _), schedulable in self._schedulable.items():
             if schedulable:
-                tally.put(name, self._control_plane[name].labels)
-        return tally
+                counts.put(name, self._control_plane[name].labels)
+        return counts
 
     async def _is_schedulable(self, name: str) -> bool:
         try:
@@ -121,25 +121,25 @@ class Aggregate(Job):
             for key, value in plan.changes.items():
                 event = "removed a label" if value is None else "lifted a label"
                 log.info(event, cluster=str(cluster), label=key, value=value, why=plan.decisions[key].reason)
-        self._lifter.applied(plan, now())
+        self._planner.applied(plan, now())
 
     @property
     def unfinished(self) -> bool:
         return any(each.state == "held" for each in self._plan.decisions.values())
 
-    def _decisions(self) -> dict[str, Decision]:
+    def _decisions(self) -> dict[str, LabelDecision]:
         """With the labels that too few nodes have, which a plan does not go through."""
         keys = self._counted.all_keys() if self._cluster else []
-        rare = {key: Decision("below-threshold", self._counted.best(key, None)) for key in keys}
+        rare = {key: LabelDecision("below-threshold", self._counted.best(key, None)) for key in keys}
         return dict(sorted((rare | self._plan.decisions).items()))
 
     def status(self) -> dict[str, Any]:
         decisions = {
             key: {
                 "state": each.state,
-                "value": each.support.value,
-                "having": each.support.having,
-                "needed": each.support.needed,
+                "value": each.count.value,
+                "having": each.count.having,
+                "needed": each.count.needed,
                 "reason": each.reason,
             }
             for key, each in self._decisions().items()
@@ -154,7 +154,7 @@ class Aggregate(Job):
         }
 
     def report(self) -> list[Sequence[object]]:
-        rows = [(f"{key}={each.support.value}", each.state, each.reason) for key, each in self._decisions().items()]
+        rows = [(f"{key}={each.count.value}", each.state, each.reason) for key, each in self._decisions().items()]
         return [("LABEL", "STATE", "WHY"), *rows]
 
     def states(self) -> Counter[str]:
@@ -166,7 +166,7 @@ def _problems(plan: Plan, cluster: ManagedCluster) -> list[str]:
     if contested := [key for key, each in plan.decisions.items() if each.state == "contested"]:
         problems.append(f"backing off: another writer keeps undoing {', '.join(contested[:10])}; {_ADVICE}")
     for key, each in plan.decisions.items():
-        if each.state == "foreign" and each.support.value != cluster.labels[key]:
+        if each.state == "foreign" and each.count.value != cluster.labels[key]:
             problems.append(f"{key} is not lifted: {each.note}")
     if any(each.state == "over-limit" for each in plan.decisions.values()):
         problems.append(f"some labels are not lifted: the limit is {limits.ENTRIES}")

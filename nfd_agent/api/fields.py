@@ -16,7 +16,7 @@ def quoted(value: str) -> str:
 
 
 @contextmanager
-def inside(place: str | Path, raised_as: type[Exception] = ValueError) -> Iterator[None]:
+def prefix_errors(place: str | Path, raised_as: type[Exception] = ValueError) -> Iterator[None]:
     """Puts `place` before the message of a ValueError."""
     try:
         yield

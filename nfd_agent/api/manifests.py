@@ -10,7 +10,7 @@ from kubewire import limits as wire_limits
 from kubewire.errors import ConfigError
 from kubewire.runtime.documents import read_documents
 from nfd_agent import limits
-from nfd_agent.api.fields import inside, mapping, quoted, sequence, text
+from nfd_agent.api.fields import mapping, prefix_errors, quoted, sequence, text
 
 _ALIKE = 0.9  # NodeFeature and NodeFeatureRule, which both exist, are 0.85 alike
 
@@ -19,11 +19,11 @@ def read_objects(path: Path, kind: str) -> list[dict[str, Any]]:
     """The file's objects of one kind, of which it must have some. Raises ConfigError."""
     documents = read_documents(path)
     objects = []
-    with inside(path, ConfigError):
+    with prefix_errors(path, ConfigError):
         if _expanded_size(documents, {}) > limits.EXPANDED_FILE:
             raise ValueError(f"its aliases make it larger than the limit of {limits.EXPANDED_FILE} bytes")
         for number, document in enumerate(documents, 1):
-            with inside(f"document {number}"):
+            with prefix_errors(f"document {number}"):
                 objects += _objects_in(document, kind)
     wanted = [each for each in objects if each["kind"] == kind]
     if not wanted:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from kubewire.api.selectors import LabelRequirement, is_label_key, is_label_value
 from kubewire.runtime.flags import suggestion
-from nfd_agent.api.fields import inside, mapping, quoted, sequence, text, text_mapping, texts
+from nfd_agent.api.fields import mapping, prefix_errors, quoted, sequence, text, text_mapping, texts
 from nfd_agent.api.resources import RULES
 
 _OPERATORS: dict[str, Literal["in", "notin", "exists", "absent"]] = {
@@ -69,7 +69,7 @@ def parse_selector(spec: Any) -> Selector:
         raise ValueError("it has no spec.subscribers")
     affinities = []
     for number, each in enumerate(sequence(found["subscribers"], "spec.subscribers"), 1):
-        with inside(f"subscriber {number}"):
+        with prefix_errors(f"subscriber {number}"):
             raw = mapping(each, "it", ("clusterAffinity", "weight", "subGroupStrategy")).get("clusterAffinity")
             affinities.append(None if raw is None else _affinity(raw))
     tolerations = sequence(found.get("clusterTolerations"), "spec.clusterTolerations")

@@ -26,10 +26,10 @@ from kubewire.runtime import logs
 from kubewire.runtime.program import EssentialTasks, release, run_command, run_daemon
 from kubewire.server.listener import listen
 from nfd_agent.aggregate.job import Aggregate
-from nfd_agent.aggregate.lifting import Lifter
+from nfd_agent.aggregate.planner import LabelPlanner
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX, Thresholds
-from nfd_agent.api.fields import inside
-from nfd_agent.cli import queries
+from nfd_agent.api.fields import prefix_errors
+from nfd_agent.cli import cluster_reports
 from nfd_agent.cli.arguments import build_parser
 from nfd_agent.cli.printing import complain, print_json, print_rows
 from nfd_agent.clusters.credentials import connect
@@ -73,7 +73,7 @@ def _aggregate(parsed: Namespace) -> int:
     prefixes = parsed.labels_aggregate_prefix or [(DEFAULT_PREFIX, None)]
     shares = {prefix: parsed.labels_aggregate_threshold if share is None else share for prefix, share in prefixes}
     child, parent = _both_clusters(parsed)
-    job = Aggregate(child, parent, Thresholds(shares), Lifter(parsed.removal_delay, parsed.conflict_backoff))
+    job = Aggregate(child, parent, Thresholds(shares), LabelPlanner(parsed.removal_delay, parsed.conflict_backoff))
     return _run(job, parsed, _election(parsed, child))
 
 
@@ -97,7 +97,7 @@ def _election(parsed: Namespace, child: ApiClient) -> LeaderElection | None:
         return None
     if parsed.once:
         raise ConfigError("--leader-elect cannot go with --once")
-    with inside("--leader-elect", ConfigError):
+    with prefix_errors("--leader-elect", ConfigError):
         timings = LeaseTimings(
             parsed.leader_elect_lease_duration, parsed.leader_elect_renew_deadline, parsed.leader_elect_retry_period
         )
@@ -178,14 +178,14 @@ async def _serve(runner: Runner, parsed: Namespace, essentials: EssentialTasks) 
 
 
 def _match(parsed: Namespace) -> int:
-    name, selector = queries.read_subscription(parsed.filename, parsed.name)
-    result = queries.match(name, selector, _list_clusters(parsed))
-    return _answer(parsed, result, queries.match_table)
+    name, selector = cluster_reports.read_subscription(parsed.filename, parsed.name)
+    result = cluster_reports.match(name, selector, _list_clusters(parsed))
+    return _answer(parsed, result, cluster_reports.match_table)
 
 
 def _clusters(parsed: Namespace) -> int:
-    result = queries.hardware(_list_clusters(parsed), parsed.selector or ())
-    return _answer(parsed, result, queries.hardware_table)
+    result = cluster_reports.hardware(_list_clusters(parsed), parsed.selector or ())
+    return _answer(parsed, result, cluster_reports.hardware_table)
 
 
 def _answer(parsed: Namespace, result: Object, table: Callable[[Object], list[Sequence[object]]]) -> int:
@@ -196,8 +196,8 @@ def _answer(parsed: Namespace, result: Object, table: Callable[[Object], list[Se
     return 0
 
 
-def _list_clusters(parsed: Namespace) -> queries.Listed:
-    return uvloop.run(queries.list_clusters(connect(parsed.parent_kubeconfig), parsed.namespace))
+def _list_clusters(parsed: Namespace) -> cluster_reports.Listed:
+    return uvloop.run(cluster_reports.list_clusters(connect(parsed.parent_kubeconfig), parsed.namespace))
 
 
 _COMMANDS = {

@@ -14,9 +14,9 @@ from kubewire.reflector.informer import Informer
 
 
 class Job(ABC):
-    def __init__(self, views: Mapping[str, Informer[Any]], clients: Sequence[ApiClient]) -> None:
+    def __init__(self, informers: Mapping[str, Informer[Any]], clients: Sequence[ApiClient]) -> None:
         """The views' names are public, in metrics."""
-        self.views, self.clients = views, clients
+        self.informers, self.clients = informers, clients
         self.problems: list[str] = []
         """What the last step found wrong."""
         self.blocked = False
@@ -28,7 +28,7 @@ class Job(ABC):
 
     @property
     def live(self) -> bool:
-        return all(each.live for each in self.views.values())
+        return all(each.live for each in self.informers.values())
 
     @abstractmethod
     async def step(self) -> float | None:

@@ -32,12 +32,12 @@ class Management(ManagementHandler):
         return web.json_response(self._job.status() | common)  # which can encode a file name that is not UTF-8
 
     def metrics(self) -> Iterator[Metric]:
-        job, views = self._job, self._job.views.items()
-        live = [(name, each.live) for name, each in views]
+        job, informers = self._job, self._job.informers.items()
+        live = [(name, each.live) for name, each in informers]
         yield gauge("nfd_agent_view_live", "Whether a view is whole and current", live, "view")
-        sizes = [(name, len(each.items)) for name, each in views]
+        sizes = [(name, len(each.items)) for name, each in informers]
         yield gauge("nfd_agent_view_objects", "Objects in a view", sizes, "view")
-        yield counter("nfd_agent_lists", "Whole lists read", [(name, each.lists) for name, each in views], "view")
+        yield counter("nfd_agent_lists", "Whole lists read", [(name, each.lists) for name, each in informers], "view")
         writes = [(result, job.writes[result]) for result in ("done", "stale", "failed")]
         yield counter("nfd_agent_writes", "Writes, without those of the lease", writes, "result")
         yield counter("nfd_agent_steps", "Times that it compared and acted", self._runner.steps)

@@ -28,10 +28,13 @@ class Runner:
         self.steps = 0
         self._changed, self._due = Signal(), True
         self._failure = ""
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
         job.wake = self._wake
         job.may_write = lambda: not election or election.leading
-        self._sources: list[Informer[Any] | LeaderElection] = [*job.views.values(), *([election] if election else [])]
+        self._sources: list[Informer[Any] | LeaderElection] = [
+            *job.informers.values(),
+            *([election] if election else []),
+        ]
         for source in self._sources:
             source.on_change = self._wake
 
@@ -47,7 +50,9 @@ class Runner:
                 stack.push_async_callback(self.election.release)
                 essentials.start(self.election.run())
             stack.push_async_callback(essentials.close)
-            essentials.start(self._repeat(), *(each.run() for each in self.job.views.values()), *self.job.background())
+            essentials.start(
+                self._repeat(), *(each.run() for each in self.job.informers.values()), *self.job.background()
+            )
             yield
 
     def _wake(self) -> None:
@@ -64,21 +69,21 @@ class Runner:
             except PEER_ERRORS as error:
                 wait, self._failure = backoff.delay(), "" if is_stale(error) else f"will try again: {describe(error)}"
             self.steps += 1
-            self._tell()
+            self._log_problems()
             # While writes fail, changes must not hurry the next attempt by much.
             await asyncio.sleep(min(wait or 0, 1) if self._failure else 0)
             await self._changed.until(lambda: self._due, wait)
             await asyncio.sleep(_GATHER_SECONDS)
 
-    def _tell(self) -> None:
+    def _log_problems(self) -> None:
         """Each problem is logged when it begins and when it ends."""
         problems = self.problems
         for problem in problems:
-            if problem not in self._told:
+            if problem not in self._logged:
                 log.warning(problem)
-        if self._told and not problems:
+        if self._logged and not problems:
             log.info("all problems are over")
-        self._told = set(problems)
+        self._logged = set(problems)
 
 
 async def run_once(job: Job, *, dry: bool) -> None:
@@ -94,7 +99,7 @@ async def run_once(job: Job, *, dry: bool) -> None:
 
 async def _fresh_step(job: Job) -> float | None:
     for attempts_left in reversed(range(_ATTEMPTS)):
-        for informer in job.views.values():
+        for informer in job.informers.values():
             try:
                 await informer.load()
             except PEER_ERRORS as error:

@@ -55,16 +55,16 @@ class Discover(Job):
         self._scan_problems: list[str] = []
         self._node: Informer[Node] | None = None
         self._rules: Informer[RuleObject] | None = None
-        views: dict[str, Informer[Any]] = {}
+        informers: dict[str, Informer[Any]] = {}
         if target.client:
             own_node = Collection(NODES.path, only_name=target.node_name)
-            self._node = views["nodes"] = Informer("the Node", target.client, lambda: own_node, Node.of)
+            self._node = informers["nodes"] = Informer("the Node", target.client, lambda: own_node, Node.of)
             if sources.cluster_rules:
                 rules = Collection(RULES.path, may_be_undefined=True)
-                self._rules = views["rules"] = Informer(
+                self._rules = informers["rules"] = Informer(
                     "the NodeFeatureRules", target.client, lambda: rules, _rule_object
                 )
-        super().__init__(views, list(filter(None, [target.client, target.taint_client])))
+        super().__init__(informers, list(filter(None, [target.client, target.taint_client])))
         self._evaluated: tuple[list[RuleObject], Machine] | None = None
         self._evaluation = Evaluation()
         self._changes: dict[str, Any] = {}
@@ -143,7 +143,7 @@ class Discover(Job):
             "taints": [taint_of(*each) for each in sorted(outputs.taints.items())],
             "taintsEnabled": self._target.enable_taints,
             "vars": dict(sorted(self._evaluation.variables.items())),
-            "rules": [dataclasses.asdict(each) for each in self._evaluation.verdicts],
+            "rules": [dataclasses.asdict(each) for each in self._evaluation.rule_results],
             "changes": self._changes,
         }
 
@@ -159,12 +159,12 @@ class Discover(Job):
         for section, changes in self._changes.items():
             gone = sorted(key for key, value in changes.items() if value is None)
             rows += [(section.removesuffix("s"), key, "(removed)") for key in gone]
-        for each in self._evaluation.verdicts:
+        for each in self._evaluation.rule_results:
             rows.append(("rule", f"{each.object}/{each.rule}", f"{each.result}: {each.reason}".removesuffix(": ")))
         return [("KIND", "NAME", "VALUE"), *rows]
 
     def states(self) -> Counter[str]:
-        return Counter(each.result for each in self._evaluation.verdicts)
+        return Counter(each.result for each in self._evaluation.rule_results)
 
 
 def _rule_object(found: Object) -> RuleObject:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kubewire.errors import ConfigError
-from nfd_agent.api.fields import inside, mapping, quoted, sequence, text, text_mapping
+from nfd_agent.api.fields import mapping, prefix_errors, quoted, sequence, text, text_mapping
 from nfd_agent.api.manifests import read_objects
 from nfd_agent.api.resources import RULES
 from nfd_agent.features.builtin_labels import builtin_labels
@@ -19,7 +19,7 @@ _NODE_LABEL = "nfd.node.kubernetes.io/node-name"
 def read_node_feature(path: Path, *, with_builtin_labels: bool = False) -> Machine:
     """Several objects for one node are merged, as NFD merges them. Raises ConfigError."""
     machine, nodes = Machine(), set()
-    with inside(path, ConfigError):
+    with prefix_errors(path, ConfigError):
         for found in read_objects(path, "NodeFeature"):
             nodes.add(text_mapping(mapping(found.get("metadata"), "metadata").get("labels"), "labels").get(_NODE_LABEL))
             spec = mapping(found.get("spec"), "spec", ("features", "labels"))

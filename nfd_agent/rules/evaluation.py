@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nfd_agent import limits
-from nfd_agent.api.fields import inside, quoted
+from nfd_agent.api.fields import prefix_errors, quoted
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features, Machine
-from nfd_agent.rules.doubts import Doubts
 from nfd_agent.rules.matching import Match, match_terms
 from nfd_agent.rules.model import BACK_REFERENCES, Rule, RuleObject, parse_rule
-from nfd_agent.rules.outputs import Outputs, Requests
+from nfd_agent.rules.outputs import OutputCollector, Outputs
+from nfd_agent.rules.unreadable import UnreadableInputs
 from nfd_agent.template.execution import render
 from nfd_agent.template.tree import Template
 
@@ -34,7 +34,7 @@ class RuleResult:
 class Evaluation:
     outputs: Outputs = field(default_factory=Outputs)
     variables: dict[str, str] = field(default_factory=dict)
-    verdicts: list[RuleResult] = field(default_factory=list)
+    rule_results: list[RuleResult] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     complete: bool = True
     """False if something that could not be read or run might have given more outputs."""
@@ -49,11 +49,11 @@ def evaluate(objects: Iterable[RuleObject], machine: Machine) -> Evaluation:
 
 class _Pass:
     def __init__(self, machine: Machine) -> None:
-        self._unreadable, self._doubts = machine.unreadable, Doubts(machine)
+        self._unreadable, self._unreadable_inputs = machine.unreadable, UnreadableInputs(machine)
         self._features = dataclasses.replace(machine.features, attributes=dict(machine.features.attributes))
         self._earlier = dict(machine.features.attributes.get(BACK_REFERENCES, {}))
-        self._requests = Requests()
-        self._requests.add("the machine's own labels", Outputs(machine.labels))
+        self._collector = OutputCollector()
+        self._collector.add("the machine's own labels", Outputs(machine.labels))
         self._result = Evaluation(problems=list(machine.problems), complete=machine.labels_complete)
         self._steps_left = limits.PASS_STEPS
 
@@ -62,7 +62,7 @@ class _Pass:
         try:
             rules = found.rules()
         except ValueError as error:
-            self._result.verdicts.append(RuleResult(found.name, "", "error", str(error)))
+            self._result.rule_results.append(RuleResult(found.name, "", "error", str(error)))
             self._result.problems.append(f"{origin} is skipped: {error}")
             return
         for number, raw in enumerate(rules, 1):
@@ -80,10 +80,10 @@ class _Pass:
             why_not = self._apply(parse_rule(raw, budget), origin, budget)
         except (ValueError, RecursionError) as error:
             cause = str(error) if isinstance(error, ValueError) else "its template is nested too deeply"
-            self._result.verdicts.append(RuleResult(owner, name, "error", cause))
+            self._result.rule_results.append(RuleResult(owner, name, "error", cause))
             self._result.problems.append(f"{origin} is skipped: {cause}")
         else:
-            self._result.verdicts.append(RuleResult(owner, name, "unmatched" if why_not else "matched", why_not))
+            self._result.rule_results.append(RuleResult(owner, name, "unmatched" if why_not else "matched", why_not))
             # As in NFD, the feature is there once any rule has run, whether or not that matched.
             self._features.attributes[BACK_REFERENCES] = self._earlier
         self._steps_left -= budget.spent
@@ -92,32 +92,32 @@ class _Pass:
         """Why it did not match; empty if it did."""
         if rule.features & self._unreadable:
             self._result.complete = False
-        matches, why_not = _match(rule, self._features, self._doubts, budget)
-        self._doubts.note(rule, matched=not why_not)
+        matches, why_not = _match(rule, self._features, self._unreadable_inputs, budget)
+        self._unreadable_inputs.rule_ran(rule, matched=not why_not)
         if why_not:
             return why_not
-        with inside("labelsTemplate"):
+        with prefix_errors("labelsTemplate"):
             labels = _expand(rule.labels_template, matches, budget) | rule.labels
-        with inside("varsTemplate"):
+        with prefix_errors("varsTemplate"):
             variables = _expand(rule.variables_template, matches, budget) | rule.variables
-        self._requests.add(origin, Outputs(labels, rule.annotations, rule.resources, rule.taints))
+        self._collector.add(origin, Outputs(labels, rule.annotations, rule.resources, rule.taints))
         self._earlier |= labels | variables
         self._result.variables |= variables
         return ""
 
     def finish(self) -> Evaluation:
-        self._result.outputs, refused = self._requests.allowed(self._features)
+        self._result.outputs, refused = self._collector.allowed(self._features)
         problems = self._result.problems = self._result.problems + refused
         if len(problems) > _MOST_PROBLEMS:
             problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more problems"]
         return self._result
 
 
-def _match(rule: Rule, features: Features, doubts: Doubts, budget: Budget) -> tuple[list[Match], str]:
+def _match(rule: Rule, features: Features, unreadable: UnreadableInputs, budget: Budget) -> tuple[list[Match], str]:
     """Each match that the templates run on, or why the rule does not match."""
     tried = []
     for terms in rule.any_of:
-        tried.append(match_terms(terms, features, doubts, budget))
+        tried.append(match_terms(terms, features, unreadable, budget))
         if not tried[-1].why_not and not (rule.labels_template or rule.variables_template):
             break
     matches = [each for each in tried if not each.why_not]
@@ -125,7 +125,7 @@ def _match(rule: Rule, features: Features, doubts: Doubts, budget: Budget) -> tu
         return [], f"nothing in matchAny matches: {'; '.join(each.why_not for each in tried[:5])}"
     if not rule.all_of:
         return matches, ""
-    match = match_terms(rule.all_of, features, doubts, budget)
+    match = match_terms(rule.all_of, features, unreadable, budget)
     return [*matches, match], match.why_not
 
 

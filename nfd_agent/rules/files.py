@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kubewire.errors import ConfigError, describe
-from nfd_agent.api.fields import inside
+from nfd_agent.api.fields import prefix_errors
 from nfd_agent.api.manifests import name_of, read_objects
 from nfd_agent.rules.model import RuleObject
 
@@ -62,7 +62,7 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def _read(file: Path) -> list[RuleObject]:
-    with inside(file, ConfigError):
+    with prefix_errors(file, ConfigError):
         return [
             RuleObject(name_of(each), each.get("spec"), str(file)) for each in read_objects(file, "NodeFeatureRule")
         ]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nfd_agent.api.fields import inside, quoted
+from nfd_agent.api.fields import prefix_errors, quoted
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features
-from nfd_agent.rules.doubts import Doubts
 from nfd_agent.rules.expressions import Expression, IncomparableError
 from nfd_agent.rules.model import Term
+from nfd_agent.rules.unreadable import UnreadableInputs
 
 Element = dict[str, str]
 _PRESENCE = ("Exists", "DoesNotExist")
@@ -24,18 +24,18 @@ class Match:
     """What templates see: by domain and feature, the matches of every term."""
 
 
-def match_terms(terms: Sequence[Term], features: Features, doubts: Doubts, budget: Budget) -> Match:
+def match_terms(terms: Sequence[Term], features: Features, unreadable: UnreadableInputs, budget: Budget) -> Match:
     match = Match()
     for term in terms:
         budget.spend()
-        if doubt := doubts.about(term):
-            return Match(doubt)
+        if reason := unreadable.why_undecidable(term):
+            return Match(reason)
         name = term.feature.lower()
         if name not in features:
             return Match(f"this machine has no feature {quoted(name)}")
         feature = _Feature(features, name, budget)
         found: list[Element] = []
-        with inside(name):
+        with prefix_errors(name):
             if term.expressions is not None:
                 found, why_not = feature.satisfying(term.expressions)
                 if why_not:

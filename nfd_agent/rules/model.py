@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nfd_agent.api.fields import inside, mapping, quoted, sequence, text, text_mapping
+from nfd_agent.api.fields import mapping, prefix_errors, quoted, sequence, text, text_mapping
 from nfd_agent.budget import Budget
 from nfd_agent.rules.expressions import Expression, parse_expression
 from nfd_agent.template.parser import parse_template
@@ -69,7 +69,7 @@ def parse_rule(raw: Any, budget: Budget) -> Rule:
         raise ValueError("it has no name")
     any_of = []
     for place, each in enumerate(sequence(found.get("matchAny"), "matchAny")):
-        with inside(f"matchAny[{place}]"):
+        with prefix_errors(f"matchAny[{place}]"):
             any_of.append(_terms(mapping(each, "it", ("matchFeatures",)).get("matchFeatures"), budget))
     return Rule(
         all_of=_terms(found.get("matchFeatures"), budget),
@@ -88,7 +88,7 @@ def _terms(raw: Any, budget: Budget) -> list[Term]:
     terms = []
     for place, each in enumerate(sequence(raw, "matchFeatures")):
         budget.spend()
-        with inside(f"matchFeatures[{place}]"):
+        with prefix_errors(f"matchFeatures[{place}]"):
             terms.append(_term(mapping(each, "it", ("feature", "matchExpressions", "matchName")), budget))
     return terms
 
@@ -101,17 +101,17 @@ def _term(found: dict[str, Any], budget: Budget) -> Term:
     if found.get("matchExpressions") is not None:
         expressions = {}
         for element, raw in mapping(found["matchExpressions"], "matchExpressions").items():
-            with inside(quoted(element)):
+            with prefix_errors(quoted(element)):
                 expressions[text(element, "the name")] = parse_expression(raw, budget)
     if found.get("matchName") is not None:
-        with inside("matchName"):
+        with prefix_errors("matchName"):
             name = parse_expression(found["matchName"], budget)
     return Term(feature, expressions, name)
 
 
 def _template(found: dict[str, Any], field: str, budget: Budget) -> Template | None:
     source = text(found.get(field), field)
-    with inside(field):
+    with prefix_errors(field):
         budget.spend(len(source))
         return parse_template(source) if source else None
 

@@ -28,7 +28,7 @@ class Outputs:
     """Values by `key:effect`."""
 
 
-class Requests:
+class OutputCollector:
     """Collects outputs, of which the later wins. They are checked at the end, when `@` values can be looked up."""
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ class Subscription:
 
 
 @dataclass(frozen=True, slots=True)
-class Decision:
+class RuleDecision:
     action: Action
     reason: str
 
@@ -40,12 +40,12 @@ class Decision:
 def decide(
     cluster: ManagedCluster,
     subscriptions: Mapping[str, Subscription],
-    offered: Mapping[str, Any],
-    held: Mapping[str, Object],
-) -> dict[str, Decision]:
+    in_parent: Mapping[str, Any],
+    in_child: Mapping[str, Object],
+) -> dict[str, RuleDecision]:
     """For each rule that is subscribed or ours. `offered` are the parent's specs; `held` the child's whole rules."""
-    ours = {name for name, rule in held.items() if _is_ours(rule)}
-    decisions = {name: Decision("remove", "no Subscription feeds it to this cluster") for name in ours}
+    ours = {name for name, rule in in_child.items() if _is_ours(rule)}
+    decisions = {name: RuleDecision("remove", "no Subscription feeds it to this cluster") for name in ours}
     wanted: dict[str, str] = {}
     for name, subscription in sorted(subscriptions.items()):
         feeds: Iterable[str] = ours if subscription.feeds is None else subscription.feeds
@@ -54,18 +54,20 @@ def decide(
             wanted |= {rule: name for rule in feeds if rule not in wanted}
         elif not selection or selection.may_stay:
             why = selection.reasons[0] if selection else "it cannot be read"
-            decisions |= {rule: Decision("kept", f"Subscription {name}: {why}") for rule in ours.intersection(feeds)}
+            decisions |= {
+                rule: RuleDecision("kept", f"Subscription {name}: {why}") for rule in ours.intersection(feeds)
+            }
     for rule, name in wanted.items():
-        if rule not in offered:
+        if rule not in in_parent:
             reason = f"Subscription {name} feeds it, but the parent has no such rule"
-            decisions[rule] = Decision("remove" if rule in ours else "missing", reason)
-        elif rule in held and rule not in ours:
-            decisions[rule] = Decision("foreign", "this cluster has a rule of that name from another writer")
+            decisions[rule] = RuleDecision("remove" if rule in ours else "missing", reason)
+        elif rule in in_child and rule not in ours:
+            decisions[rule] = RuleDecision("foreign", "this cluster has a rule of that name from another writer")
         else:
-            action: Action = "synced" if rule in held else "create"
-            if rule in held and held[rule].get("spec") != offered[rule]:
+            action: Action = "synced" if rule in in_child else "create"
+            if rule in in_child and in_child[rule].get("spec") != in_parent[rule]:
                 action = "update"
-            decisions[rule] = Decision(action, f"Subscription {name} feeds it")
+            decisions[rule] = RuleDecision(action, f"Subscription {name} feeds it")
     return dict(sorted(decisions.items()))
 
 

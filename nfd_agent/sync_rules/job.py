@@ -16,7 +16,7 @@ from nfd_agent.api import ownership
 from nfd_agent.api.resources import RULES, SUBSCRIPTIONS
 from nfd_agent.clusters.parent import Parent
 from nfd_agent.controller.job import Job, is_stale
-from nfd_agent.sync_rules.decisions import Decision, Subscription, decide
+from nfd_agent.sync_rules.decisions import RuleDecision, Subscription, decide
 
 log = structlog.get_logger()
 
@@ -30,27 +30,27 @@ class SyncRules(Job):
         self._subscriptions = Informer(
             "the parent's Subscriptions", parent.client, lambda: subscriptions, Subscription.of
         )
-        self._offered = Informer("the parent's NodeFeatureRules", parent.client, lambda: rules, _spec)
-        self._held: Informer[Object] = Informer("the child's NodeFeatureRules", child, lambda: rules, dict)
-        views: dict[str, Informer[Any]] = {"parent-clusters": parent.clusters, "parent-rules": self._offered}
-        views |= {"parent-subscriptions": self._subscriptions, "rules": self._held}
-        super().__init__(views, [child, parent.client])
+        self._parent_rules = Informer("the parent's NodeFeatureRules", parent.client, lambda: rules, _spec)
+        self._child_rules: Informer[Object] = Informer("the child's NodeFeatureRules", child, lambda: rules, dict)
+        informers: dict[str, Informer[Any]] = {"parent-clusters": parent.clusters, "parent-rules": self._parent_rules}
+        informers |= {"parent-subscriptions": self._subscriptions, "rules": self._child_rules}
+        super().__init__(informers, [child, parent.client])
         self._child, self._parent = child, parent
-        self._decisions: dict[str, Decision] = {}
+        self._decisions: dict[str, RuleDecision] = {}
 
     async def step(self) -> float | None:
         self._decide()
         if self.may_write() and any(each.action == "remove" for each in self._decisions.values()):
-            for informer in (self._parent.clusters, self._subscriptions, self._offered):
+            for informer in (self._parent.clusters, self._subscriptions, self._parent_rules):
                 await informer.confirm()
             self._decide()  # with whatever a link that had stalled brought before its answer
         # Copies, since the informers go on while we write.
-        offered, held = dict(self._offered.items), dict(self._held.items)
+        in_parent, in_child = dict(self._parent_rules.items), dict(self._child_rules.items)
         failures = []
         for name, decision in self._decisions.items():
             if decision.action in ("create", "update", "remove"):
                 try:
-                    await self._act(name, decision, offered.get(name), held.get(name))
+                    await self._act(name, decision, in_parent.get(name), in_child.get(name))
                 except ApiError as error:
                     failures.append(error if is_stale(error) else _naming(name, error))
         if failures:
@@ -66,21 +66,25 @@ class SyncRules(Job):
         except ValueError as error:
             self.problems, self.blocked, self._decisions = [str(error)], True, {}
             return
-        self._decisions = decide(cluster, self._subscriptions.items, self._offered.items, self._held.items)
+        self._decisions = decide(cluster, self._subscriptions.items, self._parent_rules.items, self._child_rules.items)
         self.problems, self.blocked = self._problems(), False
 
-    async def _act(self, name: str, decision: Decision, spec: Any, held: Object | None) -> None:
+    async def _act(self, name: str, decision: RuleDecision, spec: Any, in_child: Object | None) -> None:
         if not (self.live and self.may_write()):
             return
         path = f"{RULES.path}/{name}"
-        if not held:
-            self._held.absorb(await self.write(self._child, "POST", RULES.path, _new_rule(name, spec), query=_STRICT))
+        if not in_child:
+            self._child_rules.absorb(
+                await self.write(self._child, "POST", RULES.path, _new_rule(name, spec), query=_STRICT)
+            )
         elif decision.action == "update":
-            self._held.absorb(await self.write(self._child, "PUT", path, held | {"spec": spec}, query=_STRICT))
-        elif held["metadata"].get("deletionTimestamp"):
+            self._child_rules.absorb(
+                await self.write(self._child, "PUT", path, in_child | {"spec": spec}, query=_STRICT)
+            )
+        elif in_child["metadata"].get("deletionTimestamp"):
             return  # another writer's finalizer holds it
         else:
-            preconditions = {key: held["metadata"][key] for key in ("uid", "resourceVersion")}
+            preconditions = {key: in_child["metadata"][key] for key in ("uid", "resourceVersion")}
             try:
                 await self.write(self._child, "DELETE", path, {"preconditions": preconditions})
             except ApiError as error:

@@ -89,7 +89,7 @@ def rules(data):
     assert all(map(is_label_key, [*outputs.annotations, *outputs.resources]))
     assert all(quantities.parse_quantity(each) is not None for each in outputs.resources.values())
     assert msgspec.json.encode([outputs, found.problems])
-    assert found.problems or all(each.result != "error" for each in found.verdicts)
+    assert found.problems or all(each.result != "error" for each in found.rule_results)
 
 
 def _rule_seeds():

@@ -11,7 +11,7 @@ from kubewire.errors import ConfigError
 from kubewire.pki.authority import Authority
 from lab.machines import write_tree
 from nfd_agent.cli import main
-from nfd_agent.cli.queries import read_subscription
+from nfd_agent.cli.cluster_reports import read_subscription
 from nfd_agent.rules.files import RuleFiles
 
 FEATURES = """\

@@ -25,7 +25,7 @@ def run(*rules, machine=None):
 
 
 def result(*terms, **fields):
-    return run(rule(*terms, **fields)).verdicts[0].result
+    return run(rule(*terms, **fields)).rule_results[0].result
 
 
 def labels(*rules):
@@ -243,14 +243,14 @@ def test_a_regular_expression_cannot_hang_the_agent():
     machine = Machine(Features(attributes={"local.feature": {"short": "a" * 200 + "!", "long": "a" * 60_000}}))
     backtracking = rule(term("local.feature", short=op("InRegexp", "^(a+)+$", "(a|aa)*b")))
     costly = rule(term("local.feature", long=op("InRegexp", "(.*a){900}b")))
-    first, second = run(backtracking, costly, machine=machine).verdicts
+    first, second = run(backtracking, costly, machine=machine).rule_results
     assert (first.result, second.result, "steps" in second.reason) == ("unmatched", "error", True)
 
 
 def test_many_costly_rules_end_the_pass_and_remove_nothing():
     machine = Machine(Features(attributes={"local.feature": {"long": "a" * 60_000}}))
     found = run(*[rule(term("local.feature", long=op("InRegexp", "(.*a){900}b")))] * 1000, machine=machine)
-    assert (len(found.verdicts), found.complete) == (limits.PASS_STEPS // limits.RULE_STEPS, False)
+    assert (len(found.rule_results), found.complete) == (limits.PASS_STEPS // limits.RULE_STEPS, False)
 
 
 def test_a_feature_that_could_not_be_read_matters_only_to_rules_that_use_it():
@@ -279,7 +279,7 @@ def test_what_could_not_be_read_is_not_taken_for_absent_by_later_rules(finds_it,
     assert run(*rules, machine=Machine()).outputs.taints
     unknown = run(*rules, machine=Machine(unreadable={"pci.device"}))
     assert (unknown.outputs.taints, unknown.outputs.labels) == ({}, {"a.test/sure": "true"})
-    assert unknown.verdicts[1].reason == "pci.device cannot be read"
+    assert unknown.rule_results[1].reason == "pci.device cannot be read"
 
 
 def test_a_local_file_that_could_not_be_read_may_hold_any_feature(tmp_path):
@@ -287,7 +287,7 @@ def test_a_local_file_that_could_not_be_read_may_hold_any_feature(tmp_path):
     rules = [rule(term("local.feature", camera=op("Exists"))), rule(term("local.feature", fpga=op("DoesNotExist")))]
 
     def results():
-        return [each.result for each in run(*rules, machine=read_machine(tmp_path, "n")).verdicts]
+        return [each.result for each in run(*rules, machine=read_machine(tmp_path, "n")).rule_results]
 
     assert results() == ["matched", "matched"]
     (folder / "loop").symlink_to("loop")

@@ -10,7 +10,7 @@ from nfd_agent.features.model import Machine
 from nfd_agent.rules.model import BACK_REFERENCES, Rule, Term
 
 
-class Doubts:
+class UnreadableInputs:
     def __init__(self, machine: Machine) -> None:
         self._unreadable = machine.unreadable
         self._partial = set(machine.partial)
@@ -18,7 +18,7 @@ class Doubts:
         self._outputs: set[str] = set()
         """The labels and vars that an earlier rule might have set."""
 
-    def about(self, term: Term) -> str:
+    def why_undecidable(self, term: Term) -> str:
         """Why the term cannot be decided; empty if it can."""
         feature = term.feature.lower()
         if feature in self._unreadable:
@@ -29,9 +29,9 @@ class Doubts:
                 return f"{feature}: {quoted(name)} depends on something that cannot be read"
         return ""
 
-    def note(self, rule: Rule, *, matched: bool) -> None:
+    def rule_ran(self, rule: Rule, *, matched: bool) -> None:
         """Call after each rule that has run."""
-        if rule.features & (self._unreadable | self._partial) or any(map(self.about, rule.terms)):
+        if rule.features & (self._unreadable | self._partial) or any(map(self.why_undecidable, rule.terms)):
             if rule.labels_template or rule.variables_template:
                 self._partial.add(BACK_REFERENCES)
             if not matched:

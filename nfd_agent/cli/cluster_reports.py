@@ -15,7 +15,7 @@ from kubewire.reflector.informer import Collection, Informer
 from kubewire.reflector.metadata import collection_path
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX
 from nfd_agent.api import ownership
-from nfd_agent.api.fields import inside, quoted
+from nfd_agent.api.fields import prefix_errors, quoted
 from nfd_agent.api.managed_cluster import ManagedCluster
 from nfd_agent.api.manifests import name_of, read_objects
 from nfd_agent.api.quantities import parse_quantity
@@ -48,7 +48,7 @@ def _with_status(found: Object) -> tuple[ManagedCluster, Object]:
 
 def read_subscription(path: Path, name: str | None) -> tuple[str, Selector]:
     """Raises ConfigError."""
-    with inside(path, ConfigError):
+    with prefix_errors(path, ConfigError):
         found = [(name_of(each), each) for each in read_objects(path, "Subscription")]
         chosen = [pair for pair in found if name in (None, pair[0])]
         if len(chosen) != 1:

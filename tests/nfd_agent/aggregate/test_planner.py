@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nfd_agent import limits
-from nfd_agent.aggregate.lifting import Lifter
+from nfd_agent.aggregate.label_counts import LabelCounts
 from nfd_agent.aggregate.nodes import Node
-from nfd_agent.aggregate.tally import Tally
+from nfd_agent.aggregate.planner import LabelPlanner
 from nfd_agent.aggregate.thresholds import Thresholds, parse_share
 
 SHARES = {"most/": Fraction(4, 5), "most/all-": Fraction(1), "any/": Fraction(0)}
@@ -20,21 +20,21 @@ DELAY, BACKOFF = 30, 3600
 
 class Site:
     def __init__(self, **nodes):
-        self.tally, self.lifter = Tally(Thresholds(SHARES)), Lifter(DELAY, BACKOFF)
+        self.counts, self.planner = LabelCounts(Thresholds(SHARES)), LabelPlanner(DELAY, BACKOFF)
         self.labels, self.owned, self.now = {}, {}, 0
         for name, labels in nodes.items():
             self.put(name, labels)
 
     def put(self, node, labels):
-        self.tally.put(node, labels)
-        self.lifter.notice(self.tally)
+        self.counts.put(node, labels)
+        self.planner.node_changed(self.counts)
 
     def step(self, after=0):
         self.now += after
-        self.plan = self.lifter.plan(self.tally, self.labels, self.owned, self.now)
+        self.plan = self.planner.plan(self.counts, self.labels, self.owned, self.now)
         self.labels = {key: value for key, value in (self.labels | self.plan.changes).items() if value is not None}
         self.owned = self.plan.owned
-        self.lifter.applied(self.plan, self.now)
+        self.planner.applied(self.plan, self.now)
         return self.labels
 
 
@@ -42,12 +42,12 @@ class Site:
     ("share", "having", "nodes"), [("0.8", 4, 5), ("0.7", 7, 10), (".55", 55, 100), ("any", 1, 99), ("1", 9, 9)]
 )
 def test_the_threshold_is_met_exactly(share, having, nodes):
-    tally = Tally(Thresholds({"a": parse_share(share)}))
+    counts = LabelCounts(Thresholds({"a": parse_share(share)}))
     for number in range(nodes):
-        tally.put(str(number), {"a": "1"} if number < having else {})
-    assert tally.common_keys() == ["a"]
-    tally.put("0", {})
-    assert tally.common_keys() == []
+        counts.put(str(number), {"a": "1"} if number < having else {})
+    assert counts.common_keys() == ["a"]
+    counts.put("0", {})
+    assert counts.common_keys() == []
 
 
 def test_only_prefixed_labels_are_kept_and_never_the_clusters_identity():
@@ -64,7 +64,7 @@ def test_a_removal_waits_for_the_whole_delay_without_a_break():
     site.put("a", {"most/gpu": "t4"})  # between two plans
     site.put("a", {})
     assert site.step(DELAY)
-    site.lifter.restart_delays()
+    site.planner.restart_delays()
     assert site.step(DELAY)
     assert site.step(DELAY - 1)
     assert (site.step(1), site.owned, site.plan.due_at) == ({}, {}, None)

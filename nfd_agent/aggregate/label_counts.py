@@ -35,7 +35,7 @@ class _Ranking:
 
 
 @dataclass(frozen=True, slots=True)
-class Support:
+class ValueCount:
     """How many of the nodes that count have a label with this value."""
 
     value: str
@@ -54,7 +54,7 @@ class Support:
         return f"{self.having} of {self.nodes} nodes have it; it needs {self.needed}"
 
 
-class Tally:
+class LabelCounts:
     def __init__(self, thresholds: Thresholds) -> None:
         self.thresholds = thresholds
         self._nodes: dict[str, Mapping[str, str]] = {}
@@ -89,15 +89,15 @@ class Tally:
         """Those that have a value on enough nodes."""
         return [key for share, keys in self._keys.items() for key in keys.at_least(needed(share, len(self)))]
 
-    def support(self, key: str, value: str) -> Support:
+    def count_of(self, key: str, value: str) -> ValueCount:
         if not self.thresholds.covers(key):
-            return Support(value, 0, len(self), 1, covered=False)
+            return ValueCount(value, 0, len(self), 1, covered=False)
         values, least = self._values.get(key), needed(self.thresholds.share(key), len(self))
-        return Support(value, values.counts.get(value, 0) if values else 0, len(self), least)
+        return ValueCount(value, values.counts.get(value, 0) if values else 0, len(self), least)
 
-    def best(self, key: str, incumbent: str | None) -> Support:
+    def best(self, key: str, incumbent: str | None) -> ValueCount:
         """The commonest value. Among equals the incumbent stays, or else the first in order wins."""
         values = self._values.get(key)
         if not values or (incumbent is not None and values.counts.get(incumbent) == values.highest):
-            return self.support(key, incumbent or "")
-        return self.support(key, min(values.at_least(values.highest)))
+            return self.count_of(key, incumbent or "")
+        return self.count_of(key, min(values.at_least(values.highest)))
