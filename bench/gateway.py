@@ -12,8 +12,9 @@ import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from bench import load
+from bench.report import Row, report
 from kubewire.api.resources import ENDPOINT_SLICES, PROTOBUF_TYPES
-from kubewire.runtime.program import print_table
 from lab import usage
 from lab.api import PROTOBUF, Api
 from lab.cluster import start_cluster
@@ -29,17 +30,6 @@ _UPDATES_A_SECOND = 10
 _SECONDS = 60
 _POOLS, _LISTING_AT_ONCE = 1000, 200
 
-Row = tuple[str, str, str, bool]
-"""What was measured, the figure, its target, and whether it holds."""
-
-
-async def _roll(rollout: Rollout, seconds: int = _SECONDS) -> int:
-    began, count = time.monotonic(), seconds * _UPDATES_A_SECOND
-    for number in range(count):
-        await asyncio.sleep(began + number / _UPDATES_A_SECOND - time.monotonic())
-        await rollout.update(1)
-    return count
-
 
 async def _bytes(gateway: Gateway, rollout: Rollout) -> list[Row]:
     site, way = gateway.site, await gateway.way()
@@ -49,13 +39,13 @@ async def _bytes(gateway: Gateway, rollout: Rollout) -> list[Row]:
     share, before = len(pool.clients) * one.update_bytes / pool.update_bytes, way.link.bytes
     await asyncio.sleep(_SECONDS)
     return [
-        ("The list, one direct watcher", f"{one.list_bytes:,} B", "", True),
-        ("The list, 10 hubs with 2 watchers each", f"{pool.list_bytes:,} B", "", True),
-        ("The updates, one direct watcher", f"{one.update_bytes:,} B", "", True),
-        ("The updates, those hubs", f"{pool.update_bytes:,} B", "250,000 B", pool.update_bytes <= 250_000),
-        ("  as a share of 20 direct watchers", f"1/{share:.0f}", "1/1000", share >= 1000),
-        ("  watchers with exact events", f"{pool.exact} of 20", "all", pool.exact == 20),
-        (f"The idle stream, {_SECONDS} s", f"{way.link.bytes - before} B", "", True),
+        Row("The list, one direct watcher", f"{one.list_bytes:,} B"),
+        Row("The list, 10 hubs with 2 watchers each", f"{pool.list_bytes:,} B"),
+        Row("The updates, one direct watcher", f"{one.update_bytes:,} B"),
+        Row("The updates, those hubs", f"{pool.update_bytes:,} B", "250,000 B", pool.update_bytes <= 250_000),
+        Row("  as a share of 20 direct watchers", f"1/{share:.0f}", "1/1000", share >= 1000),
+        Row("  watchers with exact events", f"{pool.exact} of 20", "all", pool.exact == 20),
+        Row(f"The idle stream, {_SECONDS} s", f"{way.link.bytes - before} B"),
     ]
 
 
@@ -88,7 +78,8 @@ async def _slow(gateway: Gateway, rollout: Rollout) -> list[Row]:
         truth, unaided, *ours = [
             await watch(api) for api in (cluster.admin, alone.clients[0][0], leader.api, follower.api)
         ]
-        count = await _roll(rollout)
+        count = _SECONDS * _UPDATES_A_SECOND
+        await load.roll(rollout, count, _UPDATES_A_SECOND)
         seen = len(unaided.times)
         behind = time.monotonic() - truth.times[seen]
         await asyncio.gather(*(each.wait_for(count) for each in (truth, *ours)))
@@ -96,11 +87,11 @@ async def _slow(gateway: Gateway, rollout: Rollout) -> list[Row]:
     exact = all(each.digests == truth.digests for each in ours)
     stayed = "the link is not healthy" not in leader.process.log()
     return [
-        ("64 kbit/s, 300 ms: a new pool's first list", f"{listed_in:.0f} s", "", True),
-        ("  the link was never taken for dead", str(stayed), "True", stayed),
-        ("  delay to a hub's watcher, median", f"{statistics.median(delays):.2f} s", "", True),
-        ("  the longest", f"{max(delays):.2f} s", "2 s", max(delays) <= 2 and exact),
-        (f"  a direct watcher after {_SECONDS} s", f"{behind:.0f} s behind, {seen} of {count} events", "", True),
+        Row("64 kbit/s, 300 ms: a new pool's first list", f"{listed_in:.0f} s"),
+        Row("  the link was never taken for dead", str(stayed), "True", stayed),
+        Row("  delay to a hub's watcher, median", f"{statistics.median(delays):.2f} s"),
+        Row("  the longest", f"{max(delays):.2f} s", "2 s", max(delays) <= 2 and exact),
+        Row(f"  a direct watcher after {_SECONDS} s", f"{behind:.0f} s behind, {seen} of {count} events"),
     ]
 
 
@@ -119,19 +110,20 @@ async def _pools(gateway: Gateway, rollout: Rollout) -> list[Row]:
     at_start, with_one = usage.cpu_seconds(pid), usage.memory(pid)
     await asyncio.gather(*map(join, pools[1:]))
     listed, with_all = usage.cpu_seconds(pid), usage.memory(pid)
-    count = await _roll(rollout, 10)
+    count = 10 * _UPDATES_A_SECOND
+    await load.roll(rollout, count, _UPDATES_A_SECOND)
     await eventually(lambda: all(each.mirror.events == count for each in pools), "every event", 300)
     for_a_list, for_an_event = (listed - at_start) / (_POOLS - 1), (usage.cpu_seconds(pid) - listed) / _POOLS / count
     same = len({each.mirror.digest.digest() for each in pools}) == 1
     watches = len(gateway.cloud_requests("watch", "endpointslices"))
     return [
-        (f"{_POOLS:,} pools: the gateway's CPU for a pool's list", f"{for_a_list * 1e3:.0f} ms", "", True),
-        ("  for an event to a pool", f"{for_an_event * 1e6:.0f} µs", "", True),
-        ("  its memory with one pool", f"{with_one:.0f} MB", "", True),
-        ("  for each further pool", f"{(with_all - with_one) / (_POOLS - 1) * 1e3:.0f} KB", "", True),
-        ("  at the most", f"{usage.peak_memory(pid):.0f} MB", "", True),
-        ("  all got the same events", str(same), "True", same),
-        ("  watches on the apiserver", str(watches), "1", watches == 1),
+        Row(f"{_POOLS:,} pools: the gateway's CPU for a pool's list", f"{for_a_list * 1e3:.0f} ms"),
+        Row("  for an event to a pool", f"{for_an_event * 1e6:.0f} µs"),
+        Row("  its memory with one pool", f"{with_one:.0f} MB"),
+        Row("  for each further pool", f"{(with_all - with_one) / (_POOLS - 1) * 1e3:.0f} KB"),
+        Row("  at the most", f"{usage.peak_memory(pid):.0f} MB"),
+        Row("  all got the same events", str(same), "True", same),
+        Row("  watches on the apiserver", str(watches), "1", watches == 1),
     ]
 
 
@@ -148,8 +140,7 @@ async def _bench(folder: Path) -> bool:
             narrator.say(f"Measuring: {name}")
             async with start_site(cluster, name) as site:
                 rows = await _PARTS[name](await start_gateway(site), rollout)
-            print_table([("", "MEASURED", "TARGET", ""), *((*row[:3], "" if row[3] else "MISSED") for row in rows)])
-            met = met and all(row[3] for row in rows)
+            met = report(rows) and met
     return met
 
 

@@ -25,7 +25,7 @@ from lab.node.image import IMAGE
 from lab.node.product import chart_values
 from lab.processes import eventually
 from lab.rollout import SLICES
-from lab.shop import DEFAULT
+from lab.shop import DEFAULT, create_shop_objects
 from lab.site import Site, start_site
 from lab.story import Narrator
 
@@ -122,13 +122,7 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 10) -> list
             start_signers(cluster, *WORKLOAD_CONTROLLERS), cluster.start_scheduler(), install_chart(cluster, values)
         )
         await asyncio.gather(start_manager(cluster), prepare_add_ons(cluster))
-        service = {"selector": {"app": "stock"}, "ports": [{"port": 80, "targetPort": 8080}]}
-        for resource, body in (
-            ("configmaps", {"metadata": {"name": "prices"}, "data": {"tea": "3"}}),
-            ("secrets", {"metadata": {"name": "safe"}, "stringData": {"code": "open sesame"}}),
-            ("services", {"metadata": {"name": "stock"}, "spec": service}),
-        ):
-            await cluster.admin.write("POST", f"{DEFAULT}/{resource}", body)
+        await create_shop_objects(cluster)
         alone = await _start(one, "a node with no pool")
         leader = await _start(two, "a pool's leader", "--enable-coordinator", "--nodepool-name", two.pool)
         narrator.say(f"Letting them settle for {_SETTLE_SECONDS} s")

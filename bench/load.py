@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import resource
 import statistics
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -105,8 +104,3 @@ async def added_to_get(cloud: Api, api: Api, target: str, times: int = 500) -> f
             (await each.get(target, {"Accept": PROTOBUF})).checked()
             seconds.append(time.perf_counter() - began)
     return statistics.median(taken[api]) - statistics.median(taken[cloud])
-
-
-def allow_many_sockets() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

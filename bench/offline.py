@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from kubewire.runtime.program import print_table
+from bench.report import report_times
 from lab.node import missing
 from lab.processes import eventually
 from lab.shop import Shop, open_shop
@@ -54,11 +54,7 @@ async def _bench(folder: Path) -> bool:
                 note(f"Reboot, {link} link: pods run", _BOOT_TARGET, boot.pods_running)
                 note(f"Reboot, {link} link: a Service answers by name", 0, boot.service_answering)
                 await shop.node.hub.link.cut()
-    rows = [
-        (name, f"{min(runs):.1f} to {max(runs):.1f} s", target or "none") for (name, target), runs in figures.items()
-    ]
-    print_table([("", "TOOK", "TARGET"), *rows])
-    return all(max(runs) <= target for (_, target), runs in figures.items() if target)
+    return report_times(figures)
 
 
 if __name__ == "__main__":

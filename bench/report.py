@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,16 @@ def report(rows: Sequence[Row]) -> bool:
     """Prints them. True if every target was met."""
     print_table([("", "MEASURED", "TARGET", ""), *((*row[:3], "" if row.met else "MISSED") for row in rows)])
     return all(row.met for row in rows)
+
+
+def report_times(times: Mapping[tuple[str, int], Sequence[float]]) -> bool:
+    """Prints the range of each measurement's runs. Returns whether every run met its target.
+
+    A key is the measurement's name and its target in seconds, where 0 means no target.
+    """
+    rows = [(name, f"{min(runs):.1f} to {max(runs):.1f} s", target or "none") for (name, target), runs in times.items()]
+    print_table([("", "TOOK", "TARGET"), *rows])
+    return all(max(runs) <= target for (_, target), runs in times.items() if target)
 
 
 Part = Callable[[Path, Narrator], Awaitable[list[Row]]]

@@ -17,7 +17,7 @@ from lab.api import JSON
 from lab.cluster import Cluster, start_cluster
 from lab.rollout import Rollout
 from lab.story import Narrator
-from lab.usage import cpu_seconds, memory
+from lab.usage import allow_many_sockets, cpu_seconds, memory
 
 _MOST = 12
 _SETTLE_SECONDS = 5
@@ -90,7 +90,7 @@ def _rows(what: str, small: Cost, large: Cost) -> list[Row]:
 
 
 async def measure(folder: Path, narrator: Narrator) -> list[Row]:
-    load.allow_many_sockets()
+    allow_many_sockets()
     async with start_cluster(folder) as cluster:
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()

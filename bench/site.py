@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable
 from pathlib import Path
 
-from kubewire.runtime.program import print_table
+from bench.report import report_times
 from lab.node import missing
 from lab.story import tell
 from lab.two_nodes import open_two_nodes
@@ -44,11 +44,7 @@ async def _bench(folder: Path) -> bool:
                 "A killed node's pod leaves them", 20, back.power_off(), shop.rules_send_to(stock.address, False)
             )
             await timed("From power-on, it answers at a new address", 0, back.power_on(), shop.stock_answers())
-    rows = [
-        (name, f"{min(runs):.1f} to {max(runs):.1f} s", target or "none") for (name, target), runs in figures.items()
-    ]
-    print_table([("", "TOOK", "TARGET"), *rows])
-    return all(max(runs) <= target for (_, target), runs in figures.items() if target)
+    return report_times(figures)
 
 
 if __name__ == "__main__":

@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lab.cluster import Cluster
 from lab.processes import Outcome, run
+from lab.programs import program
 
 CHART = Path(__file__).parent.parent / "charts" / "nfd-agent"
 RELEASE = "nfd"
 
-_installed: dict[str, Path] = {}
-
 
 async def helm(*arguments: object, stdin: str = "") -> Outcome:
-    if not _installed:
-        # Not through `run`: installing may need the machine's proxy, which the lab keeps from what it runs.
-        installer = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-um",
-            "lab.programs",
-            "kubernetes-helm",
-            cwd=CHART.parent.parent,
-            stdout=asyncio.subprocess.PIPE,
-        )
-        # It prints the folder only once all is installed. Its exit code can be py-rattler's crash on the way out.
-        folder = (await installer.communicate())[0].decode().strip()
-        if not folder:
-            raise RuntimeError("could not install kubernetes-helm from conda-forge")
-        _installed["helm"] = Path(folder) / "helm"
-    return await run(_installed["helm"], *arguments, stdin=stdin)
+    return await run(await program("helm", ["kubernetes-helm"]), *arguments, stdin=stdin)
 
 
 async def render(namespace: str, values: Mapping[str, Any], *more: object) -> str:

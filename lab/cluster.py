@@ -45,6 +45,13 @@ class Identity:
         return {"client-certificate-data": _base64(self.certificate), "client-key-data": _base64(self.key)}
 
 
+def client_tls(authority: Path, identity: Identity | None) -> ssl.SSLContext:
+    tls = ssl.create_default_context(cafile=authority)
+    if identity:
+        tls.load_cert_chain(identity.certificate, identity.key)
+    return tls
+
+
 def _base64(path: Path) -> str:
     return base64.b64encode(path.read_bytes()).decode()
 
@@ -122,10 +129,7 @@ class Cluster:
 
     def client(self, identity: Identity | None, url: str | None = None) -> Api:
         """It is closed with the cluster."""
-        tls = ssl.create_default_context(cafile=self.ca_file)
-        if identity:
-            tls.load_cert_chain(identity.certificate, identity.key)
-        api = Api(url or self.url, tls)
+        api = Api(url or self.url, client_tls(self.ca_file, identity))
         self._stack.push_async_callback(api.close)
         return api
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import random
-import resource
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -28,6 +27,7 @@ from kubewire.codec.framing import Framer
 from kubewire.errors import PEER_ERRORS
 from kubewire.runtime.tasks import TaskOwner
 from lab.processes import eventually
+from lab.usage import allow_many_sockets
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.pod_reports import NO_UPDATE, POLL_SECONDS, PodReport, PodReportUpdate, PodState
@@ -152,5 +152,5 @@ async def _follow(url: str, events: int, folders: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     uvloop.run(_follow(sys.argv[1], int(sys.argv[2]), [Path(each) for each in sys.argv[3:]]))

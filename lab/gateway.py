@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -20,7 +18,7 @@ from kubewire.mirror import Event, Mirror
 from kubewire.reflector.reflector import Reflector, SourcePosition
 from kubewire.runtime.tasks import TaskOwner
 from lab.api import Api
-from lab.cluster import Audited, Identity
+from lab.cluster import Audited, Identity, client_tls
 from lab.processes import Daemon, as_flags, free_port
 from lab.relay import Relay
 from lab.site import Hub, Site
@@ -105,13 +103,6 @@ async def start_gateway(
     gateway = Gateway(site, server or cluster.url, user, credential, *flags)
     await gateway.process.start()
     return gateway
-
-
-def client_tls(authority: Path, identity: Identity | None) -> ssl.SSLContext:
-    tls = ssl.create_default_context(cafile=authority)
-    if identity:
-        tls.load_cert_chain(identity.certificate, identity.key)
-    return tls
 
 
 class Tally(Mirror):

@@ -28,18 +28,23 @@ class Boot:
     service_answering: float
 
 
+async def create_shop_objects(cluster: Cluster) -> None:
+    """Creates the ConfigMap, the Secret and the Service that the shop's pods use."""
+    service = {"selector": {"app": "stock"}, "ports": [{"port": 80, "targetPort": 8080}]}
+    for resource, body in (
+        ("configmaps", {"metadata": {"name": "prices"}, "data": {"tea": "3"}}),
+        ("secrets", {"metadata": {"name": "safe"}, "stringData": {"code": "open sesame"}}),
+        ("services", {"metadata": {"name": "stock"}, "spec": service}),
+    ):
+        await cluster.admin.write("POST", f"{DEFAULT}/{resource}", body)
+
+
 class Shop:
     def __init__(self, cluster: Cluster, node: Node) -> None:
         self.cluster, self.node = cluster, node
 
     async def open(self) -> None:
-        service = {"selector": {"app": "stock"}, "ports": [{"port": 80, "targetPort": 8080}]}
-        for resource, body in (
-            ("configmaps", {"metadata": {"name": "prices"}, "data": {"tea": "3"}}),
-            ("secrets", {"metadata": {"name": "safe"}, "stringData": {"code": "open sesame"}}),
-            ("services", {"metadata": {"name": "stock"}, "spec": service}),
-        ):
-            await self.cluster.admin.write("POST", f"{DEFAULT}/{resource}", body)
+        await create_shop_objects(self.cluster)
         await self.add_pod("stock-1", labels={"app": "stock"}, readiness_probe=True)
         await self.add_pod("till", config_map="prices", secret="safe")
         await self.add_pod("kiosk")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lab.api import Api
-from lab.cluster import Audited, Cluster
+from lab.cluster import Audited, Cluster, Identity, client_tls
 from lab.etcd import Etcd, start_etcd
 from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventually, free_port, run
 from lab.relay import Relay
@@ -131,11 +131,12 @@ class Site:
         self.coordinator_url = ",".join(f"https://127.0.0.1:{port}" for port in ports)
         return coordinators, etcd
 
+    def pool_tls(self, pki_dir: Path) -> ssl.SSLContext:
+        """Returns a client context that trusts the pool's CA and presents the certificate in `pki_dir`."""
+        return client_tls(self.pki / "coordinator" / "ca.crt", Identity(pki_dir / "tls.crt", pki_dir / "tls.key"))
+
     def coordinator_client(self, pki_dir: Path | None = None) -> Api:
-        folder = pki_dir or self.pki / "coordinator"
-        tls = ssl.create_default_context(cafile=self.pki / "coordinator" / "ca.crt")
-        tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
-        api = Api(f"https://127.0.0.1:{self.coordinator_port}", tls)
+        api = Api(f"https://127.0.0.1:{self.coordinator_port}", self.pool_tls(pki_dir or self.pki / "coordinator"))
         self._stack.push_async_callback(api.close)
         return api
 

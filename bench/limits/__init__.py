@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import resource
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from lab.cluster import start_cluster
 from lab.rollout import Rollout
 from lab.site import start_site
 from lab.story import Narrator
+from lab.usage import allow_many_sockets
 
 PARTS = {
     "hub": hub.measure,
@@ -27,8 +27,7 @@ PARTS = {
 
 
 async def measure(folder: Path, narrator: Narrator, parts: Sequence[str] = ()) -> list[Row]:
-    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    allow_many_sockets()
     rows = []
     async with start_cluster(folder) as cluster:
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"), large=10, small=40)

@@ -19,10 +19,7 @@ from poolapi.protocol import MOST_RESOURCES, PREFIX
 
 
 def member_tls(site: Site, short: str) -> ssl.SSLContext:
-    folder = site.pki / "nodes" / site.node_name(short)
-    tls = ssl.create_default_context(cafile=site.pki / "coordinator" / "ca.crt")
-    tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
-    return tls
+    return site.pool_tls(site.pki / "nodes" / site.node_name(short))
 
 
 async def measure(site: Site, rollout: Rollout) -> list[Row]:

@@ -11,7 +11,8 @@ from bench.limits.trial import GATEWAY_CAP, Bystander, Case, try_cases, under
 from bench.report import Row
 from coordinator.gateway.listener import MOST_OF_ONE_USER
 from kubewire.limits import KIB
-from lab.gateway import client_tls, start_gateway
+from lab.cluster import client_tls
+from lab.gateway import start_gateway
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.site import Site
 from lab.watchers import list_version
