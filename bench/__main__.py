@@ -12,7 +12,7 @@ from bench.compare import compare
 from bench.contenders import ALONE, DIRECT, GATEWAY, PLACEHOLDERS, POOL, Contender, other_proxy
 from bench.report import report
 from kubewire.runtime.program import print_table
-from lab.story import Narrator, tell
+from lab.script import ProgressLog, run_script
 
 _COMPARISON = "compare"
 _OTHERS = (
@@ -49,17 +49,19 @@ def main(arguments: list[str]) -> int:
     parts, contenders, chart_file = _parse(arguments)
 
     async def comparison(folder: Path) -> bool:
-        found = await compare(folder, Narrator(), contenders)
+        found = await compare(folder, ProgressLog(), contenders)
         print()
         print_table(figures.table(found))
         chart.draw(found, chart_file)
         print(f"\nThe chart is in {chart_file}\n")
-        return report(list(figures.verdicts(found)))
+        return report(list(figures.check_targets(found)))
 
     missed = []
     for number, part in enumerate(parts, 1):
         print(f"\n=== {part} ({number} of {len(parts)}) ===", flush=True)
-        code = tell(comparison) if part == _COMPARISON else subprocess.call([sys.executable, "-m", f"bench.{part}"])
+        code = (
+            run_script(comparison) if part == _COMPARISON else subprocess.call([sys.executable, "-m", f"bench.{part}"])
+        )
         if code > 128:  # interrupted
             return code
         missed += [part] if code else []

@@ -10,14 +10,14 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from bench import load
-from bench.contenders import DIRECT, Contender, Front
+from bench.contenders import DIRECT, Contender, NodeServer
 from bench.figures import Figures, Measure
 from lab.api import JSON, PROTOBUF, Api
 from lab.cluster import Cluster, start_cluster
 from lab.comparison import Arrangement, measure
 from lab.processes import eventually
 from lab.rollout import Rollout
-from lab.story import Narrator
+from lab.script import ProgressLog
 from lab.usage import memory, peak_memory
 
 _NODES, _WATCHERS, _ROUNDS = 10, 100, 3
@@ -36,9 +36,9 @@ Found = dict[Measure, float]
 
 async def link_bytes(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
     async with contender.nodes(cluster, _NODES, linked=True) as nodes:
-        seen = Arrangement(contender.name, [(each.api, PROTOBUF) for each in nodes.fronts] * 2, nodes.links)
+        seen = Arrangement(contender.name, [(each.api, PROTOBUF) for each in nodes.servers] * 2, nodes.links)
         before, size = seen.bytes, await load.read_list(cluster.admin)
-        await asyncio.gather(*(load.fill(each.api, size) for each in nodes.fronts))
+        await asyncio.gather(*(load.fill(each.api, size) for each in nodes.servers))
         first_lists = seen.bytes - before
         await measure(cluster.admin, rollout, [seen])
     return {
@@ -62,31 +62,33 @@ async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Fou
     """At the second of two nodes, which in a pool is the follower."""
     found: Found = {}
     async with contender.nodes(cluster, 2, linked=False) as nodes:
-        front, cloud = nodes.fronts[-1], cluster.client(cluster.node_identity("direct"))
-        await load.fill(front.api, await load.read_list(cloud))
+        server, cloud = nodes.servers[-1], cluster.client(cluster.node_identity("direct"))
+        await load.fill(server.api, await load.read_list(cloud))
         for name, form in _LISTS.items():
             found[name] = statistics.median(
-                [await load.lists_a_second(cloud, front.api, *form) for _ in range(_ROUNDS)]
+                [await load.lists_a_second(cloud, server.api, *form) for _ in range(_ROUNDS)]
             )
-        found[Measure.EVENT_CPU] = await load.cpu_for_events(front, rollout, _WATCHERS, 200, 20) / _WATCHERS / 200 * 1e6
+        found[Measure.EVENT_CPU] = (
+            await load.cpu_for_events(server, rollout, _WATCHERS, 200, 20) / _WATCHERS / 200 * 1e6
+        )
         if contender is not DIRECT:
-            rounds = [await _delays(cloud, front.api, rollout) for _ in range(_ROUNDS)]
+            rounds = [await _delays(cloud, server.api, rollout) for _ in range(_ROUNDS)]
             found |= {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
     return found
 
 
-async def _use(fronts: Sequence[Front], size: int) -> None:
-    for front in fronts:
-        await load.fill(front.api, size)
-        (await front.api.get(_PROXIED)).checked()
+async def _use(servers: Sequence[NodeServer], size: int) -> None:
+    for server in servers:
+        await load.fill(server.api, size)
+        (await server.api.get(_PROXIED)).checked()
 
 
-async def _first_answer(front: Front, size: int) -> float:
-    await front.process.kill()
+async def _first_answer(server: NodeServer, size: int) -> float:
+    await server.process.kill()
     began = time.monotonic()
-    await front.process.start(wait=False)
+    await server.process.start(wait=False)
     try:
-        await eventually(lambda: load.lists_all(front.api, size), "an answer", _START_SECONDS, longest_pause=0.01)
+        await eventually(lambda: load.lists_all(server.api, size), "an answer", _START_SECONDS, longest_pause=0.01)
     except TimeoutError:
         return float("inf")
     return time.monotonic() - began
@@ -96,15 +98,15 @@ async def footprint(cluster: Cluster, rollout: Rollout, contender: Contender) ->
     """Memory is that of the larger of two nodes."""
     size = await load.read_list(cluster.admin)
     async with contender.nodes(cluster, 2, linked=True) as nodes:
-        await _use(nodes.fronts, size)
+        await _use(nodes.servers, size)
         await asyncio.sleep(_SAVE_SECONDS)
-        found = {Measure.MEMORY: max(memory(each.process.pid) for each in nodes.fronts)}
+        found = {Measure.MEMORY: max(memory(each.process.pid) for each in nodes.servers)}
         for link in nodes.links:
             await link.cut()
-        await nodes.fronts[0].process.kill()  # nor may a neighbour answer in the disk's place
-        starts = [await _first_answer(nodes.fronts[-1], size)]
+        await nodes.servers[0].process.kill()  # nor may a neighbour answer in the disk's place
+        starts = [await _first_answer(nodes.servers[-1], size)]
         while len(starts) < _ROUNDS and starts[0] < _START_SECONDS:
-            starts.append(await _first_answer(nodes.fronts[-1], size))
+            starts.append(await _first_answer(nodes.servers[-1], size))
         return found | {Measure.START: statistics.median(starts)}
 
 
@@ -115,8 +117,8 @@ async def large_footprints(cluster: Cluster, contenders: Sequence[Contender]) ->
     async with AsyncExitStack() as stack:
         for contender in contenders:
             nodes = await stack.enter_async_context(contender.nodes(cluster, 2, linked=False))
-            await _use(nodes.fronts, size)
-            pids.append([each.process.pid for each in nodes.fronts])
+            await _use(nodes.servers, size)
+            pids.append([each.process.pid for each in nodes.servers])
         await asyncio.sleep(_COLLECT_SECONDS)
         return [
             {Measure.LARGE_MEMORY: max(map(memory, each)), Measure.LARGE_PEAK: max(map(peak_memory, each))}
@@ -133,7 +135,7 @@ async def _allow_proxied(cluster: Cluster) -> None:
         (await cluster.kubectl(*command.split())).checked()
 
 
-async def compare(folder: Path, narrator: Narrator, contenders: Sequence[Contender]) -> Figures:
+async def compare(folder: Path, log: ProgressLog, contenders: Sequence[Contender]) -> Figures:
     figures: Figures = {each.name: {} for each in contenders}
     proxies = [each for each in contenders if each is not DIRECT]
     steps = [
@@ -142,15 +144,15 @@ async def compare(folder: Path, narrator: Narrator, contenders: Sequence[Contend
         *((footprint, each, "memory, and a start with no cloud") for each in proxies),
     ]
     count = len(steps) + 1
-    narrator.say("Starting etcd and kube-apiserver, and creating 1,000 EndpointSlices")
+    log.say("Starting etcd and kube-apiserver, and creating 1,000 EndpointSlices")
     async with start_cluster(folder) as cluster:
         await _allow_proxied(cluster)
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()
         for number, (stage, contender, what) in enumerate(steps, 1):
-            narrator.say(f"{number} of {count}. {contender.name}: {what}")
+            log.say(f"{number} of {count}. {contender.name}: {what}")
             figures[contender.name] |= await stage(cluster, rollout, contender)
-        narrator.say(f"{count} of {count}. Memory with 10,000 slices, after {_COLLECT_SECONDS} s at rest")
+        log.say(f"{count} of {count}. Memory with 10,000 slices, after {_COLLECT_SECONDS} s at rest")
         for contender, found in zip(proxies, await large_footprints(cluster, proxies), strict=True):
             figures[contender.name] |= found
     return figures

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from bench.report import Row, run_part
 from lab.cluster import start_cluster
 from lab.rollout import SLICES, SLICES_PATH, Rollout
+from lab.script import ProgressLog
 from lab.site import Hub, Site, start_site
-from lab.story import Narrator
 
 _ROUND_TRIP, _ROUNDS, _TOGETHER = 0.1, 9, 20
 _MOST_BYTES, _MOST_SECONDS, _MOST_FOR_ALL = 3000, 2.0, 1.5
@@ -52,7 +52,7 @@ async def _cost(site: Site, hub: Hub, target: str, readers: int) -> _Cost:
     return _Cost(statistics.median(sizes), statistics.median(times), max(times))
 
 
-async def _measure(folder: Path, _narrator: Narrator) -> list[Row]:
+async def _measure(folder: Path, _log: ProgressLog) -> list[Row]:
     if not (etcd := os.environ.get("YURTHUB_TEST_ETCD")):
         return [Row("Bookmarks need etcd 3.5.13 or later in YURTHUB_TEST_ETCD", "not measured", met=False)]
     async with start_cluster(folder, etcd=Path(etcd)) as cluster, start_site(cluster, "reads") as site:

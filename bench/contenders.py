@@ -26,7 +26,7 @@ _sites = count(1)
 
 
 @dataclass(frozen=True)
-class Front:
+class NodeServer:
     """What one node's clients talk to, and the process that answers them."""
 
     api: Api
@@ -35,7 +35,7 @@ class Front:
 
 @dataclass(frozen=True)
 class Nodes:
-    fronts: list[Front]
+    servers: list[NodeServer]
     """A pool's leader comes first."""
     links: list[Relay]
 
@@ -55,11 +55,11 @@ class Contender:
 async def _direct(site: Site, names: str, linked: bool) -> Nodes:
     cluster, links = site.cluster, [await site.link() for _ in names]
     apis = [cluster.client(cluster.node_identity("direct"), link.url if linked else None) for link in links]
-    return Nodes([Front(api, cluster.apiserver) for api in apis], links)
+    return Nodes([NodeServer(api, cluster.apiserver) for api in apis], links)
 
 
 def _of_hubs(hubs: list[Hub], *more_links: Relay) -> Nodes:
-    return Nodes([Front(hub.api, hub.process) for hub in hubs], [*(hub.link for hub in hubs), *more_links])
+    return Nodes([NodeServer(hub.api, hub.process) for hub in hubs], [*(hub.link for hub in hubs), *more_links])
 
 
 def _route(site: Site, linked: bool) -> list[str]:
@@ -87,7 +87,7 @@ async def _other(command: list[str], site: Site, names: str, linked: bool) -> No
     return Nodes([await _start_other(command, site, *each) for each in zip(names, servers, strict=True)], links)
 
 
-async def _start_other(command: list[str], site: Site, short: str, server: str) -> Front:
+async def _start_other(command: list[str], site: Site, short: str, server: str) -> NodeServer:
     cluster, node, port = site.cluster, site.node_name(short), free_port()
     folder, api = site.folder / node, Api(f"http://127.0.0.1:{port}")
     folder.mkdir()
@@ -102,7 +102,7 @@ async def _start_other(command: list[str], site: Site, short: str, server: str) 
     site.on_close(process.kill)
     site.on_close(api.close)
     await process.start()
-    return Front(api, process)
+    return NodeServer(api, process)
 
 
 def other_proxy(given: str) -> Contender:

@@ -21,11 +21,11 @@ from kubewire import limits
 from lab import usage
 from lab.api import PROTOBUF
 from lab.cluster import start_cluster
-from lab.followers import Heard
+from lab.followers import FollowerResult
 from lab.processes import spawn
 from lab.rollout import SLICES, SLICES_PATH, Rollout
+from lab.script import ProgressLog
 from lab.site import Site, start_site
-from lab.story import Narrator
 from lab.watchers import Watcher, list_version, watch_from
 
 _UPDATES_A_SECOND, _SECONDS = 10, 30
@@ -60,21 +60,21 @@ async def _with_followers(site: Site, rollout: Rollout, count: int) -> list[Row]
         seconds, cpu, memory = time.monotonic() - began, usage.cpu_seconds(pid) - before, usage.memory(pid)
         members = len((await site.coordinator_client().read("/pool/v1/status"))["members"]) - 1
         await truth.wait_for(_UPDATES)
-    heard = msgspec.json.decode((await followers.communicate(b"\n"))[0], type=list[Heard])
+    results = msgspec.json.decode((await followers.communicate(b"\n"))[0], type=list[FollowerResult])
 
     digest, rate = hashlib.sha256(b"".join(truth.digests)).digest(), _UPDATES / seconds
-    exact = sum(each.digest == digest for each in heard)
-    informed = sum(each.neighbours == count for each in heard)
-    delays = [late - due for each in heard for due, late in zip(truth.times, each.times, strict=False)]
+    exact = sum(each.digest == digest for each in results)
+    informed = sum(each.neighbours == count for each in results)
+    delays = [late - due for each in results for due, late in zip(truth.times, each.times, strict=False)]
     # A coordinator that fell behind would look cheap.
-    in_time = sum(at <= began + seconds for each in heard for at in each.times) / (count * _UPDATES)
+    in_time = sum(at <= began + seconds for each in results for at in each.times) / (count * _UPDATES)
     centiles = statistics.quantiles(delays, n=100)
     return [
         Row(f"One coordinator, {count} hubs: those that got every event", str(exact), "all", exact == count),
         Row("  updates a second", f"{rate:.1f}", str(_UPDATES_A_SECOND), rate >= _SLOWEST_RATE),
         Row("  members at the end", str(members), "all", members >= count),
         Row("  hubs that heard of every node's pods", str(informed), "all", informed == count),
-        Row("  calls that were made again", str(sum(each.failures for each in heard))),
+        Row("  calls that were made again", str(sum(each.failures for each in results))),
         Row("  delay behind a direct watcher", f"p50 {centiles[49] * 1e3:.0f} ms, p99 {centiles[98] * 1e3:.0f} ms"),
         Row("  deliveries made while its CPU was counted", f"{in_time:.1%}", f"{_KEPT_UP:.0%}", in_time >= _KEPT_UP),
         Row("  its CPU", f"{cpu / seconds:.0%} of a core; {idle:.0%} with no updates"),
@@ -83,9 +83,9 @@ async def _with_followers(site: Site, rollout: Rollout, count: int) -> list[Row]
     ]
 
 
-async def measure(folder: Path, narrator: Narrator, sizes: Sequence[int] = _SIZES) -> list[Row]:
+async def measure(folder: Path, log: ProgressLog, sizes: Sequence[int] = _SIZES) -> list[Row]:
     async with start_cluster(folder) as cluster, start_site(cluster, "large") as site:
-        narrator.say("Creating the rollout, and filling the coordinator's history")
+        log.say("Creating the rollout, and filling the coordinator's history")
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()
         await site.issue_certificates(*map(str, range(max(sizes))))
@@ -96,7 +96,7 @@ async def measure(folder: Path, narrator: Narrator, sizes: Sequence[int] = _SIZE
         await rollout.update(limits.HISTORY // _EVENT_BYTES)
         rows = [Row("A coordinator's memory with its history full", f"{usage.memory(site.coordinator.pid):.0f} MB")]
         for count in sizes:
-            narrator.say(f"{count} followers join, and are sent {_UPDATES} updates")
+            log.say(f"{count} followers join, and are sent {_UPDATES} updates")
             rows += await _with_followers(site, rollout, count)
         return rows
 

@@ -16,8 +16,8 @@ from lab.api import PROTOBUF
 from lab.cluster import Cluster, start_cluster
 from lab.processes import eventually
 from lab.rollout import SLICES, SLICES_PATH, Rollout
+from lab.script import run_script
 from lab.site import Hub, Site, start_site
-from lab.story import tell
 from lab.watchers import Watcher, list_version, watch_from
 
 _UPDATES_A_SECOND = 20
@@ -127,4 +127,4 @@ async def _bench(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_script(_bench))

@@ -46,7 +46,7 @@ def table(figures: Figures) -> list[list[str]]:
     return [["", *figures], *rows]
 
 
-def verdicts(figures: Figures) -> Iterator[Row]:
+def check_targets(figures: Figures) -> Iterator[Row]:
     """Each by the worst of our three arrangements."""
 
     def most(measure: Measure) -> float:

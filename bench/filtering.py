@@ -18,8 +18,8 @@ from lab.api import PROTOBUF
 from lab.cluster import Cluster, start_cluster
 from lab.processes import eventually
 from lab.rollout import SLICES_PATH, Rollout
+from lab.script import ProgressLog
 from lab.site import Hub, start_site
-from lab.story import Narrator
 from lab.topology import ANNOTATION, add_node, let_read_nodes, move_node
 from lab.usage import cpu_seconds, memory
 from lab.watchers import Watcher, list_version, watch_from
@@ -173,7 +173,7 @@ def _rows(few: Figures, many: Figures) -> list[Row]:
     ]
 
 
-async def measure(folder: Path, narrator: Narrator) -> list[Row]:
+async def measure(folder: Path, log: ProgressLog) -> list[Row]:
     figures: list[Figures] = []
     rollouts: list[Rollout] = []
     async with start_cluster(folder / "filtering") as cluster, start_site(cluster, "edge") as site:
@@ -181,9 +181,9 @@ async def measure(folder: Path, narrator: Narrator) -> list[Row]:
             await asyncio.gather(*(add_node(cluster, name, pool) for name in names))
         for size in (1, 10):
             while len(rollouts) < size:
-                narrator.say(f"Filtering: creating Services and slices, up to {(len(rollouts) + 1) * _SLICES:,}")
+                log.say(f"Filtering: creating Services and slices, up to {(len(rollouts) + 1) * _SLICES:,}")
                 rollouts.append(await _add_rollout(cluster, len(rollouts)))
-            narrator.say(f"Filtering {size * _SLICES:,} slices")
+            log.say(f"Filtering {size * _SLICES:,} slices")
             hubs = [await site.make_hub(f"hub-{size}-{number}") for number in range(_ROUNDS)]
             figures.append(_median([await _figures(hub, rollouts[0]) for hub in hubs]))
     return _rows(*figures)

@@ -9,8 +9,8 @@ from pathlib import Path
 from kubewire.runtime.program import print_table
 from lab.cluster import start_cluster
 from lab.node import start_node
+from lab.script import run_script
 from lab.site import start_site
-from lab.story import tell
 from lab.topology import Topology
 
 _RUNS, _TARGET = 5, 2
@@ -34,4 +34,4 @@ async def _bench(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_script(_bench))

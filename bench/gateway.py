@@ -22,8 +22,8 @@ from lab.comparison import direct, measure, through
 from lab.gateway import Gateway, SimulatedPool, start_gateway
 from lab.processes import eventually
 from lab.rollout import SLICES, SLICES_PATH, Rollout
+from lab.script import ProgressLog, run_script
 from lab.site import start_site
-from lab.story import Narrator, tell
 from lab.watchers import Watcher, list_version, watch_from
 
 _UPDATES_A_SECOND = 10
@@ -32,11 +32,11 @@ _POOLS, _LISTING_AT_ONCE = 1000, 200
 
 
 async def _bytes(gateway: Gateway, rollout: Rollout) -> list[Row]:
-    site, way = gateway.site, await gateway.way()
-    hubs = await site.start_pool("abcdefghij", *way.flags)
-    one, pool = await direct(site, "", 1, [PROTOBUF]), through(hubs, "", [way.link], [PROTOBUF] * 2)
+    site, route = gateway.site, await gateway.add_route()
+    hubs = await site.start_pool("abcdefghij", *route.flags)
+    one, pool = await direct(site, "", 1, [PROTOBUF]), through(hubs, "", [route.link], [PROTOBUF] * 2)
     await measure(site.cluster.admin, rollout, [one, pool])
-    share, before = len(pool.clients) * one.update_bytes / pool.update_bytes, way.link.bytes
+    share, before = len(pool.clients) * one.update_bytes / pool.update_bytes, route.link.bytes
     await asyncio.sleep(_SECONDS)
     return [
         Row("The list, one direct watcher", f"{one.list_bytes:,} B"),
@@ -45,7 +45,7 @@ async def _bytes(gateway: Gateway, rollout: Rollout) -> list[Row]:
         Row("The updates, those hubs", f"{pool.update_bytes:,} B", "250,000 B", pool.update_bytes <= 250_000),
         Row("  as a share of 20 direct watchers", f"1/{share:.0f}", "1/1000", share >= 1000),
         Row("  watchers with exact events", f"{pool.exact} of 20", "all", pool.exact == 20),
-        Row(f"The idle stream, {_SECONDS} s", f"{way.link.bytes - before} B"),
+        Row(f"The idle stream, {_SECONDS} s", f"{route.link.bytes - before} B"),
     ]
 
 
@@ -131,13 +131,13 @@ _PARTS = {"bytes": _bytes, "slow": _slow, "pools": _pools}
 
 
 async def _bench(folder: Path) -> bool:
-    narrator, met = Narrator(), True
+    log, met = ProgressLog(), True
     async with start_cluster(folder) as cluster:
-        narrator.say("Creating the rollout")
+        log.say("Creating the rollout")
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()
         for name in sys.argv[1:] or _PARTS:
-            narrator.say(f"Measuring: {name}")
+            log.say(f"Measuring: {name}")
             async with start_site(cluster, name) as site:
                 rows = await _PARTS[name](await start_gateway(site), rollout)
             met = report(rows) and met
@@ -145,4 +145,4 @@ async def _bench(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_bench) if _PARTS.keys() >= set(sys.argv[1:]) else __doc__)
+    sys.exit(run_script(_bench) if _PARTS.keys() >= set(sys.argv[1:]) else __doc__)

@@ -16,7 +16,6 @@ from typing import Any
 
 from bench.report import Row, run_part
 from lab.cluster import start_cluster
-from lab.itemised import HUB, Bill, Item
 from lab.joining import start_signers
 from lab.manager import WORKLOAD_CONTROLLERS, install_chart, invite_to, start_manager
 from lab.node import Node, missing, start_node, web_pod
@@ -25,9 +24,10 @@ from lab.node.image import IMAGE
 from lab.node.product import chart_values
 from lab.processes import eventually
 from lab.rollout import SLICES
+from lab.script import ProgressLog
 from lab.shop import DEFAULT, create_shop_objects
 from lab.site import Site, start_site
-from lab.story import Narrator
+from lab.traffic import HUB, Category, TrafficBreakdown
 
 _MOST, _MOST_OWN = 20, 4
 _SETTLE_SECONDS = 60
@@ -40,15 +40,15 @@ _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 class _Metered:
     role: str
     node: Node
-    bill: Bill
+    traffic: TrafficBreakdown
 
 
 async def _start(site: Site, role: str, *flags: object) -> _Metered:
     """As `yurthub install` leaves it: joined by a token, with kubelet and the add-ons' pods on the TLS port."""
-    cluster, bill = site.cluster, Bill(site.folder / "keys")
+    cluster, traffic = site.cluster, TrafficBreakdown(site.folder / "keys")
     join = (await invite_to(cluster, site.pool if flags else "")).flags
     node = await start_node(
-        site, "a", *flags, join=join, program=bill.program, tap=bill.tap, tls_port=10268, cluster_dns=DNS_ADDRESS
+        site, "a", *flags, join=join, program=traffic.program, tap=traffic.tap, tls_port=10268, cluster_dns=DNS_ADDRESS
     )
 
     async def serving() -> bool:
@@ -63,7 +63,7 @@ async def _start(site: Site, role: str, *flags: object) -> _Metered:
     ):
         await cluster.admin.write("POST", f"{DEFAULT}/pods", pod)
     await eventually(lambda: _at_work(node, leads=bool(flags)), f"{node.name} to be at work", _PATIENCE)
-    return _Metered(role, node, bill)
+    return _Metered(role, node, traffic)
 
 
 async def _at_work(node: Node, *, leads: bool) -> bool:
@@ -87,18 +87,20 @@ async def _renews_its_lease(node: Node) -> bool:
     return bool(time.time() < datetime.fromisoformat(lease["renewTime"]).timestamp() + lease["leaseDurationSeconds"])
 
 
-def _rows(role: str, carried: int, items: Counter[Item], seconds: float, at_work: bool) -> list[Row]:
+def _rows(role: str, carried: int, items: Counter[Category], seconds: float, at_work: bool) -> list[Row]:
     def daily(size: float) -> float:
         return size / seconds * 86400 / 1e6
 
     def parts(own: bool) -> list[Row]:
-        chosen = [(item, daily(size)) for item, size in items.most_common() if (item.who == HUB) == own]
-        named = [(item.what if own else ": ".join(item), size) for item, size in chosen if size >= _WORTH_A_ROW]
+        chosen = [(category, daily(size)) for category, size in items.most_common() if (category.who == HUB) == own]
+        named = [
+            (category.what if own else ": ".join(category), size) for category, size in chosen if size >= _WORTH_A_ROW
+        ]
         named.append(("the rest", sum(size for _, size in chosen if size < _WORTH_A_ROW)))
         return [Row(f"    {name}", f"{size:.2f}") for name, size in named]
 
     # What the bill cannot put down to a client counts against the hub.
-    clients = daily(sum(size for item, size in items.items() if item.who != HUB))
+    clients = daily(sum(size for category, size in items.items() if category.who != HUB))
     total, own = daily(carried), daily(carried) - clients
     return [
         Row(f"Link bytes of {role}, idle", f"{total:.1f} MB a day", f"{_MOST} MB a day", total <= _MOST),
@@ -111,13 +113,13 @@ def _rows(role: str, carried: int, items: Counter[Item], seconds: float, at_work
     ]
 
 
-async def measure(folder: Path, narrator: Narrator, minutes: float = 10) -> list[Row]:
+async def measure(folder: Path, log: ProgressLog, minutes: float = 10) -> list[Row]:
     if lacking := missing():
         return [Row("Link bytes of an idle node", f"needs {'; '.join(lacking)}", f"{_MOST} MB a day", met=False)]
     values = chart_values(IMAGE)
     values["manager"]["replicas"] = 0  # a process stands in for the pod
     async with start_cluster(folder) as cluster, start_site(cluster, "alone") as one, start_site(cluster, "led") as two:
-        narrator.say("Starting two real nodes: one alone, and one that leads a pool and runs its coordinator")
+        log.say("Starting two real nodes: one alone, and one that leads a pool and runs its coordinator")
         await asyncio.gather(
             start_signers(cluster, *WORKLOAD_CONTROLLERS), cluster.start_scheduler(), install_chart(cluster, values)
         )
@@ -125,16 +127,18 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 10) -> list
         await create_shop_objects(cluster)
         alone = await _start(one, "a node with no pool")
         leader = await _start(two, "a pool's leader", "--enable-coordinator", "--nodepool-name", two.pool)
-        narrator.say(f"Letting them settle for {_SETTLE_SECONDS} s")
+        log.say(f"Letting them settle for {_SETTLE_SECONDS} s")
         await asyncio.sleep(_SETTLE_SECONDS)
-        narrator.say(f"Counting for {minutes:g} minutes")
+        log.say(f"Counting for {minutes:g} minutes")
         began, before = (
             time.monotonic(),
-            [(each, each.node.hub.link.bytes, each.bill.so_far()) for each in (alone, leader)],
+            [(each, each.node.hub.link.bytes, each.traffic.so_far()) for each in (alone, leader)],
         )
         await asyncio.sleep(minutes * 60)
         seconds = time.monotonic() - began
-        used = [(each, each.node.hub.link.bytes - count, each.bill.so_far() - items) for each, count, items in before]
+        used = [
+            (each, each.node.hub.link.bytes - count, each.traffic.so_far() - items) for each, count, items in before
+        ]
         return [
             row
             for each, count, items in used
@@ -143,4 +147,4 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 10) -> list
 
 
 if __name__ == "__main__":
-    sys.exit(run_part(lambda folder, narrator: measure(folder, narrator, *map(float, sys.argv[1:2]))))
+    sys.exit(run_part(lambda folder, log: measure(folder, log, *map(float, sys.argv[1:2]))))

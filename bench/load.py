@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from bench.contenders import Front
+from bench.contenders import NodeServer
 from lab.api import PROTOBUF, Api
 from lab.processes import eventually
 from lab.rollout import SLICES_PATH, Rollout
@@ -79,13 +79,13 @@ async def roll(rollout: Rollout, updates: int, a_second: float, watchers: Sequen
         await each.wait_for(before + updates, 300)
 
 
-async def cpu_for_events(front: Front, rollout: Rollout, watchers: int, updates: int, a_second: float) -> float:
+async def cpu_for_events(server: NodeServer, rollout: Rollout, watchers: int, updates: int, a_second: float) -> float:
     """Seconds of the front's own CPU, which include taking each event in."""
-    async with watching([front.api] * watchers) as audience:
+    async with watching([server.api] * watchers) as audience:
         await roll(rollout, 5, a_second, audience)
-        before = cpu_seconds(front.process.pid)
+        before = cpu_seconds(server.process.pid)
         await roll(rollout, updates, a_second, audience)
-        return cpu_seconds(front.process.pid) - before
+        return cpu_seconds(server.process.pid) - before
 
 
 async def event_delays(cloud: Api, api: Api, rollout: Rollout, updates: int, a_second: float) -> list[float]:

@@ -14,7 +14,7 @@ from kubewire.runtime.program import print_table
 from lab.cluster import Cluster, start_cluster
 from lab.fleet import Member, add_node, agents_in, define_kinds, relabel
 from lab.processes import eventually
-from lab.story import tell
+from lab.script import run_script
 from lab.usage import cpu_seconds, peak_memory
 
 _SIZES = (50, 5000)
@@ -107,4 +107,4 @@ async def _bench(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_script(_bench))

@@ -10,8 +10,8 @@ from pathlib import Path
 from bench.report import report_times
 from lab.node import missing
 from lab.processes import eventually
+from lab.script import run_script
 from lab.shop import Shop, open_shop
-from lab.story import tell
 
 _RUNS = 3
 _BOOT_TARGET, _NOTICE_TARGET = 10, 20
@@ -58,4 +58,4 @@ async def _bench(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_script(_bench))

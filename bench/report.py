@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kubewire.runtime.program import print_table
-from lab.story import Narrator, tell
+from lab.script import ProgressLog, run_script
 
 
 class Row(NamedTuple):
@@ -33,13 +33,13 @@ def report_times(times: Mapping[tuple[str, int], Sequence[float]]) -> bool:
     return all(max(runs) <= target for (_, target), runs in times.items() if target)
 
 
-Part = Callable[[Path, Narrator], Awaitable[list[Row]]]
+Part = Callable[[Path, ProgressLog], Awaitable[list[Row]]]
 
 
 def run_part(measure: Part) -> int:
     """The exit code: 1 if a target was missed."""
 
-    async def story(folder: Path) -> bool:
-        return report(await measure(folder, Narrator()))
+    async def script(folder: Path) -> bool:
+        return report(await measure(folder, ProgressLog()))
 
-    return tell(story)
+    return run_script(script)

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import load
-from bench.contenders import ALONE, Front
+from bench.contenders import ALONE, NodeServer
 from bench.report import Row, run_part
 from lab.api import JSON
 from lab.cluster import Cluster, start_cluster
 from lab.rollout import Rollout
-from lab.story import Narrator
+from lab.script import ProgressLog
 from lab.usage import allow_many_sockets, cpu_seconds, memory
 
 _MOST = 12
@@ -29,13 +29,13 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-Work = Callable[[Front], Awaitable[float]]
+Work = Callable[[NodeServer], Awaitable[float]]
 """Returns the hub's memory while the load is on it."""
 
 
-async def _settled(front: Front) -> float:
+async def _settled(server: NodeServer) -> float:
     await asyncio.sleep(_SETTLE_SECONDS)
-    return memory(front.process.pid)
+    return memory(server.process.pid)
 
 
 async def _cost(cluster: Cluster, work: Work, *, filled: bool) -> Cost:
@@ -45,15 +45,15 @@ async def _cost(cluster: Cluster, work: Work, *, filled: bool) -> Cost:
 
     async def once() -> Cost:
         async with ALONE.nodes(cluster, 1, linked=False) as nodes:
-            front, clock = nodes.fronts[0], asyncio.get_running_loop().time
-            pid = front.process.pid
-            await (load.fill(front.api, size) if filled else front.api.read("/api/v1/services"))
-            idle = await _settled(front)
+            server, clock = nodes.servers[0], asyncio.get_running_loop().time
+            pid = server.process.pid
+            await (load.fill(server.api, size) if filled else server.api.read("/api/v1/services"))
+            idle = await _settled(server)
             began, before = clock(), cpu_seconds(pid)
             await asyncio.sleep(2)
             idling = (cpu_seconds(pid) - before) / (clock() - began)
             began, before = clock(), cpu_seconds(pid)
-            loaded = await work(front)
+            loaded = await work(server)
             return Cost(cpu_seconds(pid) - before - idling * (clock() - began), loaded - idle)
 
     costs = [await once() for _ in range(_ROUNDS)]
@@ -61,20 +61,20 @@ async def _cost(cluster: Cluster, work: Work, *, filled: bool) -> Cost:
 
 
 def _list_both_ways(size: int) -> Work:
-    async def work(front: Front) -> float:
-        await load.fill(front.api, size)
-        if await load.read_list(front.api, JSON) < size:
+    async def work(server: NodeServer) -> float:
+        await load.fill(server.api, size)
+        if await load.read_list(server.api, JSON) < size:
             raise RuntimeError("a list in JSON was refused or cut short")
-        return await _settled(front)
+        return await _settled(server)
 
     return work
 
 
 def _watch(rollout: Rollout, watchers: int, updates: int, a_second: float) -> Work:
-    async def work(front: Front) -> float:
-        async with load.watching([front.api] * watchers) as audience:
+    async def work(server: NodeServer) -> float:
+        async with load.watching([server.api] * watchers) as audience:
             await load.roll(rollout, updates, a_second, audience)
-            return await _settled(front)
+            return await _settled(server)
 
     return work
 
@@ -89,14 +89,14 @@ def _rows(what: str, small: Cost, large: Cost) -> list[Row]:
     ]
 
 
-async def measure(folder: Path, narrator: Narrator) -> list[Row]:
+async def measure(folder: Path, log: ProgressLog) -> list[Row]:
     allow_many_sockets()
     async with start_cluster(folder) as cluster:
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()
 
         async def cost(what: str, work: Work, filled: bool = True) -> Cost:
-            narrator.say(f"  {what}")
+            log.say(f"  {what}")
             return await _cost(cluster, work, filled=filled)
 
         watchers = [await cost(f"{each:,} watchers", _watch(rollout, each, 20, 4)) for each in (200, 2000)]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.report import report_times
 from lab.node import missing
-from lab.story import tell
+from lab.script import run_script
 from lab.two_nodes import open_two_nodes
 
 _RUNS = 3
@@ -48,4 +48,4 @@ async def _bench(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_bench))
+    sys.exit(run_script(_bench))

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from bench.report import Row, run_part
 from lab.cluster import start_cluster
+from lab.script import ProgressLog
 from lab.site import Hub, start_site
 from lab.stalling import stalled_watch
-from lab.story import Narrator
 from lab.usage import memory, peak_memory
 
 _WATCHERS, _MAPS, _MAP_SIZE, _MOST_MB = 12, 40, 500_000, 60
@@ -38,7 +38,7 @@ async def _added(hub: Hub, query: str, tokens: list[str]) -> tuple[float, float]
     return added
 
 
-async def _measure(folder: Path, _narrator: Narrator) -> list[Row]:
+async def _measure(folder: Path, _log: ProgressLog) -> list[Row]:
     if not (etcd := os.environ.get("YURTHUB_TEST_ETCD")):
         return [Row("sendInitialEvents needs etcd 3.5 or later in YURTHUB_TEST_ETCD", "not measured", met=False)]
     programs, rows = Path(sys.argv[1]) if sys.argv[1:] else None, list[Row]()

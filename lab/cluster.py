@@ -57,7 +57,7 @@ def _base64(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Audited:
+class AuditEvent:
     """A request as the apiserver's own audit log has it."""
 
     at: float
@@ -143,7 +143,7 @@ class Cluster:
         await self.admin.write("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
         return name
 
-    def audited(self) -> list[Audited]:
+    def audited(self) -> list[AuditEvent]:
         """Every request so far, except the admin's."""
         found = []
         for path in sorted(self.folder.glob("audit-*.log")):
@@ -153,7 +153,7 @@ class Cluster:
                 at = datetime.fromisoformat(event["requestReceivedTimestamp"]).timestamp()
                 who = (event["user"].get("username", ""), event.get("userAgent", ""))
                 what = (event["verb"], about.get("resource", ""), about.get("name", ""), event["requestURI"])
-                found.append(Audited(at, *who, *what))
+                found.append(AuditEvent(at, *who, *what))
         return found
 
     async def start_apiserver(self, port: int, *extra: str, etcd_url: str = "") -> Daemon:

@@ -14,14 +14,14 @@ from lab.comparison import Arrangement, direct, measure, through
 from lab.gateway import start_gateway
 from lab.programs import program
 from lab.rollout import Rollout
+from lab.script import ProgressLog, run_script
 from lab.site import Hub, start_site
-from lab.story import Narrator, tell
 
 _NODES = ("a", "b", "c")
 _COUNT = 1000
 
 
-class _Narrator(Narrator):
+class _CountingLog(ProgressLog):
     def counting(self, what: str) -> Callable[[int], None]:
         def progress(done: int) -> None:
             if done % (10 if sys.stdout.isatty() else 250) == 0:
@@ -32,38 +32,38 @@ class _Narrator(Narrator):
 
 async def _demo(folder: Path) -> bool:
     await program("kube-apiserver")
-    narrator = _Narrator()
-    narrator.say("Starting etcd and kube-apiserver")
+    log = _CountingLog()
+    log.say("Starting etcd and kube-apiserver")
     async with (
         start_cluster(folder) as cluster,
         start_site(cluster, "shop") as pooled,
         start_site(cluster, "alone") as unpooled,
         start_site(cluster, "far") as distant,
     ):
-        narrator.say("Creating the rollout: 10 EndpointSlices of 100 endpoints and 990 of 10")
+        log.say("Creating the rollout: 10 EndpointSlices of 100 endpoints and 990 of 10")
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
-        await rollout.create(narrator.counting("slices"))
+        await rollout.create(log.counting("slices"))
 
-        narrator.say("Starting a coordinator with three hubs, and for comparison three hubs without one")
+        log.say("Starting a coordinator with three hubs, and for comparison three hubs without one")
         pool = await pooled.start_pool(_NODES)
         alone = await asyncio.gather(*(unpooled.add_hub(node) for node in _NODES))
-        narrator.say(f"  {pool[0].name} leads the pool")
-        narrator.say("Starting a gateway beside the apiserver, and a second pool that reads through it")
-        way = await (await start_gateway(distant)).way()
-        with_gateway = await distant.start_pool(_NODES, *way.flags)
+        log.say(f"  {pool[0].name} leads the pool")
+        log.say("Starting a gateway beside the apiserver, and a second pool that reads through it")
+        route = await (await start_gateway(distant)).add_route()
+        with_gateway = await distant.start_pool(_NODES, *route.flags)
 
         arrangements = [
             await direct(unpooled, "One protobuf watcher, direct", 1, [PROTOBUF]),
             await direct(unpooled, "Three nodes, no hubs", len(_NODES), [PROTOBUF, JSON]),
             through(alone, "Three hubs, no pool"),
             through(pool, "Three hubs in a pool"),
-            through(with_gateway, "The same, with the gateway", [way.link]),
+            through(with_gateway, "The same, with the gateway", [route.link]),
         ]
-        narrator.say("Each node has a protobuf and a JSON client. They list, and watch while endpoints are replaced")
-        await measure(cluster.admin, rollout, arrangements, _COUNT, narrator.counting("updates"))
+        log.say("Each node has a protobuf and a JSON client. They list, and watch while endpoints are replaced")
+        await measure(cluster.admin, rollout, arrangements, _COUNT, log.counting("updates"))
         _print_bytes(arrangements)
         await _print_pool(pool)
-    narrator.say("Every process has been stopped")
+    log.say("Every process has been stopped")
     return all(each.exact == len(each.clients) for each in arrangements)
 
 
@@ -94,4 +94,4 @@ async def _print_pool(pool: list[Hub]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_demo))
+    sys.exit(run_script(_demo))

@@ -28,7 +28,7 @@ from lab.fleet import (
 from lab.machines import load_modules, make_machine
 from lab.processes import eventually
 from lab.programs import program
-from lab.story import Narrator, tell
+from lab.script import ProgressLog, run_script
 from nfd_agent.api.resources import RULES, SUBSCRIPTIONS
 
 _LABEL = {"node.clusternet.io/my-HA-feature": "true"}
@@ -47,7 +47,7 @@ _NODES = ("a", "b")
 _REMOVAL_DELAY = "2s"
 
 
-class _Demo(Narrator):
+class _Demo(ProgressLog):
     def __init__(self, folder: Path, agents: Agents) -> None:
         super().__init__()
         self._folder, self._agents = folder, agents
@@ -126,4 +126,4 @@ async def _demo(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_demo))
+    sys.exit(run_script(_demo))

@@ -9,16 +9,16 @@ from pathlib import Path
 from lab.node import Container, missing
 from lab.processes import eventually
 from lab.programs import program
+from lab.script import ProgressLog, run_script
 from lab.shop import DEFAULT, TOKEN, Shop, open_shop
-from lab.story import Narrator, tell
 
 
 def _addresses(containers: dict[str, Container]) -> str:
     return ", ".join(f"{name} at {each.address}" for name, each in sorted(containers.items()))
 
 
-async def _outage(shop: Shop, narrator: Narrator) -> bool:
-    say, hub = narrator.say, shop.node.hub
+async def _outage(shop: Shop, log: ProgressLog) -> bool:
+    say, hub = log.say, shop.node.hub
     before, token = await shop.running(), await shop.in_till("cat", TOKEN)
     say(f"  running: {_addresses(before)}")
     renewed = await shop.node_is_ready()
@@ -57,13 +57,13 @@ async def _demo(folder: Path) -> bool:
         print("This demo runs a real node, which needs:", *lacking, sep="\n  ", file=sys.stderr)
         return False
     await program("kubelet")
-    narrator = Narrator()
-    narrator.say("Starting a cloud, and a node whose kubelet, kube-proxy and CoreDNS reach it only through the hub")
+    log = ProgressLog()
+    log.say("Starting a cloud, and a node whose kubelet, kube-proxy and CoreDNS reach it only through the hub")
     async with open_shop(folder) as shop:
-        held = await _outage(shop, narrator)
-    narrator.say("Every process has been stopped")
+        held = await _outage(shop, log)
+    log.say("Every process has been stopped")
     return held
 
 
 if __name__ == "__main__":
-    sys.exit(tell(_demo))
+    sys.exit(run_script(_demo))

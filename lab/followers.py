@@ -40,7 +40,7 @@ _PATIENCE = 300
 _READ = (ENDPOINT_SLICES, SERVICES)
 
 
-class Heard(msgspec.Struct):
+class FollowerResult(msgspec.Struct):
     digest: bytes
     """Of the digests of its events of EndpointSlices, as `lab.watchers.Watcher` makes them."""
     times: list[float]
@@ -50,7 +50,7 @@ class Heard(msgspec.Struct):
     """Calls that it had to make again."""
 
 
-class _UnreadNews(PodReportUpdate, frozen=True):
+class _UndecodedUpdate(PodReportUpdate, frozen=True):
     """Checking each pod's address for each follower would measure only this process."""
 
     statements: dict[str, msgspec.Raw]  # type: ignore[assignment]
@@ -60,17 +60,17 @@ class Follower:
     def __init__(self, url: str, folder: Path, pool: frozenset[str]) -> None:
         self._client, self._name, self._pool = PoolClient(url, PoolCredential.load(folder)), folder.name, pool
         self._view: PoolView | None = None
-        self._news, self._neighbours = NO_UPDATE, set[str]()
+        self._update, self._neighbours = NO_UPDATE, set[str]()
         self._versions: dict[Resource, int] = {}
         self._last_frame: dict[Resource, bytes] = {}
         self._watching: set[Resource] = set()
         self._digest, self.times, self._failures = hashlib.sha256(), list[float](), 0
 
-    def heard(self) -> Heard:
-        return Heard(self._digest.digest(), self.times, len(self._neighbours & self._pool), self._failures)
+    def result(self) -> FollowerResult:
+        return FollowerResult(self._digest.digest(), self.times, len(self._neighbours & self._pool), self._failures)
 
     async def join(self, tasks: TaskOwner) -> None:
-        for step in (self._look, self._report, self._state, self._listen):
+        for step in (self._poll_view, self._report_membership, self._report_pods, self._poll_pod_reports):
             tasks.spawn(self._repeat(step))
         for read in _READ:
             tasks.spawn(self._repeat(partial(self._read, read)))
@@ -86,28 +86,28 @@ class Follower:
                 self._failures += 1
                 await asyncio.sleep(0.5)
 
-    async def _look(self) -> None:
+    async def _poll_view(self) -> None:
         self._view = await (self._client.view_after(self._view, _PERIOD) if self._view else self._client.view())
 
-    async def _report(self) -> None:
+    async def _report_membership(self) -> None:
         held = {str(each): self._view.heads[str(each)].epoch for each in self._versions if self._view}
         await self._client.report(MemberReport(3 * _PERIOD, tuple(map(str, _READ)), cloud_healthy=True, held=held))
         await asyncio.sleep(_PERIOD)
 
-    async def _state(self) -> None:
+    async def _report_pods(self) -> None:
         """In the whole pool, one node's pods change each second."""
         uids = [random.randbytes(18).hex() for _ in range(PODS)]
         pods = [PodState(uid, "rollout", uid[:24], (f"10.1.0.{number}",), True) for number, uid in enumerate(uids, 1)]
         await self._client.put_pod_report(PodReport(tuple(pods)))
         await asyncio.sleep(random.expovariate(1 / len(self._pool)))
 
-    async def _listen(self) -> None:
-        target = f"{PREFIX}/pods?after={quote(self._news.brief_tag)}&wait={POLL_SECONDS}s"
+    async def _poll_pod_reports(self) -> None:
+        target = f"{PREFIX}/pods?after={quote(self._update.brief_tag)}&wait={POLL_SECONDS}s"
         with await self._client.session.open(Request("GET", target, [])) as reply:
-            self._news = msgspec.json.decode(await reply.read(), type=_UnreadNews).following(self._news)
-        self._neighbours.update(self._news.statements)
-        self._news = msgspec.structs.replace(self._news, statements={})
-        await asyncio.sleep(self._news.pause)
+            self._update = msgspec.json.decode(await reply.read(), type=_UndecodedUpdate).following(self._update)
+        self._neighbours.update(self._update.statements)
+        self._update = msgspec.structs.replace(self._update, statements={})
+        await asyncio.sleep(self._update.pause)
 
     async def _read(self, read: Resource) -> None:
         """It lists once, so an event that it cannot get by resuming is lost."""
@@ -147,7 +147,7 @@ async def _follow(url: str, events: int, folders: list[Path]) -> None:
     try:
         await eventually(lambda: all(len(each.times) >= events for each in followers), "the events", _PATIENCE)
     finally:
-        print(msgspec.json.encode([each.heard() for each in followers]).decode(), flush=True)
+        print(msgspec.json.encode([each.result() for each in followers]).decode(), flush=True)
         await tasks.close()
 
 

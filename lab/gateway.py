@@ -18,7 +18,7 @@ from kubewire.mirror import Event, Mirror
 from kubewire.reflector.reflector import Reflector, SourcePosition
 from kubewire.runtime.tasks import TaskOwner
 from lab.api import Api
-from lab.cluster import Audited, Identity, client_tls
+from lab.cluster import AuditEvent, Identity, client_tls
 from lab.processes import Daemon, as_flags, free_port
 from lab.relay import Relay
 from lab.site import Hub, Site
@@ -31,7 +31,7 @@ _LISTED: WeakValueDictionary[bytes, CachedObject] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class Way:
+class GatewayRoute:
     """A link to a gateway, and the flags that make a hub take it."""
 
     link: Relay
@@ -69,8 +69,8 @@ class Gateway:
     async def status(self) -> Any:
         return await self.api.read("/v1/status")
 
-    async def way(self) -> Way:
-        return Way(await self.site.link(self.port))
+    async def add_route(self) -> GatewayRoute:
+        return GatewayRoute(await self.site.link(self.port))
 
     async def add_hub(self, short: str, *flags: object, **settings: Any) -> tuple[Hub, Relay]:
         """And its way here, which shares the rate and the delay of `hub.link`, but is cut and counted apart."""
@@ -82,7 +82,7 @@ class Gateway:
         await hub.start()
         return hub, link
 
-    def cloud_requests(self, verb: str, resource: str) -> list[Audited]:
+    def cloud_requests(self, verb: str, resource: str) -> list[AuditEvent]:
         wanted = (self.user, verb, resource, "")
         audited = self.site.cluster.audited()
         return [each for each in audited if (each.user, each.verb, each.resource, each.name) == wanted]
@@ -105,7 +105,7 @@ async def start_gateway(
     return gateway
 
 
-class Tally(Mirror):
+class DigestMirror(Mirror):
     """A mirror that keeps a digest of its events in place of their history."""
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ class SimulatedPool:
     def __init__(self, gateway: Gateway, identity: Identity | None, resource_type: ResourceType) -> None:
         self._gateway, self._type = gateway, resource_type
         self._tls = client_tls(gateway.site.cluster.ca_file, identity)
-        self.mirror = Tally()
+        self.mirror = DigestMirror()
         self.reflector = Reflector(resource_type.resource, self.mirror)
         self.traffic = Traffic()
         self.failure: Exception | None = None

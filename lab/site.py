@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lab.api import Api
-from lab.cluster import Audited, Cluster, Identity, client_tls
+from lab.cluster import AuditEvent, Cluster, Identity, client_tls
 from lab.etcd import Etcd, start_etcd
 from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventually, free_port, run
 from lab.relay import Relay
@@ -70,7 +70,7 @@ class Hub:
 
         await eventually(live, f"{self.name} to read {resource} from the {source}")
 
-    def cloud_requests(self, verb: str, resource: str) -> list[Audited]:
+    def cloud_requests(self, verb: str, resource: str) -> list[AuditEvent]:
         """This node's, by the apiserver's audit log. Those for one named object are left out, and so are proofs."""
         wanted = (f"system:node:{self.name}", verb, resource, "")
         return [

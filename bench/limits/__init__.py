@@ -12,8 +12,8 @@ from bench.limits import coordinator, files, gateway, hub, relay, sources
 from bench.report import Row
 from lab.cluster import start_cluster
 from lab.rollout import Rollout
+from lab.script import ProgressLog
 from lab.site import start_site
-from lab.story import Narrator
 from lab.usage import allow_many_sockets
 
 PARTS = {
@@ -26,14 +26,14 @@ PARTS = {
 }
 
 
-async def measure(folder: Path, narrator: Narrator, parts: Sequence[str] = ()) -> list[Row]:
+async def measure(folder: Path, log: ProgressLog, parts: Sequence[str] = ()) -> list[Row]:
     allow_many_sockets()
     rows = []
     async with start_cluster(folder) as cluster:
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"), large=10, small=40)
         await rollout.create()
         for name in parts or PARTS:
-            narrator.say(f"Past the limits: {name}")
+            log.say(f"Past the limits: {name}")
             async with start_site(cluster, name) as site:
                 rows += await PARTS[name](site, rollout)
     return rows

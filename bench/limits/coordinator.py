@@ -51,8 +51,8 @@ async def measure(site: Site, rollout: Rollout) -> list[Row]:
             partial(worst_of, 10, lambda: port.send(endless(streaming("/pods"), chunk(PIECE)), limit=POD_REPORT_BYTES)),
         ),
         "A record over 16 MiB": ("400", partial(port.send, record)),
-        "70 records that stop a byte short of 16 MiB": (OLDEST, partial(port.crowd, 70, large_record)),
-        "5,000 handshakes that never begin": (OLDEST, partial(Port(port.number).crowd, 5000)),
+        "70 records that stop a byte short of 16 MiB": (OLDEST, partial(port.hold_open, 70, large_record)),
+        "5,000 handshakes that never begin": (OLDEST, partial(Port(port.number).hold_open, 5000)),
         "More watches than fit": ("429", partial(port.fill, 20_000, head("GET", watch), least=1000)),
     }
     bystander = Bystander(follower.api, site.cluster.admin, rollout)

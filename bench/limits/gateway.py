@@ -6,7 +6,7 @@ import asyncio
 from functools import partial
 
 from bench.limits.http_cases import OLDEST
-from bench.limits.senders import CLOSED, Port, closing, crowd
+from bench.limits.senders import CLOSED, Port, closing, hold_open
 from bench.limits.trial import GATEWAY_CAP, Bystander, Case, try_cases, under
 from bench.report import Row
 from coordinator.gateway.listener import MOST_OF_ONE_USER
@@ -76,9 +76,9 @@ async def measure(site: Site, rollout: Rollout) -> list[Row]:
             _saying(_subscribe(1), _subscribe(2, "/v1/services"), Digests(1, half), Digests(2, half)), 2 * len(half)
         ),
         "33 connections of one user": (CLOSED, partial(port.fill, MOST_OF_ONE_USER, _saying(), _greeting, "open")),
-        "One user's 32 frames that stop short of 8 MiB": ("newest closed", partial(port.crowd, 32, unfinished)),
-        "100 users with two such frames each": (OLDEST, partial(crowd, ports * 2, unfinished)),
-        "10,000 handshakes that never begin": (OLDEST, partial(Port(gateway.port).crowd, 10_000)),
+        "One user's 32 frames that stop short of 8 MiB": ("newest closed", partial(port.hold_open, 32, unfinished)),
+        "100 users with two such frames each": (OLDEST, partial(hold_open, ports * 2, unfinished)),
+        "10,000 handshakes that never begin": (OLDEST, partial(Port(gateway.port).hold_open, 10_000)),
     }
     rows = await try_cases("A gateway", gateway.process, GATEWAY_CAP, Bystander(hub.api, cluster.admin, rollout), cases)
     stayed = len(hub.cloud_requests("watch", "endpointslices")) == watches

@@ -32,5 +32,5 @@ def http_cases(port: Port) -> dict[str, Case]:
     return {
         **{name: (code, partial(port.send, [request])) for name, (code, request) in requests.items()},
         "10 heads that never end": (_REFUSED, partial(worst_of, 10, endless_headers)),
-        "1,000 heads that stop at 120 KB": (OLDEST, partial(port.crowd, 1000, unfinished)),
+        "1,000 heads that stop at 120 KB": (OLDEST, partial(port.hold_open, 1000, unfinished)),
     }

@@ -49,15 +49,15 @@ async def measure(site: Site, rollout: Rollout) -> list[Row]:
             "413",
             partial(worst_of, 4, lambda: port.send(endless(chunked, chunk(PIECE)), limit=REQUEST_BODY)),
         ),
-        "300 bodies that stop a byte short of 3 MiB": (OLDEST, partial(port.crowd, 300, almost)),
-        "10,000 idle connections": (OLDEST, partial(port.crowd, 10_000)),
+        "300 bodies that stop a byte short of 3 MiB": (OLDEST, partial(port.hold_open, 300, almost)),
+        "10,000 idle connections": (OLDEST, partial(port.hold_open, 10_000)),
         "1,500 lists of 0.8 MB that are never read": (
             OLDEST,
-            partial(slow.crowd, 1500, head("GET", "/api/v1/endpoints?resourceVersion=0"), 0.003),
+            partial(slow.hold_open, 1500, head("GET", "/api/v1/endpoints?resourceVersion=0"), 0.003),
         ),
         "1,500 watches that are never read": (
             OLDEST,
-            partial(slow.crowd, 1500, head("GET", "/api/v1/endpoints?resourceVersion=0&watch=1"), 0.003),
+            partial(slow.hold_open, 1500, head("GET", "/api/v1/endpoints?resourceVersion=0&watch=1"), 0.003),
         ),
         "5,001 watches": ("429", partial(port.fill, 5000, head("GET", watch))),
     }

@@ -35,6 +35,6 @@ async def measure(site: Site, rollout: Rollout) -> list[Row]:
     cases: dict[str, Case] = {
         "A request over 4 KiB": ("431", partial(port.send, [b"CONNECT " + b"a" * (HEAD_BYTES + 1)])),
         "257 tunnels": ("429", partial(port.fill, MOST_OF_ONE_NODE, connect)),
-        "5,000 handshakes that never begin": (OLDEST, partial(Port(number).crowd, 5000)),
+        "5,000 handshakes that never begin": (OLDEST, partial(Port(number).hold_open, 5000)),
     }
     return await try_cases("A lender", hub.process, HUB_CAP, Bystander(hub.api, site.cluster.admin, rollout), cases)

@@ -137,11 +137,11 @@ class Port:
                         return each if kept >= least else each._replace(answer=f"{each.answer} after only {kept}")
             return Refusal(accepted, 0)
 
-    async def crowd(self, count: int, data: bytes = b"", pause: float = 0.0) -> Refusal:
-        return await crowd([self] * count, data, pause)
+    async def hold_open(self, count: int, data: bytes = b"", pause: float = 0.0) -> Refusal:
+        return await hold_open([self] * count, data, pause)
 
 
-async def crowd(ports: Sequence[Port], data: bytes, pause: float = 0.0) -> Refusal:
+async def hold_open(ports: Sequence[Port], data: bytes, pause: float = 0.0) -> Refusal:
     """Each connection sends that and then does nothing. The time counts from the last of them."""
     async with contextlib.AsyncExitStack() as stack:
 

@@ -21,8 +21,8 @@ from lab.api import Api
 from lab.cluster import start_cluster
 from lab.processes import eventually
 from lab.rollout import SLICES_PATH, Rollout
+from lab.script import ProgressLog
 from lab.site import start_site
-from lab.story import Narrator
 
 _ROUND_SECONDS = 90
 
@@ -36,9 +36,9 @@ async def _converge(admin: Api, informers: Sequence[Informer]) -> bool:
     return True
 
 
-async def measure(folder: Path, narrator: Narrator, minutes: float = 30) -> list[Row]:
+async def measure(folder: Path, log: ProgressLog, minutes: float = 30) -> list[Row]:
     async with start_cluster(folder) as cluster, start_site(cluster, "soak") as site:
-        narrator.say("Starting three hubs, two coordinators and two gateways")
+        log.say("Starting three hubs, two coordinators and two gateways")
         pool, tasks = Pool(site), TaskOwner()
         await Rollout(cluster.admin, await cluster.create_namespace("rollout"), large=2, small=48).create()
         await pool.start()
@@ -68,7 +68,7 @@ async def measure(folder: Path, narrator: Narrator, minutes: float = 30) -> list
             figures = "  ".join(
                 f"{each.memory:.1f}/{each.tasks:.0f}/{each.descriptors:.0f}" for each in rounds[-1].values()
             )
-            narrator.say(f"Round {len(rounds)}, MB/tasks/descriptors: {figures}")
+            log.say(f"Round {len(rounds)}, MB/tasks/descriptors: {figures}")
             await asyncio.sleep(began + len(rounds) * _ROUND_SECONDS - time.monotonic())
         backwards, events = sum(each.backwards for each in informers), sum(each.events for each in informers)
         relists = sum(max(each.lists - 1, 0) for each in informers)

@@ -28,7 +28,7 @@ _REST_SECONDS = 5  # for caches to be written, and freed memory to be given back
 class Pool:
     def __init__(self, site: Site) -> None:
         self._site, self.hubs = site, site.hubs
-        self._ways: dict[Hub, Relay] = {}
+        self._gateway_links: dict[Hub, Relay] = {}
         self.judged: dict[str, tuple[Daemon, Api]] = {}
 
     async def start(self) -> None:
@@ -43,8 +43,8 @@ class Pool:
         for short, role in zip("abc", ("leader", "deputy", "follower"), strict=True):
             await register(site.cluster, site.node_name(short), site.pool)
             candidate = f"--leader-elect={str(role != 'follower').lower()}"
-            hub, way = await self._gateway.add_hub(short, *_FLAGS, candidate, pooled=True)
-            self._ways[hub], self.judged[f"The {role}'s hub"] = way, (hub.process, hub.management)
+            hub, gateway_link = await self._gateway.add_hub(short, *_FLAGS, candidate, pooled=True)
+            self._gateway_links[hub], self.judged[f"The {role}'s hub"] = gateway_link, (hub.process, hub.management)
         self.judged["The coordinator"] = (site.coordinator, site.coordinator_client())
         self.judged["The gateway"] = (self._gateway.process, self._gateway.api)
 
@@ -75,18 +75,18 @@ class Pool:
     async def _kill_the_spares(self) -> None:
         spares = (self._spare, self._spare_gateway.process)
         await asyncio.gather(*(each.start() for each in spares if not each.running))
-        for way in self._ways.values():
-            way.target_port = self._spare_gateway.port
-            await way.cut()
-            await way.restore()
+        for gateway_link in self._gateway_links.values():
+            gateway_link.target_port = self._spare_gateway.port
+            await gateway_link.cut()
+            await gateway_link.restore()
         await self.settled(self._spare_port)
-        for way in self._ways.values():
-            way.target_port = self._gateway.port
+        for gateway_link in self._gateway_links.values():
+            gateway_link.target_port = self._gateway.port
         await asyncio.gather(*(each.kill() for each in spares))
         await self.settled(self._site.coordinator_port)
 
     async def _lead(self, leader: Hub, without: Hub, *, silently: bool = False) -> None:
-        links = (without.link, self._ways[without])
+        links = (without.link, self._gateway_links[without])
         for link in links:
             if silently:
                 link.stall()

@@ -49,9 +49,9 @@ async def test_the_rollout_costs_a_quarter_megabyte_and_an_outage_a_tenth_of_a_l
     rollout = Rollout(admin, await own_cluster.create_namespace("rollout"))
     await rollout.create()
     gateway = await start_gateway(own_site)
-    way = await gateway.way()
-    leader, follower = await own_site.start_pool("ab", *way.flags)
-    one_watcher, pool = await direct(own_site, "direct", 1, [PROTOBUF]), through([leader, follower], "", [way.link])
+    route = await gateway.add_route()
+    leader, follower = await own_site.start_pool("ab", *route.flags)
+    one_watcher, pool = await direct(own_site, "direct", 1, [PROTOBUF]), through([leader, follower], "", [route.link])
     await measure(admin, rollout, [one_watcher, pool])
     print(f"lists {one_watcher.list_bytes} and {pool.list_bytes}; updates {pool.update_bytes}")
 
@@ -64,8 +64,8 @@ async def test_the_rollout_costs_a_quarter_megabyte_and_an_outage_a_tenth_of_a_l
     await follower.reads_from(SLICES, "coordinator")
     status = await leader.status()
     traffic, metric = status["traffic"][SLICES], leader.management.metric
-    assert (status["health"], status["gateway"]) == ("healthy", {"connected": True, "server": way.link.url})
-    assert 0.9 * way.link.bytes < traffic["linkBytes"] < way.link.bytes
+    assert (status["health"], status["gateway"]) == ("healthy", {"connected": True, "server": route.link.url})
+    assert 0.9 * route.link.bytes < traffic["linkBytes"] < route.link.bytes
     assert traffic["deliveredBytes"] == await metric("yurthub_mirror_served_bytes_total", resource=SLICES) > 38e6
     assert await metric("yurthub_link_bytes_total", source="gateway") >= 0.99 * traffic["linkBytes"]
     rebuilt = await metric("yurthub_delta_rebuilt_bytes_total")
@@ -77,7 +77,7 @@ async def test_the_rollout_costs_a_quarter_megabyte_and_an_outage_a_tenth_of_a_l
     await follower.process.stop()
     target = watch_from(SLICES_PATH, await list_version(leader.api, SLICES_PATH, PROTOBUF))
     async with Watcher(leader.api, target) as watcher:
-        for link in (leader.link, way.link):
+        for link in (leader.link, route.link):
             await link.cut()
         for index in range(100, 1000, 90):
             change = {"ports": [{"name": "http", "port": 9090, "protocol": "TCP"}]}
@@ -86,7 +86,7 @@ async def test_the_rollout_costs_a_quarter_megabyte_and_an_outage_a_tenth_of_a_l
         await own_cluster.restart_apiserver()
         await gateway.process.start()
         before = pool.bytes
-        for link in (way.link, leader.link):
+        for link in (route.link, leader.link):
             await link.restore()
         await watcher.wait_until_ended()
     assert [event["object"]["code"] for event in watcher.events] == [410]
@@ -99,13 +99,13 @@ async def test_the_rollout_costs_a_quarter_megabyte_and_an_outage_a_tenth_of_a_l
 
 async def test_killing_the_gateway_loses_no_event_and_hubs_come_back(cluster, site, namespace):
     gateway = await start_gateway(site)
-    way = await gateway.way()
-    leader, _ = hubs = await site.start_pool("ab", *way.flags)
+    route = await gateway.add_route()
+    leader, _ = hubs = await site.start_pool("ab", *route.flags)
     async with audience_of(cluster, namespace, hubs) as audience:
         await leader.api.read("/api/v1/services")
         for resource in (SLICES, "/v1/services"):
             await leader.reads_from(resource, "gateway")
-        assert way.link.connections == 1
+        assert route.link.connections == 1
         await asyncio.gather(audience.update(40), gateway.process.kill())
         await audience.sees_updates()
         await leader.reads_from(SLICES, "cloud")
@@ -237,8 +237,8 @@ async def test_a_silent_gateway_is_noticed_and_an_idle_one_costs_only_its_heartb
 
 @pytest.mark.long
 async def test_a_new_leader_resumes_at_the_gateway(cluster, site, namespace):
-    way = await (await start_gateway(site)).way()
-    leader, *followers = await site.start_pool("abc", *way.flags, *QUICK)
+    route = await (await start_gateway(site)).add_route()
+    leader, *followers = await site.start_pool("abc", *route.flags, *QUICK)
     async with audience_of(cluster, namespace, followers) as audience:
         await leader.process.kill()
         await audience.sees_updates()

@@ -24,8 +24,8 @@ pytestmark = pytest.mark.long
 
 async def test_the_nodes_proxy_and_its_renewed_certificate_are_used(cluster, site, namespace, tinyproxy):  # noqa: F811
     gateway = await start_gateway(site, "--review-interval=1s")
-    way = await gateway.way()
-    hub = await site.make_hub("a", *way.flags, "--heartbeat-interval-seconds=1")
+    route = await gateway.add_route()
+    hub = await site.make_hub("a", *route.flags, "--heartbeat-interval-seconds=1")
 
     def store(identity):
         made = cluster.kubeconfig(hub.folder / "next", hub.link.url, identity.embedded(), {"proxy-url": tinyproxy.url})
@@ -36,10 +36,10 @@ async def test_the_nodes_proxy_and_its_renewed_certificate_are_used(cluster, sit
     await hub.start()
     async with audience_of(cluster, namespace, [hub]) as audience:
         await hub.reads_from(SLICES, "gateway")
-        assert ("127.0.0.1", str(way.link.port)) in tinyproxy.tunnels()
-        before = way.link.connections
+        assert ("127.0.0.1", str(route.link.port)) in tinyproxy.tunnels()
+        before = route.link.connections
         store(hub.identity)
-        await eventually(lambda: way.link.connections > before, "a connection with the new certificate")
+        await eventually(lambda: route.link.connections > before, "a connection with the new certificate")
         await hub.reads_from(SLICES, "gateway")
         await audience.sees_updates()
         await revoke()
@@ -56,12 +56,12 @@ async def test_the_nodes_proxy_and_its_renewed_certificate_are_used(cluster, sit
 
 async def test_a_hub_that_cannot_use_the_gateway_says_why_and_still_works(cluster, site, admin_account):
     gateway = await start_gateway(site)
-    way, foreign = await gateway.way(), site.folder / "foreign.crt"
+    route, foreign = await gateway.add_route(), site.folder / "foreign.crt"
     foreign.write_bytes(Authority.create("another").pem)
     hubs = {
-        "its certificate is not trusted": await site.make_hub("a", *way.flags, "--gateway-ca-file", foreign),
+        "its certificate is not trusted": await site.make_hub("a", *route.flags, "--gateway-ca-file", foreign),
         "something other than the delta stream": await site.make_hub("b", "--gateway-addr", cluster.url),
-        "this node has a token": (with_token := await site.make_hub("c", *way.flags)),
+        "this node has a token": (with_token := await site.make_hub("c", *route.flags)),
     }
     cluster.kubeconfig(with_token.kubeconfig, with_token.link.url, {"token": admin_account.token})
     for cause, hub in hubs.items():

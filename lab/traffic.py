@@ -43,17 +43,17 @@ _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HEADERS, _PING, _CONTINUATION, _END_HEADERS = 1, 6, 9, 4
 
 
-class Item(NamedTuple):
+class Category(NamedTuple):
     who: str
     """The program, by its User-Agent. What belongs to no request is the hub's."""
     what: str
 
 
-class Bill:
+class TrafficBreakdown:
     def __init__(self, keys: Path) -> None:
         self._keys = keys
         self._connections: list[_Connection] = []
-        self._total: Counter[Item] = Counter()
+        self._total: Counter[Category] = Counter()
 
     @property
     def program(self) -> list[object]:
@@ -64,11 +64,11 @@ class Bill:
         self._connections.append(_Connection(self._keys))
         return self._connections[-1].take
 
-    def so_far(self) -> Counter[Item]:
+    def so_far(self) -> Counter[Category]:
         """A record or frame that has only partly crossed is left for the next time."""
         for connection in self._connections:
-            for item, size in connection.itemise():
-                self._total[item] += size
+            for category, size in connection.itemise():
+                self._total[category] += size
         return self._total.copy()
 
 
@@ -122,12 +122,12 @@ class _Connection:
         self._up = _Direction("CLIENT_TRAFFIC_SECRET_0", _PREFACE)
         self._down = _Direction("SERVER_TRAFFIC_SECRET_0", b"")
         self._headers, self._block = hpack.Decoder(), b""
-        self._streams: dict[int, Item] = {}
+        self._streams: dict[int, Category] = {}
 
     def take(self, up: bool, data: bytes) -> None:
         (self._up if up else self._down).records += data
 
-    def itemise(self) -> Iterator[tuple[Item, int]]:
+    def itemise(self) -> Iterator[tuple[Category, int]]:
         up, down = list(self._up.whole_records()), list(self._down.whole_records())
         hello, random = self._down.hello, self._up.hello[11:43].hex()
         suite = int.from_bytes(hello[44 + hello[43] :][:2]) if hello else 0
@@ -137,21 +137,21 @@ class _Connection:
             secret = secrets.get(direction.secret_name)
             for record in records:
                 if not (secret and record[0] == _APPLICATION_DATA and direction.open(record, suite, secret)):
-                    yield Item(HUB, CONNECTIONS), len(record)
+                    yield Category(HUB, CONNECTIONS), len(record)
                 for frame, size in direction.whole_frames():
-                    yield self._item(frame, direction is self._up), size
+                    yield self._category(frame, direction is self._up), size
 
-    def _item(self, frame: bytes, up: bool) -> Item:
+    def _category(self, frame: bytes, up: bool) -> Category:
         kind, flags, stream = frame[3], frame[4], int.from_bytes(frame[5:9])
         if up and kind in (_HEADERS, _CONTINUATION):
             self._block += frame[9:]  # the hub sends neither padding nor priorities
             if flags & _END_HEADERS:
                 headers, self._block = {str(each[0]): str(each[1]) for each in self._headers.decode(self._block)}, b""
                 self._streams[stream] = _describe(headers)
-        return self._streams.get(stream) or Item(HUB, HEARTBEATS if kind == _PING else CONNECTIONS)
+        return self._streams.get(stream) or Category(HUB, HEARTBEATS if kind == _PING else CONNECTIONS)
 
 
-def _describe(headers: dict[str, str]) -> Item:
+def _describe(headers: dict[str, str]) -> Category:
     api = parse_request(headers[":method"], headers[":path"])
     what = f"{api.verb} {api.resource.name}/{api.subresource}".rstrip("/") if api.resource else f"get {api.path}"
-    return Item(headers.get("user-agent", HUB).partition("/")[0], what)
+    return Category(headers.get("user-agent", HUB).partition("/")[0], what)
