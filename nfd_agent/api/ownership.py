@@ -38,6 +38,5 @@ def _is_section(section: object) -> bool:
 def write_record(record: Mapping[str, Mapping[str, str]]) -> str | None:
     """None, which removes the annotation in a merge patch, if nothing is ours."""
     sections = {name: dict(sorted(section.items())) for name, section in sorted(record.items()) if section}
-    return (
-        json.dumps({"version": _VERSION, **sections}, separators=(",", ":"), ensure_ascii=False) if sections else None
-    )
+    encoded = json.dumps({"version": _VERSION, **sections}, separators=(",", ":"), ensure_ascii=False)
+    return encoded if sections else None

@@ -10,7 +10,7 @@ from typing import Any
 from kubewire.api.selectors import LabelRequirement
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
-from kubewire.errors import PEER_ERRORS, ConfigError, LinkError
+from kubewire.errors import ConfigError
 from kubewire.reflector.informer import Collection, Informer
 from kubewire.reflector.metadata import collection_path
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX
@@ -21,6 +21,7 @@ from nfd_agent.api.manifests import name_of, read_objects
 from nfd_agent.api.quantities import parse_quantity
 from nfd_agent.api.resources import MANAGED_CLUSTERS
 from nfd_agent.api.subscriptions import Selector, parse_selector
+from nfd_agent.controller.runner import list_once
 from nfd_agent.rules.outputs import FEATURE_NAMESPACE
 
 Listed = list[tuple[ManagedCluster, Object]]
@@ -34,9 +35,7 @@ async def list_clusters(client: ApiClient, namespace: str | None) -> Listed:
     where = Collection(collection_path(MANAGED_CLUSTERS, namespace or ""))
     clusters = Informer("the parent's ManagedClusters", client, lambda: where, _with_status)
     try:
-        await clusters.load()
-    except PEER_ERRORS as error:
-        raise LinkError(clusters.failure(error)) from None
+        await list_once(clusters)
     finally:
         await client.close()
     return [found for _, found in sorted(clusters.items.items())]
@@ -84,12 +83,8 @@ def hardware(clusters: Listed, selector: Sequence[LabelRequirement]) -> dict[str
                 "readyNodes": nodes.get("readyNodes", 0),
             }
             reported = {"platform": status.get("platform"), "capacity": status.get("capacity") or {}}
-            rows.append(
-                _identity(cluster)
-                | (counts if nodes else dict.fromkeys(counts))
-                | reported
-                | {"labels": _features(cluster)}
-            )
+            known = counts if nodes else dict.fromkeys(counts)
+            rows.append(_identity(cluster) | known | reported | {"labels": _features(cluster)})
     return {"clusters": rows}
 
 

@@ -87,9 +87,9 @@ def _both_clusters(parsed: Namespace) -> tuple[ApiClient, Parent]:
     if any(given) if parsed.parent_secret else not all(given):
         raise ConfigError("give either --parent-secret, or all of --parent-kubeconfig, --cluster-id and --namespace")
     child = connect(parsed.kubeconfig)
-    return child, Parent.from_secret(child, *parsed.parent_secret) if parsed.parent_secret else Parent.from_kubeconfig(
-        *given
-    )
+    if parsed.parent_secret:
+        return child, Parent.from_secret(child, *parsed.parent_secret)
+    return child, Parent(connect(parsed.parent_kubeconfig), parsed.namespace, parsed.cluster_id)
 
 
 def _election(parsed: Namespace, child: ApiClient) -> LeaderElection | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-from pathlib import Path
 
 from kubewire.api.resources import is_dns_label
 from kubewire.client.apiclient import ApiClient
@@ -17,17 +16,13 @@ from kubewire.runtime import flags
 from nfd_agent.api.fields import quoted
 from nfd_agent.api.managed_cluster import ManagedCluster
 from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS
-from nfd_agent.clusters.credentials import connect, user_agent
+from nfd_agent.clusters.credentials import user_agent
 
 
 class Parent:
     def __init__(self, client: ApiClient, namespace: str = "", cluster_id: str = "") -> None:
         self.client, self.namespace, self.cluster_id = client, namespace, cluster_id
         self.clusters = Informer("the parent's ManagedClusters", client, self._collection, ManagedCluster.of)
-
-    @classmethod
-    def from_kubeconfig(cls, kubeconfig: Path, namespace: str, cluster_id: str) -> Parent:
-        return cls(connect(kubeconfig), namespace, cluster_id)
 
     @classmethod
     def from_secret(cls, child: ApiClient, namespace: str, name: str) -> Parent:

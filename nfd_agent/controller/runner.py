@@ -100,16 +100,21 @@ async def run_once(job: Job, *, dry: bool) -> None:
 async def _fresh_step(job: Job) -> float | None:
     for attempts_left in reversed(range(_ATTEMPTS)):
         for informer in job.informers.values():
-            try:
-                await informer.load()
-            except PEER_ERRORS as error:
-                raise LinkError(informer.failure(error)) from None
+            await list_once(informer)
         try:
             return await job.step()
         except PEER_ERRORS as error:
             if not (attempts_left and is_stale(error)):
                 raise
     raise AssertionError("unreachable")
+
+
+async def list_once(informer: Informer[Any]) -> None:
+    """Fills the informer with one list. Raises a LinkError that names what could not be read."""
+    try:
+        await informer.load()
+    except PEER_ERRORS as error:
+        raise LinkError(informer.failure(error)) from None
 
 
 async def _close(job: Job) -> None:

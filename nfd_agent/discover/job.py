@@ -61,9 +61,8 @@ class Discover(Job):
             self._node = informers["nodes"] = Informer("the Node", target.client, lambda: own_node, Node.of)
             if sources.cluster_rules:
                 rules = Collection(RULES.path, may_be_undefined=True)
-                self._rules = informers["rules"] = Informer(
-                    "the NodeFeatureRules", target.client, lambda: rules, _rule_object
-                )
+                self._rules = Informer("the NodeFeatureRules", target.client, lambda: rules, _rule_object)
+                informers["rules"] = self._rules
         super().__init__(informers, list(filter(None, [target.client, target.taint_client])))
         self._evaluated: tuple[list[RuleObject], Machine] | None = None
         self._evaluation = Evaluation()

@@ -42,9 +42,8 @@ def builtin_labels(features: Features) -> dict[str, str]:
 
 def _present(features: Features) -> Iterator[str]:
     flags, attributes = features.flags, features.attributes
-    yield from (
-        f"cpu-cpuid.{flag}" for flag in sorted(set(flags.get("cpu.cpuid", ())) - set(_COMMON_CPU_FLAGS.split()))
-    )
+    uncommon = set(flags.get("cpu.cpuid", ())) - set(_COMMON_CPU_FLAGS.split())
+    yield from (f"cpu-cpuid.{flag}" for flag in sorted(uncommon))
     yield from (f"cpu-security.{name}" for name, value in attributes.get("cpu.security", {}).items() if value == "true")
     yield from (f"kernel-config.{name}" for name in _KERNEL_OPTIONS if name in attributes.get("kernel.config", {}))
     for label, (feature, name) in _SWITCHES.items():

@@ -41,9 +41,8 @@ def pci(host: Host) -> Instances | None:
         device = {name: value.removeprefix("0x") for name, value in host.values(folder, *_PCI_IDENTITY).items()}
         if "class" in device:
             device["class"] = device["class"][:4]  # without the programming interface
-            found.append(
-                device | host.values(folder, "sriov_totalvfs", "iommu_group/type", "iommu/intel-iommu/version")
-            )
+            optional = host.values(folder, "sriov_totalvfs", "iommu_group/type", "iommu/intel-iommu/version")
+            found.append(device | optional)
     return found
 
 

@@ -33,9 +33,8 @@ def version(host: Host) -> dict[str, str] | None:
     if not full:
         return None
     numbers = re.match(r"([0-9]+)(?:\.([0-9]+))?(?:\.([0-9]+))?", full)
-    return {"full": full} | dict(
-        zip(("major", "minor", "revision"), numbers.groups("") if numbers else (), strict=False)
-    )
+    parts = zip(("major", "minor", "revision"), numbers.groups("") if numbers else (), strict=False)
+    return {"full": full} | dict(parts)
 
 
 def config(host: Host) -> dict[str, str] | None:

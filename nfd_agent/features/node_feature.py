@@ -25,9 +25,8 @@ def read_node_feature(path: Path, *, with_builtin_labels: bool = False) -> Machi
             spec = mapping(found.get("spec"), "spec", ("features", "labels"))
             if not spec:
                 raise ValueError("it has neither spec.features nor spec.labels")
-            _merge(
-                mapping(spec.get("features"), "spec.features", ("flags", "attributes", "instances")), machine.features
-            )
+            features = mapping(spec.get("features"), "spec.features", ("flags", "attributes", "instances"))
+            _merge(features, machine.features)
             machine.labels |= text_mapping(spec.get("labels"), "spec.labels")
     if len(nodes - {None}) > 1:
         raise ConfigError(f"{path}: holds the features of several nodes; it must hold one's")
@@ -44,9 +43,8 @@ def _merge(given: dict[str, Any], features: Features) -> None:
         features.attributes.setdefault(name, {}).update(text_mapping(elements, place))
     for name, elements, place in _sets(given, "instances"):
         instances = [mapping(each, f"each of {place}", ("attributes",)) for each in sequence(elements, place)]
-        features.instances.setdefault(name, []).extend(
-            text_mapping(each.get("attributes"), place) for each in instances
-        )
+        attributes = [text_mapping(each.get("attributes"), place) for each in instances]
+        features.instances.setdefault(name, []).extend(attributes)
 
 
 def _sets(given: dict[str, Any], kind: str) -> Iterator[tuple[str, Any, str]]:

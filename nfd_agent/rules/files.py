@@ -63,6 +63,5 @@ def _files_in(path: Path) -> list[Path]:
 
 def _read(file: Path) -> list[RuleObject]:
     with prefix_errors(file, ConfigError):
-        return [
-            RuleObject(name_of(each), each.get("spec"), str(file)) for each in read_objects(file, "NodeFeatureRule")
-        ]
+        objects = read_objects(file, "NodeFeatureRule")
+        return [RuleObject(name_of(each), each.get("spec"), str(file)) for each in objects]

@@ -54,9 +54,8 @@ def decide(
             wanted |= {rule: name for rule in feeds if rule not in wanted}
         elif not selection or selection.may_stay:
             why = selection.reasons[0] if selection else "it cannot be read"
-            decisions |= {
-                rule: RuleDecision("kept", f"Subscription {name}: {why}") for rule in ours.intersection(feeds)
-            }
+            kept = RuleDecision("kept", f"Subscription {name}: {why}")
+            decisions |= dict.fromkeys(ours.intersection(feeds), kept)
     for rule, name in wanted.items():
         if rule not in in_parent:
             reason = f"Subscription {name} feeds it, but the parent has no such rule"

@@ -31,9 +31,9 @@ class SyncRules(Job):
             "the parent's Subscriptions", parent.client, lambda: subscriptions, Subscription.of
         )
         self._parent_rules = Informer("the parent's NodeFeatureRules", parent.client, lambda: rules, _spec)
-        self._child_rules: Informer[Object] = Informer("the child's NodeFeatureRules", child, lambda: rules, dict)
+        self._rules: Informer[Object] = Informer("the child's NodeFeatureRules", child, lambda: rules, dict)
         informers: dict[str, Informer[Any]] = {"parent-clusters": parent.clusters, "parent-rules": self._parent_rules}
-        informers |= {"parent-subscriptions": self._subscriptions, "rules": self._child_rules}
+        informers |= {"parent-subscriptions": self._subscriptions, "rules": self._rules}
         super().__init__(informers, [child, parent.client])
         self._child, self._parent = child, parent
         self._decisions: dict[str, RuleDecision] = {}
@@ -45,7 +45,7 @@ class SyncRules(Job):
                 await informer.confirm()
             self._decide()  # with whatever a link that had stalled brought before its answer
         # Copies, since the informers go on while we write.
-        in_parent, in_child = dict(self._parent_rules.items), dict(self._child_rules.items)
+        in_parent, in_child = dict(self._parent_rules.items), dict(self._rules.items)
         failures = []
         for name, decision in self._decisions.items():
             if decision.action in ("create", "update", "remove"):
@@ -66,7 +66,7 @@ class SyncRules(Job):
         except ValueError as error:
             self.problems, self.blocked, self._decisions = [str(error)], True, {}
             return
-        self._decisions = decide(cluster, self._subscriptions.items, self._parent_rules.items, self._child_rules.items)
+        self._decisions = decide(cluster, self._subscriptions.items, self._parent_rules.items, self._rules.items)
         self.problems, self.blocked = self._problems(), False
 
     async def _act(self, name: str, decision: RuleDecision, spec: Any, in_child: Object | None) -> None:
@@ -74,13 +74,9 @@ class SyncRules(Job):
             return
         path = f"{RULES.path}/{name}"
         if not in_child:
-            self._child_rules.absorb(
-                await self.write(self._child, "POST", RULES.path, _new_rule(name, spec), query=_STRICT)
-            )
+            self._rules.absorb(await self.write(self._child, "POST", RULES.path, _new_rule(name, spec), query=_STRICT))
         elif decision.action == "update":
-            self._child_rules.absorb(
-                await self.write(self._child, "PUT", path, in_child | {"spec": spec}, query=_STRICT)
-            )
+            self._rules.absorb(await self.write(self._child, "PUT", path, in_child | {"spec": spec}, query=_STRICT))
         elif in_child["metadata"].get("deletionTimestamp"):
             return  # another writer's finalizer holds it
         else:
