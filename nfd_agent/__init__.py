@@ -1,16 +1,19 @@
-"""nfd-agent: from a machine's hardware to the cluster that an application lands on.
+"""nfd-agent labels nodes by their hardware, and lifts the common labels to Clusternet's ManagedCluster.
 
     parent:  Subscription + NodeFeatureRule                 ManagedCluster's labels -> `match`, `clusters`
-                      | `sync_rules`                                   ^ `aggregate`
+                      | `sync-rules`                                   ^ `aggregate`
     child:     NodeFeatureRule -> `discover` on each node -> Node's labels
 
-Each of the three links is a `Job`: some informers, and a step that makes the cluster agree with them. `runner`
-repeats the step, or runs it once. What a step decides is pure code beside it:
+Each line below imports only the lines under it:
 
-- `features` reads a machine, `rules` turns features into labels, and `template` is Go's text/template for them.
-- `aggregate.tally` counts nodes' labels, and `aggregate.lifting` decides what to set, hold, remove or leave.
-- `subscriptions` says which clusters a Subscription selects.
-- `ownership` is the annotation that records what is ours. It is written in the same patch as what it records.
+- `cli` parses the command line and starts a job or prints a report.
+- `aggregate`, `discover` and `sync_rules` are the three jobs. Each has informers and a reconcile step in its `job`
+  module, and keeps its decisions in modules that do no I/O.
+- `controller` runs a job, `clusters` connects to the child and the parent, and `rules` evaluates NodeFeatureRules.
+- `features` reads a machine's hardware, and `template` is Go's text/template for the rules.
+- `patterns` is Go's regular expressions.
+- `api` reads and checks the objects that the rest works with.
+- `limits` and `budget` bound what a rule or a file may cost.
 
-Unknown is never taken for absent: a step whose view is incomplete removes nothing.
+A job never takes unknown for absent: while its informers or its inputs are incomplete, it removes nothing.
 """

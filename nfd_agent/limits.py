@@ -1,4 +1,4 @@
-"""Bounds on what rules and files may ask for. docs/nfd-reference.md states each one."""
+"""Bounds what rules and files may ask for. docs/nfd-reference.md states each limit."""
 
 from kubewire.limits import KIB, MIB
 
@@ -15,7 +15,7 @@ TEMPLATE_DEPTH = 32
 TEMPLATE_TEXT = 256 * KIB
 
 ENTRIES = 1000
-"""Of one kind on one object: labels, annotations, taints or extended resources."""
+"""The most labels, annotations, taints or extended resources that are set on one object, for each kind."""
 ANNOTATION_VALUE = 1 * KIB
 RECORD = 96 * KIB
-"""Annotations count twice, as themselves and in the record, and an object's may take 256 KiB together."""
+"""The ownership record's size. Annotations are stored again in it, and an object's may take only 256 KiB in all."""

@@ -1,4 +1,4 @@
-"""Regular expressions as Go has them: RE2, whose time is linear in the text."""
+"""Provides regular expressions as Go has them: RE2, whose running time is linear in the text."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def _compile(source: str) -> Any:
 
 
 class Pattern:
-    """Raises ValueError for a wrong expression, and when the budget is used up."""
+    """Matches an RE2 expression, and charges the work to a budget.
+
+    It raises ValueError for an invalid expression, and when the budget is used up.
+    """
 
     def __init__(self, source: str, budget: Budget) -> None:
         if len(source) > limits.PATTERN:
@@ -47,7 +50,7 @@ class Pattern:
         return self._compiled.search(text) is not None
 
     def matches(self, text: str) -> Iterator[Any]:
-        """As in Go, an empty match that touches the one before it does not count."""
+        """Yields each match. As in Go, an empty match that touches the one before it does not count."""
         self._pay_for(text)
         last_end = -1
         for found in self._compiled.finditer(text):

@@ -1,4 +1,4 @@
-"""Watches the nodes and the ManagedCluster, and writes what `lifting` decides."""
+"""Watches the nodes and the ManagedCluster, and writes what the planner decides."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ _ADVICE = "if that is Clusternet's agent, run it with --labels-aggregate-prefix=
 
 
 class Aggregate(Job):
+    """Keeps the ManagedCluster's labels in line with the labels of the child cluster's nodes.
+
+    It counts the workers. A cluster with no worker has its schedulable control-plane nodes counted instead.
+    """
+
     def __init__(self, child: ApiClient, parent: Parent, thresholds: Thresholds, planner: LabelPlanner) -> None:
         where = Collection(NODES.path, metadata_only=True)
         self._nodes = Informer("the nodes", child, lambda: where, lambda found: Node.of(found, thresholds))
@@ -40,7 +45,7 @@ class Aggregate(Job):
         self._workers = self._counted = LabelCounts(thresholds)
         self._control_plane: dict[str, Node] = {}
         self._schedulable: dict[tuple[str, str], bool] = {}
-        """By a control-plane node's name and version."""
+        """Whether each control-plane node is schedulable, by its name and resourceVersion."""
         self._cluster: ManagedCluster | None = None
         self._plan = Plan()
         self._interruptions = 0
@@ -56,7 +61,7 @@ class Aggregate(Job):
         await self._decide()
         if self._plan.ends_held_value and self._can_write:
             await self._nodes.confirm()
-            await self._decide()  # with whatever a link that had stalled brought before its answer
+            await self._decide()  # a stalled link may have delivered newer events before that answer
         if self._cluster and self._can_write:
             await self._apply(self._plan, self._cluster)
         due_at = self._plan.due_at
@@ -67,7 +72,7 @@ class Aggregate(Job):
         return self.live and self.may_write()
 
     async def _decide(self) -> None:
-        """With the parent away it still plans, on what it last saw there, so that the delays run true."""
+        """Makes a plan. While the parent is unreachable it uses the last state seen, so removal delays keep running."""
         counted = self._workers if len(self._workers) or not self._nodes.live else await self._count_control_plane()
         if self._interruptions != self._nodes.interruptions:
             self._interruptions = self._nodes.interruptions
@@ -86,7 +91,11 @@ class Aggregate(Job):
         self.problems, self.blocked = _problems(self._plan, cluster), False
 
     async def _count_control_plane(self) -> LabelCounts:
-        """Metadata does not say whether a node is schedulable, so these few are read whole when they change."""
+        """Counts the schedulable control-plane nodes.
+
+        The informer holds only metadata, which does not say whether a node is schedulable. So each of these few nodes
+        is read whole when it changes.
+        """
         while True:
             versions = [(name, node.control_plane_version) for name, node in self._control_plane.items()]
             unread = [each for each in versions if each not in self._schedulable]
@@ -95,7 +104,7 @@ class Aggregate(Job):
             self._schedulable[unread[0]] = await self._is_schedulable(unread[0][0])
         self._schedulable = {each: self._schedulable[each] for each in versions}
         if len(self._workers):
-            return self._workers  # one joined while we read
+            return self._workers  # a worker joined during the reads
         counts = LabelCounts(self._workers.thresholds)
         for (name, _), schedulable in self._schedulable.items():
             if schedulable:
@@ -114,7 +123,7 @@ class Aggregate(Job):
         record = ownership.read_record(cluster.annotations)
         if plan.changes or plan.owned != record.get("labels", {}):
             annotations = {ownership.ANNOTATION: ownership.write_record(record | {"labels": plan.owned})}
-            # The version makes it fail if anyone wrote since we looked, a deposed leader's successor included.
+            # The resourceVersion makes the patch fail if anyone, such as a new leader, has written since our read.
             metadata = {"resourceVersion": cluster.version, "labels": plan.changes, "annotations": annotations}
             path = f"{collection_path(MANAGED_CLUSTERS, cluster.namespace)}/{cluster.name}"
             self._parent.clusters.absorb(await self.write(self._parent.client, "PATCH", path, {"metadata": metadata}))
@@ -128,7 +137,7 @@ class Aggregate(Job):
         return any(each.state == "held" for each in self._plan.decisions.values())
 
     def _decisions(self) -> dict[str, LabelDecision]:
-        """With the labels that too few nodes have, which a plan does not go through."""
+        """Returns the plan's decisions, plus the labels that too few nodes have, which a plan skips."""
         keys = self._counted.all_keys() if self._cluster else []
         rare = {key: LabelDecision("below-threshold", self._counted.best(key, None)) for key in keys}
         return dict(sorted((rare | self._plan.decisions).items()))

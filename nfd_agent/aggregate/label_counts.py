@@ -1,4 +1,4 @@
-"""Counts of the nodes' labels, kept up as nodes change. No change and no question goes through all the nodes."""
+"""Counts the nodes' labels incrementally, so that no update and no query has to visit every node."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nfd_agent.aggregate.thresholds import Thresholds, needed
 
 
 class _Ranking:
-    """Counts of things, indexed by count as well. There are few different counts, however many things."""
+    """Counts strings, and also indexes them by count. However many strings there are, few counts differ."""
 
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}
@@ -36,7 +36,7 @@ class _Ranking:
 
 @dataclass(frozen=True, slots=True)
 class ValueCount:
-    """How many of the nodes that count have a label with this value."""
+    """Says how many of the counted nodes have one value of a label, and how many are needed to lift it."""
 
     value: str
     having: int
@@ -55,18 +55,20 @@ class ValueCount:
 
 
 class LabelCounts:
+    """Tracks how many nodes have each value of each label."""
+
     def __init__(self, thresholds: Thresholds) -> None:
         self.thresholds = thresholds
         self._nodes: dict[str, Mapping[str, str]] = {}
         self._values: dict[str, _Ranking] = {}
         self._keys: dict[Fraction, _Ranking] = defaultdict(_Ranking)
-        """For each threshold, its keys by the count of their commonest value."""
+        """For each threshold, the label keys that it applies to, ranked by the count of their commonest value."""
 
     def __len__(self) -> int:
         return len(self._nodes)
 
     def put(self, node: str, labels: Mapping[str, str] | None) -> None:
-        """`labels` are those that the thresholds cover; None takes the node out."""
+        """Sets a node's labels, which the thresholds must all cover. None removes the node."""
         earlier = self._nodes.pop(node, {})
         if labels is not None:
             self._nodes[node] = labels
@@ -86,7 +88,7 @@ class LabelCounts:
         return list(self._values)
 
     def common_keys(self) -> list[str]:
-        """Those that have a value on enough nodes."""
+        """Returns the keys of which enough nodes have the same value."""
         return [key for share, keys in self._keys.items() for key in keys.at_least(needed(share, len(self)))]
 
     def count_of(self, key: str, value: str) -> ValueCount:
@@ -96,7 +98,7 @@ class LabelCounts:
         return ValueCount(value, values.counts.get(value, 0) if values else 0, len(self), least)
 
     def best(self, key: str, incumbent: str | None) -> ValueCount:
-        """The commonest value. Among equals the incumbent stays, or else the first in order wins."""
+        """Returns the commonest value. In a tie `incumbent` wins, or else the value that sorts first."""
         values = self._values.get(key)
         if not values or (incumbent is not None and values.counts.get(incumbent) == values.highest):
             return self.count_of(key, incumbent or "")

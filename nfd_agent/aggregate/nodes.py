@@ -1,4 +1,4 @@
-"""Which nodes count."""
+"""Says which nodes are counted, and what is kept of each."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ from nfd_agent.aggregate.thresholds import Thresholds
 from nfd_agent.rules.outputs import FEATURE_NAMESPACE
 
 _CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
-# A worker counts while it reboots, or is set aside for its hardware; so must a small site's only node.
+# A worker is counted while it reboots or is tainted for its hardware, so a lone control-plane node must be too.
 _HARMLESS_TAINTS = ("node.kubernetes.io/", f"{FEATURE_NAMESPACE}/")
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """Holds what `aggregate` needs of a Node's metadata."""
+
     labels: dict[str, str]
-    """Those that may be lifted."""
+    """The labels that may be lifted."""
     control_plane_version: str = ""
-    """Empty for a worker. Metadata shows a change of taints only as a new version."""
+    """A control-plane node's resourceVersion, which is all that metadata shows of a new taint. Empty for a worker."""
 
     @classmethod
     def of(cls, found: Object, thresholds: Thresholds) -> Node:

@@ -1,4 +1,4 @@
-"""Decides, label by label, what the ManagedCluster should carry. Time is given to it, and it does no I/O."""
+"""Decides which labels the ManagedCluster should carry. The caller passes in the time, and there is no I/O."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _SHORTEST_MEMORY = 15 * 60.0  # several rounds of Clusternet's agent
 
 @dataclass(frozen=True, slots=True)
 class LabelDecision:
+    """Says what happens to one label, and why."""
+
     state: State
     count: ValueCount
     note: str = ""
@@ -27,15 +29,17 @@ class LabelDecision:
 
 @dataclass(slots=True)
 class Plan:
+    """Holds the changes to make to the ManagedCluster's labels, and the decision for each label."""
+
     changes: dict[str, str | None] = field(default_factory=dict)
-    """None removes a label."""
+    """The labels to patch. A value of None removes the label."""
     owned: dict[str, str] = field(default_factory=dict)
-    """The record, once the changes are made."""
+    """The labels that the ownership record lists once the changes are made."""
     decisions: dict[str, LabelDecision] = field(default_factory=dict)
     due_at: float | None = None
-    """When the plan would differ with nothing else changed."""
+    """The time at which a delay or a back-off ends, so that a new plan is needed even if nothing changes."""
     ends_held_value: bool = False
-    """Whether a held value ends."""
+    """Whether the plan removes or replaces a value whose removal delay has passed."""
 
     def due_by(self, time: float) -> None:
         self.due_at = time if self.due_at is None else min(self.due_at, time)
@@ -43,7 +47,7 @@ class Plan:
 
 @dataclass(slots=True)
 class _Conflict:
-    """A label that another writer undid, and that we put back."""
+    """Records that another writer undid one of our labels, and that we put it back."""
 
     restored_at: float
     backoff: float
@@ -51,20 +55,25 @@ class _Conflict:
 
 
 class LabelPlanner:
+    """Plans label changes, and remembers removal delays and conflicts with other writers from one plan to the next."""
+
     def __init__(self, removal_delay: float, backoff: float) -> None:
         self._removal_delay, self._backoff = removal_delay, backoff
         self._held_since: dict[str, tuple[str, float]] = {}
         self._conflicts: dict[str, _Conflict] = {}
         self._written: dict[str, str] = {}
-        """Outlasts a writer that takes our record away with the labels."""
+        """The labels that we last wrote. They tell us what was ours if a writer deletes the ownership record too."""
         self._undone: set[str] = set()
 
     def restart_delays(self) -> None:
-        """For when the nodes were out of sight: a label may have been back in the meantime."""
+        """Starts every removal delay again. Call it after a gap in watching, when a label may have come back unseen."""
         self._held_since.clear()
 
     def node_changed(self, counts: LabelCounts) -> None:
-        """Call at each change of a node. A label that is back between two plans starts its delay afresh too."""
+        """Ends the removal delay of each label that enough nodes have again.
+
+        Call it at every change of a node, so that a label that comes back only between two plans also gets a new delay.
+        """
         self._held_since = {
             key: held for key, held in self._held_since.items() if not counts.count_of(key, held[0]).enough
         }
@@ -93,7 +102,7 @@ class LabelPlanner:
         return plan
 
     def applied(self, plan: Plan, now: float) -> None:
-        """Call once the last plan is on the ManagedCluster."""
+        """Records that the latest plan is now on the ManagedCluster."""
         self._written = dict(plan.owned)
         for key in self._undone:
             earlier = self._conflicts.get(key)
@@ -101,15 +110,18 @@ class LabelPlanner:
             self._conflicts[key] = _Conflict(now, doubled)
 
     def _backs_off(self, key: str, now: float) -> bool:
-        """It goes on while the nodes are without the label, or each rolling restart would make it flap."""
+        """Returns whether the label is being left to another writer for now.
+
+        The back-off goes on while the nodes lack the label. Otherwise each rolling restart would make it flap.
+        """
         conflict = self._conflicts.get(key)
         return bool(conflict and conflict.resume_at is not None and now < conflict.resume_at)
 
     def _review(
         self, plan: Plan, key: str, own: ValueCount, best: ValueCount, held: tuple[str, float] | None, now: float
     ) -> None:
-        """A label of ours that stands as we left it."""
-        # Under a low threshold a runner-up leads whenever the leader's node restarts. A majority is no such accident.
+        """Decides on a label of ours that still has the value that we wrote."""
+        # Only a majority replaces a value at once: with a low threshold, one node's restart can put another ahead.
         if best.enough and 2 * best.having > best.nodes:
             _lift(plan, key, best, own.value)
             return
@@ -130,7 +142,10 @@ class LabelPlanner:
             plan.changes[key], plan.decisions[key] = None, LabelDecision("below-threshold", best)
 
     def _restore(self, plan: Plan, key: str, best: ValueCount, present: str | None, now: float) -> None:
-        """A label of ours that another writer removed or changed. Once may be a slip; twice is a program."""
+        """Decides on a label of ours that another writer removed or changed.
+
+        The first time may be a mistake, so the label is put back. A repeat suggests a controller, so we back off.
+        """
         conflict = self._conflicts.get(key)
         if conflict and not _lasts(conflict, now):
             del self._conflicts[key]
@@ -154,6 +169,6 @@ def _lift(plan: Plan, key: str, count: ValueCount, present: str | None, note: st
 
 
 def _lasts(conflict: _Conflict, now: float) -> bool:
-    """It is forgotten once nothing has come of it for as long as its backoff."""
+    """Returns whether to remember the conflict. It is forgotten after a quiet period of at least its back-off."""
     since = conflict.restored_at if conflict.resume_at is None else conflict.resume_at
     return now < since + max(conflict.backoff, _SHORTEST_MEMORY)

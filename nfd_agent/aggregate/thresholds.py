@@ -1,4 +1,4 @@
-"""Which labels are lifted, and what share of the nodes each needs."""
+"""Says which labels are lifted, and what share of the nodes each needs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from kubewire.api.selectors import is_label_key
 from nfd_agent.api.fields import quoted
 
 DEFAULT_PREFIX = "node.clusternet.io/"
-# A node can give itself these. On the ManagedCluster they would say which cluster it is, and who made it.
+# Never lifted: a node can give itself these labels, and on a ManagedCluster they state its identity and its creator.
 _RESERVED = ("clusters.clusternet.io/", "apps.clusternet.io/", "clusternet.io/")
 
 
 def parse_share(text: str) -> Fraction:
-    """Exact, so that 0.8 of 5 is 4."""
+    """Parses `any` or a number from 0 to 1. The result is exact, so that 0.8 of 5 nodes is 4."""
     if text == "any":
         return Fraction(0)
     if not re.fullmatch(r"[01]|[01]?\.[0-9]{1,9}", text) or Fraction(text) > 1:
@@ -25,7 +25,7 @@ def parse_share(text: str) -> Fraction:
 
 
 def parse_prefix(text: str) -> tuple[str, Fraction | None]:
-    """`PREFIX` or `PREFIX=SHARE`."""
+    """Parses `PREFIX` or `PREFIX=SHARE`."""
     prefix, equals, share = text.partition("=")
     if not prefix or not any(is_label_key(prefix + rest) for rest in ("", "a", "/a", "a/a")):
         raise ValueError(f"no label can begin with {quoted(prefix)}")
@@ -37,6 +37,8 @@ def needed(share: Fraction, nodes: int) -> int:
 
 
 class Thresholds:
+    """Maps label prefixes to the share of the nodes that a label needs in order to be lifted."""
+
     def __init__(self, shares: Mapping[str, Fraction]) -> None:
         self._shares = dict(sorted(shares.items(), key=lambda pair: -len(pair[0])))
         self._prefixes = tuple(shares)
@@ -45,5 +47,5 @@ class Thresholds:
         return key.startswith(self._prefixes) and not key.startswith(_RESERVED)
 
     def share(self, key: str) -> Fraction:
-        """That of the longest prefix of a key that is covered."""
+        """Returns the share of the longest prefix that matches. The key must be one that `covers` accepts."""
         return next(share for prefix, share in self._shares.items() if key.startswith(prefix))

@@ -1,4 +1,4 @@
-"""Reading the fields of an object that a person wrote. Each ValueError names the field and what is wrong with it."""
+"""Reads the fields of an object that a person wrote. Each ValueError names the field and what is wrong with it."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from kubewire.runtime.flags import suggestion
 
 
 def quoted(value: str) -> str:
-    """For a message: on one line, and short."""
+    """Quotes a value for an error message, shortened and on one line."""
     return repr(value if len(value) <= 100 else value[:100] + "...")
 
 
 @contextmanager
 def prefix_errors(place: str | Path, raised_as: type[Exception] = ValueError) -> Iterator[None]:
-    """Puts `place` before the message of a ValueError."""
+    """Puts `place` before the message of a ValueError from the block, and raises it again as `raised_as`."""
     try:
         yield
     except ValueError as error:
@@ -25,7 +25,7 @@ def prefix_errors(place: str | Path, raised_as: type[Exception] = ValueError) ->
 
 
 def mapping(value: Any, name: str, known: Collection[str] | None = None) -> dict[str, Any]:
-    """With `known`, other keys are refused: a misspelt matcher or selector would match everything."""
+    """Returns a mapping. Keys outside `known` are refused, since a misspelt matcher would match everything."""
     if value is None:
         return {}
     if not isinstance(value, dict):
@@ -45,7 +45,10 @@ def sequence(value: Any, name: str) -> list[Any]:
 
 
 def text(value: Any, name: str) -> str:
-    """Files give every scalar as it was written. A cluster may give numbers, of which only whole ones are exact."""
+    """Returns a scalar as text.
+
+    A file gives every scalar as it was written. A cluster may give numbers, of which only integers convert exactly.
+    """
     if value is None:
         return ""
     if isinstance(value, bool | int):

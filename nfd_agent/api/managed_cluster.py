@@ -1,4 +1,4 @@
-"""ManagedClusters, as far as they matter here."""
+"""Holds the parts of Clusternet's ManagedCluster that nfd-agent uses."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from nfd_agent.api.resources import CLUSTER_ID_LABEL
 
 @dataclass(frozen=True, slots=True)
 class ManagedCluster:
+    """Describes a child cluster as it is registered in the parent."""
+
     namespace: str
     name: str
     id: str = ""
     labels: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
-    """Only our own."""
+    """Only the ownership annotation is kept."""
     taints: tuple[Object, ...] = ()
     version: str = ""
 

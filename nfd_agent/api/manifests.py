@@ -1,4 +1,4 @@
-"""Kubernetes objects from a file, as `kubectl apply -f` would find them."""
+"""Reads Kubernetes objects from a file, as `kubectl apply -f` would find them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ALIKE = 0.9  # NodeFeature and NodeFeatureRule, which both exist, are 0.85 alik
 
 
 def read_objects(path: Path, kind: str) -> list[dict[str, Any]]:
-    """The file's objects of one kind, of which it must have some. Raises ConfigError."""
+    """Returns the file's objects of one kind. Raises ConfigError if it has none, or cannot be read."""
     documents = read_documents(path)
     objects = []
     with prefix_errors(path, ConfigError):
@@ -42,7 +42,7 @@ def _objects_in(document: Any, wanted: str) -> list[dict[str, Any]]:
         return [each for item in sequence(document.get("items"), "items") for each in _objects_in(item, wanted)]
     if not kind:
         raise ValueError(f"it has no kind; expected `kind: {wanted}`")
-    # Other kinds are passed over, so a slip in this one would lose the object in silence.
+    # Other kinds are skipped, so a typo in the kind would otherwise drop the object silently.
     if kind != wanted and SequenceMatcher(None, kind[:100].lower(), wanted.lower()).ratio() > _ALIKE:
         raise ValueError(f"its kind is {quoted(kind)}; expected {wanted}")
     return [document]

@@ -1,6 +1,7 @@
-"""The annotation that records what nfd-agent has set on an object. It is a stored format.
+"""Reads and writes the ownership record: the annotation that lists what nfd-agent has set on an object.
 
-Version 1 is a JSON object: `"version": 1`, and sections that each map keys to the values that were set.
+The record is written in the same patch as the changes that it lists. It is a stored format. Version 1 is a JSON
+object with `"version": 1` and sections, each of which maps keys to the values that were set.
 """
 
 from __future__ import annotations
@@ -16,7 +17,11 @@ Record = dict[str, dict[str, str]]
 
 
 def read_record(annotations: Mapping[str, str]) -> Record:
-    """Raises ValueError if it cannot be read. Nothing may be written then, or what it lists would be orphaned."""
+    """Returns the record's sections.
+
+    Raises ValueError if it cannot be read. The caller must then write nothing, or the entries it lists would be
+    orphaned.
+    """
     if ANNOTATION not in annotations:
         return {}
     try:
@@ -36,7 +41,7 @@ def _is_section(section: object) -> bool:
 
 
 def write_record(record: Mapping[str, Mapping[str, str]]) -> str | None:
-    """None, which removes the annotation in a merge patch, if nothing is ours."""
+    """Returns the annotation's value. If nothing is ours it returns None, which removes it in a merge patch."""
     sections = {name: dict(sorted(section.items())) for name, section in sorted(record.items()) if section}
     encoded = json.dumps({"version": _VERSION, **sections}, separators=(",", ":"), ensure_ascii=False)
     return encoded if sections else None

@@ -1,4 +1,4 @@
-"""Kubernetes quantities, such as `4`, `1500m` or `2Gi`."""
+"""Parses and formats Kubernetes quantities, such as `4`, `1500m` or `2Gi`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,6 @@ def parse_quantity(text: str) -> Fraction | None:
 
 
 def binary_quantity(number: int) -> str:
-    """With the largest suffix that is exact."""
+    """Formats a number with the largest binary suffix that keeps it exact."""
     power = max(each for each in range(len(_BINARY)) if number % 1024**each == 0) if number else 0
     return f"{number // 1024**power}{_BINARY[power]}"

@@ -1,4 +1,4 @@
-"""The resources that nfd-agent reads and writes."""
+"""Names the custom resources that nfd-agent reads and writes."""
 
 from kubewire.api.resources import Resource
 

@@ -1,4 +1,4 @@
-"""Which clusters a Subscription selects: those that any subscriber's affinity matches, if it tolerates their taints."""
+"""Says which clusters a Subscription selects, by its subscribers' affinities and its tolerations."""
 
 from __future__ import annotations
 
@@ -26,10 +26,12 @@ Affinity = tuple[LabelRequirement, ...]
 
 @dataclass(frozen=True, slots=True)
 class Selection:
+    """Says whether a Subscription selects one cluster, and if not, why."""
+
     reasons: tuple[str, ...] = ()
-    """Why the cluster is not selected; none if it is."""
+    """Why the cluster is not selected. Empty if it is."""
     may_stay: bool = True
-    """Whether what it already has may stay. A NoSchedule taint bars only what is new."""
+    """Whether the cluster may keep what it was already given. A NoSchedule taint bars only new deliveries."""
 
     @property
     def selected(self) -> bool:
@@ -38,8 +40,10 @@ class Selection:
 
 @dataclass(frozen=True, slots=True)
 class Selector:
+    """Selects clusters by a Subscription's affinities and tolerations."""
+
     affinities: tuple[Affinity | None, ...]
-    """None is a subscriber without one, which selects nothing. An empty one selects everything."""
+    """One for each subscriber. None, for a subscriber with no affinity, selects nothing; an empty one selects all."""
     tolerations: tuple[dict[str, str], ...] = ()
 
     def select(self, labels: Mapping[str, str], taints: tuple[dict[str, Any], ...]) -> Selection:
@@ -59,10 +63,10 @@ class Selector:
 
 
 def parse_selector(spec: Any) -> Selector:
-    """Raises ValueError."""
+    """Parses a Subscription's spec. Raises ValueError."""
     found = mapping(spec, "spec")
     for key in found.keys() - set(_SPEC.split()):
-        # A field that is like none we know may be from a later Clusternet.
+        # Only likely typos are refused, since any other unknown field may come from a later Clusternet.
         if hint := suggestion(key[:100], ("subscribers", "clusterTolerations")):
             raise ValueError(f"spec has an unknown field {quoted(key)}{hint}")
     if "subscribers" not in found:
@@ -77,7 +81,7 @@ def parse_selector(spec: Any) -> Selector:
 
 
 def rule_feeds(spec: Any) -> frozenset[str]:
-    """The names of the NodeFeatureRules among a Subscription's feeds. Raises ValueError."""
+    """Returns the names of the NodeFeatureRules among a Subscription's feeds. Raises ValueError."""
     feeds = [mapping(each, "a feed") for each in sequence(mapping(spec, "spec").get("feeds"), "spec.feeds")]
     return frozenset(
         text(each.get("name"), "a feed's name")

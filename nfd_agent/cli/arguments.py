@@ -1,4 +1,4 @@
-"""The command line of `nfd-agent`."""
+"""Defines the subcommands and flags of `nfd-agent`."""
 
 from __future__ import annotations
 
@@ -137,4 +137,4 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
     "match": ("show which clusters a Subscription selects, and why not the others", _question, _match, _output),
     "clusters": ("show each cluster's hardware", _question, _clusters, _output),
 }
-"""Each one's summary, and its groups of flags."""
+"""For each subcommand, its summary and then the functions that add its flags."""

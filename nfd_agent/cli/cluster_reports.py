@@ -1,4 +1,4 @@
-"""`nfd-agent match` and `nfd-agent clusters`: questions to the parent."""
+"""Builds the output of `nfd-agent match` and `nfd-agent clusters` from the parent's ManagedClusters."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ from nfd_agent.controller.runner import list_once
 from nfd_agent.rules.outputs import FEATURE_NAMESPACE
 
 Listed = list[tuple[ManagedCluster, Object]]
-"""Each with its status."""
+"""ManagedClusters, each with its status."""
 _HARDWARE_PREFIXES = (DEFAULT_PREFIX, f"{FEATURE_NAMESPACE}/")
 _NODE_STATES = ("readyNodes", "notReadyNodes", "unknownNodes", "lostNodes")
 
 
 async def list_clusters(client: ApiClient, namespace: str | None) -> Listed:
-    """Closes the client."""
+    """Lists the ManagedClusters in one namespace or in all, and then closes the client."""
     where = Collection(collection_path(MANAGED_CLUSTERS, namespace or ""))
     clusters = Informer("the parent's ManagedClusters", client, lambda: where, _with_status)
     try:
@@ -46,7 +46,7 @@ def _with_status(found: Object) -> tuple[ManagedCluster, Object]:
 
 
 def read_subscription(path: Path, name: str | None) -> tuple[str, Selector]:
-    """Raises ConfigError."""
+    """Returns the name and the selector of a Subscription in a file. Raises ConfigError."""
     with prefix_errors(path, ConfigError):
         found = [(name_of(each), each) for each in read_objects(path, "Subscription")]
         chosen = [pair for pair in found if name in (None, pair[0])]
@@ -89,7 +89,7 @@ def hardware(clusters: Listed, selector: Sequence[LabelRequirement]) -> dict[str
 
 
 def hardware_table(result: dict[str, Any]) -> list[Sequence[object]]:
-    """One line for each feature. The columns that only Clusternet's agent fills are left out where it fills none."""
+    """Returns one row for each feature. Columns that only Clusternet's agent fills are left out if all are empty."""
     rows: list[Sequence[object]] = [("NAMESPACE", "CLUSTER", "READY", "CPU", "MEMORY", "FEATURES")]
     for each in result["clusters"]:
         ready = "-" if each["nodes"] is None else f"{each['readyNodes']}/{each['nodes']}"

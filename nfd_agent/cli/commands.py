@@ -1,4 +1,4 @@
-"""The `nfd-agent` command."""
+"""Runs each subcommand: it checks the flags, builds the job or the report, and chooses the exit code."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     except PEER_ERRORS as error:
         complain(describe(error))
         return FAILED
-    except BrokenPipeError:  # as under `head`
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return code
@@ -160,7 +160,7 @@ def _run(job: Job, parsed: Namespace, election: LeaderElection | None = None) ->
 
 
 def _conclude(problems: Sequence[str], *, failed: bool) -> int:
-    """`failed` says whether problems make the run fail."""
+    """Prints the problems and returns the exit code. `failed` says whether a problem makes the run fail."""
     for problem in problems:
         complain(problem)
     return FAILED if problems and failed else 0

@@ -1,4 +1,7 @@
-"""What commands print. Text from a file or a cluster cannot steer the terminal."""
+"""Prints what commands have to say.
+
+Text from a file or a cluster is escaped, so that it cannot control the terminal.
+"""
 
 from __future__ import annotations
 

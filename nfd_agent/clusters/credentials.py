@@ -1,4 +1,4 @@
-"""Clients of a cluster, from a kubeconfig or a pod's service account."""
+"""Makes a cluster's client from a kubeconfig or a pod's service account."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ def user_agent() -> str:
 
 
 def connect(kubeconfig: Path | None) -> ApiClient:
-    """Raises ConfigError. No default kubeconfig is looked for: with two clusters about, it could be the wrong one."""
+    """Returns a client for the kubeconfig, or for the pod's service account if there is none. Raises ConfigError.
+
+    It looks for no default kubeconfig: with two clusters in play, that could be the wrong one.
+    """
     if kubeconfig:
         return ApiClient.from_files(lambda: load_kubeconfig(kubeconfig), user_agent())
     if not in_pod(os.environ):

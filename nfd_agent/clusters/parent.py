@@ -1,4 +1,4 @@
-"""The parent cluster, and this cluster's ManagedCluster in it."""
+"""Reaches the parent cluster, and finds this cluster's ManagedCluster in it."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ from nfd_agent.clusters.credentials import user_agent
 
 
 class Parent:
+    """Holds the parent's client, and an informer of the ManagedClusters in this cluster's namespace there."""
+
     def __init__(self, client: ApiClient, namespace: str = "", cluster_id: str = "") -> None:
         self.client, self.namespace, self.cluster_id = client, namespace, cluster_id
         self.clusters = Informer("the parent's ManagedClusters", client, self._collection, ManagedCluster.of)
 
     @classmethod
     def from_secret(cls, child: ApiClient, namespace: str, name: str) -> Parent:
-        """The Secret that Clusternet's agent leaves in the child. It need not be there yet, and may change."""
+        """Uses the Secret that Clusternet's agent leaves in the child. It need not exist yet, and may change."""
 
         async def load() -> Kubeconfig:
             try:
@@ -40,7 +42,7 @@ class Parent:
         return parent
 
     def own_cluster(self) -> ManagedCluster:
-        """Raises ValueError unless there is exactly one."""
+        """Returns the ManagedCluster that has this cluster's id. Raises ValueError unless there is exactly one."""
         found = [each for each in self.clusters.items.values() if each.id == self.cluster_id]
         if len(found) != 1:
             count = f"{len(found)} ManagedClusters" if found else "no ManagedCluster"
@@ -54,7 +56,7 @@ class Parent:
 
 
 def read_secret(secret: Object) -> tuple[Kubeconfig, str, str]:
-    """The credential, the namespace and the cluster's id. No error quotes the token."""
+    """Returns the credential, the namespace and the cluster's id. No error message quotes the token."""
     data = {key: base64.b64decode(value or "") for key, value in (secret.get("data") or {}).items()}
     values = {
         key: data.get(key, b"").decode(errors="replace").strip()

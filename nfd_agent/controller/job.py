@@ -1,4 +1,4 @@
-"""What `aggregate`, `discover` and `sync-rules` have in common."""
+"""Defines what `aggregate`, `discover` and `sync-rules` have in common."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from kubewire.reflector.informer import Informer
 
 
 class Job(ABC):
+    """Reconciles a cluster with what its informers hold, one `step` at a time."""
+
     def __init__(self, informers: Mapping[str, Informer[Any]], clients: Sequence[ApiClient]) -> None:
-        """The views' names are public, in metrics."""
+        """The keys of `informers` are public: they are the `view` label of the metrics."""
         self.informers, self.clients = informers, clients
         self.problems: list[str] = []
         """What the last step found wrong."""
         self.blocked = False
-        """Whether one of them kept the step from doing its work."""
+        """Whether a problem kept the last step from doing its work."""
         self.writes: Counter[str] = Counter()
         self.may_write: Callable[[], bool] = lambda: False
-        """False in a dry run, and on a standby."""
+        """Returns False in a dry run, and on a standby that does not hold the Lease."""
         self.wake: Callable[[], None] = lambda: None
 
     @property
@@ -32,30 +34,30 @@ class Job(ABC):
 
     @abstractmethod
     async def step(self) -> float | None:
-        """Acts on what the informers hold. Returns the seconds until it is due again even if nothing changes.
+        """Acts on what the informers hold. Returns the seconds until the next step is due if nothing changes, or None.
 
-        Raises one of PEER_ERRORS, and is then tried again.
+        It may raise one of PEER_ERRORS, and a daemon then tries it again.
         """
 
     @abstractmethod
     def status(self) -> dict[str, Any]:
-        """What it has decided, and why."""
+        """Returns what the job has decided and why, as JSON."""
 
     @abstractmethod
     def report(self) -> list[Sequence[object]]:
-        """The status as a table with a heading."""
+        """Returns the status as a table with a heading row."""
 
     @abstractmethod
     def states(self) -> Counter[str]:
-        """How many of the things in its status are in each state."""
+        """Counts the labels or rules of the status by their state."""
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
-        """Work that runs beside the steps for as long as a daemon does."""
+        """Returns work to run beside the steps for as long as the daemon runs."""
         return []
 
     @property
     def unfinished(self) -> bool:
-        """Whether a single run should wait for the step that is due."""
+        """Whether a run with --once should wait for the next step that is due."""
         return False
 
     async def write(
@@ -71,5 +73,5 @@ class Job(ABC):
 
 
 def is_stale(error: Exception) -> bool:
-    """Whether a write lost to another, whose event is on its way. That is no fault."""
+    """Returns whether a write met a conflict. That is no fault: the informer will bring the other writer's change."""
     return isinstance(error, ApiError) and error.code == 409

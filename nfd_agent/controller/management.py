@@ -1,4 +1,4 @@
-"""nfd-agent's management port."""
+"""Serves nfd-agent's management port."""
 
 from __future__ import annotations
 

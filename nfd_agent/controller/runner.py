@@ -1,4 +1,4 @@
-"""Runs a job: for ever, or once."""
+"""Runs a job, either as a daemon or once."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _ATTEMPTS = 5
 
 
 class Runner:
+    """Runs a job's step whenever its informers or the leader election change, and retries with back-off."""
+
     def __init__(self, job: Job, election: LeaderElection | None = None) -> None:
         self.job, self.election = job, election
         self.steps = 0
@@ -76,7 +78,7 @@ class Runner:
             await asyncio.sleep(_GATHER_SECONDS)
 
     def _log_problems(self) -> None:
-        """Each problem is logged when it begins and when it ends."""
+        """Logs each problem once when it begins, and logs one line when the last has ended."""
         problems = self.problems
         for problem in problems:
             if problem not in self._logged:
@@ -87,7 +89,7 @@ class Runner:
 
 
 async def run_once(job: Job, *, dry: bool) -> None:
-    """Raises one of PEER_ERRORS if a cluster cannot be read or written."""
+    """Lists and steps until the job has finished. Raises one of PEER_ERRORS if a cluster cannot be read or written."""
     job.may_write = lambda: not dry
     try:
         while (wait := await _fresh_step(job)) is not None and job.unfinished and not dry:

@@ -1,1 +1,5 @@
-"""`nfd-agent discover`: what the rules make of a machine's features, on its Node."""
+"""`nfd-agent discover` evaluates the rules on a machine's features, and puts the result on its Node.
+
+- `job` reads the machine, watches the rules and writes the Node.
+- `node_patches` computes the patches.
+"""

@@ -1,4 +1,4 @@
-"""Reads the machine at intervals, watches the rules and the Node, and writes what `node_patches` makes."""
+"""Reads the machine at intervals, watches the rules and the Node, and sends the patches from `node_patches`."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True)
 class Sources:
+    """Says where `discover` gets features and rules, and how often it reads them again."""
+
     read_machine: Callable[[], Machine]
-    """Raises ConfigError."""
+    """Reads the features. It raises ConfigError if there are none to read."""
     files: RuleFiles
     cluster_rules: bool
     interval: float
@@ -40,6 +42,8 @@ class Sources:
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """Names the Node that `discover` writes, and the clients that it writes with."""
+
     node_name: str
     client: ApiClient | None
     """None for a dry run without a cluster."""
@@ -48,6 +52,8 @@ class Target:
 
 
 class Discover(Job):
+    """Keeps a Node's labels, annotations, extended resources and taints in line with the rules."""
+
     def __init__(self, sources: Sources, target: Target) -> None:
         """Raises ConfigError if the machine cannot be read at all."""
         self._sources, self._target = sources, target
@@ -102,7 +108,7 @@ class Discover(Job):
         return None
 
     async def _publish(self, informer: Informer[Node]) -> None:
-        """A part that is refused keeps back no other."""
+        """Sends the three patches. One that is refused does not hold back the others."""
         target, outputs = self._target, self._evaluation.outputs
         parts: list[tuple[Callable[[Node, Outputs, bool], Patch], ApiClient | None, str]] = [
             (metadata_patch, target.client, ""),

@@ -1,6 +1,7 @@
-"""The patches that bring a Node to what the rules ask, and touch nothing that another writer set.
+"""Computes the patches that bring a Node to what the rules ask, without touching what another writer set.
 
-There are three, since they need different rights. Each carries its own part of the record, and the Node's version.
+There are three patches, because they need different permissions. Each carries the Node's resourceVersion and updates
+its own sections of the ownership record.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ Changes = dict[str, str | None]
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """Holds the parts of a Node that `discover` may change."""
+
     version: str
     labels: dict[str, str]
     annotations: dict[str, str]
@@ -35,14 +38,18 @@ class Node:
 
 @dataclass(slots=True)
 class Patch:
+    """Holds one merge patch, what it changes, and what it leaves to other writers."""
+
     body: dict[str, Any] = field(default_factory=dict)
-    """Empty if there is nothing to write."""
+    """The merge patch. It is empty if there is nothing to write."""
     changes: dict[str, Changes] = field(default_factory=dict)
-    """By section of the record."""
+    """The changes, by section of the ownership record."""
     conflicts: list[str] = field(default_factory=list)
 
 
 class _Draft:
+    """Builds one Patch, together with the ownership record that goes in it."""
+
     def __init__(self, node: Node, complete: bool) -> None:
         """Raises ValueError if the record cannot be read."""
         self._node, self._complete = node, complete
@@ -57,13 +64,13 @@ class _Draft:
         meaning: Callable[[str], object] = str,
         blank: str | None = None,
     ) -> Changes:
-        """An entry is ours while it has the value that we gave it, or `blank`."""
+        """Returns the changes to one section. An entry is ours while it has the value that we gave it, or `blank`."""
         owned = {
             key: value
             for key, value in self.earlier.get(section, {}).items()
             if key in present and (present[key] == blank or meaning(present[key]) == meaning(value))
         }
-        # What could not be read may be the very thing that gave an entry its value.
+        # After an incomplete evaluation our entries stay as they are: the unreadable input may have set them.
         wanted = wanted if self._complete else {**wanted, **owned}
         changes: Changes = {key: None for key in owned if key not in wanted}
         record = self._record[section] = {}
@@ -96,7 +103,7 @@ def metadata_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
 
 
 def resources_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
-    """For the `status` subresource."""
+    """Returns the patch of extended resources, which goes to the `status` subresource."""
     draft = _Draft(node, complete)
     # kubelet sets every extended resource to 0 when it registers again. That does not make them its own.
     changes = draft.settle("resources", outputs.resources, node.capacity, parse_quantity, blank="0")

@@ -1,5 +1,9 @@
-"""A machine's features, under the names that NFD gives them.
+"""Reads a machine's features, under the names that NFD gives them.
 
-`machine` reads them all through `host`, which sees only files: so a copy of another machine's /proc and /sys
-gives that machine's features, whatever its architecture. `node_feature` reads a NodeFeature object instead.
+- `model` holds the features, and `machine` reads them all.
+- `cpu` (with `cpu_flags`), `kernel`, `memory`, `system`, `devices` and `local` each read one group.
+- `host` is how they reach the machine. It reads only files, so a copy of another machine's /proc and /sys gives that
+  machine's features, whatever its architecture.
+- `node_feature` reads features from a NodeFeature object instead, and writes one.
+- `builtin_labels` makes the labels that NFD sets without a rule.
 """

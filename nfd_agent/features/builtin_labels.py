@@ -1,4 +1,4 @@
-"""The labels that NFD gives a node without any rule, as it is configured by default."""
+"""Makes the labels that NFD, in its default configuration, gives a node without any rule."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _COPIED: dict[str, tuple[str, tuple[str, ...]]] = {
     "kernel.version": ("kernel-version.", ()),
     "system.osrelease": ("system-os_release.", ("ID", "VERSION_ID", "VERSION_ID.major", "VERSION_ID.minor")),
 }
-"""By feature: the labels' prefix, and the attributes if not all."""
+"""For each feature whose attributes become labels: the labels' prefix, and the attributes to copy (empty for all)."""
 _SWITCHES = {
     "kernel-selinux.enabled": ("kernel.selinux", "enabled"),
     "memory-numa": ("memory.numa", "is_numa"),

@@ -1,4 +1,4 @@
-"""The `cpu.*` features."""
+"""Reads the `cpu.*` features."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _CONFIDENTIAL_HOSTS = {
     "kvm_amd/parameters/sev_es": ("sev.es.enabled", "sev_es", "sev.encrypted_state_ids"),
     "kvm_amd/parameters/sev_snp": ("sev.snp.enabled", "", ""),
 }
-"""By module parameter: the attribute, the cgroup resource, and the attribute for that."""
+"""For each module parameter: the attribute that it enables, a cgroup resource, and the attribute for its capacity."""
 
 
 def _first_cpu(host: Host) -> dict[str, str]:
@@ -155,7 +155,7 @@ def security(host: Host) -> dict[str, str]:
 
 
 def speed_select(host: Host) -> dict[str, str]:
-    """SST-BF shows as cores with different base frequencies, on a CPU whose cores are otherwise alike."""
+    """Detects Intel SST-BF, which shows as different base frequencies on a CPU whose cores are otherwise alike."""
     policies = [f"{_CPUS}/cpufreq/{name}" for name in host.names(f"{_CPUS}/cpufreq")]
     bases = {host.text(f"{each}/base_frequency") for each in policies if _has_online_cpus(host, each)} - {None}
     return {"bf.enabled": "true"} if len(bases) > 1 and not host.exists("sys/devices/cpu_atom") else {}

@@ -1,4 +1,4 @@
-"""Linux's names for CPU capabilities, in NFD's spelling.
+"""Translates Linux's names for CPU capabilities into NFD's.
 
 NFD asks the CPU itself. We read /proc/cpuinfo, which shows only what the kernel knows of and has left on.
 """

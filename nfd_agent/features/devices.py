@@ -1,4 +1,4 @@
-"""Network interfaces, PCI and USB devices, and disks."""
+"""Reads network interfaces, PCI and USB devices, and disks."""
 
 from __future__ import annotations
 

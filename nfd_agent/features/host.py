@@ -1,4 +1,4 @@
-"""A machine's files, seen from under a root. What is not there is None or empty; other failures are OSErrors."""
+"""Reads a machine's files from under a root folder, such as a container's mount of the host."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EINVAL, errno.ENODEV, errno.EOPNOT
 
 
 class Host:
+    """Reads files by their path on the machine. A missing one gives None or nothing; other failures raise OSError."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def locate(self, path: str) -> Path:
-        """Follows links as the machine itself would: one to /usr/lib leads to the root's, not to ours."""
+        """Resolves symlinks as the machine itself would: a link to /usr/lib leads to /usr/lib under the root."""
         if self.root == Path("/"):
             return self.root / path
         ahead, links = path.split("/")[::-1], 0
@@ -70,7 +72,7 @@ class Host:
         return None if content is None else content.decode(errors="replace").strip()
 
     def values(self, folder: str, *files: str) -> dict[str, str]:
-        """Those of the files that are there, by name."""
+        """Returns the text of each of the files that exists, by its name."""
         return {file: value for file in files if (value := self.text(f"{folder}/{file}")) is not None}
 
 

@@ -1,4 +1,4 @@
-"""The `kernel.*` features."""
+"""Reads the `kernel.*` features."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CONFIGS = (
     "usr/src/linux-rt-{}/.config",
     "usr/src/linux/.config",
 )
-"""Last comes the one that may be another kernel's."""
+"""Where to look for the kernel's configuration, in order. The last may belong to another kernel."""
 
 
 def _release(host: Host) -> str:

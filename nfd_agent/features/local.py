@@ -1,4 +1,4 @@
-"""Local feature files: lines of `name` or `name=value` that other programs leave for NFD."""
+"""Reads local feature files: lines of `name` or `name=value` that other programs leave for NFD."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ FOLDER = "etc/kubernetes/node-feature-discovery/features.d"
 
 @dataclass(slots=True)
 class LocalFeatures:
+    """Holds the labels and features from local feature files, and the problems in reading them."""
+
     labels: dict[str, str] = field(default_factory=dict)
     features: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -24,7 +26,7 @@ class LocalFeatures:
 
 
 def read_local(host: Host, today: datetime) -> LocalFeatures:
-    """Files go in name order, and the later wins. One whose name begins with a dot is still being written."""
+    """Reads the files in name order; later entries win. Names that begin with a dot mark unfinished files."""
     found = LocalFeatures()
     try:
         names = [name for name in host.names(FOLDER) if not name.startswith(".")]
@@ -47,7 +49,7 @@ def read_local(host: Host, today: datetime) -> LocalFeatures:
 
 
 def parse_local(content: str, today: datetime) -> LocalFeatures:
-    """An expiry time holds until the next one; `no-label` and `no-feature` hold for one entry."""
+    """Parses one file. An `expiry-time` holds until the next; `no-label` and `no-feature` hold for one entry."""
     found, expired = LocalFeatures(), False
     left_out: set[str] = set()
     for number, line in enumerate(map(str.strip, content.splitlines()), 1):

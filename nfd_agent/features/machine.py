@@ -17,7 +17,7 @@ from nfd_agent.features.model import Machine
 
 T = TypeVar("T")
 Readers = Mapping[str, Callable[[Host], T | None]]
-"""Each gives None if the machine has no such feature."""
+"""The function that reads each feature, by the feature's name. It returns None if the machine lacks the feature."""
 
 FLAGS: Readers[frozenset[str]] = {
     "cpu.cpuid": cpu.cpuid,
@@ -54,7 +54,10 @@ INSTANCES: Readers[devices.Instances] = {
 
 
 def read_machine(root: Path, node_name: str, *, with_builtin_labels: bool = False) -> Machine:
-    """Raises ConfigError if `root` is no machine's: a mount that is missing must not look like hardware that is."""
+    """Reads the features of the machine under `root`.
+
+    Raises ConfigError if `root` holds no machine's files, so that a missing mount is not taken for missing hardware.
+    """
     if not any(os.path.isdir(root / folder) for folder in ("proc", "sys", "etc", "boot")):
         raise ConfigError(f"--host-root: {root} is not a folder that holds proc, sys, etc or boot")
     host, machine = Host(root), Machine()

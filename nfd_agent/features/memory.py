@@ -1,4 +1,4 @@
-"""The `memory.*` features."""
+"""Reads the `memory.*` features."""
 
 from __future__ import annotations
 

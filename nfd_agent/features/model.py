@@ -1,4 +1,4 @@
-"""The three kinds of feature, by names such as `kernel.config`."""
+"""Holds a machine's features, which have names such as `kernel.config`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(slots=True)
 class Features:
+    """Holds NFD's three kinds of feature: flags, attributes and instances."""
+
     flags: dict[str, frozenset[str]] = field(default_factory=dict)
     attributes: dict[str, dict[str, str]] = field(default_factory=dict)
     instances: dict[str, list[dict[str, str]]] = field(default_factory=dict)
@@ -16,7 +18,7 @@ class Features:
         return name in self.flags or name in self.attributes or name in self.instances
 
     def as_spec(self) -> dict[str, Any]:
-        """As in a NodeFeature's `spec.features`."""
+        """Returns the features in the form of a NodeFeature's `spec.features`."""
         return {
             "flags": {name: {"elements": {flag: {} for flag in sorted(each)}} for name, each in self.flags.items()},
             "attributes": {name: {"elements": each} for name, each in self.attributes.items()},
@@ -29,9 +31,11 @@ class Features:
 
 @dataclass(slots=True)
 class Machine:
+    """Holds the result of reading one machine: its features, and what could not be read."""
+
     features: Features = field(default_factory=Features)
     labels: dict[str, str] = field(default_factory=dict)
-    """Those that need no rule."""
+    """The labels that are set without a rule."""
     labels_complete: bool = True
     unreadable: set[str] = field(default_factory=set)
     """Features that the machine may have, but that could not be read."""

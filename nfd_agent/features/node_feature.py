@@ -1,4 +1,4 @@
-"""A file of NodeFeature objects, which stands in for a machine."""
+"""Reads a file of NodeFeature objects in place of a machine, and writes a machine as such an object."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NODE_LABEL = "nfd.node.kubernetes.io/node-name"
 
 
 def read_node_feature(path: Path, *, with_builtin_labels: bool = False) -> Machine:
-    """Several objects for one node are merged, as NFD merges them. Raises ConfigError."""
+    """Reads one node's NodeFeature objects, and merges them as NFD does. Raises ConfigError."""
     machine, nodes = Machine(), set()
     with prefix_errors(path, ConfigError):
         for found in read_objects(path, "NodeFeature"):
@@ -48,14 +48,14 @@ def _merge(given: dict[str, Any], features: Features) -> None:
 
 
 def _sets(given: dict[str, Any], kind: str) -> Iterator[tuple[str, Any, str]]:
-    """Each feature's name, its elements, and what to call them in a message."""
+    """Yields each feature's name, its elements, and what to call them in an error message."""
     for name, found in mapping(given.get(kind), f"spec.features.{kind}").items():
         elements = mapping(found, quoted(name), ("elements",)).get("elements")
         yield text(name, "a feature's name"), elements, f"the elements of {quoted(name)}"
 
 
 def as_node_feature(machine: Machine, node_name: str) -> dict[str, Any]:
-    """What `read_node_feature` reads."""
+    """Returns the machine as a NodeFeature object, which `read_node_feature` can read back."""
     return {
         "apiVersion": RULES.api_version,
         "kind": "NodeFeature",

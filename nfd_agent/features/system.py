@@ -1,4 +1,4 @@
-"""The `system.*` features."""
+"""Reads the `system.*` features."""
 
 from __future__ import annotations
 

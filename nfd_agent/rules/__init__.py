@@ -1,6 +1,7 @@
-"""The NodeFeatureRule API.
+"""Evaluates NFD's NodeFeatureRules.
 
-`model` and `expressions` read a rule, `matching` tries it on a machine's features, `evaluation` runs all rules in
-order, and `outputs` keeps what they give within NFD's namespaces. `doubts` keeps them from matching on what could not
-be read. `files` finds rules on disk.
+- `files` finds rules on disk, and `model` and `expressions` parse them.
+- `evaluation` runs all rules in order, and `matching` tries one rule's terms on a machine's features.
+- `unreadable` keeps a term from matching on what could not be read.
+- `outputs` collects the labels and other results, and checks them against NFD's namespaces and our limits.
 """

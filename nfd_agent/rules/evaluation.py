@@ -19,11 +19,13 @@ from nfd_agent.template.execution import render
 from nfd_agent.template.tree import Template
 
 _MOST_PROBLEMS = 100
-_STEPS_AN_ENTRY = 25  # it is kept, so this bounds memory too
+_STEPS_AN_ENTRY = 25  # each entry that a template makes is kept, so this bounds memory too
 
 
 @dataclass(frozen=True, slots=True)
 class RuleResult:
+    """Says whether one rule matched, and if not, why. Its field names appear in the status JSON."""
+
     object: str
     rule: str
     result: Literal["matched", "unmatched", "error"]
@@ -32,6 +34,8 @@ class RuleResult:
 
 @dataclass(slots=True)
 class Evaluation:
+    """Holds the result of running all rules on one machine."""
+
     outputs: Outputs = field(default_factory=Outputs)
     variables: dict[str, str] = field(default_factory=dict)
     rule_results: list[RuleResult] = field(default_factory=list)
@@ -48,6 +52,8 @@ def evaluate(objects: Iterable[RuleObject], machine: Machine) -> Evaluation:
 
 
 class _Pass:
+    """Runs the rules one after another, and passes each one's labels and vars on as back-references."""
+
     def __init__(self, machine: Machine) -> None:
         self._unreadable, self._unreadable_inputs = machine.unreadable, UnreadableInputs(machine)
         self._features = dataclasses.replace(machine.features, attributes=dict(machine.features.attributes))
@@ -89,7 +95,7 @@ class _Pass:
         self._steps_left -= budget.spent
 
     def _apply(self, rule: Rule, origin: str, budget: Budget) -> str:
-        """Why it did not match; empty if it did."""
+        """Runs a rule and collects its outputs. Returns why it did not match, or an empty string if it did."""
         if rule.features & self._unreadable:
             self._result.complete = False
         matches, why_not = _match(rule, self._features, self._unreadable_inputs, budget)
@@ -114,7 +120,7 @@ class _Pass:
 
 
 def _match(rule: Rule, features: Features, unreadable: UnreadableInputs, budget: Budget) -> tuple[list[Match], str]:
-    """Each match that the templates run on, or why the rule does not match."""
+    """Returns the matches that the rule's templates run on, and why the rule does not match, if it does not."""
     tried = []
     for terms in rule.any_of:
         tried.append(match_terms(terms, features, unreadable, budget))

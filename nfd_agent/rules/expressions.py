@@ -1,4 +1,4 @@
-"""One match expression: an operator and its values."""
+"""Parses and evaluates match expressions, each of which is an operator and its values."""
 
 from __future__ import annotations
 
@@ -39,17 +39,19 @@ class IncomparableError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Expression:
+    """Tests one element of a feature, or its name."""
+
     op: str
     accepts: Callable[[str], bool]
-    """Tries a value that is there."""
+    """Tests the value of an element that exists."""
     wording: str
 
     def holds(self, value: str | None) -> bool:
-        """None is a missing element, which satisfies nothing but DoesNotExist: not even NotIn."""
+        """Tests a value. None is a missing element, which satisfies only DoesNotExist, and not even NotIn."""
         return self.op == "DoesNotExist" if value is None else self.accepts(value)
 
     def holds_for_flag(self, present: bool) -> bool:
-        """A flag has no value to compare."""
+        """Tests a flag. It has no value, so only Exists and DoesNotExist can hold."""
         return self.op == ("Exists" if present else "DoesNotExist")
 
 

@@ -1,4 +1,4 @@
-"""Rules on disk."""
+"""Loads NodeFeatureRules from disk."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 
 
 class RuleFiles:
-    """Files, and folders of them. One that goes bad keeps its last good rules: it may be half written."""
+    """Holds the rules from some files and folders. A file that turns bad may be half written, so it keeps its rules."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         """Raises ConfigError for a file that is bad from the start, since nothing says which labels it gave."""
@@ -29,7 +29,7 @@ class RuleFiles:
         return [each for found in self._objects.values() for each in found]
 
     def reload(self) -> list[str]:
-        """Returns the problems."""
+        """Reads the files again, and returns the problems."""
         return [f"{each}; its earlier rules stay in use" for each in self._reload()]
 
     def _reload(self) -> list[str]:
@@ -53,7 +53,7 @@ class RuleFiles:
 
 
 def _files_in(path: Path) -> list[Path]:
-    """Raises OSError if the path is not there."""
+    """Returns a folder's rule files, or the path itself if it is a file. Raises OSError if it does not exist."""
     try:
         entries = sorted(path.iterdir())
     except NotADirectoryError:

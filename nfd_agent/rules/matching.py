@@ -1,4 +1,4 @@
-"""Trying a rule's terms on a machine's features."""
+"""Matches a rule's terms against a machine's features."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ _PRESENCE = ("Exists", "DoesNotExist")
 
 @dataclass(slots=True)
 class Match:
+    """Holds the result of matching a list of terms."""
+
     why_not: str = ""
-    """Empty if all terms matched."""
+    """Why a term did not match. Empty if all did."""
     elements: dict[str, dict[str, list[Element]]] = field(default_factory=dict)
-    """What templates see: by domain and feature, the matches of every term."""
+    """The elements that matched, by domain and feature. Templates run on this."""
 
 
 def match_terms(terms: Sequence[Term], features: Features, unreadable: UnreadableInputs, budget: Budget) -> Match:
@@ -52,14 +54,14 @@ def match_terms(terms: Sequence[Term], features: Features, unreadable: Unreadabl
 
 
 class _Feature:
-    """One name can stand for flags, attributes and instances at once."""
+    """Matches against one feature. Its name can stand for flags, attributes and instances at once."""
 
     def __init__(self, features: Features, name: str, budget: Budget) -> None:
         self._flags, self._attributes = features.flags.get(name), features.attributes.get(name)
         self._instances, self._budget = features.instances.get(name, []), budget
 
     def satisfying(self, expressions: Mapping[str, Expression]) -> tuple[list[Element], str]:
-        """The elements that match, or why there are none."""
+        """Returns the elements that satisfy the expressions, and the reason if the term does not match."""
         found, why_not = self._elements(expressions)
         self._budget.spend(len(self._instances) * (1 + len(expressions)))
         instances = [dict(each) for each in self._instances if _first_failure(expressions, each) is None]
@@ -97,7 +99,10 @@ class _Feature:
 
 
 def _first_failure(expressions: Mapping[str, Expression], values: Mapping[str, str]) -> str | None:
-    """A value that a comparison cannot read is an error only where nothing else rules the match out."""
+    """Returns the name of the first element that fails its expression, or None.
+
+    A value that a comparison cannot parse raises ValueError, but only if no other expression rules the match out.
+    """
     unreadable = None
     for name, expression in expressions.items():
         try:

@@ -1,4 +1,4 @@
-"""A rule, read and checked. Whatever is wrong with one is a ValueError that names the field."""
+"""Parses and checks a rule. Whatever is wrong with it raises a ValueError that names the field."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ _OUTPUTS = ("labels", "labelsTemplate", "vars", "varsTemplate", "annotations", "
 
 @dataclass(frozen=True, slots=True)
 class RuleObject:
-    """A NodeFeatureRule. Its rules are read one by one as they run, so that a bad one stops no other."""
+    """Holds a NodeFeatureRule unparsed. Its rules are parsed one by one as they run, so a bad one stops no other."""
 
     name: str
     spec: Any
     origin: str = ""
-    """Its file; empty for the cluster."""
+    """The file that it came from. Empty if it came from the cluster."""
 
     def rules(self) -> list[Any]:
         spec = mapping(self.spec, "spec", ("rules",))
@@ -33,6 +33,8 @@ class RuleObject:
 
 @dataclass(frozen=True, slots=True)
 class Term:
+    """Holds one entry of `matchFeatures`: a feature, with its `matchExpressions` and `matchName`."""
+
     feature: str
     expressions: dict[str, Expression] | None
     name: Expression | None
@@ -40,6 +42,8 @@ class Term:
 
 @dataclass(frozen=True, slots=True)
 class Rule:
+    """Holds one parsed rule: what it matches, and what it sets."""
+
     all_of: list[Term]
     any_of: list[list[Term]]
     labels: dict[str, str]
@@ -49,7 +53,7 @@ class Rule:
     annotations: dict[str, str]
     resources: dict[str, str]
     taints: dict[str, str]
-    """Values by `key:effect`, which is what makes two taints the same."""
+    """The taints' values by `key:effect`, which is what identifies a taint."""
 
     @property
     def terms(self) -> list[Term]:
@@ -57,7 +61,7 @@ class Rule:
 
     @property
     def features(self) -> set[str]:
-        """Those that it matches on, or takes a value from."""
+        """The features that the rule matches on, or takes an `@` value from."""
         values = [each for each in (*self.labels.values(), *self.resources.values()) if each.startswith("@")]
         matched = {term.feature.lower() for term in self.terms}
         return matched | {".".join(each[1:].split(".")[:2]) for each in values}

@@ -1,4 +1,4 @@
-"""What rules ask to have on a node, and NFD's limits on it."""
+"""Collects what rules ask to have on a node, and applies NFD's restrictions and our limits to it."""
 
 from __future__ import annotations
 
@@ -21,15 +21,17 @@ _RECORD_OVERHEAD = 6  # the quotes, colon and comma around an entry
 
 @dataclass(slots=True)
 class Outputs:
+    """Holds labels, annotations, extended resources and taints for a node."""
+
     labels: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
     resources: dict[str, str] = field(default_factory=dict)
     taints: dict[str, str] = field(default_factory=dict)
-    """Values by `key:effect`."""
+    """The taints' values by `key:effect`."""
 
 
 class OutputCollector:
-    """Collects outputs, of which the later wins. They are checked at the end, when `@` values can be looked up."""
+    """Collects the rules' outputs; a later one wins. It checks them at the end, when `@` values can be looked up."""
 
     def __init__(self) -> None:
         self._asked: dict[str, dict[str, tuple[str, str]]] = {kind: {} for kind in _CHECKS}
@@ -41,7 +43,7 @@ class OutputCollector:
         self._asked["taint"] |= {key: (value, origin) for key, value in outputs.taints.items()}
 
     def allowed(self, features: Features) -> tuple[Outputs, list[str]]:
-        """What may be set, and why the rest may not."""
+        """Returns the outputs that may be set, and a message for those that may not."""
         kept: dict[str, dict[str, str]] = {kind: {} for kind in _CHECKS}
         problems, size = [], 0
         for kind, check in _CHECKS.items():
@@ -61,7 +63,7 @@ class OutputCollector:
 
 
 def _qualified(entries: Mapping[str, str]) -> dict[str, str]:
-    """A key written in full beats the same one without its namespace."""
+    """Puts keys with no namespace into NFD's. A key written in full wins over the same one written short."""
     short = {f"{FEATURE_NAMESPACE}/{key}": value for key, value in entries.items() if "/" not in key}
     return short | {key: value for key, value in entries.items() if "/" in key}
 

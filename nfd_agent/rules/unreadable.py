@@ -1,4 +1,4 @@
-"""What a pass cannot know because something could not be read. No term may match on that.
+"""Keeps rules from matching on features that could not be read, directly or through an earlier rule's result.
 
 Otherwise "taint the node unless an earlier rule found its GPU" would evict the pods of a node whose bus is unreadable.
 """
@@ -11,6 +11,8 @@ from nfd_agent.rules.model import BACK_REFERENCES, Rule, Term
 
 
 class UnreadableInputs:
+    """Tracks which features and back-references are unknown during one evaluation of the rules."""
+
     def __init__(self, machine: Machine) -> None:
         self._unreadable = machine.unreadable
         self._partial = set(machine.partial)
@@ -19,7 +21,7 @@ class UnreadableInputs:
         """The labels and vars that an earlier rule might have set."""
 
     def why_undecidable(self, term: Term) -> str:
-        """Why the term cannot be decided; empty if it can."""
+        """Returns why the term cannot be decided, or an empty string if it can."""
         feature = term.feature.lower()
         if feature in self._unreadable:
             return f"{feature} cannot be read"
@@ -30,7 +32,7 @@ class UnreadableInputs:
         return ""
 
     def rule_ran(self, rule: Rule, *, matched: bool) -> None:
-        """Call after each rule that has run."""
+        """Marks the rule's results as unknown if it depends on anything unknown. Call it after each rule."""
         if rule.features & (self._unreadable | self._partial) or any(map(self.why_undecidable, rule.terms)):
             if rule.labels_template or rule.variables_template:
                 self._partial.add(BACK_REFERENCES)

@@ -1,4 +1,4 @@
-"""`nfd-agent sync-rules`: delivers the NodeFeatureRules that the parent's Subscriptions feed to this cluster."""
+"""Decides which NodeFeatureRules to create, update, keep or remove in the child. It does no I/O."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ Action = Literal["create", "update", "remove", "synced", "kept", "foreign", "mis
 
 @dataclass(frozen=True, slots=True)
 class Subscription:
+    """Holds what `sync-rules` needs of a Clusternet Subscription, or why it cannot be read."""
+
     feeds: frozenset[str] | None
-    """The rules among them; None if they cannot be read."""
+    """The names of the NodeFeatureRules among its feeds. None if the feeds cannot be read."""
     selector: Selector | None = None
     problem: str = ""
 
@@ -33,6 +35,8 @@ class Subscription:
 
 @dataclass(frozen=True, slots=True)
 class RuleDecision:
+    """Says what to do with one NodeFeatureRule, and why."""
+
     action: Action
     reason: str
 
@@ -43,7 +47,7 @@ def decide(
     in_parent: Mapping[str, Any],
     in_child: Mapping[str, Object],
 ) -> dict[str, RuleDecision]:
-    """For each rule that is subscribed or ours. `offered` are the parent's specs; `held` the child's whole rules."""
+    """Decides on each rule that is subscribed or ours. `in_parent` holds specs, and `in_child` whole objects."""
     ours = {name for name, rule in in_child.items() if _is_ours(rule)}
     decisions = {name: RuleDecision("remove", "no Subscription feeds it to this cluster") for name in ours}
     wanted: dict[str, str] = {}
@@ -71,7 +75,7 @@ def decide(
 
 
 def _is_ours(rule: Object) -> bool:
-    """The record names the rule, so a copy that someone saves under another name is theirs."""
+    """Returns whether we created the rule. The record names it, so a copy saved under another name is not ours."""
     try:
         record = ownership.read_record(rule["metadata"].get("annotations") or {})
     except ValueError:

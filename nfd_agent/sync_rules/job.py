@@ -1,4 +1,4 @@
-"""`nfd-agent sync-rules`: delivers the NodeFeatureRules that the parent's Subscriptions feed to this cluster."""
+"""Watches the parent's Subscriptions and both clusters' NodeFeatureRules, and carries out what `decisions` says."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from nfd_agent.sync_rules.decisions import RuleDecision, Subscription, decide
 
 log = structlog.get_logger()
 
-# Otherwise a child with an older definition would drop a matcher in silence, and the rule would match more.
+# Without this, a child with an older CRD would silently drop a matcher, and the rule would match more nodes.
 _STRICT = {"fieldValidation": "Strict"}
 
 
 class SyncRules(Job):
+    """Creates, updates and removes the child's copies of the NodeFeatureRules that it is subscribed to."""
+
     def __init__(self, child: ApiClient, parent: Parent) -> None:
         subscriptions, rules = Collection(SUBSCRIPTIONS.path), Collection(RULES.path)
         self._subscriptions = Informer(
@@ -43,8 +45,8 @@ class SyncRules(Job):
         if self.may_write() and any(each.action == "remove" for each in self._decisions.values()):
             for informer in (self._parent.clusters, self._subscriptions, self._parent_rules):
                 await informer.confirm()
-            self._decide()  # with whatever a link that had stalled brought before its answer
-        # Copies, since the informers go on while we write.
+            self._decide()  # a stalled link may have delivered newer events before those answers
+        # These are copies, because the informers keep changing during the writes.
         in_parent, in_child = dict(self._parent_rules.items), dict(self._rules.items)
         failures = []
         for name, decision in self._decisions.items():

@@ -1,5 +1,9 @@
-"""Go's text/template, with the Sprig functions that suit labels, as NFD's rules use it.
+"""Implements Go's text/template as NFD's rules use it, with the Sprig functions that suit labels.
 
-`lexer` and `parser` make a tree, and `execution` runs it under a budget. Every mistake is a ValueError.
-The Python packages that offer this wrap Go itself, where a template that loops cannot be stopped.
+The Python packages that offer this wrap Go itself, where a template that loops cannot be stopped. Here a template
+runs under a budget, and every mistake in it is a ValueError.
+
+- `lexer` and `parser` turn source into the nodes of `tree`, and `execution` runs them.
+- `functions` has Go's built-in functions, and `sprig` has Sprig's.
+- `values` prints values as Go does, and bounds their size.
 """

@@ -23,6 +23,8 @@ def render(template: Template, data: object, budget: Budget) -> str:
 
 
 class _Run:
+    """Holds the variables and the output of one run of a template."""
+
     def __init__(self, template: Template, budget: Budget) -> None:
         self._defined, self._budget = template.defined, budget
         self._scopes: list[dict[str, Any]] = []
@@ -31,7 +33,7 @@ class _Run:
         self.line = 1
 
     def block(self, nodes: Sequence[Node], scope: dict[str, Any]) -> str:
-        """Returns `break` or `continue` if it met one."""
+        """Runs nodes in a new scope. Returns `break` or `continue` if it met one, or else an empty string."""
         self._budget.spend()
         # Each level of nesting takes two scopes. Only a template that calls itself gets here.
         if len(self._scopes) > 2 * limits.TEMPLATE_DEPTH:

@@ -1,4 +1,4 @@
-"""Go's own template functions, and how any function is called."""
+"""Implements Go's built-in template functions, and checks the arguments and the cost of every call."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nfd_agent.patterns import Pattern
 from nfd_agent.template.sprig import SPRIG, Function
 from nfd_agent.template.values import kind_of, show, sprint, sprintf, weigh
 
-# These do not go through a list or map, so a loop may call them on a large one.
+# These do not walk a list or map, so they are not charged for its size, and a loop may call them on a large one.
 _SHALLOW = frozenset(["and", "or", "not", "len", "index", "first", "last", "get", "set", "hasKey", "default", "empty"])
 
 
@@ -57,7 +57,7 @@ def _index(value: Any, *keys: Any) -> Any:
 
 
 FUNCTIONS: dict[str, Function] = SPRIG | {
-    # The arguments end at the one that decides.
+    # `execution` stops evaluating arguments at the one that decides, so that one is last.
     "and": ("any any*", lambda *values: values[-1]),
     "or": ("any any*", lambda *values: values[-1]),
     "not": ("any", operator.not_),

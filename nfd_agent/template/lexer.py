@@ -31,6 +31,8 @@ _SHORT_ESCAPES = dict(zip("abfnrtv\\\"'", "\a\b\f\n\r\t\v\\\"'", strict=True))
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """Holds a run of text, or one token of an action."""
+
     kind: str
     """`text`, `open`, `end`, or the name of a group of _TOKEN."""
     text: str

@@ -1,4 +1,4 @@
-"""Tokens to a tree."""
+"""Parses a template's tokens into a tree."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Parser:
         self.line = 1
 
     def nodes(self, *closers: str) -> tuple[tuple[Node, ...], str]:
-        """Up to one of the given keywords, which is returned; with none, to the template's end."""
+        """Parses up to one of the keywords `closers`, and returns it too. With none, parses to the template's end."""
         nodes: list[Node] = []
         while (token := self._take()).kind != "end":
             if token.kind == "text":

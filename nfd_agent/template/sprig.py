@@ -1,4 +1,4 @@
-"""The Sprig functions that make sense for labels. Those of time, chance and cryptography would make labels flap."""
+"""Implements the Sprig functions that suit labels. Time, random and key functions would make labels flap."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from nfd_agent.patterns import Pattern
 from nfd_agent.template.values import check_length, kind_of, quote, show
 
 Function = tuple[str, Callable[..., Any]]
-"""The kinds of the arguments, of which a last one with `*` may come any number of times; and what to call."""
+"""The kinds of a function's arguments, and the function. A last kind that ends in `*` may come any number of times."""
 
 _GROUP = re.compile(r"\$(\$|\{\w+\}|\w+)", re.ASCII)
 
 
 def _integer(value: Any) -> int:
-    """As in Sprig, what is not a number is 0, and text is read as a Go literal: `010` is 8, and `22.04` is 0."""
+    """Converts as Sprig does: text is read as a Go literal, and what is no number is 0. `010` is 8; `22.04` is 0."""
     if isinstance(value, str):
         digits = re.sub(r"\.0+$", "", value[:80])
         try:
@@ -43,7 +43,7 @@ def _product(*values: Any) -> int:
 
 
 def _quotient(left: Any, right: Any) -> int:
-    """Rounded towards zero."""
+    """Divides, rounding towards zero as Go does."""
     dividend, divisor = _integer(left), _integer(right)
     return abs(dividend) // abs(divisor) * (1 if (dividend < 0) == (divisor < 0) else -1)
 
@@ -141,7 +141,7 @@ def _replace_all(pattern: Pattern, text: str, replacement: str, *, literal: bool
 
 
 def _group(found: Any, name: str) -> str:
-    """What `$1`, `${name}` or `$$` stands for."""
+    """Returns what `$1`, `${name}` or `$$` stands for in a replacement."""
     if name == "$":
         return name
     try:

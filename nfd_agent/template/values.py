@@ -1,4 +1,4 @@
-"""A template's values, and how Go prints them."""
+"""Prints a template's values as Go does, and bounds their size."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def check_length(length: int) -> None:
 
 
 def weigh(value: object, budget: Budget, depth: int = 0) -> None:
-    """Pays for going through a value. A small list can hold itself, or another many times over."""
+    """Charges the budget for walking a value. A short list can contain itself, or another list many times over."""
     if depth > limits.TEMPLATE_DEPTH:
         raise ValueError(f"a value is nested deeper than the limit of {limits.TEMPLATE_DEPTH}")
     if isinstance(value, str):
@@ -42,7 +42,7 @@ def weigh(value: object, budget: Budget, depth: int = 0) -> None:
 
 
 def show(value: object) -> str:
-    """Go's `%v`."""
+    """Formats a value as Go's `%v` does."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
@@ -68,7 +68,7 @@ def quote(text: str) -> str:
 
 
 def sprint(*values: object) -> str:
-    """A space goes between two values only if neither is a string."""
+    """Joins values as Go's `Sprint` does: a space goes between two of them only if neither is a string."""
     pieces = []
     for place, value in enumerate(values):
         if place and not isinstance(value, str) and not isinstance(values[place - 1], str):
@@ -78,7 +78,10 @@ def sprint(*values: object) -> str:
 
 
 def sprintf(layout: str, *values: object) -> str:
-    """Where Go would print a complaint such as `%!d(string=a)`, which no label may hold, this raises it."""
+    """Formats as Go's `Sprintf` does. Where Go would print an error such as `%!d(string=a)`, it raises ValueError.
+
+    No label could hold such text.
+    """
     waiting, length = list(reversed(values)), 0
 
     def fill(found: re.Match[str]) -> str:
