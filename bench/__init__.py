@@ -1,1 +1,12 @@
-"""Measurements on the lab. They print figures; the tests never depend on time."""
+"""Measures the product in the lab. These benchmarks print figures; the tests never depend on time.
+
+`python -m bench PART...` runs them.
+
+- `compare` is the side-by-side comparison. `contenders` starts what it compares, `figures` holds its measures and
+  targets, and `chart` draws them.
+- `scaling`, `filtering`, `coordinator`, `gateway`, `stalled` and `nfd` measure CPU and memory under load. `gateway`,
+  `idle` and `consistent` measure link bytes.
+- `failover`, `offline`, `site` and `filters` time the recovery from a fault or a change.
+- `limits` sends input past each stated limit, and `soak` looks for leaks.
+- `load` has the shared workloads, and `report` prints results.
+"""

@@ -45,7 +45,7 @@ def _parse(arguments: list[str]) -> tuple[list[str], list[Contender], Path]:
 
 
 def main(arguments: list[str]) -> int:
-    """1 if a target was missed."""
+    """Runs the chosen parts. Returns 1 if one of them failed or missed a target."""
     parts, contenders, chart_file = _parse(arguments)
 
     async def comparison(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""The README's chart of the comparison."""
+"""Draws the README's chart of the comparison."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _colour(name: str) -> str:
 
 
 def draw(figures: Figures, path: Path) -> None:
-    """In the format that the path's suffix names."""
+    """Writes the chart in the format that the path's suffix names."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "yurthub", "font.size": 9}):
         figure = Figure(figsize=(9, 3 * (0.5 + 0.22 * len(figures))), layout="constrained")
         for panel, (measure, title) in zip(figure.subplots(3, 2).flat, _PANELS.items(), strict=True):

@@ -1,4 +1,4 @@
-"""The same loads on each contender in turn, against one apiserver."""
+"""Puts the same loads on each contender in turn, against one apiserver."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ async def _delays(cloud: Api, api: Api, rollout: Rollout) -> Found:
 
 
 async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
-    """At the second of two nodes, which in a pool is the follower."""
+    """Measures lists, events and GETs at the second of two nodes, which in a pool is the follower."""
     found: Found = {}
     async with contender.nodes(cluster, 2, linked=False) as nodes:
         server, cloud = nodes.servers[-1], cluster.client(cluster.node_identity("direct"))
@@ -95,7 +95,7 @@ async def _first_answer(server: NodeServer, size: int) -> float:
 
 
 async def footprint(cluster: Cluster, rollout: Rollout, contender: Contender) -> Found:
-    """Memory is that of the larger of two nodes."""
+    """Measures memory, as the larger of two nodes', and the time from a start with no cloud to the first list."""
     size = await load.read_list(cluster.admin)
     async with contender.nodes(cluster, 2, linked=True) as nodes:
         await _use(nodes.servers, size)
@@ -103,7 +103,7 @@ async def footprint(cluster: Cluster, rollout: Rollout, contender: Contender) ->
         found = {Measure.MEMORY: max(memory(each.process.pid) for each in nodes.servers)}
         for link in nodes.links:
             await link.cut()
-        await nodes.servers[0].process.kill()  # nor may a neighbour answer in the disk's place
+        await nodes.servers[0].process.kill()  # so that the answer comes from the disk, not a neighbour
         starts = [await _first_answer(nodes.servers[-1], size)]
         while len(starts) < _ROUNDS and starts[0] < _START_SECONDS:
             starts.append(await _first_answer(nodes.servers[-1], size))
@@ -111,7 +111,7 @@ async def footprint(cluster: Cluster, rollout: Rollout, contender: Contender) ->
 
 
 async def large_footprints(cluster: Cluster, contenders: Sequence[Contender]) -> list[Found]:
-    """All at once, so that they share the wait."""
+    """Measures memory with 10,000 slices. All contenders run at once, so that they share the wait."""
     await Rollout(cluster.admin, await cluster.create_namespace("more"), large=90, small=8910).create()
     size, pids = await load.read_list(cluster.admin), []
     async with AsyncExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What it costs to prove that a follower's mirror of 1,000 EndpointSlices is current, at 100 ms of round trip.
+"""Measures the cost of proving that a follower's mirror of 1,000 EndpointSlices is current, at 100 ms of round trip.
 
 Before each read another resource is written, so that the cloud's version is always ahead of the mirror's.
 """
@@ -27,7 +27,7 @@ _names = (f"other-{number}" for number in itertools.count())
 
 
 class _Cost(NamedTuple):
-    """Medians of the bytes on all of the site's links, and of the seconds until the last reader has its answer."""
+    """Holds the median bytes on all the site's links, and the median and longest wait for the last reader's answer."""
 
     size: float
     seconds: float

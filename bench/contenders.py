@@ -1,4 +1,4 @@
-"""What can stand between a node's clients and the apiserver: nothing, our hubs in three ways, or another proxy."""
+"""Starts what stands between a node's clients and the apiserver: nothing, our hubs in three ways, or another proxy."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _sites = count(1)
 
 @dataclass(frozen=True)
 class NodeServer:
-    """What one node's clients talk to, and the process that answers them."""
+    """Holds the server that one node's clients talk to: a client of it, and its process."""
 
     api: Api
     process: Daemon
@@ -35,19 +35,23 @@ class NodeServer:
 
 @dataclass(frozen=True)
 class Nodes:
+    """Holds the servers of a contender's nodes, and their links to the cloud."""
+
     servers: list[NodeServer]
-    """A pool's leader comes first."""
+    """One for each node. A pool's leader comes first."""
     links: list[Relay]
 
 
 @dataclass(frozen=True)
 class Contender:
+    """Names one column of the comparison, and starts its nodes."""
+
     name: str
     start: Callable[[Site, str, bool], Awaitable[Nodes]]
 
     @asynccontextmanager
     async def nodes(self, cluster: Cluster, number: int, *, linked: bool) -> AsyncIterator[Nodes]:
-        """Without `linked` they go round the lab's relays, which count bytes but add delay."""
+        """Starts that many nodes. Without `linked` they bypass the lab's relays, which count bytes but add delay."""
         async with start_site(cluster, f"site{next(_sites)}") as site:
             yield await self.start(site, ascii_lowercase[:number], linked)
 
@@ -106,7 +110,7 @@ async def _start_other(command: list[str], site: Site, short: str, server: str) 
 
 
 def other_proxy(given: str) -> Contender:
-    """From `NAME=COMMAND`. Raises ValueError."""
+    """Makes a contender from `NAME=COMMAND`. Raises ValueError."""
     name, _, command = given.partition("=")
     if not name.strip() or "{port}" not in command or "{" in name:
         raise ValueError("write NAME=COMMAND, with {port} where the command takes its port")

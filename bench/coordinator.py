@@ -1,4 +1,4 @@
-"""What one coordinator costs as its pool grows, and whether each of its hubs gets every event.
+"""Measures what one coordinator costs as its pool grows, and whether each of its hubs gets every event.
 
 `python -m bench.coordinator [HUBS...]` measures with 100 and 500 simulated followers, or with those numbers.
 """

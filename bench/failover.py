@@ -1,4 +1,4 @@
-"""How long clients wait for events when a part of the pool fails, with the default timings."""
+"""Measures how long clients wait for events when a part of the pool fails, with the default timings."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ async def _roll(rollout: Rollout) -> None:
 
 
 async def _failover(site: Site, rollout: Rollout, fault: Fault) -> tuple[float, bool, int]:
-    """The longest that an event took to reach a follower's client, whether all were exact, and lists on the link."""
+    """Returns the longest delay of an event to a follower's client, whether all events were exact, and the relists."""
     leader, *followers = await site.start_pool("abc")
     async with AsyncExitStack() as stack:
         version = max([int(await list_version(hub.api, SLICES_PATH, PROTOBUF)) for hub in site.hubs])
@@ -63,7 +63,7 @@ async def _cloud_faults(cluster: Cluster, rollout: Rollout) -> bool:
         hubs = await site.start_pool("abc")
 
         async def disturb(fault: Callable[[], Awaitable[None]]) -> float:
-            """Seconds from the apiserver's return until every hub's watch has expired and it lists the true state."""
+            """Returns the seconds from the apiserver's return until each hub has ended its watch and caught up."""
             async with AsyncExitStack() as stack:
                 targets = [watch_from(SLICES_PATH, await list_version(hub.api, SLICES_PATH, PROTOBUF)) for hub in hubs]
                 watchers = [

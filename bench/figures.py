@@ -1,4 +1,4 @@
-"""What the comparison measures, as a table and against its targets."""
+"""Defines what the comparison measures, prints it as a table, and checks it against the targets."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from bench.report import Row
 
 
 class Measure(Enum):
+    """Names one row of the comparison. Each value is the row's printed title."""
+
     LIST_BYTES = "Link, the first lists (MB)"
     UPDATE_BYTES = "Link, 1,000 updates (MB)"
     EXACT = "Watchers of 20 with the apiserver's very bytes"
@@ -28,7 +30,7 @@ class Measure(Enum):
 
 
 Figures = dict[str, dict[Measure, float]]
-"""By contender."""
+"""The results, by contender's name and then by measure."""
 
 OURS = (ALONE.name, POOL.name, GATEWAY.name)
 
@@ -47,7 +49,7 @@ def table(figures: Figures) -> list[list[str]]:
 
 
 def check_targets(figures: Figures) -> Iterator[Row]:
-    """Each by the worst of our three arrangements."""
+    """Yields a row for each target. Where all three of our arrangements must meet it, the worst one is shown."""
 
     def most(measure: Measure) -> float:
         return max(figures[name][measure] for name in OURS)

@@ -1,4 +1,4 @@
-"""What kube-proxy's filters cost a hub when every Service has a pool topology, at 1,000 slices and at 10,000."""
+"""Measures what kube-proxy's filters cost a hub when every Service has a pool topology, at 1,000 and 10,000 slices."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ROUNDS = 3
 
 
 class Costs(NamedTuple):
-    """Seconds of the hub's CPU."""
+    """Holds the seconds of the hub's CPU that each kind of work takes."""
 
     first_list: float
     repeated_list: float
@@ -41,6 +41,8 @@ class Costs(NamedTuple):
 
 
 class Figures(NamedTuple):
+    """Holds all that is measured at one number of slices."""
+
     costs: Costs
     longest_wait: float
     megabytes: float
@@ -69,7 +71,7 @@ async def _list(hub: Hub, path: str, headers: dict[str, str]) -> bytes:
 
 
 def _naming_a_pool(listed: bytes) -> int:
-    """How many slices kube-proxy must be sent again when its node changes pool."""
+    """Returns how many slices kube-proxy must be sent again when its node changes pool."""
     members = {name.encode() for names in _POOLS.values() for name in names}
     slices = (protobuf.parse("EndpointSlice", item) for item in decode_list(listed, Encoding.PROTOBUF).items)
     return sum(any(each.nodeName in members for each in found.endpoints) for found in slices)
@@ -82,7 +84,7 @@ async def _cpu(hub: Hub, work: Awaitable[object]) -> float:
 
 
 async def _longest_wait(hub: Hub, work: Coroutine[None, None, None]) -> float:
-    """Of another client, which asks again a millisecond after each answer."""
+    """Returns the longest wait of another client during `work`. It asks again a millisecond after each answer."""
     longest = 0.0
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(work)
@@ -145,7 +147,7 @@ async def _figures(hub: Hub, rollout: Rollout) -> Figures:
 
 
 def _median(rounds: list[Figures]) -> Figures:
-    """A hub makes its first list only once, and one such sample can be out by half."""
+    """Returns the medians of several hubs. Each makes its first list only once, and one sample can be out by half."""
     costs, waits, megabytes = zip(*rounds, strict=True)
     typical = Costs(*map(statistics.median, zip(*costs, strict=True)))
     return Figures(typical, statistics.median(waits), statistics.median(megabytes))

@@ -1,4 +1,4 @@
-"""How soon a real kube-proxy's rules follow a change to a Service's topology."""
+"""Measures how soon a real kube-proxy's rules follow a change to a Service's topology."""
 
 from __future__ import annotations
 

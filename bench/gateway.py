@@ -1,4 +1,4 @@
-"""What the gateway saves, how it does on a slow link, and what it costs to feed many pools.
+"""Measures what the gateway saves, how it does on a slow link, and what it costs to serve many pools.
 
 `python -m bench.gateway [bytes] [slow] [pools]` runs some of the three parts.
 """

@@ -1,4 +1,4 @@
-"""What a real node sends over its link while nothing happens, and how much of that is the hub's own doing.
+"""Measures what a real node sends over its link while nothing happens, and how much of that the hub itself causes.
 
 `python -m bench.idle [MINUTES]` measures for ten minutes, or that many.
 """
@@ -44,7 +44,7 @@ class _Metered:
 
 
 async def _start(site: Site, role: str, *flags: object) -> _Metered:
-    """As `yurthub install` leaves it: joined by a token, with kubelet and the add-ons' pods on the TLS port."""
+    """Starts a node as `yurthub install` leaves it: joined by a token, with kubelet and add-ons on the TLS port."""
     cluster, traffic = site.cluster, TrafficBreakdown(site.folder / "keys")
     join = (await invite_to(cluster, site.pool if flags else "")).flags
     node = await start_node(
@@ -67,7 +67,7 @@ async def _start(site: Site, role: str, *flags: object) -> _Metered:
 
 
 async def _at_work(node: Node, *, leads: bool) -> bool:
-    """A node that is broken would be cheap."""
+    """Returns whether the node is fully working. A broken node would send little, and so look cheap."""
     pods: Any = await node.hub.cluster.admin.read(f"/api/v1/pods?fieldSelector=spec.nodeName%3D{node.name}")
     ready = [
         each["ready"] for pod in pods["items"] for each in pod["status"].get("containerStatuses") or [{"ready": 0}]
@@ -79,7 +79,7 @@ async def _at_work(node: Node, *, leads: bool) -> bool:
 
 
 async def _renews_its_lease(node: Node) -> bool:
-    """The pods of a kubelet that cannot reach the apiserver still show as ready."""
+    """Returns whether the Lease is current. Pods still show as ready when their kubelet cannot reach the apiserver."""
     reply = await node.hub.cluster.admin.get(f"{_LEASES}/{node.name}")
     if reply.status != 200:
         return False
@@ -99,7 +99,7 @@ def _rows(role: str, carried: int, items: Counter[Category], seconds: float, at_
         named.append(("the rest", sum(size for _, size in chosen if size < _WORTH_A_ROW)))
         return [Row(f"    {name}", f"{size:.2f}") for name, size in named]
 
-    # What the bill cannot put down to a client counts against the hub.
+    # Bytes that cannot be attributed to a client count against the hub.
     clients = daily(sum(size for category, size in items.items() if category.who != HUB))
     total, own = daily(carried), daily(carried) - clients
     return [

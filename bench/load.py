@@ -1,4 +1,4 @@
-"""The loads that the benchmarks put on a server, and what each costs it."""
+"""Provides the loads that the benchmarks put on a server, and measures what each costs it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lab.usage import cpu_seconds
 from lab.watchers import Watcher, list_version, watch_from
 
 FIRST_LIST = f"{SLICES_PATH}?limit=500&resourceVersion=0"
-"""As an informer asks. A cache ignores the limit."""
+"""The list with which an informer starts. A watch cache ignores the limit."""
 _READERS, _WHOLE = 2, 0.8
 
 
@@ -25,7 +25,7 @@ def percentile(values: Sequence[float], rank: int) -> float:
 
 
 async def read_list(api: Api, accept: str = PROTOBUF, coding: str = "identity") -> int:
-    """The size of the body, which is neither kept nor inflated; 0 for a refusal."""
+    """Lists, and returns the size of the body, which is neither kept nor inflated. Returns 0 for a refusal."""
     headers, size = {"Accept": accept, "Accept-Encoding": coding}, 0
     async with await api.open("GET", FIRST_LIST, headers=headers, auto_decompress=False) as response:
         async for piece in response.content.iter_any():
@@ -34,12 +34,12 @@ async def read_list(api: Api, accept: str = PROTOBUF, coding: str = "identity") 
 
 
 async def lists_all(api: Api, size: int) -> bool:
-    """`size` is that of the apiserver's own list in protobuf. A proxy may leave out managed fields."""
+    """Returns whether a list is nearly the `size` of the apiserver's own. A proxy may leave out managed fields."""
     return await read_list(api) >= size * _WHOLE
 
 
 async def fill(api: Api, size: int) -> None:
-    """A proxy may refuse a list while its cache fills."""
+    """Waits for the first whole list. A proxy may refuse lists while its cache fills."""
     await eventually(lambda: lists_all(api, size), "the first whole list", 300)
 
 
@@ -63,14 +63,14 @@ async def lists_a_second(cloud: Api, api: Api, accept: str, coding: str, seconds
 
 @asynccontextmanager
 async def watching(apis: Sequence[Api]) -> AsyncIterator[list[Watcher]]:
-    """One protobuf watcher of every slice for each."""
+    """Opens a protobuf watch of all slices through each client."""
     targets = {api: watch_from(SLICES_PATH, await list_version(api, SLICES_PATH, PROTOBUF)) for api in set(apis)}
     async with AsyncExitStack() as stack:
         yield [await stack.enter_async_context(Watcher(api, targets[api], PROTOBUF, keep=False)) for api in apis]
 
 
 async def roll(rollout: Rollout, updates: int, a_second: float, watchers: Sequence[Watcher] = ()) -> None:
-    """Returns once the watchers have all of them."""
+    """Makes updates at a steady rate, and waits until the watchers have all of them."""
     began, had = time.monotonic(), [len(each.digests) for each in watchers]
     for number in range(updates):
         await asyncio.sleep(began + number / a_second - time.monotonic())
@@ -80,7 +80,7 @@ async def roll(rollout: Rollout, updates: int, a_second: float, watchers: Sequen
 
 
 async def cpu_for_events(server: NodeServer, rollout: Rollout, watchers: int, updates: int, a_second: float) -> float:
-    """Seconds of the front's own CPU, which include taking each event in."""
+    """Returns the server's CPU seconds for sending the updates to the watchers, including receiving each one."""
     async with watching([server.api] * watchers) as audience:
         await roll(rollout, 5, a_second, audience)
         before = cpu_seconds(server.process.pid)
@@ -89,14 +89,14 @@ async def cpu_for_events(server: NodeServer, rollout: Rollout, watchers: int, up
 
 
 async def event_delays(cloud: Api, api: Api, rollout: Rollout, updates: int, a_second: float) -> list[float]:
-    """By how much each event reached this client later than a watcher of the apiserver."""
+    """Returns how much later each event reached this client than a watcher of the apiserver."""
     async with watching([cloud, api]) as (truth, ours):
         await roll(rollout, updates, a_second, [truth, ours])
     return [late - due for due, late in zip(truth.times, ours.times, strict=True)]
 
 
 async def added_to_get(cloud: Api, api: Api, target: str, times: int = 500) -> float:
-    """The difference of the medians. The two take turns, so that both meet the same noise."""
+    """Returns the median time that `api` adds to a GET. The two servers take turns, so both meet the same noise."""
     taken: dict[Api, list[float]] = {cloud: [], api: []}
     for _ in range(times):
         for each, seconds in taken.items():

@@ -1,4 +1,4 @@
-"""`nfd-agent aggregate` with 50 nodes and 5,000: how soon a label is lifted, the work for a change, and memory."""
+"""Measures `nfd-agent aggregate` with 50 and 5,000 nodes: the delay to lift a label, CPU for a change, and memory."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _MOST_SECONDS, _MOST_MEGABYTES, _MOST_GROWTH = 2.0, 200, 1.5
 
 @dataclass(frozen=True)
 class Figures:
+    """Holds all that is measured at one number of nodes."""
+
     delays: list[float]
     cpu_for_a_change: float
     peak_megabytes: float
@@ -33,7 +35,7 @@ class Figures:
 
 
 def _labels(number: int) -> dict[str, str]:
-    """20 labels that all share, 60 that are not lifted, and the two worst kinds: a value and a key of its own."""
+    """Returns 20 labels common to all nodes, 60 that are not lifted, and the worst two: a unique value and key."""
     labels = {f"{_PREFIX}feature-{each}": "true" for each in range(20)}
     labels |= {f"feature.node.kubernetes.io/cpu-cpuid.FLAG{each}": "true" for each in range(60)}
     return labels | {f"{_PREFIX}serial": f"serial-{number}", f"{_PREFIX}only-{number}": "true"}
@@ -45,7 +47,7 @@ async def _grow(child: Cluster, numbers: range) -> None:
 
 
 async def _lift(child: Cluster, member: Member, node: int, value: str) -> float:
-    """Seconds from before the node's patch until the parent serves the label."""
+    """Labels a node, and returns the seconds from before that patch until the parent serves the label."""
     began = time.monotonic()
     await relabel(child, f"{NODES.path}/node-{node}", {f"{_ANY}fpga-{value}": "true", f"{_PREFIX}serial": value})
     while f"{_ANY}fpga-{value}" not in await member.labels():

@@ -1,4 +1,4 @@
-"""How soon a real node works again after a reboot with no cloud, and how soon a silent link is noticed."""
+"""Measures how soon a real node works again after a reboot with no cloud, and how soon a silent link is noticed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BOOT_TARGET, _NOTICE_TARGET = 10, 20
 
 
 async def _silence(shop: Shop) -> tuple[float, float]:
-    """From the link's falling silent to the hub's saying so, and to the end of the last request sent before that."""
+    """Stalls the link. Returns the seconds until the hub notices, and until every request sent before then ends."""
     hub = shop.node.hub
     await hub.link.restore()
     await eventually(hub.reaches_cloud, "the link to be healthy")

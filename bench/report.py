@@ -1,4 +1,4 @@
-"""A benchmark's result, and how it is printed."""
+"""Prints a benchmark's results against their targets."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from lab.script import ProgressLog, run_script
 
 
 class Row(NamedTuple):
+    """Holds one measured figure, its target, and whether the target was met."""
+
     measure: str
     figure: str
     target: str = ""
@@ -18,7 +20,7 @@ class Row(NamedTuple):
 
 
 def report(rows: Sequence[Row]) -> bool:
-    """Prints them. True if every target was met."""
+    """Prints the rows. Returns whether every target was met."""
     print_table([("", "MEASURED", "TARGET", ""), *((*row[:3], "" if row.met else "MISSED") for row in rows)])
     return all(row.met for row in rows)
 
@@ -37,7 +39,7 @@ Part = Callable[[Path, ProgressLog], Awaitable[list[Row]]]
 
 
 def run_part(measure: Part) -> int:
-    """The exit code: 1 if a target was missed."""
+    """Runs one benchmark and prints its rows. Returns the exit code, which is 1 if a target was missed."""
 
     async def script(folder: Path) -> bool:
         return report(await measure(folder, ProgressLog()))

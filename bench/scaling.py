@@ -1,4 +1,4 @@
-"""What ten times the objects, watchers or events cost a hub, in CPU and in memory above idle."""
+"""Measures what ten times the objects, watchers or events cost a hub, in CPU and in memory above idle."""
 
 from __future__ import annotations
 
@@ -25,12 +25,14 @@ _ROUNDS = 3
 
 
 class Cost(NamedTuple):
+    """Holds the CPU time and the memory that a load adds to an idle hub's."""
+
     seconds: float
     megabytes: float
 
 
 Work = Callable[[NodeServer], Awaitable[float]]
-"""Returns the hub's memory while the load is on it."""
+"""Puts a load on a hub, and returns the hub's memory while the load is on it."""
 
 
 async def _settled(server: NodeServer) -> float:
@@ -39,7 +41,7 @@ async def _settled(server: NodeServer) -> float:
 
 
 async def _cost(cluster: Cluster, work: Work, *, filled: bool) -> Cost:
-    """The median of three fresh hubs, less what each would have spent idle in the same time."""
+    """Returns the median cost on three fresh hubs, less what each would have spent idle in the same time."""
 
     size = await load.read_list(cluster.admin)
 

@@ -1,4 +1,4 @@
-"""How soon a site of two real nodes, with no cloud, stops sending traffic to what cannot take it."""
+"""Measures how soon a site of two real nodes, with no cloud, stops sending traffic to a failed pod or node."""
 
 from __future__ import annotations
 

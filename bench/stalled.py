@@ -1,4 +1,4 @@
-"""How much memory a hub spends on twelve clients that open a watch of 20 MB of ConfigMaps and read nothing.
+"""Measures the memory that a hub spends on twelve clients that open a watch of 20 MB of ConfigMaps and read nothing.
 
 `python -m bench.stalled [FOLDER]` measures the programs in that folder, by default those beside this Python.
 """
@@ -26,7 +26,7 @@ _WATCHES = {"plain": "watch=1&resourceVersion=0", "sendInitialEvents": _STREAMED
 
 
 async def _added(hub: Hub, query: str, tokens: list[str]) -> tuple[float, float]:
-    """Megabytes at the end, and at the peak."""
+    """Returns the megabytes that the stalled watches added to the hub, at the end and at the peak."""
     before = memory(hub.process.pid)
     async with contextlib.AsyncExitStack() as stack:
         for token in tokens:

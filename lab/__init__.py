@@ -1,8 +1,18 @@
-"""A real cluster on one machine, for the demo, the tests and the benchmarks. It is not in the wheel.
+"""Runs a real cluster on one machine, for the demos, the tests and the benchmarks. It is not in the wheel.
 
     watchers -> hubs (`site`) -> one `relay` each -> kube-apiserver and etcd (`cluster`)
 
-Everything listens on loopback. A hub holds only a node's credential, under the Node and RBAC
-authorizers. `api` and `watchers` share no code with the product, so that they can judge it.
-`node` adds a real kubelet with its runtime, kube-proxy and CoreDNS.
+Everything listens on loopback. A hub holds only a node's credential, under the Node and RBAC authorizers.
+
+- Processes: `programs` installs Kubernetes, `processes` runs programs, and `usage` measures them. `clocks` gives one
+  a wrong clock, and `released` unpacks our last release.
+- The cloud: `cluster` and `etcd`. `joining`, `manager`, `gateway` and `autonomy` add kubeadm's join tokens, our
+  manager, our gateway and eviction. `outages` breaks it.
+- The edge: `site` runs hubs and coordinators, `relay` is their link, and `traffic` breaks its bytes down by request.
+  `node` adds a real kubelet with its runtime, kube-proxy and CoreDNS, and `host` adds systemd.
+- Clients: `api` and `watchers` use none of the product's HTTP or decoding code, so that they can check it. `stalling`
+  reads nothing, and `followers` simulates many hubs.
+- Workloads: `rollout` and `comparison` for link bytes; `shop`, `two_nodes` and `topology` on real nodes.
+- nfd-agent: `fleet` runs it, `charts` installs its chart, and `machines` makes up hardware.
+- Demos: `demo`, `demo_offline` and `demo_nfd`, which `script` runs.
 """

@@ -1,4 +1,4 @@
-"""A plain client of the apiserver, a hub or a coordinator."""
+"""Provides a plain HTTP client for the apiserver, a hub or a coordinator."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ PROTOBUF = "application/vnd.kubernetes.protobuf"
 
 @dataclass(frozen=True)
 class Reply:
+    """Holds an HTTP reply that has been read to its end."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -34,6 +36,8 @@ class Reply:
 
 
 class Api:
+    """Calls one server through aiohttp's client, independently of the product's own."""
+
     def __init__(self, url: str, tls: ssl.SSLContext | None = None) -> None:
         self.url = url
         connector = aiohttp.TCPConnector(ssl=tls or True, limit=0, keepalive_timeout=5)
@@ -45,7 +49,7 @@ class Api:
     async def open(
         self, method: str, target: str, body: Any = None, headers: Mapping[str, str] | None = None, **settings: Any
     ) -> aiohttp.ClientResponse:
-        """`target` is sent exactly as given. A dict is sent as JSON."""
+        """Sends a request and returns the unread response. `target` is sent exactly as given, and a dict as JSON."""
         own = {"Accept": JSON}
         if isinstance(body, dict):
             body = json.dumps(body).encode()
@@ -71,7 +75,7 @@ class Api:
         return (await self.call(method, target, body)).checked().json
 
     async def metric(self, name: str, **labels: str) -> float:
-        """The sum of the samples that have these labels."""
+        """Returns the sum of the metric's samples that have these labels."""
         text = (await self.get("/metrics", {"Accept": "text/plain"})).checked().body.decode()
         lines = "".join(line + "\n" for line in text.splitlines() if line.startswith(name))
         samples = (sample for family in text_string_to_metric_families(lines) for sample in family.samples)

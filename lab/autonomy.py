@@ -1,4 +1,4 @@
-"""Kubernetes' own controllers that evict, made impatient, and nodes that are only a Lease."""
+"""Sets up eviction: Kubernetes' own controllers with short timeouts, and nodes that have no kubelet."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def apiserver_flags(toleration_seconds: int) -> list[str]:
 
 
 def controller_flags(grace_seconds: int) -> list[str]:
-    """For `Cluster.start_controllers(*CONTROLLERS)`. A real kubelet renews its Lease only every 10 s."""
+    """Returns flags for `Cluster.start_controllers(*CONTROLLERS)`. A real kubelet renews its Lease every 10 s."""
     return [f"--node-monitor-grace-period={grace_seconds}s", "--node-monitor-period=1s", "--node-eviction-rate=100"]
 
 
@@ -29,7 +29,10 @@ async def annotate(cluster: Cluster, node: str, duration: str | None) -> None:
 
 
 class BareNode:
-    """Ready while it is on. With every node down Kubernetes evicts nothing, so a test of eviction needs one."""
+    """Keeps a Node Ready without a kubelet, by renewing its Lease and status.
+
+    With every node down Kubernetes evicts nothing, so a test of eviction needs one of these.
+    """
 
     def __init__(self, cluster: Cluster, name: str) -> None:
         self._admin, self.name, self._tasks = cluster.admin, name, TaskOwner()

@@ -1,4 +1,4 @@
-"""nfd-agent's chart, rendered by helm and applied to a cluster of the lab. No pod runs there, but its RBAC holds."""
+"""Renders nfd-agent's chart with helm and applies it to a lab cluster. No pod runs there, but its RBAC applies."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ async def install(cluster: Cluster, namespace: str, values: Mapping[str, Any], *
 
 
 async def install_in_parent(parent: Cluster, *children: str) -> None:
-    """Accounts for children whose namespaces are there, and are named like their ManagedClusters."""
+    """Installs the parent's accounts for these children. Each needs a namespace named like its ManagedCluster."""
     listed = [{"namespace": name, "managedCluster": name, "syncRules": True} for name in children]
     await install(parent, "default", {"children": listed}, "--values", CHART / "parent-values.yaml")
 
@@ -41,7 +41,7 @@ async def account_token(cluster: Cluster, namespace: str, component: str, **spec
 
 
 async def account_kubeconfig(cluster: Cluster, namespace: str, component: str, server: str = "") -> Path:
-    """For one of the chart's service accounts."""
+    """Writes a kubeconfig for one of the chart's service accounts, and returns its path."""
     token, url = await account_token(cluster, namespace, component), server or cluster.url
     name = f"{namespace}-{component}-{url.rpartition(':')[2]}.kubeconfig"
     return cluster.kubeconfig(cluster.folder / name, url, {"token": token})

@@ -1,4 +1,4 @@
-"""A wrong clock for one process, by Debian's libfaketime. Go programs, such as kubelet, take no notice of it."""
+"""Gives one process a wrong clock, with Debian's libfaketime. Go programs, such as kubelet, are not affected."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def library() -> Path | None:
 
 
 def shifted(seconds: float) -> dict[str, str]:
-    """An environment, for `Daemon.env` or the `env` of `Site.add_hub`."""
+    """Returns an environment that shifts the clock, for `Daemon.env` or the `env` of `Site.add_hub`."""
     if not (found := library()):
         raise RuntimeError("a wrong clock needs Debian's libfaketime")
     return {

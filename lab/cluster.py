@@ -1,4 +1,4 @@
-"""The cloud: real etcd and kube-apiserver, and credentials for them."""
+"""Runs the cloud: real etcd and kube-apiserver, with credentials for them."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _AUDIT_POLICY = {
 
 @dataclass(frozen=True)
 class Identity:
+    """Names the files of a certificate and its key."""
+
     certificate: Path
     key: Path
 
@@ -58,7 +60,7 @@ def _base64(path: Path) -> str:
 
 @dataclass(frozen=True)
 class AuditEvent:
-    """A request as the apiserver's own audit log has it."""
+    """Describes one request from the apiserver's audit log."""
 
     at: float
     user: str
@@ -70,6 +72,8 @@ class AuditEvent:
 
 
 class Cluster:
+    """Runs one control plane, and issues its certificates, kubeconfigs and clients."""
+
     def __init__(self, folder: Path, stack: AsyncExitStack) -> None:
         self.folder, self._stack = folder, stack
         self.authority = Authority.create("lab cluster")
@@ -81,12 +85,12 @@ class Cluster:
         self.url = f"https://127.0.0.1:{self.port}"
         self.make_admin()
         self.node_numbers = itertools.count(1)
-        """Real nodes take their addresses from these."""
+        """Numbers the real nodes, which derive their addresses from that."""
         self.etcd: Etcd
         self.apiserver: Daemon
 
     def make_admin(self) -> None:
-        """Again after `authority` has been changed."""
+        """Makes the admin's certificate, client and kubeconfig. Call it again after changing `authority`."""
         self._admin = self.identity("admin", "system:masters")
         self.admin = self.client(self._admin)
         self.admin_kubeconfig = self.kubeconfig(self.folder / "admin.kubeconfig", self.url, self._admin.embedded())
@@ -106,7 +110,7 @@ class Cluster:
         return made
 
     def server_tls(self) -> ssl.SSLContext:
-        """For a server on loopback that the cluster's clients trust."""
+        """Returns a TLS context for a server on loopback that the cluster's clients trust."""
         identity, tls = self.identity("server", hosts=("127.0.0.1",)), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(identity.certificate, identity.key)
         return tls
@@ -128,7 +132,7 @@ class Cluster:
         return path
 
     def client(self, identity: Identity | None, url: str | None = None) -> Api:
-        """It is closed with the cluster."""
+        """Returns a client, which is closed with the cluster."""
         api = Api(url or self.url, client_tls(self.ca_file, identity))
         self._stack.push_async_callback(api.close)
         return api
@@ -144,7 +148,7 @@ class Cluster:
         return name
 
     def audited(self) -> list[AuditEvent]:
-        """Every request so far, except the admin's."""
+        """Returns every request so far, except the admin's."""
         found = []
         for path in sorted(self.folder.glob("audit-*.log")):
             for line in path.read_text().split("\n")[:-1]:
@@ -194,7 +198,7 @@ class Cluster:
         return daemon
 
     async def start_controllers(self, *more: str, flags: Sequence[str] = ()) -> Daemon:
-        """A kube-controller-manager with what pods and Services need, and the controllers named in `more`.
+        """Starts kube-controller-manager with what pods and Services need, and the controllers named in `more`.
 
         It acts on the whole cluster, so a test that wants it needs a cluster of its own.
         """
@@ -226,23 +230,23 @@ class Cluster:
         await daemon.start()
 
     async def restart_apiserver(self) -> None:
-        """It comes back with none of its history."""
+        """Kills and restarts the apiserver, which loses its watch cache's history."""
         await self.apiserver.kill()
         await self.apiserver.start()
 
     async def restore(self, snapshot: Path | None) -> None:
-        """The cluster's versions go back to those of `etcd.snapshot`."""
+        """Restores a snapshot from `etcd.snapshot`, so the cluster's resourceVersions go back."""
         await self.apiserver.kill()
         await self.etcd.restore(snapshot)
         await self.restart_apiserver()
 
     async def rebuild(self) -> None:
-        """A new, empty cluster with the same address and CA."""
+        """Replaces the cluster by an empty one with the same address and CA."""
         await self.restore(None)
         await self.allow_pool_scope_reads()
 
     async def allow_pool_scope_reads(self) -> None:
-        """Without what only the filters need, which their tests grant or withhold."""
+        """Applies the nodes' RBAC, except what only the filters need: their tests grant or withhold that."""
         (
             await self.kubectl(
                 "create", "--validate=false", "-l", "app.kubernetes.io/component!=filters", "-f", NODE_RBAC
@@ -253,7 +257,7 @@ class Cluster:
     async def wait_for_access(
         self, user: str, groups: list[str], attributes: dict[str, str], allowed: bool = True
     ) -> None:
-        """A change of RBAC takes a moment to reach the authorizer."""
+        """Waits until a change of RBAC has reached the authorizer."""
         review = {"spec": {"user": user, "groups": groups, "resourceAttributes": attributes}}
 
         async def decided() -> bool:

@@ -1,4 +1,4 @@
-"""One rollout, watched at once in several ways, with the bytes that each way puts on the links."""
+"""Watches one rollout through several arrangements at once, and counts the bytes that each puts on its links."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from lab.watchers import Watcher, list_version, watch_from
 
 @dataclass
 class Arrangement:
-    """Some nodes' clients, and the links that their traffic crosses."""
+    """Holds some nodes' clients, the links that their traffic crosses, and what was measured there."""
 
     name: str
     clients: list[tuple[Api, str]]
-    """Each is a server and an encoding."""
+    """For each client, its server and the encoding that it asks for."""
     links: list[Relay]
     list_bytes: int = 0
     update_bytes: int = 0
@@ -42,7 +42,7 @@ async def direct(site: Site, name: str, nodes: int, encodings: Sequence[str]) ->
 def through(
     hubs: Sequence[Hub], name: str, more_links: Sequence[Relay] = (), encodings: Sequence[str] = (PROTOBUF, JSON)
 ) -> Arrangement:
-    """`more_links` are the hubs' ways to a gateway."""
+    """Returns an arrangement whose clients use hubs. `more_links` are the hubs' links to a gateway."""
     clients = [(hub.api, encoding) for hub in hubs for encoding in encodings]
     return Arrangement(name, clients, [*(hub.link for hub in hubs), *more_links])
 
@@ -54,7 +54,7 @@ async def measure(
     updates: int = 1000,
     progress: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Each client lists and then watches the created rollout's updates. Fills in the arrangements' figures."""
+    """Has each client list and then watch the updates of a rollout that exists. Fills in the arrangements' figures."""
     async with AsyncExitStack() as stack:
 
         async def inform(api: Api, encoding: str) -> Watcher:

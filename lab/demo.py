@@ -22,6 +22,8 @@ _COUNT = 1000
 
 
 class _CountingLog(ProgressLog):
+    """Adds a counter to the progress log, for steps that repeat a thousand times."""
+
     def counting(self, what: str) -> Callable[[int], None]:
         def progress(done: int) -> None:
             if done % (10 if sys.stdout.isatty() else 250) == 0:

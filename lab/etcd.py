@@ -1,4 +1,4 @@
-"""Real etcd: one member for the cloud, or several with mutual TLS for a pool's coordinators."""
+"""Runs real etcd: one member for the cloud, or several with mutual TLS for a pool's coordinators."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from lab.programs import program
 
 
 class Etcd:
+    """Starts, kills, saves and restores the members of one etcd cluster."""
+
     def __init__(self, folder: Path, members: int, tls: bool, binary: Path) -> None:
         self._folder, self._tls = folder, tls
         self._files = {name: folder / f"{name}.pem" for name in ("ca", "cert", "key")}
@@ -37,7 +39,7 @@ class Etcd:
         self.members = [self._member(index, binary) for index in range(members)]
 
     def serve_with_server_auth_only(self) -> None:
-        """From their next start, the members have a certificate that no client could use."""
+        """Gives the members, from their next start, a certificate that is not valid for client authentication."""
         certificate = self._authority.certificate
         own = Pem.read(self._files["cert"]).certificates()[0]
         dates = (own.not_valid_before_utc, own.not_valid_after_utc)
@@ -93,12 +95,12 @@ class Etcd:
         await asyncio.gather(*(member.kill() for member in self.members))
 
     async def snapshot(self) -> Path:
-        """Of an etcd with one member."""
+        """Saves a snapshot and returns its path. The cluster must have only one member."""
         (await self.control("snapshot", "save", self._folder / "snapshot.db")).checked()
         return self._folder / "snapshot.db"
 
     async def restore(self, snapshot: Path | None) -> None:
-        """With no snapshot, it starts again empty."""
+        """Restarts the members from a snapshot, or empty if there is none."""
         await self.kill()
         for index in range(len(self.members)):
             shutil.rmtree(self._folder / f"member-{index}")

@@ -1,4 +1,4 @@
-"""A parent cluster, its children, and nfd-agent's processes between them."""
+"""Sets up a Clusternet parent and its children, and runs nfd-agent's processes between them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _KINDS = {
 
 
 async def define_kinds(cluster: Cluster) -> None:
-    """NFD's and Clusternet's resources, with definitions that take any content. Those already there stay."""
+    """Creates CRDs that accept any content for NFD's and Clusternet's resources. Existing CRDs are kept."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     for resource, (kind, scope) in _KINDS.items():
         version = {"name": resource.version, "served": True, "storage": True, "schema": schema}
@@ -72,7 +72,7 @@ def node_kubeconfig(cluster: Cluster, node: str) -> Path:
 
 @dataclass(frozen=True)
 class Member:
-    """A child's ManagedCluster. Its name is also its namespace's and its id."""
+    """Stands for a child's ManagedCluster in the parent. Its name is also its namespace and its cluster id."""
 
     parent: Cluster
     name: str
@@ -86,13 +86,13 @@ class Member:
         return ["--kubeconfig", child_kubeconfig, *parent]
 
     async def create(self) -> None:
-        """Its namespace must be there. Clusternet's definition takes only a UUID in the spec."""
+        """Creates the ManagedCluster in its namespace, which must exist. Clusternet's CRD needs a UUID in the spec."""
         spec = {"clusterId": str(uuid.uuid4()), "syncMode": "Pull"}
         body = custom_object(MANAGED_CLUSTERS, self.name, spec, labels={CLUSTER_ID_LABEL: self.name})
         await self.parent.admin.write("POST", collection_path(MANAGED_CLUSTERS, self.name), body)
 
     async def labels(self) -> dict[str, str]:
-        """Without its id."""
+        """Returns the ManagedCluster's labels, except the one for its id."""
         labels = (await self.parent.admin.read(self.path))["metadata"]["labels"]
         return {key: value for key, value in labels.items() if key != CLUSTER_ID_LABEL}
 
@@ -104,7 +104,7 @@ class Member:
 
 
 class Agent:
-    """An nfd-agent daemon with its management port."""
+    """Runs an nfd-agent daemon, and reads its management port."""
 
     def __init__(self, log: Path, *arguments: object) -> None:
         port = free_port()
@@ -118,6 +118,8 @@ class Agent:
 
 
 class Agents:
+    """Starts nfd-agent daemons, and kills them all when `agents_in` ends."""
+
     def __init__(self, folder: Path, stack: AsyncExitStack) -> None:
         self._folder, self._stack = folder, stack
         self.started: list[Agent] = []

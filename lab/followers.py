@@ -1,7 +1,7 @@
-"""Many simulated followers in one process: all that hubs do to a coordinator, with a digest in place of a mirror.
+"""Simulates many follower hubs in one process, to put load on a coordinator.
 
 `python -m lab.followers URL EVENTS FOLDER...` takes a folder of pool certificates for each. It prints a line when
-all of them watch. At the end of its input it waits for their events, and prints what each has heard.
+all of them watch. At the end of its input it waits for their events, and prints a `FollowerResult` for each.
 """
 
 from __future__ import annotations
@@ -41,22 +41,26 @@ _READ = (ENDPOINT_SLICES, SERVICES)
 
 
 class FollowerResult(msgspec.Struct):
+    """Sums up what one simulated follower received."""
+
     digest: bytes
-    """Of the digests of its events of EndpointSlices, as `lab.watchers.Watcher` makes them."""
+    """A digest of the digests of its EndpointSlice events, which are made as `lab.watchers.Watcher` makes them."""
     times: list[float]
     neighbours: int
-    """How many of the followers' statements it has had."""
+    """How many of the simulated followers it has had a pod report from."""
     failures: int
-    """Calls that it had to make again."""
+    """How many calls it had to make again."""
 
 
 class _UndecodedUpdate(PodReportUpdate, frozen=True):
-    """Checking each pod's address for each follower would measure only this process."""
+    """Leaves the pod reports undecoded. Decoding them for every follower would make this process the bottleneck."""
 
     statements: dict[str, msgspec.Raw]  # type: ignore[assignment]
 
 
 class Follower:
+    """Makes the calls that a hub makes to its coordinator, but keeps a digest of the events in place of a mirror."""
+
     def __init__(self, url: str, folder: Path, pool: frozenset[str]) -> None:
         self._client, self._name, self._pool = PoolClient(url, PoolCredential.load(folder)), folder.name, pool
         self._view: PoolView | None = None
@@ -95,7 +99,7 @@ class Follower:
         await asyncio.sleep(_PERIOD)
 
     async def _report_pods(self) -> None:
-        """In the whole pool, one node's pods change each second."""
+        """Reports new pods, at a rate that changes one node's pods each second in the whole pool."""
         uids = [random.randbytes(18).hex() for _ in range(PODS)]
         pods = [PodState(uid, "rollout", uid[:24], (f"10.1.0.{number}",), True) for number, uid in enumerate(uids, 1)]
         await self._client.put_pod_report(PodReport(tuple(pods)))
@@ -110,7 +114,7 @@ class Follower:
         await asyncio.sleep(self._update.pause)
 
     async def _read(self, read: Resource) -> None:
-        """It lists once, so an event that it cannot get by resuming is lost."""
+        """Lists once and then watches. It never lists again, so an event that a resumed watch misses stays lost."""
         head, encoding = self._view.heads.get(str(read)) if self._view else None, Encoding.PROTOBUF
         if not head:
             await asyncio.sleep(0.1)

@@ -1,4 +1,4 @@
-"""A gateway as a real process, the ways to it, and simulated pools that read from it."""
+"""Runs a gateway as a real process, with links to it and simulated pools that read from it."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ from poolapi.deltastream.receiver import Receiver
 
 _TRIES = 10
 _LISTED: WeakValueDictionary[bytes, CachedObject] = WeakValueDictionary()
-"""So that a thousand simulated pools do not each hold the list."""
+"""The listed objects, shared so that a thousand simulated pools do not each hold a copy."""
 
 
 @dataclass(frozen=True)
 class GatewayRoute:
-    """A link to a gateway, and the flags that make a hub take it."""
+    """Holds a link to a gateway, and the flags that make a hub use that link."""
 
     link: Relay
 
@@ -42,6 +42,8 @@ class GatewayRoute:
 
 
 class Gateway:
+    """Runs `pool-coordinator gateway`, and connects hubs to it."""
+
     def __init__(self, site: Site, server: str, user: str, credential: dict[str, str], *flags: object) -> None:
         cluster = site.cluster
         self.site, self.user, self.port, serve_port = site, user, free_port(), free_port()
@@ -73,7 +75,10 @@ class Gateway:
         return GatewayRoute(await self.site.link(self.port))
 
     async def add_hub(self, short: str, *flags: object, **settings: Any) -> tuple[Hub, Relay]:
-        """And its way here, which shares the rate and the delay of `hub.link`, but is cut and counted apart."""
+        """Starts a hub that uses this gateway, and returns it with its link to the gateway.
+
+        That link shares the rate and the delay of `hub.link`, but is cut and counted separately.
+        """
         port = free_port()
         hub = await self.site.make_hub(short, "--gateway-addr", f"https://127.0.0.1:{port}", *flags, **settings)
         link = Relay(self.port, port=port, wire=hub.link)
@@ -91,7 +96,7 @@ class Gateway:
 async def start_gateway(
     site: Site, *flags: object, account: tuple[str, str] | None = None, server: str = ""
 ) -> Gateway:
-    """`account` is a user and its token. Without one, the gateway may read anything."""
+    """Starts a gateway. `account` is a user and its token; without one, the gateway may read anything."""
     cluster = site.cluster
     user = account[0] if account else f"gateway-{free_port()}"
     if not account:  # not of system:masters, whose requests the audit log leaves out
@@ -106,7 +111,7 @@ async def start_gateway(
 
 
 class DigestMirror(Mirror):
-    """A mirror that keeps a digest of its events in place of their history."""
+    """Mirrors a resource, but keeps a digest of the events in place of their history."""
 
     def __init__(self) -> None:
         super().__init__(history_limit=0)
@@ -122,7 +127,7 @@ class DigestMirror(Mirror):
 
 
 class SimulatedPool:
-    """What a pool's leader runs to read from the gateway, with its own certificate and connection, and no more."""
+    """Reads from the gateway as a pool's leader does, with its own certificate and connection, but serves nobody."""
 
     def __init__(self, gateway: Gateway, identity: Identity | None, resource_type: ResourceType) -> None:
         self._gateway, self._type = gateway, resource_type
@@ -138,7 +143,7 @@ class SimulatedPool:
         await self._tasks.close()
 
     async def subscribe(self, cluster_uid: str = "") -> None:
-        """Raises what the gateway refuses with."""
+        """Connects and subscribes. If the gateway refuses, raises its ApiError."""
         channel = await dial(Endpoint("127.0.0.1", self._gateway.port), self._tls, self.traffic, 60)
         connection = GatewayConnection(channel, 10, 60)
         self._tasks.spawn(connection.run())
@@ -149,7 +154,7 @@ class SimulatedPool:
                 break
             except ApiError as error:
                 receiver.close()
-                if error.code != 503 or not tries_left:  # a hub too comes back to a gateway that was too busy
+                if error.code != 503 or not tries_left:  # a real hub also retries when the gateway is busy
                     raise
                 await asyncio.sleep(1)
         self._tasks.spawn(self._read(receiver))

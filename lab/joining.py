@@ -1,4 +1,4 @@
-"""What kubeadm leaves in a cluster so that nodes can join it: cluster-info, signers, and tokens."""
+"""Creates what kubeadm leaves in a cluster so that nodes can join it: cluster-info, signers and tokens."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _APPROVALS = "system:certificates.k8s.io:certificatesigningrequests"
 
 @dataclass(frozen=True)
 class Invitation:
+    """Holds what a node needs to join: a bootstrap token, and the hash of the cluster's CA."""
+
     token: str
     ca_hash: str
 
@@ -35,7 +37,7 @@ class Invitation:
 
 
 async def start_signers(cluster: Cluster, *more: str, lifetime: str = "8760h", flags: Sequence[str] = ()) -> Daemon:
-    """As `Cluster.start_controllers`, with those that approve and sign nodes' certificates."""
+    """Runs `Cluster.start_controllers`, adding the controllers that approve and sign nodes' certificates."""
     return await cluster.start_controllers(
         *CONTROLLERS, *more, flags=[f"--cluster-signing-duration={lifetime}", *flags]
     )
@@ -65,7 +67,7 @@ async def prepare_like_kubeadm(cluster: Cluster) -> None:
 
 
 async def invite(cluster: Cluster, pool: str = "", group: str = KUBEADM_GROUP) -> Invitation:
-    """A new join token. With `pool`, the manager puts the nodes that use it into that pool."""
+    """Creates a join token. With `pool`, the manager puts the nodes that use it into that pool."""
     name, secret = secrets.token_hex(3), secrets.token_hex(8)
     data = {
         "token-id": name,

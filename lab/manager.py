@@ -1,4 +1,4 @@
-"""The yurthub chart, installed by helm, and its manager as a process with the chart's account."""
+"""Installs the yurthub chart with helm, and runs its manager as a process with the chart's service account."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ WORKLOAD_CONTROLLERS = ("deployment", "replicaset")
 
 
 async def install_chart(cluster: Cluster, values: Mapping[str, Any] | None = None) -> None:
-    """Or upgrades it. The lab's own role for nodes goes, so that the chart's RBAC is all that there is."""
+    """Installs or upgrades the chart. It deletes the lab's own role for nodes, so only the chart's RBAC applies."""
     (await cluster.kubectl("delete", "--ignore-not-found", "--wait=false", "-f", NODE_RBAC)).checked()
     arguments = ("upgrade", "--install", "yurthub", CHART, "--create-namespace", "--reset-values", "--values", "-")
     (await helm(*arguments, *helm_target(cluster), stdin=json.dumps(values or {}))).checked()
@@ -34,6 +34,8 @@ def helm_target(cluster: Cluster) -> list[object]:
 
 
 class Manager:
+    """Runs `pool-coordinator manager`, and reads its management port."""
+
     def __init__(self, cluster: Cluster, kubeconfig: Path) -> None:
         port = free_port()
         self.api = Api(f"http://127.0.0.1:{port}")
@@ -62,11 +64,11 @@ async def invite_to(cluster: Cluster, pool: str = "") -> Invitation:
 
 
 async def label_as_in_cloud(cluster: Cluster, node: str) -> None:
-    """So that it may run the manager and the gateway."""
+    """Labels a node so that it may run the manager and the gateway."""
     await cluster.admin.write("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"labels": {CLOUD_LABEL: "true"}}})
 
 
 async def register(cluster: Cluster, node: str, pool: str = "") -> None:
-    """A Node for a hub that has no kubelet. With `pool`, it has the label that an administrator would set."""
+    """Creates a Node for a hub that has no kubelet. With `pool`, it gets the label that an administrator would set."""
     labels = {POOL_LABEL: pool} if pool else {}
     await cluster.admin.write("POST", "/api/v1/nodes", {"metadata": {"name": node, "labels": labels}})

@@ -1,4 +1,4 @@
-"""Outages in which the link works and the cloud does not. Each lasts while its block runs."""
+"""Causes outages in which the link works and the cloud does not. Each lasts while its `async with` block runs."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def apiserver_frozen(cluster: Cluster, _links: Sequence[Relay]) -> AbstractAsync
 
 @asynccontextmanager
 async def leading_to(port: int, links: Sequence[Relay]) -> AsyncIterator[None]:
-    """The links lead to another server, on new connections."""
+    """Resets the links' connections and sends new ones to another port, until the block ends."""
 
     async def point(targets: Sequence[int]) -> None:
         for link, target in zip(links, targets, strict=True):
@@ -63,7 +63,7 @@ async def leading_to(port: int, links: Sequence[Relay]) -> AsyncIterator[None]:
 async def failing_balancer(
     cluster: Cluster, links: Sequence[Relay], status: int = 503, body: str = _HTML
 ) -> AsyncIterator[None]:
-    """It has the apiserver's certificate, and gives every request the same answer."""
+    """Puts a server in the apiserver's place that has a trusted certificate and gives every request the same error."""
 
     async def answer(_request: web.BaseRequest) -> web.Response:
         return web.Response(status=status, text=body, content_type="text/html" if "<" in body else "text/plain")

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive the lab, and waiting for conditions."""
+"""Runs child processes that cannot outlive the lab, and waits for conditions."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _port_locks() -> int:
 
 
 def free_port() -> int:
-    """From below the kernel's ephemeral range, and locked against other labs for as long as this process lives."""
+    """Returns a port below the kernel's ephemeral range, locked against other labs while this process lives."""
     while True:
         port = random.SystemRandom().randrange(12000, 32000)
         locks = _port_locks()
@@ -69,6 +69,8 @@ async def spawn(*command: object, env: Mapping[str, str] | None = None, **settin
 
 @dataclass(frozen=True)
 class Outcome:
+    """Holds the exit code and the output of a command that has ended."""
+
     code: int
     out: str
     err: str
@@ -91,7 +93,7 @@ async def run(*command: object, stdin: str = "", timeout: float = 120, **setting
 
 
 class Daemon:
-    """A long-running program, with its output in a file. It can be started again after it has ended."""
+    """Runs a long-lived program, with its output in a file. It can be started again after it has ended."""
 
     def __init__(
         self,
@@ -133,7 +135,7 @@ class Daemon:
                 os.kill(self._child.pid, number)
 
     async def stop(self, number: signal.Signals = signal.SIGTERM) -> int | None:
-        """The exit code."""
+        """Sends the signal, waits for the program to end, and returns its exit code."""
         if not self._child:
             return None
         self.send_signal(number)
@@ -149,7 +151,7 @@ class Daemon:
 async def eventually(
     condition: Callable[[], object | Awaitable[object]], what: str, timeout: float = 60, longest_pause: float = 0.1
 ) -> Any:
-    """The condition's first true value. A server that does not answer yet counts as false."""
+    """Polls the condition and returns its first true value. A server that does not answer yet counts as false."""
     deadline, pause = time.monotonic() + timeout, 0.01
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Programs from conda-forge, installed once and kept in a cache.
+"""Installs programs from conda-forge once, and keeps them in a cache.
 
 `python -m lab.programs [PACKAGE ...]` installs them and prints the folder of their commands.
 """

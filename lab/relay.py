@@ -1,4 +1,4 @@
-"""The thin link: a TCP relay that counts bytes, and can be cut, stalled, delayed and throttled."""
+"""Simulates the link between a site and the cloud."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from lab.processes import free_port
 _DOWN, _UP = 0, 1
 _MOST_IN_FLIGHT = 1024
 _InFlight = asyncio.Queue[tuple[float, bytes]]
-"""Pieces, each with the time at which it lands."""
+"""Pieces of data on their way, each with the time at which it arrives."""
 Network = Callable[[], socket.socket]
 """Makes a TCP socket in some network namespace."""
 Tap = Callable[[bool, bytes], None]
-"""Is shown each piece of one connection as it is counted, and whether it goes up to the target."""
+"""Receives each piece of one connection as it is counted, with True if the piece goes up to the target."""
 
 
 def tcp_socket() -> socket.socket:
@@ -27,6 +27,8 @@ def tcp_socket() -> socket.socket:
 
 
 class Relay:
+    """Relays TCP to a port on loopback and counts the bytes. It can be cut, stalled, delayed and throttled."""
+
     def __init__(
         self,
         target_port: int,
@@ -36,7 +38,7 @@ class Relay:
         far: Network = tcp_socket,
         wire: Relay | None = None,
     ) -> None:
-        """With `tls`, it ends TLS itself. The target is on the loopback of `far`.
+        """With `tls`, the relay terminates TLS itself. The target is on the loopback of `far`.
 
         With `wire`, it is a second port over that relay's link, whose rate and delay it shares.
         """
@@ -45,15 +47,15 @@ class Relay:
         self._near: Network | None = tcp_socket
         self._far, self._is_cut = far, True
         self.connections = 0
-        """How many have been made in all."""
+        """How many connections have been made in all."""
         self._carried = [0, 0]
         self._free_at = [0.0, 0.0]
         self._wire = wire or self
         self._bytes_per_second: float | None = None
         self.round_trip = 0.0
-        """Seconds. A piece is in flight for half of it, and those behind it do not wait for it to land."""
+        """The round trip in seconds. Each piece is delayed by half of it, without holding up the pieces behind it."""
         self.tap: Callable[[], Tap] = lambda: lambda _up, _data: None
-        """Called for each new connection."""
+        """Makes the tap for each new connection."""
         self._flowing = asyncio.Event()
         self._listener: asyncio.Server | None = None
         self._tasks = TaskOwner()
@@ -64,7 +66,7 @@ class Relay:
 
     @property
     def bytes(self) -> int:
-        """TCP payload in both directions, TLS included."""
+        """The TCP payload so far in both directions, TLS included."""
         return sum(self._carried)
 
     @property
@@ -88,7 +90,7 @@ class Relay:
         await self._tasks.close()
 
     async def move(self, near: Network | None) -> None:
-        """Ends every connection and listens there, or nowhere. A cut, a stall or a throttle goes on."""
+        """Ends every connection and listens in the network `near`, or nowhere. A cut, stall or throttle goes on."""
         self._near = near
         await self._hang_up()
         await self._listen()
@@ -111,7 +113,7 @@ class Relay:
         self._flowing.clear()
 
     def throttle(self, bits_per_second: float) -> None:
-        """Each direction gets this rate, shared by all connections."""
+        """Limits each direction to this rate, which all connections share."""
         self._bytes_per_second = bits_per_second / 8
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

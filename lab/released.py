@@ -1,4 +1,4 @@
-"""The commands of the last release, to run beside this checkout's."""
+"""Unpacks the commands of the last release, to run beside this checkout's."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ _PACKAGES = {"yurthub": "yurthub", "pool-coordinator": "coordinator"}
 
 
 async def has_release() -> bool:
-    """False in a shallow clone, or with no git history at all."""
+    """Returns whether git has the release's commit. A shallow clone or a plain copy does not."""
     return (await run("git", "-C", _CHECKOUT, "cat-file", "-e", COMMIT)).code == 0
 
 
 async def unpack_release(folder: Path) -> Path:
-    """Returns the folder of its commands. They use this environment's libraries."""
+    """Unpacks the release, and returns the folder of its commands. They use this environment's libraries."""
     archive, commands = folder / "release.tar", folder / "bin"
     commands.mkdir(parents=True)
     (await run("git", "-C", _CHECKOUT, "archive", "-o", archive, COMMIT, "kubewire", *_PACKAGES.values())).checked()

@@ -1,4 +1,4 @@
-"""The standard workload: 1,000 EndpointSlices, then 1,000 updates that each replace one endpoint."""
+"""Provides the standard workload: 1,000 EndpointSlices, then 1,000 updates that each replace one endpoint."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ def slices_in(namespace: str) -> str:
 
 
 class Rollout:
+    """Creates large and small EndpointSlices from a seed, and updates the large ones as a rolling update would."""
+
     def __init__(
         self, api: Api, namespace: str = "rollout", *, large: int = 10, small: int = 990, seed: int = 1
     ) -> None:
@@ -56,7 +58,7 @@ class Rollout:
         }
 
     async def create(self, progress: Callable[[int], None] = lambda _: None) -> None:
-        """The namespace must exist."""
+        """Creates the slices. The namespace must exist."""
         waiting, done = list(reversed(self._slices)), 0
 
         async def writer() -> None:
@@ -69,7 +71,7 @@ class Rollout:
         await asyncio.gather(*(writer() for _ in range(_WRITERS)))
 
     async def update(self, count: int = 1000, progress: Callable[[int], None] = lambda _: None) -> None:
-        """One at a time, round-robin over the large slices."""
+        """Replaces `count` endpoints one at a time, round-robin over the large slices."""
         for done in range(1, count + 1):
             turn, index = divmod(self._updates, self._large)
             self._updates += 1

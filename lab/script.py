@@ -1,4 +1,4 @@
-"""What the demos and benchmarks share: a running commentary, and a folder that goes when they end."""
+"""Runs a demo or a benchmark in a temporary folder, and prints its progress."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from typing import Any
 
 
 class ProgressLog:
+    """Prints lines of progress, each with the seconds since the start."""
+
     def __init__(self) -> None:
         self._began = time.monotonic()
 
@@ -20,7 +22,7 @@ class ProgressLog:
 
 
 def run_script(script: Callable[[Path], Coroutine[Any, Any, bool]]) -> int:
-    """The exit code: 0 if the story came out as it should."""
+    """Runs `script` with a temporary folder. Returns the exit code, which is 0 if `script` returned True."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with tempfile.TemporaryDirectory(prefix="yurthub-demo-") as folder:

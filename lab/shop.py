@@ -1,4 +1,4 @@
-"""A small application on a real node: a till that mounts a ConfigMap, a Secret and a token, and a Service it calls."""
+"""Runs a small application on a real node: a till that mounts a ConfigMap, a Secret and a token and calls a Service."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ PODS = ("till", "stock-1", "kiosk")
 
 @dataclass(frozen=True)
 class Boot:
-    """In seconds from kubelet's start."""
+    """Says how long the application took to recover from a reboot, in seconds from kubelet's start."""
 
     pods_running: float
     service_answering: float
@@ -40,6 +40,8 @@ async def create_shop_objects(cluster: Cluster) -> None:
 
 
 class Shop:
+    """Deploys the application's pods on one node, and checks that they work."""
+
     def __init__(self, cluster: Cluster, node: Node) -> None:
         self.cluster, self.node = cluster, node
 
@@ -73,7 +75,7 @@ class Shop:
         return str(answer).strip()
 
     async def reboot(self, *, new_addresses: bool = True) -> Boot:
-        """A power cut, once the hub has written what it has."""
+        """Cuts the power once the hub has saved its cache, and times the recovery."""
         await self.node.hub.cache_saved()
         await self.node.power_off()
         await self.node.power_on(new_addresses)
@@ -111,7 +113,7 @@ class Shop:
 
 @asynccontextmanager
 async def open_shop(folder: Path) -> AsyncIterator[Shop]:
-    """In a cluster of its own."""
+    """Starts the application on a new node, in a cluster of its own."""
     async with start_cluster(folder) as cluster, start_site(cluster, "shop") as site:
         await cluster.start_controllers()
         shop = Shop(cluster, await start_node(site, "a"))

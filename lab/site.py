@@ -1,4 +1,4 @@
-"""An edge site: hubs and a coordinator as real processes, each hub behind a link of its own."""
+"""Runs an edge site: hubs and a coordinator as real processes, each hub behind a link of its own."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ from lab.processes import Daemon, Outcome, accepts_connections, as_flags, eventu
 from lab.relay import Relay
 
 _PROOFS = ("watch=1&", "limit=", "timeoutSeconds=")
-"""How the queries begin by which a hub proves a mirror current. They ask for metadata alone."""
+"""The beginnings of the queries with which a hub proves that a mirror is fresh. They ask only for metadata."""
 
 
 class Hub:
+    """Holds one yurthub process, its link to the cloud, and clients of its proxy and management ports."""
+
     def __init__(self, site: Site, name: str, link: Relay) -> None:
         self._site, self.name, self.link = site, name, link
         self.cluster, self.folder = site.cluster, site.folder / name
@@ -62,7 +64,7 @@ class Hub:
         return path
 
     async def reads_from(self, resource: str, source: str) -> None:
-        """Waits until the mirror is live from there."""
+        """Waits until the resource's mirror is live and filled from that source."""
 
         async def live() -> bool:
             state = (await self.status())["resources"].get(resource, {})
@@ -71,7 +73,7 @@ class Hub:
         await eventually(live, f"{self.name} to read {resource} from the {source}")
 
     def cloud_requests(self, verb: str, resource: str) -> list[AuditEvent]:
-        """This node's, by the apiserver's audit log. Those for one named object are left out, and so are proofs."""
+        """Returns this node's requests from the audit log, except those for one named object and freshness proofs."""
         wanted = (f"system:node:{self.name}", verb, resource, "")
         return [
             each
@@ -82,12 +84,14 @@ class Hub:
 
 
 class Site:
+    """Starts the hubs and coordinators of one pool, and kills them when `start_site` ends."""
+
     def __init__(self, cluster: Cluster, folder: Path, pool: str, programs: Path, stack: AsyncExitStack) -> None:
         self.cluster, self.folder, self.pool, self.bin, self._stack = cluster, folder, pool, programs, stack
         self.pki = folder / "pki"
         self.coordinator_port = free_port()
         self.coordinator_url = f"https://127.0.0.1:{self.coordinator_port}"
-        """What pooled hubs are given; several can be joined with commas."""
+        """The address that pooled hubs are given. Several can be joined with commas."""
         self.coordinator = self.make_coordinator(self.coordinator_port, "--data-dir", folder / "coordinator")
         self.hubs: list[Hub] = []
 
@@ -123,7 +127,7 @@ class Site:
         await self.coordinator.start()
 
     async def start_coordinators_on_etcd(self, count: int, members: int) -> tuple[list[Daemon], Etcd]:
-        """In place of the one coordinator. Hubs that are added later are given all of them."""
+        """Starts coordinators that share an etcd, in place of the single one. Hubs added later are given them all."""
         etcd = await self._stack.enter_async_context(start_etcd(self.folder / "etcd", members, tls=True))
         ports = [self.coordinator_port, *(free_port() for _ in range(count - 1))]
         coordinators = [self.make_coordinator(port, *etcd.coordinator_flags()) for port in ports]
@@ -149,7 +153,10 @@ class Site:
         program: Sequence[object] = (),
         join: Sequence[object] | None = None,
     ) -> Hub:
-        """Not started yet, so that its kubeconfig can still be changed. `join` are flags in place of that file."""
+        """Prepares a hub without starting it, so that its kubeconfig can still be changed.
+
+        `join` holds flags to use in place of that kubeconfig.
+        """
         hub = Hub(self, self.node_name(short), await self.link())
         credential = ["--kubeconfig", hub.kubeconfig] if join is None else ["--server-addr", hub.link.url, *join]
         command = [*(program or [self.bin / "yurthub"]), *credential, "--node-name", hub.name]
@@ -174,7 +181,7 @@ class Site:
         return hub
 
     async def start_pool(self, short_names: Sequence[str], *flags: object) -> list[Hub]:
-        """A coordinator and hubs that have elected a leader. The leader comes first."""
+        """Starts a coordinator and hubs, and waits for a leader. Returns the hubs, with the leader first."""
         await self.issue_certificates(*short_names)
         await self.start_coordinator()
         hubs = await asyncio.gather(*(self.add_hub(short, *flags, pooled=True) for short in short_names))
@@ -182,7 +189,7 @@ class Site:
         return sorted(hubs, key=lambda hub: hub is not leader)
 
     async def leader(self) -> Hub:
-        """Waits until all running hubs agree on one that is running."""
+        """Waits until all running hubs agree on a leader that is running, and returns it."""
 
         async def agreed() -> Hub | None:
             running = [hub for hub in self.hubs if hub.process.running]
@@ -200,7 +207,7 @@ class Site:
 
 @asynccontextmanager
 async def start_site(cluster: Cluster, pool: str, programs: Path | None = None) -> AsyncIterator[Site]:
-    """`programs` is the folder of the commands to run; by default those installed beside this Python."""
+    """Yields an empty site. `programs` is the folder of our commands, by default the one beside this Python."""
     folder = cluster.folder / pool
     folder.mkdir()
     async with AsyncExitStack() as stack:

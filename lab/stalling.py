@@ -1,4 +1,4 @@
-"""Clients that open a watch and then read nothing."""
+"""Provides clients that open a watch and then read nothing."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LEAST_BUFFER = 4096
 
 @contextlib.asynccontextmanager
 async def stalled_watch(port: int, target: str, headers: Mapping[str, str]) -> AsyncIterator[asyncio.StreamReader]:
-    """Of a hub on this machine. It yields once the reply has begun. The body is not chunked, and can be read later."""
+    """Opens a watch on a local hub, and yields once the reply has begun. The body is unchunked, to be read later."""
     slow = socket.socket()
     slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _LEAST_BUFFER)
     slow.connect(("127.0.0.1", port))

@@ -1,4 +1,4 @@
-"""A Service with endpoints in two pools, and which of them a real kube-proxy sends traffic to."""
+"""Sets up a Service with endpoints in two pools, and checks which of them a real kube-proxy sends traffic to."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ async def move_node(cluster: Cluster, node: str, pool: str) -> None:
 
 
 class Topology:
-    """Endpoint 1 is on the node, 2 on another of its pool, and 3 in another pool. Nothing runs at any of them."""
+    """Changes a Service's topology and its node's pool, and waits for kube-proxy's rules to follow.
+
+    Endpoint 1 is on the node, 2 on another node of its pool, and 3 in another pool. Nothing runs at any of them.
+    """
 
     def __init__(self, cluster: Cluster, node: Node) -> None:
         self._cluster, self._node = cluster, node

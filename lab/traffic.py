@@ -1,6 +1,7 @@
-"""An itemised bill for a hub's link: each byte at the relay, put down to the HTTP/2 request that it served.
+"""Attributes each byte on a hub's link to the HTTP/2 request that it belongs to.
 
-The hub that the lab starts notes its TLS keys in a file, so what crosses the link is as it always is.
+The hub is started so that it logs its TLS keys to a file. The lab decrypts a copy of the traffic with them, so what
+crosses the link is unchanged.
 """
 
 from __future__ import annotations
@@ -44,12 +45,16 @@ _HEADERS, _PING, _CONTINUATION, _END_HEADERS = 1, 6, 9, 4
 
 
 class Category(NamedTuple):
+    """Says which program caused some traffic, and with what kind of request."""
+
     who: str
-    """The program, by its User-Agent. What belongs to no request is the hub's."""
+    """The program, by its User-Agent. Traffic that belongs to no request counts as the hub's."""
     what: str
 
 
 class TrafficBreakdown:
+    """Taps a hub's link, and totals its bytes by category."""
+
     def __init__(self, keys: Path) -> None:
         self._keys = keys
         self._connections: list[_Connection] = []
@@ -57,7 +62,7 @@ class TrafficBreakdown:
 
     @property
     def program(self) -> list[object]:
-        """The command of the hub whose link is tapped."""
+        """The command that starts a hub which logs its TLS keys."""
         return [sys.executable, "-c", _NOTING_KEYS, self._keys]
 
     def tap(self) -> Tap:
@@ -65,7 +70,7 @@ class TrafficBreakdown:
         return self._connections[-1].take
 
     def so_far(self) -> Counter[Category]:
-        """A record or frame that has only partly crossed is left for the next time."""
+        """Returns the totals. A TLS record or HTTP/2 frame that has only partly crossed is left for the next call."""
         for connection in self._connections:
             for category, size in connection.itemise():
                 self._total[category] += size
@@ -73,6 +78,8 @@ class TrafficBreakdown:
 
 
 class _Direction:
+    """Decrypts one direction of a TLS 1.3 connection, and splits it into HTTP/2 frames."""
+
     def __init__(self, secret_name: str, preface: bytes) -> None:
         self.secret_name, self.preface = secret_name, preface
         self.records, self.hello = bytearray(), b""
@@ -87,7 +94,7 @@ class _Direction:
             yield record
 
     def open(self, record: bytes, suite: int, secret: bytes) -> bool:
-        """False for a record of TLS's own."""
+        """Decrypts a record. Returns False if it holds no application data."""
         cipher, key_size, digest = _SUITES[suite]
 
         def derive(label: bytes, size: int) -> bytes:
@@ -109,7 +116,7 @@ class _Direction:
         return True
 
     def whole_frames(self) -> Iterator[tuple[bytes, int]]:
-        """Each with its size on the wire. The first to end in a record pays for TLS's wrapping."""
+        """Yields each complete frame with its size on the wire. A record's overhead goes to the next frame to end."""
         while len(self._plain) >= (size := 9 + int.from_bytes(self._plain[:3])):
             frame, wrapping, self._wrapping = bytes(self._plain[:size]), self._wrapping, 0
             del self._plain[:size]

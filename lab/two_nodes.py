@@ -1,4 +1,4 @@
-"""A shop on two real nodes: a till on one calls a Service whose pod is on the other."""
+"""Runs a shop on two real nodes: a till on one calls a Service whose pod is on the other."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _ROUTES = Path(__file__).parent.parent / "tests" / "clientgo"
 
 
 class TwoNodes:
+    """Deploys the till on the `front` node and the stock on the `back` node, and puts them through outages."""
+
     def __init__(self, site: Site, lan: Lan, front: Node, back: Node) -> None:
         self.site, self.cluster, self.lan = site, site.cluster, lan
         self.front, self.back = self.nodes = front, back
@@ -53,7 +55,7 @@ class TwoNodes:
         await self.stock_answers()
 
     async def running(self) -> dict[str, Container]:
-        """By the pod's name."""
+        """Returns the running containers of both nodes, by pod name."""
         return {
             each.pod: each
             for node in self.nodes
@@ -80,7 +82,7 @@ class TwoNodes:
         await eventually(answers, "the till to reach the stock", PATIENCE)
 
     async def rules_send_to(self, address: str, wanted: bool = True) -> None:
-        """Waits until the front node's kube-proxy does, or does not."""
+        """Waits until the front node's kube-proxy sends traffic to the address, or until it no longer does."""
 
         async def matches() -> bool:
             rules = (await self.front.run("nft", "list", "table", "ip", "kube-proxy")).checked()
@@ -90,7 +92,7 @@ class TwoNodes:
         await eventually(matches, f"the rules {'to have' if wanted else 'to lose'} {address}", PATIENCE)
 
     async def cut(self) -> None:
-        """Waits until both hubs know."""
+        """Cuts both links to the cloud, and waits until both hubs have noticed."""
         for node in self.nodes:
             await node.hub.link.cut()
 
@@ -104,14 +106,14 @@ class TwoNodes:
             await node.hub.link.restore()
 
     async def reboot(self) -> None:
-        """A power cut for the nodes and the coordinator, once the hubs have written what they have."""
+        """Cuts the power of the nodes and the coordinator once the hubs have saved their caches, and restores it."""
         for node in self.nodes:
             await node.hub.cache_saved()
         await asyncio.gather(self.site.coordinator.kill(), *(node.power_off() for node in self.nodes))
         await asyncio.gather(self.site.coordinator.start(), *(node.power_on() for node in self.nodes))
 
     async def cloud_endpoints(self) -> dict[str, bool]:
-        """The stock's addresses, and whether each is ready."""
+        """Returns the stock's addresses as the cloud lists them, and whether each is ready."""
         slices: Any = await self.cluster.admin.read(
             "/apis/discovery.k8s.io/v1/endpointslices?labelSelector=kubernetes.io/service-name=stock"
         )
@@ -120,7 +122,7 @@ class TwoNodes:
 
 
 async def build_routes(binary: Path) -> Path:
-    """The client that stands in for a CNI daemon. Unlike all else here, Go may need the machine's proxy."""
+    """Builds the client that stands in for a CNI daemon. It bypasses `run`, as Go may need this computer's proxy."""
     build = await asyncio.create_subprocess_exec(
         "go", "build", "-buildvcs=false", "-o", binary, "./routes", cwd=_ROUTES
     )
@@ -131,7 +133,10 @@ async def build_routes(binary: Path) -> Path:
 
 @asynccontextmanager
 async def open_two_nodes(folder: Path, *cni: Any) -> AsyncIterator[TwoNodes]:
-    """In a cluster of its own that evicts soon. `cni` is a daemon's program and flags, in place of the lab's own."""
+    """Starts the shop in a cluster of its own that evicts soon.
+
+    `cni` is a CNI daemon's program and flags, to use in place of the lab's own.
+    """
     async with (
         start_cluster(folder, *autonomy.apiserver_flags(TOLERATION_SECONDS)) as cluster,
         start_site(cluster, "shop") as site,

@@ -1,4 +1,4 @@
-"""What a process costs, by the kernel's count."""
+"""Reads a process's CPU time and memory from the kernel, and raises this process's limit on open files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of its living threads. From the scheduler, in nanoseconds: /proc/PID/stat counts in hundredths of a second."""
+    """Returns the CPU time of the living threads. It reads schedstat, since /proc/PID/stat counts only in 10 ms."""
     total = 0
     for thread in Path(f"/proc/{pid}/task").glob("*/schedstat"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
@@ -18,7 +18,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def memory(pid: int) -> float:
-    """Resident megabytes (10^6 bytes), shared libraries included."""
+    """Returns the resident memory in megabytes (10^6 bytes), shared libraries included."""
     return _megabytes(pid, "VmRSS")
 
 

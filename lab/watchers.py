@@ -1,4 +1,4 @@
-"""Clients that watch, and record what they saw so that it can be compared with the apiserver's events."""
+"""Provides clients that watch and record what they saw, so that it can be compared with the apiserver's events."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ async def frames(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 
 class Watcher:
-    """One watch request. It never resumes, so a break shows as `ended`."""
+    """Records the events of one watch request. It never resumes, so a break shows as `ended`."""
 
     def __init__(
         self, api: Api, target: str, accept: str = JSON, headers: Mapping[str, str] | None = None, *, keep: bool = True
@@ -39,7 +39,7 @@ class Watcher:
         self._api, self._target, self.accept = api, target, accept
         self._headers, self._keep = {"Accept": accept, **(headers or {})}, keep
         self.digests: list[bytes] = []
-        """Of protobuf as it was sent, and of JSON with its keys sorted."""
+        """A digest of each event: of protobuf as it was sent, and of JSON with its keys sorted."""
         self.times: list[float] = []
         self.events: list[Any] = []
         self.ended = False
@@ -87,7 +87,7 @@ async def list_version(api: Api, path: str, accept: str = JSON) -> str:
 
 
 def _protobuf_field(message: bytes, number: int) -> bytes:
-    """For messages whose fields up to that one are all length-delimited."""
+    """Returns a field of a message. It and all fields before it must be length-delimited."""
     place = 0
     while True:
         found, length, shift = message[place] >> 3, 0, 0

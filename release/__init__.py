@@ -1,1 +1,6 @@
-"""What is made from the source for a release: the bundle, and the reference of the commands. Not in the wheel."""
+"""Makes what a release needs from the source. It is not in the wheel.
+
+- `bundle` builds the archive for machines with no Python, and `interpreter` fetches the Python that goes in it.
+- `lock` pins the Python packages in requirements/.
+- `reference` writes the manual's page of commands.
+"""

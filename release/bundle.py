@@ -23,7 +23,7 @@ _CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 
 
 def wheel_flags(machine: str) -> list[str]:
-    """They make pip take only wheels, and only those that run wherever the bundle's Python does."""
+    """Returns flags that make pip take only wheels, and only those that run wherever the bundle's Python does."""
     tags = [f"manylinux_2_{minor}" for minor in range(interpreter.OLDEST_GLIBC[1], 16, -1)] + ["manylinux2014"]
     return ["--only-binary=:all:", *(f"--platform={tag}_{machine}" for tag in tags)]
 

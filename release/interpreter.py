@@ -1,6 +1,7 @@
-"""The bundle's Python: conda-forge's, which finds its libraries wherever it lies, cut down to what a daemon uses.
+"""Fetches the bundle's Python: conda-forge's, which works from any folder, cut down to what a daemon uses.
 
-`python -m release.interpreter PLATFORM FOLDER` runs apart, because py-rattler's threads outlive their work.
+`python -m release.interpreter PLATFORM FOLDER` is a process of its own, because py-rattler's threads outlive their
+work.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 VERSION = "{}.{}".format(*sys.version_info)
-"""That of the Python which builds, since it also compiles the bundle's modules."""
+"""The bundle's Python version. It is that of the Python which builds, since that compiles the bundle's modules."""
 OLDEST_GLIBC = (2, 28)
 _UNUSED_PACKAGES = re.compile(r"ld_impl.*|libgomp|_openmp_mutex|ncurses|readline|tk|xorg-.*")
 _STANDARD_LIBRARY = f"lib/python{VERSION}"

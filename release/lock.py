@@ -31,7 +31,7 @@ _TEST_TOOLS = ("hypothesis", "py-rattler", "pytest", "pytest-asyncio", "pytest-t
 
 
 def _entries(text: str) -> list[str]:
-    """Each is one package's lines: its name, version and marker, then its hashes."""
+    """Splits a requirements file into each package's lines: its name, version and marker, then its hashes."""
     return re.findall(r"^\w.*\n(?: +--hash.*\n)*", text, re.MULTILINE)
 
 
@@ -40,7 +40,7 @@ def _pins(entries: Iterable[str]) -> list[str]:
 
 
 def _resolve(wanted: Iterable[str], flags: Sequence[str] = (), preferred: Iterable[str] = ()) -> list[str]:
-    """For every machine and every supported Python. Nothing in the result says where the packages came from."""
+    """Resolves for every machine and every supported Python. The result does not name the package index."""
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.txt")
         result.write_text("\n".join(_pins(preferred)))

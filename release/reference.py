@@ -30,7 +30,7 @@ class _AboutToParseError(Exception):
 
 
 def _parser_of(main: Callable[[Sequence[str]], int], *words: str) -> argparse.ArgumentParser:
-    """Runs the command as far as its parser."""
+    """Runs the command until it is about to parse its arguments, and returns its parser."""
 
     def stop(parser: flags.Parser, _: Sequence[str]) -> NoReturn:
         raise _AboutToParseError(parser)
@@ -67,7 +67,7 @@ def _row(action: argparse.Action) -> _Row:
 
 
 def _commands(name: str, parser: argparse.ArgumentParser, summary: str = "") -> Iterator[tuple[str, str, list[_Row]]]:
-    """The name, description and flags of this command, and of each one below it."""
+    """Yields the name, description and flags of this command, and of each one below it."""
     rows = [_row(each) for each in parser._actions if each.type or not (each.option_strings or each.choices)]
     rows = [row for row in rows if argparse.SUPPRESS not in row.meaning]
     groups = [each for each in parser._actions if isinstance(each, argparse._SubParsersAction)]
@@ -105,7 +105,7 @@ def _section(name: str, about: str, rows: list[_Row], described_under: dict[_Row
 
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
-    """By command. A parser that knows its own subcommands stands for them too."""
+    """Returns the parsers by command. A parser that knows its own subcommands stands for them too."""
     return {
         "yurthub": _parser_of(yurthub.cli.main.main),
         **{f"yurthub {word}": _parser_of(yurthub.cli.main.main, word) for word in yurthub.cli.main.SUBCOMMANDS},

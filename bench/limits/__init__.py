@@ -1,6 +1,9 @@
-"""Input past each stated limit, sent to real programs under a memory cap while a bystander lists and watches.
+"""Sends input past each stated limit to real programs under a memory cap, while a bystander lists and watches.
 
 `python -m bench.limits [hub] [sources] [coordinator] [relay] [gateway] [files]` runs some of the parts.
+
+Each part is a module. `senders` has the misbehaving clients, `http_cases` the cases that all HTTP ports share, and
+`trial` runs a case and judges it.
 """
 
 from __future__ import annotations

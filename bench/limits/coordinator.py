@@ -1,4 +1,4 @@
-"""What members of a pool, and strangers on its LAN, can send to the coordinator."""
+"""Tries the limits on what members of a pool, and strangers on its LAN, can send to the coordinator."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Files past their limits, given to the commands that read them."""
+"""Gives files that are past their limits to the commands that read them."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ async def measure(site: Site, _: Rollout) -> list[Row]:
 
 
 async def _cost(command: list[object]) -> tuple[float, str]:
-    """Its CPU time, and what it printed."""
+    """Runs a command, and returns its CPU time and what it printed."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     outcome = await run(*command)
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, outcome.out + outcome.err

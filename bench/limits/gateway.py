@@ -1,4 +1,4 @@
-"""What nodes, and strangers, can send to the gateway."""
+"""Tries the limits on what nodes, and strangers, can send to the gateway."""
 
 from __future__ import annotations
 

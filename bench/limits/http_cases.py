@@ -1,4 +1,4 @@
-"""The limits that every HTTP port has."""
+"""Provides the cases for the limits that every HTTP port has."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What clients can send to a hub."""
+"""Tries the limits on what clients can send to a hub."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What neighbours can send to a hub that lends its link."""
+"""Tries the limits on what neighbours can send to a hub that relays their connections to the cloud."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ async def measure(site: Site, rollout: Rollout) -> list[Row]:
     hub = await capped_hub(site, "--enable-relay", "--relay-address", "127.0.0.1", "--relay-port", number, pooled=True)
     await site.add_hub("greedy", "--enable-relay", "--relay-port", 0, "--leader-elect=false", pooled=True)
     tls = member_tls(site, "greedy")
-    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE  # the lender signs its own certificate
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE  # the relay's certificate is self-signed
     port, connect = Port(number, tls), head("CONNECT", hub.link.url.removeprefix("https://"))
 
     async def lends() -> bool:

@@ -1,4 +1,4 @@
-"""Clients that send too much, never finish, or never read. They reach only this machine's loopback."""
+"""Provides clients that send too much, never finish, or never read. They reach only this machine's loopback."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lab.relay import tcp_socket
 CLOSED = "closed"
 PIECE = b"a" * (64 * KIB)
 _ENDLESS = 2048 * MIB
-"""More than any cap, so as good as for ever."""
+"""The size of an endless input. No program's memory cap is larger, so none could hold it all."""
 _PATIENCE = 20.0
 _AT_ONCE = 16
 
@@ -53,17 +53,19 @@ async def closing(reader: asyncio.StreamReader) -> str:
 
 
 async def worst_of(count: int, send: Callable[[], Awaitable[Refusal]]) -> Refusal:
-    """All at once."""
+    """Runs `send` that many times at once. Returns all the different answers, and the longest time."""
     refusals = await asyncio.gather(*(send() for _ in range(count)))
     return Refusal(" or ".join(sorted({each.answer for each in refusals})), max(each.seconds for each in refusals))
 
 
 @dataclass(frozen=True)
 class Port:
+    """Sends raw bytes to one port on loopback, and reports how the server refused them."""
+
     number: int
     tls: ssl.SSLContext | None = None
     narrow: bool = False
-    """As across a LAN. On loopback the kernel would take megabytes of a reply off the server's hands."""
+    """Whether to use small buffers and segments, as on a LAN. On loopback the kernel would buffer megabytes."""
 
     async def _connect(self) -> Streams:
         plain = tcp_socket()
@@ -85,7 +87,7 @@ class Port:
             writer.transport.abort()
 
     async def send(self, pieces: Iterable[bytes], answer: Answer = status, limit: int = 0) -> Refusal:
-        """Until there is an answer. The time counts from when `limit` bytes had been written."""
+        """Sends pieces until there is an answer. The time counts from when `limit` bytes had been written."""
         async with self.connection() as (reader, writer):
             passed_at, tasks = time.monotonic(), TaskOwner()
 
@@ -116,7 +118,7 @@ class Port:
     async def fill(
         self, count: int, request: bytes, answer: Answer = status, accepted: str = "200", least: int = 0
     ) -> Refusal:
-        """Opens connections and keeps them, until one is not accepted. Nearly all must be, or else the `least`."""
+        """Opens connections and keeps them, until one is refused. At least `least`, or else 90%, must be accepted."""
         least, kept = least or count * 9 // 10, 0
         async with contextlib.AsyncExitStack() as stack:
 
@@ -142,7 +144,10 @@ class Port:
 
 
 async def hold_open(ports: Sequence[Port], data: bytes, pause: float = 0.0) -> Refusal:
-    """Each connection sends that and then does nothing. The time counts from the last of them."""
+    """Opens a connection for each port, sends `data` on it and leaves it idle.
+
+    Returns whether the server closed the oldest or the newest. The time counts from the last connection.
+    """
     async with contextlib.AsyncExitStack() as stack:
 
         async def join(port: Port) -> asyncio.StreamWriter:
@@ -166,7 +171,7 @@ async def hold_open(ports: Sequence[Port], data: bytes, pause: float = 0.0) -> R
 
 
 async def _is_open(writer: asyncio.StreamWriter) -> bool:
-    """By the server's end of it. A client that does not read would never see the close."""
+    """Returns whether the server's end is open. A client that does not read would never see the close."""
     if writer.is_closing():
         return False
     server, client = (f"0100007F:{writer.get_extra_info(each)[1]:04X}" for each in ("peername", "sockname"))

@@ -1,4 +1,4 @@
-"""What a hub's sources can send it. A stand-in for the apiserver spoils the Endpoints, and passes on all else."""
+"""Tries the limits on what a hub's sources can send it."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _EMPTY = b'{"kind":"EndpointsList","apiVersion":"v1","metadata":{"resourceVersio
 
 
 class _Source:
+    """Stands in for the apiserver. It sends bad replies for Endpoints, and passes on all other requests."""
+
     def __init__(self, real: Api) -> None:
         self._real = real
         self.spoils = ""

@@ -1,4 +1,4 @@
-"""One case against one capped program: what it answers, how soon, at what cost, and what a bystander notices."""
+"""Runs a case against a capped program, and checks its answer, its speed, its memory and the effect on a bystander."""
 
 from __future__ import annotations
 
@@ -27,18 +27,23 @@ _FAILURES = (OSError, RuntimeError, aiohttp.ClientError)
 
 
 def under(cap: int) -> list[object]:
-    """RLIMIT_DATA needs no root, and is stricter than a cgroup: it also counts memory that is never touched."""
+    """Returns a command prefix that caps memory.
+
+    RLIMIT_DATA needs no root, and is stricter than a cgroup: it also counts memory that is never touched.
+    """
     return ["prlimit", f"--data={cap}", "--"]
 
 
 class Refusal(NamedTuple):
+    """Says how a program answered input that was past a limit, and how soon."""
+
     answer: str
     seconds: float
-    """From the moment at which the input passed the limit."""
+    """The time from the moment at which the input passed the limit."""
 
 
 Case = tuple[str, Callable[[], Awaitable[Refusal]]]
-"""The answer that is expected, and how to get it."""
+"""The answer that is expected, and a function that sends the input."""
 
 
 class Bystander:
@@ -48,7 +53,7 @@ class Bystander:
         self._api, self._truth, self._rollout = api, truth, rollout
 
     async def during(self, work: Callable[[], Coroutine[Any, Any, None]]) -> tuple[bool, float]:
-        """Whether it saw exactly what the apiserver has, and its longest wait for an event or a list."""
+        """Runs `work`. Returns whether all that it saw matched the apiserver, and its longest wait for an answer."""
         target = watch_from(SLICES_PATH, await list_version(self._api, SLICES_PATH, PROTOBUF))
         async with (
             Watcher(self._truth, target, PROTOBUF, keep=False) as truth,

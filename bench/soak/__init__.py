@@ -1,7 +1,10 @@
-"""Whether hubs, coordinator and gateway stay the same size under churn and faults.
+"""Checks that hubs, coordinator and gateway stay the same size under churn and faults.
 
 `python -m bench.soak [MINUTES]` runs for thirty minutes, or that many. Each round has the same faults under new
 names, then checks the watchers, fills the histories, comes to rest, and takes a reading.
+
+`pool` runs the programs and their faults, `churn` is the workload, `informers` are the long-lived clients, and
+`flatness` judges the readings.
 """
 
 from __future__ import annotations

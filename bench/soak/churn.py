@@ -1,4 +1,4 @@
-"""The soak's work: no visit has a name, a selector or a token that has been seen before."""
+"""Provides the soak's workload. No visit reuses a name, selector or token, so any that are kept show as growth."""
 
 from __future__ import annotations
 
@@ -42,15 +42,20 @@ def _objects(name: str, nodes: Sequence[str], annotations: dict[str, str]) -> di
 
 
 class Churn:
+    """Keeps making visits: short-lived namespaces, each with its own objects, account and clients.
+
+    Each visit also changes some marks, which are long-lived objects that show whether a watcher lost an event.
+    """
+
     def __init__(self, admin: Api, hubs: Sequence[Hub]) -> None:
         self._admin, self._hubs = admin, hubs
         self._nodes = [*(hub.name for hub in hubs), *(f"elsewhere-{number}" for number in range(30))]
         self._numbers = itertools.count(1)
         self.answers: Counter[bool] = Counter()
-        """The hubs', by whether they were successes. During a fault many are not."""
+        """Counts the hubs' answers, by whether they were successes. During a fault many are not."""
 
     async def prepare(self) -> dict[str, str]:
-        """Returns the headers of a caller that lasts."""
+        """Creates the long-lived objects, and returns the headers of a caller that lasts for the whole soak."""
         role, accounts = {"kind": "ClusterRole", "name": "cluster-admin"}, "system:serviceaccounts"
         binding = {"metadata": {"name": "soak"}, "roleRef": role, "subjects": [{"kind": "Group", "name": accounts}]}
         await self._insist("POST", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)
@@ -64,7 +69,7 @@ class Churn:
         return await self._new_caller(_STEADY, "steady", 86400)
 
     async def fill_histories(self) -> None:
-        """With more than they hold, so that at each reading they are full, and of the same."""
+        """Overfills the mirrors' event histories, so that at each reading they are full of the same kind of event."""
         for _ in range(limits.HISTORY // _BALLAST_BYTES + 2):
             for resource in ("services", "endpointslices"):
                 await self._insist("PATCH", f"{_in(_STEADY, resource)}/ballast", self._change())
@@ -72,7 +77,7 @@ class Churn:
 
     @contextlib.asynccontextmanager
     async def going_on(self) -> AsyncIterator[None]:
-        """At the end, each visit is waited for, so each leaves nothing behind but its mark."""
+        """Makes visits while the block runs. It then waits for them all, so that each leaves only its marks behind."""
         over = asyncio.Event()
 
         async def begin_visits() -> None:
@@ -86,7 +91,7 @@ class Churn:
             over.set()
 
     async def _visit(self, number: int) -> None:
-        """A namespace's whole life: its objects, its account, and its clients at one hub."""
+        """Creates a namespace with its objects and account, uses them through one hub, and deletes it all."""
         name, hub = f"visit-{number}", self._hubs[number % len(self._hubs)]
         namespace = f"/api/v1/namespaces/{name}"
         await self._insist("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
@@ -141,7 +146,7 @@ class Churn:
         return {"Authorization": f"Bearer {issued.checked().json['status']['token']}"}
 
     async def _insist(self, method: str, target: str, body: Any = None) -> Reply:
-        """Through a restart of the apiserver, which may have taken an earlier try."""
+        """Retries a write through a restart of the apiserver, which may have carried out an earlier try."""
 
         async def taken() -> Reply | None:
             reply = await self._admin.call(method, target, body)

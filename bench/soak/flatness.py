@@ -1,4 +1,4 @@
-"""What counts as flat. Pure: it is given readings that were taken at like moments, one for each round."""
+"""Judges whether a program's size stays flat, from one reading for each round. It does no I/O."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ FEWEST_ROUNDS = 9
 
 
 class Reading(NamedTuple):
+    """Holds a program's megabytes, asyncio tasks and file descriptors, taken at the same point of each round."""
+
     memory: float
     tasks: float
     descriptors: float
@@ -25,13 +27,13 @@ _NAMES = (("memory", " MB", 1), ("tasks", "", 0), ("file descriptors", "", 0))
 
 
 def growth(values: Sequence[float]) -> float:
-    """From the first to the last, along the median of all pairs' slopes, which one odd reading cannot tilt."""
+    """Returns the growth from first to last, along the median of all pairs' slopes, which one outlier cannot tilt."""
     slopes = ((late - early) / (j - i) for (i, early), (j, late) in combinations(enumerate(values), 2))
     return statistics.median(slopes) * (len(values) - 1)
 
 
 def judge(name: str, readings: Sequence[Reading]) -> list[Row]:
-    """The first third is left out: there caches fill, and the allocator finds its level."""
+    """Returns a row for each measure. It leaves out the first third, in which caches fill and the allocator settles."""
     if len(readings) < FEWEST_ROUNDS:
         return [Row(name, f"{len(readings)} rounds", f"at least {FEWEST_ROUNDS}", met=False)]
     judged, rows = readings[len(readings) // 3 :], []

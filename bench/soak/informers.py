@@ -1,4 +1,4 @@
-"""Clients that stay for the whole soak, list and watch as client-go does, and can be held against the truth."""
+"""Provides clients that stay for the whole soak, and whose state can be compared with the apiserver's."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from lab.api import Api
 from lab.watchers import frames, watch_from
 
 State = dict[tuple[str, str], tuple[str, dict[str, str]]]
-"""By namespace and name, the UID and labels. Each write changes a label; versions a filter may stamp anew."""
+"""Each object's UID and labels, by namespace and name.
+
+Every write changes a label. Versions are not compared, since a filter may change them.
+"""
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -42,6 +45,8 @@ async def state_at(api: Api, path: str, headers: Mapping[str, str] | None = None
 
 
 class Informer:
+    """Lists and watches as client-go does, and counts lists, events and versions that went backwards."""
+
     def __init__(self, api: Api, path: str, headers: Mapping[str, str]) -> None:
         self._api, self.path, self._headers = api, path, headers
         self.state: State = {}

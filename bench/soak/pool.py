@@ -1,4 +1,4 @@
-"""The pool under soak, and its faults. A spare coordinator and gateway are killed, so that the judged ones can live."""
+"""Runs the pool that is soaked, and puts it through its faults."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ _REST_SECONDS = 5  # for caches to be written, and freed memory to be given back
 
 
 class Pool:
+    """Runs three hubs, two coordinators and two gateways.
+
+    Only the spare coordinator and gateway are killed, so that the measured ones live for the whole soak.
+    """
+
     def __init__(self, site: Site) -> None:
         self._site, self.hubs = site, site.hubs
         self._gateway_links: dict[Hub, Relay] = {}
@@ -49,7 +54,7 @@ class Pool:
         self.judged["The gateway"] = (self._gateway.process, self._gateway.api)
 
     async def go_through_faults(self) -> None:
-        """It ends as it began, with the first hub leading."""
+        """Causes one round of faults. It ends as it began, with the first hub leading."""
         first, second, follower = self.hubs
         await self._kill_the_spares()
         await self._restart_apiserver()
@@ -115,7 +120,7 @@ class Pool:
         await eventually(held, f"{hub.name} to {what}", PATIENCE)
 
     async def read(self) -> dict[str, Reading]:
-        """The median of some looks, since requests come and go."""
+        """Returns a reading of each measured program: the median of several samples, since requests come and go."""
         looks: dict[str, list[Reading]] = {name: [] for name in self.judged}
         await asyncio.sleep(_REST_SECONDS)
         for _ in range(_LOOKS):

@@ -1,6 +1,6 @@
-"""A bundle that runs this checkout with this Python. It is made in a moment, where a real one takes a minute.
+"""Makes a bundle that runs this checkout with this Python. That takes a moment, where a real bundle takes a minute.
 
-It needs the folders of `lab.node.product`.
+The machine must mount the folders of `lab.node.product`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ exec /opt/python/bin/python{sysconfig.get_python_version()} -P -B -m @PACKAGE@ "
 
 
 def make_bundle(folder: Path, release: str, prelude: str = "") -> None:
-    """`prelude` is shell that each command runs first, with which a release can be given a fault."""
+    """Writes the bundle. Each command first runs the shell code `prelude`, which can give the release a fault."""
     for package in ("kubewire", "poolapi", *COMMANDS.values()):
         compileall.compile_dir(SOURCE / package, quiet=1)  # the machine cannot write there
     add_commands_and_units(folder, _LAUNCHER.replace("# PRELUDE", prelude))

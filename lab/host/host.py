@@ -1,4 +1,4 @@
-"""A node as kubeadm leaves it: kubelet is a unit, has a certificate that it renews, and talks to the cloud itself."""
+"""Sets up a node as kubeadm leaves it: kubelet is a unit, renews its certificate, and talks directly to the cloud."""
 
 from __future__ import annotations
 
@@ -49,20 +49,22 @@ ExecStart=/opt/kubernetes/bin/kubelet $KUBELET_KUBECONFIG_ARGS $KUBELET_CONFIG_A
 
 
 class Host:
+    """Powers a machine with systemd on and off, joins it to the cluster, and runs commands on it."""
+
     def __init__(self, site: Site, name: str, link: Relay) -> None:
         self._cluster, self.name, self.link = site.cluster, name, link
         self.machine = SystemdMachine(site.folder / f"{name}-machine", name)
         self.network = Network(self.machine, next(site.cluster.node_numbers))
         self.runtime = Runtime(self.machine, self.network)
         self.downloads = site.folder / f"{name}-downloads"
-        """The machine sees it as /opt/downloads."""
+        """A folder that the machine sees as /opt/downloads."""
         self.downloads.mkdir()
 
     async def run(self, *command: object, timeout: float = 280) -> Outcome:
         return await self.machine.run(*command, timeout=timeout)
 
     def bundle(self, release: str, prelude: str = "") -> str:
-        """Puts one of the checkout on the machine, and returns its `yurthub` command."""
+        """Puts a bundle of this checkout on the machine, and returns the path of its `yurthub` command."""
         checkout.make_bundle(self.downloads / release, release, prelude)
         return f"/opt/downloads/{release}/bin/yurthub"
 
@@ -84,14 +86,14 @@ class Host:
         await self.machine.write(path, written.read_text(), "600")
 
     async def write_credential(self) -> None:
-        """As kubelet keeps it: one file for both halves, behind a link."""
+        """Writes kubelet's credential as kubelet keeps it: certificate and key in one file, behind a symlink."""
         identity, dated = self._cluster.node_identity(self.name), KUBELET_CERTIFICATE.replace("current", "first")
         await self.machine.write(dated, identity.certificate.read_text() + identity.key.read_text(), "600")
         (await self.run("ln", "-sf", dated, KUBELET_CERTIFICATE)).checked()
         await self.write_kubeconfig()
 
     async def join(self) -> None:
-        """Returns when the Node is Ready."""
+        """Starts containerd and kubelet, and waits until the Node is Ready."""
         serving = self._cluster.identity(self.name, hosts=("127.0.0.1", self.network.address))
         shown = {"ca.crt": self._cluster.ca_file, "kubelet.crt": serving.certificate, "kubelet.key": serving.key}
         for name, source in shown.items():
@@ -130,7 +132,7 @@ class Host:
 
 
 async def start_host(site: Site, short: str) -> Host:
-    """Booted, with nothing installed and no kubelet. It ends with the site."""
+    """Boots a machine with nothing installed and no kubelet running. It is powered off with the site."""
     if lacking := missing():
         raise RuntimeError(f"a machine with systemd needs {'; '.join(lacking)}")
     host = Host(site, site.node_name(short), await site.link())

@@ -1,4 +1,4 @@
-"""A lab machine that boots systemd, in a cgroup that is made for it and removed with it."""
+"""Boots systemd on a lab machine, in a cgroup that is made for the machine and removed with it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _CGROUP_PREFIX = "yurthub-lab-"
 
 
 def _own_cgroup() -> Path | None:
-    """In the unified hierarchy."""
+    """Returns this process's cgroup in the unified hierarchy, or None if that is not mounted writable."""
     mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
     roots = [each[1] for each in mounts if each[2] == "cgroup2" and each[3].startswith("rw")]
     own = [line[4:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::/")]
@@ -46,13 +46,13 @@ def _own_cgroup() -> Path | None:
 
 
 def missing() -> list[str]:
-    """As `lab.node.missing`."""
+    """Returns what `lab.node.missing` does, and what else this computer lacks to run systemd."""
     lacking = requirements.missing() + ([] if SYSTEMD.exists() else ["the Debian package systemd"])
     return lacking + ([] if _own_cgroup() else ["a writable cgroup2 hierarchy"])
 
 
 def _remove_cgroup(top: Path) -> bool:
-    """False while it has processes."""
+    """Removes a cgroup and those below it. Returns False while it still has processes."""
     for folder, _, _ in os.walk(top, topdown=False):
         with contextlib.suppress(OSError):
             os.rmdir(folder)
@@ -66,6 +66,8 @@ def _remove_those_of_killed_labs(parent: Path) -> None:
 
 
 class SystemdMachine(Machine):
+    """Runs systemd as the first process of a lab machine, with its own /etc."""
+
     def __init__(self, folder: Path, hostname: str) -> None:
         super().__init__(folder, hostname)
         self._disk = {path: folder / "disk" / path[1:] for path in ("/etc", "/opt/yurthub", "/usr/local/bin")}
@@ -81,7 +83,7 @@ class SystemdMachine(Machine):
         subprocess.run(["chown", "-hR", f"{ROOT_ID}:{ROOT_ID}", folder / "disk"], check=True)
 
     def path(self, inside: str) -> Path:
-        """Where the lab finds one of the machine's files, while it is on."""
+        """Returns the path at which the lab can reach one of the machine's files while it is on."""
         return Path(f"/proc/{self._systemd_pid}/root{inside}")
 
     async def write(self, inside: str, text: str, mode: str = "644") -> None:

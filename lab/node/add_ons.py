@@ -1,4 +1,4 @@
-"""kube-proxy, CoreDNS and a CNI daemon as pods. Each has an account of its own, and finds the hub as any pod does."""
+"""Runs kube-proxy, CoreDNS and a CNI daemon as pods. Each has its own account, and finds the hub as any pod does."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lab.node.product import host_folders
 NAMESPACE = "kube-system"
 DNS_ADDRESS = "10.96.0.10"
 TOKEN_SECONDS = 600
-"""The least that the apiserver issues."""
+"""The shortest lifetime that the apiserver gives a token."""
 _SYSTEM = f"/api/v1/namespaces/{NAMESPACE}"
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
@@ -52,7 +52,7 @@ async def prepare_add_ons(cluster: Cluster) -> None:
 
 
 async def start_add_ons(cluster: Cluster, node: Node, cni: Sequence[str] = ()) -> None:
-    """`cni` is the daemon's command, if there is to be one. Its program is in /opt/config."""
+    """Creates the add-ons' pods on a node. `cni` is the command of a CNI daemon in /opt/config, if one is wanted."""
     proxy = {"metadata": {"name": f"kube-proxy-{node.name}"}, "data": {"config": settings.kube_proxy(node.name, "")}}
     await cluster.admin.write("POST", f"{_SYSTEM}/configmaps", proxy)
     await cluster.admin.write("PATCH", f"/api/v1/nodes/{node.name}", {"spec": {"podCIDR": node.network.pod_range}})
@@ -72,7 +72,7 @@ async def start_add_ons(cluster: Cluster, node: Node, cni: Sequence[str] = ()) -
 
 
 def use_short_token(spec: dict[str, Any]) -> None:
-    """In place of the usual one, which the apiserver makes last a year."""
+    """Mounts a short-lived token in the pod, in place of the usual one, which the apiserver makes last a year."""
     sources = [
         {"serviceAccountToken": {"path": "token", "expirationSeconds": TOKEN_SECONDS}},
         {"configMap": {"name": "kube-root-ca.crt"}},

@@ -1,4 +1,4 @@
-"""The lab's one image, made from the machine's busybox. It serves as sandbox and as workload."""
+"""Builds the lab's one container image from this computer's busybox. It serves as sandbox and as workload."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _tar(files: dict[str, bytes], links: dict[str, str], folders: tuple[str, ...
 
 
 async def image_archive() -> bytes:
-    """In the form that `ctr images import` reads."""
+    """Returns the image in the form that `ctr images import` reads."""
     commands = (await run(BUSYBOX, "--list")).checked().split()
     links = {f"bin/{name}": "busybox" for name in commands if name != "busybox"}
     programs = {"bin/busybox": BUSYBOX.read_bytes(), "bin/pool-coordinator": product.POOL_COORDINATOR.encode()}

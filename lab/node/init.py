@@ -27,7 +27,7 @@ def _mount(source: str, target: str, kind: str = "", flags: int = 0) -> None:
 
 
 def _attach_folders(folders: dict[str, str]) -> None:
-    """As the machine's root, because the node's own may not be able to reach them."""
+    """Mounts the shared folders. This runs as the real root, since the node's root may not be able to reach them."""
     _check(_libc.unshare(_MOUNTS), "unshare")
     _mount("", "/", flags=_RECURSIVE | _PRIVATE)
     # Opened first: a source may lie under something that is about to be covered.

@@ -1,4 +1,4 @@
-"""A site's LAN: a switch, in a network namespace of its own, that nodes are plugged into at each boot."""
+"""Simulates a site's LAN: a switch, in a network namespace of its own, that nodes are plugged into at each boot."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from lab.processes import Daemon, as_flags, run
 from lab.site import Site
 
 ADDRESS = "10.200.0.254"
-"""The switch is a computer too, and can run the coordinator."""
+"""The switch's own address, at which it can run the coordinator."""
 
 
 class Lan:
+    """Connects lab nodes through a Linux bridge, and can unplug each of them."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
         self._holder = Daemon(site.folder / "lan.log", "unshare", "--net", "sleep", "infinity", ready=self._is_apart)
@@ -20,7 +22,7 @@ class Lan:
         self._plugged: dict[int, str] = {}
 
     async def start(self) -> None:
-        """It ends with the site."""
+        """Creates the switch, which is removed with the site."""
         self._site.on_close(self._holder.kill)
         await self._holder.start()
         await self._ip(f"""
@@ -34,14 +36,14 @@ class Lan:
         return os.readlink(f"/proc/{self._holder.pid}/ns/net") != os.readlink("/proc/self/ns/net")
 
     def inside(self) -> list[object]:
-        """Put before a command, runs it on the switch."""
+        """Returns a command prefix that runs a command on the switch."""
         return ["nsenter", f"--net=/proc/{self._holder.pid}/ns/net"]
 
     async def _ip(self, steps: str) -> None:
         (await run(*self.inside(), "ip", "-batch", "-", stdin=steps)).checked()
 
     async def plug(self, network: Network) -> None:
-        """The cable of an earlier boot ends with that boot's namespace."""
+        """Connects a node with a new veth pair. The pair of an earlier boot went with that boot's namespace."""
         self._cables += 1
         port = self._plugged[network.number] = f"port{self._cables}"
         await self._ip(
@@ -55,7 +57,7 @@ class Lan:
         await self._ip(f"link set {self._plugged[network.number]} {'up' if up else 'down'}")
 
     async def start_coordinator(self, *short_names: str) -> Daemon:
-        """On the switch. It is the site's, and hubs that are made with `pooled` from now on are given it."""
+        """Starts the site's coordinator on the switch. Hubs that are made with `pooled` from now on use it."""
         site = self._site
         await site.issue_certificates(*short_names, hosts=(ADDRESS,))
         settings = {"pool": site.pool, "pki-dir": site.pki / "coordinator", "data-dir": site.folder / "coordinator"}

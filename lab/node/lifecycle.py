@@ -1,4 +1,4 @@
-"""A node's life: installed once, then switched on and off."""
+"""Installs a node once, and then powers it on and off."""
 
 from __future__ import annotations
 
@@ -26,15 +26,17 @@ from yurthub.credentials.kubelet import kubelet_folder
 
 
 class Node:
+    """Runs a hub, containerd, kubelet, kube-proxy and CoreDNS on one lab machine."""
+
     def __init__(self, cluster: Cluster, folder: Path, machine: Machine, hub: Hub, tls_port: int = 0) -> None:
         """With `tls_port`, kubelet uses that port of the hub, and the credential that the hub has made for it."""
         self._tls_port = tls_port
         self._cluster, self.folder, self.machine, self.hub, self.name = cluster, folder, machine, hub, hub.name
         self.network = Network(machine, next(cluster.node_numbers))
         self.programs: dict[str, Daemon] = {}
-        """containerd, kubelet, kube-proxy and coredns, of the latest boot. Nothing restarts one that ends."""
+        """The latest boot's containerd, kubelet, kube-proxy and coredns. Nothing restarts one that ends."""
         self.kubelet_started_at = 0.0
-        """By `time.monotonic`."""
+        """When kubelet was last started, by `time.monotonic`."""
         self._runtime = Runtime(machine, self.network)
         self._kubelet_port = free_port()
         ports = (hub.proxy_port, hub.serve_port, self._kubelet_port)
@@ -89,15 +91,15 @@ class Node:
             await way.cut()
 
     async def containers(self) -> list[Container]:
-        """Those that have ended too, until kubelet removes them; no sandboxes."""
+        """Returns the containers, including those that have ended until kubelet removes them, but no sandboxes."""
         return await self._runtime.containers()
 
     async def exec(self, namespace: str, pod: str, *command: object, timeout: float = 60) -> Outcome:
-        """In a running container of the pod. With none, the outcome is a failure that says so."""
+        """Runs a command in a running container of the pod. If there is none, the outcome is a failure that says so."""
         return await self._runtime.exec(namespace, pod, *command, timeout=timeout)
 
     async def run(self, *command: object, stdin: str = "", timeout: float = 60) -> Outcome:
-        """As the node's root, in all its namespaces."""
+        """Runs a command as the node's root, in all its namespaces."""
         return await self.machine.run(*command, stdin=stdin, timeout=timeout)
 
     async def _start(self, path: str, flags: dict[str, Any], ready: Callable[[], object] = lambda: True) -> None:
@@ -166,7 +168,10 @@ async def start_node(
 
 
 async def add_hub_beside(site: Site, node: Node, short: str, *flags: object, **hub_settings: Any) -> Hub:
-    """Another node's hub with no kubelet, in this node's network as if on its LAN, until this node is switched off."""
+    """Starts another node's hub, with no kubelet, in this node's network as if it were on the same LAN.
+
+    That lasts until this node is powered off.
+    """
     hub = await site.make_hub(short, *flags, **hub_settings)
     await move_beside(site, node.machine, hub)
     await hub.start()
@@ -174,7 +179,7 @@ async def add_hub_beside(site: Site, node: Node, short: str, *flags: object, **h
 
 
 async def move_beside(site: Site, machine: Machine, hub: Hub) -> None:
-    """The hub, not started yet, will run in the machine's network."""
+    """Makes a hub that has not started yet run in the machine's network."""
     hub.process.command[:0] = machine.beside()
     await hub.link.move(machine.socket)
     for port in (hub.proxy_port, hub.serve_port):

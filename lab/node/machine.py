@@ -1,4 +1,4 @@
-"""A node's computer: a disk that stays, and namespaces that last for one boot."""
+"""Simulates a node's computer: a disk that persists, and namespaces that last for one boot."""
 
 from __future__ import annotations
 
@@ -17,25 +17,27 @@ from lab.processes import Outcome, run, spawn
 from lab.relay import tcp_socket
 
 ROOT_ID = 2_000_000_000
-"""What the node's root is on the real machine: above the ranges of useradd and systemd, so that it owns nothing."""
+"""The real user id of the node's root. It is above the ranges of useradd and systemd, so that it owns nothing."""
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Machine:
+    """Boots and halts a set of Linux namespaces, and runs commands in them."""
+
     def __init__(self, folder: Path, hostname: str) -> None:
         self._hostname = hostname
         self.config, self.var_lib, self.var_log = folder / "config", folder / "var-lib", folder / "var-log"
         self._network = folder / "network"
         self._init: asyncio.subprocess.Process | None = None
         self.pid = 0
-        """Of its first process; 0 while it is off."""
+        """The pid of the machine's first process, or 0 while it is off."""
         for each in (self.config, self.var_lib, self.var_log):
             each.mkdir(parents=True)
             os.chown(each, ROOT_ID, ROOT_ID)
 
     def write_config(self, name: str, content: bytes, mode: int = 0o644) -> None:
-        """The node sees it in /opt/config."""
+        """Writes a file that the node sees in /opt/config."""
         path = self.config / name
         path.parent.mkdir(exist_ok=True)
         path.parent.chmod(0o755)
@@ -43,7 +45,7 @@ class Machine:
         path.chmod(mode)
 
     async def boot(self, folders: Mapping[str, Path]) -> None:
-        """`folders` are shown to the node, each at its key, which is under /opt."""
+        """Creates the namespaces. Each of `folders` is mounted at its key, which is under /opt."""
         if self._init:
             raise RuntimeError(f"{self._hostname} is already on")
         self.write_config("boot_id", f"{uuid.uuid4()}\n".encode())
@@ -74,7 +76,7 @@ class Machine:
             await init.wait()
 
     def inside(self) -> list[object]:
-        """Put before a command, runs it as the node's root, until this boot ends."""
+        """Returns a command prefix that runs a command as the node's root, until this boot ends."""
         if not self.pid:
             raise RuntimeError(f"{self._hostname} is off")
         enter = ("nsenter", "--target", self.pid, "--user", "--mount", "--net", "--pid", "--uts", "--ipc")
@@ -82,7 +84,7 @@ class Machine:
         return [*enter, "/usr/bin/env", "-i", f"PATH={PATH}", "setpriv", "--pdeathsig", "KILL"]
 
     def beside(self) -> list[object]:
-        """Put before a command, gives it the network and the id of whichever boot it starts in, and nothing else."""
+        """Returns a command prefix that shares only the node's network and boot id, as of the command's start."""
         script = 'mount --no-mtab --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@"'
         return ["nsenter", f"--net={self._network}", "unshare", "--mount", "sh", "-c", script, self.config / "boot_id"]
 
@@ -90,7 +92,7 @@ class Machine:
         return await run(*self.inside(), *command, stdin=stdin, timeout=timeout)
 
     def socket(self) -> socket.socket:
-        """In the node's network, which cannot vanish until the socket is closed."""
+        """Returns a socket in the node's network namespace, which the socket keeps alive until it is closed."""
         with open("/proc/thread-self/ns/net") as home, self._network.open() as there:
             _join(there.fileno())
             try:

@@ -1,4 +1,4 @@
-"""A node's addresses. No two nodes of a cluster share any, so that their networks could be joined."""
+"""Gives a node its addresses. No two nodes of a cluster share any, so that their networks can be joined."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ exec /opt/config/cni/host-local
 
 @dataclass(frozen=True)
 class Network:
+    """Sets up one node's interface and its pods' CNI network, with addresses derived from the node's number."""
+
     machine: Machine
     number: int
 
@@ -48,7 +50,10 @@ class Network:
         (await self.machine.run("ip", "-batch", "-", stdin=steps)).checked()
 
     def configure_pods(self, new_addresses: bool) -> None:
-        """host-local goes round its range, so a pod gets an address again only by asking for it."""
+        """Writes the CNI configuration. Without `new_addresses`, each pod gets the address that it had before.
+
+        host-local goes round its range, so a pod gets an address again only by asking for it.
+        """
         for stale in self.machine.config.glob("address-*"):
             stale.unlink()
         held = self.pod_addresses()
@@ -69,7 +74,7 @@ class Network:
                 link.symlink_to(CNI_PLUGINS / plugin)
 
     def pod_addresses(self) -> dict[str, str]:
-        """By pod UID, as CNI has them on the disk."""
+        """Returns the pods' addresses by pod UID, from CNI's files on the node's disk."""
         found = {}
         for path in (self.machine.var_lib / "cni" / "results").glob("pods-*"):
             try:

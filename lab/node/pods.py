@@ -1,4 +1,4 @@
-"""Manifests of pods that a lab node can run."""
+"""Makes manifests of pods that a lab node can run."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ def web_pod(
     secret: str = "",
     readiness_probe: bool = False,
 ) -> dict[str, Any]:
-    """It answers HTTP with its name. The ConfigMap is at /config and the Secret at /secret.
+    """Returns a pod that answers HTTP with its name. The ConfigMap is at /config and the Secret at /secret.
 
-    The probe fails while /www/ready is missing.
+    The readiness probe fails while /www/ready is missing.
     """
     script = (
         f"trap 'exit 0' TERM; echo {name} > /www/index.html; touch /www/ready; "

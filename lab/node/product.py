@@ -1,4 +1,4 @@
-"""This checkout as a node's pods run it. The lab builds no image of it: pods mount it, and the lab's own Python."""
+"""Lets a node's pods run this checkout. The lab builds no image of it: pods mount the checkout and the lab's Python."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ exec /opt/python/bin/python{sysconfig.get_python_version()} -m coordinator "$@"
 
 
 def host_folders(*paths: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Volumes and their mounts, for these and for the machine's libraries."""
+    """Returns hostPath volumes and their mounts, for these paths and for the libraries in /usr."""
     named = {f"host-{number}": path for number, path in enumerate(("/usr", *paths))}
     return (
         [{"name": name, "hostPath": {"path": path}} for name, path in named.items()],

@@ -1,4 +1,4 @@
-"""What the cloud's administrator does for a new node."""
+"""Does for a new node what the cluster's administrator and cloud provider would do."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
 
 async def allow_add_ons(cluster: Cluster, node: str) -> None:
-    """What kube-proxy and CoreDNS need beyond a hub's own role. Other nodes get none of it."""
+    """Grants this node alone what kube-proxy and CoreDNS need beyond a hub's own role."""
     user, about = f"system:node:{node}", {"name": f"lab-add-ons-{node}"}
     rules = [
         {"apiGroups": [group], "resources": [resource], "verbs": ["list", "watch"]}
@@ -39,5 +39,5 @@ async def admit(cluster: Cluster, node: str, address: str) -> None:
     await eventually(ready, f"{node} to be Ready")
     addresses = [{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": "127.0.0.1"}]
     await cluster.admin.write("PATCH", f"{path}/status", {"status": {"addresses": addresses}})
-    # Those of a node that is new: it waits for its provider, and is not ready.
+    # Removes a new node's taints, which say that it waits for its provider and is not ready.
     await cluster.admin.write("PATCH", path, {"spec": {"taints": None}})

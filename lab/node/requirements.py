@@ -1,4 +1,4 @@
-"""What a machine needs to run a node."""
+"""Checks that this computer can run a lab node."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _kernel_lacks() -> tuple[str, ...]:
 
 
 def missing() -> list[str]:
-    """In words for a user; empty if a node can run here. The kernel is tried only once the rest is there."""
+    """Returns what is lacking, in words for a user. It tests the kernel only once everything else is there."""
     packages = [package for package, command in _COMMANDS.items() if not shutil.which(command, path=PATH)]
     if not (CNI_PLUGINS / "bridge").exists():
         packages.append("containernetworking-plugins")

@@ -1,4 +1,4 @@
-"""What runs on a node, by containerd's account and without the apiserver."""
+"""Asks containerd what runs on a node, without the apiserver."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from lab.processes import Outcome
 
 @dataclass(frozen=True)
 class Container:
+    """Describes a container of a pod, as containerd knows it."""
+
     namespace: str
     pod: str
     pod_uid: str
@@ -20,10 +22,12 @@ class Container:
     id: str
     running: bool
     address: str
-    """The pod's; empty unless the container runs."""
+    """The pod's IP address. Empty unless the container runs."""
 
 
 class Runtime:
+    """Imports the lab's image, lists containers and runs commands in them, with `ctr` and `runc`."""
+
     def __init__(self, machine: Machine, network: Network) -> None:
         self._machine, self._network = machine, network
         self._labels: dict[str, dict[str, str]] = {}

@@ -1,4 +1,4 @@
-"""The configuration files of a node's programs. Paths are as the node sees them."""
+"""Makes the configuration files of a node's programs. Paths are as the node sees them."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def kubelet(dns: str, port: int) -> str:
 
 
 def kube_proxy(name: str, kubeconfig: str = KUBECONFIG) -> str:
-    """With no kubeconfig, it is for a pod."""
+    """Returns kube-proxy's configuration. An empty `kubeconfig` makes it one for a pod."""
     settings = {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
@@ -75,7 +75,7 @@ def kube_proxy(name: str, kubeconfig: str = KUBECONFIG) -> str:
 
 
 def coredns(address: str = "") -> str:
-    """It knows the cluster's names only, and has no cache that could hide what the hub serves.
+    """Returns a Corefile that knows only the cluster's names, and has no cache that could hide what the hub serves.
 
     With no address, it is for a pod.
     """
