@@ -205,6 +205,15 @@ class Site:
         return hub
 
 
+def product_logs(folder: Path) -> list[Path]:
+    """The logs of a site's hubs and coordinators, which are in its folder or one level down.
+
+    The nodes' disks lie deeper. kubelet removes folders there at any time, and Python 3.11's `**` then raises.
+    """
+    found = (*folder.glob("*.log"), *folder.glob("*/*.log"))
+    return [path for path in found if path.stem.startswith(("hub", "coordinator"))]
+
+
 @asynccontextmanager
 async def start_site(cluster: Cluster, pool: str, programs: Path | None = None) -> AsyncIterator[Site]:
     """Yields an empty site. `programs` is the folder of our commands, by default the one beside this Python."""

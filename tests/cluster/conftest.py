@@ -11,7 +11,7 @@ from lab.cluster import start_cluster
 from lab.joining import prepare_like_kubeadm, start_signers
 from lab.node import start_node
 from lab.rollout import slices_in
-from lab.site import start_site
+from lab.site import product_logs, start_site
 from tests.support.accounts import EVERYTHING, make_account
 from tests.support.needs import etcd_binary, need_program, need_real_node
 
@@ -46,11 +46,7 @@ async def checked_site(cluster, **settings):
     """A site whose programs must not have logged a bug by the end."""
     async with start_site(cluster, f"pool{next(_numbers)}", **settings) as site:
         yield site
-        logs = {
-            path: path.read_text()
-            for path in site.folder.glob("**/*.log")
-            if path.stem.startswith(("hub", "coordinator"))
-        }
+        logs = {path: path.read_text() for path in product_logs(site.folder)}
     for path, log in logs.items():
         print(f"--- {path}\n{log[-4000:]}")
     assert not [path for path, log in logs.items() if "Traceback" in log]
