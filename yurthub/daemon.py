@@ -8,10 +8,9 @@ import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import structlog
-
 from kubewire.api.resources import Resource
 from kubewire.runtime.clock import CLOCK
+from kubewire.runtime.logs import log
 from kubewire.runtime.program import EssentialTasks, release
 from kubewire.runtime.tasks import first_of
 from kubewire.server.listener import listen
@@ -53,8 +52,6 @@ from yurthub.upstream.apiservers import ApiserverChooser
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 from yurthub.upstream.timekeeping import Timekeeper
-
-log = structlog.get_logger()
 
 
 async def _start_components(hub: Components, settings: Settings, on_other_cluster: Callable[[], None]) -> None:

@@ -8,20 +8,17 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-import structlog
-
 from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.sender import Sender, TooYoungError
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
 from kubewire.api.resources import Resource
 from kubewire.errors import ApiError, WireError, bad_request, conflict, describe
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 from kubewire.server.memory_budget import CLIENT_MEMORY
 from poolapi.deltastream import protocol
 from poolapi.deltastream.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe
-
-log = structlog.get_logger()
 
 STUCK_SECONDS = 120.0
 _HELLO_SECONDS = 30.0

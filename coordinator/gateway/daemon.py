@@ -7,20 +7,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import structlog
-
 from coordinator.gateway.listener import Listener, TlsFiles
 from coordinator.gateway.reviews import AccessReviews
 from coordinator.gateway.upstream import Upstreams
 from kubewire.client.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, describe
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.program import EssentialTasks, release
 from kubewire.server import web
 from kubewire.server.listener import json_reply, listen
 from kubewire.server.management import ManagementHandler
-
-log = structlog.get_logger()
 
 _READY_SECONDS = 3.0
 

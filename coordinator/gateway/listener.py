@@ -9,8 +9,6 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import structlog
-
 from coordinator.gateway.connection import STUCK_SECONDS, Connection
 from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.upstream import Upstreams
@@ -19,10 +17,9 @@ from kubewire.errors import ConfigError, describe
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.reloading import Reloader
 from kubewire.pki.tls import ReloadableContext
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import TaskOwner
 from kubewire.server.tls_port import TlsPort
-
-log = structlog.get_logger()
 
 MOST_CONNECTIONS = limits.tls_connections(10_000)
 MOST_OF_ONE_USER = 32

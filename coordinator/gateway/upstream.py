@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import structlog
-
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import PROTOBUF_TYPES, Resource
 from kubewire.client.apiclient import ApiClient
@@ -21,10 +19,9 @@ from kubewire.mirror import Event, Mirror
 from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
 from kubewire.reflector.listwatch import run_forever
 from kubewire.reflector.reflector import Reflector
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, SingleFlight, TaskOwner, first_of, now
 from poolapi.deltastream import deltas
-
-log = structlog.get_logger()
 
 MOST_MIRRORS = 256
 STALE_SECONDS = 3.0

@@ -10,14 +10,12 @@ import contextlib
 import time
 
 import msgspec
-import structlog
 
 from coordinator.manager.controller import Controller
 from coordinator.manager.manifests import own_metadata
 from coordinator.manager.policy import invited
+from kubewire.runtime.logs import log
 from poolapi import contract
-
-log = structlog.get_logger()
 
 CONFIG_MAP = "yurthub-invitations"
 _KEPT_SECONDS = 30 * 86400

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from datetime import timedelta
 from urllib.parse import quote
 
-import structlog
-
 from coordinator.manager.authority import pool_authority
 from coordinator.manager.controller import Controller
 from coordinator.manager.node_keys import NodeKeys
@@ -21,11 +19,10 @@ from kubewire.api.durations import parse_duration
 from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
 from kubewire.pki.pem import PEM, Pem, common_name
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer
 from poolapi import contract
 from poolapi.identity import pool_subject
-
-log = structlog.get_logger()
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 _JOINING = {

@@ -5,7 +5,6 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from functools import lru_cache
 
-import structlog
 from cryptography import x509
 
 from coordinator.manager.controller import Controller
@@ -14,9 +13,8 @@ from coordinator.manager.state import ClusterState
 from kubewire.errors import ConfigError
 from kubewire.pki.authority import Authority
 from kubewire.pki.pem import KeyPair, Pem, key_pem
+from kubewire.runtime.logs import log
 from poolapi.identity import MANAGED_CA
-
-log = structlog.get_logger()
 
 SECRET = "yurthub-pool-ca"
 

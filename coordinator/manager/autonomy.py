@@ -6,16 +6,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-import structlog
-
 from coordinator.manager.controller import Controller
 from coordinator.manager.state import ClusterState
 from coordinator.manager.tolerations import NodeTerms, PodTerms, Step, decide, patch
 from kubewire.reflector.informer import Collection, Informer
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer, first_of, now
 from poolapi.contract import AUTONOMY_DURATION
-
-log = structlog.get_logger()
 
 _CANCEL_SECONDS = 5.0  # for the taint-eviction controller to see one change before the next hides it
 

@@ -8,8 +8,6 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import structlog
-
 from coordinator.manager.admission import PoolLabeler
 from coordinator.manager.approver import Approver
 from coordinator.manager.authority import AuthorityKeeper, pool_authority
@@ -20,6 +18,7 @@ from coordinator.manager.state import ClusterState
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.leader_election import LeaderElection, LeaseTimings
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.program import EssentialTasks, release
 from kubewire.runtime.tasks import Backoff
@@ -28,8 +27,6 @@ from kubewire.server.listener import json_reply, listen
 from kubewire.server.management import ManagementHandler
 from poolapi import contract
 from poolapi.contract import ClusterSettings
-
-log = structlog.get_logger()
 
 LEASE = "yurthub-manager"
 _RESYNC_SECONDS = 15.0  # some work falls due by the clock alone

@@ -8,7 +8,6 @@ from collections import defaultdict
 from datetime import timedelta
 from functools import lru_cache
 
-import structlog
 from cryptography import x509
 
 from coordinator.manager import manifests
@@ -20,11 +19,10 @@ from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
 from kubewire.pki.authority import BACKDATE, Authority
 from kubewire.pki.pem import KeyPair, Pem, issued_by
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer
 from poolapi.identity import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity, pool_subject
 from poolapi.members import Members
-
-log = structlog.get_logger()
 
 
 class Pools(Controller):

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import structlog
-
 from coordinator.server.pool_time import PoolTime
 from kubewire.errors import ApiError, forbidden
 from kubewire.pki.authority import BACKDATE
@@ -19,8 +17,6 @@ from kubewire.server import web
 from poolapi.identity import NODE, PoolCredential, PoolIdentity
 from poolapi.members import Members
 from poolapi.protocol import TIME_HEADER
-
-log = structlog.get_logger()
 
 
 class PeerAuthenticator:

@@ -7,8 +7,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import structlog
-
 from coordinator.server import layout
 from coordinator.server.authentication import PeerAuthenticator
 from coordinator.server.pool_api import PoolApi
@@ -21,6 +19,7 @@ from coordinator.server.store.etcd_gateway import EtcdSettings
 from coordinator.server.writer import FencedWriter
 from kubewire.api.request_info import parse_request
 from kubewire.errors import ConfigError, MachineError, unavailable
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.tasks import TaskOwner
 from kubewire.server import web
@@ -28,8 +27,6 @@ from kubewire.server.listener import listen
 from kubewire.server.management import metrics_reply
 from poolapi import protocol
 from poolapi.identity import PoolCredential
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import msgspec
-import structlog
 from msgspec.structs import replace
 
 from coordinator.server import layout
@@ -28,11 +27,10 @@ from coordinator.server.store import (
 from coordinator.server.views import make_view
 from kubewire.codec.objects import CachedObject, parse_object
 from kubewire.errors import ConfigError, WireError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer, Signal, now
 from kubewire.watchcache.cacher import Cacher
 from poolapi.protocol import Leader, MemberReport, PoolView, ResourceHead, decode_record
-
-log = structlog.get_logger()
 
 _BOOKMARK_SECONDS = 1.0  # the LAN is cheap, and a follower may need a bookmark to count as up to date
 _RETRY_SECONDS = 1.0

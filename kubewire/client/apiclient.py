@@ -7,8 +7,6 @@ import dataclasses
 import os
 from collections.abc import Awaitable, Callable
 
-import structlog
-
 from kubewire.client.dial import Endpoint
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Request, Response, bearer, make_headers
@@ -17,9 +15,8 @@ from kubewire.client.rest import RestClient
 from kubewire.client.session import Route, Session, Timeouts
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError, describe
 from kubewire.pki.tls import client_context
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import now
-
-log = structlog.get_logger()
 
 _ANSWER_SECONDS = 30.0
 _RELOAD_SECONDS = 60.0

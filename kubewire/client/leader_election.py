@@ -13,14 +13,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from math import ceil
 
-import structlog
-
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ApiError, describe
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import now
-
-log = structlog.get_logger()
 
 _RELEASE_SECONDS = 2.0
 

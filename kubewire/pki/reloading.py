@@ -6,12 +6,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-import structlog
-
 from kubewire.errors import ConfigError
+from kubewire.runtime.logs import log
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 
 class Reloader(Generic[T]):

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from urllib.parse import urlencode
 
-import structlog
-
 from kubewire import limits
 from kubewire.api.negotiation import EITHER, Encoding
 from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
@@ -20,9 +18,8 @@ from kubewire.mirror import Mirror
 from kubewire.reflector.consistency import BOOKMARK_WATCH_SECONDS
 from kubewire.reflector.listwatch import OVERDUE_SECONDS, watch_frames, watch_timeout
 from kubewire.reflector.relist import Get, relist
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer, Signal, first_of, now
-
-log = structlog.get_logger()
 
 _RENEWAL_SECONDS = 5.0
 _SMALL_LIST = 128 * limits.KIB

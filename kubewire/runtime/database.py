@@ -13,13 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-import structlog
-
 from kubewire.errors import ConfigError, describe
 from kubewire.runtime.files import sync_folder
+from kubewire.runtime.logs import log
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 _CACHE_KIB = 128  # the kernel caches the file already
 _PARTS = ("", "-wal", "-shm")

@@ -16,6 +16,9 @@ _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 LEVELS = tuple(_PRIORITIES)
 FORMATS = ("text", "json")
 
+log = structlog.get_logger()
+"""The logger that modules share. It takes its settings on first use, so call `configure_logs` before that."""
+
 
 class _Output:
     """Writes structlog's finished lines to standard error.
@@ -59,7 +62,7 @@ class _LibraryLogs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # The first line only: the rest can hold the reprs of buffers.
         first_line = record.getMessage().partition("\n")[0]
-        structlog.get_logger().warning(first_line, library=record.name, exc_info=record.exc_info)
+        log.warning(first_line, library=record.name, exc_info=record.exc_info)
 
 
 def journal_prefix(level: str) -> str:

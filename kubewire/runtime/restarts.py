@@ -5,11 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 
-import structlog
-
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, now
-
-log = structlog.get_logger()
 
 
 class Restarter:

@@ -6,12 +6,9 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 
-import structlog
-
 from kubewire.errors import unavailable
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, TaskOwner
-
-log = structlog.get_logger()
 
 Steps = Iterator[None]
 """A computation written as a generator, which yields wherever it may be interrupted."""

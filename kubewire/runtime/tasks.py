@@ -8,10 +8,9 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
-import structlog
+from kubewire.runtime.logs import log
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 
 class TaskOwner:

@@ -12,7 +12,6 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any
 
 import msgspec
-import structlog
 from aiohttp import HttpVersion11
 from aiohttp.http_exceptions import LineTooLong
 from multidict import CIMultiDict
@@ -22,6 +21,7 @@ from kubewire.api.negotiation import Encoding, negotiate
 from kubewire.codec.encoding import encode_status
 from kubewire.errors import ApiError, ConfigError, MachineError, bad_request, describe, too_large
 from kubewire.runtime import systemd
+from kubewire.runtime.logs import log
 from kubewire.server import web
 from kubewire.server.connection import MeteredConnection
 from kubewire.server.tls_port import BACKLOG, TlsPort
@@ -31,7 +31,6 @@ Delivery = Callable[[int, CIMultiDict[str], AsyncIterator[bytes]], Awaitable[web
 """Sends a reply, given its status, its headers and its uncompressed body."""
 DELIVERY: web.RequestKey[Delivery] = web.RequestKey("delivery")
 """Set on a request whose reply must not be written as it is, such as a watch over a WebSocket."""
-log = structlog.get_logger()
 
 _DRAIN_SECONDS = 3.0
 _IDLE_SECONDS = 120.0  # longer than client-go's 90, so that the client is the one to close

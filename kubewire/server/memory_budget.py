@@ -8,11 +8,8 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 
-import structlog
-
 from kubewire import limits
-
-log = structlog.get_logger()
+from kubewire.runtime.logs import log
 
 _WARN_SECONDS = 10.0
 _LARGE = limits.MIB

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import structlog
 
 from kubewire import limits
 from kubewire.errors import ConfigError, bad_request, describe, no_such_path, unavailable
 from kubewire.runtime import logs
 from kubewire.runtime.database import DiskError
+from kubewire.runtime.logs import log
 from kubewire.server import web
 from kubewire.server.listener import Body, json_reply, listen_on
 from yurthub.diskcache.encryption import Keyring
@@ -33,7 +33,6 @@ from yurthub.diskcache.store import CacheStore
 from yurthub.overlay.pod_reports import NodePods, PodReportClient
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 _NAME = "control.sock"
 _PRUNE_SECONDS, _READ_SECONDS = 600, 10

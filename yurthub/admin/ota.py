@@ -10,13 +10,12 @@ import ipaddress
 import re
 from urllib.parse import urlsplit
 
-import structlog
-
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import is_dns_subdomain
 from kubewire.client.rest import Object
 from kubewire.errors import ApiError, LinkError, WireError, bad_request, describe, forbidden, unavailable
 from kubewire.runtime.clock import rfc3339
+from kubewire.runtime.logs import log
 from kubewire.server import web
 from kubewire.server.listener import Handler
 from yurthub.admin.static_pods import CONFIG_MAP_PREFIX, replace_manifest
@@ -27,8 +26,6 @@ from yurthub.request import replies
 from yurthub.request.caller import NODE, Caller
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _ACTION = re.compile(r"/openyurt\.io/v1/namespaces/([^/]+)/pods/([^/]+)/(upgrade|imagepull)")
 _NEEDS_UPGRADE, _IMAGE_READY = "PodNeedUpgrade", "PodImageReady"

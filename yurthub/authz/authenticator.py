@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from weakref import WeakKeyDictionary
 
-import structlog
-
 from kubewire.client.messages import Headers
 from kubewire.errors import forbidden
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import now
 from kubewire.server import web
 from yurthub.authz.containers import ContainerDetector
 from yurthub.authz.peers import Address, find_peer
 from yurthub.component import Component
 from yurthub.request.caller import Caller
-
-log = structlog.get_logger()
 
 _WEBSOCKET_TOKEN = b"base64url.bearer.authorization.k8s.io."
 _PROBLEM_SECONDS = 60.0

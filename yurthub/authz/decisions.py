@@ -7,12 +7,9 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
-import structlog
-
 from kubewire.runtime.database import Database, DiskError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, TaskOwner
-
-log = structlog.get_logger()
 
 _FILE = "access.db"
 FORMAT = 1

@@ -8,17 +8,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 
-import structlog
-
 from kubewire.client.rest import RestClient
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.pki.pem import PEM, key_pem
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, first_of
 from poolapi.contract import CSR_LABEL, CURRENT_CERTIFICATE, KEY_SIGNER, CertificateSpec
 from yurthub.certificates.csr import RefusedError, SigningKey, request_name, signing_request, submit
 from yurthub.credentials.files import HeldCertificate
-
-log = structlog.get_logger()
 
 _KIND = "key"
 _LOOK_SECONDS = 30.0

@@ -6,11 +6,10 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 
-import structlog
-
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.pki.pem import Pem, issued_by
 from kubewire.runtime.clock import rfc3339
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, first_of
 from poolapi.contract import CertificateSpec
 from yurthub.certificates.csr import CertificateRequester, RefusedError, purpose_of
@@ -19,8 +18,6 @@ from yurthub.credentials.files import CertificateFile, HeldCertificate, StateFil
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 from yurthub.upstream.published import PublishedSettings
-
-log = structlog.get_logger()
 
 _LOOK_SECONDS = 30.0  # the clock may be set at any time
 _SOONEST_SECONDS = 1.0

@@ -9,11 +9,10 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-import structlog
-
 from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe
 from kubewire.pki.pem import KeyPair, Pem
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff
 from poolapi import contract
 from poolapi.contract import CertificateSpec
@@ -27,8 +26,6 @@ from yurthub.credentials.node import NodeCredential
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 from yurthub.upstream.published import PublishedSettings
-
-log = structlog.get_logger()
 
 _APPROVAL_SECONDS = 120.0
 _PROVISION_SECONDS = 6 * 3600.0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 
 import msgspec
-import structlog
 
 from kubewire.client.rest import Object
 from kubewire.errors import ConfigError, WireError
@@ -24,8 +23,6 @@ from yurthub.pool.coordinators import Coordinators
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 from yurthub.upstream.published import PublishedSettings
-
-log = structlog.get_logger()
 
 _LOOK_SECONDS = 5.0
 _MOST_SERVERS = 16

@@ -6,11 +6,8 @@ import argparse
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import structlog
-
 from kubewire.runtime import flags
-
-log = structlog.get_logger()
+from kubewire.runtime.logs import log
 
 _DEBUG_FROM = 4
 _NO_LOCAL_MODE = "there is no local mode; put a load balancer in front of the tenant's apiservers"

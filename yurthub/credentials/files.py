@@ -10,16 +10,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import structlog
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from kubewire.errors import ConfigError, describe
 from kubewire.pki.pem import KeyPair, Pem, common_name, key_pem
 from kubewire.runtime.files import replace_file
+from kubewire.runtime.logs import log
 from poolapi.contract import NODE_PREFIX
-
-log = structlog.get_logger()
 
 FORMAT = 1
 _HEADING = re.compile(rb"# yurthub certificate, format \d+, issued (\d{1,12}), purpose (\w+)")

@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 import msgspec
-import structlog
 
 from kubewire.runtime.database import DiskError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import now
 from yurthub.config import Settings
 from yurthub.diskcache import eviction, tables
@@ -16,8 +16,6 @@ from yurthub.diskcache.keys import HUB, NODE, Key
 from yurthub.diskcache.object_store import ObjectStore
 from yurthub.diskcache.store import CacheStore
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _LOOK_SECONDS = 0.5
 _BETWEEN_WRITES = 2.0

@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 import msgspec
-import structlog
 
 from kubewire.api.resources import Resource
 from kubewire.codec.objects import CachedObject, Shape, parse_object
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer
 from yurthub.diskcache.keys import HUB, Key, Kind
 from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.tables import Collection
-
-log = structlog.get_logger()
 
 
 class _About(msgspec.Struct):

@@ -10,16 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
-import structlog
 
 from kubewire.errors import MachineError, describe
 from kubewire.pki.pem import Pem
+from kubewire.runtime.logs import log
 from yurthub.component import Component, Loops
 from yurthub.credentials.files import StateFile
 from yurthub.diskcache import tables
 from yurthub.upstream.client import CloudClient
-
-log = structlog.get_logger()
 
 SET_ASIDE = "set-aside"
 _DATABASES = (tables.FILE, "access.db")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import msgspec
-import structlog
 from multidict import CIMultiDict
 
 from kubewire.api.negotiation import Encoding
@@ -19,6 +18,7 @@ from kubewire.codec.forms import Form, Layout
 from kubewire.codec.objects import key_of
 from kubewire.errors import WireError, expired, not_found
 from kubewire.limits import MIB
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer
 from kubewire.watchcache.cache_watcher import batched, watch_seconds
 from yurthub.diskcache.cache_request import CacheRequest
@@ -30,8 +30,6 @@ from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tables import Collection
 from yurthub.request.replies import PendingReply
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _HELD_PER_LIST = MIB
 

@@ -6,8 +6,6 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-import structlog
-
 from kubewire.client.messages import Response
 from kubewire.codec import forms
 from kubewire.codec.forms import Contents
@@ -15,14 +13,13 @@ from kubewire.codec.framing import gunzip
 from kubewire.codec.objects import parse_version
 from kubewire.errors import WireError
 from kubewire.limits import MIB
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer, TaskOwner, now
 from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.documents import DocumentCache
 from yurthub.diskcache.keys import NODE, Key
 from yurthub.diskcache.object_store import ObjectStore
 from yurthub.diskcache.store import CacheStore, StoredObject
-
-log = structlog.get_logger()
 
 LARGEST_REPLY = 64 * MIB
 _PAGING_SECONDS = 300.0  # after that the apiserver has usually compacted the version away

@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from urllib.parse import quote, urlencode
 
 import msgspec
-import structlog
 
 from kubewire.api.options import parse_options
 from kubewire.api.request_info import parse_request
@@ -20,6 +19,7 @@ from kubewire.api.resources import Resource
 from kubewire.codec.forms import Form
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError
 from kubewire.reflector.metadata import collection_path
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, TaskOwner
 from yurthub.diskcache.cache_request import CacheRequest, without_own_namespace
 from yurthub.diskcache.documents import NOT_FOUND
@@ -30,8 +30,6 @@ from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tokens import TokenOwners
 from yurthub.request.caller import Caller
 from yurthub.upstream.client import CloudClient
-
-log = structlog.get_logger()
 
 _KEY = Key(Kind.STATE, HUB, name="refill")
 _ROUNDS = 5

@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 import msgspec
-import structlog
 
 from kubewire.api.resources import Resource
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
@@ -20,6 +19,7 @@ from kubewire.mirror import cluster_of
 from kubewire.reflector import cluster_history
 from kubewire.reflector.cluster_history import Finding, Witness
 from kubewire.reflector.metadata import collection_path
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal
 from yurthub.component import Component, Loops
 from yurthub.diskcache.cache import DiskCache
@@ -29,8 +29,6 @@ from yurthub.diskcache.purging import LostHistory
 from yurthub.diskcache.tables import Collection
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _KEY = Key(Kind.STATE, HUB, name="cluster")
 _MOST_WITNESSES = 3

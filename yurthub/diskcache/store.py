@@ -15,18 +15,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import structlog
-
 from kubewire.limits import MIB
 from kubewire.runtime.database import DiskError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.file import CacheFile
 from yurthub.diskcache.keys import Key, Kind
 from yurthub.diskcache.tables import Change, Collection, DamagedError, size_of, weight
-
-log = structlog.get_logger()
 
 MOST_UNSAVED = 64 * MIB
 _MOST_REFUSED = 10_000

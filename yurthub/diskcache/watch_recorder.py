@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, urlencode
 
-import structlog
-
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.client.messages import Response
@@ -19,6 +17,7 @@ from kubewire.codec.forms import Form
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import parse_version
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, TaskOwner, now
 from kubewire.watchcache.cache_watcher import watch_seconds
 from yurthub.diskcache.backlog import Backlog
@@ -28,8 +27,6 @@ from yurthub.diskcache.object_store import ObjectStore
 from yurthub.diskcache.recording import ReplyRecorder, items_of
 from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _BEFORE_LISTING = 1.0  # many watches end at once, and the caller's own list may still be on its way in
 _NODES_LISTS_AT_ONCE = 4

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
-import structlog
-
 from kubewire.codec.objects import CachedObject, Shape
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
+from kubewire.runtime.logs import log
 from kubewire.runtime.sliced_jobs import SlicedJob, Steps
 from kubewire.runtime.tasks import TaskOwner
 from kubewire.watchcache.cacher import Cacher
@@ -19,8 +18,6 @@ from kubewire.watchcache.transform_cache import Rule
 from kubewire.watchcache.views import TransformedView
 from yurthub.filters.chain import FilterChain
 from yurthub.filters.list_history import ListHistory
-
-log = structlog.get_logger()
 
 
 @dataclass(slots=True)

@@ -9,8 +9,6 @@ import random
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import structlog
-
 from kubewire.api.resources import Resource
 from kubewire.codec.objects import CachedObject
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
@@ -18,6 +16,7 @@ from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
 from kubewire.reflector.consistency import FreshnessProver, Proof, Span
 from kubewire.reflector.listwatch import run_forever
 from kubewire.reflector.reflector import Reflector
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from kubewire.watchcache.cacher import Cacher
 from poolapi.protocol import FeedState
@@ -37,7 +36,6 @@ if TYPE_CHECKING:
     from yurthub.mirrors.gateway import GatewayDialer
     from yurthub.mirrors.gateway_reader import GatewayReader
 
-log = structlog.get_logger()
 
 _COORDINATOR_ATTEMPTS = 5
 _SHUN_SECONDS = 30.0

@@ -8,12 +8,11 @@ import random
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-import structlog
-
 from kubewire.api.resources import Resource
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError
 from kubewire.reflector.apiserver_source import ApiserverSource
 from kubewire.reflector.reflector import Reflector, SourcePosition
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from poolapi.deltastream import protocol
 from poolapi.deltastream.client import EndedError, SilenceError
@@ -21,8 +20,6 @@ from poolapi.deltastream.deltas import MismatchError
 from poolapi.deltastream.receiver import Receiver
 from yurthub.mirrors.gateway import GatewayDialer
 from yurthub.upstream.meters import LinkMeters
-
-log = structlog.get_logger()
 
 _STEADY_SECONDS = 5.0
 _SETTLE_SECONDS = 1.0

@@ -6,21 +6,18 @@ import asyncio
 from itertools import chain
 from urllib.parse import urlencode
 
-import structlog
-
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.errors import PEER_ERRORS, ApiError, unavailable
 from kubewire.mirror import Mirror
 from kubewire.reflector.consistency import Span
 from kubewire.reflector.metadata import NOTHING
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff
 from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, ResourceHead, WriteHeader, encode_record
 from yurthub.mirrors.controller import MirrorController
 from yurthub.mirrors.publishing import PublishStep, next_step
 from yurthub.pool.coordinators import Coordinators
-
-log = structlog.get_logger()
 
 _RECHECK_SECONDS = 2.0
 _CATCH_UP_SECONDS = 3.0

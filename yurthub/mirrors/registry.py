@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import structlog
-
 from kubewire.api.resources import Resource
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.tasks import Signal, TaskOwner, now
 from yurthub.component import Component, Loops
@@ -20,8 +19,6 @@ from yurthub.mirrors.publisher import Publisher
 from yurthub.mirrors.scope import PoolScope
 from yurthub.pool.membership import Membership, MirrorNeeds
 from yurthub.upstream.meters import LinkMeters
-
-log = structlog.get_logger()
 
 
 class MirrorRegistry(Component):

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import structlog
 
 from kubewire.api.resources import Resource
 from kubewire.codec.objects import decode_json
@@ -16,6 +15,7 @@ from kubewire.mirror import Mirror
 from kubewire.reflector.apiserver_source import ApiserverSource
 from kubewire.reflector.listwatch import run_forever
 from kubewire.reflector.reflector import Reflector
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff
 from poolapi.protocol import MOST_RESOURCES
 from yurthub.component import Component, Loops
@@ -23,8 +23,6 @@ from yurthub.config import Settings, pool_scope_resource
 from yurthub.diskcache.keys import HUB, Key, Kind
 from yurthub.diskcache.store import CacheStore
 from yurthub.upstream.client import CloudClient
-
-log = structlog.get_logger()
 
 NODE_POOLS = Resource("apps.openyurt.io", "v1beta2", "nodepools")
 _LONGEST_PAUSE = 60.0

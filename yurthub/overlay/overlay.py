@@ -10,11 +10,11 @@ from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
-import structlog
 
 from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
 from kubewire.codec.decoding import decode_item
 from kubewire.codec.objects import CachedObject, Shape, key_of
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.sliced_jobs import SlicedJob, Steps
 from kubewire.runtime.tasks import Signal, TaskOwner, now
@@ -27,8 +27,6 @@ from yurthub.overlay.local_pods import LivePods
 from yurthub.overlay.pod_reports import PodReportClient
 from yurthub.overlay.policy import LONGEST_HOLD, OverlayPolicy
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _GATHER_SECONDS = 0.05
 _REVIEW_SECONDS = 1.0

@@ -7,9 +7,9 @@ import contextlib
 from functools import partial
 
 import msgspec
-import structlog
 
 from kubewire.errors import PEER_ERRORS
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, first_of, now
 from poolapi.client import PoolClient
 from poolapi.pod_reports import MOST_PODS, NO_UPDATE, POLL_SECONDS, PodReport, PodState, is_endpoint_address
@@ -20,8 +20,6 @@ from yurthub.diskcache.store import CacheStore
 from yurthub.overlay.local_pods import LivePods
 from yurthub.overlay.neighbours import Neighbours
 from yurthub.pool.coordinators import Coordinators
-
-log = structlog.get_logger()
 
 _KEY = Key(Kind.STATE, HUB, name="site")
 _RETRY_SECONDS = 0.5

@@ -6,17 +6,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
-import structlog
-
 from kubewire.errors import PEER_ERRORS, LinkError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, TaskOwner
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.protocol import PoolView
 from yurthub.component import Component, Loops
 from yurthub.pool.facts import Contact
-
-log = structlog.get_logger()
 
 _ANSWERS_BEFORE_RETURN = 2
 

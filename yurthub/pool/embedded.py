@@ -6,16 +6,13 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
-import structlog
-
 from coordinator.server.daemon import CoordinatorSettings, run_coordinator
 from kubewire.errors import ConfigError, MachineError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, TaskOwner
 from poolapi.identity import COORDINATOR, PoolCredential, PoolIdentity
 from yurthub.component import Component
 from yurthub.config import Settings
-
-log = structlog.get_logger()
 
 
 class EmbeddedCoordinator(Component):

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import structlog
 from msgspec.structs import replace
 
 from kubewire.api.resources import Resource
 from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.program import release
 from kubewire.runtime.tasks import Signal, now
@@ -24,8 +24,6 @@ from yurthub.pool.coordinators import Coordinators
 from yurthub.pool.election import Action, Election, LeaseFacts, LinkFacts, Step
 from yurthub.pool.facts import PoolFacts
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _MISSED_REPORTS = 3
 _FAREWELL_SECONDS = 1.0

@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
 
-import structlog
-
 from kubewire.api.options import check_selector_sizes
 from kubewire.api.request_info import parse_request
 from kubewire.errors import ApiError, LinkError, WireError, unavailable
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter
 from kubewire.server import web
 from yurthub.authz.authenticator import LocalAuthenticator
@@ -26,8 +25,6 @@ from yurthub.proxy.websocket import as_plain_watch, is_websocket_watch
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 
 class ProxyHandler(Component):

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from typing import Any
 
-import structlog
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from kubewire.errors import ApiError, ConfigError, describe
 from kubewire.pki.pem import KeyPair, Pem, hosts_of
 from kubewire.pki.tls import ReloadableContext
 from kubewire.runtime import flags
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.server import web
 from kubewire.server.listener import Handler, listen
@@ -25,8 +25,6 @@ from yurthub.credentials.kubelet import KubeletCredential, ensure_kubelet_creden
 from yurthub.filters.interface import PodsAddress
 from yurthub.proxy import dummy_interface
 from yurthub.upstream.client import CloudClient
-
-log = structlog.get_logger()
 
 _CHECK_SECONDS = 5.0
 

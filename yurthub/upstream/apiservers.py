@@ -11,16 +11,13 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-import structlog
-
 from kubewire.client.dial import Endpoint
 from kubewire.errors import PEER_ERRORS, ApiError
+from kubewire.runtime.logs import log
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _ANSWER_SECONDS = 10.0
 _NOT_READY = "the apiserver is not ready"

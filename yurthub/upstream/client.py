@@ -10,8 +10,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 
-import structlog
-
 from kubewire.api.negotiation import Encoding
 from kubewire.api.request_info import RequestInfo, parse_request
 from kubewire.client.dial import Endpoint, Hop, Traffic
@@ -26,6 +24,7 @@ from kubewire.pki.reloading import Reloader
 from kubewire.pki.tls import client_context
 from kubewire.runtime.clock import CLOCK, rfc3339
 from kubewire.runtime.files import stamp
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter
 from kubewire.runtime.program import release
 from kubewire.runtime.tasks import Signal, now
@@ -36,8 +35,6 @@ from yurthub.request.caller import NODE, Caller
 from yurthub.upstream.balancer import LoadBalancer
 from yurthub.upstream.meters import LinkMeters
 from yurthub.upstream.tenant import TenantTokenSwapper
-
-log = structlog.get_logger()
 
 _RELOAD_SECONDS = 1.0
 _START_SECONDS = 15.0

@@ -5,16 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 
-import structlog
-
 from kubewire.client.rest import Object, RestClient
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.reflector.informer import Collection, Informer, whole_object
 from kubewire.reflector.listwatch import run_forever
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _LONGEST_PAUSE = 300.0
 _STEADY_SECONDS = 10.0

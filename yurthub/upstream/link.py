@@ -6,18 +6,15 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
-import structlog
-
 from kubewire.client.messages import Response
 from kubewire.errors import ApiError, LinkError, WireError, describe
+from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.tasks import Signal, first_of, now
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.health_check import ANSWER_SECONDS, BrokenCloudError, require_working
-
-log = structlog.get_logger()
 
 _SOONEST_SECONDS = 1.0
 _LONGEST_PROBE = 120.0

@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import structlog
 
 from kubewire.errors import describe
 from kubewire.runtime.clock import Clock
 from kubewire.runtime.files import replace_file
+from kubewire.runtime.logs import log
 from yurthub.component import Component, Loops
-
-log = structlog.get_logger()
 
 _LOOK_SECONDS = 1.0
 _SAVE_SECONDS = 600.0  # what a power cut may lose, against wear on flash

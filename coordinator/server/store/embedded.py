@@ -10,8 +10,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import structlog
-
 from coordinator.server.store import (
     Commit,
     CompactedError,
@@ -27,11 +25,11 @@ from coordinator.server.store import (
 from kubewire import limits
 from kubewire.errors import ConfigError, MachineError
 from kubewire.runtime.database import Database, DiskError
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, TaskOwner, now
 
 T = TypeVar("T")
 Changes = list[tuple[str, bytes | None]]
-log = structlog.get_logger()
 
 FORMAT = 1
 _TABLES = """

@@ -15,7 +15,6 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
-import structlog
 from cryptography import x509
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
@@ -24,9 +23,8 @@ from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.codec.framing import Framer
 from kubewire.errors import WireError, describe
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, now
-
-log = structlog.get_logger()
 
 # gRPC's status codes.
 NOT_FOUND, RESOURCE_EXHAUSTED, OUT_OF_RANGE = 5, 8, 11

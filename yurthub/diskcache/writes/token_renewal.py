@@ -10,16 +10,13 @@ import asyncio
 from typing import NamedTuple
 from urllib.parse import quote
 
-import structlog
-
 from kubewire.errors import PEER_ERRORS, ApiError, describe
 from kubewire.reflector.metadata import METADATA_OF_ONE
 from kubewire.runtime.clock import rfc3339
+from kubewire.runtime.logs import log
 from yurthub.diskcache.keys import Key
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 ANNOTATION = "yurthub.io/tokens-due"
 _ANSWER_SECONDS, _PAUSE_SECONDS, _AT_ONCE = 20.0, 5.0, 8

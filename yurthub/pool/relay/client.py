@@ -7,12 +7,11 @@ import random
 import ssl
 from functools import lru_cache
 
-import structlog
-
 from kubewire.client.dial import Hop
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.pki.pem import KeyPair
 from kubewire.pki.tls import client_context
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, TaskOwner, first_of, now
 from poolapi.protocol import RelayStatus
 from yurthub.config import Settings
@@ -21,8 +20,6 @@ from yurthub.pool.relay.roster import RelayRoster
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.health_check import require_working
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 _MOST_TRIED = 8
 _STAGGER_SECONDS = 1.0

@@ -8,7 +8,6 @@ import ipaddress
 import ssl
 from collections import Counter
 
-import structlog
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from kubewire import limits
@@ -19,6 +18,7 @@ from kubewire.pki.pem import KeyPair, Pem, key_pem
 from kubewire.pki.tls import ReloadableContext, check_expiry, disable_date_check, peer_expiry
 from kubewire.runtime import flags
 from kubewire.runtime.clock import CLOCK
+from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 from kubewire.server.tls_port import TlsPort
 from poolapi.identity import NODE, PoolIdentity
@@ -29,8 +29,6 @@ from yurthub.pool.relay.roster import RelayRoster
 from yurthub.pool.relay.tunnel import HEAD_BYTES, OPENED, RefusalError, pump, read_request
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
-
-log = structlog.get_logger()
 
 MOST_TUNNELS = limits.tls_connections(2048)
 MOST_OF_ONE_NODE = 256  # behind a load balancer that speaks only HTTP/1.1, each watch is a connection
