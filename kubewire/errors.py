@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -118,3 +120,13 @@ def describe(error: BaseException) -> str:
     if not text:
         text = "timed out" if isinstance(error, TimeoutError) else type(error).__name__
     return " ".join(text.split())
+
+
+@contextmanager
+def suppress_codes(kind: type[Exception], *codes: object) -> Iterator[None]:
+    """Like `contextlib.suppress`, but only for errors of that kind whose `code` is one of `codes`."""
+    try:
+        yield
+    except kind as error:
+        if getattr(error, "code", None) not in codes:
+            raise

@@ -12,7 +12,7 @@ from typing import Any
 
 from kubewire.api.resources import EVENTS, Resource
 from kubewire.client.apiclient import ApiClient
-from kubewire.errors import PEER_ERRORS, ApiError, describe, forbidden, too_many_requests, unavailable
+from kubewire.errors import PEER_ERRORS, ApiError, describe, forbidden, suppress_codes, too_many_requests, unavailable
 from kubewire.runtime.tasks import SingleFlight, now
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
@@ -74,11 +74,8 @@ class AccessReviews:
         """
         while True:
             await asyncio.sleep(max(min(self._interval, peer.expires - time.time()), 0.01))
-            try:
+            with suppress_codes(ApiError, 503):
                 await self.require(peer, resource)
-            except ApiError as error:
-                if error.code != 503:
-                    raise
 
     def _begin(self, peer: Peer, resource: Resource) -> Coroutine[Any, Any, bool]:
         if self._waiting[peer.user] >= MOST_WAITING:

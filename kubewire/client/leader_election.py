@@ -15,7 +15,7 @@ from math import ceil
 
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
-from kubewire.errors import PEER_ERRORS, ApiError, describe
+from kubewire.errors import PEER_ERRORS, ApiError, describe, suppress_codes
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import now
 
@@ -127,11 +127,8 @@ class LeaderElection:
                 # A renewal that was cancelled may still land between our read and our write.
                 while (lease := await self._read()) and lease["spec"].get("holderIdentity") == self._candidate.identity:
                     lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1}
-                    try:
+                    with suppress_codes(ApiError, 409):
                         await self._client.call("PUT", f"{self._leases}/{self._name}", lease)
-                    except ApiError as error:
-                        if error.code != 409:
-                            raise
 
     async def _contend(self) -> bool:
         """Tries once to take or renew the Lease. Returns True if that made this process leader when it was not."""
@@ -149,9 +146,6 @@ class LeaderElection:
         return lapsed
 
     async def _read(self) -> Object | None:
-        try:
+        with suppress_codes(ApiError, 404):
             return await self._client.call("GET", f"{self._leases}/{self._name}")
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            return None
+        return None

@@ -14,7 +14,7 @@ from kubewire import limits
 from kubewire.client.messages import Headers, Request, Response, make_headers
 from kubewire.client.retry_after import RetryAfter
 from kubewire.codec.objects import decode_json
-from kubewire.errors import ApiError, LinkError
+from kubewire.errors import ApiError, LinkError, suppress_codes
 
 T = TypeVar("T")
 
@@ -91,12 +91,9 @@ class RestClient:
 
     async def find(self, target: str) -> Object | None:
         """Gets an object. Returns None if it does not exist (404) or this caller may not read it (403)."""
-        try:
+        with suppress_codes(ApiError, 403, 404):
             return await self.call("GET", target)
-        except ApiError as error:
-            if error.code not in (403, 404):
-                raise
-            return None
+        return None
 
     @asynccontextmanager
     async def within(self, seconds: float) -> AsyncIterator[None]:

@@ -12,7 +12,7 @@ from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.client.messages import Response
 from kubewire.client.rest import RestClient
 from kubewire.codec.objects import CachedObject
-from kubewire.errors import ApiError, WireError, no_such_path
+from kubewire.errors import ApiError, WireError, no_such_path, suppress_codes
 from kubewire.mirror import Mirror
 from kubewire.reflector import cluster_history
 from kubewire.reflector.cluster_history import Finding, Witness, present_version
@@ -161,12 +161,9 @@ class ApiserverSource:
 
     async def _identify_cluster(self) -> tuple[str, int]:
         """Returns the cluster's UID, which is empty if we may not read it, and its present version."""
-        try:
+        with suppress_codes(ApiError, 403):
             return await cluster_history.identify_cluster(self._cloud)
-        except ApiError as error:
-            if error.code != 403:
-                raise
-            return "", await present_version(self._cloud, self._resource.path)
+        return "", await present_version(self._cloud, self._resource.path)
 
     async def _discover(self) -> ResourceType:
         resource = self._resource

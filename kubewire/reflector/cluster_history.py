@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from kubewire.api.resources import SERVICES, Resource
 from kubewire.client.rest import RestClient
-from kubewire.errors import ApiError
+from kubewire.errors import ApiError, suppress_codes
 from kubewire.reflector.metadata import (
     NO_NAME,
     NOTHING,
@@ -75,13 +75,10 @@ async def examine(cloud: RestClient, witness: Witness) -> Finding:
 
     It reads from etcd, through the apiserver, so a lagging watch cache cannot make a cluster look restored.
     """
-    try:
+    with suppress_codes(ApiError, *_NOT_FOR_US):
         version = (await get_metadata(cloud, witness.path, witness.name)).version
         if version <= witness.version:
             return Finding.SHARED if version == witness.version else Finding.LOST
-    except ApiError as error:
-        if error.code not in _NOT_FOR_US:
-            raise
     exact = {"resourceVersion": witness.version, "resourceVersionMatch": "Exact", **named(witness.name)}
     try:
         then = await list_metadata(cloud, witness.path, **exact)
@@ -96,12 +93,9 @@ async def examine(cloud: RestClient, witness: Witness) -> Finding:
 
 async def still_exists(cloud: RestClient, witness: Witness) -> bool:
     """Whether the cluster has that very object, by its UID, in any version. A rebuilt cluster has none."""
-    try:
+    with suppress_codes(ApiError, *_NOT_FOR_US):
         return (await get_metadata(cloud, witness.path, witness.name)).uid == witness.uid
-    except ApiError as error:
-        if error.code not in _NOT_FOR_US:
-            raise
-        return False
+    return False
 
 
 async def replay(cloud: RestClient, witness: Witness) -> tuple[bool, int]:
@@ -122,12 +116,9 @@ async def watch_cache_floor(cloud: RestClient) -> int | None:
 
     It changes when the apiserver restarts, so an unchanged one shows that the same process is answering.
     """
-    try:
+    with suppress_codes(ApiError, *_NOT_FOR_US):
         return (await _first_event(cloud, collection_path(SERVICES, "default"), "kubernetes", 1, 0))[1]
-    except ApiError as error:
-        if error.code not in _NOT_FOR_US:
-            raise
-        return None
+    return None
 
 
 async def _first_event(cloud: RestClient, path: str, name: str, after: int, expected: int) -> tuple[bool, int]:

@@ -13,7 +13,7 @@ import msgspec
 
 from kubewire.api.resources import Resource
 from kubewire.api.selectors import required_value
-from kubewire.errors import ApiError, LinkError, WireError
+from kubewire.errors import ApiError, LinkError, WireError, suppress_codes
 from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
 from kubewire.watchcache.query import Query
 from yurthub.authz.decisions import THE_NODE, DecisionStore
@@ -182,9 +182,6 @@ class DelegatingAuthorizer(Component):
     async def _ask(self, caller: Caller, attributes: Attributes) -> bool:
         review = {"kind": "SelfSubjectAccessReview", "apiVersion": "authorization.k8s.io/v1"}
         body, client = review | {"spec": {"resourceAttributes": attributes}}, self._cloud.as_caller(caller)
-        try:
+        with suppress_codes(ApiError, 403):
             return (await client.call_as(_Review, "POST", _REVIEWS, body, seconds=_REVIEW_SECONDS)).status.allowed
-        except ApiError as error:
-            if error.code != 403:
-                raise
-            return False  # it may not ask, or may not impersonate
+        return False  # it may not ask, or may not impersonate

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import yaml
 
 from kubewire.client.rest import Object, RestClient
-from kubewire.errors import ApiError, ConfigError, LinkError, WireError
+from kubewire.errors import ApiError, ConfigError, LinkError, WireError, suppress_codes
 from kubewire.pki.pem import Pem
 from poolapi.contract import ROOT_CA, config_maps
 from yurthub.certificates.csr import RefusedError
@@ -57,14 +57,11 @@ def in_root_ca(config_map: Object) -> Pem:
 
 
 async def _published(client: RestClient) -> tuple[Pem, Object]:
-    try:
+    with suppress_codes(ApiError, 401):
         if info := await client.find(f"{_PUBLIC}/cluster-info"):
             return _in_cluster_info(info), info["data"]
         if root := await client.find(f"{_PUBLIC}/{ROOT_CA}"):
             return in_root_ca(root), {}
-    except ApiError as error:
-        if error.code != 401:
-            raise
     raise RefusedError("the cluster does not show its CA to anonymous callers; use --bootstrap-file")
 
 

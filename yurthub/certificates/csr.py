@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import NameOID
 
 from kubewire.client.rest import Object, RestClient
-from kubewire.errors import ApiError, ConfigError
+from kubewire.errors import ApiError, ConfigError, suppress_codes
 from kubewire.pki.authority import host_name, node_subject
 from kubewire.pki.pem import PEM, Pem, key_pem, key_pin
 from poolapi.contract import CSR_LABEL, CSRS, EXPIRED_CERTIFICATE, CertificateSpec
@@ -59,11 +59,8 @@ async def submit(
     Raises RefusedError, ValueError or one of PEER_ERRORS.
     """
     name = metadata["name"]
-    try:
+    with suppress_codes(ApiError, 409):
         await client.call("POST", CSRS, {"metadata": metadata, "spec": spec})
-    except ApiError as error:
-        if error.code != 409:
-            raise
 
     def is_answered(request: Object | None) -> bool:
         conditions = _conditions(request)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import msgspec
 
 from kubewire.api.resources import Resource
-from kubewire.errors import PEER_ERRORS, ApiError, WireError
+from kubewire.errors import PEER_ERRORS, ApiError, WireError, suppress_codes
 from kubewire.mirror import cluster_of
 from kubewire.reflector import cluster_history
 from kubewire.reflector.cluster_history import Finding, Witness
@@ -159,12 +159,9 @@ class RestoreDetector(Component):
 
     async def _check(self, survey: _Survey) -> None:
         interruptions, record = self._interruptions, self._record
-        try:
+        uid, version = "", 0
+        with suppress_codes(ApiError, 403):
             uid, version = await cluster_history.identify_cluster(self._cloud)
-        except ApiError as error:
-            if error.code != 403:
-                raise
-            uid, version = "", 0
         floor = None
         if uid and record.uid and uid != record.uid and not await self._is_same_cluster(survey):
             self._lose(LostHistory(rebuilt=True), version)
@@ -222,12 +219,9 @@ class RestoreDetector(Component):
         # A resource can be stored in a separate etcd, with its own resourceVersions.
         reached, path = survey.furthest
         if 0 < version < reached:
-            try:
+            with suppress_codes(ApiError, 403):
                 if await cluster_history.present_version(self._cloud, path) < reached:
                     return None
-            except ApiError as error:
-                if error.code != 403:
-                    raise
         agreed: list[Witness] = []
         # Checked separately: the pool may have fed the mirrors from a new history while this hub's link was down.
         for witnesses in (survey.cached, survey.mirrored):

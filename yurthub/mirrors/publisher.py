@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
-from kubewire.errors import PEER_ERRORS, ApiError, unavailable
+from kubewire.errors import PEER_ERRORS, ApiError, suppress_codes, unavailable
 from kubewire.mirror import Mirror
 from kubewire.reflector.consistency import Span
 from kubewire.reflector.metadata import NOTHING
@@ -119,14 +119,11 @@ class Publisher:
             return True  # it will be replaced
         query = urlencode(NOTHING | {"resourceVersion": head.version, "resourceVersionMatch": "Exact"})
         target, fingerprint = f"{self.controller.resource.path}?{query}", mirror.fingerprint(head.version)
-        try:
+        with suppress_codes(ApiError, 410):
             with await self._coordinators.client.read(target, Encoding.JSON.value, head.epoch, fingerprint) as reply:
                 await reply.read()
-        except ApiError as error:
-            if error.code != 410:
-                raise
-            return False
-        return True
+            return True
+        return False
 
     async def _append(self, head: ResourceHead, mirror: Mirror) -> ResourceHead:
         events = mirror.events_after(head.version, _BATCH_BYTES)[:BATCH_EVENTS]

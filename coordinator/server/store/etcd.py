@@ -31,6 +31,7 @@ from coordinator.server.store.etcd_gateway import (
     EtcdGateway,
     EtcdSettings,
 )
+from kubewire.errors import suppress_codes
 from kubewire.runtime.tasks import TaskOwner
 
 _PAGE = 500
@@ -153,11 +154,8 @@ class EtcdStore:
             yield Commit(revision, [(record.key, None if gone else record.value) for record, gone in changes])
 
     async def compact(self, revision: int) -> None:
-        try:
+        with suppress_codes(EtcdError, OUT_OF_RANGE):  # another coordinator was first, or nothing has happened since
             await self._gateway.call("kv/compaction", {"revision": revision})
-        except EtcdError as error:
-            if error.code != OUT_OF_RANGE:  # another coordinator was first, or nothing has happened since
-                raise
 
     async def _keep_compacting(self) -> None:
         """Compacts etcd periodically. Otherwise it keeps every version of every key, and stops at its quota."""
@@ -177,8 +175,5 @@ class EtcdStore:
         return int(reply["result"].get("TTL", 0)) > 0
 
     async def revoke(self, lease: int) -> None:
-        try:
+        with suppress_codes(EtcdError, NOT_FOUND):
             await self._gateway.call("lease/revoke", {"ID": str(lease)})
-        except EtcdError as error:
-            if error.code != NOT_FOUND:
-                raise

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kubewire.codec import protobuf
-from kubewire.errors import ConfigError, MachineError, WireError
+from kubewire.errors import ConfigError, MachineError, WireError, suppress_codes
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_mapping
 from yurthub.cli.install.kubelet import Kubelet, flag_value
@@ -123,12 +123,9 @@ class Runtime:
 
     def _about(self, method: str, reply: str, target: str) -> dict[str, Any]:
         """Returns the status of a sandbox or a container. Empty if kubelet has removed it meanwhile."""
-        try:
+        with suppress_codes(grpc.RefusedError, grpc.NOT_FOUND):
             return dict(self._call(method, reply, protobuf.serialize("CriTarget", {"id": target})).get("status", {}))
-        except grpc.RefusedError as error:
-            if error.code != grpc.NOT_FOUND:
-                raise
-            return {}
+        return {}
 
     def _call(self, method: str, reply: str, request: bytes = b"", timeout: float = _SECONDS) -> dict[str, Any]:
         self._address = self._address or next(_candidates(), None)
