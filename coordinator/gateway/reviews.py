@@ -13,6 +13,7 @@ from typing import Any
 from kubewire.api.resources import EVENTS, Resource
 from kubewire.client.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, ApiError, describe, forbidden, suppress_codes, too_many_requests, unavailable
+from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import SingleFlight, now
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
@@ -92,10 +93,8 @@ class AccessReviews:
             raise unavailable(f"the gateway cannot ask who may read it: {describe(error)}") from None
         finally:
             self._waiting -= Counter([peer.user])
-        self._recent.pop((peer, resource), None)
-        self._recent[peer, resource] = (asked_at + min(_REUSE_SECONDS, self._interval), allowed)
-        if len(self._recent) > _MOST_ANSWERS:
-            del self._recent[next(iter(self._recent))]
+        until = asked_at + min(_REUSE_SECONDS, self._interval)
+        remember(self._recent, (peer, resource), (until, allowed), _MOST_ANSWERS)
         return allowed
 
     async def _ask(self, peer: Peer, resource: Resource, verb: str) -> bool:

@@ -20,6 +20,7 @@ from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
 from kubewire.reflector.listwatch import run_forever
 from kubewire.reflector.reflector import Reflector
 from kubewire.runtime.logs import log
+from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import Backoff, Signal, SingleFlight, TaskOwner, first_of, now
 from poolapi.deltastream import deltas
 
@@ -115,10 +116,7 @@ class Upstream:
         key = deltas.digest(b"".join(map(self.digest, part)))
         if (found := self._parts.pop(key, None)) is None:
             found = await self._packing.join(key, lambda: asyncio.to_thread(_pack, part))
-        self._parts[key] = found
-        if len(self._parts) > _PARTS:
-            del self._parts[next(iter(self._parts))]
-        return found
+        return remember(self._parts, key, found, _PARTS)
 
     def whole(self, entry: CachedObject) -> Delta:
         return Delta("", self.digest(entry), deltas.pack(entry.raw))

@@ -8,4 +8,5 @@ A command parses its `flags` inside `program.run_command`, which prints a Config
 - Files: `documents` reads operators' YAML and JSON, `files` writes atomically, and `database` wraps SQLite.
 - Reporting: `logs`, `metrics`, and `systemd` for readiness and the watchdog.
 - The machine: `clock` tells the time when the system clock is wrong, and `footprint` keeps memory use down.
+- `recent` bounds a dictionary to its newest entries.
 """

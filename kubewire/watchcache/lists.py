@@ -10,6 +10,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.codec.encoding import Pieces, encode_list, grouped
 from kubewire.codec.objects import CachedObject, Shape, item_bytes
 from kubewire.mirror import Mirror
+from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import Pacer
 from kubewire.watchcache.query import Page, Query
 from kubewire.watchcache.views import TransformedView
@@ -74,11 +75,8 @@ class ListCache:
     def _select(self, query: Query) -> _Selected:
         options = query.options
         key = (query.selection, options.exact and options.version, options.limit, options.continuation)
-        selected = self._selected.pop(key) if key in self._selected else _Selected(query.page(self._mirror))
-        self._selected[key] = selected
-        if len(self._selected) > _MOST_PAGES:
-            del self._selected[next(iter(self._selected))]
-        return selected
+        selected = self._selected.get(key) or _Selected(query.page(self._mirror))
+        return remember(self._selected, key, selected, _MOST_PAGES)
 
     async def body(self, shape: Shape, query: Query, view: TransformedView, encoding: Encoding) -> ListBody:
         selected = self._select(query)

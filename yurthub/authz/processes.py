@@ -8,6 +8,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import Pacer
 
 _EXITING, _KERNEL_THREAD = 0x4, 0x200000
@@ -94,10 +95,7 @@ class SocketHolders:
                 return False
         except OSError:
             return False
-        self._last_descriptors.pop(pid, None)
-        self._last_descriptors[pid] = descriptor
-        if len(self._last_descriptors) > _REMEMBERED_PROCESSES:
-            del self._last_descriptors[next(iter(self._last_descriptors))]
+        remember(self._last_descriptors, pid, descriptor, _REMEMBERED_PROCESSES)
         return True
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from kubewire.api.options import ReadOptions
 from kubewire.api.resources import Resource
@@ -13,6 +13,7 @@ from kubewire.api.selectors import required_value
 from kubewire.codec import forms
 from kubewire.codec.objects import CachedObject
 from kubewire.errors import ApiError, unavailable
+from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import Signal, now
 from kubewire.server.listener import accept_header
 from kubewire.watchcache.cacher import Cacher
@@ -33,9 +34,8 @@ from yurthub.mirrors.registry import MirrorRegistry
 from yurthub.request.context import RequestContext
 from yurthub.upstream.link import Link
 
-T = TypeVar("T")
 _INPUT_SECONDS = 30.0
-_MOST_REMEMBERED = 10_000
+_MOST_REMEMBERED = 10_000  # nothing reports that a client has gone for good, or that a Service will never be created
 
 
 class FilterManager(Component):
@@ -239,7 +239,7 @@ class FilterManager(Component):
             self._served_by_mirror(context)
         if context.filtered_as is None or context.filtered_as == self._signature(context):
             return True
-        _remember(self._must_relist, (self._client(context), context.caller.credential))
+        remember(self._must_relist, (self._client(context), context.caller.credential), None, _MOST_REMEMBERED)
         return False
 
     def _admit(self, context: RequestContext) -> bool:
@@ -261,7 +261,7 @@ class FilterManager(Component):
         service = service_of(chain.resource, entry) if chain.resource in ServiceTopology.resources else ""
         unknown = service not in chain.inputs.topologies and service not in chain.services
         if service and unknown:
-            _remember(self._presumed, service)
+            remember(self._presumed, service, None, _MOST_REMEMBERED)
             self._tracker.changed.notify()  # the Service may have appeared since this chain was made
 
     def _chain(self, resource: Resource, filters: tuple[Filter[Any], ...]) -> FilterChain:
@@ -306,17 +306,6 @@ class _WithoutTopology:
 
     def __contains__(self, key: object) -> bool:
         return key in self.tracker.services and key not in self.tracker.inputs.topologies
-
-
-def _remember(kept: dict[T, None], key: T) -> None:
-    """Adds the key to a bounded set, and drops the oldest if it is full.
-
-    Nothing reports that a client has gone for good, or that a Service will never be created.
-    """
-    kept.pop(key, None)
-    kept[key] = None
-    if len(kept) > _MOST_REMEMBERED:
-        del kept[next(iter(kept))]
 
 
 def _view(context: RequestContext) -> str:

@@ -15,6 +15,7 @@ from multidict import CIMultiDict
 from kubewire.api.negotiation import Encoding, negotiate
 from kubewire.codec.encoding import encode_event, encode_status
 from kubewire.errors import ApiError, earlier_epoch
+from kubewire.runtime.recent import remember
 from yurthub.diskcache.keys import name_term, selectors_of
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.request.context import RequestContext
@@ -93,7 +94,4 @@ class StaleWatches:
     def _reader(self, context: RequestContext, selectors: tuple[str, ...]) -> _Reader:
         client = (context.caller.credential, context.request.headers.get("User-Agent"))
         key = hash((client, context.info.resource, context.info.namespace, selectors))
-        reader = self._readers[key] = self._readers.pop(key, _Reader())
-        if len(self._readers) > _MOST_READERS:
-            del self._readers[next(iter(self._readers))]
-        return reader
+        return remember(self._readers, key, self._readers.get(key, _Reader()), _MOST_READERS)

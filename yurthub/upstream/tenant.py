@@ -17,6 +17,7 @@ from kubewire.client.messages import Request, Response
 from kubewire.client.rest import Object, RestClient
 from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, LinkError, WireError, describe
+from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import SingleFlight, now
 from yurthub.request.caller import Caller
 from yurthub.upstream.token_review import user_of
@@ -124,11 +125,8 @@ class TenantTokenSwapper:
     async def _review(self, credential: bytes, token: str) -> None:
         asked_at = now()
         user = await user_of(self._cloud, token)
-        self._verdicts.pop(credential, None)
-        if len(self._verdicts) >= _MOST_VERDICTS:
-            del self._verdicts[next(iter(self._verdicts))]
         confirmed = user is not None and user.username.startswith(_SYSTEM)
-        self._verdicts[credential] = (asked_at + REUSE_SECONDS, confirmed)
+        remember(self._verdicts, credential, (asked_at + REUSE_SECONDS, confirmed), _MOST_VERDICTS)
 
     async def _fetch(self) -> None:
         """Reads the tenant's token from the chart's Secret.
