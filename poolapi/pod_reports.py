@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ipaddress import ip_address
 from typing import Annotated
 
 import msgspec
 
 from kubewire import limits
+from kubewire.api.resources import parse_ip
 
 MOST_PODS = 2048
 POD_REPORT_BYTES = 2 * limits.MIB
@@ -24,9 +24,7 @@ def is_endpoint_address(text: str) -> bool:
 
     Any other could send a node's traffic to the node itself, or to its metadata service.
     """
-    try:
-        address = ip_address(text)
-    except ValueError:
+    if not (address := parse_ip(text)):
         return False
     special = address.is_unspecified or address.is_loopback or address.is_link_local or address.is_multicast
     return not (special or "%" in text or getattr(address, "ipv4_mapped", None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from ipaddress import IPv4Address, IPv6Address, ip_address
 
 import msgspec
 
@@ -17,6 +18,14 @@ def is_dns_label(text: str) -> bool:
 
 def is_dns_subdomain(text: str) -> bool:
     return len(text) <= 253 and bool(_DNS_SUBDOMAIN.fullmatch(text))
+
+
+def parse_ip(text: str) -> IPv4Address | IPv6Address | None:
+    """Returns the IP address, or None if the text is not one, like Go's `net.ParseIP`."""
+    try:
+        return ip_address(text)
+    except ValueError:
+        return None
 
 
 class Resource(msgspec.Struct, frozen=True, order=True):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
+from kubewire.api.resources import parse_ip
 from kubewire.errors import ConfigError
 from kubewire.runtime import flags
 
@@ -55,10 +56,7 @@ def proxy_from_environment(host: str, port: int, environment: Mapping[str, str])
 
 
 def _goes_direct(host: str, port: int, exceptions: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        address = None
+    address = parse_ip(host)
     if host == "localhost" or (address and address.is_loopback):
         return True
     for pattern in filter(None, (each.strip().lower() for each in exceptions.split(","))):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -13,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from kubewire.api.resources import parse_ip
 from kubewire.errors import ConfigError
 from kubewire.pki.pem import PEM, KeyPair, key_pem
 
@@ -112,7 +112,4 @@ def node_subject(node: str) -> x509.NameAttribute[str]:
 
 
 def host_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)
+    return x509.IPAddress(address) if (address := parse_ip(host)) else x509.DNSName(host)

@@ -6,12 +6,11 @@ Each call goes to the cloud as its caller, so the routes give nobody more than t
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import re
 from urllib.parse import urlsplit
 
 from kubewire.api.negotiation import Encoding
-from kubewire.api.resources import is_dns_subdomain
+from kubewire.api.resources import is_dns_subdomain, parse_ip
 from kubewire.client.rest import Object
 from kubewire.errors import ApiError, LinkError, WireError, bad_request, describe, forbidden, unavailable
 from kubewire.runtime.clock import rfc3339
@@ -43,13 +42,6 @@ def _condition(pod: Object, kind: str) -> Object:
 
 def _revision(condition: Object) -> str:
     return str(condition.get("message", "")).removeprefix(_REVISION)
-
-
-def _is_address(host: str) -> bool:
-    try:
-        return bool(ipaddress.ip_address(host))
-    except ValueError:
-        return False
 
 
 class OtaHandler:
@@ -98,7 +90,7 @@ class OtaHandler:
             host = urlsplit("//" + request.headers.get("Host", "localhost")).hostname or ""
         except ValueError:
             return True
-        own = _is_address(host) or host in ("localhost", self._settings.bind_address)
+        own = parse_ip(host) or host in ("localhost", self._settings.bind_address)
         return "Origin" in request.headers or not own
 
     async def _list(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ipaddress
 from datetime import UTC, datetime
 
+from kubewire.api.resources import parse_ip
 from kubewire.runtime import flags
 from yurthub.cli.doctor.findings import CannotTell, Findings, fault, ok, warning
 from yurthub.cli.doctor.node import Node
@@ -17,13 +17,6 @@ _HARMFUL_SECONDS = 300  # new certificates are dated five minutes back
 _SET_THE_CLOCK = "Run `timedatectl set-ntp true`, and check that the site lets NTP out. Or set it with `date --set`."
 
 
-def _is_address(host: str) -> bool:
-    try:
-        return bool(ipaddress.ip_address(host))
-    except ValueError:
-        return False
-
-
 def dns(node: Node) -> Findings:
     for way in node.ways:
         host, _ = way.first_hop
@@ -31,7 +24,7 @@ def dns(node: Node) -> Findings:
             fix = "Check /etc/resolv.conf and the site's DNS server, or put the name in /etc/hosts."
             yield fault(f"DNS does not resolve {host}: {way.cause}", fix)
         else:
-            yield ok(f"{host} needs no DNS" if _is_address(host) else f"{host} resolves")
+            yield ok(f"{host} needs no DNS" if parse_ip(host) else f"{host} resolves")
 
 
 def connection(node: Node) -> Findings:

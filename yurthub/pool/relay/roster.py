@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ipaddress
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from kubewire.api.resources import parse_ip
 from poolapi.protocol import RelayStatus
 
 
@@ -38,8 +38,6 @@ class RelayRoster:
 
 
 def _is_a_machines(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
+    if not (address := parse_ip(host)):
         return False
     return not (address.is_unspecified or address.is_multicast or address.is_link_local or "%" in host)
