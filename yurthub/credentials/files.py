@@ -9,7 +9,9 @@ import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -18,6 +20,8 @@ from kubewire.pki.pem import KeyPair, Pem, common_name, key_pem
 from kubewire.runtime.files import replace_file
 from kubewire.runtime.logs import log
 from poolapi.contract import NODE_PREFIX
+
+T = TypeVar("T")
 
 FORMAT = 1
 _HEADING = re.compile(rb"# yurthub certificate, format \d+, issued (\d{1,12}), purpose (\w+)")
@@ -77,6 +81,13 @@ class StateFile:
     @property
     def pem(self) -> Pem:
         return Pem(str(self.path), self.content)
+
+    def decoded(self, model: type[T]) -> T | None:
+        """Returns the content as a JSON record. Returns None if the file is absent or damaged."""
+        try:
+            return msgspec.json.decode(self.content, type=model)
+        except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError
+            return None
 
     def keep(self, content: bytes) -> None:
         """Sets the content and writes it to the file. Empty content removes the file."""

@@ -25,11 +25,8 @@ class RetiredAuthorities:
 
     def __init__(self, path: Path) -> None:
         self.file = StateFile(path)
-        try:
-            record = msgspec.json.decode(self.file.content, type=_Record)
-        except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError
-            record = _Record(_FORMAT, [])
-        self._pins = frozenset(record.hashes if record.format == _FORMAT else ())
+        record = self.file.decoded(_Record)
+        self._pins = frozenset(record.hashes if record and record.format == _FORMAT else ())
 
     def note_change(self, earlier: Pem | None, present: Pem) -> None:
         """Retires the CAs that are in `earlier` but not in `present`. A CA that the cluster lists again is restored."""

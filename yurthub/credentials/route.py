@@ -33,10 +33,7 @@ class SavedRoute:
         self.file.keep(msgspec.json.encode(record) if record.server_name or record.proxy else b"")
 
     def restored(self, given: Kubeconfig) -> Kubeconfig:
-        try:
-            record = msgspec.json.decode(self.file.content, type=_Record)
-        except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError
-            return given
-        if record.format != _FORMAT:
+        record = self.file.decoded(_Record)
+        if not record or record.format != _FORMAT:
             return given
         return dataclasses.replace(given, server_name=record.server_name, proxy=record.proxy)

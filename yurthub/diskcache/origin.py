@@ -40,10 +40,7 @@ class CacheOrigin:
     def __init__(self, cache: Path, root_dir: Path, node: str) -> None:
         self._cache, self._node, self._file = cache, node, StateFile(cache / "origin.json")
         self._pki = root_dir / "pki"
-        try:
-            self._record: _Record | None = msgspec.json.decode(self._file.content, type=_Record)
-        except msgspec.DecodeError:
-            self._record = None
+        self._record = self._file.decoded(_Record)
 
     @property
     def has_run(self) -> bool:
