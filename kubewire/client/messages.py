@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Self
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.codec.decoding import decode_status
-from kubewire.codec.framing import gunzip
+from kubewire.codec.framing import gunzip, read_whole
 from kubewire.errors import ApiError, LinkError, WireError
 
 Headers = list[tuple[bytes, bytes]]
@@ -118,12 +117,7 @@ class Response(ABC):
         return gunzip(self.chunks()) if self.header("content-encoding") == "gzip" else self.chunks()
 
     async def read(self, limit: int = limits.WATCH_EVENT) -> bytes:
-        body = io.BytesIO()  # which, unlike a join, needs no second copy
-        async for piece in self.plain_chunks():
-            if body.tell() + len(piece) > limit:
-                raise WireError(f"a reply is larger than the limit of {limit} bytes")
-            body.write(piece)
-        return body.getvalue()
+        return await read_whole(self.plain_chunks(), limit, "a reply is larger than the limit of")
 
     async def successful(self) -> Self:
         """Returns this response if its status is 2xx. Otherwise closes it, and raises its Status as an ApiError."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator
 
@@ -111,3 +112,13 @@ async def gunzip(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
                 data, full = member.unconsumed_tail, len(piece) == _INFLATED_PIECE
     if member:
         raise WireError("bad gzip: it ends early")
+
+
+async def read_whole(chunks: AsyncIterable[bytes], limit: int, too_large: str) -> bytes:
+    """Joins the chunks. Beyond `limit` bytes it raises WireError, with `too_large` followed by the limit."""
+    body = io.BytesIO()  # which, unlike a join, needs no second copy
+    async for chunk in chunks:
+        if body.tell() + len(chunk) > limit:
+            raise WireError(f"{too_large} {limit} bytes")
+        body.write(chunk)
+    return body.getvalue()

@@ -21,7 +21,7 @@ from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, expired
 from kubewire.reflector.listwatch import OVERDUE_SECONDS, run_forever, watch_frames, watch_timeout
 from kubewire.reflector.metadata import METADATA_OF_ONE, named
-from kubewire.runtime.tasks import Backoff, Pacer, first_of
+from kubewire.runtime.tasks import Backoff, Pacer, do_nothing, first_of
 
 T = TypeVar("T")
 
@@ -52,10 +52,6 @@ class Collection:
 
     def accept(self, metadata_only: str) -> str:
         return _TABLE if self.names_only else metadata_only if self.metadata_only else JSON
-
-
-async def _nothing() -> None:
-    pass
 
 
 def whole_object(item: Object) -> Object:
@@ -110,7 +106,7 @@ class Informer(Generic[T]):
     async def run(self) -> None:
         await run_forever(self.follow, Backoff(0.1, 10), went_well=lambda: self.watched)
 
-    async def follow(self, updated: Callable[[], Awaitable[None]] = _nothing) -> None:
+    async def follow(self, updated: Callable[[], Awaitable[None]] = do_nothing) -> None:
         """Lists if it must, and watches once. `updated` is awaited after the list and after each group of events."""
         # After any failure it lists: a watch that resumed on a restored cluster would wait in silence.
         must_list, self._must_list, self.watched = self._must_list, True, False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -176,6 +176,18 @@ class Pacer:
         if self.due:
             await asyncio.sleep(0)
             self._until = self._clock() + self._SLICE
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Yields the items, and lets other tasks run every few milliseconds."""
+    pacer = Pacer()
+    for item in items:
+        yield item
+        await pacer.breathe()
+
+
+async def do_nothing(*_: object) -> None:
+    """The default for an optional callback that is awaited."""
 
 
 class Backoff:

@@ -13,7 +13,7 @@ from kubewire.api.negotiation import Encoding, accepts_gzip
 from kubewire.codec.encoding import encode_object
 from kubewire.errors import ApiError, not_found
 from kubewire.mirror import Mirror
-from kubewire.runtime.tasks import Pacer, Signal, now
+from kubewire.runtime.tasks import Signal, now, paced
 from kubewire.server import web
 from kubewire.server.listener import DELIVERY, DirectWriter, abort
 from kubewire.watchcache.cache_watcher import CacheWatcher
@@ -100,7 +100,7 @@ class Cacher:
             batches = body.stored() if self._local_readers else body.deflated()
         else:
             reply.content_length, batches = body.size, body.plain()
-        return await self._send(request, reply, _paced(batches), _LIST_SECONDS)
+        return await self._send(request, reply, paced(batches), _LIST_SECONDS)
 
     async def _send(
         self, request: web.BaseRequest, reply: web.StreamResponse, batches: AsyncIterator[bytes], timeout: float
@@ -121,10 +121,3 @@ class Cacher:
         async for batch in batches:
             self.bytes_served += len(batch)
             yield batch
-
-
-async def _paced(batches: Iterable[bytes]) -> AsyncIterator[bytes]:
-    pacer = Pacer()
-    for batch in batches:
-        yield batch
-        await pacer.breathe()

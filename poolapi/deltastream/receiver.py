@@ -13,16 +13,12 @@ from kubewire.codec.objects import CachedObject, parse_object
 from kubewire.errors import WireError
 from kubewire.mirror import cluster_of
 from kubewire.reflector.reflector import Reflector, SourcePosition
-from kubewire.runtime.tasks import Pacer
+from kubewire.runtime.tasks import Pacer, do_nothing
 from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.client import GatewayConnection, Subscription
 from poolapi.deltastream.protocol import Bookmark, Change, Compare, Digests, Live, Objects, Resume, State
 
 T = TypeVar("T")
-
-
-async def _take_as_it_is(_entries: list[CachedObject]) -> None:
-    pass
 
 
 class Receiver:
@@ -36,7 +32,7 @@ class Receiver:
         reflector: Reflector,
         position: SourcePosition,
         on_object: Callable[[int], None] = lambda _: None,
-        check: Callable[[list[CachedObject]], Awaitable[None]] = _take_as_it_is,
+        check: Callable[[list[CachedObject]], Awaitable[None]] = do_nothing,
     ) -> None:
         """`position` must come from the apiserver: the hub does not trust the gateway for the epoch.
 

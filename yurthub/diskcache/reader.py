@@ -19,7 +19,7 @@ from kubewire.codec.objects import key_of
 from kubewire.errors import WireError, expired, not_found
 from kubewire.limits import MIB
 from kubewire.runtime.logs import log
-from kubewire.runtime.tasks import Pacer
+from kubewire.runtime.tasks import paced
 from kubewire.watchcache.cache_watcher import batched, watch_seconds
 from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.documents import NOT_FOUND, DocumentCache, content_type_of
@@ -55,13 +55,7 @@ def _headers(content_type: str, body: Pieces | None = None) -> CIMultiDict[str]:
 
 
 def whole(body: Pieces, content_type: str, status: int = 200) -> PendingReply:
-    async def chunks() -> AsyncIterator[bytes]:
-        pacer = Pacer()
-        for batch in batched(body):
-            yield batch
-            await pacer.breathe()
-
-    return PendingReply(status, _headers(content_type, body), chunks())
+    return PendingReply(status, _headers(content_type, body), paced(batched(body)))
 
 
 def _ended(body: Pieces, encoding: Encoding) -> Pieces:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import io
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple, Protocol
 
@@ -12,7 +11,7 @@ from multidict import CIMultiDict
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.client.messages import Headers
-from kubewire.codec.framing import FrameEdges
+from kubewire.codec.framing import FrameEdges, read_whole
 from kubewire.errors import ApiError, LinkError, WireError
 from kubewire.server import web
 from kubewire.server.listener import DELIVERY, abort
@@ -43,12 +42,7 @@ async def one_chunk(body: bytes) -> AsyncIterator[bytes]:
 
 async def joined(chunks: AsyncIterator[bytes]) -> bytes:
     """Reads a whole body into memory. Raises WireError if it is too large."""
-    body = io.BytesIO()  # which, unlike a join, needs no second copy
-    async for chunk in chunks:
-        if body.tell() + len(chunk) > limits.LIST_BODY:
-            raise WireError(f"a reply that has to be changed is larger than {limits.LIST_BODY} bytes")
-        body.write(chunk)
-    return body.getvalue()
+    return await read_whole(chunks, limits.LIST_BODY, "a reply that has to be changed is larger than")
 
 
 def not_acceptable(what: str) -> ApiError:

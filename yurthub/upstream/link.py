@@ -10,7 +10,7 @@ from kubewire.client.messages import Response
 from kubewire.errors import ApiError, LinkError, WireError, describe
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
-from kubewire.runtime.tasks import Signal, first_of, now
+from kubewire.runtime.tasks import Signal, do_nothing, first_of, now
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.upstream.client import CloudClient
@@ -18,10 +18,6 @@ from yurthub.upstream.health_check import ANSWER_SECONDS, BrokenCloudError, requ
 
 _SOONEST_SECONDS = 1.0
 _LONGEST_PROBE = 120.0
-
-
-async def _nothing_to_confirm() -> None:
-    pass
 
 
 class Link(Component):
@@ -47,7 +43,7 @@ class Link(Component):
         """When a reply or a wait last suggested a broken cloud, and when the last check began that found it working."""
         self._failure = ""
         self.on_failure: Callable[[], None] = lambda: None
-        self.confirm_cluster: Callable[[], Coroutine[Any, Any, None]] = _nothing_to_confirm
+        self.confirm_cluster: Callable[[], Coroutine[Any, Any, None]] = do_nothing
         """Awaited before the link counts as up. `RestoreDetector` sets it to its check."""
         cloud.on_doubt = self._doubt
 
