@@ -43,11 +43,11 @@ class Choice:
 def negotiate(accept: str, *, protobuf: bool) -> Choice:
     """Chooses a reply's encoding. `protobuf` says whether that encoding is on offer; JSON always is."""
     preferred = True
-    for encoding, parameters in media_ranges(accept):
-        if parameters or encoding is None:
+    for clause in clauses(accept):
+        if clause.parameters or clause.encoding is None:
             preferred = False
-        elif protobuf or encoding is Encoding.JSON:
-            return Choice(encoding, preferred)
+        elif protobuf or clause.encoding is Encoding.JSON:
+            return Choice(clause.encoding, preferred)
     return Choice(None, False)
 
 
@@ -81,11 +81,6 @@ def clauses(accept: str) -> list[Clause]:
         ranked.append((-quality, media_type.count("*"), Clause(media_type, parameters)))
     ranked.sort(key=lambda each: each[:2])
     return [clause for _, _, clause in ranked]
-
-
-def media_ranges(accept: str) -> list[tuple[Encoding | None, dict[str, str]]]:
-    """As `clauses`, but returns pairs of encoding and parameters. The encoding is None if we cannot read that type."""
-    return [(each.encoding, each.parameters) for each in clauses(accept)]
 
 
 def accepts_gzip(accept_encoding: str) -> bool:

@@ -76,10 +76,7 @@ async def metadata_reply(body: bytes, encoding: Encoding, info: RequestInfo) -> 
     for item in contents.items:
         items.append(convert(item, contents.form, wanted, ""))
         await pacer.breathe()
-    metadata = {"resourceVersion": contents.version} | (
-        {"continue": contents.continuation} if contents.continuation else {}
-    )
-    return b"".join(forms.join_items(wanted, _METADATA_LAYOUT, metadata, items))
+    return b"".join(forms.join_items(wanted, _METADATA_LAYOUT, contents.list_metadata, items))
 
 
 async def metadata_events(chunks: AsyncIterator[bytes], encoding: Encoding, info: RequestInfo) -> AsyncIterator[bytes]:

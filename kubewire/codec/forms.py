@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from kubewire.api.negotiation import Encoding, media_ranges
+from kubewire.api.negotiation import Encoding, clauses
 from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import Resource, ResourceType
 from kubewire.codec import protobuf
@@ -102,6 +102,11 @@ class Contents:
     version: str = ""
     continuation: str = ""
 
+    @property
+    def list_metadata(self) -> dict[str, str]:
+        """The metadata for a list that is made from these items."""
+        return {"resourceVersion": self.version} | ({"continue": self.continuation} if self.continuation else {})
+
 
 @dataclass(frozen=True, slots=True)
 class Described:
@@ -144,11 +149,11 @@ class _Row(msgspec.Struct):
 def accepted(accept: str, info: RequestInfo) -> list[Form]:
     """Returns the forms that an Accept header allows, the most preferred first."""
     forms = []
-    for encoding, parameters in media_ranges(accept):
-        of_meta = (parameters.get("g"), parameters.get("v")) == ("meta.k8s.io", "v1")
-        view = _view(META, parameters.get("as", ""), info) if of_meta else None
-        if encoding and (view or not parameters):
-            forms.append(Form(encoding, view or ""))
+    for clause in clauses(accept):
+        of_meta = (clause.parameters.get("g"), clause.parameters.get("v")) == ("meta.k8s.io", "v1")
+        view = _view(META, clause.parameters.get("as", ""), info) if of_meta else None
+        if clause.encoding and (view or not clause.parameters):
+            forms.append(Form(clause.encoding, view or ""))
     return list(dict.fromkeys(forms))
 
 
@@ -247,10 +252,6 @@ def describe(form: Form, item: bytes) -> Described:
     )
 
 
-def join_list(form: Form, layout: Layout, metadata: dict[str, Any], entries: list[CachedObject]) -> Pieces:
-    return join_items(form, layout, metadata, [entry.raw for entry in entries])
-
-
 def join_items(form: Form, layout: Layout, metadata: dict[str, Any], items: list[bytes]) -> Pieces:
     """Builds a list reply. Each item becomes one of the returned pieces unchanged: only its length is read."""
     if not form.is_table:
@@ -262,5 +263,5 @@ def join_items(form: Form, layout: Layout, metadata: dict[str, Any], items: list
 
 def join_object(form: Form, layout: Layout, entry: CachedObject) -> Pieces:
     if form.is_table:
-        return join_list(form, layout, {"resourceVersion": str(entry.version)}, [entry])
+        return join_items(form, layout, {"resourceVersion": str(entry.version)}, [entry.raw])
     return encode_object(layout.shape(form, namespaced=True), entry, form.encoding)

@@ -20,7 +20,7 @@ from kubewire.codec.decoding import METADATA_ONLY, split_event
 from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, expired
 from kubewire.reflector.listwatch import OVERDUE_SECONDS, run_forever, watch_frames, watch_timeout
-from kubewire.reflector.metadata import METADATA_OF_ONE, named
+from kubewire.reflector.metadata import METADATA_OF_ONE, ListMeta, named
 from kubewire.runtime.tasks import Backoff, Pacer, do_nothing, first_of
 
 T = TypeVar("T")
@@ -60,13 +60,8 @@ def whole_object(item: Object) -> Object:
     return item
 
 
-class _ListMeta(msgspec.Struct):
-    version: str = msgspec.field(name="resourceVersion")
-    more: str = msgspec.field(name="continue", default="")
-
-
 class _Page(msgspec.Struct):
-    metadata: _ListMeta
+    metadata: ListMeta
     items: list[msgspec.Raw] | None = None
     rows: list[Object] | None = None
 
@@ -176,7 +171,7 @@ class Informer(Generic[T]):
             for name in _row_names(page.rows):
                 found[name] = 0, self._keep({})
             if not page.metadata.more:
-                return _number(page.metadata.version), found
+                return _number(page.metadata.resource_version), found
             query["continue"] = page.metadata.more
 
     async def _page(self, where: Collection, query: dict[str, object]) -> _Page:

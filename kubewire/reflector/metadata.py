@@ -49,13 +49,15 @@ class _Object(msgspec.Struct):
     metadata: ObjectMeta
 
 
-class _ListMeta(msgspec.Struct, rename="camel"):
+class ListMeta(msgspec.Struct, rename="camel"):
+    """A list's resourceVersion, and the token for its next page if there is one."""
+
     resource_version: str
     more: str = msgspec.field(default="", name="continue")
 
 
 class _List(msgspec.Struct):
-    metadata: _ListMeta
+    metadata: ListMeta
     items: list[_Object] | None = None
 
 

@@ -88,7 +88,9 @@ def cached_reply(encoding, data):
             continue
         assert forms.Form.parse(str(found.form)) == found.form
         if entries := wire(lambda found=found: [forms.describe(found.form, each).entry for each in found.items]):
-            body = b"".join(forms.join_list(found.form, found.layout, {"resourceVersion": "9"}, entries))
+            body = b"".join(
+                forms.join_items(found.form, found.layout, {"resourceVersion": "9"}, [each.raw for each in entries])
+            )
             if again := wire(forms.split_list, body, encoding, _LIST):
                 assert list(again.items) == list(found.items) or again.form != found.form
             else:

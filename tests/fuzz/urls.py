@@ -124,7 +124,7 @@ def list_options(data):
 
 def accept(data):
     text = text_of(data)
-    ranges = negotiation.media_ranges(text)
+    ranges = [(each.encoding, each.parameters) for each in negotiation.clauses(text)]
     assert len(ranges) == text.count(",") + 1
     for offered in (True, False):
         choice = negotiation.negotiate(text, protobuf=offered)

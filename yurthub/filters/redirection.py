@@ -15,7 +15,7 @@ _KUBECONFIG_LINE = re.compile(r"^([ \t]*+)(?=kubeconfig:)", re.MULTILINE)
 
 
 class _Redirection(JsonFilter[PodsAddress]):
-    """The base of the filters that show kubelet the pods' port as the apiserver's address."""
+    """The base of the filters that show the pods' port as the apiserver's address, by default to kubelet."""
 
     components: ClassVar[tuple[str, ...]] = ("kubelet",)
 
@@ -84,7 +84,7 @@ class ServiceEnvUpdater(_Redirection):
         return True
 
 
-class ForwardKubeSvcTraffic(JsonFilter[PodsAddress]):
+class ForwardKubeSvcTraffic(_Redirection):
     """Points the `kubernetes` Service's endpoints at the hub, for pods that use that Service's name or cluster IP."""
 
     name = "forwardkubesvctraffic"
@@ -94,11 +94,6 @@ class ForwardKubeSvcTraffic(JsonFilter[PodsAddress]):
 
     def depends_on(self, inputs: FilterInputs) -> PodsAddress | None:
         return inputs.pods_port if inputs.pods_port and inputs.pods_port.has_service_names else None
-
-    def setting(
-        self, kind: ObjectKind, entry: CachedObject, inputs: FilterInputs, services: Container[str]
-    ) -> PodsAddress | None:
-        return self.depends_on(inputs)
 
     def apply(self, body: Json, setting: PodsAddress) -> bool:
         if body.get("addressType") == ("IPv6" if ":" in setting.host else "IPv4"):

@@ -67,17 +67,14 @@ class ResponseFilter:
         contents, kept, altered = forms.split_list(body, encoding, self._info), [], False
         for item in contents.items:
             entry, shown = self._show(contents, item)
-            kept += [shown] if shown else []
+            kept += [shown.raw] if shown else []
             altered |= shown is not entry
             await pacer.breathe()
         if not self._info.query.get("continue"):
             self._on_listed(parse_version(contents.version))
         if not altered:
             return body
-        metadata = {"resourceVersion": contents.version} | (
-            {"continue": contents.continuation} if contents.continuation else {}
-        )
-        return b"".join(forms.join_list(contents.form, contents.layout, metadata, kept))
+        return b"".join(forms.join_items(contents.form, contents.layout, contents.list_metadata, kept))
 
     def _object(self, body: bytes, encoding: Encoding) -> bytes:
         contents = forms.split_object(body, encoding, self._info)

@@ -6,7 +6,7 @@ import asyncio
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
@@ -22,6 +22,7 @@ from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.views import SharedTransform
 from poolapi.pod_reports import PodReport
 from yurthub.component import Component, Loops
+from yurthub.mirrors.controller import MirrorController
 from yurthub.overlay.endpoints import LiveNode, LivePod, OverlayCache, SitePods, overlaid, service_name
 from yurthub.overlay.local_pods import LivePods
 from yurthub.overlay.pod_reports import PodReportClient
@@ -31,17 +32,6 @@ from yurthub.upstream.link import Link
 _GATHER_SECONDS = 0.05
 _REVIEW_SECONDS = 1.0
 _KUBELET_SECONDS = 30.0
-
-
-class Mirrored(Protocol):
-    """The part of a `MirrorController` that the overlay uses."""
-
-    cacher: Cacher
-    proven: bool
-    declined: bool
-
-    @property
-    def live(self) -> bool: ...
 
 
 class _ServiceSpec(msgspec.Struct, rename="camel"):
@@ -71,7 +61,7 @@ class Overlay(Component):
         pods: LivePods,
         site: PodReportClient,
         link: Link,
-        mirrors: Mapping[Resource, Mirrored],
+        mirrors: Mapping[Resource, MirrorController],
         mirrors_changed: Signal,
     ) -> None:
         self._pods, self.site, self._link, self._mirrors = pods, site, link, mirrors
@@ -87,16 +77,12 @@ class Overlay(Component):
         self._failed: WeakSet[CachedObject] = WeakSet()
         self._compose()
 
-    @property
-    def problem(self) -> str:
-        failed = next(iter(self._failed), None) if self._wanted else None
-        return f"the overlay cannot correct the endpoints of {failed.key}; the log has the cause" if failed else ""
-
     async def close(self) -> None:
         await self._tasks.close()
 
     def problems(self) -> Iterable[str]:
-        return [self.problem]
+        if self._wanted and (failed := next(iter(self._failed), None)):
+            yield f"the overlay cannot correct the endpoints of {failed.key}; the log has the cause"
 
     def status(self) -> dict[str, Any]:
         nodes = self.site.nodes()
@@ -176,7 +162,7 @@ class Overlay(Component):
         for job in [self._update_view(controller.cacher, controller.proven) for controller in self._endpoint_mirrors()]:
             await job.done()
 
-    def _endpoint_mirrors(self) -> list[Mirrored]:
+    def _endpoint_mirrors(self) -> list[MirrorController]:
         return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
 
     def _caught_up(self) -> bool:
