@@ -19,6 +19,7 @@ from pathlib import Path
 from kubewire.errors import ConfigError, describe
 from kubewire.runtime import flags
 from kubewire.runtime.program import release
+from yurthub.cli import hub_status
 from yurthub.cli.cache import list_entries
 from yurthub.cli.doctor.findings import CannotTell
 from yurthub.cli.doctor.node import Node
@@ -108,12 +109,7 @@ def _settings(node: Node) -> object:
 
 def _metrics(node: Node) -> str:
     address = flags.reachable(node.settings.bind_address)
-    connection = http.client.HTTPConnection(address, node.settings.serve_port, timeout=_SECONDS)
-    try:
-        connection.request("GET", "/metrics")
-        return connection.getresponse().read().decode(errors="replace")
-    finally:
-        connection.close()
+    return hub_status.fetch(address, node.settings.serve_port, "/metrics", _SECONDS).decode(errors="replace")
 
 
 def _journal(unit: str) -> str:
