@@ -288,9 +288,8 @@ def invited(request: Mapping[str, Any]) -> tuple[str, str] | None:
     """Returns the node and the pool, if this CSR got a node its certificate by a join token that names one pool."""
     spec, prefix = request["spec"], contract.POOL_GROUP_PREFIX
     pools = [group.removeprefix(prefix) for group in spec.get("groups") or () if group.startswith(prefix)]
-    joined = spec["signerName"] in (contract.NODE_SIGNER, contract.CLIENT_SIGNER) and request["status"].get(
-        "certificate"
-    )
+    for_a_node = spec["signerName"] in (contract.NODE_SIGNER, contract.CLIENT_SIGNER)
+    joined = for_a_node and request["status"].get("certificate")
     if not (joined and len(pools) == 1 and str(spec.get("username")).startswith(_BOOTSTRAP_PREFIX)):
         return None
     try:

@@ -68,14 +68,10 @@ class Pools(Controller):
             await state.config_maps.put({"metadata": metadata, "data": data})
             log.info("published a pool's coordinators", pool=pool, servers=data["servers"])
 
-        wanted, held = (
-            manifests.deployment(pool, len(members.nodes), metadata, state.settings),
-            state.deployments.get(name),
-        )
-        if (
-            not held
-            or (held["metadata"].get("annotations") or {}).get(DIGEST) != wanted["metadata"]["annotations"][DIGEST]
-        ):
+        wanted = manifests.deployment(pool, len(members.nodes), metadata, state.settings)
+        held = state.deployments.get(name)
+        digest = wanted["metadata"]["annotations"][DIGEST]
+        if not held or (held["metadata"].get("annotations") or {}).get(DIGEST) != digest:
             await state.deployments.put(wanted)
 
     def _files(self, pool: str, held: dict[str, bytes], members: Members, authority: Authority) -> dict[str, bytes]:
@@ -93,10 +89,8 @@ class Pools(Controller):
 
 
 def _differs(held: Object | None, metadata: Object, data: dict[str, str]) -> bool:
-    return not held or (held.get("data"), held["metadata"].get("ownerReferences")) != (
-        data,
-        metadata.get("ownerReferences"),
-    )
+    owners = metadata.get("ownerReferences")
+    return not held or held.get("data") != data or held["metadata"].get("ownerReferences") != owners
 
 
 @lru_cache(maxsize=8192)

@@ -177,10 +177,8 @@ class Replica:
             # Damaged, or written by a newer release. The leader can write it again.
             log.warning("dropping a copy that cannot be read", resource=resource, error=str(error))
             # If the leader has written since the read, the copy stays, and the watch brings its new head here.
-            prefix, unchanged = (
-                layout.resource_prefix(resource),
-                HasValue(layout.head_key(resource), stored_head or b""),
-            )
+            prefix = layout.resource_prefix(resource)
+            unchanged = HasValue(layout.head_key(resource), stored_head or b"")
             await self._store.transact([unchanged], [Delete(prefix, prefix_end(prefix))])
             head, records = None, []
         if head is None:

@@ -119,11 +119,8 @@ class FencedWriter:
 
     async def append(self, node: str, resource: str, write: WriteHeader, records: AsyncIterator[bytes]) -> ResourceHead:
         head, unchanged = await self._head(resource, write)
-        if not head or (head.version, head.epoch, head.shape.encoding) != (
-            write.after,
-            write.epoch,
-            write.shape.encoding,
-        ):
+        follows = (write.after, write.epoch, write.shape.encoding)
+        if not head or (head.version, head.epoch, head.shape.encoding) != follows:
             raise conflict("the write does not follow what the coordinator holds")
         operations: list[Operation] = []
         async for put in _checked(resource, head, write, records, snapshot=False):

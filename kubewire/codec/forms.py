@@ -162,11 +162,9 @@ def _view(api_version: str, kind: str, info: RequestInfo) -> str | None:
         return None if kind == "Status" or not kind else ""
     if api_version == META and kind.startswith("PartialObjectMetadata"):
         return METADATA
-    return (
-        _TABLE_VIEWS.get(info.query.get("includeObject") or "Metadata")
-        if (api_version, kind) == (META, "Table")
-        else None
-    )
+    if (api_version, kind) == (META, "Table"):
+        return _TABLE_VIEWS.get(info.query.get("includeObject") or "Metadata")
+    return None
 
 
 def _form(encoding: Encoding, api_version: str, kind: str, info: RequestInfo) -> Form:

@@ -39,12 +39,10 @@ class Receiver:
         `check` is given each full list before the mirror is, and refuses it by raising.
         """
         self._check = check
-        self._reflector, self._mirror, self._position, self._on_object = (
-            reflector,
-            reflector.mirror,
-            position,
-            on_object,
-        )
+        self._reflector = reflector
+        self._mirror = reflector.mirror
+        self._position = position
+        self._on_object = on_object
         self._subscription: Subscription | None = None
         self._start: Resume | Compare | None = None
 

@@ -241,9 +241,8 @@ class ObjectStore(ObjectIndex):
 
 def _holder(form: Form, lease: StoredObject) -> tuple[str, str | None]:
     """Returns the Lease's UID and its holderIdentity."""
-    return lease.uid, None if form.view else decode_item(
-        lease.body, form.encoding, "Lease", _Lease
-    ).spec.holder_identity
+    holder = None if form.view else decode_item(lease.body, form.encoding, "Lease", _Lease).spec.holder_identity
+    return lease.uid, holder
 
 
 def _was_deleted(absence: Collection, item: StoredObject) -> bool:

@@ -245,11 +245,9 @@ class CacheStore:
                 taken = {key for key, _, _ in batch}
                 leases = (key for key in self._unsaved if key.is_nodes_lease and key not in taken)
                 batch += [(key, self._unsaved[key], self._unsaved[key].edits) for key in leases]
-            changes, dropped, clock = (
-                [self._change(key, each) for key, each, _ in batch],
-                set(filter(only, self._dropped)),
-                self.clock,
-            )
+            changes = [self._change(key, each) for key, each, _ in batch]
+            dropped = set(filter(only, self._dropped))
+            clock = self.clock
             try:
                 if not self.disk.writable:
                     raise DiskError(self._failure)

@@ -61,10 +61,8 @@ class FilterChain:
         """Returns a test for the objects that this chain may filter differently from `earlier`; None if none."""
         if earlier is None or earlier.filters != self.filters:
             return bool
-        before, after = (
-            InputsAndServices(earlier.inputs, earlier.services),
-            InputsAndServices(self.inputs, self.services),
-        )
+        before = InputsAndServices(earlier.inputs, earlier.services)
+        after = InputsAndServices(self.inputs, self.services)
         tests = [test for step in self.filters if (test := step.affected(self.resource, before, after))]
         if len(tests) > 1:
             return lambda entry: any(test(entry) for test in tests)

@@ -92,10 +92,8 @@ class PoolScope(Component):
                 raise
 
         mirror, backoff = Mirror(take), Backoff(0.5, _LONGEST_PAUSE)
-        reflector, source = (
-            Reflector(NODE_POOLS, mirror, take, only_name=pool),
-            ApiserverSource(self._cloud, NODE_POOLS),
-        )
+        reflector = Reflector(NODE_POOLS, mirror, take, only_name=pool)
+        source = ApiserverSource(self._cloud, NODE_POOLS)
         await run_forever(attempt, backoff, steady_seconds=_LONGEST_PAUSE)
 
     def _take(self, mirror: Mirror, pool: str) -> None:

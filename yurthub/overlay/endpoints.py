@@ -115,10 +115,8 @@ def _has_own_addresses(entry: CachedObject) -> bool:
 def overlaid(shape: Shape, entry: CachedObject, site_pods: SitePods, publishes_unready: bool) -> CachedObject:
     """Returns the object with the live pods applied, or `entry` itself if that changes nothing."""
     is_slice = shape.type.resource == ENDPOINT_SLICES
-    listed, view = (
-        "endpoints" if is_slice else "subsets",
-        _EndpointEditor(site_pods, publishes_unready, _has_own_addresses(entry)),
-    )
+    listed = "endpoints" if is_slice else "subsets"
+    view = _EndpointEditor(site_pods, publishes_unready, _has_own_addresses(entry))
     if is_slice and shape.encoding is Encoding.PROTOBUF and not view.changes_any(entry.raw):
         return entry
 

@@ -65,12 +65,10 @@ class ObjectWrites(WriteHandler):
     """Records the objects that creates, updates, patches and deletes return. Offline they are all refused."""
 
     def __init__(self, cache: DiskCache) -> None:
-        self._cache, self._object_store, self._documents, self._mirrors = (
-            cache,
-            cache.object_store,
-            cache.documents,
-            cache.mirrors,
-        )
+        self._cache = cache
+        self._object_store = cache.object_store
+        self._documents = cache.documents
+        self._mirrors = cache.mirrors
 
     def reads_body(self, context: RequestContext) -> bool:
         """True for a delete, whose body can make it a dry run."""
