@@ -14,7 +14,7 @@ from lab.shop import DEFAULT
 from tests.cluster.conftest import checked_site
 from tests.support.needs import need, need_real_node
 from yurthub.diskcache.tokens import claims_of
-from yurthub.diskcache.writes.token_renewal import ANNOTATION
+from yurthub.diskcache.writes.token_requests import ANNOTATION
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
 

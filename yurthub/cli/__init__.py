@@ -4,7 +4,7 @@ A subcommand's module is imported only when it is run, so that each starts quick
 
 - `main`: the entry point, with `health`, `status` and `kubeconfig`.
 - `hub_status`: fetches /v1/status from a running hub.
-- `cache`: `yurthub cache`, which formats entries with `cache_output`.
+- `cache`: `yurthub cache`, which inspects and prunes the offline cache.
 - `doctor`: `yurthub doctor`, which diagnoses the node.
 - `install`: `yurthub install` and `uninstall`.
 - `node`: `yurthub pods`, `logs` and `restart`, which work without the cloud.

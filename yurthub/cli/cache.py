@@ -10,19 +10,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
+from kubewire import limits
 from kubewire.api.durations import parse_duration
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import PROTOBUF_TYPES, Resource
+from kubewire.codec import protobuf
+from kubewire.codec.forms import Form
 from kubewire.errors import ConfigError
 from kubewire.runtime import flags
 from kubewire.runtime.database import open_to_read
 from kubewire.runtime.program import print_table, printable
 from yurthub import config
-from yurthub.cli.cache_output import selection, shown
 from yurthub.cli.install import finding
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
-from yurthub.diskcache.keys import Key
+from yurthub.diskcache.keys import Key, Kind
 from yurthub.diskcache.tables import Collection, DamagedError, size_of
 
 _SETTINGS = ("root-dir", "disk-cache-path", "cache-key-file", "node-name")
@@ -164,3 +172,57 @@ def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
         f"{len(pruned)} {'entry' if len(pruned) == 1 else 'entries'} {'would be ' if pruning.dry_run else ''}removed."
     )
     return 0
+
+
+def shown(collection: Collection, body: bytes) -> Any:
+    """Decodes a stored body for printing. Never call it for an encrypted collection."""
+    key = collection.key
+    if _encoding(collection) is Encoding.PROTOBUF:
+        known = PROTOBUF_TYPES.get(Resource.parse(key.resource)) if " " not in key.form else None
+        message = known.kind if known else "AnyObject"
+        named = protobuf.converter(message)(protobuf.parse(message, body))
+        numbered = {} if known else {name: value for name, value in _numbered(body, 0).items() if name != "1"}
+        return msgspec.json.decode(msgspec.json.encode(named)) | numbered
+    try:
+        return msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _text(body) or f"({len(body)} bytes)"
+
+
+def selection(key: Key) -> str:
+    terms = [term.partition(" ")[2] if key.kind is Kind.LIST else term for term in key.selectors]
+    return " ".join(filter(None, ["/".join(filter(None, [key.namespace, key.name])), ",".join(terms)]))
+
+
+def _encoding(collection: Collection) -> Encoding | None:
+    if collection.key.kind is Kind.MIRROR:
+        return Encoding(msgspec.json.decode(collection.about)["shape"]["encoding"])
+    return Form.parse(collection.key.form).encoding if collection.key.kind in (Kind.LIST, Kind.OBJECT) else None
+
+
+def _text(raw: bytes) -> str | None:
+    text = raw.decode(errors="replace")
+    return text if "\ufffd" not in text and text[:1] != "\n" and "".join(text.split()).isprintable() else None
+
+
+def _numbered(raw: bytes, depth: int) -> dict[str, Any]:
+    """Decodes protobuf without a schema, keyed by field number. Raises DecodeError.
+
+    Bytes that are not text are taken to be a nested message.
+    """
+    fields: dict[str, list[Any]] = {}
+    found: Any = UnknownFieldSet(Empty.FromString(raw))
+    for field in found:
+        fields.setdefault(str(field.field_number), []).append(_value(field.data, depth))
+    return {number: values if len(values) > 1 else values[0] for number, values in fields.items()}
+
+
+def _value(data: object, depth: int) -> Any:
+    if not isinstance(data, bytes):
+        return data if isinstance(data, int) else "(a group)"
+    if (text := _text(data)) is not None:
+        return text
+    try:
+        return _numbered(data, depth + 1) if depth < limits.DOCUMENT_DEPTH else "(nested too deeply)"
+    except DecodeError:
+        return data.decode(errors="backslashreplace")

@@ -8,7 +8,7 @@ Online, replies flow through a recorder into `object_store` or `documents`, and 
 `reader` builds replies from them. `cache_request` derives a request's keys, and `tokens` finds its owner.
 
 - Recording: `recording` (gets and lists), `watch_recorder` (watches, within a `backlog`), `not_found` (404s) and
-  `writes`. `in_flight` recognises a reply that a later change has overtaken.
+  `writes`. `cache_request` also recognises a reply that a later change has overtaken.
 - Contents: `object_store` keeps lists and objects consistent, and `object_index` finds the one that answers a read.
   `documents` has the replies that are kept whole, such as discovery.
 - Reading: `reader` takes a list's objects from `selection`, which evaluates field selectors with `fields`.

@@ -20,10 +20,9 @@ from kubewire.watchcache.query import Query
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache import amendments
-from yurthub.diskcache.cache_request import OBJECT_SUBRESOURCES, CacheRequest, without_own_namespace
+from yurthub.diskcache.cache_request import OBJECT_SUBRESOURCES, CacheRequest, InFlight, without_own_namespace
 from yurthub.diskcache.documents import DocumentCache, canonical_path
 from yurthub.diskcache.encryption import Keyring
-from yurthub.diskcache.in_flight import InFlight
 from yurthub.diskcache.keys import Kind
 from yurthub.diskcache.maintenance import CacheMaintenance
 from yurthub.diskcache.mirrors import SavedMirrors

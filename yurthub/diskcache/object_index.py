@@ -12,8 +12,7 @@ from kubewire.codec import conversion, forms
 from kubewire.codec.forms import Form, Layout
 from kubewire.codec.objects import key_of
 from yurthub.diskcache import fields
-from yurthub.diskcache.cache_request import CacheRequest
-from yurthub.diskcache.in_flight import InFlightRequests
+from yurthub.diskcache.cache_request import CacheRequest, InFlightRequests
 from yurthub.diskcache.keys import NODE, Key, Kind, name_term
 from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tables import Collection

@@ -6,8 +6,8 @@ It applies the result to what its mirrors serve. The mirrors themselves, and so 
 objects. A node is *silent* when its hub or its kubelet has stopped responding, and its pods are then shown as unready.
 
 - `overlay`: the component, which applies the live state to the mirrors, and withdraws it once the cloud agrees.
-- `local_pods`: learns this node's pods from kubelet's patches, which `statuses` parses.
-- `kubelet`: the statuses that the cloud has accepted, and whether kubelet is silent.
+- `local_pods`: learns this node's pods from kubelet's patches.
+- `kubelet`: parses those patches, and knows the statuses that the cloud has accepted and whether kubelet is silent.
 - `pod_reports`: sends this node's report and receives the others', which `neighbours` keeps.
 - `policy`: decides which nodes are overlaid, and for how long after an outage.
 - `endpoints`: edits one EndpointSlice or Endpoints object.

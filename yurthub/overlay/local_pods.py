@@ -24,8 +24,7 @@ from yurthub.diskcache.keys import HUB, Key, Kind
 from yurthub.diskcache.store import StoredObject
 from yurthub.diskcache.writes.handlers import TakeBody, WriteHandler
 from yurthub.overlay.endpoints import LivePod
-from yurthub.overlay.kubelet import KubeletActivity
-from yurthub.overlay.statuses import Pod, is_status_patch, live_pod
+from yurthub.overlay.kubelet import KubeletActivity, Pod, is_status_patch, live_pod
 from yurthub.request.context import RequestContext
 
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"

@@ -3,7 +3,7 @@
 It authenticates the caller, and then tries three back ends in order. Each applies the caller's filters.
 
 1. `from_mirror` answers reads of pool-scope resources, where a mirror gives what the cloud would.
-2. `from_cloud` passes the request on by `forwarding`, and lets the offline cache record the reply.
+2. `from_cloud` passes the request on, and lets the offline cache record the reply.
 3. `from_disk` gives the last known answer, while the cloud cannot be reached.
 
 Around them:

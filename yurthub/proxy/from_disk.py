@@ -10,7 +10,7 @@ from kubewire.server.listener import status_reply
 from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.writes.handlers import WriteHandlers
 from yurthub.filters.manager import FilterManager
-from yurthub.overlay.statuses import is_status_patch
+from yurthub.overlay.kubelet import is_status_patch
 from yurthub.proxy.from_mirror import MirrorBackend
 from yurthub.request import replies
 from yurthub.request.context import RequestContext

@@ -2,7 +2,7 @@ import pytest
 
 from kubewire.errors import ApiError
 from tests.support.openyurt import manifest
-from yurthub.admin.static_pods import replace_manifest
+from yurthub.admin.ota import replace_manifest
 
 OLD, NEW = manifest("shop", "till", "1"), manifest("shop", "till", "2")
 

@@ -8,10 +8,10 @@ import pytest
 
 from poolapi.pod_reports import PodReport, PodReportUpdate, PodState
 from yurthub.overlay.endpoints import LivePod
+from yurthub.overlay.kubelet import Status, live_pod
 from yurthub.overlay.neighbours import GRACE_SECONDS, Neighbours
 from yurthub.overlay.overlay import Overlay
 from yurthub.overlay.policy import LONGEST_HOLD, OverlayPolicy
-from yurthub.overlay.statuses import Status, live_pod
 
 SAID = PodReport((PodState("uid", "ns", "web", ("10.0.0.1",), True),), cut_off=True)
 PRESENT = PodReportUpdate("", ("a", "b"), ("a", "b"), {"b": SAID})

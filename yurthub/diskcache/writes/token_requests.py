@@ -1,9 +1,17 @@
-"""Caches TokenRequests. kubelet cannot start a pod without one, so offline it gets the cloud's last real reply."""
+"""Caches TokenRequests. kubelet cannot start a pod without one, so offline it gets the cloud's last real reply.
+
+As soon as the link is back, kubelet is made to replace those old tokens. It looks at a pod's tokens only when it syncs
+the pod: up to 90 s apart, but at once when an annotation changes. A node may change its pods' annotations through
+their status.
+"""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Container
 from functools import partial
+from typing import NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
@@ -12,7 +20,10 @@ from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import Resource
 from kubewire.codec.decoding import decode_object
 from kubewire.codec.forms import Form
-from kubewire.errors import WireError
+from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe
+from kubewire.reflector.metadata import METADATA_OF_ONE
+from kubewire.runtime.clock import rfc3339
+from kubewire.runtime.logs import log
 from yurthub.component import Component, Loops
 from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import NODE, Key, Kind
@@ -20,7 +31,6 @@ from yurthub.diskcache.reader import whole
 from yurthub.diskcache.store import StoredObject
 from yurthub.diskcache.tokens import account_owner, claims_of
 from yurthub.diskcache.writes.handlers import TakeBody, WriteHandler
-from yurthub.diskcache.writes.token_renewal import ReplayedToken, prompt_kubelet
 from yurthub.request.context import RequestContext
 from yurthub.request.replies import PendingReply
 from yurthub.upstream.client import CloudClient
@@ -28,6 +38,8 @@ from yurthub.upstream.link import Link
 
 ACCOUNTS = Resource("", "v1", "serviceaccounts")
 _KEPT_SHARE, _KEPT_SECONDS = 0.8, 86400  # of a token's life, kubelet uses it for the shorter of these
+ANNOTATION = "yurthub.io/tokens-due"
+_ANSWER_SECONDS, _PAUSE_SECONDS, _AT_ONCE = 20.0, 5.0, 8
 
 
 class _Bound(msgspec.Struct):
@@ -147,3 +159,42 @@ class TokenRequests(WriteHandler, Component):
             if key.kind is Kind.GRANT and collection.held[""].uid in uids:
                 self._store.drop(key)
                 self.replayed.pop(key, None)
+
+
+class ReplayedToken(NamedTuple):
+    """A pod for which kubelet was given a cached token offline."""
+
+    namespace: str
+    name: str
+    uid: str
+    due: float
+    """The time from which kubelet wants a new token, by the cloud's clock."""
+
+
+async def prompt_kubelet(replayed: dict[Key, ReplayedToken], cloud: CloudClient, link: Link) -> None:
+    """Runs for ever. While the link is healthy, it annotates each pod in `replayed` whose token is due."""
+    while True:
+        if not await link.changed.until(lambda: link.healthy and replayed, _PAUSE_SECONDS):
+            continue
+        waiting = dict(replayed)
+        due = list({each.uid: each for each in waiting.values() if each.due <= cloud.time}.values())
+        failed = set()
+        for start in range(0, len(due), _AT_ONCE):
+            some = due[start : start + _AT_ONCE]
+            settled = await asyncio.gather(*(_annotate(cloud, each) for each in some))
+            failed |= {each.uid for each, done in zip(some, settled, strict=True) if not done}
+        for key in (key for key, each in waiting.items() if each.uid not in failed):
+            replayed.pop(key, None)
+        await asyncio.sleep(_PAUSE_SECONDS)
+
+
+async def _annotate(cloud: CloudClient, pod: ReplayedToken) -> bool:
+    """Sets the annotation on the pod. Returns False if that failed and is worth retrying."""
+    path = f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/pods/{quote(pod.name, safe='')}/status"
+    body = {"metadata": {"uid": pod.uid, "annotations": {ANNOTATION: rfc3339(cloud.time)}}}
+    try:
+        await cloud.call("PATCH", path, body, accept=METADATA_OF_ONE, seconds=_ANSWER_SECONDS)
+    except PEER_ERRORS as error:
+        log.info("cannot prompt kubelet for a new token", pod=f"{pod.namespace}/{pod.name}", error=describe(error))
+        return isinstance(error, ApiError) and error.code < 500 and error.code != 429
+    return True
