@@ -11,19 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.server import layout
-from coordinator.server.store import (
-    Commit,
-    CompactedError,
-    Delete,
-    HasRevision,
-    HasValue,
-    Put,
-    Range,
-    Record,
-    Store,
-    StoreError,
-    prefix_end,
-)
+from coordinator.server import store as kv
 from coordinator.server.views import make_view
 from kubewire.codec.objects import CachedObject, parse_object
 from kubewire.errors import ConfigError, WireError
@@ -64,7 +52,7 @@ class ResourceCopy:
 class Replica:
     """Watches the store, and keeps in memory all that it holds: the leader, the members and each resource's copy."""
 
-    def __init__(self, store: Store, pool: str) -> None:
+    def __init__(self, store: kv.Store, pool: str) -> None:
         self._store, self._pool = store, pool
         self.revision = 0
         self.behind = False
@@ -91,9 +79,9 @@ class Replica:
 
         Raises StoreError, or ConfigError if the store is another pool's or has a newer format.
         """
-        first = [Put(layout.STORE_ID, secrets.token_hex(16).encode()), Put(layout.POOL_NAME, self._pool.encode())]
+        first = [kv.Put(layout.STORE_ID, secrets.token_hex(16).encode()), kv.Put(layout.POOL_NAME, self._pool.encode())]
         await self._store.transact(
-            [HasRevision(layout.STORE_ID, 0)], [*first, Put(layout.FORMAT, layout.FORMAT_NUMBER)]
+            [kv.HasRevision(layout.STORE_ID, 0)], [*first, kv.Put(layout.FORMAT, layout.FORMAT_NUMBER)]
         )
         everything = await self._store.range(layout.ROOT)
         values = {each.key: each.value for each in everything.records if not each.key.startswith(layout.RESOURCES)}
@@ -101,12 +89,12 @@ class Replica:
             raise ConfigError(f"holds the data of pool {owner}, not of pool {self._pool}")
         if (found := values.get(layout.FORMAT, layout.FORMAT_NUMBER)) != layout.FORMAT_NUMBER:
             raise ConfigError(f"a newer release wrote it (format {found.decode()})")
-        stored: dict[str, list[Record]] = {resource: [] for resource in self.copies}
+        stored: dict[str, list[kv.Record]] = {resource: [] for resource in self.copies}
         for record in everything.records:
             if record.key not in values:
                 stored.setdefault(layout.resource_of(record.key), []).append(record)
         for resource, records in stored.items():
-            await self._load_copy(resource, Range(everything.revision, records))
+            await self._load_copy(resource, kv.Range(everything.revision, records))
         self.leader, self.members, self._demand = None, {}, set()
         for key, value in values.items():
             self._set(key, value)
@@ -122,14 +110,14 @@ class Replica:
                     self.behind = False
                 async for commit in self._store.watch(self.revision):
                     await self._apply(commit)
-            except CompactedError:
+            except kv.CompactedError:
                 log.info("fell behind the store; loading it again")
-            except (StoreError, ConfigError, WireError, msgspec.DecodeError) as error:
+            except (kv.StoreError, ConfigError, WireError, msgspec.DecodeError) as error:
                 log.warning("could not read the store", error=str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             self.behind = True
 
-    async def _apply(self, commit: Commit) -> None:
+    async def _apply(self, commit: kv.Commit) -> None:
         view_changed = False
         for key, value in commit.changes:
             if not key.startswith(layout.RESOURCES):
@@ -169,7 +157,7 @@ class Replica:
         elif key.startswith(layout.DEMAND):
             (self._demand.discard if value is None else self._demand.add)(key.removeprefix(layout.DEMAND))
 
-    async def _load_copy(self, resource: str, stored: Range) -> None:
+    async def _load_copy(self, resource: str, stored: kv.Range) -> None:
         stored_head = next((each.value for each in stored.records if each.key == layout.head_key(resource)), None)
         try:
             head, records = await _read_copy(resource, stored_head, stored)
@@ -178,8 +166,8 @@ class Replica:
             log.warning("dropping a copy that cannot be read", resource=resource, error=str(error))
             # If the leader has written since the read, the copy stays, and the watch brings its new head here.
             prefix = layout.resource_prefix(resource)
-            unchanged = HasValue(layout.head_key(resource), stored_head or b"")
-            await self._store.transact([unchanged], [Delete(prefix, prefix_end(prefix))])
+            unchanged = kv.HasValue(layout.head_key(resource), stored_head or b"")
+            await self._store.transact([unchanged], [kv.Delete(prefix, kv.prefix_end(prefix))])
             head, records = None, []
         if head is None:
             if gone := self.copies.pop(resource, None):
@@ -204,7 +192,7 @@ class Replica:
 
 
 async def _read_copy(
-    resource: str, stored_head: bytes | None, stored: Range
+    resource: str, stored_head: bytes | None, stored: kv.Range
 ) -> tuple[ResourceHead | None, list[tuple[str, CachedObject]]]:
     if stored_head is None:
         return None, []

@@ -11,18 +11,8 @@ from itertools import islice
 import msgspec
 
 from coordinator.server import layout
+from coordinator.server import store as kv
 from coordinator.server.replica import Replica
-from coordinator.server.store import (
-    Condition,
-    Delete,
-    HasRevision,
-    HasValue,
-    Operation,
-    Put,
-    Store,
-    StoreError,
-    prefix_end,
-)
 from kubewire import limits
 from kubewire.codec.objects import parse_object
 from kubewire.errors import bad_request, conflict, too_large
@@ -51,7 +41,7 @@ class FencedWriter:
     Its methods raise ApiError: 409 for a writer that is no longer the leader, or whose write would leave a gap.
     """
 
-    def __init__(self, store: Store, replica: Replica) -> None:
+    def __init__(self, store: kv.Store, replica: Replica) -> None:
         self._store, self._replica = store, replica
         self._member_leases: dict[str, int] = {}
 
@@ -60,9 +50,9 @@ class FencedWriter:
             raise conflict(f"{msgspec.json.decode(held.value, type=Leader).node} holds the lease")
         store_id = self._replica.store_id
         lease = await self._store.grant(campaign.seconds)
-        claim = Put(layout.LEADER, msgspec.json.encode(Leader(node, lease)), lease)
+        claim = kv.Put(layout.LEADER, msgspec.json.encode(Leader(node, lease)), lease)
         if not await self._commit(
-            [HasValue(layout.STORE_ID, store_id.encode()), HasRevision(layout.LEADER, 0)], [claim]
+            [kv.HasValue(layout.STORE_ID, store_id.encode()), kv.HasRevision(layout.LEADER, 0)], [claim]
         ):
             await self._store.revoke(lease)
             raise conflict("another hub took the lease first")
@@ -73,7 +63,7 @@ class FencedWriter:
             raise conflict("the lease has ended")
 
     async def release(self, node: str, fence: Fence) -> None:
-        if await self._commit(_fenced(node, fence), [Delete(layout.LEADER)]):
+        if await self._commit(_fenced(node, fence), [kv.Delete(layout.LEADER)]):
             await self._store.revoke(fence.lease)
 
     async def report(self, node: str, report: MemberReport) -> None:
@@ -95,7 +85,7 @@ class FencedWriter:
         self._member_leases.pop(node, None)
         if held := await self._store.get(layout.MEMBERS + node):
             # A report that came through another coordinator since the read is of the member's next run.
-            await self._commit([HasRevision(held.key, held.revision)], [Delete(held.key)])
+            await self._commit([kv.HasRevision(held.key, held.revision)], [kv.Delete(held.key)])
             # Revoke the lease, or another coordinator would go on renewing it in place of the member's next one.
             await self._store.revoke(held.lease)
 
@@ -112,7 +102,7 @@ class FencedWriter:
         if held and held.value == value and await self._store.keep_alive(held.lease):
             return held.lease
         lease = await self._store.grant(seconds)
-        await self._commit([], [Put(key, value, lease)])
+        await self._commit([], [kv.Put(key, value, lease)])
         if held:
             await self._store.revoke(held.lease)
         return lease
@@ -122,7 +112,7 @@ class FencedWriter:
         follows = (write.after, write.epoch, write.shape.encoding)
         if not head or (head.version, head.epoch, head.shape.encoding) != follows:
             raise conflict("the write does not follow what the coordinator holds")
-        operations: list[Operation] = []
+        operations: list[kv.Operation] = []
         async for put in _checked(resource, head, write, records, snapshot=False):
             operations.append(put)
             if len(operations) > BATCH_EVENTS:
@@ -133,9 +123,9 @@ class FencedWriter:
         if copy and copy.head.generation == head.generation:
             for version, keys in islice((each for each in copy.garbage if each[0] > head.floor), _RETIRED_PER_WRITE):
                 floor = version
-                operations += map(Delete, keys)
+                operations += map(kv.Delete, keys)
         head = msgspec.structs.replace(head, floor=floor, version=write.through, writer=write.fence.lease)
-        operations.append(Put(layout.head_key(resource), msgspec.json.encode(head)))
+        operations.append(kv.Put(layout.head_key(resource), msgspec.json.encode(head)))
         await self._commit_fenced(node, write, [unchanged], operations)
         return head
 
@@ -150,11 +140,11 @@ class FencedWriter:
             secrets.token_hex(8), write.shape, write.epoch, write.after, write.through, write.fence.lease
         )
         # First delete what a failed upload left behind. With the upload key changed, that upload can never finish.
-        upload = HasValue(layout.upload_key(resource), head.generation.encode())
+        upload = kv.HasValue(layout.upload_key(resource), head.generation.encode())
         await self._commit_fenced(
-            node, write, [unchanged], [Put(upload.key, upload.value), *_all_but(resource, write.generation)]
+            node, write, [unchanged], [kv.Put(upload.key, upload.value), *_all_but(resource, write.generation)]
         )
-        operations: list[Operation] = []
+        operations: list[kv.Operation] = []
         pending = total = 0
         async for put in _checked(resource, head, write, records, snapshot=True):
             if operations and (pending + len(put.value) > _TRANSACTION_BYTES or len(operations) >= 2 * BATCH_EVENTS):
@@ -164,7 +154,10 @@ class FencedWriter:
             pending, total = pending + len(put.value), total + len(put.value)
             if total > limits.LIST_BODY:
                 raise too_large(limits.LIST_BODY)
-        operations += (*_all_but(resource, head.generation), Put(layout.head_key(resource), msgspec.json.encode(head)))
+        operations += (
+            *_all_but(resource, head.generation),
+            kv.Put(layout.head_key(resource), msgspec.json.encode(head)),
+        )
         await self._commit_fenced(node, write, [unchanged, upload], operations)
         return head
 
@@ -173,10 +166,10 @@ class FencedWriter:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             if self._store.failure:
-                with contextlib.suppress(StoreError):
-                    await self._store.transact([], [Put(layout.PROBE, b"", await self._store.grant(1))])
+                with contextlib.suppress(kv.StoreError):
+                    await self._store.transact([], [kv.Put(layout.PROBE, b"", await self._store.grant(1))])
 
-    async def _head(self, resource: str, write: WriteHeader) -> tuple[ResourceHead | None, Condition]:
+    async def _head(self, resource: str, write: WriteHeader) -> tuple[ResourceHead | None, kv.Condition]:
         """Returns the head that the write names, and a condition that holds while that head is unchanged."""
         if str(write.shape.type.resource) != resource or write.through < write.after:
             raise bad_request("the write names another resource, or ends before it begins")
@@ -184,15 +177,15 @@ class FencedWriter:
         head = msgspec.json.decode(record.value, type=ResourceHead) if record else None
         if (head.generation if head else "") != write.generation:
             raise conflict("the coordinator holds another generation")
-        return head, HasRevision(layout.head_key(resource), record.revision if record else 0)
+        return head, kv.HasRevision(layout.head_key(resource), record.revision if record else 0)
 
     async def _commit_fenced(
-        self, node: str, write: WriteHeader, conditions: list[Condition], operations: list[Operation]
+        self, node: str, write: WriteHeader, conditions: list[kv.Condition], operations: list[kv.Operation]
     ) -> None:
         if not await self._commit([*_fenced(node, write.fence), *conditions], operations):
             raise conflict("the writer is not the leader, or another write came first")
 
-    async def _commit(self, conditions: list[Condition], operations: list[Operation]) -> bool:
+    async def _commit(self, conditions: list[kv.Condition], operations: list[kv.Operation]) -> bool:
         """Runs a transaction, and returns whether its conditions held.
 
         It returns only once readers can see the write, unless the replica has fallen behind.
@@ -203,19 +196,19 @@ class FencedWriter:
         return revision is not None
 
 
-def _all_but(resource: str, generation: str) -> list[Operation]:
+def _all_but(resource: str, generation: str) -> list[kv.Operation]:
     every, kept = layout.log_prefix(resource), layout.log_prefix(resource, generation or "none")
-    return [Delete(every, kept), Delete(prefix_end(kept), prefix_end(every))]
+    return [kv.Delete(every, kept), kv.Delete(kv.prefix_end(kept), kv.prefix_end(every))]
 
 
-def _fenced(node: str, fence: Fence) -> list[Condition]:
+def _fenced(node: str, fence: Fence) -> list[kv.Condition]:
     leader = msgspec.json.encode(Leader(node, fence.lease))
-    return [HasValue(layout.STORE_ID, fence.store.encode()), HasValue(layout.LEADER, leader)]
+    return [kv.HasValue(layout.STORE_ID, fence.store.encode()), kv.HasValue(layout.LEADER, leader)]
 
 
 async def _checked(
     resource: str, head: ResourceHead, write: WriteHeader, records: AsyncIterator[bytes], *, snapshot: bool
-) -> AsyncIterator[Put]:
+) -> AsyncIterator[kv.Put]:
     """Validates each record and yields its Put, so that nothing is stored that the replica could not load again."""
     latest = write.after
     async for record in records:
@@ -229,4 +222,4 @@ async def _checked(
             raise bad_request(
                 f"version {entry.version} is out of order in a write from {write.after} to {write.through}"
             )
-        yield Put(layout.record_key(resource, head.generation, entry), record)
+        yield kv.Put(layout.record_key(resource, head.generation, entry), record)

@@ -6,17 +6,10 @@ import re
 from dataclasses import dataclass, replace
 
 from kubewire import limits
+from kubewire.api import selectors
 from kubewire.api.durations import parse_duration
 from kubewire.api.paging import Continuation
 from kubewire.api.request_info import RequestInfo
-from kubewire.api.selectors import (
-    FieldRequirement,
-    LabelRequirement,
-    parse_fields,
-    parse_int64,
-    parse_labels,
-    required_value,
-)
 from kubewire.errors import ApiError, bad_request
 
 _VERSION = re.compile(r"[0-9]{1,18}")
@@ -46,8 +39,8 @@ class ReadOptions:
     version: int | None = None
     """The resourceVersion. None asks for the latest state, and 0 for any."""
     exact: bool = False
-    labels: tuple[LabelRequirement, ...] = ()
-    fields: tuple[FieldRequirement, ...] = ()
+    labels: tuple[selectors.LabelRequirement, ...] = ()
+    fields: tuple[selectors.FieldRequirement, ...] = ()
     limit: int = 0
     continuation: Continuation | None = None
     timeout: int = 0
@@ -86,8 +79,8 @@ def parse_options(request: RequestInfo) -> ReadOptions:
             parse_duration(query["timeout"])
         if request.verb == "get":
             return ReadOptions(_version(query), unknown=unknown, ambiguous=bool(request.flag("export")))
-        labels = parse_labels(query.get("labelSelector", ""))
-        fields = parse_fields(query.get("fieldSelector", ""))
+        labels = selectors.parse_labels(query.get("labelSelector", ""))
+        fields = selectors.parse_fields(query.get("fieldSelector", ""))
         limit, timeout = _integer(query, "limit"), _integer(query, "timeoutSeconds")
     except ValueError as error:
         raise bad_request(str(error)) from None
@@ -99,16 +92,16 @@ def parse_options(request: RequestInfo) -> ReadOptions:
             version = continuation.version if continuation.version > 0 else None
         match = query.get("resourceVersionMatch")
         # For one named object, the apiserver may not take a version with a limit to mean an exact one.
-        ambiguous = bool(version and not match and limit > 0 and required_value(fields, "metadata.name"))
+        ambiguous = bool(version and not match and limit > 0 and selectors.required_value(fields, "metadata.name"))
         exact = bool(version) and (match == "Exact" or bool(continuation) or (not match and limit > 0))
         # The apiserver serves resourceVersion=0 from its watch cache, and then ignores the limit.
         limit = 0 if query.get("resourceVersion") == "0" and not continuation else max(limit, 0)
         return ReadOptions(version, exact, labels, fields, limit, continuation, unknown=unknown, ambiguous=ambiguous)
 
     if request.name:
-        if fields and required_value(fields, "metadata.name") != request.name:
+        if fields and selectors.required_value(fields, "metadata.name") != request.name:
             raise bad_request("fieldSelector metadata.name doesn't match requested name")
-        fields = fields or (FieldRequirement("metadata.name", request.name),)
+        fields = fields or (selectors.FieldRequirement("metadata.name", request.name),)
     initial_events = request.flag("sendInitialEvents")
     return ReadOptions(
         version,
@@ -123,7 +116,7 @@ def parse_options(request: RequestInfo) -> ReadOptions:
 
 
 def _integer(query: dict[str, str], parameter: str) -> int:
-    number = parse_int64(query.get(parameter, "0"))
+    number = selectors.parse_int64(query.get(parameter, "0"))
     if number is None:
         raise ValueError(f"{parameter} must be an integer, not {query[parameter][:80]!r}")
     return number

@@ -18,15 +18,7 @@ from dataclasses import dataclass
 from kubewire.api.resources import SERVICES, Resource
 from kubewire.client.rest import RestClient
 from kubewire.errors import ApiError, suppress_codes
-from kubewire.reflector.metadata import (
-    NO_NAME,
-    NOTHING,
-    collection_path,
-    get_metadata,
-    list_metadata,
-    named,
-    watch_metadata,
-)
+from kubewire.reflector import metadata
 
 _NOT_FOR_US = (403, 404, 405)
 _FLOOR = re.compile(r"\((\d{1,18})\)$")
@@ -45,7 +37,7 @@ class Witness:
 
     @property
     def path(self) -> str:
-        return collection_path(self.resource, self.namespace)
+        return metadata.collection_path(self.resource, self.namespace)
 
 
 class Finding(enum.Enum):
@@ -61,13 +53,15 @@ class Finding(enum.Enum):
 
 async def identify_cluster(cloud: RestClient) -> tuple[str, int]:
     """Returns the UID of the `kubernetes` Service, and the present version. This read needs etcd."""
-    listing = await list_metadata(cloud, collection_path(SERVICES, "default"), **named("kubernetes"))
+    listing = await metadata.list_metadata(
+        cloud, metadata.collection_path(SERVICES, "default"), **metadata.named("kubernetes")
+    )
     return listing.items[0].uid if listing.items else "", listing.version
 
 
 async def present_version(cloud: RestClient, path: str) -> int:
     """Returns the version of the etcd that holds the collection. Every finished write is at or below it."""
-    return (await list_metadata(cloud, path, **NOTHING)).version
+    return (await metadata.list_metadata(cloud, path, **metadata.NOTHING)).version
 
 
 async def examine(cloud: RestClient, witness: Witness) -> Finding:
@@ -76,12 +70,12 @@ async def examine(cloud: RestClient, witness: Witness) -> Finding:
     It reads from etcd, through the apiserver, so a lagging watch cache cannot make a cluster look restored.
     """
     with suppress_codes(ApiError, *_NOT_FOR_US):
-        version = (await get_metadata(cloud, witness.path, witness.name)).version
+        version = (await metadata.get_metadata(cloud, witness.path, witness.name)).version
         if version <= witness.version:
             return Finding.SHARED if version == witness.version else Finding.LOST
-    exact = {"resourceVersion": witness.version, "resourceVersionMatch": "Exact", **named(witness.name)}
+    exact = {"resourceVersion": witness.version, "resourceVersionMatch": "Exact", **metadata.named(witness.name)}
     try:
-        then = await list_metadata(cloud, witness.path, **exact)
+        then = await metadata.list_metadata(cloud, witness.path, **exact)
     except ApiError as error:
         if error.code in (410, *_NOT_FOR_US):
             return Finding.UNKNOWN
@@ -94,7 +88,7 @@ async def examine(cloud: RestClient, witness: Witness) -> Finding:
 async def still_exists(cloud: RestClient, witness: Witness) -> bool:
     """Whether the cluster has that very object, by its UID, in any version. A rebuilt cluster has none."""
     with suppress_codes(ApiError, *_NOT_FOR_US):
-        return (await get_metadata(cloud, witness.path, witness.name)).uid == witness.uid
+        return (await metadata.get_metadata(cloud, witness.path, witness.name)).uid == witness.uid
     return False
 
 
@@ -108,7 +102,7 @@ async def replay(cloud: RestClient, witness: Witness) -> tuple[bool, int]:
 
 async def is_too_old(cloud: RestClient, path: str, version: int) -> bool:
     """Whether a watch from that version would get 410. It takes a second to learn that it would not."""
-    return bool((await _first_event(cloud, path, NO_NAME, version, 0))[1])
+    return bool((await _first_event(cloud, path, metadata.NO_NAME, version, 0))[1])
 
 
 async def watch_cache_floor(cloud: RestClient) -> int | None:
@@ -117,13 +111,13 @@ async def watch_cache_floor(cloud: RestClient) -> int | None:
     It changes when the apiserver restarts, so an unchanged one shows that the same process is answering.
     """
     with suppress_codes(ApiError, *_NOT_FOR_US):
-        return (await _first_event(cloud, collection_path(SERVICES, "default"), "kubernetes", 1, 0))[1]
+        return (await _first_event(cloud, metadata.collection_path(SERVICES, "default"), "kubernetes", 1, 0))[1]
     return None
 
 
 async def _first_event(cloud: RestClient, path: str, name: str, after: int, expected: int) -> tuple[bool, int]:
     try:
-        async with aclosing(watch_metadata(cloud, path, after, 1, **named(name))) as events:
+        async with aclosing(metadata.watch_metadata(cloud, path, after, 1, **metadata.named(name))) as events:
             async for _, found in events:
                 return found.version == expected, 0
     except ApiError as error:

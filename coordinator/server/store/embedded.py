@@ -10,18 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from coordinator.server.store import (
-    Commit,
-    CompactedError,
-    Condition,
-    HasValue,
-    Operation,
-    Put,
-    Range,
-    Record,
-    StoreError,
-    prefix_end,
-)
+from coordinator.server import store as kv
 from kubewire import limits
 from kubewire.errors import ConfigError, MachineError
 from kubewire.runtime.database import Database, DiskError
@@ -51,7 +40,7 @@ class EmbeddedStore:
         self.failure = ""
         self._database = database
         self._compacted = revision
-        self._history: deque[Commit] = deque()
+        self._history: deque[kv.Commit] = deque()
         self._history_size = 0
         self._committed = Signal()
         self._durations = leases
@@ -77,31 +66,31 @@ class EmbeddedStore:
         await self._tasks.close()
         await self._database.close()
 
-    async def get(self, key: str) -> Record | None:
+    async def get(self, key: str) -> kv.Record | None:
         return await self._run(lambda sql: _get(sql, key))
 
-    async def range(self, prefix: str) -> Range:
-        def read(sql: sqlite3.Connection) -> Range:
-            rows = sql.execute(f"{_SELECT} WHERE key >= ? AND key < ? ORDER BY key", (prefix, prefix_end(prefix)))
-            return Range(_revision(sql), [Record(*row) for row in rows])
+    async def range(self, prefix: str) -> kv.Range:
+        def read(sql: sqlite3.Connection) -> kv.Range:
+            rows = sql.execute(f"{_SELECT} WHERE key >= ? AND key < ? ORDER BY key", (prefix, kv.prefix_end(prefix)))
+            return kv.Range(_revision(sql), [kv.Record(*row) for row in rows])
 
         return await self._run(read)
 
-    async def transact(self, conditions: Sequence[Condition], operations: Sequence[Operation]) -> int | None:
+    async def transact(self, conditions: Sequence[kv.Condition], operations: Sequence[kv.Operation]) -> int | None:
         def change(sql: sqlite3.Connection, revision: int) -> Changes | None:
-            leases = {each.lease for each in operations if isinstance(each, Put) and each.lease}
+            leases = {each.lease for each in operations if isinstance(each, kv.Put) and each.lease}
             if not all(_holds(sql, each) for each in conditions) or not all(_lasts(sql, each) for each in leases):
                 return None
             return [made for operation in operations for made in _apply(sql, operation, revision)]
 
         return await self._write(change)
 
-    async def watch(self, after: int) -> AsyncIterator[Commit]:
+    async def watch(self, after: int) -> AsyncIterator[kv.Commit]:
         while True:
             # Revisions are consecutive, so a revision is also a place in the history.
             place = after - self._compacted
             if place < 0:
-                raise CompactedError(f"revision {after} is older than {self._compacted}")
+                raise kv.CompactedError(f"revision {after} is older than {self._compacted}")
             if place < len(self._history):
                 after += 1
                 yield self._history[place]
@@ -145,7 +134,7 @@ class EmbeddedStore:
             try:
                 for lease in [lease for lease, deadline in self._deadlines.items() if deadline <= now()]:
                     await self.revoke(lease)
-            except StoreError:
+            except kv.StoreError:
                 await asyncio.sleep(_RETRY_SECONDS)
             await self._granted.wait(min(self._deadlines.values()) - now() if self._deadlines else None)
 
@@ -153,7 +142,7 @@ class EmbeddedStore:
         try:
             return await self._database.run(work)
         except DiskError as error:
-            raise StoreError(str(error)) from None
+            raise kv.StoreError(str(error)) from None
 
     async def _write(self, change: Callable[[sqlite3.Connection, int], Changes | None]) -> int | None:
         loop = asyncio.get_running_loop()
@@ -166,18 +155,18 @@ class EmbeddedStore:
                     return None if changes is None else 0
                 sql.execute("UPDATE clock SET revision = revision + 1")
             # From this thread, so that watchers get commits in order, also those whose caller has gone.
-            loop.call_soon_threadsafe(self._publish, Commit(revision + 1, changes))
+            loop.call_soon_threadsafe(self._publish, kv.Commit(revision + 1, changes))
             return revision + 1
 
         try:
             return await self._run(commit)
-        except StoreError as error:
+        except kv.StoreError as error:
             if str(error) != self.failure:
                 log.error("the store cannot write", error=str(error))
             self.failure = str(error)
             raise
 
-    def _publish(self, commit: Commit) -> None:
+    def _publish(self, commit: kv.Commit) -> None:
         self.failure = ""
         self._history.append(commit)
         self._history_size += _size(commit)
@@ -191,7 +180,7 @@ class EmbeddedStore:
         self._compacted = oldest.revision
 
 
-def _size(commit: Commit) -> int:
+def _size(commit: kv.Commit) -> int:
     return sum(200 + len(key) + len(value or b"") for key, value in commit.changes)
 
 
@@ -199,14 +188,14 @@ def _revision(sql: sqlite3.Connection) -> int:
     return int(sql.execute("SELECT revision FROM clock").fetchone()[0])
 
 
-def _get(sql: sqlite3.Connection, key: str) -> Record | None:
+def _get(sql: sqlite3.Connection, key: str) -> kv.Record | None:
     row = sql.execute(f"{_SELECT} WHERE key = ?", (key,)).fetchone()
-    return Record(*row) if row else None
+    return kv.Record(*row) if row else None
 
 
-def _holds(sql: sqlite3.Connection, condition: Condition) -> bool:
+def _holds(sql: sqlite3.Connection, condition: kv.Condition) -> bool:
     record = _get(sql, condition.key)
-    if isinstance(condition, HasValue):
+    if isinstance(condition, kv.HasValue):
         return record is not None and record.value == condition.value
     return (record.revision if record else 0) == condition.revision
 
@@ -215,8 +204,8 @@ def _lasts(sql: sqlite3.Connection, lease: int) -> bool:
     return sql.execute("SELECT 1 FROM leases WHERE id = ?", (lease,)).fetchone() is not None
 
 
-def _apply(sql: sqlite3.Connection, operation: Operation, revision: int) -> Changes:
-    if isinstance(operation, Put):
+def _apply(sql: sqlite3.Connection, operation: kv.Operation, revision: int) -> Changes:
+    if isinstance(operation, kv.Put):
         row = (operation.key, revision, operation.lease, operation.value)
         sql.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", row)
         return [(operation.key, operation.value)]
