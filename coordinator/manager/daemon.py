@@ -26,7 +26,6 @@ from kubewire.server import web
 from kubewire.server.listener import json_reply, listen
 from kubewire.server.management import ManagementHandler
 from poolapi import contract
-from poolapi.contract import ClusterSettings
 
 LEASE = "yurthub-manager"
 _RESYNC_SECONDS = 15.0  # some work falls due by the clock alone
@@ -103,7 +102,7 @@ async def run_manager(client: ApiClient, host: str, port: int, essentials: Essen
         stack.push_async_callback(client.close)
         try:
             path = f"{contract.config_maps(contract.SETTINGS_NAMESPACE)}/{contract.SETTINGS_NAME}"
-            settings = ClusterSettings.of(await client.call("GET", path))
+            settings = contract.ClusterSettings.of(await client.call("GET", path))
         except PEER_ERRORS as error:
             raise ConfigError(f"cannot read the settings that the yurthub chart installs: {describe(error)}") from None
         state, identity = ClusterState(client, settings), f"{socket.gethostname()}_{secrets.token_hex(4)}"

@@ -12,7 +12,6 @@ import msgspec
 
 from kubewire.runtime import flags
 from poolapi import contract
-from poolapi.contract import ClusterSettings
 
 Object = dict[str, Any]
 
@@ -77,7 +76,7 @@ def record(authority: bytes, placements: Iterable[Placement]) -> dict[str, str]:
     return {"ca.crt": authority.decode(), "servers": ",".join(urls)}
 
 
-def deployment(pool: str, members: int, metadata: Object, settings: ClusterSettings) -> Object:
+def deployment(pool: str, members: int, metadata: Object, settings: contract.ClusterSettings) -> Object:
     """Builds a pool's Deployment. It uses the host's network, so that hubs reach it with no CNI, kube-proxy or DNS."""
     given, selector = settings.coordinator, {"app.kubernetes.io/name": "pool-coordinator", POOL: pool}
     arguments = {
@@ -131,7 +130,7 @@ def deployment(pool: str, members: int, metadata: Object, settings: ClusterSetti
     return {"metadata": metadata | {"annotations": {DIGEST: digest}}, "spec": spec}
 
 
-def _in_pool(pool: str, settings: ClusterSettings) -> list[Object]:
+def _in_pool(pool: str, settings: contract.ClusterSettings) -> list[Object]:
     terms: list[list[Object]] = [[{"key": contract.POOL_LABEL, "operator": "In", "values": [pool]}]]
     if settings.trust_open_yurt_label:
         unlabelled = {"key": contract.POOL_LABEL, "operator": "DoesNotExist"}

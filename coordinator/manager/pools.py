@@ -13,7 +13,6 @@ from cryptography import x509
 from coordinator.manager import manifests
 from coordinator.manager.authority import is_half_spent, pool_authority
 from coordinator.manager.controller import Controller
-from coordinator.manager.manifests import DIGEST, POOL, Placement
 from kubewire.api.durations import parse_duration
 from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
@@ -37,7 +36,7 @@ class Pools(Controller):
         account = next(iter(state.account.items.values()), None)
         if not (authority and account):  # with no account the chart is being removed, and all that it owns
             return
-        placed: dict[str, list[Placement]] = defaultdict(list)
+        placed: dict[str, list[manifests.Placement]] = defaultdict(list)
         for pod in state.pods.items.values():
             placed[pod.pool].append(pod)
         for pool, nodes in pools.items():
@@ -46,13 +45,13 @@ class Pools(Controller):
             await pacer.breathe()
         for kind in (state.config_maps, state.deployments, state.secrets):
             for held in kind.all():
-                pool = held["metadata"]["labels"].get(POOL)
+                pool = held["metadata"]["labels"].get(manifests.POOL)
                 if pool and pool not in pools and "deletionTimestamp" not in held["metadata"]:
                     with self._working_on(f"pool {pool}"):
                         await kind.delete(held)
 
     async def _run(
-        self, pool: str, account: Object, members: Members, authority: Authority, placed: list[Placement]
+        self, pool: str, account: Object, members: Members, authority: Authority, placed: list[manifests.Placement]
     ) -> None:
         state = self._state
         metadata = manifests.pool_metadata(pool, account)
@@ -70,8 +69,8 @@ class Pools(Controller):
 
         wanted = manifests.deployment(pool, len(members.nodes), metadata, state.settings)
         held = state.deployments.get(name)
-        digest = wanted["metadata"]["annotations"][DIGEST]
-        if not held or (held["metadata"].get("annotations") or {}).get(DIGEST) != digest:
+        digest = wanted["metadata"]["annotations"][manifests.DIGEST]
+        if not held or (held["metadata"].get("annotations") or {}).get(manifests.DIGEST) != digest:
             await state.deployments.put(wanted)
 
     def _files(self, pool: str, held: dict[str, bytes], members: Members, authority: Authority) -> dict[str, bytes]:

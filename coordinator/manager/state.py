@@ -13,7 +13,6 @@ from kubewire.errors import WireError
 from kubewire.reflector.informer import Collection, Informer, whole_object
 from kubewire.runtime.tasks import Signal
 from poolapi import contract
-from poolapi.contract import ClusterSettings
 
 T = TypeVar("T")
 
@@ -21,7 +20,7 @@ T = TypeVar("T")
 class ClusterState:
     """The informers that the controllers share, like client-go's `SharedInformerFactory`, and the chart's settings."""
 
-    def __init__(self, client: ApiClient, settings: ClusterSettings) -> None:
+    def __init__(self, client: ApiClient, settings: contract.ClusterSettings) -> None:
         self.client, self.settings = client, settings
         """`settings` holds the last ones that were valid."""
         self.changed = Signal()
@@ -73,7 +72,7 @@ class ClusterState:
 
     def _take_settings(self, config_map: Object | None) -> None:
         try:
-            settings = ClusterSettings.of(config_map or {})
+            settings = contract.ClusterSettings.of(config_map or {})
             if settings.namespace != self.settings.namespace:
                 raise WireError(f"they are now those of a manager in namespace {settings.namespace}")
         except WireError as error:

@@ -9,7 +9,6 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
 import uvloop
@@ -60,7 +59,7 @@ class EssentialTasks(TaskOwner):
             self._stop.set()
 
 
-def run_daemon(service: Callable[[EssentialTasks], AbstractAsyncContextManager[object]]) -> int:
+def run_daemon(service: Callable[[EssentialTasks], contextlib.AbstractAsyncContextManager[object]]) -> int:
     """Keeps the service entered until SIGTERM or SIGINT. Returns the exit code."""
 
     async def run() -> int:
@@ -68,7 +67,7 @@ def run_daemon(service: Callable[[EssentialTasks], AbstractAsyncContextManager[o
         essentials = EssentialTasks(stop)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with AsyncExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
             with held_logs():
                 await stack.enter_async_context(service(essentials))
             if period := systemd.watchdog_seconds():

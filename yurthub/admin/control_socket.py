@@ -12,7 +12,6 @@ import http.client
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +21,6 @@ from kubewire import limits
 from kubewire.errors import ConfigError, bad_request, describe, no_such_path, unavailable
 from kubewire.runtime import logs
 from kubewire.runtime.database import DiskError
-from kubewire.runtime.logs import log
 from kubewire.server import web
 from kubewire.server.listener import Body, json_reply, listen_on
 from yurthub.diskcache.encryption import Keyring
@@ -57,7 +55,7 @@ def _address(folder: Path) -> Iterator[str]:
         os.close(handle)
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def serve_control(folder: Path, maintenance: CacheMaintenance, site: PodReportClient) -> AsyncIterator[None]:
     """Serves the socket for the duration of the block. Only the hub that holds the cache's lock may call this."""
 
@@ -74,7 +72,7 @@ async def serve_control(folder: Path, maintenance: CacheMaintenance, site: PodRe
         except DiskError as error:
             raise unavailable(str(error)) from None
 
-    async with AsyncExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
         bound = stack.enter_context(socket.socket(socket.AF_UNIX))
         try:
             (folder / _NAME).unlink(missing_ok=True)
@@ -83,7 +81,7 @@ async def serve_control(folder: Path, maintenance: CacheMaintenance, site: PodRe
                 bound.bind(address)
             await stack.enter_async_context(listen_on(handle, bound))
         except OSError as error:
-            log.warning("`yurthub cache prune` and `pods` will not reach this hub", error=describe(error))
+            logs.log.warning("`yurthub cache prune` and `pods` will not reach this hub", error=describe(error))
         yield
 
 

@@ -15,7 +15,6 @@ from kubewire.pki.pem import KeyPair, Pem
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff
 from poolapi import contract
-from poolapi.contract import CertificateSpec
 from yurthub.certificates.authority import discover, in_root_ca, vouches_for_server
 from yurthub.certificates.confirmation import KeyConfirmation
 from yurthub.certificates.csr import RefusedError
@@ -58,7 +57,7 @@ class NodeCertificate(CertificateManager):
         self._confirmation = KeyConfirmation(cloud, self.changed)
         extra = frozenset(settings.hub_cert_organizations) - {contract.NODES_GROUP}
         signer = contract.CLIENT_SIGNER if extra else contract.NODE_SIGNER
-        self._wanted = CertificateSpec(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
+        self._wanted = contract.CertificateSpec(signer, settings.node_name, groups=extra | {contract.NODES_GROUP})
 
     @property
     def held(self) -> HeldCertificate | None:
@@ -155,7 +154,7 @@ class NodeCertificate(CertificateManager):
         self._node.server.keep(self._node.given.server.encode() or self._node.server.content)
         self._cloud.reloader.reload()
 
-    def _spec(self) -> CertificateSpec:
+    def _spec(self) -> contract.CertificateSpec:
         return self._wanted
 
     def _files(self) -> list[StateFile]:

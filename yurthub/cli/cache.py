@@ -31,7 +31,6 @@ from yurthub.cli.install import finding
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import Key, Kind
-from yurthub.diskcache.tables import Collection, DamagedError, size_of
 
 _SETTINGS = ("root-dir", "disk-cache-path", "cache-key-file", "node-name")
 _Settings = dict[str, Any]
@@ -72,11 +71,11 @@ def _reading(settings: _Settings) -> Iterator[sqlite3.Connection]:
         try:
             sql.execute("BEGIN")  # one state of the file, whatever a running hub writes meanwhile
             yield sql
-        except (sqlite3.Error, DamagedError) as error:
+        except (sqlite3.Error, tables.DamagedError) as error:
             raise ConfigError(f"{path}: {error}") from None
 
 
-def _summary(collection: Collection, clock: float) -> dict[str, Any]:
+def _summary(collection: tables.Collection, clock: float) -> dict[str, Any]:
     key = collection.key
     return {
         "id": key.id,
@@ -86,7 +85,7 @@ def _summary(collection: Collection, clock: float) -> dict[str, Any]:
         "selection": selection(key),
         "form": key.form,
         "objects": len(collection.held),
-        "bytes": size_of(collection),
+        "bytes": tables.size_of(collection),
         "resourceVersion": str(collection.version or ""),
         "idleSeconds": int(max(clock - collection.used, 0)),
         "encrypted": key.sealed,
@@ -174,7 +173,7 @@ def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
     return 0
 
 
-def shown(collection: Collection, body: bytes) -> Any:
+def shown(collection: tables.Collection, body: bytes) -> Any:
     """Decodes a stored body for printing. Never call it for an encrypted collection."""
     key = collection.key
     if _encoding(collection) is Encoding.PROTOBUF:
@@ -194,7 +193,7 @@ def selection(key: Key) -> str:
     return " ".join(filter(None, ["/".join(filter(None, [key.namespace, key.name])), ",".join(terms)]))
 
 
-def _encoding(collection: Collection) -> Encoding | None:
+def _encoding(collection: tables.Collection) -> Encoding | None:
     if collection.key.kind is Kind.MIRROR:
         return Encoding(msgspec.json.decode(collection.about)["shape"]["encoding"])
     return Form.parse(collection.key.form).encoding if collection.key.kind in (Kind.LIST, Kind.OBJECT) else None

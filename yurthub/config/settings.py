@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ _SECONDS = flags.integer(1, 3600)
 _DURATION = flags.positive_duration
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The daemon's configuration. Each field made by `_setting` is a flag and a key of the configuration file."""
 

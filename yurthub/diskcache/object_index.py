@@ -9,7 +9,6 @@ import msgspec
 
 from kubewire.api.resources import PODS, Resource
 from kubewire.codec import conversion, forms
-from kubewire.codec.forms import Form, Layout
 from kubewire.codec.objects import key_of
 from yurthub.diskcache import fields
 from yurthub.diskcache.cache_request import CacheRequest, InFlightRequests
@@ -24,7 +23,7 @@ class Found(NamedTuple):
     """A collection that can answer a read, and the form to answer in."""
 
     collection: Collection
-    form: Form
+    form: forms.Form
     """The form of the reply, to which the collection's own form can be converted."""
 
 
@@ -98,7 +97,7 @@ class ObjectIndex:
                 return max(candidates, key=rank)
         return None
 
-    def newer_than(self, listed: Collection, form: Form) -> dict[str, Collection]:
+    def newer_than(self, listed: Collection, form: forms.Form) -> dict[str, Collection]:
         """Maps object keys to the owner's collections that have a newer state of the object than this list has.
 
         That state may come from a write, a get, another list or a tombstone.
@@ -117,7 +116,7 @@ class ObjectIndex:
         """Returns the collections, in any form, that have everything that the read selects."""
         return self._answering(read, forms.ALL)
 
-    def _answering(self, read: CacheRequest, wanted: Iterable[Form]) -> list[Collection]:
+    def _answering(self, read: CacheRequest, wanted: Iterable[forms.Form]) -> list[Collection]:
         names, lists = {str(form) for form in wanted}, self._lists(read)
         if read.info.verb in ("list", "watch"):
             return [each for each in lists if each.key.form in names and _covers(each.key, read)]
@@ -145,19 +144,19 @@ class ObjectIndex:
 
     def _is_pod_list(self, key: Key) -> bool:
         mine = (key.owner, key.resource, key.namespace, key.selectors) == (NODE, str(PODS), "", self._own_pods)
-        return mine and not Form.parse(key.form).view
+        return mine and not forms.Form.parse(key.form).view
 
 
 def _covers(key: Key, read: CacheRequest) -> bool:
     """Whether the list has everything that the read selects, and any further selectors can be evaluated locally."""
-    known = _SELECTABLE + fields.term_prefixes(key.resource, Form.parse(key.form))
+    known = _SELECTABLE + fields.term_prefixes(key.resource, forms.Form.parse(key.form))
     rest = set(read.selectors).difference(key.selectors)
     return set(read.selectors).issuperset(key.selectors) and all(term.startswith(known) for term in rest)
 
 
 def unseen_writes(listed: Collection, after: int) -> dict[str, int]:
     """Returns the owner's writes after that resourceVersion that the list could not apply, by object key."""
-    unseen = msgspec.json.decode(listed.about, type=Layout).unseen_writes
+    unseen = msgspec.json.decode(listed.about, type=forms.Layout).unseen_writes
     return {name: version for name, version in unseen.items() if version > after}
 
 

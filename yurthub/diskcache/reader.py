@@ -14,7 +14,6 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.paging import Continuation
 from kubewire.codec import conversion, forms
 from kubewire.codec.encoding import Pieces, encode_bookmark, encode_event, grouped
-from kubewire.codec.forms import Form, Layout
 from kubewire.codec.objects import key_of
 from kubewire.errors import WireError, expired, not_found
 from kubewire.limits import MIB
@@ -109,10 +108,10 @@ class CacheReader:
         self._store.touch(collection)
         if name not in collection.held:
             raise not_found(read.info.resource.group, read.info.resource.name, read.info.name)
-        layout = msgspec.json.decode(collection.about, type=Layout)
+        layout = msgspec.json.decode(collection.about, type=forms.Layout)
         if (bodies := await self._store.read(collection, [name])) is None:
             return None
-        item = conversion.convert(bodies[name], Form.parse(collection.key.form), form, layout.kind)
+        item = conversion.convert(bodies[name], forms.Form.parse(collection.key.form), form, layout.kind)
         body = forms.join_object(form, conversion.layout_as(layout, form), forms.describe(form, item).entry)
         return whole(_ended(body, form.encoding), form.encoding.value)
 

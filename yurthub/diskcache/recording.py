@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from kubewire.client.messages import Response
 from kubewire.codec import forms
-from kubewire.codec.forms import Contents
 from kubewire.codec.framing import gunzip
 from kubewire.codec.objects import parse_version
 from kubewire.errors import WireError
@@ -30,13 +29,13 @@ _MOST_PAGED = 64
 class _Pages:
     """A list whose last page has not come yet."""
 
-    first: Contents
+    first: forms.Contents
     items: dict[str, StoredObject] = field(default_factory=dict)
     size: int = 0
     at: float = 0
 
 
-async def items_of(contents: Contents) -> dict[str, StoredObject]:
+async def items_of(contents: forms.Contents) -> dict[str, StoredObject]:
     items, pacer = {}, Pacer()
     await asyncio.sleep(0)  # splitting a large list is one long step, and so is storing it
     for body in contents.items:
@@ -128,14 +127,14 @@ class ReplyRecorder:
             return False
         return True
 
-    def _take_object(self, read: CacheRequest, contents: Contents) -> None:
+    def _take_object(self, read: CacheRequest, contents: forms.Contents) -> None:
         found = [forms.describe(contents.form, body) for body in contents.items]
         if [each.entry.key for each in found] != [read.object_name]:
             raise WireError("it is not the object that was asked for")
         item = StoredObject(found[0].entry.version, found[0].uid, found[0].entry.raw)
         self._object_store.take_object(read, contents.form, contents.layout, item)
 
-    async def _take_page(self, read: CacheRequest, page: Contents, size: int) -> None:
+    async def _take_page(self, read: CacheRequest, page: forms.Contents, size: int) -> None:
         key, version, token = read.list_key(page.form), parse_version(page.version), read.info.query.get("continue")
         pages = self._paged.pop((key, token), None) if token else _Pages(page)
         if pages is None or pages.first.version != page.version:

@@ -9,7 +9,6 @@ import msgspec
 from kubewire.api.selectors import required_value
 from kubewire.codec import conversion, forms
 from kubewire.codec.encoding import BATCH
-from kubewire.codec.forms import Form, Layout
 from kubewire.codec.objects import CachedObject, key_of
 from kubewire.errors import WireError
 from kubewire.runtime.tasks import Pacer
@@ -28,7 +27,7 @@ class SelectedObjects:
 
     def __init__(self, store: CacheStore, read: CacheRequest, found: Found, newer: dict[str, Collection]) -> None:
         self._store, self._read, self._listed, self.form = store, read, found.collection, found.form
-        layout = msgspec.json.decode(self._listed.about, type=Layout)
+        layout = msgspec.json.decode(self._listed.about, type=forms.Layout)
         self._kind, self.layout = layout.kind, conversion.layout_as(layout, self.form)
         namespace, name = read.info.namespace, required_value(read.options.fields, "metadata.name")
         sources = dict.fromkeys(self._listed.held, self._listed) | newer
@@ -56,7 +55,7 @@ class SelectedObjects:
             unchanged = current and all(source.held.get(name) == self._members[name][1] for name in names)
             if not unchanged or (bodies := await self._store.read(source, names)) is None:
                 raise WireError("an entry of the cache changed while it was being sent, or cannot be read")
-            form = Form.parse(source.key.form)
+            form = forms.Form.parse(source.key.form)
             for name in names:
                 entry = forms.describe(form, bodies.pop(name)).entry
                 if self._matches(entry, form, source):
@@ -76,7 +75,7 @@ class SelectedObjects:
         if names:
             yield batch, names
 
-    def _matches(self, entry: CachedObject, form: Form, source: Collection) -> bool:
+    def _matches(self, entry: CachedObject, form: forms.Form, source: Collection) -> bool:
         options, listed, values = self._read.options, self._listed, None
         for each in options.fields:
             if each.field in _IN_METADATA:

@@ -13,7 +13,6 @@ from kubewire.api.negotiation import Encoding
 from kubewire.client.messages import Response
 from kubewire.codec import forms
 from kubewire.codec.decoding import split_event
-from kubewire.codec.forms import Form
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import parse_version
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError
@@ -70,7 +69,7 @@ class RecordedWatch:
     watches for months, so nothing else would ever refill a cache that was lost.
     """
 
-    def __init__(self, watches: WatchRecorder, read: CacheRequest, form: Form, ask: Ask) -> None:
+    def __init__(self, watches: WatchRecorder, read: CacheRequest, form: forms.Form, ask: Ask) -> None:
         self._watches, self._read, self._form, self._ask = watches, read, form, ask
         self._key = read.list_key(form)
         options = read.options

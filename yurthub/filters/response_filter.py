@@ -9,7 +9,6 @@ from kubewire.api.request_info import RequestInfo
 from kubewire.codec import forms
 from kubewire.codec.decoding import split_event
 from kubewire.codec.encoding import encode_event, encode_status
-from kubewire.codec.forms import Contents
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import CachedObject, parse_version
 from kubewire.errors import ApiError, WireError, expired, not_found
@@ -56,7 +55,7 @@ class ResponseFilter:
         if framer.mid_frame:
             raise WireError("a watch ended within an event")
 
-    def _show(self, contents: Contents, item: bytes) -> tuple[CachedObject, CachedObject | None]:
+    def _show(self, contents: forms.Contents, item: bytes) -> tuple[CachedObject, CachedObject | None]:
         entry = forms.describe(contents.form, item).entry
         shown = self._chain.show(entry, contents.form.encoding)
         if shown is not entry:

@@ -29,7 +29,6 @@ from yurthub.filters.manager import FilterManager
 from yurthub.proxy.stale_watches import StaleWatches
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
-from yurthub.request.replies import PendingReply, Tap, asks_upgrade, one_chunk
 from yurthub.upstream.client import CloudClient, casts_doubt
 from yurthub.upstream.link import Link
 
@@ -129,7 +128,7 @@ async def _outbound_request(
     if not request.raw_path.startswith("/") or not request.raw_path.isascii():
         raise bad_request("the request's target must be a path in ASCII, with other characters percent-encoded")
     headers = _end_to_end(headers)
-    if asks_upgrade(request):
+    if replies.asks_upgrade(request):
         headers += [(b"connection", b"Upgrade"), (b"upgrade", request.headers["Upgrade"].encode(errors="replace"))]
     elif _adds_gzip(request, info):
         headers = [*(each for each in headers if each[0] != b"accept-encoding"), (b"accept-encoding", b"gzip")]
@@ -156,13 +155,13 @@ def _reply_headers(reply: Response, *, decoded: bool) -> CIMultiDict[str]:
     )
 
 
-def _passing_answer(reply: Response, tap: Tap | None, *, gzipped: bool) -> PendingReply:
+def _passing_answer(reply: Response, tap: replies.Tap | None, *, gzipped: bool) -> replies.PendingReply:
     decoded = reply.header("content-encoding") == "gzip" and not gzipped
     chunks = reply.plain_chunks() if decoded else reply.chunks()
-    return PendingReply(reply.status, _reply_headers(reply, decoded=decoded), tap(chunks) if tap else chunks)
+    return replies.PendingReply(reply.status, _reply_headers(reply, decoded=decoded), tap(chunks) if tap else chunks)
 
 
-async def _recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[None]]) -> PendingReply:
+async def _recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[None]]) -> replies.PendingReply:
     """Reads the reply whole, and has it recorded before the client gets any of it.
 
     Only a deletecollection's can be too large for that. It is then passed on unrecorded.
@@ -177,10 +176,10 @@ async def _recorded_answer(reply: Response, record: Callable[[bytes], Awaitable[
     async for chunk in chunks:
         held.append(chunk)
         if (size := size + len(chunk)) > LARGEST_REPLY:
-            return PendingReply(reply.status, headers, the_rest())
+            return replies.PendingReply(reply.status, headers, the_rest())
     await record(body := b"".join(held))
     headers["Content-Length"] = str(size)
-    return PendingReply(reply.status, headers, one_chunk(body))
+    return replies.PendingReply(reply.status, headers, replies.one_chunk(body))
 
 
 async def _join_tunnel(request: web.BaseRequest, tunnel: Tunnel) -> web.StreamResponse:

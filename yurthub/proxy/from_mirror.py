@@ -27,7 +27,6 @@ from yurthub.mirrors.routing import Routing
 from yurthub.overlay.overlay import Overlay
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
-from yurthub.request.replies import offline_warning
 from yurthub.upstream.link import Link
 
 _PATIENCE = {Routing.FILLING: 30.0, Routing.LAGGING: 0.5}
@@ -119,7 +118,7 @@ class MirrorBackend:
                     raise no_copy(problem)
             return None
         if not (amendments := self._amendments(context, query, controller)):
-            return await self._serve(context, controller, query, offline_warning(context.request))
+            return await self._serve(context, controller, query, replies.offline_warning(context.request))
         if amendments.unusable(query):
             cached_at, lacks_a_write = cache.version_for(context), amendments.may_lack_a_write(query)
             if cached_at is not None and (lacks_a_write or cached_at > mirror.version):
@@ -177,7 +176,7 @@ class MirrorBackend:
             if outdated:
                 outdated.add_done_callback(lambda _: copy.close())
             context.answered_by = "mirror"
-            return await copy.serve(context.request, query, [offline_warning(context.request)], view)
+            return await copy.serve(context.request, query, [replies.offline_warning(context.request)], view)
 
     def allows_cached(self, context: RequestContext) -> bool:
         return not (context.query and self._strict and context.query.options.version is None)

@@ -9,7 +9,6 @@ from kubewire.errors import ApiError, describe
 from kubewire.reflector.informer import Collection
 from kubewire.runtime.tasks import Signal
 from poolapi import contract
-from poolapi.contract import ClusterSettings
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.informers import NodeInformer
 from yurthub.upstream.link import Link
@@ -24,7 +23,7 @@ class PublishedSettings:
         self._cloud, self._link = cloud, link
         self.changed = Signal()
         """Notified after each update or failure of a ConfigMap that is followed."""
-        self.settings: ClusterSettings | None = None
+        self.settings: contract.ClusterSettings | None = None
         self.service_names: frozenset[str] | None = None
         """The `kubernetes` Service's names that the serving certificate may have. None until the cloud has answered."""
         self.problem = "the cloud has not answered yet"
@@ -54,7 +53,7 @@ class PublishedSettings:
         await informer.run_on(self._link, lambda: self._link.healthy, changed)
 
     async def _take(self, found: Object | None) -> None:
-        settings = ClusterSettings.of(found) if found else None
+        settings = contract.ClusterSettings.of(found) if found else None
         if settings and settings.kubernetes_service_names:
             self.service_names = settings.service_names(await self._cloud.call("GET", contract.KUBERNETES_SERVICE))
         elif settings or self.service_names is None:  # an apiserver that is starting forbids what RBAC allows

@@ -19,7 +19,6 @@ from yurthub.cli import hub_status
 from yurthub.cli.install import configuration, credentials, files, layout, plan, preview, record, suitability, units
 from yurthub.cli.install.bundle import Bundle
 from yurthub.cli.install.calls import Server
-from yurthub.cli.install.configuration import SettingsParser, Written
 from yurthub.cli.install.files import File, Files
 from yurthub.cli.install.kubelet import Kubelet
 from yurthub.cli.install.record import Record, Snapshot
@@ -38,7 +37,7 @@ def add_common_flags(parser: flags.Parser) -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = SettingsParser(
+    parser = configuration.SettingsParser(
         prog="yurthub install",
         description="Installs or upgrades to this bundle, and sends kubelet through the hub. If either does not come "
         f"back, it undoes all and exits with 1. It also takes the daemon's flags, and keeps them in {layout.CONFIG}.",
@@ -69,7 +68,7 @@ def _hand_to_previous_release(arguments: Sequence[str]) -> None:
     os.execv(program, [str(program), "install", *arguments, "--rollback=false"])
 
 
-def _configuration(given: Written, source: Path | None, kubelet: Kubelet) -> tuple[str, Settings]:
+def _configuration(given: configuration.Written, source: Path | None, kubelet: Kubelet) -> tuple[str, Settings]:
     base = source or (layout.CONFIG if layout.CONFIG.exists() else None)
     text = read_text(base) if base else ""
     if base:
@@ -86,7 +85,7 @@ def _configuration(given: Written, source: Path | None, kubelet: Kubelet) -> tup
     return text, configuration.settings_in(text)
 
 
-def _prepare(bundle: Bundle, given: Written, parsed: argparse.Namespace) -> _Change:
+def _prepare(bundle: Bundle, given: configuration.Written, parsed: argparse.Namespace) -> _Change:
     kubelet = suitability.running_kubelet()
     text, settings = _configuration(given, parsed.config, kubelet)
     suitability.check_settings(settings)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from yurthub.cli.install import configuration, files, layout
-from yurthub.cli.install.files import Files
 from yurthub.cli.install.transaction import say
 
 
-def show(changes: Files) -> None:
+def show(changes: files.Files) -> None:
     """Prints each change. Files that depend on this node are shown with their content, but never with secrets."""
     for path, file in changes.items():
         if file is None:

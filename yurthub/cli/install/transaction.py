@@ -16,9 +16,7 @@ from kubewire.errors import ConfigError, MachineError, describe
 from kubewire.runtime.logs import configure_logs
 from kubewire.runtime.program import printable
 from yurthub.cli.install import files, layout, record, units
-from yurthub.cli.install.files import Files
 from yurthub.cli.install.kubelet import Kubelet
-from yurthub.cli.install.record import Record, Snapshot
 
 
 class NotBackError(Exception):
@@ -63,19 +61,19 @@ def alone() -> Iterator[None]:
         except BlockingIOError:
             raise ConfigError("another `yurthub install` or `uninstall` is running") from None
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        if unfinished := record.load(layout.UNDO, Snapshot):
+        if unfinished := record.load(layout.UNDO, record.Snapshot):
             say("An earlier run did not finish. Undoing it first.")
             _undo(unfinished)
         yield
 
 
-def write(wanted: Files) -> None:
+def write(wanted: files.Files) -> None:
     for path, file in files.differing(wanted).items():
         files.put(path, file)
     units.systemctl("daemon-reload")
 
 
-def return_to(earlier: Snapshot) -> None:
+def return_to(earlier: record.Snapshot) -> None:
     """Restores the snapshot's files, and starts the hub's units that were active. Raises MachineError or OSError."""
     units.stop(layout.SOCKET, layout.SERVICE)
     write(earlier.files)
@@ -83,7 +81,7 @@ def return_to(earlier: Snapshot) -> None:
         units.systemctl("start", *earlier.active_units)
 
 
-def _undo(before: Snapshot) -> None:
+def _undo(before: record.Snapshot) -> None:
     changed = files.differing(before.files)
     # A kubelet that was never moved is left alone. One that uses the hub's kubeconfig reads it only at its start.
     kubelet = Kubelet.running()
@@ -100,7 +98,7 @@ def _undo(before: Snapshot) -> None:
     clear_up(before, keep_state=False)
 
 
-def clear_up(earlier: Snapshot, *, keep_state: bool) -> None:
+def clear_up(earlier: record.Snapshot, *, keep_state: bool) -> None:
     """Removes the folders and interfaces that the snapshot did not have, and the releases that are not needed."""
     if str(layout.STATE) in earlier.absent_folders and not keep_state:
         shutil.rmtree(layout.STATE, ignore_errors=True)
@@ -112,7 +110,7 @@ def clear_up(earlier: Snapshot, *, keep_state: bool) -> None:
 
 
 def remove_unused_releases() -> None:
-    installed = record.load(layout.RECORD, Record)
+    installed = record.load(layout.RECORD, record.Record)
     for folder in layout.RELEASES.glob("*"):
         if not installed or folder.name not in (installed.release, installed.previous):
             shutil.rmtree(folder, ignore_errors=True)
@@ -124,7 +122,7 @@ def _on_interruption(handler: signal.Handlers | None) -> None:
 
 
 @contextlib.contextmanager
-def transaction(before: Snapshot) -> Iterator[None]:
+def transaction(before: record.Snapshot) -> Iterator[None]:
     """Restores `before` if the block fails or is interrupted, and then raises UndoneError.
 
     The block may change the snapshot's files, and restart the hub and kubelet.

@@ -12,7 +12,6 @@ from yurthub.cli.install.calls import Server
 from yurthub.cli.install.dependants import dependants
 from yurthub.cli.install.install import add_common_flags
 from yurthub.cli.install.kubelet import Kubelet
-from yurthub.cli.install.record import Record, Snapshot
 from yurthub.cli.install.transaction import alone, clear_up, return_to, say, transaction, write
 from yurthub.cli.install.waiting import lease_renewed_at, restart, wait_for_kubelet
 
@@ -28,7 +27,7 @@ def run(arguments: Sequence[str]) -> int:
     parsed = parser.parse(arguments)
     suitability.check_machine()
     with contextlib.nullcontext() if parsed.dry_run else alone():
-        if not (installed := record.load(layout.RECORD, Record)):
+        if not (installed := record.load(layout.RECORD, record.Record)):
             say("Nothing to do: `yurthub install` has not been run on this node.")
             return 0
         original = installed.original
@@ -51,7 +50,7 @@ def run(arguments: Sequence[str]) -> int:
                 say(f"Would remove {folder}")
             say("Would restart kubelet, and then stop the hub. Pods keep running.")
             return 0
-        with transaction(Snapshot.take(changes)):
+        with transaction(record.Snapshot.take(changes)):
             say("Restarting kubelet, to go straight to the cloud. Pods keep running.")
             write({layout.KUBELET_DROP_IN: original.files.get(layout.KUBELET_DROP_IN)} | handed_back)
             if units.exists(layout.KUBELET):

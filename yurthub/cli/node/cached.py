@@ -19,7 +19,6 @@ from kubewire.runtime.database import open_to_read
 from yurthub.cli.node.manifests import Manifest, Object
 from yurthub.diskcache import tables
 from yurthub.diskcache.keys import NODE, Kind, name_term
-from yurthub.diskcache.tables import Collection, DamagedError
 
 _ON_NODE = "field spec.nodeName="
 
@@ -32,8 +31,8 @@ class Cached:
         self._collections = tables.read_index(sql).collections
 
     @cached_property
-    def _pod_list(self) -> Collection | None:
-        def is_kubelets(each: Collection) -> bool:
+    def _pod_list(self) -> tables.Collection | None:
+        def is_kubelets(each: tables.Collection) -> bool:
             selectors = each.key.selectors
             return not each.key.namespace and len(selectors) == 1 and selectors[0].startswith(_ON_NODE)
 
@@ -73,12 +72,12 @@ class Cached:
                 return True
         return False
 
-    def _of(self, resource: str) -> list[Collection]:
+    def _of(self, resource: str) -> list[tables.Collection]:
         mine = [each for each in self._collections if (each.key.owner, each.key.resource) == (NODE, resource)]
         return [each for each in mine if each.key.kind in (Kind.LIST, Kind.OBJECT) and " " not in each.key.form]
 
-    def _holder(self, resource: str, namespace: str, name: str) -> Collection | None:
-        def answers(each: Collection) -> bool:
+    def _holder(self, resource: str, namespace: str, name: str) -> tables.Collection | None:
+        def answers(each: tables.Collection) -> bool:
             key = each.key
             if key.kind is Kind.OBJECT:
                 return (key.namespace, key.name) == (namespace, name)
@@ -86,7 +85,7 @@ class Cached:
 
         return max(filter(answers, self._of(resource)), key=lambda each: each.version, default=None)
 
-    def _read(self, collection: Collection, message: str, names: list[str] | None = None) -> list[Object]:
+    def _read(self, collection: tables.Collection, message: str, names: list[str] | None = None) -> list[Object]:
         if collection.key.kind is Kind.MIRROR:
             encoding = Encoding(msgspec.json.decode(collection.about)["shape"]["encoding"])
         else:
@@ -103,5 +102,5 @@ def open_cached(folder: Path) -> Iterator[Cached]:
         try:
             sql.execute("BEGIN")
             yield Cached(sql)
-        except (sqlite3.Error, DamagedError, WireError) as error:
+        except (sqlite3.Error, tables.DamagedError, WireError) as error:
             raise ConfigError(f"{path}: {error}") from None

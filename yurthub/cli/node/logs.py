@@ -13,7 +13,6 @@ from kubewire.errors import ConfigError, describe
 from kubewire.runtime import flags
 from kubewire.runtime.program import printable
 from yurthub.cli.node import arguments, logfiles
-from yurthub.cli.node.arguments import PodKey
 from yurthub.cli.node.manifests import Manifest
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
@@ -54,7 +53,7 @@ def run(given: Sequence[str]) -> int:
     return 0
 
 
-def _folders(root: Path, manifests: Mapping[PodKey, Manifest]) -> dict[PodKey, Path]:
+def _folders(root: Path, manifests: Mapping[arguments.PodKey, Manifest]) -> dict[arguments.PodKey, Path]:
     """Returns each pod's log folder, which is named NAMESPACE_POD_UID.
 
     The folder of a deleted pod of the same name can still be there, so the cached pod's UID is preferred.

@@ -14,7 +14,6 @@ from kubewire.runtime.program import print_table, printable
 from yurthub.admin.control_socket import SiteView, ask_site
 from yurthub.cli.node import arguments, runtime
 from yurthub.cli.node.manifests import Manifest
-from yurthub.cli.node.runtime import Pod, Runtime
 
 Row = dict[str, Any]
 _LOCAL = ("namespace", "name", "ready", "containers", "status", "restarts", "address")
@@ -28,7 +27,7 @@ def run(given: Sequence[str]) -> int:
     parser.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
     runtime.add_flag(parser)
     parsed, cache = arguments.parse(parser, given)
-    rows, gaps = of_pool(cache) if parsed.pool else of_node(cache, Runtime(parsed.runtime_endpoint))
+    rows, gaps = of_pool(cache) if parsed.pool else of_node(cache, runtime.Runtime(parsed.runtime_endpoint))
     rows = [each for each in rows if parsed.namespace in (None, each["namespace"])]
     if parsed.output == "json":
         print(json.dumps({"pods": rows, "problems": gaps}, indent=2))
@@ -72,7 +71,7 @@ def of_pool(cache: Path) -> tuple[list[Row], list[str]]:
     return rows, gaps
 
 
-def of_node(cache: Path, containers: Runtime) -> tuple[list[Row], list[str]]:
+def of_node(cache: Path, containers: runtime.Runtime) -> tuple[list[Row], list[str]]:
     """Like `of_pool`, for this node. Each of its sources (the cache, the hub and the runtime) may fail alone."""
     manifests, problem = arguments.manifests_in(cache)
     gaps = [f"pods that have not started are left out: {problem}"] if problem else []
@@ -108,7 +107,7 @@ def of_node(cache: Path, containers: Runtime) -> tuple[list[Row], list[str]]:
     return rows, gaps
 
 
-def _state(manifest: Manifest | None, pod: Pod | None, containers: Runtime) -> Row:
+def _state(manifest: Manifest | None, pod: runtime.Pod | None, containers: runtime.Runtime) -> Row:
     held = pod.containers if pod else {}
     names = manifest.lasting if manifest else [name for name, each in held.items() if each.running] or list(held)
     up = [name for name in names if name in held and held[name].running]

@@ -12,7 +12,6 @@ from kubewire.errors import ConfigError
 from kubewire.runtime import flags
 from kubewire.runtime.program import printable
 from yurthub.cli.node import arguments, hooks, obstacles, runtime
-from yurthub.cli.node.arguments import PodKey
 from yurthub.cli.node.cached import open_cached
 from yurthub.cli.node.runtime import Container, Pod, Runtime
 
@@ -58,7 +57,7 @@ def _stop(containers: Runtime, pod: Pod, container: Container) -> None:
     containers.stop(container, grace)
 
 
-def _risks(key: PodKey, chosen: Sequence[Container], cache: Path, containers: Runtime) -> Iterator[str]:
+def _risks(key: arguments.PodKey, chosen: Sequence[Container], cache: Path, containers: Runtime) -> Iterator[str]:
     try:
         with open_cached(cache) as cached:
             if not (pod := (cached.pods or {}).get(key)):
@@ -78,7 +77,7 @@ def _risks(key: PodKey, chosen: Sequence[Container], cache: Path, containers: Ru
         yield str(error)
 
 
-def _wait(containers: Runtime, key: PodKey, stopped: Sequence[Container], seconds: float) -> int:
+def _wait(containers: Runtime, key: arguments.PodKey, stopped: Sequence[Container], seconds: float) -> int:
     deadline, waiting = time.monotonic() + seconds, {each.name: each.id for each in stopped}
     while waiting and time.monotonic() < deadline:
         time.sleep(_LOOK_SECONDS)

@@ -17,7 +17,6 @@ from kubewire.api.request_info import RequestInfo
 from kubewire.api.resources import PODS
 from kubewire.codec import forms
 from kubewire.codec.decoding import decode_item, decode_object, object_stamp, open_envelope
-from kubewire.codec.forms import Form
 from kubewire.codec.objects import decode_json
 from kubewire.errors import WireError
 from kubewire.runtime.tasks import Pacer
@@ -53,7 +52,7 @@ def is_dry_run(info: RequestInfo, body: bytes | None, content_type: str) -> bool
     return b"dryRun" in body
 
 
-def _is_gone(item: bytes, form: Form, *, deleted: bool) -> bool:
+def _is_gone(item: bytes, form: forms.Form, *, deleted: bool) -> bool:
     """Whether the object in a write's reply has left the cluster. Finalizers and a grace period keep it there."""
     metadata = decode_item(item, form.encoding, "AnyObject", _Object).metadata
     if metadata.deletion_timestamp is None:
