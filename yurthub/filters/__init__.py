@@ -7,8 +7,8 @@ filters depend on, a `chain` binds a component's filters to those inputs, and on
 - `response_filter` filters replies from the cloud or the offline cache. Such a watch cannot be corrected, so it gets a
   410 when `list_history` shows that its client listed under other inputs.
 
-`interface` defines a filter, and `registry` says which component gets which. The filters are in `topology` (which edits
-with `narrowing`), `services` and `redirection`, and do no I/O. `known_services` indexes the Services for `inputs`.
+`interface` defines a filter, and `registry` says which component gets which. The filters are in `topology`,
+`services` and `redirection`, and do no I/O. `known_services` indexes the Services for `inputs`.
 
 To add a filter, subclass `Filter` or `JsonFilter`. Add an instance to `registry.FILTERS`, and its name at the same
 position of `FILTER_NAMES` in `config.values`. A `JsonFilter` for a new resource also needs that resource's protobuf

@@ -5,8 +5,8 @@ unreachable, a handler can answer in its place; if none does, the write gets a 5
 
 - `handlers`: the `WriteHandler` interface, and `WriteHandlers`, which calls each handler in turn.
 - `objects`: records the objects that writes return, so that a caller reads its own writes offline.
-- `token_requests`: records the replies to TokenRequests, and replays them offline.
-- `token_renewal`: makes kubelet replace replayed tokens once the link is back.
+- `token_requests`: records the replies to TokenRequests, replays them offline, and makes kubelet replace the replayed
+  tokens once the link is back.
 
 `overlay.local_pods.LivePods` is a handler too, which learns from kubelet's pod status patches.
 
