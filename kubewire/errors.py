@@ -130,3 +130,12 @@ def suppress_codes(kind: type[Exception], *codes: object) -> Iterator[None]:
     except kind as error:
         if getattr(error, "code", None) not in codes:
             raise
+
+
+@contextmanager
+def blaming(culprit: object, *kinds: type[Exception], raises: type[Exception] = ConfigError) -> Iterator[None]:
+    """Turns an error of those kinds into one whose message is "culprit: cause". The culprit is often a file or flag."""
+    try:
+        yield
+    except kinds as error:
+        raise raises(f"{culprit}: {describe(error)}") from None

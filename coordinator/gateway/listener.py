@@ -13,7 +13,7 @@ from coordinator.gateway.connection import STUCK_SECONDS, Connection
 from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import blaming
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.reloading import Reloader
 from kubewire.pki.tls import ReloadableContext
@@ -61,11 +61,9 @@ class Listener:
 
     async def open(self, host: str, port: int) -> None:
         """Starts listening. Raises ConfigError."""
-        try:
+        with blaming(f"--port: cannot listen on {host} port {port}", OSError):
             server = TlsPort.of_streams(self._accept, self._tls.front, _HANDSHAKE_SECONDS)
             self._server = await server.open(host=host, port=port)
-        except OSError as error:
-            raise ConfigError(f"--port: cannot listen on {host} port {port}: {describe(error)}") from None
 
     async def close(self) -> None:
         if self._server:

@@ -17,7 +17,7 @@ from coordinator.manager.pools import Pools
 from coordinator.manager.state import ClusterState
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.leader_election import LeaderElection, LeaseTimings
-from kubewire.errors import PEER_ERRORS, ConfigError, describe
+from kubewire.errors import PEER_ERRORS, blaming, describe
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.program import EssentialTasks, release
@@ -100,11 +100,9 @@ async def run_manager(client: ApiClient, host: str, port: int, essentials: Essen
     """Runs the manager while the block runs. Raises ConfigError."""
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
-        try:
+        with blaming("cannot read the settings that the yurthub chart installs", *PEER_ERRORS):
             path = f"{contract.config_maps(contract.SETTINGS_NAMESPACE)}/{contract.SETTINGS_NAME}"
             settings = contract.ClusterSettings.of(await client.call("GET", path))
-        except PEER_ERRORS as error:
-            raise ConfigError(f"cannot read the settings that the yurthub chart installs: {describe(error)}") from None
         state, identity = ClusterState(client, settings), f"{socket.gethostname()}_{secrets.token_hex(4)}"
         election = LeaderElection(client, settings.namespace, LEASE, identity, LeaseTimings())
         election.on_change = state.note_change

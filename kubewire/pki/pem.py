@@ -17,7 +17,7 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, PublicKeyTypes
 
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError, blaming
 from kubewire.runtime.documents import read_text
 from kubewire.runtime.files import file_in_memory
 
@@ -126,10 +126,8 @@ class KeyPair:
         # `ssl` reads only from files, and an embedded key should not reach a disk.
         with os.fdopen(file_in_memory("key-pair"), "wb", buffering=0) as file:
             file.write(chain + key_pem(self.key.private_key()))
-            try:
+            with blaming(self.certificate.origin, ssl.SSLError):
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-            except ssl.SSLError as error:
-                raise ConfigError(f"{self.certificate.origin}: {describe(error)}") from None
 
 
 def hosts_of(certificate: x509.Certificate | x509.CertificateSigningRequest) -> frozenset[str]:

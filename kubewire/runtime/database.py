@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError, blaming, describe
 from kubewire.runtime.files import sync_folder
 from kubewire.runtime.logs import log
 
@@ -53,7 +53,7 @@ def open_to_read(path: Path, version: int) -> sqlite3.Connection:
 
     It writes nothing, so it works on a full or read-only disk, and while another process has the file open.
     """
-    try:
+    with blaming(path, OSError, sqlite3.Error, ConfigError):
         path.open("rb").close()  # SQLite does not say why it cannot open a file
         mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
         connection = sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True, check_same_thread=False)
@@ -63,8 +63,6 @@ def open_to_read(path: Path, version: int) -> sqlite3.Connection:
         except BaseException:
             connection.close()
             raise
-    except (OSError, sqlite3.Error, ConfigError) as error:
-        raise ConfigError(f"{path}: {describe(error)}") from None
     return connection
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from kubewire import limits
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError, blaming
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE = "tag:yaml.org,2002:merge"  # the tag of a << without quotes
@@ -19,11 +19,8 @@ _MOST_MERGED = 250_000
 
 
 def read_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(limits.DOCUMENT + 1)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{path}: {describe(error)}") from None
+    with blaming(path, OSError, ValueError), path.open("rb") as file:
+        content = file.read(limits.DOCUMENT + 1)
     if len(content) > limits.DOCUMENT:
         raise ConfigError(f"{path}: larger than the limit of {limits.DOCUMENT} bytes")
     return content

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from kubewire.errors import ConfigError, MachineError, describe
+from kubewire.errors import ConfigError, MachineError, blaming
 from kubewire.pki.authority import Authority, host_name
 from kubewire.pki.pem import KeyPair, Pem, issued_by
 from kubewire.runtime.files import replace_file
@@ -44,14 +44,12 @@ def ensure_kubelet_credential(root_dir: Path) -> KubeletCredential:
         return _load(folder)
     except ConfigError:
         pass
-    try:
+    with blaming(folder, OSError, raises=MachineError):
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="kubelet.", dir=folder.parent) as scratch:
             _make(Path(scratch, "new"))
             shutil.rmtree(folder, ignore_errors=True)
             Path(scratch, "new").rename(folder)
-    except OSError as error:
-        raise MachineError(f"{folder}: {describe(error)}") from None
     return _load(folder)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from kubewire.errors import ConfigError, MachineError, describe
+from kubewire.errors import ConfigError, MachineError, blaming, describe
 from kubewire.runtime.files import replace_file
 
 CREDENTIAL = "yurthub-cache-key"
@@ -99,11 +99,8 @@ def _systemd_credential() -> Path | None:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            material = file.read(_LONGEST + 1)
-    except OSError as error:
-        raise MachineError(f"{path}: {describe(error)}") from None
+    with blaming(path, OSError, raises=MachineError), path.open("rb") as file:
+        material = file.read(_LONGEST + 1)
     if not _SHORTEST <= len(material) <= _LONGEST or len(material.strip()) < _SHORTEST // 2:
         raise ConfigError(f"{path}: the cache's key must be {_SHORTEST} to {_LONGEST} random bytes")
     return material.removeprefix(b"\xef\xbb\xbf").strip()  # so that saving it in an editor does not change it

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from kubewire.errors import MachineError, describe
+from kubewire.errors import MachineError, blaming
 from kubewire.pki.pem import Pem
 from kubewire.runtime.logs import log
 from yurthub.component import Component, Loops
@@ -65,7 +65,7 @@ class CacheOrigin:
         """
         if why := self.differs(authority):
             aside = self._cache / SET_ASIDE
-            try:
+            with blaming(f"{self._cache}: {why}, and cannot be set aside", OSError, raises=MachineError):
                 if files := [path for name in _DATABASES for path in self._cache.glob(f"{name}*")]:
                     shutil.rmtree(aside, ignore_errors=True)
                     aside.mkdir(mode=0o700)
@@ -75,8 +75,6 @@ class CacheOrigin:
                     # Pods would not trust the old serving certificate, and the pool's files lead to the old pool.
                     (self._pki / "serving.pem").unlink(missing_ok=True)
                     shutil.rmtree(self._pki / "pool", ignore_errors=True)
-            except OSError as error:
-                raise MachineError(f"{self._cache}: {why}, and cannot be set aside: {describe(error)}") from None
             log.warning("the offline cache was set aside", why=why, folder=str(aside))
         self.record(authority)
 

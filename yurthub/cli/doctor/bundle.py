@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError, blaming, describe
 from kubewire.runtime import flags
 from kubewire.runtime.program import release
 from yurthub.cli import hub_status
@@ -78,11 +78,9 @@ def write(path: Path, node: Node, findings: Sequence[object]) -> None:
             content, member = redacted(text).encode(errors="replace"), tarfile.TarInfo(f"yurthub-support/{name}")
             member.size, member.mtime, member.mode = len(content), int(time.time()), 0o600
             archive.addfile(member, io.BytesIO(content))
-    try:
+    with blaming(path, OSError):
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(packed.getvalue())
-    except OSError as error:
-        raise ConfigError(f"{path}: {describe(error)}") from None
 
 
 def _pods(rows: object, problems: object) -> object:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from kubewire.errors import ConfigError, describe
+from kubewire.errors import ConfigError, blaming, describe
 
 COMMANDS = {"yurthub": "yurthub", "pool-coordinator": "coordinator", "nfd-agent": "nfd_agent"}
 """The bundle's commands, each with the package that it runs."""
@@ -58,11 +58,9 @@ class Bundle:
     @classmethod
     def read(cls, folder: Path) -> Bundle:
         """Raises ConfigError."""
-        try:
+        with blaming(folder / _MANIFEST, OSError, msgspec.DecodeError):
             content = (folder / _MANIFEST).read_bytes()
             manifest = msgspec.json.decode(content, type=_Manifest)
-        except (OSError, msgspec.DecodeError) as error:
-            raise ConfigError(f"{folder / _MANIFEST}: {describe(error)}") from None
         if manifest.format != _FORMAT or not re.fullmatch(r"[0-9][-+.!\w]*", manifest.release):
             raise ConfigError(f"{folder / _MANIFEST}: is not a manifest that this release can read")
         if manifest.machine != platform.machine():

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from kubewire.errors import MachineError, describe
+from kubewire.errors import MachineError, blaming
 
 _SECONDS = 200.0  # more than systemd gives a unit to stop and start
 
@@ -20,13 +20,11 @@ def booted() -> bool:
 
 
 def _run(*command: str) -> str:
-    try:
+    with blaming(" ".join(command), OSError, subprocess.TimeoutExpired, raises=MachineError):
         # In a session of its own, so that Ctrl-C interrupts only its caller, who knows how to clean up.
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, start_new_session=True
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise MachineError(f"{' '.join(command)}: {describe(error)}") from None
     if done.returncode:
         raise MachineError(f"{' '.join(command)}: {done.stderr.strip().partition(chr(10))[0]}")
     return done.stdout

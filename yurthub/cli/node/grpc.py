@@ -12,7 +12,7 @@ import h2.exceptions
 
 from kubewire import limits
 from kubewire.client.http2 import TolerantConnection
-from kubewire.errors import MachineError, describe
+from kubewire.errors import MachineError, blaming
 
 NOT_FOUND = "5"
 _LARGEST_REPLY = 16 * limits.MIB  # as kubelet allows
@@ -28,13 +28,11 @@ class RefusedError(MachineError):
 
 def call(address: Path, method: str, message: bytes, timeout: float) -> bytes:
     """Makes one call, and returns the reply's message. Raises MachineError."""
-    try:
+    with blaming(f"the container runtime at {address}", OSError, h2.exceptions.H2Error, raises=MachineError):
         with socket.socket(socket.AF_UNIX) as channel:
             channel.settimeout(timeout)
             channel.connect(str(address))
             headers, body = _exchange(channel, method, message)
-    except (OSError, h2.exceptions.H2Error) as error:
-        raise MachineError(f"the container runtime at {address}: {describe(error)}") from None
     if (code := headers.get("grpc-status", "")) != "0":
         said = unquote(headers.get("grpc-message", "what answers there is not a container runtime"))
         raise RefusedError(f"the container runtime at {address}: {said[:300]}", code)
