@@ -7,10 +7,8 @@ import dataclasses
 import os
 from collections.abc import Awaitable, Callable
 
-from kubewire.client.dial import Endpoint
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Request, Response, bearer, make_headers
-from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.rest import RestClient
 from kubewire.client.session import Route, Session, Timeouts
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError, describe
@@ -88,7 +86,5 @@ class ApiClient(RestClient):
 
 
 def _route(found: Kubeconfig) -> Route:
-    plain = Endpoint.parse(found.server)
-    proxy = found.proxy or proxy_from_environment(plain.host, plain.port, os.environ)
-    endpoint = dataclasses.replace(plain, server_name=found.server_name, proxy=proxy, proxy_authority=found.authority)
+    endpoint = found.endpoint(found.server, os.environ)
     return Route([endpoint], lambda: client_context(found.authority, found.key_pair, verify=found.verify))

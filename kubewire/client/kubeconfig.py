@@ -5,11 +5,12 @@ from __future__ import annotations
 import base64
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kubewire.client.proxies import Proxy
+from kubewire.client.dial import Endpoint
+from kubewire.client.proxies import Proxy, proxy_from_environment
 from kubewire.errors import ConfigError
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.runtime import flags
@@ -33,6 +34,12 @@ class Kubeconfig:
     token: str = field(repr=False)
     files: tuple[Path, ...] = field(compare=False)
     """The kubeconfig and each file that it names."""
+
+    def endpoint(self, server: str, environment: Mapping[str, str]) -> Endpoint:
+        """Returns how to reach that server: by this kubeconfig's proxy, or the environment's. Raises ConfigError."""
+        plain = Endpoint.parse(server)
+        proxy = self.proxy or proxy_from_environment(plain.host, plain.port, environment)
+        return replace(plain, server_name=self.server_name, proxy=proxy, proxy_authority=self.authority)
 
 
 class _Section:

@@ -15,7 +15,6 @@ from kubewire.api.request_info import RequestInfo, parse_request
 from kubewire.client.dial import Endpoint, Hop, Traffic
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Headers, Request, Response, bearer, make_headers
-from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.rest import RestClient
 from kubewire.client.session import Route, Session, Timeouts
 from kubewire.errors import ApiError, LinkError
@@ -348,16 +347,8 @@ class CloudClient(RestClient, Component):
 
     def _routes(self, found: Kubeconfig) -> tuple[Route, Route]:
         """Returns the route for the node and the route for other callers. Raises ConfigError."""
-        endpoints = [
-            dataclasses.replace(
-                each,
-                server_name=found.server_name,
-                proxy_authority=found.authority,
-                proxy=found.proxy or proxy_from_environment(each.host, each.port, os.environ),
-                hop=self.hop,
-            )
-            for each in map(Endpoint.parse, self._settings.server_addr or [found.server])
-        ]
+        servers = self._settings.server_addr or [found.server]
+        endpoints = [dataclasses.replace(found.endpoint(each, os.environ), hop=self.hop) for each in servers]
         as_node = Route(endpoints, lambda: client_context(found.authority, found.key_pair, verify=found.verify))
         as_others = Route(endpoints, lambda: client_context(found.authority, None, verify=found.verify))
         as_node.make_context()  # so that a credential which OpenSSL rejects fails here

@@ -12,7 +12,6 @@ import msgspec
 from kubewire.client.dial import Endpoint
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Request, Response, make_headers
-from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Route, Session, Timeouts
 from kubewire.codec.objects import decode_json
 from kubewire.errors import LinkError
@@ -32,10 +31,7 @@ class Server:
     @classmethod
     def of(cls, kubeconfig: Kubeconfig, environment: Mapping[str, str]) -> Server:
         """Returns a client that uses the proxy that a program with that environment would use. Raises ConfigError."""
-        plain = Endpoint.parse(kubeconfig.server)
-        proxy = kubeconfig.proxy or proxy_from_environment(plain.host, plain.port, environment)
-        changes: Any = {"server_name": kubeconfig.server_name, "proxy_authority": kubeconfig.authority}
-        return cls(kubeconfig, dataclasses.replace(plain, proxy=proxy, **changes))
+        return cls(kubeconfig, kubeconfig.endpoint(kubeconfig.server, environment))
 
     def anonymous(self, *, verify: bool) -> Server:
         changed = dataclasses.replace(self.kubeconfig, key_pair=None, token="", verify=verify)
