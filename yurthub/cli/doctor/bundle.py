@@ -78,9 +78,8 @@ def write(path: Path, node: Node, findings: Sequence[object]) -> None:
             content, member = redacted(text).encode(errors="replace"), tarfile.TarInfo(f"yurthub-support/{name}")
             member.size, member.mtime, member.mode = len(content), int(time.time()), 0o600
             archive.addfile(member, io.BytesIO(content))
-    with blaming(path, OSError):
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(packed.getvalue())
+    with blaming(path, OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(packed.getvalue())
 
 
 def _pods(rows: object, problems: object) -> object:

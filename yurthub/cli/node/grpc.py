@@ -28,11 +28,13 @@ class RefusedError(MachineError):
 
 def call(address: Path, method: str, message: bytes, timeout: float) -> bytes:
     """Makes one call, and returns the reply's message. Raises MachineError."""
-    with blaming(f"the container runtime at {address}", OSError, h2.exceptions.H2Error, raises=MachineError):
-        with socket.socket(socket.AF_UNIX) as channel:
-            channel.settimeout(timeout)
-            channel.connect(str(address))
-            headers, body = _exchange(channel, method, message)
+    with (
+        blaming(f"the container runtime at {address}", OSError, h2.exceptions.H2Error, raises=MachineError),
+        socket.socket(socket.AF_UNIX) as channel,
+    ):
+        channel.settimeout(timeout)
+        channel.connect(str(address))
+        headers, body = _exchange(channel, method, message)
     if (code := headers.get("grpc-status", "")) != "0":
         said = unquote(headers.get("grpc-message", "what answers there is not a container runtime"))
         raise RefusedError(f"the container runtime at {address}: {said[:300]}", code)
