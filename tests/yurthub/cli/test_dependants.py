@@ -1,6 +1,6 @@
 """The pods that `uninstall` asks to have restarted."""
 
-from yurthub.cli.install.dependants import pods_that_use
+from yurthub.cli.install.uninstall import pods_that_use
 
 HUB = "169.254.2.1"
 

@@ -9,14 +9,14 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from lab.processes import free_port
-from yurthub.cli.node import hooks
+from yurthub.cli.node import restart
 from yurthub.cli.node.runtime import Container
 
 RUNTIME = SimpleNamespace(address=lambda _pod: "127.0.0.1", execute=lambda *_: 3)
 
 
 def run(hook, ports=()):
-    hooks.run_pre_stop(RUNTIME, None, Container("id", "web", 0, True, False, 30, json.dumps(hook), json.dumps(ports)))
+    restart.run_pre_stop(RUNTIME, None, Container("id", "web", 0, True, False, 30, json.dumps(hook), json.dumps(ports)))
 
 
 async def test_http_get_goes_to_the_pods_port_by_number_or_name():
@@ -51,10 +51,10 @@ def test_sleep_ends_with_the_grace_period(monkeypatch):
     ],
 )
 def test_a_hook_that_fails_is_named_with_the_cause(hook, cause):
-    with pytest.raises(hooks.HookError, match=cause):
+    with pytest.raises(restart.HookError, match=cause):
         run(hook)
 
 
 def test_a_closed_port_is_a_failure_of_the_hook():
-    with pytest.raises(hooks.HookError, match="refused"):
+    with pytest.raises(restart.HookError, match="refused"):
         run({"httpGet": {"port": free_port(), "scheme": "HTTPS"}})

@@ -9,6 +9,6 @@ that will change, and a `record` can hold everything that was there before.
 - `configuration` builds the hub's configuration file, and `environment` its proxy settings.
 - `kubelet` inspects kubelet and builds its drop-in. `credentials` passes the node's identity to the hub, and back.
 - `units` calls systemd, `calls` makes API requests, and `waiting` waits for the hub and kubelet to work.
-- `ports` finds conflicts on the hub's ports, and `dependants` finds the pods that use the hub's address.
+- `ports` finds conflicts on the hub's ports.
 - `finding` gives other subcommands the installed hub's settings.
 """

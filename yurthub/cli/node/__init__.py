@@ -6,6 +6,5 @@ Only pods' readiness and `pods --pool` need a running hub.
 - `pods`, `logs` and `restart` are the commands, and `arguments` parses what they have in common.
 - `cached` reads the offline cache's file, and `manifests` interprets the pods in it.
 - `runtime` calls the container runtime, over `grpc`. `logfiles` reads the logs that it has written.
-- `hooks` runs a container's preStop hook, for `restart`.
 - `obstacles` finds what would keep a pod from starting offline, for `restart` and `doctor --offline-ready`.
 """
