@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
-import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +19,12 @@ from kubewire.api.durations import parse_duration
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import PROTOBUF_TYPES, Resource
 from kubewire.codec import protobuf
-from kubewire.codec.forms import Form
 from kubewire.errors import ConfigError
 from kubewire.runtime import flags
-from kubewire.runtime.database import open_to_read
 from kubewire.runtime.program import print_table, printable
 from yurthub import config
 from yurthub.cli.install import finding
+from yurthub.cli.node.cached import encoding_of, open_snapshot
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import Key, Kind
@@ -64,17 +61,6 @@ def run(arguments: Sequence[str]) -> int:
     return int(parsed.action(parsed, settings))
 
 
-@contextlib.contextmanager
-def _reading(settings: _Settings) -> Iterator[sqlite3.Connection]:
-    path: Path = settings["disk_cache_path"] / tables.FILE
-    with contextlib.closing(open_to_read(path, tables.FORMAT)) as sql:
-        try:
-            sql.execute("BEGIN")  # one state of the file, whatever a running hub writes meanwhile
-            yield sql
-        except (sqlite3.Error, tables.DamagedError) as error:
-            raise ConfigError(f"{path}: {error}") from None
-
-
 def _summary(collection: tables.Collection, clock: float) -> dict[str, Any]:
     key = collection.key
     return {
@@ -100,7 +86,7 @@ def _cell(value: object) -> str:
 
 def list_entries(folder: Path) -> list[dict[str, Any]]:
     """Returns a summary of each entry of the cache in that folder. Raises ConfigError."""
-    with _reading({"disk_cache_path": folder}) as sql:
+    with open_snapshot(folder) as sql:
         index = tables.read_index(sql)
     ordered = sorted(index.collections, key=lambda each: (each.key.owner, each.key.resource, each.key))
     return [_summary(each, index.clock) for each in ordered]
@@ -118,7 +104,7 @@ def _list(parsed: argparse.Namespace, settings: _Settings) -> int:
 
 
 def _show(parsed: argparse.Namespace, settings: _Settings) -> int:
-    with _reading(settings) as sql:
+    with open_snapshot(settings["disk_cache_path"]) as sql:
         index = tables.read_index(sql)
         collection = next((each for each in index.collections if each.key.id == parsed.id), None)
         if collection is None:
@@ -143,7 +129,7 @@ def _verify(_parsed: argparse.Namespace, settings: _Settings) -> int:
         raise ConfigError(f"{path}: there is no such file")
     faults = []
     try:
-        with _reading(settings) as sql:
+        with open_snapshot(settings["disk_cache_path"]) as sql:
             faults += [f"{_name(key) if key else path}: {fault}" for key, fault in tables.faults(sql, keyring)]
             count = len(tables.read_index(sql).collections)
     except ConfigError as error:
@@ -162,7 +148,7 @@ def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
     from yurthub.diskcache.maintenance import PruneRequest
 
     pruning = PruneRequest(tuple(parsed.ids), parsed.unused_for, parsed.dry_run, parsed.force)
-    with _reading(settings):
+    with open_snapshot(settings["disk_cache_path"]):
         pass  # reports a bad path, and keeps a mistyped one from being created
     pruned = prune_anyhow(settings, pruning)
     for key in pruned:
@@ -176,7 +162,7 @@ def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
 def shown(collection: tables.Collection, body: bytes) -> Any:
     """Decodes a stored body for printing. Never call it for an encrypted collection."""
     key = collection.key
-    if _encoding(collection) is Encoding.PROTOBUF:
+    if key.kind in (Kind.MIRROR, Kind.LIST, Kind.OBJECT) and encoding_of(collection) is Encoding.PROTOBUF:
         known = PROTOBUF_TYPES.get(Resource.parse(key.resource)) if " " not in key.form else None
         message = known.kind if known else "AnyObject"
         named = protobuf.converter(message)(protobuf.parse(message, body))
@@ -191,12 +177,6 @@ def shown(collection: tables.Collection, body: bytes) -> Any:
 def selection(key: Key) -> str:
     terms = [term.partition(" ")[2] if key.kind is Kind.LIST else term for term in key.selectors]
     return " ".join(filter(None, ["/".join(filter(None, [key.namespace, key.name])), ",".join(terms)]))
-
-
-def _encoding(collection: tables.Collection) -> Encoding | None:
-    if collection.key.kind is Kind.MIRROR:
-        return Encoding(msgspec.json.decode(collection.about)["shape"]["encoding"])
-    return Form.parse(collection.key.form).encoding if collection.key.kind in (Kind.LIST, Kind.OBJECT) else None
 
 
 def _text(raw: bytes) -> str | None:

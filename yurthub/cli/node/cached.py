@@ -86,21 +86,35 @@ class Cached:
         return max(filter(answers, self._of(resource)), key=lambda each: each.version, default=None)
 
     def _read(self, collection: tables.Collection, message: str, names: list[str] | None = None) -> list[Object]:
-        if collection.key.kind is Kind.MIRROR:
-            encoding = Encoding(msgspec.json.decode(collection.about)["shape"]["encoding"])
-        else:
-            encoding = Form.parse(collection.key.form).encoding
+        encoding = encoding_of(collection)
         bodies = tables.read_bodies(self.sql, None, collection.key, names or sorted(collection.held))
         return [decode_item(body, encoding, message, dict) for body in bodies.values()]
 
 
+def encoding_of(collection: tables.Collection) -> Encoding:
+    """Returns the encoding of a saved mirror, list or object."""
+    if collection.key.kind is Kind.MIRROR:
+        return Encoding(msgspec.json.decode(collection.about)["shape"]["encoding"])
+    return Form.parse(collection.key.form).encoding
+
+
 @contextlib.contextmanager
-def open_cached(folder: Path) -> Iterator[Cached]:
-    """Opens one consistent snapshot of the file, whatever a running hub writes meanwhile. Raises ConfigError."""
-    path = folder / tables.FILE
+def open_snapshot(folder: Path, *also: type[Exception]) -> Iterator[sqlite3.Connection]:
+    """Opens one consistent snapshot of the file, whatever a running hub writes meanwhile.
+
+    Raises ConfigError for a damaged file, and for the errors of the kinds in `also`.
+    """
+    path, damage = folder / tables.FILE, (sqlite3.Error, tables.DamagedError, *also)
     with contextlib.closing(open_to_read(path, tables.FORMAT)) as sql:
         try:
             sql.execute("BEGIN")
-            yield Cached(sql)
-        except (sqlite3.Error, tables.DamagedError, WireError) as error:
+            yield sql
+        except damage as error:
             raise ConfigError(f"{path}: {error}") from None
+
+
+@contextlib.contextmanager
+def open_cached(folder: Path) -> Iterator[Cached]:
+    """As `open_snapshot`, for asking what kubelet would be served. Raises ConfigError."""
+    with open_snapshot(folder, WireError) as sql:
+        yield Cached(sql)
