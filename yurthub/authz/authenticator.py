@@ -36,13 +36,9 @@ class LocalAuthenticator(Component):
         self._verdicts: WeakKeyDictionary[object, bool | None] = WeakKeyDictionary()
         self._undecided_until = 0.0
 
-    @property
-    def problem(self) -> str:
-        """Reports a recent refusal of a caller that could not be identified, because that may have been kubelet."""
-        return _UNDECIDED if now() < self._undecided_until else ""
-
     def problems(self) -> Iterable[str]:
-        return [self.problem]
+        """Reports a recent refusal of a caller that could not be identified, because that may have been kubelet."""
+        return [_UNDECIDED] if now() < self._undecided_until else []
 
     async def identify(self, request: web.BaseRequest, headers: Headers) -> Caller:
         """Returns the request's caller. Raises ApiError as `is_node_user` does.
@@ -70,7 +66,7 @@ class LocalAuthenticator(Component):
             self._verdicts[connection] = await self._judge(client[:2], server[:2]) if client and server else False
         if (verdict := self._verdicts[connection]) is not None:
             return verdict
-        if not self.problem:
+        if not self.problems():
             log.warning(_UNDECIDED)
         self._undecided_until = now() + _PROBLEM_SECONDS
         raise forbidden(_UNDECIDED)

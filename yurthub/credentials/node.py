@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from kubewire.client.kubeconfig import Kubeconfig, load_kubeconfig
-from kubewire.errors import ConfigError
+from kubewire.errors import ConfigError, blaming
 from kubewire.pki.pem import KeyPair, Pem, common_name
 from kubewire.runtime.documents import read_text
 from poolapi.contract import NODE_PREFIX
@@ -175,10 +175,8 @@ def mismatch(authority: Pem) -> str:
 
 
 def _read_token(path: Path) -> str:
-    try:
+    with blaming(path, ValueError):
         return (text := read_text(path).strip()) and join_token(text)
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
 
 
 def _kubelets_own(*, need_server: bool) -> Kubeconfig:

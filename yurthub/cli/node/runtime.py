@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kubewire.codec import protobuf
-from kubewire.errors import ConfigError, MachineError, WireError, suppress_codes
+from kubewire.errors import ConfigError, MachineError, WireError, blaming, suppress_codes
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_mapping
 from yurthub.cli.install.kubelet import Kubelet, flag_value
@@ -131,8 +131,6 @@ class Runtime:
         self._address = self._address or next(_candidates(), None)
         if not self._address:
             raise MachineError("no container runtime was found; name its socket with --runtime-endpoint")
-        try:
+        with blaming(f"the container runtime at {self._address}", WireError, raises=MachineError):
             body = grpc.call(self._address, f"/runtime.v1.{method}", request, timeout)
             return dict(protobuf.converter(reply)(protobuf.parse(reply, body)))
-        except WireError as error:
-            raise MachineError(f"the container runtime at {self._address}: {error}") from None
