@@ -35,7 +35,7 @@ async def test_http_get_goes_to_the_pods_port_by_number_or_name():
 
 
 def test_sleep_ends_with_the_grace_period(monkeypatch):
-    monkeypatch.setattr(hooks, "time", SimpleNamespace(sleep=(slept := []).append))
+    monkeypatch.setattr(restart, "time", SimpleNamespace(sleep=(slept := []).append))
     for seconds in (5, 500):
         run({"sleep": {"seconds": seconds}})
     assert slept == [5, 30]
