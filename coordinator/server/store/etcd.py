@@ -136,9 +136,8 @@ class EtcdStore:
             yield kv.Commit(revision, [(record.key, None if gone else record.value) for record, gone in changes])
 
     async def compact(self, revision: int) -> None:
-        with suppress_codes(
-            etcd_gateway.EtcdError, etcd_gateway.OUT_OF_RANGE
-        ):  # another coordinator was first, or nothing has happened since
+        # OUT_OF_RANGE means that another coordinator was first, or that nothing has happened since.
+        with suppress_codes(etcd_gateway.EtcdError, etcd_gateway.OUT_OF_RANGE):
             await self._gateway.call("kv/compaction", {"revision": revision})
 
     async def _keep_compacting(self) -> None:
