@@ -28,7 +28,7 @@ def heard(*timeline, known=(), silent=()):
 
 
 @pytest.mark.parametrize(
-    ("timeline", "silent", "statement"),
+    ("timeline", "silent", "report"),
     [
         pytest.param([(0, PRESENT), (7, GONE)], False, SAID, id="a hub may restart"),
         pytest.param([(0, PRESENT), (7, GONE), (9, UNSTATED)], False, SAID, id="and has time to speak again"),
