@@ -104,7 +104,8 @@ def open_snapshot(folder: Path, *also: type[Exception]) -> Iterator[sqlite3.Conn
 
     Raises ConfigError for a damaged file, and for the errors of the kinds in `also`.
     """
-    path, damage = folder / tables.FILE, (sqlite3.Error, tables.DamagedError, *also)
+    path = folder / tables.FILE
+    damage: tuple[type[Exception], ...] = (sqlite3.Error, tables.DamagedError, *also)
     with contextlib.closing(open_to_read(path, tables.FORMAT)) as sql:
         try:
             sql.execute("BEGIN")
