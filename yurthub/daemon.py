@@ -84,6 +84,7 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
         await hub.start(EmbeddedCoordinator(settings, has_run=origin.has_run))
     if coordinators:
         await hub.start(coordinators)
+    await hub.start(membership or NoPool())
 
     # The offline cache, authentication and authorization.
     cache = await hub.start(DiskCache(settings, cloud, link))
@@ -143,7 +144,8 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     )
 
     # Last, so that the lease is given up before the ports drain, and the pool is not kept waiting.
-    await hub.start(membership or NoPool())
+    if membership:
+        hub.push_async_callback(membership.leave)
 
 
 @asynccontextmanager

@@ -6,6 +6,7 @@ It holds decoded objects and no history. To serve watches from a copy, use a mir
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -21,13 +22,15 @@ from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe, expired
 from kubewire.reflector.listwatch import OVERDUE_SECONDS, run_forever, watch_frames, watch_timeout
 from kubewire.reflector.metadata import METADATA_OF_ONE, ListMeta, named
-from kubewire.runtime.tasks import Backoff, Pacer, do_nothing, first_of
+from kubewire.runtime.tasks import Backoff, Pacer, do_nothing, first_of, now
 
 T = TypeVar("T")
 
 _PAGE = 500
+_QUIET_SECONDS = 1500.0
 _MOVE_CHECK_SECONDS = 15.0
-_LIST_SECONDS, _LARGEST_PAGE = 330.0, 64 * limits.MIB
+_PAGE_LIMITS = (330.0, 64 * limits.MIB)
+_WHOLE_LIST_LIMITS = (86400.0, limits.LIST_BODY)  # in seconds and bytes; a list with no pages cannot be resumed
 _TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
@@ -95,23 +98,28 @@ class Informer(Generic[T]):
         self._position = 0
         self._listed = Collection("")
         self._must_list = True
-        self.watched = False
-        """Whether the last attempt got as far as a watch."""
+        self._watch_began = math.inf
+
+    @property
+    def watch_age(self) -> float:
+        """How long ago the server accepted this attempt's watch; negative if it has not. A slow list does not count."""
+        return now() - self._watch_began
 
     async def run(self) -> None:
-        await run_forever(self.follow, Backoff(0.1, 10), went_well=lambda: self.watched)
+        await run_forever(self.follow, Backoff(0.1, 10), went_well=lambda: self.watch_age > 1)
 
     async def follow(self, updated: Callable[[], Awaitable[None]] = do_nothing) -> None:
         """Lists if it must, and watches once. `updated` is awaited after the list and after each group of events."""
         # After any failure it lists: a watch that resumed on a restored cluster would wait in silence.
-        must_list, self._must_list, self.watched = self._must_list, True, False
+        must_list, self._must_list, self._watch_began = self._must_list, True, math.inf
         try:
             if must_list:
                 await self.load()
                 await updated()
             if start := self._position:
                 await first_of(self._watch(updated), self._fail_if_moved())
-                self._must_list = self.frugal and self._position == start  # with no bookmark, that version is too old
+                # With no bookmarks, a watch that was quiet for so long has left a version that is too old.
+                self._must_list = self.frugal and self._position == start and self.watch_age > _QUIET_SECONDS
         except PEER_ERRORS as error:
             gone = isinstance(error, ApiError) and error.code == 410
             self._set_state(False, "" if gone else self.failure(error))
@@ -176,16 +184,15 @@ class Informer(Generic[T]):
 
     async def _page(self, where: Collection, query: dict[str, object]) -> _Page:
         target, accept = where.target(query), where.accept(METADATA_ONLY)
-        return await self._client.call_as(
-            _Page, "GET", target, accept=accept, seconds=_LIST_SECONDS, limit=_LARGEST_PAGE
-        )
+        seconds, limit = _WHOLE_LIST_LIMITS if self.frugal else _PAGE_LIMITS
+        return await self._client.call_as(_Page, "GET", target, accept=accept, seconds=seconds, limit=limit)
 
     async def _watch(self, updated: Callable[[], Awaitable[None]]) -> None:
         where, seconds = self._listed, watch_timeout()
         query: dict[str, object] = {"watch": "true", "resourceVersion": self._position, "timeoutSeconds": seconds}
         target = where.target(query if self.frugal else query | {"allowWatchBookmarks": "true"})
         with await self._client.get(target, where.accept(METADATA_OF_ONE)) as reply:
-            self.watched = True
+            self._watch_began = now()
             self._set_state(True, "")
             async with self._client.within(seconds + OVERDUE_SECONDS):
                 async for frames in watch_frames(reply, Encoding.JSON):

@@ -38,13 +38,15 @@ async def run_forever(
     steady_seconds: float = 1.0,
     link: RecoveringLink | None = None,
     until_ready: Callable[[], Awaitable[object]] | None = None,
+    link_lost: Callable[[], bool] = lambda: False,
 ) -> None:
     """Repeats `attempt`, which lists if it must and then watches once.
 
     `attempt` must report its own errors before it raises them: PEER_ERRORS are caught here and not logged.
 
     An attempt that lasted over `steady_seconds` and `went_well` is repeated at once, and any other after a back-off. An
-    error's Retry-After is honoured in both cases. The wait ends early when the `link` recovers from an outage.
+    error's Retry-After is honoured in both cases. The wait ends early when the `link` recovers from an outage, or
+    when `link_lost`: `until_ready` then waits in its place.
     """
     while True:
         if until_ready:
@@ -60,7 +62,7 @@ async def run_forever(
             wait = max(wait, backoff.delay())
         if link is None:
             await asyncio.sleep(wait)
-        elif await link.changed.until(lambda: link.recoveries != recoveries, wait):  # noqa: B023
+        elif await link.changed.until(lambda: link.recoveries != recoveries or link_lost(), wait):  # noqa: B023
             backoff.reset()
 
 

@@ -73,8 +73,9 @@ class Database:
     Calls run on one thread, in the order in which they are made, and to their end even if the caller is cancelled.
     """
 
-    def __init__(self, path: Path, tables: str, version: int) -> None:
-        self.path, self._tables, self._version = path, tables, version
+    def __init__(self, path: Path, tables: str, version: int, *, reopens: bool = True) -> None:
+        """An owner that `reopens` calls `open` again after a failure. For any other, a file in use is never set aside."""
+        self.path, self._tables, self._version, self._reopens = path, tables, version, reopens
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
         self._connection: sqlite3.Connection | None = None
         self._lock: int | None = None
@@ -99,7 +100,7 @@ class Database:
             try:
                 return work(self._connection)
             except (sqlite3.Error, OSError) as error:
-                if _is_damage(error):
+                if self._reopens and _is_damage(error):
                     if self.writable:
                         with contextlib.suppress(sqlite3.Error, OSError):
                             self._set_aside(error)

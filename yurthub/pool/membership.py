@@ -88,9 +88,6 @@ class Membership(Component):
         move = partial(self.coordinators.return_to_preferred, self.leave)
         return {"the election": self.take_part, "the choice of a coordinator": move}
 
-    async def close(self) -> None:
-        await self.leave()
-
     def status(self) -> dict[str, Any]:
         coordinator = {"healthy": bool(self.view), "server": self.coordinators.server}
         return {"role": self.role, "reason": self.reason, "leader": self.leader, "coordinator": coordinator}

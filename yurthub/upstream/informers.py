@@ -14,7 +14,6 @@ from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from yurthub.upstream.link import Link
 
 _LONGEST_PAUSE = 300.0
-_STEADY_SECONDS = 10.0
 _DOUBT_SECONDS = 15.0  # an apiserver that is starting forbids what RBAC allows
 _RESUME_SECONDS = 1.0
 
@@ -41,8 +40,13 @@ class NodeInformer(Informer[Object]):
         """The one object of a collection with `only_name`, or None."""
         return next(iter((self.objects or {}).values()), None)
 
-    async def run_on(self, link: Link, ready: Callable[[], bool], changed: Callable[[], Awaitable[None]]) -> None:
-        """Lists and watches for ever, retrying whenever `ready()` is true. Awaits `changed` at each new `revision`."""
+    async def run_on(
+        self, link: Link, ready: Callable[[], bool], changed: Callable[[], Awaitable[None]], steady_seconds: float = 60
+    ) -> None:
+        """Lists and watches for ever, retrying whenever `ready()` is true. Awaits `changed` at each new `revision`.
+
+        The back-off grows for as long as watches end within `steady_seconds`.
+        """
 
         async def updated() -> None:
             self.objects, self.error, self.refusal, self.revision = self.items, None, None, self.revision + 1
@@ -63,8 +67,8 @@ class NodeInformer(Informer[Object]):
         await run_forever(
             attempt,
             Backoff(0.5, _LONGEST_PAUSE),
-            went_well=lambda: self.watched,
-            steady_seconds=_STEADY_SECONDS,
+            went_well=lambda: self.watch_age > steady_seconds,
+            link_lost=lambda: not ready(),
             link=link,
             until_ready=lambda: link.changed.until(ready),
         )

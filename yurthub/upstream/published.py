@@ -50,7 +50,7 @@ class PublishedSettings:
                 failed(describe(error))
             self.changed.notify()
 
-        await informer.run_on(self._link, lambda: self._link.healthy, changed)
+        await informer.run_on(self._link, lambda: self._link.healthy, changed, steady_seconds=1)
 
     async def _take(self, found: Object | None) -> None:
         settings = contract.ClusterSettings.of(found) if found else None

@@ -53,7 +53,7 @@ class EmbeddedStore:
     @classmethod
     async def open(cls, folder: Path) -> EmbeddedStore:
         """Opens or creates store.db in the folder. Raises ConfigError."""
-        database = Database(folder / "store.db", _TABLES, FORMAT)
+        database = Database(folder / "store.db", _TABLES, FORMAT, reopens=False)
         try:
             await database.open()
             leases = await database.run(lambda sql: dict(sql.execute("SELECT id, seconds FROM leases")))

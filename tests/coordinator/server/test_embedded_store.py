@@ -50,6 +50,17 @@ async def test_a_full_disk_is_reported_and_loses_nothing(store):
     assert not store.failure
 
 
+async def test_one_damaged_page_fails_only_the_call_that_reads_it(store):
+    def read_damaged_page(_sql):
+        raise sqlite3.DatabaseError("database disk image is malformed")
+
+    await store.transact([], [Put("/a", b"1")])
+    with pytest.raises(StoreError, match="malformed"):
+        await store._run(read_damaged_page)
+    await store.transact([], [Put("/b", b"2")])
+    assert await content(store) == {"/a": b"1", "/b": b"2"}
+
+
 async def test_a_newer_releases_file_is_refused_and_left_alone(tmp_path):
     file = sqlite3.connect(tmp_path / "store.db")
     file.execute("PRAGMA user_version = 2")
