@@ -26,7 +26,7 @@ def watch_timeout() -> int:
 class RecoveringLink(Protocol):
     """A link that counts its returns from an outage, and notifies `changed` of each."""
 
-    recoveries: int
+    beats_after_failure: int
     changed: Signal
 
 
@@ -51,7 +51,7 @@ async def run_forever(
     while True:
         if until_ready:
             await until_ready()
-        began, wait, recoveries = now(), 0.0, link.recoveries if link else 0
+        began, wait, recoveries = now(), 0.0, link.beats_after_failure if link else 0
         try:
             await attempt()
         except PEER_ERRORS as error:
@@ -62,7 +62,7 @@ async def run_forever(
             wait = max(wait, backoff.delay())
         if link is None:
             await asyncio.sleep(wait)
-        elif await link.changed.until(lambda: link.recoveries != recoveries or link_lost(), wait):  # noqa: B023
+        elif await link.changed.until(lambda: link.beats_after_failure != recoveries or link_lost(), wait):  # noqa: B023
             backoff.reset()
 
 

@@ -74,7 +74,7 @@ class Database:
     """
 
     def __init__(self, path: Path, tables: str, version: int, *, reopens: bool = True) -> None:
-        """An owner that `reopens` calls `open` again after a failure. For any other, a file in use is never set aside."""
+        """An owner that `reopens` calls `open` after a failure. For any other, a file in use is never set aside."""
         self.path, self._tables, self._version, self._reopens = path, tables, version, reopens
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
         self._connection: sqlite3.Connection | None = None

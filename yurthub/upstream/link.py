@@ -32,7 +32,7 @@ class Link(Component):
         self._wake, self._check_asked = Signal(), False
         self.confirmed_at = self.failed_at = self._down_since = float("-inf")
         self._began, self._stopping = now(), False
-        self.recoveries = 0
+        self.beats_after_failure = 0
         """Counts the successful heartbeats that follow a failure. Watches that are backing off retry when it rises."""
         self.down = False
         """Whether no apiserver answers. At start-up the link is neither down nor healthy."""
@@ -132,7 +132,7 @@ class Link(Component):
                     state = "is not working" if isinstance(error, BrokenCloudError) else "cannot be reached"
                     self._set(down=True, problem=f"the cloud {state}: {describe(error)}")
             else:
-                self.recoveries += bool(failures or self.down)
+                self.beats_after_failure += bool(failures or self.down)
                 failures, successes = 0, successes + 1
                 self.confirmed_at = began
                 if not self.down or successes >= settings.heartbeat_healthy_threshold:

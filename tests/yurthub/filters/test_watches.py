@@ -230,7 +230,7 @@ async def test_from_a_mirror_across_new_inputs_unfinished_filtering_reconnects_a
                 altered += clients[0].held != clients[2].held
         for each in clients:
             await each.disconnect()
-    assert altered
+    assert altered, "the filter changed nothing: give `random_object` in tests/support/filters.py an object for it"
 
 
 @pytest.mark.parametrize(("step", "shape"), [each for each in CASES if each.values[1].encoding is Encoding.JSON])
@@ -271,7 +271,7 @@ async def test_a_result_is_made_once_and_the_mirrors_bytes_stay_as_they_were(tmp
         )
         assert (first is second, other is entry, entry.raw is raw) == (True, True, True)
         shared += first is not entry
-    assert shared
+    assert shared, "the filter changed nothing: give `random_object` in tests/support/filters.py an object for it"
 
 
 async def test_a_change_of_inputs_filters_only_what_it_can_affect_and_a_list_nothing(tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def informer_on(asked, list_seconds, watch_seconds, *watch_end):
 )
 def test_lists_in_an_hour(server, lists):
     async def hour():
-        link = SimpleNamespace(recoveries=0, changed=Signal())
+        link = SimpleNamespace(beats_after_failure=0, changed=Signal())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(3600):
                 await informer_on(asked, *server).run_on(link, lambda: True, do_nothing)
@@ -64,7 +64,7 @@ def test_lists_in_an_hour(server, lists):
 
 def test_a_long_back_off_ends_when_the_link_is_ready_again():
     async def lists_after_a_refused_credential():
-        link, asked = SimpleNamespace(recoveries=0, changed=Signal(), healthy=True), Counter()
+        link, asked = SimpleNamespace(beats_after_failure=0, changed=Signal(), healthy=True), Counter()
         informer = informer_on(asked, 0, 0, LinkError("reset"))
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(informer.run_on(link, lambda: link.healthy, do_nothing))
