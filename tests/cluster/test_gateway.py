@@ -301,6 +301,7 @@ async def test_a_restored_cluster_ends_watches_through_the_gateway(own_cluster, 
         await watcher.wait_until_ended()
     assert [event["object"].get("code") for event in watcher.events] == [410]
     assert "restored" in watcher.events[0]["object"]["message"]
+    await eventually(hub.reaches_cloud, "the link to count as up, which is a heartbeat after the 410")
     await same_objects(hub, own_cluster)
     await hub.reads_from(SLICES, "gateway")
 

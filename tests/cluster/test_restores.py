@@ -105,6 +105,8 @@ async def test_a_site_that_was_offline_until_the_cluster_had_passed_its_version(
         async with Watcher(follower.api, watch_from(path, version), headers=reader.headers) as resumed:
             await resumed.wait_until_ended()
         assert [each["object"]["code"] for each in resumed.events] == [410]
+    # The pool may have corrected its mirror before its own check, which then voided its access decisions.
+    await agree_with_the_cloud([follower])
     await reboot_offline(follower)
     await agree_with_the_cloud([follower])
     assert [(await follower.api.get(path, reader.headers)).status for path in (MAPS, f"{MAPS}/lost")] == [503, 503]
