@@ -19,7 +19,7 @@ from kubewire.mirror import Event, Mirror
 from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
 from kubewire.reflector.listwatch import run_forever
 from kubewire.reflector.reflector import Reflector
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import Backoff, Signal, SingleFlight, TaskOwner, first_of, now
 from poolapi.deltastream import deltas
@@ -60,6 +60,7 @@ class Upstream:
         self.give_up_at = now() + _START_SECONDS
         """When readers stop waiting for a reflector that is not live."""
         self._was_live, self._refusals = False, 0
+        self._failures = FailureLog("a mirror is not being fed")
         self._digests: WeakKeyDictionary[CachedObject, bytes] = WeakKeyDictionary()
         self._deltas: WeakKeyDictionary[CachedObject, Delta] = WeakKeyDictionary()
         self._parts: dict[bytes, bytes] = {}
@@ -84,8 +85,7 @@ class Upstream:
             raise
 
     def _failed(self, error: Exception) -> None:
-        if describe(error) != self.problem:
-            log.warning("a mirror is not being fed", resource=str(self.reflector.resource), error=describe(error))
+        self._failures.note(describe(error), goes_on=self.problem, resource=str(self.reflector.resource))
         self.problem = describe(error)
         if not self.mirror.shape:
             self.give_up_at = now()

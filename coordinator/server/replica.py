@@ -15,7 +15,7 @@ from coordinator.server import store as kv
 from coordinator.server.views import make_view
 from kubewire.codec.objects import CachedObject, parse_object
 from kubewire.errors import ConfigError, WireError
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.tasks import Pacer, Signal, now
 from kubewire.watchcache.cacher import Cacher
 from poolapi.protocol import Leader, MemberReport, PoolView, ResourceHead, decode_record
@@ -103,6 +103,7 @@ class Replica:
         self.advanced.notify()
 
     async def follow(self) -> None:
+        failures = FailureLog("could not read the store")
         while True:
             try:
                 if self.behind:
@@ -113,7 +114,7 @@ class Replica:
             except kv.CompactedError:
                 log.info("fell behind the store; loading it again")
             except (kv.StoreError, ConfigError, WireError, msgspec.DecodeError) as error:
-                log.warning("could not read the store", error=str(error))
+                failures.note(str(error), goes_on=self.behind)
                 await asyncio.sleep(_RETRY_SECONDS)
             self.behind = True
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import os
+import time
 from collections.abc import Awaitable, Callable
 
+from kubewire.client.exec_plugin import Issued
 from kubewire.client.kubeconfig import Kubeconfig
 from kubewire.client.messages import Request, Response, bearer, make_headers
 from kubewire.client.rest import RestClient
@@ -33,6 +35,7 @@ class ApiClient(RestClient):
         )
         self._load = load
         self._credential: Kubeconfig | None = None
+        self._issued: Issued | None = None
         self._session: Session | None = None
         self._reload_at = float("-inf")
         self._reloading = asyncio.Lock()
@@ -57,12 +60,20 @@ class ApiClient(RestClient):
             if now() < self._reload_at:
                 return
             try:
-                self._adopt(await self._load())
+                self._adopt(await self._with_issued(await self._load()))
             except (ConfigError, *PEER_ERRORS) as error:
                 if not self._credential:
                     raise LinkError(describe(error), sent=False) from None
                 log.warning("keeping the earlier credential", error=describe(error))
-            self._reload_at = now() + _RELOAD_SECONDS
+            left = self._issued.expires - time.time() if self._issued else _RELOAD_SECONDS
+            self._reload_at = now() + min(_RELOAD_SECONDS, max(left / 2, 1))
+
+    async def _with_issued(self, found: Kubeconfig) -> Kubeconfig:
+        """Runs the kubeconfig's plugin, if it has one and what that last gave is about to end. Raises ConfigError."""
+        same = self._credential and self._credential.plugin == found.plugin
+        if not (same and self._issued and self._issued.expires > time.time() + _RELOAD_SECONDS):
+            self._issued = await found.plugin.run() if found.plugin else None
+        return found.with_issued(self._issued)
 
     def _adopt(self, found: Kubeconfig) -> None:
         if not self._credential or dataclasses.replace(found, token=self._credential.token) != self._credential:
@@ -81,7 +92,7 @@ class ApiClient(RestClient):
         async with self.within(_ANSWER_SECONDS):
             reply = await self._session.send(request.with_headers(bearer(self._credential.token)))
         if reply.status == 401:
-            self._reload_at = float("-inf")
+            self._reload_at, self._issued = float("-inf"), None
         return reply
 
 

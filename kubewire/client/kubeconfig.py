@@ -7,9 +7,12 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from kubewire.client.dial import Endpoint
+from kubewire.client.exec_plugin import API_VERSIONS, ExecPlugin, Issued
 from kubewire.client.proxies import Proxy, proxy_from_environment
 from kubewire.errors import ConfigError
 from kubewire.pki.pem import KeyPair, Pem
@@ -17,7 +20,7 @@ from kubewire.runtime import flags
 from kubewire.runtime.documents import read_mapping, read_text
 
 T = TypeVar("T")
-_UNSUPPORTED = ("exec", "auth-provider", "username", "password", "as", "as-uid", "as-groups")
+_UNSUPPORTED = ("auth-provider", "username", "password", "as", "as-uid", "as-groups")
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
@@ -34,6 +37,11 @@ class Kubeconfig:
     token: str = field(repr=False)
     files: tuple[Path, ...] = field(compare=False)
     """The kubeconfig and each file that it names."""
+    plugin: ExecPlugin | None = None
+    """The program that gives the credential, if the file has none. Whoever uses it applies `with_issued`."""
+
+    def with_issued(self, issued: Issued | None) -> Kubeconfig:
+        return replace(self, key_pair=issued.key_pair, token=issued.token) if issued and self.plugin else self
 
     def endpoint(self, server: str, environment: Mapping[str, str]) -> Endpoint:
         """Returns how to reach that server: by this kubeconfig's proxy, or the environment's. Raises ConfigError."""
@@ -47,7 +55,7 @@ class _Section:
 
     def __init__(self, path: Path, label: str, values: dict[str, Any], files: list[Path]) -> None:
         self._path, self._label, self._files = path, label, files
-        self.values = values
+        self.values, self.folder = values, path.parent
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self._path}: {self._label}{problem}")
@@ -117,11 +125,49 @@ def load_kubeconfig(path: Path, *, need_server: bool = True, may_have_expired: b
 
     for key in _UNSUPPORTED:
         if user.values.get(key):
-            raise user.error(f"{key} is not supported; use a client certificate, token or tokenFile")
+            raise user.error(f"{key} is not supported; use a client certificate, token, tokenFile or exec")
     key_pair, token = _key_pair(user, may_have_expired), _token(user)
-    if not key_pair and not token:
-        raise user.error("has no client certificate, token or tokenFile")
-    return Kubeconfig(server or "", authority, verify, server_name, proxy, key_pair, token, tuple(files))
+    plugin = None if key_pair or token else _plugin(user, cluster, authority)
+    return Kubeconfig(server or "", authority, verify, server_name, proxy, key_pair, token, tuple(files), plugin)
+
+
+class _Variable(msgspec.Struct):
+    name: str
+    value: str | None = None
+
+
+class _Exec(msgspec.Struct, rename="camel"):
+    """A user's `exec` section."""
+
+    api_version: str
+    command: Annotated[str, msgspec.Meta(min_length=1)]
+    args: list[str] | None = None
+    env: list[_Variable] | None = None
+    provide_cluster_info: str | None = None
+    interactive_mode: str | None = None
+
+
+def _plugin(user: _Section, cluster: _Section, authority: Pem | None) -> ExecPlugin:
+    if not user.values.get("exec"):
+        raise user.error("has no client certificate, token, tokenFile or exec")
+    try:
+        given = msgspec.convert(user.values["exec"], _Exec)
+        version = flags.one_of(*API_VERSIONS)(given.api_version)
+        tells = flags.boolean(given.provide_cluster_info or "false")
+    except (msgspec.ValidationError, ValueError) as error:
+        raise user.error(f"exec: {error}") from None
+    if given.interactive_mode == "Always":
+        raise user.error("exec: interactiveMode is Always, but a daemon has no terminal")
+    about: dict[str, object] = {
+        key: cluster.text(key) for key in ("server", "tls-server-name", "proxy-url") if cluster.text(key)
+    }
+    about |= {"certificate-authority-data": authority.content} if authority else {}
+    for each in cluster.values.get("extensions") or ():
+        if isinstance(each, dict) and each.get("name") == "client.authentication.k8s.io/exec":
+            about["config"] = each.get("extension")
+    command = str(user.folder.absolute() / given.command) if "/" in given.command else given.command
+    environment = {each.name: each.value or "" for each in given.env or ()}
+    return ExecPlugin((command, *(given.args or ())), environment, version, about if tells else None)
 
 
 def in_pod(environment: Mapping[str, str]) -> bool:

@@ -106,10 +106,13 @@ def size(text: str) -> int:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Returns a parser of these words, in any case."""
+    by_lower_case = {each.lower(): each for each in choices}
+
     def parse(text: str) -> str:
-        if text not in choices:
+        if text.lower() not in by_lower_case:
             raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
-        return text
+        return by_lower_case[text.lower()]
 
     return parse
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import sys
 from collections.abc import Iterator
@@ -15,9 +16,34 @@ from kubewire.runtime.systemd import logs_to_journal
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 LEVELS = tuple(_PRIORITIES)
 FORMATS = ("text", "json")
+_REMINDER_SECONDS, _MOST_CAUSES = 3600.0, 3
 
 log = structlog.get_logger()
 """The logger that modules share. It takes its settings on first use, so call `configure_logs` before that."""
+
+
+class FailureLog:
+    """Logs a failure that is met at every retry: when it begins, for its first few causes, and then hourly.
+
+    Comparing with the last cause is not enough, because retries on a dead link fail in turn for different ones.
+    """
+
+    def __init__(self, event: str) -> None:
+        self._event, self._since, self._logged_at = event, 0.0, 0.0
+        self._causes: set[str] = set()
+
+    def note(self, cause: str, *, goes_on: object, **fields: object) -> None:
+        """`goes_on` is true if nothing has worked since the last call."""
+        moment = asyncio.get_running_loop().time()
+        if not (goes_on and self._causes):
+            self._since, self._causes = moment, set()
+        elif moment - self._logged_at >= _REMINDER_SECONDS:
+            fields["hours"] = round((moment - self._since) / 3600)
+        elif cause in self._causes or len(self._causes) >= _MOST_CAUSES:
+            return
+        self._logged_at = moment
+        self._causes |= {cause} if len(self._causes) < _MOST_CAUSES else set()
+        log.warning(self._event, **fields, error=cause)
 
 
 class _Output:

@@ -6,6 +6,8 @@ import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from kubewire.version import VERSION
+
 Samples = float | Iterable[Sequence[Any]]
 """One number, or rows that have the labels' values and then the number."""
 
@@ -36,6 +38,7 @@ def render(metrics: Iterable[Metric]) -> bytes:
         def collect(self) -> Iterator[core.Metric]:
             for each in (
                 *metrics,
+                gauge("yurthub_build_info", "Always 1, with the program's release.", [(VERSION, 1)], "release"),
                 gauge("python_asyncio_tasks", "Tasks that have not ended.", len(asyncio.all_tasks())),
             ):
                 kind = core.CounterMetricFamily if each.is_counter else core.GaugeMetricFamily

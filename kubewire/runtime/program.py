@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import faulthandler
+import os
 import resource
 import signal
 import sys
@@ -32,6 +33,8 @@ def printable(text: str) -> str:
 
 
 def run_command(name: str, command: Callable[[Sequence[str]], int], arguments: Sequence[str] | None) -> int:
+    if os.getpid() == 1:  # a container's first process would ignore SIGTERM until `run_daemon` handles it
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         return command(sys.argv[1:] if arguments is None else arguments)
     except ConfigError as error:

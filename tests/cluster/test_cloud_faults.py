@@ -348,3 +348,14 @@ async def test_an_apiserver_that_falls_behind_is_left_for_one_that_has_not(clust
         assert ((await hub.status())["cloud"]["server"], lists_on_the_link(site)) == (second.url, 1)
     finally:
         await lagging.kill()
+
+
+@pytest.mark.long
+async def test_an_outage_on_a_silent_link_logs_each_state_once(site):
+    hub = await site.add_hub("a", "--heartbeat-interval-seconds=1", "--heartbeat-timeout-seconds=1")
+    await hub.api.read("/api/v1/services?resourceVersion=0")
+    before, dials = len(hub.process.log()), hub.link.connections
+    hub.link.stall()
+    await eventually(lambda: hub.link.connections > dials + 8, "the hub to have retried often", timeout=200)
+    lines = [line.partition(" ")[2] for line in hub.process.log()[before:].splitlines()]
+    assert 1 < len(lines) == len(set(lines))

@@ -16,7 +16,7 @@ from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
 from kubewire.reflector.consistency import FreshnessProver, Proof, Span
 from kubewire.reflector.listwatch import run_forever
 from kubewire.reflector.reflector import Reflector
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from kubewire.watchcache.cacher import Cacher
 from poolapi.protocol import FeedState
@@ -76,6 +76,7 @@ class MirrorController:
         """When one of this node's own clients last read the mirror."""
         self.choice = SourceChoice(None, "it is starting")
         self.problem = ""
+        self._failures, self._is_failing = FailureLog("the mirror is not being fed"), False
         self.declined = False
         """Whether the node may not read the resource, or the cluster does not have it."""
         self._chooser = SourceChooser(
@@ -345,10 +346,8 @@ class MirrorController:
             log.debug("the coordinator did not fill the mirror", resource=str(self.resource), error=str(error))
             self.changed.notify()
             return  # clients go on waiting: this ends with the coordinator's answer, or at the cloud
-        if str(error) != self.problem:
-            log.warning(
-                "the mirror is not being fed", resource=str(self.resource), source=self.source, error=str(error)
-            )
+        self._failures.note(str(error), goes_on=self._is_failing, resource=str(self.resource), source=self.source)
+        self._is_failing = True
         self.problem = str(error)
         # A mirror that keeps failing to decode what the cloud sends would hide the cloud's changes, so it is emptied.
         hides_cloud = origin is SourceKind.CLOUD and isinstance(error, WireError)
@@ -368,4 +367,5 @@ class MirrorController:
                 self._link.check()
             self.proven = not self.cacher.mirror.epoch_over
             self.problem, self.declined, self._broken_since = "", False, NEVER
+            self._is_failing = False
         self.changed.notify()

@@ -12,7 +12,7 @@ from kubewire.errors import PEER_ERRORS, ApiError, suppress_codes, unavailable
 from kubewire.mirror import Mirror
 from kubewire.reflector.consistency import Span
 from kubewire.reflector.metadata import NOTHING
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.tasks import Backoff
 from poolapi.protocol import BATCH_EVENTS, SNAPSHOT, FeedState, Fence, ResourceHead, WriteHeader, encode_record
 from yurthub.mirrors.controller import MirrorController
@@ -32,6 +32,7 @@ class Publisher:
         self._coordinators = coordinators
         self._in_step = False
         self.problem = ""
+        self._failures = FailureLog("could not write to the coordinator")
 
     @property
     def state(self) -> FeedState:
@@ -60,10 +61,7 @@ class Publisher:
                     self.controller.reflector.hold_as_json(
                         "the coordinator is of an older release, which lacks a field"
                     )
-                if str(error) != self.problem:
-                    log.warning(
-                        "could not write to the coordinator", resource=str(self.controller.resource), error=str(error)
-                    )
+                self._failures.note(str(error), goes_on=self.problem, resource=str(self.controller.resource))
                 self.problem = str(error)
             self._set_in_step(False)
             await asyncio.sleep(backoff.delay())

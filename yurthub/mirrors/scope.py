@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,12 +15,13 @@ from kubewire.reflector.apiserver_source import ApiserverSource
 from kubewire.reflector.listwatch import run_forever
 from kubewire.reflector.reflector import Reflector
 from kubewire.runtime.logs import log
-from kubewire.runtime.tasks import Backoff
+from kubewire.runtime.tasks import Backoff, first_of
 from poolapi.protocol import MOST_RESOURCES
 from yurthub.component import Component, Loops
 from yurthub.config import Settings, pool_scope_resource
 from yurthub.diskcache.keys import HUB, Key, Kind
 from yurthub.diskcache.store import CacheStore
+from yurthub.identity.component import NodeIdentity
 from yurthub.upstream.client import CloudClient
 
 NODE_POOLS = Resource("apps.openyurt.io", "v1beta2", "nodepools")
@@ -50,17 +50,28 @@ def _key(pool: str) -> Key:
 class PoolScope(Component):
     """The set of pool-scope resources: those of --pool-scope-resources, and those that the pool's NodePool names."""
 
-    def __init__(self, settings: Settings, cloud: CloudClient, store: CacheStore) -> None:
+    def __init__(self, settings: Settings, cloud: CloudClient, store: CacheStore, identity: NodeIdentity) -> None:
         """Starts with the resources that the NodePool named when it was last read."""
         self._fixed = self.resources = settings.pool_scope_resources
-        self._pool, self._cloud, self._store = settings.nodepool_name, cloud, store
+        self._identity, self._cloud, self._store = identity, cloud, store
         self.problem = ""
         self.on_change: list[Callable[[], None]] = []
-        if self._pool and (saved := store.collections.get(_key(self._pool))):
-            self._set(self._pool, [Resource.parse(each) for each in saved.about.decode().split()], [])
+        self._recall(identity.pool or "")
 
     def loops(self) -> Loops:
-        return {"the pool's scope": partial(self._follow, self._pool)} if self._pool else {}
+        return {"the pool's scope": self._follow_pools}
+
+    def _recall(self, pool: str) -> None:
+        saved = self._store.collections.get(_key(pool))
+        self._set(pool, [Resource.parse(each) for each in saved.about.decode().split()] if saved else [], [])
+
+    async def _follow_pools(self) -> None:
+        identity = self._identity
+        while True:
+            pool = identity.pool
+            moved = identity.changed.until(lambda: identity.pool != pool)  # noqa: B023
+            await first_of(moved, *([self._follow(pool)] if pool else []))
+            self._recall(identity.pool or "")
 
     def status(self) -> dict[str, Any]:
         return {"poolScope": list(map(str, self.resources))}

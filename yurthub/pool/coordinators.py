@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
 from kubewire.errors import PEER_ERRORS, LinkError
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.tasks import Backoff, Signal, TaskOwner
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
@@ -33,6 +33,7 @@ class Coordinators(Component):
         self._client: PoolClient | None = None
         self._closing = TaskOwner()
         self._lacking = ""
+        self._failures = FailureLog("the coordinator cannot be used")
         self.credential: PoolCredential | None = None
         self.contact = Contact.PENDING
         self.view: PoolView | None = None
@@ -116,8 +117,7 @@ class Coordinators(Component):
             return True
         why = "; ".join(failures) or self._lacking
         problem = f"the coordinator cannot be used: {why}"
-        if problem != self.problem:
-            log.warning("the coordinator cannot be used", error=why)
+        self._failures.note(why, goes_on=self.contact is Contact.LOST)
         self.contact, self.view, self.problem = Contact.LOST, None, problem
         self.changed.notify()
         return False

@@ -127,7 +127,7 @@ class CloudClient(RestClient, Component):
 
     @property
     def joined(self) -> bool:
-        return bool(self._kubeconfig.key_pair or self._kubeconfig.token)
+        return bool(self._kubeconfig.key_pair or self._kubeconfig.token or self._kubeconfig.plugin)
 
     @property
     def authority(self) -> Pem | None:
@@ -246,6 +246,8 @@ class CloudClient(RestClient, Component):
     def _require_credential(self) -> None:
         if self._lapsed or not self.joined:
             raise LinkError(self._lapsed or "this node has not joined the cluster", sent=False)
+        if not (self._kubeconfig.key_pair or self._kubeconfig.token):
+            raise LinkError("the kubeconfig's plugin has given no credential", sent=False)
 
     def _note_answer(self, reply: Response, used: Kubeconfig) -> None:
         """Updates `refused` and the clock from a reply to the node.

@@ -8,7 +8,7 @@ from typing import Any
 
 from kubewire.client.messages import Response
 from kubewire.errors import ApiError, LinkError, WireError, describe
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.tasks import Signal, do_nothing, first_of, now
 from yurthub.component import Component, Loops
@@ -42,6 +42,7 @@ class Link(Component):
         self._doubted_at = self._checked_at = float("-inf")
         """When a reply or a wait last suggested a broken cloud, and when the last check began that found it working."""
         self._failure = ""
+        self._failures = FailureLog("the link is not healthy")
         self.on_failure: Callable[[], None] = lambda: None
         self.confirm_cluster: Callable[[], Coroutine[Any, Any, None]] = do_nothing
         """Awaited before the link counts as up. `RestoreDetector` sets it to its check."""
@@ -207,9 +208,9 @@ class Link(Component):
         return ""
 
     def _set(self, *, down: bool, problem: str) -> None:
-        if problem and problem != self.problem:
-            log.warning("the link is not healthy", why=problem)
-        elif not problem and not self.healthy:
+        if problem:
+            self._failures.note(problem, goes_on=not self.healthy and down == self.down)
+        elif not self.healthy:
             log.info("the link is healthy", server=str(self._cloud.node_session.endpoint))
         self._down_since = self._down_since if self.down else now()
         self.down, self.healthy, self.problem = down, not problem, problem

@@ -9,6 +9,7 @@ from kubewire.errors import ApiError, describe
 from kubewire.reflector.informer import Collection
 from kubewire.runtime.tasks import Signal
 from poolapi import contract
+from yurthub.component import Component, Loops
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.informers import NodeInformer
 from yurthub.upstream.link import Link
@@ -16,8 +17,8 @@ from yurthub.upstream.link import Link
 NO_CHART = "the cluster does not have the yurthub chart"
 
 
-class PublishedSettings:
-    """Holds the cluster-wide settings from the chart's ConfigMap, and keeps them up to date."""
+class PublishedSettings(Component):
+    """Holds the cluster-wide settings from the chart's ConfigMap, and keeps them up to date once they are needed."""
 
     def __init__(self, cloud: CloudClient, link: Link) -> None:
         self._cloud, self._link = cloud, link
@@ -28,12 +29,27 @@ class PublishedSettings:
         """The `kubernetes` Service's names that the serving certificate may have. None until the cloud has answered."""
         self.problem = "the cloud has not answered yet"
         """Why there are no settings."""
+        self.needed = False
 
     @property
     def namespace(self) -> str:
         return self.settings.namespace if self.settings else ""
 
-    async def follow(self) -> None:
+    @property
+    def answered(self) -> bool:
+        """Whether the cloud has given the settings, or has said that there are none."""
+        return self.service_names is not None
+
+    def need(self) -> None:
+        if not self.needed:
+            self.needed = True
+            self.changed.notify()
+
+    def loops(self) -> Loops:
+        return {"the watch of the chart's settings": self._follow}
+
+    async def _follow(self) -> None:
+        await self.changed.until(lambda: self.needed)
         await self.follow_config_map(contract.SETTINGS_NAMESPACE, contract.SETTINGS_NAME, self._take, self._failed)
 
     async def follow_config_map(
