@@ -49,6 +49,9 @@ SETTINGS_NAMESPACE, SETTINGS_NAME = "kube-system", "yurthub-settings"
 RECOVERY_ACCOUNT = "yurthub-recovery"
 """The service account with which a node replaces an expired certificate, and the Secret that holds its token."""
 ROOT_CA = "kube-root-ca.crt"
+DNS_NAMESPACE, DNS_SERVICE = "kube-system", "kube-dns"
+SITE_DNS = "yurthub-dns"
+"""The chart's DaemonSet of DNS pods, and their `k8s-app` label."""
 
 _Label = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
 _Domain = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9.]{0,200}[a-z0-9])?\Z")]
@@ -79,9 +82,12 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     """How long after its expiry a node's certificate can still be exchanged for a new one; 0 for not at all."""
     autonomy: bool = False
     """Whether the chart has given the manager the rights to keep pods from eviction."""
+    pool_duration: str = ""
+    """How long the pods of a pool's node are kept, if it has no annotation: 0 for ever, and empty for not at all."""
     coordinator: CoordinatorPods = CoordinatorPods()
 
     def __post_init__(self) -> None:
+        parse_duration(self.pool_duration or "0")
         parse_duration(self.recovery_window)
         if not 60 <= parse_duration(self.pool_certificate_lifetime) <= 5 * 365 * 86400:
             raise ValueError("poolCertificateLifetime must be from 1m to 43800h")

@@ -7,6 +7,7 @@ import faulthandler
 import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from kubewire.api.resources import Resource
 from kubewire.runtime.clock import CLOCK
@@ -33,6 +34,9 @@ from yurthub.diskcache.writes.objects import ObjectWrites
 from yurthub.diskcache.writes.token_requests import TokenRequests
 from yurthub.filters.inputs import InputTracker
 from yurthub.filters.manager import FilterManager
+from yurthub.filters.readmission import RejectedPods
+from yurthub.identity.component import NodeIdentity
+from yurthub.identity.defaults import Learnt, recall, with_learnt, with_name
 from yurthub.mirrors.controller import MirrorController
 from yurthub.mirrors.registry import MirrorRegistry
 from yurthub.mirrors.scope import PoolScope
@@ -47,28 +51,40 @@ from yurthub.proxy.from_mirror import MirrorBackend
 from yurthub.proxy.handler import ProxyHandler
 from yurthub.proxy.open_watches import OpenWatches
 from yurthub.proxy.pods_port import PodsPort
+from yurthub.proxy.prefetch import Prefetcher
 from yurthub.proxy.stale_watches import StaleWatches
 from yurthub.upstream.apiservers import ApiserverChooser
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
+from yurthub.upstream.plugin import PluginRunner
+from yurthub.upstream.published import PublishedSettings
 from yurthub.upstream.timekeeping import Timekeeper
 
+_StartAgain = Callable[[str, Learnt], None]
+"""Asks for all components to be restarted, with the reason and with what they are to know of the node."""
 
-async def _start_components(hub: Components, settings: Settings, on_other_cluster: Callable[[], None]) -> None:
+
+async def _start_components(hub: Components, given: Settings, learnt: Learnt, start_again: _StartAgain) -> None:
     """Creates and starts every component.
 
     Problems are reported in this order too, so a cause should come before its effects.
     """
+    settings = with_learnt(given, learnt)
     await hub.start(Timekeeper(settings.root_dir, CLOCK))
 
     # The connection to the cloud, and the hub's credentials.
-    origin = CacheOrigin(settings.disk_cache_path, settings.root_dir, settings.node_name)
+    also_known_as = settings.host_name if "node_name" in settings.defaulted else ""
+    origin = CacheOrigin(settings.disk_cache_path, settings.root_dir, settings.node_name, also_known_as)
     credential = NodeCredential(settings, has_run=origin.has_run)
     cloud = await hub.start(CloudClient(settings, credential))
-    await hub.start(OriginGuard(origin, cloud, on_other_cluster))
+    await hub.start(OriginGuard(origin, cloud, partial(start_again, "the cluster has another CA", Learnt())))
     link = Link(cloud, settings)
+    await hub.start(PluginRunner(credential, cloud, link))
+    published = await hub.start(PublishedSettings(cloud, link))
+    moved = partial(start_again, "the node's pool, its coordinator or its addresses have changed")
+    identity = await hub.start(NodeIdentity(given, learnt, cloud, link, published, moved))
     coordinators = Coordinators(settings.leader_elect_retry_period) if settings.enable_coordinator else None
-    certificates = await hub.start(Certificates(credential, coordinators, settings, cloud, link))
+    certificates = await hub.start(Certificates(credential, coordinators, settings, cloud, link, published, identity))
     await hub.start(link)
     await hub.start(ApiserverChooser(cloud, link, settings))
 
@@ -96,11 +112,12 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     token_requests = await hub.start(TokenRequests(cache, cloud, link))
     pods = LivePods(cache, settings.node_name)
     await pods.load()
+    rejected = await hub.start(RejectedPods())
     # The handlers that record a write, or answer one offline. A new kind of write is one more handler in this list.
-    writes = await hub.start(WriteHandlers(cache, [ObjectWrites(cache), token_requests, pods]))
+    writes = await hub.start(WriteHandlers(cache, [ObjectWrites(cache), token_requests, pods, rejected, identity]))
 
     # The mirrors, and the overlay and filters that change what clients see.
-    scope = await hub.start(PoolScope(settings, cloud, cache.store))
+    scope = await hub.start(PoolScope(settings, cloud, cache.store, identity))
     gateway = None
     if settings.gateway_addr:
         from yurthub.mirrors.gateway import GatewayDialer
@@ -115,7 +132,8 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     registry = await hub.start(MirrorRegistry(settings, scope, membership, restores, cloud.meters, make_controller))
     site = await hub.start(PodReportClient(settings, cache.store, pods, coordinators))
     overlay = await hub.start(Overlay(pods, site, link, registry.running, registry.changed))
-    inputs = InputTracker(settings, cloud, link, cache.store, registry)
+    inputs = InputTracker(settings, cloud, link, cache.store, registry, identity)
+    overlay.on_dns, rejected.withhold = inputs.set_site_dns, inputs.withhold_pods
     filter_manager = await hub.start(FilterManager(settings, link, cache, registry, inputs))
 
     # The three back ends of the proxy, and the ports.
@@ -129,6 +147,7 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
     proxy = await hub.start(
         ProxyHandler(authenticator, link, writes, filter_manager, watches, from_mirror, from_cloud, from_disk)
     )
+    await hub.start(Prefetcher(cache, authorizer, registry, link))
     ota = OtaHandler(settings, cloud, link, authenticator, proxy.handle)
     admin = AdminHandler(hub, settings, cloud, certificates, authenticator, ota)
     if cache.store.disk.writable:
@@ -151,34 +170,38 @@ async def _start_components(hub: Components, settings: Settings, on_other_cluste
 @asynccontextmanager
 async def run_hub(settings: Settings, essentials: EssentialTasks) -> AsyncIterator[None]:
     """Runs the hub for as long as the `async with` block lasts. Raises ConfigError."""
-    failed, moved = asyncio.Event(), asyncio.Event()
+    failed, restart = asyncio.Event(), asyncio.Event()
     warn_of(settings.unneeded_flags)
     faulthandler.register(signal.SIGUSR1)
+    settings = with_name(settings)
+    known = recall(settings)
+
+    def start_again(why: str, learnt: Learnt) -> None:
+        nonlocal known
+        if not restart.is_set():
+            log.info(f"{why}, so the hub begins again")
+            known = learnt
+            restart.set()
 
     async def start() -> None:
         hub = await running.enter_async_context(Components())
-        await _start_components(hub, settings, moved.set)
+        await _start_components(hub, settings, known, start_again)
         hub.run_loops(EssentialTasks(failed))
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
 
-    async def restart_in_another_cluster() -> None:
-        """Restarts all components whenever the cluster's CA changes to an unrelated one.
-
-        Nothing that the hub holds, in memory or on disk, is valid in another cluster. Returns if an essential loop has
-        failed.
-        """
+    async def restart_when_asked() -> None:
+        """Restarts all components when what they take as fixed has changed. Returns if an essential loop fails."""
         while True:
-            await first_of(failed.wait(), moved.wait())
+            await first_of(failed.wait(), restart.wait())
             if failed.is_set():
                 return
-            moved.clear()
-            log.warning("the cluster has another CA, so the hub begins again")
             await running.aclose()
+            restart.clear()
             await start()
 
     async with AsyncExitStack() as running:
         await start()
-        essentials.start(restart_in_another_cluster())
+        essentials.start(restart_when_asked())
         try:
             yield
         finally:

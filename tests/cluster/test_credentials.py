@@ -70,8 +70,8 @@ async def test_a_rotated_certificate_is_taken_up_without_ending_a_watch(cluster,
         assert await user_of(hub.api) == "system:node:before"
         assert str(current) in (await hub.command("health")).out
 
-        rotate(pem("after"), 3)
-        await becomes(hub, "system:node:after")
+        rotate(pem(hub.name), 3)
+        await becomes(hub, f"system:node:{hub.name}")
         await cluster.admin.write("POST", WATCH.partition("?")[0], {"metadata": {"name": site.pool}, "handler": "runc"})
         await watcher.wait_for(1)
         assert not watcher.ended

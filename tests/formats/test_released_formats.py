@@ -108,7 +108,7 @@ async def test_an_offline_cache_of_format_1(tmp_path):
     )
     await cache.mirrors.resume(ENDPOINT_SLICES, mirror := Mirror())
     assert mirror.snapshot().keys == ["default/web"]
-    tracker = InputTracker(settings, None, Mock(), cache.store, Mock())
+    tracker = InputTracker(settings, None, Mock(), cache.store, Mock(), Mock())
     assert tracker.inputs.topologies == {"default/kubernetes": "node"}
     assert ListHistory(cache.store).altered_in_earlier_run("kube-proxy", ENDPOINT_SLICES) == ["default"]
     await cache.close()

@@ -48,7 +48,6 @@ class AdminHandler(ManagementHandler):
         problems, serving = self._hub.problems(), self._hub.running and self._cloud.joined
         general = {
             "node": self._settings.node_name,
-            "pool": self._settings.nodepool_name,
             "health": "not serving" if not serving else "degraded" if problems else "healthy",
             "problems": problems,
             "release": release(),

@@ -14,6 +14,7 @@ from yurthub.certificates.serving import ServingCertificate
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.credentials.node import NodeCredential
+from yurthub.identity.component import NodeIdentity
 from yurthub.pool.coordinators import Coordinators
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
@@ -30,21 +31,24 @@ class Certificates(Component):
         settings: Settings,
         cloud: CloudClient,
         link: Link,
+        published: PublishedSettings,
+        identity: NodeIdentity,
     ) -> None:
         """Raises ConfigError."""
         self._cloud, self._joins = cloud, node.joins
-        self._published = published = PublishedSettings(cloud, link)
         self.node = NodeCertificate(node, settings, cloud, link, published)
         address = settings.pods_address
         self.serving = ServingCertificate(address, published, settings, cloud, link) if address else None
         self._issued: list[CertificateManager] = [self.serving] if self.serving else []
-        self._pool: IssuedPoolCertificate | None = None
         copied = []
         if coordinators and settings.coordinator_pki_dir:
             copied.append(CopiedPoolCertificate(coordinators, settings, cloud, has_run=node.has_run))
         elif coordinators:
-            self._pool = IssuedPoolCertificate(coordinators, published, settings, cloud, link)
-            self._issued.append(self._pool)
+            pool = IssuedPoolCertificate(coordinators, published, settings, cloud, link)
+            identity.on_record.append((pool.take_record, pool.lacks_record))
+            self._issued.append(pool)
+        if self.node.active or self._issued:
+            published.need()
         self._others: list[CertificateManager | CopiedPoolCertificate] = [*self._issued, *copied]
 
     def loops(self) -> Loops:
@@ -58,10 +62,6 @@ class Certificates(Component):
             loops["the confirmation of the node's key"] = node.confirm_keys
         if self._joins:
             loops["the watch of the cluster's CA"] = node.follow_authority
-        if node.active or self._issued:
-            loops["the watch of the chart's settings"] = self._published.follow
-        if self._pool:
-            loops["the watch of the pool's record"] = self._pool.follow_record
         return loops
 
     def problems(self) -> Iterable[str]:

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.pki.pem import Pem, issued_by
 from kubewire.runtime.clock import rfc3339
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.tasks import Backoff, Signal, first_of
 from poolapi.contract import CertificateSpec
 from yurthub.certificates.csr import CertificateRequester, RefusedError, purpose_of
@@ -47,6 +47,7 @@ class CertificateManager(ABC):
         self.kind, self._certificate_file, self._settings = kind, certificate_file, settings
         self._cloud, self._link, self._published = cloud, link, published
         self.changed = Signal(link.changed, published.changed)
+        self._failures = FailureLog("a certificate cannot be had")
         """Notified when the certificate changes, or anything that decides which one is wanted."""
         self._requester = CertificateRequester(kind, certificate_file, settings.certificate_lifetime, self._report)
         self.reason = ""
@@ -114,8 +115,7 @@ class CertificateManager(ABC):
                     await asyncio.sleep(repeats.delay() if again else _SOONEST_SECONDS)
                     continue
                 except (RefusedError, *PEER_ERRORS) as error:
-                    if describe(error) != self.reason:
-                        log.warning("a certificate cannot be had", certificate=self.kind, why=describe(error))
+                    self._failures.note(describe(error), goes_on=self.reason, certificate=self.kind)
                     self._report(describe(error))
                     refused = isinstance(error, RefusedError) or getattr(error, "code", 0) == 403
                     pause = (refusals if refused else failures).delay()

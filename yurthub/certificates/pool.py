@@ -12,7 +12,6 @@ from kubewire.pki.pem import Pem
 from kubewire.pki.reloading import Reloader
 from kubewire.runtime import flags
 from kubewire.runtime.clock import rfc3339
-from kubewire.runtime.tasks import first_of
 from poolapi import contract
 from poolapi.contract import CertificateSpec
 from poolapi.identity import NODE, PoolCredential, PoolIdentity
@@ -70,25 +69,16 @@ class IssuedPoolCertificate(CertificateManager):
     def held(self) -> HeldCertificate | None:
         return self._certificate_file.held if self._credential else None
 
-    async def follow_record(self) -> None:
-        published, name = self._published, contract.pool_object_name(self._identity.pool)
-        while True:
-            seen = published.namespace, published.problem
-            moved = self.changed.until(lambda: (published.namespace, published.problem) != seen)  # noqa: B023
-            if published.namespace:
-                await first_of(moved, published.follow_config_map(published.namespace, name, self._take, self._failed))
-            else:
-                self._failed(published.problem)
-                await moved
-
-    async def _take(self, record: Object | None) -> None:
+    async def take_record(self, record: Object | None) -> None:
         """Takes the CA and the coordinators from the pool's ConfigMap.
 
         If that is deleted, the last values stay: a coordinator that still runs is still of use.
         """
         self._listed, pool = record is not None, self._identity.pool
         if record is None:
-            return self._failed(f"the manager knows no pool {pool}: no Node has the label {contract.POOL_LABEL}={pool}")
+            return self.lacks_record(
+                f"the manager knows no pool {pool}: no Node has the label {contract.POOL_LABEL}={pool}"
+            )
         data = record.get("data") or {}
         try:
             authority = Pem.of("", Pem("ca.crt", data.get("ca.crt", "").encode()).certificates())
@@ -99,7 +89,7 @@ class IssuedPoolCertificate(CertificateManager):
         self._record.keep(msgspec.json.encode(_Remembered(pool, servers)))
         return self._take_up()
 
-    def _failed(self, why: str) -> None:
+    def lacks_record(self, why: str) -> None:
         self._unlisted = why
         self._offer()
 

@@ -7,10 +7,11 @@
 """
 
 from yurthub.config.loading import add_flags, load_settings, read_config, some_settings
-from yurthub.config.settings import KUBELET_MODE, PROXY_PORT, SECURE_PORT, SERVE_PORT, Settings
+from yurthub.config.settings import IPV6_PODS_ADDRESS, KUBELET_MODE, PROXY_PORT, SECURE_PORT, SERVE_PORT, Settings
 from yurthub.config.values import join_token, pool_scope_resource
 
 __all__ = [
+    "IPV6_PODS_ADDRESS",
     "KUBELET_MODE",
     "PROXY_PORT",
     "SECURE_PORT",

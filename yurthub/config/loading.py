@@ -14,7 +14,7 @@ from kubewire.errors import ConfigError
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_mapping
 from yurthub.config import openyurt_flags
-from yurthub.config.settings import CACHE_DIR, KUBELET_MODE, ROOT_DIR, Settings
+from yurthub.config.settings import CACHE_DIR, IPV4_PODS_ADDRESS, IPV6_PODS_ADDRESS, KUBELET_MODE, ROOT_DIR, Settings
 
 _REDIRECTING_FILTERS = ("masterservice", "serviceenvupdater", "forwardkubesvctraffic")
 _FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings) if field.metadata}
@@ -82,6 +82,8 @@ def read_config(path: Path) -> dict[str, Any]:
         takes_list = _takes_list(field)
         if written is None and takes_list:
             raise ConfigError(f"{path}: {name} has no value; write [] for none, or leave it out for the default")
+        if written is None and name == "node-name":  # as a template leaves it, and the default could be another node
+            raise ConfigError(f"{path}: {name} has no value; leave it out for the name in the node's certificate")
         if written is None:
             continue
         if takes_list and isinstance(written, list) and all(isinstance(item, str) for item in written):
@@ -100,9 +102,10 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
     """Fills in the defaults that depend on the machine or on other settings."""
     embedded, pki = values["embed_coordinator"], values["coordinator_pki_dir"]
     own_coordinator = embedded and f"https://{flags.authority(flags.reachable(embedded[0]), embedded[1])}"
-    dummy_address = "fd00::2:1" if ":" in values["bind_address"] else "169.254.2.1"
+    dummy_address = IPV6_PODS_ADDRESS if ":" in values["bind_address"] else IPV4_PODS_ADDRESS
+    host_name = socket.gethostname().strip().lower()
     derived = {
-        "node_name": socket.gethostname().strip().lower(),
+        "node_name": host_name,
         "node_users": (0, os.geteuid()),
         "root_dir": ROOT_DIR,
         "disk_cache_path": values["root_dir"] / "cache" if values["root_dir"] else CACHE_DIR,
@@ -115,7 +118,8 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
         "coordinator_server_addr": (own_coordinator,) if embedded else (),
         "embed_coordinator_pki_dir": pki and pki.absolute().parent.parent / "coordinator",
     }
-    values = values | {name: value for name, value in derived.items() if values[name] is None}
+    derived = {name: value for name, value in derived.items() if values[name] is None}
+    values = values | derived | {"defaulted": frozenset(derived), "host_name": host_name}
     if not values["access_server_through_hub"]:
         values["disabled_resource_filters"] += _REDIRECTING_FILTERS
     return values
@@ -125,13 +129,16 @@ def _checked(settings: Settings) -> Settings:
     joins = settings.join_token or settings.join_token_file or settings.bootstrap_file
     if settings.kubeconfig and settings.bootstrap_mode != KUBELET_MODE and (joins or settings.hub_cert_organizations):
         raise ValueError("with --kubeconfig the hub does not join; to join with that file, give it as --bootstrap-file")
-    if (settings.enable_coordinator or settings.embed_coordinator) and not settings.nodepool_name:
-        raise ValueError("--nodepool-name is required to use a coordinator")
+    if (
+        settings.embed_coordinator or (settings.enable_coordinator and settings.coordinator_pki_dir)
+    ) and not settings.nodepool_name:
+        raise ValueError("--nodepool-name is required to use a coordinator that the chart does not run")
     if settings.embed_coordinator and not settings.coordinator_pki_dir:
         raise ValueError("--coordinator-pki-dir is required to embed a coordinator")
     if settings.enable_coordinator and settings.coordinator_pki_dir and not settings.coordinator_server_addr:
         raise ValueError("--coordinator-server-addr is required with --coordinator-pki-dir")
-    if settings.enable_relay and not settings.enable_coordinator:
+    may_join = "enable_coordinator" in settings.defaulted and not settings.coordinator_pki_dir
+    if settings.enable_relay and not (settings.enable_coordinator or may_join):
         raise ValueError("--enable-coordinator is required with --enable-relay, since neighbours meet there")
     if settings.gateway_ca_file and not settings.gateway_addr:
         raise ValueError("--gateway-addr is required with --gateway-ca-file")

@@ -64,7 +64,7 @@ _KLOGS = (_STDERR, _LINES, _LEVELS)
 
 
 def working_mode(text: str) -> str:
-    if text == "local":
+    if text.lower() == "local":
         raise ValueError(_NO_LOCAL_MODE)
     return flags.one_of("edge", "cloud")(text)
 

@@ -16,6 +16,7 @@ SERVE_PORT = "10267"
 PROXY_PORT = "10261"
 SECURE_PORT = "10268"
 KUBELET_MODE = "kubeletcertificate"
+IPV4_PODS_ADDRESS, IPV6_PODS_ADDRESS = "169.254.2.1", "fd00::2:1"
 ROOT_DIR = Path("/var/lib/yurthub")
 CACHE_DIR = Path("/etc/kubernetes/cache")
 
@@ -76,9 +77,13 @@ class Settings:
         "which apiserver to use: sticky (the last that answered), rr (each in turn) or priority (the first ready one)",
         "sticky",
     )
-    node_name: str = _setting(flags.dns_name, "NAME", "this node's name (default: the host name)")
+    node_name: str = _setting(
+        flags.dns_name, "NAME", "this node's name (default: the one in the node's certificate, else the host name)"
+    )
     nodepool_name: str | None = _setting(
-        values.optional(flags.dns_name), "NAME", "the pool to join, and the NodePool to take pool-scope resources from"
+        values.optional(flags.dns_name),
+        "NAME",
+        "the pool to join, and the NodePool to take pool-scope resources from (default: the Node's pool label)",
     )
     node_users: tuple[int, ...] = _setting(
         flags.several(values.user),
@@ -115,7 +120,7 @@ class Settings:
     dummy_if_ip: str | None = _setting(
         values.optional(values.own_address),
         "ADDRESS",
-        "that address (default: 169.254.2.1, or fd00::2:1 if --bind-address is IPv6; none with no interface)",
+        "that address (default: 169.254.2.1; fd00::2:1 if the node or --bind-address is IPv6; none if no interface)",
     )
     dummy_if_name: str = _setting(values.interface, "NAME", "that interface's name", "hub-dummy0")
     pool_scope_resources: tuple[Resource, ...] = _setting(
@@ -149,7 +154,9 @@ class Settings:
         _COUNT, "N", "the most watches that the node may have open, and as many again for all other callers", "5000"
     )
     enable_coordinator: bool = _setting(
-        flags.boolean, "BOOL", "share reads with the pool (default: false, unless embedded)"
+        flags.boolean,
+        "BOOL",
+        "share reads with the pool (default: if the chart runs a coordinator for it, or one is embedded)",
     )
     coordinator_server_addr: tuple[str, ...] = _setting(
         _URLS, "URL[,URL]", "the coordinators, best first (default: the embedded one, else the manager's)"
@@ -203,6 +210,9 @@ class Settings:
     log_format: str = _setting(flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), "text")
     unneeded_flags: tuple[str, ...] = ()
     """The OpenYurt flags that were given but have no effect."""
+    defaulted: frozenset[str] = frozenset()
+    """The fields whose default `loading` has derived. `yurthub.identity` may know better for some of them."""
+    host_name: str = ""
 
     @property
     def pods_address(self) -> str | None:

@@ -95,5 +95,7 @@ FILTER_NAMES = (
     "nodeportisolation",
     "forwardkubesvctraffic",
     "serviceenvupdater",
+    "sitedns",
+    "readmission",
 )
 """Defined here and not in `yurthub.filters`, so that parsing flags does not import the filters."""

@@ -7,6 +7,7 @@ import dataclasses
 import os
 from pathlib import Path
 
+from kubewire.client.exec_plugin import Issued
 from kubewire.client.kubeconfig import Kubeconfig, load_kubeconfig
 from kubewire.errors import ConfigError, blaming
 from kubewire.pki.pem import KeyPair, Pem, common_name
@@ -21,7 +22,7 @@ from yurthub.credentials.route import SavedRoute
 TOKEN_CREDENTIAL = "yurthub-join-token"
 _KUBELET_CONFIG = Path("/etc/kubernetes/kubelet.conf")
 _KUBELET_CA = Path("/etc/kubernetes/pki/ca.crt")
-_KUBELET_PEM = Path("/var/lib/kubelet/pki/kubelet-client-current.pem")
+KUBELET_PEM = Path("/var/lib/kubelet/pki/kubelet-client-current.pem")
 _NOTHING = Kubeconfig("", None, True, "", None, None, "", ())
 
 
@@ -50,6 +51,8 @@ class NodeCredential:
         self.given = _NOTHING
         self.held: HeldCertificate | None = None
         """The certificate in use."""
+        self.issued: Issued | None = None
+        """What the kubeconfig's `exec` plugin last gave."""
         if self.joins and not self.own:
             self._check_means_to_join()
 
@@ -69,7 +72,7 @@ class NodeCredential:
 
         Raises ConfigError.
         """
-        given = self.given = self._read_given()
+        given = self.given = self._read_given().with_issued(self.issued)
         lent = HeldCertificate.of(given.key_pair) if given.key_pair else None
         if not (self.joins or self.borrows):
             self.held = lent
@@ -90,7 +93,9 @@ class NodeCredential:
         if not (server or self._settings.server_addr):
             raise ConfigError("--server-addr is required to join")
         pair = self.held.pair if self.held else None
-        return dataclasses.replace(given, server=server, authority=authority, verify=True, key_pair=pair, token="")
+        return dataclasses.replace(
+            given, server=server, authority=authority, verify=True, key_pair=pair, token="", plugin=None
+        )
 
     def keep_route(self) -> None:
         """Saves the bootstrap file's proxy and server name.
@@ -139,7 +144,7 @@ class NodeCredential:
         if path := self._token_file():
             _read_token(path)
         self.given = self._read_given()
-        if not (self.tokens() or self.given.key_pair or self.certificate_file.held):
+        if not (self.tokens() or self.given.key_pair or self.given.plugin or self.certificate_file.held):
             raise ConfigError("one of --kubeconfig, --join-token, --join-token-file and --bootstrap-file is required")
         trusts = settings.discovery_token_ca_cert_hash or settings.discovery_token_unsafe_skip_ca_verification
         if not (trusts or self.given_authority() or self._known_authority()):
@@ -185,5 +190,5 @@ def _kubelets_own(*, need_server: bool) -> Kubeconfig:
     With --server-addr, kubelet's kubeconfig is not read, as it may point at the hub.
     """
     base = load_kubeconfig(_KUBELET_CONFIG, may_have_expired=True) if need_server else _NOTHING
-    pem, files = Pem.read(_KUBELET_PEM), (*base.files, _KUBELET_CA, _KUBELET_PEM)
+    pem, files = Pem.read(KUBELET_PEM), (*base.files, _KUBELET_CA, KUBELET_PEM)
     return dataclasses.replace(base, authority=Pem.read(_KUBELET_CA), key_pair=KeyPair(pem, pem), files=files)

@@ -62,8 +62,8 @@ class DiskCache(Component):
         self._reader = CacheReader(store, object_store, documents, link)
         self._watches = WatchRecorder(store, object_store, self._recorder, link)
         self.tokens = TokenOwners(store, cloud, object_store.pod_uids, lambda uid: uid in object_store.gone_pods)
-        self._refiller = Refiller(store, object_store, self._recorder, self.tokens, cloud)
-        self.purger = Purger(store, self._recorder, self.tokens, self._refiller)
+        self.refiller = Refiller(store, object_store, self._recorder, self.tokens, cloud)
+        self.purger = Purger(store, self._recorder, self.tokens, self.refiller)
         self.mirrors = SavedMirrors(store, self.excludes)
         object_store.on_pods_gone.append(self.tokens.forget_pods)
         flushers = [self.tokens.keep, self.mirrors.keep, self._recorder.forget_abandoned]
@@ -79,7 +79,7 @@ class DiskCache(Component):
         return {"cache": size | {"unsaved": store.due + self._recorder.pending}}
 
     def problems(self) -> Iterable[str]:
-        return [self.store.problem or self.maintenance.problem or self._refiller.problem]
+        return [self.store.problem or self.maintenance.problem or self.refiller.problem]
 
     def metrics(self) -> Iterator[Metric]:
         store = self.store
@@ -96,11 +96,11 @@ class DiskCache(Component):
             if key.qualified_name in self._excluded or (self._own_state_only and not is_own_state):
                 self.store.drop(key)
         await self.tokens.load()
-        self._refiller.load()
+        self.refiller.load()
 
     async def close(self) -> None:
         await self._watches.tasks.close()
-        await self._refiller.close()
+        await self.refiller.close()
         await self._recorder.close()
         await self.tokens.close()
         self.maintenance.gather()
@@ -110,7 +110,7 @@ class DiskCache(Component):
         """Called for each request as it arrives, to track it as in flight and to start any refill for its caller."""
         info = context.info
         if self._link.healthy:
-            self._refiller.heard_from(context.caller)
+            self.refiller.heard_from(context.caller)
         if info.resource and info.verb != "watch" and info.subresource in OBJECT_SUBRESOURCES:
             in_flight = self._in_flight[context] = self.object_store.requests.begin(without_own_namespace(info))
             if info.verb == "get":

@@ -37,7 +37,9 @@ class CacheOrigin:
     The file lies beside the cache, which may be on another disk than the keys.
     """
 
-    def __init__(self, cache: Path, root_dir: Path, node: str) -> None:
+    def __init__(self, cache: Path, root_dir: Path, node: str, host_name: str = "") -> None:
+        """A cache that is recorded under `host_name` is this node's too: a hub with no certificate goes by that."""
+        self._host_name = host_name
         self._cache, self._node, self._file = cache, node, StateFile(cache / "origin.json")
         self._pki = root_dir / "pki"
         self._record = self._file.decoded(_Record)
@@ -52,7 +54,7 @@ class CacheOrigin:
         A CA that was rotated, with the old and the new one both trusted for a while, counts as the same cluster.
         """
         record = self._record
-        if record and record.node != self._node:
+        if record and record.node not in (self._node, self._host_name):
             return f"it is that of node {record.node}"
         if record and record.authorities and authority and authority.pins().isdisjoint(record.authorities):
             return "it is from a cluster with another CA"

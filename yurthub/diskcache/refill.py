@@ -99,7 +99,7 @@ class Refiller:
         try:
             for rounds_left in reversed(range(_ROUNDS)):
                 for key in sorted(keys):
-                    if key in self._store.collections or await self._repeat(caller, key, final=not rounds_left):
+                    if key in self._store.collections or await self.fetch(caller, key, final=not rounds_left):
                         keys.discard(key)
                 if not keys:
                     del self._outstanding[owner]
@@ -112,8 +112,8 @@ class Refiller:
             self._under_way.discard(owner)
             self._keep()
 
-    async def _repeat(self, caller: Caller, key: Key, *, final: bool) -> bool:
-        """Repeats the read for one entry, and returns whether that entry is done with. Raises LinkError."""
+    async def fetch(self, caller: Caller, key: Key, *, final: bool) -> bool:
+        """Makes the read for one entry, and returns whether that entry is done with. Raises LinkError."""
         request = _request_for(key)
         assert request
         info = without_own_namespace(parse_request("GET", request[0]))

@@ -34,6 +34,10 @@ class RequestContext:
         self.stopper = WatchStopper() if info.verb == "watch" else None
         self._options: ReadOptions | None = None
 
+    @property
+    def is_from_kubelet(self) -> bool:
+        return self.caller.is_node and self.request.headers.get("User-Agent", "").startswith("kubelet/")
+
     def ask_for(self, accept: str) -> None:
         """Replaces the Accept header that the back ends see."""
         self.accept = accept

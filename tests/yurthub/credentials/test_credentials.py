@@ -49,9 +49,9 @@ def test_kubelets_credential_holds_from_1970_and_is_made_again_only_if_damaged(t
 
 
 def test_kubelets_own_certificate_is_found_where_kubeadm_keeps_it_even_expired(tmp_path, monkeypatch):
-    for name, content in (("_KUBELET_CA", CLUSTER.pem), ("_KUBELET_PEM", b"".join(issue(days=-0.5)))):
+    for name, content in (("_KUBELET_CA", CLUSTER.pem), ("KUBELET_PEM", b"".join(issue(days=-0.5)))):
         (tmp_path / name).write_bytes(content)
         monkeypatch.setattr(node, name, tmp_path / name)
     flags = ("--bootstrap-mode=kubeletcertificate", "--server-addr=cloud", "--node-name=a", "--root-dir", tmp_path)
     found = node.NodeCredential(settings_of(*flags), has_run=False).load()
-    assert (found.authority.content, found.key_pair.key.origin) == (CLUSTER.pem, str(tmp_path / "_KUBELET_PEM"))
+    assert (found.authority.content, found.key_pair.key.origin) == (CLUSTER.pem, str(tmp_path / "KUBELET_PEM"))

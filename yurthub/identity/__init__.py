@@ -1,0 +1,7 @@
+"""Fills in the settings that the cluster already knows, so that a hub needs no flag for them.
+
+Those are the node's name, its pool, whether that pool has a coordinator, and the family of the pods' address.
+
+- `defaults`: completes the settings, from the node's certificate and from what was last learnt. It uses no network.
+- `component`: follows the Node and the pool's ConfigMap, and reports a flag that disagrees with them.
+"""
