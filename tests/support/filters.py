@@ -6,7 +6,7 @@ from kubewire.api.resources import CONFIG_MAPS, ENDPOINT_SLICES, ENDPOINTS, PODS
 from yurthub.filters.interface import FilterInputs, PodsAddress
 
 TOPOLOGY, LISTEN, DISCARD = "openyurt.io/topologyKeys", "nodeport.openyurt.io/listen", "svc.openyurt.io/discard"
-KEYS = ["default/kubernetes", "default/web", "shop/web", "kube-system/kube-proxy"]
+KEYS = ["default/kubernetes", "default/web", "shop/web", "kube-system/kube-proxy", "kube-system/kube-dns"]
 PROXY_CONFIGURATION = "clientConnection:\n  kubeconfig: /var/lib/kube-proxy/kubeconfig.conf\nmode: nftables\n"
 _LEFT_OUT = ("resourceVersion", "kind", "apiVersion", "targetPort")
 # Each annotation with the pools that it lets listen; None stands for a pool that is not known yet.
@@ -18,14 +18,24 @@ def random_inputs(rng):
     services = {key: rng.choice(["", "node", "pool"]) for key in KEYS if rng.random() < 0.8}
     port = rng.choice([None, PodsAddress("169.254.2.1", 10268), PodsAddress("169.254.2.9", 443, True)])
     topologies = {key: topology for key, topology in services.items() if topology}
+    dns, withheld = (
+        tuple(rng.sample(["10.1.0.1", "10.1.0.2", "fd00::5"], rng.randrange(3))),
+        frozenset(rng.sample(KEYS, rng.randrange(3))),
+    )
     return FilterInputs(
-        "a", rng.choice(["p", "q", "", None]), frozenset(rng.sample("bc", rng.randrange(3))), topologies, port
+        "a",
+        rng.choice(["p", "q", "", None]),
+        frozenset(rng.sample("bc", rng.randrange(3))),
+        topologies,
+        port,
+        dns,
+        withheld,
     ), services
 
 
 def random_object(rng, resource, key):
     namespace, name = key.split("/")
-    metadata = {"namespace": namespace, "name": name, "uid": "u", "labels": {"kubernetes.io/service-name": name}}
+    metadata = {"namespace": namespace, "name": name, "uid": key, "labels": {"kubernetes.io/service-name": name}}
     nodes = [{"nodeName": node} if node != "-" else {} for node in rng.sample("abcd-", rng.randrange(5))]
     ports = [{"name": "other", "port": 1}, {"name": "https", "port": 6443}]
     if resource in (ENDPOINT_SLICES, ENDPOINTS) and rng.random() < 0.5:
@@ -85,6 +95,16 @@ def expected(filter_name, body, inputs, services):
             if body["addressType"] == "IPv4":
                 body["endpoints"] = [{"addresses": [port.host], "conditions": {"ready": True}}]
                 body["ports"][1]["port"] = port.port
+        case "sitedns" if key == "kube-system/kube-dns":
+            start = {"IPv4": "10.", "IPv6": "fd"}[body["addressType"]]
+            own = [
+                {"addresses": [each], "conditions": {"ready": True}, "nodeName": "a"}
+                for each in inputs.site_dns
+                if each.startswith(start)
+            ]
+            body["endpoints"] = own or body["endpoints"]
+        case "readmission" if key in inputs.withheld_pods:
+            return None
     return body
 
 

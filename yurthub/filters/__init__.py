@@ -8,7 +8,8 @@ filters depend on, a `chain` binds a component's filters to those inputs, and on
   410 when `list_history` shows that its client listed under other inputs.
 
 `interface` defines a filter, and `registry` says which component gets which. The filters are in `topology`,
-`services` and `redirection`, and do no I/O. `known_services` indexes the Services for `inputs`.
+`services`, `redirection`, `site_dns` and `readmission`, and do no I/O.
+`known_services` indexes the Services for `inputs`.
 
 To add a filter, subclass `Filter` or `JsonFilter`. Add an instance to `registry.FILTERS`, and its name at the same
 position of `FILTER_NAMES` in `config.values`. A `JsonFilter` for a new resource also needs that resource's protobuf

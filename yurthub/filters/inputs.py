@@ -26,6 +26,7 @@ from yurthub.filters.known_services import KnownServices
 from yurthub.filters.registry import CONFIG_MAP, relevant
 from yurthub.filters.services import NodePortIsolation
 from yurthub.filters.topology import POOL, ServiceTopology
+from yurthub.identity.component import NodeIdentity
 from yurthub.mirrors.controller import MirrorController
 from yurthub.mirrors.registry import MirrorRegistry
 from yurthub.mirrors.scope import NODE_POOLS
@@ -58,10 +59,19 @@ class InputTracker:
     """Keeps `FilterInputs` and the filters' ConfigMap up to date, from the Services' mirror and small informers."""
 
     def __init__(
-        self, settings: Settings, cloud: CloudClient, link: Link, store: CacheStore, registry: MirrorRegistry
+        self,
+        settings: Settings,
+        cloud: CloudClient,
+        link: Link,
+        store: CacheStore,
+        registry: MirrorRegistry,
+        identity: NodeIdentity,
     ) -> None:
         self._settings, self._cloud, self._link, self._store, self._registry = settings, cloud, link, store, registry
+        self._node = identity.node
         self._pods_port: PodsAddress | None = None
+        self._site_dns: tuple[str, ...] = ()
+        self._withheld: frozenset[str] = frozenset()
         self._state = _Saved(FilterInputs(settings.node_name))
         if saved := store.collections.get(_KEY):
             with contextlib.suppress(msgspec.DecodeError):
@@ -69,7 +79,7 @@ class InputTracker:
         self.services: Container[str] = _Everything()
         """The keys of the Services that exist, as of `inputs`. Until they are known, it contains every key."""
         self.problem = ""
-        self.changed = Signal(link.changed, registry.changed)
+        self.changed = Signal(link.changed, registry.changed, identity.changed)
         """Notified when an input may have changed."""
         self._needed: set[str] = set()
         self.has_new_needs = False
@@ -141,7 +151,13 @@ class InputTracker:
         self.has_new_needs = False
         configuration = self._configuration()
         state = msgspec.structs.replace(self._state, configuration=configuration)
-        inputs = msgspec.structs.replace(state.inputs, pods_port=self._pods_address())
+        inputs = msgspec.structs.replace(
+            state.inputs,
+            node=self._settings.node_name,
+            pods_port=self._pods_address(),
+            site_dns=self._site_dns,
+            withheld_pods=self._withheld,
+        )
         self._pending = False
         if self._needed & {ServiceTopology.name, NodePortIsolation.name}:
             services = self._services() if ServiceTopology.name in self._needed else None
@@ -194,6 +210,15 @@ class InputTracker:
         self._pods_port = address
         self.changed.notify()
 
+    def set_site_dns(self, addresses: tuple[str, ...]) -> None:
+        if addresses != self._site_dns:
+            self._site_dns = addresses
+            self.changed.notify()
+
+    def withhold_pods(self, uids: frozenset[str]) -> None:
+        self._withheld = uids
+        self.changed.notify()
+
     def _pods_address(self) -> PodsAddress | None:
         self._port_lost_at = None if self._pods_port or not self._link.healthy else self._port_lost_at or now()
         # Keep the last address while offline, and for a while after the port is lost: the apiserver is no better a
@@ -212,7 +237,8 @@ class InputTracker:
         return self._known.by_key
 
     def _own_node(self) -> NodeInformer:
-        return self._watch(Collection(NODES.path, self._settings.node_name, metadata_only=True))
+        self._pending |= not (self._node.revision or self._link.down)
+        return self._node
 
     def _pool(self) -> str | None:
         settings = self._settings

@@ -40,6 +40,10 @@ class FilterInputs(msgspec.Struct, frozen=True, omit_defaults=True):
     """The topology of each Service that has one, by its namespace and name."""
     pods_port: PodsAddress | None = None
     """Where pods reach the hub, or None if they cannot."""
+    site_dns: tuple[str, ...] = ()
+    """The addresses of the site's DNS pods that this node should use."""
+    withheld_pods: frozenset[str] = frozenset()
+    """The UIDs of the pods that kubelet has rejected, and should forget."""
 
 
 class ObjectKind(NamedTuple):

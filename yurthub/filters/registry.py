@@ -8,8 +8,10 @@ from typing import Any
 from kubewire.api.resources import Resource
 from yurthub.config.values import FILTER_NAMES
 from yurthub.filters.interface import Filter
+from yurthub.filters.readmission import Readmission
 from yurthub.filters.redirection import ForwardKubeSvcTraffic, InClusterConfig, MasterService, ServiceEnvUpdater
 from yurthub.filters.services import DiscardCloudService, NodePortIsolation
+from yurthub.filters.site_dns import SiteDns
 from yurthub.filters.topology import ServiceTopology
 
 CONFIG_MAP = "yurt-hub-cfg"
@@ -21,6 +23,8 @@ FILTERS: tuple[Filter[Any], ...] = (
     NodePortIsolation(),
     ForwardKubeSvcTraffic(),
     ServiceEnvUpdater(),
+    SiteDns(),
+    Readmission(),
 )
 RESOURCES = frozenset(resource for each in FILTERS for resource in each.resources)
 NOT_IN_THE_CLOUD = (DiscardCloudService.name, ForwardKubeSvcTraffic.name, ServiceEnvUpdater.name)

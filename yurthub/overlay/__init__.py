@@ -11,4 +11,5 @@ objects. A node is *silent* when its hub or its kubelet has stopped responding, 
 - `pod_reports`: sends this node's report and receives the others', which `neighbours` keeps.
 - `policy`: decides which nodes are overlaid, and for how long after an outage.
 - `endpoints`: edits one EndpointSlice or Endpoints object.
+- `site_dns`: picks the site's DNS pods out of the reports, for the `sitedns` filter.
 """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -27,6 +27,7 @@ from yurthub.overlay.endpoints import LiveNode, LivePod, OverlayCache, SitePods,
 from yurthub.overlay.local_pods import LivePods
 from yurthub.overlay.pod_reports import PodReportClient
 from yurthub.overlay.policy import LONGEST_HOLD, OverlayPolicy
+from yurthub.overlay.site_dns import dns_addresses
 from yurthub.upstream.link import Link
 
 _GATHER_SECONDS = 0.05
@@ -75,6 +76,8 @@ class Overlay(Component):
         self._states: WeakKeyDictionary[Cacher, _TransformState] = WeakKeyDictionary()
         self._tasks = TaskOwner()
         self._failed: WeakSet[CachedObject] = WeakSet()
+        self.on_dns: Callable[[tuple[str, ...]], None] = lambda addresses: None
+        """Called in each round with the addresses of the DNS pods that this node should use."""
         self._compose()
 
     async def close(self) -> None:
@@ -108,6 +111,7 @@ class Overlay(Component):
             await self._show()  # the next two steps look only at the objects that this changes
             self._release()
             self._review()
+            self.on_dns(dns_addresses(self.site.node_name, self.site.nodes()))
             await self._show()
             await self._wake.wait(_REVIEW_SECONDS)
             await asyncio.sleep(_GATHER_SECONDS)  # after a reboot, all pods change at once

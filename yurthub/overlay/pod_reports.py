@@ -9,7 +9,7 @@ from functools import partial
 import msgspec
 
 from kubewire.errors import PEER_ERRORS
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import FailureLog
 from kubewire.runtime.tasks import Signal, first_of, now
 from poolapi.client import PoolClient
 from poolapi.pod_reports import MOST_PODS, NO_UPDATE, POLL_SECONDS, PodReport, PodState, is_endpoint_address
@@ -64,6 +64,7 @@ class PodReportClient(Component):
         self._made_of: object = None
         self._posted: PodReport | None = None
         self._due = Signal()
+        self._failures = FailureLog("the other nodes' pods are not being heard of")
 
     @property
     def pooled(self) -> bool:
@@ -106,8 +107,7 @@ class PodReportClient(Component):
                 await first_of(self._post(client), self._listen(client), until_left(client))
                 self.problem = coordinators.problem or "the hub is moving to another coordinator"
             except PEER_ERRORS as error:
-                if str(error) != self.problem:
-                    log.info("the other nodes' pods are not being heard of", why=str(error))
+                self._failures.note(str(error), goes_on=self.problem)
                 self.problem, pause = str(error), _RETRY_SECONDS
             self.neighbours.lose_contact()
             self.changed.notify()

@@ -12,4 +12,5 @@ Around them:
 - `open_watches` limits the number of watches, and ends proxied ones that should be routed again.
 - `stale_watches` answers 410 to a watch that may be resuming from before a restore.
 - `pods_port` serves the proxy over TLS to kubelet and pods, the latter on the address of `dummy_interface`.
+- `prefetch` asks in advance for what kubectl needs offline.
 """

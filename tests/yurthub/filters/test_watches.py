@@ -260,7 +260,7 @@ async def test_from_the_cloud_a_sieved_list_and_its_sieved_events_give_the_sieve
 @pytest.mark.parametrize(("step", "shape"), CASES)
 async def test_a_result_is_made_once_and_the_mirrors_bytes_stay_as_they_were(tmp_path, step, shape):
     shared = 0
-    for seed in range(60):
+    for seed in range(200):
         world = World(step, shape, seed, tmp_path)
         world.views.update_view(world.cacher, "second", world.chain(), proven=True)
         world.settle()
