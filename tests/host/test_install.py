@@ -76,7 +76,7 @@ async def test_a_dry_run_changes_nothing_and_shows_no_secret(site, host):
 
 async def test_doctor_examines_a_node_that_has_no_hub_yet(host):
     found = json.loads((await host.run(host.command, "doctor", "-o", "json")).out)["findings"]
-    assert [each["check"] for each in found if each["verdict"] != "ok"] == ["hub", "coordinator", "kubelet"]
+    assert [each["check"] for each in found if each["verdict"] != "ok"] == ["hub", "identity", "coordinator", "kubelet"]
     assert "bypasses the hub" in found[-1]["message"]
 
 
@@ -89,7 +89,7 @@ async def test_what_cannot_be_served_is_refused_with_the_reason(host):
     assert "kubelet will use that port" in await reason("--proxy-secure-port", 0)
     assert "hides /root" in await reason("--cache-key-file", "/root/key")
     assert "is in use by kubelet (pid" in await reason("--serve-port", 10250)
-    assert "--nodepool-name is required" in await reason("--enable-coordinator")
+    assert "--nodepool-name is required" in await reason("--embed-coordinator", ":10270")
     assert "this needs root" in await refused(host, "setpriv", "--reuid=1000", host.command, "install")
 
     assert "is not from a bundle" in await refused(host, host.bundle("0.8", "unset YURTHUB_BUNDLE"), "install")

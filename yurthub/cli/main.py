@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from kubewire.runtime import flags, footprint, logs
 from kubewire.runtime.program import print_table, release, run_command, run_daemon
 from yurthub import config
 from yurthub.cli import hub_status
+from yurthub.cli.install import layout
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,14 +53,22 @@ def _daemon(arguments: Sequence[str]) -> int:
 
 def _parser(name: str, description: str, address_flag: str, port_flag: str) -> flags.Parser:
     parser = flags.Parser(prog=f"yurthub {name}", description=description)
-    parser.flag("--config", flags.path, "FILE", "the hub's configuration, to take the address and port from")
+    parser.flag(
+        "--config",
+        flags.path,
+        "FILE",
+        "the hub's configuration, to take the address and port from (default: the installed one)",
+    )
     parser.flag(address_flag, flags.host, "ADDRESS", "as given to the hub", dest="address")
     parser.flag(port_flag, flags.port, "PORT", "as given to the hub", dest="port")
     return parser
 
 
 def _where(parsed: Any, address_setting: str, port_setting: str, default_port: str) -> tuple[str, int]:
-    configured = config.read_config(parsed.config) if parsed.config else {}
+    # The file may have been edited since the hub started. Users other than root can read neither.
+    installed = (each for each in (layout.RUNNING_CONFIG, layout.CONFIG) if os.access(each, os.R_OK))
+    path = parsed.config or (None if parsed.address and parsed.port else next(installed, None))
+    configured = config.read_config(path) if path else {}
     address = parsed.address or configured.get(address_setting, "127.0.0.1")
     return flags.reachable(address), parsed.port or configured.get(port_setting, int(default_port))
 
@@ -90,7 +100,7 @@ def _status(arguments: Sequence[str]) -> int:
         print(json.dumps(status, indent=2))
         return 0
     cloud = status["cloud"]
-    print(f"Node:   {status['node']}\nPool:   {status['pool'] or 'none'}")
+    print(f"Node:   {status['node']}, with release {status['release']}\nPool:   {status['pool'] or 'none'}")
     print(f"Role:   {status['role']} ({status['reason']})")
     print(f"Cloud:  {cloud['server']}, {cloud['protocol'] if cloud['healthy'] else 'not healthy'}")
     if relay := status.get("relay"):
@@ -179,9 +189,16 @@ def _uninstall(arguments: Sequence[str]) -> int:
     return transaction.reported(uninstall.run, arguments)
 
 
+def _reconcile(arguments: Sequence[str]) -> int:
+    from yurthub.cli.install import reconcile, transaction
+
+    return transaction.reported(reconcile.run, arguments)
+
+
 SUBCOMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "install": _install,
     "uninstall": _uninstall,
+    "reconcile": _reconcile,
     "doctor": _doctor,
     "health": _health,
     "status": _status,

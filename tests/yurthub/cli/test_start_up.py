@@ -72,6 +72,11 @@ def test_booleans_are_written_as_in_go(spelling, value):
     assert settings_of(f"--leader-elect{spelling}", "--kubeconfig", "k").leader_elect is value
 
 
+def test_words_can_be_in_any_case():
+    settings = settings_of("--kubeconfig", "k", "--log-level", "INFO", "--lb-mode", "RR", "--working-mode", "Edge")
+    assert (settings.log_level, settings.lb_mode, settings.working_mode) == ("info", "rr", "edge")
+
+
 def test_a_list_flag_can_be_repeated():
     settings = settings_of("--kubeconfig", "k", "--server-addr", "a,b", "--server-addr", "c", "--node-users=")
     assert (settings.server_addr, settings.node_users) == (("https://a", "https://b", "https://c"), ())
@@ -153,7 +158,7 @@ POOL += " --nodepool-name shop --node-name a"
         ("--pool-scope-resources services", "is not GROUP/VERSION/RESOURCE"),
         ("--pool-scope-resources /v1/secrets", "Secrets cannot be pool-scope"),
         ("--kubeconfig kubeconfig --leader-elect-renew-deadline 20s", "--leader-elect-lease-duration must be longer"),
-        ("--kubeconfig kubeconfig --enable-coordinator", "--nodepool-name is required"),
+        ("--kubeconfig kubeconfig --enable-coordinator --coordinator-pki-dir pki", "--nodepool-name is required"),
         (
             f"{POOL} --coordinator-pki-dir pki/nodes/b",
             "pki/nodes/b/tls.crt: is for node b of pool shop, not for node a",
@@ -176,6 +181,8 @@ async def test_a_wrong_flag_is_named_in_one_line(folder, flags, cause):
         ("proxy-port: 1\nproxy-port: 2", "line 2: a key is given twice"),
         ("proxy-port: [1]", "proxy-port must be one value"),
         ("proxy-port: many", "proxy-port: 'many' is not a whole number"),
+        ('node-name: ""', "node-name: '' is not a name"),
+        ("node-name:", "node-name has no value"),
         ("node-users:", "node-users has no value; write []"),
         ("pool-scope-resources: /v1/events", "pool-scope-resources: Events cannot be pool-scope"),
         ("a:\u00a0b\nc: d", "line 2: mapping values are not allowed here (line 1 has a no-break space"),
@@ -208,7 +215,7 @@ async def test_a_wrong_configuration_is_named_in_one_line(folder, text, cause):
             "expired.pem: the certificate expired on",
         ),
         ("client-key:", "unknown:", "kubeconfig: user 'node': needs both"),
-        ("client-key:", "exec: {command: x}\n    client-key:", "kubeconfig: user 'node': exec is not supported"),
+        ("client-key:", "as: admin\n    client-key:", "kubeconfig: user 'node': as is not supported"),
         ("client-key:", "token: hunter2 and more\n    client-key:", "the token holds a space"),
         ("client-key:", 'token: "hunter2\n    client-key:', "kubeconfig: line 18: found unexpected end"),
         ("client-key:", "tokenFile: absent\n    client-key:", "absent: No such file"),

@@ -6,7 +6,7 @@ Where it cannot, it raises `CannotTell`, and the check is skipped.
 - `machine`: checks the configuration, the disk, the ports, the hub, the coordinator and kubelet.
 - `link`: checks the connection to each apiserver, which `ways` tries step by step.
 - `access`: checks certificates and RBAC.
-- `readiness`: the checks of `--offline-ready`.
+- `readiness` and `network`: the checks of `--offline-ready`.
 - `bundle`: writes the support archive.
 
 To add a check, write a function that takes the `Node` and yields findings. Put it in `command.CHECKS`, after the checks

@@ -61,7 +61,7 @@ def _may(server: Server, verb: str, resource: Resource) -> bool:
 
 def rbac(node: Node) -> Findings:
     server = node.ways_that_reach(Step.DONE)[0].server
-    if not server.kubeconfig.key_pair and not server.kubeconfig.token:
+    if not (server.kubeconfig.key_pair or server.kubeconfig.token or server.kubeconfig.plugin):
         raise CannotTell("the hub has no credential yet")
     if (held := node.credential.held) and held.leaf.not_valid_after_utc < node.now:
         raise CannotTell("the node's certificate has expired")

@@ -11,7 +11,7 @@ from kubewire.errors import ConfigError
 from kubewire.runtime import flags
 from kubewire.runtime.logs import configure_logs
 from kubewire.runtime.program import printable
-from yurthub.cli.doctor import access, bundle, link, machine, readiness
+from yurthub.cli.doctor import access, bundle, link, machine, network, readiness
 from yurthub.cli.doctor.findings import CannotTell, Finding, Findings, Severity, fault
 from yurthub.cli.doctor.node import Node
 from yurthub.cli.install import credentials, layout
@@ -20,6 +20,7 @@ from yurthub.cli.install.kubelet import Kubelet
 from yurthub.cli.install.transaction import explain
 from yurthub.cli.node import runtime
 from yurthub.config import Settings
+from yurthub.identity.defaults import completed
 
 CHECKS: dict[str, Callable[[Node], Findings]] = {
     "config": machine.configuration,
@@ -33,16 +34,23 @@ CHECKS: dict[str, Callable[[Node], Findings]] = {
     "certificates": access.certificates,
     "rbac": access.rbac,
     "hub": machine.hub,
+    "identity": machine.identity,
     "coordinator": machine.coordinator,
     "kubelet": machine.kubelets_way,
 }
 """The default checks. Causes come before their effects, so the first fault is the one to fix. The names are public."""
 OFFLINE_CHECKS: dict[str, Callable[[Node], Findings]] = {
+    "config": machine.configuration,
+    "identity": machine.identity,
+    "kubelet": machine.kubelets_way,
+    "units": readiness.units_at_boot,
     "cache": readiness.cache,
     "images": readiness.images,
     "volumes": readiness.volumes,
     "restarts": readiness.restarts,
-    "cluster-dns": readiness.cluster_dns,
+    "bypass": network.bypassing,
+    "cni": network.cni,
+    "cluster-dns": network.cluster_dns,
     "autonomy": readiness.autonomy,
     "boot-time": readiness.boot_time,
 }
@@ -59,7 +67,7 @@ def _settings(file: Path | None, given: Written) -> Settings:
     elif kubelet := Kubelet.running():
         given = {"root-dir": str(layout.STATE)} | credentials.settings_from(kubelet, given) | given
     texts = {name: text if isinstance(text, str) else ",".join(text) for name, text in given.items()}
-    return settings_from([f"--{name}={text}" for name, text in texts.items()])
+    return completed(settings_from([f"--{name}={text}" for name, text in texts.items()]))
 
 
 def examine(node: Node, names: Iterable[str]) -> Iterable[tuple[str, Finding]]:
@@ -103,7 +111,7 @@ def run(arguments: Sequence[str]) -> int:
     for name, finding in examine(node, names):
         found.append({"check": name, "verdict": finding.verdict.value, "message": finding.message, "fix": finding.fix})
         if parsed.output == "text":
-            _print(name, finding)
+            print(*map(printable, lines(name, finding)), sep="\n", flush=True)
     faults = sum(each["verdict"] == Severity.FAULT.value for each in found)
     summary = f"\n{faults or 'No'} fault{'s' * (faults != 1)} found."
     print(json.dumps({"findings": found}, indent=2) if parsed.output == "json" else summary)
@@ -113,8 +121,6 @@ def run(arguments: Sequence[str]) -> int:
     return int(bool(faults))
 
 
-def _print(name: str, finding: Finding) -> None:
+def lines(name: str, finding: Finding) -> list[str]:
     word = finding.verdict.name if finding.fix else finding.verdict.value
-    print(f"{word:8}{name:14}{printable(finding.message)}", flush=True)
-    if finding.fix:
-        print(f"{'':22}{printable(finding.fix)}", flush=True)
+    return [f"{word:8}{name:14}{finding.message}", *([f"{'':22}{finding.fix}"] if finding.fix else [])]

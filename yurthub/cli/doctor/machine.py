@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 from kubewire.errors import ConfigError
 from kubewire.limits import MIB
-from kubewire.runtime.documents import read_text
 from yurthub.cli.doctor.findings import CannotTell, Findings, fault, ok, warning
 from yurthub.cli.doctor.node import Node
 from yurthub.cli.install import files, kubelet, layout, ports, units
@@ -17,6 +16,12 @@ _INSTALL = "Run `yurthub install`."
 
 
 def configuration(node: Node) -> Findings:
+    if layout.AWAITING_JOIN.exists():
+        fix = (
+            "Run `kubeadm join`, and the hub returns by itself. If it does not, see `journalctl -u yurthub-reconcile`."
+        )
+        yield fault("the node was reset, and the hub waits for it to join again", fix)
+        return
     try:
         node.load_settings()
         node.load_servers()
@@ -31,15 +36,29 @@ def configuration(node: Node) -> Findings:
 
 def hub(node: Node) -> Findings:
     status = node.status
+    if layout.AWAITING_JOIN.exists():
+        raise CannotTell("it does not run until the node has joined")
     if "node" not in status:
         last = units.last_words(layout.SERVICE) if node.has_unit else ""
         fix = "Mend the other faults, then `systemctl restart yurthub`." if node.has_unit else _INSTALL
         yield fault(f"no hub answers at {status['problems'][0]}{f'; its log ends: {last}' if last else ''}", fix)
     elif status["problems"]:
-        for problem in status["problems"]:
+        for problem in (
+            each for each in status["problems"] if each not in status.get("identity", {}).get("faults", ())
+        ):
             yield warning(f"it is degraded: {problem}", "See the other checks, and `yurthub status`.")
     else:
         yield ok(f"release {status['release']} is healthy, as {status['role']}")
+
+
+def identity(node: Node) -> Findings:
+    if "identity" not in node.status:
+        raise CannotTell("the hub is of an earlier release" if "node" in node.status else "no hub answers")
+    for each in node.status["identity"]["faults"]:
+        yield fault(each, f"Change that in {layout.CONFIG} or on the Node, and run `yurthub install`.")
+    if not node.status["identity"]["faults"]:
+        where = f"pool {node.status['pool']}" if node.status["pool"] else "no pool"
+        yield ok(f"nothing in the cluster disagrees that this is {node.status['node']}, in {where}")
 
 
 def own_ports(node: Node) -> Findings:
@@ -93,8 +112,22 @@ def kubelets_way(node: Node) -> Findings:
     own_hosts = ("127.0.0.1", "::1", "localhost", settings.bind_proxy_address, settings.dummy_if_ip)
     if address.hostname not in own_hosts or address.port not in (settings.proxy_port, settings.proxy_secure_port):
         yield fault(f"kubelet bypasses the hub: {running.kubeconfig} sends it to {server}", _INSTALL)
-    elif layout.KUBELET_DROP_IN.exists() and read_text(layout.KUBELET_DROP_IN) != kubelet.drop_in():
-        yield warning(f"kubelet's ExecStart has changed, and {layout.KUBELET_DROP_IN} has the old one", _INSTALL)
+    elif layout.KUBELET_DROP_IN.exists() and str(layout.KUBELET_KUBECONFIG) not in units.show(
+        layout.KUBELET, "ExecStart"
+    ):
+        yield fault(
+            f"kubelet's next start would bypass the hub: a drop-in overrides {layout.KUBELET_DROP_IN}", _INSTALL
+        )
+    elif (
+        running.kubeconfig == layout.KUBELET_KUBECONFIG
+        and layout.RECORD.exists()
+        and not layout.KUBELET_DROP_IN.exists()
+    ):
+        yield fault(f"kubelet's next start would bypass the hub: {layout.KUBELET_DROP_IN} is gone", _INSTALL)
+    elif units.show(layout.KUBELET, "NeedDaemonReload") == "yes":
+        yield fault(
+            "kubelet's unit has changed on disk, so its next start is not known", "Run `systemctl daemon-reload`."
+        )
     else:
         yield ok(f"it goes through the hub at {server}")
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from typing import Any
 
 from kubewire.errors import ConfigError
 from yurthub.cli import hub_status
@@ -16,6 +18,8 @@ from yurthub.cli.doctor.ways import Step, Way, walk
 from yurthub.cli.install import environment, layout, units
 from yurthub.cli.install.calls import Server
 from yurthub.cli.install.kubelet import Kubelet
+from yurthub.cli.node.cached import Cached, open_cached
+from yurthub.cli.node.manifests import Manifest
 from yurthub.cli.node.runtime import Runtime
 from yurthub.config import Settings
 from yurthub.credentials.node import NodeCredential
@@ -34,6 +38,25 @@ class Node:
             return self.load_settings()
         except ConfigError:
             raise CannotTell("the configuration is not usable") from None
+
+    @contextlib.contextmanager
+    def with_pods(self) -> Iterator[tuple[Cached, list[Manifest]]]:
+        """Opens the cache, and yields it with the pods that should be running."""
+        with contextlib.ExitStack() as stack:
+            try:
+                cached = stack.enter_context(open_cached(self.settings.disk_cache_path))
+            except ConfigError:
+                raise CannotTell("the cache cannot be read") from None
+            if cached.pods is None:
+                raise CannotTell("the node's pods are not known")
+            yield cached, [each for _, each in sorted(cached.pods.items()) if not each.is_over]
+
+    @cached_property
+    def runtime_settings(self) -> dict[str, Any]:
+        try:
+            return self.runtime.settings()
+        except ConfigError:
+            return {}
 
     @cached_property
     def has_unit(self) -> bool:

@@ -2,48 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
 from pathlib import Path
 
+from kubewire.api.resources import Resource
 from kubewire.errors import ConfigError
-from poolapi.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER
-from yurthub.admin.control_socket import ask_site
+from poolapi.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER, POOL_LABEL
 from yurthub.cli.doctor.findings import CannotTell, Findings, fault, ok, warning
 from yurthub.cli.doctor.node import Node
-from yurthub.cli.install import finding
+from yurthub.cli.install import files, finding, layout, units
 from yurthub.cli.node import obstacles
-from yurthub.cli.node.cached import Cached, open_cached
-from yurthub.cli.node.manifests import Manifest
+from yurthub.cli.node.cached import open_cached
+from yurthub.cli.node.manifests import DNS, KUBE_PROXY, Manifest
+from yurthub.cli.node.pull_records import private_images
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
+from yurthub.identity.defaults import recall
 
-_DNS_LABEL, _DNS_APPS = "k8s-app", ("kube-dns", "coredns", "node-local-dns")
+_RUNTIMES = ("containerd.service", "crio.service")
+_READ_BY = {KUBE_PROXY: "discovery.k8s.io/v1/endpointslices", DNS: "/v1/namespaces"}
+"""What an add-on cannot start without, besides what kubelet reads too."""
 _TIME_SOURCES = ("/sys/class/rtc/rtc0", "/var/lib/systemd/timesync/clock", "/etc/fake-hwclock.data")
 _ONLINE = "Run kubelet through the hub once while the link is up."
 
 
-@contextlib.contextmanager
-def _with_pods(node: Node) -> Iterator[tuple[Cached, list[Manifest]]]:
-    """Opens the cache, and yields it with the pods that should be running."""
-    with contextlib.ExitStack() as stack:
-        try:
-            cached = stack.enter_context(open_cached(node.settings.disk_cache_path))
-        except ConfigError:
-            raise CannotTell("the cache cannot be read") from None
-        if cached.pods is None:
-            raise CannotTell("the node's pods are not known")
-        yield cached, [each for _, each in sorted(cached.pods.items()) if not each.is_over]
-
-
-def _named(pod: Manifest) -> str:
-    return f"pod {'/'.join(pod.key)}"
-
-
 def _or_else(found: list[tuple[Manifest, obstacles.Obstacle]], well: str) -> Findings:
-    yield from (fault(f"{_named(pod)}: {each.cause}", each.remedy) for pod, each in found)
+    yield from (fault(f"pod {pod.name}: {each.cause}", each.remedy) for pod, each in found)
     if not found:
         yield ok(well)
+
+
+def units_at_boot(node: Node) -> Findings:
+    if not units.exists(layout.KUBELET):
+        raise CannotTell(f"there is no {layout.KUBELET}")
+    needed = [layout.KUBELET, *filter(units.is_active, _RUNTIMES), *([layout.SERVICE] if node.has_unit else [])]
+    at_boot = units.started_at_boot()
+    for unit in (idle := [each for each in needed if each not in at_boot or units.show(each, "LoadState") != "loaded"]):
+        yield fault(f"{unit} does not start at boot", f"Run `systemctl unmask {unit}` and `systemctl enable {unit}`.")
+    if not idle:
+        yield ok(f"{', '.join(needed)} start at boot")
+
+
+def _is_in_memory(folder: Path) -> bool:
+    device = files.nearest_existing(folder).stat().st_dev
+    mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()]
+    own = (each for each in mounts if each[2] == f"{os.major(device)}:{os.minor(device)}")
+    return any(each[each.index("-") + 1] in ("tmpfs", "ramfs") for each in own)
 
 
 def cache(node: Node) -> Findings:
@@ -59,72 +64,72 @@ def cache(node: Node) -> Findings:
         needed = {
             "list of pods": cached.pods is not None,
             "Node": cached.knows("/v1/nodes", "", settings.node_name),
-            "list of Services": cached.everything("/v1/services", "AnyObject") is not None,
+            "list of Services": cached.has_all("/v1/services"),
         }
+        roles = {each.role for each in (cached.pods or {}).values() if not each.is_over}
+    excluded = {each.qualified_name for each in settings.cache_exclude_resources}
+    unkept = [
+        (role, name)
+        for role, read in _READ_BY.items()
+        if role in roles and (name := Resource.parse(read).qualified_name) in excluded
+    ]
+    for role, name in unkept:
+        yield fault(
+            f"the node's {role} needs {name}, which are never cached", "Take that out of --cache-exclude-resources."
+        )
+    for folder in (
+        volatile := list(filter(_is_in_memory, dict.fromkeys([settings.root_dir, settings.disk_cache_path])))
+    ):
+        yield fault(f"{folder} is in memory, and a reboot would empty it", "Keep it on a disk.")
     if damaged:
         yield fault(f"{len(damaged)} entries cannot be used: {damaged[0]}", "See `yurthub cache verify`.")
     yield from (fault(f"kubelet's {what} is not in the cache", _ONLINE) for what, there in needed.items() if not there)
-    if all(needed.values()) and not damaged:
+    if all(needed.values()) and not (damaged or unkept or volatile):
         yield ok("it is sound, and has kubelet's Node, pods and Services")
 
 
 def images(node: Node) -> Findings:
-    with _with_pods(node) as (_, pods):
-        has_image: Callable[[str], bool] = node.runtime.has_image
+    with node.with_pods() as (cached, pods):
+        image_id: Callable[[str], str] = node.runtime.image_id
         try:
             node.runtime.pods()
         except ConfigError as error:
             yield warning(f"which images are on the node is not known: {error}", "Start it, or see --runtime-endpoint.")
-            has_image = bool
-        found = [(pod, each) for pod in pods for each in obstacles.with_images(pod.containers, has_image)]
-    yield from _or_else(found, "no pod always pulls its image" if has_image is bool else "every pod's are on the node")
+            image_id = str
+        private = private_images()
+        found = [(pod, each) for pod in pods for _, each in obstacles.with_images(pod, cached, image_id, private)]
+    if (sandbox := node.runtime_settings.get("sandboxImage")) and not image_id(sandbox):
+        yield fault(f"the image {sandbox}, which every pod needs, is not on the node", "Pull or import it.")
+    yield from _or_else(found, "no pod always pulls its image" if image_id is str else "every pod's are on the node")
 
 
 def volumes(node: Node) -> Findings:
-    with _with_pods(node) as (cached, pods):
+    with node.with_pods() as (cached, pods):
         found = [(pod, each) for pod in pods for each in obstacles.with_volumes(pod, cached)]
     yield from _or_else(found, "every pod's ConfigMaps, Secrets, claims and tokens are in the cache")
 
 
 def restarts(node: Node) -> Findings:
-    with _with_pods(node) as (_, pods):
+    with node.with_pods() as (_, pods):
         once = [each for each in pods if each.spec.get("restartPolicy") == "Never"]
     for pod in once:
-        yield warning(f"{_named(pod)} has the restartPolicy Never", "Only the cloud can replace it. Use OnFailure.")
+        yield warning(f"pod {pod.name} has the restartPolicy Never", "Only the cloud can replace it. Use OnFailure.")
     if not once:
         yield ok("kubelet would start every pod again")
 
 
-def cluster_dns(node: Node) -> Findings:
-    with _with_pods(node) as (cached, pods):
-        slices = cached.everything("discovery.k8s.io/v1/endpointslices", "EndpointSlice") or []
-    view = ask_site(node.settings.disk_cache_path)
-    site = {node.settings.node_name, *(each.node for each in (view.nodes if view else ()) if not each.silent)}
-
-    def is_dns(metadata: dict[str, dict[str, str]]) -> bool:
-        return (metadata.get("labels") or {}).get(_DNS_LABEL) in _DNS_APPS
-
-    serving = [each for found in slices if is_dns(found["metadata"]) for each in found.get("endpoints") or ()]
-    hosts = {each.get("nodeName", "") for each in serving}
-    hosts |= {node.settings.node_name for pod in pods if is_dns(pod.metadata)}
-    if not hosts & site:
-        fix = "Run CoreDNS on the site, as a DaemonSet for one, and keep its Service's traffic there."
-        yield fault(f"no DNS pod runs in the site ({', '.join(sorted(site))})", fix)
-    elif hosts - site:
-        fix = "Unless the Service keeps its traffic in the pool or on the node, some lookups will time out offline."
-        yield warning(f"DNS pods also run outside the site, on {len(hosts - site)} nodes", fix)
-    else:
-        yield ok(f"DNS pods run on {', '.join(sorted(hosts))}")
-
-
 def autonomy(node: Node) -> Findings:
-    with _with_pods(node) as (cached, _):
+    with node.with_pods() as (cached, _):
         found = cached.get("/v1/nodes", "", node.settings.node_name, "AnyObject") or {}
     annotations = found.get("metadata", {}).get("annotations") or {}
     if AUTONOMY_DURATION in annotations or annotations.get(AUTONOMY_FOR_EVER) == "true":
         yield ok(f"the node is annotated for an outage of {annotations.get(AUTONOMY_DURATION, 'any length')[:40]}")
+    elif duration := recall(node.settings).pool_duration:
+        yield ok(
+            f"the manager keeps its pool's pods through an outage of {'any length' if duration == '0' else duration}"
+        )
     else:
-        fix = f"kubectl annotate node {node.settings.node_name} {AUTONOMY_DURATION}=72h"
+        fix = f"Give the Node the label {POOL_LABEL}, or the annotation {AUTONOMY_DURATION}=72h."
         yield warning("the cloud would evict this node's pods, and they would end when the link returns", fix)
 
 

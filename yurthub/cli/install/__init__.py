@@ -9,6 +9,8 @@ that will change, and a `record` can hold everything that was there before.
 - `configuration` builds the hub's configuration file, and `environment` its proxy settings.
 - `kubelet` inspects kubelet and builds its drop-in. `credentials` passes the node's identity to the hub, and back.
 - `units` calls systemd, `calls` makes API requests, and `waiting` waits for the hub and kubelet to work.
+- `finishing` ends an install: it has `add_ons` restart kube-proxy, the CNI and the DNS, and gives doctor's verdict.
+- `reconcile` is a command for systemd, which follows kubeadm and changes to kubelet's unit.
 - `ports` finds conflicts on the hub's ports.
 - `finding` gives other subcommands the installed hub's settings.
 """

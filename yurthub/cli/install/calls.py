@@ -34,7 +34,7 @@ class Server:
         return cls(kubeconfig, kubeconfig.endpoint(kubeconfig.server, environment))
 
     def anonymous(self, *, verify: bool) -> Server:
-        changed = dataclasses.replace(self.kubeconfig, key_pair=None, token="", verify=verify)
+        changed = dataclasses.replace(self.kubeconfig, key_pair=None, token="", plugin=None, verify=verify)
         return Server(changed, self.endpoint)
 
     def date(self) -> str:
@@ -47,7 +47,7 @@ class Server:
         return found
 
     async def _exchange(self, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
-        own = self.kubeconfig
+        own = self.kubeconfig.with_issued(await self.kubeconfig.plugin.run() if self.kubeconfig.plugin else None)
         headers = {"accept": "application/json", "user-agent": f"yurthub/{release()}"}
         headers |= {"authorization": f"Bearer {own.token}"} if own.token else {}
         headers |= {"content-type": "application/json"} if post else {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,26 +79,27 @@ def dump(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True, width=1000) if settings else ""
 
 
-def edited(text: str, changes: Written) -> str:
-    """Returns the YAML text with the changes applied.
+def edited(text: str, changes: Written, without: Collection[str] = ()) -> str:
+    """Returns the YAML text with the changes applied, and `without` those settings.
 
     The other lines stay as the operator wrote them, with their comments, unless the file's style rules that out.
     """
     earlier = written_in(text)
     changes = {name: value for name, value in changes.items() if earlier.get(name) != value}
-    if not changes:
+    wanted = {name: value for name, value in (earlier | changes).items() if name not in without}
+    if wanted == earlier:
         return text
     with contextlib.suppress(yaml.YAMLError, ConfigError):
         kept, document = text, yaml.compose(text)
         for key, value in reversed(document.value if document else []):
-            if key.value in changes:
+            if key.value in changes or key.value in without:
                 last = value.value[-1] if isinstance(value, yaml.SequenceNode) and not value.flow_style else value
                 rest = kept[last.end_mark.index :].partition("\n")[2]
                 kept = kept[: key.start_mark.index] + rest
         result = kept + ("\n" if kept and not kept.endswith("\n") else "") + dump(changes)
-        if written_in(result) == earlier | changes:
+        if written_in(result) == wanted:
             return result
-    return dump(earlier | changes)
+    return dump(wanted)
 
 
 def settings_from(arguments: Sequence[str]) -> config.Settings:

@@ -25,6 +25,8 @@ from yurthub.credentials.files import CertificateFile, HeldCertificate
 _TOKENS = ("join-token", "join-token-file")
 _HUBS_CERTIFICATE = layout.STATE / "pki" / "node.pem"
 _TOO_SHORT_SECONDS = 3600
+_SURELY_RENEWED = 0.6
+"""The fraction of its lifetime by which a hub with a link has replaced its certificate."""
 
 
 def _own_kubeconfig(kubelet: Kubelet) -> Path:
@@ -66,16 +68,30 @@ def for_kubelets_return(kubelet: Kubelet) -> tuple[Kubeconfig, Files]:
     That is kubelet's own credential. If it has expired behind the hub, or is about to, kubelet gets the hub's.
     """
     own = load_kubeconfig(_own_kubeconfig(kubelet), may_have_expired=True)
-    pair, hubs = own.key_pair, CertificateFile(_HUBS_CERTIFICATE).held
-    if not pair or HeldCertificate.of(pair).expires > time.time() + _TOO_SHORT_SECONDS:
+    if not own.key_pair or HeldCertificate.of(own.key_pair).expires > time.time() + _TOO_SHORT_SECONDS:
         return own, {}
-    # A kubelet that rotates its certificate keeps it with its key in one dated file, behind a symbolic link.
-    current = Path(pair.certificate.origin)
-    if not (hubs and pair.certificate == pair.key and current.is_symlink()):
-        pair.check()
+    if not (given := _hubs_in_place_of(own.key_pair)):
+        own.key_pair.check()
         return own, {}
-    dated = current.with_name(time.strftime("kubelet-client-%Y-%m-%d-%H-%M-%S.pem"))
-    content = hubs.pair.certificate.content
-    pem = Pem(str(dated), content[content.index(b"-----BEGIN") :])
-    given: Files = {dated: File(pem.content, 0o600), current: File(link=str(dated))}
+    pem = next(Pem(str(path), file.content) for path, file in given.items() if file and file.content)
     return dataclasses.replace(own, key_pair=KeyPair(pem, pem)), given
+
+
+def until_next_renewal(own: Kubeconfig) -> Files:
+    """Returns the files that keep kubelet's own kubeconfig valid until the hub has renewed its certificate again."""
+    hubs = CertificateFile(_HUBS_CERTIFICATE).held
+    if not (own.key_pair and hubs) or (kubelets := HeldCertificate.of(own.key_pair)).node != hubs.node:
+        return {}
+    return _hubs_in_place_of(own.key_pair) if kubelets.expires < hubs.after(_SURELY_RENEWED) else {}
+
+
+def _hubs_in_place_of(pair: KeyPair) -> Files:
+    """Returns nothing unless kubelet rotates its certificate: it is then in a dated file, behind a link."""
+    current, hubs = Path(pair.certificate.origin), CertificateFile(_HUBS_CERTIFICATE).held
+    if not (hubs and pair.certificate == pair.key and current.is_symlink()):
+        return {}
+    dated, content = (
+        current.with_name(time.strftime("kubelet-client-%Y-%m-%d-%H-%M-%S.pem")),
+        hubs.pair.certificate.content,
+    )
+    return {dated: File(content[content.index(b"-----BEGIN") :], 0o600), current: File(link=str(dated))}

@@ -16,7 +16,18 @@ from kubewire.errors import PEER_ERRORS, ConfigError
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_text
 from yurthub.cli import hub_status
-from yurthub.cli.install import configuration, credentials, files, layout, plan, preview, record, suitability, units
+from yurthub.cli.install import (
+    configuration,
+    credentials,
+    files,
+    finishing,
+    layout,
+    plan,
+    preview,
+    record,
+    suitability,
+    units,
+)
 from yurthub.cli.install.bundle import Bundle
 from yurthub.cli.install.calls import Server
 from yurthub.cli.install.files import File, Files
@@ -26,8 +37,7 @@ from yurthub.cli.install.transaction import NotBackError, alone, remove_unused_r
 from yurthub.cli.install.waiting import lease_renewed_at, restart, wait_for_kubelet, wait_until
 from yurthub.config import Settings
 from yurthub.credentials.kubelet import ensure_kubelet_credential
-
-_KUBELETS = (layout.KUBELET_KUBECONFIG, layout.KUBELET_DROP_IN)
+from yurthub.identity.defaults import completed
 
 
 def add_common_flags(parser: flags.Parser) -> None:
@@ -43,6 +53,8 @@ def run(arguments: Sequence[str]) -> int:
         f"back, it undoes all and exits with 1. It also takes the daemon's flags, and keeps them in {layout.CONFIG}.",
     )
     add_common_flags(parser)
+    about = "restart kube-proxy, the CNI's daemon and the DNS on this node, if they bypass the hub"
+    parser.flag("--restart-pods", flags.boolean, "BOOL", about, default="true")
     parser.flag("--rollback", flags.boolean, "BOOL", "return to the release before this one", default="false")
     parser.add_settings(f"a configuration to install in place of {layout.CONFIG}")
     parsed = parser.parse(arguments)
@@ -54,8 +66,13 @@ def run(arguments: Sequence[str]) -> int:
         change = _prepare(bundle, parser.given(parsed), parsed)
         if parsed.dry_run:
             change.preview()
-        else:
-            change.make(parsed.timeout)
+            finishing.preview(change.settings, restarts=parsed.restart_pods)
+            return 0
+        if change.make(parsed.timeout):
+            if parsed.restart_pods:
+                finishing.restart_add_ons(change.settings, parsed.timeout)
+            finishing.wait_for_pods(change.settings, parsed.timeout)
+        finishing.say_verdict(change.settings)
     return 0
 
 
@@ -95,10 +112,11 @@ def _prepare(bundle: Bundle, given: configuration.Written, parsed: argparse.Name
     wanted = plan.programs(bundle) | plan.proxy_settings(kubelet, settings)
     if not layout.CONFIG.exists() or read_text(layout.CONFIG) != text:
         wanted[layout.CONFIG] = File(text.encode(), 0o600)
-    wanted |= plan.hub_units(bundle, settings) | plan.for_kubelet(settings)
+    wanted |= plan.hub_units(bundle, completed(settings)) | plan.reconcile_units(bundle, kubelet)
+    wanted |= plan.for_kubelet(settings)
     changes = files.differing(wanted)
-    moves_kubelet = kubelet.kubeconfig != layout.KUBELET_KUBECONFIG or any(each in changes for each in _KUBELETS)
-    return _Change(bundle, settings, changes, copies, moves_kubelet)
+    moves_kubelet = kubelet.kubeconfig != layout.KUBELET_KUBECONFIG or layout.KUBELET_KUBECONFIG in changes
+    return _Change(bundle, settings, changes, copies, moves_kubelet, kubelet.credential_files())
 
 
 def _hub_as_kubelet() -> Server:
@@ -165,15 +183,16 @@ class _Change:
     files: Files
     copies: bool
     moves_kubelet: bool
+    kubelet_files: list[str]
 
     def preview(self) -> None:
         if self.copies:
             say(f"Would copy {self.bundle.folder} to {layout.RELEASES / self.bundle.name}")
         preview.show(self.files)
-        say(f"Would start the hub anew{', and then restart kubelet' if self.moves_kubelet else ''}. Pods keep running.")
+        say(f"Would start the hub anew{', and then restart kubelet' if self.moves_kubelet else ''}.")
 
-    def make(self, seconds: float) -> None:
-        """Carries out the change in a transaction. Raises UndoneError."""
+    def make(self, seconds: float) -> bool:
+        """Carries out the change in a transaction, and returns whether the cloud was reached. Raises UndoneError."""
         installed = record.load(layout.RECORD, Record)
         before = Snapshot.take([*self.files, layout.RECORD], self.settings.dummy_if_name)
         # A site that is offline must be able to upgrade too. There, only the hub can be checked.
@@ -183,22 +202,27 @@ class _Change:
             if needs_cloud:
                 say("Waiting for the hub to reach the cloud.")
                 wait_until("the hub did not reach the cloud", lambda: _cloud_lacking(self.settings), seconds)
+                finishing.wait_for_pods_port(self.settings, seconds)
                 self._move_kubelet(seconds)
             if layout.CURRENT in self.files:
                 _restart_other_services()
             files.put(layout.RECORD, record.as_file(self._record(installed, before)))
         files.put(layout.REJECTED_CONFIG, None)
         remove_unused_releases()
+        units.systemctl("start", "--no-block", layout.RECONCILE_PATH, layout.RECONCILE_SERVICE)
         checked = "kubelet works through it" if needs_cloud else "kubelet was not checked, for want of the cloud"
         say(f"yurthub {self.bundle.name} is installed, and {checked}.")
         for problem in hub_status.status(self.settings.bind_address, self.settings.serve_port)["problems"]:
             say(f"Note: {problem}")
+        return needs_cloud
 
     def _record(self, installed: Record | None, before: Snapshot) -> Record:
+        before = replace(before, held=before.held | {str(layout.AWAITING_JOIN): None})  # no uninstall brings it back
+        made = Record(release=self.bundle.name, original=before, kubelet_files=self.kubelet_files)
         if not installed:
-            return Record(release=self.bundle.name, original=before)
+            return made
         previous = installed.previous if installed.release == self.bundle.name else installed.release
-        return Record(release=self.bundle.name, previous=previous, original=installed.original.with_the_rest_of(before))
+        return replace(made, previous=previous, original=installed.original.with_the_rest_of(before))
 
     def _start_hub(self) -> None:
         if self.copies:
@@ -207,7 +231,8 @@ class _Change:
         if layout.UNITS / layout.SOCKET in self.files:
             units.stop(layout.SOCKET, layout.SERVICE)
         ensure_kubelet_credential(layout.STATE)
-        write({path: file for path, file in self.files.items() if path != layout.KUBELET_DROP_IN})
+        held_back = layout.KUBELET_DROP_IN if self.moves_kubelet else None
+        write({path: file for path, file in self.files.items() if path != held_back})
         say("Starting the hub.")
         restart(layout.SERVICE)
 

@@ -12,6 +12,7 @@ from kubewire.errors import ConfigError, describe
 from kubewire.runtime.documents import read_mapping, read_text
 from yurthub.cli.install import layout, units
 
+_CERTIFICATES = "/var/lib/kubelet/pki"
 # The last of a repeated flag counts. If kubelet went on renewing its certificate, it would show that one to the
 # hub, which cannot forward it.
 _THROUGH_THE_HUB = [
@@ -70,6 +71,16 @@ class Kubelet:
         """The kubeconfig that kubelet would use without the hub's drop-in."""
         return self._kubeconfig([each for each in self.arguments if each != _THROUGH_THE_HUB[0]])
 
+    def credential_files(self) -> list[str]:
+        """Returns its own kubeconfig, and a second file that `kubeadm reset` removes if there is one.
+
+        That is its rotated certificate, or else its configuration.
+        """
+        certificates = self.folder / (flag_value(self.arguments, "--cert-dir") or _CERTIFICATES)
+        others = (certificates / "kubelet-client-current.pem", self.folder / flag_value(self.arguments, "--config"))
+        second = [str(each) for each in others if each.is_file()][:1]
+        return [str(self.own_kubeconfig), *second] if self.own_kubeconfig else []
+
 
 def cluster_in(kubeconfig: Path) -> dict[str, str]:
     """Returns the cluster of the kubeconfig's current context, even if a hub cannot use the rest of the file.
@@ -96,7 +107,8 @@ def drop_in() -> str:
     if not (command := units.start_command([read_text(path) for path in others])):
         raise ConfigError(f"{layout.KUBELET} has no ExecStart")
     return (
-        "# Written by `yurthub install`. Run that again after a change to kubelet's own ExecStart.\n"
+        "# Written by `yurthub install`. ExecStartPre copies kubelet's own ExecStart here when that changes.\n"
         f"[Unit]\nWants={layout.SERVICE}\nAfter={layout.SERVICE}\n\n"
-        f"[Service]\nExecStart=\nExecStart={command} {' '.join(_THROUGH_THE_HUB)}\n"
+        f"[Service]\nExecStartPre=-{layout.HOME}/bin/yurthub reconcile --kubelet-starts\n"
+        f"ExecStart=\nExecStart={command} {' '.join(_THROUGH_THE_HUB)}\n"
     )

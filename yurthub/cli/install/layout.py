@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 SERVICE, SOCKET, KUBELET = "yurthub.service", "yurthub.socket", "kubelet.service"
+RECONCILE_SERVICE, RECONCILE_PATH = "yurthub-reconcile.service", "yurthub-reconcile.path"
 OTHER_SERVICES = ("pool-coordinator.service", "nfd-agent-*.service")
 """Patterns of the units that the operator sets up, and that run from the same release as the hub."""
 
@@ -13,7 +14,10 @@ RELEASES = HOME / "releases"
 CURRENT = HOME / "current"
 RECORD = HOME / "install.json"
 UNDO = HOME / "undo.json"
+AWAITING_JOIN = HOME / "awaiting-join"
+"""Exists from `kubeadm reset` until the next `install`, and keeps the hub's units from starting."""
 LOCK = Path("/run/yurthub-install.lock")
+RECONCILE_LOCK = Path("/run/yurthub-reconcile.lock")
 STATE = Path("/var/lib/yurthub")
 CACHE_KEY_CREDENTIAL = Path("/run/credentials", SERVICE, "yurthub-cache-key")
 

@@ -47,6 +47,16 @@ def hub_units(bundle: Bundle, settings: Settings) -> Files:
     }
 
 
+def reconcile_units(bundle: Bundle, running: kubelet.Kubelet) -> Files:
+    watched = str(running.own_kubeconfig).replace("%", "%%")
+    texts = {name: bundle.unit(name) for name in (layout.RECONCILE_SERVICE, layout.RECONCILE_PATH)}
+    found: Files = {layout.AWAITING_JOIN: None}
+    for name, text in texts.items():
+        found[layout.UNITS / name] = _text(text.replace("=/etc/kubernetes/kubelet.conf", f"={watched}"))
+        found[layout.UNITS / "multi-user.target.wants" / name] = File(link=str(layout.UNITS / name))
+    return found
+
+
 def proxy_settings(running: kubelet.Kubelet, settings: Settings) -> Files:
     """Returns the hub's environment file with kubelet's proxy settings, unless the operator has provided one."""
     carried = environment.proxy_settings(running.environment)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import os
-import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +11,8 @@ from pathlib import Path
 from kubewire.errors import ConfigError
 from kubewire.runtime import flags
 from yurthub.cli.install import layout, units
+from yurthub.cli.node import connections
 from yurthub.config import Settings
-
-_LISTENING = "0A"
 
 
 @dataclass(frozen=True)
@@ -52,25 +49,18 @@ def of_hub(settings: Settings) -> list[Port]:
 def _listeners(port: Port) -> Iterator[str]:
     """Yields the listening sockets that conflict with that port, as /proc/PID/fd names them."""
     wanted = ipaddress.ip_address(port.address)
-    for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")):
-        for row in map(str.split, table.read_text().splitlines()[1:] if table.exists() else []):
-            written, _, number = row[1].partition(":")
-            if row[3] == _LISTENING and int(number, 16) == port.number:
-                words = [int(written[at : at + 8], 16) for at in range(0, len(written), 8)]
-                address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-                if address == wanted or address.is_unspecified or wanted.is_unspecified:
-                    yield f"socket:[{row[9]}]"
+    for each in connections.sockets():
+        address, number = each.local
+        if (
+            each.listens
+            and number == port.number
+            and (address == wanted or address.is_unspecified or wanted.is_unspecified)
+        ):
+            yield each.name
 
 
 def _processes_with(listener: str) -> set[int]:
-    found = set()
-    for process in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            for descriptor in Path("/proc", process, "fd").iterdir():
-                with contextlib.suppress(OSError):
-                    if os.readlink(descriptor) == listener:
-                        found.add(int(process))
-    return found
+    return {pid for pid in connections.processes() if listener in connections.open_files(pid)}
 
 
 def processes_on(port: Port) -> set[int]:

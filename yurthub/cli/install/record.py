@@ -31,7 +31,9 @@ class Snapshot(msgspec.Struct, kw_only=True):
         return cls(
             held={str(path): files.read(path) for path in paths},
             absent_folders=sorted(map(str, files.absent_folders([*paths, layout.STATE / "any"]))),
-            active_units=[unit for unit in (layout.SOCKET, layout.SERVICE) if units.is_active(unit)],
+            active_units=[
+                unit for unit in (layout.SOCKET, layout.SERVICE, layout.RECONCILE_PATH) if units.is_active(unit)
+            ],
             absent_interfaces=sorted(set(interfaces) - {name for _, name in socket.if_nameindex()}),
         )
 
@@ -56,6 +58,8 @@ class Record(msgspec.Struct, kw_only=True):
     release: str
     previous: str = ""
     original: Snapshot
+    kubelet_files: list[str] = []
+    """As `Kubelet.credential_files` found them, for `reconcile`, which runs while kubelet does not."""
 
 
 class _Versioned(msgspec.Struct):

@@ -75,7 +75,7 @@ def write(wanted: files.Files) -> None:
 
 def return_to(earlier: record.Snapshot) -> None:
     """Restores the snapshot's files, and starts the hub's units that were active. Raises MachineError or OSError."""
-    units.stop(layout.SOCKET, layout.SERVICE)
+    units.stop(layout.SOCKET, layout.SERVICE, layout.RECONCILE_PATH)
     write(earlier.files)
     if earlier.active_units:
         units.systemctl("start", *earlier.active_units)

@@ -1,24 +1,26 @@
 """`yurthub uninstall`.
 
-It names the pods that were given the hub's address as the apiserver's, since they keep it until they restart.
+Pods that were given the hub's address keep it until they restart. It restarts the add-ons, and names the others.
 """
 
 from __future__ import annotations
 
 import contextlib
-import socket
 from collections.abc import Sequence
-from pathlib import Path
 
 from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_text
-from yurthub.cli.install import configuration, credentials, files, layout, preview, record, suitability, units
+from yurthub.cli.install import add_ons, configuration, credentials, files, layout, preview, record, suitability, units
 from yurthub.cli.install.calls import Server
 from yurthub.cli.install.install import add_common_flags
 from yurthub.cli.install.kubelet import Kubelet
 from yurthub.cli.install.transaction import alone, clear_up, return_to, say, transaction, write
 from yurthub.cli.install.waiting import lease_renewed_at, restart, wait_for_kubelet
+from yurthub.cli.node.arguments import manifests_in
+from yurthub.cli.node.manifests import Manifest
+from yurthub.cli.node.runtime import Runtime
+from yurthub.identity.defaults import completed
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -29,6 +31,8 @@ def run(arguments: Sequence[str]) -> int:
     add_common_flags(parser)
     parser.flag("--keep-state", flags.boolean, "BOOL", f"leave the keys and cache in {layout.STATE}", default="false")
     parser.flag("--force", flags.boolean, "BOOL", "do not check that kubelet works without the hub", default="false")
+    about = "restart kube-proxy, the CNI's daemon and the DNS on this node, if they use the hub"
+    parser.flag("--restart-pods", flags.boolean, "BOOL", about, default="true")
     parsed = parser.parse(arguments)
     suitability.check_machine()
     with contextlib.nullcontext() if parsed.dry_run else alone():
@@ -37,31 +41,37 @@ def run(arguments: Sequence[str]) -> int:
             return 0
         original = installed.original
         # A hub that was set up by hand comes back, and may be what kubelet's own kubeconfig names.
-        checks = not parsed.force and not original.active_units
+        was_reset = layout.AWAITING_JOIN.exists()
+        checks = not (parsed.force or original.active_units or was_reset)
         if checks and (others := units.running(*layout.OTHER_SERVICES)):
             raise ConfigError(f"this would remove the program of {', '.join(others)}; stop that first, or use --force")
-        handed_back, direct = _kubelets_own_way(check=checks)
+        handed_back, direct = ({}, None) if was_reset else _kubelets_own_way(check=checks)
         keep_state = parsed.keep_state or handed_back is None
         if handed_back is None and not parsed.keep_state:
             say(f"kubelet's own credential is in doubt, so {layout.STATE} stays: the hub's may be the only good one.")
         handed_back = handed_back or {}
         changes = files.differing(original.files | handed_back)
-        if names := dependants():
-            say(f"Restart these pods afterwards, since they reach the apiserver through the hub: {', '.join(names)}")
+        runtime = Runtime(None)
+        dependants = [] if was_reset or original.active_units else _dependants(runtime)
+        restarted = add_ons.in_order(dependants) if direct and parsed.restart_pods else []
+        if names := [each.name for each in dependants if each not in restarted]:
+            say(f"Restart these pods afterwards if they call the API, as they use the hub: {', '.join(names)}")
         if parsed.dry_run:
             preview.show(changes)
             gone = [layout.RELEASES, *([layout.STATE] if str(layout.STATE) in original.absent_folders else [])]
             for folder in gone[:1] if keep_state else gone:
                 say(f"Would remove {folder}")
-            say("Would restart kubelet, and then stop the hub. Pods keep running.")
+            say(f"Would restart {', '.join(['kubelet', *(each.name for each in restarted)])}, and then stop the hub.")
             return 0
         with transaction(record.Snapshot.take(changes)):
+            units.stop(layout.RECONCILE_SERVICE)
             say("Restarting kubelet, to go straight to the cloud. Pods keep running.")
             write({layout.KUBELET_DROP_IN: original.files.get(layout.KUBELET_DROP_IN)} | handed_back)
             if units.exists(layout.KUBELET):
                 restart(layout.KUBELET)
             if direct:
                 wait_for_kubelet(*direct, parsed.timeout)
+            add_ons.restart_all(restarted, runtime, parsed.timeout)
             return_to(original)
         files.put(layout.REJECTED_CONFIG, None)
         clear_up(original, keep_state=keep_state)
@@ -91,26 +101,11 @@ def _kubelets_own_way(*, check: bool) -> tuple[files.Files | None, tuple[Server,
     return handed_back, None
 
 
-def dependants() -> list[str]:
+def _dependants(runtime: Runtime) -> list[Manifest]:
     try:
-        address = configuration.settings_in(read_text(layout.CONFIG)).pods_address
-    except ConfigError:
+        settings = completed(configuration.settings_in(read_text(layout.CONFIG)))
+        pods = manifests_in(settings.disk_cache_path)[0].values()
+        return add_ons.with_address(pods, runtime, lambda address: address == settings.pods_address)
+    except ConfigError as error:
+        say(f"Restart kube-proxy and other pods that call the API afterwards. Which ones is not known: {error}")
         return []
-    return pods_that_use(address, Path("/proc"), socket.gethostname()) if address else []
-
-
-def pods_that_use(address: str, processes: Path, machine: str) -> list[str]:
-    """Describes each pod whose processes have that KUBERNETES_SERVICE_HOST, by its host name and its programs.
-
-    The host name is the pod's name, except with hostNetwork, where it is `machine`.
-    """
-    found: dict[str, set[str]] = {}
-    for process in processes.glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            entries = (process / "environ").read_text(errors="replace").split("\0")
-            variables = dict(each.partition("=")[::2] for each in entries)
-            if variables.get("KUBERNETES_SERVICE_HOST") == address:
-                program = (process / "comm").read_text(errors="replace").strip()
-                name = variables.get("HOSTNAME", "?")
-                found.setdefault("those with hostNetwork" if name == machine else name[:63], set()).add(program)
-    return [f"{name} ({', '.join(sorted(programs))})" for name, programs in sorted(found.items())]

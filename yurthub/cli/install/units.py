@@ -66,6 +66,10 @@ def running(*patterns: str) -> list[str]:
     return [line.split()[0] for line in listed.splitlines()]
 
 
+def started_at_boot() -> set[str]:
+    return set(systemctl("list-dependencies", "--all", "--plain", "multi-user.target").split())
+
+
 def last_words(unit: str) -> str:
     """Returns the last lines that the unit's latest process logged. Empty if there is no journal."""
     try:

@@ -7,4 +7,6 @@ Only pods' readiness and `pods --pool` need a running hub.
 - `cached` reads the offline cache's file, and `manifests` interprets the pods in it.
 - `runtime` calls the container runtime, over `grpc`. `logfiles` reads the logs that it has written.
 - `obstacles` finds what would keep a pod from starting offline, for `restart` and `doctor --offline-ready`.
+  `pull_records` tells it which images are private.
+- `bypass` finds the pods that go round the hub, among other signs by their `connections`.
 """

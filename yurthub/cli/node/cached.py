@@ -60,10 +60,25 @@ class Cached:
 
     def everything(self, resource: str, message: str) -> list[Object] | None:
         """Returns all objects of the resource, from the saved mirror or else the newest list across all namespaces."""
+        return self._read(found, message) if (found := self._whole(resource)) else None
+
+    def has_all(self, resource: str) -> bool:
+        return self._whole(resource) is not None
+
+    def named(self, resource: str, namespace: str, name: str, message: str) -> Object | None:
+        """Returns one object of those that `everything` would."""
+        found, key = self._whole(resource), key_of(namespace, name)
+        return self._read(found, message, [key])[0] if found and key in found.held else None
+
+    def _whole(self, resource: str) -> tables.Collection | None:
         whole = [each for each in self._collections if each.key.resource == resource and not each.key.namespace]
         usable = [each for each in whole if each.key.kind in (Kind.MIRROR, Kind.LIST) and " " not in each.key.form]
-        best = max(usable, key=lambda each: (each.key.kind is Kind.MIRROR, each.version), default=None)
-        return self._read(best, message) if best else None
+        return max(usable, key=lambda each: (each.key.kind is Kind.MIRROR, each.version), default=None)
+
+    def has_read(self, pod: Manifest) -> bool:
+        """Whether the cloud has answered a read by that pod's service account through the hub."""
+        owner = f"system:serviceaccount:{pod.key[0]}:{pod.spec.get('serviceAccountName', 'default')}"
+        return any(each.key.owner == owner for each in self._collections)
 
     def has_token(self, uid: str, audience: str, seconds: int) -> bool:
         for key in (each.key for each in self._collections if (each.key.kind, each.key.owner) == (Kind.GRANT, NODE)):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from yurthub.cli.node.cached import Cached
-from yurthub.cli.node.manifests import Manifest, Object
+from yurthub.cli.node.manifests import Manifest
 
 _KINDS = {"configmaps": "ConfigMap", "secrets": "Secret", "persistentvolumeclaims": "claim"}
+_CLAIM_VERSIONS = ("v1", "v1beta2", "v1beta1")
 _FETCH = "Let the pod start once while the link is up, and see that --cache-exclude-resources does not name it."
 
 
@@ -19,14 +20,22 @@ class Obstacle(NamedTuple):
     remedy: str
 
 
-def with_images(containers: Iterable[Object], has_image: Callable[[str], bool]) -> Iterator[Obstacle]:
-    for each in containers:
-        name, image = each["name"], each.get("image", "")
-        if each.get("imagePullPolicy") == "Always":
-            remedy = "Set imagePullPolicy: IfNotPresent, unless the registry is on the site."
-            yield Obstacle(f"container {name} always pulls its image {image}", remedy)
-        elif not has_image(image):
-            yield Obstacle(f"the image {image} of container {name} is not on the node", "Pull or import it.")
+def with_images(
+    pod: Manifest, cached: Cached, image_id: Callable[[str], str], private: Mapping[str, set[tuple[str, str]]]
+) -> Iterator[tuple[str, Obstacle]]:
+    """Yields each obstacle with the container or volume that it concerns. `private` is from `pull_records`."""
+    namespace = pod.key[0]
+    named = (each.get("name", "") for each in pod.spec.get("imagePullSecrets", ()))
+    secrets = {(namespace, name) for name in named if cached.knows("/v1/secrets", namespace, name)}
+    for user, image, pull_policy in pod.images():
+        if pull_policy == "Always":
+            remedy = "Set its pull policy to IfNotPresent, unless the registry is on the site."
+            yield user, Obstacle(f"{user} always pulls its image {image}", remedy)
+        elif not (found := image_id(image)):
+            yield user, Obstacle(f"the image {image} of {user} is not on the node", "Pull or import it.")
+        elif found in private and secrets.isdisjoint(private[found]):
+            cause = f"kubelet would ask the registry whether {user} may use the private image {image}"
+            yield user, Obstacle(cause, "Give the pod a pull secret that exists and is cached, and restart it online.")
 
 
 def with_volumes(pod: Manifest, cached: Cached) -> Iterator[Obstacle]:
@@ -46,3 +55,11 @@ def with_volumes(pod: Manifest, cached: Cached) -> Iterator[Obstacle]:
     for audience, seconds in sorted(pod.tokens()):
         if not cached.has_token(pod.metadata["uid"], audience, seconds):
             yield Obstacle(f"its token for {audience or 'the apiserver'} was never cached", _FETCH)
+    for signer in pod.certificate_signers():
+        cause = f"its podCertificate from {signer} is asked for anew after a reboot, which only the cloud can answer"
+        yield Obstacle(cause, "Mount a certificate from a Secret instead.")
+    for name in sorted(pod.resource_claims()):
+        known = [cached.knows(f"resource.k8s.io/{each}/resourceclaims", namespace, name) for each in _CLAIM_VERSIONS]
+        if not any(known):
+            remedy = "kubelet reads it only for a new pod, so delete the pod once while the link is up."
+            yield Obstacle(f"its ResourceClaim {name} was never cached", remedy)

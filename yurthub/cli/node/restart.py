@@ -9,8 +9,9 @@ import http.client
 import ssl
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,6 +23,7 @@ from kubewire.runtime import flags
 from kubewire.runtime.program import printable
 from yurthub.cli.node import arguments, obstacles, runtime
 from yurthub.cli.node.cached import open_cached
+from yurthub.cli.node.pull_records import private_images
 from yurthub.cli.node.runtime import Container, Pod, Runtime
 
 _LOOK_SECONDS = 0.3
@@ -49,15 +51,16 @@ def run(given: Sequence[str]) -> int:
     if not parsed.force and (risks := list(_risks(key, chosen, cache, containers))):
         raise ConfigError(f"{'/'.join(key)} may not start again: {'; '.join(risks)}. Nothing was stopped; see --force")
     for each in chosen:
-        _stop(containers, pods[key], each)
+        stop(containers, pods[key], each, partial(print, flush=True))
     return _wait(containers, key, chosen, parsed.timeout) if parsed.timeout else 0
 
 
-def _stop(containers: Runtime, pod: Pod, container: Container) -> None:
+def stop(containers: Runtime, pod: Pod, container: Container, say: Callable[[str], None]) -> None:
+    """Stops a container as kubelet would. Raises MachineError."""
     name, grace = printable(container.name), container.grace_seconds
-    print(f"Stopping {name}, which has {grace} s to end.", flush=True)
+    say(f"Stopping {name}, which has {grace} s to end.")
     if container.pre_stop and grace:
-        print("Running its preStop hook.", flush=True)
+        say("Running its preStop hook.")
         began = time.monotonic()
         try:
             run_pre_stop(containers, pod, container)
@@ -79,9 +82,8 @@ def _risks(key: arguments.PodKey, chosen: Sequence[Container], cache: Path, cont
             for name in names:
                 if (policy := pod.restart_policy(name)) != "Always":
                     yield f"container {name} has the restartPolicy {policy}"
-            found = list(
-                obstacles.with_images([each for each in pod.containers if each["name"] in names], containers.has_image)
-            )
+            images = obstacles.with_images(pod, cached, containers.image_id, private_images())
+            found = [each for user, each in images if user.removeprefix("container ") in names]
             yield from (each.cause for each in (*found, *obstacles.with_volumes(pod, cached)))
     except ConfigError as error:
         yield str(error)

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kubewire.codec import protobuf
+from kubewire.codec.objects import decode_json
 from kubewire.errors import ConfigError, MachineError, WireError, blaming, suppress_codes
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_mapping
@@ -50,6 +51,14 @@ class Pod:
     """The id of the pod's sandbox. Empty while none is ready."""
     containers: dict[str, Container]
     """The latest container of each name."""
+
+
+class Process(NamedTuple):
+    """The first process of a container, as the runtime started it."""
+
+    pid: int
+    arguments: list[str]
+    environment: dict[str, str]
 
 
 def endpoint(text: str) -> Path:
@@ -117,9 +126,35 @@ class Runtime:
         request = protobuf.serialize("CriTarget", {"id": container.id, "timeout": grace})
         self._call("RuntimeService/StopContainer", "CriTarget", request, grace + _SECONDS)
 
-    def has_image(self, image: str) -> bool:
+    def stop_sandbox(self, pod: Pod) -> None:
+        self._call("RuntimeService/StopPodSandbox", "CriTarget", protobuf.serialize("CriTarget", {"id": pod.sandbox}))
+
+    def image_id(self, image: str) -> str:
+        """Returns "" for an image that is not on the node."""
         request = protobuf.serialize("CriImage", {"image": {"id": image[:4096]}})
-        return bool(self._call("ImageService/ImageStatus", "CriImage", request).get("image"))
+        return str(self._call("ImageService/ImageStatus", "CriImage", request).get("image", {}).get("id", ""))
+
+    def process(self, container: Container) -> Process | None:
+        """Returns None for a container that has just ended."""
+        request = protobuf.serialize("CriVerboseContainer", {"id": container.id, "verbose": True})
+        with suppress_codes(grpc.RefusedError, grpc.NOT_FOUND):
+            if not (info := self._verbose("RuntimeService/ContainerStatus", request, "info")):
+                raise MachineError(f"the container runtime at {self._address} does not describe its containers")
+            started = (info.get("runtimeSpec") or {}).get("process") or {}
+            variables = dict(each.partition("=")[::2] for each in started.get("env") or ())
+            return Process(info["pid"], started.get("args") or [], variables) if info.get("pid") else None
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """Returns containerd's configuration for CRI. Other runtimes have other fields, or none."""
+        return self._verbose(
+            "RuntimeService/Status", protobuf.serialize("CriVerboseRuntime", {"verbose": True}), "config"
+        )
+
+    def _verbose(self, method: str, request: bytes, key: str) -> dict[str, Any]:
+        text = self._call(method, "CriVerboseReply", request).get("info", {}).get(key) or "{}"
+        with blaming(f"the container runtime at {self._address}", WireError, raises=MachineError):
+            return dict(decode_json(text.encode(), dict))
 
     def _about(self, method: str, reply: str, target: str) -> dict[str, Any]:
         """Returns the status of a sandbox or a container. Empty if kubelet has removed it meanwhile."""
