@@ -17,7 +17,7 @@ from typing import Any
 from bench.report import Row, run_part
 from lab.cluster import start_cluster
 from lab.joining import start_signers
-from lab.manager import WORKLOAD_CONTROLLERS, install_chart, invite_to, start_manager
+from lab.manager import WORKLOAD_CONTROLLERS, install_chart, invite_to, register_neighbour, start_manager
 from lab.node import Node, missing, start_node, web_pod
 from lab.node.add_ons import DNS_ADDRESS, prepare_add_ons, start_add_ons
 from lab.node.image import IMAGE
@@ -126,6 +126,7 @@ async def measure(folder: Path, log: ProgressLog, minutes: float = 10) -> list[R
         await asyncio.gather(start_manager(cluster), prepare_add_ons(cluster))
         await create_shop_objects(cluster)
         alone = await _start(one, "a node with no pool")
+        await register_neighbour(cluster, two.pool)
         leader = await _start(two, "a pool's leader", "--enable-coordinator", "--nodepool-name", two.pool)
         log.say(f"Letting them settle for {_SETTLE_SECONDS} s")
         await asyncio.sleep(_SETTLE_SECONDS)

@@ -9,14 +9,14 @@ from typing import Any
 
 from lab.cluster import Cluster
 from lab.processes import Outcome, run
-from lab.programs import program
+from lab.programs import HELM_PACKAGES, program
 
 CHART = Path(__file__).parent.parent / "charts" / "nfd-agent"
 RELEASE = "nfd"
 
 
 async def helm(*arguments: object, stdin: str = "") -> Outcome:
-    return await run(await program("helm", ["kubernetes-helm"]), *arguments, stdin=stdin)
+    return await run(await program("helm", HELM_PACKAGES), *arguments, stdin=stdin)
 
 
 async def render(namespace: str, values: Mapping[str, Any], *more: object) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,16 +26,21 @@ _KINDS = {
 }
 
 
-async def define_kinds(cluster: Cluster) -> None:
-    """Creates CRDs that accept any content for NFD's and Clusternet's resources. Existing CRDs are kept."""
+def definitions() -> Iterator[dict[str, Any]]:
+    """Yields CRDs that accept any content for NFD's and Clusternet's resources."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     for resource, (kind, scope) in _KINDS.items():
         version = {"name": resource.version, "served": True, "storage": True, "schema": schema}
         names = {"plural": resource.name, "kind": kind}
         spec = {"group": resource.group, "scope": scope, "names": names, "versions": [version]}
-        reply = await cluster.admin.call(
-            "POST", _DEFINITIONS, {"metadata": {"name": resource.qualified_name}, "spec": spec}
-        )
+        about = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+        yield about | {"metadata": {"name": resource.qualified_name}, "spec": spec}
+
+
+async def define_kinds(cluster: Cluster) -> None:
+    """Creates the `definitions`. Existing CRDs are kept."""
+    for each in definitions():
+        reply = await cluster.admin.call("POST", _DEFINITIONS, each)
         if reply.status != 409:
             reply.checked()
 

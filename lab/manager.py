@@ -72,3 +72,9 @@ async def register(cluster: Cluster, node: str, pool: str = "") -> None:
     """Creates a Node for a hub that has no kubelet. With `pool`, it gets the label that an administrator would set."""
     labels = {POOL_LABEL: pool} if pool else {}
     await cluster.admin.write("POST", "/api/v1/nodes", {"metadata": {"name": node, "labels": labels}})
+
+
+async def register_neighbour(cluster: Cluster, pool: str) -> str:
+    """Creates a Node on which nothing runs, so that a pool with one hub has a coordinator. Returns its name."""
+    await register(cluster, name := f"{pool}-neighbour", pool)
+    return name

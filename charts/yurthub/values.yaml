@@ -37,9 +37,17 @@ pools:
   extraResources: []
 
 autonomy:
-  # Keeps the pods of nodes annotated node.openyurt.io/autonomy-duration from eviction. The manager may then read
-  # all pods and change their tolerations. Turn it off where yurt-manager does this.
+  # Keeps the pods of a cut-off node from eviction. The manager may then read all pods and change their tolerations.
+  # Turn it off where yurt-manager does this.
   enabled: true
+  # For how long, on a node of a pool that lacks the annotation node.openyurt.io/autonomy-duration. With "", not at all.
+  poolDuration: 72h
+
+dns:
+  # Runs a copy of the cluster's CoreDNS on each node of a pool, so that names resolve without the cloud.
+  enabled: true
+  # By default that of the Deployment kube-system/coredns. Set it where Helm cannot look, as under `helm template`.
+  image: ""
 
 # The manager and the gateway run only on control-plane nodes, and on nodes with the label
 # node-restriction.kubernetes.io/cloud=true. A nodeSelector chooses among those.
@@ -58,8 +66,8 @@ manager:
   extraVolumeMounts: []
 
 coordinator:
-  # For each pool. The second is a standby. With 0, run your own.
-  replicas: 1
+  # For each pool of two or more nodes. The second is a standby. With 0, run your own.
+  replicas: 2
   port: 10270
   extraArgs: []
   nodeSelector: {}

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from coordinator.manager.controller import Controller
-from coordinator.manager.state import ClusterState
+from coordinator.manager.state import ClusterState, node_facts
 from coordinator.manager.tolerations import NodeTerms, PodTerms, Step, decide, patch
+from kubewire.client.rest import Object
 from kubewire.reflector.informer import Collection, Informer
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer, first_of, now
@@ -31,7 +32,7 @@ class Autonomy(Controller):
 
     def _forget(self) -> None:
         client = self._state.client
-        self._nodes = Informer("Nodes' taints", client, lambda: Collection("/api/v1/nodes"), NodeTerms.of)
+        self._nodes = Informer("Nodes' taints", client, lambda: Collection("/api/v1/nodes"), self._terms_of)
         self._pods = Informer("pods", client, lambda: Collection("/api/v1/pods"), PodTerms.of)
         self._nodes.on_item, self._pods.on_item = self._node_changed, self._pod_changed
         self._on_node: dict[str, set[str]] = defaultdict(set)
@@ -39,6 +40,10 @@ class Autonomy(Controller):
         self._to_visit: set[str] = set()
         """Nodes that may have a pod to change."""
         self._cancelled_at: dict[str, float] = {}
+
+    def _terms_of(self, node: Object) -> NodeTerms:
+        settings = self._state.settings
+        return NodeTerms.of(node, settings.pool_duration if node_facts(node).pool(settings) else "")
 
     @property
     def problems(self) -> list[str]:
@@ -61,11 +66,14 @@ class Autonomy(Controller):
         While it is off, this controller reads nothing, and leaves pods as they are for whoever takes over.
         """
         state = self._state
+
+        def in_force() -> object:
+            return state.settings.autonomy, state.settings.pool_duration, state.settings.trust_open_yurt_label
+
         while True:
             await state.changed.until(lambda: state.settings.autonomy)
-            await first_of(
-                self._nodes.run(), self._pods.run(), state.changed.until(lambda: not state.settings.autonomy)
-            )
+            seen = in_force()
+            await first_of(self._nodes.run(), self._pods.run(), state.changed.until(lambda: in_force() != seen))  # noqa: B023
             self._forget()
 
     def _node_changed(self, name: str, terms: NodeTerms | None) -> None:

@@ -70,13 +70,18 @@ def decoded(secret: Object | None) -> dict[str, bytes]:
     return {name: base64.b64decode(text) for name, text in ((secret or {}).get("data") or {}).items()}
 
 
-def record(authority: bytes, placements: Iterable[Placement]) -> dict[str, str]:
+def replicas(members: int, settings: contract.ClusterSettings) -> int:
+    """Returns how many coordinators a pool runs. A node that is alone has nobody to share with."""
+    return min(settings.coordinator.replicas, members) if members > 1 else 0
+
+
+def record(authority: bytes, placements: Iterable[Placement], count: int) -> dict[str, str]:
     """Returns the data of the ConfigMap from which a pool's hubs learn its CA and its coordinators' URLs."""
     urls = dict.fromkeys(each.url for each in sorted(placements) if each.url)
-    return {"ca.crt": authority.decode(), "servers": ",".join(urls)}
+    return {"ca.crt": authority.decode(), "servers": ",".join(urls), "replicas": str(count)}
 
 
-def deployment(pool: str, members: int, metadata: Object, settings: contract.ClusterSettings) -> Object:
+def deployment(pool: str, count: int, metadata: Object, settings: contract.ClusterSettings) -> Object:
     """Builds a pool's Deployment. It uses the host's network, so that hubs reach it with no CNI, kube-proxy or DNS."""
     given, selector = settings.coordinator, {"app.kubernetes.io/name": "pool-coordinator", POOL: pool}
     arguments = {
@@ -118,12 +123,15 @@ def deployment(pool: str, members: int, metadata: Object, settings: contract.Clu
             *given.pod.get("volumes", ()),
         ],
     }
+    # One coordinator runs on while another's image arrives. A lone one is replaced on another node, since the port is
+    # the node's. Not Recreate, which would also wait for ever for a pod on a dead node.
+    rolling = {"maxSurge": 1, "maxUnavailable": 0} if count == 1 else {"maxSurge": 0, "maxUnavailable": 1}
     spec = {
-        "replicas": min(given.replicas, members),
+        "replicas": count,
         "revisionHistoryLimit": 2,
+        "minReadySeconds": 10,  # for the hubs to hear of a new one
         "selector": {"matchLabels": selector},
-        # No surge, since the port is the node's. Not Recreate, which would wait for ever for a pod on a dead node.
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling},
         "template": {"metadata": {"labels": selector | _MANAGED_BY}, "spec": pod},
     }
     digest = hashlib.sha256(msgspec.json.encode([metadata, spec], order="sorted")).hexdigest()[:16]

@@ -62,12 +62,13 @@ class Pools(Controller):
         if _differs(secret, metadata, data):
             await state.secrets.put({"metadata": metadata, "type": "kubernetes.io/tls", "data": data})
 
-        data = manifests.record(authority.pem, placed)
+        count = manifests.replicas(len(members.nodes), state.settings)
+        data = manifests.record(authority.pem, placed, count)
         if _differs(state.config_maps.get(name), metadata, data):
             await state.config_maps.put({"metadata": metadata, "data": data})
             log.info("published a pool's coordinators", pool=pool, servers=data["servers"])
 
-        wanted = manifests.deployment(pool, len(members.nodes), metadata, state.settings)
+        wanted = manifests.deployment(pool, count, metadata, state.settings)
         held = state.deployments.get(name)
         digest = wanted["metadata"]["annotations"][manifests.DIGEST]
         if not held or (held["metadata"].get("annotations") or {}).get(manifests.DIGEST) != digest:

@@ -33,7 +33,7 @@ class ClusterState:
         self.root_ca = self.inform("the cluster's CA", Collection(system, contract.ROOT_CA), whole_object)
         services = contract.KUBERNETES_SERVICE.rpartition("/")
         self.service = self.inform("the kubernetes Service", Collection(services[0], services[2]), whole_object)
-        self.nodes = self.inform("Nodes", Collection("/api/v1/nodes", metadata_only=True), _node)
+        self.nodes = self.inform("Nodes", Collection("/api/v1/nodes", metadata_only=True), node_facts)
         self.requests = self.inform("CSRs", Collection(contract.CSRS), whole_object)
         self.account = self.inform("its account", Collection(f"/api/v1{own}/serviceaccounts", ACCOUNT), whole_object)
         self.pods: Informer[Placement] = self.inform(
@@ -114,7 +114,7 @@ class ManagedObjects:
         await self._client.call("DELETE", f"{self._path}/{held['metadata']['name']}", only_this)
 
 
-def _node(item: Object) -> NodeFacts:
+def node_facts(item: Object) -> NodeFacts:
     labels = item["metadata"].get("labels") or {}
     return NodeFacts(
         timestamp(item["metadata"]["creationTimestamp"]),

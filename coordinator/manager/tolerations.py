@@ -41,17 +41,20 @@ class NodeTerms:
     problem: str = ""
 
     @classmethod
-    def of(cls, node: Object) -> NodeTerms:
+    def of(cls, node: Object, default: str = "") -> NodeTerms:
+        """`default` is the duration for a node that has no annotation. Empty if its pods are not to be kept."""
         annotations, taints = node["metadata"].get("annotations") or {}, (node.get("spec") or {}).get("taints") or ()
         added = [each.get("timeAdded") for each in taints if each["key"] in TAINTS and each["effect"] == _EFFECT]
         since = min(map(timestamp, filter(None, added)), default=None)
-        if AUTONOMY_DURATION not in annotations:
-            return cls(math.inf if annotations.get(AUTONOMY_FOR_EVER) == "true" else None, since)
+        if AUTONOMY_DURATION not in annotations and annotations.get(AUTONOMY_FOR_EVER) == "true":
+            return cls(math.inf, since)
+        if (written := annotations.get(AUTONOMY_DURATION, default or None)) is None:
+            return cls(None, since)
         try:
-            return cls(parse_duration(annotations[AUTONOMY_DURATION].strip()) or math.inf, since)
+            return cls(parse_duration(written.strip()) or math.inf, since)
         except ValueError:
             # Whoever wrote "3d" did not want the pods gone after five minutes.
-            return cls(math.inf, since, f"{annotations[AUTONOMY_DURATION][:40]!r} is not a duration such as 72h")
+            return cls(math.inf, since, f"{written[:40]!r} is not a duration such as 72h")
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -109,10 +111,14 @@ async def admin_account(cluster):
 @pytest.fixture(scope="session")
 async def informers(tmp_path_factory):
     binary = tmp_path_factory.mktemp("clientgo") / "clientgo"
-    source = Path(__file__).parent.parent / "clientgo"
-    # Unlike everything else here it may need the machine's proxy, to fetch its modules.
-    build = await asyncio.create_subprocess_exec(
-        need_program("go"), "build", "-buildvcs=false", "-o", binary, ".", cwd=source
+    source, steps = (
+        Path(__file__).parent.parent / "clientgo",
+        [("build", "-mod=mod", "-buildvcs=false", "-o", binary, ".")],
     )
-    assert await build.wait() == 0
+    if version := os.environ.get("YURTHUB_TEST_CLIENT_GO"):
+        source = shutil.copytree(source, binary.with_name("source"))
+        steps.insert(0, ("get", *(f"k8s.io/{each}@{version}" for each in ("api", "apimachinery", "client-go"))))
+    # Unlike everything else here it may need the machine's proxy, to fetch its modules.
+    for step in steps:
+        assert await (await asyncio.create_subprocess_exec(need_program("go"), *step, cwd=source)).wait() == 0
     return binary

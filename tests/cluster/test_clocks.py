@@ -17,7 +17,7 @@ from kubewire.pki.authority import host_name
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.tls import server_context
 from lab import clocks
-from lab.manager import invite_to, register
+from lab.manager import invite_to, register, register_neighbour
 from lab.processes import eventually
 from poolapi.contract import CSRS, KEY_SIGNER, NODE_SIGNER, POOL_SIGNER
 from tests.cluster.conftest import checked_site
@@ -135,6 +135,7 @@ async def test_a_new_node_with_a_wrong_clock_joins_by_token_and_gets_its_pool_ce
         invitation = await invite_to(cluster, site.pool)
         hub = await site.add_hub("a", *pool_flags(site), join=invitation.flags, env=wrong())
         await register(cluster, hub.name)
+        await register_neighbour(cluster, site.pool)
         await CoordinatorPod(site, "127.0.0.1").start()
         await is_healthy(hub)
         assert await site.leader() is hub

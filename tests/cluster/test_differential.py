@@ -27,10 +27,11 @@ NAMES = ["a", "a-b", "ab", "b", "c", "d"]
 class Pair:
     """An apiserver, and a follower that should be indistinguishable from it."""
 
-    def __init__(self, cluster, site, follower, account, *, streams_lists):
+    def __init__(self, cluster, site, follower, account, *, minor, new_etcd):
         self.cluster, self.follower, self.headers = cluster, follower, account.headers
         self.cloud, self.coordinator = cluster.client(None), site.coordinator_client()
-        self.streams_lists = streams_lists
+        self.minor = minor
+        self.streams_lists = new_etcd and (minor == 32 or minor >= 34)  # where WatchList is on by default
 
     async def from_mirror(self):
         return await self.follower.management.metric("yurthub_requests_total", answered_by="mirror")
@@ -92,7 +93,8 @@ async def pair(request, tmp_path_factory):
     ):
         _, follower = await site.start_pool("ab")
         account = await make_account(cluster, "default", "admin", EVERYTHING)
-        made = Pair(cluster, site, follower, account, streams_lists=etcd is not None)
+        minor = int((await cluster.admin.read("/version"))["minor"].rstrip("+"))
+        made = Pair(cluster, site, follower, account, minor=minor, new_etcd=etcd is not None)
         for prefix, plural in RESOURCES:
             (await made.ask(follower.api, path((prefix, plural)), JSON)).checked()
             await follower.reads_from(f"{prefix.removeprefix('/apis/').removeprefix('/api')}/{plural}", "coordinator")
@@ -105,7 +107,8 @@ class Scenario:
         # "x-y/a" sorts before "x/a", which paging has to get right.
         stem = f"{resource[1]}{seed}"
         self.namespaces = [stem, f"{stem}-y"]
-        self.objects, self.queries = Objects(self.rng), Queries(self.rng, NAMES, self.namespaces)
+        self.objects = Objects(self.rng)
+        self.queries = Queries(self.rng, NAMES, self.namespaces, by_service_spec=pair.minor > 30)
         self.versions = []
         self.latest = None
         """The resource's last event, unless that was a deletion, whose version the writer is not told."""
@@ -168,6 +171,8 @@ class Scenario:
         scope, parameters = self.scope(), self.queries.doubtful(self.resource)
         await self.pair.compare_list(scope, parameters, self.accept())
         # The hub hands these to the cloud. The coordinator has only our own checks, so it shows whether they agree.
+        if self.pair.minor < 34:
+            return  # they are those of 1.34; an older apiserver answers some mistakes with a 500
         target = with_query(scope, parameters)
         ours, theirs = await self.pair.coordinator.get(target), await self.pair.ask(self.pair.cloud, target, JSON)
         assert (ours.status, ours.json.get("reason")) == (theirs.status, theirs.json.get("reason")), target
@@ -286,6 +291,13 @@ async def test_pages_of_a_namespace_chosen_by_selector_repeat_nothing(pair):
     assert theirs == ours[:2] + ours, "the apiserver no longer repeats its first page: see Queries.valid_list"
 
 
+async def test_a_mirror_selects_services_by_type_even_where_the_apiserver_cannot(pair):
+    target = with_query(path(SERVICES, "default"), {"fieldSelector": "spec.type=ClusterIP"})
+    ours, theirs = [await pair.ask(api, target, JSON) for api in (pair.follower.api, pair.cloud)]
+    assert [each["metadata"]["name"] for each in ours.json["items"]] == ["kubernetes"]
+    assert theirs.status == (200 if pair.minor > 30 else 400)
+
+
 async def test_selectors_are_accepted_and_refused_as_the_apiserver_does(pair):
     queries = Queries(random.Random(0), NAMES, [])
     verdicts = set()
@@ -313,7 +325,7 @@ async def test_the_schema_has_every_field_that_the_apiserver_publishes(pair):
         theirs = dict(published[name]["properties"])
         if "x-kubernetes-group-version-kind" in published[name]:
             del theirs["kind"], theirs["apiVersion"]
-        assert ours.keys() == theirs.keys(), message
+        assert ours.keys() == theirs.keys() or (pair.minor < 34 and ours.keys() > theirs.keys()), message
         for field, described in theirs.items():
             inner = described.get("items", described)
             reference = inner.get("allOf", [inner])[0].get("$ref", "").rpartition("/")[2]

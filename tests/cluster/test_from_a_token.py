@@ -17,6 +17,7 @@ from lab.manager import (
     invite_to,
     label_as_in_cloud,
     register,
+    register_neighbour,
     start_manager,
 )
 from lab.node import add_hub_beside, start_node, web_pod
@@ -87,11 +88,13 @@ async def test_three_hubs_with_a_token_and_a_hash_form_a_pool_around_the_manager
             await stack.enter_async_context(Watcher(hub.api, watch_from(path, await list_version(hub.api, path))))
             for hub in shop.hubs
         ]
+        # A hub that listed before the leader did stays with the cloud until a change takes it into the pool's history.
+        await cloud.admin.write("POST", path, small_slice("first"))
         for hub in shop.hubs:
             await hub.reads_from(SLICES, "cloud" if hub is leader else "coordinator")
         await cloud.admin.write("POST", path, small_slice("shared"))
         for watcher in watchers:
-            await watcher.wait_for(1)
+            await watcher.wait_for(2)
     for hub in shop.hubs:
         status = await is_healthy(hub)
         assert status["coordinator"]["server"] == f"https://{shop.node.network.address}:10270"
@@ -144,6 +147,7 @@ async def test_the_tls_port_carries_exec_and_gets_its_interface_back(cloud, shop
 async def test_a_pool_made_later_gets_its_own_coordinator_which_survives_an_offline_reboot(cloud, shop):
     async with checked_site(cloud) as site:
         join = (await invite_to(cloud, site.pool)).flags
+        neighbour = await register_neighbour(cloud, site.pool)
         node = await start_node(site, "a", *pool_flags(site), join=join, tls_port=10268)
         await formed(site)
         (pod,) = await coordinators_on(node)
@@ -158,7 +162,8 @@ async def test_a_pool_made_later_gets_its_own_coordinator_which_survives_an_offl
         status = await status_when(node.hub, lambda status: status["coordinator"]["healthy"], "the coordinator", 240)
         assert (status["cloud"]["healthy"], status["podsPort"]["serving"]) == (False, True)
 
-    await cloud.admin.write("DELETE", f"/api/v1/nodes/{node.name}")
+    for each in (node.name, neighbour):
+        await cloud.admin.write("DELETE", f"/api/v1/nodes/{each}")
 
     async def removed():
         return (await cloud.admin.get(f"{DEPLOYMENTS}/pool-{site.pool}")).status == 404

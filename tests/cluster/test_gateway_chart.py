@@ -60,7 +60,8 @@ async def test_its_pods_feed_a_hub_through_the_service(tmp_path):
         await label_as_in_cloud(cloud, node.name)
 
         values = chart_values(IMAGE)
-        await install_chart(cloud, values | {"manager": {"replicas": 0}, "gateway": values["manager"] | ENABLED})
+        gateway = values["manager"] | ENABLED | {"service": {"type": "ClusterIP"}}
+        await install_chart(cloud, values | {"manager": {"replicas": 0}, "gateway": gateway})
         address = (await cloud.admin.read(f"{OWN}/services/yurthub-gateway"))["spec"]["clusterIP"]
         serving = cloud.identity("gateway", hosts=(address,))
         files = {"tls.crt": serving.certificate.read_text(), "tls.key": serving.key.read_text()}

@@ -69,7 +69,8 @@ async def findings(node):
     outcome = await yurthub(node, "doctor", "--offline-ready", "-o=json")
     found = json.loads(outcome.out)["findings"]
     assert outcome.code == any(each["verdict"] == "fault" for each in found)
-    wrong = [each for each in found if each["verdict"] != "ok" and each["check"] != "boot-time"]
+    ignored = ("boot-time", "bypass")  # this hub has no port for pods
+    wrong = [each for each in found if each["verdict"] in ("fault", "warning") and each["check"] not in ignored]
     return {f"{each['verdict']}: {each['message']}" for each in wrong}
 
 
@@ -111,7 +112,7 @@ async def test_restart_refuses_what_would_not_come_back(node):
 
 async def test_doctor_names_what_would_not_survive_a_reboot(node):
     assert await findings(node) == {
-        f"fault: no DNS pod runs in the site ({node.name})",
+        f"fault: no DNS pod answers in the site ({node.name})",
         "warning: pod default/once has the restartPolicy Never",
         "warning: the cloud would evict this node's pods, and they would end when the link returns",
     }

@@ -14,7 +14,7 @@ from kubewire.pki.authority import Authority
 from kubewire.pki.pem import Pem, issued_by, key_pem
 from lab.charts import helm
 from lab.cluster import NODE_RBAC
-from lab.manager import CHART, NAMESPACE, install_chart, invite_to, register, start_manager
+from lab.manager import CHART, NAMESPACE, install_chart, invite_to, register, register_neighbour, start_manager
 from lab.processes import eventually, run
 from lab.rollout import slices_in
 from lab.watchers import Watcher, list_version, watch_from
@@ -199,6 +199,7 @@ async def test_the_chart_lints_and_refuses_wrong_values_and_gives_no_more_than_i
 
 @pytest.mark.long
 async def test_a_hub_finds_its_coordinator_follows_it_remembers_it_and_is_put_out_with_its_node(cluster, site):
+    await register_neighbour(cluster, site.pool)
     first, second = await asyncio.gather(join_pool(site, "a"), join_pool(site, "b"))
     await has_problem(first, "its pod has not started on any node")
     path = slices_in("default")
@@ -234,6 +235,7 @@ async def test_a_hub_finds_its_coordinator_follows_it_remembers_it_and_is_put_ou
 
 @pytest.mark.long
 async def test_a_lost_pool_ca_is_made_again_and_the_pool_forms_under_it(cluster, site):
+    await register_neighbour(cluster, site.pool)
     hub = await join_pool(site, "a")
     await CoordinatorPod(site, "127.0.0.5").start()
     await site.leader()
@@ -272,6 +274,7 @@ async def test_a_tokens_pool_waits_for_a_late_node_and_yields_to_the_administrat
     await register(cluster, placed.name, "elsewhere")
     await cluster.admin.write("DELETE", CSRS)  # as Kubernetes does after an hour
     await register(cluster, late.name)
+    await register_neighbour(cluster, site.pool)
     await status_when(late, lambda status: status["certificates"]["pool"]["state"] == "valid", "its certificate")
     await has_problem(placed, f"Node {placed.name} is in pool elsewhere, not in pool {site.pool}")
 

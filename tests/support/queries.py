@@ -8,8 +8,8 @@ _SELECTOR_SCRAPS = [*"=!(),<> \t", "==", "!=", " in ", " notin ", "in", "app", "
 
 
 class Queries:
-    def __init__(self, rng, names, namespaces):
-        self.rng, self.names, self.namespaces = rng, names, namespaces
+    def __init__(self, rng, names, namespaces, *, by_service_spec=True):
+        self.rng, self.names, self.namespaces, self.by_service_spec = rng, names, namespaces, by_service_spec
 
     def scraps(self):
         return "".join(self.rng.choices(_SELECTOR_SCRAPS, k=self.rng.randint(1, 7)))
@@ -26,7 +26,7 @@ class Queries:
     def field_selector(self, resource):
         def term():
             fields = {"metadata.name": [*self.names, "no\\,such"], "metadata.namespace": [*self.namespaces, ""]}
-            if resource == SERVICES:
+            if resource == SERVICES and self.by_service_spec:
                 fields |= {"spec.clusterIP": ["None", ""], "spec.type": ["ClusterIP", "LoadBalancer"]}
             field = self.rng.choice(list(fields))
             return field + self.rng.choice(["=", "==", "!="]) + self.rng.choice(fields[field])

@@ -111,3 +111,21 @@ readinessProbe:
   httpGet: {path: /v1/readyz, port: management}
   timeoutSeconds: 5
 {{- end }}
+
+{{/* A CoreDNS pod that uses what kubeadm installs, for when there is no cluster to copy one from. */}}
+{{- define "yurthub.kubeadmsDNS" -}}
+serviceAccountName: coredns
+priorityClassName: system-cluster-critical
+dnsPolicy: Default
+volumes: [{name: corefile, configMap: {name: coredns}}]
+containers:
+  - name: coredns
+    args: [-conf, /etc/coredns/Corefile]
+    volumeMounts: [{name: corefile, mountPath: /etc/coredns, readOnly: true}]
+    readinessProbe: {httpGet: {path: /ready, port: 8181}}
+    resources: {requests: {cpu: 20m, memory: 70Mi}, limits: {memory: 170Mi}}
+    securityContext:
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {add: [NET_BIND_SERVICE], drop: [ALL]}
+{{- end }}

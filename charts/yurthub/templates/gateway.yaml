@@ -19,7 +19,8 @@ kind: ServiceAccount
 apiVersion: v1
 kind: Service
 {{ include "yurthub.metadata" (list . "yurthub-gateway" .Release.Namespace) }}
-  annotations: {{ toJson $gateway.service.annotations }}
+  {{- /* Else a site's kube-proxy would send the load balancer's address straight to the pods, which it cannot reach. */}}
+  annotations: {{ merge (dict) $gateway.service.annotations (dict "svc.openyurt.io/discard" "true") | toJson }}
 spec:
   type: {{ $gateway.service.type }}
   selector: {app.kubernetes.io/name: yurthub-gateway}

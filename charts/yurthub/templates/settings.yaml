@@ -14,6 +14,7 @@
   "trustOpenYurtLabel" .Values.pools.trustOpenYurtLabel
   "poolCertificateLifetime" .Values.pools.certificateLifetime
   "autonomy" .Values.autonomy.enabled
+  "poolDuration" (toString .Values.autonomy.poolDuration)
   "coordinator" $coordinator }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1

@@ -200,14 +200,14 @@ def test_members_are_those_listed_and_those_signed_for_since():
 def test_hubs_are_sent_to_the_oldest_coordinator_that_is_not_leaving():
     pods = [Placement(True, "1", "x", "p", "x"), Placement(False, "3", "y", "p", "y")]
     pods += [Placement(False, "2", "z", "p", "z"), Placement(False, "0", "pending", "p", "")]
-    assert record(b"", pods)["servers"] == "z,y,x"
+    assert record(b"", pods, 2)["servers"] == "z,y,x"
 
 
 def test_a_static_pod_with_a_coordinators_labels_is_not_published():
     def published(**more):
         metadata = {"name": "x", "creationTimestamp": "1", "labels": {POOL: "shop"}, **more}
         spec = {"containers": [{"ports": [{"containerPort": 10270}]}]}
-        return record(b"", [placement({"metadata": metadata, "spec": spec, "status": {"hostIP": "192.0.2.1"}})])
+        return record(b"", [placement({"metadata": metadata, "spec": spec, "status": {"hostIP": "192.0.2.1"}})], 2)
 
     assert published()["servers"] == "https://192.0.2.1:10270"
     assert published(annotations={"kubernetes.io/config.mirror": ""})["servers"] == ""
