@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import compileall
 import hashlib
 import platform
-import py_compile
 import shutil
 import subprocess
 import sys
@@ -19,7 +17,13 @@ from release import interpreter
 from yurthub.cli.install.bundle import COMMANDS, MACHINES, write_manifest
 
 SOURCE = Path(__file__).parent.parent
-_CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+
+
+def own_architecture() -> str:
+    for name, machine in MACHINES.items():
+        if machine == platform.machine():
+            return name
+    raise SystemExit(f"a release is built on {' or '.join(MACHINES)}, and this machine is {platform.machine()}")
 
 
 def wheel_flags(machine: str) -> list[str]:
@@ -33,20 +37,40 @@ def _pip(*arguments: object) -> None:
     subprocess.run(command, check=True)
 
 
+def build_wheel(out: Path) -> Path:
+    _pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", out, SOURCE)
+    return out / f"yurthub-{VERSION}-py3-none-any.whl"
+
+
+def _fetch_python(machine: str, folder: Path) -> None:
+    fetch = (sys.executable, "-m", "release.interpreter", interpreter.PLATFORMS[machine], str(folder))
+    subprocess.run(fetch, cwd=SOURCE, check=True)
+
+
 def _add_packages(python: Path, machine: str, scratch: Path) -> None:
-    packages = interpreter.site_packages(python)
-    _pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", scratch, SOURCE)
-    install = ("install", "--no-compile", "--no-deps", "--upgrade", "--target", packages, *wheel_flags(machine))
+    """The bundle's own version of Python installs and compiles them, whichever runs this."""
+    packages, builder = interpreter.site_packages(python), scratch / "builder" / "bin" / "python3"
+    _fetch_python(MACHINES[own_architecture()], builder.parent.parent)
+    install = (
+        "--python",
+        builder,
+        "install",
+        "--no-compile",
+        "--no-deps",
+        "--upgrade",
+        "--target",
+        packages,
+        *wheel_flags(machine),
+    )
     _pip(*install, "--require-hashes", "--requirement", SOURCE / "requirements" / "runtime.txt")
-    _pip(*install, *scratch.glob("*.whl"))
+    _pip(*install, build_wheel(scratch))
     # These name paths of the machine that builds.
     shutil.rmtree(packages / "bin")
     for each in packages.glob("*.dist-info/direct_url.json"):
         each.unlink()
     # The units cannot write where the bundle lies, so each start would compile all of it again.
-    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-    if not compileall.compile_dir(python / "lib", quiet=1, stripdir=str(python), invalidation_mode=unchecked):
-        raise SystemExit("the bundle's modules do not compile")
+    flags = ("-q", "-j0", "--invalidation-mode=unchecked-hash", "-s", python)
+    subprocess.run(list(map(str, (builder, "-m", "compileall", *flags, python / "lib"))), check=True)
 
 
 def launcher_for(machine: str) -> str:
@@ -74,8 +98,7 @@ def build(architecture: str, out: Path) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, archive.name.removesuffix(".tar.gz"))
-        fetch = (sys.executable, "-m", "release.interpreter", _CONDA_PLATFORMS[machine], str(folder / "python"))
-        subprocess.run(fetch, cwd=SOURCE, check=True)
+        _fetch_python(machine, folder / "python")
         _add_packages(folder / "python", machine, Path(scratch))
         add_commands_and_units(folder, launcher_for(machine))
         for name in ("docs", "monitoring"):
@@ -90,9 +113,8 @@ def build(architecture: str, out: Path) -> Path:
 
 
 def main() -> None:
-    own = next((name for name, machine in MACHINES.items() if machine == platform.machine()), None)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", choices=MACHINES, default=own, required=not own)
+    parser.add_argument("--arch", choices=MACHINES, default=own_architecture())
     parser.add_argument("--out", type=Path, default=SOURCE / "dist")
     parsed = parser.parse_args()
     try:

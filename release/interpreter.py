@@ -1,7 +1,7 @@
 """Fetches the bundle's Python: conda-forge's, which works from any folder, cut down to what a daemon uses.
 
 `python -m release.interpreter PLATFORM FOLDER` is a process of its own, because py-rattler's threads outlive their
-work.
+work. With no FOLDER, it locks that platform's newest packages in requirements/.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-VERSION = "{}.{}".format(*sys.version_info)
-"""The bundle's Python version. It is that of the Python which builds, since that compiles the bundle's modules."""
+VERSION = "3.11"
+PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 OLDEST_GLIBC = (2, 28)
 _UNUSED_PACKAGES = re.compile(r"ld_impl.*|libgomp|_openmp_mutex|ncurses|readline|tk|xorg-.*")
 _STANDARD_LIBRARY = f"lib/python{VERSION}"
@@ -31,7 +32,11 @@ def site_packages(python: Path) -> Path:
     return python / _STANDARD_LIBRARY / "site-packages"
 
 
-async def _install(platform: str, prefix: Path) -> None:
+def _lock_file(platform: str) -> Path:
+    return Path(__file__).parent.parent / "requirements" / f"python-{platform}.lock"
+
+
+async def _solve(platform: str, wanted: list[str]) -> list[Any]:
     import rattler
     from rattler.package import BuildString
 
@@ -40,9 +45,28 @@ async def _install(platform: str, prefix: Path) -> None:
         rattler.GenericVirtualPackage(rattler.PackageName(name), version, BuildString("0"))
         for name, version in (("__glibc", glibc), ("__unix", rattler.Version("0")), ("__linux", rattler.Version("4")))
     ]
-    build = "*_cpython" if sys.version_info < (3, 13) else "*_cp{}{}".format(*sys.version_info)  # not free-threaded
-    wanted = [f"python {VERSION}.* {build}"]
-    records = await rattler.solve(["conda-forge"], wanted, platforms=[platform, "noarch"], virtual_packages=machine)  # type: ignore[list-item]
+    # Some builds of SQLite link to ICU, which is 40 MB.
+    about: dict[str, Any] = {"platforms": [platform, "noarch"], "constraints": ["icu <0"]}
+    return await rattler.solve(["conda-forge"], wanted, virtual_packages=machine, **about)
+
+
+def _line(record: Any) -> str:
+    return f"{record.name.normalized} {record.version} {record.build} {record.sha256.hex()}"
+
+
+async def _lock(platform: str) -> None:
+    lines = sorted(map(_line, await _solve(platform, [f"python {VERSION}.* *_cpython"])))
+    heading = "# `make lock UPGRADE=all` writes this file: each conda-forge package's name, version, build and SHA-256."
+    _lock_file(platform).write_text("\n".join([heading, *lines, ""]))
+
+
+async def _install(platform: str, prefix: Path) -> None:
+    import rattler
+
+    locked = _lock_file(platform).read_text().splitlines()[1:]
+    records = await _solve(platform, ["{} =={} {}".format(*each.split()) for each in locked])
+    if differing := set(map(_line, records)).symmetric_difference(locked):
+        raise SystemExit(f"conda-forge's {min(differing).split()[0]} is not the one in {_lock_file(platform)}")
     await rattler.install(records, prefix, platform=rattler.Platform(platform), show_progress=sys.stderr.isatty())
 
 
@@ -62,7 +86,10 @@ def _take_what_is_used(prefix: Path, target: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(_install(sys.argv[1], Path(scratch)))
-        _take_what_is_used(Path(scratch), Path(sys.argv[2]))
+    if len(sys.argv) == 2:
+        asyncio.run(_lock(sys.argv[1]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            asyncio.run(_install(sys.argv[1], Path(scratch)))
+            _take_what_is_used(Path(scratch), Path(sys.argv[2]))
     os._exit(0)

@@ -14,6 +14,8 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from release import interpreter
+
 SOURCE = Path(__file__).parent.parent
 FOLDER = SOURCE / "requirements"
 _HEADING = "# `make lock` writes this file from pyproject.toml.\n"
@@ -79,6 +81,8 @@ def lock(flags: Sequence[str]) -> None:
     tools = _pins(each for each in everything if _name(each) in (*_TEST_TOOLS, *installs["build"]))
     indirect = [each for each in everything if _name(each) not in _direct(wanted["runtime"])]
     _write("lowest", (), _resolve([*wanted["runtime"], *tools], ["--resolution=lowest-direct"], indirect))
+    for platform in interpreter.PLATFORMS.values() if "--upgrade" in flags else ():
+        subprocess.run([sys.executable, "-m", "release.interpreter", platform], cwd=SOURCE, check=True)
 
 
 def _direct(requirements: Iterable[str]) -> set[str]:
@@ -89,4 +93,4 @@ if __name__ == "__main__":
     try:
         lock(sys.argv[1:])
     except subprocess.CalledProcessError:
-        raise SystemExit("the versions were not locked: uv failed, as it says above") from None
+        raise SystemExit("the versions were not locked: a step failed, as it says above") from None

@@ -109,10 +109,11 @@ def test_the_lowest_lock_has_exactly_the_lower_bounds():
 
 def test_the_locks_hold_only_versions_and_their_hashes():
     package = r"[\w.-]+==[\w.]+(?: ; [\w '!=<>.*()]+)?(?: \\\n    --hash=sha256:[0-9a-f]{64})+\n"
+    lines = {".txt": rf"(?:-r \w+\.txt\n)*(?:{package})+", ".lock": r"(?:[\w.-]+ [\w.]+ \w+ [0-9a-f]{64}\n)+"}
     files = list((ROOT / "requirements").iterdir())
     assert files
     for path in files:
-        assert re.fullmatch(rf"# [^/\n]*\n(?:-r \w+\.txt\n)*(?:{package})+", path.read_text()), path
+        assert re.fullmatch(rf"# [^/\n]*\n{lines[path.suffix]}", path.read_text()), path
 
 
 def private_names(text):
