@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The cluster tests mostly wait, so three at a time fit on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-offline demo-nfd dist reference lock check test-unit test test-long test-lowest compiled bench fuzz lint clean
+.PHONY: demo demo-offline demo-nfd dist release reference lock check test-unit test test-long test-kubeadm test-lowest compiled bench fuzz lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
@@ -17,6 +17,10 @@ demo-nfd: .venv/lab
 # ARCH is amd64 or arm64; by default this machine's.
 dist: .venv/lab
 	@$(BIN)/python -m release.bundle $(if $(ARCH),--arch $(ARCH))
+
+# BASE is an image with Python 3.11 to build on, in place of the Containerfile's.
+release: .venv/lab
+	@$(BIN)/python -m release $(if $(BASE),--base $(BASE))
 
 reference: .venv/lab
 	$(BIN)/python -m release.reference docs/commands.md
@@ -41,6 +45,10 @@ test-long: compiled
 	YURTHUB_TEST_WHOLE_ROLLOUT=1 $(PYTEST) tests/cluster/test_failures.py tests/cluster/test_standby.py
 	YURTHUB_TEST_KILLS=200 $(PYTEST) tests/cluster/test_offline_crashes.py
 	$(PYTEST) -m long
+
+# As root, on Debian. It installs what the machine lacks.
+test-kubeadm:
+	@bash .ci/kubeadm $(or $(TESTS),tests/kubeadm)
 
 # On the oldest versions that pyproject.toml allows: quick tests that between them use each dependency.
 LOWEST_TESTS := tests/formats tests/kubewire/client/test_http2.py tests/kubewire/test_parsers.py \

@@ -14,7 +14,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-PACKAGES = ("etcd ==3.4.16", "kubernetes-server ==1.34.3", "kubernetes-client ==1.34.3")
+_KUBERNETES = f"={chosen}" if (chosen := os.environ.get("YURTHUB_LAB_KUBERNETES")) else "==1.34.3"
+PACKAGES = ("etcd ==3.4.16", f"kubernetes-server {_KUBERNETES}", f"kubernetes-client {_KUBERNETES}")
+HELM_PACKAGES = ("kubernetes-helm",)
 DNS_PACKAGES = ("coredns ==1.8.4",)
 
 

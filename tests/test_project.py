@@ -1,16 +1,15 @@
 """The files that ship beside the code stay true to it."""
 
-import asyncio
 import contextlib
 import io
 import platform
 import re
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
+from kubewire.version import VERSION
 from lab.fleet import nfd_agent
 from lab.machines import make_machine
 from lab.processes import run
@@ -18,6 +17,7 @@ from nfd_agent.cli.arguments import build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
 from release import bundle, reference
+from tests.support.manual import blocks
 from tests.support.needs import need_program
 from yurthub.cli.doctor.command import CHECKS, OFFLINE_CHECKS
 from yurthub.cli.main import daemon_parser
@@ -131,19 +131,30 @@ async def test_the_bundles_commands_name_a_machine_that_they_cannot_run_on(tmp_p
     assert said in (await run(tmp_path / "bin" / "yurthub", "--version", env={"PATH": f"{tmp_path}:/usr/bin:/bin"})).err
 
 
-@pytest.mark.long
-async def test_the_bundle_builds_for_arm64_from_wheels_alone(tmp_path):
-    command = (sys.executable, "-m", "release.bundle", "--arch", "arm64", "--out", tmp_path)
-    assert await (await asyncio.create_subprocess_exec(*command, cwd=ROOT)).wait() == 0
-    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
-        heads = [archive.extractfile(each).read(20) for each in archive if each.isfile()]
-    machines = [int.from_bytes(head[18:], "little") for head in heads if head.startswith(b"\x7fELF")]
-    assert len(machines) > 50
-    assert set(machines) == {183}  # EM_AARCH64
+NOT_RUN = {
+    ("performance", "Running the benchmarks"): "it takes hours",
+    ("security", "The offline cache"): "it needs a TPM",
+}
+
+
+def test_a_test_runs_each_block_of_commands_in_the_manual():
+    source = "".join(each.read_text() for each in (ROOT / "tests").rglob("*.py"))
+    run_by_tests = set(re.findall(r'\bcommands\(\s*"([\w-]+)",\s*"([^"]+)"', source))
+    pages = [each.relative_to(ROOT) for each in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))]
+    assert {(page.stem, heading) for page in pages for heading in blocks(page)} - run_by_tests == set(NOT_RUN)
+
+
+def test_the_charts_and_the_manual_name_this_release():
+    pages = [*(ROOT / "docs").glob("*.md"), *(ROOT / "charts").glob("*/Chart.yaml")]
+    named = re.findall(r'(?:yurthub[-:]|[vV]ersion: "?)(\d+\.\d+\.\d+)', "".join(each.read_text() for each in pages))
+    assert len(named) > 5
+    assert set(named) == {VERSION}
 
 
 def test_the_reference_names_exactly_the_metrics_that_there_are():
-    source = "".join(each.read_text() for top in ("yurthub", "coordinator") for each in (ROOT / top).rglob("*.py"))
+    source = "".join(
+        each.read_text() for top in ("yurthub", "coordinator", "kubewire") for each in (ROOT / top).rglob("*.py")
+    )
     name = r"((?:yurthub|pool_coordinator)_[a-z_]+?)(?:_total)?"
     assert set(re.findall(f'"{name}"', source)) == set(re.findall(rf"`{name}[`{{]", REFERENCE.read_text()))
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from lab.node import requirements
@@ -96,15 +96,22 @@ class SystemdMachine(Machine):
     async def show(self, unit: str, name: str) -> str:
         return await self.systemctl("show", "--value", "--property", name, unit)
 
-    async def boot(self, folders: Mapping[str, Path]) -> None:
-        await super().boot({**self._disk, **folders})
+    async def boot(
+        self,
+        folders: Mapping[str, Path],
+        additions_to_usr: Path | None = None,
+        before_systemd: Callable[[], Awaitable[str]] | None = None,
+    ) -> None:
+        """`before_systemd` is called once the namespaces exist, and returns shell code to run in them."""
+        await super().boot({**({"/usr": additions_to_usr} if additions_to_usr else {}), **self._disk, **folders})
+        script = (await before_systemd() if before_systemd else "") + _BOOT
         _remove_those_of_killed_labs(self.cgroup.parent)
         self.cgroup.mkdir()
         for each in ("", "cgroup.procs", "cgroup.subtree_control", "cgroup.threads"):
             os.chown(self.cgroup / each, ROOT_ID, ROOT_ID)
         enter = ("sh", "-c", 'echo $$ > "$0" && exec "$@"', self.cgroup / "cgroup.procs", *super().inside())
         unshare = ("unshare", "--cgroup", "--pid", "--mount-proc", "--kill-child")
-        self._systemd = Daemon(self._console, *enter, *unshare, "sh", "-ec", _BOOT, ready=self._answers)
+        self._systemd = Daemon(self._console, *enter, *unshare, "sh", "-ec", script, ready=self._answers)
         await self._systemd.start()
 
     async def halt(self) -> None:

@@ -7,6 +7,7 @@ import io
 import json
 import platform
 import tarfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lab.node import product
@@ -17,7 +18,8 @@ BUSYBOX = Path("/bin/busybox")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def _tar(files: dict[str, bytes], links: dict[str, str], folders: tuple[str, ...] = ()) -> bytes:
+def layer(files: dict[str, bytes], links: dict[str, str], folders: tuple[str, ...] = ()) -> bytes:
+    """Returns a tar archive of executable files, symbolic links and folders."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for name in (*folders, *files, *links):
@@ -28,18 +30,24 @@ def _tar(files: dict[str, bytes], links: dict[str, str], folders: tuple[str, ...
     return buffer.getvalue()
 
 
+def docker_archive(name: str, layers: Sequence[bytes], config: Mapping[str, object]) -> bytes:
+    """Returns an image in the form that `ctr images import` and skopeo read."""
+    named = {f"{hashlib.sha256(each).hexdigest()}.tar": each for each in layers}
+    about = {
+        "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+        "os": "linux",
+        "config": config,
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{each.removesuffix('.tar')}" for each in named]},
+    }
+    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": list(named)}]
+    return layer(
+        named | {"config.json": json.dumps(about).encode(), "manifest.json": json.dumps(manifest).encode()}, {}
+    )
+
+
 async def image_archive() -> bytes:
-    """Returns the image in the form that `ctr images import` reads."""
     commands = (await run(BUSYBOX, "--list")).checked().split()
     links = {f"bin/{name}": "busybox" for name in commands if name != "busybox"}
     programs = {"bin/busybox": BUSYBOX.read_bytes(), "bin/pool-coordinator": product.POOL_COORDINATOR.encode()}
-    layer = _tar(programs, links | product.LIBRARY_LINKS, ("bin", "tmp", "www"))
-    config = {
-        "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
-        "os": "linux",
-        "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]},
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
-    }
-    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
-    described = {"config.json": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}
-    return _tar({"layer.tar": layer, **described}, {})
+    only = layer(programs, links | product.LIBRARY_LINKS, ("bin", "tmp", "www"))
+    return docker_archive(IMAGE, [only], {"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]})

@@ -22,8 +22,10 @@ def _check(result: int, what: str) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), what)
 
 
-def _mount(source: str, target: str, kind: str = "", flags: int = 0) -> None:
-    _check(_libc.mount(source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), None), target)
+def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    _check(
+        _libc.mount(source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode()), target
+    )
 
 
 def _attach_folders(folders: dict[str, str]) -> None:
@@ -34,6 +36,9 @@ def _attach_folders(folders: dict[str, str]) -> None:
     opened = {target: os.open(source, os.O_PATH) for target, source in folders.items()}
     _mount("tmpfs", "/opt", "tmpfs")
     for target, descriptor in opened.items():
+        if target == "/usr":  # its files are added to the real ones, read-only
+            _mount("overlay", target, "overlay", options=f"lowerdir=/proc/self/fd/{descriptor}:/usr")
+            continue
         os.makedirs(target, exist_ok=True)
         _mount(f"/proc/self/fd/{descriptor}", target, flags=_BIND)
 

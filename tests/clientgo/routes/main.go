@@ -1,5 +1,6 @@
 // Command routes stands in for a CNI daemon. As a pod, it makes the requests that flannel makes, and
-// routes each other node's pod range to that node's address.
+// routes each other node's pod ranges to that node's addresses. With CNI_CONFIG set, it also writes
+// the node's network configuration to that file.
 package main
 
 import (
@@ -8,6 +9,7 @@ import (
 	"log"
 	"os"
 	"os/exec"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -33,6 +35,23 @@ func ip(arguments ...string) {
 	}
 }
 
+func configure(path string, podRanges []string) {
+	if len(podRanges) == 0 {
+		log.Fatal("the node has no pod range yet")
+	}
+	type object = map[string]any
+	var ranges [][]object
+	for _, each := range podRanges {
+		ranges = append(ranges, []object{{"subnet": each}})
+	}
+	ipam := object{"type": "host-local", "ranges": ranges, "dataDir": "/run/cni-addresses"}
+	bridge := object{"type": "bridge", "isDefaultGateway": true, "ipMasq": true, "hairpinMode": true, "ipam": ipam}
+	network := must(json.Marshal(object{"cniVersion": "1.0.0", "name": "pods", "plugins": []object{bridge}}))
+	if err := os.WriteFile(path, network, 0o644); err != nil {
+		log.Fatal(err)
+	}
+}
+
 func main() {
 	ctx := context.Background()
 	core := coreclient.NewForConfigOrDie(must(rest.InClusterConfig()))
@@ -40,8 +59,15 @@ func main() {
 
 	route := func(verb string, object any) {
 		node, known := object.(*corev1.Node)
-		if known && node.Name != self && node.Annotations[addressKey] != "" {
-			ip("route", verb, node.Spec.PodCIDR, "via", node.Annotations[addressKey])
+		if !known || node.Name == self {
+			return
+		}
+		for _, address := range strings.Fields(strings.ReplaceAll(node.Annotations[addressKey], ",", " ")) {
+			for _, pods := range node.Spec.PodCIDRs {
+				if strings.Contains(address, ":") == strings.Contains(pods, ":") {
+					ip("route", verb, pods, "via", address)
+				}
+			}
 		}
 	}
 	nodes, informer := cache.NewInformerWithOptions(cache.InformerOptions{
@@ -68,6 +94,9 @@ func main() {
 	// This one may fail.
 	if _, err := core.Nodes().PatchStatus(ctx, self, []byte(`{"status":{"conditions":[{"type":"NetworkUnavailable","status":"False"}]}}`)); err != nil {
 		log.Print(err)
+	}
+	if path := os.Getenv("CNI_CONFIG"); path != "" {
+		configure(path, own.(*corev1.Node).Spec.PodCIDRs)
 	}
 	log.Print("routing")
 	select {}
