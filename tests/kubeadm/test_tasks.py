@@ -15,6 +15,7 @@ from lab.etcd import start_etcd
 from lab.fleet import definitions
 from lab.kubeadm import registry
 from lab.kubeadm.node import HOME
+from lab.kubeadm.settings import APISERVER
 from lab.processes import Daemon, accepts_connections, free_port, run
 from tests.support.kubeadm import (
     READY,
@@ -200,9 +201,11 @@ async def test_nfd_agent(lab):
         json.dumps(application | {"spec": {"subscribers": subscribers, "feeds": []}})
     )
     (cluster.folder / "ha.yaml").write_text(rule)
-    await cluster.sh(
-        "tee parent.kubeconfig factory.kubeconfig < admin.conf; kubectl wait crd --all --for condition=Established"
-    )
+    # Only the nodes' /etc/hosts has the apiserver's name, so the parent is known to pods by its address.
+    await cluster.sh(f"""
+        sed s/{APISERVER}/198.51.100.2/ admin.conf | tee parent.kubeconfig > factory.kubeconfig
+        kubectl wait crd --all --for condition=Established
+    """)
 
     async def on_workstation(script):
         return await cluster.sh(f"PATH=$PATH:{os.path.dirname(sys.executable)}\n{script}")

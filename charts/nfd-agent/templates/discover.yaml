@@ -42,6 +42,7 @@ spec:
       automountServiceAccountToken: false
       {{- end }}
       securityContext: {runAsUser: 0} # to read kubelet's key; it has none of root's capabilities
+      dnsPolicy: Default # with the node's /etc/hosts, so that the server in kubelet's kubeconfig resolves as for kubelet
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson $values.nodeSelector }}
       tolerations: {{ toJson $values.tolerations }}
@@ -65,6 +66,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           volumeMounts:
             - {name: kubeconfig, mountPath: {{ quote $values.kubeconfig }}, readOnly: true}
+            - {name: hosts, mountPath: /etc/hosts, readOnly: true}
             - {name: os-release, mountPath: /host/etc/os-release, readOnly: true}
             {{- range $place, $folder := $values.credentialFolders }}
             - {name: credential-{{ $place }}, mountPath: {{ quote $folder }}, readOnly: true}
@@ -75,6 +77,8 @@ spec:
       volumes:
         - name: kubeconfig
           hostPath: {path: {{ quote $values.kubeconfig }}, type: File}
+        - name: hosts
+          hostPath: {path: /etc/hosts, type: File}
         - name: os-release
           hostPath: {path: /etc/os-release, type: File}
         {{- range $place, $folder := $values.credentialFolders }}
