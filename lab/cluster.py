@@ -98,10 +98,10 @@ class Cluster:
     def on_close(self, closing: Callable[[], Awaitable[object]]) -> None:
         self._stack.push_async_callback(closing)
 
-    def identity(self, user: str, *groups: str, hosts: tuple[str, ...] = ()) -> Identity:
+    def identity(self, user: str, *groups: str, hosts: tuple[str, ...] = (), days: int = 7) -> Identity:
         names = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in groups]
         subject = x509.Name([*names, x509.NameAttribute(NameOID.COMMON_NAME, user, _validate=False)])
-        life = timedelta(days=365 if hosts else 7)
+        life = timedelta(days=365 if hosts else days)
         certificate, key = self.authority.issue(subject, [host_name(host) for host in hosts], life, serves=bool(hosts))
         stem = self.folder / f"identity-{len(list(self.folder.glob('identity-*.crt')))}"
         made = Identity(stem.with_suffix(".crt"), stem.with_suffix(".key"))
@@ -115,8 +115,8 @@ class Cluster:
         tls.load_cert_chain(identity.certificate, identity.key)
         return tls
 
-    def node_identity(self, node: str) -> Identity:
-        return self.identity(f"system:node:{node}", "system:nodes")
+    def node_identity(self, node: str, days: int = 7) -> Identity:
+        return self.identity(f"system:node:{node}", "system:nodes", days=days)
 
     def kubeconfig(self, path: Path, server: str, user: dict[str, str], cluster: dict[str, str] | None = None) -> Path:
         about = {"server": server, "certificate-authority-data": _base64(self.ca_file)} | (cluster or {})

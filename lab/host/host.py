@@ -87,7 +87,8 @@ class Host:
 
     async def write_credential(self) -> None:
         """Writes kubelet's credential as kubelet keeps it: certificate and key in one file, behind a symlink."""
-        identity, dated = self._cluster.node_identity(self.name), KUBELET_CERTIFICATE.replace("current", "first")
+        identity = self._cluster.node_identity(self.name, days=365)  # as long as the hub's, as with kubeadm
+        dated = KUBELET_CERTIFICATE.replace("current", "first")
         await self.machine.write(dated, identity.certificate.read_text() + identity.key.read_text(), "600")
         (await self.run("ln", "-sf", dated, KUBELET_CERTIFICATE)).checked()
         await self.write_kubeconfig()

@@ -10,7 +10,7 @@ import pytest
 import lab.host
 from lab.cluster import start_cluster
 from lab.joining import start_signers
-from lab.manager import WORKLOAD_CONTROLLERS, install_chart, start_manager
+from lab.manager import WORKLOAD_CONTROLLERS, install_chart, register_neighbour, start_manager
 from lab.node import product, settings
 from lab.node.image import IMAGE
 from lab.processes import eventually
@@ -110,6 +110,7 @@ async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls_with_no_po
     await host.join()
     await start_pod(cluster, host, "before")
     (await cluster.kubectl("label", "node", host.name, f"{POOL_LABEL}=shop")).checked()
+    await register_neighbour(cluster, "shop")
     files, containers = await fingerprint(host), set(await host.runtime.containers())
 
     await succeeds(host, "/opt/downloads/old/bin/yurthub", "install", "--nodepool-name", "shop", "--enable-coordinator")
@@ -139,7 +140,7 @@ async def test_the_bundle_installs_upgrades_rolls_back_and_uninstalls_with_no_po
     assert "stop that first" in (await host.run("yurthub", "uninstall")).err
     await succeeds(host, "sh", "-ec", "systemctl stop nfd-agent-discover; rm -r /etc/nfd-agent")
     said = await succeeds(host, "yurthub", "uninstall")
-    assert (f"{host.name}-rolled-back (httpd" in said, f"{host.name}-before" in said) == (True, False)
+    assert (f"default/{host.name}-rolled-back" in said, f"{host.name}-before" in said) == (True, False)
     await start_pod(cluster, host, "uninstalled")
     now = set(await host.runtime.containers())
     assert containers <= now

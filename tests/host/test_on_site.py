@@ -39,7 +39,7 @@ async def test_offline_on_an_installed_node(site):
     await eventually(lambda: is_ready("1"), "the restart to be listed", 120)
 
     archive = "/var/log/support.tar.gz"
-    assert "no DNS pod runs in the site" in (await host.run(YURTHUB, "doctor", "--bundle", archive)).out
+    assert "no DNS pod answers in the site" in (await host.run(YURTHUB, "doctor", "--bundle", archive)).out
     for name, part in (("yurthub.log", "the hub is serving"), ("kubelet.log", "kubelet["), ("pods.json", "Running")):
         assert part in await succeeds(host, "tar", "-xzOf", archive, f"yurthub-support/{name}")
     assert (await host.run("tar", "-xzOf", archive, "yurthub-support/missing.txt")).checked() == ""
