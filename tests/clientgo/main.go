@@ -20,6 +20,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/features"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	discoveryclient "k8s.io/client-go/kubernetes/typed/discovery/v1"
 	"k8s.io/client-go/rest"
@@ -94,7 +95,7 @@ func main() {
 
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		requests.Lock()
-		report := map[string]any{"requests": requests.exchanges}
+		report := map[string]any{"requests": requests.exchanges, "watchList": features.FeatureGates().Enabled(features.WatchListClient)}
 		requests.Unlock()
 		for resource, store := range stores {
 			report[resource] = store.List()

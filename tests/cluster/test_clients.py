@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 from contextlib import AsyncExitStack
 
@@ -117,6 +118,8 @@ async def test_client_go_informers_end_equal_to_the_apiserver(
         await eventually(equal, "the informers to equal the apiserver")
     finally:
         await end(child)
+    if os.environ.get("YURTHUB_TEST_CLIENT_GO"):
+        watch_list = watch_list or report["watchList"]  # from 0.38 it cannot be switched off
     # One way of filling for each informer, with no falling back and no starting again.
     queries = [each["query"] for each in report["requests"]]
     assert len(queries) == (3 if watch_list else 6)
