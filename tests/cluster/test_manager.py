@@ -274,8 +274,8 @@ async def test_a_tokens_pool_waits_for_a_late_node_and_yields_to_the_administrat
     await register(cluster, placed.name, "elsewhere")
     await cluster.admin.write("DELETE", CSRS)  # as Kubernetes does after an hour
     await register(cluster, late.name)
-    await register_neighbour(cluster, site.pool)
-    await status_when(late, lambda status: status["certificates"]["pool"]["state"] == "valid", "its certificate")
+    await register_neighbour(cluster, site.pool)  # while the pool has one node, the hub wants no certificate of it
+    await status_when(late, lambda now: now["certificates"].get("pool", {}).get("state") == "valid", "its certificate")
     await has_problem(placed, f"Node {placed.name} is in pool elsewhere, not in pool {site.pool}")
 
 
