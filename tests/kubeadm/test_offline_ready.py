@@ -126,12 +126,12 @@ async def works(node):
     return bool(await node.running("cni") and "routing" in said.out and await stock_answers(node))
 
 
-async def after_a_reboot(sound, nodes, probes):
+async def after_a_reboot(sound, nodes, probes, at_least=60):
     """Reboots with the link cut, and returns which of the probes come true."""
     began = time.monotonic()
     await reboot(sound, *nodes)
     await until(lambda: works(sound), "the sound node to work", 400)
-    deadline, passed = began + max(3 * (time.monotonic() - began), 60), set()
+    deadline, passed = began + max(3 * (time.monotonic() - began), at_least), set()
     while time.monotonic() < deadline and len(passed) < len(probes):
         passed |= {name for name, probe in probes.items() if name not in passed and await probe()}
         await asyncio.sleep(3)
@@ -290,7 +290,9 @@ async def test_a_pod_is_lost_just_if_doctor_names_it(cluster, sound, release, pr
         name for name in PODS if PODS[name]
     }
     await cluster.site.cut()
-    survivors = await after_a_reboot(sound, [node], {name: lambda name=name: node.running(name) for name in PODS})
+    # If a claim's driver is not up yet, kubelet tries its pod again only at the next resync, 60 to 90 s later.
+    probes = {name: lambda name=name: node.running(name) for name in PODS}
+    survivors = await after_a_reboot(sound, [node], probes, at_least=200)
     assert survivors == {name for name in PODS if not PODS[name]}
 
 
