@@ -50,11 +50,6 @@ async def _start(site: Site, role: str, *flags: object) -> _Metered:
     node = await start_node(
         site, "a", *flags, join=join, program=traffic.program, tap=traffic.tap, tls_port=10268, cluster_dns=DNS_ADDRESS
     )
-
-    async def serving() -> bool:
-        return bool((await node.hub.status())["podsPort"]["serving"])
-
-    await eventually(serving, "the pods' port", _PATIENCE)
     await start_add_ons(cluster, node)
     for pod in (
         web_pod(f"stock-{site.pool}", node.name, labels={"app": "stock"}),

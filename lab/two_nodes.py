@@ -34,11 +34,6 @@ class TwoNodes:
     async def open(self, cni: Path, cni_flags: Sequence[str]) -> None:
         write = self.cluster.admin.write
         for node in self.nodes:
-            # A pod is given the hub's address only if the pods' port is serving when it starts.
-            async def serving(node: Node = node) -> bool:
-                return bool((await node.hub.status())["podsPort"]["serving"])
-
-            await eventually(serving, "the pods' port", PATIENCE)
             node.machine.write_config("cni-daemon", cni.read_bytes(), 0o755)
             await start_add_ons(self.cluster, node, ["/opt/config/cni-daemon", *cni_flags])
         service = {"selector": {"app": "stock"}, "ports": [{"port": 80, "targetPort": 8080}]}

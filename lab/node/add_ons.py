@@ -11,6 +11,7 @@ from lab.node.image import IMAGE
 from lab.node.lifecycle import Node
 from lab.node.machine import PATH
 from lab.node.product import host_folders
+from lab.processes import eventually
 
 NAMESPACE = "kube-system"
 DNS_ADDRESS = "10.96.0.10"
@@ -53,6 +54,14 @@ async def prepare_add_ons(cluster: Cluster) -> None:
 
 async def start_add_ons(cluster: Cluster, node: Node, cni: Sequence[str] = ()) -> None:
     """Creates the add-ons' pods on a node. `cni` is the command of a CNI daemon in /opt/config, if one is wanted."""
+
+    async def knows_the_hub() -> bool:
+        """A pod gets the hub's address from kubelet's copy of the Services, which has it once the port serves."""
+        status = await node.hub.status()
+        services = status["resources"].get("/v1/services", {})
+        return bool(status["identity"]["settled"] and status["podsPort"]["serving"] and services.get("watchers"))
+
+    await eventually(knows_the_hub, "kubelet to learn of the pods' port", 300)
     proxy = {"metadata": {"name": f"kube-proxy-{node.name}"}, "data": {"config": settings.kube_proxy(node.name, "")}}
     await cluster.admin.write("POST", f"{_SYSTEM}/configmaps", proxy)
     await cluster.admin.write("PATCH", f"/api/v1/nodes/{node.name}", {"spec": {"podCIDR": node.network.pod_range}})
