@@ -87,10 +87,14 @@ async def test_outages(lab):
     (kept,) = {each["tolerationSeconds"] for each in (await cluster.get("pod till"))["spec"]["tolerations"]}
     assert kept == 72 * 3600
     await cluster.sh(*commands("outages", "Keep pods from eviction"))
+
+    async def is_annotated():
+        check = commands("outages", "Check that a node would survive a reboot")
+        return "annotated for an outage of 72h" in await till.sh(*check)
+
+    await until(is_annotated, "the annotation to reach the node's cache")
     await lab.shop.cut()
-    assert "annotated for an outage of 72h" in await till.sh(
-        *commands("outages", "Check that a node would survive a reboot")
-    )
+    assert await is_annotated()
     assert "No faults found" in await till.sh(*commands("outages", "Check your CNI"))
     assert re.search(r"default +till +yes +1/1 +Running", await till.sh(*commands("outages", "See what is running")))
     assert (await till.run("timeout 5 " + commands("outages", "Read logs")[0])).out == "open\n"
