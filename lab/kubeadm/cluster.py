@@ -88,6 +88,8 @@ class KubeadmCluster:
         named = {settings.APISERVER: _CLOUD, registry.HOST.partition(":")[0]: 1}
         hosts = {name: self.internet.address(at, self.families[0]) for name, at in named.items()}
         node = KubeadmNode(self.folder / hostname, hostname, switch, number, self.families, hosts)
+        # Its images take most of a gigabyte. Its logs stay.
+        self._stack.callback(shutil.rmtree, node.machine.var_lib, ignore_errors=True)
         self._stack.push_async_callback(node.power_off)
         await node.set_up()
         return node
