@@ -46,6 +46,14 @@ class Hub:
     async def reaches_cloud(self) -> bool:
         return bool((await self.status())["cloud"]["healthy"])
 
+    async def becomes_healthy(self) -> None:
+        """Waits until `yurthub health` passes. After a broken connection, a mirror needs a bookmark for that."""
+
+        async def passes() -> bool:
+            return (await self.command("health")).code == 0
+
+        await eventually(passes, f"{self.name} to be healthy", longest_pause=1)
+
     async def cache_saved(self) -> None:
         """Waits until a crash would lose nothing of the offline cache."""
 

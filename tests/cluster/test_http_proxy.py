@@ -81,7 +81,7 @@ async def test_the_pool_works_through_a_proxy_that_wants_a_password_and_drops_id
     for hub in hubs:
         await hub.api.write("POST", "/api/v1/nodes", {"metadata": {"name": hub.name}})
         assert PASSWORD not in hub.process.log()
-        assert (await hub.command("health")).code == 0
+        await hub.becomes_healthy()
     await hubs[1].reads_from(SLICES, "coordinator")
     assert tinyproxy.idle_drops() >= 2
     assert lists_on_the_link(site) == 1

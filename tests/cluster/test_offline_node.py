@@ -93,8 +93,8 @@ async def test_when_the_link_returns_changes_arrive_nothing_restarts_and_nothing
     )
     assert [each["addresses"] for each in slices["items"][0]["endpoints"]] == [[after["stock-1"].address]]
     assert await shop.stock_answers() == "stock-1"
+    await hub.becomes_healthy()
     assert pool_scope_lists() == lists
-    assert (await hub.command("health")).code == 0
 
 
 async def last_renewal(shop):

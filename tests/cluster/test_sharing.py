@@ -74,8 +74,9 @@ async def test_a_mirror_runs_only_while_a_client_of_the_pool_reads_it(site):
         await eventually(only_the_watched_one_is_left, "the unread mirror to stop")
     assert cloud_reads([leader], "watch", "endpoints") == [0]
     # The pool's old copy is resumed, not listed again.
-    await follower.api.read("/api/v1/services")
-    await follower.reads_from("/v1/services", "coordinator")
+    # The watch keeps the mirror from stopping again before it has caught up.
+    async with Watcher(follower.api, "/api/v1/services?watch=1&resourceVersion=0"):
+        await follower.reads_from("/v1/services", "coordinator")
     assert cloud_reads([leader, follower], "list", "services") == [1, 0]
 
 
