@@ -15,10 +15,11 @@ from kubewire.client.rest import RestClient
 from kubewire.client.session import Route, Session, Timeouts
 from kubewire.pki.tls import client_context
 from kubewire.runtime.clock import CLOCK
-from poolapi import protocol
+from poolapi import protocol, site_leases
 from poolapi.identity import PoolCredential
 from poolapi.pod_reports import PodReport, PodReportUpdate
 from poolapi.protocol import Fence, LeaseRequest, MemberReport, PoolStatus, PoolView, ResourceHead, WriteHeader, frame
+from poolapi.site_leases import LeaseUpdate, LeaseWrite, LeaseWritten
 
 T = TypeVar("T")
 
@@ -94,6 +95,15 @@ class PoolClient:
 
     async def release(self, fence: Fence) -> None:
         await self._call("DELETE", "/lease", fence, dict[str, Any])
+
+    async def read_leases(self, store: str, after: int, wait: float) -> LeaseUpdate:
+        """Long-polls for the changes to the site's Leases since that version of that store."""
+        target = f"{protocol.PREFIX}{site_leases.ROUTE}?store={quote(store)}&after={after}&wait={wait:.3f}s"
+        most = 8 * site_leases.MOST_LEASES * site_leases.LEASE_BYTES
+        return await self._rest.call_as(LeaseUpdate, "GET", target, seconds=wait + _CALL_SECONDS, limit=most)
+
+    async def write_lease(self, write: LeaseWrite) -> LeaseWritten:
+        return await self._call("PUT", site_leases.ROUTE, write, LeaseWritten)
 
     async def append(self, write: WriteHeader, records: Iterable[bytes]) -> ResourceHead:
         body = b"".join(_frames(write, records))

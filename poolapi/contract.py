@@ -16,6 +16,7 @@ import msgspec
 from kubewire.api.durations import parse_duration
 from kubewire.errors import WireError
 from poolapi.identity import PoolIdentity
+from poolapi.site_leases import check_pattern
 
 CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 KUBERNETES_SERVICE = "/api/v1/namespaces/default/services/kubernetes"
@@ -84,9 +85,13 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     """Whether the chart has given the manager the rights to keep pods from eviction."""
     pool_duration: str = ""
     """How long the pods of a pool's node are kept, if it has no annotation: 0 for ever, and empty for not at all."""
+    site_leases: tuple[str, ...] = ()
+    """The Leases that live in each site, as NAMESPACE/NAME or NAMESPACE/*."""
     coordinator: CoordinatorPods = CoordinatorPods()
 
     def __post_init__(self) -> None:
+        for pattern in self.site_leases:
+            check_pattern(pattern)
         parse_duration(self.pool_duration or "0")
         parse_duration(self.recovery_window)
         if not 60 <= parse_duration(self.pool_certificate_lifetime) <= 5 * 365 * 86400:

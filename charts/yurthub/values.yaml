@@ -35,6 +35,8 @@ pools:
   # Rules for resources that you make pool-scope, such as {apiGroups: [""], resources: [nodes]}.
   # All nodes may then get, list and watch them.
   extraResources: []
+  # Leases that each site serves for itself, online too, as NAMESPACE/NAME or NAMESPACE/*.
+  siteLeases: []
 
 autonomy:
   # Keeps the pods of a cut-off node from eviction. The manager may then read all pods and change their tolerations.

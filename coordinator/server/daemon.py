@@ -9,6 +9,8 @@ from pathlib import Path
 
 from coordinator.server import layout
 from coordinator.server.authentication import PeerAuthenticator
+from coordinator.server.leases.api import serve_leases
+from coordinator.server.leases.table import LeaseTable
 from coordinator.server.pool_api import PoolApi
 from coordinator.server.read_api import ReadApi
 from coordinator.server.replica import Replica
@@ -25,7 +27,7 @@ from kubewire.runtime.tasks import TaskOwner
 from kubewire.server import web
 from kubewire.server.listener import listen
 from kubewire.server.management import metrics_reply
-from poolapi import protocol
+from poolapi import protocol, site_leases
 from poolapi.identity import PoolCredential
 
 
@@ -46,8 +48,15 @@ class _Coordinator:
     """Authenticates each request and routes it to the pool API or the read API. It also serves health and metrics."""
 
     def __init__(
-        self, pool: str, authenticator: PeerAuthenticator, store: Store, replica: Replica, tasks: TaskOwner
+        self,
+        pool: str,
+        authenticator: PeerAuthenticator,
+        store: Store,
+        replica: Replica,
+        leases: LeaseTable | None,
+        tasks: TaskOwner,
     ) -> None:
+        self._leases = leases
         writer = FencedWriter(store, replica)
         self._authenticator, self._store, self._replica = authenticator, store, replica
         self._pool_api, self._read_api = PoolApi(pool, replica, writer), ReadApi(replica, writer)
@@ -62,6 +71,10 @@ class _Coordinator:
         if info.path == "/metrics":
             return metrics_reply(self._metrics())
         protocol.check_versions(request.headers.get(protocol.VERSIONS_HEADER))
+        if info.path == protocol.PREFIX + site_leases.ROUTE:
+            if self._leases is None:
+                raise unavailable("this coordinator has no etcd, in which to keep the site's Leases")
+            return await serve_leases(self._leases, request, info, caller)
         # Answer 503 while the store is unusable: a leader's end would go unseen, and followers would trust a dead one.
         if self._following.done() or self._replica.behind:
             raise unavailable("the coordinator is not following its store")
@@ -115,9 +128,12 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
         except (StoreError, ConfigError) as error:
             kind = MachineError if isinstance(error, StoreError) else ConfigError
             raise kind(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
-        tasks = TaskOwner()
+        tasks, leases = TaskOwner(), None
+        if isinstance(where, EtcdSettings):
+            stack.push_async_callback((lease_store := EtcdStore(where, f"{pool}:leases")).close)
+            tasks.spawn((leases := LeaseTable(lease_store)).follow())
         stack.push_async_callback(tasks.close)
-        coordinator = _Coordinator(pool, authenticator, store, replica, tasks)
+        coordinator = _Coordinator(pool, authenticator, store, replica, leases, tasks)
         await stack.enter_async_context(
             listen(
                 coordinator.handle,

@@ -48,6 +48,11 @@ class Coordinators(Component):
         return self._client
 
     @property
+    def clients(self) -> Sequence[PoolClient]:
+        """The clients of all known coordinators, best first."""
+        return self._clients
+
+    @property
     def server(self) -> str | None:
         return str(self._client.session.endpoint) if self._client else None
 

@@ -15,6 +15,7 @@
   "poolCertificateLifetime" .Values.pools.certificateLifetime
   "autonomy" .Values.autonomy.enabled
   "poolDuration" (toString .Values.autonomy.poolDuration)
+  "siteLeases" .Values.pools.siteLeases
   "coordinator" $coordinator }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1

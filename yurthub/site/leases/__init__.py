@@ -1,0 +1,1 @@
+"""The Leases that live in the site."""
