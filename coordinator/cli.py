@@ -16,6 +16,7 @@ from coordinator.certs import init_pool
 from coordinator.gateway import command as gateway_command
 from coordinator.server.daemon import CoordinatorSettings, run_coordinator
 from coordinator.server.store.etcd_gateway import EtcdSettings
+from kubewire.api.resources import parse_ip
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.kubeconfig import in_pod, load_kubeconfig, load_service_account
 from kubewire.errors import PEER_ERRORS, ConfigError
@@ -76,6 +77,10 @@ def build_parser() -> flags.Parser:
     serve.flag("--etcd-cafile", flags.path, "FILE", "etcd's CA (default: the machine's own)")
     serve.flag("--etcd-certfile", flags.path, "FILE", "a client certificate for etcd")
     serve.flag("--etcd-keyfile", flags.path, "FILE", "its key")
+    serve.flag(
+        "--etcd-roster", flags.path, "FILE", "set by the manager: the pods that each run an etcd for the site's Leases"
+    )
+    serve.flag("--etcd-port", flags.integer(1, 65533), "PORT", "the first of that etcd's three ports", default="10275")
     serve.set_defaults(run=_serve)
 
     manager = commands.add_parser(
@@ -113,8 +118,17 @@ def _init(parsed: argparse.Namespace) -> int:
 def _serve(parsed: argparse.Namespace) -> int:
     logs.configure_logs(parsed.log_level, parsed.log_format)
     credential = PoolCredential.load(parsed.pki_dir, PoolIdentity(parsed.pool, COORDINATOR))
+    own_address = parse_ip(parsed.bind_address)
+    if parsed.etcd_roster and (parsed.etcd_servers or not own_address or own_address.is_unspecified):
+        raise ConfigError("--etcd-roster needs this node's own address in --bind-address, and no --etcd-servers")
     settings = CoordinatorSettings(
-        credential, parsed.bind_address, parsed.port, _store(parsed), members_file=parsed.members_file
+        credential,
+        parsed.bind_address,
+        parsed.port,
+        _store(parsed),
+        members_file=parsed.members_file,
+        roster_file=parsed.etcd_roster,
+        etcd_port=parsed.etcd_port,
     )
     return run_daemon(lambda _: run_coordinator(settings))
 

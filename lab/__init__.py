@@ -9,7 +9,8 @@ Everything listens on loopback. A hub holds only a node's credential, under the 
 - The cloud: `cluster` and `etcd`. `joining`, `manager`, `gateway` and `autonomy` add kubeadm's join tokens, our
   manager, our gateway and eviction. `outages` breaks it.
 - The edge: `site` runs hubs and coordinators, `relay` is their link, and `traffic` breaks its bytes down by request.
-  `node` adds a real kubelet with its runtime, kube-proxy and CoreDNS, and `host` adds systemd.
+  `site_etcd` puts an etcd beside each coordinator. `node` adds a real kubelet with its runtime, kube-proxy and CoreDNS,
+  and `host` adds systemd.
 - Clients: `api` and `watchers` use none of the product's HTTP or decoding code, so that they can check it. `stalling`
   reads nothing, and `followers` simulates many hubs.
 - Workloads: `rollout` and `comparison` for link bytes; `shop`, `two_nodes` and `topology` on real nodes.

@@ -60,41 +60,41 @@ class PoolClient:
     async def view(self, after: str = "", wait: float = 0) -> PoolView:
         """Long-polls the pool's view: returns it as soon as its tag is not `after`, or after `wait` seconds."""
         wait = min(wait, protocol.LONGEST_WAIT)
-        return await self._call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", PoolView, wait + _VIEW_SECONDS)
+        return await self.call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", PoolView, wait + _VIEW_SECONDS)
 
     async def view_after(self, earlier: PoolView, wait: float) -> PoolView:
         """As `view`, but while the tag is unchanged the relays, one for each member, are copied from `earlier`."""
         wait = min(wait, protocol.LONGEST_WAIT)
         target = f"/view?after={earlier.tag}&wait={wait:.3f}s&brief=1"
-        view = await self._call("GET", target, b"", PoolView, wait + _VIEW_SECONDS)
+        view = await self.call("GET", target, b"", PoolView, wait + _VIEW_SECONDS)
         return msgspec.structs.replace(view, relays=earlier.relays) if view.tag == earlier.tag else view
 
     async def status(self) -> PoolStatus:
-        return await self._call("GET", "/status", b"", PoolStatus)
+        return await self.call("GET", "/status", b"", PoolStatus)
 
     async def report(self, report: MemberReport) -> None:
-        await self._call("PUT", "/member", report, dict[str, Any])
+        await self.call("PUT", "/member", report, dict[str, Any])
 
     async def leave(self) -> None:
-        await self._call("DELETE", "/member", b"", dict[str, Any])
+        await self.call("DELETE", "/member", b"", dict[str, Any])
 
     async def put_pod_report(self, statement: PodReport) -> None:
         """Publishes this node's pod report."""
-        await self._call("PUT", "/pods", statement, dict[str, Any])
+        await self.call("PUT", "/pods", statement, dict[str, Any])
 
     async def pod_reports(self, after: str = "", wait: float = 0) -> PodReportUpdate:
         """Long-polls for the pod reports made since the update whose tag is `after`. With no tag, returns them all."""
         target = f"/pods?after={quote(after)}&wait={wait:.3f}s"
-        return await self._call("GET", target, b"", PodReportUpdate, wait + _VIEW_SECONDS)
+        return await self.call("GET", target, b"", PodReportUpdate, wait + _VIEW_SECONDS)
 
     async def acquire(self, campaign: LeaseRequest) -> Fence:
-        return await self._call("POST", "/lease", campaign, Fence)
+        return await self.call("POST", "/lease", campaign, Fence)
 
     async def renew(self, fence: Fence) -> None:
-        await self._call("PUT", "/lease", fence, dict[str, Any])
+        await self.call("PUT", "/lease", fence, dict[str, Any])
 
     async def release(self, fence: Fence) -> None:
-        await self._call("DELETE", "/lease", fence, dict[str, Any])
+        await self.call("DELETE", "/lease", fence, dict[str, Any])
 
     async def read_leases(self, store: str, after: int, wait: float) -> LeaseUpdate:
         """Long-polls for the changes to the site's Leases since that version of that store."""
@@ -103,20 +103,18 @@ class PoolClient:
         return await self._rest.call_as(LeaseUpdate, "GET", target, seconds=wait + _CALL_SECONDS, limit=most)
 
     async def write_lease(self, write: LeaseWrite) -> LeaseWritten:
-        return await self._call("PUT", site_leases.ROUTE, write, LeaseWritten)
+        return await self.call("PUT", site_leases.ROUTE, write, LeaseWritten)
 
     async def append(self, write: WriteHeader, records: Iterable[bytes]) -> ResourceHead:
         body = b"".join(_frames(write, records))
-        return await self._call("POST", f"/resources/{write.shape.type.resource}", body, ResourceHead)
+        return await self.call("POST", f"/resources/{write.shape.type.resource}", body, ResourceHead)
 
     async def replace(self, write: WriteHeader, records: Iterable[bytes]) -> ResourceHead:
         async def body() -> AsyncIterator[bytes]:
             for each in _frames(write, records):
                 yield each
 
-        return await self._call(
-            "PUT", f"/resources/{write.shape.type.resource}", body(), ResourceHead, _REPLACE_SECONDS
-        )
+        return await self.call("PUT", f"/resources/{write.shape.type.resource}", body(), ResourceHead, _REPLACE_SECONDS)
 
     async def read(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
         """Sends a list or watch. It carries nothing of the hub's own callers: the pool certificate stands for them."""
@@ -124,7 +122,7 @@ class PoolClient:
         headers += make_headers({protocol.FINGERPRINT_HEADER: fingerprint.hex()} if fingerprint else {})
         return await self.session.open(Request("GET", target, [*headers, *_VERSIONS]))
 
-    async def _call(self, method: str, route: str, body: object, model: type[T], seconds: float = _CALL_SECONDS) -> T:
+    async def call(self, method: str, route: str, body: object, model: type[T], seconds: float = _CALL_SECONDS) -> T:
         return await self._rest.call_as(model, method, protocol.PREFIX + route, body, seconds=seconds)
 
     async def _send(self, request: Request) -> Response:

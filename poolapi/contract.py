@@ -58,6 +58,14 @@ _Label = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9]
 _Domain = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9.]{0,200}[a-z0-9])?\Z")]
 
 
+class EtcdContainer(msgspec.Struct, frozen=True):
+    """The chart's settings for the etcd that runs beside each coordinator, if sites have Leases of their own."""
+
+    image: str = ""
+    port: Annotated[int, msgspec.Meta(ge=1, le=65533)] = 10275
+    resources: dict[str, Any] = {}
+
+
 class CoordinatorPods(msgspec.Struct, frozen=True, rename="camel"):
     """The chart's settings for the pods of each pool's coordinator."""
 
@@ -66,6 +74,7 @@ class CoordinatorPods(msgspec.Struct, frozen=True, rename="camel"):
     container: dict[str, Any] = {}
     pod: dict[str, Any] = {}
     """With `container`, the parts of a PodSpec that are the same for every pool."""
+    etcd: EtcdContainer = EtcdContainer()
 
 
 class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):

@@ -69,8 +69,17 @@ manager:
 
 coordinator:
   # For each pool of two or more nodes. The second is a standby. With 0, run your own.
+  # With pools.siteLeases, every pool runs at least 3, or one on each node if it has fewer.
   replicas: 2
   port: 10270
+  # Runs beside each coordinator, only with pools.siteLeases.
+  etcd:
+    # Version 3.5 or later. By default that of the control plane's own etcd pod.
+    image: ""
+    port: 10275 # and the next two
+    resources:
+      requests: {cpu: 20m, memory: 48Mi}
+      limits: {memory: 512Mi}
   extraArgs: []
   nodeSelector: {}
   tolerations: []

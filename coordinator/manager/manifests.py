@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from kubewire.runtime import flags
-from poolapi import contract
+from poolapi import contract, etcd_roster
 
 Object = dict[str, Any]
 
@@ -20,7 +20,8 @@ POOL = "yurthub.io/pool"
 DIGEST = "yurthub.io/digest"
 _MANAGED_BY = {"app.kubernetes.io/managed-by": "yurthub-manager"}
 MANAGED = "app.kubernetes.io/managed-by=yurthub-manager"
-_PKI, _DATA = "/etc/pool-coordinator", "/var/lib/pool-coordinator"
+_PKI, _DATA, _ROSTER = "/etc/pool-coordinator", "/var/lib/pool-coordinator", "/run/pool-coordinator"
+_ETCD = "etcd"
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -35,17 +36,22 @@ class Placement:
     name: str
     pool: str
     url: str
+    uid: str = ""
+    roster: str | None = field(default=None, compare=False)
+    """The roster that the pod has been given, or "" for none. None if it runs no etcd."""
 
 
 def placement(pod: Object) -> Placement:
-    metadata, status = pod["metadata"], pod.get("status") or {}
-    ports = [port["containerPort"] for each in pod["spec"]["containers"] for port in each.get("ports") or ()]
+    metadata, status, annotations = pod["metadata"], pod.get("status") or {}, pod["metadata"].get("annotations") or {}
+    containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
+    ports = [port["containerPort"] for each in containers for port in each.get("ports") or ()]
     runs = ports and status.get("hostIP") and status.get("phase") not in ("Failed", "Succeeded")
     # Mirror pods are ignored: any node may create one, in any namespace and with any labels.
-    static = "kubernetes.io/config.mirror" in (metadata.get("annotations") or {})
+    static = "kubernetes.io/config.mirror" in annotations
     url = f"https://{flags.authority(status['hostIP'], ports[0])}" if runs and not static else ""
-    pool = metadata["labels"].get(POOL, "")
-    return Placement("deletionTimestamp" in metadata, metadata["creationTimestamp"], metadata["name"], pool, url)
+    roster = annotations.get(etcd_roster.ANNOTATION, "") if containers[-1].get("name") == _ETCD else None
+    about = metadata["creationTimestamp"], metadata["name"], metadata["labels"].get(POOL, "")
+    return Placement("deletionTimestamp" in metadata, *about, url, metadata.get("uid", ""), roster)
 
 
 def own_metadata(name: str) -> Object:
@@ -71,7 +77,12 @@ def decoded(secret: Object | None) -> dict[str, bytes]:
 
 
 def replicas(members: int, settings: contract.ClusterSettings) -> int:
-    """Returns how many coordinators a pool runs. A node that is alone has nobody to share with."""
+    """Returns how many coordinators a pool runs.
+
+    A node that is alone has nobody to share with. But the site's Leases need one, and three to outlast a loss.
+    """
+    if settings.site_leases and settings.coordinator.replicas:
+        return min(max(settings.coordinator.replicas, 3), members)
     return min(settings.coordinator.replicas, members) if members > 1 else 0
 
 
@@ -126,6 +137,8 @@ def deployment(pool: str, count: int, metadata: Object, settings: contract.Clust
     # One coordinator runs on while another's image arrives. A lone one is replaced on another node, since the port is
     # the node's. Not Recreate, which would also wait for ever for a pod on a dead node.
     rolling = {"maxSurge": 1, "maxUnavailable": 0} if count == 1 else {"maxSurge": 0, "maxUnavailable": 1}
+    if settings.site_leases:  # etcd keeps its quorum only if its members go one at a time
+        pod, rolling = _with_etcd(pod, given.etcd), {"maxSurge": 0, "maxUnavailable": 1}
     spec = {
         "replicas": count,
         "revisionHistoryLimit": 2,
@@ -136,6 +149,45 @@ def deployment(pool: str, count: int, metadata: Object, settings: contract.Clust
     }
     digest = hashlib.sha256(msgspec.json.encode([metadata, spec], order="sorted")).hexdigest()[:16]
     return {"metadata": metadata | {"annotations": {DIGEST: digest}}, "spec": spec}
+
+
+def _with_etcd(pod: Object, etcd: contract.EtcdContainer) -> Object:
+    """Adds an etcd to the pod. The coordinator becomes its sidecar, which lets it start once it is a member.
+
+    The roster comes as an annotation, since kubelet passes that on at once, and a ConfigMap only after a minute.
+    """
+    (coordinator,), probes = pod["containers"], etcd.port + 2
+
+    def ports(**numbers: int) -> list[Object]:
+        return [{"name": name, "containerPort": each, "hostPort": each} for name, each in numbers.items()]
+
+    sidecar = coordinator | {
+        "restartPolicy": "Always",
+        "args": [f"--etcd-roster={_ROSTER}/roster", f"--etcd-port={etcd.port}", *coordinator["args"]],
+        "ports": [*coordinator["ports"], *ports(probes=probes)],
+        "startupProbe": {
+            "httpGet": {"path": "/startupz", "port": probes},
+            "periodSeconds": 2,
+            "failureThreshold": 2**30,
+        },
+        "readinessProbe": {"httpGet": {"path": "/readyz", "port": probes}, "periodSeconds": 5},
+        "volumeMounts": [*coordinator["volumeMounts"], {"name": "roster", "mountPath": _ROSTER, "readOnly": True}],
+    }
+    container = {key: coordinator[key] for key in ("imagePullPolicy", "securityContext") if key in coordinator} | {
+        "name": _ETCD,
+        "image": etcd.image,
+        "command": ["etcd", "--config-file", f"{_DATA}/etcd/config.json"],
+        "ports": ports(etcd=etcd.port, peers=etcd.port + 1),
+        "resources": etcd.resources,
+        "volumeMounts": [{"name": "data", "mountPath": _DATA}],
+    }
+    roster = {"path": "roster", "fieldRef": {"fieldPath": f"metadata.annotations['{etcd_roster.ANNOTATION}']"}}
+    return pod | {
+        "shareProcessNamespace": True,  # so that the coordinator can end an etcd whose member it discards
+        "initContainers": [sidecar],
+        "containers": [container],
+        "volumes": [*pod["volumes"], {"name": "roster", "downwardAPI": {"items": [roster]}}],
+    }
 
 
 def _in_pool(pool: str, settings: contract.ClusterSettings) -> list[Object]:

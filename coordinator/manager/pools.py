@@ -13,6 +13,7 @@ from cryptography import x509
 from coordinator.manager import manifests
 from coordinator.manager.authority import is_half_spent, pool_authority
 from coordinator.manager.controller import Controller
+from coordinator.manager.rosters import rosters_to_give
 from kubewire.api.durations import parse_duration
 from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
@@ -20,6 +21,7 @@ from kubewire.pki.authority import BACKDATE, Authority
 from kubewire.pki.pem import KeyPair, Pem, issued_by
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer
+from poolapi.etcd_roster import ANNOTATION as ROSTER_ANNOTATION
 from poolapi.identity import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity, pool_subject
 from poolapi.members import Members
 
@@ -73,6 +75,10 @@ class Pools(Controller):
         digest = wanted["metadata"]["annotations"][manifests.DIGEST]
         if not held or (held["metadata"].get("annotations") or {}).get(manifests.DIGEST) != digest:
             await state.deployments.put(wanted)
+        for pod, roster in rosters_to_give(placed, count, int(time.time())):
+            path = f"/api/v1/namespaces/{state.settings.namespace}/pods/{pod.name}/status"
+            change = {"metadata": {"uid": pod.uid, "annotations": {ROSTER_ANNOTATION: roster}}}
+            state.pods.absorb(await state.client.call("PATCH", path, change))
 
     def _files(self, pool: str, held: dict[str, bytes], members: Members, authority: Authority) -> dict[str, bytes]:
         certificate, key, identity = held.get("tls.crt", b""), held.get("tls.key", b""), PoolIdentity(pool, COORDINATOR)

@@ -12,4 +12,5 @@
 - `replica` watches the store into a mirror for each resource, and into the view of the pool that `views` computes.
   Reads are answered from it, so several coordinators can share one etcd.
 - `read_api` serves Kubernetes discovery, get, list and watch from those mirrors.
+- `leases` keeps the Leases that live in the site, apart from all of that.
 """

@@ -31,10 +31,10 @@ class PeerAuthenticator:
         def read_members() -> Members | None:
             return Members.parse(read_text(members_file)) if members_file else None
 
-        self._credential, self._members = credential, read_members()
+        self.credential, self._members = credential, read_members()
         self.reloaders = (
             Reloader("list of members", self._members, read_members, self._use_members),
-            Reloader("certificate", credential, lambda: self._credential.reloaded(), self._use_credential),
+            Reloader("certificate", credential, lambda: self.credential.reloaded(), self._use_credential),
         )
         self._inside: WeakKeyDictionary[web.RequestHandler, Any] = WeakKeyDictionary()
         self._ends: WeakKeyDictionary[web.RequestHandler, float] = WeakKeyDictionary()
@@ -64,7 +64,7 @@ class PeerAuthenticator:
             self._time.hear(caller.node, told_time)
 
     def _check(self, peer: Any) -> PoolIdentity:
-        caller, pool = PoolIdentity.of_peer(peer), self._credential.identity.pool
+        caller, pool = PoolIdentity.of_peer(peer), self.credential.identity.pool
         if caller is None or caller.pool != pool:
             raise forbidden(f"this is the coordinator of pool {pool}; the certificate is for {caller or 'no pool'}")
         if self._members and caller.role == NODE and caller.node not in self._members.nodes:
@@ -85,7 +85,7 @@ class PeerAuthenticator:
         if self.tls.use(credential.key_pair, [credential.authority]):
             for connection in list(self._inside):
                 _hang_up(connection)
-        self._credential = credential
+        self.credential = credential
 
 
 def _hang_up(connection: web.RequestHandler) -> None:

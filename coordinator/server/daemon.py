@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from coordinator.server import layout
 from coordinator.server.authentication import PeerAuthenticator
-from coordinator.server.leases.api import serve_leases
-from coordinator.server.leases.table import LeaseTable
 from coordinator.server.pool_api import PoolApi
 from coordinator.server.read_api import ReadApi
 from coordinator.server.replica import Replica
@@ -30,6 +29,9 @@ from kubewire.server.management import metrics_reply
 from poolapi import protocol, site_leases
 from poolapi.identity import PoolCredential
 
+if TYPE_CHECKING:
+    from coordinator.server.leases.service import LeaseService
+
 
 @dataclass(frozen=True, slots=True)
 class CoordinatorSettings:
@@ -42,6 +44,9 @@ class CoordinatorSettings:
     """A data folder for the embedded store, or an etcd."""
     address_flag: str = "--port"
     members_file: Path | None = None
+    roster_file: Path | None = None
+    """Given if this coordinator's pod runs an etcd for the site's Leases, on `etcd_port`."""
+    etcd_port: int = 0
 
 
 class _Coordinator:
@@ -53,11 +58,10 @@ class _Coordinator:
         authenticator: PeerAuthenticator,
         store: Store,
         replica: Replica,
-        leases: LeaseTable | None,
+        leases: LeaseService | None,
         tasks: TaskOwner,
     ) -> None:
-        self._leases = leases
-        writer = FencedWriter(store, replica)
+        writer, self._leases = FencedWriter(store, replica), leases
         self._authenticator, self._store, self._replica = authenticator, store, replica
         self._pool_api, self._read_api = PoolApi(pool, replica, writer), ReadApi(replica, writer)
         self._following = tasks.spawn(replica.follow())
@@ -71,10 +75,10 @@ class _Coordinator:
         if info.path == "/metrics":
             return metrics_reply(self._metrics())
         protocol.check_versions(request.headers.get(protocol.VERSIONS_HEADER))
-        if info.path == protocol.PREFIX + site_leases.ROUTE:
-            if self._leases is None:
-                raise unavailable("this coordinator has no etcd, in which to keep the site's Leases")
-            return await serve_leases(self._leases, request, info, caller)
+        if info.path.startswith(protocol.PREFIX + site_leases.ROUTE):
+            if not self._leases:
+                raise unavailable("this coordinator has no etcd in which to keep the site's Leases")
+            return await self._leases.handle(request, info, caller)
         # Answer 503 while the store is unusable: a leader's end would go unseen, and followers would trust a dead one.
         if self._following.done() or self._replica.behind:
             raise unavailable("the coordinator is not following its store")
@@ -128,10 +132,7 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
         except (StoreError, ConfigError) as error:
             kind = MachineError if isinstance(error, StoreError) else ConfigError
             raise kind(f"{where if isinstance(where, Path) else '--etcd-servers'}: {error}") from None
-        tasks, leases = TaskOwner(), None
-        if isinstance(where, EtcdSettings):
-            stack.push_async_callback((lease_store := EtcdStore(where, f"{pool}:leases")).close)
-            tasks.spawn((leases := LeaseTable(lease_store)).follow())
+        leases, tasks = await _start_leases(stack, settings, authenticator), TaskOwner()
         stack.push_async_callback(tasks.close)
         coordinator = _Coordinator(pool, authenticator, store, replica, leases, tasks)
         await stack.enter_async_context(
@@ -147,3 +148,21 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
         log.info("the coordinator is serving", pool=pool, host=settings.host, port=settings.port)
         yield
     log.info("the coordinator has stopped")
+
+
+async def _start_leases(
+    stack: AsyncExitStack, settings: CoordinatorSettings, authenticator: PeerAuthenticator
+) -> LeaseService | None:
+    """The site's Leases need an etcd: two coordinators with a store each could give a Lease two holders."""
+    where = settings.store
+    if isinstance(where, Path) and not settings.roster_file:
+        return None
+    from coordinator.server.leases import service
+
+    if isinstance(where, EtcdSettings):
+        return await stack.enter_async_context(service.leases_in_given_etcd(where, settings.credential.identity.pool))
+    assert settings.roster_file
+    own = service.OwnEtcdSettings(where.absolute() / "etcd", settings.roster_file, settings.etcd_port)
+    return await stack.enter_async_context(
+        service.leases_in_own_etcd(own, settings.host, lambda: authenticator.credential)
+    )

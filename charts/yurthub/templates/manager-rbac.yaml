@@ -28,6 +28,8 @@
   - {apiGroups: [""], resources: [secrets, configmaps], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [apps], resources: [deployments], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # For the annotation that lists etcd's members. Through the status it can change nothing that a pod runs.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [yurthub-coordinator], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [yurthub-manager], verbs: [get, update]}

@@ -1,5 +1,27 @@
 {{- $own := list . .Values.coordinator }}
+{{- range .Values.pools.siteLeases }}
+{{- $label := "[a-z0-9]([-a-z0-9]*[a-z0-9])?" }}
+{{- if not (and (regexMatch (printf "^%s/(\\*|%s(\\.%s)*)$" $label $label $label) .) (regexMatch "^[^/]{1,63}/.{1,253}$" .)) }}
+{{- fail (printf "pools.siteLeases: %q is not NAMESPACE/NAME or NAMESPACE/*" .) }}
+{{- else if hasPrefix "kube-node-lease/" . }}
+{{- fail "pools.siteLeases: the cloud would take every node for dead without its Lease in kube-node-lease" }}
+{{- end }}
+{{- end }}
+{{- $etcd := deepCopy .Values.coordinator.etcd }}
+{{- if and .Values.pools.siteLeases .Values.coordinator.replicas (not $etcd.image) }}
+{{- range (lookup "v1" "Node" "" "").items }}
+{{- if hasKey (.metadata.labels | default dict) "node-role.kubernetes.io/control-plane" }}
+{{- range dig "spec" "containers" list (lookup "v1" "Pod" "kube-system" (print "etcd-" .metadata.name)) }}
+{{- $_ := set $etcd "image" ($etcd.image | default .image) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if not $etcd.image }}
+{{- fail "pools.siteLeases needs etcd in each site, and this cluster shows no etcd pod whose image could be used: set coordinator.etcd.image" }}
+{{- end }}
+{{- end }}
 {{- $coordinator := dict
+  "etcd" $etcd
   "replicas" (int .Values.coordinator.replicas)
   "port" (int .Values.coordinator.port)
   "container" (include "yurthub.container" $own | fromYaml)
