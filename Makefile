@@ -3,13 +3,16 @@ BIN := .venv/bin
 # The cluster tests mostly wait, so three at a time fit on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-offline demo-nfd dist release reference lock check test-unit test test-long test-kubeadm test-lowest compiled bench fuzz lint clean
+.PHONY: demo demo-offline demo-failover demo-nfd dist release reference lock check test-unit test test-long test-kubeadm test-lowest compiled bench fuzz lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
 
 demo-offline: .venv/lab
 	@$(BIN)/python -m lab.demo_offline
+
+demo-failover: .venv/lab
+	@$(BIN)/python -m lab.demo_failover
 
 demo-nfd: .venv/lab
 	@$(BIN)/python -m lab.demo_nfd

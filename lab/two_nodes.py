@@ -10,6 +10,7 @@ from typing import Any
 
 from lab import autonomy
 from lab.cluster import start_cluster
+from lab.go_clients import build_client
 from lab.joining import start_signers
 from lab.manager import install_chart, start_manager
 from lab.node import Container, Lan, Node, start_lan, start_node, web_pod
@@ -21,7 +22,6 @@ from lab.site import Site, start_site
 TOLERATION_SECONDS = 10
 GRACE_SECONDS = 30
 PATIENCE = 300
-_ROUTES = Path(__file__).parent.parent / "tests" / "clientgo"
 
 
 class TwoNodes:
@@ -116,16 +116,6 @@ class TwoNodes:
         return {each["addresses"][0]: each["conditions"]["ready"] for each in listed}
 
 
-async def build_routes(binary: Path) -> Path:
-    """Builds the client that stands in for a CNI daemon. It bypasses `run`, as Go may need this computer's proxy."""
-    build = await asyncio.create_subprocess_exec(
-        "go", "build", "-buildvcs=false", "-o", binary, "./routes", cwd=_ROUTES
-    )
-    if await build.wait():
-        raise RuntimeError(f"could not build {_ROUTES / 'routes'}")
-    return binary
-
-
 @asynccontextmanager
 async def open_two_nodes(folder: Path, *cni: Any) -> AsyncIterator[TwoNodes]:
     """Starts the shop in a cluster of its own that evicts soon.
@@ -147,5 +137,5 @@ async def open_two_nodes(folder: Path, *cni: Any) -> AsyncIterator[TwoNodes]:
             await autonomy.BareNode(cluster, elsewhere).turn_on()
         nodes = [start_node(site, each, tls_port=10268, lan=lan, cluster_dns=DNS_ADDRESS, pooled=True) for each in "ab"]
         shop = TwoNodes(site, lan, *await asyncio.gather(*nodes))
-        await shop.open(cni[0] if cni else await build_routes(folder / "routes"), cni[1:])
+        await shop.open(cni[0] if cni else await build_client("routes", folder), cni[1:])
         yield shop

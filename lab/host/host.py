@@ -9,6 +9,7 @@ from typing import Any
 from lab.host import checkout
 from lab.host.machine import SystemdMachine, missing
 from lab.node import product, settings
+from lab.node.image import image_archive
 from lab.node.network import Network
 from lab.node.registration import admit
 from lab.node.runtime import Runtime
@@ -114,7 +115,7 @@ class Host:
         await self.write_credential()
         await self.machine.systemctl("daemon-reload")
         await self.machine.systemctl("enable", "--now", "containerd")
-        await self.runtime.import_image()
+        await self.runtime.import_image(await image_archive())
         await self.machine.systemctl("enable", "--now", "kubelet")
         try:
             await admit(self._cluster, self.name, self.network.address)

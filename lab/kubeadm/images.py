@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from lab.kubeadm.registry import HOST, Registry
-from lab.node.image import BUSYBOX, layer
+from lab.node.image import BUSYBOX, layer, libraries
 from lab.node.machine import PATH
 from lab.processes import run
 from lab.programs import DNS_PACKAGES, program
@@ -19,12 +18,6 @@ TOOLS = f"{HOST}/tools:1"
 ETCD_TAG, DNS_TAG = "3.5.16-0", f"v{DNS_PACKAGES[0].rpartition('=')[2]}"
 _FIREWALL = [f"{family}{verb}" for family in ("iptables", "ip6tables") for verb in ("", "-save", "-restore")]
 _ENVIRONMENT = {"Env": [f"PATH=/usr/local/bin:{PATH}"]}
-
-
-async def _libraries(programs: Iterable[Path]) -> dict[str, bytes]:
-    listed = (await run("ldd", *programs)).out
-    paths = set(re.findall(r"(/\S+) \(0x", listed))
-    return {f"{'lib64' if 'ld-linux' in each else 'lib'}/{Path(each).name}": Path(each).read_bytes() for each in paths}
 
 
 def _installed(name: str) -> Path:
@@ -42,7 +35,7 @@ class Images:
     async def push(self, name: str, programs: Mapping[str, Path], **config: object) -> str:
         """`programs` are by their paths in the image. Returns the name by which nodes pull it."""
         files = {path.lstrip("/"): source.read_bytes() for path, source in programs.items()}
-        own = layer(files | await _libraries(programs.values()), {})
+        own = layer(files | await libraries(programs.values()), {})
         return await self._registry.push(name, self._tools, own, config=_ENVIRONMENT | config)
 
     async def push_kubernetes(self, version: str, etcd: Path) -> None:
@@ -61,7 +54,7 @@ class Images:
         links = {f"bin/{name}": "busybox" for name in commands if name not in ("busybox", "ip")}
         links |= {f"usr/sbin/{name}": "xtables-nft-multi" for name in _FIREWALL}
         files["etc/protocols"] = Path("/etc/protocols").read_bytes()
-        self._tools = layer(files | await _libraries(programs.values()), links, ("tmp", "www"))
+        self._tools = layer(files | await libraries(programs.values()), links, ("tmp", "www"))
         for name in (TOOLS, SANDBOX):
             waits = _ENVIRONMENT | {"Cmd": ["sleep", "2147483647"], "Labels": {"name": name}}
             await self._registry.push(name.removeprefix(f"{HOST}/"), self._tools, config=waits)

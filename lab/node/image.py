@@ -6,8 +6,9 @@ import hashlib
 import io
 import json
 import platform
+import re
 import tarfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from lab.node import product
@@ -43,6 +44,19 @@ def docker_archive(name: str, layers: Sequence[bytes], config: Mapping[str, obje
     return layer(
         named | {"config.json": json.dumps(about).encode(), "manifest.json": json.dumps(manifest).encode()}, {}
     )
+
+
+async def libraries(programs: Iterable[Path]) -> dict[str, bytes]:
+    """Returns the shared libraries that the programs need, by their paths in an image."""
+    listed = (await run("ldd", *programs)).out
+    paths = set(re.findall(r"(/\S+) \(0x", listed))
+    return {f"{'lib64' if 'ld-linux' in each else 'lib'}/{Path(each).name}": Path(each).read_bytes() for each in paths}
+
+
+async def image_of(name: str, program: Path) -> bytes:
+    """Returns an image that has only that program."""
+    files = {f"bin/{program.name}": program.read_bytes()} | await libraries([program])
+    return docker_archive(name, [layer(files, {})], {"Env": ["PATH=/bin"]})
 
 
 async def image_archive() -> bytes:

@@ -12,6 +12,7 @@ from typing import Any
 
 from lab.cluster import Cluster, Identity
 from lab.node import product, settings
+from lab.node.image import image_archive
 from lab.node.lan import Lan
 from lab.node.machine import ROOT_ID, Machine
 from lab.node.network import Network
@@ -65,7 +66,7 @@ class Node:
         socket = Path(f"/proc/{self.machine.pid}/root{settings.CONTAINERD_SOCKET}")
         await self._start("containerd", {"config": "/opt/config/containerd.toml"}, socket.exists)
         if not self._installed:
-            await self._runtime.import_image()
+            await self.import_image(await image_archive())
             self._installed = True
         kubelet = {
             "config": "/opt/config/kubelet.json",
@@ -89,6 +90,9 @@ class Node:
         await self.hub.link.move(None)
         for way in self._ways_in:
             await way.cut()
+
+    async def import_image(self, archive: bytes) -> None:
+        await self._runtime.import_image(archive)
 
     async def containers(self) -> list[Container]:
         """Returns the containers, including those that have ended until kubelet removes them, but no sandboxes."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 
-from lab.node.image import image_archive
 from lab.node.machine import Machine
 from lab.node.network import Network
 from lab.processes import Outcome
@@ -26,7 +25,7 @@ class Container:
 
 
 class Runtime:
-    """Imports the lab's image, lists containers and runs commands in them, with `ctr` and `runc`."""
+    """Imports images, lists containers and runs commands in them, with `ctr` and `runc`."""
 
     def __init__(self, machine: Machine, network: Network) -> None:
         self._machine, self._network = machine, network
@@ -35,8 +34,8 @@ class Runtime:
     async def _ctr(self, *arguments: object) -> Outcome:
         return await self._machine.run("ctr", "--namespace", "k8s.io", *arguments)
 
-    async def import_image(self) -> None:
-        self._machine.write_config("image.tar", await image_archive())
+    async def import_image(self, archive: bytes) -> None:
+        self._machine.write_config("image.tar", archive)
         (await self._ctr("images", "import", "/opt/config/image.tar")).checked()
 
     async def containers(self) -> list[Container]:

@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 
-from kubewire.errors import ApiError
-
+from kubewire.errors import ApiError, suppress_codes
+from lab import clocks
 from lab.processes import eventually
 from lab.site_etcd import HOSTS, start_etcd_pods
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.site_leases import LeaseWrite
-from tests.support.needs import etcd_binary
+from tests.support.needs import etcd_binary, need
 from yurthub.site.leases.client import LeaseStoreClient
 
 
@@ -34,14 +34,12 @@ class Writer:
         """Returns the store's id and the new number, once a write has been acknowledged."""
 
         async def written():
-            try:
+            with suppress_codes(ApiError, 409, 503):
                 store, held = await self.read()
                 number = int(held.body) + 1 if held else 1
                 await self.client.write(LeaseWrite(store, "a/b", held.version if held else 0, str(number), min_age))
-            except ApiError as error:
-                assert error.code in (409, 503)
-                return None
-            return store, number
+                return store, number
+            return None
 
         return await eventually(written, "a write", 90)
 
@@ -173,14 +171,15 @@ async def test_a_pool_that_shrinks_to_two_keeps_its_store_with_one_voter(site):
 
 
 @pytest.mark.long
-async def test_members_whose_clocks_are_decades_apart_rejoin_and_serve(site):
+async def test_coordinators_whose_clocks_are_decades_apart_rejoin_and_serve(site):
+    need(clocks.library(), "libfaketime")
     pods, writer = await start(site, 3)
     store, _ = await writer.count()
     behind, ahead, right = pods.pods
-    for pod, days in ((behind, -56 * 365), (ahead, 3 * 365)):
+    for pod, clock in ((behind, clocks.in_1970()), (ahead, clocks.a_month_ahead())):
         await pod.power_off()
         pod.wipe()
-        pod.coordinator.env = await wrong_clock(days)
+        pod.coordinator.env = clock
         await pod.power_on()
         await pods.settled(3)
     await right.power_off()
