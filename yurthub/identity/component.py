@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache.writes.handlers import WriteHandler
 from yurthub.identity.defaults import Learnt, learnt_file, name_in, with_learnt
+from yurthub.identity.lease_homes import REMEMBER_SECONDS, LeaseHomes
 from yurthub.request.context import RequestContext
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.informers import NodeInformer
@@ -49,7 +51,8 @@ class NodeIdentity(Component, WriteHandler):
         self._learnt, self._file = replace(learnt, node=given.node_name, host_name=given.host_name), learnt_file(given)
         self.node = NodeInformer(cloud, Collection(NODES.path, given.node_name, metadata_only=True))
         self.changed = Signal(published.changed)
-        """Notified when `node` or `pool` may have changed."""
+        """Notified when `node`, `pool` or `lease_homes` may have changed."""
+        self.lease_homes = LeaseHomes(learnt)
         self.on_record: list[tuple[Callable[[Object | None], Awaitable[None]], Callable[[str], None]]] = []
         """Pairs of callbacks, for each state of the pool's ConfigMap and for why it cannot be read."""
         self._record_of: tuple[str, bool | None] | None = None
@@ -67,6 +70,7 @@ class NodeIdentity(Component, WriteHandler):
             "the watch of the Node": self._follow_node,
             "the watch of the pool's record": self._follow_record,
             "the node's identity": self._run,
+            "the memory of Leases that have moved": self._forget_former_homes,
         }
 
     def status(self) -> dict[str, Any]:
@@ -157,6 +161,18 @@ class NodeIdentity(Component, WriteHandler):
             self._review()
             await changed
 
+    async def _forget_former_homes(self) -> None:
+        while True:
+            await self.changed.until(lambda: self.lease_homes.former)
+            await asyncio.sleep(REMEMBER_SECONDS / 10)
+            self.lease_homes.forget_old()
+            self._save(self._learnt)
+
+    def _save(self, learnt: Learnt) -> None:
+        homes = self.lease_homes
+        self._learnt = replace(learnt, site_leases=homes.patterns, former_site_leases=tuple(homes.former))
+        self._file.keep(msgspec.json.encode(self._learnt))
+
     async def _learn_family(self) -> None:
         """Reads the Node's addresses, which the watch of its metadata lacks. Raises one of PEER_ERRORS."""
         listed = ()
@@ -171,7 +187,7 @@ class NodeIdentity(Component, WriteHandler):
         """Saves what the cluster says, once every part of it has been read."""
         published, given, pool = self._published, self._given, self._labelled_pool()
         own = given.nodepool_name or pool
-        if self._uses_manager and (own or OPENYURT_POOL_LABEL in self._labels):
+        if own or (self._uses_manager and OPENYURT_POOL_LABEL in self._labels):
             published.need()
         unread = published.needed and not published.answered
         unread |= bool(own and published.settings and self._uses_manager and (self._record_of or "")[:1] != (own,))
@@ -183,10 +199,12 @@ class NodeIdentity(Component, WriteHandler):
             learnt = replace(learnt, has_coordinator=said)
         if chart := published.settings:
             learnt = replace(learnt, pool_duration=chart.pool_duration if pool and chart.autonomy else "")
-        self._learnt = learnt
-        self._file.keep(msgspec.json.encode(learnt))
+        # Settings that cannot be read change nothing: an apiserver that is starting forbids what RBAC allows.
+        patterns = chart.site_leases if chart else self.lease_homes.patterns
+        has_news = self.lease_homes.learn(patterns if own else ())
+        self._save(learnt)
         self._settled = _fixed_at_start(with_learnt(given, learnt)) == _fixed_at_start(self._running)
         if not self._settled:
-            self._start_again(learnt)
-        elif moved:
+            self._start_again(self._learnt)
+        if has_news or (moved and self._settled):
             self.changed.notify()

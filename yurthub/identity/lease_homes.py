@@ -1,0 +1,43 @@
+"""Which Leases live in this node's site, and which did a moment ago."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kubewire.runtime.tasks import now
+from yurthub.identity.defaults import Learnt
+
+Patterns = tuple[str, ...]
+
+REMEMBER_SECONDS = 600.0
+"""How long former patterns are kept, and so the longest that a Lease which has moved can be held off."""
+
+
+class LeaseHomes:
+    """Holds the chart's `pools.siteLeases` as it applies to this node, and its recent values."""
+
+    def __init__(self, learnt: Learnt) -> None:
+        self.known = bool(learnt.node)
+        """False until the cluster has first said what the node's pool and the chart's settings are."""
+        self.patterns = learnt.site_leases
+        # No clock tells how long ago the hub stopped, so these count as having held until now.
+        self.former: dict[Patterns, float] = dict.fromkeys(learnt.former_site_leases, now())
+        """Earlier patterns, each with the monotonic time until which it held."""
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def all(self) -> list[Patterns]:
+        return [self.patterns, *self.former]
+
+    def learn(self, patterns: Patterns) -> bool:
+        """Takes what the cluster says now. Returns whether that is news."""
+        if self.known and patterns == self.patterns:
+            return False
+        if self.known:
+            self.former[self.patterns] = now()
+        self.known, self.patterns = True, patterns
+        self.on_change()
+        return True
+
+    def forget_old(self) -> None:
+        self.former = {each: until for each, until in self.former.items() if now() < until + REMEMBER_SECONDS}
