@@ -57,7 +57,8 @@ def _enveloped(api_version: str, kind: str, body: Pieces) -> Pieces:
     return [_envelope_start(api_version, kind) + protobuf.field_header(2, _size(body)), *body, _ENVELOPE_END]
 
 
-def _typed(api_version: str, kind: str, item: bytes, encoding: Encoding) -> Pieces:
+def encode_typed(api_version: str, kind: str, item: bytes, encoding: Encoding) -> Pieces:
+    """Gives a list item its kind and apiVersion, as the body of a reply has them."""
     if encoding is Encoding.PROTOBUF:
         return _enveloped(api_version, kind, [item])
     return [json_type_prefix(api_version, kind), memoryview(item)[1:]]
@@ -67,13 +68,13 @@ def encode_object(shape: Shape, entry: CachedObject, encoding: Encoding) -> Piec
     item = item_bytes(shape, entry, encoding)
     if entry.self_describing:
         return [item]
-    return _typed(shape.type.resource.api_version, shape.type.kind, item, encoding)
+    return encode_typed(shape.type.resource.api_version, shape.type.kind, item, encoding)
 
 
 def encode_status(error: ApiError, encoding: Encoding) -> Pieces:
     status = error.status()
     item = msgspec.json.encode(status) if encoding is Encoding.JSON else protobuf.serialize("Status", status)
-    return _typed("v1", "Status", item, encoding)
+    return encode_typed("v1", "Status", item, encoding)
 
 
 def encode_bookmark(shape: Shape, version: int, encoding: Encoding, *, ends_initial_events: bool) -> Pieces:
@@ -89,7 +90,7 @@ def encode_bookmark(shape: Shape, version: int, encoding: Encoding, *, ends_init
         item = protobuf.serialize("AnyObject", {"metadata": metadata})
     else:
         item = msgspec.json.encode({"metadata": metadata})
-    return _typed(resource.api_version, kind, item, encoding)
+    return encode_typed(resource.api_version, kind, item, encoding)
 
 
 def encode_list(shape: Shape, metadata: dict[str, Any], items: list[bytes], encoding: Encoding) -> Pieces:

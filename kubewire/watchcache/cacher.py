@@ -33,11 +33,13 @@ class Cacher:
     It does not fill the mirror: its owner does.
     """
 
-    def __init__(self, bookmark_interval: float = 60.0, *, local_readers: bool = False) -> None:
+    def __init__(
+        self, bookmark_interval: float = 60.0, *, local_readers: bool = False, history_limit: int = limits.HISTORY
+    ) -> None:
         """With `local_readers`, lists are not compressed: on one machine that takes longer than sending them."""
         self.fanout = Fanout()
         self.changed = Signal(on_notify=self.fanout.notify)
-        self.mirror = Mirror(self._mirror_changed)
+        self.mirror = Mirror(self._mirror_changed, history_limit)
         self._lists, self._local_readers = ListCache(self.mirror), local_readers
         self.transform = SharedTransform(self.mirror, self.changed.notify)
         self.view = TransformedView(self.transform)

@@ -6,7 +6,7 @@ The hub fills a mirror as the node, so the apiserver never gets to authorize the
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -14,10 +14,12 @@ import msgspec
 from kubewire.api.resources import Resource
 from kubewire.api.selectors import required_value
 from kubewire.errors import ApiError, LinkError, WireError, suppress_codes
+from kubewire.pki.pem import common_name
 from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
 from kubewire.watchcache.query import Query
 from yurthub.authz.decisions import THE_NODE, DecisionStore
 from yurthub.component import Component
+from yurthub.diskcache import keys
 from yurthub.diskcache.tokens import TokenOwners
 from yurthub.request.caller import NODE, Caller, digest
 from yurthub.upstream.client import CloudClient
@@ -58,12 +60,13 @@ def attributes_of(query: Query) -> Attributes:
     return attributes
 
 
-def _credential(caller: Caller) -> bytes:
+def credential_of(caller: Caller) -> bytes:
+    """Returns what stands for the caller in the keys of its decisions."""
     return THE_NODE if caller.is_node else caller.credential
 
 
 def _key(caller: Caller, attributes: Attributes) -> tuple[bytes, bytes]:
-    return _credential(caller), digest([caller.impersonation, attributes])
+    return credential_of(caller), digest([caller.impersonation, attributes])
 
 
 def _holders(caller: Caller, owner: str | None) -> list[bytes]:
@@ -71,7 +74,7 @@ def _holders(caller: Caller, owner: str | None) -> list[bytes]:
 
     The owner's is needed because its next token may first be used offline.
     """
-    return [_credential(caller), *([digest(["owner", owner])] if owner and caller.authorization else [])]
+    return [credential_of(caller), *([digest(["owner", owner])] if owner and caller.authorization else [])]
 
 
 class DelegatingAuthorizer(Component):
@@ -91,6 +94,8 @@ class DelegatingAuthorizer(Component):
             tokens.on_forgotten = self._forget_token
         self._recent: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
         self._reviews: SingleFlight[bool | None] = SingleFlight()
+        self.on_forgotten: list[Callable[[bytes | None], None]] = []
+        """Called with a credential whose decisions are void, or with None if all are."""
 
     async def start(self) -> None:
         await self._decisions.open()
@@ -113,6 +118,25 @@ class DelegatingAuthorizer(Component):
             if self._link.down or remembered:
                 return remembered
         return await self._reviews.join(key, lambda: self._review(caller, attributes, key))
+
+    async def ask_now(self, caller: Caller, attributes: Attributes) -> bool | None:
+        """Asks the cloud, and stores its decision. Returns None if it gave none, and raises its 401 for a token."""
+        try:
+            return await self._decide(caller, attributes, _key(caller, attributes))
+        except (LinkError, WireError):
+            return None
+        except ApiError as error:
+            if error.code == 401 and not caller.is_node:
+                raise
+            return None
+
+    def user_name(self, caller: Caller) -> str:
+        """Returns the name by which the cloud knows the caller, or "" if the hub has not learnt that."""
+        owner = (self._tokens.owner(caller) if self._tokens else None) or ""
+        if owner == keys.NODE:
+            pair = self._cloud.credential.key_pair
+            return common_name(pair.certificate.certificates()[0].subject) if pair else ""
+        return owner.removeprefix("user:").rpartition("#")[0] if owner.startswith("user:") else owner
 
     async def remembers(self, caller: Caller, attributes: Attributes) -> bool | None:
         """Returns the last stored decision, however old. Use it only when the cloud cannot be asked."""
@@ -141,11 +165,13 @@ class DelegatingAuthorizer(Component):
         """Forgets the decisions for a caller's token, after the apiserver has answered it with 401."""
         if self._tokens:
             await self._tokens.rejected(caller.credential)
-        await self._forget(_credential(caller))
+        await self._forget(credential_of(caller))
 
     async def forget_all(self) -> None:
         """Forgets every decision, because a restored or rebuilt cluster may have other roles."""
         self._recent.clear()
+        for callback in self.on_forgotten:
+            callback(None)
         await self._decisions.forget_all()
 
     def _forget_token(self, credential: bytes) -> None:
@@ -153,24 +179,31 @@ class DelegatingAuthorizer(Component):
 
     async def _forget(self, credential: bytes) -> None:
         self._recent = {key: answer for key, answer in self._recent.items() if key[0] != credential}
+        for callback in self.on_forgotten:
+            callback(credential)
         if credential != THE_NODE:  # the node's stay: its certificate may only have been renewed late
             await self._decisions.forget(credential)
 
     async def _review(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool | None:
         try:
+            return await self._decide(caller, attributes, key)
+        except LinkError as error:
+            # Fall back on a stored decision only if the cloud cannot be reached at all.
+            return await self.remembers(caller, attributes) if self._link.down or not error.sent else None
+        except (WireError, ApiError):
+            return None
+
+    async def _decide(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool:
+        """Makes a review, and stores its result. Raises one of PEER_ERRORS."""
+        try:
             asked_at, allowed = now(), await self._ask(caller, attributes)
             if not allowed and await self.remembers(caller, attributes):
                 await self._cloud.until_ready()  # an apiserver that is starting forbids what RBAC allows
                 asked_at, allowed = now(), await self._ask(caller, attributes)
-        except LinkError as error:
-            # Fall back on a stored decision only if the cloud cannot be reached at all.
-            return await self.remembers(caller, attributes) if self._link.down or not error.sent else None
-        except WireError:
-            return None
         except ApiError as error:
             if error.code == 401:
                 await self.rejected(caller)
-            return None
+            raise
         self._recent.pop(key, None)
         self._recent[key] = (asked_at + REUSE_SECONDS, allowed)
         while len(self._recent) > _MOST_ANSWERS or (self._recent and next(iter(self._recent.values()))[0] < now()):

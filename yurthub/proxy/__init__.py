@@ -1,10 +1,11 @@
 """The proxy that kubelet and pods use as their apiserver. `handler.ProxyHandler` is the path of every request.
 
-It authenticates the caller, and then tries three back ends in order. Each applies the caller's filters.
+It authenticates the caller, and then tries four back ends in order. The last three apply the caller's filters.
 
-1. `from_mirror` answers reads of pool-scope resources, where a mirror gives what the cloud would.
-2. `from_cloud` passes the request on, and lets the offline cache record the reply.
-3. `from_disk` gives the last known answer, while the cloud cannot be reached.
+1. `yurthub.site.leases` answers for the Leases that live in the site.
+2. `from_mirror` answers reads of pool-scope resources, where a mirror gives what the cloud would.
+3. `from_cloud` passes the request on, and lets the offline cache record the reply.
+4. `from_disk` gives the last known answer, while the cloud cannot be reached.
 
 Around them:
 

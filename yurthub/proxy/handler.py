@@ -24,13 +24,14 @@ from yurthub.proxy.open_watches import OpenWatches
 from yurthub.proxy.websocket import as_plain_watch, is_websocket_watch
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
+from yurthub.site.leases.component import SiteLeases
 from yurthub.upstream.link import Link
 
 
 class ProxyHandler(Component):
-    """Authenticates a request, and has one of three back ends answer it: a mirror, the cloud, or the disk.
+    """Authenticates a request, and has one of four back ends answer it: the site, a mirror, the cloud, or the disk.
 
-    Each back end applies the caller's filters to what it sends.
+    Each of the last three applies the caller's filters to what it sends.
     """
 
     def __init__(
@@ -40,12 +41,13 @@ class ProxyHandler(Component):
         writes: WriteHandlers,
         filter_manager: FilterManager,
         watches: OpenWatches,
+        from_site: SiteLeases,
         from_mirror: MirrorBackend,
         from_cloud: CloudBackend,
         from_disk: DiskBackend,
     ) -> None:
         self._authenticator, self._link, self._writes = authenticator, link, writes
-        self._filter_manager, self._watches = filter_manager, watches
+        self._filter_manager, self._watches, self._from_site = filter_manager, watches, from_site
         self._from_mirror, self._from_cloud, self._from_disk = from_mirror, from_cloud, from_disk
         self._requests: Counter[tuple[str, str, int]] = Counter()
 
@@ -70,6 +72,10 @@ class ProxyHandler(Component):
             self._count(context, status)
 
     async def _answer(self, context: RequestContext) -> web.StreamResponse:
+        # 1. The site, if the request is for one of its own Leases. Nothing below may see such a request.
+        if (reply := await self._from_site.answer(context)) is not None:
+            return reply
+
         link = self._link
         await self._writes.notice(context)
         if link.unheard:
@@ -81,7 +87,7 @@ class ProxyHandler(Component):
             if self._filter_manager.applies_to(context):
                 formats.ask_for_whole_objects(context)
 
-        # 1. A mirror, if the resource is pool-scope, the caller may read it, and the answer would be the cloud's.
+        # 2. A mirror, if the resource is pool-scope, the caller may read it, and the answer would be the cloud's.
         self._from_mirror.parse_query(context)
         if (reply := await self._from_mirror.answer(context)) is not None:
             return reply
@@ -90,7 +96,7 @@ class ProxyHandler(Component):
         if link.unheard and not link.down and (reply := await self._from_disk.answer_early(context)) is not None:
             return reply
 
-        # 2. The cloud. Forbidden and invalid requests go there too, so that the Status is the apiserver's own.
+        # 3. The cloud. Forbidden and invalid requests go there too, so that the Status is the apiserver's own.
         problem = link.problem
         if not link.down:
             try:
@@ -101,7 +107,7 @@ class ProxyHandler(Component):
                     problem = f"the link failed, and the write may or may not have been made: {error}"
         link.check()
 
-        # 3. The disk.
+        # 4. The disk.
         if (reply := await self._from_disk.answer(context, problem)) is not None:
             return reply
         raise no_copy(problem) if context.info.reads else unavailable(problem)

@@ -13,12 +13,14 @@ from yurthub.mirrors.registry import MirrorRegistry
 from yurthub.proxy.from_mirror import MirrorBackend
 from yurthub.proxy.stale_watches import StaleWatches
 from yurthub.request.context import RequestContext
+from yurthub.site.leases.component import SiteLeases
 from yurthub.upstream.link import Link
 
 
 class OpenWatches(Component):
     """Enforces --max-open-watches, and ends proxied watches after a restore or a change of scope or filters.
 
+    It also ends those of a Lease that has moved to or from the site.
     The client then resumes its watch, which is routed again.
     """
 
@@ -30,14 +32,18 @@ class OpenWatches(Component):
         from_mirror: MirrorBackend,
         filter_manager: FilterManager,
         stale_watches: StaleWatches,
+        site_leases: SiteLeases,
     ) -> None:
         self._limit, self._link, self._registry, self._from_mirror = limit, link, registry, from_mirror
         self._filter_manager, self.stale = filter_manager, stale_watches
         # The node's watches are counted separately, so that other callers cannot use up kubelet's allowance.
         self._by_is_node: dict[bool, set[RequestContext]] = {True: set(), False: set()}
-        stale_watches.restores.on_stale_versions.append(self._end_where)
+        stale_watches.restores.on_stale_versions.append(
+            lambda: self._end_where(lambda each: each.answered_by != "site")
+        )
         registry.scope.on_change.append(lambda: self._end_where(self._is_newly_shared))
         filter_manager.on_change = lambda: self._end_where(self._has_other_filters)
+        site_leases.on_change = lambda: self._end_where(site_leases.has_moved)
 
     def metrics(self) -> Iterator[Metric]:
         yield gauge("yurthub_open_watches", "Clients' open watches.", sum(map(len, self._by_is_node.values())))
