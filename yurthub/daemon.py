@@ -53,6 +53,7 @@ from yurthub.proxy.open_watches import OpenWatches
 from yurthub.proxy.pods_port import PodsPort
 from yurthub.proxy.prefetch import Prefetcher
 from yurthub.proxy.stale_watches import StaleWatches
+from yurthub.site.leases.component import SiteLeases
 from yurthub.upstream.apiservers import ApiserverChooser
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
@@ -136,16 +137,19 @@ async def _start_components(hub: Components, given: Settings, learnt: Learnt, st
     overlay.on_dns, rejected.withhold = inputs.set_site_dns, inputs.withhold_pods
     filter_manager = await hub.start(FilterManager(settings, link, cache, registry, inputs))
 
-    # The three back ends of the proxy, and the ports.
+    # The four back ends of the proxy, and the ports.
+    from_site = await hub.start(SiteLeases(identity, coordinators, authorizer, cloud, link))
     stale_watches = StaleWatches(restores)
     from_mirror = MirrorBackend(settings, link, authorizer, cache, registry, overlay, filter_manager)
     from_cloud = CloudBackend(cloud, link, authorizer, cache, writes, filter_manager, restores, stale_watches)
     from_disk = DiskBackend(link, cache, writes, from_mirror, filter_manager)
     watches = await hub.start(
-        OpenWatches(settings.max_open_watches, link, registry, from_mirror, filter_manager, stale_watches)
+        OpenWatches(settings.max_open_watches, link, registry, from_mirror, filter_manager, stale_watches, from_site)
     )
     proxy = await hub.start(
-        ProxyHandler(authenticator, link, writes, filter_manager, watches, from_mirror, from_cloud, from_disk)
+        ProxyHandler(
+            authenticator, link, writes, filter_manager, watches, from_site, from_mirror, from_cloud, from_disk
+        )
     )
     await hub.start(Prefetcher(cache, authorizer, registry, link))
     ota = OtaHandler(settings, cloud, link, authenticator, proxy.handle)

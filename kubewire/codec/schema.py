@@ -64,9 +64,14 @@ MESSAGES = {
         19 schedulerName string""",
     "SecretSelectable": "3 type string",
     "NamespaceSelectable": "3 status ManifestStatus",
-    "DeleteOptions": "5 dryRun []string",
-    "Lease": "2 spec LeaseSpec",
-    "LeaseSpec": "1 holderIdentity string, 2 leaseDurationSeconds int32",
+    # coordination.k8s.io/v1/leases, and the body of a delete
+    "Lease": "1 metadata! ObjectMeta, 2 spec! LeaseSpec",
+    "LeaseSpec": """1 holderIdentity? string, 2 leaseDurationSeconds? int32, 3 acquireTime? MicroTime,
+        4 renewTime? MicroTime, 5 leaseTransitions? int32, 6 strategy? string, 7 preferredHolder? string""",
+    "MicroTime": "1 seconds int64, 2 nanos int32",
+    "DeleteOptions": """1 gracePeriodSeconds? int64, 2 preconditions? Preconditions, 3 orphanDependents? bool,
+        4 propagationPolicy? string, 5 dryRun []string""",
+    "Preconditions": "1 uid? string, 2 resourceVersion? string",
     # /v1/services
     "Service": "1 metadata! ObjectMeta, 2 spec! ServiceSpec, 3 status! ServiceStatus",
     "ServiceSpec": """1 ports []ServicePort, 2 selector map, 3 clusterIP string, 4 type string,
