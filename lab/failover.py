@@ -39,7 +39,8 @@ def may_elect(account: str) -> list[dict[str, Any]]:
         {"apiVersion": "rbac.authorization.k8s.io/v1"},
     )
     rule = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}
-    binding = {"roleRef": {"kind": "Role", "name": account}, "subjects": [{"kind": "ServiceAccount", "name": account}]}
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": account}
+    binding = {"roleRef": role, "subjects": [{"kind": "ServiceAccount", "name": account}]}
     return [
         about | {"apiVersion": "v1", "kind": "ServiceAccount"},
         about | rbac | {"kind": "Role", "rules": [rule]},

@@ -2,7 +2,8 @@
 
 from msgspec import NODEFAULT, inspect
 
-from poolapi import pod_reports, protocol
+from coordinator.server.leases import local_etcd, member
+from poolapi import pod_reports, protocol, site_leases
 from poolapi.deltastream import protocol as stream
 from tests.support.golden import assert_golden
 
@@ -15,6 +16,11 @@ POOL_MESSAGES = {
     "PUT /pods": pod_reports.PodReport,
     "GET /pods": pod_reports.PodReportUpdate,
     "POST /resources": protocol.WriteHeader,
+    "GET /site-leases": site_leases.LeaseUpdate,
+    "PUT /site-leases": site_leases.LeaseWrite,
+    "POST /site-leases/greeting": member.Greeting,
+    "POST /site-leases/members": member.Application,
+    "POST /site-leases/members reply": local_etcd.Admission,
 }
 
 
