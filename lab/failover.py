@@ -108,8 +108,8 @@ class Pair:
                 probe = ("/bin/busybox", "wget", "-qO-", f"http://{node.network.address}:10277/readyz")
                 if "its 3 voters" not in (await node.run(*probe)).out:
                     return None
-            statuses = [await each.hub.status() for each in self.nodes]
-            used = {each["leader"] and each["coordinator"]["server"] for each in statuses}
+            pools = [(await each.hub.status())["coordinator"] for each in self.nodes]
+            used = {each and each["healthy"] and each["server"] for each in pools}
             return next((each for each in self.nodes if used == {f"https://{each.network.address}:10270"}), None)
 
         node: Node = await eventually(in_use, "the pool and its etcd to form", _PATIENCE, longest_pause=1)

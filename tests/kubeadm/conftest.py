@@ -33,8 +33,8 @@ async def release():
 
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
-    """The folder of the Go programs `routes` and `devices`."""
+    """The folder of the Go programs `routes`, `devices` and `elector`."""
     folder = tmp_path_factory.mktemp("programs")
-    build = [need_program("go"), "build", "-buildvcs=false", "-o", f"{folder}/", "./routes", "./devices"]
+    build = [need_program("go"), "build", "-buildvcs=false", "-o", f"{folder}/", "./routes", "./devices", "./elector"]
     subprocess.run(build, cwd=ROOT / "tests" / "clientgo", env=os.environ | {"CGO_ENABLED": "0"}, check=True)
     return folder

@@ -40,7 +40,7 @@ _TUNING = {
     "max-wals": 2,
     "quota-backend-bytes": 256 * limits.MIB,
     "logger": "zap",
-    "log-level": "warn",
+    "log-level": "error",  # it warns ten times a second of a member that is off
 }
 
 
@@ -120,7 +120,7 @@ class LocalEtcd:
         pair = KeyPair(Pem("etcd's CA", admission.certificate.encode()), Pem("its key", admission.key.encode()))
         # etcd checks a peer's certificate against the address that it connects from.
         names = [host_name(each) for each in dict.fromkeys([self._host, "127.0.0.1"])]
-        own = Authority.load(pair).issue(x509.Name.from_rfc4514_string("CN=etcd"), names, None, serves=True)
+        own = Authority.load(pair).issue(x509.Name.from_rfc4514_string("O=etcd"), names, None, serves=True)
         for name, content in zip(("ca.crt", "tls.crt", "tls.key"), (pair.certificate.content, *own), strict=True):
             await asyncio.to_thread(replace_file, self._folder / name, content)
         await self._save(_Record(admission, self.peer_url))

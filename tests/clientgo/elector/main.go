@@ -24,11 +24,11 @@ func main() {
 	name := flag.String("name", host, "this candidate's identity")
 	namespace := flag.String("namespace", "default", "the Lease's namespace")
 	lease := flag.String("lease", "orders", "the Lease's name")
-	server := flag.String("server", "", "the hub's URL, with no credential; by default as in a pod")
+	server := flag.String("server", "", "the hub's URL, for the token in $TOKEN; by default as in a pod")
 	listen := flag.String("listen", ":8080", "where to answer")
 	flag.Parse()
 
-	config := &rest.Config{Host: *server}
+	config := &rest.Config{Host: *server, BearerToken: os.Getenv("TOKEN")}
 	if *server == "" {
 		var err error
 		if config, err = rest.InClusterConfig(); err != nil {
