@@ -52,7 +52,7 @@ class NodeIdentity(Component, WriteHandler):
         self.node = NodeInformer(cloud, Collection(NODES.path, given.node_name, metadata_only=True))
         self.changed = Signal(published.changed)
         """Notified when `node`, `pool` or `lease_homes` may have changed."""
-        self.lease_homes = LeaseHomes(learnt)
+        self.lease_homes = LeaseHomes(learnt, in_pool=bool(self._running.nodepool_name))
         self.on_record: list[tuple[Callable[[Object | None], Awaitable[None]], Callable[[str], None]]] = []
         """Pairs of callbacks, for each state of the pool's ConfigMap and for why it cannot be read."""
         self._record_of: tuple[str, bool | None] | None = None
@@ -169,8 +169,7 @@ class NodeIdentity(Component, WriteHandler):
             self._save(self._learnt)
 
     def _save(self, learnt: Learnt) -> None:
-        homes = self.lease_homes
-        self._learnt = replace(learnt, site_leases=homes.patterns, former_site_leases=tuple(homes.former))
+        self._learnt = replace(learnt, former_site_leases=tuple(self.lease_homes.former))
         self._file.keep(msgspec.json.encode(self._learnt))
 
     async def _learn_family(self) -> None:
@@ -202,7 +201,7 @@ class NodeIdentity(Component, WriteHandler):
         # Settings that cannot be read change nothing: an apiserver that is starting forbids what RBAC allows.
         patterns = chart.site_leases if chart else self.lease_homes.patterns
         has_news = self.lease_homes.learn(patterns if own else ())
-        self._save(learnt)
+        self._save(replace(learnt, site_leases=patterns if own else None))
         self._settled = _fixed_at_start(with_learnt(given, learnt)) == _fixed_at_start(self._running)
         if not self._settled:
             self._start_again(self._learnt)

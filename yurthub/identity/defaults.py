@@ -30,8 +30,8 @@ class Learnt(msgspec.Struct, frozen=True, rename="camel"):
     pool_duration: str = ""
     """How long the manager keeps this node's pods without an annotation. Empty if it does not."""
     ipv6_only: bool = False
-    site_leases: tuple[str, ...] = ()
-    """The chart's `pools.siteLeases`. Empty if the node is in no pool."""
+    site_leases: tuple[str, ...] | None = None
+    """The chart's `pools.siteLeases`. None if the node is in no pool, or an earlier release wrote the file."""
     former_site_leases: tuple[tuple[str, ...], ...] = ()
     """Its values of the last minutes, so that a restart does not hide that a Lease has just moved."""
 

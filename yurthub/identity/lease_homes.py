@@ -16,10 +16,13 @@ REMEMBER_SECONDS = 600.0
 class LeaseHomes:
     """Holds the chart's `pools.siteLeases` as it applies to this node, and its recent values."""
 
-    def __init__(self, learnt: Learnt) -> None:
-        self.known = bool(learnt.node)
+    def __init__(self, learnt: Learnt, *, in_pool: bool) -> None:
+        self._has_run = bool(learnt.node)
+        self.known = learnt.site_leases is not None or (self._has_run and not in_pool)
         """False until the cluster has first said what the node's pool and the chart's settings are."""
-        self.patterns = learnt.site_leases
+        self.heard = False
+        """Whether the cluster has said so since the hub started."""
+        self.patterns = learnt.site_leases or ()
         # No clock tells how long ago the hub stopped, so these count as having held until now.
         self.former: dict[Patterns, float] = dict.fromkeys(learnt.former_site_leases, now())
         """Earlier patterns, each with the monotonic time until which it held."""
@@ -31,13 +34,14 @@ class LeaseHomes:
 
     def learn(self, patterns: Patterns) -> bool:
         """Takes what the cluster says now. Returns whether that is news."""
-        if self.known and patterns == self.patterns:
-            return False
-        if self.known:
+        has_changed, is_first = patterns != self.patterns, not self.heard
+        if has_changed and self._has_run:
             self.former[self.patterns] = now()
-        self.known, self.patterns = True, patterns
-        self.on_change()
-        return True
+        self.known = self.heard = self._has_run = True
+        self.patterns = patterns
+        if has_changed:
+            self.on_change()
+        return has_changed or is_first
 
     def forget_old(self) -> None:
         self.former = {each: until for each, until in self.former.items() if now() < until + REMEMBER_SECONDS}

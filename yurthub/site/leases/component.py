@@ -48,7 +48,7 @@ class SiteLeases(Component):
         self._identity, self._homes, self._coordinators = identity, identity.lease_homes, coordinators
         self._authorizer, self._cloud, self._link = authorizer, cloud, link
         self._loaded: LeaseServer | None = None
-        self._asked_for_health = Signal()
+        self._asked_for_health, self._started_at = Signal(), now()
         self.on_change: Callable[[], None] = lambda: None
         """Called when the patterns have changed."""
         self._homes.on_change = lambda: self.on_change()
@@ -98,8 +98,8 @@ class SiteLeases(Component):
         info, homes = context.info, self._homes
         if not (target := target_of(info)):
             return None
-        if not homes.known:
-            await self._wait_for_patterns(context)
+        if not homes.heard:
+            await self._wait_for_patterns(context, target)
         readable = True
         if info.verb == "create" and not target.name and any(needs_name(each, target.namespace) for each in homes.all):
             name = await self._server.name_in_body(context)
@@ -123,11 +123,19 @@ class SiteLeases(Component):
         target = target_of(watch.info)
         return target is not None and target.is_in(self._homes.patterns) != (watch.answered_by == "site")
 
-    async def _wait_for_patterns(self, context: RequestContext) -> None:
-        """Gives a new hub a moment to learn which Leases are the site's. Raises a 503 for a write if it has not."""
+    async def _wait_for_patterns(self, context: RequestContext, target: Target) -> None:
+        """Gives a hub that has just started a moment to hear which Leases are the site's.
+
+        One that remembers them delays only a write that is bound for the cloud: that Lease may have moved while the hub
+        was off. One that has never known raises a 503 for any write.
+        """
+        homes, seconds = self._homes, _LEARN_SECONDS
+        if homes.known:
+            in_doubt = self._identity.pool and not (context.info.reads or target.is_in(homes.patterns))
+            seconds = self._started_at + _LEARN_SECONDS - now() if in_doubt else 0
         if not self._link.down:
-            await self._identity.changed.until(lambda: self._homes.known, _LEARN_SECONDS)
-        if not (self._homes.known or context.info.reads):
+            await self._identity.changed.until(lambda: homes.heard, seconds)
+        if not (homes.known or context.info.reads):
             why = self._link.problem or "the cloud has not yet told it"
             raise unavailable(f"this hub does not know yet whether that Lease lives in the site: {why}")
 

@@ -71,7 +71,7 @@ def applied(old: Lease | None, given: dict[str, Any], manager: str, time: str, *
     if any(conflicts.values()) and not force:
         raise _conflict({other: paths for other, paths in conflicts.items() if paths})
     owners = _released(owners, changed | removed)
-    return _with_owners(new, owners | {applier: Owned(wanted, time if changed or removed else earlier.time)})
+    return _with_owners(new, owners | {applier: Owned(wanted, time if new != live else earlier.time)})
 
 
 def same_but_for_times(one: Lease, other: Lease) -> bool:

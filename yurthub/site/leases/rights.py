@@ -61,7 +61,7 @@ class LeaseRights:
         self._reviews: dict[tuple[bytes, Question], _Review] = {}
         self._learn_at: dict[tuple[bytes, str, str], float] = {}
         self._cloud_fails = False
-        self._retry_at = 0.0
+        self._retry_at: dict[tuple[bytes, Question], float] = {}
         authorizer.on_forgotten.append(self._forget)
 
     @property
@@ -137,7 +137,7 @@ class LeaseRights:
         return allowed
 
     def _refresh(self, caller: Caller, question: Question) -> None:
-        if not self._link.down and not (self._cloud_fails and now() < self._retry_at):
+        if not self._link.down and now() >= self._retry_at.get((credential_of(caller), question), 0):
             self._review(caller, question)
 
     def _review(self, caller: Caller, question: Question) -> asyncio.Task[bool | ApiError | None]:
@@ -151,8 +151,10 @@ class LeaseRights:
                 return error
             finally:
                 del self._reviews[key]
-            self._cloud_fails, self._retry_at = allowed is None, now() + RETRY_SECONDS
-            if allowed is not None:
+            self._cloud_fails = allowed is None
+            if allowed is None:
+                remember(self._retry_at, key, now() + RETRY_SECONDS, _MOST_KEPT)
+            else:
                 remember(self._decisions, key, _Decision(allowed, began), _MOST_KEPT)
             return allowed
 

@@ -32,7 +32,8 @@ def target_of(info: RequestInfo) -> Target | None:
     Returns None if no pattern could make the request the site's.
     """
     if not info.plain:  # a server or a balancer on the way may clean the path
-        cleaned = parse_request(info.method, quote(posixpath.normpath("/" + unquote(info.path).lstrip("/"))))
+        path = posixpath.normpath("/" + unquote(info.path).lstrip("/"))
+        cleaned = parse_request(info.method, quote(path, errors="replace"))
         if (target := _target(cleaned, info.query)) and (target.name or not _target(info, info.query)):
             return target
     return _target(info, info.query)

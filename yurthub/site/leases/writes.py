@@ -108,7 +108,7 @@ def decide(write: Write, old: Lease | None, fresh: Fresh) -> Outcome:
         return _delete(write, old, fresh)
     if write.verb == "create":
         new, warnings = _requested(write, None, fresh)
-        return _create(write, new, warnings, fresh, exists=old is not None)
+        return _create(write, new, warnings, fresh, old)
     if write.verb == "patch" and not old and write.patch_type != APPLY:
         raise not_found(LEASES.group, LEASES.name, write.name)
     new, warnings = _requested(write, old, fresh)
@@ -122,7 +122,7 @@ def decide(write: Write, old: Lease | None, fresh: Fresh) -> Outcome:
     if uid:
         why = f"uid mismatch: the provided object specified uid {uid}, and no existing object was found"
         raise _conflict(write.name, why)
-    return _create(write, with_metadata(new, resourceVersion=None), warnings, fresh, exists=False)
+    return _create(write, with_metadata(new, resourceVersion=None), warnings, fresh, None)
 
 
 def _generated_name(prefix: str, fresh: Fresh) -> str:
@@ -219,13 +219,14 @@ def _without_repeated_owners(lease: Lease, warnings: list[str]) -> tuple[Lease, 
     return with_metadata(lease, ownerReferences=list(owners.values())), [*warnings, warning + ", ".join(repeated)[:256]]
 
 
-def _create(write: Write, new: Lease, warnings: list[str], fresh: Fresh, *, exists: bool) -> Outcome:
+def _create(write: Write, new: Lease, warnings: list[str], fresh: Fresh, old: Lease | None) -> Outcome:
     new = with_metadata(new, uid=fresh.uid, creationTimestamp=fresh.time, selfLink=None)
     validation.check_new(new)
     if new["metadata"].get("resourceVersion", "0") != "0" and not write.options.dry_run:
         raise bad_request("resourceVersion should not be set on objects to be created")
-    if exists:
-        message = f"{LEASES.qualified_name} {quoted(write.name)} already exists"
+    if old:
+        state = "object is being deleted: " if "deletionTimestamp" in old["metadata"] else ""
+        message = f"{state}{LEASES.qualified_name} {quoted(write.name)} already exists"
         raise ApiError(409, "AlreadyExists", message, _details(write.name))
     return _outcome(write, 201, new, None, warnings)
 
