@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 
+import aiohttp
 import pytest
 
 from lab.cluster import start_cluster
@@ -192,6 +193,13 @@ async def test_kubectl(cloud, hubs):
     assert (await kubectl("get", "lease", "by-hand")).split()[:5] == ["NAME", "HOLDER", "AGE", "by-hand", "you"]
     assert "deleted" in await kubectl("delete", "lease", "by-hand")
     assert "by-hand" not in await kubectl("get", "leases")
+
+
+async def test_a_watch_over_a_websocket_sees_another_hubs_write(hubs, elector):
+    url = f"{hubs[1].api.url}{SHOP}?watch=1&fieldSelector=metadata.name%3Dsocket"
+    async with aiohttp.ClientSession() as session, session.ws_connect(url, headers=elector, origin="null") as socket:
+        made = await hubs[0].api.call("POST", SHOP, lease("socket"), elector)
+        assert await socket.receive_json() == {"type": "ADDED", "object": made.json}
 
 
 async def test_each_site_has_its_own_and_a_hub_in_no_pool_has_the_clouds(cloud, hubs, elector):

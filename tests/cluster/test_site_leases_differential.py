@@ -388,6 +388,7 @@ async def test_server_side_apply(both):
         apply("two", held | {"holderIdentity": "two"}, force=True),
         Ask("PUT", "/a", changed({"leaseTransitions": 3})),
         apply("one", {"leaseTransitions": 4}),
+        apply("one", {"leaseTransitions": None}),
         apply("one", {}),
         apply("two", labels={}),
         apply("two", resourceVersion="1"),

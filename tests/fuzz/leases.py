@@ -34,8 +34,8 @@ from yurthub.site.leases.presentation import Presenter
 _SPEC = {"holderIdentity": "one", "leaseDurationSeconds": 15, "renewTime": "2030-01-02T03:04:05.000006Z"}
 _GIVEN = applied("a", _SPEC, labels={"k": "v"}, annotations={"k": "v"}, finalizers=["x.io/a"], ownerReferences=OWNERS)
 _WORDS = """$patch replace delete $retainKeys finalizers ownerReferences managedFields f:spec . uid null ~ *a &a <<
-    !!int !!binary !!float ? : - 0x_ .inf /metadata /spec /metadata/finalizers/0 /metadata/name/0 /- copy move test remove
-    0001-01-01T00:00:00.000000+01:00 9999-12-31T23:59:59-01:00 Apply Update"""
+    !!int !!binary !!float ? : - 0x_ .inf /metadata /spec /metadata/finalizers/0 /metadata/name/0 /-
+    copy move test remove 0001-01-01T00:00:00.000000+01:00 9999-12-31T23:59:59-01:00 Apply Update"""
 
 
 def _store():

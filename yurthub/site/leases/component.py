@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -146,7 +147,7 @@ class SiteLeases(Component):
     def _hold_off(self, target: Target, seconds: float) -> None:
         moved_at = self._moved_at(target)
         if seconds and moved_at is not None and (left := moved_at + seconds + MARGIN_SECONDS - now()) > 0:
-            why = f"an earlier holder may act for {left:.0f}s more"
+            why = f"an earlier holder may act for {math.ceil(left)}s more"
             raise unavailable(f"this Lease has moved between the cloud and the site, and {why}")
 
     def _guard(self, target: Target, seconds: float) -> None:

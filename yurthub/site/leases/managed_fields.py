@@ -67,10 +67,12 @@ def applied(old: Lease | None, given: dict[str, Any], manager: str, time: str, *
     kept = wanted.union(*(each.fields for each in owners.values()))
     new = _without(_overlaid(live, given), earlier.fields - kept - {path[:2] for path in kept})
     changed, removed = _difference(live, new)
-    conflicts = {other: sorted(each.fields & changed) for other, each in sorted(owners.items())}
+    contested = changed | (removed & wanted)  # a field that is applied as null
+    conflicts = {other: sorted(each.fields & contested) for other, each in sorted(owners.items())}
     if any(conflicts.values()) and not force:
         raise _conflict({other: paths for other, paths in conflicts.items() if paths})
-    owners = _released(owners, changed | removed)
+    emptied = {(_METADATA, f"f:{name}") for name in _COLLECTIONS} - changed  # which stay their owners'
+    owners = _released(owners, (changed | removed) - emptied)
     return _with_owners(new, owners | {applier: Owned(wanted, time if new != live else earlier.time)})
 
 

@@ -122,7 +122,9 @@ def decide(write: Write, old: Lease | None, fresh: Fresh) -> Outcome:
     if uid:
         why = f"uid mismatch: the provided object specified uid {uid}, and no existing object was found"
         raise _conflict(write.name, why)
-    return _create(write, with_metadata(new, resourceVersion=None), warnings, fresh, None)
+    return _create(
+        write, new if write.options.dry_run else with_metadata(new, resourceVersion=None), warnings, fresh, None
+    )
 
 
 def _generated_name(prefix: str, fresh: Fresh) -> str:
