@@ -83,14 +83,17 @@ def typed(value: Any, complaints: list[str], message: str = KIND) -> dict[str, A
     return dict(_typed({key: each for key, each in value.items() if key not in TYPE}, message, "", complaints))
 
 
+def _is_of(value: Any, type_name: str) -> bool:
+    return type(value) is _PYTHON_TYPES.get(type_name, dict)  # to `isinstance` a bool is a number
+
+
 def _typed(value: Any, type_name: str, path: str, complaints: list[str]) -> Any:
     if type_name == "FieldsV1":
         return value
     if value is None and type_name in _PYTHON_TYPES:
         return _ZEROS.get(type_name)
     value = {} if value is None else value
-    expected = _PYTHON_TYPES.get(type_name, dict)
-    if value.__class__ != expected:  # a bool is no number
+    if not _is_of(value, type_name):
         raise ValueError(f"{path} must be of type {type_name}")
     if type_name in _TIMES:
         return _time(value, type_name, path)
