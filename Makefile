@@ -44,7 +44,8 @@ test: compiled
 
 test-long: compiled
 	YURTHUB_TEST_HUB_SEEDS=0-1000 YURTHUB_TEST_SEEDS=12 YURTHUB_TEST_SCHEDULES=10000 YURTHUB_TEST_FAULTS=20 \
-		YURTHUB_TEST_LEASE_SCHEDULES=1000 $(PYTEST) tests/robustness tests/cluster/test_differential.py tests/cluster/test_chaos.py
+		YURTHUB_TEST_LEASE_SCHEDULES=1000 $(PYTEST) tests/robustness tests/cluster/test_chaos.py \
+		tests/cluster/test_differential.py tests/cluster/test_site_leases_differential.py
 	YURTHUB_TEST_WHOLE_ROLLOUT=1 $(PYTEST) tests/cluster/test_failures.py tests/cluster/test_standby.py
 	YURTHUB_TEST_KILLS=200 $(PYTEST) tests/cluster/test_offline_crashes.py
 	$(PYTEST) -m long
