@@ -81,6 +81,7 @@ class MirrorBackend:
     async def _wait_for_routing(self, controller: MirrorController, query: Query) -> Routing:
         link, deadlines = self._link, dict[Routing, float]()
         while not controller.cacher.closed:
+            controller.used_at = now()  # or the mirror could stop as idle while this request waits for it
             way = routing.route(query, controller.state())
             if way is not Routing.FILLING and query.options.version is None and (link.down or link.unheard):
                 break  # only the cloud can give a proof
