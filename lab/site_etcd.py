@@ -86,6 +86,8 @@ class EtcdPods:
         return pod
 
     async def delete(self, pod: EtcdPod) -> None:
+        if pod.coordinator.running:
+            (await pod.probes.get("/prestop")).checked()
         await pod.power_off()
         self.pods.remove(pod)
         self.publish()

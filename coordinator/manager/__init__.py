@@ -10,5 +10,6 @@ controller, add it to the list there.
   each node's current key.
 - `admission` puts a new node into the pool that its join token names.
 - `authority` creates and renews the pool CA. `pools` runs a coordinator for each pool, from `manifests`.
+  `rosters` lists those that run an etcd.
 - `autonomy` keeps autonomous nodes' pods from eviction, by changing their `tolerations`.
 """

@@ -179,6 +179,7 @@ def _with_etcd(pod: Object, etcd: contract.EtcdContainer) -> Object:
         "command": ["etcd", "--config-file", f"{_DATA}/etcd/config.json"],
         "ports": ports(etcd=etcd.port, peers=etcd.port + 1),
         "resources": etcd.resources,
+        "lifecycle": {"preStop": {"httpGet": {"path": "/prestop", "port": probes}}},
         "volumeMounts": [{"name": "data", "mountPath": _DATA}],
     }
     roster = {"path": "roster", "fieldRef": {"fieldPath": f"metadata.annotations['{etcd_roster.ANNOTATION}']"}}

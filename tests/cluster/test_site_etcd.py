@@ -161,6 +161,18 @@ async def test_a_pool_of_two_outlasts_only_the_node_that_has_no_vote(site):
 
 
 @pytest.mark.long
+async def test_a_pool_of_two_keeps_its_store_while_both_pods_are_replaced(site):
+    pods, writer = await start(site, 2)
+    store, _ = await writer.count()
+    for number, pod in enumerate(list(pods.pods), 2):
+        pods.evict(pod)
+        await pods.delete(pod)
+        assert await writer.count() == (store, number)
+        await pods.add(pod.host)
+        await pods.settled(1)
+
+
+@pytest.mark.long
 async def test_a_pool_that_shrinks_to_two_keeps_its_store_with_one_voter(site):
     pods, writer = await start(site, 3)
     store, _ = await writer.count()

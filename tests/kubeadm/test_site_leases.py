@@ -37,15 +37,18 @@ async def lab(tmp_path_factory, release, programs):
         await until(lambda: are_formed(cluster), "the coordinators to be replaced", 600)
         image = await cluster.images.push("elector:1", {"/elector": programs / "elector"})
         container = {"name": "orders", "image": image, "command": ["/elector"]}
-        app = daemon_set("orders", "default", {"serviceAccountName": "orders", "containers": [container]})
+        # A pod that started before its node's hub would use the cloud's Lease.
+        spec = {"serviceAccountName": "orders", "containers": [container], "nodeSelector": {"runs": "orders"}}
+        app = daemon_set("orders", "default", spec)
+        await cluster.sh("kubectl label node till-1 till-2 till-3 kiosk runs=orders")
         await cluster.apply(*may_elect("orders"), app)
         yield SimpleNamespace(cluster=cluster, routers=routers, tills=tills, kiosk=kiosk, show=show)
 
 
-async def are_formed(cluster):
+async def are_formed(cluster, count=4):
     pods = (await cluster.get("pods -n yurthub-system -l app.kubernetes.io/name=pool-coordinator"))["items"]
     ready = [each for each in pods if [it["ready"] for it in each["status"].get("initContainerStatuses", ())] == [True]]
-    return len(ready) == len(pods) == 4 and {each["metadata"]["uid"] for each in pods}
+    return len(ready) == len(pods) == count and {each["metadata"]["uid"] for each in pods}
 
 
 async def leaders(nodes):
@@ -74,28 +77,33 @@ async def test_each_site_has_a_leader_and_the_cloud_no_lease(lab):
     assert (await lab.cluster.get("leases"))["items"] == []
 
 
-async def test_the_shops_leader_stays_while_every_coordinator_is_replaced(lab):
-    before, pods = await the_leader(lab.tills), await until(lambda: are_formed(lab.cluster), "the coordinators")
-    await lab.cluster.sh(
+async def test_the_leaders_stay_while_the_kiosk_grows_to_two_and_every_coordinator_is_replaced(lab, release):
+    cluster, nodes = lab.cluster, [*lab.tills, lab.kiosk]
+    before = await leaders(nodes)
+    (lab.second,) = await add_nodes(cluster, lab.routers[1], "kiosk-2", first=21)
+    await cluster.sh(f"kubectl label node kiosk-2 {POOL_LABEL}=kiosk")
+    await install_hub(lab.second, release)
+    await cluster.sh("kubectl label node kiosk-2 runs=orders")
+    pods = await until(lambda: are_formed(cluster, 5), "a coordinator on the new node", 600)
+    await cluster.sh(
         "helm upgrade yurthub dist/yurthub-[0-9]*[0-9].tgz -n yurthub-system --reset-then-reuse-values "
         "--set coordinator.etcd.resources.requests.cpu=21m"
     )
 
     async def are_new():
-        return (found := await are_formed(lab.cluster)) and not found & pods
+        return (found := await are_formed(cluster, 5)) and not found & pods
 
     await until(are_new, "the coordinators to be replaced", 600)
-    assert await leaders(lab.tills) == [before]
-    await the_leader([lab.kiosk])
+    assert (len(before), await leaders([*nodes, lab.second])) == (2, before)
 
 
 async def test_with_no_cloud_the_sites_reboot_and_the_shop_then_loses_its_leaders_node(lab):
-    nodes = [*lab.tills, lab.kiosk]
+    nodes = [*lab.tills, lab.kiosk, lab.second]
     await asyncio.gather(*map(saved, nodes))
     for router in lab.routers:
         await router.cut()
     await reboot(*nodes)
-    await the_leader([lab.kiosk])
+    await the_leader([lab.kiosk, lab.second])
     await all_stand_by(lab.tills)
     for till in lab.tills:
 

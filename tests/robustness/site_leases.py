@@ -215,6 +215,8 @@ class World:
             heard = [each for each in self.nodes.values() if each.on and each.linked and self.rng.random() < 0.6]
             for node in heard:
                 if node.pod and node.pod.placement.leaving:
+                    if node.pod.member and self.rng.random() < 0.7:
+                        await node.pod.member.hand_over()
                     pod, node.pod = node.pod, None
                     await pod.stop()
                     pod.etcd.wipe()

@@ -19,6 +19,7 @@ from kubewire.runtime.tasks import Signal, TaskOwner, now
 from poolapi.etcd_roster import Roster, RosterEntry, host_of
 
 _SETTLED_SECONDS, _UNSETTLED_SECONDS = 5.0, 0.5
+_HANDOVER_SECONDS = 10.0  # etcd takes a member out only when the other has been connected for 5 s
 
 
 class Greeting(msgspec.Struct, frozen=True):
@@ -100,6 +101,26 @@ class EtcdMember:
             if len(members) < 2:  # with these the pod would found a cluster
                 raise unavailable("etcd has stopped")
             return msgspec.structs.replace(admission, members=members)
+
+    async def hand_over(self) -> None:
+        """Gives a lone voter's vote to the learner, before this pod ends. A pool of two then keeps its store."""
+        host, deadline = host_of(self._etcd.peer_url), now() + _HANDOVER_SECONDS
+        async with self._changing:
+            while self._roster and self._roster.voters == 1:
+                own = await self._state()
+                if not (own.serving and len(own.members) == 2):
+                    return
+                mine, other = sorted(own.members, key=lambda each: each.host != host)
+                try:
+                    if other.learner:
+                        await self._etcd.promote(other)
+                    await self._etcd.remove(mine)
+                    return
+                except StoreError as error:
+                    if now() > deadline:
+                        log.warning("etcd's vote was not handed over", error=str(error))
+                        return
+                await asyncio.sleep(_UNSETTLED_SECONDS)
 
     async def _round(self) -> None:
         if given := self._read_roster():

@@ -130,6 +130,9 @@ async def leases_in_own_etcd(
         return Roster.parse(settings.roster_file.read_bytes())
 
     async def probe(request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == "/prestop" and request.remote in (host, "127.0.0.1"):
+            await member.hand_over()
+            return web.Response(text="ok\n")
         passes = {"/startupz": member.may_start, "/readyz": member.step.action is Action.READY}.get(request.path)
         if passes is None:
             raise no_such_path()
