@@ -10,7 +10,7 @@ Online, replies flow through a recorder into `object_store` or `documents`, and 
 - Recording: `recording` (gets and lists), `watch_recorder` (watches, within a `backlog`), `not_found` (404s) and
   `writes`. `cache_request` also recognises a reply that a later change has overtaken.
 - Contents: `object_store` keeps lists and objects consistent, and `object_index` finds the one that answers a read.
-  `documents` has the replies that are kept whole, such as discovery.
+  `documents` has the replies that are kept whole, such as discovery and the `health` checks.
 - Reading: `reader` selects a list's objects, and evaluates field selectors with `fields`.
 - Mirrors: `mirrors` saves them, and `amendments` finds what a caller has that is newer than a mirror.
 - Storage: `store` has the index in memory, and saves changes in batches to the `tables` of one SQLite `file`.

@@ -19,7 +19,7 @@ from kubewire.server.listener import accept_header
 from kubewire.watchcache.query import Query
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
-from yurthub.diskcache import amendments
+from yurthub.diskcache import amendments, health
 from yurthub.diskcache.cache_request import OBJECT_SUBRESOURCES, CacheRequest, InFlight, without_own_namespace
 from yurthub.diskcache.documents import DocumentCache, canonical_path
 from yurthub.diskcache.encryption import Keyring
@@ -117,6 +117,9 @@ class DiskCache(Component):
                 in_flight.mirrored = self.mirrors.version_of(info.resource, in_flight.name or "")
 
     def read_of(self, owner: str, context: RequestContext, options: ReadOptions) -> CacheRequest:
+        if health.is_health_path(context.info.path):
+            info = health.with_canonical_query(context.info, context.request.raw_path)
+            return CacheRequest(owner, info, options, health.ACCEPT)
         return CacheRequest(
             owner, without_own_namespace(context.info), options, context.accept, self._in_flight.get(context)
         )
@@ -186,6 +189,8 @@ class DiskCache(Component):
         info = context.info
         if self._own_state_only or info.method != "GET" or replies.asks_upgrade(context.request):
             return None
+        if health.is_health_path(info.path):
+            return ReadOptions() if context.caller.authorization else None
         if info.resource is None:
             return ReadOptions() if _DOCUMENTS.fullmatch(canonical_path(info.path)) else None
         if not info.plain or info.subresource not in _PLAIN_SUBRESOURCES or self.excludes(info.resource):

@@ -1,4 +1,4 @@
-"""Caches the replies that are kept in one piece: discovery, OpenAPI, subresources, and the 404 of an unknown path."""
+"""Caches the replies that are kept in one piece: discovery, OpenAPI, health, subresources and an unknown path's 404."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import msgspec
 from kubewire.api.negotiation import Clause, Encoding, clauses
 from kubewire.codec.decoding import object_stamp
 from kubewire.errors import WireError
+from yurthub.diskcache import health
 from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.keys import Key, Kind
 from yurthub.diskcache.store import CacheStore, StoredObject
@@ -35,18 +36,20 @@ def canonical_path(path: str) -> str:
     return path if path.startswith("/openapi/") else path.rstrip("/")
 
 
-def _significant(resource: str, query: Iterable[str]) -> tuple[str, ...]:
+def _significant(resource: str, path: str, query: Iterable[str]) -> tuple[str, ...]:
     """Returns the NAME=VALUE query pairs that can change the reply. An aggregated API may have its own parameters."""
     if not resource:
-        return tuple(each for each in query if each.startswith("hash="))
+        kept = health.PARAMETERS if health.is_health_path(path) else ("hash=",)
+        return tuple(each for each in query if each.startswith(kept))
     ignored = ("timeout=", "pretty=")
     return tuple(sorted(each for each in query if not each.startswith(ignored) and each != "resourceVersion=0"))
 
 
 def _key(read: CacheRequest, form: str) -> Key:
     resource = read.resource if read.info.resource else ""
-    query = _significant(resource, map("=".join, read.info.query.items())) if form != NOT_FOUND else ()
-    return Key(Kind.DOCUMENT, read.owner, resource, "", canonical_path(read.info.path), query, form)
+    path = canonical_path(read.info.path)
+    query = _significant(resource, path, map("=".join, read.info.query.items())) if form != NOT_FOUND else ()
+    return Key(Kind.DOCUMENT, read.owner, resource, "", path, query, form)
 
 
 def _representation(key: Key, content_type: str) -> Clause | None:
@@ -110,7 +113,9 @@ class DocumentCache:
                 self._store.drop(each.key)
 
     def forget(self, read: CacheRequest) -> None:
-        for each in self._same_request(_key(read, read.accept)):
+        key = _key(read, read.accept)
+        # A health check is allowed or forbidden by its path, whatever its query.
+        for each in self._at(key) if health.is_health_path(key.name) else self._same_request(key):
             self._store.drop(each.key)
 
     def subresources_of(self, read: CacheRequest) -> list[Collection]:
@@ -146,5 +151,5 @@ class DocumentCache:
         return [
             each
             for each in self._at(key)
-            if each.key.form != NOT_FOUND and _significant(key.resource, each.key.selectors) == key.selectors
+            if each.key.form != NOT_FOUND and _significant(key.resource, key.name, each.key.selectors) == key.selectors
         ]
