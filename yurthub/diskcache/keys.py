@@ -29,7 +29,7 @@ class Kind(enum.StrEnum):
     DOCUMENT = "document"
     """A reply that is kept in one piece, such as discovery."""
     GRANT = "grant"
-    """The reply to a TokenRequest."""
+    """The reply to a TokenRequest, or the status of a review. Earlier releases refuse a file with a further kind."""
     MIRROR = "mirror"
     """The saved copy of a pool-scope mirror."""
     TOKENS = "tokens"
@@ -67,6 +67,10 @@ class Key(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
     @property
     def is_nodes_lease(self) -> bool:
         return (self.owner, self.resource, self.namespace) == (NODE, "coordination.k8s.io/v1/leases", "kube-node-lease")
+
+    @property
+    def is_review(self) -> bool:
+        return self.kind is Kind.GRANT and self.resource.endswith("reviews")
 
     @property
     def sealed(self) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
+from kubewire.runtime.tasks import do_nothing
 from yurthub.diskcache.keys import NODE, Key, Kind
 from yurthub.diskcache.recording import ReplyRecorder
 from yurthub.diskcache.refill import Refiller
@@ -27,6 +28,8 @@ class Purger:
 
     def __init__(self, store: CacheStore, recorder: ReplyRecorder, tokens: TokenOwners, refiller: Refiller) -> None:
         self._store, self._recorder, self._tokens, self._refiller = store, recorder, tokens, refiller
+        self.on_rebuilt: Callable[[], Awaitable[object]] = do_nothing
+        """Awaited when the cluster proves to be another one, to drop what is kept outside the store."""
 
     async def purge(self, loss: LostHistory) -> None:
         """Drops the invalid entries. They are gone from the disk too when this returns, if it can be written."""
@@ -36,6 +39,7 @@ class Purger:
         self._refiller.add(lost)
         if loss.rebuilt:
             self._tokens.forget_all()
+            await self.on_rebuilt()
         await self._store.save()
         self._refiller.heard_from(NODE_CALLER)
 
@@ -49,7 +53,7 @@ class Purger:
             elif key.kind is Kind.GRANT:
                 # Keep kubelet's pod-bound tokens, which it reuses for most of an hour. If the restore has lost a pod,
                 # its token is dropped with the pod.
-                lost = loss.rebuilt or key.owner != NODE or not collection.held[""].uid
+                lost = loss.rebuilt or key.owner != NODE or key.is_review or not collection.held[""].uid
             else:
                 lost = key.kind not in (Kind.STATE, Kind.TOKENS)
             if lost:

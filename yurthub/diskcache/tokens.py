@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from kubewire.client.messages import bearer
 from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.runtime.tasks import SingleFlight, now
@@ -23,8 +24,8 @@ MOST_FOR_A_POD, MOST_FOR_AN_OWNER = 8, 64
 _KEY = Key(Kind.TOKENS, HUB)
 _REVIEW_SECONDS, _RETRY_SECONDS = 15.0, 60.0
 _ACCOUNT = "system:serviceaccount:"
-_POD_UID = "authentication.kubernetes.io/pod-uid"
-_CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
+POD_UID = "authentication.kubernetes.io/pod-uid"
+CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
 
 
 class KnownToken(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -48,6 +49,10 @@ def account_owner(namespace: str, name: str) -> str:
     return f"{_ACCOUNT}{namespace}:{name}"
 
 
+def caller_with(token: str) -> Caller:
+    return Caller(False, bearer(token))
+
+
 def _short_digest(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
 
@@ -60,7 +65,7 @@ def _owner_of(user: User) -> str:
     """
     if user.username.startswith(_ACCOUNT):
         return user.username
-    extra = {name: values for name, values in user.extra.items() if name != _CREDENTIAL_ID}
+    extra = {name: values for name, values in user.extra.items() if name != CREDENTIAL_ID}
     return f"user:{user.username}#{_short_digest([user.uid, sorted(user.groups), extra])}"
 
 
@@ -95,6 +100,8 @@ class TokenOwners:
         self._unconfirmed: dict[bytes, float] = {}
         self._reviews: SingleFlight[None] = SingleFlight()
         self.on_forgotten: Callable[[bytes], None] = lambda _: None
+        self.on_rejected: Callable[[bytes], None] = lambda _: None
+        """Called with the hash of each token that gets a 401, also one that is not known."""
 
     async def load(self) -> None:
         collection = self._store.collections.get(_KEY)
@@ -147,11 +154,18 @@ class TokenOwners:
 
     def issued(self, token: str, owner: str, pod: str) -> None:
         """Records a token that the cloud has just issued for the apiserver's own audience."""
-        caller = Caller(False, [(b"authorization", f"Bearer {token}".encode())])
-        self._learn(caller.credential, KnownToken(owner, claims_of(token).exp, pod))
+        self._learn(caller_with(token).credential, KnownToken(owner, claims_of(token).exp, pod))
+
+    def known(self, digest: bytes) -> KnownToken | None:
+        return self._known.get(digest)
+
+    def pods_of(self, owner: str) -> set[str]:
+        """Returns the UIDs of the pods to which that owner's known tokens are bound."""
+        return {known.pod for known in self._known.values() if known.owner == owner and known.pod}
 
     async def rejected(self, digest: bytes) -> None:
         """Forgets a token that got a 401. That is saved at once, or a crash would make the token valid again."""
+        self.on_rejected(digest)
         if digest in self._known:
             self._forget(digest)
             self.keep()
@@ -207,7 +221,7 @@ class TokenOwners:
                 return
             user = None
         if user:
-            pod = next(iter(user.extra.get(_POD_UID, ())), "")
+            pod = next(iter(user.extra.get(POD_UID, ())), "")
             self._learn(digest, KnownToken(_owner_of(user), claims_of(token).exp, pod))
         else:
             self._unconfirmed = {each: until for each, until in self._unconfirmed.items() if until > now()}

@@ -41,6 +41,9 @@ class WriteHandler:
         """Called when the cloud has answered with `status`. Returns a callback for the reply's body, or None."""
         return None
 
+    def recorded(self, context: RequestContext) -> None:
+        """Called before the client gets the reply, once what was recorded has been saved, or has failed to be."""
+
     async def replay(self, context: RequestContext) -> PendingReply | None:
         """Called when the cloud cannot be reached.
 
@@ -87,6 +90,8 @@ class WriteHandlers(Component):
                 if context.caller.authorization or context.info.subresource == "token":
                     self._cache.tokens.keep()
                 await self.save(owner, str(context.info.resource))
+                for handler in self._handlers:
+                    handler.recorded(context)
 
         return record
 

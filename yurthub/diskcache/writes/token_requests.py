@@ -8,7 +8,7 @@ their status.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
@@ -102,6 +102,8 @@ class TokenRequests(WriteHandler, Component):
     def __init__(self, cache: DiskCache, cloud: CloudClient, link: Link) -> None:
         self._store, self._tokens, self._excluded = cache.store, cache.tokens, cache.excludes(ACCOUNTS)
         self.replayed: dict[Key, ReplayedToken] = {}
+        self.on_issued: Callable[[str, str], None] = lambda _token, _pod: None
+        """Called with each new token that is bound to a pod, and that pod's UID."""
         self._prompt_kubelet = partial(prompt_kubelet, self.replayed, cloud, link)
         cache.object_store.on_pods_gone.append(self.forget_pods)
 
@@ -136,6 +138,8 @@ class TokenRequests(WriteHandler, Component):
         if asked.for_apiserver:  # one for another audience would get a 401
             self._tokens.issued(token, asked.account, asked.pod)
         self._store.replace(asked.key, str(Form(encoding)).encode(), 0, {"": StoredObject(0, asked.pod, body)})
+        if asked.pod:
+            self.on_issued(token, asked.pod)
 
     async def replay(self, context: RequestContext) -> PendingReply | None:
         asked = _asked(context, self._tokens.owner(context.caller)) if self.reads_body(context) else None
@@ -156,7 +160,7 @@ class TokenRequests(WriteHandler, Component):
 
     def forget_pods(self, uids: Container[str]) -> None:
         for key, collection in list(self._store.collections.items()):
-            if key.kind is Kind.GRANT and collection.held[""].uid in uids:
+            if key.kind is Kind.GRANT and not key.is_review and collection.held[""].uid in uids:
                 self._store.drop(key)
                 self.replayed.pop(key, None)
 
