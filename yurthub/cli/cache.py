@@ -23,6 +23,7 @@ from kubewire.errors import ConfigError
 from kubewire.runtime import flags
 from kubewire.runtime.program import print_table, printable
 from yurthub import config
+from yurthub.cli import journal
 from yurthub.cli.install import finding
 from yurthub.cli.node.cached import encoding_of, open_snapshot
 from yurthub.diskcache import tables
@@ -35,7 +36,7 @@ _Settings = dict[str, Any]
 
 def run(arguments: Sequence[str]) -> int:
     parser = flags.Parser(prog="yurthub cache", description="Shows, checks and cuts down the offline cache.")
-    commands = parser.add_subparsers(required=True, metavar="list | show | verify | prune")
+    commands = parser.add_subparsers(required=True, metavar="list | show | events | verify | prune")
 
     def command(name: str, action: Any, text: str) -> flags.Parser:
         added = commands.add_parser(name, help=text, description=text)
@@ -48,14 +49,18 @@ def run(arguments: Sequence[str]) -> int:
     showing = command("show", _show, "Prints an entry's objects. Secrets and tokens are never decrypted.")
     showing.add_argument("id", metavar="ID", help="from `yurthub cache list`")
     showing.flag("-o --output", flags.one_of("yaml", "json"), "FORMAT", "yaml or json", default="yaml")
+    waiting = command("events", _events, "Counts the Events that wait for the cloud, by author.")
+    waiting.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
     command("verify", _verify, "Reads and checks every object. Exits with 1 if any is damaged.")
     pruning = command("prune", _prune, "Removes the given entries, or those that are no longer asked for.")
     pruning.add_argument("ids", metavar="ID", nargs="*", help="from `yurthub cache list`")
     pruning.flag("--unused-for", parse_duration, "DURATION", "of time online (default: the hub's --cache-max-idle)")
     pruning.flag("--dry-run", flags.boolean, "BOOL", "only say what would go", default="false")
     pruning.flag("--force", flags.boolean, "BOOL", "also while the hub cannot reach the cloud", default="false")
+    pruning.flag("--events", flags.boolean, "BOOL", "discard the Events that wait, and no entry", default="false")
+    switches = ("--dry-run", "--force", "--events")
     # Give these switches a value, or an ID that follows one would be taken as its value.
-    parsed = parser.parse([f"{each}=true" if each in ("--dry-run", "--force") else each for each in arguments])
+    parsed = parser.parse([f"{each}=true" if each in switches else each for each in arguments])
     settings = finding.settings_of(parsed)
     settings["cache_key_file"] = finding.cache_key(settings["cache_key_file"], settings["root_dir"])
     return int(parsed.action(parsed, settings))
@@ -119,6 +124,17 @@ def _show(parsed: argparse.Namespace, settings: _Settings) -> int:
     return 0
 
 
+def _events(parsed: argparse.Namespace, settings: _Settings) -> int:
+    authors = journal.authors(settings["disk_cache_path"])
+    if parsed.output == "json":
+        print(json.dumps({"authors": authors}, indent=2))
+    elif authors:
+        print_table([["AUTHOR", "EVENTS", "BYTES"], *([_cell(value) for value in each.values()] for each in authors)])
+    else:
+        print("No Event is waiting.")
+    return 0
+
+
 def _name(key: Key) -> str:
     return " ".join(_cell(each) for each in (key.id, key.kind.value, key.owner, key.resource, selection(key)) if each)
 
@@ -134,6 +150,7 @@ def _verify(_parsed: argparse.Namespace, settings: _Settings) -> int:
             count = len(tables.read_index(sql).collections)
     except ConfigError as error:
         faults.append(str(error))
+    faults += journal.faults(settings["disk_cache_path"])
     print("\n".join(faults) or f"All {count} entries are sound.")
     if Path(f"{path}.damaged").exists():
         print(f"An earlier file was damaged, and is kept as {path}.damaged.")
@@ -143,10 +160,18 @@ def _verify(_parsed: argparse.Namespace, settings: _Settings) -> int:
 def _prune(parsed: argparse.Namespace, settings: _Settings) -> int:
     if parsed.ids and parsed.unused_for is not None:
         raise ConfigError("give either IDs or --unused-for")
+    if parsed.events and (parsed.ids or parsed.unused_for is not None):
+        raise ConfigError("--events takes neither IDs nor --unused-for")
     # The other commands start faster without these.
     from yurthub.admin.control_socket import prune_anyhow
     from yurthub.diskcache.maintenance import PruneRequest
 
+    if parsed.events:
+        folder = settings["disk_cache_path"]
+        if not (parsed.dry_run or journal.remove_unless_in_use(folder)):
+            prune_anyhow(settings, PruneRequest(events=True))
+        print(f"The Events that were waiting {'would be' if parsed.dry_run else 'are'} discarded.")
+        return 0
     pruning = PruneRequest(tuple(parsed.ids), parsed.unused_for, parsed.dry_run, parsed.force)
     with open_snapshot(settings["disk_cache_path"]):
         pass  # reports a bad path, and keeps a mistyped one from being created

@@ -108,6 +108,12 @@ def _status(arguments: Sequence[str]) -> int:
         print(f"Relay:  {relay['reason']}{carried}")
     if cache := status.get("cache"):
         print(f"Cache:  {cache['entries']} entries, {cache['bytes'] / 2**20:.1f} of {cache['limit'] / 2**20:g} MiB")
+    if (events := status.get("events")) and (
+        events["waiting"] or events["delivered"] or any(events["dropped"].values())
+    ):
+        dropped = "".join(f", {count} {why}" for why, count in events["dropped"].items() if count)
+        reason = f" ({events['reason']})" if events["reason"] else ""
+        print(f"Events: {events['waiting']} waiting{reason}, {events['delivered']} delivered{dropped}")
     if traffic := status.get("traffic"):
         crossed, delivered = (sum(each[key] for each in traffic.values()) for key in ("linkBytes", "deliveredBytes"))
         print(f"Shared: {crossed / 1e6:.2f} MB on the link, {delivered / 1e6:.2f} MB delivered to this node's clients")

@@ -107,6 +107,9 @@ class Settings:
         "FILE",
         "the key for cached Secrets and tokens (default: a systemd credential, else cache.key in --root-dir)",
     )
+    event_journal_size: int = _setting(
+        values.journal_size, "SIZE", "the largest that the file of Events written offline gets; 0 keeps none", "32Mi"
+    )
     bind_address: str = _setting(flags.host, "ADDRESS", "where health, status and metrics are served", "127.0.0.1")
     serve_port: int = _setting(flags.port, "PORT", "the management port, for health, status and metrics", SERVE_PORT)
     bind_proxy_address: str = _setting(flags.host, "ADDRESS", "where the plain-HTTP proxy listens", "127.0.0.1")

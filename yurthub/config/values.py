@@ -37,6 +37,10 @@ def cache_size(text: str) -> int:
     return size
 
 
+def journal_size(text: str) -> int:
+    return flags.size(text) and cache_size(text)
+
+
 def join_token(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9]{6}\.[a-z0-9]{16}", text):
         raise ValueError("a join token is 6 lower-case letters or digits, a dot, and 16 more")

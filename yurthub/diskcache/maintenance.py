@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 import msgspec
 
@@ -30,6 +30,8 @@ class PruneRequest(msgspec.Struct, frozen=True):
     unused_for: float | None = None
     dry_run: bool = False
     force: bool = False
+    events: bool = False
+    """Whether to discard the journal of Events, and no entry."""
 
 
 async def prune(store: CacheStore, object_store: ObjectStore, pruning: PruneRequest, usual_idle: float) -> list[Key]:
@@ -37,6 +39,8 @@ async def prune(store: CacheStore, object_store: ObjectStore, pruning: PruneRequ
 
     Raises ValueError for an unknown ID, and DiskError.
     """
+    if pruning.events:  # only a running hub has the journal open, and `CacheMaintenance.prune` answers for that
+        raise ValueError("another process is using the journal of Events")
     if pruning.ids:
         by_id = {key.id: key for key in (*store.collections, *store.locked)}
         if missing := [each for each in pruning.ids if each not in by_id]:
@@ -81,6 +85,8 @@ class CacheMaintenance:
         self._store, self._object_store, self._link, self.flushers = store, object_store, link, flushers
         self._limit, self._idle = settings.cache_max_size, settings.cache_max_idle
         self.evicted = 0
+        self.discard_events: Callable[[], Awaitable[bool]] | None = None
+        """Empties the journal of Events, and returns whether its file has gone."""
 
     @property
     def problem(self) -> str:
@@ -99,6 +105,10 @@ class CacheMaintenance:
 
     async def prune(self, pruning: PruneRequest) -> list[Key]:
         """Raises ValueError or DiskError."""
+        if pruning.events:
+            if self.discard_events and not await self.discard_events():
+                raise DiskError("the journal of Events cannot be removed; `yurthub health` says why")
+            return []
         if not (self._link.healthy or pruning.force or pruning.dry_run):
             raise ValueError(
                 "the cloud cannot be reached, so nothing that is pruned could be fetched again; see --force"

@@ -20,7 +20,8 @@ from yurthub.diskcache import tables
 from yurthub.upstream.client import CloudClient
 
 SET_ASIDE = "set-aside"
-_DATABASES = (tables.FILE, "access.db")
+EVENT_JOURNAL = "events.db"
+_DATABASES = (tables.FILE, "access.db", EVENT_JOURNAL)
 
 
 class _Record(msgspec.Struct):

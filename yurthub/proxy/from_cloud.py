@@ -76,7 +76,7 @@ class CloudBackend:
         request, info = context.request, context.info
         outbound = await _outbound_request(request, info, context.headers, context.body)
         with ExitStack() as until_end:
-            reply = until_end.enter_context(await self._cloud.send(context.caller, outbound, in_turn=True, parsed=info))
+            reply = until_end.enter_context(await self._send(context, outbound))
             if casts_doubt(reply):
                 await self._link.require_working(reply)
             if reply.status == 409 and context.caller.is_node and info.namespace == "kube-node-lease":
@@ -97,6 +97,14 @@ class CloudBackend:
                 tap = await self._cache.tap(context, reply, until_end, gzipped=gzipped)
                 answer = _passing_answer(reply, tap, gzipped=gzipped)
             return await replies.deliver(request, answer, context.stopper, response_filter)
+
+    async def _send(self, context: RequestContext, outbound: Request) -> Response:
+        context.may_have_been_made = True
+        try:
+            return await self._cloud.send(context.caller, outbound, in_turn=True, parsed=context.info)
+        except LinkError as error:
+            context.may_have_been_made = error.sent
+            raise
 
 
 def _end_to_end(headers: Headers) -> Headers:

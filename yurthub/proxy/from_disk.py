@@ -75,6 +75,6 @@ class DiskBackend:
         if (answer := await (self._cache.answer if context.info.reads else self._writes.replay)(context)) is None:
             context.answered_by = "hub"
             return None
-        answer.headers["Warning"] = replies.offline_warning(context.request)
+        answer.headers.setdefault("Warning", replies.offline_warning(context.request))
         response_filter = await self._filter_manager.response_filter(context, answer.status)
         return await replies.deliver(context.request, answer, context.stopper, response_filter)

@@ -19,7 +19,7 @@ from pathlib import Path
 from kubewire.errors import ConfigError, blaming, describe
 from kubewire.runtime import flags
 from kubewire.runtime.program import release
-from yurthub.cli import hub_status
+from yurthub.cli import hub_status, journal
 from yurthub.cli.cache import list_entries
 from yurthub.cli.doctor.findings import CannotTell
 from yurthub.cli.doctor.node import Node
@@ -60,6 +60,7 @@ def write(path: Path, node: Node, findings: Sequence[object]) -> None:
         "status.json": lambda: node.status,
         "metrics.txt": lambda: _metrics(node),
         "cache.json": lambda: list_entries(node.settings.disk_cache_path),
+        "events.json": lambda: journal.authors(node.settings.disk_cache_path),
         "pods.json": lambda: _pods(*pods.of_node(node.settings.disk_cache_path, node.runtime)),
         "pool.json": lambda: _pods(*pods.of_pool(node.settings.disk_cache_path)),
         "yurthub.log": lambda: _journal(layout.SERVICE),

@@ -27,7 +27,7 @@ from yurthub.cli.install.transaction import NotBackError, say, write
 from yurthub.cli.install.waiting import wait_for_kubelet, wait_until
 
 _OF_ONE_JOIN = ("node-name", "join-token", "join-token-file", "discovery-token-ca-cert-hash")
-_CACHE_FILES = ("cache.db*", "access.db*", "origin.json", "set-aside")
+_CACHE_FILES = ("cache.db*", "access.db*", "events.db*", "origin.json", "set-aside")
 _JOIN_SECONDS = 600.0
 
 
