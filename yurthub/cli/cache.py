@@ -200,6 +200,8 @@ def shown(collection: tables.Collection, body: bytes) -> Any:
 
 
 def selection(key: Key) -> str:
+    if key.is_review:
+        return key.namespace  # the rest is hashes of tokens, which do not belong in a support bundle
     terms = [term.partition(" ")[2] if key.kind is Kind.LIST else term for term in key.selectors]
     return " ".join(filter(None, ["/".join(filter(None, [key.namespace, key.name])), ",".join(terms)]))
 

@@ -23,7 +23,7 @@ from yurthub.diskcache.writes.review_questions import KINDS, TOKEN_REVIEWS, Ques
 from yurthub.diskcache.writes.review_store import Kept, ReviewStore, key_of
 from yurthub.diskcache.writes.token_requests import TokenRequests
 from yurthub.request.context import RequestContext
-from yurthub.request.replies import PendingReply
+from yurthub.request.replies import PendingReply, asks_upgrade
 from yurthub.upstream.client import CloudClient
 
 _ANSWER_SECONDS = 15.0
@@ -64,7 +64,7 @@ class Reviews(WriteHandler, Component):
 
     def reads_body(self, context: RequestContext) -> bool:
         info = context.info
-        if info.method != "POST" or not info.resource or info.resource not in KINDS:
+        if info.method != "POST" or not info.resource or info.resource not in KINDS or asks_upgrade(context.request):
             return False
         return info.plain and not info.name and not self._cache.excludes(info.resource)
 

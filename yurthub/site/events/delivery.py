@@ -22,7 +22,7 @@ from yurthub.diskcache.restores import RestoreDetector
 from yurthub.site.events.credentials import AuthorCredentials
 from yurthub.site.events.event import Event, Json
 from yurthub.site.events.journal import Journal
-from yurthub.site.events.pace import SHORTEST_PAUSE, Pace
+from yurthub.site.events.pace import LONGEST_BACKOFF, SHORTEST_PAUSE, Pace
 from yurthub.site.events.shares import Share
 from yurthub.site.events.tables import Row
 from yurthub.site.events.tally import Loss, Tally
@@ -118,6 +118,7 @@ class Delivery:
         try:
             loss = await self._deliver(share, row)
             self._postponed.pop(share, None)
+            self.pace.succeeded()
         except (_RetryError, *PEER_ERRORS) as error:
             self.reason = _summary(error)
             if isinstance(error, LinkError) or self._cache.store.clock - row.kept_at < PATIENCE_SECONDS:
@@ -135,7 +136,7 @@ class Delivery:
     def _postpone(self, share: Share, event: int, error: Exception) -> None:
         """Lets the other sources go first, and then this source's other Events."""
         self._failures.note(_summary(error), goes_on=True, author=share.author)
-        backoff = self._postponed[share][1] if share in self._postponed else Backoff(1, 60)
+        backoff = self._postponed[share][1] if share in self._postponed else Backoff(1, LONGEST_BACKOFF)
         self._postponed[share] = now() + backoff.delay(), backoff
         if event in self._journal.shares:
             self._journal.shares.to_back(event)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kubewire.runtime.database import Database, DiskError
+from kubewire.runtime.files import sync_folder
 from kubewire.runtime.logs import FailureLog
 from kubewire.runtime.tasks import now
 from yurthub.site.events import tables
@@ -218,6 +219,7 @@ class Journal:
             self._database = self._unopened(path)  # which ends the other's thread
             for suffix in ("", "-wal", "-shm"):
                 Path(f"{path}{suffix}").unlink(missing_ok=True)
+            sync_folder(path.parent)
         except OSError as error:
             if path.exists():
                 self._failed(DiskError(f"{path}: {error.strerror}"))

@@ -11,6 +11,7 @@ LONGEST_CATCH_UP = 60.0
 QUIET_SECONDS = 2.0
 LONGEST_YIELD = 10.0
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.05, 30.0
+LONGEST_BACKOFF = 600.0
 _JITTER = 0.1
 _LONGEST_PERIOD = 600.0
 
@@ -23,9 +24,11 @@ class Pace:
         self._renewed = self._urgent = self._free_at = -math.inf
         self._period = math.inf
         self._quickest, self._latest = math.inf, 0.0
+        self._after_failure = 0.0
 
     def link_returned(self, moment: float) -> None:
-        self._returned, self._renewed, self._quickest = moment, -math.inf, math.inf
+        self._returned, self._quickest, self._after_failure = moment, math.inf, 0.0
+        self._renewed = self._free_at = -math.inf
 
     def lease_renewed(self, moment: float) -> None:
         self._period, self._renewed = moment - self._renewed, moment
@@ -46,7 +49,11 @@ class Pace:
 
     def failed(self, moment: float, retry_after: float) -> None:
         """Notes that the cloud is busy or failing, which another source's Event would only add to."""
-        self._free_at = max(self._free_at, moment + min(max(retry_after, SETTLE_SECONDS), 2 * LONGEST_PAUSE))
+        self._after_failure = min(max(2 * self._after_failure, retry_after, 1), LONGEST_BACKOFF)
+        self._free_at = max(self._free_at, moment + self._after_failure)
+
+    def succeeded(self) -> None:
+        self._after_failure = 0.0
 
     def wait(self, moment: float, *, has_kubelet: bool, longest_wait: float) -> str:
         """Returns why no Event may be sent now, or "" if one may.

@@ -45,6 +45,11 @@ def test_a_slow_a_queued_a_busy_and_a_failing_link_each_lengthen_the_pause(pace)
     assert first_free(pace, 30) == 37
     pace.failed(40, 20)
     assert first_free(pace, 40) == 60
+    pace.failed(60, 0)
+    assert first_free(pace, 60) == 100
+    pace.succeeded()
+    pace.failed(100, 0)
+    assert first_free(pace, 100) == 101
 
 
 @pytest.mark.parametrize("seed", range(5))
