@@ -46,7 +46,7 @@ async def test_each_kind_in_either_encoding_and_only_for_its_own_caller(cluster,
     asked = [
         (TOKEN_REVIEWS, {"token": scraper.token}),
         (TOKEN_REVIEWS, {"token": scraper.token, "audiences": ["elsewhere"]}),
-        (ACCESS_REVIEWS, may_scrape(user, "/healthz")),
+        (ACCESS_REVIEWS, may_scrape(user, "/apis")),
         (ACCESS_REVIEWS, may_scrape(user)),
         (ACCESS_REVIEWS, {"user": scraper.user, "resourceAttributes": selected}),
         (f"/apis/authorization.k8s.io/v1/namespaces/{namespace}/localsubjectaccessreviews", maps),

@@ -129,3 +129,12 @@ async def test_only_a_changed_answer_is_written(kept):
         due.append(kept.store.due)
         assert (await kept.store.save(), await kept.answers.status(key)) == (True, {"granted": granted})
     assert due == [1, 0, 1, 0, 1]
+
+
+async def test_another_reason_for_the_same_decision_is_not_written(kept):
+    asked, due = question(ACCESS_REVIEWS, {"user": "a"}), []
+    for status in ({"reason": "one"}, {"reason": "other"}, {"reason": "other", "denied": True}):
+        kept.answers.take(key_of(NODE, "", asked), asked, Answer(status, False, "a", ""))
+        due.append(kept.store.due)
+        await kept.store.save()
+    assert due == [1, 0, 1]

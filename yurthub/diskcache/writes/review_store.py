@@ -32,7 +32,7 @@ class Verdict(msgspec.Struct, frozen=True):
 
     granted: bool
     subject: str
-    status_digest: str
+    decision_digest: str
     expires: float = 0
     """When an accepted token expires, by the cloud's clock; 0 for never."""
     audiences: list[str] = []
@@ -70,6 +70,12 @@ def surplus(answers: Sequence[Kept], most: int) -> Iterator[Key]:
         counts = Counter(each.verdict.subject for each in left)
         largest = max(counts.values())
         yield left.pop(next(place for place, each in enumerate(left) if counts[each.verdict.subject] == largest)).key
+
+
+def _decision_digest(status: Json) -> str:
+    """Hashes a status without its explanations. Of two bindings that allow a request, RBAC names one at random."""
+    decision = {name: value for name, value in status.items() if name not in ("reason", "error", "evaluationError")}
+    return hashlib.sha256(msgspec.json.encode(decision, order="sorted")).hexdigest()[:32]
 
 
 def _kept(collection: Collection) -> Kept:
@@ -119,7 +125,7 @@ class ReviewStore:
         verdict = Verdict(
             answer.granted,
             (answer.subject or (earlier.verdict.subject if earlier else ""))[:256],
-            hashlib.sha256(status).hexdigest()[:32],
+            _decision_digest(answer.status),
             claims_of(question.token).exp if answer.granted else 0,
             question.audiences if answer.granted else [],
         )
