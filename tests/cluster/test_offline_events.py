@@ -30,7 +30,7 @@ from tests.support.events import (
     series,
 )
 from tests.support.needs import need_program
-from tests.support.offline import bare_pod, cache_command, crash_offline, go_online, reboot_offline
+from tests.support.offline import bare_pod, cache_command, crash_offline, go_online, own_pods, reboot_offline
 from yurthub.site.events.event import Event
 from yurthub.site.events.journal import OWN_BURST
 
@@ -246,6 +246,34 @@ async def test_after_a_reboot_each_is_delivered_as_its_author_or_not_at_all(clus
         sql.execute("UPDATE clock SET seconds_online = seconds_online + 86400")
     await hub.start()
     assert await emptied(hub) == {"expired": 1}
+
+
+@pytest.mark.long
+async def test_a_replaced_pods_event_waits_for_kubelet_and_is_sent_with_its_successors_token(cluster, hub, namespace):
+    app, tokens = f"system:serviceaccount:{namespace}:app", f"/api/v1/namespaces/{namespace}/serviceaccounts/app/token"
+    first = await bare_pod(cluster, namespace, "first", hub.name)
+    await grant(cluster, app, WRITE_EVENTS)
+    await hub.api.read(own_pods(hub))
+    token = await kubelet_gets_token(hub, tokens, token_request(first))
+    await reboot_offline(hub)
+    assert await post(hub, namespace, "last-words", bearer(token)) == 202
+    await crash_offline(hub)
+    await cluster.admin.write("DELETE", f"/api/v1/namespaces/{namespace}/pods/first")
+    second = await bare_pod(cluster, namespace, "second", hub.name)
+
+    async def waits_because(reason):
+        async def waits():
+            return (await hub.status())["events"]["reason"] == reason
+
+        await eventually(waits, f"the Event to wait because {reason}")
+
+    await go_online(hub)
+    await waits_because("kubelet is catching up")
+    await hub.api.write("POST", LEASES, {"metadata": {"name": hub.name}})
+    await waits_because("their author has no token")
+    await hub.api.read(own_pods(hub))
+    await kubelet_gets_token(hub, tokens, token_request(second))
+    assert (await emptied(hub), writers(cluster, namespace)) == ({"delivered": 1}, [app])
 
 
 async def test_a_flood_pushes_out_only_itself(cluster, site, namespace):
