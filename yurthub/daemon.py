@@ -31,6 +31,7 @@ from yurthub.diskcache.origin import CacheOrigin, OriginGuard
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.diskcache.writes.handlers import WriteHandlers
 from yurthub.diskcache.writes.objects import ObjectWrites
+from yurthub.diskcache.writes.reviews import Reviews
 from yurthub.diskcache.writes.token_requests import TokenRequests
 from yurthub.filters.inputs import InputTracker
 from yurthub.filters.manager import FilterManager
@@ -53,6 +54,7 @@ from yurthub.proxy.open_watches import OpenWatches
 from yurthub.proxy.pods_port import PodsPort
 from yurthub.proxy.prefetch import Prefetcher
 from yurthub.proxy.stale_watches import StaleWatches
+from yurthub.site.events.handler import OfflineEvents
 from yurthub.site.leases.component import SiteLeases
 from yurthub.upstream.apiservers import ApiserverChooser
 from yurthub.upstream.client import CloudClient
@@ -111,11 +113,14 @@ async def _start_components(hub: Components, given: Settings, learnt: Learnt, st
     authenticator = await hub.start(LocalAuthenticator(settings.node_users))
     restores = await hub.start(RestoreDetector(cloud, link, cache, authorizer.forget_all))
     token_requests = await hub.start(TokenRequests(cache, cloud, link))
+    reviews = await hub.start(Reviews(cache, cloud, token_requests))
+    events = await hub.start(OfflineEvents(settings, cache, cloud, link, restores))
     pods = LivePods(cache, settings.node_name)
     await pods.load()
     rejected = await hub.start(RejectedPods())
     # The handlers that record a write, or answer one offline. A new kind of write is one more handler in this list.
-    writes = await hub.start(WriteHandlers(cache, [ObjectWrites(cache), token_requests, pods, rejected, identity]))
+    handlers = [ObjectWrites(cache), token_requests, reviews, events, pods, rejected, identity]
+    writes = await hub.start(WriteHandlers(cache, handlers))
 
     # The mirrors, and the overlay and filters that change what clients see.
     scope = await hub.start(PoolScope(settings, cloud, cache.store, identity))

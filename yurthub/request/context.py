@@ -30,6 +30,8 @@ class RequestContext:
         """The error to answer with offline, if the request is an invalid read of a pool-scope resource."""
         self.filtered_as: str | None = None
         """The signature of the filters applied to a list or watch, once a reply that is not from a mirror has begun."""
+        self.may_have_been_made = False
+        """Whether the request was sent to the cloud, which may have acted on it even if no reply came."""
         self.answered_by = "hub"
         self.stopper = WatchStopper() if info.verb == "watch" else None
         self._options: ReadOptions | None = None

@@ -140,11 +140,11 @@ _TEXT = "the cloud cannot be reached, so this is the node's last answer from it,
 _SHOWN, _STALE = 299, 110
 
 
-def offline_warning(request: web.BaseRequest) -> str:
+def offline_warning(request: web.BaseRequest, text: str = _TEXT) -> str:
     """Returns the Warning header for an answer that is given offline.
 
     client-go logs each warning of code 299 and ignores other codes. So only kubectl gets 299: it shows the warning to a
     person, and only once.
     """
     for_a_person = request.headers.get("User-Agent", "").startswith("kubectl")
-    return f'{_SHOWN if for_a_person else _STALE} - "{_TEXT}"'
+    return f'{_SHOWN if for_a_person else _STALE} - "{text}"'

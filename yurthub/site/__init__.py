@@ -1,1 +1,5 @@
-"""What a site does for itself: it serves its own Leases, and keeps its Events until the cloud can have them."""
+"""What a site keeps for itself, so that it needs no cloud.
+
+- `leases`: serves the Leases that live in the site.
+- `events`: a journal of the Events that are written offline, and their delivery.
+"""
