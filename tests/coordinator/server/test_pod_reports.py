@@ -19,7 +19,7 @@ SAID = PodReport((PodState("1", "ns", "web", ("10.0.0.1",), True),))
 
 
 async def put(client, body):
-    return await client._call("PUT", "/pods", json.dumps(body).encode(), dict)
+    return await client.call("PUT", "/pods", json.dumps(body).encode(), dict)
 
 
 async def test_a_statement_is_that_of_the_certificates_node_and_is_sent_once(pool):
@@ -56,7 +56,7 @@ async def test_names_are_sent_again_only_when_they_have_changed_or_the_full_tag_
 async def test_the_relays_are_sent_again_only_with_a_view_that_has_changed(pool):
     await pool.a.report(MemberReport(3600, relay=RelayStatus(port=1)))
     first = await pool.b.view()
-    assert (await pool.b._call("GET", f"/view?after={first.tag}&brief=1", b"", PoolView)).relays is None
+    assert (await pool.b.call("GET", f"/view?after={first.tag}&brief=1", b"", PoolView)).relays is None
     assert await pool.b.view_after(first, 0) == await pool.b.view(first.tag) == first
     await pool.a.report(MemberReport(3600, relay=RelayStatus(port=2)))
     assert (await pool.b.view_after(first, 2)).relays == {"a": RelayStatus(port=2)}
