@@ -62,16 +62,16 @@ class Wire:
         raise LinkError("timed out")
 
     async def greet(self, url, roster):
-        return await self.call(host_of(url), lambda member: member.greet(roster), 4)
+        return await self._call(host_of(url), lambda member: member.greet(roster), 4)
 
     async def apply(self, url, application):
-        return await self.call(host_of(url), lambda member: member.admit(application), 12)
+        return await self._call(host_of(url), lambda member: member.admit(application), 12)
 
     async def read_leases(self, store, after, wait):
-        return await self.call(self._target, lambda member: member.table().read(store, after, wait), wait + 5)
+        return await self._call(self._target, lambda member: member.table().read(store, after, wait), wait + 5)
 
     async def write_lease(self, write):
-        return await self.call(self._target, lambda member: member.table().write(write), 5)
+        return await self._call(self._target, lambda member: member.table().write(write), 5)
 
 
 class Pod:
