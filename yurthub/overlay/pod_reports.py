@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -12,7 +13,15 @@ from kubewire.errors import PEER_ERRORS
 from kubewire.runtime.logs import FailureLog
 from kubewire.runtime.tasks import Signal, first_of, now
 from poolapi.client import PoolClient
-from poolapi.pod_reports import MOST_PODS, NO_UPDATE, POLL_SECONDS, PodReport, PodState, is_endpoint_address
+from poolapi.pod_reports import (
+    MOST_PODS,
+    NO_UPDATE,
+    POLL_SECONDS,
+    PodReport,
+    PodReportUpdate,
+    PodState,
+    is_endpoint_address,
+)
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache.keys import HUB, Key, Kind
@@ -60,6 +69,8 @@ class PodReportClient(Component):
         """Notified when another node's report or silence has changed."""
         self.problem = "the coordinator has not answered yet" if coordinators else "this hub uses no coordinator"
         """Why the other nodes' reports are not arriving."""
+        self.on_update: Callable[[PodReportUpdate | None], None] = lambda news: None
+        """Called with each of the coordinator's answers, and with None when the hub has lost or left it."""
         self._report: PodReport | None = None
         self._made_of: object = None
         self._posted: PodReport | None = None
@@ -110,6 +121,7 @@ class PodReportClient(Component):
                 self._failures.note(str(error), goes_on=self.problem)
                 self.problem, pause = str(error), _RETRY_SECONDS
             self.neighbours.lose_contact()
+            self.on_update(None)
             self.changed.notify()
             await first_of(asyncio.sleep(pause), until_left(client))
 
@@ -131,6 +143,7 @@ class PodReportClient(Component):
             news = (await client.pod_reports(news.brief_tag, POLL_SECONDS)).following(news)
             before, self.problem = heard(), ""
             self.neighbours.take(news, now())
+            self.on_update(news)
             if heard() != before:
                 self.changed.notify()
             if posted and self.node_name not in news.stated:
