@@ -7,9 +7,11 @@ from datetime import UTC, datetime
 
 from kubewire.runtime.tasks import TaskOwner
 from lab.cluster import Cluster
+from lab.processes import free_port
 from poolapi.contract import AUTONOMY_DURATION
 
 CONTROLLERS = ("node-lifecycle-controller", "taint-eviction-controller", "replicaset", "podgc")
+_STRATEGIC_MERGE = {"Content-Type": "application/strategic-merge-patch+json"}
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 
 
@@ -36,7 +38,11 @@ class BareNode:
 
     def __init__(self, cluster: Cluster, name: str) -> None:
         self._admin, self.name, self._tasks = cluster.admin, name, TaskOwner()
+        self._kubelet: asyncio.Server | None = None
+        self._port = 0
+        self.probes = 0
         cluster.on_close(self.turn_off)
+        cluster.on_close(self.close_port)
 
     async def turn_on(self) -> BareNode:
         about = {"metadata": {"name": self.name}}
@@ -48,10 +54,30 @@ class BareNode:
     async def turn_off(self) -> None:
         await self._tasks.close()
 
+    async def open_port(self) -> None:
+        """Accepts connections on loopback as kubelet would, and says so in the Node's status. It counts `probes`."""
+
+        def accept(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self.probes += 1
+            writer.close()
+
+        self._port = self._port or free_port()
+        self._kubelet = await asyncio.start_server(accept, "127.0.0.1", self._port)
+        status = {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self._port}},
+        }
+        await self._admin.write("PATCH", f"/api/v1/nodes/{self.name}/status", {"status": status})
+
+    async def close_port(self) -> None:
+        if self._kubelet:
+            self._kubelet.close()
+
     async def _live(self) -> None:
         while True:
             stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": stamp}
             await self._admin.call("PATCH", f"{_LEASES}/{self.name}", {"spec": {"renewTime": stamp}})
-            await self._admin.call("PATCH", f"/api/v1/nodes/{self.name}/status", {"status": {"conditions": [ready]}})
+            status = {"status": {"conditions": [ready]}}
+            await self._admin.call("PATCH", f"/api/v1/nodes/{self.name}/status", status, _STRATEGIC_MERGE)
             await asyncio.sleep(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ class Controller(ABC):
         self._state, self._may_act = state, may_act
         self.failures: list[str] = []
         """The errors of the round under way."""
+        self.due = math.inf
+        """When the round under way wants the next one at the latest, by `time.time`."""
 
     @abstractmethod
     async def reconcile(self) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import secrets
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -52,7 +54,7 @@ class _Manager(ManagementHandler):
     async def drive(self, controller: Controller) -> None:
         state, backoff = self._state, Backoff(0.5, _RESYNC_SECONDS)
         while True:
-            seen, controller.failures = state.changes, []
+            seen, controller.failures, controller.due = state.changes, [], math.inf
             try:
                 if self._may_act():
                     await controller.reconcile()
@@ -66,6 +68,7 @@ class _Manager(ManagementHandler):
             if not controller.failures:
                 backoff.reset()
             pause = backoff.delay() if controller.failures else _RESYNC_SECONDS
+            pause = min(pause, controller.due - time.time())
             await state.changed.until(lambda: state.changes != seen, pause)  # noqa: B023
             await asyncio.sleep(_GATHER_SECONDS)
 
@@ -88,6 +91,8 @@ class _Manager(ManagementHandler):
         yield gauge(
             "yurthub_manager_autonomous_nodes", "Nodes whose pods are kept.", self.autonomy.node_counts, "state"
         )
+        verdicts = self.autonomy.verdict_counts
+        yield gauge("yurthub_manager_absent_nodes", "Absent nodes of pools, by what was decided.", verdicts, "reason")
         answers = [(*labels, count) for labels, count in self._approver.answers.items()]
         yield counter("yurthub_manager_requests", "CSRs answered.", answers, "signer", "answer")
         if authority := pool_authority(self._state):

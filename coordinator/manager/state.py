@@ -12,7 +12,7 @@ from kubewire.client.rest import Object
 from kubewire.errors import WireError
 from kubewire.reflector.informer import Collection, Informer, whole_object
 from kubewire.runtime.tasks import Signal
-from poolapi import contract
+from poolapi import absences, contract
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ class ClusterState:
         self.changes = 0
         self.informers: list[Informer[Any]] = []
         self._settings_problem = ""
+        self._questions: dict[str, absences.Questions] | None = None
         system, own = contract.config_maps(contract.SETTINGS_NAMESPACE), f"/namespaces/{settings.namespace}"
         published = self.inform("the settings", Collection(system, contract.SETTINGS_NAME), whole_object)
         published.on_item = lambda _, found: self._take_settings(found)
@@ -59,6 +60,21 @@ class ClusterState:
             if pool := node.pool(self.settings):
                 found.setdefault(pool, []).append(name)
         return found
+
+    def ask(self, questions: dict[str, absences.Questions]) -> None:
+        """Sets what each pool's ConfigMap is to ask about its absent nodes."""
+        if questions != self._questions:
+            self._questions = questions
+            self.note_change()
+
+    def questions_for(self, pool: str) -> dict[str, str]:
+        """Returns that part of the pool's ConfigMap. Until this replica has looked, what is there stands."""
+        if not self.settings.autonomy:
+            return {}
+        if self._questions is None:
+            held = (self.config_maps.get(contract.pool_object_name(pool)) or {}).get("data") or {}
+            return {absences.KEY: held[absences.KEY]} if absences.KEY in held else {}
+        return {absences.KEY: str(self._questions[pool])} if pool in self._questions else {}
 
     def note_change(self) -> None:
         self.changes += 1

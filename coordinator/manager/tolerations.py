@@ -3,6 +3,9 @@
 Three facts of Kubernetes shape this. A pod's tolerations can be added to and their seconds changed, but none can be
 removed. For each taint, the first that matches counts. And an eviction that is scheduled is not moved by new seconds:
 only a toleration without end cancels it. So during an outage pods tolerate without end, and the manager keeps the time.
+
+A pod on a dead node is *released*: it gets its own tolerations back. Kubernetes counts them from that patch, which is
+later than it would have begun. So the manager keeps that time too: at its end it cancels the eviction, and sets 0.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from enum import Enum, auto
 
 import msgspec
 
+from coordinator.manager.manifests import MANAGED
 from coordinator.manager.policy import timestamp
 from kubewire.api.durations import parse_duration
 from kubewire.client.rest import Object
@@ -21,7 +25,11 @@ from poolapi.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER
 
 RECORD = "yurthub.io/own-tolerations"
 TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+CANCEL_SECONDS = 5.0
+"""The time for the taint-eviction controller to see a toleration without end, before the next change hides it."""
+_UNREACHABLE = 1
 _EFFECT, _SECONDS = "NoExecute", "tolerationSeconds"
+_MANAGED_BY, _, _MANAGER = MANAGED.partition("=")
 
 
 class _Record(msgspec.Struct, frozen=True):
@@ -39,6 +47,8 @@ class NodeTerms:
     """How long the node's pods are kept: None if it is not autonomous, and infinite for no limit."""
     absent_since: float | None = None
     problem: str = ""
+    annotated: bool = False
+    """Whether `seconds` are the node's own. Its pods then stay with it even when it is dead."""
 
     @classmethod
     def of(cls, node: Object, default: str = "") -> NodeTerms:
@@ -47,14 +57,14 @@ class NodeTerms:
         added = [each.get("timeAdded") for each in taints if each["key"] in TAINTS and each["effect"] == _EFFECT]
         since = min(map(timestamp, filter(None, added)), default=None)
         if AUTONOMY_DURATION not in annotations and annotations.get(AUTONOMY_FOR_EVER) == "true":
-            return cls(math.inf, since)
+            return cls(math.inf, since, annotated=True)
         if (written := annotations.get(AUTONOMY_DURATION, default or None)) is None:
             return cls(None, since)
         try:
-            return cls(parse_duration(written.strip()) or math.inf, since)
+            return cls(parse_duration(written.strip()) or math.inf, since, annotated=AUTONOMY_DURATION in annotations)
         except ValueError:
             # Whoever wrote "3d" did not want the pods gone after five minutes.
-            return cls(math.inf, since, f"{written[:40]!r} is not a duration such as 72h")
+            return cls(math.inf, since, f"{written[:40]!r} is not a duration such as 72h", annotated=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +76,12 @@ class PodTerms:
     """The pod's present tolerationSeconds for each of TAINTS; infinite for no limit."""
     own: tuple[float, ...] | None
     """The same before the manager changed them; None if it has not."""
+    created: float = 0
+    ours: bool = False
+    """Whether the manager runs it, as it does a coordinator."""
 
     @classmethod
-    def of(cls, pod: Object) -> PodTerms:
+    def of(cls, pod: Object, own_namespace: str = "") -> PodTerms:
         metadata, spec = pod["metadata"], pod["spec"]
         seconds = tuple(_seconds(spec.get("tolerations") or (), taint) for taint in TAINTS)
         own = None
@@ -78,7 +91,9 @@ class PodTerms:
             except (msgspec.DecodeError, RecursionError):
                 recorded = {}
             own = tuple(_bounded(recorded.get(taint, now)) for taint, now in zip(TAINTS, seconds, strict=True))
-        return cls("" if "deletionTimestamp" in metadata else spec.get("nodeName", ""), seconds, own)
+        created = timestamp(metadata["creationTimestamp"]) if metadata.get("creationTimestamp") else 0
+        ours = (metadata.get("namespace"), (metadata.get("labels") or {}).get(_MANAGED_BY)) == (own_namespace, _MANAGER)
+        return cls("" if "deletionTimestamp" in metadata else spec.get("nodeName", ""), seconds, own, created, ours)
 
 
 class Step(Enum):
@@ -87,12 +102,53 @@ class Step(Enum):
     NONE = auto()
     KEEP = auto()
     CANCEL = auto()
-    """Autonomy was removed during an outage, but an eviction is still scheduled for when it would have ended."""
+    """The pod is to go sooner than the eviction that is scheduled for it."""
     UNDO = auto()
+    EVICT = auto()
+    """A released pod's own toleration has run out."""
 
 
-def decide(pod: PodTerms, node: NodeTerms, now: float) -> tuple[Step, tuple[float, ...]]:
-    """Returns the next step for a pod, and the tolerationSeconds that it should have for each of TAINTS."""
+def can_be_released(pod: PodTerms, node: NodeTerms, now: float) -> bool:
+    """Whether autonomy keeps the pod on this unreachable node for longer than its own toleration would."""
+    if node.seconds is None or node.absent_since is None or now >= node.absent_since + node.seconds:
+        return False
+    return (pod.own or pod.seconds)[_UNREACHABLE] < node.seconds
+
+
+def eviction_time(pod: PodTerms, released_from: float) -> float:
+    """A pod that is newer than the release gets its whole time, or a controller could make and lose pods in a loop."""
+    return max(released_from, pod.created) + (pod.own or pod.seconds)[_UNREACHABLE]
+
+
+def cancels(pod: PodTerms, node: NodeTerms, wanted: Sequence[float]) -> bool:
+    """Whether these seconds cancel an eviction. The pod must then be left alone for CANCEL_SECONDS."""
+    pairs = zip(pod.seconds, wanted, strict=True)
+    return node.absent_since is not None and any(has < seconds == math.inf for has, seconds in pairs)
+
+
+def _release(pod: PodTerms, due: float, now: float) -> tuple[Step, tuple[float, ...]]:
+    own, has = pod.own or pod.seconds, pod.seconds[_UNREACHABLE]
+    cancel = Step.CANCEL, (math.inf,) * len(TAINTS)
+    if now < due - CANCEL_SECONDS:
+        if own[_UNREACHABLE] < has < math.inf:
+            return cancel
+        return Step.NONE if pod.own is None else Step.UNDO, own
+    if 0 < has < math.inf:
+        return cancel
+    if has == math.inf and now >= due:
+        return Step.EVICT, (*own[:_UNREACHABLE], 0)
+    return Step.NONE, pod.seconds
+
+
+def decide(
+    pod: PodTerms, node: NodeTerms, now: float, released_from: float | None = None
+) -> tuple[Step, tuple[float, ...]]:
+    """Returns the next step for a pod, and the tolerationSeconds that it should have for each of TAINTS.
+
+    `released_from` is the time from which its own toleration runs, if its node has been found dead.
+    """
+    if released_from is not None and can_be_released(pod, node, now):
+        return _release(pod, eviction_time(pod, released_from), now)
     own = pod.own or pod.seconds
     if node.seconds is None:
         if pod.own is None:
