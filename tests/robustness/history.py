@@ -1,6 +1,7 @@
 """What happened in a run: at the apiserver, at each client, and in the coordinator's store."""
 
 import math
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -105,6 +106,36 @@ class StoreWrite:
     writer: int
 
 
+@dataclass(frozen=True)
+class Release:
+    """A pod of an absent node stopped being kept, or was evicted."""
+
+    node: str
+    at: float
+    by_kubernetes: bool = False
+    """Whether this is the eviction, and not the manager's patch."""
+
+
+def _spans():
+    return defaultdict(list)
+
+
+@dataclass
+class Site:
+    """What really happened to a pool's nodes, whatever any of them believed. Spans are lists of (start, end)."""
+
+    nodes: tuple
+    down: dict = field(default_factory=_spans)
+    """By node: it had no power or no kubelet. A power cut of the whole site, and the boot after it, are not in here."""
+    apart: dict = field(default_factory=_spans)
+    """By frozenset of two nodes: the LAN did not join them."""
+    offline: dict = field(default_factory=_spans)
+    """By node: its hub or kubelet did not run, or its link was cut or held its requests back."""
+    unmanaged: list = field(default_factory=list)
+    """No manager ran."""
+    releases: list = field(default_factory=list)
+
+
 @dataclass
 class History:
     start: Listed
@@ -115,6 +146,7 @@ class History:
     store_writes: list = field(default_factory=list)
     lost: list = field(default_factory=list)
     """For each restore: when it was, and the history that it ended."""
+    sites: list = field(default_factory=list)
 
     def restore(self, version, at):
         self.lost.append((at, History(self.start, self.truth)))

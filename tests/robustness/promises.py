@@ -8,6 +8,8 @@ from tests.robustness.history import Listed
 NOTICE_SECONDS = 45
 """How long a hub may take to notice that the cloud has stopped working, or works again."""
 AT_ONCE_SECONDS = 1
+NEWS_SECONDS = 60
+"""How long the news that a node is back may take to reach the manager, or the reports against it to go stale."""
 
 
 def _lists(history):
@@ -159,6 +161,42 @@ def only_the_leader_writes(history):
             yield f"a second writer: lease {write.writer} wrote to store {write.store} while {write.holder} led"
 
 
+def why_live(site, node, at):
+    """Why the node is *live* at that time, or "" if it is not.
+
+    It is live if for all of the last `NEWS_SECONDS` it ran, or only waited for the end of its site's power cut and for
+    the boot after that, and in all of that time one of these was so:
+
+    - it reached the cloud;
+    - fewer than half of the pool's nodes were at any moment parted from it on the LAN;
+    - one node that reached the cloud was joined to it on the LAN.
+
+    A running node of which none is so has lost both the cloud and its site. Nobody can tell that from death.
+    """
+
+    def ever(spans):
+        return _overlaps(spans, at - NEWS_SECONDS, at)
+
+    if ever(site.down[node]):
+        return ""
+    if not ever(site.offline[node]):
+        return "it reached the cloud"
+    joined = [each for each in site.nodes if each != node and not ever(site.apart[frozenset((each, node))])]
+    if 2 * (len(site.nodes) - 1 - len(joined)) < len(site.nodes):
+        return "most of the pool could reach it"
+    return next((f"{each} could reach it, and the cloud" for each in joined if not ever(site.offline[each])), "")
+
+
+def no_live_node_is_released(history):
+    """A released pod has its own tolerations, so only a running manager can take its eviction back."""
+    for site in history.sites:
+        for each in site.releases:
+            excused = each.by_kubernetes and _overlaps(site.unmanaged, each.at - NEWS_SECONDS, each.at)
+            if not excused and (why := why_live(site, each.node, each.at)):
+                what = "evicted" if each.by_kubernetes else "released"
+                yield f"a pod of {each.node} was {what} at {each.at:.0f}s, though {why}"
+
+
 PROMISES = (
     a_client_cannot_tell_the_hub_from_the_apiserver,
     a_watch_is_ordered_and_whole_or_ends_with_410,
@@ -171,6 +209,7 @@ PROMISES = (
     nobody_reads_what_the_apiserver_had_not_allowed,
     every_node_still_works,
     only_the_leader_writes,
+    no_live_node_is_released,
 )
 
 

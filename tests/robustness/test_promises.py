@@ -4,7 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from tests.robustness.history import Change, Client, Conditions, History, Listed, StoreWrite, Unanswered, Watched
+from tests.robustness.history import (
+    Change,
+    Client,
+    Conditions,
+    History,
+    Listed,
+    Release,
+    Site,
+    StoreWrite,
+    Unanswered,
+    Watched,
+)
 from tests.robustness.promises import violations
 
 
@@ -97,3 +108,33 @@ def test_a_fault_in_an_outage_or_after_a_restore_is_named(fault):
     history = sound_with_an_outage_and_a_restore()
     LATER_FAULTS[fault](history.clients[0])
     assert any(fault in each for each in violations(history))
+
+
+def site_with_a_release(*, down=(), apart="", offline="abcd", unmanaged=(), by_kubernetes=False):
+    """Of four nodes, `a` is released at 100 s. Those in `apart` cannot reach it, and those in `offline` the cloud."""
+    site = Site(tuple("abcd"), unmanaged=list(unmanaged), releases=[Release("a", 100, by_kubernetes)])
+    site.down["a"] += down
+    site.apart.update({frozenset(("a", each)): [(50, 60)] for each in apart})
+    site.offline.update({each: [(0, 200)] for each in offline})
+    return History(Listed(0, {}), sites=[site])
+
+
+@pytest.mark.parametrize(
+    ("truth", "fault"),
+    [
+        ({"down": [(0, 200)]}, None),
+        ({"down": [(0, 41)]}, None),
+        ({"apart": "bc"}, None),
+        ({"apart": "bcd", "offline": "a"}, None),
+        ({"by_kubernetes": True, "unmanaged": [(70, 200)]}, None),
+        ({}, "released at 100s, though most of the pool could reach it"),
+        ({"down": [(0, 39), (101, 200)], "apart": "b"}, "though most of the pool could reach it"),
+        ({"apart": "bc", "offline": "a"}, "though d could reach it, and the cloud"),
+        ({"apart": "bcd", "offline": ""}, "though it reached the cloud"),
+        ({"unmanaged": [(70, 90)]}, "released at 100s"),
+        ({"by_kubernetes": True, "unmanaged": [(0, 30)]}, "evicted at 100s"),
+    ],
+)
+def test_a_release_is_judged_by_what_really_happened_to_the_node(truth, fault):
+    found = violations(site_with_a_release(**truth))
+    assert [fault in each for each in found] == ([True] if fault else [])
