@@ -40,7 +40,6 @@ class BareNode:
         self._admin, self.name, self._tasks = cluster.admin, name, TaskOwner()
         self._kubelet: asyncio.Server | None = None
         self._port = 0
-        self.probes = 0
         cluster.on_close(self.turn_off)
         cluster.on_close(self.close_port)
 
@@ -55,10 +54,9 @@ class BareNode:
         await self._tasks.close()
 
     async def open_port(self) -> None:
-        """Accepts connections on loopback as kubelet would, and says so in the Node's status. It counts `probes`."""
+        """Accepts connections on loopback as kubelet would, and says so in the Node's status."""
 
         def accept(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self.probes += 1
             writer.close()
 
         self._port = self._port or free_port()

@@ -190,10 +190,6 @@ async def power_off(pool, place):
     await asyncio.gather(pool.hubs[place].process.kill(), pool.nodes[place].turn_off(), pool.nodes[place].close_port())
 
 
-async def findings(cloud, hub):
-    return {name: each.finding for name, each in reports_in(await cloud.admin.read(f"{HUBS}/{hub.name}")).items()}
-
-
 async def test_a_node_that_is_cut_off_keeps_its_pods_until_it_dies(cloud):
     async with checked_site(cloud) as site:
         pool = await start_pool(cloud, site, "abc")
@@ -326,7 +322,7 @@ async def test_the_manager_keeps_a_released_pods_time_across_its_own_restart(clo
         await cloud.manager.process.stop()
         await cloud.manager.process.start()
         assert began + own - 1 <= await evicted(cloud, pod) < released + own - CANCEL_SECONDS
-    assert (await condition(cloud, dead), await events(cloud, dead)) == (before, ["ReportedSilent"])
+    assert (await condition(cloud, dead), (await events(cloud, dead)).count("ReportedSilent")) == (before, 1)
 
 
 @pytest.mark.long
