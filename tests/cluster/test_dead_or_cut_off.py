@@ -23,11 +23,13 @@ from poolapi.absences import FIELD_MANAGER, HUBS, Finding, Questions, Report, as
 from tests.cluster.conftest import checked_site
 from tests.support.certificates import has_problem
 from tests.support.managed import OWN, CoordinatorPod, when_there
+from yurthub.witness.hearing import VOUCHING_SECONDS
 
 PODS = "/api/v1/namespaces/default/pods"
 OURS = {"app.kubernetes.io/managed-by": "yurthub-manager"}
 MANAGER = f"system:serviceaccount:{NAMESPACE}:yurthub-manager"
 APPLY = {"Content-Type": "application/apply-patch+yaml"}
+METRIC = "yurthub_manager_absent_nodes"
 SHORT, LONG, POOL_DURATION = 2, 3600, 72 * 3600
 
 
@@ -204,7 +206,7 @@ async def test_a_node_that_is_cut_off_keeps_its_pods_until_it_dies(cloud):
             f"Heard on the LAN by {a.name}, {b.name}. Its pods are kept.",
         )
         await tolerates(cloud, short, math.inf)
-        assert await cloud.manager.api.metric("yurthub_manager_absent_nodes", reason="HeardInPool") == 1
+        await eventually(lambda: cloud.manager.api.metric(METRIC, reason="HeardInPool"), "the node to be counted")
 
         await power_off(pool, 2)
         found = await judged(cloud, node, "ReportedSilent")
@@ -226,9 +228,18 @@ async def test_a_node_that_is_cut_off_keeps_its_pods_until_it_dies(cloud):
         await tolerates(cloud, long, POOL_DURATION)
         await asked(cloud, site.pool)
         await when_there(cloud, f"{HUBS}/{a.name}", lambda hub: not reports_in(hub))
-        # The two hubs do not turn at the same instant.
-        told = [each for each in await events(cloud, node) if each != "ReportsDivided"]
-        assert told == ["HeardInPool", "ReportedSilent", "HeardInPool", "HeardByCloud"]
+
+        async def all_told():
+            """The two hubs do not turn at the same instant."""
+            told = [each for each in await events(cloud, node) if each not in ("ReportsDivided", "TooFewReports")]
+            return "HeardByCloud" in told and told
+
+        assert await eventually(all_told, "the Events") == [
+            "HeardInPool",
+            "ReportedSilent",
+            "HeardInPool",
+            "HeardByCloud",
+        ]
 
 
 @pytest.mark.long
@@ -264,7 +275,7 @@ async def test_pods_are_kept_again_when_the_reports_go_stale_or_the_site_goes_si
     pod = await add_pod(cloud, dead, LONG)
     await dead.turn_off()
     (question,) = await asked(cloud, "stale", dead)
-    await report(cloud, [a, b], question, Finding.SILENT, age=25)
+    await report(cloud, [a, b], question, Finding.SILENT, age=15)
     await tolerates(cloud, pod, LONG)
     await judged(cloud, dead, "TooFewReports")
     await tolerates(cloud, pod, math.inf)
@@ -329,9 +340,10 @@ async def test_the_manager_keeps_a_released_pods_time_across_its_own_restart(clo
 async def test_when_the_only_coordinator_dies_with_its_node_it_goes_first_and_the_other_pods_follow(cloud):
     async with checked_site(cloud) as site:
         pool = await start_pool(cloud, site, "abc")
-        node = pool.nodes[2]
+        node, met_at = pool.nodes[2], time.time()
         await when_there(cloud, f"{OWN}/serviceaccounts/default")
         ours, other = await add_pod(cloud, node, SHORT, f"{OWN}/pods", OURS), await add_pod(cloud, node, SHORT)
+        await eventually(lambda: time.time() > met_at + VOUCHING_SECONDS + 5, "the node to count as booted", 90)
         await asyncio.gather(power_off(pool, 2), pool.coordinators[0].process.kill())
         await evicted(cloud, ours)
         assert (await condition(cloud, node))["reason"] == "ReportedSilentWithoutCoordinator"

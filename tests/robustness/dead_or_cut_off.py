@@ -30,6 +30,7 @@ FAULTS = {
     "partition": 3,
     "cable": 2,
     "power": 3,
+    "unseen return": 1,
     "site power": 1,
     "hub": 3,
     "kubelet": 1,
@@ -58,8 +59,8 @@ class Node:
     def __init__(self, name):
         self.name, self.hearing = name, None
         self.dead_until = self.booting_until = self.kubelet_until = self.hub_until = -1
-        self.link_until = self.slow_until = -1
-        self.runs = self.linked = self.healthy = True
+        self.link_until = self.slow_until = self.kubelet_boots_at = -1
+        self.runs = self.kubelet_runs = self.linked = self.healthy = True
         self.link_noticed_at = self.renewed_at = self.kubelet_seen_at = self.searching_until = 0
         self.wall_error, self.coordinator, self.coordinators, self.write = 0, None, [], None
         self.taint_at = math.inf
@@ -73,7 +74,7 @@ class World:
         self.site = Site(tuple(self.nodes))
         self.history = History(Listed(0, {}), sites=[self.site])
         self.parted_until = {frozenset(pair): -1 for pair in itertools.combinations(self.nodes, 2)}
-        self._cut = set()
+        self._cut, self._slow_at = set(), -1
         # The cloud.
         self.members = {
             name: Member(NodeTerms(POOL_DURATION), POOL, True, ("192.0.2.1",), 10250) for name in self.nodes
@@ -110,10 +111,17 @@ class World:
             case "power":
                 node.dead_until = max(node.dead_until, until)
                 node.link_until = max(node.link_until, until + rng.choice([0, 200]))
+            case (
+                "unseen return"
+            ):  # the node is back on the LAN just as its neighbours' links begin to hold reports back
+                node.dead_until = max(node.dead_until, now + 80)
+                node.link_until, self._slow_at = max(node.link_until, now + 400), now + 78
             case "site power":
                 for each in self.nodes.values():
                     boot = rng.choice([20, 30, 60, rng.randint(60, LONGEST_BOOT)])
-                    each.booting_until = now + min(seconds, 120) + boot
+                    # kubelet may wait for the network or for the time, long after the hub has started.
+                    each.kubelet_boots_at = now + min(seconds, 120) + boot
+                    each.booting_until = each.kubelet_boots_at - rng.choice([0, 4, boot - 16])
             case "hub":
                 node.hub_until, node.hearing = max(node.hub_until, until), None
             case "kubelet":
@@ -134,10 +142,10 @@ class World:
     def mend(self):
         for node in self.nodes.values():
             node.dead_until = node.booting_until = node.kubelet_until = node.hub_until = -1
-            node.link_until = node.slow_until = -1
+            node.link_until = node.slow_until = node.kubelet_boots_at = -1
         for each in self.coordinators:
             each.down_until = -1
-        self.parted_until, self.manager_until = dict.fromkeys(self.parted_until, -1), -1
+        self.parted_until, self.manager_until, self._slow_at = dict.fromkeys(self.parted_until, -1), -1, -1
 
     def run(self, seconds, fault_rate=0, until=lambda: False):
         """`fault_rate` is in faults a second."""
@@ -165,10 +173,13 @@ class World:
     def _physics(self):
         now, site = self.now, self.site
         for name, node in self.nodes.items():
+            if now == self._slow_at:
+                node.slow_until = max(node.slow_until, now + 300)
             node.runs = now >= node.dead_until and now >= node.booting_until
-            if now < node.dead_until or now < node.kubelet_until:
+            node.kubelet_runs = node.runs and now >= max(node.kubelet_until, node.kubelet_boots_at)
+            if now < max(node.dead_until, node.kubelet_until, min(node.hub_until, node.kubelet_boots_at)):
                 self._note(site.down[name])
-            if not node.runs or now < max(node.kubelet_until, node.hub_until, node.link_until, node.slow_until):
+            if not node.kubelet_runs or now < max(node.hub_until, node.link_until, node.slow_until):
                 self._note(site.offline[name])
         self._cut = {pair for pair, until in self.parted_until.items() if now < until}
         for pair in self._cut:
@@ -197,7 +208,7 @@ class World:
             node.linked, node.link_noticed_at = linked, now + rng.randint(0, 14)
         if now >= node.link_noticed_at:
             node.healthy = linked
-        if now >= node.kubelet_until:
+        if node.kubelet_runs:
             node.kubelet_seen_at = now
             if linked and node.healthy and now - node.renewed_at >= 10:
                 node.renewed_at = now
@@ -232,9 +243,7 @@ class World:
             for question in node.reports.asked:
                 if node.hearing.needs_probe(question.node, clock):
                     other = self.nodes[question.node]
-                    accepted = (
-                        self._reaches(node, other) and now >= other.kubelet_until and "no probe" not in self.broken
-                    )
+                    accepted = self._reaches(node, other) and other.kubelet_runs and "no probe" not in self.broken
                     node.hearing.note_probe(question.node, accepted=accepted, began=clock - TICK, now=clock)
             error = node.wall_error if "reports are dated by the node's clock" in self.broken else -self.rng.random()
             if (reports := node.reports.begin_write(clock, START + now + error)) is None:

@@ -126,7 +126,10 @@ class Site:
 
     nodes: tuple
     down: dict = field(default_factory=_spans)
-    """By node: it had no power or no kubelet. A power cut of the whole site, and the boot after it, are not in here."""
+    """By node: it had no power or no kubelet.
+
+    A power cut of the whole site is not in here, nor is the boot after it, unless the node's hub crashed in that boot.
+    """
     apart: dict = field(default_factory=_spans)
     """By frozenset of two nodes: the LAN did not join them."""
     offline: dict = field(default_factory=_spans)

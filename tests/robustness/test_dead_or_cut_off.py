@@ -54,7 +54,7 @@ def kill_one(world, *, in_an_outage):
 def lateness(world, *, in_an_outage):
     """Ends all faults, lets a node die, and yields each of its pods that is not evicted in time."""
     world.mend()
-    world.run(60)
+    world.run(80)
     name, since = kill_one(world, in_an_outage=in_an_outage)
     own = {kind: max((pod.terms.own or pod.terms.seconds)[1], 30) for kind, pod in world.pods[name].items()}
     allowed = {kind: seconds + 60 - START_SECONDS for kind, seconds in own.items()}
@@ -89,6 +89,7 @@ def deaf_to_objections(answers, *more, judge=verdicts._judge, **named):
 LIVE, LATE = "no_live_node_is_released", "of a dead node was evicted after"
 PLANTED = {
     "no time to boot": (LIVE, (hearing, "BOOT_SECONDS", 0)),
+    "a hub's start is taken for its kubelet's": (LIVE, (hearing, "VOUCHING_SECONDS", -1)),
     "reports never go stale": (LIVE, (verdicts, "FRESH_SECONDS", 1e9)),
     "one report is enough": (LIVE, (verdicts, "quorum", lambda size: 1)),
     "a node that hears it is outvoted": (LIVE, (verdicts, "_judge", deaf_to_objections)),
@@ -112,7 +113,7 @@ def test_nobody_is_released_for_being_last_after_a_power_cut_but_a_node_that_sta
     world = steady(seed, size=5, coordinators=2)
     world.inflict(120, "site power")
     world.inflict(math.inf, "power", "e")
-    world.nodes["d"].booting_until = world.now + 120 + LONGEST_BOOT
+    world.nodes["c"].kubelet_boots_at = world.nodes["d"].booting_until = world.now + 120 + LONGEST_BOOT
     world.run(120 + LONGEST_BOOT)
     assert world.site.releases == []
     assert eviction(world, "e", "app", world.now) < math.inf

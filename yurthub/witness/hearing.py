@@ -3,7 +3,7 @@
 | The node | This hub | Finding |
 |---|---|---|
 | was heard in the last 20 s, by the coordinator or a probe | | HEARD |
-| fails its probes | never heard it, and has listened for under 10 minutes | AWAITED |
+| fails its probes | never heard its kubelet, and has listened for under 10 minutes | AWAITED |
 | fails its probes | has a coordinator that hears half of the pool | SILENT |
 | fails its probes | has none | SILENT_WITHOUT_COORDINATOR |
 
@@ -26,6 +26,8 @@ _SETTLE_SECONDS = 8.0
 """The time for the pool's hubs to meet at a coordinator. Until then, who is missing there says nothing."""
 _LAPSE_SECONDS = 3 * POLL_SECONDS
 """How long a coordinator goes on listing a hub that has died."""
+VOUCHING_SECONDS = 50.0
+"""A hub that has started vouches for its kubelet for one Lease of 40 s, even if that has yet to start."""
 _PROBING_SECONDS = 3.0
 """How long probes must have failed. kubelet refuses them for a moment when it restarts."""
 _PROBE_LASTS_SECONDS = 8.0
@@ -50,6 +52,9 @@ class Hearing:
         self._at_coordinator: set[str] = set()
         self._silent_kubelets: set[str] = set()
         self._heard_at: dict[str, float] = {}
+        self._first_heard_at: dict[str, float] = {}
+        self._kubelet_awaited: set[str] = set()
+        """The nodes whose hub has started, and has then found that kubelet has not."""
         self._failing: dict[str, tuple[float, float]] = {}
         """By node: when the first of its failed probes began, and when the last ended."""
 
@@ -68,7 +73,10 @@ class Hearing:
         self._in_contact, self._contact_at = True, now
         self._at_coordinator = {*news.members, *news.stated}
         self._silent_kubelets = (self._silent_kubelets & self._at_coordinator).difference(news.statements)
-        self._silent_kubelets.update(name for name, report in news.statements.items() if report.kubelet_silent)
+        for name in (name for name, report in news.statements.items() if report.kubelet_silent):
+            self._silent_kubelets.add(name)
+            if self._was_heard_briefly(name):
+                self._kubelet_awaited.add(name)
         for name in self._at_coordinator - self._silent_kubelets:
             self._hear(name, now - _LAPSE_SECONDS)
 
@@ -91,17 +99,21 @@ class Hearing:
         first, last = self._failing.get(node, (now, now))
         if last - first < _PROBING_SECONDS or now - last > _PROBE_LASTS_SECONDS:
             return None
-        deaf = now - self._listened_at > DEAF_SECONDS
-        if deaf or (heard_at is None and now - self._listening_since < BOOT_SECONDS):
-            return Observation(Finding.AWAITED, last)
-        if not self._has_contact(now):
-            moving = now - self._contact_at < LOST_SECONDS
-            return None if moving else Observation(Finding.SILENT_WITHOUT_COORDINATOR, last, heard_at)
-        if now - self._contact_since < _SETTLE_SECONDS:
+        contact = self._has_contact(now)
+        moving = (now - self._contact_since < _SETTLE_SECONDS) if contact else (now - self._contact_at < LOST_SECONDS)
+        if moving:
             return None
         # A hub that is alone with a coordinator may itself be the one that has lost the LAN.
-        in_company = len(self._at_coordinator - {node}) >= quorum
+        in_company = contact and len(self._at_coordinator - {node}) >= quorum
+        # Only a coordinator passes on that a hub is still there, and that its kubelet has yet to start.
+        in_doubt = node in self._kubelet_awaited or (not in_company and self._was_heard_briefly(node))
+        unproven = heard_at is None or in_doubt
+        if now - self._listened_at > DEAF_SECONDS or (unproven and now - self._listening_since < BOOT_SECONDS):
+            return Observation(Finding.AWAITED, last)
         return Observation(Finding.SILENT if in_company else Finding.SILENT_WITHOUT_COORDINATOR, last, heard_at)
+
+    def _was_heard_briefly(self, node: str) -> bool:
+        return self._heard_at.get(node, 0) - self._first_heard_at.get(node, 0) < VOUCHING_SECONDS
 
     def _has_contact(self, now: float) -> bool:
         return self._in_contact and now - self._contact_at <= _LAPSE_SECONDS
@@ -110,9 +122,15 @@ class Hearing:
         if now - self._listened_at > DEAF_SECONDS:
             self._listening_since = now
             self._heard_at.clear()
+            self._first_heard_at.clear()
+            self._kubelet_awaited.clear()
             self._failing.clear()
         self._listened_at = now
 
     def _hear(self, node: str, at: float) -> None:
         self._heard_at[node] = max(at, self._heard_at.get(node, at))
+        if node in self._kubelet_awaited:  # either kubelet has started, or its hub has started again
+            self._kubelet_awaited.remove(node)
+            self._first_heard_at.pop(node, None)
+        self._first_heard_at.setdefault(node, at)
         self._failing.pop(node, None)

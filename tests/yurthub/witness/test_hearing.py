@@ -62,7 +62,14 @@ def test_a_node_that_the_coordinator_hears_is_not_probed(hub):
     assert not hub.hearing.needs_probe("c", hub.now)
 
 
-def test_a_hub_does_not_speak_for_its_silent_kubelet(hub):
+def test_a_kubelet_that_starts_long_after_its_hub_gets_time_to_boot(hub):
+    hub.live(10, "abc")
+    assert hub.live(30, "abc", statements={"c": PodReport(kubelet_silent=True)}) is Finding.AWAITED
+    assert hub.live(BOOT_SECONDS, "abc") is Finding.SILENT
+
+
+def test_a_hub_does_not_speak_for_a_kubelet_that_has_stopped(hub):
+    hub.live(40, "abc")
     assert hub.live(30, "abc", statements={"c": PodReport(kubelet_silent=True)}) is Finding.SILENT
     assert hub.live(2, "abc", statements={"c": PodReport()}) is Finding.HEARD
 
@@ -93,11 +100,18 @@ def test_a_node_that_died_during_an_outage_is_silent_as_soon_as_it_is_probed(hub
 
 @pytest.mark.parametrize("pool", [None, "a"])
 def test_without_a_coordinator_that_hears_half_of_the_pool_a_hub_says_so(hub, pool):
+    hub.live(30, "abc")
     assert hub.live(300, pool) is Finding.SILENT_WITHOUT_COORDINATOR
     assert hub.live(10, "ab") is Finding.SILENT
 
 
+def test_a_node_whose_hub_had_only_just_started_when_the_coordinator_was_lost_gets_time_to_boot(hub):
+    assert hub.live(300, None) is Finding.AWAITED
+    assert hub.live(300, None) is Finding.SILENT_WITHOUT_COORDINATOR
+
+
 def test_a_move_to_the_standby_neither_takes_a_report_back_nor_lets_it_go_stale(hub):
+    hub.live(30, "abc")
     hub.live(40, "ab")
     hub.writes.clear()
     for seconds, pool in ((REFRESH_SECONDS, "ab"), (8, None), (4, "a"), (30, "ab")):
