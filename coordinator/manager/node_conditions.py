@@ -60,13 +60,14 @@ def message(verdict: Verdict, pool: str) -> str:
     size, silent, heard = verdict.pool_size, _names(verdict.silent_to), _names(verdict.heard_by)
     word = f"Silent on the LAN to {silent} ({len(verdict.silent_to)} of {size} nodes in pool {pool})"
     kept, ours = "Its pods are kept.", "Only yurthub's own pods get their own tolerations back"
+    booting = f" It may be booting, according to {_names(verdict.awaited_by)}." if verdict.awaited_by else ""
     return {
         Reason.SILENT: f"{word}. Its pods get their own tolerations back.",
         Reason.ANNOTATED: f"{word}. {ours}, because the node is annotated for autonomy.",
         Reason.NO_COORDINATOR: f"{word}. {ours}, because fewer than half of the pool reach one coordinator.",
         Reason.HEARD: f"Heard on the LAN by {heard}. {kept}",
         Reason.DIVIDED: f"Heard on the LAN by {heard}, but silent to {silent}. {kept}",
-        Reason.TOO_FEW: f"{word}, and {quorum(size)} are needed. {kept}",
+        Reason.TOO_FEW: f"{word}, and {quorum(size)} are needed.{booting} {kept}",
         Reason.POOL_UNREACHABLE: f"The cloud hears {verdict.present} of {size} nodes in pool {pool}. {kept}",
         Reason.NO_ADDRESS: f"The Node has no IP address and kubelet port at which its pool could probe it. {kept}",
     }[verdict.reason]

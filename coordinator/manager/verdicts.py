@@ -94,6 +94,7 @@ class Verdict:
     silent_to: tuple[str, ...] = ()
     heard_by: tuple[str, ...] = ()
     last_heard_at: float = -math.inf
+    awaited_by: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -210,4 +211,5 @@ def _judge(answers: Mapping[str, Report], pool_size: int, present: int, *, annot
     else:
         reason, witnesses = Reason.NO_COORDINATOR if len(either) >= quorum(pool_size) else Reason.TOO_FEW, either
     times = [at.timestamp() for each in either if (at := answers[each].last_heard_at)]
-    return Verdict(reason, pool_size, present, tuple(witnesses), (), max(times, default=-math.inf))
+    last_heard_at, awaited_by = max(times, default=-math.inf), tuple(by_finding[Finding.AWAITED])
+    return Verdict(reason, pool_size, present, tuple(witnesses), (), last_heard_at, awaited_by)

@@ -153,6 +153,13 @@ def test_a_pool_is_asked_only_while_the_answer_can_matter(subject, recorded, pod
     assert bool(review(*pool("--", node), pods, asked_for=asked_for).questions) == is_asked
 
 
+def test_the_message_says_on_whose_word_and_who_still_waits():
+    assert node_conditions.message(review(*pool("sww-")).verdicts["x"], "shop") == (
+        "Silent on the LAN to n0 (1 of 5 nodes in pool shop), and 3 are needed. "
+        "It may be booting, according to n1, n2. Its pods are kept."
+    )
+
+
 def test_a_long_dead_nodes_verdict_outlasts_an_outage_of_its_site():
     assert review(*pool("__", replace(ABSENT, recorded=Recorded(Reason.SILENT, SINCE))), pods=[]).verdicts == {}
 
