@@ -9,15 +9,17 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from coordinator.manager.node_conditions import CONDITION, EVENTS, STRATEGIC_MERGE
 from coordinator.manager.tolerations import CANCEL_SECONDS, RECORD, TAINTS, PodTerms
 from coordinator.manager.verdicts import ANSWER_SECONDS, BACKDATE_SECONDS, NOTICE_SECONDS
 from lab import autonomy
 from lab.autonomy import BareNode, annotate
+from lab.charts import helm
 from lab.cluster import start_cluster
 from lab.joining import start_signers
-from lab.manager import NAMESPACE, install_chart, register, start_manager
+from lab.manager import CHART, NAMESPACE, install_chart, register, start_manager
 from lab.processes import eventually, free_port
 from poolapi.absences import FIELD_MANAGER, HUBS, Finding, Questions, Report, as_time, hub_object, reports_in
 from tests.cluster.conftest import checked_site
@@ -150,6 +152,20 @@ async def test_a_node_can_write_no_hub_but_its_own(cloud):
     assert "owned only by its Node" in (await apply_hub(cloud, mine, owner=other.name)).json["message"]
     for method, body in (("GET", None), ("PATCH", {}), ("DELETE", None)):
         assert (await mine.api.call(method, f"{HUBS}/{other.name}", body)).status == 403
+
+
+async def test_nodes_get_their_right_to_hubs_only_together_with_the_policy():
+    async def kinds(*flags):
+        rendered = (await helm("template", CHART, "--namespace", NAMESPACE, "--set", "dns.image=dns", *flags)).checked()
+        return {
+            it["kind"] for it in yaml.safe_load_all(rendered) if it and it["metadata"]["name"] == "yurthub-nodes-hubs"
+        }
+
+    assert await kinds() == set()
+    with_policies = await kinds("--api-versions", "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy")
+    assert with_policies == {
+        f"{it}{end}" for it in ("ClusterRole", "ValidatingAdmissionPolicy") for end in ("", "Binding")
+    }
 
 
 async def test_the_managers_account_can_change_nothing_else_of_a_nodes_status(cloud):
