@@ -9,6 +9,7 @@ Each line below imports only the lines under it. Folders that are joined by `|` 
     proxy           the proxy's ports, and its three back ends: a mirror, the cloud, the disk
     filters         OpenYurt's filters, which change what some components see
     | overlay       the live state of the site's pods, shown in endpoints during an outage
+    | witness       tells the manager whether a node that the cloud has lost is heard on the LAN
     mirrors         one mirror for each pool-scope resource in use, and its publishing by the leader
     certificates    joining the cluster, and renewing certificates through CSRs
     | authz         who a caller is, and whether it may read from a mirror

@@ -137,6 +137,10 @@ async def _start_components(hub: Components, given: Settings, learnt: Learnt, st
 
     registry = await hub.start(MirrorRegistry(settings, scope, membership, restores, cloud.meters, make_controller))
     site = await hub.start(PodReportClient(settings, cache.store, pods, coordinators))
+    if coordinators and not settings.coordinator_pki_dir:
+        from yurthub.witness.component import Witness
+
+        site.on_update = (await hub.start(Witness(settings.node_name, cloud, link, identity))).note_pool
     overlay = await hub.start(Overlay(pods, site, link, registry.running, registry.changed))
     inputs = InputTracker(settings, cloud, link, cache.store, registry, identity)
     overlay.on_dns, rejected.withhold = inputs.set_site_dns, inputs.withhold_pods

@@ -40,7 +40,7 @@ pools:
 
 autonomy:
   # Keeps the pods of a cut-off node from eviction. The manager may then read all pods and change their tolerations.
-  # Turn it off where yurt-manager does this.
+  # It also releases the pods of a node that half of its pool finds dead. Turn it off where yurt-manager does this.
   enabled: true
   # For how long, on a node of a pool that lacks the annotation node.openyurt.io/autonomy-duration. With "", not at all.
   poolDuration: 72h

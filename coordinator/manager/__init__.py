@@ -11,5 +11,6 @@ controller, add it to the list there.
 - `admission` puts a new node into the pool that its join token names.
 - `authority` creates and renews the pool CA. `pools` runs a coordinator for each pool, from `manifests`.
   `rosters` lists those that run an etcd.
-- `autonomy` keeps autonomous nodes' pods from eviction, by changing their `tolerations`.
+- `autonomy` keeps autonomous nodes' pods from eviction, by changing their `tolerations`. It releases those of a
+  node that `verdicts` finds dead by its pool's reports, and says so in `node_conditions`.
 """

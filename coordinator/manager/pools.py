@@ -65,10 +65,10 @@ class Pools(Controller):
             await state.secrets.put({"metadata": metadata, "type": "kubernetes.io/tls", "data": data})
 
         count = manifests.replicas(len(members.nodes), state.settings)
-        data = manifests.record(authority.pem, placed, count)
+        data = manifests.record(authority.pem, placed, count) | state.questions_for(pool)
         if _differs(state.config_maps.get(name), metadata, data):
             await state.config_maps.put({"metadata": metadata, "data": data})
-            log.info("published a pool's coordinators", pool=pool, servers=data["servers"])
+            log.info("published a pool's ConfigMap", pool=pool, servers=data["servers"])
 
         wanted = manifests.deployment(pool, count, metadata, state.settings)
         held = state.deployments.get(name)

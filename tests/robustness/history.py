@@ -140,6 +140,15 @@ class Site:
 
 
 @dataclass
+class Term:
+    """A time in which an application acted as the holder of its site's Lease."""
+
+    holder: str
+    began: float
+    ended: float = math.inf
+
+
+@dataclass
 class History:
     start: Listed
     truth: list = field(default_factory=list)
@@ -150,6 +159,7 @@ class History:
     lost: list = field(default_factory=list)
     """For each restore: when it was, and the history that it ended."""
     sites: list = field(default_factory=list)
+    terms: list = field(default_factory=list)
 
     def restore(self, version, at):
         self.lost.append((at, History(self.start, self.truth)))

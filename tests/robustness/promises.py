@@ -197,6 +197,14 @@ def no_live_node_is_released(history):
                 yield f"a pod of {each.node} was {what} at {each.at:.0f}s, though {why}"
 
 
+def never_two_holders(history):
+    latest = None
+    for term in sorted(history.terms, key=lambda each: each.began):
+        if latest and term.began < latest.ended:
+            yield f"{term.holder} began to lead at {term.began:.1f}s, while {latest.holder} still did"
+        latest = max(latest or term, term, key=lambda each: each.ended)
+
+
 PROMISES = (
     a_client_cannot_tell_the_hub_from_the_apiserver,
     a_watch_is_ordered_and_whole_or_ends_with_410,
@@ -210,6 +218,7 @@ PROMISES = (
     every_node_still_works,
     only_the_leader_writes,
     no_live_node_is_released,
+    never_two_holders,
 )
 
 

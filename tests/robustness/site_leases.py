@@ -19,9 +19,8 @@ from kubewire.api.request_info import parse_request
 from kubewire.errors import ApiError, LinkError, unavailable
 from kubewire.runtime.tasks import Signal, TaskOwner, now
 from poolapi.etcd_roster import Roster, host_of
-from tests.robustness.history import History, Listed
+from tests.robustness.history import History, Listed, Term
 from tests.robustness.model_etcd import ModelEtcd
-from tests.robustness.terms import Term
 from yurthub.site.leases import writes
 from yurthub.site.leases.client import LeaseStoreClient
 from yurthub.site.leases.replica import LeaseReplica
@@ -171,7 +170,6 @@ class Node:
 class World:
     def __init__(self, seed, size):
         self.rng, self.history = random.Random(seed), History(Listed(0, {}))
-        self.history.terms = []
         self.changed, self.clusters, self._tasks = Signal(), {}, TaskOwner()
         self.nodes = {host: Node(self, host) for host in (f"10.0.0.{each + 1}" for each in range(size))}
         self.replicas, self._slow = min(size, 3), False

@@ -10,7 +10,7 @@ from coordinator.server.leases.membership import Action, MemberState
 from kubewire.runtime.tasks import now
 from tests.robustness.model_etcd import Log
 from tests.robustness.site_leases import DURATION, World
-from tests.robustness.terms import never_two_holders
+from tests.robustness.promises import never_two_holders
 from tests.support.needs import long_cases
 from tests.support.virtual_time import run_on_virtual_time
 
