@@ -39,6 +39,7 @@ class Placement:
     uid: str = ""
     roster: str | None = field(default=None, compare=False)
     """The roster that the pod has been given, or "" for none. None if it runs no etcd."""
+    node: str = ""
 
 
 def placement(pod: Object) -> Placement:
@@ -51,7 +52,8 @@ def placement(pod: Object) -> Placement:
     url = f"https://{flags.authority(status['hostIP'], ports[0])}" if runs and not static else ""
     roster = annotations.get(etcd_roster.ANNOTATION, "") if containers[-1].get("name") == _ETCD else None
     about = metadata["creationTimestamp"], metadata["name"], metadata["labels"].get(POOL, "")
-    return Placement("deletionTimestamp" in metadata, *about, url, metadata.get("uid", ""), roster)
+    node = pod["spec"].get("nodeName", "")
+    return Placement("deletionTimestamp" in metadata, *about, url, metadata.get("uid", ""), roster, node)
 
 
 def own_metadata(name: str) -> Object:

@@ -75,10 +75,18 @@ class Pools(Controller):
         digest = wanted["metadata"]["annotations"][manifests.DIGEST]
         if not held or (held["metadata"].get("annotations") or {}).get(manifests.DIGEST) != digest:
             await state.deployments.put(wanted)
+        await self._tend_pods(placed, members, count)
+
+    async def _tend_pods(self, placed: list[manifests.Placement], members: Members, count: int) -> None:
+        state, pods = self._state, f"/api/v1/namespaces/{self._state.settings.namespace}/pods"
         for pod, roster in rosters_to_give(placed, count, int(time.time())):
-            path = f"/api/v1/namespaces/{state.settings.namespace}/pods/{pod.name}/status"
             change = {"metadata": {"uid": pod.uid, "annotations": {ROSTER_ANNOTATION: roster}}}
-            state.pods.absorb(await state.client.call("PATCH", path, change))
+            state.pods.absorb(await state.client.call("PATCH", f"{pods}/{pod.name}/status", change))
+        # Kubernetes checks a pod's affinity only when it schedules it.
+        for pod in placed:
+            if pod.url and not pod.leaving and pod.node in state.nodes.items and pod.node not in members.nodes:
+                await state.client.call("DELETE", f"{pods}/{pod.name}", {"preconditions": {"uid": pod.uid}})
+                log.info("deleted a coordinator whose node has left its pool", pool=pod.pool, node=pod.node)
 
     def _files(self, pool: str, held: dict[str, bytes], members: Members, authority: Authority) -> dict[str, bytes]:
         certificate, key, identity = held.get("tls.crt", b""), held.get("tls.key", b""), PoolIdentity(pool, COORDINATOR)

@@ -2,10 +2,14 @@
 
 import asyncio
 import shutil
+import signal
 
 import pytest
 
+from coordinator.server.leases.local_etcd import LocalEtcd
+from coordinator.server.store import Put, StoreError
 from kubewire.errors import ApiError, suppress_codes
+from kubewire.runtime.files import stamp
 from lab import clocks
 from lab.processes import eventually
 from lab.site_etcd import HOSTS, start_etcd_pods
@@ -196,3 +200,37 @@ async def test_coordinators_whose_clocks_are_decades_apart_rejoin_and_serve(site
         await pods.settled(3)
     await right.power_off()
     assert await writer.count() == (store, 2)
+
+
+@pytest.mark.long
+async def test_an_etcd_that_was_filled_takes_writes_again(site):
+    pods, writer = await start(site, 2)
+    store, _ = await writer.count()
+    voter = pods.pods[0]
+    # With its coordinator running, etcd would be made smaller before it is full.
+    voter.coordinator.send_signal(signal.SIGSTOP)
+    own = LocalEtcd(voter.data / "etcd", voter.host, pods.etcd_port)
+    await own.open()
+    direct = own.open_store()
+    for closing in (own.close, direct.close):
+        site.on_close(closing)
+
+    async def fill():
+        while True:
+            await direct.transact([], [Put("/ballast", b"x" * 2**20)])
+
+    # A new member is then sent a snapshot. From a short log it would get all of the ballast again.
+    for _ in range(130):
+        await asyncio.gather(*(direct.transact([], [Put("/ballast", b"")]) for _ in range(50)))
+    with pytest.raises(StoreError, match="space exceeded"):
+        await fill()
+    voter.coordinator.send_signal(signal.SIGCONT)
+    assert await writer.count() == (store, 2)
+
+    async def are_small():
+        sizes = [stamp(each.data / "etcd/data/member/snap/db") for each in pods.pods]
+        return all(each and each[2] < 2**26 for each in sizes)
+
+    await eventually(are_small, "the learner to begin again too")
+    await pods.settled(1)
+    assert await writer.count() == (store, 3)

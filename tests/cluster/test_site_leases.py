@@ -313,8 +313,10 @@ async def test_a_right_that_is_revoked_is_gone_online_and_then_offline(cloud, hu
         return (await hub.api.get(f"{SHOP}/revoked", account.headers)).status == 403
 
     await eventually(is_refused, "the decision to be asked again", timeout=130, longest_pause=1)
+    await has_learnt(hub)
     await reboot_offline(hub)
     try:
         assert await is_refused()
+        assert (await hub.api.call("DELETE", f"{SHOP}/revoked", None, account.headers)).status == 403
     finally:
         await go_online(hub)

@@ -6,6 +6,7 @@ import pytest
 
 from lab.charts import helm
 from lab.manager import CHART, NAMESPACE, install_chart, register
+from poolapi.contract import POOL_LABEL
 from poolapi.etcd_roster import ANNOTATION, Roster
 from poolapi.site_leases import check_pattern
 from tests.support.managed import DEPLOYMENTS, OWN, managed_cluster, when_there
@@ -47,7 +48,7 @@ async def test_a_lone_node_gets_a_coordinator_with_the_control_planes_etcd_and_i
         made = await when_there(cluster, f"{DEPLOYMENTS}/pool-kiosk", lambda found: found["spec"]["replicas"] == 1)
         template = made["spec"]["template"]
         assert [each["image"] for each in template["spec"]["containers"]] == ["their/etcd"]
-        template["metadata"]["name"] = "one"
+        template["metadata"]["name"], template["spec"]["nodeName"] = "one", "kiosk"
         uid = (await write("POST", f"{OWN}/pods", template))["metadata"]["uid"]
         await write("PATCH", f"{OWN}/pods/one/status", {"status": {"hostIP": "127.0.0.9"}})
         pod = await when_there(
@@ -55,6 +56,11 @@ async def test_a_lone_node_gets_a_coordinator_with_the_control_planes_etcd_and_i
         )
         roster = Roster.parse(pod["metadata"]["annotations"][ANNOTATION])
         assert (roster.own, [(each.pod, each.host) for each in roster.entries]) == (uid, [(uid, "127.0.0.9")])
+
+        # Its node goes to another site, and another takes its place.
+        await register(cluster, "new", "kiosk")
+        await write("PATCH", "/api/v1/nodes/kiosk", {"metadata": {"labels": {POOL_LABEL: "elsewhere"}}})
+        await when_there(cluster, f"{OWN}/pods/one", lambda found: "deletionTimestamp" in found["metadata"])
 
         await install_chart(cluster)
         made = await when_there(cluster, f"{DEPLOYMENTS}/pool-kiosk", lambda found: found["spec"]["replicas"] == 0)

@@ -93,7 +93,7 @@ class ModelEtcd:
 
     def __init__(self, world, host):
         self._world, self.host, self.peer_url = world, host, f"https://{host}:10276"
-        self.admission, self.sealed = None, False
+        self.admission, self.sealed, self.roster = None, False, None
         self._cluster, self._id, self._known = None, 0, ()
         self.runs_from = float("inf")
 
@@ -131,10 +131,20 @@ class ModelEtcd:
         self.sealed = self.sealed or self._in_contact()
         return ""
 
+    async def keep_roster(self, roster):
+        self.roster = max(self.roster or roster, roster, key=lambda each: each.serial)
+
+    async def make_room(self):
+        pass
+
     async def discard(self):
-        self.wipe()
+        self._drop_member()
 
     def wipe(self):
+        self.roster = None
+        self._drop_member()
+
+    def _drop_member(self):
         if self.admission:
             del self._cluster.disks[self._id]
         self.admission, self.sealed = None, False

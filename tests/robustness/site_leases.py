@@ -168,11 +168,11 @@ class Node:
 
 
 class World:
-    def __init__(self, seed, size):
+    def __init__(self, seed, size, replicas=3):
         self.rng, self.history = random.Random(seed), History(Listed(0, {}))
         self.changed, self.clusters, self._tasks = Signal(), {}, TaskOwner()
         self.nodes = {host: Node(self, host) for host in (f"10.0.0.{each + 1}" for each in range(size))}
-        self.replicas, self._slow = min(size, 3), False
+        self.replicas, self._slow = min(size, replicas), False
 
     def fresh_uid(self):
         return str(uuid.UUID(int=self.rng.getrandbits(128)))
@@ -287,7 +287,28 @@ class World:
             each.group, each.linked = 1, False
         await self._fault_evict(nodes)
 
+    async def _fault_uplink(self, nodes):
+        """Their kubelets then keep an old roster."""
+        for each in nodes:
+            each.linked = False
+
+    async def _fault_resize(self, _):
+        self.replicas = self.rng.randint(1, min(len(self.nodes), 5))
+        staying = [each for each in self.with_pods if not each.pod.placement.leaving]
+        await self._fault_evict(self.rng.sample(staying, max(0, len(staying) - self.replicas)))
+
+    async def _fault_grow_unheard_and_reboot(self, _):
+        """The first pod's node misses the news of all later pods, and then boots alone."""
+        for node in self.with_pods[:1]:
+            node.linked, self.replicas = False, max(self.replicas, min(len(self.nodes), 3))
+            await asyncio.sleep(self.rng.uniform(0, 60))
+            await node.power_off()
+            if node.pod and self.rng.random() < 0.5:
+                node.pod.etcd.wipe()
+            node.group = 3
+            node.power_on()
+
     async def _fault_heal(self, _):
         self.heal()
 
-    _fault_heal_again = _fault_heal_too = _fault_heal
+    _fault_heal_again = _fault_heal_too = _fault_heal_as_well = _fault_heal

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import random
 
 import msgspec
 import pytest
@@ -9,8 +10,8 @@ from coordinator.server.leases import member, table
 from coordinator.server.leases.membership import Action, MemberState
 from kubewire.runtime.tasks import now
 from tests.robustness.model_etcd import Log
-from tests.robustness.site_leases import DURATION, World
 from tests.robustness.promises import never_two_holders
+from tests.robustness.site_leases import DURATION, World
 from tests.support.needs import long_cases
 from tests.support.virtual_time import run_on_virtual_time
 
@@ -33,7 +34,8 @@ def is_whole(world):
 
 async def stormy(seed):
     """Returns the world, and whether it had a holder and a whole etcd again once the faults had ended."""
-    async with World(seed, SIZES[seed % len(SIZES)]) as world:
+    random.seed(seed)
+    async with World(seed, SIZES[seed % len(SIZES)], replicas=3 if seed % 3 else 1) as world:
         await until(lambda: world.holders, 100)
         await world.storm(240)
         world.heal()
@@ -73,6 +75,19 @@ def the_roster_drops_an_evicted_pod(patch):
     patch(rosters, "rosters_to_give", lambda pods, *rest: give([each for each in pods if not each.leaving], *rest))
 
 
+def a_pod_admits_on_hearsay(patch):
+    admit = member.EtcdMember.admit
+
+    async def trusting(self, application):
+        read, self._read_roster = self._read_roster, lambda: msgspec.structs.replace(self._roster, own=self._pod)
+        try:
+            return await admit(self, application)
+        finally:
+            self._read_roster = read
+
+    patch(member.EtcdMember, "admit", trusting)
+
+
 def a_write_does_not_compare(patch):
     holds = Log.holds
     patch(Log, "holds", lambda self, condition: condition.key.startswith(table.LEASES) or holds(self, condition))
@@ -83,7 +98,7 @@ def a_write_does_not_compare(patch):
     [
         a_new_store_grants_at_once,
         a_silent_pod_counts_as_empty,
-        *long_cases(the_roster_drops_an_evicted_pod, a_write_does_not_compare),
+        *long_cases(the_roster_drops_an_evicted_pod, a_pod_admits_on_hearsay, a_write_does_not_compare),
     ],
 )
 def test_the_simulation_finds_a_planted_bug(plant, monkeypatch):
@@ -108,5 +123,24 @@ def test_with_no_cloud_three_nodes_outlast_the_loss_of_each_in_turn(seed):
                 node.power_on()
                 assert await until(lambda: is_whole(world), 60)
             assert len(world.clusters) == 1
+
+    run_on_virtual_time(story())
+
+
+@pytest.mark.parametrize("wiped", [False, True])
+def test_a_first_pod_that_boots_alone_with_an_old_roster_founds_no_second_cluster(wiped):
+    async def story():
+        async with World(0, 3, replicas=1) as world:
+            assert await until(lambda: world.holders, 100)
+            (first,) = world.with_pods
+            old, first.linked, world.replicas = first.pod.roster_file, not wiped, 3
+            await until(lambda: is_whole(world) and "3 voters" in first.pod.member.step.reason, 200)
+            await first.power_off()
+            if wiped:
+                first.pod.etcd.wipe()
+            first.group, first.linked, first.pod.roster_file = 1, False, old
+            first.power_on()
+            await asyncio.sleep(120)
+            assert (list(never_two_holders(world.history)), len(world.holders)) == ([], 1)
 
     run_on_virtual_time(story())

@@ -27,7 +27,7 @@
 {{ include "yurthub.grant" (list . "yurthub-manager" .Release.Namespace $manager) }}
   - {apiGroups: [""], resources: [secrets, configmaps], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [apps], resources: [deployments], verbs: [list, watch, create, update, delete]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   # For the annotation that lists etcd's members. Through the status it can change nothing that a pod runs.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [yurthub-coordinator], verbs: [list, watch]}

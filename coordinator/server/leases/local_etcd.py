@@ -12,6 +12,7 @@ import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -20,16 +21,18 @@ from cryptography import x509
 from coordinator.server.leases.membership import Member
 from coordinator.server.store import Store, StoreError
 from coordinator.server.store.etcd import EtcdStore
-from coordinator.server.store.etcd_gateway import EtcdGateway, EtcdSettings
+from coordinator.server.store.etcd_gateway import OUT_OF_RANGE, EtcdError, EtcdGateway, EtcdSettings
 from kubewire import limits
-from kubewire.errors import ConfigError
+from kubewire.errors import ConfigError, suppress_codes
 from kubewire.pki.authority import Authority, host_name
 from kubewire.pki.pem import KeyPair, Pem, key_pem
 from kubewire.pki.tls import client_context
 from kubewire.runtime import flags
-from kubewire.runtime.files import replace_file, sync_folder
+from kubewire.runtime.files import replace_file, stamp, sync_folder
+from poolapi.etcd_roster import Roster
 
 _ANSWER_SECONDS = 1.5
+_QUOTA = 256 * limits.MIB
 _NO_NEW_START = "only-with-its-data=https://invalid:1"
 """As `initial-cluster`, which etcd reads only when it has no data. It then fails, since it is not named there."""
 _TUNING = {
@@ -38,7 +41,7 @@ _TUNING = {
     "snapshot-count": 1000,  # etcd keeps this many entries in memory, and 100,000 by default
     "max-snapshots": 2,
     "max-wals": 2,
-    "quota-backend-bytes": 256 * limits.MIB,
+    "quota-backend-bytes": _QUOTA,
     "logger": "zap",
     "log-level": "error",  # it warns ten times a second of a member that is off
 }
@@ -91,7 +94,10 @@ class LocalEtcd:
         self._client_url, self.peer_url = (f"https://{flags.authority(host, port + each)}" for each in (0, 1))
         self._config, self._file, self._data = folder / "config.json", folder / "member.json", folder / "data"
         self._record: _Record | None = None
+        self.roster: Roster | None = None
+        """The roster by which this pod last admitted another. kubelet may bring an older one after an offline boot."""
         self._clients: _Clients | None = None
+        self._is_learner = False
 
     @property
     def admission(self) -> Admission | None:
@@ -102,8 +108,14 @@ class LocalEtcd:
     def sealed(self) -> bool:
         return bool(self._record and self._record.sealed)
 
+    @property
+    def _size(self) -> int:
+        return (stamp(self._data / "member" / "snap" / "db") or (0, 0, 0))[2]
+
     async def open(self) -> None:
         """Takes up the member that is on disk. What cannot be read is discarded."""
+        with contextlib.suppress(FileNotFoundError):
+            self.roster = Roster.parse((self._folder / "roster.json").read_bytes())
         try:
             self._use(msgspec.json.decode(self._file.read_bytes(), type=_Record))
         except (FileNotFoundError, msgspec.DecodeError, ConfigError):
@@ -125,6 +137,11 @@ class LocalEtcd:
             await asyncio.to_thread(replace_file, self._folder / name, content)
         await self._save(_Record(admission, self.peer_url))
 
+    async def keep_roster(self, roster: Roster) -> None:
+        if not self.roster or roster.serial > self.roster.serial:
+            await asyncio.to_thread(replace_file, self._folder / "roster.json", msgspec.json.encode(roster))
+            self.roster = roster
+
     async def check_files(self) -> str:
         """Seals a member that has made its data. Returns why the member must be discarded, or "" if it need not."""
         if not (record := self._record):
@@ -134,6 +151,8 @@ class LocalEtcd:
             return "this node's address has changed"
         if not (self._config.exists() and self._file.exists()) or (record.sealed and not has_data):
             return "its etcd's files are gone"
+        if self._size > 0.75 * _QUOTA and self._is_learner:
+            return "its etcd is full, and one with no vote cannot be made smaller"
         if has_data and not record.sealed:
             await self._save(msgspec.structs.replace(record, sealed=True))
         return ""
@@ -160,6 +179,7 @@ class LocalEtcd:
             if self._clients:
                 async with self._clients.http.get(f"{self.peer_url}/members") as reply:
                     listed = msgspec.json.decode(await reply.read(), type=list[_Listed])
+                self._is_learner = any(each.learner and self.peer_url in each.peer_urls for each in listed)
                 return tuple(Member(each.id, each.peer_urls[0], each.learner) for each in listed)
         return ()
 
@@ -170,6 +190,19 @@ class LocalEtcd:
             return True
         return False
 
+    async def make_room(self) -> None:
+        """Drops the history once the file is half full. A full etcd refuses all writes until its alarm is cleared."""
+        if self._size > _QUOTA / 2:
+            revision = (await self._call("kv/range", {"key": "AA=="}))["header"]["revision"]
+            with suppress_codes(EtcdError, OUT_OF_RANGE):  # another coordinator was first
+                await self._call("kv/compaction", {"revision": revision, "physical": True})
+            await self._call("maintenance/defragment", {})
+        # To list the alarms is a write to every member's disk, so the status is asked first.
+        if "NOSPACE" in str((await self._call("maintenance/status", {})).get("errors")):
+            for alarm in (await self._call("maintenance/alarm", {"action": "GET"})).get("alarms", ()):
+                if alarm.get("alarm") == "NOSPACE":
+                    await self._call("maintenance/alarm", alarm | {"action": "DEACTIVATE"})
+
     async def add_learner(self, peer_url: str) -> None:
         await self._call("cluster/member/add", {"peerURLs": [peer_url], "isLearner": True})
 
@@ -179,10 +212,10 @@ class LocalEtcd:
     async def remove(self, member: Member) -> None:
         await self._call("cluster/member/remove", {"ID": str(member.id)})
 
-    async def _call(self, method: str, request: dict[str, object]) -> None:
+    async def _call(self, method: str, request: dict[str, object]) -> dict[str, Any]:
         if not self._clients:
             raise StoreError("this pod has no etcd")
-        await self._clients.gateway.call(method, request)
+        return await self._clients.gateway.call(method, request)
 
     async def _save(self, record: _Record) -> None:
         steps = [(self._file, record), (self._config, self._configuration(record))]

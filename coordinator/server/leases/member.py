@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import random
 from collections.abc import Callable
 from typing import Protocol
 
@@ -49,7 +50,7 @@ class EtcdMember:
 
     def __init__(self, etcd: LocalEtcd, peers: Peers, read_roster: Callable[[], Roster | None]) -> None:
         self._etcd, self._peers, self._read_roster = etcd, peers, read_roster
-        self._roster: Roster | None = None
+        self._roster = etcd.roster
         self._pod = ""
         self._ran_at = now()
         self._changing, self._wake, self._following = asyncio.Lock(), Signal(), TaskOwner()
@@ -91,8 +92,10 @@ class EtcdMember:
             wanted = [(each.pod, each.host) for each in self._roster.wanted] if self._roster else []
             if not (own.serving and (admission := self._etcd.admission)):
                 raise unavailable("etcd has no quorum")
-            if (application.pod, host) not in wanted:
-                raise unavailable("the manager has not listed that pod")
+            given = self._read_roster()
+            if (application.pod, host) not in wanted or not (given and given.entry(application.pod)):
+                raise unavailable("the manager has not told this coordinator of that pod")
+            await self._etcd.keep_roster(given)
             for earlier in (each for each in own.members if each.host == host):
                 await self._etcd.remove(earlier)
             await self._etcd.add_learner(application.peer_url)
@@ -132,6 +135,8 @@ class EtcdMember:
         own = await self._state()
         if own.serving and self._table is None:
             self._following.spawn(self._follow())
+        if own.serving:
+            await self._etcd.make_room()
         if not (self._pod and (roster := self._roster)):
             return None
         entries = [each for each in roster.entries if each.pod != self._pod]
@@ -146,7 +151,8 @@ class EtcdMember:
         if step.action is Action.FOUND:
             await etcd.create(Admission.to_a_new_cluster(etcd.peer_url))
         elif step.through:
-            await etcd.create(await self._peers.apply(step.through.url, Application(self._pod, etcd.peer_url)))
+            through = random.choice(step.through)  # one may not have heard of this pod yet
+            await etcd.create(await self._peers.apply(through.url, Application(self._pod, etcd.peer_url)))
         elif step.member:
             async with self._changing:
                 await (etcd.promote if step.action is Action.PROMOTE else etcd.remove)(step.member)
@@ -182,7 +188,7 @@ class EtcdMember:
             self._wake.notify()
 
     def _note(self, step: Step) -> None:
-        if step.reason not in self._logged:
+        if step.reason not in self._logged or (step.action is Action.READY and step != self.step):
             self._logged = [self._logged[-1], step.reason]  # a step that fails takes turns with its error
             say = log.warning if step.action is Action.DISCARD else log.info
             say("the etcd of the site's Leases", step=step.action.name.lower(), why=step.reason)

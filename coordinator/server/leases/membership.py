@@ -1,9 +1,11 @@
 """Decides what a coordinator does about its etcd member: found a cluster, join one, change it, or start again. No I/O.
 
-etcd keeps one cluster consistent. Two rules keep a pool from ever having two that answer:
+etcd keeps one cluster consistent. Three rules keep a pool from ever having two that answer:
 
 1. Only the roster's first pod founds a cluster, and only when every pod of the roster has said that it has no member.
 2. A pod without its data never starts as the member that it was. It joins as a new one, which needs a quorum.
+3. A pod admits only those in its own file of the roster, which it would still have after a restart and a wipe. So among
+   the pods that a founder asks, one knows of each member that the founder does not.
 
 So discarding a member is always safe. A mistake in any other rule here costs only time.
 """
@@ -70,8 +72,8 @@ class Step:
 
     action: Action
     reason: str
-    through: RosterEntry | None = None
-    """The pod to ask, for JOIN."""
+    through: tuple[RosterEntry, ...] = ()
+    """The pods to ask, for JOIN."""
     member: Member | None = None
     """The member to PROMOTE or REMOVE."""
 
@@ -106,7 +108,7 @@ def _without_a_member(roster: Roster, entry: RosterEntry, others: Mapping[Roster
     if entry not in roster.wanted:
         return Step(Action.WAIT, "this pod is being deleted")
     if serving := [each for each, state in others.items() if state and state.serving]:
-        return Step(Action.JOIN, f"joining etcd through {serving[0].url}", through=serving[0])
+        return Step(Action.JOIN, "the pool has an etcd", through=tuple(serving))
     if not all(state and not state.cluster for state in others.values()):
         return Step(Action.WAIT, f"another pod may have an etcd, which has no quorum{_naming_the_silent(others)}")
     if entry is roster.entries[0]:

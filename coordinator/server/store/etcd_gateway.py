@@ -126,7 +126,7 @@ class EtcdGateway:
             if code == _UNAVAILABLE and not message.startswith("etcdserver:") and await self._lacks_client_auth(server):
                 message = f"{_NO_CLIENT_AUTH} ({message})"
             raise EtcdError(code, f"etcd at {server}: {message}")
-        if "header" not in reply.get("result", reply):
+        if "header" not in reply.get("result", reply) and method != "maintenance/defragment":
             raise WireError("what answers there is not etcd")
         return reply
 

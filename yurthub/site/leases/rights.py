@@ -146,6 +146,7 @@ class LeaseRights:
 
         async def ask() -> bool | ApiError | None:
             try:
+                was_allowed = await self._stored(caller, question)
                 allowed = await self._authorizer.ask_now(caller, question.attributes)
             except ApiError as error:
                 return error
@@ -156,11 +157,22 @@ class LeaseRights:
                 remember(self._retry_at, key, now() + RETRY_SECONDS, _MOST_KEPT)
             else:
                 remember(self._decisions, key, _Decision(allowed, began), _MOST_KEPT)
+            if was_allowed and allowed is False:
+                await self._recheck(caller, question, began)
             return allowed
 
         if key not in self._reviews:
             self._reviews[key] = _Review(self._tasks.spawn(ask()), began)
         return self._reviews[key].task
+
+    async def _recheck(self, caller: Caller, revoked: Question, since: float) -> None:
+        """Asks again about the other verbs. A refused caller uses none of them, and would keep them for an outage."""
+        for verb in (*_VERBS, "deletecollection"):
+            for each in {revoked._replace(verb=verb), revoked._replace(verb=verb, name="")}:
+                if self._age(caller, each) > now() - since and await self._authorizer.remembers(
+                    caller, each.attributes
+                ):
+                    self._review(caller, each)
 
     def _forget(self, credential: bytes | None) -> None:
         self._decisions = {key: each for key, each in self._decisions.items() if credential not in (None, key[0])}

@@ -155,3 +155,14 @@ async def test_learning_that_failed_is_taken_up_again(world):
     await world.keep_using("get", 40)
     world.link.down = True
     assert await world.use("update") == (200, 0)
+
+
+@in_a_world
+async def test_a_revoked_role_takes_with_it_the_verbs_that_were_not_in_use(world):
+    await world.use("get", whole=True)
+    await asyncio.sleep(1)
+    world.denied = {"get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"}
+    assert (await world.keep_using("get", 130))[-1][0] == 403
+    world.link.down = True
+    await asyncio.sleep(200)
+    assert {(await world.use(verb, name))[0] for verb in world.denied - {"deletecollection"} for name in ("a", "")} == {403}
