@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from google.protobuf import descriptor_pool, message_factory
@@ -116,13 +116,26 @@ def mapping(pairs: Any) -> dict[str, str]:
 
 
 def _time(value: Any) -> str | None:
-    if not value.ByteSize():
-        return None
+    return f"{_date_and_time(value.seconds)}Z" if value.ByteSize() else None
+
+
+def _micro_time(value: Any) -> str | None:
+    carried, microseconds = divmod(value.nanos // 1000, 1_000_000)
+    return f"{_date_and_time(value.seconds + carried)}.{microseconds:06}Z" if value.ByteSize() else None
+
+
+def _date_and_time(since_epoch: int) -> str:
     # The apiserver accepts years that `datetime` does not, and the calendar repeats every 400 years.
-    cycles, seconds = divmod(value.seconds, _SECONDS_IN_400_YEARS)
+    cycles, seconds = divmod(since_epoch, _SECONDS_IN_400_YEARS)
     moment = _UNIX_EPOCH + timedelta(seconds=seconds)
     year = moment.year + 400 * cycles
-    return f"{'-' if year < 0 else ''}{abs(year):04}{moment.isoformat()[4:]}Z"
+    return f"{'-' if year < 0 else ''}{abs(year):04}{moment.isoformat()[4:]}"
+
+
+def _time_from(written: object) -> dict[str, int]:
+    """Reads the RFC 3339 text of a Time or a MicroTime. Raises msgspec.ValidationError."""
+    since = msgspec.convert(written, Annotated[datetime, msgspec.Meta(tz=True)]) - _UNIX_EPOCH.replace(tzinfo=UTC)
+    return {"seconds": since // timedelta(seconds=1), "nanos": since.microseconds * 1000}
 
 
 def _embedded_json(value: Any) -> msgspec.Raw:
@@ -141,6 +154,7 @@ _OWN_RULES: dict[str, Convert] = {
     "bool": bool,
     "map": mapping,
     "Time": _time,
+    "MicroTime": _micro_time,
     "IntOrString": lambda value: text(value.strVal) if value.type else value.intVal,
     "FieldsV1": _embedded_json,
 }
@@ -186,6 +200,8 @@ def merge_field(parsed: Any, field: Field, value: Any) -> None:
 def _as_argument(type_name: str, value: Any) -> Any:
     if type_name == "map":
         return [_as_arguments("Pair", {"key": key, "value": each}) for key, each in value.items()]
+    if type_name in ("Time", "MicroTime") and value != {}:
+        return _time_from(value)
     if isinstance(value, list):
         return [_as_argument(type_name, each) for each in value]
     if isinstance(value, dict):

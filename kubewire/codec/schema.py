@@ -90,7 +90,7 @@ MESSAGES = {
     "NonResourceAttributes": "1 path string, 2 verb string",
     "SelectorAttributes": "1 rawSelector string, 2 requirements []Requirement",
     "Requirement": "1 key string, 2 operator string, 3 values []string",
-    # Events of /v1 and of events.k8s.io/v1, which the hub keeps offline. A MicroTime is text in JSON.
+    # Events of /v1 and of events.k8s.io/v1, which the hub keeps offline.
     "CoreEvent": """1 metadata ObjectMeta, 2 involvedObject Reference, 3 reason string, 4 message string,
         5 source EventSource, 6 firstTimestamp Time, 7 lastTimestamp Time, 8 count int32, 9 type string,
         10 eventTime MicroTime, 11 series? EventSeries, 12 action string, 13 related? Reference,

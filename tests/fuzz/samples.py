@@ -14,6 +14,7 @@ SHAPES = {each: Shape(PROTOBUF_TYPES[SERVICES], each, "ServiceList") for each in
 def _value(type_name, rng):
     scalars = {"string": ["", "a", '\u00e9"\n'], "bytes": [b"{}"], "int32": [0, 1, -7], "int64": [0, 1, 1_600_000_000]}
     choices = scalars | {"bool": [False, True], "map": [{"a": "b"}, {"k": "", "l": "m"}]}
+    choices["Time"] = [{}, "1970-01-01T00:00:00Z", "2020-09-13T12:26:40Z"]
     return rng.choice(choices[type_name]) if type_name in choices else fields(type_name, rng)
 
 

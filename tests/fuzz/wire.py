@@ -143,6 +143,12 @@ def _check_against_library(type_name, ours, theirs):
                 _check_against_library(field.type, *pair)
 
 
+def _odd_items(kind):
+    """One has a label that is not UTF-8, which few mutations would hit upon."""
+    metadata = {"name": "a", "resourceVersion": "1", "labels": {"k": b"\xff"}}
+    return [*_items(kind), protobuf.serialize(kind, {"metadata": metadata})]
+
+
 def conversion(resource_type, data):
     shape, kind = Shape(resource_type, Encoding.PROTOBUF, "List"), resource_type.kind
     if entry := wire(parse_object, shape, data):
@@ -206,7 +212,9 @@ TARGETS = {
     ),
     "json-object": Target(json_object, lambda: [each.raw for each in samples.entries(Encoding.JSON)], quick_runs=600),
     **{
-        f"{each.resource.name}-to-json": Target(partial(conversion, each), partial(_items, each.kind), quick_runs=400)
+        f"{each.resource.name}-to-json": Target(
+            partial(conversion, each), partial(_odd_items, each.kind), quick_runs=400
+        )
         for each in PROTOBUF_TYPES.values()
     },
     "protobuf-edit": Target(edit, partial(_items, "EndpointSlice"), quick_runs=400),

@@ -7,9 +7,8 @@ and not increments, so of two states of one Event the later says all that the ea
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -28,7 +27,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 _LONGEST_NAME, _LONGEST_PREFIX = 253, 58
 _AUTHORS_METADATA = ("name", "generateName", "namespace", "labels", "annotations", "ownerReferences", "finalizers")
-_SECONDS = ("firstTimestamp", "lastTimestamp", "deprecatedFirstTimestamp", "deprecatedLastTimestamp")
+_TIMES = ("eventTime", "firstTimestamp", "lastTimestamp", "deprecatedFirstTimestamp", "deprecatedLastTimestamp")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None
 _Time = Annotated[datetime, msgspec.Meta(tz=True)] | None
@@ -162,26 +161,10 @@ def _merged(target: Any, patch: Any, depth: int) -> Any:
     return {name: value for name, value in after.items() if value is not None}
 
 
-def _with_times(fields: Json, in_seconds: Callable[[Any], Any], in_microseconds: Callable[[Any], Any]) -> Json:
-    """Returns a copy with each time converted, and with only that metadata which is the author's to set."""
-    metadata, series = fields.get("metadata") or {}, fields.get("series")
-    found = fields | {"metadata": {name: metadata[name] for name in _AUTHORS_METADATA if metadata.get(name)}}
-    found |= {name: in_seconds(fields[name]) for name in _SECONDS if fields.get(name)}
-    if fields.get("eventTime"):
-        found["eventTime"] = in_microseconds(fields["eventTime"])
-    if series and series.get("lastObservedTime"):
-        found["series"] = series | {"lastObservedTime": in_microseconds(series["lastObservedTime"])}
-    return found
-
-
-def _parsed_time(text: str) -> Json:
-    since = msgspec.convert(text, Annotated[datetime, msgspec.Meta(tz=True)]) - _EPOCH
-    return {"seconds": since // timedelta(seconds=1), "nanos": since.microseconds * 1000}
-
-
-def _micro_time(parts: Json) -> str:
-    moment = _EPOCH + timedelta(seconds=parts.get("seconds", 0), microseconds=parts.get("nanos", 0) // 1000)
-    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+def _authors_own(fields: Json) -> Json:
+    """Returns a copy with only that metadata which is the author's to set."""
+    metadata = fields.get("metadata") or {}
+    return fields | {"metadata": {name: metadata[name] for name in _AUTHORS_METADATA if metadata.get(name)}}
 
 
 def _without_nulls(value: Any) -> Any:
@@ -193,7 +176,7 @@ def _without_nulls(value: Any) -> Any:
 def _to_protobuf(message: str, fields: Json) -> bytes:
     """Encodes JSON fields, which checks their types and drops the unknown ones. Raises WireError."""
     try:
-        return protobuf.serialize(message, _with_times(_without_nulls(fields), _parsed_time, _parsed_time))
+        return protobuf.serialize(message, _authors_own(_without_nulls(fields)))
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError, msgspec.ValidationError):
         raise WireError("a field of the Event has the wrong type, or is not a time") from None
 
@@ -201,10 +184,10 @@ def _to_protobuf(message: str, fields: Json) -> bytes:
 def _from_protobuf(message: str, raw: bytes) -> Json:
     """Raises WireError."""
     try:
-        fields = _with_times(protobuf.converter(message)(protobuf.parse(message, raw)), str, _micro_time)
+        fields = _authors_own(protobuf.converter(message)(protobuf.parse(message, raw)))
         msgspec.convert(fields, _Recurrence)
-        for name in _SECONDS:
+        for name in _TIMES:
             msgspec.convert(fields.get(name), _Time)
-    except (OverflowError, msgspec.ValidationError):
+    except msgspec.ValidationError:
         raise WireError("a count or a time of the Event is out of range") from None
     return fields

@@ -6,7 +6,7 @@ A Lease here has `metadata` and `spec`, and no kind. Two that mean the same are 
 from __future__ import annotations
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -50,20 +50,9 @@ def parse_body(content_type: str, body: bytes, message: str = KIND) -> Document:
                 fields = protobuf.converter(message)(protobuf.parse(message, raw))
             except WireError as error:
                 raise ValueError(str(error)) from None
-            return parse_json(msgspec.json.encode(_with_text_times(fields) | {"kind": kind, "apiVersion": api_version}))
+            return parse_json(msgspec.json.encode(fields | {"kind": kind, "apiVersion": api_version}))
     message = f"the body of the request was in an unknown format - accepted media types include: {MEDIA_TYPES}"
     raise ApiError(415, "UnsupportedMediaType", message)
-
-
-def _with_text_times(fields: dict[str, Any]) -> dict[str, Any]:
-    for name, value in fields.get("spec", {}).items():
-        if isinstance(value, dict):
-            try:
-                since = timedelta(seconds=value.get("seconds", 0), microseconds=value.get("nanos", 0) // 1000)
-                fields["spec"][name] = _spelt(_UNIX_EPOCH + since, "MicroTime") if value else None
-            except OverflowError:
-                raise ValueError(f"spec.{name} is not within the years 1 to 9999") from None
-    return fields
 
 
 def _spelt(moment: datetime, type_name: str) -> str:
@@ -167,9 +156,6 @@ def to_protobuf(value: dict[str, Any], message: str = KIND) -> bytes:
 def _for_protobuf(value: Any, type_name: str) -> Any:
     if type_name == "FieldsV1":
         return {"raw": msgspec.json.encode(value)}
-    if type_name in _TIMES:
-        seconds, rest = divmod(datetime.fromisoformat(value) - _UNIX_EPOCH, timedelta(seconds=1))
-        return {"seconds": seconds, "nanos": rest.microseconds * 1000}
     if isinstance(value, list):
         return [_for_protobuf(each, type_name) for each in value]
     if type_name == "map" or not isinstance(value, dict):
