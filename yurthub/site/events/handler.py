@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _RESOURCES = (Resource("", "v1", "events"), Resource("events.k8s.io", "v1", "events"))
 _LARGEST_BODY = 64 * KIB
 _MOST_FORBIDDEN = 256
+FORBIDDEN_SECONDS = 600
+"""How long, with the link up, a 403 counts. An apiserver that is starting forbids what it will soon allow."""
 
 
 def _write_of(owner: str, context: RequestContext) -> tuple[str, ...]:
@@ -45,8 +47,8 @@ class OfflineEvents(WriteHandler, Component):
         self._limit = 0 if settings.working_mode == "cloud" else settings.event_journal_size
         self._tally = Tally()
         self._backlog: EventBacklog | None = None
-        self._forbidden: dict[tuple[str, ...], None] = {}
-        """The writes that the cloud has lately forbidden. It would refuse them at delivery too."""
+        self._forbidden: dict[tuple[str, ...], float] = {}
+        """The writes that the cloud has forbidden, each with the time on `CacheStore.clock` until which that counts."""
         cache.purger.on_rebuilt = cache.maintenance.discard_events = self._discard
 
     async def start(self) -> None:
@@ -88,7 +90,8 @@ class OfflineEvents(WriteHandler, Component):
         if status < 300 and (owner := await self._cache.tokens.confirm(context.caller)):  # it may make no other request
             self._forbidden.pop(_write_of(owner, context), None)
         elif status == 403 and (owner := self._cache.tokens.owner(context.caller)):
-            remember(self._forbidden, _write_of(owner, context), None, _MOST_FORBIDDEN)
+            until = self._cache.store.clock + FORBIDDEN_SECONDS
+            remember(self._forbidden, _write_of(owner, context), until, _MOST_FORBIDDEN)
 
     async def replay(self, context: RequestContext) -> PendingReply | None:
         """Raises ApiError."""
@@ -97,7 +100,7 @@ class OfflineEvents(WriteHandler, Component):
         if not self._is_for_journal(context) or caller.impersonation or not (caller.is_node or caller.authorization):
             return None
         owner = self._cache.tokens.owner(caller)
-        if not owner or _write_of(owner, context) in self._forbidden:
+        if not owner or self._cache.store.clock < self._forbidden.get(_write_of(owner, context), 0):
             return None
         return await self._begun().take(context, owner)
 
