@@ -105,9 +105,9 @@ async def test_a_no_or_a_403_replaces_a_yes_before_the_caller_has_it(cluster, hu
         return "authenticated" not in await review(hub.api, *token)
 
     await eventually(refused, "the token to be refused")
-    assert await review(hub.api, *maps, proxy.headers) == 403
     await hub.cache_saved()
     assert not (await review(hub.api, *maps, media=PROTOBUF))["allowed"]
+    assert await review(hub.api, *maps, proxy.headers) == 403
     await crash_offline(hub)
     assert (await review(hub.api, *maps), await refused()) == ({"allowed": False}, True)
     assert [await review(hub.api, *each, proxy.headers) for each in (maps, token)] == [503, 503]
@@ -118,17 +118,20 @@ async def test_a_pods_newest_token_is_answered_until_the_pod_is_gone(cluster, si
     await hub.api.read(own_pods(hub))
     first = await kubelet_gets_token(hub, f"{tokens}/app/token", token_request(pod))
     user = (await review(hub.api, TOKEN_REVIEWS, {"token": first}))["user"]
+    proxy = await make_account(cluster, namespace, "proxy", DELEGATE)
+    assert (await review(hub.api, TOKEN_REVIEWS, {"token": first}, proxy.headers))["authenticated"]
     assert (await review(hub.api, ACCESS_REVIEWS, may_scrape(user, "/livez")))["allowed"]
     second = await kubelet_gets_token(hub, f"{tokens}/app/token", token_request(pod))
 
-    async def both_are_kept():
-        return len(await entries(site, hub, resource="authentication.k8s.io/v1/tokenreviews")) == 2
+    async def is_kept():
+        return len(await entries(site, hub, resource="authentication.k8s.io/v1/tokenreviews")) > 2
 
-    await eventually(both_are_kept, "the new token to be reviewed")
+    await eventually(is_kept, "the new token to be reviewed")
     await reboot_offline(hub)
     assert await kubelet_gets_token(hub, f"{tokens}/app/token", token_request(pod)) == second != first
     status = await review(hub.api, TOKEN_REVIEWS, {"token": second}, media=PROTOBUF)
     assert status == await review(cluster.admin, TOKEN_REVIEWS, {"token": second})
+    assert await review(hub.api, TOKEN_REVIEWS, {"token": second}, proxy.headers) == 503  # it never asked that
     assert status["user"]["extra"][CREDENTIAL_ID] != user["extra"][CREDENTIAL_ID]
     assert (await review(hub.api, ACCESS_REVIEWS, may_scrape(status["user"], "/livez")))["allowed"]
 

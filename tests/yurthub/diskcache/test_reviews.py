@@ -14,9 +14,10 @@ from tests.support.reviews import ACCESS_REVIEWS, CREDENTIAL_ID, TOKEN_REVIEWS, 
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import NODE
 from yurthub.diskcache.store import CacheStore
-from yurthub.diskcache.tokens import TokenOwners, caller_with
+from yurthub.diskcache.tokens import POD_UID, TokenOwners, caller_with
+from yurthub.diskcache.writes.review_guard import ReviewGuard
 from yurthub.diskcache.writes.review_questions import Answer, Question
-from yurthub.diskcache.writes.review_store import MOST_GRANTED, MOST_REFUSED, ReviewStore, key_of
+from yurthub.diskcache.writes.review_store import LARGEST_STATUS, MOST_GRANTED, MOST_REFUSED, ReviewStore, key_of
 
 WORD = st.sampled_from(["a", "b", "extra"])
 SPECS = st.fixed_dictionaries(
@@ -119,6 +120,27 @@ def test_one_users_questions_push_out_only_each_other(kept):
         ask("noisy", f"/no/{number}", False)
     assert len(kept.store.collections) == MOST_GRANTED + MOST_REFUSED
     assert [kept.answers.find(each).verdict.granted for each in quiet] == [True, False]
+
+
+def test_a_caller_cannot_make_an_answer_large(kept):
+    large = "x" * LARGEST_STATUS
+    own = question(ACCESS_REVIEWS.replace("/subject", "/selfsubject"), {"extra": {POD_UID: [large]}})
+    kept.answers.take(key_of(NODE, "", own), own, own.answer_in(b'{"status":{"allowed":true}}', Encoding.JSON))
+    kept.take(Question.about_token("token", ["api", large]))
+    assert kept.store.size < LARGEST_STATUS
+
+
+@pytest.mark.parametrize("evicted", [False, True])
+async def test_a_no_that_cannot_be_saved_voids_the_yes_on_disk(kept, evicted):
+    key = kept.take(asked := question(ACCESS_REVIEWS, {"user": "a"}))
+    assert await kept.store.save()
+    await kept.store.disk.run(lambda sql: sql.execute("PRAGMA query_only = ON"))
+    if evicted:
+        kept.store.drop(key)
+    kept.take(asked, granted=False)
+    assert not await kept.store.save()
+    kept.answers.guard.update()
+    assert not ReviewGuard(kept.store).vouches
 
 
 async def test_only_a_changed_answer_is_written(kept):

@@ -24,6 +24,7 @@ from yurthub.diskcache.writes.review_questions import TOKEN_REVIEWS, Answer, Jso
 MOST_GRANTED, MOST_REFUSED = 512, 128
 """The limits for one owner and one kind of review."""
 LARGEST_STATUS = 32 * KIB
+"""It includes what is kept of the question, since the caller chooses that."""
 _TOKEN = "token "
 
 
@@ -119,7 +120,8 @@ class ReviewStore:
             # The token is no better for whoever else has asked about it.
             for other in [each.key for each in self._token_reviews() if each.key.name == key.name and each.key != key]:
                 self.withdraw(other)
-        if len(status) > LARGEST_STATUS or (answer.granted and self._tokens.is_gone(answer.pod)):
+        size = len(status) + len(msgspec.json.encode([answer.pod, question.audiences]))
+        if size > LARGEST_STATUS or (answer.granted and self._tokens.is_gone(answer.pod)):
             self.withdraw(key)
             return
         verdict = Verdict(
@@ -142,8 +144,10 @@ class ReviewStore:
             self._store.drop(each)
         # Anybody can show kubelet a made-up token. Once those fill their room, they no longer cause a write each.
         due = bool(answer.granted or earlier or not dropped)
+        # An answer that was dropped for room is on disk until that has been saved, and may be a yes.
+        may_end_a_yes = earlier.verdict.granted if earlier else self._store.is_due(lambda each: each == key)
         self._store.replace(key, msgspec.json.encode(verdict), 0, {"": StoredObject(0, answer.pod, status)}, due=due)
-        if earlier and earlier.verdict.granted and not answer.granted:
+        if may_end_a_yes and not answer.granted:
             self.guard.withdrawn()
         self.guard.wanted()
         if question.token:

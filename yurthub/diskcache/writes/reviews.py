@@ -16,7 +16,7 @@ from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import TaskOwner, now
 from yurthub.component import Component
 from yurthub.diskcache.cache import DiskCache
-from yurthub.diskcache.keys import Key
+from yurthub.diskcache.keys import NODE, Key
 from yurthub.diskcache.reader import whole
 from yurthub.diskcache.writes.handlers import TakeBody, WriteHandler
 from yurthub.diskcache.writes.review_questions import KINDS, TOKEN_REVIEWS, Question
@@ -38,6 +38,10 @@ def _question(context: RequestContext) -> Question | None:
         return Question.parse(context.info.resource, context.body or b"", encoding) if encoding else None
     except WireError:
         return None
+
+
+async def _only_save(_body: bytes, _form: Encoding) -> None:
+    """Takes nothing from a reply, but makes it wait until the answers that it has ended are off the disk."""
 
 
 class Reviews(WriteHandler, Component):
@@ -73,6 +77,7 @@ class Reviews(WriteHandler, Component):
             return None
         if status == 403 and (owner := self._tokens.owner(context.caller)):
             self._answers.forget_caller(owner, str(context.info.resource), context.info.namespace)
+            return _only_save
         question = _question(context) if status == 201 else None
         if not (question and (owner := await self._tokens.confirm(context.caller))):
             return None
@@ -110,13 +115,14 @@ class Reviews(WriteHandler, Component):
         self._answers.forget_expired(self._cloud.time_last_heard)
 
     def _review_ahead(self, token: str, pod: str) -> None:
-        """Has a pod's new token reviewed at once, for the callers that have lately had its earlier ones reviewed.
+        """Has a pod's new token reviewed at once, if the node has lately had its earlier ones reviewed.
 
         The link may fail before the pod first shows that token, and after a reboot it is the only one that the pod has.
+        The hub asks as the node, so the answer serves no other caller.
         """
         by_audiences: dict[tuple[str, ...], list[Kept]] = {}
         for each in self._answers.accepted_tokens_of(pod):
-            if self._cache.store.clock - each.collection.used < _IN_USE_SECONDS:
+            if each.key.owner == NODE and self._cache.store.clock - each.collection.used < _IN_USE_SECONDS:
                 by_audiences.setdefault(tuple(each.verdict.audiences), []).append(each)
         for audiences, earlier in by_audiences.items():
             self._tasks.spawn(self._review(Question.about_token(token, list(audiences)), earlier))
@@ -129,8 +135,8 @@ class Reviews(WriteHandler, Component):
         except PEER_ERRORS as error:
             log.debug("a pod's new token cannot be reviewed", error=describe(error))
             return
+        key = key_of(NODE, "", question)
         for each in sorted(earlier, key=lambda each: -each.collection.used) if answer.granted else ():
-            key = key_of(each.key.owner, "", question)
             if self._answers.find(each.key) == each and not self._answers.find(key):
                 self._answers.take(key, question, answer)
                 if kept := self._answers.find(key):
