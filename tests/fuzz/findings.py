@@ -32,4 +32,5 @@ FINDINGS = {
     "an escape past Unicode": ("document", '"\\U00FFFFFF"'),
     "an escape past an int32": ("document", '"\\UFFFFFFFF"'),
     "a YAML version of 5,000 digits": ("document", f"%YAML {'1' * 5000}.1\n---\na"),
+    "a bool past an int64": ("subjectaccessreviews-json", {"status": {"allowed": 2**63}}),
 }

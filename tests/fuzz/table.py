@@ -1,6 +1,6 @@
 """Every fuzz target, by name."""
 
-from tests.fuzz import delta_stream, leases, node, pool, rules, urls, wire
+from tests.fuzz import delta_stream, leases, node, offline_writes, pool, rules, urls, wire
 
 TARGETS = urls.TARGETS | wire.TARGETS | delta_stream.TARGETS | pool.TARGETS | rules.TARGETS | node.TARGETS
-TARGETS |= leases.TARGETS
+TARGETS |= leases.TARGETS | offline_writes.TARGETS

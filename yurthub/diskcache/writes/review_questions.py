@@ -126,7 +126,7 @@ class Question:
             return msgspec.json.encode(kind | {"metadata": {}} | review) + b"\n"
         try:
             raw = protobuf.serialize(_message(self.resource), _for_protobuf(review))
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             raise WireError("the review has a value of the wrong type") from None
         return MAGIC + protobuf.serialize("Envelope", {"typeMeta": kind, "raw": raw})
 
