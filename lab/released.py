@@ -17,11 +17,11 @@ async def has_release() -> bool:
     return (await run("git", "-C", _CHECKOUT, "cat-file", "-e", COMMIT)).code == 0
 
 
-async def unpack_release(folder: Path) -> Path:
-    """Unpacks the release, and returns the folder of its commands. They use this environment's libraries."""
+async def unpack_release(folder: Path, commit: str = COMMIT) -> Path:
+    """Unpacks the release or another commit, and returns the folder of its commands. They use our libraries."""
     archive, commands = folder / "release.tar", folder / "bin"
     commands.mkdir(parents=True)
-    (await run("git", "-C", _CHECKOUT, "archive", "-o", archive, COMMIT, "kubewire", *_PACKAGES.values())).checked()
+    (await run("git", "-C", _CHECKOUT, "archive", "-o", archive, commit)).checked()
     (await run("tar", "-C", folder, "-xf", archive)).checked()
     for command, package in _PACKAGES.items():
         start = f"import runpy, sys; sys.path[0] = {str(folder)!r}; runpy.run_module({package!r}, run_name='__main__')"

@@ -165,4 +165,6 @@ async def test_a_revoked_role_takes_with_it_the_verbs_that_were_not_in_use(world
     assert (await world.keep_using("get", 130))[-1][0] == 403
     world.link.down = True
     await asyncio.sleep(200)
-    assert {(await world.use(verb, name))[0] for verb in world.denied - {"deletecollection"} for name in ("a", "")} == {403}
+    assert {(await world.use(verb, name))[0] for verb in world.denied - {"deletecollection"} for name in ("a", "")} == {
+        403
+    }
