@@ -90,4 +90,4 @@ async def _compile(commands: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit("name the commit to compare HEAD with")
-    sys.exit(run_part(lambda folder, log: measure(folder, log, sys.argv[1], float([*sys.argv, 10][2]))))
+    sys.exit(run_part(lambda folder, log: measure(folder, log, sys.argv[1], float([*sys.argv, "10"][2]))))
