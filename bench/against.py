@@ -56,7 +56,7 @@ def _memory(what: str, programs: Sequence[Sequence[Daemon]], share: int) -> Row:
 
 async def measure(folder: Path, log: ProgressLog, commit: str, minutes: float) -> list[Row]:
     # Both are unpacked, since a program that has to compile its source takes more memory.
-    old, new = await unpack_release(folder / "old", commit), await unpack_release(folder / "new", "HEAD")
+    old, new = await unpack_release(folder / "earlier", commit), await unpack_release(folder / "head", "HEAD")
     async with (
         start_cluster(folder) as cluster,
         start_site(cluster, "old", old) as earlier,

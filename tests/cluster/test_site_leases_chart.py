@@ -31,6 +31,7 @@ async def test_the_chart_refuses_just_the_entries_that_hubs_would():
         with pytest.raises(ValueError, match=cause):
             check_pattern(each)
         assert cause in (await rendered([each], replicas=0)).err
+    assert r"\"siteLeases\":[]" in (await rendered(None, etcd=None)).checked()
     assert "set coordinator.etcd.image" in (await rendered(["a/b"])).err
 
 

@@ -7,7 +7,7 @@
 {{- fail "pools.siteLeases: the cloud would take every node for dead without its Lease in kube-node-lease" }}
 {{- end }}
 {{- end }}
-{{- $etcd := deepCopy .Values.coordinator.etcd }}
+{{- $etcd := deepCopy (.Values.coordinator.etcd | default dict) }}
 {{- if and .Values.pools.siteLeases .Values.coordinator.replicas (not $etcd.image) }}
 {{- range (lookup "v1" "Node" "" "").items }}
 {{- if hasKey (.metadata.labels | default dict) "node-role.kubernetes.io/control-plane" }}
@@ -37,7 +37,7 @@
   "poolCertificateLifetime" .Values.pools.certificateLifetime
   "autonomy" .Values.autonomy.enabled
   "poolDuration" (toString .Values.autonomy.poolDuration)
-  "siteLeases" .Values.pools.siteLeases
+  "siteLeases" (.Values.pools.siteLeases | default list)
   "coordinator" $coordinator }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1
