@@ -105,7 +105,7 @@ class Pair:
 
         async def in_use() -> Node | None:
             for node in self.nodes:
-                probe = ("/bin/busybox", "wget", "-qO-", f"http://{node.network.address}:10277/readyz")
+                probe = ("/bin/busybox", "wget", "-qO-", "http://127.0.0.1:10277/readyz")
                 if "its 3 voters" not in (await node.run(*probe)).out:
                     return None
             pools = [(await each.hub.status())["coordinator"] for each in self.nodes]

@@ -78,7 +78,7 @@ coordinator:
     image: ""
     port: 10275 # and the next two
     resources:
-      requests: {cpu: 20m, memory: 48Mi}
+      requests: {cpu: 20m, memory: 64Mi}
       limits: {memory: 512Mi}
   extraArgs: []
   nodeSelector: {}

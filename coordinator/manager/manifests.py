@@ -163,16 +163,16 @@ def _with_etcd(pod: Object, etcd: contract.EtcdContainer) -> Object:
     def ports(**numbers: int) -> list[Object]:
         return [{"name": name, "containerPort": each, "hostPort": each} for name, each in numbers.items()]
 
+    def ask(path: str) -> Object:
+        """Names the host, since kubelet finds no address for a hook of a pod on the host's network."""
+        return {"host": "127.0.0.1", "port": probes, "path": path}
+
     sidecar = coordinator | {
         "restartPolicy": "Always",
         "args": [f"--etcd-roster={_ROSTER}/roster", f"--etcd-port={etcd.port}", *coordinator["args"]],
         "ports": [*coordinator["ports"], *ports(probes=probes)],
-        "startupProbe": {
-            "httpGet": {"path": "/startupz", "port": probes},
-            "periodSeconds": 2,
-            "failureThreshold": 2**30,
-        },
-        "readinessProbe": {"httpGet": {"path": "/readyz", "port": probes}, "periodSeconds": 5},
+        "startupProbe": {"httpGet": ask("/startupz"), "periodSeconds": 2, "failureThreshold": 2**30},
+        "readinessProbe": {"httpGet": ask("/readyz"), "periodSeconds": 5},
         "volumeMounts": [*coordinator["volumeMounts"], {"name": "roster", "mountPath": _ROSTER, "readOnly": True}],
     }
     container = {key: coordinator[key] for key in ("imagePullPolicy", "securityContext") if key in coordinator} | {
@@ -181,7 +181,7 @@ def _with_etcd(pod: Object, etcd: contract.EtcdContainer) -> Object:
         "command": ["etcd", "--config-file", f"{_DATA}/etcd/config.json"],
         "ports": ports(etcd=etcd.port, peers=etcd.port + 1),
         "resources": etcd.resources,
-        "lifecycle": {"preStop": {"httpGet": {"path": "/prestop", "port": probes}}},
+        "lifecycle": {"preStop": {"httpGet": ask("/prestop")}},
         "volumeMounts": [{"name": "data", "mountPath": _DATA}],
     }
     roster = {"path": "roster", "fieldRef": {"fieldPath": f"metadata.annotations['{etcd_roster.ANNOTATION}']"}}

@@ -108,7 +108,7 @@ async def test_with_no_cloud_the_sites_reboot_and_the_shop_then_loses_its_leader
     for till in lab.tills:
 
         async def votes(till=till):
-            return "its 3 voters" in (await till.run(f"curl -s http://{till.addresses[0]}:10277/readyz")).out
+            return "its 3 voters" in (await till.run("curl -s http://127.0.0.1:10277/readyz")).out
 
         await until(votes, f"the etcd on {till.name}")
     active, _ = await the_leader(lab.tills)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class OwnEtcdSettings:
     folder: Path
     roster_file: Path
     port: int
-    """etcd's clients use this port, its peers the next, and kubelet's probes the one after that."""
+    """etcd's clients use this port, its peers the next, and kubelet the one after that, on loopback."""
 
 
 class LeaseService:
@@ -130,7 +131,7 @@ async def leases_in_own_etcd(
         return Roster.parse(settings.roster_file.read_bytes())
 
     async def probe(request: web.BaseRequest) -> web.StreamResponse:
-        if request.path == "/prestop" and request.remote in (host, "127.0.0.1"):
+        if request.path == "/prestop":
             await member.hand_over()
             return web.Response(text="ok\n")
         passes = {"/startupz": member.may_start, "/readyz": member.step.action is Action.READY}.get(request.path)
@@ -145,6 +146,7 @@ async def leases_in_own_etcd(
             stack.push_async_callback(closing)
         with blaming(settings.folder, OSError, raises=MachineError):
             await etcd.open()
-        await stack.enter_async_context(listen(probe, host, settings.port + 2, flag="--etcd-port"))
+        local = host if ip_address(host).is_loopback else "127.0.0.1"
+        await stack.enter_async_context(listen(probe, local, settings.port + 2, flag="--etcd-port"))
         tasks.spawn(member.run())
         yield LeaseService(member.table, member)
