@@ -97,6 +97,8 @@ class KubeadmCluster:
     async def join(self, node: KubeadmNode) -> None:
         command = await self.cloud.sh("kubeadm token create --print-join-command")
         await node.kubeadm(f"{command.strip()} --node-name {node.name}")
+        # kubeadm returns once kubelet has its certificate, which can be before it has registered.
+        await self.sh(f"kubectl wait --for create node/{node.name} --timeout 120s")
 
     async def run(self, script: str, stdin: str = "", timeout: float = 400) -> Outcome:
         """Runs shell code on the workstation, which has kubectl, helm, jq and skopeo."""
