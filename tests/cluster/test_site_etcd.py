@@ -34,14 +34,14 @@ class Writer:
         update = await self.client.read("", 0)
         return update.store, next(iter(update.records), None)
 
-    async def count(self, min_age=0):
+    async def count(self):
         """Returns the store's id and the new number, once a write has been acknowledged."""
 
         async def written():
             with suppress_codes(ApiError, 409, 503):
                 store, held = await self.read()
                 number = int(held.body) + 1 if held else 1
-                await self.client.write(LeaseWrite(store, "a/b", held.version if held else 0, str(number), min_age))
+                await self.client.write(LeaseWrite(store, "a/b", held.version if held else 0, str(number)))
                 return store, number
             return None
 

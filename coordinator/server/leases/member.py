@@ -79,7 +79,7 @@ class EtcdMember:
                     self._note(Step(Action.WAIT, f"etcd's members cannot be changed yet: {describe(error)}"))
                 await asyncio.sleep(_UNSETTLED_SECONDS)
         finally:
-            await self._drop_table()
+            await self._following.close()
 
     async def greet(self, roster: Roster) -> Greeting:
         self._take(roster)
@@ -157,7 +157,7 @@ class EtcdMember:
             async with self._changing:
                 await (etcd.promote if step.action is Action.PROMOTE else etcd.remove)(step.member)
         elif step.action is Action.DISCARD:
-            await self._drop_table()
+            await self._following.close()
             await etcd.discard()
 
     async def _state(self) -> MemberState:
@@ -203,6 +203,3 @@ class EtcdMember:
             self._table = None
             table.close()
             await store.close()
-
-    async def _drop_table(self) -> None:
-        await self._following.close()

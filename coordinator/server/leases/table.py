@@ -63,9 +63,6 @@ class LeaseTable:
         self._history: deque[LeaseRecord] = deque()
         self._closed = False
 
-    def __len__(self) -> int:
-        return len(self._leases)
-
     def close(self) -> None:
         self._closed = True
         self._changed.notify()
