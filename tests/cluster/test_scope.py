@@ -1,5 +1,6 @@
 """The set of pool-scope resources changes while the hubs run."""
 
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -66,6 +67,21 @@ def bird(name, kind="Goose"):
     return {"apiVersion": f"{GROUP}/v1", "kind": kind, "metadata": {"name": name}}
 
 
+async def touch(admin, path):
+    """A follower that listed before its leader leaves the cloud only after an event or a bookmark, which is rare."""
+    await admin.write("PATCH", path, {"metadata": {"labels": {"touched": str(time.monotonic_ns())}}})
+
+
+async def until_shared(admin, follower, resource, path):
+    async def shared():
+        state = (await follower.status())["resources"].get(resource, {})
+        if state.get("live") and state["source"] == "cloud":
+            await touch(admin, path)
+        return state.get("live") and state["source"] == "coordinator"
+
+    await eventually(shared, f"{follower.name} to read {resource} from the pool")
+
+
 async def test_nodes_and_a_custom_resource_become_pool_scope_and_then_cross_the_link_once(own_cluster, own_site, hubs):
     admin = own_cluster.admin
     paths = {"/v1/nodes": "/api/v1/nodes", GEESE: await define(own_cluster, GROUP, "geese", "Goose")}
@@ -102,9 +118,10 @@ async def test_nodes_and_a_custom_resource_become_pool_scope_and_then_cross_the_
         assert await copies_of_each_change() == 3
 
         await name_in_node_pool(own_cluster, own_site, *paths, "/v1/secrets")
-        for resource in paths:
-            for hub in hubs:
-                await hub.reads_from(resource, "cloud" if hub is hubs[0] else "coordinator")
+        for resource, path in paths.items():
+            await hubs[0].reads_from(resource, "cloud")
+            for hub in hubs[1:]:
+                await until_shared(admin, hub, resource, f"{path}/one")
         assert await copies_of_each_change() == 1
         assert "Secrets cannot be pool-scope" in (await hubs[1].command("health")).out
 
@@ -124,6 +141,8 @@ async def test_a_definition_can_appear_change_go_and_come_back_as_another_kind(o
             ours, theirs = [(await api.get(f"{path}?resourceVersion=0")).json for api in (follower.api, admin)]
             state = (await follower.status())["resources"][GEESE]
             shared = state["live"] and state["source"] == "coordinator"
+            if state["live"] and not shared and theirs.get("items"):
+                await touch(admin, f"{path}/{theirs['items'][0]['metadata']['name']}")
             return (
                 shared and "items" in theirs and (ours["kind"], ours.get("items")) == (theirs["kind"], theirs["items"])
             )
