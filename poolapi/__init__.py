@@ -9,6 +9,7 @@ a hub need not import.
 
 - `protocol` has the messages between hubs and the coordinator, and `client` sends them.
 - `pod_reports` has the messages by which hubs tell each other of their nodes' pods, for use during an outage.
+- `fleet` has what a hub reports of itself in its Hub object, and `pool_settings` the settings that it gets in return.
 - `absences` has the manager's question about a pool's absent nodes, and the hubs' reports in answer.
 - `site_leases` says which Leases live in a site, and has the messages by which hubs read and write them.
   `etcd_roster` is the manager's list of the pods that run their etcd.

@@ -8,7 +8,6 @@ A pool with no absent node has no question, so its hubs send nothing.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from enum import Enum
 from typing import Annotated, Any
 
@@ -16,10 +15,11 @@ import msgspec
 
 from kubewire.api.resources import parse_ip
 from kubewire.errors import WireError
+from poolapi import fleet
+from poolapi.fleet import Time
 
 KEY = "absent"
 """The key in the pool's ConfigMap."""
-HUBS = "/apis/yurthub.io/v1alpha1/hubs"
 FIELD_MANAGER = "yurthub-witness"
 MOST_QUESTIONS = 256
 MOST_ADDRESSES = 2
@@ -29,11 +29,6 @@ FRESH_SECONDS = 40.0
 """How long such a report counts. One repetition may be lost."""
 
 _FORMAT = 1
-_Time = Annotated[datetime, msgspec.Meta(tz=True)]
-
-
-def as_time(seconds: float) -> datetime:
-    return datetime.fromtimestamp(int(seconds), UTC)
 
 
 def may_be_probed(text: str) -> bool:
@@ -48,7 +43,7 @@ class Question(msgspec.Struct, frozen=True, rename="camel"):
     """Asks whether one node can be heard on the LAN."""
 
     node: Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
-    absent_since: _Time
+    absent_since: Time
     """When the node was tainted. It tells this absence from earlier ones."""
     addresses: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MOST_ADDRESSES)]
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
@@ -106,21 +101,15 @@ class Report(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     """One hub's answer to one question. Its times are by the cloud's clock."""
 
     node: str
-    absent_since: _Time
+    absent_since: Time
     finding: Finding
-    observed_at: _Time
-    last_heard_at: _Time | None = None
+    observed_at: Time
+    last_heard_at: Time | None = None
 
 
 def hub_object(node: str, node_uid: str, reports: Iterable[Report]) -> dict[str, Any]:
-    """Builds what a hub applies as FIELD_MANAGER. The Node owns the Hub, so that they are deleted together."""
-    owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}
-    return {
-        "apiVersion": "yurthub.io/v1alpha1",
-        "kind": "Hub",
-        "metadata": {"name": node, "ownerReferences": [owner]},
-        "status": {"absentNodes": msgspec.to_builtins(list(reports))},
-    }
+    """Builds what a hub applies as FIELD_MANAGER."""
+    return fleet.hub_object(node, node_uid, {"absentNodes": list(reports)})
 
 
 def reports_in(hub: dict[str, Any]) -> dict[str, Report]:

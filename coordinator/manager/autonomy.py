@@ -16,8 +16,9 @@ from kubewire.client.rest import Object
 from kubewire.reflector.informer import Collection, Informer
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer, first_of, now
-from poolapi.absences import HUBS, reports_in
+from poolapi.absences import reports_in
 from poolapi.contract import AUTONOMY_DURATION
+from poolapi.fleet import HUBS
 
 
 class Autonomy(Controller):

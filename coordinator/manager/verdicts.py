@@ -21,7 +21,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from coordinator.manager.tolerations import NodeTerms, PodTerms, can_be_released
-from poolapi.absences import FRESH_SECONDS, MOST_QUESTIONS, Finding, Question, Questions, Report, as_time
+from poolapi.absences import FRESH_SECONDS, MOST_QUESTIONS, Finding, Question, Questions, Report
+from poolapi.fleet import as_time
 
 ANSWER_SECONDS = 12.0
 """How long a verdict waits for the last hub to answer. That one may hear the node."""

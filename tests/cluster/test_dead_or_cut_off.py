@@ -21,7 +21,8 @@ from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.manager import CHART, NAMESPACE, install_chart, register, start_manager
 from lab.processes import eventually, free_port
-from poolapi.absences import FIELD_MANAGER, HUBS, Finding, Questions, Report, as_time, hub_object, reports_in
+from poolapi.absences import FIELD_MANAGER, Finding, Questions, Report, hub_object, reports_in
+from poolapi.fleet import HUBS, as_time
 from tests.cluster.conftest import checked_site
 from tests.support.certificates import has_problem
 from tests.support.managed import OWN, CoordinatorPod, when_there

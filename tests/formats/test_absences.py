@@ -6,7 +6,8 @@ from pathlib import Path
 from coordinator.manager import node_conditions
 from coordinator.manager.policy import timestamp
 from coordinator.manager.verdicts import Reason, Recorded
-from poolapi.absences import KEY, Finding, Question, Questions, Report, as_time, hub_object, reports_in
+from poolapi.absences import KEY, Finding, Question, Questions, Report, hub_object, reports_in
+from poolapi.fleet import as_time
 
 SINCE = timestamp("2027-01-01T10:00:00Z")
 

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from kubewire.errors import WireError
-from poolapi.absences import KEY, Finding, Questions, Report, as_time, hub_object, may_be_probed, reports_in
+from poolapi.absences import KEY, Finding, Questions, Report, hub_object, may_be_probed, reports_in
+from poolapi.fleet import as_time
 
 ASKED = {"node": "c", "absentSince": "2027-01-01T10:00:00Z", "addresses": ["192.0.2.1"], "port": 10250}
 

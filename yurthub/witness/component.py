@@ -9,7 +9,8 @@ from kubewire.client.rest import Object
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, describe
 from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.tasks import Backoff, Signal, now
-from poolapi.absences import FIELD_MANAGER, HUBS, Question, Questions, Report, hub_object
+from poolapi.absences import FIELD_MANAGER, Question, Questions, Report, hub_object
+from poolapi.fleet import APPLY, HUBS
 from poolapi.pod_reports import PodReportUpdate
 from yurthub.component import Component, Loops
 from yurthub.identity.component import NodeIdentity
@@ -20,7 +21,6 @@ from yurthub.witness.probe import PROBE_SECONDS, accepts
 from yurthub.witness.reports import Reports
 
 _WRITE_SECONDS = 15.0
-_APPLY = "application/apply-patch+yaml"
 
 
 class Witness(Component):
@@ -88,7 +88,7 @@ class Witness(Component):
         query = {"fieldManager": FIELD_MANAGER, "force": "true"}
         try:
             await cloud.call(
-                "PATCH", f"{HUBS}/{self._name}", body, query=query, content_type=_APPLY, seconds=_WRITE_SECONDS
+                "PATCH", f"{HUBS}/{self._name}", body, query=query, content_type=APPLY, seconds=_WRITE_SECONDS
             )
         except PEER_ERRORS as error:
             self._failures.note(describe(error), goes_on=bool(self._refused))

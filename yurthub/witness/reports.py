@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from poolapi.absences import REFRESH_SECONDS, Question, Questions, Report, as_time
+from poolapi.absences import REFRESH_SECONDS, Question, Questions, Report
+from poolapi.fleet import as_time
 from yurthub.witness.hearing import Hearing
 
 

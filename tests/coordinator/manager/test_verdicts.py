@@ -9,7 +9,8 @@ from coordinator.manager import node_conditions
 from coordinator.manager.tolerations import TAINTS, NodeTerms, PodTerms
 from coordinator.manager.verdicts import ANSWER_SECONDS, Inquiry, Member, Reason, Recorded, Verdict
 from kubewire.runtime.clock import rfc3339
-from poolapi.absences import FRESH_SECONDS, MOST_QUESTIONS, Finding, Report, as_time
+from poolapi.absences import FRESH_SECONDS, MOST_QUESTIONS, Finding, Report
+from poolapi.fleet import as_time
 
 SINCE, NOW, HOURS = 1_800_000_000, 1_800_000_100, 72 * 3600
 PRESENT = Member(NodeTerms(HOURS), "shop")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from poolapi.absences import FRESH_SECONDS, REFRESH_SECONDS, Finding, Question, Questions, as_time
+from poolapi.absences import FRESH_SECONDS, REFRESH_SECONDS, Finding, Question, Questions
+from poolapi.fleet import as_time
 from poolapi.pod_reports import PodReport, PodReportUpdate
 from yurthub.witness.hearing import BOOT_SECONDS, DEAF_SECONDS, LOST_SECONDS, Hearing
 from yurthub.witness.reports import Reports
