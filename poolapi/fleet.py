@@ -139,3 +139,12 @@ def hub_object(node: str, node_uid: str, status: object) -> dict[str, Any]:
 def in_words(size: int) -> str:
     """Formats a number of bytes in the decimal units in which links are billed."""
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def duration_in_words(seconds: int) -> str:
+    """Formats a duration in its two largest units, as kubectl does an age."""
+    for larger, smaller, names in ((86400, 3600, "dh"), (3600, 60, "hm"), (60, 1, "ms")):
+        if seconds >= larger:
+            rest = seconds % larger // smaller
+            return f"{seconds // larger}{names[0]}" + (f"{rest}{names[1]}" if rest else "")
+    return f"{seconds}s"

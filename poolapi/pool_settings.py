@@ -28,7 +28,6 @@ NO_SETTINGS = "none"
 
 ALLOWED = frozenset(
     [
-        "access-server-through-hub",
         "cache-exclude-resources",
         "cache-max-idle",
         "cache-max-size",

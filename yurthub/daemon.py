@@ -10,8 +10,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from kubewire.api.resources import Resource
+from kubewire.errors import describe
 from kubewire.runtime.clock import CLOCK
-from kubewire.runtime.logs import log
+from kubewire.runtime.logs import configure_logs, log
 from kubewire.runtime.program import EssentialTasks, release
 from kubewire.runtime.tasks import first_of
 from kubewire.server.listener import listen
@@ -29,6 +30,7 @@ from yurthub.credentials.node import NodeCredential
 from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.origin import CacheOrigin, OriginGuard
 from yurthub.diskcache.restores import RestoreDetector
+from yurthub.diskcache.space import DiskSpace
 from yurthub.diskcache.writes.handlers import WriteHandlers
 from yurthub.diskcache.writes.objects import ObjectWrites
 from yurthub.diskcache.writes.reviews import Reviews
@@ -36,6 +38,10 @@ from yurthub.diskcache.writes.token_requests import TokenRequests
 from yurthub.filters.inputs import InputTracker
 from yurthub.filters.manager import FilterManager
 from yurthub.filters.readmission import RejectedPods
+from yurthub.fleet.pool_settings import PoolSettings, SettingsChange
+from yurthub.fleet.readiness import Readiness
+from yurthub.fleet.reporter import Reporter, ReportMemory
+from yurthub.fleet.usage import Usage
 from yurthub.identity.component import NodeIdentity
 from yurthub.identity.defaults import Learnt, recall, with_learnt, with_name
 from yurthub.mirrors.controller import MirrorController
@@ -67,11 +73,14 @@ _StartAgain = Callable[[str, Learnt], None]
 """Asks for all components to be restarted, with the reason and with what they are to know of the node."""
 
 
-async def _start_components(hub: Components, given: Settings, learnt: Learnt, start_again: _StartAgain) -> None:
+async def _start_components(
+    hub: Components, change: SettingsChange, learnt: Learnt, reports: ReportMemory, start_again: _StartAgain
+) -> None:
     """Creates and starts every component.
 
     Problems are reported in this order too, so a cause should come before its effects.
     """
+    given = change.settings
     settings = with_learnt(given, learnt)
     await hub.start(Timekeeper(settings.root_dir, CLOCK))
 
@@ -106,6 +115,7 @@ async def _start_components(hub: Components, given: Settings, learnt: Learnt, st
     await hub.start(membership or NoPool())
 
     # The offline cache, authentication and authorization.
+    await hub.start(DiskSpace(settings.root_dir, settings.disk_cache_path))
     cache = await hub.start(DiskCache(settings, cloud, link))
     authorizer = await hub.start(
         DelegatingAuthorizer(cloud, link, DecisionStore(settings.disk_cache_path), cache.tokens)
@@ -145,6 +155,17 @@ async def _start_components(hub: Components, given: Settings, learnt: Learnt, st
     inputs = InputTracker(settings, cloud, link, cache.store, registry, identity)
     overlay.on_dns, rejected.withhold = inputs.set_site_dns, inputs.withhold_pods
     filter_manager = await hub.start(FilterManager(settings, link, cache, registry, inputs))
+
+    # What the cloud sees of this hub, and the settings that it sends.
+    on_link = [cloud.traffic, *([gateway.traffic] if gateway else [])]
+    usage = await hub.start(Usage(settings, cloud, link, CLOCK, on_link, registry.bytes_saved))
+    readiness = await hub.start(Readiness(reports.verdict, settings, cache, hub.problems))
+    reporter = await hub.start(
+        Reporter(hub, reports, cloud, link, published, identity, certificates, membership, usage, readiness, change)
+    )
+    await hub.start(
+        PoolSettings(change, cloud, link, identity, reporter.write_now, lambda why: start_again(why, identity.learnt))
+    )
 
     # The four back ends of the proxy, and the ports.
     from_site = await hub.start(SiteLeases(identity, coordinators, authorizer, cloud, link))
@@ -187,7 +208,8 @@ async def run_hub(settings: Settings, essentials: EssentialTasks) -> AsyncIterat
     warn_of(settings.unneeded_flags)
     faulthandler.register(signal.SIGUSR1)
     settings = with_name(settings)
-    known = recall(settings)
+    known, change, reports = recall(settings), SettingsChange(settings), ReportMemory()
+    logging = settings.log_level, settings.log_format
 
     def start_again(why: str, learnt: Learnt) -> None:
         nonlocal known
@@ -197,8 +219,11 @@ async def run_hub(settings: Settings, essentials: EssentialTasks) -> AsyncIterat
             restart.set()
 
     async def start() -> None:
+        nonlocal logging
+        if logging != (logging := (change.settings.log_level, change.settings.log_format)):
+            configure_logs(*logging)
         hub = await running.enter_async_context(Components())
-        await _start_components(hub, settings, known, start_again)
+        await _start_components(hub, change, known, reports, start_again)
         hub.run_loops(EssentialTasks(failed))
         log.info("the hub is serving", node=settings.node_name, release=release(), port=settings.proxy_port)
 
@@ -208,9 +233,17 @@ async def run_hub(settings: Settings, essentials: EssentialTasks) -> AsyncIterat
             await first_of(failed.wait(), restart.wait())
             if failed.is_set():
                 return
+            reports.restarting = True
             await running.aclose()
             restart.clear()
-            await start()
+            try:
+                await start()
+            except Exception as error:
+                if not change.trial:
+                    raise
+                change.undo(f"the hub did not start: {describe(error)}")
+                restart.set()
+            reports.restarting = False
 
     async with AsyncExitStack() as running:
         await start()

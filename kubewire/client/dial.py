@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import hashlib
 import os
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -25,6 +27,9 @@ from kubewire.runtime.tasks import now
 READ_SIZE = 128 * limits.KIB
 DIAL_ERRORS = (OSError, ValueError, EOFError, asyncio.LimitOverrunError)
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+_TCP_INFO = struct.Struct("=120xQQII")
+"""In Linux's `struct tcp_info`: bytes acknowledged and received, and segments sent and received."""
+_PACKET_HEADERS = {socket.AF_INET: 52, socket.AF_INET6: 72}  # IP, and TCP with timestamps
 
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -82,6 +87,8 @@ class Traffic:
     received: int = 0
     sent: int = 0
     last_received_at: float = float("-inf")
+    on_wire: int = 0
+    """The IP bytes that carried them, both ways: with TLS, headers and acknowledgements, but no data sent again."""
 
     def by_direction(self) -> list[tuple[str, int]]:
         return [("received", self.received), ("sent", self.sent)]
@@ -100,6 +107,21 @@ class Channel:
         self.tls: ssl.SSLObject = writer.get_extra_info("ssl_object")
         self.local_host: str = (writer.get_extra_info("sockname") or [""])[0]
         self._closed_because = ""
+        self._on_wire, self._measured_at = 0, now()
+        self._measure()
+
+    def _count(self, size: int) -> None:
+        self._on_wire += size
+        self._traffic.on_wire += size
+
+    def _measure(self) -> None:
+        """Adds the overhead so far. The socket is gone once the peer has closed it, so this cannot wait for the end."""
+        if not self._writer.is_closing() and (connection := self._writer.get_extra_info("socket")):
+            with contextlib.suppress(OSError, ValueError, struct.error):
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                acknowledged, received, *packets = _TCP_INFO.unpack(info)
+                total = acknowledged + received + sum(packets) * _PACKET_HEADERS[connection.family]
+                self._count(max(total - self._on_wire, 0))
 
     @property
     def open(self) -> bool:
@@ -118,6 +140,10 @@ class Channel:
             self.received += len(data)
             self._traffic.received += len(data)
             self._traffic.last_received_at = self.last_received_at = now()
+            self._count(len(data))
+            if self.last_received_at - self._measured_at >= 1:
+                self._measured_at = self.last_received_at
+                self._measure()
         elif self._closed_because:
             raise self.failure("")
         return data
@@ -126,6 +152,7 @@ class Channel:
         """A write to a closed connection is dropped; the next `read` or `drain` reports it."""
         if data and not self._closed_because and not self._writer.is_closing():
             self._traffic.sent += len(data)
+            self._count(len(data))
             self._writer.write(data)
 
     async def drain(self) -> None:
@@ -138,6 +165,7 @@ class Channel:
 
     def close(self, reason: str = "the connection was closed") -> None:
         self._closed_because = self._closed_because or reason
+        self._measure()
         self._writer.transport.abort()  # an orderly close would wait on a link that may be dead
 
 

@@ -19,7 +19,7 @@ FORMATS = ("text", "json")
 _REMINDER_SECONDS, _MOST_CAUSES = 3600.0, 3
 
 log = structlog.get_logger()
-"""The logger that modules share. It takes its settings on first use, so call `configure_logs` before that."""
+"""The logger that modules share. It follows the last call of `configure_logs`."""
 
 
 class FailureLog:
@@ -120,7 +120,6 @@ def configure_logs(level: str, log_format: str) -> None:
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _OUTPUT,
-        cache_logger_on_first_use=True,
     )
     # Libraries stay at WARNING whatever our level is: hpack's debug lines hold every header.
     logging.basicConfig(level=logging.WARNING, handlers=[_LibraryLogs()], force=True)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import yaml
 
 from kubewire.errors import ConfigError
 from kubewire.runtime import flags, footprint, logs
-from kubewire.runtime.program import print_table, release, run_command, run_daemon
+from kubewire.runtime.program import print_table, printable, release, run_command, run_daemon
+from poolapi.fleet import duration_in_words, in_words
 from yurthub import config
 from yurthub.cli import hub_status
 from yurthub.cli.install import layout
+
+_OUTAGES_SHOWN = 5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -117,7 +120,7 @@ def _status(arguments: Sequence[str]) -> int:
     if traffic := status.get("traffic"):
         crossed, delivered = (sum(each[key] for each in traffic.values()) for key in ("linkBytes", "deliveredBytes"))
         print(f"Shared: {crossed / 1e6:.2f} MB on the link, {delivered / 1e6:.2f} MB delivered to this node's clients")
-    print(f"Health: {_verdict(status)}\n")
+    print(*map(printable, _fleet_lines(status)), f"Health: {_verdict(status)}\n", sep="\n")
     rows = [
         (
             name,
@@ -135,6 +138,21 @@ def _status(arguments: Sequence[str]) -> int:
     else:
         print("No mirrors: no client has listed or watched a pool-scope resource lately.")
     return 0
+
+
+def _fleet_lines(status: dict[str, Any]) -> Iterator[str]:
+    usage = status.get("usage") or {"linkBytes": None, "outages": [], "offlineSeconds": None}
+    if counts := usage["linkBytes"]:
+        today, month, saved = (in_words(counts[key]) for key in ("today", "thisMonth", "savedThisMonth"))
+        yield f"Link:   {today} on {counts['day']}, {month} in that month; sharing saved {saved}"
+    outages = [f"{duration_in_words(each['seconds'])}, until {each['endedAt']}" for each in usage["outages"]]
+    if usage["offlineSeconds"] is not None:
+        outages.insert(0, f"{duration_in_words(usage['offlineSeconds'])} so far")
+    yield from (f"{'' if place else 'Outage:':8}{text}" for place, text in enumerate(outages[:_OUTAGES_SHOWN]))
+    if settings := status.get("poolSettings"):
+        why = f" ({settings['message']})" if settings["message"] else ""
+        in_force = ", ".join(settings["inForce"]) or "none"
+        yield f"Config: revision {settings['revision']} is {settings['state']}{why}; from the pool: {in_force}"
 
 
 def _kubeconfig(arguments: Sequence[str]) -> int:

@@ -6,7 +6,7 @@
 - `openyurt_flags`: accepts or refuses the flags of OpenYurt's YurtHub that have no setting here.
 """
 
-from yurthub.config.loading import add_flags, load_settings, read_config, some_settings
+from yurthub.config.loading import SETTING_NAMES, add_flags, load_settings, overridden, read_config, some_settings
 from yurthub.config.settings import IPV6_PODS_ADDRESS, KUBELET_MODE, PROXY_PORT, SECURE_PORT, SERVE_PORT, Settings
 from yurthub.config.values import join_token, pool_scope_resource
 
@@ -16,10 +16,12 @@ __all__ = [
     "PROXY_PORT",
     "SECURE_PORT",
     "SERVE_PORT",
+    "SETTING_NAMES",
     "Settings",
     "add_flags",
     "join_token",
     "load_settings",
+    "overridden",
     "pool_scope_resource",
     "read_config",
     "some_settings",

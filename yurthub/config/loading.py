@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from yurthub.config.settings import CACHE_DIR, IPV4_PODS_ADDRESS, IPV6_PODS_ADDR
 
 _REDIRECTING_FILTERS = ("masterservice", "serviceenvupdater", "forwardkubesvctraffic")
 _FIELDS = {field.name.replace("_", "-"): field for field in dataclasses.fields(Settings) if field.metadata}
+SETTING_NAMES = frozenset(_FIELDS)
 
 
 def _takes_list(field: dataclasses.Field[Any]) -> bool:
@@ -48,7 +49,7 @@ def load_settings(parser: flags.Parser, arguments: Sequence[str]) -> Settings:
     openyurt_flags.add_to(parser)
     parsed = parser.parse(arguments)
     try:
-        return _checked(Settings(**some_settings(parsed)))
+        return _checked(Settings(**some_settings(parsed), arguments=tuple(arguments)))
     except ValueError as error:
         raise ConfigError(f"{error} (in {parsed.config} or the flags)" if parsed.config else str(error)) from None
 
@@ -72,30 +73,49 @@ def some_settings(parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Returns the file's settings by field name. Raises ConfigError."""
+    try:
+        values = _parsed(read_mapping(path))
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return {name: path.parent / value if isinstance(value, Path) else value for name, value in values.items()}
+
+
+def overridden(settings: Settings, written: Mapping[str, Any]) -> Settings:
+    """Returns the settings with some replaced, which are given as in the configuration file. Raises ValueError."""
+    changed = dataclasses.replace(settings, **_parsed(written))
+    filters = _disabled_filters(changed.disabled_resource_filters, changed.access_server_through_hub)
+    return _checked(dataclasses.replace(changed, disabled_resource_filters=filters))
+
+
+def _parsed(mapping: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
-    for name, written in read_mapping(path).items():
+    for name, written in mapping.items():
         if why := openyurt_flags.why_no_setting(name):
-            raise ConfigError(f"{path}: {name} is not a setting: {why}")
+            raise ValueError(f"{name} is not a setting: {why}")
         if name not in _FIELDS:
-            raise ConfigError(f"{path}: unknown setting {name[:60]!r}{flags.suggestion(name, _FIELDS)}")
+            raise ValueError(f"unknown setting {name[:60]!r}{flags.suggestion(name, _FIELDS)}")
         field = _FIELDS[name]
         takes_list = _takes_list(field)
         if written is None and takes_list:
-            raise ConfigError(f"{path}: {name} has no value; write [] for none, or leave it out for the default")
+            raise ValueError(f"{name} has no value; write [] for none, or leave it out for the default")
         if written is None and name == "node-name":  # as a template leaves it, and the default could be another node
-            raise ConfigError(f"{path}: {name} has no value; leave it out for the name in the node's certificate")
+            raise ValueError(f"{name} has no value; leave it out for the name in the node's certificate")
         if written is None:
             continue
         if takes_list and isinstance(written, list) and all(isinstance(item, str) for item in written):
             written = ",".join(written)
         if not isinstance(written, str):
-            raise ConfigError(f"{path}: {name} must be {'a list of values' if takes_list else 'one value'}")
+            raise ValueError(f"{name} must be {'a list of values' if takes_list else 'one value'}")
         try:
-            value = field.metadata["parse"](written.strip())
+            values[field.name] = field.metadata["parse"](written.strip())
         except ValueError as error:
-            raise ConfigError(f"{path}: {name}: {error}") from None
-        values[field.name] = path.parent / value if isinstance(value, Path) else value
+            raise ValueError(f"{name}: {error}") from None
     return values
+
+
+def _disabled_filters(named: tuple[str, ...], through_hub: bool) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(named if through_hub else named + _REDIRECTING_FILTERS))
 
 
 def _completed(values: dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +133,7 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
         "disabled_resource_filters": (),
         "discovery_token_ca_cert_hash": (),
         "hub_cert_organizations": (),
+        "ignore_pool_settings": (),
         "dummy_if_ip": dummy_address if values["enable_dummy_if"] else None,
         "enable_coordinator": bool(embedded),
         "coordinator_server_addr": (own_coordinator,) if embedded else (),
@@ -120,9 +141,8 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
     }
     derived = {name: value for name, value in derived.items() if values[name] is None}
     values = values | derived | {"defaulted": frozenset(derived), "host_name": host_name}
-    if not values["access_server_through_hub"]:
-        values["disabled_resource_filters"] += _REDIRECTING_FILTERS
-    return values
+    filters = _disabled_filters(values["disabled_resource_filters"], values["access_server_through_hub"])
+    return values | {"disabled_resource_filters": filters}
 
 
 def _checked(settings: Settings) -> Settings:

@@ -85,6 +85,9 @@ class Settings:
         "NAME",
         "the pool to join, and the NodePool to take pool-scope resources from (default: the Node's pool label)",
     )
+    ignore_pool_settings: tuple[str, ...] = _setting(
+        flags.several(values.pool_setting), "NAME[,NAME]", "the settings that the Pool cannot override, or * for all"
+    )
     node_users: tuple[int, ...] = _setting(
         flags.several(values.user),
         "USER[,USER]",
@@ -216,6 +219,8 @@ class Settings:
     defaulted: frozenset[str] = frozenset()
     """The fields whose default `loading` has derived. `yurthub.identity` may know better for some of them."""
     host_name: str = ""
+    arguments: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)
+    """The daemon's command line, which may hold a token."""
 
     @property
     def pods_address(self) -> str | None:

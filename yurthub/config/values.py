@@ -11,6 +11,7 @@ from typing import Any
 from kubewire import limits
 from kubewire.api.resources import EVENTS, Resource
 from kubewire.runtime import flags
+from poolapi.pool_settings import ALLOWED
 
 
 def user(text: str) -> int:
@@ -29,6 +30,12 @@ def pool_scope_resource(text: str) -> Resource:
     if resource.qualified_name in EVENTS:
         raise ValueError("Events cannot be pool-scope: many expire under one version, so a watch cannot be resumed")
     return resource
+
+
+def pool_setting(text: str) -> str:
+    if text != "*" and text not in ALLOWED:
+        raise ValueError(f"{text[:60]!r} is not a setting that a Pool can have{flags.suggestion(text, ALLOWED)}")
+    return text
 
 
 def cache_size(text: str) -> int:

@@ -48,13 +48,15 @@ class NodeIdentity(Component, WriteHandler):
         """`given` are the settings as they were before `learnt` filled them in."""
         self._given, self._running = given, with_learnt(given, learnt)
         self._cloud, self._link, self._published, self._start_again = cloud, link, published, start_again
-        self._learnt, self._file = replace(learnt, node=given.node_name, host_name=given.host_name), learnt_file(given)
+        self.learnt, self._file = replace(learnt, node=given.node_name, host_name=given.host_name), learnt_file(given)
         self.node = NodeInformer(cloud, Collection(NODES.path, given.node_name, metadata_only=True))
         self.changed = Signal(published.changed)
         """Notified when `node`, `pool` or `lease_homes` may have changed."""
         self.lease_homes = LeaseHomes(learnt, in_pool=bool(self._running.nodepool_name))
         self.on_record: list[tuple[Callable[[Object | None], Awaitable[None]], Callable[[str], None]]] = []
         """Pairs of callbacks, for each state of the pool's ConfigMap and for why it cannot be read."""
+        self.pool_record: Object | None = None
+        """The ConfigMap of the pool that the node is in now, once that has been read."""
         self._record_of: tuple[str, bool | None] | None = None
         """A pool whose ConfigMap has been read, and whether that says that it has a coordinator."""
         self._knows_family = "dummy_if_ip" not in given.defaulted or not given.pods_address
@@ -63,7 +65,12 @@ class NodeIdentity(Component, WriteHandler):
 
     @property
     def pool(self) -> str | None:
-        return self._given.nodepool_name or self._learnt.pool or None
+        return self._given.nodepool_name or self.learnt.pool or None
+
+    @property
+    def is_in_no_pool(self) -> bool:
+        """Whether the cloud has said so. A pool that is merely not known yet does not count."""
+        return self._settled and bool(self.node.only) and not (self.pool or self._labelled_pool())
 
     def loops(self) -> Loops:
         return {
@@ -86,7 +93,7 @@ class NodeIdentity(Component, WriteHandler):
             self._kubelets_name = info.name
 
     def _faults(self) -> Iterator[str]:
-        given, labelled = self._given, self._learnt.pool
+        given, labelled = self._given, self.learnt.pool
         for whose, name in (
             ("its certificate", name_in(self._cloud.credential.key_pair)),
             ("kubelet", self._kubelets_name),
@@ -119,7 +126,7 @@ class NodeIdentity(Component, WriteHandler):
     def _labelled_pool(self) -> str:
         """Returns the pool that the manager sees this node in. While the Node is unknown, that is the last one."""
         if not self.node.only:
-            return self._learnt.pool
+            return self.learnt.pool
         trusts = self._published.settings and self._published.settings.trust_open_yurt_label
         name = self._labels.get(POOL_LABEL) or (trusts and self._labels.get(OPENYURT_POOL_LABEL)) or ""
         return name if is_dns_subdomain(name) else ""
@@ -128,12 +135,15 @@ class NodeIdentity(Component, WriteHandler):
         published = self._published
 
         def where() -> tuple[str, str, str]:
-            return self._given.nodepool_name or self._labelled_pool(), published.namespace, published.problem
+            pool = self._given.nodepool_name or self._labelled_pool()
+            has_record = self._uses_manager or pool == self._labelled_pool()  # the manager knows only labels
+            return pool if has_record else "", published.namespace, published.problem
 
         def listeners() -> list[Any]:
             return self.on_record if pool == self._running.nodepool_name else []
 
         async def take(record: Object | None) -> None:
+            self.pool_record = record
             for callback, _ in listeners():
                 await callback(record)
             chart = published.settings
@@ -147,7 +157,8 @@ class NodeIdentity(Component, WriteHandler):
         while True:
             pool, namespace, problem = seen = where()
             moved = self.changed.until(lambda: where() != seen)  # noqa: B023
-            if pool and namespace and self._uses_manager:
+            self.pool_record = None
+            if pool and namespace:
                 await first_of(
                     moved, published.follow_config_map(namespace, contract.pool_object_name(pool), take, failed)
                 )
@@ -166,11 +177,11 @@ class NodeIdentity(Component, WriteHandler):
             await self.changed.until(lambda: self.lease_homes.former)
             await asyncio.sleep(REMEMBER_SECONDS / 10)
             self.lease_homes.forget_old()
-            self._save(self._learnt)
+            self._save(self.learnt)
 
     def _save(self, learnt: Learnt) -> None:
-        self._learnt = replace(learnt, former_site_leases=tuple(self.lease_homes.former))
-        self._file.keep(msgspec.json.encode(self._learnt))
+        self.learnt = replace(learnt, former_site_leases=tuple(self.lease_homes.former))
+        self._file.keep(msgspec.json.encode(self.learnt))
 
     async def _learn_family(self) -> None:
         """Reads the Node's addresses, which the watch of its metadata lacks. Raises one of PEER_ERRORS."""
@@ -180,7 +191,7 @@ class NodeIdentity(Component, WriteHandler):
             listed = (node.get("status") or {}).get("addresses") or ()
         if addresses := [each["address"] for each in listed if each["type"] in ("InternalIP", "ExternalIP")]:
             self._knows_family = True
-            self._learnt = replace(self._learnt, ipv6_only=all(":" in each for each in addresses))
+            self.learnt = replace(self.learnt, ipv6_only=all(":" in each for each in addresses))
 
     def _review(self) -> None:
         """Saves what the cluster says, once every part of it has been read."""
@@ -192,7 +203,7 @@ class NodeIdentity(Component, WriteHandler):
         unread |= bool(own and published.settings and self._uses_manager and (self._record_of or "")[:1] != (own,))
         if unread or not self._has_read_node:
             return
-        learnt, moved = replace(self._learnt, pool=pool), own != (self.pool or "")
+        learnt, moved = replace(self.learnt, pool=pool), own != (self.pool or "")
         said = self._record_of[1] if self._record_of and self._record_of[0] == own else None
         if said is not None or moved:  # while a pool's ConfigMap is missing, its coordinator may well still run
             learnt = replace(learnt, has_coordinator=said)
@@ -202,8 +213,9 @@ class NodeIdentity(Component, WriteHandler):
         patterns = chart.site_leases if chart else self.lease_homes.patterns
         has_news = self.lease_homes.learn(patterns if own else ())
         self._save(replace(learnt, site_leases=patterns if own else None))
+        was_in_no_pool = self.is_in_no_pool and not moved
         self._settled = _fixed_at_start(with_learnt(given, learnt)) == _fixed_at_start(self._running)
         if not self._settled:
-            self._start_again(self._learnt)
-        if has_news or (moved and self._settled):
+            self._start_again(self.learnt)
+        if has_news or (moved and self._settled) or self.is_in_no_pool != was_in_no_pool:
             self.changed.notify()

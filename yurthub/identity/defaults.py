@@ -14,6 +14,7 @@ from poolapi.contract import NODE_PREFIX
 from yurthub.config import IPV6_PODS_ADDRESS, KUBELET_MODE, Settings
 from yurthub.credentials.files import StateFile
 from yurthub.credentials.node import KUBELET_PEM
+from yurthub.identity.stored_settings import StoredSettings
 
 
 class Learnt(msgspec.Struct, frozen=True, rename="camel"):
@@ -87,4 +88,4 @@ def with_learnt(settings: Settings, learnt: Learnt) -> Settings:
 def completed(settings: Settings) -> Settings:
     """Returns the settings that a hub would run with, if it started now."""
     named = with_name(settings)
-    return with_learnt(named, recall(named))
+    return with_learnt(StoredSettings(named).in_force, recall(named))

@@ -110,6 +110,10 @@ class MirrorRegistry(Component):
             for each in dict.fromkeys([*self.running, *delivered])
         }
 
+    def bytes_saved(self) -> int:
+        """What this node's clients have had from its mirrors, less what those have taken of the link."""
+        return sum(each["deliveredBytes"] - each["linkBytes"] for each in self.traffic().values())
+
     def _forget_history(self) -> None:
         for controller in self.running.values():
             controller.forget_history()

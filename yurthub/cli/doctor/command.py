@@ -19,7 +19,7 @@ from yurthub.cli.install.configuration import SettingsParser, Written, settings_
 from yurthub.cli.install.kubelet import Kubelet
 from yurthub.cli.install.transaction import explain
 from yurthub.cli.node import runtime
-from yurthub.config import Settings
+from yurthub.config import Settings, openyurt_flags
 from yurthub.identity.defaults import completed
 
 CHECKS: dict[str, Callable[[Node], Findings]] = {
@@ -41,6 +41,7 @@ CHECKS: dict[str, Callable[[Node], Findings]] = {
 """The default checks. Causes come before their effects, so the first fault is the one to fix. The names are public."""
 OFFLINE_CHECKS: dict[str, Callable[[Node], Findings]] = {
     "config": machine.configuration,
+    "disk": machine.disk,
     "identity": machine.identity,
     "kubelet": machine.kubelets_way,
     "units": readiness.units_at_boot,
@@ -100,6 +101,7 @@ def run(arguments: Sequence[str]) -> int:
     )
     runtime.add_flag(parser)
     parser.flag("-o --output", flags.one_of("text", "json"), "FORMAT", "text or json", default="text")
+    openyurt_flags.add_to(parser)
     parser.add_settings(f"the hub's configuration (default: {layout.CONFIG})")
     parsed = parser.parse(arguments)
     configure_logs("error", "text")

@@ -10,8 +10,8 @@ from kubewire.limits import MIB
 from yurthub.cli.doctor.findings import CannotTell, Findings, fault, ok, warning
 from yurthub.cli.doctor.node import Node
 from yurthub.cli.install import files, kubelet, layout, ports, units
+from yurthub.diskcache.space import why_full
 
-_FULL = 4 * MIB  # SQLite's log alone can take this
 _INSTALL = "Run `yurthub install`."
 
 
@@ -87,10 +87,8 @@ def disk(node: Node) -> Findings:
         growth = settings.cache_max_size - node.status.get("cache", {}).get("bytes", 0)
         if usage.f_flag & os.ST_RDONLY:
             yield fault(f"the disk of {folder} is read-only", "Look for disk errors in `dmesg`, and mount it writable.")
-        elif free < _FULL or (usage.f_files and not usage.f_favail):
-            left = f"{free // 1024} KiB" if free < _FULL else "no inodes"
-            fix = "Free some space. Until then the hub can save neither its cache nor a new certificate."
-            yield fault(f"the disk of {folder} is full: it has {left} left", fix)
+        elif full := why_full(folder, usage):
+            yield fault(full, "Free some space. Until then the hub can save neither its cache nor a new certificate.")
         elif folder == settings.disk_cache_path and free < growth:
             message = f"the disk of {folder} has {free // MIB} MiB free, and the cache may grow by {growth // MIB}"
             yield warning(message, "Free some space, or lower --cache-max-size.")

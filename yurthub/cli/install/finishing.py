@@ -50,7 +50,7 @@ def wait_for_pods_port(settings: Settings, seconds: float) -> None:
 def outdated_add_ons(settings: Settings, runtime: Runtime) -> list[Manifest]:
     """Returns the add-ons that a restart would send through the hub. Raises ConfigError."""
     port = hub_status.status(settings.bind_address, settings.serve_port).get("podsPort", {})
-    if not port.get("serving") or {"*", "masterservice"} & set(settings.disabled_resource_filters):
+    if not port.get("serving") or {"*", "masterservice"} & set(completed(settings).disabled_resource_filters):
         return []
     manifests = [each for each in manifests_in(settings.disk_cache_path)[0].values() if not each.is_over]
     return add_ons.with_address(add_ons.in_order(manifests), runtime, lambda address: address != port["address"])

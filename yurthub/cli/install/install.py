@@ -37,7 +37,8 @@ from yurthub.cli.install.transaction import NotBackError, alone, remove_unused_r
 from yurthub.cli.install.waiting import lease_renewed_at, restart, wait_for_kubelet, wait_until
 from yurthub.config import Settings
 from yurthub.credentials.kubelet import ensure_kubelet_credential
-from yurthub.identity.defaults import completed
+from yurthub.identity.defaults import completed, with_name
+from yurthub.identity.stored_settings import StoredSettings
 
 
 def add_common_flags(parser: flags.Parser) -> None:
@@ -64,6 +65,8 @@ def run(arguments: Sequence[str]) -> int:
     bundle = suitability.own_bundle()
     with contextlib.nullcontext() if parsed.dry_run else alone():
         change = _prepare(bundle, parser.given(parsed), parsed)
+        for name in sorted(set(StoredSettings(with_name(change.settings)).names).intersection(parser.given(parsed))):
+            say(f"Note: the pool's {name} overrides this node's. To keep yours, add --ignore-pool-settings {name}.")
         if parsed.dry_run:
             change.preview()
             finishing.preview(change.settings, restarts=parsed.restart_pods)

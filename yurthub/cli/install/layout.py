@@ -6,6 +6,8 @@ from pathlib import Path
 
 SERVICE, SOCKET, KUBELET = "yurthub.service", "yurthub.socket", "kubelet.service"
 RECONCILE_SERVICE, RECONCILE_PATH = "yurthub-reconcile.service", "yurthub-reconcile.path"
+DOCTOR_UNITS = ("yurthub-doctor.socket", "yurthub-doctor@.service")
+"""They start and stop with SERVICE."""
 OTHER_SERVICES = ("pool-coordinator.service", "nfd-agent-*.service")
 """Patterns of the units that the operator sets up, and that run from the same release as the hub."""
 

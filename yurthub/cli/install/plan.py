@@ -38,6 +38,7 @@ def hub_units(bundle: Bundle, settings: Settings) -> Files:
     return {
         service: _text(bundle.unit(layout.SERVICE)),
         socket: _text(socket_unit(bundle.unit(layout.SOCKET), settings)),
+        **{layout.UNITS / name: _text(bundle.unit(name)) for name in layout.DOCTOR_UNITS},
         # What `systemctl enable` would make.
         layout.UNITS / "multi-user.target.wants" / layout.SERVICE: File(link=str(service)),
         layout.UNITS / "sockets.target.wants" / layout.SOCKET: File(link=str(socket)),
