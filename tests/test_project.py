@@ -16,6 +16,7 @@ from lab.processes import run
 from nfd_agent.cli.arguments import build_parser
 from nfd_agent.features import machine
 from nfd_agent.template.functions import FUNCTIONS
+from poolapi.pool_settings import ALLOWED
 from release import bundle, reference
 from tests.support.manual import blocks
 from tests.support.needs import need_program
@@ -195,3 +196,8 @@ def test_each_path_that_a_developers_page_names_exists(page):
     paths = re.findall(rf"`((?:{top})/[\w/.]*)`", (ROOT / page).read_text())
     assert len(paths) > 20
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_manual_lists_the_settings_that_the_cloud_may_set():
+    table = (ROOT / "docs" / "fleet.md").read_text().partition("| For | Keys |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`([a-z-]+)`", table)) == sorted(ALLOWED)

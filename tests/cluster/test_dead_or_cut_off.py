@@ -214,7 +214,7 @@ async def test_a_node_that_is_cut_off_keeps_its_pods_until_it_dies(cloud):
         pool = await start_pool(cloud, site, "abc")
         (a, b, _), node = pool.hubs, pool.nodes[2]
         short, long = await add_pod(cloud, node, SHORT), await add_pod(cloud, node, LONG)
-        assert not [each for each in cloud.audited() if each.resource == "hubs" and site.pool in each.user]
+        assert not [each for each in cloud.audited() if FIELD_MANAGER in each.uri and site.pool in each.user]
 
         await asyncio.gather(node.turn_off(), pool.hubs[2].link.cut())
         found = await judged(cloud, node, "HeardInPool")

@@ -12,6 +12,7 @@ from lab.host import start_host
 from lab.processes import eventually
 from tests.support.hosts import CONFIG, install_units_by_hand, status
 from tests.support.local_callers import ask_with_no_token
+from yurthub.cli.doctor.command import OFFLINE_CHECKS
 
 SERVICES = sorted(each.name for each in (Path(__file__).parents[2] / "systemd").glob("*.service"))
 VERSION = ("busybox", "wget", "-qO-", "http://127.0.0.1:10261/version")
@@ -67,6 +68,18 @@ async def test_the_confined_hub_takes_root_for_the_node_unless_its_cgroup_is_a_c
         (in_unit("containerd.service", "system.slice"), 403),
     ):
         assert (await ask_with_no_token(run, 10267, "/v1/token", "POST"))[0] == expected
+
+
+async def test_the_hub_can_have_doctor_run_outside_its_sandbox_and_other_users_cannot(host):
+    asks = "import socket; s = socket.socket(1); s.connect('/run/yurthub-doctor.sock'); print(s.makefile().read())"
+    await host.machine.systemctl("start", "yurthub")
+    python = ("env", "LD_LIBRARY_PATH=/opt/python/lib", "PYTHONHOME=/opt/python", "/opt/python/bin/python3")
+    found = json.loads((await host.run(*python, "-c", asks)).checked())["findings"]
+    assert {each["check"] for each in found} == set(OFFLINE_CHECKS)
+    assert (await host.run("stat", "-c", "%a %u", "/run/yurthub-doctor.sock")).checked() == "600 0\n"
+    await host.machine.systemctl("stop", "yurthub.socket", "yurthub")
+    await host.unit_is("yurthub-doctor.socket", "inactive")
+    assert (await host.run("systemctl", "list-units", "--failed", "--no-legend", "yurthub*")).checked() == ""
 
 
 async def test_the_journal_has_each_lines_priority_and_no_second_time(host):
@@ -139,7 +152,8 @@ async def test_the_caches_key_can_be_a_credential_of_the_unit(host):
 
 async def test_each_daemons_exposure_is_at_most_three(host):
     exposures = {}
-    for name in set(SERVICES) - {"yurthub-reconcile.service"}:  # it writes units, so no sandbox would hold it
+    # The first writes units, so no sandbox would hold it. The second must see the machine as it is.
+    for name in set(SERVICES) - {"yurthub-reconcile.service", "yurthub-doctor@.service"}:
         rated = (
             await host.run("systemd-analyze", "security", "--offline=true", f"/etc/systemd/system/{name}")
         ).checked()

@@ -34,6 +34,8 @@ _LOOK_SECONDS = 4.0
 _GATHER_SECONDS = 16.0
 """The longest that a check waits for pods to stop changing, and for the cache to reach the disk."""
 _FIRST_PODS_SECONDS = 30.0
+_UPDATE_SECONDS = 120.0
+"""For a change to a pod that was there already. Most are of its status, and a crash loop makes them without end."""
 _PERIOD_SECONDS = 900.0
 """For the changes that the hub cannot see, such as a disabled unit or a removed image."""
 _DOCTOR_SECONDS = 120.0
@@ -112,22 +114,28 @@ class Readiness(Component):
             for kind in (Kind.LIST, Kind.OBJECT)
             for each in store.group(kind, NODE, resource)
         }
-        return pods and {name: each.version for name, each in pods.held.items()}, used, len(self._problems())
+        return pods and {each.uid for each in pods.held.values()}, used, len(self._problems())
+
+    def _newest_pod(self) -> int:
+        pods = self._cache.object_store.pod_list()
+        return max((each.version for each in pods.held.values()), default=0) if pods else 0
 
     async def _run(self) -> None:
         began, runs, pauses = now(), TokenBucket(10, 40), Backoff(30, _PERIOD_SECONDS)
         checked = seen = None
-        due_at, changed_at = -math.inf, math.inf
+        due_at, changed_at, newest_pod = -math.inf, math.inf, 0
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             has_pods = self._cache.object_store.pod_list() or now() - began > _FIRST_PODS_SECONDS
             if not (self.is_wanted() and has_pods):
                 continue
+            if self._newest_pod() != newest_pod:
+                due_at = min(due_at, now() + _UPDATE_SECONDS)
             is_quiet = seen == (seen := self._situation()) and not self._cache.store.due
             changed_at = min(changed_at, now()) if seen != checked or now() >= due_at else math.inf
             if changed_at <= now() - (0 if is_quiet else _GATHER_SECONDS) and runs.allows(now()):
                 runs.take(now())
-                before, checked, changed_at = self._verdict.failed, seen, math.inf
+                before, checked, changed_at, newest_pod = self._verdict.failed, seen, math.inf, self._newest_pod()
                 await self._check()
                 if self._verdict.failed != before:
                     pauses.reset()

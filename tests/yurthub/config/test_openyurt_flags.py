@@ -45,7 +45,7 @@ def test_the_manuals_metrics_exist():
 def test_an_unneeded_flag_changes_nothing_and_is_noted(name):
     flag = UNNEEDED[name]
     given = settings_of(f"--{name}={str(not flag.silent_at).lower() if flag.switch else 5}")
-    assert vars(given) == vars(settings_of()) | {"unneeded_flags": (name,)}
+    assert vars(given) == vars(settings_of()) | {"unneeded_flags": (name,), "arguments": given.arguments}
     if flag.switch:
         assert settings_of(f"--{name}={flag.silent_at}") == settings_of()
 

@@ -39,20 +39,25 @@ class Server:
 
     def date(self) -> str:
         """Returns the server's Date header, which even an error reply has. Raises one of PEER_ERRORS."""
-        return asyncio.run(self._exchange("/version", None, must_succeed=False))[0].header("date")
+        return asyncio.run(self._exchange("GET", "/version", None, must_succeed=False))[0].header("date")
 
     def call(self, path: str, post: object = None) -> dict[str, Any]:
         """Sends a GET, or a POST of `post`, and returns the decoded reply. Raises one of PEER_ERRORS."""
-        found: dict[str, Any] = decode_json(asyncio.run(self._exchange(path, post, must_succeed=True))[1], dict)
+        _, body = asyncio.run(self._exchange("POST" if post else "GET", path, post, must_succeed=True))
+        found: dict[str, Any] = decode_json(body, dict)
         return found
 
-    async def _exchange(self, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
+    def delete(self, path: str) -> None:
+        """Raises one of PEER_ERRORS."""
+        asyncio.run(self._exchange("DELETE", path, None, must_succeed=True))
+
+    async def _exchange(self, method: str, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
         own = self.kubeconfig.with_issued(await self.kubeconfig.plugin.run() if self.kubeconfig.plugin else None)
         headers = {"accept": "application/json", "user-agent": f"yurthub/{release()}"}
         headers |= {"authorization": f"Bearer {own.token}"} if own.token else {}
         headers |= {"content-type": "application/json"} if post else {}
         body = msgspec.json.encode(post) if post else b""
-        request = Request("POST" if post else "GET", path, make_headers(headers), body)
+        request = Request(method, path, make_headers(headers), body)
         route = Route([self.endpoint], lambda: client_context(own.authority, own.key_pair, verify=own.verify))
         session = Session(route, Timeouts())
         try:

@@ -8,9 +8,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from kubewire.errors import PEER_ERRORS, ConfigError, describe
+from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe, suppress_codes
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_text
+from poolapi.fleet import HUBS
 from yurthub.cli.install import add_ons, configuration, credentials, files, layout, preview, record, suitability, units
 from yurthub.cli.install.calls import Server
 from yurthub.cli.install.install import add_common_flags
@@ -75,8 +76,20 @@ def run(arguments: Sequence[str]) -> int:
             return_to(original)
         files.put(layout.REJECTED_CONFIG, None)
         clear_up(original, keep_state=keep_state)
+    if not (was_reset or original.active_units):
+        _delete_hub(direct)
     say("yurthub is uninstalled.")
     return 0
+
+
+def _delete_hub(direct: tuple[Server, str] | None) -> None:
+    """The Hub would otherwise show a stopped hub for as long as the Node exists."""
+    with contextlib.suppress(*PEER_ERRORS):
+        if direct:
+            with suppress_codes(ApiError, 403, 404):  # a cluster without the chart has no Hubs
+                direct[0].delete(f"{HUBS}/{direct[1]}")
+            return
+    say("Note: if `kubectl get hubs.yurthub.io` shows this node, delete that Hub.")
 
 
 def _kubelets_own_way(*, check: bool) -> tuple[files.Files | None, tuple[Server, str] | None]:
