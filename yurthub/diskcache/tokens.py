@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import hashlib
 from collections.abc import Callable, Container
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import msgspec
 
 from kubewire.client.messages import bearer
-from kubewire.codec.objects import decode_json
-from kubewire.errors import PEER_ERRORS, ApiError, WireError
+from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.runtime.tasks import SingleFlight, now
 from yurthub.diskcache.keys import ANONYMOUS, HUB, NODE, Key, Kind
 from yurthub.diskcache.store import CacheStore, StoredObject
-from yurthub.request.caller import Caller
+from yurthub.request.caller import Caller, unverified_claims
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.token_review import User, user_of
 
@@ -74,12 +72,7 @@ def claims_of(token: str) -> Claims:
 
     The claims are needed because kubelet's tokens outlive the expiry that their TokenRequest's reply names.
     """
-    try:
-        claims = token.split(".")[1]
-        found: Claims = decode_json(base64.urlsafe_b64decode(claims + "=" * (-len(claims) % 4)), Claims)
-    except (IndexError, ValueError, WireError):
-        return Claims()
-    return found
+    return unverified_claims(token, Claims)
 
 
 class TokenOwners:

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 
 from kubewire.client.messages import Headers
+from kubewire.codec.objects import decode_json
+from kubewire.errors import WireError
+
+T = TypeVar("T")
 
 
 def digest(value: object) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(value)).digest()
+
+
+def unverified_claims(token: str, model: type[T]) -> T:
+    """Reads a JWT's payload as `model`, all of whose fields have defaults. Any other token has only those."""
+    try:
+        found: T = decode_json(base64.urlsafe_b64decode(token.split(".")[1] + "=="), model)
+    except (IndexError, ValueError, WireError):
+        return model()
+    return found
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,11 +15,10 @@ import msgspec
 
 from kubewire.client.messages import Request, Response
 from kubewire.client.rest import Object, RestClient
-from kubewire.codec.objects import decode_json
-from kubewire.errors import PEER_ERRORS, LinkError, WireError, describe
+from kubewire.errors import PEER_ERRORS, LinkError, describe
 from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import SingleFlight, now
-from yurthub.request.caller import Caller
+from yurthub.request.caller import Caller, unverified_claims
 from yurthub.upstream.token_review import user_of
 
 GROUP_PREFIX = "openyurt:tenant:"
@@ -50,10 +49,7 @@ def _claiming_system(caller: Caller) -> str:
         return ""
     scheme, _, token = caller.authorization[0][1].decode(errors="replace").strip().partition(" ")
     token = token.partition(" ")[0]  # as the apiserver reads it
-    try:
-        claims = decode_json(base64.urlsafe_b64decode(token.split(".")[1] + "=="), _Claims)
-    except (IndexError, ValueError, WireError):
-        return ""
+    claims = unverified_claims(token, _Claims)
     return token if scheme.lower() == "bearer" and claims.sub.startswith(_SYSTEM) else ""
 
 

@@ -10,21 +10,19 @@ It is always the author's own, so the cloud applies the author's rights as they 
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Iterator
 from urllib.parse import quote
 
 import msgspec
 
-from kubewire.codec.objects import decode_json
-from kubewire.errors import ApiError, WireError
+from kubewire.errors import ApiError
 from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import Backoff, now
 from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.keys import NODE
 from yurthub.diskcache.tokens import caller_with
 from yurthub.request.caller import NODE as NODE_CALLER
-from yurthub.request.caller import Caller
+from yurthub.request.caller import Caller, unverified_claims
 from yurthub.site.events.shares import Share
 from yurthub.upstream.client import CloudClient
 
@@ -55,11 +53,8 @@ class _TokenRequest(msgspec.Struct):
 
 def pod_name_of(caller: Caller) -> str:
     """Returns the name of the pod to which a token is bound, or "". The cloud must have confirmed the token."""
-    try:
-        payload = caller.authorization[0][1].split(b".")[1]
-        return str(decode_json(base64.urlsafe_b64decode(payload + b"=="), _Claims).binding.pod.name)
-    except (IndexError, ValueError, WireError):
-        return ""
+    token = caller.authorization[0][1].decode(errors="replace") if caller.authorization else ""
+    return unverified_claims(token, _Claims).binding.pod.name
 
 
 class AuthorCredentials:
