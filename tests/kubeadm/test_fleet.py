@@ -6,10 +6,10 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from tests.support.alerts import firing
 
 from kubewire.version import VERSION
 from lab.kubeadm import images
-from tests.support.alerts import firing
 from tests.support.kubeadm import (
     install_chart,
     is_healthy,
