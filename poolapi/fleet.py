@@ -84,8 +84,11 @@ class SettingsStatus(_Part, frozen=True):
     message: str = ""
 
 
-class Summary(_Part, frozen=True):
-    """Other fields in words, for the columns of `kubectl get`, which cannot format a number."""
+class Summary(_Part, frozen=True, omit_defaults=False):
+    """Other fields in words, for the columns of `kubectl get`, which cannot format a number.
+
+    Empty ones are sent too. An apply that left `problem` out would not remove a text that the manager had written.
+    """
 
     problem: str = ""
     """The first thing to look into. When the manager marks a hub offline, it says why here."""
@@ -112,7 +115,7 @@ class HubStatus(_Part, frozen=True):
     link_bytes: LinkBytes | None = None
     settings: SettingsStatus | None = None
     """None from a hub that has never had settings from its pool."""
-    summary: Summary = Summary()
+    summary: Summary = msgspec.field(default_factory=Summary)
     reported_at: Time | None = None
     """None if the hub is of a release that reports only on absent nodes."""
     conditions: tuple[Condition, ...] = ()
