@@ -96,6 +96,8 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     """How long the pods of a pool's node are kept, if it has no annotation: 0 for ever, and empty for not at all."""
     site_leases: tuple[str, ...] = ()
     """The Leases that live in each site, as NAMESPACE/NAME or NAMESPACE/*."""
+    pool_settings: dict[str, Any] = {}
+    """The settings of every pool's hubs, under those of its Pool. Hubs take them only from their pool's ConfigMap."""
     coordinator: CoordinatorPods = CoordinatorPods()
 
     def __post_init__(self) -> None:

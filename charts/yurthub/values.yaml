@@ -37,6 +37,9 @@ pools:
   extraResources: []
   # Leases that each site serves for itself, online too, as NAMESPACE/NAME or NAMESPACE/*.
   siteLeases: []
+  # Settings for the hubs of every pool, with the keys of the hub's configuration file, such as {log-level: debug}.
+  # A Pool's spec.settings win over them. Every node can read them, so put no secret here.
+  settings: {}
 
 autonomy:
   # Keeps the pods of a cut-off node from eviction. The manager may then read all pods and change their tolerations.

@@ -38,6 +38,7 @@
   "autonomy" .Values.autonomy.enabled
   "poolDuration" (toString .Values.autonomy.poolDuration)
   "siteLeases" (.Values.pools.siteLeases | default list)
+  "poolSettings" (.Values.pools.settings | default dict)
   "coordinator" $coordinator }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1
