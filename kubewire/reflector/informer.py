@@ -88,12 +88,18 @@ class Informer(Generic[T]):
         """The stored values, by name or by `namespace/name`."""
         self.live = False
         self.lists = 0
+        self.listed_at = -math.inf
+        """When the last list ended, by the event loop's clock."""
         self.interruptions = 0
         """How many times `live` has gone from true to false."""
         self.problem = ""
         self.on_item: Callable[[str, T | None], None] = lambda key, value: None
         self.on_change: Callable[[], None] = lambda: None
         """Called when an item, `live` or `problem` has changed."""
+        self.on_state: Callable[[], None] = lambda: None
+        """Called when `live` or `problem` has changed."""
+        self.handlers: list[Callable[[str, T | None, T | None], None]] = []
+        """For an informer that is shared. Each is called with an item's key, its old value and its new one."""
         self._versions: dict[str, int] = {}
         self._position = 0
         self._listed = Collection("")
@@ -148,7 +154,7 @@ class Informer(Generic[T]):
             self._put(key, None)
         for key, (_, value) in found.items():
             self._put(key, value)
-        self.lists += 1
+        self.lists, self.listed_at = self.lists + 1, now()
         self._set_state(True, self.problem if position else "")
 
     async def confirm(self) -> None:
@@ -225,19 +231,22 @@ class Informer(Generic[T]):
             self._put(key, self._keep(item))
 
     def _put(self, key: str, value: T | None) -> None:
-        if value == self.items.get(key):
+        if value == (old := self.items.get(key)):
             return
         if value is None:
             del self.items[key]
         else:
             self.items[key] = value
         self.on_item(key, value)
+        for handler in self.handlers:
+            handler(key, old, value)
         self.on_change()
 
     def _set_state(self, live: bool, problem: str) -> None:
         if (live, problem) != (self.live, self.problem):
             self.interruptions += self.live and not live
             self.live, self.problem = live, problem
+            self.on_state()
             self.on_change()
 
 

@@ -10,8 +10,10 @@ from kubewire.runtime.metrics import Metric, render
 from kubewire.server import web
 
 
-def metrics_reply(metrics: Iterable[Metric]) -> web.Response:
-    return web.Response(body=render(metrics), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+def metrics_reply(metrics: Iterable[Metric], rendered: bytes = b"") -> web.Response:
+    """`rendered` is further metrics that are already in the text format."""
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=render(metrics) + rendered, headers=headers)
 
 
 class ManagementHandler(ABC):
