@@ -15,8 +15,13 @@ class DeposedError(Exception):
     """This replica must stop writing: it has lost the Lease, or its informers are not live."""
 
 
+def is_lost_race(error: Exception) -> bool:
+    """Whether a write failed only because the object had changed or gone. The informer will bring the news."""
+    return isinstance(error, ApiError) and error.reason in ("Conflict", "NotFound")
+
+
 class Controller(ABC):
-    """The base class of the manager's controllers. `reconcile` is given no key: each round finds its own work."""
+    """The base class of the controllers whose `reconcile` is given no key: each round finds its own work."""
 
     name: str
 
@@ -42,6 +47,5 @@ class Controller(ABC):
         try:
             yield
         except (ApiError, ConfigError) as error:
-            # After a race that was lost, the informer's next event starts another round.
-            if not (isinstance(error, ApiError) and error.reason in ("Conflict", "NotFound")):
+            if not is_lost_race(error):
                 self.failures.append(f"{what}: {describe(error)}")

@@ -15,8 +15,13 @@ from coordinator.manager.approver import Approver
 from coordinator.manager.authority import AuthorityKeeper, pool_authority
 from coordinator.manager.autonomy import Autonomy
 from coordinator.manager.controller import Controller, DeposedError
+from coordinator.manager.fleet.hub_marker import HubMarker
+from coordinator.manager.fleet.pool_keeper import PoolKeeper
+from coordinator.manager.fleet.scrape import scrape_fleet
+from coordinator.manager.fleet.settings_publisher import SettingsPublisher
+from coordinator.manager.keyed_controller import KeyedController
 from coordinator.manager.pools import Pools
-from coordinator.manager.state import ClusterState
+from coordinator.manager.state import SETTINGS, ClusterState
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.leader_election import LeaderElection, LeaseTimings
 from kubewire.errors import PEER_ERRORS, blaming, describe
@@ -26,7 +31,7 @@ from kubewire.runtime.program import EssentialTasks, release
 from kubewire.runtime.tasks import Backoff
 from kubewire.server import web
 from kubewire.server.listener import json_reply, listen
-from kubewire.server.management import ManagementHandler
+from kubewire.server.management import ManagementHandler, metrics_reply
 from poolapi import contract
 
 LEASE = "yurthub-manager"
@@ -44,12 +49,20 @@ class _Manager(ManagementHandler):
         self.controllers: list[Controller] = [
             self._approver,
             self.autonomy,
-            *(kind(state, self._may_act) for kind in (AuthorityKeeper, PoolLabeler, Pools)),
+            *(kind(state, self._may_act) for kind in (AuthorityKeeper, PoolLabeler)),
+        ]
+        self.keyed_controllers: list[KeyedController] = [
+            Pools(state, self._may_act),
+            HubMarker(state, lambda: self._may_act() and state.hubs.live),
+            *(kind(state, self._leads_fleet) for kind in (PoolKeeper, SettingsPublisher)),
         ]
         self._failures: dict[str, list[str]] = {}
 
     def _may_act(self) -> bool:
         return self._election.leading and self._state.live
+
+    def _leads_fleet(self) -> bool:
+        return self._may_act() and self._state.hubs.live and self._state.pools.live
 
     async def drive(self, controller: Controller) -> None:
         state, backoff = self._state, Backoff(0.5, _RESYNC_SECONDS)
@@ -73,7 +86,8 @@ class _Manager(ManagementHandler):
             await asyncio.sleep(_GATHER_SECONDS)
 
     def _problems(self) -> list[str]:
-        failures = (each for found in self._failures.values() for each in found[:10])
+        failures = [each for found in self._failures.values() for each in found[:10]]
+        failures += [each for controller in self.keyed_controllers for each in controller.problems]
         return list(filter(None, [*self._state.problems, self._election.problem, *self.autonomy.problems, *failures]))
 
     async def why_not_ready(self) -> str:
@@ -81,12 +95,18 @@ class _Manager(ManagementHandler):
 
     def status(self) -> web.Response:
         about = {"leading": self._election.leading, "leader": self._election.holder, "release": release()}
-        return json_reply(about | {"problems": self._problems(), "pools": len(self._state.pools())})
+        return json_reply(about | {"problems": self._problems(), "pools": len(self._state.members)})
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Only the leader adds the fleet to its metrics, so that a sum over the replicas counts each hub once."""
+        if (request.method, request.path) == ("GET", "/metrics") and self._leads_fleet():
+            return metrics_reply(self.metrics(), await scrape_fleet(self._state))
+        return await super().handle(request)
 
     def metrics(self) -> Iterator[Metric]:
         yield gauge("yurthub_manager_leader", "1 while this replica leads.", self._election.leading)
         yield gauge("yurthub_manager_healthy", "1 while it has no problem.", not self._problems())
-        sizes = [(pool, len(nodes)) for pool, nodes in self._state.pools().items()]
+        sizes = [(pool, len(nodes)) for pool, nodes in self._state.members.items()]
         yield gauge("yurthub_manager_pool_nodes", "Nodes in a pool.", sizes, "pool")
         yield gauge(
             "yurthub_manager_autonomous_nodes", "Nodes whose pods are kept.", self.autonomy.node_counts, "state"
@@ -106,8 +126,7 @@ async def run_manager(client: ApiClient, host: str, port: int, essentials: Essen
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
         with blaming("cannot read the settings that the yurthub chart installs", *PEER_ERRORS):
-            path = f"{contract.config_maps(contract.SETTINGS_NAMESPACE)}/{contract.SETTINGS_NAME}"
-            settings = contract.ClusterSettings.of(await client.call("GET", path))
+            settings = contract.ClusterSettings.of(await client.call("GET", SETTINGS))
         state, identity = ClusterState(client, settings), f"{socket.gethostname()}_{secrets.token_hex(4)}"
         election = LeaderElection(client, settings.namespace, LEASE, identity, LeaseTimings())
         election.on_change = state.note_change
@@ -118,5 +137,6 @@ async def run_manager(client: ApiClient, host: str, port: int, essentials: Essen
         stack.push_async_callback(essentials.close)
         essentials.start(election.run(), *(each.run() for each in state.informers))
         essentials.start(manager.autonomy.follow(), *map(manager.drive, manager.controllers))
+        essentials.start(*(each.run() for each in manager.keyed_controllers))
         log.info("the manager is running", namespace=settings.namespace, release=release())
         yield

@@ -4,53 +4,97 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import defaultdict
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import lru_cache
 
 from cryptography import x509
 
 from coordinator.manager import manifests
-from coordinator.manager.authority import is_half_spent, pool_authority
-from coordinator.manager.controller import Controller
+from coordinator.manager.authority import SECRET, is_half_spent, pool_authority
+from coordinator.manager.keyed_controller import KeyedController
 from coordinator.manager.rosters import rosters_to_give
+from coordinator.manager.state import NODES, ClusterState, KnownNode, pool_label
 from kubewire.api.durations import parse_duration
 from kubewire.client.rest import Object
 from kubewire.errors import ConfigError
 from kubewire.pki.authority import BACKDATE, Authority
 from kubewire.pki.pem import KeyPair, Pem, issued_by
 from kubewire.runtime.logs import log
-from kubewire.runtime.tasks import Pacer
+from poolapi import pool_settings
+from poolapi.contract import OPENYURT_POOL_LABEL, POOL_LABEL, pool_object_name
 from poolapi.etcd_roster import ANNOTATION as ROSTER_ANNOTATION
 from poolapi.identity import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity, pool_subject
 from poolapi.members import Members
 
 
-class Pools(Controller):
+class Pools(KeyedController):
     """Keeps a Secret, a ConfigMap and a Deployment for each pool's coordinator, until the pool is gone."""
 
-    name = "pools"
+    name, kind, workers = "pools", "pool", 2
 
-    async def reconcile(self) -> None:
-        state, pacer = self._state, Pacer()
-        # Take the time together with the members: a certificate issued after it was approved on a later view of Nodes.
-        pools, as_of, authority = state.pools(), int(time.time()), pool_authority(state)
+    def __init__(self, state: ClusterState, may_act: Callable[[], bool]) -> None:
+        super().__init__(state, may_act)
+        self._kinds = state.config_maps, state.deployments, state.secrets
+        self._placed: dict[str, dict[str, manifests.Placement]] = {}
+        """The coordinators' pods, by pool and by key."""
+        for handlers in (state.membership_handlers, state.question_handlers, *(it.pool_handlers for it in self._kinds)):
+            handlers.append(self._queue.add)
+        state.pods.handlers.append(self._pod_changed)
+        state.nodes.handlers.append(self._node_changed)
+
+    def _pod_changed(self, key: str, old: manifests.Placement | None, new: manifests.Placement | None) -> None:
+        if old:
+            del self._placed[old.pool][key]
+            if not self._placed[old.pool]:
+                del self._placed[old.pool]
+            self._queue.add(old.pool)
+        if new:
+            self._placed.setdefault(new.pool, {})[key] = new
+            self._queue.add(new.pool)
+
+    def _node_changed(self, name: str, old: KnownNode | None, new: KnownNode | None) -> None:
+        """A Node that was deleted and registers again may be in no pool, and still run a coordinator."""
+        if not old and self._state.nodes.lists:
+            for pod in self._state.pods.items.values():
+                if pod.node == name:
+                    self._queue.add(pod.pool)
+
+    def _keys(self) -> Iterable[str]:
+        return [*self._state.members, *(pool_label(held) for kind in self._kinds for held in kind.all())]
+
+    def _shared_inputs(self) -> object:
+        return self._state.settings, self._state.secrets.get(SECRET), [*self._state.account.items.values()]
+
+    async def _sync(self, key: str) -> None:
+        state, authority = self._state, pool_authority(self._state)
         account = next(iter(state.account.items.values()), None)
         if not (authority and account):  # with no account the chart is being removed, and all that it owns
             return
-        placed: dict[str, list[manifests.Placement]] = defaultdict(list)
-        for pod in state.pods.items.values():
-            placed[pod.pool].append(pod)
-        for pool, nodes in pools.items():
-            with self._working_on(f"pool {pool}"):
-                await self._run(pool, account, Members(frozenset(nodes), as_of), authority, placed[pool])
-            await pacer.breathe()
-        for kind in (state.config_maps, state.deployments, state.secrets):
-            for held in kind.all():
-                pool = held["metadata"]["labels"].get(manifests.POOL)
-                if pool and pool not in pools and "deletionTimestamp" not in held["metadata"]:
-                    with self._working_on(f"pool {pool}"):
-                        await kind.delete(held)
+        if nodes := state.members.get(key):
+            # Take the time with the members: a certificate issued after it was approved on a later view of Nodes.
+            members = Members(frozenset(nodes), int(time.time()))
+            await self._run(key, account, members, authority, list(self._placed.get(key, {}).values()))
+        else:
+            await self._remove(key)
+
+    async def _remove(self, pool: str) -> None:
+        found = ((kind, kind.get(pool_object_name(pool))) for kind in self._kinds)
+        left = [(kind, held) for kind, held in found if held and "deletionTimestamp" not in held["metadata"]]
+        if left and not await self._has_node(pool):
+            for kind, held in left:
+                self._check_may_act()
+                await kind.delete(held)
+
+    async def _has_node(self, pool: str) -> bool:
+        """Asks the apiserver, since after a failover the cache can have a new pool's objects before it has its Node."""
+        selectors = [f"{POOL_LABEL}={pool}"]
+        if self._state.settings.trust_open_yurt_label:
+            selectors.append(f"!{POOL_LABEL},{OPENYURT_POOL_LABEL}={pool}")
+        for selector in selectors:
+            if (await self._state.client.call("GET", NODES, query={"labelSelector": selector, "limit": 1}))["items"]:
+                return True
+        return False
 
     async def _run(
         self, pool: str, account: Object, members: Members, authority: Authority, placed: list[manifests.Placement]
@@ -66,7 +110,10 @@ class Pools(Controller):
 
         count = manifests.replicas(len(members.nodes), state.settings)
         data = manifests.record(authority.pem, placed, count) | state.questions_for(pool)
-        if _differs(state.config_maps.get(name), metadata, data):
+        config_map = state.config_maps.get(name)
+        if (settings := ((config_map or {}).get("data") or {}).get(pool_settings.KEY)) is not None:
+            data[pool_settings.KEY] = settings  # it is `fleet`'s to change
+        if _differs(config_map, metadata, data):
             await state.config_maps.put({"metadata": metadata, "data": data})
             log.info("published a pool's ConfigMap", pool=pool, servers=data["servers"])
 
@@ -96,6 +143,9 @@ class Pools(Controller):
             names = [identity.name, x509.DNSName(MANAGED_SERVER_NAME)]
             certificate, key = authority.issue(pool_subject(identity), names, life, serves=True)
             log.info("issued a coordinator's certificate", pool=pool)
+        else:
+            issued = (leaf.not_valid_before_utc + BACKDATE).timestamp()
+            self._sync_in(pool, (issued + leaf.not_valid_after_utc.timestamp()) / 2 - time.time())
         listed = held.get("members", b"")
         if Members.parse(listed.decode(errors="replace")).nodes != members.nodes:
             listed = str(members).encode()

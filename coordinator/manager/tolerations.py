@@ -58,13 +58,19 @@ class NodeTerms:
         since = min(map(timestamp, filter(None, added)), default=None)
         if AUTONOMY_DURATION not in annotations and annotations.get(AUTONOMY_FOR_EVER) == "true":
             return cls(math.inf, since, annotated=True)
-        if (written := annotations.get(AUTONOMY_DURATION, default or None)) is None:
-            return cls(None, since)
+        if (written := annotations.get(AUTONOMY_DURATION)) is None:
+            return cls(None, since).with_default(default)
         try:
-            return cls(parse_duration(written.strip()) or math.inf, since, annotated=AUTONOMY_DURATION in annotations)
+            return cls(parse_duration(written.strip()) or math.inf, since, annotated=True)
         except ValueError:
             # Whoever wrote "3d" did not want the pods gone after five minutes.
             return cls(math.inf, since, f"{written[:40]!r} is not a duration such as 72h", annotated=True)
+
+    def with_default(self, default: str) -> NodeTerms:
+        """Gives a node that has no annotation this duration. Empty if its pods are not to be kept."""
+        if self.annotated or not default:
+            return self
+        return NodeTerms(parse_duration(default) or math.inf, self.absent_since)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,6 @@
 {{ include "yurthub.grant" (list . "yurthub-manager-autonomy" "" $manager) }}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  - {apiGroups: [yurthub.io], resources: [hubs], verbs: [list, watch]}
 {{- /* Kubernetes keeps a Node's Events in this namespace. */}}
 {{ include "yurthub.grant" (list . "yurthub-manager-events" "default" $manager) }}
   - {apiGroups: [""], resources: [events], verbs: [create]}

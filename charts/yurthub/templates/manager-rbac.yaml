@@ -4,6 +4,10 @@
 {{- $manager := dict "kind" "ServiceAccount" "name" "yurthub-manager" "namespace" .Release.Namespace -}}
 {{ include "yurthub.grant" (list . "yurthub-manager" "" $manager) }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [yurthub.io], resources: [hubs], verbs: [get, list, watch, patch, delete]}
+  # It cannot change a Pool's spec.
+  - {apiGroups: [yurthub.io], resources: [pools], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [yurthub.io], resources: [pools/status], verbs: [update]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [list, watch]}
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/approval, certificatesigningrequests/status]

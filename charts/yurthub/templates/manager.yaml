@@ -27,3 +27,18 @@ spec:
           ports:
             - {name: management, containerPort: {{ .Values.manager.port }}}
           {{- include "yurthub.probes" . | nindent 10 }}
+---
+# For Prometheus. It is headless because each replica must be scraped: only the leader exports the fleet.
+apiVersion: v1
+kind: Service
+{{ include "yurthub.metadata" (list . "yurthub-manager" .Release.Namespace) }}
+    app.kubernetes.io/name: yurthub-manager
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: {{ .Values.manager.port | quote }}
+    prometheus.io/path: /metrics
+spec:
+  clusterIP: None
+  selector: {app.kubernetes.io/name: yurthub-manager}
+  ports:
+    - {name: metrics, port: {{ .Values.manager.port }}, targetPort: management}
