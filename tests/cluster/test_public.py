@@ -5,6 +5,7 @@ from lab.gateway import start_gateway
 from lab.machines import make_machine
 from lab.manager import install_chart, register, start_manager
 from lab.processes import eventually, free_port
+from lab.simulated_hubs import add_simulated_hub, hub_status
 from lab.site import start_site
 from tests.support.fleet import more_steps
 from tests.support.golden import assert_golden, json_fields, metric_families
@@ -48,11 +49,13 @@ async def test_the_manager_and_nfd_agent(own_cluster, tmp_path):
     await install_chart(own_cluster)
     await register(own_cluster, "a", "shop")
     manager = await start_manager(own_cluster)
+    await (await add_simulated_hub(own_cluster, "c", "shop")).apply(hub_status("depot", release="0.0.1"))
 
-    async def has_authority():
-        return b"ca_expiry" in (await manager.api.get("/metrics")).body
+    async def has_everything():
+        body = (await manager.api.get("/metrics")).body
+        return b"ca_expiry" in body and b"yurthub_fleet_hub_info{" in body
 
-    await eventually(has_authority, "the manager to make the pool CA")
+    await eventually(has_everything, "the manager to make the pool CA, and to see the Hub")
     await assert_public("manager", manager.api)
     await define_kinds(own_cluster)
     await add_node(own_cluster, "b", {})
