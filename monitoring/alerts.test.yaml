@@ -165,3 +165,194 @@ tests:
             exp_annotations:
               summary: Pods cannot reach the hub at a.
               action: See podsPort in `yurthub status -o json` on the node.
+
+  - name: a site that is offline is one alert, and a stopped hub in another site is its own
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_fleet_pool_nodes_online{pool="depot"}', values: 0x70}
+      - {series: 'yurthub_fleet_hub_online{pool="depot",hub="d1"}', values: 0x70}
+      - {series: 'yurthub_fleet_hub_online{pool="depot",hub="d2"}', values: 0x70}
+      - {series: 'yurthub_fleet_hub_healthy{pool="depot",hub="d1"}', values: 0x70}
+      - {series: 'yurthub_fleet_hub_offline_ready{pool="depot",hub="d1"}', values: 0x70}
+      - {series: 'yurthub_fleet_hub_wrong_pool{pool="depot",hub="d1"}', values: 1x70}
+      - {series: 'yurthub_fleet_hub_not_reporting{pool="depot",hub="d2"}', values: 1x70}
+      - {series: 'yurthub_fleet_pool_nodes_online{pool="shop"}', values: 1x70}
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="stopped"}', values: 0x70}
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="rebooted"}', values: 1 1 1 0 0 0 1x64}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: YurthubSiteOffline}
+      - eval_time: 5m
+        alertname: YurthubSiteOffline
+        exp_alerts:
+          - exp_labels: {severity: critical, pool: depot}
+            exp_annotations:
+              summary: No node of pool depot is online.
+              action: Check the site's link and power.
+      - eval_time: 5m
+        alertname: YurthubHubOffline
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop, hub: stopped}
+            exp_annotations:
+              summary: The hub of stopped is offline.
+              action: See why in `kubectl get hubs.yurthub.io`.
+      - {eval_time: 65m, alertname: YurthubHubDegraded}
+      - {eval_time: 65m, alertname: YurthubNotOfflineReady}
+      - {eval_time: 65m, alertname: YurthubHubInWrongPool}
+      - {eval_time: 65m, alertname: YurthubHubsNotReporting}
+
+  - name: an alert neither ends nor doubles when another manager takes over
+    interval: 30s
+    input_series:
+      - {series: 'yurthub_fleet_pool_nodes_online{pool="depot",instance="first"}', values: 0x13 stale}
+      - {series: 'yurthub_fleet_pool_nodes_online{pool="depot",instance="second"}', values: _x15 0x20}
+      - {series: 'yurthub_fleet_hubs{instance="first"}', values: 2x13 stale}
+      - {series: 'yurthub_fleet_hubs{instance="second"}', values: _x15 2x20}
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: YurthubSiteOffline
+        exp_alerts:
+          - exp_labels: {severity: critical, pool: depot}
+            exp_annotations:
+              summary: No node of pool depot is online.
+              action: Check the site's link and power.
+      - eval_time: 8m
+        alertname: YurthubSiteOffline
+        exp_alerts:
+          - exp_labels: {severity: critical, pool: depot}
+            exp_annotations:
+              summary: No node of pool depot is online.
+              action: Check the site's link and power.
+      - {eval_time: 11m, alertname: YurthubManagerAbsent}
+
+  - name: a full disk, a wrong pool and a node that is not offline-ready, and not a pool made by hand
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="full"}', values: 1x12}
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="stray"}', values: 1x12}
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="unready"}', values: 1x12}
+      - {series: 'yurthub_fleet_hub_healthy{pool="shop",hub="full"}', values: 0x12}
+      - {series: 'yurthub_fleet_hub_healthy{pool="shop",hub="stray"}', values: 0x12}
+      - {series: 'yurthub_fleet_hub_healthy{pool="shop",hub="unready"}', values: 1x12}
+      - {series: 'yurthub_fleet_hub_wrong_pool{pool="shop",hub="stray"}', values: 1x12}
+      - {series: 'yurthub_fleet_hub_offline_ready{pool="shop",hub="stray"}', values: 1x12}
+      - {series: 'yurthub_fleet_hub_offline_ready{pool="shop",hub="unready"}', values: 0x12}
+      - {series: 'yurthub_fleet_hub_online{hub="by-hand"}', values: 1x12}
+      - {series: 'yurthub_fleet_hub_wrong_pool{hub="by-hand"}', values: 1x12}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: YurthubHubDegraded
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop, hub: full}
+            exp_annotations:
+              summary: The hub of full has a problem.
+              action: See which in `kubectl get hubs.yurthub.io`.
+          - exp_labels: {severity: warning, pool: shop, hub: stray}
+            exp_annotations:
+              summary: The hub of stray has a problem.
+              action: See which in `kubectl get hubs.yurthub.io`.
+      - eval_time: 5m
+        alertname: YurthubHubInWrongPool
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop, hub: stray}
+            exp_annotations:
+              summary: The hub of stray is not in pool shop, although its Node is.
+              action: Correct the Node's label, or the hub's nodepool-name.
+      - eval_time: 10m
+        alertname: YurthubNotOfflineReady
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop, hub: unready}
+            exp_annotations:
+              summary: unready would not get through an outage.
+              action: See its failed checks in `kubectl describe hubs.yurthub.io`.
+
+  - name: a reported certificate that runs out, and not one that is short-lived or has long to go
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="a"}', values: 1x1560}
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="b"}', values: 1x1560}
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="c"}', values: 1x1560}
+      - {series: 'yurthub_fleet_hub_certificate_expiry_timestamp_seconds{pool="shop",hub="a",certificate="node"}', values: 200000x1560}
+      - {series: 'yurthub_fleet_hub_certificate_expiry_timestamp_seconds{pool="shop",hub="b",certificate="node"}', values: 600+60x1560}
+      - {series: 'yurthub_fleet_hub_certificate_expiry_timestamp_seconds{pool="shop",hub="c",certificate="node"}', values: 9000000x1560}
+    alert_rule_test:
+      - eval_time: 26h
+        alertname: YurthubCertificateEnding
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop, hub: a, certificate: node}
+            exp_annotations:
+              summary: The node certificate of a has less than a week left.
+              action: Look for pending or denied requests in `kubectl get csr`.
+
+  - name: settings that have stopped, and not those that wait or restart a hub
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_fleet_pool_settings{pool="shop",reason="Undone"}', values: 1x6}
+      - {series: 'yurthub_fleet_pool_settings{pool="depot",reason="WaitingForNodes"}', values: 1x6}
+      - {series: 'yurthub_fleet_pool_settings{pool="kiosk",reason="ApplyingOffline"}', values: 1 1 stale}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: YurthubSettingsStopped
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop, reason: Undone}
+            exp_annotations:
+              summary: "The settings of pool shop have stopped rolling out: Undone."
+              action: Read the condition SettingsApplied in `kubectl describe pools.yurthub.io`.
+
+  - name: old hubs and nodes with no report, once for each pool
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_fleet_hub_old_release{pool="shop",hub="a"}', values: 1x1450}
+      - {series: 'yurthub_fleet_hub_old_release{pool="shop",hub="b"}', values: 1x1450}
+      - {series: 'yurthub_fleet_hub_old_release{pool="depot",hub="upgraded"}', values: 1x600}
+      - {series: 'yurthub_fleet_hub_not_reporting{pool="shop",hub="c"}', values: 1x70}
+      - {series: 'yurthub_fleet_hub_online{pool="shop",hub="c"}', values: 1x70}
+    alert_rule_test:
+      - eval_time: 1h
+        alertname: YurthubHubsNotReporting
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop}
+            exp_annotations:
+              summary: "Pool shop has nodes with no report: 1."
+              action: Install the hub on them, or upgrade it.
+      - eval_time: 24h
+        alertname: YurthubOldRelease
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shop}
+            exp_annotations:
+              summary: "Pool shop has hubs that are older than the manager: 2."
+              action: Upgrade them.
+
+  - name: a manager that has gone, also where hubs are scraped too
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_fleet_hubs{instance="first"}', values: 2 2 stale}
+      - {series: 'up{job="yurthub",instance="a"}', values: 1x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: YurthubManagerAbsent}
+      - eval_time: 8m
+        alertname: YurthubManagerAbsent
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No manager exports the fleet, so no other alert about it can fire.
+              action: Check the manager's pods, and that Prometheus scrapes each of them.
+
+  - name: a manager that was never scraped
+    interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x10}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: YurthubManagerAbsent
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No manager exports the fleet, so no other alert about it can fire.
+              action: Check the manager's pods, and that Prometheus scrapes each of them.
+
+  - name: a site's Prometheus does not miss the manager
+    interval: 1m
+    input_series:
+      - {series: 'up{job="yurthub",instance="a"}', values: 1x10}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: YurthubManagerAbsent}

@@ -1,5 +1,102 @@
-# Prometheus alert rules. They expect the scrape jobs yurthub, pool-coordinator and nfd-agent: see docs/operate.md.
+# Prometheus alert rules: see docs/monitoring.md. The first group needs only the manager's metrics, under any job's name.
+# The others expect the scrape jobs yurthub, pool-coordinator and nfd-agent.
 groups:
+  # Only the leading manager exports the fleet. `max by` drops its address, and `last_over_time` bridges a failover.
+  - name: yurthub-fleet
+    rules:
+      # A Prometheus that has other jobs of ours and has not seen a manager for a week is taken to be a site's.
+      - alert: YurthubManagerAbsent
+        expr: |
+          absent(last_over_time(yurthub_fleet_hubs[2m]))
+          unless on () (up{job=~"yurthub|pool-coordinator|nfd-agent"} unless on () last_over_time(yurthub_fleet_hubs[7d]))
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No manager exports the fleet, so no other alert about it can fire.
+          action: Check the manager's pods, and that Prometheus scrapes each of them.
+      - alert: YurthubSiteOffline
+        expr: max by (pool) (last_over_time(yurthub_fleet_pool_nodes_online[2m])) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No node of pool {{ $labels.pool }} is online."
+          action: Check the site's link and power.
+      - alert: YurthubHubOffline
+        expr: |
+          max by (pool, hub) (last_over_time(yurthub_fleet_hub_online[2m])) == 0
+          unless on (pool) max by (pool) (last_over_time(yurthub_fleet_pool_nodes_online[2m])) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The hub of {{ $labels.hub }} is offline."
+          action: See why in `kubectl get hubs.yurthub.io`.
+      - alert: YurthubHubDegraded
+        expr: |
+          max by (pool, hub) (last_over_time(yurthub_fleet_hub_healthy[2m])) == 0
+          and max by (pool, hub) (last_over_time(yurthub_fleet_hub_online[2m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The hub of {{ $labels.hub }} has a problem."
+          action: See which in `kubectl get hubs.yurthub.io`.
+      # A hub whose Node has no pool's label may be in a pool that was set up by hand.
+      - alert: YurthubHubInWrongPool
+        expr: |
+          max by (pool, hub) (last_over_time(yurthub_fleet_hub_wrong_pool{pool!=""}[2m])) == 1
+          and max by (pool, hub) (last_over_time(yurthub_fleet_hub_online[2m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The hub of {{ $labels.hub }} is not in pool {{ $labels.pool }}, although its Node is."
+          action: Correct the Node's label, or the hub's nodepool-name.
+      - alert: YurthubNotOfflineReady
+        expr: |
+          max by (pool, hub) (last_over_time(yurthub_fleet_hub_offline_ready[2m])) == 0
+          and max by (pool, hub) (last_over_time(yurthub_fleet_hub_online[2m])) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.hub }} would not get through an outage."
+          action: See its failed checks in `kubectl describe hubs.yurthub.io`.
+      # Certificates that are replaced every day are left out: they always have less than a week left.
+      - alert: YurthubCertificateEnding
+        expr: |
+          max by (pool, hub, certificate) (last_over_time(yurthub_fleet_hub_certificate_expiry_timestamp_seconds[2m])) < time() + 7 * 86400
+          and max by (pool, hub, certificate) (last_over_time(yurthub_fleet_hub_certificate_expiry_timestamp_seconds[2m]))
+            == max by (pool, hub, certificate) (last_over_time(yurthub_fleet_hub_certificate_expiry_timestamp_seconds[2m] offset 1d))
+          and on (pool, hub) max by (pool, hub) (last_over_time(yurthub_fleet_hub_online[2m])) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.certificate }} certificate of {{ $labels.hub }} has less than a week left."
+          action: Look for pending or denied requests in `kubectl get csr`.
+      - alert: YurthubSettingsStopped
+        expr: |
+          max by (pool, reason) (last_over_time(yurthub_fleet_pool_settings{reason=~"Refused|Undone|TooLarge|ApplyingOffline"}[2m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The settings of pool {{ $labels.pool }} have stopped rolling out: {{ $labels.reason }}."
+          action: Read the condition SettingsApplied in `kubectl describe pools.yurthub.io`.
+      - alert: YurthubHubsNotReporting
+        expr: |
+          count by (pool) (
+            max by (pool, hub) (last_over_time(yurthub_fleet_hub_not_reporting[2m]))
+            and max by (pool, hub) (last_over_time(yurthub_fleet_hub_online[2m])) == 1
+          )
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} has nodes with no report: {{ $value }}."
+          action: Install the hub on them, or upgrade it.
+      - alert: YurthubOldRelease
+        expr: count by (pool) (max by (pool, hub) (last_over_time(yurthub_fleet_hub_old_release[2m])))
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} has hubs that are older than the manager: {{ $value }}."
+          action: Upgrade them.
+
   - name: yurthub
     rules:
       - alert: YurthubDown
