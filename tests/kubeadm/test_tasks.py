@@ -52,7 +52,8 @@ async def test_operate(lab):
     assert await till.sh(*commands("operate", "Check a hub")) == "healthy\n"
     await till.sh(*commands("operate", "Change a setting"))
     assert (await status(till))["cache"]["limit"] == 2**30
-    assert f'yurthub_build_info{{release="{VERSION}"}} 1' in await till.sh(*commands("operate", "Monitor the hubs"))
+    metrics = await till.sh(*commands("monitoring", "Scrape a site's hubs"))
+    assert f'yurthub_build_info{{release="{VERSION}"}} 1' in metrics
 
 
 async def test_the_commands_find_ports_that_the_configuration_has_moved(lab):
