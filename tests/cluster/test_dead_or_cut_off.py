@@ -390,7 +390,7 @@ async def test_the_standby_coordinator_serves_as_well_but_hubs_that_restart_wait
 
 
 @pytest.mark.long
-async def test_a_hub_that_may_not_report_says_so_and_turned_off_nothing_is_asked_or_granted(cloud):
+async def test_a_hub_that_may_not_report_says_so_and_turned_off_nothing_is_asked_or_judged(cloud):
     binding = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/yurthub-nodes-hubs"
     create = {"verb": "create", "group": "yurthub.io", "resource": "hubs"}
     async with checked_site(cloud) as site:
@@ -408,6 +408,6 @@ async def test_a_hub_that_may_not_report_says_so_and_turned_off_nothing_is_asked
         await install_chart(cloud, cloud.values | {"autonomy": {"enabled": False}})
         await asked(cloud, site.pool)
         await cloud.wait_for_access(MANAGER, [], {"verb": "patch", "resource": "nodes", "subresource": "status"}, False)
-        assert (await cloud.admin.get(binding)).status == 404
+        await cloud.wait_for_access("system:node:any", ["system:nodes"], create)  # hubs still report on themselves
         await install_chart(cloud, cloud.values)
         await evicted(cloud, pod)
