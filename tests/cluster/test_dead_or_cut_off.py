@@ -153,6 +153,10 @@ async def test_a_node_can_write_no_hub_but_its_own(cloud):
     assert "owned only by its Node" in (await apply_hub(cloud, mine, owner=other.name)).json["message"]
     for method, body in (("GET", None), ("PATCH", {}), ("DELETE", None)):
         assert (await mine.api.call(method, f"{HUBS}/{other.name}", body)).status == 403
+    lasting = {"metadata": {"finalizers": ["example.com/keep"]}}
+    assert "may not add a finalizer" in (await other.api.call("PATCH", f"{HUBS}/{other.name}", lasting)).json["message"]
+    assert (await other.api.call("DELETE", HUBS)).status == 403
+    assert (await other.api.call("DELETE", f"{HUBS}/{other.name}")).status == 200
 
 
 async def test_nodes_get_their_right_to_hubs_only_together_with_the_policy():

@@ -12,7 +12,7 @@ from lab.cluster import start_cluster
 from lab.joining import start_signers
 from lab.manager import install_chart, register, start_manager
 from lab.processes import eventually, free_port
-from lab.watchers import Watcher
+from lab.watchers import Watcher, list_version, watch_from
 from poolapi.fleet import HUBS, POOLS, HubStatus
 from tests.cluster.conftest import checked_site
 from tests.support.managed import CoordinatorPod, when_there
@@ -157,7 +157,7 @@ async def start_pool(site, letters):
 async def test_settings_reach_a_site_node_by_node_and_a_bad_one_stops_at_the_first(cloud, site):
     hubs = await start_pool(site, "ab")
     good = {"cache-max-size": "1Gi", "log-format": "json"}
-    async with Watcher(cloud.admin, f"{HUBS}?watch=1") as history:
+    async with Watcher(cloud.admin, watch_from(HUBS, await list_version(cloud.admin, HUBS))) as history:
         await set_settings(site, good)
         await until_in_force(site, good)
         assert [(await hub.status())["cache"]["limit"] for hub in hubs] == [2**30] * 2
@@ -176,7 +176,8 @@ async def test_settings_reach_a_site_node_by_node_and_a_bad_one_stops_at_the_fir
         await until_in_force(site, good)
 
     changing, tried = set(), set()
-    for name, status in ((it["object"]["metadata"]["name"], HubStatus.of(it["object"])) for it in history.events):
+    for event in (each for each in history.events if each["type"] != "BOOKMARK"):
+        name, status = event["object"]["metadata"]["name"], HubStatus.of(event["object"])
         changing.discard(name)
         if status.pool == site.pool and status.settings and status.settings.state != "Applied":
             changing |= {name} if status.settings.state == "Applying" else set()

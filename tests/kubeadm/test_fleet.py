@@ -6,10 +6,10 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from tests.support.alerts import firing
 
 from kubewire.version import VERSION
 from lab.kubeadm import images
+from tests.support.alerts import firing
 from tests.support.kubeadm import (
     install_chart,
     is_healthy,
@@ -93,7 +93,7 @@ async def test_the_overview_is_as_the_manual_shows_it(lab):
 
 async def test_a_pod_that_would_not_survive_a_reboot(lab):
     pod = web_pod("fragile", lab.till, {"image": images.TOOLS, "imagePullPolicy": "Always"})
-    await shows(lab, lambda: lab.cluster.apply(pod), "always pulls its image", "YurthubNodeNotOfflineReady")
+    await shows(lab, lambda: lab.cluster.apply(pod), "always pulls its image", "YurthubNotOfflineReady")
     await lab.cluster.sh("kubectl delete pod fragile")
 
 

@@ -50,6 +50,8 @@ class SettingsChange:
     def __init__(self, own: Settings) -> None:
         self.stored = StoredSettings(own)
         self.trial: _Trial | None = None
+        self.may_relay = True
+        """Whether a neighbour's link counts in the last trial. It would hide a wrong `server-addr`."""
         self.failure = ""
         """Why the last trial failed, until the earlier settings have shown whether the new ones were the cause."""
 
@@ -82,6 +84,7 @@ class SettingsChange:
         """Returns why the trial cannot begin, or "". One that is not counted on disk could repeat a crash for ever."""
         if not (problem := self.stored.save(replace(self.stored.record, trials=self.stored.record.trials + 1))):
             self.trial = _Trial(rollout, settings)
+            self.may_relay = settings.server_addr == self.stored.in_force.server_addr
         return problem
 
     def keep(self, rollout: SettingsRollout, settings: Settings) -> str:
@@ -155,8 +158,11 @@ class PoolSettings(Component):
         self._restart(why)
         await asyncio.Future()
 
+    async def _why_not_working(self, renewals: int) -> str:
+        return await why_not_working(self._node, self._cloud, self._link, renewals, may_relay=self._change.may_relay)
+
     async def _judge(self, trial: _Trial) -> None:
-        failure = await why_not_working(self._node, self._cloud, self._link, renewals=2)
+        failure = await self._why_not_working(renewals=2)
         if failure := failure or self._change.keep(trial.rollout, trial.settings):
             self._change.undo(failure)
             await self._start_again(f"the pool's settings failed their trial ({failure})")
@@ -166,7 +172,7 @@ class PoolSettings(Component):
         change, status = self._change, self._change.status
         assert status
         is_last = change.stored.record.trials >= MOST_TRIALS
-        if is_last or not await why_not_working(self._node, self._cloud, self._link, renewals=1):
+        if is_last or not await self._why_not_working(renewals=1):
             change.note(status.revision, UNDONE, change.failure)
         change.failure = ""
 

@@ -14,13 +14,17 @@ RENEW_SECONDS = 60.0
 _LOOK_SECONDS = 2.0
 
 
-async def why_not_working(node: str, cloud: CloudClient, link: Link, renewals: int) -> str:
+async def why_not_working(node: str, cloud: CloudClient, link: Link, renewals: int, *, may_relay: bool) -> str:
     """Returns "" once the hub has reached the cloud, and has seen kubelet renew the node's Lease that many times.
 
     It asks the cloud for the Lease, so that this holds for a kubelet that goes round the hub too.
     """
-    if not await link.changed.until(lambda: link.healthy, REACH_SECONDS):
-        return f"the hub did not reach the cloud within {REACH_SECONDS:g}s: {link.problem}"
+
+    def reaches_cloud() -> bool:
+        return link.healthy and (may_relay or not link.relayed)
+
+    if not await link.changed.until(reaches_cloud, REACH_SECONDS):
+        return f"the hub did not reach the cloud within {REACH_SECONDS:g}s: {link.problem or 'only a neighbour does'}"
     path, seen, cause = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}", set(), ""
     try:
         async with asyncio.timeout(RENEW_SECONDS):
@@ -30,7 +34,7 @@ async def why_not_working(node: str, cloud: CloudClient, link: Link, renewals: i
                     cause = ""
                 except PEER_ERRORS as error:
                     cause = f": {describe(error)}"
-                if len(seen) > renewals and link.healthy:
+                if len(seen) > renewals and reaches_cloud():
                     return ""
                 await asyncio.sleep(_LOOK_SECONDS)
     except TimeoutError:

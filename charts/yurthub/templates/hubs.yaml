@@ -155,7 +155,7 @@ spec:
 {{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
 {{- $nodes := dict "kind" "Group" "apiGroup" "rbac.authorization.k8s.io" "name" "system:nodes" }}
 {{ include "yurthub.grant" (list . "yurthub-nodes-hubs" "" $nodes) }}
-  - {apiGroups: [yurthub.io], resources: [hubs], verbs: [create, patch]}
+  - {apiGroups: [yurthub.io], resources: [hubs], verbs: [create, patch, delete]}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -164,19 +164,25 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [yurthub.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [hubs, hubs/status]}
+      - {apiGroups: [yurthub.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [hubs, hubs/status]}
   matchConditions:
     - name: a-node
       expression: '"system:nodes" in request.userInfo.groups'
   validations:
     - message: a node may write only the Hub that has its name
       reason: Forbidden
-      expression: request.userInfo.username == "system:node:" + object.metadata.name
+      expression: >-
+        request.userInfo.username == "system:node:" + (object == null ? oldObject : object).metadata.name
     - message: a node's Hub may be owned only by its Node
       reason: Forbidden
       expression: >-
-        object.metadata.?ownerReferences.orValue([]).all(owner,
+        object == null || object.metadata.?ownerReferences.orValue([]).all(owner,
           owner.apiVersion == "v1" && owner.kind == "Node" && owner.name == object.metadata.name)
+    - message: a node may not add a finalizer to its Hub
+      reason: Forbidden
+      expression: >-
+        object == null || object.metadata.?finalizers.orValue([]).all(each,
+          oldObject != null && each in oldObject.metadata.?finalizers.orValue([]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

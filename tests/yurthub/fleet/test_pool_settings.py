@@ -31,7 +31,7 @@ def own_settings(folder, *flags):
 class Node:
     def __init__(self, folder, *flags):
         self.own, self._tasks = own_settings(folder, *flags), TaskOwner()
-        self.link = SimpleNamespace(healthy=False, problem="no answer", changed=Signal())
+        self.link = SimpleNamespace(healthy=False, relayed=False, problem="no answer", changed=Signal())
         self.identity = SimpleNamespace(pool_record=None, is_in_no_pool=False, changed=Signal())
         self.credential = SimpleNamespace(verify=True)
         self.config_map, self.line_is_up, self.watch_lags = {"metadata": {"name": "p", "namespace": "n"}}, True, False
@@ -59,7 +59,9 @@ class Node:
     async def _live(self):
         while True:
             await asyncio.sleep(1)
-            self.link.healthy = self.line_is_up and self.running.server_addr != (NOWHERE,)
+            has_own_link = self.line_is_up and self.running.server_addr != (NOWHERE,)
+            self.link.relayed = self.running.enable_relay and not has_own_link
+            self.link.healthy = has_own_link or self.link.relayed
             if self.link.healthy:
                 self.renewals += self.running.max_open_watches > 1 and round(now()) % 10 == 0
                 self.reported = self.change.status
@@ -149,6 +151,13 @@ async def test_settings_that_cut_the_hub_off_are_undone_before_the_node_is_misse
     assert len(node.starts) == 7
     assert await node.outcome(GOOD) == ("Applied", "")
     assert len(node.starts) == 7
+
+
+@scenario("--enable-relay")
+async def test_a_neighbours_link_passes_a_trial_of_anything_but_the_way_to_the_cloud(node):
+    assert (await node.outcome(CUTS_OFF))[0] == "Undone"
+    node.line_is_up = False
+    assert await node.outcome(GOOD) == ("Applied", "")
 
 
 @scenario()
