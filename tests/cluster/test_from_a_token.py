@@ -122,7 +122,7 @@ async def test_in_cluster_client_go_reaches_the_pods_port_with_what_a_pod_mounts
     await eventually(runs, "the pod to run", 120)
     said = (await node.exec("default", "reader", "sh", "-c", "echo | /opt/config/clientgo --in-cluster")).checked()
     report = json.loads(said.removeprefix("synced\n"))
-    assert [each["metadata"]["name"] for each in report["services"]] == ["kubernetes"]
+    assert {each["metadata"]["name"] for each in report["services"]} == {"kubernetes", "yurthub-manager"}
     assert {each["status"] for each in report["requests"]} == {200}
     assert "selfsubjectaccessreviews" in {each.resource for each in cloud.audited() if each.user == account.user}
 
