@@ -17,7 +17,8 @@ from lab.script import ProgressLog, run_script
 _COMPARISON = "compare"
 _OTHERS = (
     *("scaling", "filtering", "coordinator", "gateway", "limits", "idle", "soak"),
-    *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent", "leases", "events", "manager"),
+    *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent", "leases", "events"),
+    *("manager", "reports"),
 )
 _README_CHART = Path(__file__).parent.parent / "docs" / "comparison.svg"
 

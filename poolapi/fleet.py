@@ -13,6 +13,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from poolapi.pool_settings import REFUSED, UNDONE
+
 API_VERSION = "yurthub.io/v1alpha1"
 HUBS, POOLS = f"/apis/{API_VERSION}/hubs", f"/apis/{API_VERSION}/pools"
 APPLY = "application/apply-patch+yaml"
@@ -127,6 +129,15 @@ class HubStatus(_Part, frozen=True):
             return msgspec.convert(hub.get("status") or {}, cls)
         except msgspec.ValidationError as error:
             return cls(health=DEGRADED, problems=(f"its report cannot be read: {error}"[:LONGEST_TEXT],))
+
+    @property
+    def first_problem(self) -> str:
+        """The first thing to look into, by the hub's own report."""
+        if self.problems:
+            return self.problems[0]
+        if self.settings and self.settings.state in (REFUSED, UNDONE):
+            return f"the pool's settings were {self.settings.state.lower()}: {self.settings.message}"
+        return next((f"not ready for an outage: {each.message}" for each in self.failed_checks), "")
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == kind), None)

@@ -170,7 +170,7 @@ async def test_settings_reach_a_site_node_by_node_and_a_bad_one_stops_at_the_fir
         await set_settings(site, good | {"server-addr": f"https://127.0.0.1:{free_port()}"})
         ((hub, undoing),) = await until_one_is(site, "Undone")
         assert undoing.message.startswith("the hub did not reach the cloud within 25s")
-        assert (await hub.reaches_cloud(), "settings undone: the hub did not" in await row(hub)) == (True, True)
+        assert (await hub.reaches_cloud(), "settings were undone: the hub did not" in await row(hub)) == (True, True)
 
         await set_settings(site, good)
         await until_in_force(site, good)

@@ -19,7 +19,7 @@ from poolapi.fleet import (
     duration_in_words,
     in_words,
 )
-from poolapi.pool_settings import APPLIED, APPLYING, REFUSED, UNDONE
+from poolapi.pool_settings import APPLIED, APPLYING
 
 STOPPED = "the hub was stopped"
 _COLUMN = 120
@@ -44,13 +44,9 @@ def _conditions(status: HubStatus, unchecked: str, *, running: bool) -> Iterator
 
 
 def _summary(status: HubStatus) -> Summary:
-    settings, counts, outage = status.settings, status.link_bytes, status.last_outage
-    troubles = [*status.problems]
-    if settings and settings.state in (REFUSED, UNDONE):
-        troubles.append(f"settings {settings.state.lower()}: {settings.message}")
-    troubles += [f"not offline-ready: {each.message}" for each in status.failed_checks]
+    counts, outage = status.link_bytes, status.last_outage
     return Summary(
-        problem=clipped(troubles[0], _COLUMN) if troubles else "",
+        problem=clipped(status.first_problem, _COLUMN),
         link_today=in_words(counts.today) if counts else "",
         link_this_month=in_words(counts.this_month) if counts else "",
         saved_this_month=in_words(counts.saved_this_month) if counts else "",

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 
-from coordinator.manager.fleet.objects import KnownHub, Mark, own_problem
+from coordinator.manager.fleet.objects import KnownHub, Mark
 from kubewire.client.rest import Object
 from kubewire.runtime.clock import rfc3339
 from poolapi import fleet
@@ -47,13 +47,13 @@ def wanted_mark(hub: KnownHub, *, heard: bool, overdue: bool) -> Mark:
     status, shown = hub.status, hub.mark
     if reason := UNREACHABLE if not heard else NOT_REPORTING if overdue else "":
         # That the hub was stopped is the cause, and the better thing to show.
-        cause = own_problem(status)[:LONGEST_TEXT] if is_stopped(status) else ""
+        cause = status.first_problem[:LONGEST_TEXT] if is_stopped(status) else ""
         return Mark(OFFLINE, cause or _WHY_OFFLINE[reason], reason)
     if shown.reason not in _WHY_OFFLINE:
         return shown
     # What the hub has written over the mark stays.
     health = _own_health(status) if shown.health == OFFLINE else shown.health
-    problem = own_problem(status)[:LONGEST_TEXT] if shown.problem in _WHY_OFFLINE.values() else shown.problem
+    problem = status.first_problem[:LONGEST_TEXT] if shown.problem in _WHY_OFFLINE.values() else shown.problem
     return Mark(health, problem, RETURNED)
 
 

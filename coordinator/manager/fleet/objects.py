@@ -11,7 +11,7 @@ import msgspec
 from kubewire.client.rest import Object
 from poolapi.absences import Report, reports_in
 from poolapi.fleet import OFFLINE, ONLINE, HubStatus, LinkBytes
-from poolapi.pool_settings import REFUSED, RETRY, UNDONE
+from poolapi.pool_settings import RETRY
 
 LEADER = "leader"
 NO_REPORT = HubStatus()
@@ -113,15 +113,6 @@ class SiteNode:
         if not counted or counted.day[:7] != day[:7]:
             return _NO_BYTES
         return counted if counted.day == day else LinkBytes(day, 0, counted.this_month, 0, counted.saved_this_month)
-
-
-def own_problem(status: HubStatus) -> str:
-    """Returns the first thing to look into, by the hub's own report."""
-    if status.problems:
-        return status.problems[0]
-    if status.settings and status.settings.state in (REFUSED, UNDONE):
-        return f"the pool's settings were {status.settings.state.lower()}: {status.settings.message}"
-    return next((f"not ready for an outage: {each.message}" for each in status.failed_checks), "")
 
 
 def names(nodes: Sequence[SiteNode]) -> str:

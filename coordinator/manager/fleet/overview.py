@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from coordinator.manager.fleet.objects import SiteNode, names, own_problem
+from coordinator.manager.fleet.objects import SiteNode, names
 from coordinator.manager.fleet.turns import NONE_WANTED, Plan
 from coordinator.manager.policy import timestamp
 from kubewire.client.rest import Object
@@ -81,7 +81,7 @@ def _online(nodes: Sequence[SiteNode]) -> _Condition:
     if not offline:
         return _Condition("True", "AllOnline")
     # The Hub's own text is left out while its Node is not heard, so that marking the Hub changes nothing here.
-    why = offline[0].status.summary.problem or own_problem(offline[0].status) if offline[0].heard else ""
+    why = offline[0].status.summary.problem or offline[0].status.first_problem if offline[0].heard else ""
     cause = f" ({offline[0].name}: {why})" if why else ""
     if len(offline) == len(nodes):
         return _Condition("False", "SiteOffline", f"the whole site is offline{cause}")
@@ -95,7 +95,7 @@ def _healthy(nodes: Sequence[SiteNode]) -> _Condition:
         claim = f"pool {strays[0].status.pool}" if strays[0].status.pool else "no pool"
         faults["WrongPool"] = f"in the wrong pool: {names(strays)} ({strays[0].name} takes itself to be in {claim})"
     if degraded := [each for each in online if each.reports and each.status.health != fleet.HEALTHY]:
-        faults["Degraded"] = f"degraded: {names(degraded)} ({own_problem(degraded[0].status) or 'no reason given'})"
+        faults["Degraded"] = f"degraded: {names(degraded)} ({degraded[0].status.first_problem or 'no reason given'})"
     if silent := [each for each in online if not each.reports]:
         faults["NotReporting"] = f"no report from {names(silent)}: no hub, or one of an earlier release"
     if faults:

@@ -40,8 +40,8 @@ def test_the_columns_show_the_first_trouble_and_numbers_in_words():
     well = replace(facts, problems=())
     shown = [completed(each, "", HubStatus(), 0) for each in (well, replace(well, settings=None))]
     assert [(each.health, each.summary.problem) for each in shown] == [
-        ("healthy", "settings refused: why"),
-        ("healthy", "not offline-ready: pod a"),
+        ("healthy", "the pool's settings were refused: why"),
+        ("healthy", "not ready for an outage: pod a"),
     ]
 
 
