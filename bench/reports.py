@@ -57,7 +57,7 @@ async def measure(folder: Path, log: ProgressLog) -> list[Row]:
         await install_chart(cluster)
         await start_manager(cluster)
         await register(cluster, name := site.node_name("a"), site.pool)
-        await BareNode(cluster, name).turn_on()
+        kubelet = await BareNode(cluster, name).turn_on()
         # With no pings, nearly all that crosses is reports. The rest counts against them.
         hub = await site.make_hub("a", "--heartbeat-interval-seconds", 3600)
         rules = (f"add rule ip bench link tcp {each} {hub.link.port} counter" for each in ("sport", "dport"))
@@ -68,6 +68,7 @@ async def measure(folder: Path, log: ProgressLog) -> list[Row]:
         (await cluster.kubectl("wait", "--for=create", f"pools.yurthub.io/{site.pool}")).checked()
         await cluster.admin.write("PATCH", f"{POOLS}/{site.pool}", {"spec": {"settings": {"lb-mode": "sticky"}}})
         await _reported(hub, "healthy")
+        await kubelet.turn_off()  # it changes the Node every second, and the hub watches that
         log.say(f"Counting {_REPORTS} reports")
         good, before, writes = hub.kubeconfig.read_bytes(), await _counted(), _writes(hub)
         for number in range(_REPORTS):

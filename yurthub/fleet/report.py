@@ -32,7 +32,7 @@ def clipped(text: str, most: int = LONGEST_TEXT) -> str:
 
 
 def _conditions(status: HubStatus, unchecked: str, *, running: bool) -> Iterator[tuple[str, str, str, str]]:
-    """Messages are left out where another field has them, since each byte crosses the link twice."""
+    """Messages are left out where another field has them, since each byte crosses the link."""
     yield (fleet.RUNNING, "True", "Running", "") if running else (fleet.RUNNING, "False", "Stopped", "")
     if status.offline_ready is None:
         yield fleet.OFFLINE_READY, "Unknown", "NotChecked", clipped(unchecked)

@@ -28,6 +28,7 @@ from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 from yurthub.upstream.published import NO_CHART, PublishedSettings
 
+_SHORT_REPLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 _LOOK_SECONDS = 2.0
 _WRITE_SECONDS = 30.0
 _FAREWELL_SECONDS = 2.0
@@ -133,7 +134,9 @@ class Reporter(Component):
         name, query = node["metadata"]["name"], {"fieldManager": FIELD_MANAGER, "force": "true"}
         body = hub_object(name, node["metadata"]["uid"], status)
         self._memory.pace.forget()  # a write that fails may have been stored
-        await self._cloud.call("PATCH", f"{HUBS}/{name}", body, query=query, content_type=APPLY, seconds=seconds)
+        await self._cloud.call(
+            "PATCH", f"{HUBS}/{name}", body, query=query, content_type=APPLY, accept=_SHORT_REPLY, seconds=seconds
+        )
         self._memory.pace.wrote(status, now())
         self._memory.written, self._failure, self._retry_at = status, "", 0
         self._backoff.reset()
