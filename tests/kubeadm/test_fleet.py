@@ -117,13 +117,21 @@ async def test_a_wrong_pool(lab):
 
 async def test_a_full_disk(lab):
     """The cache is moved to a small disk of its own, since the machine's is this computer's."""
-    await lab.till.sh("""
-        truncate -s 0 /etc/fstab; mkdir /var/lib/small; mount -t tmpfs -o size=32m none /var/lib/small
-        systemctl stop yurthub.socket yurthub; cp -a /var/lib/yurthub/cache/. /var/lib/small
-        mount --bind /var/lib/small /var/lib/yurthub/cache; systemctl start yurthub
-    """)
-    fill = "cat /dev/zero > /var/lib/small/filler || true"
-    await shows(lab, lambda: lab.till.sh(fill), "/var/lib/yurthub/cache is full", "YurthubHubDegraded")
+
+    async def fill():
+        await lab.till.sh("""
+            mkdir /var/lib/small; mount -t tmpfs -o size=32m none /var/lib/small
+            systemctl stop yurthub.socket yurthub; cp -a /var/lib/yurthub/cache/. /var/lib/small
+            mount --bind /var/lib/small /var/lib/yurthub/cache; systemctl start yurthub
+        """)
+
+        async def is_reported_healthy():
+            return (await hubs(lab.cluster))[lab.till.name]["health"] == "healthy"
+
+        await until(is_reported_healthy, "the hub to be healthy on that disk")
+        await lab.till.sh("cat /dev/zero > /var/lib/small/filler || true")
+
+    await shows(lab, fill, "/var/lib/yurthub/cache is full", "YurthubHubDegraded")
     await lab.till.sh("systemctl stop yurthub.socket yurthub; umount /var/lib/yurthub/cache; systemctl start yurthub")
 
 

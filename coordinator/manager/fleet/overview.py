@@ -82,7 +82,8 @@ def _online(nodes: Sequence[SiteNode]) -> _Condition:
         return _Condition("True", "AllOnline")
     # The Hub's own text is left out while its Node is not heard, so that marking the Hub changes nothing here.
     why = offline[0].status.summary.problem or offline[0].status.first_problem if offline[0].heard else ""
-    cause = f" ({offline[0].name}: {why})" if why else ""
+    whose = f"{offline[0].name}: " if len(offline) > 1 else ""
+    cause = f" ({whose}{why})" if why else ""
     if len(offline) == len(nodes):
         return _Condition("False", "SiteOffline", f"the whole site is offline{cause}")
     return _Condition("False", "NodesOffline", f"offline: {names(offline)}{cause}")
