@@ -38,7 +38,7 @@ pools:
   # Leases that each site serves for itself, online too, as NAMESPACE/NAME or NAMESPACE/*.
   siteLeases: []
   # Settings for the hubs of every pool, with the keys of the hub's configuration file, such as {log-level: debug}.
-  # A Pool's spec.settings win over them. Every node can read them, so put no secret here.
+  # A Pool's spec.settings win over them. docs/fleet.md lists the keys that are allowed.
   settings: {}
 
 autonomy:

@@ -8,12 +8,14 @@ import pytest
 from kubewire.version import VERSION
 from lab import autonomy
 from lab.autonomy import BareNode
+from lab.charts import helm
 from lab.cluster import start_cluster
 from lab.joining import start_signers
-from lab.manager import install_chart, register, start_manager
+from lab.manager import CHART, NAMESPACE, install_chart, register, start_manager
 from lab.processes import eventually, free_port
 from lab.watchers import Watcher, list_version, watch_from
 from poolapi.fleet import HUBS, POOLS, HubStatus
+from poolapi.pool_settings import ALLOWED
 from tests.cluster.conftest import checked_site
 from tests.support.managed import CoordinatorPod, when_there
 
@@ -198,11 +200,11 @@ async def test_an_offline_site_catches_up_with_the_charts_default_and_its_pools_
     await asyncio.gather(*(hub.link.cut() for hub in hubs), *(hub.kubelet.turn_off() for hub in hubs))
     for hub in hubs:
         await reported(hub, lambda it: it.health == "offline")
-    await install_chart(cloud, cloud.values | {"pools": {"settings": {"lb-mode": "rr", "cache-max-size": "8Mi"}}})
+    await install_chart(cloud, cloud.values | {"pools": {"settings": {"lb-mode": "rr", "cache-max-size": "80Mi"}}})
     try:
-        await set_settings(site, {"cache-max-size": "9Mi"})
+        await set_settings(site, {"cache-max-size": "90Mi"})
         await asyncio.gather(*(hub.link.restore() for hub in hubs), *(hub.kubelet.turn_on() for hub in hubs))
-        await until_in_force(site, {"cache-max-size": "9Mi", "lb-mode": "rr"})
+        await until_in_force(site, {"cache-max-size": "90Mi", "lb-mode": "rr"})
     finally:
         await install_chart(cloud, cloud.values)
     await set_settings(site, {})
@@ -233,3 +235,33 @@ async def test_a_hub_goes_with_its_node_and_comes_back_with_the_next(cloud, site
     await eventually(has_gone, "the Hub to go")
     await register(cloud, hub.name)
     assert (await reported(hub)).pool == ""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+async def test_a_hub_whose_pools_address_is_retired_comes_back_by_its_own_and_is_corrected(cloud, site):
+    hub, retired = await add_hub(site, "a"), await site.link()
+    await reported(hub)
+    await set_settings(site, {"server-addr": retired.url})
+    await until_in_force(site, {"server-addr": retired.url})
+    await retired.cut()
+
+    async def is_back():
+        return "uses the node's own" in await row(hub)
+
+    await eventually(is_back, "the hub to fall back", 400, longest_pause=2)
+    await set_settings(site, {})
+    await until_in_force(site, {})
+    await reported(hub, lambda it: it.health == "healthy")
+
+
+async def test_the_chart_refuses_a_key_that_the_cloud_may_not_set_since_every_node_could_read_its_value():
+    async def render(*keys):
+        values = json.dumps({"dns": {"image": "dns"}, "pools": {"settings": dict.fromkeys(keys, "secret")}})
+        return await helm("template", CHART, "--namespace", NAMESPACE, "--values", "-", stdin=values)
+
+    (await render(*ALLOWED)).checked()
+    refused = await render("join-token")
+    assert (refused.code, "join-token" in refused.err, "secret" in refused.err) == (1, True, False)
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["pools"]["properties"]["settings"]
+    assert set(schema["propertyNames"]["enum"]) == ALLOWED

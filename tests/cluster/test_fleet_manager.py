@@ -173,7 +173,7 @@ async def test_a_hub_is_marked_while_its_node_is_unreachable_and_its_reports_are
     await asyncio.gather(a.set_ready("True"), b.set_ready("True"))
     assert (await hub_when(cloud, a, "degraded", "Returned")).summary.problem == "the disk is full"
     assert (await hub_when(cloud, b, "offline", "Returned")).summary.problem == "the hub was stopped"
-    await pool_when(cloud, "cut", nodesOnline=1, problem="offline: cut-b (cut-b: the hub was stopped)")
+    await pool_when(cloud, "cut", nodesOnline=1, problem="offline: cut-b (the hub was stopped)")
     await a.report()
     assert (await hub_when(cloud, a, "healthy", "Returned")).summary.problem == ""
 

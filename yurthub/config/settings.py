@@ -226,3 +226,8 @@ class Settings:
     def pods_address(self) -> str | None:
         """The address at which pods reach the hub. None if the pods' port is turned off."""
         return self.dummy_if_ip if self.proxy_secure_port else None
+
+    @property
+    def longest_silence(self) -> int:
+        """How many seconds the cloud may be silent before the link counts as down."""
+        return self.heartbeat_interval_seconds + self.heartbeat_timeout_seconds * (self.heartbeat_failed_retry + 1)

@@ -12,13 +12,14 @@ Settings reach the disk only after their trial, so a crash or a power cut during
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from kubewire.client.dial import Endpoint
 from kubewire.errors import PEER_ERRORS, WireError, describe
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff
@@ -34,14 +35,27 @@ from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 MOST_TRIALS = 3
+FALLBACK_SECONDS = 300.0
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Trial:
     """A revision that is being tried, and the hub's settings under it."""
 
     rollout: SettingsRollout
     settings: Settings
+
+
+def _losing_nothing(new: Settings, earlier: Settings) -> Settings:
+    """What a trial has removed from the disk could not be put back, so lower limits wait until it has passed."""
+    kept = tuple(each for each in new.cache_exclude_resources if each in earlier.cache_exclude_resources)
+    return dataclasses.replace(
+        new,
+        cache_exclude_resources=kept,
+        cache_max_size=max(new.cache_max_size, earlier.cache_max_size),
+        cache_max_idle=max(new.cache_max_idle, earlier.cache_max_idle),
+        event_journal_size=max(new.event_journal_size, earlier.event_journal_size),
+    )
 
 
 class SettingsChange:
@@ -50,6 +64,8 @@ class SettingsChange:
     def __init__(self, own: Settings) -> None:
         self.stored = StoredSettings(own)
         self.trial: _Trial | None = None
+        self.fallback: tuple[str, ...] = ()
+        """The node's own apiservers, once the pool's `server-addr` has failed for a while."""
         self.may_relay = True
         """Whether a neighbour's link counts in the last trial. It would hide a wrong `server-addr`."""
         self.failure = ""
@@ -58,7 +74,13 @@ class SettingsChange:
     @property
     def settings(self) -> Settings:
         """The settings to start the components with."""
-        return self.trial.settings if self.trial else self.stored.in_force
+        in_force = self.stored.in_force
+        if self.trial:
+            return _losing_nothing(self.trial.settings, in_force)
+        if self.fallback:
+            servers = tuple(dict.fromkeys([*(in_force.server_addr or ()), *self.fallback]))
+            return dataclasses.replace(in_force, server_addr=servers, lb_mode="priority")
+        return in_force
 
     @property
     def status(self) -> SettingsStatus | None:
@@ -94,6 +116,7 @@ class SettingsChange:
         if problem := stored.save(record):
             stored.save(earlier)
         else:
+            self.fallback = () if self.trial else self.fallback  # a trial has shown that the address works
             stored.in_force, stored.unusable, self.trial = settings, "", None
             log.info("the pool's settings are applied", revision=rollout.revision, settings=",".join(stored.names))
         return problem
@@ -117,11 +140,11 @@ class PoolSettings(Component):
         """`report` writes the Hub, and raises one of PEER_ERRORS. `restart` takes the reason."""
         self._change, self._cloud, self._link, self._identity = change, cloud, link, identity
         self._report, self._restart = report, restart
-        self._node = change.settings.node_name
+        self._running, self._node = change.settings, change.settings.node_name
         self._unreadable = ""
 
     def loops(self) -> Loops:
-        return {"the pool's settings": self._run}
+        return {"the pool's settings": self._run, "the fallback to the node's own apiservers": self._fall_back}
 
     def status(self) -> dict[str, Any]:
         stored = self._change.stored
@@ -130,8 +153,24 @@ class PoolSettings(Component):
         return {"poolSettings": shown and shown | {"inForce": in_force}}
 
     def problems(self) -> Iterable[str]:
-        unusable = self._change.stored.unusable
-        return self._unreadable, unusable and f"the pool's settings are not in force: {unusable}"
+        change = self._change
+        yield self._unreadable
+        yield change.stored.unusable and f"the pool's settings are not in force: {change.stored.unusable}"
+        if change.fallback and not change.trial and self._link.healthy:
+            in_use, pools = self._cloud.node_session.endpoint, change.stored.in_force.server_addr or ()
+            if in_use.authority not in (Endpoint.parse(each).authority for each in pools):
+                yield f"the pool's server-addr does not work, so the hub uses the node's own, {in_use}"
+
+    async def _fall_back(self) -> None:
+        """An address may be retired while a site is offline, and the correction can only come through another."""
+        change, link, stored = self._change, self._link, self._change.stored
+        own = tuple(filter(None, stored.own.server_addr or [self._cloud.credential.server]))
+        while True:
+            await link.changed.until(lambda: not (link.healthy or change.trial or change.failure or change.fallback))
+            is_lasting = not await link.changed.until(lambda: link.healthy, FALLBACK_SECONDS)
+            if is_lasting and set(own) - set(stored.in_force.server_addr or own):
+                change.fallback = own
+                await self._start_again("the pool's server-addr has not worked for five minutes")
 
     async def _run(self) -> None:
         def situation() -> object:
@@ -166,6 +205,8 @@ class PoolSettings(Component):
         if failure := failure or self._change.keep(trial.rollout, trial.settings):
             self._change.undo(failure)
             await self._start_again(f"the pool's settings failed their trial ({failure})")
+        if self._change.settings != self._running:
+            await self._start_again("the pool's settings have passed their trial, and lower the cache's limits")
 
     async def _find_cause(self) -> None:
         """A link that falls during a trial should not stop the rest of the site."""
@@ -201,7 +242,7 @@ class PoolSettings(Component):
             settings = self._checked(rollout)
         except ValueError as error:
             return change.note(revision, REFUSED, str(error))
-        if settings == change.settings:
+        if settings == change.stored.in_force:
             problem = change.keep(rollout, settings)
             return change.note(revision, REFUSED, problem) if problem else None
         change.note(revision, APPLYING)

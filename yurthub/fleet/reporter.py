@@ -10,11 +10,13 @@ from typing import Any
 
 import msgspec
 
-from kubewire.errors import PEER_ERRORS, ApiError, LinkError, describe
+from kubewire.client.rest import Object
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, describe
 from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.program import release
 from kubewire.runtime.tasks import Backoff, now
 from poolapi.fleet import APPLY, FIELD_MANAGER, HUBS, REFRESH_SECONDS, HubStatus, as_time, hub_object
+from poolapi.pool_settings import SettingsRollout
 from yurthub.certificates.component import Certificates
 from yurthub.component import Component, Components, Loops
 from yurthub.fleet import report
@@ -42,8 +44,7 @@ class ReportMemory:
     pace: ReportPace = field(default_factory=lambda: ReportPace(random.random()))
     written: HubStatus = field(default_factory=HubStatus)
     verdict: Verdict = field(default_factory=Verdict)
-    owner: tuple[str, bool] | None = None
-    """The Node's UID, and whether the chart is missing."""
+    occasion: tuple[str, bool, str] = ("", False, "")
     restarting: bool = False
     """Whether the components are closing only to start again, which the cloud need not hear of."""
 
@@ -110,14 +111,20 @@ class Reporter(Component):
         )
         return report.completed(facts, verdict.why_unknown, self._memory.written, self._cloud.time, running=running)
 
+    def _occasion(self, node: Object) -> tuple[str, bool, str]:
+        """The Hub goes with its Node and with the chart. Should anyone have deleted it, a rollout would miss it."""
+        revision = self._memory.occasion[2]
+        with contextlib.suppress(WireError):
+            revision = found.revision if (found := SettingsRollout.of(self._identity.pool_record)) else revision
+        return node["metadata"]["uid"], self._published.problem == NO_CHART, revision
+
     async def _run(self) -> None:
         memory, pace = self._memory, self._memory.pace
         while True:
             await self._link.changed.until(lambda: self._link.healthy)
             node = self._identity.node.only
-            # The Hub goes with its Node, and with the chart.
-            if node and memory.owner != (owner := (node["metadata"]["uid"], self._published.problem == NO_CHART)):
-                memory.owner = owner
+            if node and memory.occasion != (occasion := self._occasion(node)):
+                memory.occasion = occasion
                 pace.forget()
                 self._backoff.reset()
                 self._retry_at = 0

@@ -12,6 +12,7 @@ from poolapi.fleet import SettingsStatus
 from poolapi.pool_settings import ALLOWED, NO_SETTINGS
 from yurthub.config import SETTING_NAMES, Settings, overridden
 from yurthub.credentials.files import StateFile
+from yurthub.identity.setting_limits import check_limits
 
 
 class SettingsRecord(msgspec.Struct, frozen=True):
@@ -49,7 +50,9 @@ def with_pool_settings(own: Settings, wanted: Mapping[str, Any]) -> Settings:
             raise ValueError(f"{name} cannot be set from the cloud")
         if value is None:
             raise ValueError(f"{name} has no value; leave it out for the node's own")
-    return overridden(own, {name: _as_in_a_file(value) for name, value in wanted.items()}) if wanted else own
+    settings = overridden(own, {name: _as_in_a_file(value) for name, value in wanted.items()}) if wanted else own
+    check_limits(settings, wanted)
+    return settings
 
 
 class StoredSettings:

@@ -76,7 +76,8 @@ class Link(Component):
         self._doubt(at_once=not reply.header("audit-id"))
         since = self._doubted_at
         await self.changed.until(
-            lambda: self._stopping or self.down or max(self._checked_at, self.failed_at) >= since, self._longest_silence
+            lambda: self._stopping or self.down or max(self._checked_at, self.failed_at) >= since,
+            self._settings.longest_silence,
         )
         if self.down or self.failed_at >= since > self._checked_at:
             raise LinkError(self._failure)
@@ -160,13 +161,7 @@ class Link(Component):
 
         Counting failures is not enough, because heartbeats that have to dial fail too slowly.
         """
-        return max(0, max(self._began, self._cloud.traffic.last_received_at) + self._longest_silence - now())
-
-    @property
-    def _longest_silence(self) -> float:
-        settings = self._settings
-        allowed = settings.heartbeat_timeout_seconds * (settings.heartbeat_failed_retry + 1)
-        return settings.heartbeat_interval_seconds + allowed
+        return max(0, max(self._began, self._cloud.traffic.last_received_at) + self._settings.longest_silence - now())
 
     async def _time_out(self, seconds: float) -> None:
         """Raises TimeoutError after `seconds`, or later if an unhealthy link is still receiving bytes.
@@ -194,7 +189,7 @@ class Link(Component):
         # With no connection open, the handshakes alone can take longer than a ping may.
         allowed = timeout + (0 if session.connected else session.dial_seconds)
         if session.connected and in_doubt:
-            allowed = self._longest_silence  # or a slow but working link could never recover
+            allowed = self._settings.longest_silence  # or a slow but working link could never recover
         allowed = allowed if self.down else min(allowed, max(self._patience(), timeout))
         began = self._doubted_at = now()
         try:
@@ -203,7 +198,7 @@ class Link(Component):
             self._checked_at = began
             return "the apiserver refuses the node's credential"
         if not self.healthy:
-            await first_of(self.confirm_cluster(), self._time_out(self._longest_silence))
+            await first_of(self.confirm_cluster(), self._time_out(self._settings.longest_silence))
         self._checked_at = began
         return ""
 

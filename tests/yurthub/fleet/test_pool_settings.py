@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kubewire.client.dial import Endpoint
 from kubewire.errors import LinkError
 from kubewire.runtime.tasks import Signal, TaskOwner, now
 from poolapi.pool_settings import ALLOWED, KEY, NO_SETTINGS, SettingsRollout
@@ -15,13 +16,14 @@ from tests.support.virtual_time import run_on_virtual_time
 from yurthub.cli.install.configuration import settings_from
 from yurthub.config import SETTING_NAMES
 from yurthub.config.loading import _FIELDS
-from yurthub.fleet.pool_settings import MOST_TRIALS, PoolSettings, SettingsChange
+from yurthub.fleet.pool_settings import FALLBACK_SECONDS, MOST_TRIALS, PoolSettings, SettingsChange
 from yurthub.fleet.trial import REACH_SECONDS, RENEW_SECONDS
 from yurthub.identity.defaults import completed
 from yurthub.identity.stored_settings import with_pool_settings
 
-NOWHERE = "https://127.0.0.1:1"
-GOOD, CUTS_OFF, STOPS_KUBELET = {"cache-max-size": "1Gi"}, {"server-addr": NOWHERE}, {"max-open-watches": 1}
+NOWHERE, OWN = "https://127.0.0.1:1", "https://own.example:6443"
+GOOD, CUTS_OFF, STOPS_KUBELET = {"cache-max-size": "1Gi"}, {"server-addr": NOWHERE}, {"lb-mode": "priority"}
+"""No allowed value is known to stop kubelet, so the model pretends that this one does."""
 
 
 def own_settings(folder, *flags):
@@ -33,7 +35,8 @@ class Node:
         self.own, self._tasks = own_settings(folder, *flags), TaskOwner()
         self.link = SimpleNamespace(healthy=False, relayed=False, problem="no answer", changed=Signal())
         self.identity = SimpleNamespace(pool_record=None, is_in_no_pool=False, changed=Signal())
-        self.credential = SimpleNamespace(verify=True)
+        self.credential = SimpleNamespace(verify=True, server=OWN)
+        self.dead, self.node_session = {NOWHERE}, SimpleNamespace()
         self.config_map, self.line_is_up, self.watch_lags = {"metadata": {"name": "p", "namespace": "n"}}, True, False
         self.reported, self.starts, self.renewals = None, [], 0
         self.boot()
@@ -59,11 +62,15 @@ class Node:
     async def _live(self):
         while True:
             await asyncio.sleep(1)
-            has_own_link = self.line_is_up and self.running.server_addr != (NOWHERE,)
+            working = [each for each in self.running.server_addr or [OWN] if each not in self.dead]
+            has_own_link = self.line_is_up and bool(working)
+            self.node_session.endpoint = Endpoint.parse([*working, OWN][0])
             self.link.relayed = self.running.enable_relay and not has_own_link
             self.link.healthy = has_own_link or self.link.relayed
             if self.link.healthy:
-                self.renewals += self.running.max_open_watches > 1 and round(now()) % 10 == 0
+                self.renewals += (self.running.lb_mode != "priority" or bool(self.change.fallback)) and round(
+                    now()
+                ) % 10 == 0
                 self.reported = self.change.status
                 self.identity.pool_record = self.identity.pool_record if self.watch_lags else self.config_map
             self.link.changed.notify()
@@ -158,6 +165,39 @@ async def test_a_neighbours_link_passes_a_trial_of_anything_but_the_way_to_the_c
     assert (await node.outcome(CUTS_OFF))[0] == "Undone"
     node.line_is_up = False
     assert await node.outcome(GOOD) == ("Applied", "")
+
+
+@scenario()
+async def test_a_node_whose_pools_address_is_retired_returns_by_its_own_and_can_be_corrected(node):
+    old, new = "https://old.example:6443", "https://new.example:6443"
+    assert await node.outcome({"server-addr": old}) == ("Applied", "")
+    node.dead.add(old)
+    node.boot()
+    await asyncio.sleep(FALLBACK_SECONDS + 10)
+    assert (node.link.healthy, node.running.server_addr) == (True, (old, OWN))
+    assert f"so the hub uses the node's own, {OWN}" in "".join(node.component.problems())
+    assert await node.outcome({"server-addr": new}) == ("Applied", "")
+    assert (node.running.server_addr, any(node.component.problems())) == ((new,), False)
+
+
+@scenario()
+async def test_an_outage_restarts_no_hub_that_uses_its_own_address(node):
+    await node.outcome(GOOD)
+    node.line_is_up = False
+    await asyncio.sleep(3600)
+    assert len(node.starts) == 2
+
+
+@scenario()
+async def test_lower_limits_of_the_cache_apply_only_once_the_trial_has_passed(node):
+    def limits(it):
+        return it.cache_max_size, it.cache_max_idle, it.event_journal_size, len(it.cache_exclude_resources)
+
+    lower = {"cache-max-size": "16Mi", "cache-max-idle": "24h", "event-journal-size": 0}
+    lower["cache-exclude-resources"] = ["/v1/secrets"]
+    assert (await node.outcome(lower | CUTS_OFF))[0] == "Undone"
+    assert await node.outcome(lower) == ("Applied", "")
+    assert [limits(it) for _, it, _ in node.starts] == [*[limits(node.own)] * 4, (2**24, 86400, 0, 1)]
 
 
 @scenario()
@@ -259,6 +299,18 @@ def test_a_damaged_or_newer_file_and_another_nodes_count_for_nothing(tmp_path, c
         ({"log-level": None}, "log-level has no value"),
         ({"log-level": {"a": 1}}, "log-level must be one value"),
         ({"pool-scope-resources": ["/v1/secrets"]}, "Secrets cannot be pool-scope"),
+        ({"heartbeat-healthy-threshold": 1000}, "must be at most 10 when it is set from the cloud"),
+        ({"heartbeat-timeout-seconds": 3600}, "would take 14410s to notice an outage, and the limit is 120s"),
+        ({"heartbeat-interval-seconds": 113}, "would take 121s"),
+        ({"heartbeat-failed-retry": 100}, "would take 212s"),
+        ({"max-open-watches": 1}, "must be at least 1000"),
+        ({"coordinator-grace-period": "24h"}, "must be at most 5m"),
+        ({"leader-elect-lease-duration": "24h"}, "must be at most 5m"),
+        ({"leader-elect-retry-period": "1ms"}, "must be at least 500ms"),
+        ({"mirror-idle-timeout": "1ms"}, "must be at least 1m"),
+        ({"cache-max-size": "1Mi"}, "must be at least 16Mi"),
+        ({"cache-max-idle": "1s"}, "must be at least 24h"),
+        ({"cache-exclude-resources": ["/v1/pods"]}, "kubelet cannot start offline without pods"),
         ({"leader-elect-renew-deadline": "1h"}, "must be longer than --leader-elect-renew-deadline"),
     ],
 )
@@ -275,9 +327,9 @@ def test_an_invalid_setting_is_refused_with_its_reason_and_the_valid_ones_beside
 
 def test_values_may_be_typed_as_yaml_types_them(tmp_path):
     own = own_settings(tmp_path, "--access-server-through-hub=false")
-    wanted = {"enable-relay": True, "max-open-watches": 100, "cache-max-size": 2**30, "disabled-resource-filters": []}
+    wanted = {"enable-relay": True, "max-open-watches": 2000, "cache-max-size": 2**30, "disabled-resource-filters": []}
     found = with_pool_settings(own, wanted | {"server-addr": "https://a, https://b"})
-    assert (found.enable_relay, found.max_open_watches, found.cache_max_size) == (True, 100, 2**30)
+    assert (found.enable_relay, found.max_open_watches, found.cache_max_size) == (True, 2000, 2**30)
     assert (found.server_addr, found.disabled_resource_filters) == (
         ("https://a", "https://b"),
         own.disabled_resource_filters,
@@ -297,7 +349,7 @@ def test_the_value_of_a_key_that_is_not_allowed_never_leaves_the_manager():
 @pytest.mark.parametrize("seed", range(25))
 def test_no_order_of_changes_outages_and_crashes_strands_the_node(tmp_path, seed):
     def is_harmful(settings):
-        return settings.server_addr or settings.max_open_watches == 1
+        return settings.server_addr or settings.lb_mode == "priority"
 
     async def run():
         node, chance = Node(tmp_path), random.Random(seed)
