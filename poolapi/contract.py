@@ -77,6 +77,15 @@ class CoordinatorPods(msgspec.Struct, frozen=True, rename="camel"):
     etcd: EtcdContainer = EtcdContainer()
 
 
+class TunnelSettings(msgspec.Struct, frozen=True):
+    """Where hubs reach the gateway for the tunnel, and the CA of its certificate."""
+
+    ca: str
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    host: Annotated[str, msgspec.Meta(pattern=r"^[-a-zA-Z0-9.:]{0,253}\Z")] = ""
+    """Empty for the host at which each hub reaches the apiserver."""
+
+
 class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     """The cluster-wide settings that the chart publishes in a ConfigMap, for the manager and the hubs."""
 
@@ -97,6 +106,8 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     site_leases: tuple[str, ...] = ()
     """The Leases that live in each site, as NAMESPACE/NAME or NAMESPACE/*."""
     coordinator: CoordinatorPods = CoordinatorPods()
+    tunnel: TunnelSettings | None = None
+    """None while the tunnel is off."""
 
     def __post_init__(self) -> None:
         for pattern in self.site_leases:

@@ -65,6 +65,11 @@ def inherited_listeners(port: int) -> dict[str, socket.socket]:
     }
 
 
+def inherited_unix_listener(path: str) -> socket.socket | None:
+    """The Unix socket at this path that a socket unit passed. It must stay open: use a duplicate."""
+    return next((each for each in _inherited() if each.family == socket.AF_UNIX and each.getsockname() == path), None)
+
+
 def logs_to_journal() -> bool:
     """Whether standard error is connected to the journal.
 

@@ -195,6 +195,14 @@ class Settings:
     relay_port: int = _setting(
         flags.integer(0, 65535), "PORT", "the port for neighbours; 0: this hub's link is never lent", "10269"
     )
+    enable_tunnel: bool | None = _setting(
+        flags.boolean,
+        "BOOL",
+        "let the apiserver reach kubelet through the gateway (default: if the hub follows a chart that turns it on)",
+    )
+    kubelet_address: tuple[str, int] = _setting(
+        flags.host_and_port, "HOST:PORT", "where kubelet listens, and all that the tunnel leads to", "127.0.0.1:10250"
+    )
     leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
     leader_elect_lease_duration: float = _setting(
         _DURATION, "DURATION", "how long a silent leader keeps the lease", "15s"
