@@ -13,6 +13,7 @@ import msgspec
 import uvloop
 
 from coordinator.certs import init_pool
+from coordinator.egress import command as egress_command
 from coordinator.gateway import command as gateway_command
 from coordinator.server.daemon import CoordinatorSettings, run_coordinator
 from coordinator.server.store.etcd_gateway import EtcdSettings
@@ -91,11 +92,16 @@ def build_parser() -> flags.Parser:
     manager.flag("--port", flags.integer(0, 65535), "PORT", "their port; 0 for none", default="0")
     manager.set_defaults(run=_manage)
 
-    gateway = commands.add_parser("gateway", help="in the cloud: send each change to hubs as a delta")
+    gateway = commands.add_parser(
+        "gateway", help="in the cloud: send each change to hubs as a delta, and hold their tunnels"
+    )
     gateway_command.add_flags(gateway)
     gateway.set_defaults(run=_gateway)
 
-    for daemon in (serve, manager, gateway):
+    egress = commands.add_parser("egress", help="beside each apiserver: connect it to kubelets behind NAT")
+    egress_proxy = egress_command.add_commands(egress)
+
+    for daemon in (serve, manager, gateway, egress_proxy):
         daemon.flag("--log-level", flags.one_of(*logs.LEVELS), "LEVEL", ", ".join(logs.LEVELS), default="info")
         daemon.flag("--log-format", flags.one_of(*logs.FORMATS), "FORMAT", " or ".join(logs.FORMATS), default="text")
 

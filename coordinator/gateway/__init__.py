@@ -5,6 +5,7 @@
 - `upstream` keeps one mirror for each resource, and computes each delta once for all hubs.
 - `sender` serves one subscription, and `connection` carries all of one hub's subscriptions.
 - `reviews` asks the apiserver whether a hub may read a resource.
+- `tunnels` is a second job, on ports of its own: it carries the apiserver's connections to kubelets behind NAT.
 - `command` has the flags, `listener` the TLS port, and `daemon` puts the parts together.
 
 The messages and the hub's end are in `poolapi.deltastream`. docs/delta-stream.md is the specification.

@@ -9,6 +9,7 @@ from typing import Any
 
 from coordinator.gateway.listener import Listener, TlsFiles
 from coordinator.gateway.reviews import AccessReviews
+from coordinator.gateway.tunnels.server import TunnelServer, TunnelSettings
 from coordinator.gateway.upstream import Upstreams
 from kubewire.client.apiclient import ApiClient
 from kubewire.errors import PEER_ERRORS, describe
@@ -28,19 +29,23 @@ class GatewaySettings:
 
     host: str
     port: int
-    files: TlsFiles
+    files: TlsFiles | None
+    """None if the gateway sends no deltas."""
     serve_host: str
     serve_port: int
     history_size: int
     mirror_idle_timeout: float
     review_interval: float
+    tunnel: TunnelSettings | None
 
 
 class _Management(ManagementHandler):
     """Serves the gateway's health, status and metrics."""
 
-    def __init__(self, client: ApiClient, upstreams: Upstreams, listener: Listener) -> None:
-        self._client, self._upstreams, self._listener = client, upstreams, listener
+    def __init__(
+        self, client: ApiClient, upstreams: Upstreams, listener: Listener | None, tunnels: TunnelServer | None
+    ) -> None:
+        self._client, self._upstreams, self._listener, self._tunnels = client, upstreams, listener, tunnels
 
     async def why_not_ready(self) -> str:
         try:
@@ -51,8 +56,10 @@ class _Management(ManagementHandler):
 
     def status(self) -> web.Response:
         mirrors = self._mirrors()
-        problems = [self._listener.files.problem, *(each["problem"] for each in mirrors)]
-        about = {"release": release(), "connections": self._listener.users.total()}
+        problems = [each.files.problem for each in (self._listener, self._tunnels) if each]
+        problems += [each["problem"] for each in mirrors]
+        about = {"release": release(), "connections": self._listener.users.total() if self._listener else 0}
+        about |= {"tunnel": self._tunnels.status()} if self._tunnels else {}
         return json_reply(about | {"problems": list(filter(None, problems)), "mirrors": mirrors})
 
     def _mirrors(self) -> list[dict[str, Any]]:
@@ -70,13 +77,19 @@ class _Management(ManagementHandler):
         ]
 
     def metrics(self) -> Iterator[Metric]:
+        if self._listener:
+            yield from self._metrics_of_deltas(self._listener)
+        if self._tunnels:
+            yield from self._tunnels.metrics()
+
+    def _metrics_of_deltas(self, listener: Listener) -> Iterator[Metric]:
         upstreams, mirrors = self._upstreams, self._mirrors()
 
         def of_mirrors(name: str, text: str, field: str) -> Metric:
             rows = [(each["resource"], each["askedAs"], each[field]) for each in mirrors]
             return gauge(name, text, rows, "resource", "encoding")
 
-        yield gauge("yurthub_gateway_connections", "Hubs' open connections.", self._listener.users.total())
+        yield gauge("yurthub_gateway_connections", "Hubs' open connections.", listener.users.total())
         yield of_mirrors("yurthub_gateway_subscriptions", "Hubs that read a mirror.", "subscriptions")
         yield of_mirrors("yurthub_gateway_mirror_live", "1 while the apiserver's events reach it.", "live")
         yield of_mirrors("yurthub_gateway_mirror_objects", "Objects in it.", "objects")
@@ -86,7 +99,7 @@ class _Management(ManagementHandler):
         text = "Subscriptions that the gateway refused or ended."
         yield counter("yurthub_gateway_endings", text, upstreams.endings.items(), "code")
         text = "When its serving certificate ends."
-        yield gauge("yurthub_gateway_certificate_expiry_timestamp_seconds", text, self._listener.expires)
+        yield gauge("yurthub_gateway_certificate_expiry_timestamp_seconds", text, listener.expires)
 
 
 @asynccontextmanager
@@ -95,16 +108,21 @@ async def run_gateway(client: ApiClient, settings: GatewaySettings, essentials: 
     async with AsyncExitStack() as stack:
         upstreams = Upstreams(client, settings.history_size, settings.mirror_idle_timeout)
         reviews = AccessReviews(client, settings.review_interval)
-        listener = Listener(settings.files, upstreams, reviews)
-        for part in (client, upstreams, reviews, listener, essentials):
-            stack.push_async_callback(part.close)
-        await listener.open(settings.host, settings.port)
+        listener = Listener(settings.files, upstreams, reviews) if settings.files else None
+        tunnels = TunnelServer(settings.tunnel) if settings.tunnel else None
+        for part in (client, upstreams, reviews, listener, tunnels, essentials):
+            if part:
+                stack.push_async_callback(part.close)
+        if listener:
+            await listener.open(settings.host, settings.port)
+        if tunnels:
+            await tunnels.open(settings.host)
         if settings.serve_port:
-            handle = _Management(client, upstreams, listener).handle
+            handle = _Management(client, upstreams, listener, tunnels).handle
             await stack.enter_async_context(
                 listen(handle, settings.serve_host, settings.serve_port, flag="--serve-port")
             )
-        essentials.start(listener.files.run())
+        essentials.start(*(each.files.run() for each in (listener, tunnels) if each))
         log.info("the gateway is serving", host=settings.host, port=settings.port, release=release())
         yield
     log.info("the gateway has stopped")
