@@ -7,9 +7,9 @@ through them.
 - `component`: starts both sides, and reports their status.
 - `roster`: which hubs take part, and which offer their link.
 - `client`: decides when this hub uses a neighbour's link, and when it goes back to its own.
-- `server`: the port on which members get a tunnel to this hub's apiservers.
+- `server`: the port on which members get a tunnel to this hub's apiservers, or to the gateway that the chart names.
 - `tunnel`: the server's end of one tunnel.
 
 Most of the hub sees only that the link is healthy again. The election prefers a leader with a link of its own, and the
-gateway is not used through a neighbour.
+delta stream is not used through a neighbour.
 """

@@ -16,6 +16,7 @@ from yurthub.pool.relay.roster import RelayRoster
 from yurthub.pool.relay.server import RelayServer
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
+from yurthub.upstream.published import PublishedSettings
 
 _LOOK_SECONDS = 1.0
 
@@ -23,13 +24,15 @@ _LOOK_SECONDS = 1.0
 class Relay(Component):
     """Runs both sides of relaying, and adds this hub's `RelayStatus` to its reports to the coordinator."""
 
-    def __init__(self, settings: Settings, membership: Membership, cloud: CloudClient, link: Link) -> None:
+    def __init__(
+        self, settings: Settings, membership: Membership, cloud: CloudClient, link: Link, published: PublishedSettings
+    ) -> None:
         self._coordinators = coordinators = membership.coordinators
         self._changed = Signal(link.changed)
         """Notified when the link changes, and when this hub's offer or a neighbour's does."""
         self._roster = RelayRoster(settings.node_name, settings.leader_elect_lease_duration)
         self.client = RelayClient(settings, self._roster, coordinators, cloud, link, self._changed)
-        self.server = RelayServer(settings, self._roster, coordinators, cloud, link, self._changed)
+        self.server = RelayServer(settings, self._roster, coordinators, cloud, link, published, self._changed)
         membership.relay_status = self.note
         membership.report_changed.follow(self._changed)
 

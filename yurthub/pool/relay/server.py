@@ -1,10 +1,11 @@
-"""Lends this hub's link: the port on which members of the pool get a tunnel to its apiservers."""
+"""Lends this hub's link: the port on which members of the pool get a tunnel to its apiservers or its gateway."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import ipaddress
+import socket
 import ssl
 from collections import Counter
 
@@ -12,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from kubewire import limits
 from kubewire.client.dial import DIAL_ERRORS, Endpoint, Streams, Traffic, fingerprint, keep_alive, reach
-from kubewire.errors import describe
+from kubewire.errors import ConfigError, describe
 from kubewire.pki.authority import Authority
 from kubewire.pki.pem import KeyPair, Pem, key_pem
 from kubewire.pki.tls import ReloadableContext, check_expiry, disable_date_check, peer_expiry
@@ -23,12 +24,15 @@ from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 from kubewire.server.tls_port import TlsPort
 from poolapi.identity import NODE, PoolIdentity
 from poolapi.protocol import RelayStatus
+from poolapi.tunnel.names import RELAY_TARGET
 from yurthub.config import Settings
 from yurthub.pool.coordinators import Coordinators
 from yurthub.pool.relay.roster import RelayRoster
 from yurthub.pool.relay.tunnel import HEAD_BYTES, OPENED, RefusalError, pump, read_request
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
+from yurthub.upstream.published import PublishedSettings
+from yurthub.upstream.tunnel_endpoint import tunnel_endpoint
 
 MOST_TUNNELS = limits.tls_connections(2048)
 MOST_OF_ONE_NODE = 256  # behind a load balancer that speaks only HTTP/1.1, each watch is a connection
@@ -38,7 +42,7 @@ _LOOK_SECONDS = 1.0
 
 
 class RelayServer:
-    """Accepts CONNECT tunnels from the pool's members, and carries them to this hub's apiservers.
+    """Accepts CONNECT tunnels from the pool's members, and carries them to this hub's apiservers or gateway.
 
     A node's pool certificate is valid only for a client. So the port has a self-signed certificate, whose fingerprint
     is published in the hub's offer.
@@ -51,10 +55,11 @@ class RelayServer:
         coordinators: Coordinators,
         cloud: CloudClient,
         link: Link,
+        published: PublishedSettings,
         changed: Signal,
     ) -> None:
         self._settings, self._roster, self._coordinators = settings, roster, coordinators
-        self._cloud, self._link, self._changed = cloud, link, changed
+        self._cloud, self._link, self._published, self._changed = cloud, link, published, changed
         own = Authority.create("yurthub relay", life=None)
         self._own = KeyPair(Pem("the relay's certificate", own.pem), Pem("the relay's key", key_pem(own.key)))
         self._fingerprint = fingerprint(own.certificate.public_bytes(Encoding.DER))
@@ -150,8 +155,11 @@ class RelayServer:
                 keep_alive(writer)
                 self._open[tunnel] = self._admit(writer)
                 async with asyncio.timeout(_OPEN_SECONDS):
-                    endpoint = self._apiserver(await read_request(reader))
-                await self._carry((reader, writer), endpoint)
+                    asked = await read_request(reader)
+                to_gateway = asked.rpartition(":")[0] == RELAY_TARGET
+                await self._carry(
+                    (reader, writer), self._gateway() if to_gateway else self._apiserver(asked), to_gateway
+                )
             except RefusalError as refusal:
                 log.debug("refused a tunnel", why=str(refusal))
                 if not writer.is_closing():
@@ -180,7 +188,7 @@ class RelayServer:
     def _apiserver(self, asked: str) -> Endpoint:
         """Returns the apiserver that was asked for if it is one of this hub's, and otherwise the one in use.
 
-        A tunnel never leads anywhere else. Two nodes may know one apiserver by different addresses.
+        Two nodes may know one apiserver by different addresses.
         """
         session = self._cloud.node_session
         endpoint = next((each for each in session.route.endpoints if each.authority == asked), session.endpoint)
@@ -188,7 +196,17 @@ class RelayServer:
             raise RefusalError(503, "its own link is down")
         return endpoint
 
-    async def _carry(self, near: Streams, endpoint: Endpoint) -> None:
+    def _gateway(self) -> Endpoint:
+        """Returns the gateway's port for hubs' tunnels, at the address that the chart publishes."""
+        chart = self._published.settings
+        if not (chart and chart.tunnel):
+            raise RefusalError(403, "it knows of no gateway")
+        try:
+            return tunnel_endpoint(self._cloud, chart.tunnel, None)
+        except ConfigError:
+            raise RefusalError(502, "its proxy settings are wrong") from None
+
+    async def _carry(self, near: Streams, endpoint: Endpoint, to_gateway: bool) -> None:
         def sent(size: int) -> None:
             self.traffic.sent += size
 
@@ -202,10 +220,14 @@ class RelayServer:
             async with asyncio.timeout(_OPEN_SECONDS):
                 reader, writer = await reach(endpoint)
         except DIAL_ERRORS as error:
-            log.debug("a tunnel did not reach the apiserver", server=str(endpoint), error=describe(error))
+            log.debug("a tunnel did not reach its server", server=str(endpoint), error=describe(error))
+            if to_gateway:
+                raise RefusalError(502, "it cannot reach the gateway either") from None
             self._link.check()
             raise RefusalError(502, "it cannot reach the apiserver either") from None
         try:
+            if to_gateway:  # the neighbour's pings keep it open, at less cost
+                writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
             if not near[1].is_closing():
                 near[1].write(OPENED)
                 await first_of(pump(near[0], writer, sent), pump(reader, near[1], received))
