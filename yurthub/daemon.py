@@ -56,6 +56,7 @@ from yurthub.proxy.prefetch import Prefetcher
 from yurthub.proxy.stale_watches import StaleWatches
 from yurthub.site.events.handler import OfflineEvents
 from yurthub.site.leases.component import SiteLeases
+from yurthub.tunnel.component import Tunnel
 from yurthub.upstream.apiservers import ApiserverChooser
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
@@ -96,7 +97,7 @@ async def _start_components(hub: Components, given: Settings, learnt: Learnt, st
     if membership and settings.enable_relay:
         from yurthub.pool.relay.component import Relay
 
-        await hub.start(Relay(settings, membership, cloud, link))
+        await hub.start(Relay(settings, membership, cloud, link, published))
     if settings.embed_coordinator:
         from yurthub.pool.embedded import EmbeddedCoordinator
 
@@ -104,6 +105,7 @@ async def _start_components(hub: Components, given: Settings, learnt: Learnt, st
     if coordinators:
         await hub.start(coordinators)
     await hub.start(membership or NoPool())
+    await hub.start(Tunnel(settings, cloud, link, published, identity))
 
     # The offline cache, authentication and authorization.
     cache = await hub.start(DiskCache(settings, cloud, link))
