@@ -1,13 +1,23 @@
-{{- if .Values.gateway.enabled }}
+{{- if or .Values.gateway.enabled (.Values.tunnel).enabled }}
 {{- $gateway := .Values.gateway }}
+{{- $volumes := $gateway.extraVolumes }}
+{{- $mounts := $gateway.extraVolumeMounts }}
+{{- if $gateway.enabled }}
 {{- $secret := required "gateway.tlsSecret must name a Secret with tls.crt and tls.key" $gateway.tlsSecret }}
-{{- $volumes := append $gateway.extraVolumes (dict "name" "tls" "secret" (dict "secretName" $secret)) }}
-{{- $mounts := append $gateway.extraVolumeMounts (dict "name" "tls" "mountPath" "/etc/yurthub/gateway" "readOnly" true) }}
+{{- $volumes = append $volumes (dict "name" "tls" "secret" (dict "secretName" $secret)) }}
+{{- $mounts = append $mounts (dict "name" "tls" "mountPath" "/etc/yurthub/gateway" "readOnly" true) }}
+{{- end }}
+{{- if (.Values.tunnel).enabled }}
+{{- $secret := .Values.tunnel.tlsSecret | default "yurthub-tunnel-tls" }}
+{{- $volumes = append $volumes (dict "name" "tunnel-tls" "secret" (dict "secretName" $secret)) }}
+{{- $mounts = append $mounts (dict "name" "tunnel-tls" "mountPath" "/etc/yurthub/tunnel" "readOnly" true) }}
+{{- end }}
 {{- $own := list . (mergeOverwrite (deepCopy $gateway) (dict "extraVolumes" $volumes "extraVolumeMounts" $mounts)) }}
 {{- $account := dict "kind" "ServiceAccount" "name" "yurthub-gateway" "namespace" .Release.Namespace -}}
 apiVersion: v1
 kind: ServiceAccount
 {{ include "yurthub.metadata" (list . "yurthub-gateway" .Release.Namespace) }}
+{{- if $gateway.enabled }}
 {{ include "yurthub.grant" (list . "yurthub-gateway" "" $account) }}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - {apiGroups: [""], resources: [services, endpoints], verbs: [list, watch]}
@@ -31,6 +41,7 @@ spec:
       {{- with $gateway.service.nodePort }}
       nodePort: {{ . }}
       {{- end }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -52,18 +63,29 @@ spec:
             - pool-coordinator
             - gateway
             - --bind-address=$(POD_IP)
-            - --port=10272
             - --serve-address=$(POD_IP)
             - --serve-port=10273
+            {{- if $gateway.enabled }}
+            - --port=10272
             - --tls-cert-file=/etc/yurthub/gateway/tls.crt
             - --tls-private-key-file=/etc/yurthub/gateway/tls.key
+            {{- end }}
+            {{- if (.Values.tunnel).enabled }}
+            - --tunnel-pki-dir=/etc/yurthub/tunnel
+            {{- end }}
             - {{ printf "--client-ca-file=%s" $gateway.clientCAFile | quote }}
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           {{- include "yurthub.container" $own | nindent 10 }}
           ports:
+            {{- if $gateway.enabled }}
             - {name: deltas, containerPort: 10272}
+            {{- end }}
+            {{- if (.Values.tunnel).enabled }}
+            - {name: tunnel, containerPort: 10279}
+            - {name: egress, containerPort: 10280}
+            {{- end }}
             - {name: management, containerPort: 10273}
           {{- include "yurthub.probes" . | nindent 10 }}
 {{- end }}
