@@ -114,3 +114,21 @@ gateway:
     limits: {memory: 2Gi}
   extraVolumes: []
   extraVolumeMounts: []
+
+tunnel:
+  # Lets `kubectl logs` and `exec` reach nodes behind NAT. It runs the gateway's pods, as set above, also without deltas.
+  # Each apiserver needs `pool-coordinator egress install` too.
+  enabled: false
+  # Where hubs reach the Service. By default that is its node port, on the host at which each reaches the apiserver.
+  host: ""
+  port: 0
+  # A load balancer must pass TCP on, and not end TLS.
+  service:
+    type: NodePort
+    port: 10279
+    nodePort: 30279
+    annotations: {}
+  # By default Helm makes a certificate. Otherwise a Secret with tls.crt and tls.key for the DNS name yurthub-tunnel.
+  tlsSecret: ""
+  # The CA of that Secret, in PEM. By default its ca.crt.
+  ca: ""

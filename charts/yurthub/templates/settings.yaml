@@ -39,6 +39,9 @@
   "poolDuration" (toString .Values.autonomy.poolDuration)
   "siteLeases" (.Values.pools.siteLeases | default list)
   "coordinator" $coordinator }}
+{{- if (.Values.tunnel).enabled }}
+{{- $_ := set $settings "tunnel" (include "yurthub.tunnelSettings" . | fromJson) }}
+{{- end }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1
 kind: ConfigMap
