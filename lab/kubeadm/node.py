@@ -41,8 +41,10 @@ class KubeadmNode:
         self._usr, self._plugins = folder / "usr", folder / "cni"
         for each in _MOUNT_POINTS:
             (self._usr / each).mkdir(parents=True)
-        self._plugins.mkdir()
-        os.chown(self._plugins, ROOT_ID, ROOT_ID)
+        self._egress_programs = folder / "egress"
+        for own in (self._plugins, self._egress_programs):
+            own.mkdir()
+            os.chown(own, ROOT_ID, ROOT_ID)
         for plugin in CNI_PLUGINS.iterdir():
             (self._plugins / plugin.name).symlink_to(plugin)
 
@@ -64,7 +66,11 @@ class KubeadmNode:
 
     async def power_on(self) -> None:
         kubernetes = (await program("kubelet")).parent.parent
-        own = {"/opt/kubernetes": kubernetes, "/opt/cni/bin": self._plugins}
+        own = {
+            "/opt/kubernetes": kubernetes,
+            "/opt/cni/bin": self._plugins,
+            "/opt/yurthub-egress": self._egress_programs,
+        }
         await self.machine.boot(own | product.FOLDERS, additions_to_usr=self._usr, before_systemd=self._bring_up)
 
     async def _bring_up(self) -> str:
