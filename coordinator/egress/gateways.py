@@ -17,6 +17,7 @@ from poolapi.tunnel.names import SERVER_NAME
 
 _MOST_STREAMS = 8192
 _KEEP_ALIVE_SECONDS = 30.0
+_FIRST_LIST_SECONDS = 3.0
 _UNREACHABLE = 503
 
 
@@ -39,6 +40,7 @@ class Gateways:
 
     async def open(self, node: str, port: int) -> Stream:
         """Raises RefusedError."""
+        await self._cluster.changed.until(lambda: self._cluster.has_read_all, _FIRST_LIST_SECONDS)
         if not self._cluster.gateways:
             why = "; ".join(self._cluster.problems()) or "no gateway is running"
             raise RefusedError(_UNREACHABLE, f"node {node} is reached through a gateway, and {why}")

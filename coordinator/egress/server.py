@@ -33,7 +33,7 @@ MOST_TO_NODES = 12_288
 """The rest are kept for webhooks and aggregated APIs."""
 _HEAD_BYTES = 4 * limits.KIB
 _HEAD_SECONDS = 10.0
-_FIRST_LIST_SECONDS = 5.0
+_FIRST_LIST_SECONDS = 3.0
 _DIAL_SECONDS, _NODE_DIAL_SECONDS = 30.0, 5.0
 _CONNECT = re.compile(rb"CONNECT ([!-~]+) HTTP/1\.[01]\r\n")
 
@@ -87,7 +87,7 @@ class EgressServer:
             try:
                 host, port = await _read_request(caller)
                 if not parse_ip(host):
-                    await self._cluster.changed.until(lambda: self._cluster.has_read_all, _FIRST_LIST_SECONDS)
+                    await self._cluster.changed.until(lambda: self._cluster.nodes.lists, _FIRST_LIST_SECONDS)
                 route = choose_route(host, port, self._cluster.nodes.items, self._cluster.tunnel_is_on)
                 kind = "tunnel" if isinstance(route, ToHub) else "node" if route.node else "direct"
                 await self._carry(caller, route, port, kind)

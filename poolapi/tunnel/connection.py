@@ -156,8 +156,6 @@ class TunnelConnection:
             raise
         except LinkError as error:
             self._fail(str(error).removeprefix(f"{self._channel.endpoint}: "))
-        except H2Error as error:
-            self._fail(_one_line(f"it broke the protocol: {error}"))
         finally:
             self.close("the connection was closed")
             await self._tasks.close()
@@ -282,8 +280,11 @@ class TunnelConnection:
         while data := await self._channel.read():
             if self.failure:
                 return
-            for event in self._h2.receive_data(data):
-                self._handle(event)
+            try:
+                for event in self._h2.receive_data(data):
+                    self._handle(event)
+            except H2Error as error:  # at once, before a stream can write to what h2 has closed
+                self._fail(_one_line(f"it broke the protocol: {error}"))
             if self.failure:
                 return
             if self._received_since_ping >= SMALLEST and now() > self._pinged_at + 2:

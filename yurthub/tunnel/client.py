@@ -49,7 +49,7 @@ class TunnelClient:
         self._failures = FailureLog("the tunnel is down")
         self.keep_alive = KeepAlive()
         self.server = self._failure = ""
-        self.dials = 0
+        self.dials = self._failed_attempts = 0
 
     @property
     def connected(self) -> bool:
@@ -61,7 +61,9 @@ class TunnelClient:
 
     @property
     def problem(self) -> str:
-        return self._failure and f"the tunnel is down, so kubectl logs and exec do not reach this node: {self._failure}"
+        """One failed attempt is no problem yet: it may have met a gateway that was stopping."""
+        lasts = self._failed_attempts > 1
+        return f"the tunnel is down, so kubectl logs and exec do not reach this node: {self._failure}" if lasts else ""
 
     def _route(self) -> object:
         """Returns a value that changes when another attempt may well succeed."""
@@ -72,13 +74,13 @@ class TunnelClient:
         while True:
             if not self._link.healthy:
                 await self._changed.until(lambda: self._link.healthy)
-                self._failure, failing_since = "", now()
+                self._failed_attempts, failing_since = 0, now()
             began, route = now(), self._route()
             try:
                 await self._connect_and_serve()
             except (ConfigError, LinkError) as error:
-                self._failures.note(str(error), goes_on=self._failure)
-                self._failure = str(error)
+                self._failures.note(str(error), goes_on=self._failed_attempts)
+                self._failure, self._failed_attempts = str(error), self._failed_attempts + 1
             else:
                 if now() > began + _STEADY_SECONDS:
                     backoff.reset()
@@ -112,7 +114,7 @@ class TunnelClient:
             if not await connection.confirm():
                 return
             log.info("the tunnel is connected", server=self.server)
-            self._connection, self._failure = connection, ""
+            self._connection, self._failed_attempts = connection, 0
             self._changed.notify()
             while not is_obsolete():
                 beats = self._link.beats_after_failure

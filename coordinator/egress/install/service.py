@@ -111,7 +111,8 @@ def _copy_programs(bundle: Path) -> Path:
 def _own_user() -> pwd.struct_passwd:
     with contextlib.suppress(KeyError):
         return pwd.getpwnam(layout.NAME)
-    _call("useradd", "--system", "--user-group", "--home-dir", "/", "--shell", "/bin/false", layout.NAME)
+    _call("groupadd", "--system", "--force", layout.NAME)
+    _call("useradd", "--system", "--gid", layout.NAME, "--home-dir", "/", "--shell", "/bin/false", layout.NAME)
     return pwd.getpwnam(layout.NAME)
 
 
@@ -168,6 +169,7 @@ def remove() -> None:
     for unit in (layout.SERVICE_UNIT, layout.SOCKET_UNIT):
         unit.unlink(missing_ok=True)
     _call("systemctl", "daemon-reload")
-    _call("userdel", layout.NAME, check=False)
+    for command in ("userdel", "groupdel"):
+        _call(command, layout.NAME, check=False)
     for folder in (layout.SETTINGS, layout.HOSTS.parent, layout.SOCKET.parent, layout.PROGRAMS):
         shutil.rmtree(folder, ignore_errors=True)
