@@ -40,6 +40,9 @@
   "siteLeases" (.Values.pools.siteLeases | default list)
   "poolSettings" (.Values.pools.settings | default dict)
   "coordinator" $coordinator }}
+{{- if (.Values.tunnel).enabled }}
+{{- $_ := set $settings "tunnel" (include "yurthub.tunnelSettings" . | fromJson) }}
+{{- end }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1
 kind: ConfigMap
