@@ -16,6 +16,7 @@ import msgspec
 from kubewire.api.durations import parse_duration
 from kubewire.errors import WireError
 from poolapi.identity import PoolIdentity
+from poolapi.releases import check_image
 from poolapi.site_leases import check_pattern
 
 CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
@@ -86,6 +87,24 @@ class TunnelSettings(msgspec.Struct, frozen=True):
     """Empty for the host at which each hub reaches the apiserver."""
 
 
+class RolloutSettings(msgspec.Struct, frozen=True, rename="camel"):
+    """The chart's settings for rollouts."""
+
+    daemon_sets: bool = False
+    hubs: bool = False
+    """With `daemon_sets`, whether the chart has given the manager the rights for each."""
+    release: str = ""
+    """The image for the hubs of each Pool that names none."""
+    soak: str = "5m"
+    ready_deadline: str = "10m"
+
+    def __post_init__(self) -> None:
+        parse_duration(self.soak)
+        parse_duration(self.ready_deadline)
+        if self.release:
+            check_image(self.release)
+
+
 class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     """The cluster-wide settings that the chart publishes in a ConfigMap, for the manager and the hubs."""
 
@@ -108,6 +127,7 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     pool_settings: dict[str, Any] = {}
     """The settings of every pool's hubs, under those of its Pool. Hubs take them only from their pool's ConfigMap."""
     coordinator: CoordinatorPods = CoordinatorPods()
+    rollouts: RolloutSettings = RolloutSettings()
     tunnel: TunnelSettings | None = None
     """None while the tunnel is off."""
 

@@ -86,6 +86,28 @@ class SettingsStatus(_Part, frozen=True):
     message: str = ""
 
 
+class UpgradeStatus(_Part, frozen=True):
+    """What has become of the last release that the cloud sent to a node."""
+
+    image: str
+    attempt: str
+    state: str
+    """One of the states in `poolapi.releases`."""
+    retry: str = ""
+    message: str = ""
+
+
+class Installation(_Part, frozen=True):
+    """The bundle that a hub runs from."""
+
+    bundle: str
+    started_at: Time
+    """By the node's clock. It shows that the hub has restarted."""
+    image: str = ""
+    """The image that the bundle came in, if the cloud sent it."""
+    upgrade: UpgradeStatus | None = None
+
+
 class Summary(_Part, frozen=True, omit_defaults=False):
     """Other fields in words, for the columns of `kubectl get`, which cannot format a number.
 
@@ -117,6 +139,8 @@ class HubStatus(_Part, frozen=True):
     link_bytes: LinkBytes | None = None
     settings: SettingsStatus | None = None
     """None from a hub that has never had settings from its pool."""
+    installation: Installation | None = None
+    """None from a hub that cannot be upgraded from the cloud."""
     summary: Summary = msgspec.field(default_factory=Summary)
     reported_at: Time | None = None
     """None if the hub is of a release that reports only on absent nodes."""

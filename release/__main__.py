@@ -1,4 +1,4 @@
-"""`make release`: builds the wheel, both bundles, the image and the charts, with their checksums."""
+"""`make release`: builds the wheel, both bundles, both images and the charts, with their checksums."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ def _package_charts(out: Path) -> list[Path]:
 def build(out: Path, base: str) -> list[Path]:
     out.mkdir(parents=True, exist_ok=True)
     built = [image.build(out, base), bundle.build_wheel(out), *_package_charts(out)]
-    built += [bundle.build(architecture, out) for architecture in MACHINES]
+    bundles = {architecture: bundle.build(architecture, out) for architecture in MACHINES}
+    built += [*bundles.values(), image.build_for_upgrades(out, bundles, base)]
     sums = out / "SHA256SUMS"
     sums.write_text("".join(f"{hashlib.sha256(each.read_bytes()).hexdigest()}  {each.name}\n" for each in built))
     return [*built, sums]

@@ -48,6 +48,21 @@ autonomy:
   # For how long, on a node of a pool that lacks the annotation node.openyurt.io/autonomy-duration. With "", not at all.
   poolDuration: 72h
 
+rollouts:
+  # Rolls out, in waves, each DaemonSet that has the annotation apps.openyurt.io/update-strategy. The manager may then
+  # delete their pods, and create pods that only pull their images. Turn it off where yurt-manager does this.
+  enabled: true
+  # How long the first node, and then each wave, must run a new version before the next begins. Also for `upgrades`.
+  soak: 5m
+  # How long a new pod may take to become ready, before the rollout stops.
+  readyDeadline: 10m
+
+upgrades:
+  # Upgrades hubs from the cloud. The manager, and whoever may write a Pool, can then run code as root on every node.
+  enabled: false
+  # The release for each Pool with no spec.release, as NAME@sha256:DIGEST.
+  release: ""
+
 dns:
   # Runs a copy of the cluster's CoreDNS on each node of a pool, so that names resolve without the cloud.
   enabled: true

@@ -14,4 +14,5 @@ informers are live. A `controller` works in rounds, each of which finds its own 
 - `autonomy` keeps autonomous nodes' pods from eviction, by changing their `tolerations`. It releases those of a
   node that `verdicts` finds dead by its pool's reports, and says so in `node_conditions`.
 - `fleet` marks Hubs offline, keeps the Pool objects, rolls settings out, and exports every hub as metrics.
+- `rollouts` brings new versions of DaemonSets, and of the hubs themselves, to the sites in waves.
 """

@@ -21,6 +21,9 @@ from coordinator.manager.fleet.scrape import scrape_fleet
 from coordinator.manager.fleet.settings_publisher import SettingsPublisher
 from coordinator.manager.keyed_controller import KeyedController
 from coordinator.manager.pools import Pools
+from coordinator.manager.rollouts.daemon_set_controller import DaemonSetRollouts
+from coordinator.manager.rollouts.metrics import rollout_metrics
+from coordinator.manager.rollouts.release_controller import ReleaseRollouts
 from coordinator.manager.state import SETTINGS, ClusterState
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.leader_election import LeaderElection, LeaseTimings
@@ -51,10 +54,14 @@ class _Manager(ManagementHandler):
             self.autonomy,
             *(kind(state, self._may_act) for kind in (AuthorityKeeper, PoolLabeler)),
         ]
+        self.daemon_sets = DaemonSetRollouts(state, lambda: self._may_act() and state.pools.live)
+        self._releases = ReleaseRollouts(state, self._leads_fleet)
         self.keyed_controllers: list[KeyedController] = [
             Pools(state, self._may_act),
             HubMarker(state, lambda: self._may_act() and state.hubs.live),
             *(kind(state, self._leads_fleet) for kind in (PoolKeeper, SettingsPublisher)),
+            self.daemon_sets,
+            self._releases,
         ]
         self._failures: dict[str, list[str]] = {}
 
@@ -100,7 +107,8 @@ class _Manager(ManagementHandler):
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Only the leader adds the fleet to its metrics, so that a sum over the replicas counts each hub once."""
         if (request.method, request.path) == ("GET", "/metrics") and self._leads_fleet():
-            return metrics_reply(self.metrics(), await scrape_fleet(self._state))
+            rollouts = rollout_metrics(self.daemon_sets.progress, self._releases.progress)
+            return metrics_reply([*self.metrics(), *rollouts], await scrape_fleet(self._state))
         return await super().handle(request)
 
     def metrics(self) -> Iterator[Metric]:
@@ -136,7 +144,9 @@ async def run_manager(client: ApiClient, host: str, port: int, essentials: Essen
         stack.push_async_callback(election.release)
         stack.push_async_callback(essentials.close)
         essentials.start(election.run(), *(each.run() for each in state.informers))
-        essentials.start(manager.autonomy.follow(), *map(manager.drive, manager.controllers))
+        essentials.start(
+            manager.autonomy.follow(), manager.daemon_sets.follow(), *map(manager.drive, manager.controllers)
+        )
         essentials.start(*(each.run() for each in manager.keyed_controllers))
         log.info("the manager is running", namespace=settings.namespace, release=release())
         yield

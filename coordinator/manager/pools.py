@@ -21,7 +21,7 @@ from kubewire.errors import ConfigError
 from kubewire.pki.authority import BACKDATE, Authority
 from kubewire.pki.pem import KeyPair, Pem, issued_by
 from kubewire.runtime.logs import log
-from poolapi import pool_settings
+from poolapi import pool_settings, releases
 from poolapi.contract import OPENYURT_POOL_LABEL, POOL_LABEL, pool_object_name
 from poolapi.etcd_roster import ANNOTATION as ROSTER_ANNOTATION
 from poolapi.identity import COORDINATOR, MANAGED_SERVER_NAME, PoolIdentity, pool_subject
@@ -111,8 +111,8 @@ class Pools(KeyedController):
         count = manifests.replicas(len(members.nodes), state.settings)
         data = manifests.record(authority.pem, placed, count) | state.questions_for(pool)
         config_map = state.config_maps.get(name)
-        if (settings := ((config_map or {}).get("data") or {}).get(pool_settings.KEY)) is not None:
-            data[pool_settings.KEY] = settings  # it is `fleet`'s to change
+        others = (pool_settings.KEY, releases.KEY)  # they are for `fleet` and `rollouts` to change
+        data |= {key: text for key, text in ((config_map or {}).get("data") or {}).items() if key in others}
         if _differs(config_map, metadata, data):
             await state.config_maps.put({"metadata": metadata, "data": data})
             log.info("published a pool's ConfigMap", pool=pool, servers=data["servers"])

@@ -10,6 +10,7 @@ from coordinator.manager import node_conditions
 from coordinator.manager.fleet.objects import KnownHub, KnownPool
 from coordinator.manager.manifests import ACCOUNT, MANAGED, POOL, placement
 from coordinator.manager.policy import NodeFacts, timestamp
+from coordinator.manager.rollouts.model import Reason
 from coordinator.manager.verdicts import Member
 from kubewire.client.apiclient import ApiClient
 from kubewire.client.rest import Object
@@ -34,13 +35,16 @@ class KnownNode(NodeFacts):
     uid: str
     member: Member
     """As if it were in no pool, so that it does not depend on the chart's settings."""
+    ready: bool = True
 
     @classmethod
     def of(cls, node: Object) -> KnownNode:
         metadata, labels = node["metadata"], node["metadata"].get("labels") or {}
         pools = labels.get(contract.POOL_LABEL, ""), labels.get(contract.OPENYURT_POOL_LABEL, "")
         member = node_conditions.member(node, "", "")
-        return cls(timestamp(metadata["creationTimestamp"]), *pools, uid=metadata["uid"], member=member)
+        conditions = (node.get("status") or {}).get("conditions") or ()
+        ready = any((each.get("type"), each.get("status")) == ("Ready", "True") for each in conditions)
+        return cls(timestamp(metadata["creationTimestamp"]), *pools, uid=metadata["uid"], member=member, ready=ready)
 
 
 class ClusterState:
@@ -58,6 +62,9 @@ class ClusterState:
         """Each pool's node names. A pool exists for as long as it has a node."""
         self.membership_handlers: list[PoolHandler] = []
         self.question_handlers: list[PoolHandler] = []
+        self.release_handlers: list[PoolHandler] = []
+        self.release_reasons: dict[str, tuple[str, Reason]] = {}
+        """By pool, the digest of the release that it was last planned for, and where it stood."""
         self.informers: list[Informer[Any]] = []
         self._pool_of: dict[str, str] = {}
         self._settings_problem = ""
@@ -116,6 +123,13 @@ class ClusterState:
             held = (self.config_maps.get(contract.pool_object_name(pool)) or {}).get("data") or {}
             return {absences.KEY: held[absences.KEY]} if absences.KEY in held else {}
         return {absences.KEY: str(self._questions[pool])} if pool in self._questions else {}
+
+    def tell_of_releases(self, reasons: dict[str, tuple[str, Reason]]) -> None:
+        before, self.release_reasons = self.release_reasons, reasons
+        for pool in before.keys() | reasons.keys():
+            if before.get(pool) != reasons.get(pool):
+                for handler in self.release_handlers:
+                    handler(pool)
 
     def note_change(self) -> None:
         self.changes += 1
@@ -185,6 +199,9 @@ class ManagedObjects:
 
     def all(self) -> list[Object]:
         return list(self._informer.items.values())
+
+    def absorb(self, read: Object) -> None:
+        self._informer.absorb(read)
 
     async def put(self, wanted: Object) -> None:
         """Creates the object, or replaces the cached version of it."""

@@ -28,7 +28,14 @@ def test_each_file_has_its_checksum(release):
     checked = subprocess.run(
         ["sha256sum", "--check", "SHA256SUMS"], cwd=release, capture_output=True, text=True, check=True
     )
-    kinds = ("-image.tar", "-py3-none-any.whl", ".tgz", "-linux-amd64.tar.gz", "-linux-arm64.tar.gz")
+    kinds = (
+        "-image.tar",
+        "-upgrade-image.tar",
+        "-py3-none-any.whl",
+        ".tgz",
+        "-linux-amd64.tar.gz",
+        "-linux-arm64.tar.gz",
+    )
     assert set(re.findall(r"(.*): OK", checked.stdout)) == {
         f"nfd-agent-{VERSION}.tgz",
         *(f"yurthub-{VERSION}{each}" for each in kinds),
@@ -44,8 +51,9 @@ def test_a_bundle_has_only_its_own_architecture_and_no_icu(release, architecture
     assert set(machines) == {MACHINES[architecture]}
 
 
-def test_the_image_has_the_packages_of_each_architecture(release):
-    with tarfile.open(release / f"yurthub-{VERSION}-image.tar") as archive:
+@pytest.mark.parametrize("image", ["image", "upgrade-image"])
+def test_an_image_has_the_packages_of_each_architecture(release, image):
+    with tarfile.open(release / f"yurthub-{VERSION}-{image}.tar") as archive:
 
         def blob(described):
             return archive.extractfile(f"blobs/sha256/{described['digest'].removeprefix('sha256:')}")

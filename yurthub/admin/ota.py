@@ -136,11 +136,14 @@ class OtaHandler:
     async def _pull_image(self, caller: Caller, path: str, pod: Object) -> None:
         """Requests a pull by setting PodImageReady to False.
 
-        OpenYurt's controller sets it to True once it has pulled.
+        OpenYurt's controller sets it to True once it has pulled. The manager pulls unasked, and watches no pod for a
+        request, so an image that is there must not be asked for again.
         """
-        message = _REVISION + _revision(_condition(pod, _NEEDS_UPGRADE))
+        message, image = _REVISION + _revision(_condition(pod, _NEEDS_UPGRADE)), _condition(pod, _IMAGE_READY)
+        if (image.get("status"), image.get("message")) == ("True", message):
+            return
         asked = {"type": _IMAGE_READY, "status": "False", "reason": None, "message": message}
-        if _condition(pod, _IMAGE_READY).get("status") != "False":
+        if image.get("status") != "False":
             asked["lastTransitionTime"] = rfc3339(self._cloud.time)
         patch = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": {"conditions": [asked]}}
         await self._call(caller, "PATCH", f"{path}/status?fieldManager=yurthub-ota", patch)

@@ -219,10 +219,17 @@ def _reconcile(arguments: Sequence[str]) -> int:
     return transaction.reported(reconcile.run, arguments)
 
 
+def _upgrade(arguments: Sequence[str]) -> int:
+    from yurthub.cli.install import transaction, upgrade
+
+    return transaction.reported(upgrade.run, arguments)
+
+
 SUBCOMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "install": _install,
     "uninstall": _uninstall,
     "reconcile": _reconcile,
+    "upgrade": _upgrade,
     "doctor": _doctor,
     "health": _health,
     "status": _status,

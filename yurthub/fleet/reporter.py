@@ -20,6 +20,7 @@ from poolapi.pool_settings import SettingsRollout
 from yurthub.certificates.component import Certificates
 from yurthub.component import Component, Components, Loops
 from yurthub.fleet import report
+from yurthub.fleet.installation import installation
 from yurthub.fleet.pace import ReportPace
 from yurthub.fleet.pool_settings import SettingsChange
 from yurthub.fleet.readiness import Readiness, Verdict
@@ -108,6 +109,7 @@ class Reporter(Component):
             last_outage=next(iter(usage.outages), None),
             link_bytes=usage.link_bytes,
             settings=self._change.status,
+            installation=installation(),
         )
         return report.completed(facts, verdict.why_unknown, self._memory.written, self._cloud.time, running=running)
 

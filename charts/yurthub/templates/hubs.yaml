@@ -21,6 +21,7 @@ spec:
         - {name: Link-Today, type: string, jsonPath: .status.summary.linkToday, priority: 1}
         - {name: Saved-Month, type: string, jsonPath: .status.summary.savedThisMonth, priority: 1}
         - {name: Last-Outage, type: string, jsonPath: .status.summary.lastOutage, priority: 1}
+        - {name: Upgrade, type: string, jsonPath: .status.installation.upgrade.state, priority: 1}
         - {name: Reported, type: date, jsonPath: .status.reportedAt, priority: 1}
         - {name: Problem, type: string, jsonPath: .status.summary.problem}
       schema:
@@ -92,6 +93,28 @@ spec:
                     revision: {type: string, maxLength: 63}
                     state: {description: "Applying, Applied, Refused or Undone.", type: string, maxLength: 63}
                     message: {type: string, maxLength: 400}
+                installation:
+                  description: The bundle that the hub runs from. Absent unless `yurthub install` has set it up.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  required: [bundle, startedAt]
+                  properties:
+                    bundle: {description: The release's number and a digest of its files., type: string, maxLength: 253}
+                    startedAt: {description: By the node's clock., type: string, format: date-time, maxLength: 40}
+                    image: {description: "The image that it came in, if the cloud sent it.", type: string, maxLength: 400}
+                    upgrade:
+                      description: What has become of the last release that the cloud sent.
+                      type: object
+                      required: [image, attempt, state]
+                      properties:
+                        image: {type: string, maxLength: 400}
+                        attempt: {type: string, maxLength: 63}
+                        retry: {type: string, maxLength: 63}
+                        state:
+                          description: Installing, Installed, RolledBack, Refused or Interrupted.
+                          type: string
+                          maxLength: 63
+                        message: {type: string, maxLength: 400}
                 summary:
                   description: Other fields in words, for the columns of `kubectl get`. Scripts should not rely on it.
                   type: object

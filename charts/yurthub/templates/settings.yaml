@@ -39,6 +39,7 @@
   "poolDuration" (toString .Values.autonomy.poolDuration)
   "siteLeases" (.Values.pools.siteLeases | default list)
   "poolSettings" (.Values.pools.settings | default dict)
+  "rollouts" (include "yurthub.rollouts" . | fromJson)
   "coordinator" $coordinator }}
 {{- if (.Values.tunnel).enabled }}
 {{- $_ := set $settings "tunnel" (include "yurthub.tunnelSettings" . | fromJson) }}

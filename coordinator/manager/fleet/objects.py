@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from coordinator.manager.rollouts.terms import NO_TERMS, WAVE, Terms
 from kubewire.client.rest import Object
 from poolapi.absences import Report, reports_in
 from poolapi.fleet import OFFLINE, ONLINE, HubStatus, LinkBytes
@@ -67,16 +68,31 @@ class KnownPool:
     version: str
     generation: int
     has_spec: bool
+    """Whether an operator has given it a spec or a wave."""
     settings: dict[str, Any]
     retry: str
     status: Object
+    terms: Terms = NO_TERMS
 
     @classmethod
     def of(cls, pool: Object) -> KnownPool:
         metadata, spec = pool["metadata"], pool.get("spec") or {}
         stamp = metadata["uid"], metadata["resourceVersion"], metadata.get("generation", 0)
         retry = (metadata.get("annotations") or {}).get(RETRY, "")
-        return cls(*stamp, bool(spec), spec.get("settings") or {}, retry, pool.get("status") or {})
+        has_spec = bool(spec) or WAVE in (metadata.get("labels") or {})
+        return cls(*stamp, has_spec, spec.get("settings") or {}, retry, pool.get("status") or {}, Terms.of(pool))
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseOverview:
+    """Where a pool stands with the release that it wants."""
+
+    image: str
+    installed: int
+    reason: str
+    message: str
+    is_done: bool
+    is_problem: bool
 
 
 @dataclass(frozen=True, slots=True)

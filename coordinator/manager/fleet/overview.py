@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from coordinator.manager.fleet.objects import SiteNode, names
+from coordinator.manager.fleet.objects import ReleaseOverview, SiteNode, names
 from coordinator.manager.fleet.turns import NONE_WANTED, Plan
 from coordinator.manager.policy import timestamp
+from coordinator.manager.rollouts.terms import CANARY, LAST, NO_TERMS, Terms
 from kubewire.client.rest import Object
 from kubewire.runtime.clock import rfc3339
 from poolapi import fleet
 from poolapi.fleet import in_words
 
-HEALTHY = "Healthy"
+HEALTHY, RELEASE_INSTALLED, TERMS_VALID = "Healthy", "ReleaseInstalled", "WaveAndWindowValid"
 _LONGEST_MESSAGE = 1024
 _MOST_RELEASES = 5
 _MOST_BYTES = 2**63 - 1
@@ -30,20 +31,43 @@ class _Condition(NamedTuple):
         return self.message if self.status == "False" else ""
 
 
-def pool_status(nodes: Sequence[SiteNode], plan: Plan, generation: int, held: Object, now: float) -> Object:
+def pool_status(
+    nodes: Sequence[SiteNode],
+    plan: Plan,
+    generation: int,
+    held: Object,
+    now: float,
+    terms: Terms = NO_TERMS,
+    release: ReleaseOverview | None = None,
+) -> Object:
     """Returns the status that the Pool should have. It equals `held` unless there is news worth a write."""
-    status, counted = _status(nodes, plan, generation, held, now), _link_bytes(nodes, now)
+    status, counted = _status(nodes, plan, generation, held, now, terms, release), _link_bytes(nodes, now)
     before = held.get("linkBytes")
     if before and not _is_notable(before, counted, now) and _with_bytes(status, before) == held:
         return held
     return _with_bytes(status, counted)
 
 
-def _status(nodes: Sequence[SiteNode], plan: Plan, generation: int, held: Object, now: float) -> Object:
+def _status(
+    nodes: Sequence[SiteNode],
+    plan: Plan,
+    generation: int,
+    held: Object,
+    now: float,
+    terms: Terms,
+    release: ReleaseOverview | None,
+) -> Object:
     online, healthy, ready = _online(nodes), _healthy(nodes), _offline_ready(nodes)
     settings = _Condition(str(plan.is_done), plan.reason, plan.message)
     conditions = {fleet.ONLINE: online, HEALTHY: healthy, fleet.OFFLINE_READY: ready, fleet.SETTINGS_APPLIED: settings}
     stopped = plan.message if plan.is_stopped else ""
+    if has_terms := bool(terms.wave != LAST or terms.window or terms.problem):
+        conditions[TERMS_VALID] = _Condition(
+            str(not terms.problem), "Invalid" if terms.problem else "Valid", terms.problem
+        )
+    if release:
+        conditions[RELEASE_INSTALLED] = _Condition(str(release.is_done), release.reason, release.message)
+    stopped = stopped or terms.problem or (release.message if release and release.is_problem else "")
     # A node that does not report comes last: during an upgrade it would hide every other problem.
     unwell = "" if healthy.reason == "NotReporting" else healthy.problem
     problems = online.problem, unwell, stopped, ready.problem, healthy.problem
@@ -53,6 +77,11 @@ def _status(nodes: Sequence[SiteNode], plan: Plan, generation: int, held: Object
         "settings": "none" if plan.reason == NONE_WANTED else f"{plan.applied}/{len(nodes)} {plan.reason}",
         "problem": next(filter(None, problems), "")[: fleet.LONGEST_TEXT],
     }
+    if has_terms:
+        summary["wave"] = {None: "hold", CANARY: "canary", LAST: "last"}.get(terms.wave, str(terms.wave))
+        summary["window"] = str(terms.window or "")
+    if release:
+        summary["upgrade"] = f"{release.installed}/{len(nodes)} {release.reason}"
     status: Object = {
         "observedGeneration": generation,
         "nodes": len(nodes),
@@ -63,6 +92,8 @@ def _status(nodes: Sequence[SiteNode], plan: Plan, generation: int, held: Object
         "summary": summary,
         "conditions": [_dated(kind, each, held, now) for kind, each in conditions.items()],
     }
+    if release:
+        status["upgrade"] = {"image": release.image, "nodesInstalled": release.installed}
     if plan.rollout:
         status["settings"] = {"revision": plan.rollout.revision, "nodesApplied": plan.applied}
     return status

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from coordinator.manager.fleet import sites
 from coordinator.manager.fleet.overview import pool_status
 from coordinator.manager.keyed_controller import KeyedController
+from coordinator.manager.rollouts import release_status
 from coordinator.manager.state import ClusterState
 from kubewire.errors import ApiError, suppress_codes
 from poolapi.fleet import API_VERSION, POOLS
@@ -23,6 +24,7 @@ class PoolKeeper(KeyedController):
     def __init__(self, state: ClusterState, may_act: Callable[[], bool]) -> None:
         super().__init__(state, may_act)
         sites.on_change(state, self._queue.add)
+        state.release_handlers.append(self._queue.add)
 
     def _keys(self) -> Iterable[str]:
         return [*self._state.members, *self._state.pools.items]
@@ -40,7 +42,8 @@ class PoolKeeper(KeyedController):
             await state.client.call("DELETE", path, only_this)
         else:
             plan = sites.plan_for(state, key, nodes, sites.config_map_of(state, key))
-            status = pool_status(nodes, plan, known.generation, known.status, time.time())
+            release = release_status.overview(nodes, known.terms, state.settings, state.release_reasons.get(key))
+            status = pool_status(nodes, plan, known.generation, known.status, time.time(), known.terms, release)
             if status != known.status:
                 body = _TYPE | {"metadata": {"name": key, "resourceVersion": known.version}, "status": status}
                 state.pools.absorb(await state.client.call("PUT", f"{path}/status", body))

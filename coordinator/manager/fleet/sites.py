@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import msgspec
+
 from coordinator.manager.fleet import turns
 from coordinator.manager.fleet.objects import NO_REPORT, SiteNode
 from coordinator.manager.state import ClusterState
 from kubewire.client.rest import Object
 from kubewire.errors import WireError
+from poolapi import releases
 from poolapi.contract import pool_object_name
 from poolapi.pool_settings import SettingsRollout
 
@@ -33,10 +36,21 @@ def published_in(config_map: Object | None) -> SettingsRollout | None:
         return None
 
 
+def claim_in(config_map: Object | None) -> releases.Claim | None:
+    """One that cannot be read names no node, and is therefore soon withdrawn."""
+    if (text := ((config_map or {}).get("data") or {}).get(releases.KEY)) is None:
+        return None
+    try:
+        return msgspec.json.decode(text, type=releases.Claim)
+    except (msgspec.DecodeError, RecursionError):
+        return releases.Claim("", "", "", "", 0)
+
+
 def plan_for(state: ClusterState, pool: str, nodes: list[SiteNode], config_map: Object | None) -> turns.Plan:
     known = state.pools.items.get(pool)
     settings = state.settings.pool_settings | (known.settings if known else {})
-    return turns.plan(settings, known.retry if known else "", published_in(config_map), nodes)
+    planned = turns.plan(settings, known.retry if known else "", published_in(config_map), nodes)
+    return turns.after_upgrade(planned, claim.node) if (claim := claim_in(config_map)) else planned
 
 
 def on_change(state: ClusterState, handler: Callable[[str], None]) -> None:

@@ -63,6 +63,16 @@ def plan(settings: Mapping[str, Any], retry: str, published: SettingsRollout | N
     return Plan(previous.rollout, previous.applied, TOO_LARGE, why)
 
 
+def after_upgrade(planned: Plan, node: str) -> Plan:
+    """Returns the plan for a pool in which that node's hub is being upgraded. No hub has the turn meanwhile."""
+    if not (planned.rollout and planned.rollout.turn):
+        return planned
+    waiting = msgspec.structs.replace(planned.rollout, turn="")
+    if planned.is_stopped:
+        return Plan(waiting, planned.applied, planned.reason, planned.message)
+    return Plan(waiting, planned.applied, WAITING, f"waiting for the upgrade of {node}")
+
+
 def _towards(wanted: SettingsRollout, published: SettingsRollout | None, nodes: Sequence[SiteNode]) -> Plan:
     lacking = [each for each in nodes if not _has(each, wanted.revision)]
     holder = published.turn if published and published.revision == wanted.revision else ""

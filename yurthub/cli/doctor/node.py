@@ -49,7 +49,7 @@ class Node:
                 raise CannotTell("the cache cannot be read") from None
             if cached.pods is None:
                 raise CannotTell("the node's pods are not known")
-            yield cached, [each for _, each in sorted(cached.pods.items()) if not each.is_over]
+            yield cached, [each for _, each in sorted(cached.pods.items()) if not (each.is_over or each.only_pulls)]
 
     @cached_property
     def runtime_settings(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ that will change, and a `record` can hold everything that was there before.
 - `units` calls systemd, `calls` makes API requests, and `waiting` waits for the hub and kubelet to work.
 - `finishing` ends an install: it has `add_ons` restart kube-proxy, the CNI and the DNS, and gives doctor's verdict.
 - `reconcile` is a command for systemd, which follows kubeadm and changes to kubelet's unit.
+- `upgrade` is another, which installs a bundle that the cloud has sent.
 - `ports` finds conflicts on the hub's ports.
 - `finding` gives other subcommands the installed hub's settings.
 """

@@ -212,7 +212,7 @@ class _Change:
             files.put(layout.RECORD, record.as_file(self._record(installed, before)))
         files.put(layout.REJECTED_CONFIG, None)
         remove_unused_releases()
-        units.systemctl("start", "--no-block", layout.RECONCILE_PATH, layout.RECONCILE_SERVICE)
+        units.systemctl("start", "--no-block", layout.RECONCILE_PATH, layout.RECONCILE_SERVICE, layout.UPGRADE_PATH)
         checked = "kubelet works through it" if needs_cloud else "kubelet was not checked, for want of the cloud"
         say(f"yurthub {self.bundle.name} is installed, and {checked}.")
         for problem in hub_status.status(self.settings.bind_address, self.settings.serve_port)["problems"]:

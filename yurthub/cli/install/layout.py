@@ -6,6 +6,7 @@ from pathlib import Path
 
 SERVICE, SOCKET, KUBELET = "yurthub.service", "yurthub.socket", "kubelet.service"
 RECONCILE_SERVICE, RECONCILE_PATH = "yurthub-reconcile.service", "yurthub-reconcile.path"
+UPGRADE_SERVICE, UPGRADE_PATH = "yurthub-upgrade.service", "yurthub-upgrade.path"
 DOCTOR_UNITS = ("yurthub-doctor.socket", "yurthub-doctor@.service")
 """They start and stop with SERVICE."""
 OTHER_SERVICES = ("pool-coordinator.service", "nfd-agent-*.service")

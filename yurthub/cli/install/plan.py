@@ -50,8 +50,9 @@ def hub_units(bundle: Bundle, settings: Settings) -> Files:
 
 def reconcile_units(bundle: Bundle, running: kubelet.Kubelet) -> Files:
     watched = str(running.own_kubeconfig).replace("%", "%%")
-    texts = {name: bundle.unit(name) for name in (layout.RECONCILE_SERVICE, layout.RECONCILE_PATH)}
+    texts = {name: bundle.unit(name) for name in (layout.RECONCILE_SERVICE, layout.RECONCILE_PATH, layout.UPGRADE_PATH)}
     found: Files = {layout.AWAITING_JOIN: None}
+    found[layout.UNITS / layout.UPGRADE_SERVICE] = _text(bundle.unit(layout.UPGRADE_SERVICE))
     for name, text in texts.items():
         found[layout.UNITS / name] = _text(text.replace("=/etc/kubernetes/kubelet.conf", f"={watched}"))
         found[layout.UNITS / "multi-user.target.wants" / name] = File(link=str(layout.UNITS / name))

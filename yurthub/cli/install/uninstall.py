@@ -6,11 +6,13 @@ Pods that were given the hub's address keep it until they restart. It restarts t
 from __future__ import annotations
 
 import contextlib
+import shutil
 from collections.abc import Sequence
 
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe, suppress_codes
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_text
+from poolapi import releases
 from poolapi.fleet import HUBS
 from yurthub.cli.install import add_ons, configuration, credentials, files, layout, preview, record, suitability, units
 from yurthub.cli.install.calls import Server
@@ -73,8 +75,10 @@ def run(arguments: Sequence[str]) -> int:
             if direct:
                 wait_for_kubelet(*direct, parsed.timeout)
             add_ons.restart_all(restarted, runtime, parsed.timeout)
+            units.stop(layout.UPGRADE_PATH, layout.UPGRADE_SERVICE)
             return_to(original)
         files.put(layout.REJECTED_CONFIG, None)
+        shutil.rmtree(releases.FOLDER, ignore_errors=True)
         clear_up(original, keep_state=keep_state)
     if not (was_reset or original.active_units):
         _delete_hub(direct)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from poolapi.contract import SITE_DNS
+from poolapi.releases import PULL_FOR
 
 Object = dict[str, Any]
 _INLINED = ("volumeSource", "localObjectReference")
@@ -91,6 +92,11 @@ class Manifest:
     @property
     def is_over(self) -> bool:
         return self.phase in ("Succeeded", "Failed") or "deletionTimestamp" in self.metadata
+
+    @property
+    def only_pulls(self) -> bool:
+        """Whether it is the manager's, and brings a rollout's images. The node does not need it in an outage."""
+        return PULL_FOR in self.metadata.get("labels", ())
 
     @property
     def containers(self) -> list[Object]:
