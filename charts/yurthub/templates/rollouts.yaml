@@ -17,7 +17,13 @@
   "readyDeadline" ($rollouts.readyDeadline | default "10m")) }}
 {{- end }}
 
-{{- /* A policy for the manager's requests, up to its further match conditions. It takes (list $ NAME RULE). */}}
+{{- /*
+A policy for the manager's requests, up to its further match conditions. It takes (list $ NAME RULE).
+
+With a LABEL and an ACTION after those, it is checked against each DaemonSet of the pod's namespace, and ACTION is for a
+namespace that has none. The apiserver looks for them before it asks who the caller is. So only the label keeps the
+policy from refusing everybody's pods.
+*/}}
 {{- define "yurthub.managerPolicy" -}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -26,8 +32,12 @@ kind: ValidatingAdmissionPolicyBinding
 spec:
   policyName: {{ index . 1 }}
   validationActions: [Deny]
-  {{- if eq (index . 1) "yurthub-manager-opted-in" }}
-  paramRef: {selector: {}, parameterNotFoundAction: Deny} # each DaemonSet in the pod's namespace
+  {{- if gt (len .) 3 }}
+  paramRef: {selector: {}, parameterNotFoundAction: {{ last . }}}
+  matchResources:
+    objectSelector: {matchExpressions: [{key: {{ index . 3 }}, operator: Exists}]}
+    namespaceSelector:
+      matchExpressions: [{key: kubernetes.io/metadata.name, operator: NotIn, values: [{{ quote (first .).Release.Namespace }}]}]
   {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -106,29 +116,29 @@ spec:
       reason: Forbidden
       expression: >-
         oldObject.spec.containers.all(each, each.?command.orValue([]) == ["/dev/null/pull-only"])
-        || oldObject.metadata.?ownerReferences.orValue([]).exists(each,
-          each.apiVersion == "apps/v1" && each.kind == "DaemonSet" && each.?controller.orValue(false))
-{{ include "yurthub.managerPolicy" (list . "yurthub-manager-opted-in" `apiGroups: [""], operations: [CREATE, DELETE], resources: [pods]`) }}
-    - {name: elsewhere, expression: {{ quote $elsewhere }}}
+        || ("pod-template-generation" in oldObject.metadata.?labels.orValue({})
+          && oldObject.metadata.?ownerReferences.orValue([]).exists(each,
+            each.apiVersion == "apps/v1" && each.kind == "DaemonSet" && each.?controller.orValue(false)))
+{{ include "yurthub.managerPolicy" (list . "yurthub-manager-deletions-asked" `apiGroups: [""], operations: [DELETE], resources: [pods]` "pod-template-generation" "Allow") }}
   paramKind: {apiVersion: apps/v1, kind: DaemonSet}
-  variables:
-    - name: strategy
-      expression: >-
-        params.spec.updateStrategy.type != "OnDelete" ? ""
-        : params.metadata.?annotations[?"apps.openyurt.io/update-strategy"].orValue("").lowerAscii()
-    - name: template
-      expression: params.spec.template.spec
   validations:
     - message: the yurthub manager may delete a DaemonSet's pod only if that asks for AdvancedRollingUpdate
       reason: Forbidden
       expression: >-
-        oldObject == null || variables.strategy == "advancedrollingupdate"
-        || !oldObject.metadata.?ownerReferences.orValue([]).exists(each, each.uid == params.metadata.uid)
+        !oldObject.metadata.?ownerReferences.orValue([]).exists(each, each.uid == params.metadata.uid)
+        || (params.spec.updateStrategy.type == "OnDelete"
+          && params.metadata.?annotations[?"apps.openyurt.io/update-strategy"].orValue("").lowerAscii() == "advancedrollingupdate")
+{{ include "yurthub.managerPolicy" (list . "yurthub-manager-pulls-asked" `apiGroups: [""], operations: [CREATE], resources: [pods]` "yurthub.io/pull-for" "Deny") }}
+  paramKind: {apiVersion: apps/v1, kind: DaemonSet}
+  variables:
+    - name: template
+      expression: params.spec.template.spec
+  validations:
     - message: the yurthub manager may pull only for a DaemonSet that asks for it, with its account and pull secrets
       reason: Forbidden
       expression: >-
-        object == null || object.metadata.?labels[?"yurthub.io/pull-for"].orValue("") != params.metadata.uid
-        || (variables.strategy in ["advancedrollingupdate", "ota"]
+        object.metadata.labels["yurthub.io/pull-for"] != params.metadata.uid
+        || ("apps.openyurt.io/update-strategy" in params.metadata.?annotations.orValue({})
           && object.spec.serviceAccountName == variables.template.?serviceAccountName.orValue("default")
           && (!has(variables.template.imagePullSecrets)
             || object.spec.?imagePullSecrets.orValue([]).all(each, each in variables.template.imagePullSecrets)))

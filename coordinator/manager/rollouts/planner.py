@@ -126,7 +126,9 @@ class Planner:
             name: self._followed(self._nodes[name], it) for name, it in record.turns.items() if name in self._nodes
         }
         record.turns = {name: turn for name, turn in followed.items() if turn}
-        record.mend = sorted({name for name in record.mend if name in self._nodes and not self._nodes[name].updated})
+        # One that is ready and has never crashed was only slow, and waits for its wave like any other.
+        caught = (self._nodes[name] for name in record.mend if name in self._nodes)
+        record.mend = sorted({each.name for each in caught if not each.updated and (each.restarts or not each.ready)})
 
     def _followed(self, node: Target, turn: Turn) -> Turn | None:
         """Returns the turn as it stands now, or None if it is over."""
