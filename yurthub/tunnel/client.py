@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import random
-import socket
 
-from kubewire.client.dial import Channel, Traffic, dial
-from kubewire.client.session import Timeouts
+from kubewire.client.dial import Traffic
 from kubewire.errors import ConfigError, LinkError
 from kubewire.pki.pem import Pem
 from kubewire.pki.tls import client_context
@@ -18,9 +15,11 @@ from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from poolapi.contract import TunnelSettings
 from poolapi.tunnel.connection import RefusedError, Stream, TunnelConnection
 from poolapi.tunnel.names import MOST_STREAMS_OF_A_NODE
-from poolapi.tunnel.splice import SocketEnd, splice, why_not_connected
+from poolapi.tunnel.splice import splice, why_not_connected
 from yurthub.config import Settings
+from yurthub.tunnel.dial import dial_gateway
 from yurthub.tunnel.keep_alive import KeepAlive
+from yurthub.tunnel.kubelet import KubeletEnd
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 from yurthub.upstream.tunnel_endpoint import tunnel_endpoint
@@ -98,8 +97,7 @@ class TunnelClient:
         context = client_context(Pem("the tunnel's CA in the chart's settings", self._tunnel.ca.encode()), key_pair)
         endpoint = tunnel_endpoint(self._cloud, self._tunnel, self._cloud.hop)
         self.server, self.dials = endpoint.authority, self.dials + 1
-        channel = await dial(endpoint, context, self._traffic, Timeouts().dial)
-        _turn_off_tcp_keepalive(channel)
+        channel = await dial_gateway(endpoint, context, self._traffic)
         connection = TunnelConnection(channel, MOST_STREAMS_OF_A_NODE, self._serve)
         connection.keep_alive = self.keep_alive.seconds
         changed = Signal(self._changed, connection.changed)
@@ -141,16 +139,9 @@ class TunnelClient:
         if stream.port != port:
             raise RefusedError(403, f"its tunnel leads only to kubelet's port, which its hub takes to be {port}")
         try:
-            kubelet = await SocketEnd.connect(flags.reachable(host), port, _KUBELET_SECONDS)
+            kubelet = await KubeletEnd.connect(flags.reachable(host), port, _KUBELET_SECONDS)
         except OSError as error:
             where = flags.authority(host, port)
             raise RefusedError(502, f"its hub cannot reach kubelet at {where}: {why_not_connected(error)}") from None
         stream.accept()
         await splice(stream, kubelet)
-
-
-def _turn_off_tcp_keepalive(channel: Channel) -> None:
-    """Its probes would cost the link more than the pings do, and a proxy does not count them as activity."""
-    with contextlib.suppress(OSError):
-        if connected := channel._writer.get_extra_info("socket"):
-            connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
