@@ -114,7 +114,7 @@ async def _start_components(
     if coordinators:
         await hub.start(coordinators)
     await hub.start(membership or NoPool())
-    await hub.start(Tunnel(settings, cloud, link, published, identity))
+    tunnel = await hub.start(Tunnel(settings, cloud, link, published, identity))
 
     # The offline cache, authentication and authorization.
     await hub.start(DiskSpace(settings.root_dir, settings.disk_cache_path))
@@ -159,7 +159,7 @@ async def _start_components(
     filter_manager = await hub.start(FilterManager(settings, link, cache, registry, inputs))
 
     # What the cloud sees of this hub, and the settings that it sends.
-    on_link = [cloud.traffic, *([gateway.traffic] if gateway else [])]
+    on_link = [cloud.traffic, tunnel.traffic, *([gateway.traffic] if gateway else [])]
     usage = await hub.start(Usage(settings, cloud, link, CLOCK, on_link, registry.bytes_saved))
     readiness = await hub.start(Readiness(reports.verdict, settings, cache, hub.problems))
     reporter = await hub.start(

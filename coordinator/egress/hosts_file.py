@@ -24,7 +24,7 @@ NOWHERE = "192.0.2.1"
 """Reserved for documentation, so it is no machine's."""
 _HEADING = "# Nodes, which the egress proxy of yurthub keeps here.\n"
 _LOOK_SECONDS = 10.0
-_RESOLVE_SECONDS = 300.0
+_RETRY_SECONDS, _RESOLVE_SECONDS, _PLAIN_SECONDS = 60.0, 300.0, 6 * 3600.0
 _AT_ONCE = 8
 
 
@@ -76,8 +76,8 @@ class HostsFile:
 
     def __init__(self, path: Path, cluster: ClusterView) -> None:
         self._path, self._cluster = path, cluster
-        self._resolved: dict[str, tuple[float, list[str]]] = {}
-        """By name, when to ask again and the addresses."""
+        self._resolved: dict[str, tuple[float, list[str] | None]] = {}
+        """By name, when to ask again and the addresses. None while DNS gives no answer."""
         self._threads = ThreadPoolExecutor(_AT_ONCE)  # slow answers must not hold up the loop's own resolver
         self.problem = ""
 
@@ -94,9 +94,10 @@ class HostsFile:
             await asyncio.sleep(0.2)
 
     def _addresses(self, node: NodeRecord, earlier: Mapping[str, list[str]]) -> Sequence[str]:
-        if node.name not in self._resolved and _may_be_in_dns(node):
+        if node.name not in self._resolved:
             return earlier.get(node.name, ())
-        resolved = self._resolved.get(node.name, (0, []))[1]
+        if (resolved := self._resolved[node.name][1]) is None:
+            resolved = earlier.get(node.name)
         return resolved or [node.address if node.in_cloud and _is_usable(node.address) else NOWHERE]
 
     def _write(self) -> None:
@@ -122,19 +123,14 @@ class HostsFile:
     def _due(self) -> list[str]:
         """Returns the names that it is most urgent to ask DNS for."""
         known = self._resolved = {name: it for name, it in self._resolved.items() if name in self._cluster.nodes.items}
-        turns = sorted((known.get(each.name, (0, []))[0], each.name) for each in self._named if _may_be_in_dns(each))
+        turns = sorted((known.get(each.name, (0, []))[0], each.name) for each in self._named)
         return [name for at, name in turns[: 8 * _AT_ONCE] if at <= now()]
 
     async def _resolve_all(self, due: list[str]) -> None:
         known, loop = self._resolved, asyncio.get_running_loop()
         answers = await asyncio.gather(*(loop.run_in_executor(self._threads, _resolve, each) for each in due))
         for name, found in zip(due, answers, strict=True):
-            earlier = known.get(name, (0, []))[1]
-            known[name] = (
-                (now() + _RESOLVE_SECONDS / 5, earlier) if found is None else (now() + _RESOLVE_SECONDS, found)
-            )
-
-
-def _may_be_in_dns(node: NodeRecord) -> bool:
-    """Thousands of tills with plain names are not worth asking about."""
-    return "." in node.name or not node.has_tunnel
+            # Thousands of tills with plain names are seldom worth asking about.
+            node = self._cluster.nodes.items.get(name)
+            pause = _PLAIN_SECONDS if node and node.has_tunnel and "." not in name else _RESOLVE_SECONDS
+            known[name] = now() + (_RETRY_SECONDS if found is None else pause), found

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from kubewire.api.resources import parse_ip
 from kubewire.client.rest import Object
-from poolapi.tunnel.connection import RefusedError
 from poolapi.tunnel.names import ANNOTATION, is_in_cloud
 
 
@@ -45,6 +44,8 @@ class Direct:
 
     hosts: tuple[str, ...]
     node: NodeRecord | None = None
+    refusal: str = ""
+    """What to answer, with 403, if none of them resolves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,24 +54,25 @@ class ToHub:
 
 
 def choose_route(host: str, port: int, nodes: Mapping[str, NodeRecord], tunnel_is_on: bool) -> Direct | ToHub:
-    """Raises RefusedError."""
     if parse_ip(host):
         return Direct((host,))
     if node := nodes.get(host):
-        if not (node.has_tunnel and tunnel_is_on):
-            return Direct((node.address or host,), node)
-        if port != node.kubelet_port:
-            raise RefusedError(403, f"node {host}: its tunnel leads only to kubelet's port, {node.kubelet_port}")
-        return ToHub(host)
-    return _by_host_name(host, [each for each in nodes.values() if each.host_name == host], tunnel_is_on)
+        # On any port but kubelet's DNS comes first, since a node may be named like the host of an ExternalName Service.
+        if node.has_tunnel and tunnel_is_on:
+            why_not = f"node {host}: its tunnel leads only to kubelet's port, {node.kubelet_port}"
+            return ToHub(host) if port == node.kubelet_port else Direct((host,), refusal=why_not)
+        by_name = () if node.in_cloud or port == node.kubelet_port or not node.address else (host,)
+        return Direct((*by_name, node.address or host), node)
+    dialled = (each for each in nodes.values() if not (each.has_tunnel and tunnel_is_on))
+    return _by_host_name(host, [each for each in dialled if each.host_name == host])
 
 
-def _by_host_name(host: str, claimants: list[NodeRecord], tunnel_is_on: bool) -> Direct:
+def _by_host_name(host: str, claimants: list[NodeRecord]) -> Direct:
     """Routes a host that is no Node's name. With a cloud provider, a node's `Hostname` may be such a one."""
     trusted = [each for each in claimants if each.in_cloud and each.address]
     if len(trusted) == 1:
         return Direct((trusted[0].address,), trusted[0])
     # DNS comes first: any node can claim the host of a Service of type ExternalName.
-    if len(claimants) == 1 and claimants[0].address and not (claimants[0].has_tunnel and tunnel_is_on):
+    if len(claimants) == 1 and claimants[0].address:
         return Direct((host, claimants[0].address))
     return Direct((host,))

@@ -120,6 +120,8 @@ class EgressServer:
             except UnicodeError:
                 raise RefusedError(400, f"{host} is not a host name") from None
             except socket.gaierror as error:
+                if route.refusal:
+                    raise RefusedError(403, route.refusal) from None
                 unread = "; ".join(self._cluster.problems()) if not self._cluster.nodes.lists else ""
                 cause = f"{host} does not resolve ({error.strerror}), and {unread or 'no Node has that name'}"
             except OSError as error:

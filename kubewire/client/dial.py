@@ -183,6 +183,8 @@ async def dial(
     traffic: Traffic,
     timeout: float,
     check_peer: Callable[[ssl.SSLObject], None] | None = None,
+    *,
+    tcp_keepalive: bool = True,
 ) -> Channel:
     """Connects to the endpoint and completes the TLS handshake. Raises LinkError.
 
@@ -191,7 +193,7 @@ async def dial(
     writer = None
     try:
         async with asyncio.timeout(timeout):
-            reader, writer = await reach(endpoint)
+            reader, writer = await reach(endpoint, tcp_keepalive=tcp_keepalive)
             await writer.start_tls(disable_date_check(context), server_hostname=endpoint.server_name or endpoint.host)
         channel = Channel(reader, writer, endpoint, traffic)
         check_expiry(peer_expiry(channel.tls), CLOCK.now())
@@ -210,11 +212,12 @@ async def dial(
     return channel
 
 
-async def reach(endpoint: Endpoint) -> Streams:
+async def reach(endpoint: Endpoint, *, tcp_keepalive: bool = True) -> Streams:
     """Opens a stream to the server, through any proxy or hop, but starts no TLS with it. Raises one of DIAL_ERRORS."""
     reader, writer = await _connect(endpoint)
     try:
-        keep_alive(writer)
+        if tcp_keepalive:
+            keep_alive(writer)
         first_hop = writer.get_extra_info("ssl_object")
         if endpoint.hop:
             if fingerprint(first_hop.getpeercert(binary_form=True) or b"") != endpoint.hop.fingerprint:

@@ -19,7 +19,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.exceptions import H2Error
+from h2.exceptions import H2Error, ProtocolError
 from h2.settings import SettingCodes, Settings
 
 from kubewire import limits
@@ -306,6 +306,8 @@ class TunnelConnection:
                 if stream:
                     stream.received += event.data
                     stream.unacknowledged += event.flow_controlled_length
+            case events.RequestReceived() if not self._serve:  # h2 takes it for a push
+                raise ProtocolError("only the cloud's end may open a stream")
             case events.RequestReceived():
                 self._begin(event)
             case events.ResponseReceived() if stream:

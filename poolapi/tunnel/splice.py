@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
-from typing import Protocol
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, Protocol
 
 from kubewire import limits
+from kubewire.api.resources import parse_ip
 from kubewire.errors import LinkError, describe
-from kubewire.runtime.tasks import first_of, now
+from kubewire.runtime.tasks import SingleFlight, first_of, now
 
 _LINGER_SECONDS = 600.0
 _READ_SIZE = 64 * limits.KIB
+_RESOLVERS = ThreadPoolExecutor(64)
+_LOOKUPS: SingleFlight[Sequence[Any]] = SingleFlight()
 
 
 class End(Protocol):
@@ -31,6 +38,32 @@ class End(Protocol):
     def close(self) -> None: ...
 
 
+async def _addresses(host: str, port: int) -> Sequence[Any]:
+    """Avoids uvloop's resolver, which takes even IP addresses through two threads that slow names can occupy."""
+    look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    if parse_ip(host):
+        return look_up(flags=socket.AI_NUMERICHOST)
+
+    async def in_a_thread() -> Sequence[Any]:
+        return await asyncio.get_running_loop().run_in_executor(_RESOLVERS, look_up)
+
+    return await _LOOKUPS.join((host, port), in_a_thread)
+
+
+async def _connect(connection: socket.socket, address: Any) -> None:
+    """As the loop's `sock_connect`, but without its resolver. Raises OSError."""
+    loop, writable = asyncio.get_running_loop(), asyncio.Event()
+    if (code := connection.connect_ex(address)) == errno.EINPROGRESS:
+        loop.add_writer(connection, writable.set)
+        try:
+            await writable.wait()
+        finally:
+            loop.remove_writer(connection)
+        code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    if code:
+        raise OSError(code, os.strerror(code))
+
+
 class SocketEnd:
     """A connected socket. asyncio's streams would drop what they have received as soon as a write fails."""
 
@@ -41,15 +74,15 @@ class SocketEnd:
     @classmethod
     async def connect(cls, host: str, port: int, seconds: float) -> SocketEnd:
         """Tries each of the host's addresses in turn, within `seconds` in all. Raises OSError."""
-        loop, failure = asyncio.get_running_loop(), OSError()
+        failure = OSError()
         async with asyncio.timeout(seconds):
-            found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            found = await _addresses(host, port)
             for family, *_, address in found:
                 with contextlib.ExitStack() as unless_connected:
                     try:
                         end = cls(unless_connected.enter_context(socket.socket(family)))
                         async with asyncio.timeout(seconds / len(found)):
-                            await loop.sock_connect(end.socket, address)
+                            await _connect(end.socket, address)
                         end.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                         end.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                         for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):

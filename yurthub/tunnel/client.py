@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import random
 
-from kubewire.client.dial import Traffic
+from kubewire.client.dial import Traffic, dial
+from kubewire.client.session import Timeouts
 from kubewire.errors import ConfigError, LinkError
 from kubewire.pki.pem import Pem
 from kubewire.pki.tls import client_context
@@ -17,7 +18,6 @@ from poolapi.tunnel.connection import RefusedError, Stream, TunnelConnection
 from poolapi.tunnel.names import MOST_STREAMS_OF_A_NODE
 from poolapi.tunnel.splice import splice, why_not_connected
 from yurthub.config import Settings
-from yurthub.tunnel.dial import dial_gateway
 from yurthub.tunnel.keep_alive import KeepAlive
 from yurthub.tunnel.kubelet import KubeletEnd
 from yurthub.upstream.client import CloudClient
@@ -97,7 +97,8 @@ class TunnelClient:
         context = client_context(Pem("the tunnel's CA in the chart's settings", self._tunnel.ca.encode()), key_pair)
         endpoint = tunnel_endpoint(self._cloud, self._tunnel, self._cloud.hop)
         self.server, self.dials = endpoint.authority, self.dials + 1
-        channel = await dial_gateway(endpoint, context, self._traffic)
+        # TCP's probes would cost the link more than the tunnel's pings do, and a proxy does not count them as activity.
+        channel = await dial(endpoint, context, self._traffic, Timeouts().dial, tcp_keepalive=False)
         connection = TunnelConnection(channel, MOST_STREAMS_OF_A_NODE, self._serve)
         connection.keep_alive = self.keep_alive.seconds
         changed = Signal(self._changed, connection.changed)

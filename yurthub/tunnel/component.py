@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from kubewire.api.resources import parse_ip
 from kubewire.client.dial import Traffic
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.tasks import Signal, first_of
@@ -75,7 +76,9 @@ class Tunnel(Component):
 
     def problems(self) -> Iterable[str]:
         """While the link is down, that is the one problem."""
-        found = (self._client.problem if self._client else "", self._annotation.problem)
+        found = [self._client.problem if self._client else "", self._annotation.problem]
+        if self._client and parse_ip(self._settings.node_name):
+            found.append("kubectl logs and exec do not use the tunnel of a node whose name is an IP address")
         return found if self._link.healthy else ()
 
     def status(self) -> dict[str, Any]:

@@ -129,5 +129,5 @@ class LocalApiserver:
             present = yaml.safe_load(found["data"][_CONFIGURATION_KEY])
             edited = kubeadm.edit_configuration(present, on=on)
         if edited != present and not dry_run:
-            found["data"][_CONFIGURATION_KEY] = yaml.safe_dump(edited)
+            found["data"][_CONFIGURATION_KEY] = kubeadm.as_yaml(edited)
             await self.client.call("PUT", _CONFIGURATION, found)

@@ -7,7 +7,10 @@ ClusterConfiguration, so that gets the same changes. Each change can be undone w
 from __future__ import annotations
 
 import copy
+import re
 from typing import Any, cast
+
+import yaml
 
 from coordinator.egress.install import layout
 from kubewire.client.rest import Object
@@ -107,3 +110,15 @@ def edit_configuration(configuration: Object, *, on: bool) -> Object:
     apiserver["extraArgs"] = dict(pairs) if is_map else [{"name": name, "value": value} for name, value in pairs]
     apiserver["extraVolumes"] = volumes + copy.deepcopy(_VOLUMES if on else [])
     return edited | {"apiServer": {name: value for name, value in apiserver.items() if value not in ([], {})}}
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the strings that Kubernetes would take for a boolean or a number, and PyYAML would not."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"[yYnN]\Z"), "yYnN")
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\.?[0-9]"), "-+.0123456789")
+
+
+def as_yaml(document: object) -> str:
+    return yaml.dump(document, Dumper=_Dumper)

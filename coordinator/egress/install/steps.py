@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import uvloop
-import yaml
 
 from coordinator.egress.command import SERVE_PORT
 from coordinator.egress.install import credential, kubeadm, layout, service
@@ -95,7 +94,7 @@ async def uninstall(seconds: float) -> None:
         async with contextlib.aclosing(LocalApiserver()) as apiserver:
             if str(layout.SELECTOR) == kubeadm.flags_of(apiserver.manifest).get(kubeadm.SELECTOR_FLAG):
                 _say("Restarting the apiserver without the egress proxy.")
-                apiserver.write_manifest(yaml.safe_dump(kubeadm.edit_manifest(apiserver.manifest, on=False)).encode())
+                apiserver.write_manifest(kubeadm.as_yaml(kubeadm.edit_manifest(apiserver.manifest, on=False)).encode())
             await wait_until(partial(apiserver.why_not_ready, with_proxy=False), seconds)
             await wait_until(partial(_configure_kubeadm, apiserver, on=False), _PROXY_SECONDS)
             await credential.revoke(apiserver.client, _own_user())
@@ -128,7 +127,7 @@ async def _restarted(apiserver: LocalApiserver, edited: dict[str, Any], seconds:
         yield
         return
     _say("Restarting the apiserver behind it.")
-    apiserver.write_manifest(yaml.safe_dump(edited).encode())
+    apiserver.write_manifest(kubeadm.as_yaml(edited).encode())
     try:
         yield
     except BaseException:

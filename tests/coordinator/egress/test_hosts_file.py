@@ -51,3 +51,17 @@ async def test_the_file_is_kept_in_place_and_no_node_hides_a_name_in_dns(tmp_pat
 
     async with running(tmp_path / "missing" / "hosts") as kept:
         assert "No such file" in await eventually(lambda: kept.problem, "the problem")
+
+
+async def test_a_plain_name_in_dns_keeps_its_address_also_through_a_restart_while_dns_is_down(tmp_path, monkeypatch):
+    machines, path = tmp_path / "machines", tmp_path / "hosts"
+    machines.write_text("")
+    monkeypatch.setattr(hosts_file, "MACHINES_FILE", machines)
+    etcd, till = (NodeRecord(name, has_tunnel=True) for name in ("etcd1", "till"))
+    monkeypatch.setattr(hosts_file, "_resolve", lambda name: ["10.0.0.5"])
+    async with running(path, etcd):
+        assert await eventually(lambda: path.exists() and entries(path.read_text()), "an entry") == ["10.0.0.5 etcd1"]
+    monkeypatch.setattr(hosts_file, "_resolve", lambda name: None)
+    async with running(path, etcd, till):
+        await eventually(lambda: "till" in path.read_text(), "the new node")
+    assert entries(path.read_text()) == ["10.0.0.5 etcd1", f"{NOWHERE} till"]

@@ -3,7 +3,7 @@
 import pytest
 
 from coordinator.egress.install import credential, layout
-from coordinator.egress.install.kubeadm import SELECTOR_FLAG, edit_configuration, edit_manifest, flags_of
+from coordinator.egress.install.kubeadm import SELECTOR_FLAG, as_yaml, edit_configuration, edit_manifest, flags_of
 from kubewire.errors import ConfigError
 from kubewire.pki.authority import Authority
 from kubewire.pki.pem import key_pem
@@ -77,3 +77,8 @@ def test_without_the_cas_key_it_takes_the_operators_certificate_or_says_what_to_
     assert credential.issue(user, file) == pair
     with pytest.raises(ConfigError, match="CN=yurthub:egress:other"):
         credential.issue(credential.user_of("other"), file)
+
+
+def test_a_string_that_kubernetes_would_read_as_something_else_is_quoted():
+    texts = ["y", "N", "1e9", "08", "0o17", "-.5", "on"]
+    assert as_yaml([*texts, "--v=2", 8, 0.5, True]).split()[1::2] == [*map(repr, texts), "--v=2", "8", "0.5", "true"]

@@ -1,8 +1,5 @@
-import pytest
-
 from coordinator.egress.routes import Direct, NodeRecord, ToHub, choose_route
 from poolapi.contract import POOL_LABEL
-from poolapi.tunnel.connection import RefusedError
 from poolapi.tunnel.names import ANNOTATION
 
 CONTROL_PLANE = {"node-role.kubernetes.io/control-plane": ""}
@@ -25,12 +22,13 @@ def test_only_a_nodes_own_name_leads_to_its_hub():
     assert route("192.168.1.10", liar, till) == ("192.168.1.10",)
     assert route("till", liar) == ("till",)
     assert route("10.96.0.5", node("10.96.0.5", "192.168.1.10", tunnel=True)) == ("10.96.0.5",)
-    with pytest.raises(RefusedError, match="only to kubelet's port, 10250"):
-        route("till", till, port=9100)
+    other_port = choose_route("till", 443, {"till": till}, True)
+    assert other_port == Direct(("till",), refusal="node till: its tunnel leads only to kubelet's port, 10250")
 
 
 def test_a_node_with_no_tunnel_or_in_the_cloud_is_dialled_at_its_address():
-    assert route("a", node("a", "10.0.0.1"), port=9100) == ("10.0.0.1",)
+    assert route("a", node("a", "10.0.0.1"), port=9100) == ("a", "10.0.0.1")
+    assert route("a", node("a", "10.0.0.1")) == ("10.0.0.1",)
     assert route("a", node("a", "10.0.0.1", tunnel=True), on=False) == ("10.0.0.1",)
     assert route("a", node("a", "10.0.0.1", labels=CONTROL_PLANE, tunnel=True)) == ("10.0.0.1",)
     assert route("a", node("a", "10.0.0.1", labels=CONTROL_PLANE | {POOL_LABEL: "shop"}, tunnel=True)) == ToHub("a")
@@ -41,4 +39,5 @@ def test_a_claimed_host_name_takes_nothing_from_dns_or_from_another_node():
     worker, liar = node("i-1", "10.0.0.1", "Host"), node("liar", "10.6.6.6", "host")
     assert route("host", worker) == ("host", "10.0.0.1")
     assert route("host", worker, liar) == ("host",)
+    assert route("host", worker, node("till", "10.6.6.6", "host", tunnel=True)) == ("host", "10.0.0.1")
     assert route("host", node("i-1", "10.0.0.1", "host", CONTROL_PLANE), liar) == ("10.0.0.1",)

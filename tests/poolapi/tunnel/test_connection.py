@@ -6,7 +6,9 @@ import functools
 import socket
 from types import SimpleNamespace
 
+import hpack
 import pytest
+from hyperframe.frame import DataFrame, HeadersFrame, SettingsFrame
 
 from kubewire.client.dial import Channel, Endpoint, Traffic
 from kubewire.errors import LinkError
@@ -224,3 +226,14 @@ async def test_what_kubelet_sent_before_it_closed_arrives_although_a_write_to_it
         assert await read_all(stream) == tail
         await link.hub.changed.until(lambda: not link.hub.streams)
     assert hubs.fileno() == -1
+
+
+@on_virtual_time
+async def test_a_hub_that_opens_a_stream_itself_loses_its_connection():
+    wire = Wire(1e6, 0.01)
+    cloud = TunnelConnection(Channel(reader := asyncio.StreamReader(), wire, Endpoint("hub", 1), Traffic()), 64)
+    request = [(":method", "POST"), (":scheme", "https"), (":authority", "a:1"), (":path", "/v1/kubelet")]
+    opening = HeadersFrame(2, hpack.Encoder().encode(request), flags=["END_HEADERS"])
+    reader.feed_data(SettingsFrame(0).serialize() + opening.serialize() + DataFrame(2, bytes(8192)).serialize())
+    await cloud.run()
+    assert (cloud.failure, cloud.streams) == ("it broke the protocol: only the cloud's end may open a stream", {})
