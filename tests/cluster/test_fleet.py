@@ -244,6 +244,7 @@ async def test_a_hub_whose_pools_address_is_retired_comes_back_by_its_own_and_is
     await reported(hub)
     await set_settings(site, {"server-addr": retired.url})
     await until_in_force(site, {"server-addr": retired.url})
+    await reported(hub, lambda it: it.settings.state == "Applied")
     await retired.cut()
 
     async def is_back():

@@ -12,6 +12,7 @@ Settings reach the disk only after their trial, so a crash or a power cut during
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -20,7 +21,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kubewire.client.dial import Endpoint
-from kubewire.errors import PEER_ERRORS, WireError, describe
+from kubewire.errors import PEER_ERRORS, ConfigError, WireError, describe
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff
 from poolapi import contract
@@ -28,6 +29,7 @@ from poolapi.fleet import SettingsStatus
 from poolapi.pool_settings import APPLIED, APPLYING, NO_SETTINGS, REFUSED, UNDONE, SettingsRollout
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
+from yurthub.credentials.node import NodeCredential
 from yurthub.fleet.trial import why_not_working
 from yurthub.identity.component import NodeIdentity
 from yurthub.identity.stored_settings import StoredSettings, is_ignored, with_pool_settings
@@ -58,6 +60,13 @@ def _losing_nothing(new: Settings, earlier: Settings) -> Settings:
     )
 
 
+def _own_servers(own: Settings) -> tuple[str, ...]:
+    """A credential that is loaded for another `server-addr` leaves out its kubeconfig's server."""
+    with contextlib.suppress(ConfigError):
+        return own.server_addr or (NodeCredential(own, has_run=True).load().server,)
+    return ()
+
+
 class SettingsChange:
     """The state of a change of settings. It outlives the restarts of the components that a change causes."""
 
@@ -78,7 +87,7 @@ class SettingsChange:
         if self.trial:
             return _losing_nothing(self.trial.settings, in_force)
         if self.fallback:
-            servers = tuple(dict.fromkeys([*(in_force.server_addr or ()), *self.fallback]))
+            servers = (*(in_force.server_addr or ()), *self.fallback)
             return dataclasses.replace(in_force, server_addr=servers, lb_mode="priority")
         return in_force
 
@@ -164,12 +173,13 @@ class PoolSettings(Component):
     async def _fall_back(self) -> None:
         """An address may be retired while a site is offline, and the correction can only come through another."""
         change, link, stored = self._change, self._link, self._change.stored
-        own = tuple(filter(None, stored.own.server_addr or [self._cloud.credential.server]))
         while True:
             await link.changed.until(lambda: not (link.healthy or change.trial or change.failure or change.fallback))
-            is_lasting = not await link.changed.until(lambda: link.healthy, FALLBACK_SECONDS)
-            if is_lasting and set(own) - set(stored.in_force.server_addr or own):
-                change.fallback = own
+            if await link.changed.until(lambda: link.healthy, FALLBACK_SECONDS):
+                continue
+            pools = stored.in_force.server_addr or ()
+            if "server-addr" in stored.names and (own := [it for it in _own_servers(stored.own) if it not in pools]):
+                change.fallback = tuple(own)
                 await self._start_again("the pool's server-addr has not worked for five minutes")
 
     async def _run(self) -> None:

@@ -35,7 +35,7 @@ class Node:
         self.own, self._tasks = own_settings(folder, *flags), TaskOwner()
         self.link = SimpleNamespace(healthy=False, relayed=False, problem="no answer", changed=Signal())
         self.identity = SimpleNamespace(pool_record=None, is_in_no_pool=False, changed=Signal())
-        self.credential = SimpleNamespace(verify=True, server=OWN)
+        self.credential = SimpleNamespace(verify=True)
         self.dead, self.node_session = {NOWHERE}, SimpleNamespace()
         self.config_map, self.line_is_up, self.watch_lags = {"metadata": {"name": "p", "namespace": "n"}}, True, False
         self.reported, self.starts, self.renewals = None, [], 0
@@ -167,7 +167,7 @@ async def test_a_neighbours_link_passes_a_trial_of_anything_but_the_way_to_the_c
     assert await node.outcome(GOOD) == ("Applied", "")
 
 
-@scenario()
+@scenario("--server-addr", OWN)
 async def test_a_node_whose_pools_address_is_retired_returns_by_its_own_and_can_be_corrected(node):
     old, new = "https://old.example:6443", "https://new.example:6443"
     assert await node.outcome({"server-addr": old}) == ("Applied", "")
