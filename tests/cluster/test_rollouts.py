@@ -259,7 +259,7 @@ async def test_what_is_wrong_is_said_on_the_object_and_no_pod_is_stopped_for_it(
     await app.patch_pool("a", {"spec": {"window": window}})
     await pool_says(cloud, "wrong-a", "WaveAndWindowValid", "Invalid")
     await app.set_image("app:2")
-    await app.until("WaitingForCanary")
+    await app.until("Invalid", "Pool wrong-a: spec.window: timeZone 'Europe/Atlantis'")
     start, end = (rfc3339(time.time() + hours * 3600)[11:16] for hours in (2, 3))
     quota = {"metadata": {"name": "q"}, "spec": {"hard": {"pods": "1"}}}
     await cloud.admin.write("POST", f"{app.core}/resourcequotas", quota)

@@ -108,12 +108,12 @@ class _Attempt:
         last = self._outcome.last
         goes_on = (last.image, last.retry) == (self._claim.image, self._claim.retry)
         self._outcome = replace(self._outcome, tries=self._outcome.tries if goes_on else 0)
+        with alone():
+            earlier = _installed()
         try:
             bundle = Bundle.read(releases.BUNDLE)
             if damage := bundle.damage(bundle.folder):
                 raise ConfigError(damage)
-            with alone():
-                earlier = _installed()
             if not earlier:
                 raise ConfigError(
                     f"{layout.CURRENT} is not the release in {layout.RECORD}; run `yurthub install` there"

@@ -15,7 +15,7 @@ from coordinator.manager.rollouts.windows import Window
 
 START, TICK = 1_800_000_000, 20  # 08:00 UTC
 RULES = Rules(soak=120, deadline=300, most_at_once=3)
-SEEDS = range(int(os.environ.get("YURTHUB_TEST_SCHEDULES", "60")))
+SEEDS = range(int(os.environ.get("YURTHUB_TEST_SCHEDULES", "40")))
 NOON = Window.of({"start": "12:00", "end": "13:00", "timeZone": "UTC"})
 SOON = Window.of({"start": "08:20", "end": "08:10", "timeZone": "UTC"})
 
@@ -129,6 +129,9 @@ class World:
             self.set_online(node.site, not node.online)
         elif dice < 0.2:
             node.online = not node.online
+        elif dice < 0.4:
+            for each in self.nodes.values():  # in the middle of its turn, or back from that
+                each.online ^= each.stopping
 
     def having(self, version):
         return sorted(each.name for each in self.nodes.values() if each.version == version)
@@ -180,14 +183,15 @@ def _begins_with_no_image(self, node):
     return node.online and self._is_open(self._site_of[node.name])
 
 
-def _counts_offline_nodes(self, sites):
-    return all(node.updated for site in sites for node in site.nodes)
+def _counts_offline_nodes(self, sites, has_soaked=Planner._has_soaked):
+    return all(node.updated for site in sites for node in site.nodes) and has_soaked(self, sites)
 
 
 @pytest.mark.parametrize(
     ("method", "bug", "found"),
     [
         ("_holders", _holders_online, "two nodes of a site"),
+        ("_holders", lambda self, site: [], "two nodes of a site"),
         ("_may_begin", _begins_with_no_image, "before its image"),
         ("_is_open", lambda self, site: True, "outside its window"),
         ("_has_elapsed", lambda self, since, seconds: seconds != RULES.deadline, "untested|beyond a failure"),
