@@ -298,6 +298,21 @@ tests:
               summary: "The settings of pool shop have stopped rolling out: Undone."
               action: Read the condition SettingsApplied in `kubectl describe pools.yurthub.io`.
 
+  - name: a rollout that has stopped, and not one that waits for a site or had a pull fail once
+    interval: 1m
+    input_series:
+      - {series: 'yurthub_rollout_info{kind="DaemonSet",rollout="default/stock",reason="Stopped"}', values: 1x11}
+      - {series: 'yurthub_rollout_info{kind="Release",rollout="0123456789ab",reason="WaitingForNodes"}', values: 1x11}
+      - {series: 'yurthub_rollout_info{kind="DaemonSet",rollout="default/till",reason="ImageNotPulled"}', values: 1 1 stale}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: YurthubRolloutStopped
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: DaemonSet, rollout: default/stock, reason: Stopped}
+            exp_annotations:
+              summary: "The rollout of DaemonSet default/stock does not get on: Stopped."
+              action: See why in `kubectl describe daemonset`, or for a release in `kubectl get pools.yurthub.io`.
+
   - name: old hubs and nodes with no report, once for each pool
     interval: 1m
     input_series:

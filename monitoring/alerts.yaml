@@ -78,6 +78,14 @@ groups:
         annotations:
           summary: "The settings of pool {{ $labels.pool }} have stopped rolling out: {{ $labels.reason }}."
           action: Read the condition SettingsApplied in `kubectl describe pools.yurthub.io`.
+      - alert: YurthubRolloutStopped
+        expr: |
+          max by (kind, rollout, reason) (last_over_time(yurthub_rollout_info{reason=~"Stopped|NodesSilent|ImageNotPulled|Invalid"}[2m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The rollout of {{ $labels.kind }} {{ $labels.rollout }} does not get on: {{ $labels.reason }}."
+          action: See why in `kubectl describe daemonset`, or for a release in `kubectl get pools.yurthub.io`.
       - alert: YurthubHubsNotReporting
         expr: |
           count by (pool) (

@@ -50,6 +50,7 @@ async def test_a_daemon_sets_pod_is_upgraded_only_when_it_and_its_image_are_read
     await set_conditions(cluster, namespace, "till", PodImageReady=("True", "v1"))
     assert await post(hub, namespace, "till") == 403
     await set_conditions(cluster, namespace, "till", PodImageReady=NEWER)
+    assert await post(hub, namespace, "till", "imagepull") == 200  # an image that is there stays so
     assert await post(hub, namespace, "till") == 200
     assert names(await cluster.admin.get(f"/api/v1/namespaces/{namespace}/pods")) == ["far", "web"]
 

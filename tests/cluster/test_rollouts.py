@@ -1,4 +1,4 @@
-"""Rollouts on the chart's RBAC and policies, with Kubernetes' own DaemonSet controller. The tests stand in for kubelet."""
+"""Rollouts on the chart's RBAC and policies, with Kubernetes' DaemonSet controller. The tests stand in for kubelet."""
 
 import asyncio
 import json

@@ -152,8 +152,8 @@ async def test_the_caches_key_can_be_a_credential_of_the_unit(host):
 
 async def test_each_daemons_exposure_is_at_most_three(host):
     exposures = {}
-    # The first writes units, so no sandbox would hold it. The second must see the machine as it is.
-    for name in set(SERVICES) - {"yurthub-reconcile.service", "yurthub-doctor@.service"}:
+    # The first two write units, so no sandbox would hold them. The third must see the machine as it is.
+    for name in set(SERVICES) - {"yurthub-reconcile.service", "yurthub-upgrade.service", "yurthub-doctor@.service"}:
         rated = (
             await host.run("systemd-analyze", "security", "--offline=true", f"/etc/systemd/system/{name}")
         ).checked()

@@ -10,4 +10,6 @@
   `yurthub.identity.stored_settings` has the file that they are kept in.
 
 Nothing here adds a watch or a heartbeat to the link. The fields are in `poolapi.fleet` and `poolapi.pool_settings`.
+
+`installation` finds the bundle that the hub runs from, and what became of an upgrade from the cloud.
 """

@@ -22,7 +22,7 @@ SOON = Window.of({"start": "08:20", "end": "08:10", "timeZone": "UTC"})
 
 @dataclass
 class Node:
-    """`version` says how it behaves: `never` is never ready, `late` crashes after a minute, and `cuts` ends the link."""
+    """The version `never` is never ready, `late` crashes after a minute, and `cuts` ends the link."""
 
     name: str
     site: str
