@@ -129,7 +129,9 @@ async def test_kubectl_shows_a_pool_and_the_first_of_its_problems(cloud):
     await b.report(offline_ready=False, failed_checks=(FailedCheck("images", "pod till pulls Always"),))
     await pool_when(cloud, "shop", OfflineReady="ChecksFailed")
     head, row = (await cloud.kubectl("get", "pools.yurthub.io", "shop")).checked().splitlines()
-    assert " ".join(head.split()) == "NAME NODES ONLINE OFFLINE-READY LEADER RELEASE SETTINGS LINK-MONTH PROBLEM"
+    assert (
+        " ".join(head.split()) == "NAME NODES ONLINE OFFLINE-READY LEADER RELEASE UPGRADE SETTINGS LINK-MONTH PROBLEM"
+    )
     shown = f"shop 3 3 2 shop-a 0.0.9,{VERSION} none 2.10 GB not ready for an outage: shop-b (pod till pulls Always)"
     assert " ".join(row.split()) == shown
 

@@ -15,6 +15,7 @@ from lab.rollout import SLICES_PATH
 from lab.simulated_hubs import add_simulated_hub, hub_status, stopped_status
 from poolapi.fleet import POOLS
 from poolapi.pool_settings import MOST_BYTES
+from tests.support.kubeadm import daemon_set
 from tests.support.managed import when_there
 from tests.support.manual import shown
 from tests.support.needs import need_program
@@ -88,6 +89,10 @@ async def managed(tmp_path_factory):
             await hub.set_ready("Unknown")
         await when_there(cluster, f"{POOLS}/old")
         await cluster.admin.write("PATCH", f"{POOLS}/old", {"spec": {"settings": {"lb-mode": "x" * MOST_BYTES}}})
+
+        wrong = daemon_set("stock", "default", {"containers": [{"name": "stock", "image": "stock"}]})
+        wrong["metadata"]["annotations"] = {"apps.openyurt.io/update-strategy": "Sometimes"}
+        await cluster.admin.write("POST", "/apis/apps/v1/namespaces/default/daemonsets", wrong)
 
         async def is_all_seen():
             metric = cluster.manager.api.metric

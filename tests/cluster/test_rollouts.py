@@ -11,8 +11,9 @@ from coordinator.manager.rollouts.daemon_sets import RECORD, STATUS, STRATEGY
 from coordinator.manager.rollouts.releases import HAND_OVER
 from coordinator.manager.rollouts.terms import RETRY, WAVE
 from kubewire.runtime.clock import rfc3339
+from lab.charts import helm
 from lab.cluster import start_cluster
-from lab.manager import NAMESPACE, install_chart, start_manager
+from lab.manager import NAMESPACE, helm_target, install_chart, start_manager
 from lab.processes import eventually
 from lab.simulated_hubs import STRATEGIC_MERGE, add_simulated_hub
 from poolapi import releases
@@ -394,3 +395,24 @@ async def test_a_release_takes_turns_with_settings_and_one_that_is_rolled_back_g
     await cloud.admin.write("DELETE", "/api/v1/nodes/up-c")
     await pool_says(cloud, "up", "ReleaseInstalled", "Installed")
     assert len(answered) == 5
+
+
+@pytest.mark.long
+async def test_the_policies_know_new_daemon_sets_after_the_chart_was_removed_and_installed_again(cloud):
+    await cloud.manager.process.stop()
+    (await helm("uninstall", "yurthub", "--wait", *helm_target(cloud))).checked()
+    labelled = {
+        "metadata": {"name": "p", "labels": {PULL_FOR: "x"}},
+        "spec": {"containers": [{"name": "c", "image": "c"}]},
+    }
+
+    async def has_no_policy():
+        return (await cloud.admin.call("POST", "/api/v1/namespaces/default/pods?dryRun=All", labelled)).status == 201
+
+    await eventually(has_no_policy, "the apiserver to drop the policies")
+    await install_chart(cloud, VALUES)
+    cloud.manager = await start_manager(cloud)
+    app = await App(cloud, "again").start(["a1"])
+    await app.set_image("app:2")
+    await app.until("it is the turn of again-a1")
+    await app.until("Complete: 1 of 1")

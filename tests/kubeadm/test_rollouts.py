@@ -131,9 +131,9 @@ async def test_a_version_that_crashes_gets_no_further_than_the_canary_and_a_roll
     await set_image(lab, bad)
     text = await described(lab, "Stopped in the canary wave: 1 of 4 nodes updated till-1 of shop")
     print(text)
-    assert "Warning  Stopped" in text
     await lab.cluster.sh(commands("rollouts", "When a rollout stops or waits")[1])
     await until(lambda: _stopped_again(lab), "the retry to stop as well")
+    assert "Warning Stopped" in " ".join((await described(lab, "Stopped")).split())
     after = await stock_pods(lab)
     assert [name for name in after if after[name]["metadata"]["uid"] != before[name]["metadata"]["uid"]] == ["till-1"]
     for name in SITES["depot"] + SITES["kiosk"]:

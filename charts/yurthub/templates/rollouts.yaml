@@ -23,12 +23,18 @@ A policy for the manager's requests, up to its further match conditions. It take
 With a LABEL and an ACTION after those, it is checked against each DaemonSet of the pod's namespace, and ACTION is for a
 namespace that has none. The apiserver looks for them before it asks who the caller is. So only the label keeps the
 policy from refusing everybody's pods.
+
+The one that allows outlasts the chart. Once the last policy with such parameters is gone, the apiserver stops watching
+DaemonSets for policies until it restarts, and a chart that was installed again could pull for no new one.
 */}}
 {{- define "yurthub.managerPolicy" -}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 {{ include "yurthub.metadata" (list (first .) (index . 1) "") }}
+  {{- if eq (last .) "Allow" }}
+  annotations: {helm.sh/resource-policy: keep}
+  {{- end }}
 spec:
   policyName: {{ index . 1 }}
   validationActions: [Deny]
@@ -43,6 +49,9 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 {{ include "yurthub.metadata" (list (first .) (index . 1) "") }}
+  {{- if eq (last .) "Allow" }}
+  annotations: {helm.sh/resource-policy: keep}
+  {{- end }}
 spec:
   failurePolicy: Fail
   matchConstraints:
