@@ -17,11 +17,13 @@ from kubewire.errors import LinkError
 from lab.charts import helm
 from lab.cluster import client_tls
 from lab.manager import CHART, CLOUD_LABEL, NAMESPACE, helm_target
-from lab.processes import eventually, free_port
+from lab.processes import Daemon, accepts_connections, eventually, free_port
 from lab.tunnel import start_tunnel_lab
 from poolapi.tunnel.connection import RefusedError, TunnelConnection
 from poolapi.tunnel.names import ANNOTATION, MOST_STREAMS_OF_A_NODE, SERVER_NAME
 from tests.cluster.conftest import checked_site
+from tests.support.needs import need_program
+from yurthub.tunnel.keep_alive import SHORTEST_SECONDS
 
 PODS = "/api/v1/namespaces/default/pods"
 LARGE = base64.b64encode(os.urandom(3 * 2**20))
@@ -309,6 +311,27 @@ async def test_a_relayed_hub_is_reached_through_its_neighbour(lab, site):
     assert await relayed.logs("?timestamps=true") == LARGE.decode()
     assert (await neighbour.hub.status())["relay"]["carriedBytes"] > len(LARGE)
     assert neighbour.requests == 0
+
+
+@pytest.mark.long
+async def test_a_hub_learns_to_ping_more_often_behind_a_proxy_that_drops_idle_connections(lab, site):
+    node, port, settings = await Node(lab, site, "a").register(), free_port(), site.folder / "tinyproxy.conf"
+    settings.write_text(f"Port {port}\nListen 127.0.0.1\nTimeout 24\n")
+    command = (need_program("tinyproxy"), "-d", "-c", settings)
+    proxy = Daemon(site.folder / "tinyproxy.log", *command, ready=lambda: accepts_connections(port))
+    site.on_close(proxy.kill)
+    await proxy.start()
+    hub = await site.make_hub("a", "--enable-tunnel", "--kubelet-address", f"127.0.0.1:{node.port}")
+    through = {"proxy-url": f"http://127.0.0.1:{port}"}
+    site.cluster.kubeconfig(hub.kubeconfig, hub.link.url, hub.identity.embedded(), through)
+    await hub.start()
+
+    async def has_learnt():
+        return (await hub.status()).get("tunnel", {}).get("keepAliveSeconds") == SHORTEST_SECONDS
+
+    await eventually(has_learnt, "the hub to lose two idle connections", 180, longest_pause=1)
+    await node.becomes_routed()
+    await node.is_reached()
 
 
 @pytest.mark.long

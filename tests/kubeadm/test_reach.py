@@ -190,6 +190,17 @@ async def test_every_command_reaches_both_sites_and_the_cloud(lab):
     await is_reached(cluster, lab.kiosk)
 
 
+async def test_a_copy_that_outlasts_the_apiservers_pings_arrives_whole(lab):
+    """The command ends long before its output has crossed the link."""
+    await lab.depot.run(
+        "tc", "qdisc", "replace", "dev", "eth0", "root", "tbf", "rate", "3mbit", "burst", "16kb", "latency", "1s"
+    )
+    await lab.cluster.sh(
+        "kubectl cp large on-kiosk:/tmp/large; rm -f back; kubectl cp on-kiosk:/tmp/large back; cmp large back"
+    )
+    await lab.depot.run("tc", "qdisc", "delete", "dev", "eth0", "root")
+
+
 async def test_a_node_that_claims_anothers_name_and_address_gets_none_of_its_traffic(lab):
     cluster, kiosk = lab.cluster, lab.kiosk
     await kiosk.sh("systemctl stop kubelet")  # or it would correct the claim
@@ -203,9 +214,11 @@ async def test_a_node_that_claims_anothers_name_and_address_gets_none_of_its_tra
         type filter hook input priority 0; tcp dport 10250 counter; }; }'""")
     await every_command_works(cluster, lab.tills[0])
 
+    await cluster.sh("kubectl logs on-till-1")  # the apiserver keeps this connection, and asks for no new one
     await lab.shop.cut()
-    said = (await cluster.run("kubectl exec on-till-1 -- true")).err
-    assert "node till-1: it is offline: its hub has stopped answering" in said
+    new, kept = await asyncio.gather(*map(cluster.run, ["kubectl exec on-till-1 -- true", "kubectl logs on-till-1"]))
+    assert re.search("node till-1(: it)? is offline", new.err), new
+    assert re.search("EOF|connection reset|is offline", kept.err), kept
 
     async def names_the_cause():
         return "node till-1 is offline" in (await cluster.run("kubectl logs on-till-1")).err
