@@ -17,7 +17,7 @@ from lab.script import ProgressLog, run_script
 _COMPARISON = "compare"
 _OTHERS = (
     *("scaling", "filtering", "coordinator", "gateway", "limits", "idle", "soak"),
-    *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent", "leases", "events"),
+    *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent", "leases", "events", "tunnel"),
 )
 _README_CHART = Path(__file__).parent.parent / "docs" / "comparison.svg"
 
