@@ -336,6 +336,9 @@ async def test_a_node_opts_out(lab):
 
     await until(has_none, "the node's address to be dialled")
     await is_reached(lab.cluster, lab.tills[0])
+    assert "Tunnel: connected to " in await lab.tills[0].sh("yurthub status")
+    await lab.tills[0].sh("yurthub uninstall")
+    assert "yurthub.io/tunnel" not in (await lab.cluster.get(f"node {lab.tills[0].name}"))["metadata"]["annotations"]
 
 
 async def test_the_way_out(lab):

@@ -109,6 +109,8 @@ def _status(arguments: Sequence[str]) -> int:
     if relay := status.get("relay"):
         carried = f"; it carries {', '.join(relay['tunnels'])}" if relay["tunnels"] else ""
         print(f"Relay:  {relay['reason']}{carried}")
+    if tunnel := status.get("tunnel"):
+        print(f"Tunnel: {'' if tunnel['connected'] else 'not '}connected to {tunnel['server'] or 'the gateway'}")
     if cache := status.get("cache"):
         print(f"Cache:  {cache['entries']} entries, {cache['bytes'] / 2**20:.1f} of {cache['limit'] / 2**20:g} MiB")
     if (events := status.get("events")) and (

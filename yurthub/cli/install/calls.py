@@ -47,15 +47,15 @@ class Server:
         found: dict[str, Any] = decode_json(body, dict)
         return found
 
-    def delete(self, path: str) -> None:
-        """Raises one of PEER_ERRORS."""
-        asyncio.run(self._exchange("DELETE", path, None, must_succeed=True))
+    def write(self, method: str, path: str, body: object = None) -> None:
+        """A PATCH is a JSON merge patch. Raises one of PEER_ERRORS."""
+        asyncio.run(self._exchange(method, path, body, must_succeed=True))
 
     async def _exchange(self, method: str, path: str, post: object, *, must_succeed: bool) -> tuple[Response, bytes]:
         own = self.kubeconfig.with_issued(await self.kubeconfig.plugin.run() if self.kubeconfig.plugin else None)
         headers = {"accept": "application/json", "user-agent": f"yurthub/{release()}"}
         headers |= {"authorization": f"Bearer {own.token}"} if own.token else {}
-        headers |= {"content-type": "application/json"} if post else {}
+        headers |= {"content-type": f"application/{'merge-patch+' * (method == 'PATCH')}json"} if post else {}
         body = msgspec.json.encode(post) if post else b""
         request = Request(method, path, make_headers(headers), body)
         route = Route([self.endpoint], lambda: client_context(own.authority, own.key_pair, verify=own.verify))

@@ -8,10 +8,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from kubewire.api.resources import NODES
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe, suppress_codes
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_text
 from poolapi.fleet import HUBS
+from poolapi.tunnel.names import ANNOTATION
 from yurthub.cli.install import add_ons, configuration, credentials, files, layout, preview, record, suitability, units
 from yurthub.cli.install.calls import Server
 from yurthub.cli.install.install import add_common_flags
@@ -77,19 +79,21 @@ def run(arguments: Sequence[str]) -> int:
         files.put(layout.REJECTED_CONFIG, None)
         clear_up(original, keep_state=keep_state)
     if not (was_reset or original.active_units):
-        _delete_hub(direct)
+        _clear_cloud(direct)
     say("yurthub is uninstalled.")
     return 0
 
 
-def _delete_hub(direct: tuple[Server, str] | None) -> None:
-    """The Hub would otherwise show a stopped hub for as long as the Node exists."""
+def _clear_cloud(direct: tuple[Server, str] | None) -> None:
+    """The Hub would go on showing a stopped hub, and the annotation would send the apiserver to a missing tunnel."""
     with contextlib.suppress(*PEER_ERRORS):
         if direct:
+            server, node = direct
+            server.write("PATCH", f"{NODES.path}/{node}", {"metadata": {"annotations": {ANNOTATION: None}}})
             with suppress_codes(ApiError, 403, 404):  # a cluster without the chart has no Hubs
-                direct[0].delete(f"{HUBS}/{direct[1]}")
+                server.write("DELETE", f"{HUBS}/{node}")
             return
-    say("Note: if `kubectl get hubs.yurthub.io` shows this node, delete that Hub.")
+    say(f"Note: in the cloud, delete this node's Hub and its annotation {ANNOTATION}, if it has them.")
 
 
 def _kubelets_own_way(*, check: bool) -> tuple[files.Files | None, tuple[Server, str] | None]:
