@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import hpack
 import pytest
-from hyperframe.frame import DataFrame, HeadersFrame, SettingsFrame
 
 from kubewire.client.dial import Channel, Endpoint, Traffic
 from kubewire.errors import LinkError
@@ -233,7 +232,8 @@ async def test_a_hub_that_opens_a_stream_itself_loses_its_connection():
     wire = Wire(1e6, 0.01)
     cloud = TunnelConnection(Channel(reader := asyncio.StreamReader(), wire, Endpoint("hub", 1), Traffic()), 64)
     request = [(":method", "POST"), (":scheme", "https"), (":authority", "a:1"), (":path", "/v1/kubelet")]
-    opening = HeadersFrame(2, hpack.Encoder().encode(request), flags=["END_HEADERS"])
-    reader.feed_data(SettingsFrame(0).serialize() + opening.serialize() + DataFrame(2, bytes(8192)).serialize())
+    settings, headers, data = (4, 0, 0, b""), (1, 4, 2, hpack.Encoder().encode(request)), (0, 0, 2, bytes(8192))
+    for kind, flags, stream, payload in (settings, headers, data):
+        reader.feed_data(len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload)
     await cloud.run()
     assert (cloud.failure, cloud.streams) == ("it broke the protocol: only the cloud's end may open a stream", {})
