@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import msgspec
 
 from kubewire.api.resources import parse_ip
-from kubewire.errors import WireError
 from poolapi import fleet
+from poolapi.contract import read_pool_key
 from poolapi.fleet import Time
 
 KEY = "absent"
@@ -66,14 +66,7 @@ class Questions(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, config_map: dict[str, Any] | None) -> Questions:
         """Parses the questions in a pool's ConfigMap. Raises WireError."""
-        text = ((config_map or {}).get("data") or {}).get(KEY)
-        try:
-            found = cls() if text is None else msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise WireError(f"the key {KEY} of the pool's ConfigMap: {error}") from None
-        if found.format != _FORMAT:
-            raise WireError(f"the key {KEY} of the pool's ConfigMap has format {found.format}; upgrade the hub")
-        return found
+        return read_pool_key(config_map, KEY, cls, _FORMAT) or cls()
 
     def __str__(self) -> str:
         return msgspec.json.encode(self).decode()

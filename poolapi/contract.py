@@ -9,7 +9,7 @@ import hashlib
 import ipaddress
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 
@@ -17,6 +17,8 @@ from kubewire.api.durations import parse_duration
 from kubewire.errors import WireError
 from poolapi.identity import PoolIdentity
 from poolapi.site_leases import check_pattern
+
+T = TypeVar("T")
 
 CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 KUBERNETES_SERVICE = "/api/v1/namespaces/default/services/kubernetes"
@@ -161,3 +163,16 @@ def pool_object_name(pool: str) -> str:
     if len(pool) <= 30 and "." not in pool:
         return f"pool-{pool}"
     return f"pool.{pool[:18].replace('.', '-')}-{hashlib.sha256(pool.encode()).hexdigest()[:12]}"
+
+
+def read_pool_key(config_map: dict[str, Any] | None, key: str, model: type[T], known_format: int) -> T | None:
+    """Parses one key of a pool's ConfigMap as `model`, which has a `format`. None if it is absent. Raises WireError."""
+    if (text := ((config_map or {}).get("data") or {}).get(key)) is None:
+        return None
+    try:
+        found: Any = msgspec.json.decode(text, type=model)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise WireError(f"the key {key} of the pool's ConfigMap: {error}") from None
+    if found.format != known_format:
+        raise WireError(f"the key {key} of the pool's ConfigMap has format {found.format}; upgrade the hub")
+    return cast(T, found)

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from kubewire.errors import WireError
+from poolapi.contract import read_pool_key
 
 KEY = "settings"
 """The key in the pool's ConfigMap. While it is absent, hubs keep what they have."""
@@ -85,15 +85,7 @@ class SettingsRollout(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, config_map: dict[str, Any] | None) -> SettingsRollout | None:
         """Parses the rollout in a pool's ConfigMap, if it has one. Raises WireError."""
-        if (text := ((config_map or {}).get("data") or {}).get(KEY)) is None:
-            return None
-        try:
-            found = msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise WireError(f"the key {KEY} of the pool's ConfigMap: {error}") from None
-        if found.format != _FORMAT:
-            raise WireError(f"the key {KEY} of the pool's ConfigMap has format {found.format}; upgrade the hub")
-        return found
+        return read_pool_key(config_map, KEY, cls, _FORMAT)
 
     def __str__(self) -> str:
         return msgspec.json.encode(self).decode()
