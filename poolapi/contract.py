@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import ipaddress
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, cast
@@ -16,7 +17,6 @@ import msgspec
 from kubewire.api.durations import parse_duration
 from kubewire.errors import WireError
 from poolapi.identity import PoolIdentity
-from poolapi.releases import check_image
 from poolapi.site_leases import check_pattern
 
 T = TypeVar("T")
@@ -89,6 +89,12 @@ class TunnelSettings(msgspec.Struct, frozen=True):
     """Empty for the host at which each hub reaches the apiserver."""
 
 
+def _check_release(image: str) -> None:
+    """Raises ValueError. The chart's CRD has the same rule for a Pool."""
+    if not re.fullmatch(r"[-A-Za-z0-9._:/\[\]]{1,300}@sha256:[0-9a-f]{64}", image):
+        raise ValueError(f"the release {image[:80]!r} must be pinned by digest, as NAME@sha256:DIGEST")
+
+
 class RolloutSettings(msgspec.Struct, frozen=True, rename="camel"):
     """The chart's settings for rollouts."""
 
@@ -104,7 +110,7 @@ class RolloutSettings(msgspec.Struct, frozen=True, rename="camel"):
         parse_duration(self.soak)
         parse_duration(self.ready_deadline)
         if self.release:
-            check_image(self.release)
+            _check_release(self.release)
 
 
 class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):

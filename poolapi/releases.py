@@ -8,7 +8,6 @@ Each step leaves its result in an object or on the disk, so neither a cut link n
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 import msgspec
@@ -27,12 +26,6 @@ FOLDER = Path("/opt/yurthub/upgrade")
 """The hub's own unit cannot write here."""
 REQUEST, BUNDLE, OUTCOME = FOLDER / "request.json", FOLDER / "bundle", FOLDER / "outcome.json"
 FORMAT = 1
-
-
-def check_image(image: str) -> None:
-    """Raises ValueError. The chart's CRD has the same rule for a Pool."""
-    if not re.fullmatch(r"[-A-Za-z0-9._:/\[\]]{1,300}@sha256:[0-9a-f]{64}", image):
-        raise ValueError(f"the release {image[:80]!r} must be pinned by digest, as NAME@sha256:DIGEST")
 
 
 class Claim(msgspec.Struct, frozen=True):
