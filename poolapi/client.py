@@ -63,11 +63,13 @@ class PoolClient:
         return await self.call("GET", f"/view?after={after}&wait={wait:.3f}s", b"", PoolView, wait + _VIEW_SECONDS)
 
     async def view_after(self, earlier: PoolView, wait: float) -> PoolView:
-        """As `view`, but while the tag is unchanged the relays, one for each member, are copied from `earlier`."""
+        """As `view`, but while the tag is unchanged what it has for each member is copied from `earlier`."""
         wait = min(wait, protocol.LONGEST_WAIT)
         target = f"/view?after={earlier.tag}&wait={wait:.3f}s&brief=1"
         view = await self.call("GET", target, b"", PoolView, wait + _VIEW_SECONDS)
-        return msgspec.structs.replace(view, relays=earlier.relays) if view.tag == earlier.tag else view
+        if view.tag != earlier.tag:
+            return view
+        return msgspec.structs.replace(view, relays=earlier.relays, image_ports=earlier.image_ports)
 
     async def status(self) -> PoolStatus:
         return await self.call("GET", "/status", b"", PoolStatus)

@@ -98,6 +98,8 @@ class ClusterSettings(msgspec.Struct, frozen=True, rename="camel"):
     """The Leases that live in each site, as NAMESPACE/NAME or NAMESPACE/*."""
     pool_settings: dict[str, Any] = {}
     """The settings of every pool's hubs, under those of its Pool. Hubs take them only from their pool's ConfigMap."""
+    image_registries: tuple[str, ...] = ()
+    """The registries whose images a site shares, as HOST[:PORT] or as a URL."""
     coordinator: CoordinatorPods = CoordinatorPods()
 
     def __post_init__(self) -> None:

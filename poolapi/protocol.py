@@ -96,6 +96,16 @@ class RelayStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     """The neighbour whose link this member uses."""
 
 
+class ImagePort(msgspec.Struct, frozen=True):
+    """Where a member serves images to its neighbours."""
+
+    host: Annotated[str, msgspec.Meta(max_length=45)]
+    """An IP address; empty for the coordinator's own machine."""
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    fingerprint: Annotated[str, msgspec.Meta(max_length=64)]
+    """SHA-256 of the certificate on that port."""
+
+
 class MemberReport(msgspec.Struct, frozen=True):
     """A hub's heartbeat to the coordinator: which resources it wants and holds, and whether it reaches the cloud."""
 
@@ -116,6 +126,7 @@ class MemberReport(msgspec.Struct, frozen=True):
     protocol: int = 1
     """The newest protocol version that the member speaks."""
     relay: RelayStatus | None = None
+    image_port: ImagePort | None = None
 
 
 class ResourceHead(msgspec.Struct, frozen=True):
@@ -155,6 +166,8 @@ class PoolView(msgspec.Struct, frozen=True):
     """By node. None in a brief view whose tag is unchanged."""
     has_linked_candidate: bool = True
     """Whether some member that could lead reaches the cloud by a link of its own, and not through a relay."""
+    image_ports: dict[str, ImagePort] | None = None
+    """By node. None in a brief view whose tag is unchanged."""
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED

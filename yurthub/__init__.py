@@ -7,6 +7,7 @@ Each line below imports only the lines under it. Folders that are joined by `|` 
     daemon          creates the components, and starts them in order
     admin           the management port and the control socket
     proxy           the proxy's ports, and its three back ends: a mirror, the cloud, the disk
+    | images        the registry mirror for containerd, which shares layers with the pool
     filters         OpenYurt's filters, which change what some components see
     | overlay       the live state of the site's pods, shown in endpoints during an outage
     | witness       tells the manager whether a node that the cloud has lost is heard on the LAN

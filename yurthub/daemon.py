@@ -26,6 +26,7 @@ from yurthub.certificates.component import Certificates
 from yurthub.component import Components
 from yurthub.config import Settings
 from yurthub.config.openyurt_flags import warn_of
+from yurthub.config.settings import CONTAINERD_FILE
 from yurthub.credentials.node import NodeCredential
 from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.origin import CacheOrigin, OriginGuard
@@ -156,9 +157,19 @@ async def _start_components(
     overlay.on_dns, rejected.withhold = inputs.set_site_dns, inputs.withhold_pods
     filter_manager = await hub.start(FilterManager(settings, link, cache, registry, inputs))
 
+    images = None
+    follows_chart = "image_registries" in settings.defaulted and (settings.root_dir / CONTAINERD_FILE).exists()
+    if settings.image_registries or follows_chart:
+        from yurthub.images.component import ImageMirror
+
+        images = await hub.start(ImageMirror(settings, link, published, identity, membership, cache))
+
+    def bytes_saved() -> int:
+        return registry.bytes_saved() + (images.bytes_saved() if images else 0)
+
     # What the cloud sees of this hub, and the settings that it sends.
-    on_link = [cloud.traffic, *([gateway.traffic] if gateway else [])]
-    usage = await hub.start(Usage(settings, cloud, link, CLOCK, on_link, registry.bytes_saved))
+    on_link = [cloud.traffic, *(each.traffic for each in (gateway, images) if each)]
+    usage = await hub.start(Usage(settings, cloud, link, CLOCK, on_link, bytes_saved))
     readiness = await hub.start(Readiness(reports.verdict, settings, cache, hub.problems))
     reporter = await hub.start(
         Reporter(hub, reports, cloud, link, published, identity, certificates, membership, usage, readiness, change)

@@ -5,6 +5,11 @@ image:
   pullPolicy: IfNotPresent # Always would keep a coordinator from starting offline
 imagePullSecrets: []
 
+images:
+  # The registries whose images a site shares, as HOST[:PORT], or http://HOST[:PORT] for plain HTTP. That of
+  # image.repository is added, unless this list is empty.
+  registries: [docker.io, registry.k8s.io, ghcr.io, quay.io, gcr.io, mcr.microsoft.com, public.ecr.aws]
+
 join:
   # Tokens of these groups may join nodes. kubeadm's own group needs no entry.
   groups: ["system:bootstrappers:yurthub"]

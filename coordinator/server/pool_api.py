@@ -71,7 +71,7 @@ class PoolApi:
             return await self._pod_reports.news(node, query.get("after", ""), wait)
         await replica.view_changed.until(lambda: self._closed or replica.tag != query.get("after"), wait)
         brief = "brief" in query and replica.tag == query.get("after")
-        return replace(replica.view(), relays=None) if brief else replica.view()
+        return replace(replica.view(), relays=None, image_ports=None) if brief else replica.view()
 
     async def _write(self, request: web.BaseRequest, route: str, node: str) -> object:
         writer = self._writer

@@ -47,6 +47,7 @@ def make_view(
         ),
         protocol=min([NEWEST, *(each.protocol for each in reports)]),
         relays={node: each.relay for node, each in members.items() if each.relay},
+        image_ports={node: each.image_port for node, each in members.items() if each.image_port},
         has_linked_candidate=any(
             each.candidate and each.cloud_healthy and not (each.relay and each.relay.via) for each in reports
         ),

@@ -166,6 +166,8 @@ MESSAGES = {
     "KeyUse": "1 localObjectReference Named, 3 optional bool",
     "FilesUse": "1 localObjectReference Named, 4 optional bool",
     "Named": "1 name string",
+    "PullSecret": "2 data []SecretEntry",
+    "SecretEntry": "1 key! string, 2 value bytes",
     "EphemeralVolume": "1 volumeClaimTemplate AnyObject",
     "Claim": "2 spec ClaimSpec",
     "ClaimSpec": "3 volumeName string",

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import ctypes
 import itertools
+import json
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lab.node.machine import PATH
@@ -13,6 +18,8 @@ IPV4, IPV6 = "IPv4", "IPv6"
 _PUBLIC = {IPV4: "198.51.100.{}", IPV6: "2001:db8::{}"}
 _PRIVATE = {IPV4: "192.168.1.{}", IPV6: "fd00:1::{}"}
 _cables = itertools.count(1)
+_redials = itertools.cycle(range(150, 250))
+_CLONE_NEWNET = 0x40000000
 
 
 def add_address(address: str, interface: str) -> str:
@@ -48,6 +55,18 @@ class Switch:
     def inside(self) -> list[object]:
         """Returns a command prefix that runs a command in this network, with this computer's files."""
         return ["nsenter", f"--net=/proc/{self._holder.pid}/ns/net"]
+
+    def listen(self, port: int) -> socket.socket:
+        """Returns a socket that listens in this network."""
+
+        def make() -> socket.socket:
+            with open(f"/proc/{self._holder.pid}/ns/net") as network:
+                if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), _CLONE_NEWNET):
+                    raise OSError(ctypes.get_errno(), "cannot enter the network")
+            return socket.create_server(("", port))
+
+        with ThreadPoolExecutor(1) as thread:  # which ends, and so takes its network with it
+            return thread.submit(make).result()
 
     async def run(self, *command: object, stdin: str = "") -> str:
         return (await run(*self.inside(), *command, stdin=stdin, env={"PATH": PATH})).checked()
@@ -98,7 +117,39 @@ class Router(Switch):
     async def mend(self) -> None:
         await self.run("nft", "flush chain inet router link")
 
-    async def throttle(self, bits_a_second: int | None) -> None:
+    async def redial(self, seconds: float) -> None:
+        """Cuts the link for a while. It comes back with another IPv4 address, so no connection survives."""
+        await self.cut()
+        await asyncio.sleep(seconds)
+        await self.run("ip", "-4", "address", "flush", "dev", "eth0")
+        await self.ip(add_address(self._internet.address(next(_redials), IPV4), "eth0"))
+        await self.mend()
+
+    async def count(self, *ports: int) -> None:
+        """Begins to count the IP bytes that the link carries from and to these ports of the internet's."""
+        listed = ", ".join(map(str, ports))
+        rules = f"""
+            add table inet counts; delete table inet counts
+            table inet counts {{
+                chain link {{
+                    type filter hook forward priority filter + 1
+                    iifname eth0 tcp sport {{ {listed} }} counter
+                    oifname eth0 tcp dport {{ {listed} }} counter
+                }}
+            }}
+        """
+        await self.run("nft", "-f", "-", stdin=rules)
+
+    async def counted(self) -> list[int]:
+        """Returns the bytes towards the site, and those from it."""
+        listed = json.loads(await self.run("nft", "--json", "list chain inet counts link"))["nftables"]
+        return [each["rule"]["expr"][-1]["counter"]["bytes"] for each in listed if "rule" in each]
+
+    async def queued(self) -> int:
+        """Returns the bytes that wait in the queue of a throttled link."""
+        return int(json.loads(await self.run("tc", "-s", "-j", "qdisc", "show", "dev", "switch"))[0]["backlog"])
+
+    async def throttle(self, bits_a_second: int | None, queue: str = "200ms") -> None:
         """Limits what the site receives. None lifts the limit."""
-        limit = ("tbf", "rate", bits_a_second, "burst", "16kb", "latency", "200ms") if bits_a_second else ("pfifo",)
+        limit = ("tbf", "rate", bits_a_second, "burst", "16kb", "latency", queue) if bits_a_second else ("pfifo",)
         await self.run("tc", "qdisc", "replace", "dev", "switch", "root", *limit)

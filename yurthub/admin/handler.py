@@ -53,7 +53,7 @@ class AdminHandler(ManagementHandler):
             "release": release(),
         }
         # A feature that is off has no component, and its field is null.
-        return json_reply(general | {"gateway": None, "relay": None} | self._hub.status())
+        return json_reply(general | {"gateway": None, "relay": None, "images": None} | self._hub.status())
 
     def metrics(self) -> Iterable[Metric]:
         return self._hub.metrics()

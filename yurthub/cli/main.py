@@ -111,6 +111,12 @@ def _status(arguments: Sequence[str]) -> int:
         print(f"Relay:  {relay['reason']}{carried}")
     if cache := status.get("cache"):
         print(f"Cache:  {cache['entries']} entries, {cache['bytes'] / 2**20:.1f} of {cache['limit'] / 2**20:g} MiB")
+    if (images := status.get("images")) and images["serving"]:
+        held = f"{images['layers']} layers, {images['bytes'] / 2**20:.0f} of {images['capacity'] / 2**20:.0f} MiB"
+        print(f"Images: {held}, shared with {', '.join(images['neighbours']) or 'no neighbour'}")
+        for each in images["downloads"]:
+            way = " from the registry" if each["fetching"] else ""
+            print(f"        {each['digest'][:19]}: {each['bytes'] / 2**20:.1f} of {each['size'] / 2**20:.1f} MiB{way}")
     if (events := status.get("events")) and (
         events["waiting"] or events["delivered"] or any(events["dropped"].values())
     ):

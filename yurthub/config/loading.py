@@ -134,6 +134,7 @@ def _completed(values: dict[str, Any]) -> dict[str, Any]:
         "discovery_token_ca_cert_hash": (),
         "hub_cert_organizations": (),
         "ignore_pool_settings": (),
+        "image_registries": (),
         "dummy_if_ip": dummy_address if values["enable_dummy_if"] else None,
         "enable_coordinator": bool(embedded),
         "coordinator_server_addr": (own_coordinator,) if embedded else (),

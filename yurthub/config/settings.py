@@ -19,6 +19,8 @@ KUBELET_MODE = "kubeletcertificate"
 IPV4_PODS_ADDRESS, IPV6_PODS_ADDRESS = "169.254.2.1", "fd00::2:1"
 ROOT_DIR = Path("/var/lib/yurthub")
 CACHE_DIR = Path("/etc/kubernetes/cache")
+CONTAINERD_FILE = "containerd.json"
+"""In the root folder, once `yurthub install` has sent containerd's pulls through the hub."""
 
 
 def _setting(parse: Callable[[str], Any], metavar: str, text: str, default: str | None = None) -> Any:
@@ -193,10 +195,25 @@ class Settings:
     relay_address: str | None = _setting(
         values.optional(values.own_address),
         "ADDRESS",
-        "where neighbours reach this hub (default: the one that faces the coordinator)",
+        "where neighbours reach this hub, also for images (default: the one that faces the coordinator)",
     )
     relay_port: int = _setting(
         flags.integer(0, 65535), "PORT", "the port for neighbours; 0: this hub's link is never lent", "10269"
+    )
+    image_registries: tuple[str, ...] = _setting(
+        flags.several(values.registry),
+        "URL[,URL]",
+        "the only registries whose images the hub fetches (default: the chart's on an installed node, else none)",
+    )
+    image_mirror_port: int = _setting(flags.port, "PORT", "the port on loopback that containerd pulls from", "10273")
+    image_peer_port: int = _setting(
+        flags.integer(0, 65535), "PORT", "the port for the pool's other hubs; 0: no images are shared", "10274"
+    )
+    image_store_size: int | None = _setting(
+        values.cache_size, "SIZE", "the most that the store of layers holds (default: a quarter of the free disk)"
+    )
+    image_store_min_free: int = _setting(
+        flags.integer(0, 100), "PERCENT", "the share of the disk that the store of layers leaves free", "20"
     )
     leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
     leader_elect_lease_duration: float = _setting(

@@ -98,6 +98,13 @@ def gateway_url(text: str) -> str:
     return url
 
 
+def registry(text: str) -> str:
+    url = flags.http_or_https_url(text if "://" in text else f"https://{text}")
+    if url.count("/") > 2:
+        raise ValueError(f"{text[:80]!r} has a path; name only the registry, such as ghcr.io or http://host:5000")
+    return url
+
+
 FILTER_NAMES = (
     "servicetopology",
     "masterservice",

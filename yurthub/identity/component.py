@@ -209,6 +209,7 @@ class NodeIdentity(Component, WriteHandler):
             learnt = replace(learnt, has_coordinator=said)
         if chart := published.settings:
             learnt = replace(learnt, pool_duration=chart.pool_duration if pool and chart.autonomy else "")
+            learnt = replace(learnt, image_registries=chart.image_registries)
         # Settings that cannot be read change nothing: an apiserver that is starting forbids what RBAC allows.
         patterns = chart.site_leases if chart else self.lease_homes.patterns
         has_news = self.lease_homes.learn(patterns if own else ())

@@ -35,6 +35,8 @@ class Learnt(msgspec.Struct, frozen=True, rename="camel"):
     """The chart's `pools.siteLeases`. None if the node is in no pool, or an earlier release wrote the file."""
     former_site_leases: tuple[tuple[str, ...], ...] = ()
     """Its values of the last minutes, so that a restart does not hide that a Lease has just moved."""
+    image_registries: tuple[str, ...] = ()
+    """The chart's `images.registries`."""
 
 
 def learnt_file(settings: Settings) -> StateFile:

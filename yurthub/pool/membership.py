@@ -17,7 +17,17 @@ from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.program import release
 from kubewire.runtime.tasks import Signal, now
-from poolapi.protocol import NEWEST, FeedState, Fence, LeaseRequest, MemberReport, PoolView, RelayStatus, ResourceHead
+from poolapi.protocol import (
+    NEWEST,
+    FeedState,
+    Fence,
+    ImagePort,
+    LeaseRequest,
+    MemberReport,
+    PoolView,
+    RelayStatus,
+    ResourceHead,
+)
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.pool.coordinators import Coordinators
@@ -68,7 +78,7 @@ class Membership(Component):
         self.report_changed = Signal(coordinators.changed, link.changed)
         """Wakes `take_part`, which starts a round early if the report has changed.
 
-        Whoever sets `needs` or `relay_status` must have this signal follow its own.
+        Whoever sets `needs`, `relay_status` or `image_port` must have this signal follow its own.
         """
         self.needs: Callable[[], MirrorNeeds] = lambda: MirrorNeeds((), (), {}, {})
         self._election = Election(
@@ -83,6 +93,7 @@ class Membership(Component):
         self._release = release()
         self._turn = asyncio.Lock()
         self.relay_status: Callable[[], RelayStatus | None] = lambda: None
+        self.image_port: Callable[[], ImagePort | None] = lambda: None
 
     def loops(self) -> Loops:
         move = partial(self.coordinators.return_to_preferred, self.leave)
@@ -135,7 +146,7 @@ class Membership(Component):
         def situation() -> object:
             view, link = self.view, self._link
             heartbeats = view and view.leader_offline and (link.confirmed_at, link.failed_at)
-            way = link.healthy, self._yields, self.relay_status()
+            way = link.healthy, self._yields, self.relay_status(), self.image_port()
             return view and (self._lease_facts(view, self.needs()), way, heartbeats, self._election.fence, self.needs())
 
         while True:
@@ -222,6 +233,7 @@ class Membership(Component):
         healthy = self._link.healthy and not self._yields
         report = MemberReport(seconds, needs.wants, healthy, candidate=settings.leader_elect, held=needs.held)
         report = replace(report, release=self._release, protocol=NEWEST, relay=self.relay_status())
+        report = replace(report, image_port=self.image_port())
         if fence := self.fence:
             return replace(report, lease=fence.lease, offers=needs.offers, feeds=needs.feeds)
         if self.view and self.view.leader and self._step.action is Action.OFFER:

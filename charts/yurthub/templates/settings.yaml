@@ -26,6 +26,12 @@
   "port" (int .Values.coordinator.port)
   "container" (include "yurthub.container" $own | fromYaml)
   "pod" (include "yurthub.pod" $own | fromYaml) }}
+{{- $registries := dig "registries" list (.Values.images | default dict) | default list }}
+{{- $ownRegistry := first (splitList "/" .Values.image.repository) }}
+{{- if and $registries (contains "/" .Values.image.repository) (regexMatch "[.:]" $ownRegistry) }}
+{{- /* First, so that an entry for the same host with a scheme wins. */}}
+{{- $registries = prepend $registries $ownRegistry | uniq }}
+{{- end }}
 {{- $settings := dict
   "namespace" .Release.Namespace
   "dummyAddresses" .Values.podsPort.addresses
@@ -39,6 +45,7 @@
   "poolDuration" (toString .Values.autonomy.poolDuration)
   "siteLeases" (.Values.pools.siteLeases | default list)
   "poolSettings" (.Values.pools.settings | default dict)
+  "imageRegistries" $registries
   "coordinator" $coordinator }}
 # The manager and every hub follow this. It is in kube-system so that a hub needs no flag to find it.
 apiVersion: v1

@@ -16,6 +16,7 @@ from yurthub.cli.node import obstacles
 from yurthub.cli.node.cached import open_cached
 from yurthub.cli.node.manifests import DNS, KUBE_PROXY, Manifest
 from yurthub.cli.node.pull_records import private_images
+from yurthub.cli.node.site_images import SiteImages
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
 from yurthub.identity.defaults import recall
@@ -96,11 +97,18 @@ def images(node: Node) -> Findings:
         except ConfigError as error:
             yield warning(f"which images are on the node is not known: {error}", "Start it, or see --runtime-endpoint.")
             image_id = str
-        private = private_images()
-        found = [(pod, each) for pod in pods for _, each in obstacles.with_images(pod, cached, image_id, private)]
+        private, settings = private_images(), node.settings
+        on_node = (lambda _: "") if image_id is str else image_id
+        site = SiteImages(settings.root_dir, settings.cache_key_file, cached, on_node)
+        found = [(pod, each) for pod in pods for _, each in obstacles.with_images(pod, cached, image_id, private, site)]
     if (sandbox := node.runtime_settings.get("sandboxImage")) and not image_id(sandbox):
         yield fault(f"the image {sandbox}, which every pod needs, is not on the node", "Pull or import it.")
-    yield from _or_else(found, "no pod always pulls its image" if image_id is str else "every pod's are on the node")
+    yield from _or_else(
+        found,
+        "no pod needs the registry for an image that is on the node"
+        if image_id is str
+        else "every pod's are on the node",
+    )
 
 
 def volumes(node: Node) -> Findings:

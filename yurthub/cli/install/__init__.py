@@ -8,6 +8,7 @@ that will change, and a `record` can hold everything that was there before.
 - `bundle` is the release to install, `layout` has the paths, and `files` reads and writes them.
 - `configuration` builds the hub's configuration file, and `environment` its proxy settings.
 - `kubelet` inspects kubelet and builds its drop-in. `credentials` passes the node's identity to the hub, and back.
+- `containerd` makes the hub its first mirror, by the `toml_edits` that `containerd_files` computes.
 - `units` calls systemd, `calls` makes API requests, and `waiting` waits for the hub and kubelet to work.
 - `finishing` ends an install: it has `add_ons` restart kube-proxy, the CNI and the DNS, and gives doctor's verdict.
 - `reconcile` is a command for systemd, which follows kubeadm and changes to kubelet's unit.

@@ -22,6 +22,7 @@ from yurthub.cli.node.cached import open_cached
 from yurthub.cli.node.manifests import Manifest
 from yurthub.cli.node.pull_records import private_images
 from yurthub.cli.node.runtime import Runtime
+from yurthub.cli.node.site_images import SiteImages
 from yurthub.config import Settings
 from yurthub.identity.defaults import completed
 
@@ -84,8 +85,10 @@ def _sure_to_start(outdated: list[Manifest], settings: Settings, runtime: Runtim
     if not outdated:
         return []
     with open_cached(settings.disk_cache_path) as cached:
+        site = SiteImages(settings.root_dir, settings.cache_key_file, cached, runtime.image_id)
         risks = [
-            next(obstacles.with_images(each, cached, runtime.image_id, private_images()), None) for each in outdated
+            next(obstacles.with_images(each, cached, runtime.image_id, private_images(), site), None)
+            for each in outdated
         ]
     for pod, risk in zip(outdated, risks, strict=True):
         if risk:

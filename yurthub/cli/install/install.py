@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from kubewire.runtime.documents import read_text
 from yurthub.cli import hub_status
 from yurthub.cli.install import (
     configuration,
+    containerd,
     credentials,
     files,
     finishing,
@@ -61,7 +63,7 @@ def run(arguments: Sequence[str]) -> int:
     parsed = parser.parse(arguments)
     suitability.check_machine()
     if parsed.rollback:
-        _hand_to_previous_release(arguments)
+        return _hand_to_previous_release(arguments, parsed)
     bundle = suitability.own_bundle()
     with contextlib.nullcontext() if parsed.dry_run else alone():
         change = _prepare(bundle, parser.given(parsed), parsed)
@@ -79,13 +81,19 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _hand_to_previous_release(arguments: Sequence[str]) -> None:
+def _hand_to_previous_release(arguments: Sequence[str], parsed: argparse.Namespace) -> int:
     """Execs the previous release's `install`: only it knows its units, and whether it accepts the configuration."""
     installed = record.load(layout.RECORD, Record)
     if not installed or not installed.previous:
         raise ConfigError("there is no earlier release on this node; run `install` from that release's bundle")
     program = layout.RELEASES / installed.previous / "bin" / "yurthub"
-    os.execv(program, [str(program), "install", *arguments, "--rollback=false"])
+    command = [str(program), "install", *arguments, "--rollback=false"]
+    if parsed.dry_run or not containerd.would_be_left_behind_by(program):
+        os.execv(program, command)
+    if not (code := subprocess.call(command)):
+        with alone():
+            containerd.take_out(parsed.timeout)
+    return code
 
 
 def _configuration(given: configuration.Written, source: Path | None, kubelet: Kubelet) -> tuple[str, Settings]:
@@ -119,7 +127,10 @@ def _prepare(bundle: Bundle, given: configuration.Written, parsed: argparse.Name
     wanted |= plan.for_kubelet(settings)
     changes = files.differing(wanted)
     moves_kubelet = kubelet.kubeconfig != layout.KUBELET_KUBECONFIG or layout.KUBELET_KUBECONFIG in changes
-    return _Change(bundle, settings, changes, copies, moves_kubelet, kubelet.credential_files())
+    runtime = containerd.to_install(settings)
+    return _Change(
+        bundle, settings, changes | runtime.files, copies, moves_kubelet, kubelet.credential_files(), runtime
+    )
 
 
 def _hub_as_kubelet() -> Server:
@@ -187,11 +198,13 @@ class _Change:
     copies: bool
     moves_kubelet: bool
     kubelet_files: list[str]
+    runtime: containerd.Change
 
     def preview(self) -> None:
         if self.copies:
             say(f"Would copy {self.bundle.folder} to {layout.RELEASES / self.bundle.name}")
         preview.show(self.files)
+        self.runtime.preview()
         say(f"Would start the hub anew{', and then restart kubelet' if self.moves_kubelet else ''}.")
 
     def make(self, seconds: float) -> bool:
@@ -200,8 +213,9 @@ class _Change:
         before = Snapshot.take([*self.files, layout.RECORD], self.settings.dummy_if_name)
         # A site that is offline must be able to upgrade too. There, only the hub can be checked.
         needs_cloud = self.moves_kubelet or _cloud_is_reached()
-        with transaction(_with_running_config(before)):
+        with transaction(replace(_with_running_config(before), restarted_units=self.runtime.units)):
             self._start_hub()
+            self.runtime.take_effect(seconds)
             if needs_cloud:
                 say("Waiting for the hub to reach the cloud.")
                 wait_until("the hub did not reach the cloud", lambda: _cloud_lacking(self.settings), seconds)
@@ -221,6 +235,10 @@ class _Change:
 
     def _record(self, installed: Record | None, before: Snapshot) -> Record:
         before = replace(before, held=before.held | {str(layout.AWAITING_JOIN): None})  # no uninstall brings it back
+        # containerd's files are the operator's, so `uninstall` takes out its edits and restores no old copy.
+        before = replace(
+            before, held={name: it for name, it in before.held.items() if Path(name) not in self.runtime.files}
+        )
         made = Record(release=self.bundle.name, original=before, kubelet_files=self.kubelet_files)
         if not installed:
             return made

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 SERVICE, SOCKET, KUBELET = "yurthub.service", "yurthub.socket", "kubelet.service"
+CONTAINERD = "containerd.service"
 RECONCILE_SERVICE, RECONCILE_PATH = "yurthub-reconcile.service", "yurthub-reconcile.path"
 DOCTOR_UNITS = ("yurthub-doctor.socket", "yurthub-doctor@.service")
 """They start and stop with SERVICE."""

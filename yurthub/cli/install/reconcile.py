@@ -25,6 +25,7 @@ from yurthub.cli.install.calls import Server
 from yurthub.cli.install.files import File
 from yurthub.cli.install.transaction import NotBackError, say, write
 from yurthub.cli.install.waiting import wait_for_kubelet, wait_until
+from yurthub.config.settings import CONTAINERD_FILE
 
 _OF_ONE_JOIN = ("node-name", "join-token", "join-token-file", "discovery-token-ca-cert-hash")
 _CACHE_FILES = ("cache.db*", "access.db*", "events.db*", "origin.json", "set-aside")
@@ -81,7 +82,7 @@ def _end_this_life() -> None:
     say("kubelet's kubeconfig and certificate are gone, as after `kubeadm reset`. Removing the hub's keys and cache.")
     files.put(layout.AWAITING_JOIN, File())
     units.stop(layout.SOCKET, layout.SERVICE)
-    doomed = list(layout.STATE.glob("*"))
+    doomed = [each for each in layout.STATE.glob("*") if each.name != CONTAINERD_FILE]  # `uninstall` needs that
     with contextlib.suppress(ConfigError):  # `install` will name it
         text = read_text(layout.CONFIG)
         cache = configuration.settings_in(text).disk_cache_path

@@ -25,6 +25,8 @@ class Snapshot(msgspec.Struct, kw_only=True):
     absent_folders: list[str]
     active_units: list[str]
     absent_interfaces: list[str] = []
+    restarted_units: list[str] = []
+    """Other units that the change restarts, and that undoing it must restart too."""
 
     @classmethod
     def take(cls, paths: Collection[Path], *interfaces: str) -> Snapshot:

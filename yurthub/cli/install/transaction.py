@@ -92,6 +92,8 @@ def _undo(before: record.Snapshot) -> None:
     finally:
         if moved:
             units.systemctl("restart", layout.KUBELET)
+    if before.restarted_units and changed:
+        units.systemctl("restart", *before.restarted_units)
     if layout.CURRENT in changed and (others := units.running(*layout.OTHER_SERVICES)):
         units.systemctl("try-restart", "--no-block", *others)  # they may run from the release that is about to go
     files.put(layout.UNDO, None)

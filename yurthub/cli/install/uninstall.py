@@ -8,11 +8,24 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from kubewire.errors import PEER_ERRORS, ApiError, ConfigError, describe, suppress_codes
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_text
 from poolapi.fleet import HUBS
-from yurthub.cli.install import add_ons, configuration, credentials, files, layout, preview, record, suitability, units
+from yurthub.cli.install import (
+    add_ons,
+    configuration,
+    containerd,
+    credentials,
+    files,
+    layout,
+    preview,
+    record,
+    suitability,
+    units,
+)
 from yurthub.cli.install.calls import Server
 from yurthub.cli.install.install import add_common_flags
 from yurthub.cli.install.kubelet import Kubelet
@@ -51,7 +64,8 @@ def run(arguments: Sequence[str]) -> int:
         if handed_back is None and not parsed.keep_state:
             say(f"kubelet's own credential is in doubt, so {layout.STATE} stays: the hub's may be the only good one.")
         handed_back = handed_back or {}
-        changes = files.differing(original.files | handed_back)
+        mirror = containerd.to_uninstall()
+        changes = files.differing(original.files | handed_back) | mirror.files
         runtime = Runtime(None)
         dependants = [] if was_reset or original.active_units else _dependants(runtime)
         restarted = add_ons.in_order(dependants) if direct and parsed.restart_pods else []
@@ -59,12 +73,13 @@ def run(arguments: Sequence[str]) -> int:
             say(f"Restart these pods afterwards if they call the API, as they use the hub: {', '.join(names)}")
         if parsed.dry_run:
             preview.show(changes)
+            mirror.preview()
             gone = [layout.RELEASES, *([layout.STATE] if str(layout.STATE) in original.absent_folders else [])]
             for folder in gone[:1] if keep_state else gone:
                 say(f"Would remove {folder}")
             say(f"Would restart {', '.join(['kubelet', *(each.name for each in restarted)])}, and then stop the hub.")
             return 0
-        with transaction(record.Snapshot.take(changes)):
+        with transaction(replace(record.Snapshot.take(changes), restarted_units=mirror.units)):
             units.stop(layout.RECONCILE_SERVICE)
             say("Restarting kubelet, to go straight to the cloud. Pods keep running.")
             write({layout.KUBELET_DROP_IN: original.files.get(layout.KUBELET_DROP_IN)} | handed_back)
@@ -73,6 +88,8 @@ def run(arguments: Sequence[str]) -> int:
             if direct:
                 wait_for_kubelet(*direct, parsed.timeout)
             add_ons.restart_all(restarted, runtime, parsed.timeout)
+            write(mirror.files)
+            mirror.take_effect(parsed.timeout)
             return_to(original)
         files.put(layout.REJECTED_CONFIG, None)
         clear_up(original, keep_state=keep_state)

@@ -1,4 +1,4 @@
-"""Reads the node's entries straight from the offline cache's file. Nothing is decrypted."""
+"""Reads the node's entries straight from the offline cache's file. Only pull secrets are ever decrypted."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from kubewire.errors import ConfigError, WireError
 from kubewire.runtime.database import open_to_read
 from yurthub.cli.node.manifests import Manifest, Object
 from yurthub.diskcache import tables
+from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import NODE, Kind, name_term
 
 _ON_NODE = "field spec.nodeName="
@@ -57,6 +58,16 @@ class Cached:
     def get(self, resource: str, namespace: str, name: str, message: str) -> Object | None:
         found, key = self._holder(resource, namespace, name), key_of(namespace, name)
         return self._read(found, message, [key])[0] if found and key in found.held else None
+
+    def secret_data(self, namespace: str, name: str, keyring: Keyring) -> dict[str, str]:
+        """Returns a Secret's values in base64. One that is not cached, or cannot be decrypted, has none."""
+        found, key = self._holder("/v1/secrets", namespace, name), key_of(namespace, name)
+        if found and key in found.held:
+            with contextlib.suppress(tables.DamagedError):
+                body = tables.read_bodies(self.sql, keyring, found.key, [key])[key]
+                data = decode_item(body, encoding_of(found), "PullSecret", dict).get("data") or {}
+                return data if isinstance(data, dict) else {each["key"]: each.get("value", "") for each in data}
+        return {}
 
     def everything(self, resource: str, message: str) -> list[Object] | None:
         """Returns all objects of the resource, from the saved mirror or else the newest list across all namespaces."""

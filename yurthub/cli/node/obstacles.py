@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from yurthub.cli.node.cached import Cached
 from yurthub.cli.node.manifests import Manifest
+from yurthub.cli.node.site_images import SiteImages
 
 _KINDS = {"configmaps": "ConfigMap", "secrets": "Secret", "persistentvolumeclaims": "claim"}
 _CLAIM_VERSIONS = ("v1", "v1beta2", "v1beta1")
@@ -21,7 +22,11 @@ class Obstacle(NamedTuple):
 
 
 def with_images(
-    pod: Manifest, cached: Cached, image_id: Callable[[str], str], private: Mapping[str, set[tuple[str, str]]]
+    pod: Manifest,
+    cached: Cached,
+    image_id: Callable[[str], str],
+    private: Mapping[str, set[tuple[str, str]]],
+    site: SiteImages,
 ) -> Iterator[tuple[str, Obstacle]]:
     """Yields each obstacle with the container or volume that it concerns. `private` is from `pull_records`."""
     namespace = pod.key[0]
@@ -29,8 +34,9 @@ def with_images(
     secrets = {(namespace, name) for name in named if cached.knows("/v1/secrets", namespace, name)}
     for user, image, pull_policy in pod.images():
         if pull_policy == "Always":
-            remedy = "Set its pull policy to IfNotPresent, unless the registry is on the site."
-            yield user, Obstacle(f"{user} always pulls its image {image}", remedy)
+            if why := site.why_not(pod, image):
+                remedy = "Let the pod start once while the link is up, or set its pull policy to IfNotPresent"
+                yield user, Obstacle(f"{user} always pulls its image {image}", f"{remedy}. As it is, {why}.")
         elif not (found := image_id(image)):
             yield user, Obstacle(f"the image {image} of {user} is not on the node", "Pull or import it.")
         elif found in private and secrets.isdisjoint(private[found]):

@@ -29,11 +29,15 @@ class _Record(msgspec.Struct, rename="camel"):
     credential_mapping: dict[str, _Credentials] | None = None
 
 
+def kubelet_root() -> Path:
+    kubelet = Kubelet.running()
+    return Path((kubelet and flag_value(kubelet.arguments, "--root-dir")) or "/var/lib/kubelet")
+
+
 def private_images() -> dict[str, set[tuple[str, str]]]:
     """Returns, by image id, the namespace and name of each Secret with which a pod may use that private image."""
-    kubelet, found = Kubelet.running(), {}
-    root = Path((kubelet and flag_value(kubelet.arguments, "--root-dir")) or "/var/lib/kubelet")
-    for path in (root / "image_manager" / "pulled").glob("sha256-*"):
+    found = {}
+    for path in (kubelet_root() / "image_manager" / "pulled").glob("sha256-*"):
         with contextlib.suppress(OSError, msgspec.DecodeError):
             record = msgspec.json.decode(path.read_bytes(), type=_Record)
             ways = (record.credential_mapping or {}).values()

@@ -9,10 +9,10 @@ import http.client
 import ssl
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -21,10 +21,12 @@ from kubewire.api.durations import parse_duration
 from kubewire.errors import ConfigError, MachineError, describe
 from kubewire.runtime import flags
 from kubewire.runtime.program import printable
+from yurthub.cli.install import finding
 from yurthub.cli.node import arguments, obstacles, runtime
 from yurthub.cli.node.cached import open_cached
 from yurthub.cli.node.pull_records import private_images
 from yurthub.cli.node.runtime import Container, Pod, Runtime
+from yurthub.cli.node.site_images import SiteImages
 
 _LOOK_SECONDS = 0.3
 _LEAST_GRACE = 2  # what kubelet leaves a container after a hook that has used up its time
@@ -48,7 +50,7 @@ def run(given: Sequence[str]) -> int:
     chosen = [each for each in held.values() if each.running and parsed.container in (None, each.name)]
     if not chosen:
         raise ConfigError(f"nothing of that is running in {'/'.join(key)}; see `yurthub pods` and `yurthub logs`")
-    if not parsed.force and (risks := list(_risks(key, chosen, cache, containers))):
+    if not parsed.force and (risks := list(_risks(key, chosen, finding.settings_of(parsed), containers))):
         raise ConfigError(f"{'/'.join(key)} may not start again: {'; '.join(risks)}. Nothing was stopped; see --force")
     for each in chosen:
         stop(containers, pods[key], each, partial(print, flush=True))
@@ -70,9 +72,11 @@ def stop(containers: Runtime, pod: Pod, container: Container, say: Callable[[str
     containers.stop(container, grace)
 
 
-def _risks(key: arguments.PodKey, chosen: Sequence[Container], cache: Path, containers: Runtime) -> Iterator[str]:
+def _risks(
+    key: arguments.PodKey, chosen: Sequence[Container], settings: Mapping[str, Any], containers: Runtime
+) -> Iterator[str]:
     try:
-        with open_cached(cache) as cached:
+        with open_cached(settings["disk_cache_path"]) as cached:
             if not (pod := (cached.pods or {}).get(key)):
                 yield "its manifest is not in the cache"
                 return
@@ -82,7 +86,8 @@ def _risks(key: arguments.PodKey, chosen: Sequence[Container], cache: Path, cont
             for name in names:
                 if (policy := pod.restart_policy(name)) != "Always":
                     yield f"container {name} has the restartPolicy {policy}"
-            images = obstacles.with_images(pod, cached, containers.image_id, private_images())
+            site = SiteImages(settings["root_dir"], settings["cache_key_file"], cached, containers.image_id)
+            images = obstacles.with_images(pod, cached, containers.image_id, private_images(), site)
             found = [each for user, each in images if user.removeprefix("container ") in names]
             yield from (each.cause for each in (*found, *obstacles.with_volumes(pod, cached)))
     except ConfigError as error:
