@@ -43,7 +43,7 @@ pools:
   # Leases that each site serves for itself, online too, as NAMESPACE/NAME or NAMESPACE/*.
   siteLeases: []
   # Settings for the hubs of every pool, with the keys of the hub's configuration file, such as {log-level: debug}.
-  # A Pool's spec.settings win over them. Every node can read them, so put no secret here.
+  # A Pool's spec.settings win over them. docs/fleet.md lists the keys that are allowed.
   settings: {}
 
 autonomy:
@@ -122,3 +122,21 @@ gateway:
     limits: {memory: 2Gi}
   extraVolumes: []
   extraVolumeMounts: []
+
+tunnel:
+  # Lets `kubectl logs` and `exec` reach nodes behind NAT. It runs the gateway's pods, as set above, also without deltas.
+  # Each apiserver needs `pool-coordinator egress install` too.
+  enabled: false
+  # Where hubs reach the Service. By default that is its node port, on the host at which each reaches the apiserver.
+  host: ""
+  port: 0
+  # A load balancer must pass TCP on, and not end TLS.
+  service:
+    type: NodePort
+    port: 10279
+    nodePort: 30279
+    annotations: {}
+  # By default Helm makes a certificate. Otherwise a Secret with tls.crt and tls.key for the DNS name yurthub-tunnel.
+  tlsSecret: ""
+  # The CA of that Secret, in PEM. By default its ca.crt.
+  ca: ""

@@ -247,9 +247,8 @@ async def test_with_no_cloud_a_node_that_lost_all_images_starts_its_pods_and_no_
     others = [each for each in lab.tills if not await each.running("coordinator")]
     wiped, stranger, owner = others[0], others[1], next(each for each in lab.tills if each not in others[:2])
     push(lab, "private/till", 3 * MB)
-    await lab.cluster.sh(
-        f"kubectl create secret docker-registry shop --docker-server {SHARED} --docker-username shop --docker-password s3cret"
-    )
+    login = f"--docker-server {SHARED} --docker-username shop --docker-password s3cret"
+    await lab.cluster.sh(f"kubectl create secret docker-registry shop {login}")
     image, secrets = f"{SHARED}/private/till", [{"name": "shop"}]
     always = {"imagePullPolicy": "Always"}
     await lab.cluster.apply(*(pod("private", each, image, always, imagePullSecrets=secrets) for each in (owner, wiped)))

@@ -215,6 +215,14 @@ class Settings:
     image_store_min_free: int = _setting(
         flags.integer(0, 100), "PERCENT", "the share of the disk that the store of layers leaves free", "20"
     )
+    enable_tunnel: bool | None = _setting(
+        flags.boolean,
+        "BOOL",
+        "let the apiserver reach kubelet through the gateway (default: if the hub follows a chart that turns it on)",
+    )
+    kubelet_address: tuple[str, int] = _setting(
+        flags.host_and_port, "HOST:PORT", "where kubelet listens, and all that the tunnel leads to", "127.0.0.1:10250"
+    )
     leader_elect: bool = _setting(flags.boolean, "BOOL", "false: this hub never leads", "true")
     leader_elect_lease_duration: float = _setting(
         _DURATION, "DURATION", "how long a silent leader keeps the lease", "15s"
@@ -243,3 +251,8 @@ class Settings:
     def pods_address(self) -> str | None:
         """The address at which pods reach the hub. None if the pods' port is turned off."""
         return self.dummy_if_ip if self.proxy_secure_port else None
+
+    @property
+    def longest_silence(self) -> int:
+        """How many seconds the cloud may be silent before the link counts as down."""
+        return self.heartbeat_interval_seconds + self.heartbeat_timeout_seconds * (self.heartbeat_failed_retry + 1)
