@@ -2,7 +2,7 @@ image:
   # Build it from the repository's Containerfile. None is published.
   repository: yurthub
   tag: "" # the chart's appVersion
-  pullPolicy: IfNotPresent # Always would keep a coordinator from starting offline
+  pullPolicy: IfNotPresent # with Always, a coordinator starts offline only while its node's hub has the image's record
 imagePullSecrets: []
 
 images:

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from kubewire.version import VERSION
-from lab.kubeadm import images
 from tests.support.alerts import firing
 from tests.support.kubeadm import (
     install_chart,
@@ -92,7 +91,7 @@ async def test_the_overview_is_as_the_manual_shows_it(lab):
 
 
 async def test_a_pod_that_would_not_survive_a_reboot(lab):
-    pod = web_pod("fragile", lab.till, {"image": images.TOOLS, "imagePullPolicy": "Always"})
+    pod = web_pod("fragile", lab.till, {"image": "unlisted.lab.invalid/tools:1", "imagePullPolicy": "Always"})
     await shows(lab, lambda: lab.cluster.apply(pod), "always pulls its image", "YurthubNotOfflineReady")
     await lab.cluster.sh("kubectl delete pod fragile")
 

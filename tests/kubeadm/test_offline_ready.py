@@ -78,12 +78,14 @@ NODES = {
     "cache-in-memory": Way("cache", flags="--disk-cache-path /run/cache", before="mkdir /run/cache"),
     "uncached-endpoints": Way("cache", flags="--cache-exclude-resources discovery.k8s.io/v1/endpointslices"),
     "lost-serving-certificate": Way("bypass", "rm /var/lib/yurthub/pki/serving.pem"),
-    "no-sandbox-image": Way("images", f"ctr -n k8s.io images rm {images.SANDBOX}"),
+    "no-sandbox-image": Way("images", f"ctr -n k8s.io images rm {images.SANDBOX}", flags="--image-registries="),
     "disabled-hub": Way("", "systemctl disable yurthub"),  # kubelet's unit wants it
     "lost-node-certificate": Way("", "rm /var/lib/yurthub/pki/node.pem"),  # kubelet's still stands in
 }
 PODS = {
     "always-pulls": True,
+    "always-pulls-shared": False,
+    "lost-image-shared": False,
     "lost-image": True,
     "deleted-secret": True,
     "earlier-claim": True,
@@ -96,6 +98,7 @@ PODS = {
 }
 """Whether each is lost."""
 FEATURES = ("PodCertificateRequest", "ImageVolume", "KubeletEnsureSecretPulledImages")
+UNLISTED = "unlisted.lab.invalid"
 AT_A_TIME = 5
 _numbers = itertools.count(10, AT_A_TIME)
 
@@ -256,15 +259,20 @@ async def test_a_pod_is_lost_just_if_doctor_names_it(cluster, sound, release, pr
         for name in PODS
         if "image" in name or "pull" in name
     }
+    # Under this other name the registry is not listed, so the hub does not answer for it.
+    own = {name: each if "shared" in name else each.replace(registry.HOST, UNLISTED) for name, each in own.items()}
+    await node.machine.write(f"/etc/containerd/certs.d/{UNLISTED}/hosts.toml", f'[host."http://{registry.HOST}"]\n')
     await cluster.sh("kubectl create secret generic deleted --from-literal a=b")
     for name in ("private-image", "lost-pull-secret"):
-        flags = f"--docker-server {registry.HOST} --docker-username {name} --docker-password any"
+        flags = f"--docker-server {UNLISTED} --docker-username {name} --docker-password any"
         await cluster.sh(f"kubectl create secret docker-registry {name} {flags}")
         await cluster.apply(web_pod(name, node, {"image": own[name]}, imagePullSecrets=[{"name": name}]))
     certificate = {"signerName": "lab.invalid/any", "keyType": "ECDSAP256", "credentialBundlePath": "all.pem"}
     await cluster.apply(
         web_pod("plain", node),
         web_pod("always-pulls", node, {"image": own["always-pulls"], "imagePullPolicy": "Always"}),
+        web_pod("always-pulls-shared", node, {"image": own["always-pulls-shared"], "imagePullPolicy": "Always"}),
+        web_pod("lost-image-shared", node, {"image": own["lost-image-shared"]}),
         web_pod("lost-image", node, {"image": own["lost-image"]}),
         web_pod("device", node, {"resources": {"limits": {"lab.invalid/scanner": "1"}}}),
         with_volume("deleted-secret", node, {"secret": {"secretName": "deleted"}}),
@@ -278,7 +286,7 @@ async def test_a_pod_is_lost_just_if_doctor_names_it(cluster, sound, release, pr
         with_volume("image-volume", node, {"image": {"reference": own["always-pulls"], "pullPolicy": "Always"}})
     )
     await cluster.sh("kubectl delete secret deleted lost-pull-secret")
-    await node.sh(f"ctr -n k8s.io images rm {own['lost-image']}")
+    await node.sh(f"ctr -n k8s.io images rm {own['lost-image']} {own['lost-image-shared']}")
 
     async def named():
         found = "\n".join((await findings(node))["fault"])

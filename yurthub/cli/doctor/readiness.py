@@ -101,13 +101,13 @@ def images(node: Node) -> Findings:
         on_node = (lambda _: "") if image_id is str else image_id
         site = SiteImages(settings.root_dir, settings.cache_key_file, cached, on_node)
         found = [(pod, each) for pod in pods for _, each in obstacles.with_images(pod, cached, image_id, private, site)]
-    if (sandbox := node.runtime_settings.get("sandboxImage")) and not image_id(sandbox):
+    if (sandbox := node.runtime_settings.get("sandboxImage")) and not image_id(sandbox) and site.why_not(sandbox, None):
         yield fault(f"the image {sandbox}, which every pod needs, is not on the node", "Pull or import it.")
     yield from _or_else(
         found,
         "no pod needs the registry for an image that is on the node"
         if image_id is str
-        else "every pod's are on the node",
+        else "every pod's are on the node or in the site",
     )
 
 

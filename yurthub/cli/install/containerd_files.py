@@ -128,10 +128,10 @@ def _setting_config_path(config: Path, text: str, table: toml_edits.Path, roots:
 
     editor, expected = Editor(text), hosts.read_toml(config, text)
     editor.turn_off(is_replaced)
-    editor.add_to_table(table, assignments({"config_path": roots}))
     if not text:
         editor.add_before_tables(["version = 2"])
         expected["version"] = 2
+    editor.add_to_table(table, assignments({"config_path": roots}))
     registry = expected
     for key in table:
         registry = registry.setdefault(key, {})

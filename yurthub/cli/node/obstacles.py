@@ -34,14 +34,17 @@ def with_images(
     secrets = {(namespace, name) for name in named if cached.knows("/v1/secrets", namespace, name)}
     for user, image, pull_policy in pod.images():
         if pull_policy == "Always":
-            if why := site.why_not(pod, image):
-                remedy = "Let the pod start once while the link is up, or set its pull policy to IfNotPresent"
-                yield user, Obstacle(f"{user} always pulls its image {image}", f"{remedy}. As it is, {why}.")
+            cause = f"{user} always pulls its image {image}"
+            remedy = "Let the pod start once while the link is up, or set its pull policy to IfNotPresent."
         elif not (found := image_id(image)):
-            yield user, Obstacle(f"the image {image} of {user} is not on the node", "Pull or import it.")
+            cause, remedy = f"the image {image} of {user} is not on the node", "Pull or import it."
         elif found in private and secrets.isdisjoint(private[found]):
             cause = f"kubelet would ask the registry whether {user} may use the private image {image}"
-            yield user, Obstacle(cause, "Give the pod a pull secret that exists and is cached, and restart it online.")
+            remedy = "Give the pod a pull secret that exists and is cached, and restart it online."
+        else:
+            continue
+        if why := "its pull policy is Never" if pull_policy == "Never" else site.why_not(image, pod):
+            yield user, Obstacle(cause, f"{remedy} The site cannot answer that pull: {why}.")
 
 
 def with_volumes(pod: Manifest, cached: Cached) -> Iterator[Obstacle]:

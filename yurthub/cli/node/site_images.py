@@ -76,8 +76,8 @@ class SiteImages:
     def __init__(self, root_dir: Path, key_file: Path | None, cached: Cached, image_id: Callable[[str], str]) -> None:
         self._root_dir, self._key_file, self._cached, self._image_id = root_dir, key_file, cached, image_id
 
-    def why_not(self, pod: Manifest, image: str) -> str:
-        """Returns why that pull would fail offline, or "" if it would work."""
+    def why_not(self, image: str, pod: Manifest | None) -> str:
+        """Returns why that pull would fail offline, or "" if it would work. With no pod, it is containerd's own."""
         setup, pull = hosts.ContainerdSetup.read(self._root_dir), parse_image(image)
         try:
             if not (setup and pull):
@@ -97,8 +97,10 @@ class SiteImages:
         except (ConfigError, OSError, http.client.HTTPException) as error:
             return f"the hub's mirror cannot be asked: {describe(error)}"
 
-    def _credentials(self, pod: Manifest, repository: str) -> Iterator[Credential | None]:
+    def _credentials(self, pod: Manifest | None, repository: str) -> Iterator[Credential | None]:
         yield None
+        if not pod:
+            return
         for path in (kubelet_root() / "config.json", kubelet_root() / ".dockercfg"):
             if path.is_file():
                 yield from credentials_in(read_file(path), repository)
