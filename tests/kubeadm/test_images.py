@@ -57,7 +57,10 @@ async def start_registry(cluster, stack):
     daemon = docker_registry(storage.folder, f":{PORT}", listens, cluster.internet.inside(), auth=auth)
     stack.push_async_callback(daemon.kill)
     await daemon.start()
-    await cluster.internet.ip("link set switch gso_max_segs 1")
+    # Packets of the usual size, from Linux's usual sender, which fills a queue until it overflows.
+    await cluster.internet.ip(
+        "link set switch gso_max_segs 1", "route replace 198.51.100.0/24 dev switch congctl cubic"
+    )
     return storage
 
 

@@ -54,6 +54,8 @@ class Download:
     """Those that neighbours have made since this hub made its own."""
     sources: set[str] = field(default_factory=set)
     """Where the bytes in `partial` have come from."""
+    last_source: str = ""
+    """Several hubs may fetch a part in turn. Only the one that fetches the end keeps the blob."""
     strikes: Counter[str] = field(default_factory=Counter)
     fetched: int = 0
     """The bytes from the registry that no client has been charged with."""
@@ -160,7 +162,7 @@ class Downloads:
         try:
             if not await self._sound_copy(digest, download.note_progress, lambda it: setattr(download, "partial", it)):
                 file = await self._complete(download)
-                is_copy = _REGISTRY not in download.sources
+                is_copy = download.last_source not in (_REGISTRY, "")
                 if not is_copy:
                     await self._store.keep(digest, file, download.size)
             elif download.held != download.size:
@@ -273,6 +275,7 @@ class Downloads:
             await partial.extend(self._neighbours.read(node, download.digest, before, download.size), durably=False)
         if partial.size > before:
             download.sources.add(node)
+            download.last_source = node
             self.received["neighbour"] += partial.size - before
 
     async def _fetch(self, download: Download, partial: Partial) -> None:
@@ -298,6 +301,7 @@ class Downloads:
                 raise WireError("the registry has sent more than the blob's size")
             if new := chunk[max(held - at, 0) :]:
                 download.sources.add(_REGISTRY)
+                download.last_source = _REGISTRY
                 yield new
             at += len(chunk)
         if at < download.size:
