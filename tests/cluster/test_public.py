@@ -25,7 +25,8 @@ async def test_hubs_a_coordinator_and_a_gateway(cluster):
         await site.start_coordinator()
         gateway = await start_gateway(site)
         relay = ("--enable-relay", "--relay-address=127.0.0.1", "--relay-port", free_port())
-        full, _ = await gateway.add_hub("a", *relay, pooled=True)
+        images = (f"--image-registries=127.0.0.1:{free_port()}", f"--image-mirror-port={free_port()}")
+        full, _ = await gateway.add_hub("a", *relay, *images, f"--image-peer-port={free_port()}", pooled=True)
         await site.leader()
         plain = await site.add_hub("b")
         for hub, source in ((full, "gateway"), (plain, "cloud")):

@@ -7,6 +7,7 @@ import pytest
 from lab.host import start_host
 from lab.host.host import KUBELET_CERTIFICATE, KUBELET_KUBECONFIG
 from lab.joining import invite
+from lab.node import settings
 from lab.processes import eventually
 from tests.support.hosts import (
     CONFIG,
@@ -126,6 +127,33 @@ async def test_a_wrong_ca_hash_is_undone_before_kubelet_is_touched(site, host):
         host, host.command, "install", *flags, "--timeout=10s"
     )
     assert await host.machine.show("kubelet", "MainPID") == kubelet
+
+
+async def test_containerds_setup_is_undone_by_a_failed_install_and_by_a_rollback(site):
+    host, config = await running_node(site, "mirror"), "/etc/containerd/config.toml"
+    await host.machine.write(config, own := settings.containerd())
+    await succeeds(host, "sed", "-i", "s/ --config .*//", "/etc/systemd/system/containerd.service")
+    await host.machine.systemctl("daemon-reload")
+    await host.machine.systemctl("restart", "containerd")
+    files, containers, invitation = await fingerprint(host), await host.runtime.containers(), await invite(site.cluster)
+    command = host.bundle("1.0")
+    flags = ("--join-token", invitation.token, "--discovery-token-ca-cert-hash", "sha256:" + "0" * 64, "--timeout=10s")
+    await undone(host, command, "install", *flags)
+    assert await fingerprint(host) == files
+    assert (await host.journal("containerd")).count("containerd successfully booted") == 4
+
+    without_mirror = host.bundle("0.9", '[ "$1" != --help ] || exit 0')
+    await succeeds(host, without_mirror, "install", "--image-registries=")
+    assert await succeeds(host, "cat", config) == own
+    assert "Restarting containerd" in await succeeds(host, command, "install", "--image-registries", "lab.invalid")
+    assert (await status(host))["images"]["serving"]
+    await succeeds(host, command, "install", "--rollback")
+    assert (await succeeds(host, "cat", config), await succeeds(host, "ls", "/etc/containerd")) == (
+        own,
+        "config.toml\n",
+    )
+    assert await host.runtime.containers() == containers
+    await host.power_off()
 
 
 async def test_a_kubelet_that_does_not_come_back_is_put_back_by_install_and_by_uninstall(host):

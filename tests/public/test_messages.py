@@ -1,4 +1,4 @@
-"""The two wire protocols. Python's names for the messages are not on the wire, so they are not in the golden files."""
+"""The wire protocols. Python's names for the messages are not on the wire, so they are not in the golden files."""
 
 from msgspec import NODEFAULT, inspect
 
@@ -6,6 +6,7 @@ from coordinator.server.leases import local_etcd, member
 from poolapi import pod_reports, protocol, site_leases
 from poolapi.deltastream import protocol as stream
 from tests.support.golden import assert_golden
+from yurthub.images import choice, neighbours, records
 
 POOL_MESSAGES = {
     "GET /view": protocol.PoolView,
@@ -51,6 +52,17 @@ def test_the_pools_protocol():
     lines = [f"{protocol.PREFIX} versions {protocol.OLDEST}-{protocol.NEWEST}", *headers]
     lines += [line for route, each in POOL_MESSAGES.items() for line in described(inspect.type_info(each), route)]
     assert_golden("pool-protocol", lines)
+
+
+def test_what_image_mirrors_say_to_each_other():
+    messages = {
+        "POST /offer": neighbours.Question,
+        "POST /offer reply": choice.Offer,
+        "POST /repository": records.Repository,
+        "POST /use reply": neighbours.Use,
+    }
+    lines = [line for route, each in messages.items() for line in described(inspect.type_info(each), route)]
+    assert_golden("image-peers", [neighbours.PREFIX, *lines])
 
 
 def test_the_delta_stream():

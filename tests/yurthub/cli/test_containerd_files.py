@@ -73,6 +73,7 @@ def urls(hosts):
     ("text", "plugin"),
     [
         (None, "io.containerd.grpc.v1.cri"),
+        ("", "io.containerd.grpc.v1.cri"),
         (AS_DEFAULT, "io.containerd.grpc.v1.cri"),
         (AS_DEFAULT.replace("\n", "\r\n").rstrip(), "io.containerd.grpc.v1.cri"),
         ("disabled_plugins = []", "cri"),
@@ -83,7 +84,7 @@ def urls(hosts):
     ],
 )
 def test_a_missing_config_path_is_added_where_that_version_reads_it(tmp_path, text, plugin):
-    hosts = install(tmp_path, {"config.toml": text} if text else {})
+    hosts = install(tmp_path, {} if text is None else {"config.toml": text})
     found = tomllib.loads((tmp_path / "config.toml").read_text())["plugins"][plugin]["registry"]["config_path"]
     assert found.startswith(str(tmp_path / "certs.d"))
     assert urls(hosts("ghcr.io")) == [HUB, f"{OWN}/v2"]

@@ -47,7 +47,8 @@ class Change:
         if self.note:
             say(f"Note: {self.note}")
         # An empty folder would hide `_default` from its registry.
-        files.remove_if_empty(path.parent for path, file in self.files.items() if not file and path.name == FILE)
+        emptied = [path.parent for path, file in self.files.items() if not file and path.name == FILE]
+        files.remove_if_empty([*emptied, *(each.parent for each in emptied)])
         if self.restarts:
             say("Restarting containerd. Pods keep running.")
             restart(layout.CONTAINERD)

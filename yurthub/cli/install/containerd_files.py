@@ -20,7 +20,7 @@ from kubewire.errors import ConfigError
 from kubewire.runtime.documents import read_text
 from yurthub.cli.install import files, toml_edits
 from yurthub.cli.install.files import File, Files
-from yurthub.cli.install.toml_edits import Editor, assignments, quoted, table_at, without_edits
+from yurthub.cli.install.toml_edits import WAS_EMPTY, Editor, assignments, quoted, table_at, without_edits
 from yurthub.images import hosts
 
 _PLUGINS = {1: "cri", 2: "io.containerd.grpc.v1.cri"}
@@ -44,8 +44,11 @@ def _own_text(path: Path) -> str:
 
 
 def _holding(path: Path, text: str) -> Files:
-    """A link stays a link, and a file keeps its mode and owner."""
-    return {path.resolve(): replace(files.read(path.resolve()) or File(), content=text.encode()) if text else None}
+    """A link stays a link, and a file keeps its mode and owner. One that held only the hub's lines goes."""
+    found = files.read(path.resolve())
+    was_empty = found and (not found.content or found.content.startswith(WAS_EMPTY.encode()))
+    content = (WAS_EMPTY + text if was_empty and text != without_edits(text) else text).encode()
+    return {path.resolve(): replace(found or File(), content=content) if text or was_empty else None}
 
 
 def _without_empty_tables(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ Path = tuple[str, ...]
 _BEGIN, _END = "# yurthub: begin. `yurthub uninstall` removes these lines.", "# yurthub: end"
 _OFF = "# yurthub: off # "
 _NO_NEWLINE = "# yurthub: the file had no final newline"
+WAS_EMPTY = "# yurthub: the file was empty\n"
 
 
 def quoted(value: object) -> str:
@@ -28,7 +29,7 @@ def assignments(values: Mapping[str, object]) -> list[str]:
 
 
 def without_edits(text: str) -> str:
-    text = re.sub(rf"(?ms)^{re.escape(_BEGIN)}\r?$.*?^{_END}\r?$\n?", "", text)
+    text = re.sub(rf"(?ms)^{re.escape(_BEGIN)}\r?$.*?^{_END}\r?$\n?", "", text.removeprefix(WAS_EMPTY))
     return re.sub(rf"\r?\n{_NO_NEWLINE}\r?\n\Z", "", re.sub(rf"(?m)^{_OFF}", "", text))
 
 
