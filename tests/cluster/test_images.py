@@ -10,7 +10,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from lab.processes import eventually
+from lab.manager import install_chart, register
+from lab.processes import accepts_connections, eventually, free_port
 from lab.registry import digest_of
 from lab.released import has_release, unpack_release
 from tests.support.images import USER, Shop, downloads, has_received, kept_by, serve
@@ -343,3 +344,35 @@ async def test_a_coordinator_of_the_last_release_leaves_each_hub_to_fetch_for_it
     assert await shop.site.leader() is hub
     (layer,) = shop.storage.push("app:1", noise(1000)).layers
     assert await shop.get(hub, f"app/blobs/{layer}") == shop.content(layer)
+
+
+@pytest.mark.long
+async def test_an_installed_hub_follows_the_charts_list_and_remembers_it_offline(own_site):
+    async def lists(*names):
+        async def does():
+            images = (await hub.status())["images"]
+            return (images["registries"], images["serving"]) == (list(names), bool(names))
+
+        await eventually(does, f"the hub to list {names}")
+
+    values = {"images": {"registries": ["http://127.0.0.1:9"]}, "image": {"repository": "127.0.0.1:7/hub"}}
+    await install_chart(own_site.cluster, values)
+    await register(own_site.cluster, own_site.node_name("a"))
+    hub = await own_site.make_hub("a", "--image-mirror-port", port := free_port())
+    (hub.folder / "containerd.json").write_text("{}")
+    await hub.start()
+    await lists("127.0.0.1:7", "127.0.0.1:9")
+    await eventually(lambda: "127.0.0.1:9" in read_if_there(hub.folder / "identity.json"), "the list to be saved")
+    await hub.link.cut()
+    await hub.process.stop()
+    await hub.start()
+    await lists("127.0.0.1:7", "127.0.0.1:9")
+    await hub.link.restore()
+    await install_chart(own_site.cluster, values | {"images": {"registries": []}})
+    await lists()
+    with pytest.raises(ConnectionRefusedError):
+        await accepts_connections(port)
+
+
+def read_if_there(path):
+    return path.read_text() if path.exists() else ""
