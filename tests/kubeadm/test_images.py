@@ -101,11 +101,12 @@ async def lab(tmp_path_factory, programs, release):
         )
         await cluster.sh(f"kubectl label node {' '.join(each.name for each in tills)} {POOL_LABEL}=shop")
         await pods_ready(cluster)
-        running = await tills[4].running("cni")
-        flags = ("--restart-pods=false", "--timeout=5m", "--image-store-min-free=0")
+        await cluster.apply(web_pod("kept", tills[4]))
+        running = await until(lambda: tills[4].running("kept"), "a pod to run")
+        flags = ("--timeout=5m", "--image-store-min-free=0")
         said = await asyncio.gather(*(install_hub(each, release, *flags) for each in tills))
         assert ["Restarting containerd" in each for each in said] == [False] * 4 + [True]
-        assert await tills[4].running("cni") == running
+        assert await tills[4].running("kept") == running
         await cluster.sh(*commands("images", "Choose the registries", REGISTRY=f"http://{SHARED}"))
         await asyncio.gather(*map(add_alternatives, (tills, [plain], [cached])))
         for each in tills:
@@ -279,7 +280,6 @@ async def test_with_no_cloud_a_node_that_lost_all_images_starts_its_pods_and_no_
     await until(was_refused, "the pod with no secret to be refused")
     assert not await stranger.running("stranger")
     assert "private/till" not in await stranger.sh("ctr -n k8s.io images list --quiet")
-    await lab.routers[0].mend()
 
 
 def remove_images(node):
@@ -289,6 +289,7 @@ def remove_images(node):
 
 async def test_uninstall_gives_containerd_its_own_files_back_and_keeps_later_edits(lab):
     node = lab.tills[4]
+    await lab.routers[0].mend()
     await until(lambda: reaches_cloud(node), "the link to be back")
     running = await node.running("once-hubs")
     await node.sh(f"echo '# ours' >> {CONFIG}; yurthub uninstall --restart-pods=false")
