@@ -115,7 +115,7 @@ async def _start_components(
     if coordinators:
         await hub.start(coordinators)
     await hub.start(membership or NoPool())
-    await hub.start(Tunnel(settings, cloud, link, published, identity))
+    tunnel = await hub.start(Tunnel(settings, cloud, link, published, identity))
 
     # The offline cache, authentication and authorization.
     await hub.start(DiskSpace(settings.root_dir, settings.disk_cache_path))
@@ -170,7 +170,7 @@ async def _start_components(
         return registry.bytes_saved() + (images.bytes_saved() if images else 0)
 
     # What the cloud sees of this hub, and the settings that it sends.
-    on_link = [cloud.traffic, *(each.traffic for each in (gateway, images) if each)]
+    on_link = [cloud.traffic, tunnel.traffic, *(each.traffic for each in (gateway, images) if each)]
     usage = await hub.start(Usage(settings, cloud, link, CLOCK, on_link, bytes_saved))
     readiness = await hub.start(Readiness(reports.verdict, settings, cache, hub.problems))
     reporter = await hub.start(
