@@ -171,6 +171,8 @@ class Access:
             raise cannot_serve(why) from None
 
     async def _ask(self, pull: Pull) -> Answer:
+        if pull.is_tag:  # hubs' clocks differ, so a new answer is dated after those that the site already has
+            await self._site_record(pull.repository)
         try:
             async with asyncio.timeout(_ASK_SECONDS):
                 answer = await self._registries.describe(pull)

@@ -124,6 +124,12 @@ def test_a_denial_counts_although_the_clock_has_gone_back():
     assert not records.may_pull(records.after_denial(records.after_yes(EMPTY, "x", TAG, yes(100)), "x", 1), "x")
 
 
+def test_a_hub_whose_clock_is_behind_overrides_the_meaning_that_it_has_merged():
+    ahead = records.after_yes(EMPTY, "x", TAG, yes(100, b"old"))
+    behind = records.after_yes(records.merged(EMPTY, ahead), "x", TAG, yes(99, b"new"))
+    assert records.recall(records.merged(ahead, behind), "x", TAG).digest == digest_of(b"new")
+
+
 def test_wrong_passwords_and_a_strangers_404_take_nothing_from_an_allowed_caller():
     record = records.after_not_found(records.after_yes(EMPTY, "x", TAG, yes(0)), ANONYMOUS, TAG, 1)
     for each in range(200):
