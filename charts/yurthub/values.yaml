@@ -2,8 +2,13 @@ image:
   # Build it from the repository's Containerfile. None is published.
   repository: yurthub
   tag: "" # the chart's appVersion
-  pullPolicy: IfNotPresent # Always would keep a coordinator from starting offline
+  pullPolicy: IfNotPresent # with Always, a coordinator starts offline only while its node's hub has the image's record
 imagePullSecrets: []
+
+images:
+  # The registries whose images a site shares, as HOST[:PORT], or http://HOST[:PORT] for plain HTTP. That of
+  # image.repository is added, unless this list is empty.
+  registries: [docker.io, registry.k8s.io, ghcr.io, quay.io, gcr.io, mcr.microsoft.com, public.ecr.aws]
 
 join:
   # Tokens of these groups may join nodes. kubeadm's own group needs no entry.
