@@ -95,7 +95,7 @@ async def test_a_wrong_pool_and_a_pod_that_would_not_survive_a_reboot_are_report
     assert f"--nodepool-name is wrong, but the Node's label says {site.pool}" in found.summary.problem
 
     def faults(status):
-        return [each.message for each in status.failed_checks if each.message.startswith("pod ")]
+        return [it.message for it in status.failed_checks if it.check == "images" and it.message.startswith("pod ")]
 
     pods = f"/api/v1/namespaces/{await cloud.create_namespace(site.pool)}/pods"
     await when_there(cloud, f"/api/v1/namespaces/{site.pool}/serviceaccounts/default")
