@@ -9,7 +9,7 @@ import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from cryptography import x509
@@ -88,6 +88,11 @@ class StateFile:
             return msgspec.json.decode(self.content, type=model)
         except (msgspec.DecodeError, ValueError):  # in msgspec 0.19 the first is no ValueError
             return None
+
+    def record_of(self, node: str, model: type[T]) -> T | None:
+        """As `decoded`, for a record with a `format` and a `node`. Another node's or format's counts as absent."""
+        found: Any = self.decoded(model)
+        return cast(T, found) if found and (found.format, found.node) == (1, node) else None
 
     def keep(self, content: bytes) -> None:
         """Sets the content and writes it to the file. Empty content removes the file."""

@@ -86,9 +86,7 @@ class Usage(Component):
         self._cloud, self._link, self._clock = cloud, link, clock
         self._on_link, self._bytes_saved = on_link, bytes_saved
         self._file = StateFile(settings.root_dir / "usage.json", 0o644)
-        found = self._file.decoded(UsageRecord)
-        is_own = found and (found.format, found.node) == (1, settings.node_name)
-        self._record = found if found and is_own else UsageRecord(node=settings.node_name)
+        self._record = self._file.record_of(settings.node_name, UsageRecord) or UsageRecord(node=settings.node_name)
         self._counted = (0, 0)
         self._looked_at = self._worked_at = now()
         self._saving = asyncio.Lock()

@@ -43,8 +43,7 @@ def learnt_file(settings: Settings) -> StateFile:
 
 def recall(settings: Settings) -> Learnt:
     """Returns what was learnt for this node. Another node's record counts for nothing."""
-    found = learnt_file(settings).decoded(Learnt)
-    return found if found and (found.format, found.node) == (1, settings.node_name) else Learnt()
+    return learnt_file(settings).record_of(settings.node_name, Learnt) or Learnt()
 
 
 def name_in(pair: KeyPair | None) -> str:

@@ -62,9 +62,7 @@ class StoredSettings:
         """`own` are the settings from the node's flags and file."""
         self.own = self.in_force = own
         self._file = StateFile(own.root_dir / "pool-settings.json", 0o644)
-        found = self._file.decoded(SettingsRecord)
-        is_own = found and (found.format, found.node) == (1, own.node_name)
-        self.record = found if found and is_own else SettingsRecord(node=own.node_name)
+        self.record = self._file.record_of(own.node_name, SettingsRecord) or SettingsRecord(node=own.node_name)
         self.unusable = ""
         """Why the stored settings are not in force. The node's own file or its release may have changed since."""
         try:
