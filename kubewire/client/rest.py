@@ -22,6 +22,8 @@ Object = dict[str, Any]
 Query = Mapping[str, object]
 Send = Callable[[Request], Awaitable[Response]]
 JSON = "application/json"
+OBJECT_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+"""An Accept header for a write whose reply is not needed, and should not fill the link."""
 
 
 class RestClient:

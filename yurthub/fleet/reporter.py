@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from kubewire.client.rest import Object
+from kubewire.client.rest import OBJECT_METADATA, Object
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, describe
 from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.program import release
@@ -30,7 +30,6 @@ from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 from yurthub.upstream.published import NO_CHART, PublishedSettings
 
-_SHORT_REPLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 _LOOK_SECONDS = 2.0
 _WRITE_SECONDS = 30.0
 _FAREWELL_SECONDS = 2.0
@@ -142,7 +141,7 @@ class Reporter(Component):
         body = hub_object(name, node["metadata"]["uid"], status)
         self._memory.pace.forget()  # a write that fails may have been stored
         await self._cloud.call(
-            "PATCH", f"{HUBS}/{name}", body, query=query, content_type=APPLY, accept=_SHORT_REPLY, seconds=seconds
+            "PATCH", f"{HUBS}/{name}", body, query=query, content_type=APPLY, accept=OBJECT_METADATA, seconds=seconds
         )
         self._memory.pace.wrote(status, now())
         self._memory.written, self._failure, self._retry_at = status, "", 0

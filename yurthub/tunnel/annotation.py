@@ -6,14 +6,13 @@ import asyncio
 from collections.abc import Callable
 
 from kubewire.api.resources import NODES
+from kubewire.client.rest import OBJECT_METADATA
 from kubewire.errors import PEER_ERRORS, describe
 from kubewire.runtime.tasks import Backoff, Signal
 from poolapi.tunnel.names import ANNOTATION
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.informers import NodeInformer
 from yurthub.upstream.link import Link
-
-_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
 class NodeAnnotation:
@@ -40,7 +39,7 @@ class NodeAnnotation:
                 continue
             patch = {"metadata": {"annotations": {ANNOTATION: "true" if wanted() else None}}}
             try:
-                await self._cloud.call("PATCH", self._path, patch, accept=_METADATA)
+                await self._cloud.call("PATCH", self._path, patch, accept=OBJECT_METADATA)
                 self.problem = ""
             except PEER_ERRORS as error:
                 self.problem = f"cannot change the Node's annotation {ANNOTATION}: {describe(error)}"
