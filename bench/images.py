@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import http.client
 import os
 import random
+import ssl
 import sys
 import time
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
 import aiohttp
+import msgspec
 from aiohttp import web
 
 from bench.report import Row, run_part
@@ -27,6 +29,9 @@ from lab.registry import MANIFEST, Storage, TokenService, docker_registry
 from lab.script import ProgressLog
 from lab.site import Hub, Site, start_site
 from lab.usage import memory, peak_memory
+from yurthub.config.settings import CONTAINERD_FILE
+from yurthub.images.hosts import LOOPBACK
+from yurthub.images.setup import ContainerdSetup, MirrorCertificate
 
 _SIZE, _PIECE = 2_000_000_000, 1_000_000
 _MOST_MEMORY, _LEAST_SHARE = 30, 0.5
@@ -47,9 +52,10 @@ def _write_layer(storage: Storage) -> str:
     return digest
 
 
-def _rate(port: int, digest: str) -> float:
+def _rate(port: int, digest: str, tls: ssl.SSLContext | None = None) -> float:
     """In MB/s."""
-    connection, whole, began = http.client.HTTPConnection("127.0.0.1", port), hashlib.sha256(), time.monotonic()
+    connection = HTTPSConnection(LOOPBACK, port, context=tls) if tls else HTTPConnection(LOOPBACK, port)
+    whole, began = hashlib.sha256(), time.monotonic()
     connection.request("GET", f"/v2/large/blobs/{digest}")
     reply = connection.getresponse()
     while piece := reply.read(_PIECE):
@@ -84,11 +90,14 @@ async def _large_layer(site: Site, log: ProgressLog) -> list[Row]:
     await site.issue_certificates(*ports)
     await site.start_coordinator()
     hubs: list[Hub] = []
+    setup = ContainerdSetup(MirrorCertificate.create())
+    tls = setup.tls.client_context()
     for short, (mirror, peers) in ports.items():
-        flags = ("--image-registries", f"http://127.0.0.1:{origin}", "--image-mirror-port", mirror)
-        hubs.append(
-            await site.add_hub(short, *flags, "--image-peer-port", peers, "--image-store-min-free=0", pooled=True)
-        )
+        flags = ("--image-registries", f"http://127.0.0.1:{origin}", "--image-store-min-free=0")
+        own = ("--image-mirror-port", free_port(), "--image-mirror-secure-port", mirror, "--image-peer-port", peers)
+        hubs.append(hub := await site.make_hub(short, *flags, *own, pooled=True))
+        (hub.folder / CONTAINERD_FILE).write_bytes(msgspec.json.encode(setup))
+        await hub.start()
 
     async def have_met() -> bool:
         return all([(await each.status())["images"]["neighbours"] for each in hubs])
@@ -96,13 +105,16 @@ async def _large_layer(site: Site, log: ProgressLog) -> list[Row]:
     await eventually(have_met, "the hubs to meet")
     before = [memory(each.process.pid) for each in hubs]
     rows = [
-        Row("From the registry, through a hub", f"{await asyncio.to_thread(_rate, ports['a'][0], digest):.0f} MB/s")
+        Row(
+            "From the registry, through a hub", f"{await asyncio.to_thread(_rate, ports['a'][0], digest, tls):.0f} MB/s"
+        )
     ]
     for lan in ("loopback", "1 Gbit/s"):
         log.say(f"Copying it over {lan}")
         if lan != "loopback":
             await _limit_to_gigabit(origin, ports["a"][1])
-        theirs, ours = [await asyncio.to_thread(_rate, port, digest) for port in (origin, ports["b"][0])]
+        theirs = await asyncio.to_thread(_rate, origin, digest)
+        ours = await asyncio.to_thread(_rate, ports["b"][0], digest, tls)
         rows.append(Row(f"On {lan}: docker-registry", f"{theirs:.0f} MB/s"))
         rows.append(Row("  from a neighbour", f"{ours:.0f} MB/s", "half of that", ours >= _LEAST_SHARE * theirs))
     for role, hub, earlier in zip(("fetches and serves", "copies"), hubs, before, strict=True):

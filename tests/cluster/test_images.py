@@ -7,6 +7,7 @@ import random
 from types import SimpleNamespace
 
 import aiohttp
+import msgspec
 import pytest
 from aiohttp import web
 
@@ -16,6 +17,7 @@ from lab.registry import digest_of
 from lab.released import has_release, unpack_release
 from tests.support.images import USER, Shop, downloads, has_received, kept_by, serve
 from tests.support.needs import need
+from yurthub.images.setup import ContainerdSetup, MirrorCertificate
 
 MB = 1_000_000
 OFFLINE = {"Cache-Control": "only-if-cached"}
@@ -239,6 +241,20 @@ async def test_containerd_pulls_through_the_hub_offline_from_a_neighbour_and_wit
     assert await second.pull(f"{shop.registry}/app:2") == ""
 
 
+async def test_containerd_tells_nothing_to_another_process_on_the_port_of_a_stopped_hub(own_shop):
+    shop, asked = own_shop, []
+
+    async def ask_for_the_password(request):
+        asked.append(request.path)
+        return web.Response(status=401, headers={"WWW-Authenticate": 'Basic realm="yurthub"'})
+
+    node = await shop.add_containerd(hub := await shop.make_hub("a", pooled=False))
+    await serve(shop.site, ask_for_the_password, port=hub.mirror_port)
+    await serve(shop.site, ask_for_the_password, MirrorCertificate.create().server_context(), hub.secure_mirror_port)
+    shop.storage.push("private/app:1", noise(1000))
+    assert (await node.pull(f"{shop.registry}/private/app:1", *USER), asked) == ("", [])
+
+
 @pytest.mark.long
 async def test_an_operators_mirror_in_the_old_style_keeps_working(own_shop):
     """The registry's own port is shut, so only its mirror has the image."""
@@ -358,8 +374,10 @@ async def test_an_installed_hub_follows_the_charts_list_and_remembers_it_offline
     values = {"images": {"registries": ["http://127.0.0.1:9"]}, "image": {"repository": "127.0.0.1:7/hub"}}
     await install_chart(own_site.cluster, values)
     await register(own_site.cluster, own_site.node_name("a"))
-    hub = await own_site.make_hub("a", "--image-mirror-port", port := free_port())
-    (hub.folder / "containerd.json").write_text("{}")
+    hub = await own_site.make_hub(
+        "a", "--image-mirror-port", port := free_port(), "--image-mirror-secure-port", free_port()
+    )
+    (hub.folder / "containerd.json").write_bytes(msgspec.json.encode(ContainerdSetup(MirrorCertificate.create())))
     await hub.start()
     await lists("127.0.0.1:7", "127.0.0.1:9")
     await eventually(lambda: "127.0.0.1:9" in read_if_there(hub.folder / "identity.json"), "the list to be saved")

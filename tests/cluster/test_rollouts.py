@@ -51,12 +51,13 @@ class App:
         self.core = f"/api/v1/namespaces/{name}"
         self.stopped, self.pulled, self.unpullable, self.offline = [], set(), set(), set()
 
-    async def start(self, nodes, strategy="AdvancedRollingUpdate"):
+    async def start(self, nodes, strategy="AdvancedRollingUpdate", *, is_private=False):
         """A node's first letter is its site."""
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         await self.admin.write("POST", "/api/v1/namespaces", {"metadata": {"name": self.name, "labels": labels}})
-        account = {"metadata": {"name": "app"}, "imagePullSecrets": [{"name": "of-the-account"}]}
+        account = {"metadata": {"name": "app"}, "imagePullSecrets": [{"name": "of-the-account"}] * is_private}
         await self.admin.write("POST", f"{self.core}/serviceaccounts", account)
+        await when_there(self.cloud, f"{self.core}/serviceaccounts/default")
         for each in nodes:
             self.hubs[each] = await add_simulated_hub(self.cloud, f"{self.name}-{each}", f"{self.name}-{each[0]}")
             own = {"metadata": {"labels": {"for": self.name}}}
@@ -191,8 +192,12 @@ async def test_waves_skip_an_offline_site_and_a_crash_stops_at_the_canary_until_
 
 
 async def test_ota_brings_the_image_and_marks_the_pod_and_the_policies_allow_no_more(cloud):
-    app = await App(cloud, "ota").start(["a1"], "OTA")
+    app = await App(cloud, "ota").start(["a1"], "OTA", is_private=True)
     await app.set_image("app:2")
+    await app.until(
+        "ImageNotPulled", f"run: kubectl {(allow := 'label namespace ota yurthub.io/pull-secrets=allowed')}"
+    )
+    (await cloud.kubectl(*allow.split())).checked()
     await app.until("WaitingForRequests")
     ((old,), (pull,)) = await app.pods(), await app.pods(PULL_FOR)
     path = f"{app.core}/pods/{old['metadata']['name']}"
@@ -213,7 +218,7 @@ async def test_ota_brings_the_image_and_marks_the_pod_and_the_policies_allow_no_
     workload, owner = daemon_set["spec"]["template"]["spec"], pull["metadata"]["ownerReferences"][0]
     allowed = pull_pods.pull_pod("probe", daemon_set["metadata"]["uid"], "ota-a1", workload, owner)
     container, pods = allowed["spec"]["containers"][0], f"{app.core}/pods"
-    await when_there(cloud, f"{app.core}/serviceaccounts/default")
+    await cloud.admin.write("POST", f"{app.core}/serviceaccounts", {"metadata": {"name": "other"}})
     assert await refusal("POST", pods, allowed) == ""
     for change, why in [
         ({"containers": [container | {"command": ["sh"]}]}, "run nothing"),
@@ -221,10 +226,18 @@ async def test_ota_brings_the_image_and_marks_the_pod_and_the_policies_allow_no_
         ({"initContainers": [container | {"name": "i", "command": ["sh"]}]}, "run nothing"),
         ({"automountServiceAccountToken": True}, "the yurthub manager"),
         ({"volumes": [{"name": "s", "secret": {"secretName": "s"}}]}, "no volume"),
-        ({"serviceAccountName": "default"}, "with its account"),
+        ({"serviceAccountName": "other"}, "with its account"),
         ({"imagePullSecrets": [{"name": "another"}], "nodeName": ""}, "must name its node"),
     ]:
         assert why in await refusal("POST", pods, allowed | {"spec": allowed["spec"] | change})
+    (await cloud.kubectl("label", "namespace", "ota", "yurthub.io/pull-secrets-")).checked()
+    plain = pull_pods.pull_pod("probe", "no-such-uid", "ota-a1", workload | {"serviceAccountName": "default"}, owner)
+    assert await refusal("POST", pods, plain) == ""
+    for change in ({"serviceAccountName": "other"}, {"imagePullSecrets": [{"name": "any"}]}):
+        await eventually(
+            lambda change=change: refusal("POST", pods, plain | {"spec": plain["spec"] | change}),
+            f"{change} to be refused",
+        )
     bare = await cloud.admin.write(
         "POST", pods, {"metadata": {"name": "bare", "labels": {"app": "other"}}, "spec": workload}
     )

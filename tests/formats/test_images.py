@@ -5,8 +5,8 @@ from pathlib import Path
 
 from yurthub.images import records
 from yurthub.images.catalog import Catalog
-from yurthub.images.hosts import ContainerdSetup
 from yurthub.images.names import MANIFESTS, Credential, Pull, digest_of
+from yurthub.images.setup import ContainerdSetup
 
 HERE = Path(__file__).parent
 
@@ -24,4 +24,6 @@ async def test_a_repository_of_format_1_still_knows_its_caller(tmp_path):
 def test_containerds_setup_of_format_1(tmp_path):
     shutil.copy(HERE / "containerd-1.json", tmp_path / "containerd.json")
     setup = ContainerdSetup.read(tmp_path)
-    assert (setup.config_path, setup.mirror_port) == (("/etc/containerd/certs.d",), 10273)
+    assert (setup.config_path, setup.mirror_port) == (("/etc/containerd/certs.d",), 10280)
+    setup.tls.server_context()
+    assert setup.tls.client_context().cert_store_stats()["x509_ca"] == 1

@@ -14,16 +14,16 @@ from lab.processes import accepts_connections, eventually, free_port
 from lab.registry import Storage, TokenService, docker_registry
 from tests.support.needs import need_program
 from yurthub.cli.install import containerd_files, files
-from yurthub.images.hosts import ContainerdSetup
+from yurthub.images.setup import ContainerdSetup, MirrorCertificate
 
 USER = ("shop", "s3cret-of-the-shop")
 
 
-async def serve(site, handler, tls=None):
+async def serve(site, handler, tls=None, port=None):
     """Serves on loopback until the site ends, and returns the port."""
     runner = web.ServerRunner(web.Server(handler, handler_cancellation=True), shutdown_timeout=0.1)
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", port := free_port(), ssl_context=tls).start()
+    await web.TCPSite(runner, "127.0.0.1", port := port or free_port(), ssl_context=tls).start()
     site.on_close(runner.cleanup)
     return port
 
@@ -51,8 +51,9 @@ class Shop:
     async def make_hub(self, short, *flags, pooled=True, registries=(), **settings):
         own = ["--image-mirror-port", port := free_port(), "--image-peer-port", free_port(), "--log-level", "debug"]
         own += ["--image-registries", ",".join([f"http://{self.registry}", *registries]), "--image-store-min-free", 0]
+        own += ["--image-mirror-secure-port", secure_port := free_port()]
         hub = await self.site.make_hub(short, *own, "--relay-address", "127.0.0.1", *flags, pooled=pooled, **settings)
-        hub.mirror_port = port
+        hub.mirror_port, hub.secure_mirror_port = port, secure_port
         return hub
 
     async def met(self, *hubs):
@@ -73,10 +74,11 @@ class Shop:
             shutil.rmtree(scratch)
 
         self.site.on_close(close)
-        plan = containerd_files.plan(node.config, hub.mirror_port)
+        tls = MirrorCertificate.create()
+        plan = containerd_files.plan(node.config, hub.secure_mirror_port, tls.authority)
         for path, file in plan.files.items():
             files.put(path, file)
-        setup = ContainerdSetup(config=str(node.config), config_path=plan.config_path, mirror_port=hub.mirror_port)
+        setup = ContainerdSetup(tls, config_path=plan.config_path, mirror_port=hub.secure_mirror_port)
         (hub.folder / "containerd.json").write_bytes(msgspec.json.encode(setup))
         await node.process.start()
         return node

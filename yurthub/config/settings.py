@@ -205,7 +205,10 @@ class Settings:
         "URL[,URL]",
         "the only registries whose images the hub fetches (default: the chart's on an installed node, else none)",
     )
-    image_mirror_port: int = _setting(flags.port, "PORT", "the port on loopback that containerd pulls from", "10273")
+    image_mirror_port: int = _setting(flags.port, "PORT", "the image mirror's port on loopback", "10273")
+    image_mirror_secure_port: int = _setting(
+        flags.port, "PORT", "the same with TLS, for the containerd that `install` has set up", "10280"
+    )
     image_peer_port: int = _setting(
         flags.integer(0, 65535), "PORT", "the port for the pool's other hubs; 0: no images are shared", "10274"
     )

@@ -8,6 +8,7 @@ A hub fetches only what its own containerd asks for, so no credential ever leave
 written to the store and checked before containerd gets it. The hub that took it from the registry keeps it.
 
 - `component` opens and shuts the ports. `mirror_api` serves containerd, and `peer_api` the pool's other hubs.
+- `setup` is what `yurthub install` has found out about containerd, and the certificate that containerd expects.
 - `access` asks the registry, or offline the site's `catalog`s. `manifests` finds and reads manifests.
 - `downloads` brings a layer into the `store`, through a `partial` file. `pass_through` does for a full disk.
 - `registry` speaks the distribution API to the `hosts` that containerd would use, over `connections`.

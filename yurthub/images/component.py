@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import math
 import os
@@ -31,13 +32,14 @@ from yurthub.images.catalog import Catalog
 from yurthub.images.choice import Stage
 from yurthub.images.connections import Connections
 from yurthub.images.downloads import Downloads
-from yurthub.images.hosts import ContainerdSetup
+from yurthub.images.hosts import LOOPBACK
 from yurthub.images.in_use import PodImages
 from yurthub.images.mirror_api import MirrorApi
 from yurthub.images.names import by_name, parse_image
 from yurthub.images.neighbours import Neighbours
 from yurthub.images.peer_api import PeerApi
 from yurthub.images.registry import Registries
+from yurthub.images.setup import ContainerdSetup
 from yurthub.images.store import BlobStore
 from yurthub.pool.facts import Contact
 from yurthub.pool.membership import Membership
@@ -75,9 +77,10 @@ class ImageMirror(Component):
         """The connections to registries."""
         self._connections = Connections(setup.environment if setup else os.environ, self.traffic, is_cut_off)
         config_path, content = (setup.config_path, setup.content) if setup else ((), "")
-        self._registries = Registries(self._connections, config_path, settings.image_mirror_port, is_cut_off)
+        own_ports = settings.image_mirror_port, settings.image_mirror_secure_port
+        self._registries = Registries(self._connections, config_path, own_ports, is_cut_off)
         neighbours = self._neighbours = Neighbours(settings.node_name)
-        self._link, self._is_set_up = link, bool(setup)
+        self._link, self._setup = link, setup
         pods = self._pods = PodImages(cache, neighbours, setup.sandbox_image if setup else "")
         self._catalog = pods.catalog = Catalog(folder, pods.of_site)
         self._store = BlobStore(folder, settings, Path(content) if content else None, pods.of_site)
@@ -109,7 +112,7 @@ class ImageMirror(Component):
 
     def loops(self) -> Loops:
         found: Loops = {"the image mirror's ports": self._follow, "the image store's bounds": self._keep_house}
-        return found | ({"the record of earlier images": self._learn_earlier_images} if self._is_set_up else {})
+        return found | ({"the record of earlier images": self._learn_earlier_images} if self._setup else {})
 
     async def close(self) -> None:
         await self._shut()
@@ -178,19 +181,19 @@ class ImageMirror(Component):
         self._changed.notify()
 
     async def _open(self) -> None:
-        port = listen(
-            self._api.handle,
-            "127.0.0.1",
-            self._settings.image_mirror_port,
-            flag="--image-mirror-port",
-            on_stop=self._api.end_all,
-        )
+        settings, serve = self._settings, functools.partial(listen, self._api.handle, on_stop=self._api.end_all)
         try:
             (self._settings.root_dir / "images").mkdir(mode=0o700, exist_ok=True)
             await self._store.open()
             await self._catalog.open()
-            await self._mirror_port.enter_async_context(port)
+            ports = [serve(LOOPBACK, settings.image_mirror_port, flag="--image-mirror-port")]
+            if self._setup:
+                flag, tls = "--image-mirror-secure-port", self._setup.tls.server_context()
+                ports.append(serve(LOOPBACK, settings.image_mirror_secure_port, flag=flag, tls=tls))
+            for port in ports:
+                await self._mirror_port.enter_async_context(port)
         except (ConfigError, OSError) as error:
+            await self._mirror_port.aclose()
             where = f"{error.filename}: " if isinstance(error, OSError) else ""
             self._problems["mirror"] = f"images are not shared: {where}{describe(error)}"
         else:

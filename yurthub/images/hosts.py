@@ -16,32 +16,10 @@ from kubewire.api.resources import parse_ip
 from kubewire.errors import ConfigError, blaming
 from kubewire.runtime import flags
 from kubewire.runtime.documents import read_text
-from yurthub.config.settings import CONTAINERD_FILE
-from yurthub.credentials.files import StateFile
 
 DEFAULT_FOLDER = "_default"
 FILE = "hosts.toml"
-
-
-class ContainerdSetup(msgspec.Struct, frozen=True, rename="camel"):
-    """What `yurthub install` has found out about containerd. It is the stored `containerd.json`."""
-
-    format: int = 1
-    config: str = ""
-    """Its config.toml."""
-    config_path: tuple[str, ...] = ()
-    """The folders in which containerd looks for each registry's hosts."""
-    content: str = ""
-    """The folder of its blobs."""
-    environment: dict[str, str] = {}
-    """Its proxy settings."""
-    sandbox_image: str = ""
-    mirror_port: int = 0
-
-    @classmethod
-    def read(cls, root_dir: Path) -> ContainerdSetup | None:
-        found = StateFile(root_dir / CONTAINERD_FILE).decoded(cls)
-        return found if found and found.format == 1 else None
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +62,7 @@ class _File(_Entry):
 
 
 def mirror_url(port: int) -> str:
-    return f"http://127.0.0.1:{port}"
+    return f"https://{LOOPBACK}:{port}"
 
 
 def is_loopback(host: str) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode, urljoin, urlsplit
@@ -102,9 +102,13 @@ class Registries:
     """Asks the listed registries. Each call raises one of REGISTRY_ERRORS."""
 
     def __init__(
-        self, connections: Connections, config_path: Sequence[str], own_port: int, is_cut_off: Callable[[], bool]
+        self,
+        connections: Connections,
+        config_path: Sequence[str],
+        own_ports: Container[int],
+        is_cut_off: Callable[[], bool],
     ) -> None:
-        self._connections, self._config_path, self._own_port = connections, config_path, own_port
+        self._connections, self._config_path, self._own_ports = connections, config_path, own_ports
         self._is_cut_off = is_cut_off
         self.listed: Mapping[str, str] = {}
         """Each registry's URL, by its name."""
@@ -185,7 +189,7 @@ class Registries:
         failures: list[Exception] = []
         for host in await in_thread(hosts.hosts_of, pull.registry, url, self._config_path):
             origin = Origin.of(host.url)
-            is_own = hosts.is_loopback(origin.host) and origin.port == self._own_port
+            is_own = hosts.is_loopback(origin.host) and origin.port in self._own_ports
             if is_own or not (host.resolves if pull.is_tag else host.pulls):
                 continue
             why, since = self._silent.get(host.url, ("", 0))

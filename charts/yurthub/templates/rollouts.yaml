@@ -111,6 +111,15 @@ spec:
         && object.spec.?resourceClaims.orValue([]).size() == 0
         && !object.spec.?hostPID.orValue(false) && !object.spec.?hostIPC.orValue(false)
         && !object.spec.?priorityClassName.orValue("").startsWith("system-")
+    # A node can read the Secrets that its pods name, and get their accounts' tokens. No policy can require that the
+    # DaemonSet which a pull names exists, so only the namespace's consent keeps the manager from all of them.
+    - messageExpression: >-
+        "to let the yurthub manager pull with a service account or pull secrets, run: kubectl label namespace "
+        + request.namespace + " yurthub.io/pull-secrets=allowed"
+      reason: Forbidden
+      expression: >-
+        (object.spec.serviceAccountName == "default" && object.spec.?imagePullSecrets.orValue([]).size() == 0)
+        || namespaceObject.metadata.?labels[?"yurthub.io/pull-secrets"].orValue("") == "allowed"
     - message: a pod of the yurthub manager must name its node, have the label yurthub.io/pull-for, and belong to a pod
       reason: Forbidden
       expression: >-
@@ -148,7 +157,7 @@ spec:
       expression: >-
         object.metadata.labels["yurthub.io/pull-for"] != params.metadata.uid
         || ("apps.openyurt.io/update-strategy" in params.metadata.?annotations.orValue({})
-          && object.spec.serviceAccountName == variables.template.?serviceAccountName.orValue("default")
+          && object.spec.serviceAccountName in ["default", variables.template.?serviceAccountName.orValue("default")]
           && (!has(variables.template.imagePullSecrets)
             || object.spec.?imagePullSecrets.orValue([]).all(each, each in variables.template.imagePullSecrets)))
 {{ include "yurthub.managerPolicy" (list . "yurthub-manager-marks" `apiGroups: [""], operations: [UPDATE], resources: [pods/status]`) }}

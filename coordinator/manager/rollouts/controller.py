@@ -12,7 +12,7 @@ from coordinator.manager.controller import is_lost_race
 from coordinator.manager.fleet.objects import KnownPool
 from coordinator.manager.keyed_controller import KeyedController
 from coordinator.manager.rollouts.model import NO_PULL, Plan, Pull
-from coordinator.manager.rollouts.pull_pods import PullPod, with_resources_of
+from coordinator.manager.rollouts.pull_pods import PullPod
 from coordinator.manager.rollouts.terms import NO_TERMS, Terms
 from coordinator.manager.state import NODES, ClusterState
 from kubewire.client.rest import Object
@@ -110,10 +110,10 @@ class RolloutController(KeyedController):
         refusal = self._refusals.get(key, {}).get(node)
         return pod.pull if pod else Pull(problem=refusal) if refusal else NO_PULL
 
-    async def _create(self, key: str, namespace: str, pod: Object, workload: Object | None = None) -> bool:
-        """Returns False if admission refused the pod, and keeps the reason."""
-        node, refusals = pod["spec"]["nodeName"], self._refusals.setdefault(key, {})
-        for attempt in [pod, *([with_resources_of(pod, workload)] if workload else [])]:
+    async def _create(self, key: str, namespace: str, *attempts: Object) -> bool:
+        """Creates the first form of a pod that admission takes. If it takes none, keeps why and returns False."""
+        node, refusals = attempts[0]["spec"]["nodeName"], self._refusals.setdefault(key, {})
+        for attempt in attempts:
             self._check_may_act()
             try:
                 await self._state.client.call("POST", pods_in(namespace), attempt)

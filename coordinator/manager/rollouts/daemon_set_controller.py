@@ -174,7 +174,8 @@ class DaemonSetRollouts(RolloutController):
             pod, uid = seen.pods[node][0], seen.daemon_set["metadata"]["uid"]
             owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": True}
             wanted = pull_pods.pull_pod(seen.pull_name(node, revision), uid, node, workload, owner)
-            if not await self._create(seen.key, seen.namespace, wanted, workload):
+            attempts = pull_pods.attempts(wanted, workload, has_pull_secrets=pod.has_pull_secrets)
+            if not await self._create(seen.key, seen.namespace, *attempts):
                 break  # the others are in the same namespace
 
     async def _mark(self, seen: _Seen, marks: Mapping[str, ota_marks.Marks]) -> None:

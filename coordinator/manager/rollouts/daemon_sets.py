@@ -133,6 +133,8 @@ class DaemonPod:
     crash: str
     detail: str
     marks: ota_marks.Marks
+    has_pull_secrets: bool
+    """Those of its service account too, which admission has added."""
 
     @classmethod
     def of(cls, pod: Object) -> DaemonPod:
@@ -154,6 +156,7 @@ class DaemonPod:
             crash=crash_in(containers),
             detail=_why_not_ready(containers, conditions.values()),
             marks=ota_marks.marks_in(conditions),
+            has_pull_secrets=bool(pod["spec"].get("imagePullSecrets")),
         )
 
     def is_updated(self, daemon_set: Object, revision: str) -> bool:

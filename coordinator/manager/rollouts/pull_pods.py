@@ -63,7 +63,18 @@ def pull_pod(name: str, rollout: str, node: str, workload: Object, owner: Object
     return {"metadata": {"name": name, "labels": {PULL_FOR: rollout}, "ownerReferences": [owner]}, "spec": spec}
 
 
-def with_resources_of(pod: Object, workload: Object) -> Object:
+def attempts(pod: Object, workload: Object, *, has_pull_secrets: bool) -> list[Object]:
+    """Returns the forms of a pull pod, to try in order until admission takes one.
+
+    Only a labelled namespace lets it have the workload's account. A workload with no pull secrets can do without.
+    """
+    forms = [pod]
+    if "serviceAccountName" in workload and not (has_pull_secrets or workload.get("imagePullSecrets")):
+        forms.append(pod | {"spec": pod["spec"] | {"serviceAccountName": "default"}})
+    return [*forms, *(_with_resources_of(each, workload) for each in forms)]
+
+
+def _with_resources_of(pod: Object, workload: Object) -> Object:
     """For a namespace whose LimitRange has a minimum, which the workload's own first container meets."""
     own = workload["containers"][0].get("resources") or {}
     plain = ("cpu", "memory", "ephemeral-storage")

@@ -9,7 +9,7 @@ from kubewire.errors import ConfigError
 from yurthub.cli.install import containerd_files
 from yurthub.images.hosts import Tls, hosts_of
 
-HUB, OWN = "http://127.0.0.1:10273/v2", "https://own.invalid"
+HUB, OWN = "https://127.0.0.1:10280/v2", "https://own.invalid"
 CRI = 'plugins."io.containerd.grpc.v1.cri"'
 AS_DEFAULT = f"""version = 2
 [plugins]
@@ -54,10 +54,10 @@ def install(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.replace("HERE", str(folder)).encode())
-    before, plan = contents(folder), containerd_files.plan(folder / "config.toml", 10273)
+    before, plan = contents(folder), containerd_files.plan(folder / "config.toml", 10280, "a CA")
     write(plan.files)
     after = contents(folder)
-    write(containerd_files.plan(folder / "config.toml", 10273).files)
+    write(containerd_files.plan(folder / "config.toml", 10280, "a CA").files)
     assert contents(folder) == after
     write(containerd_files.undone(folder / "config.toml", plan.config_path))
     assert contents(folder) == before
@@ -110,7 +110,9 @@ def test_the_operators_hosts_and_certificates_stay_behind_the_hub(tmp_path):
     assert (tmp_path / "config.toml").read_text() == config.replace("HERE", str(tmp_path))
     assert urls(hosts("host:5000")) == [HUB, "https://near.invalid/v2", "https://far.invalid/v2"]
     assert [each.resolves for each in hosts("host:5000")] == [True, False, True]
-    assert [each.tls for each in hosts("quay.io")] == [Tls(), Tls((tmp_path / "b/quay.io/ca.crt",))]
+    assert [each.tls for each in hosts("quay.io")] == [
+        Tls((tmp_path / it,)) for it in ("a/yurthub.crt", "b/quay.io/ca.crt")
+    ]
 
 
 def test_an_imported_config_path_is_used(tmp_path):

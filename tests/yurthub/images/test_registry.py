@@ -37,7 +37,7 @@ async def describe(folder, hosts, **environment):
     (folder / NAME).mkdir(exist_ok=True)
     (folder / NAME / "hosts.toml").write_text(hosts)
     connections = Connections(environment, Traffic(), lambda: False)
-    registries = Registries(connections, [str(folder)], 10273, lambda: False)
+    registries = Registries(connections, [str(folder)], [10273], lambda: False)
     registries.listed = {NAME: f"http://{NAME}"}
     try:
         return (await registries.describe(PULL)).digest

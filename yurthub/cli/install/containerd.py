@@ -19,7 +19,8 @@ from yurthub.cli.install.waiting import restart, wait_until
 from yurthub.cli.node.runtime import Runtime
 from yurthub.config import Settings
 from yurthub.config.settings import CONTAINERD_FILE
-from yurthub.images.hosts import FILE, ContainerdSetup
+from yurthub.images.hosts import FILE
+from yurthub.images.setup import ContainerdSetup, MirrorCertificate
 
 _SETUP = layout.STATE / CONTAINERD_FILE
 _DEFAULT_CONFIG = "/etc/containerd/config.toml"
@@ -74,7 +75,8 @@ def _for_mirror(settings: Settings) -> Change:
     arguments = _process(pid, "cmdline")
     named = flag_value(arguments, "--config") or flag_value(arguments, "-c") or flag_value(arguments, "-config")
     config = Path(os.readlink(f"/proc/{pid}/cwd"), named or _DEFAULT_CONFIG)
-    plan = containerd_files.plan(config, settings.image_mirror_port)
+    tls = earlier.tls if (earlier := ContainerdSetup.read(layout.STATE)) else MirrorCertificate.create()
+    plan = containerd_files.plan(config, settings.image_mirror_secure_port, tls.authority)
     changes = files.differing(plan.files)
     if locked := [each for each in changes if not os.access(files.nearest_existing(each.parent), os.W_OK)]:
         raise ConfigError(f"{locked[0]} cannot be written")
@@ -82,12 +84,13 @@ def _for_mirror(settings: Settings) -> Change:
         raise ConfigError(f"{config} needs a config_path, and without KillMode=process a restart would stop the pods")
     variables = dict(each.partition("=")[::2] for each in _process(pid, "environ"))
     setup = ContainerdSetup(
+        tls=tls,
         config=str(config),
         config_path=plan.config_path,
         content=str(Path(own_root, "io.containerd.content.v1.content", "blobs", "sha256")),
         environment={name: value for name, value in variables.items() if name.upper() in _PROXY_VARIABLES},
         sandbox_image=described.get("sandboxImage") or "",
-        mirror_port=settings.image_mirror_port,
+        mirror_port=settings.image_mirror_secure_port,
     )
     return Change(changes | files.differing({_SETUP: File(msgspec.json.encode(setup), 0o600)}), restarts)
 

@@ -25,6 +25,7 @@ from yurthub.images import hosts
 
 _PLUGINS = {1: "cri", 2: "io.containerd.grpc.v1.cri"}
 _LATER_PLUGIN = "io.containerd.cri.v1.images"
+_AUTHORITY = "yurthub.crt"
 _DOCKERS = Path("/etc/docker/certs.d")
 
 
@@ -105,14 +106,14 @@ def _converted(registry: Mapping[str, Any]) -> dict[str, tuple[dict[str, object]
     return found
 
 
-def _with_hub(path: Path, port: int, own: Mapping[str, object], mirrors: list[str]) -> Files:
+def _with_hub(path: Path, port: int, authority: Path, own: Mapping[str, object], mirrors: list[str]) -> Files:
     """`own` and `mirrors` are for a folder that has no hosts.toml yet."""
     text, url = _own_text(path), hosts.mirror_url(port)
     document = hosts.read_toml(path, text)
     hosts.parse_hosts(path, text, "https://registry.invalid")
     if url in table_at(document, ("host",)):
         return _holding(path, text)
-    lines = [f"[host.{quoted(url)}]", *assignments({"capabilities": ["pull", "resolve"]})]
+    lines = [f"[host.{quoted(url)}]", *assignments({"capabilities": ["pull", "resolve"], "ca": [str(authority)]})]
     if not text:
         lines = [*assignments(own or _tls_settings(hosts.certificate_files(path.parent))), *lines, *mirrors]
     (editor := Editor(text)).add_before_tables(lines)
@@ -149,8 +150,8 @@ def _hosts_files(roots: tuple[str, ...]) -> list[Path]:
     return [each / hosts.FILE for root in roots for each in sorted(Path(root).glob("*")) if each.is_dir()]
 
 
-def plan(config: Path, port: int) -> Plan:
-    """Raises ConfigError or OSError, with the reason why containerd is better left alone."""
+def plan(config: Path, port: int, authority: str) -> Plan:
+    """`authority` is the mirror's CA. Raises ConfigError or OSError, with the reason to leave containerd alone."""
     text = _own_text(config)
     document = hosts.read_toml(config, text)
     table = _registry_table(document, 1 if text else 2)
@@ -177,8 +178,10 @@ def plan(config: Path, port: int) -> Plan:
     paths = [*_hosts_files(folders), *(Path(folders[0], name, hosts.FILE) for name in converted)]
     if not any(each.parent.name == hosts.DEFAULT_FOLDER for each in paths):
         paths.append(Path(folders[-1], hosts.DEFAULT_FOLDER, hosts.FILE))  # in an earlier one it would hide the later
+    # It is written first and removed last, because containerd fails a pull whose hosts.toml names a missing file.
+    wanted[ca_file := Path(folders[0], _AUTHORITY)] = File(authority.encode())
     for path in dict.fromkeys(paths):
-        wanted |= _with_hub(path, port, *converted.get(path.parent.name, ({}, [])))
+        wanted |= _with_hub(path, port, ca_file, *converted.get(path.parent.name, ({}, [])))
     return Plan(wanted, folders)
 
 
@@ -189,4 +192,4 @@ def undone(config: Path, config_path: tuple[str, ...]) -> Files:
         content = (files.read(path.resolve()) or File()).content.decode(errors="replace")
         if without_edits(content) != content:
             found |= _holding(path, _own_text(path))
-    return found
+    return found | files.differing(dict.fromkeys(Path(each, _AUTHORITY) for each in config_path))

@@ -22,6 +22,7 @@ from yurthub.diskcache.encryption import Keyring
 from yurthub.images import hosts
 from yurthub.images.manifests import references
 from yurthub.images.names import BLOBS, MANIFESTS, Credential, OciError, Pull, digest_of, parse_image
+from yurthub.images.setup import ContainerdSetup
 
 _SECONDS = 20.0
 _MOST_NESTED = 3
@@ -78,7 +79,7 @@ class SiteImages:
 
     def why_not(self, image: str, pod: Manifest | None) -> str:
         """Returns why that pull would fail offline, or "" if it would work. With no pod, it is containerd's own."""
-        setup, pull = hosts.ContainerdSetup.read(self._root_dir), parse_image(image)
+        setup, pull = ContainerdSetup.read(self._root_dir), parse_image(image)
         try:
             if not (setup and pull):
                 return "containerd does not pull it through the hub"
@@ -88,7 +89,7 @@ class SiteImages:
             why = ""
             for credential in self._credentials(pod, pull.repository):
                 try:
-                    self._walk(setup.mirror_port, Pull(pull.registry, pull.name, MANIFESTS, pull.reference, credential))
+                    self._walk(setup, Pull(pull.registry, pull.name, MANIFESTS, pull.reference, credential))
                 except OciError as error:
                     why = str(error)
                 else:
@@ -110,26 +111,28 @@ class SiteImages:
                 if key in (".dockerconfigjson", ".dockercfg"):
                     yield from credentials_in(base64.b64decode(content), repository)
 
-    def _walk(self, port: int, pull: Pull) -> None:
+    def _walk(self, setup: ContainerdSetup, pull: Pull) -> None:
         """Goes from the tag to whatever the node lacks. Raises OciError."""
-        content = _ask(port, "GET", pull)
+        content = _ask(setup, "GET", pull)
         if self._image_id(f"{pull.repository}@{digest_of(content)}"):
             return
         found = references(content)
         for _ in range(_MOST_NESTED):
             if found.for_this_machine:
-                found = references(_ask(port, "GET", pull.of(MANIFESTS, found.for_this_machine[0].digest)))
+                found = references(_ask(setup, "GET", pull.of(MANIFESTS, found.for_this_machine[0].digest)))
         if not found.blobs:
             raise OciError(404, "MANIFEST_UNKNOWN", "it has no manifest for this machine")
         if not self._image_id(found.blobs[0].digest):  # an image's id is the digest of its configuration
             for each in found.blobs:
-                _ask(port, "HEAD", pull.of(BLOBS, each.digest))
+                _ask(setup, "HEAD", pull.of(BLOBS, each.digest))
 
 
-def _ask(port: int, method: str, pull: Pull) -> bytes:
+def _ask(setup: ContainerdSetup, method: str, pull: Pull) -> bytes:
     headers = {"Cache-Control": "only-if-cached"}
     headers |= {"Authorization": pull.credential.authorization} if pull.credential else {}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=_SECONDS)) as connection:
+    tls = setup.tls.client_context()
+    connection = http.client.HTTPSConnection(hosts.LOOPBACK, setup.mirror_port, timeout=_SECONDS, context=tls)
+    with contextlib.closing(connection):
         connection.request(method, f"/v2/{pull.name}/{pull.path}?ns={pull.registry}", headers=headers)
         body = (reply := connection.getresponse()).read()
     if reply.status == 200:

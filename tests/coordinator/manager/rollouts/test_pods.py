@@ -31,7 +31,7 @@ def test_a_pull_has_each_image_once_and_nothing_else_of_the_workload():
     ]
     assert (spec["volumes"], spec["imagePullSecrets"]) == (WORKLOAD["volumes"][:1], WORKLOAD["imagePullSecrets"])
     assert [each["name"] for each in spec["containers"][0]["volumeMounts"]] == ["model"]
-    larger = pull_pods.with_resources_of(POD, WORKLOAD)["spec"]["containers"]
+    larger = pull_pods.attempts(POD, WORKLOAD, has_pull_secrets=True)[-1]["spec"]["containers"]
     assert [each["resources"] for each in larger] == [{"limits": {"memory": "1Gi"}}] * 2
 
 
