@@ -20,7 +20,7 @@ PULL_FOR = "yurthub.io/pull-for"
 """The label of a pod that only brings images to its node, for a release or a DaemonSet."""
 INSTALLING, INSTALLED, ROLLED_BACK, REFUSED = "Installing", "Installed", "RolledBack", "Refused"
 INTERRUPTED = "Interrupted"
-"""The link or the power failed, and the node is as it was. The manager may ask again."""
+"""The link or the power may have been at fault, and the node is as it was. The manager may ask again."""
 
 FOLDER = Path("/opt/yurthub/upgrade")
 """The hub's own unit cannot write here."""

@@ -32,7 +32,8 @@ async def host(site):
 
 async def hand_over(host, release, prelude=""):
     """Runs the image's own script, and returns the attempt's name."""
-    host.bundle(release, prelude)
+    if not (host.downloads / release).exists():
+        host.bundle(release, prelude)
     script = (ROOT / "release" / "hand-over.sh").read_text().replace("/bundle/yurthub-*", f"/opt/downloads/{release}")
     claim = releases.Claim(host.name, f"image-{release}", secrets.token_hex(8), "", 0)
     await succeeds(host, "mkdir", "-p", releases.FOLDER)
@@ -81,6 +82,7 @@ async def test_a_release_is_installed(host):
     ids=["whose hub does not start", "whose installer does nothing", "whose installer dies halfway"],
 )
 async def test_a_release_is_rolled_back(host, release, prelude, said):
+    assert (await outcome(host, await hand_over(host, release, prelude)))[::2] == (releases.INTERRUPTED, "2.0")
     state, message, runs = await outcome(host, await hand_over(host, release, prelude))
     assert (state, said in message, runs) == (releases.ROLLED_BACK, True, "2.0")
 
@@ -93,3 +95,16 @@ async def test_a_link_that_falls_halfway_leaves_the_earlier_release_and_is_not_h
     await host.link.restore()
     assert (state, runs) == (releases.INTERRUPTED, "2.0")
     assert await outcome(host, await hand_over(host, "4.1")) == (releases.INSTALLED, "", "4.1")
+
+
+async def test_a_release_whose_hub_keeps_ending_after_its_check_is_rolled_back(host):
+    attempt = await hand_over(
+        host, "5.0", '[ "$1" = install ] || [ ! -e /run/ends ] || { echo late fault >&2; exit 1; }'
+    )
+    assert await outcome(host, attempt) == (releases.INSTALLED, "", "5.0")
+    await succeeds(host, "touch", "/run/ends")
+    await host.machine.systemctl("kill", "--signal=KILL", "yurthub")
+    path = host.machine.path(str(releases.OUTCOME))
+    await eventually(lambda: releases.read_outcome(path).last.state == releases.ROLLED_BACK, "the rollback", 200)
+    _, message, runs = await outcome(host, attempt)
+    assert ("late fault" in message, runs) == (True, "4.1")

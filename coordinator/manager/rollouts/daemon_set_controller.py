@@ -143,7 +143,7 @@ class DaemonSetRollouts(RolloutController):
         state, by_pool = self._state, defaultdict[str, list[Target]](list)
         turns, ours = (before.turns, {*before.turns, *before.failed, *before.mend}) if before else ({}, set())
         # A node has no pod for a moment in its turn. It has none for good if the template no longer selects it.
-        lacks_pods = len(seen.pods) < seen.daemon_set["status"]["desiredNumberScheduled"]
+        lacks_pods = daemon_sets.lacks_pods(seen.daemon_set, len(seen.pods))
         for name in sorted({*seen.pods, *(turns if lacks_pods else ())} & state.nodes.items.keys()):
             node, pods = state.nodes.items[name], seen.pods.get(name, [])
             # A Node that is not Ready is skipped, unless the rollout may be why.

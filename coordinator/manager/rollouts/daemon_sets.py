@@ -93,6 +93,12 @@ def most_at_once(written: str, nodes: int) -> int:
     return max(1, math.ceil(nodes * number / 100) if is_share else number)
 
 
+def lacks_pods(daemon_set: Object, nodes_with_one: int) -> bool:
+    """A pod stays on a node that has since got a NoSchedule taint, but that node does not count as desired."""
+    counts = daemon_set["status"]
+    return bool(nodes_with_one - counts["numberMisscheduled"] < counts["desiredNumberScheduled"])
+
+
 def selector_of(daemon_set: Object) -> str:
     selector = daemon_set["spec"]["selector"]
     terms = [f"{key}={value}" for key, value in (selector.get("matchLabels") or {}).items()]
@@ -207,4 +213,6 @@ def target(node: str, pods: Sequence[DaemonPod], *, online: bool, updated: bool,
         return Target(node, online, changing=True, ready=False, detail=detail)
     pod = pods[0]
     failure = pod.crash if updated else ""
-    return Target(node, online, updated, False, pod.ready, pod.restarts, failure, pod.detail, pull)
+    return Target(
+        node, online, updated, False, pod.ready, pod.restarts, failure, pod.detail, pull, revision=pod.revision
+    )

@@ -55,6 +55,13 @@ class Target:
     """Why it is not ready."""
     pull: Pull = NO_PULL
     goes_last: bool = False
+    degraded: bool = False
+    """Whether it has a problem, although it may count as `ready`."""
+    revision: str = ""
+
+    @property
+    def is_ailing(self) -> bool:
+        return self.degraded or not self.ready
 
     @property
     def is_old(self) -> bool:

@@ -7,13 +7,15 @@
 | its image is there | no pod is stopped to wait for a download |
 | no node of its site has a turn, even an offline one | a site never loses two nodes to a rollout |
 | every earlier wave has soaked, and its window is open | a version is tested before it spreads |
-| no node has failed, and few have gone silent in their turn | a version that breaks or cuts off nodes goes no further |
+| no node has failed, and few have gone silent with the version | one that breaks or cuts off nodes goes no further |
 
 A wave waits for all of its online nodes, and for no offline one. But the canary wave needs one that runs the version.
+A node that is unwell both before and after its change stops nothing.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -29,6 +31,9 @@ MOST_AT_ONCE = 250
 """The limit for turns and for pulls. It bounds the record's size, and the load on a registry."""
 MOST_RELAPSES = 3
 MOST_SILENT = 2
+_MOST_TURNS = 2 * MOST_AT_ONCE
+_LIT_FOR_EACH_DARK = 5
+"""Beyond the first few, one site in six may be offline after its change. Links do fail."""
 
 
 def plan(revision: str, retry: str, before: Record | None, sites: Sequence[Site], rules: Rules, now: float) -> Plan:
@@ -43,16 +48,24 @@ class Planner:
         self, revision: str, retry: str, before: Record | None, sites: Sequence[Site], rules: Rules, now: float
     ) -> None:
         self._all, self._rules, self._now, self._due = sites, rules, int(now), math.inf
-        self._sites = sorted((each for each in sites if each.terms.wave is not None), key=lambda each: each.name)
+        ailing = set(before.ailing if before and before.revision == revision else ())
+        self._sites = [
+            dataclasses.replace(site, nodes=[it for it in site.nodes if not (it.updated and it.name in ailing)])
+            for site in sorted(sites, key=lambda each: each.name)
+            if site.terms.wave is not None
+        ]
         self._nodes = {node.name: node for site in self._sites for node in site.nodes}
         self._site_of = {node.name: site for site in self._sites for node in site.nodes}
         self._is_spreading = not all(each.updated for each in self._nodes.values())
+        self._begun = [site for site in self._sites if any(each.updated for each in site.nodes)]
+        self._dark = [site.name for site in self._begun if not any(it.updated and it.online for it in site.nodes)]
         self._record = self._carried_over(revision, retry, before)
         self._canary = self._chosen_canary()
         self._wave = LAST
 
     def plan(self) -> Plan:
         record = self._record
+        self._reopen_waves()
         self._follow_turns()
         self._find_failures()
         halt = self._halt()
@@ -67,30 +80,45 @@ class Planner:
         return Plan(record, shown, pulls, replacing, offered, is_active, self._due)
 
     def _carried_over(self, revision: str, retry: str, before: Record | None) -> Record:
-        if before is None:
-            is_untouched = bool(self._nodes) and not self._is_spreading
-            return replace(Record.new(revision), retry=retry, passed=LAST if is_untouched else NO_WAVE)
-        if (before.revision, before.retry) == (revision, retry):
-            return replace(before, turns=dict(before.turns))
-        turns = {name: Turn() for name in before.turns}
-        if before.revision == revision:
-            return replace(before, retry=retry, turns=turns, stop="", failed=[], soak=None)
-        unready = [name for name in turns if name in self._nodes and not self._nodes[name].ready]
-        broken = [name for name in unready if before.turns[name].given]
-        return replace(Record.new(revision), retry=retry, turns=turns, mend=[*before.mend, *before.failed, *broken])
+        dark = len(self._dark)
+        if before and (before.revision, before.retry) == (revision, retry):
+            return replace(before, turns=dict(before.turns), dark_before=min(before.dark_before, dark))
+        if before and before.revision == revision:
+            turns = {name: Turn(was_ailing=turn.was_ailing) for name, turn in before.turns.items()}
+            return replace(before, retry=retry, turns=turns, stop="", failed=[], soak=None, dark_before=dark)
+        new = replace(Record.new(revision), retry=retry, dark_before=dark)
+        if self._nodes and not self._is_spreading and not before:
+            return replace(new, passed=LAST)
+        # After a rollback most nodes have the revision already, and some have long been unwell.
+        found = [name for name, node in self._nodes.items() if node.updated and not node.ready][:MOST_AT_ONCE]
+        new.turns = dict.fromkeys(before.turns if before else (), Turn()) | dict.fromkeys(found, Turn(was_ailing=True))
+        return replace(new, previous=before.revision, mend=self._broken_by(before, revision)) if before else new
+
+    def _broken_by(self, abandoned: Record, revision: str) -> list[str]:
+        is_suspect = abandoned.passed < LAST or revision == abandoned.previous
+        changed = {name for name, turn in abandoned.turns.items() if turn.given}
+        changed |= {name for name, node in self._nodes.items() if is_suspect and node.revision == abandoned.revision}
+        unready = [name for name, node in self._nodes.items() if name in changed and not node.ready]
+        return [*abandoned.mend, *abandoned.failed, *unready][:_MOST_TURNS]
 
     def _chosen_canary(self) -> str:
-        """With no label, it is a site of the earliest wave that can begin. The choice stands once a node has begun."""
+        """With no label, it is a site of the earliest wave that can begin.
+
+        Once a node has begun, the choice stands unless the site goes offline between turns.
+        """
+        record = self._record
         if self._rules.on_request or any(each.terms.wave == CANARY for each in self._sites):
             return ""
-        if self._record.passed >= CANARY or any(each.name == self._record.canary for each in self._sites):
-            return self._record.canary
+        its = [node for site in self._sites if site.name == record.canary for node in site.nodes]
+        if record.passed >= CANARY or any(it.online or record.turns.get(it.name, Turn()).given for it in its):
+            return record.canary
 
         def fitness(site: Site) -> tuple[object, ...]:
             old = [each for each in site.nodes if each.online and each.is_old]
             cannot = not old or self._is_skipped(site)
             has_none = all(each.pull.image is Image.ABSENT for each in old)
-            return cannot, site.terms.wave, not site.is_pool, not self._is_open(site), has_none
+            is_ailing = any(each.is_ailing for each in old)
+            return cannot, site.terms.wave, not site.is_pool, not self._is_open(site), is_ailing, has_none
 
         return min(self._sites, key=fitness).name if self._sites else ""
 
@@ -115,12 +143,22 @@ class Planner:
             self._due = min(self._due, since + math.ceil(seconds))
         return self._now >= since + seconds
 
+    def _reopen_waves(self) -> None:
+        """Sites that join or return after their wave catch up at once, unless they outnumber those with the version."""
+        record, begun = self._record, {each.name for each in self._begun}
+        offered = {self._wave_of(each) for each in self._begun if self._rules.on_request}
+        waiting = (it for it in self._sites if it.name not in begun and not self._is_skipped(it))
+        waves = (self._wave_of(site) for site in waiting if any(each.online for each in site.nodes))
+        if len(late := [it for it in waves if it <= record.passed and it not in offered]) > max(len(begun), 1):
+            record.passed, record.soak = min(late) - 1, None
+
     def _follow_turns(self) -> None:
         record = self._record
         for site in self._sites:
             if record.passed < LAST or any(each.is_old for each in site.nodes):
                 for node in site.nodes:
-                    if node.changing or (node.online and node.updated and not node.ready):
+                    is_unsettled = node.changing or (node.online and node.updated and not node.ready)
+                    if is_unsettled and len(record.turns) < _MOST_TURNS:
                         record.turns.setdefault(node.name, Turn())
         followed = {
             name: self._followed(self._nodes[name], it) for name, it in record.turns.items() if name in self._nodes
@@ -159,10 +197,22 @@ class Planner:
             return f"{late}: {node.detail}" if node.detail else late
         return ""
 
+    def _is_excused(self, name: str) -> bool:
+        """Whether it was unwell before, and the version is judged by other nodes."""
+        record = self._record
+        canaries = (node for site in self._sites if self._wave_of(site) == CANARY for node in site.nodes)
+        has_judge = record.tried or self._rules.on_request or not all(each.is_ailing for each in canaries)
+        was_ailing = self._nodes[name].updated and record.turns.get(name, Turn()).was_ailing
+        return was_ailing and has_judge and len(record.ailing) < MOST_AT_ONCE
+
     def _find_failures(self) -> None:
         """A stop outlasts its evidence: the node may go offline, and a pod that crashes is ready now and then."""
         record = self._record
-        if failures := {name: why for name, node in self._nodes.items() if (why := self._failure(node))}:
+        failures = {name: why for name, node in self._nodes.items() if (why := self._failure(node))}
+        for name in filter(self._is_excused, list(failures)):
+            record.ailing, self._due = [*record.ailing, name], self._now + 1
+            del failures[name]
+        if failures:
             name, why = next(iter(failures.items()))
             site = self._site_of[name]
             where = f"{name} of {site.name}" if site.is_pool else name
@@ -179,6 +229,10 @@ class Planner:
         if len(silent) > (min(len(well), MOST_SILENT) if self._record.tried else 0):
             why = "went offline while changing, which may be the cause; no other node begins"
             return Reason(model.SILENT, f"{listed(silent)} {why}")
+        usual = max(1, min(len(well), MOST_SILENT + len(well) // _LIT_FOR_EACH_DARK))
+        if self._record.passed < LAST and len(self._dark) - self._record.dark_before > usual:
+            why = "went offline with the new version, which may be the cause; no other node begins"
+            return Reason(model.SILENT, f"{listed(self._dark)} {why}")
         return None
 
     def _pass_waves(self, *, halted: bool) -> None:
@@ -241,13 +295,13 @@ class Planner:
         room = min(self._rules.most_at_once, MOST_AT_ONCE) - len(self._online_turns())
         is_trying = any(each.first for each in record.turns.values())
         for site in sorted(free, key=self._wave_of):
-            if not (node := self._next_in(site, offered)):
+            if len(record.turns) >= _MOST_TURNS or not (node := self._next_in(site, offered)):
                 continue
             mends = node.name in record.mend
             first = not (record.tried or mends)
             if mends or (room > 0 and not (first and is_trying)):
-                record.turns[node.name] = Turn(self._now, given=True, first=first)
-                record.canary = self._canary if first else record.canary
+                record.turns[node.name] = Turn(self._now, given=True, first=first, was_ailing=node.is_ailing)
+                record.canary = site.name if site.name == self._canary and not mends else record.canary
                 room, is_trying = room - 1, is_trying or first
                 replacing.append(node.name)
         return replacing
@@ -278,7 +332,7 @@ class Planner:
         if site.terms.wave is None:
             return progress.left_out(site)
         window, turns = site.terms.window, self._record.turns
-        is_reached = any(map(self._is_reached, site.nodes))
+        is_reached = any(self._is_reached(each) for each in site.nodes if each.is_old)
         if is_closed := bool(window and is_reached and not self._rules.on_request and not self._is_open(site)):
             assert window
             self._due = min(self._due, window.opens_at(self._now))

@@ -19,6 +19,8 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     """Whether this rollout began it. If not, the node was found changing or not ready."""
     first: bool = False
     """Whether it is the first to try the version, and so soaks alone."""
+    was_ailing: bool = False
+    """Whether the node was unwell before, so that a failure there says nothing of the version."""
     ready_at: int = 0
     restarts: int = 0
     relapses: int = 0
@@ -38,6 +40,8 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
 
     format: int
     revision: str
+    previous: str = ""
+    """The revision before it. A return to that one is a rollback."""
     retry: str = ""
     canary: str = ""
     """The site that was chosen because none has the label."""
@@ -51,6 +55,10 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True):
     failed: list[str] = []
     mend: list[str] = []
     """The nodes that an earlier revision has broken. They wait for no wave or window."""
+    ailing: list[str] = []
+    """The nodes that were unwell before they had this revision, and still were after. Nothing waits for them."""
+    dark_before: int = 0
+    """How many sites had the revision and were offline, when the rollout began or was retried."""
 
     @classmethod
     def new(cls, revision: str) -> Record:

@@ -8,7 +8,6 @@ The claim is in the ConfigMap that has the turn for settings, so that a site can
 
 from __future__ import annotations
 
-import hashlib
 import secrets
 import time
 from collections import defaultdict
@@ -144,8 +143,7 @@ class ReleaseRollouts(RolloutController):
             with blaming(f"remove the key {digest} of ConfigMap {RECORDS}, which cannot be read", WireError):
                 before = Record.parse(text) if (text := self._stored().get(digest)) else None
             rules = Rules(soak, deadline, daemon_sets.most_at_once("10%", sum(len(each.nodes) for each in group)))
-            retries = repr([(each.name, each.terms.retry) for each in group if each.terms.retry])
-            retry = hashlib.sha256(retries.encode()).hexdigest()[:10]
+            retry, before = releases.retried({it: self._terms(it) for it in state.members}, group, before)
             plans.append(planner.plan(digest, retry, before, [it for it in group if it.nodes], rules, time.time()))
         return plans
 

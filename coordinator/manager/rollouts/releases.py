@@ -6,15 +6,18 @@ A release is known by its image's digest, and never by its number: two builds ma
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from coordinator.manager.fleet.objects import SiteNode
 from coordinator.manager.manifests import ACCOUNT
 from coordinator.manager.rollouts.daemon_sets import crash_in
-from coordinator.manager.rollouts.model import Pull, Target
+from coordinator.manager.rollouts.model import Pull, Site, Target
 from coordinator.manager.rollouts.pull_pods import in_words
+from coordinator.manager.rollouts.record import Record
 from coordinator.manager.rollouts.terms import Terms
 from kubewire.client.rest import Object
 from poolapi import releases
@@ -42,7 +45,21 @@ def short(image: str) -> str:
 
 def retry_of(terms: Terms) -> str:
     """The annotation may be any text, and the hub reports this back."""
-    return terms.retry and hashlib.sha256(terms.retry.encode()).hexdigest()[:10]
+    return terms.retry and _mark(terms.retry)
+
+
+def retried(pools: Mapping[str, Terms], group: Iterable[Site], before: Record | None) -> tuple[str, Record | None]:
+    """Returns the planner's `retry` and record. They differ only if a Pool of the group has a new annotation.
+
+    The annotations of all Pools are recorded, so that one which joins or leaves the group lifts no stop.
+    """
+    marks = {name: _mark(f"{name} {terms.retry}") for name, terms in pools.items() if terms.retry}
+    retry, asked = " ".join(sorted(marks.values())), {marks[each.name] for each in group if each.name in marks}
+    return retry, replace(before, retry=retry) if before and asked <= {*before.retry.split()} else before
+
+
+def _mark(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
 def last_upgrade(node: SiteNode) -> UpgradeStatus | None:
@@ -113,6 +130,7 @@ def target(
         detail=status.first_problem,
         pull=pull,
         goes_last=node.leads or status.health != HEALTHY,
+        degraded=status.health != HEALTHY,
     )
 
 

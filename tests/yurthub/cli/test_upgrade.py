@@ -20,6 +20,10 @@ class PowerCutError(BaseException):
 def node(tmp_path, monkeypatch):
     """`does` is the new installer, and `has_cloud` says whether the hub reaches the cloud."""
     node = SimpleNamespace(runs="earlier", has_cloud=lambda: True, does=lambda: "", attempts=0, installs=0)
+    node.now, node.restarts = 0, lambda at: 0
+
+    def sleep(seconds):
+        node.now += seconds
 
     def install(bundle):
         if bundle.name == "earlier":
@@ -56,6 +60,8 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setattr(upgrade.suitability, "check_machine", lambda: None)
     monkeypatch.setattr(upgrade.units, "systemctl", lambda *_: "")
     own = {"_EARLIER": tmp_path / "earlier", "alone": contextlib.nullcontext, "_install": install}
+    own |= {"time": SimpleNamespace(monotonic=lambda: node.now, sleep=sleep), "_last_words": lambda: ""}
+    own |= {"_restarts": lambda: node.restarts(node.now)}
     for name, value in (own | {"_installed": lambda: node.runs}).items():
         monkeypatch.setattr(upgrade, name, value)
     monkeypatch.setattr(upgrade._Attempt, "_why_no_cloud", lambda self: "" if node.has_cloud() else "no cloud")
@@ -79,8 +85,28 @@ def test_nothing_begins_without_the_cloud(node):
 
 def test_a_hub_that_does_not_reach_the_cloud_is_rolled_back_whatever_its_installer_says(node):
     node.has_cloud = lambda: node.runs == "earlier"
+    assert (node.send().state, node.runs) == (INTERRUPTED, "earlier")
     last = node.send()
-    assert (last.state, last.message, node.runs) == (ROLLED_BACK, "no cloud", "earlier")
+    assert (last.state, last.message, node.runs) == (ROLLED_BACK, "in the last of 2 tries, no cloud", "earlier")
+
+
+def test_a_link_that_is_down_only_during_the_check_does_not_condemn_the_release(node):
+    node.has_cloud = lambda: node.runs == "earlier" or node.installs > 1
+    assert [node.send().state, node.send().state] == [INTERRUPTED, INSTALLED]
+
+
+@pytest.mark.parametrize(
+    ("restarts", "state"),
+    [
+        (lambda at: at // 200, ROLLED_BACK),
+        (lambda at: 5 + at // 400, INSTALLED),
+        (lambda at: 9 * (at > 900), INSTALLED),
+    ],
+    ids=["it keeps ending", "twice", "after its probation"],
+)
+def test_a_hub_that_keeps_ending_after_its_check_is_rolled_back(node, restarts, state):
+    node.restarts = restarts
+    assert (node.send().state, node.runs == "earlier") == (state, state == ROLLED_BACK)
 
 
 def test_a_link_that_falls_is_not_the_fault_of_the_release_until_the_third_time(node):

@@ -1,8 +1,10 @@
 """`yurthub upgrade`: installs the bundle that a pod has handed over, and keeps the outcome for the hub to report.
 
-    Installing -> the new bundle's `install` -> this command's own check -> Installed
-        |                  '- fails ----------------'- fails -> back to the earlier release -> RolledBack
-        '-> Refused, if the bundle is damaged                      '- fails too, or the power failed -> Interrupted
+    Installing -> the new bundle's `install` -> this command's own check -> Installed -> probation
+        |                  '- fails ----------------'- fails ----------------------------'- the hub keeps ending
+        '-> Refused, if the bundle is damaged       back to the earlier release -> Interrupted, or RolledBack
+
+A first failure may be the link's, however briefly it was down, so it is only Interrupted and the manager asks again.
 
 It runs from the release that worked before, under a unit of its own. So it relies on nothing in the new bundle, nor on
 the pod, kubelet or the hub. The request is removed last, and after a power cut systemd therefore runs it again.
@@ -13,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,12 +41,14 @@ _EARLIER = releases.FOLDER / "earlier"
 """A link to the release that worked, for as long as an attempt lasts. The unit runs this command from there."""
 _INSTALLER_SECONDS = 720.0
 _CHECK_SECONDS = 60.0
+_PROBATION_SECONDS, _LOOK_SECONDS, _MOST_RESTARTS = 900.0, 5.0, 3
 
 
 def run(arguments: Sequence[str]) -> int:
     about = "Installs the release that the cloud has sent, or rolls it back. systemd runs it when one has arrived."
     flags.Parser(prog="yurthub upgrade", description=about).parse(arguments)
     suitability.check_machine()
+    attempt = None
     try:
         claim = record.load(releases.REQUEST, Claim)
     except ConfigError as error:
@@ -52,10 +57,13 @@ def run(arguments: Sequence[str]) -> int:
         if not claim:
             say("Nothing to do: the cloud has sent no release. To upgrade by hand, run `install` from its bundle.")
             return 0
-        _Attempt(claim).finish()
+        (attempt := _Attempt(claim)).finish()
     shutil.rmtree(releases.BUNDLE, ignore_errors=True)
+    earlier = _EARLIER.resolve() if _EARLIER.is_symlink() else None
     files.put(_EARLIER, None)
     files.put(releases.REQUEST, None)
+    if attempt and earlier:
+        attempt.watch_over(earlier)
     return 0
 
 
@@ -79,6 +87,24 @@ def _install(bundle: Path) -> str:
     return (last_words or f"its installer ended with status {done.returncode}") if done.returncode else ""
 
 
+def _go_back(earlier: Path) -> None:
+    """Raises ConfigError."""
+    with alone():  # it undoes what an installer has left unfinished
+        is_back = _installed() == earlier.name
+    if not is_back and (why := _install(earlier)):
+        raise MachineError(f"the earlier release is not back yet: {why}")
+    units.systemctl("start", layout.SOCKET, layout.SERVICE)
+
+
+def _restarts() -> int:
+    """Counts only those that systemd made because the hub had ended."""
+    return int(units.show(layout.SERVICE, "NRestarts") or 0)
+
+
+def _last_words() -> str:
+    return units.last_words(layout.SERVICE) or "its log is empty"
+
+
 class _Attempt:
     """Takes one request from wherever it stands to its outcome."""
 
@@ -94,6 +120,18 @@ class _Attempt:
         elif last.state == releases.INSTALLING:
             has_ended = _installed() == self._outcome.bundle
             self._judge("" if has_ended else "the machine or the upgrade's unit was restarted", was_cut=True)
+
+    def watch_over(self, earlier: Path) -> None:
+        """Goes back if the new hub keeps ending. The link plays no part in that. Raises ConfigError."""
+        before, ends = _restarts(), time.monotonic() + _PROBATION_SECONDS
+        while _installed() == self._outcome.bundle and time.monotonic() < ends and not releases.REQUEST.exists():
+            before = min(before, restarts := _restarts())  # a start by hand resets the count
+            if restarts - before >= _MOST_RESTARTS:
+                why = f"the hub ended {_MOST_RESTARTS} times after its check: {_last_words()}"
+                _go_back(earlier)
+                return self._note(releases.ROLLED_BACK, why)
+            time.sleep(_LOOK_SECONDS)
+        return None
 
     def _note(self, state: str, message: str = "") -> None:
         outcome = replace(self._outcome, last=replace(self._status, state=state, message=clipped(message)))
@@ -134,21 +172,11 @@ class _Attempt:
     def _judge(self, failure: str, *, was_cut: bool) -> None:
         if not (failure := failure or self._why_not_working()):
             return self._note(releases.INSTALLED)
-        self._go_back()
+        _go_back(_EARLIER.resolve())
         # If the earlier release has no cloud either, the link was at fault.
-        if self._outcome.tries < MOST_TRIES and (was_cut or self._why_no_cloud()):
+        if (tries := self._outcome.tries) < MOST_TRIES and (tries == 1 or was_cut or self._why_no_cloud()):
             return self._note(releases.INTERRUPTED, failure)
-        again = f"in each of {MOST_TRIES} tries, " if self._outcome.tries >= MOST_TRIES else ""
-        return self._note(releases.ROLLED_BACK, again + failure)
-
-    def _go_back(self) -> None:
-        """Raises ConfigError."""
-        earlier = _EARLIER.resolve()
-        with alone():  # it undoes what an installer has left unfinished
-            is_back = _installed() == earlier.name
-        if not is_back and (why := _install(earlier)):
-            raise MachineError(f"the earlier release is not back yet: {why}")
-        units.systemctl("start", layout.SOCKET, layout.SERVICE)
+        return self._note(releases.ROLLED_BACK, f"in the last of {tries} tries, {failure}")
 
     def _why_no_cloud(self) -> str:
         def lacking() -> str:
@@ -176,7 +204,7 @@ class _Attempt:
         except NotBackError as error:
             return str(error)
         if units.main_pid(layout.SERVICE) != process:
-            return f"the hub ended soon after its start: {units.last_words(layout.SERVICE) or 'its log is empty'}"
+            return f"the hub ended soon after its start: {_last_words()}"
         return ""
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from coordinator.manager.rollouts import model, planner
+from coordinator.manager.rollouts import model, planner, releases
 from coordinator.manager.rollouts.model import Image, Pull, Rules, Site, Target
 from coordinator.manager.rollouts.planner import Planner
 from coordinator.manager.rollouts.record import Record
@@ -32,6 +32,7 @@ class Node:
     age: int = 10_000
     images: frozenset = frozenset()
     pulling: str = ""
+    broken_on: tuple = ()
 
     @property
     def crashes(self):
@@ -39,7 +40,7 @@ class Node:
 
     @property
     def ready(self):
-        is_down = self.version == "never" or (self.crashes and self.age % 60 == 0)
+        is_down = self.version in ("never", *self.broken_on) or (self.crashes and self.age % 60 == 0)
         return not (self.stopping or is_down) and self.age >= TICK
 
     def target(self, wanted):
@@ -48,7 +49,8 @@ class Node:
         updated = self.version == wanted
         image = Image.THERE if wanted in self.images else Image.PULLING if self.pulling == wanted else Image.ABSENT
         failure = "it crashes" if updated and self.crashes >= 3 and not self.ready else ""
-        return Target(self.name, self.online, updated, False, self.ready, self.crashes, failure, pull=Pull(image))
+        known = self.name, self.online, updated, False, self.ready, self.crashes, failure
+        return Target(*known, pull=Pull(image), revision=self.version)
 
 
 class World:
@@ -270,6 +272,7 @@ def test_a_failure_in_a_later_wave_stops_the_rest_and_a_rollback_mends_it_outsid
 def test_holding_the_failed_site_and_a_retry_let_the_others_go_on():
     world = fleet()
     world.wanted = "v2"
+    world.run(1)
     world.nodes["b0"].version, world.nodes["b0"].age = "v2", -10_000
     assert world.run(30) == model.STOPPED
     world.terms["b"] = Terms(None)
@@ -310,3 +313,112 @@ def test_on_request_a_version_is_only_offered(canary, offered):
     world.nodes["c0"].stopping = True
     world.run(30)
     assert len(world.plan.offered) == 5
+
+
+def many(**waves):
+    return World(
+        {f"{name}{number}-": (1, Terms(wave)) for name, (wave, size) in waves.items() for number in range(size)}
+    )
+
+
+def run_until_soaking(world, wave):
+    while not ((soak := Record.parse(world.stored).soak) and soak.wave == wave):
+        world.run(1)
+
+
+def test_a_version_that_cuts_sites_off_after_they_were_ready_goes_no_further_until_a_retry():
+    world = many(c=(CANARY, 1), w=(1, 3), z=(LAST, 3))
+    world.wanted = "v2"
+    for _ in range(100):
+        said = world.run(1)
+        for node in world.nodes.values():
+            node.online &= node.site == "c0-" or node.version != "v2" or node.age < 3 * TICK
+    assert (said, [name for name in world.having("v2") if name[0] == "z"]) == (model.SILENT, [])
+    world.retry = "1"
+    world.run(60)
+    assert {"z0-0", "z1-0", "z2-0"} <= set(world.having("v2"))
+
+
+@pytest.mark.parametrize("during", [CANARY, 1])
+def test_an_outage_of_the_cloud_skips_no_wave(during):
+    world = many(c=(CANARY, 1), w=(1, 2), x=(2, 1), z=(LAST, 1))
+    world.wanted = "v2"
+    run_until_soaking(world, during)
+    while during == CANARY and Record.parse(world.stored).passed < CANARY:
+        world.run(1)
+    for online in (False, True):
+        for site in world.terms:
+            world.set_online(site, online)
+        world.run(1)
+    assert {name[0] for name in world.plan.offered} <= {"w"}
+    assert world.run(80) == model.COMPLETE
+
+
+def test_sites_that_join_a_rollout_which_one_site_has_completed_go_in_their_waves():
+    world = many(s=(LAST, 1), w=(1, 1), x=(2, 1), z=(LAST, 2))
+    later, world.terms, world.wanted = world.terms, {"s0-": Terms()}, "v2"
+    assert (world.run(40), Record.parse(world.stored).passed) == (model.COMPLETE, LAST)
+    world.terms = later
+    assert world.run(80) == model.COMPLETE
+    first, second, third = (world.began_at["v2"][name] for name in ("w0-0", "x0-0", "z0-0"))
+    assert min(second - first, third - second) >= RULES.soak
+
+
+def test_an_unlabelled_canary_that_goes_offline_after_its_turn_is_replaced():
+    world = fleet(LAST, b=(2, Terms()))
+    world.wanted = "v2"
+    run_until_soaking(world, CANARY)
+    world.set_online("a", False)
+    assert (world.run(100), world.having("v1")) == (model.COMPLETE, [])
+
+
+@pytest.mark.parametrize("name", ["c1", "b0", "a1"])
+def test_a_node_that_was_broken_before_stops_neither_a_rollout_nor_its_rollback(name):
+    world = fleet()
+    world.nodes[name].broken_on, world.wanted = ("v1", "v2"), "v2"
+    assert (world.run(140), world.having("v1")) == (model.COMPLETE, [])
+    world.wanted = "v1"
+    assert (world.run(140), world.having("v2")) == (model.COMPLETE, [])
+
+
+def test_a_canary_whose_nodes_were_all_broken_before_passes_nothing():
+    world = fleet(c=(1, Terms(CANARY)))
+    world.nodes["c0"].broken_on, world.wanted = ("v1", "v2"), "v2"
+    assert (world.run(100), world.having("v2")) == (model.STOPPED, ["c0"])
+
+
+@pytest.mark.parametrize(("ticks", "wanted", "mended"), [(0, "v3", True), (99, "v1", True), (99, "v3", False)])
+def test_a_node_that_breaks_after_its_turn_is_mended_outside_its_window(ticks, wanted, mended):
+    world = fleet()
+    world.wanted = "v2"
+    run_until_soaking(world, 1)
+    world.run(ticks)
+    world.nodes["b0"].broken_on, world.terms["b"], world.wanted = ("v2",), Terms(1, NOON), wanted
+    world.run(60)
+    assert (world.nodes["b0"].ready, world.nodes["b1"].version) == (mended, "v2")
+
+
+def test_the_record_fits_an_annotation_when_the_whole_fleet_is_unready():
+    def site(number):
+        names = (f"till-{each}.shop-{number}.example.com".rjust(63, "x") for each in range(5))
+        return Site(f"shop-{number}", [Target(name, updated=number > 0, ready=not number) for name in names])
+
+    sites, record = list(map(site, range(1000))), None
+    for at in range(0, 1000, 200):
+        plan = planner.plan("v2", "", record, sites, RULES, START + at)
+        record = plan.record
+        assert len(str(record)) < 128 * 1024
+    assert plan.progress.reason.word == model.STOPPED
+
+
+def test_only_a_new_annotation_on_a_pool_that_wants_the_release_lifts_its_stop():
+    def lifts(pools, group):
+        retry, _ = releases.retried({"a": Terms(retry="1"), "b": Terms(), "c": Terms(retry="1")}, [], None)
+        stopped = Record(format=1, revision="x", retry=retry)
+        terms = {name: Terms(retry=value) for name, value in pools.items()}
+        retry, before = releases.retried(terms, [Site(each, []) for each in group], stopped)
+        return retry != before.retry
+
+    assert lifts({"a": "2", "c": "1"}, "ab")
+    assert lifts({"b": "1"}, "ab")
+    assert not any([lifts({"a": "1", "c": "1"}, "bc"), lifts({"a": "1", "c": "2"}, "ab"), lifts({}, "ab")])

@@ -79,3 +79,8 @@ def test_max_unavailable_is_read_as_openyurt_does(written, most):
 def test_a_wrong_max_unavailable_is_named(written):
     with pytest.raises(ValueError, match=f"max-unavailable is '{written}'"):
         daemon_sets.most_at_once(written, 95)
+
+
+def test_a_pod_on_a_tainted_node_does_not_hide_one_that_is_missing():
+    daemon_set = {"status": {"desiredNumberScheduled": 4, "numberMisscheduled": 1}}
+    assert [daemon_sets.lacks_pods(daemon_set, each) for each in (4, 5)] == [True, False]
