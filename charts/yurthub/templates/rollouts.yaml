@@ -157,7 +157,7 @@ spec:
       expression: >-
         object.metadata.labels["yurthub.io/pull-for"] != params.metadata.uid
         || ("apps.openyurt.io/update-strategy" in params.metadata.?annotations.orValue({})
-          && object.spec.serviceAccountName in ["default", variables.template.?serviceAccountName.orValue("default")]
+          && object.spec.serviceAccountName in ["default", string(variables.template.?serviceAccountName.orValue("default"))]
           && (!has(variables.template.imagePullSecrets)
             || object.spec.?imagePullSecrets.orValue([]).all(each, each in variables.template.imagePullSecrets)))
 {{ include "yurthub.managerPolicy" (list . "yurthub-manager-marks" `apiGroups: [""], operations: [UPDATE], resources: [pods/status]`) }}
