@@ -13,7 +13,7 @@ from aiohttp import web
 
 from lab.manager import install_chart, register
 from lab.processes import accepts_connections, eventually, free_port
-from lab.registry import digest_of
+from lab.registry import MANIFEST, digest_of
 from lab.released import has_release, unpack_release
 from tests.support.images import USER, Shop, downloads, has_received, kept_by, serve
 from tests.support.needs import need
@@ -25,6 +25,11 @@ OFFLINE = {"Cache-Control": "only-if-cached"}
 
 def noise(size):
     return random.Random(os.environ["PYTEST_CURRENT_TEST"] + str(size)).randbytes(size)
+
+
+async def cut_off(shop, *hubs):
+    for each in (shop, *hubs):
+        await each.link.cut()
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +50,10 @@ async def pool(shared_site):
 @pytest.fixture
 async def shop(pool):
     yield pool
-    await pool.link.restore()
+    for each in (pool, *pool.hubs):
+        await each.link.restore()
+    for each in pool.hubs:
+        await eventually(each.reaches_cloud, "the cloud")
     for each in pool.hubs:  # a success makes the hub forget that the registry was silent
         await pool.get(each, "none/manifests/none")
 
@@ -82,13 +90,14 @@ async def test_a_hub_with_no_room_passes_a_neighbours_layer_through_or_leaves_it
 
 
 async def test_a_broken_download_resumes_and_goes_on_without_its_client(shop):
-    hub, image, before = shop.hubs[0], shop.storage.push("broken:1", noise(2 * MB)), shop.link.bytes
-    shop.link.throttle(16e6)
+    hub, image, before = shop.hubs[0], shop.storage.push("broken:1", noise(8 * MB)), shop.link.bytes
+    shop.link.throttle(4e6)
     async with shop.open(hub, f"broken/blobs/{image.layers[0]}"):
         await has_received(hub, MB // 2)
     await shop.link.reset()
+    await shop.link.restore()
     await eventually(lambda: kept_by([hub], image.layers[0]), "the layer to arrive")
-    assert shop.link.bytes - before < 1.1 * image.size
+    assert shop.link.bytes - before < image.size + MB // 4
     assert (
         await shop.get(hub, f"broken/blobs/{image.layers[0]}", Range="bytes=5-9") == shop.content(image.layers[0])[5:10]
     )
@@ -116,6 +125,8 @@ async def test_a_tag_is_resolved_by_the_registry_and_offline_means_what_any_hub_
         assert digest_of(await shop.get(hub, "tagged/manifests/v1")) == image.digest
     await shop.get(b, f"tagged/blobs/{image.layers[0]}")
     await shop.link.cut()
+    assert await shop.get(a, "tagged/manifests/v1") == 502, "with the cloud up, containerd asks the registry"
+    await cut_off(shop, a, c)
     for hub in (a, c):
         assert digest_of(await shop.get(hub, "tagged/manifests/v1")) == image.digest
         assert digest_of(await shop.get(hub, f"tagged/blobs/{image.layers[0]}")) == image.layers[0]
@@ -140,7 +151,7 @@ async def test_a_private_image_is_only_for_whom_the_registry_allows_or_last_allo
             assert await shop.get(b, f"private/till/{path}", (USER[0], "wrong")) == 403
             assert isinstance(await shop.get(b, f"private/till/{path}", USER), bytes)
         assert await shop.get(b, f"public/{layer}") == (404 if is_online else 502)
-        await shop.link.cut()
+        await cut_off(shop, a, b)
     assert await shop.get(a, "private/till/manifests/1", former) == 403
     secrets = (USER[1].encode(), aiohttp.encode_basic_auth(*USER)[6:].encode(), b"eyJ0eXAiOiAiSldU")
     written = [each for hub in shop.hubs for each in hub.folder.rglob("*") if each.is_file()]
@@ -211,6 +222,31 @@ async def test_a_registry_that_answers_with_a_failure_online_is_not_replaced_by_
     assert await shop.get(hub, "failing/manifests/1", ns=shop.stub.name, **OFFLINE) == b"{}"
 
 
+async def test_a_registry_that_denies_every_head_of_a_blob_is_shared_too(shop):
+    async def registry(request):
+        return web.Response(status=401) if request.method == "HEAD" else web.Response(body=content)
+
+    shop.stub.handle, content = registry, noise(1000)
+    for headers in ({}, OFFLINE):
+        assert await shop.get(shop.hubs[0], f"ecr/blobs/{digest_of(content)}", ns=shop.stub.name, **headers) == content
+
+
+@pytest.mark.parametrize(("name", "gone", "offline"), [("deleted", "/old", b'"new"'), ("hidden", "", 401)])
+async def test_a_404_takes_away_one_tag_unless_the_whole_repository_hides(shop, name, gone, offline):
+    async def registry(request):
+        content = contents[request.path.rpartition("/")[2]]
+        status = 404 if missing is not None and request.path.endswith(missing) else 200
+        return web.Response(status=status, body=content, content_type=MANIFEST)
+
+    contents = {key: it for tag in ("old", "new") for it in [f'"{tag}"'.encode()] for key in (tag, digest_of(it))}
+    hub, shop.stub.handle, missing = shop.hubs[0], registry, None
+    for tag in ("old", "new"):
+        assert await shop.get(hub, f"{name}/manifests/{tag}", ns=shop.stub.name) == contents[tag]
+    missing = gone
+    assert await shop.get(hub, f"{name}/manifests/old", ns=shop.stub.name) == 404
+    assert await shop.get(hub, f"{name}/manifests/new", ns=shop.stub.name, **OFFLINE) == offline
+
+
 async def test_containerd_pulls_through_the_hub_offline_from_a_neighbour_and_without_a_hub(own_shop):
     shop = own_shop
     await shop.site.issue_certificates(*"ab")
@@ -226,7 +262,7 @@ async def test_containerd_pulls_through_the_hub_offline_from_a_neighbour_and_wit
     assert await first.pull(f"{shop.registry}/private/app:1", *USER) == ""
     assert shop.link.bytes < 1.05 * (public.size + private.size)
 
-    await shop.link.cut()
+    await cut_off(shop, *hubs)
     assert "401" in await second.pull(f"{shop.registry}/private/app:1")
     assert await second.pull(f"{shop.registry}/private/app:1", *USER) == ""
     assert await second.pull(f"{shop.registry}/app@{public.digest}") == ""
@@ -256,6 +292,31 @@ async def test_containerd_tells_nothing_to_another_process_on_the_port_of_a_stop
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("login", ["a pull secret", "config.toml"])
+async def test_an_operators_mirror_that_wants_a_login_is_not_passed_over(own_shop, login):
+    shop = own_shop
+    upstream, own = shop.storage.push("app:1", b"upstream"), shop.storage.push("curated:1", b"curated")
+
+    async def mirror(request):
+        if request.headers.get("Authorization") != aiohttp.encode_basic_auth(*USER):
+            return web.Response(status=401, headers={"WWW-Authenticate": 'Basic realm="mirror"'})
+        content = shop.content(own.digest if request.path.endswith("/1") else request.path.rpartition("/")[2])
+        return web.Response(
+            body=content, content_type=json.loads(content)["mediaType"] if "/manifests/" in request.path else None
+        )
+
+    host, table = f"127.0.0.1:{await serve(shop.site, mirror)}", 'plugins."io.containerd.grpc.v1.cri".registry'
+    settings = f'[{table}.mirrors."{shop.registry}"]\nendpoint = ["http://{host}"]\n'
+    if login == "config.toml":
+        settings += f'[{table}.configs."{host}".auth]\nusername = "{USER[0]}"\npassword = "{USER[1]}"\n'
+    node = await shop.add_containerd(hub := await shop.make_hub("a", pooled=False), settings)
+    await hub.start()
+    assert await node.pull(f"{shop.registry}/app:1", *(USER if login == "a pull secret" else ())) == ""
+    held = {each.name for each in (node.root / "io.containerd.content.v1.content/blobs/sha256").iterdir()}
+    assert [each.digest[7:] in held for each in (own, upstream)] == [True, False]
+
+
+@pytest.mark.long
 async def test_an_operators_mirror_in_the_old_style_keeps_working(own_shop):
     """The registry's own port is shut, so only its mirror has the image."""
     shop, name = own_shop, "127.0.0.1:9"
@@ -278,8 +339,8 @@ async def test_a_download_outlives_its_hub_by_a_neighbour_and_by_a_restart(own_s
     await asyncio.gather(shop.site.start_coordinator(), a.start(), b.start())
     await shop.met(*hubs)
     await shop.site.coordinator.kill()
-    image = shop.storage.push("app:1", noise(4 * MB))
-    shop.link.throttle(16e6)
+    image = shop.storage.push("app:1", noise(12 * MB))
+    shop.link.throttle(6e6)
     async with shop.open(a, path := f"app/blobs/{image.layers[0]}") as first:
         await has_received(a, 1)
         async with shop.open(b, path):
@@ -289,9 +350,10 @@ async def test_a_download_outlives_its_hub_by_a_neighbour_and_by_a_restart(own_s
                 await first.read()
             await has_received(b, 2 * MB)
             await b.process.kill()
+    await shop.link.restore()
     await b.start()
     assert await shop.get(b, path) == shop.content(image.layers[0])
-    assert shop.link.bytes < 1.1 * image.size
+    assert shop.link.bytes < image.size + MB // 2
 
 
 @pytest.mark.long

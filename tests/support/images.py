@@ -14,6 +14,7 @@ from lab.processes import accepts_connections, eventually, free_port
 from lab.registry import Storage, TokenService, docker_registry
 from tests.support.needs import need_program
 from yurthub.cli.install import containerd_files, files
+from yurthub.cli.install.containerd import version_of
 from yurthub.images.setup import ContainerdSetup, MirrorCertificate
 
 USER = ("shop", "s3cret-of-the-shop")
@@ -75,7 +76,7 @@ class Shop:
 
         self.site.on_close(close)
         tls = MirrorCertificate.create()
-        plan = containerd_files.plan(node.config, hub.secure_mirror_port, tls.authority)
+        plan = containerd_files.plan(node.config, hub.secure_mirror_port, tls.authority, version_of("containerd"))
         for path, file in plan.files.items():
             files.put(path, file)
         setup = ContainerdSetup(tls, config_path=plan.config_path, mirror_port=hub.secure_mirror_port)

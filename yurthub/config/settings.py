@@ -216,7 +216,7 @@ class Settings:
         values.cache_size, "SIZE", "the most that the store of layers holds (default: a quarter of the free disk)"
     )
     image_store_min_free: int = _setting(
-        flags.integer(0, 100), "PERCENT", "the share of the disk that the store of layers leaves free", "20"
+        flags.integer(0, 100), "PERCENT", "the share of the disk that the store of layers leaves free", "17"
     )
     enable_tunnel: bool | None = _setting(
         flags.boolean,

@@ -1,6 +1,7 @@
 """Decides whether a caller gets a manifest or a blob, and what a tag means.
 
 The registry decides each time. Only if it cannot be reached do its last answers, from any hub of the site, stand in.
+For a tag, the cloud must be out of reach too: the fault may be the hub's alone, and containerd then asks for itself.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ import asyncio
 import contextlib
 import hmac
 import os
-from collections.abc import Callable
 from functools import reduce
 
 from kubewire.errors import PEER_ERRORS, ConfigError, LinkError, describe
@@ -27,26 +27,27 @@ from yurthub.images.neighbours import Neighbours
 from yurthub.images.records import ANONYMOUS, Answer, Repository
 from yurthub.images.registry import LARGEST_MANIFEST, REGISTRY_ERRORS, REUSE_SECONDS, RefusedError, Registries
 from yurthub.images.store import BlobStore
+from yurthub.upstream.link import Link
 
 _ASK_SECONDS = 22.0  # containerd 2 waits 30 s for a reply's headers
-_MOST_REMEMBERED = 1024
+_HEARTBEAT_SECONDS = 5.0
+_MOST_REMEMBERED, _MOST_OTHERS = 1024, 4
 _MOST_SURVEYS, _MOST_SURVEYED = 16, 256
+
+
+def is_cut_off(link: Link) -> bool:
+    """Downloads are not relayed."""
+    return link.down or link.relayed
 
 
 class Access:
     """Looks up and records the registry's answers, and finds manifests."""
 
     def __init__(
-        self,
-        pool: str,
-        registries: Registries,
-        catalog: Catalog,
-        store: BlobStore,
-        neighbours: Neighbours,
-        is_cut_off: Callable[[], bool],
+        self, pool: str, registries: Registries, catalog: Catalog, store: BlobStore, neighbours: Neighbours, link: Link
     ) -> None:
         self._pool, self._registries, self._catalog, self._store = pool, registries, catalog, store
-        self._neighbours, self._is_cut_off = neighbours, is_cut_off
+        self._neighbours, self._link = neighbours, link
         self._questions: SingleFlight[Answer] = SingleFlight()
         self._fresh: dict[Pull, tuple[Answer, float]] = {}
         self._keys: dict[bytes, str] = {}
@@ -164,11 +165,20 @@ class Access:
             self._is_failing = True
             # Without the cloud, what still answers may be a modem's or a proxy's page of excuses.
             is_silent = isinstance(error, LinkError) and not error.sent
-            if is_silent or (self._is_cut_off() and not isinstance(error, ConfigError)):
+            if is_cut_off(self._link) and not isinstance(error, ConfigError):
+                return None
+            if is_silent and not (pull.is_tag and await self._cloud_answers()):
                 return None
             if isinstance(error, RefusedError) and error.status == 429 and not pull.credential:
                 raise OciError(403, "TOOMANYREQUESTS", why) from None  # the pod's own account may have a higher limit
             raise cannot_serve(why) from None
+
+    async def _cloud_answers(self) -> bool:
+        """The link may have fallen a moment ago."""
+        link, since = self._link, now()
+        link.check()
+        await link.changed.until(lambda: max(link.confirmed_at, link.failed_at) >= since, _HEARTBEAT_SECONDS)
+        return link.confirmed_at >= since and not is_cut_off(link)
 
     async def _ask(self, pull: Pull) -> Answer:
         if pull.is_tag:  # hubs' clocks differ, so a new answer is dated after those that the site already has
@@ -208,7 +218,17 @@ class Access:
 
         after = await self._catalog.update(pull.repository, noted)
         if records.may_pull(before, caller) and after != before:
-            await self._neighbours.exchange(after)
+            if not is_denial and not records.may_pull(after, caller):
+                await self._ask_for_others(pull, before)
+            await self._neighbours.exchange(await self._catalog.record(pull.repository))
+
+    async def _ask_for_others(self, gone: Pull, record: Repository) -> None:
+        """A yes for another manifest shows that a 404 was about one tag, and restores the caller's right."""
+        for digest in records.newest_manifests(record)[:_MOST_OTHERS]:
+            with contextlib.suppress(OciError):
+                if digest != gone.reference:
+                    await self._online(gone.of(MANIFESTS, digest))
+                    return
 
     async def _site_record(self, repository: str) -> Repository:
         others = await self._neighbours.exchange(await self._catalog.record(repository))

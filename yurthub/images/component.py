@@ -27,7 +27,7 @@ from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache.cache import DiskCache
 from yurthub.identity.component import NodeIdentity
-from yurthub.images.access import Access
+from yurthub.images import access
 from yurthub.images.catalog import Catalog
 from yurthub.images.choice import Stage
 from yurthub.images.connections import Connections
@@ -70,9 +70,7 @@ class ImageMirror(Component):
             settings.nodepool_name,
         )
 
-        def is_cut_off() -> bool:
-            return link.down or link.relayed
-
+        is_cut_off = functools.partial(access.is_cut_off, link)
         self.traffic = Traffic()
         """The connections to registries."""
         self._connections = Connections(setup.environment if setup else os.environ, self.traffic, is_cut_off)
@@ -84,7 +82,7 @@ class ImageMirror(Component):
         pods = self._pods = PodImages(cache, neighbours, setup.sandbox_image if setup else "")
         self._catalog = pods.catalog = Catalog(folder, pods.of_site)
         self._store = BlobStore(folder, settings, Path(content) if content else None, pods.of_site)
-        self._access = Access(pool or "", self._registries, self._catalog, self._store, neighbours, is_cut_off)
+        self._access = access.Access(pool or "", self._registries, self._catalog, self._store, neighbours, link)
         self._downloads = Downloads(self._store, self._registries, neighbours)
         self._api = MirrorApi(self._registries, self._access, self._downloads, neighbours, link, self._joined)
         self._peer_api = PeerApi(pool or "", neighbours, self._downloads, self._store, self._catalog, pods)
@@ -124,7 +122,7 @@ class ImageMirror(Component):
         return self._api.bytes_saved
 
     def problems(self) -> Iterable[str]:
-        return *self._problems.values(), self._catalog.problem
+        return *self._problems.values(), self._catalog.problem, self._store.problem
 
     def status(self) -> dict[str, Any]:
         running = self._downloads.running.values()

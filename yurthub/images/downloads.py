@@ -56,6 +56,7 @@ class Download:
     """Where the bytes in `partial` have come from."""
     last_source: str = ""
     """Several hubs may fetch a part in turn. Only the one that fetches the end keeps the blob."""
+    is_copy: bool = False
     strikes: Counter[str] = field(default_factory=Counter)
     fetched: int = 0
     """The bytes from the registry that no client has been charged with."""
@@ -128,6 +129,7 @@ class Downloads:
         if not (download := self.running.get(digest)):
             download = self.running[digest] = Download(digest, size)
             download.task = self._tasks.spawn(self._run(download))
+            download.task.add_done_callback(lambda _: self._end(download))  # if it is cancelled before its first step
         if download.size != size:
             raise cannot_serve("two repositories give that blob different sizes")
         remember(download.pulls, pull, None, _MOST_PULLS)
@@ -158,12 +160,12 @@ class Downloads:
         await self._checks.join(digest, check)
 
     async def _run(self, download: Download) -> None:
-        digest, is_copy = download.digest, False
+        digest = download.digest
         try:
             if not await self._sound_copy(digest, download.note_progress, lambda it: setattr(download, "partial", it)):
                 file = await self._complete(download)
-                is_copy = download.last_source not in (_REGISTRY, "")
-                if not is_copy:
+                download.is_copy = download.last_source not in (_REGISTRY, "")
+                if not download.is_copy:
                     await self._store.keep(digest, file, download.size)
             elif download.held != download.size:
                 raise cannot_serve("the registry gives that blob a wrong size")
@@ -173,17 +175,22 @@ class Downloads:
             download.task, download.failure = None, describe(error)
             self.give_up(digest, download.failure)
         finally:
-            del self.running[digest]
-            if download.stage is not Stage.WHOLE:
-                download.failure = download.failure or "the download was ended"
-            download.enter(Stage.IDLE)
-            if download.partial:
-                if is_copy:
-                    # At once, so that a new download cannot open it. The open descriptor keeps this quick.
-                    with contextlib.suppress(OSError):
-                        download.partial.file.path.unlink()
-                download.partial.file.close()
-            self._store.release(digest)
+            self._end(download)
+
+    def _end(self, download: Download) -> None:
+        if self.running.get(digest := download.digest) is not download:
+            return
+        del self.running[digest]
+        if download.stage is not Stage.WHOLE:
+            download.failure = download.failure or "the download was ended"
+        download.enter(Stage.IDLE)
+        if download.partial:
+            if download.is_copy:
+                # At once, so that a new download cannot open it. The open descriptor keeps this quick.
+                with contextlib.suppress(OSError):
+                    download.partial.file.path.unlink()
+            download.partial.file.close()
+        self._store.release(digest)
 
     async def _sound_copy(
         self, digest: str, on_progress: Callable[[], None], on_open: Callable[[Partial | None], None]

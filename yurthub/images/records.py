@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from yurthub.images.names import BLOBS, DIGEST, Credential, OciError, Pull
+from yurthub.images.names import BLOBS, DIGEST, MANIFESTS, Credential, OciError, Pull
 
 FORMAT = 1
 ANONYMOUS = "anonymous"
@@ -92,6 +92,11 @@ def after_not_found(record: Repository, caller: str, pull: Pull, at: float) -> R
     if not (known and known.yes and may_pull(record, caller)):
         return record
     return _noting(record, {caller: Answer(at, False)}, {pull.path: Answer(at, False)})
+
+
+def newest_manifests(record: Repository) -> list[str]:
+    found = (it for path, it in record.contents.items() if it.yes and path == f"{MANIFESTS}/{it.digest}")
+    return [each.digest for each in sorted(found, key=_order, reverse=True)]
 
 
 def may_pull(record: Repository, caller: str) -> bool:

@@ -123,23 +123,33 @@ class Registries:
         """Asks whether the caller may have this manifest or blob, and what it is."""
 
         async def ask(host: Host) -> Answer:
-            reply, _ = await self._request(host, pull, "HEAD")
+            try:
+                reply, _ = await self._request(host, pull, "HEAD")
+            except RefusedError as error:
+                if pull.kind != BLOBS or not error.is_denial:
+                    raise
+                return await ask_by_get(host)  # ECR Public denies every HEAD of a blob
             await _finish(reply)
             digest = reply.header("docker-content-digest") if pull.is_tag else pull.reference
             size = _number(reply.header("content-length")) if reply.status == 200 else None
-            if pull.kind == BLOBS and not size:  # a URL may be signed for GET alone
-                reply, _ = await self._succeeding(host, pull, "bytes=0-0")
-                await _finish(reply) if reply.status == 206 else reply.close()
-                whole = reply.header("content-range").rpartition("/")[2]
-                size = _number(whole if reply.status == 206 else reply.header("content-length"))
-            elif not (size and is_digest(digest)):
+            if pull.kind == BLOBS and not size:
+                return await ask_by_get(host)  # a URL may be signed for GET alone
+            if not (size and is_digest(digest)):
                 reply, _ = await self._succeeding(host, pull)
                 content = await _body(reply, LARGEST_MANIFEST)
                 digest, size = digest_of(content) if pull.is_tag else digest, len(content)
             media_type = reply.header("content-type").partition(";")[0].strip() if pull.kind == MANIFESTS else ""
-            if size is None or (pull.kind == MANIFESTS and media_type not in _MANIFEST_TYPES):
-                raise WireError(f"{pull.registry} has sent no size, or no image's manifest")
+            if pull.kind == MANIFESTS and media_type not in _MANIFEST_TYPES:
+                raise WireError(f"{pull.registry} has sent no image's manifest")
             return Answer(CLOCK.now(), True, digest, size, media_type)
+
+        async def ask_by_get(host: Host) -> Answer:
+            reply, _ = await self._succeeding(host, pull, "bytes=0-0")
+            await _finish(reply) if reply.status == 206 else reply.close()
+            whole = reply.header("content-range").rpartition("/")[2]
+            if (size := _number(whole if reply.status == 206 else reply.header("content-length"))) is None:
+                raise WireError(f"{pull.registry} has sent no size")
+            return Answer(CLOCK.now(), True, pull.reference, size)
 
         # A host that was silent a moment ago is not waited for again, unless a tag is resolved online.
         return await self._first(pull, ask, skip_silent=not pull.is_tag or self._is_cut_off())
@@ -204,6 +214,8 @@ class Registries:
                     remember(self._silent, host.url, (str(error), now()), 64)
                     continue
                 self._silent.pop(host.url, None)
+                if isinstance(error, RefusedError) and error.status == 401 and not pull.credential:
+                    raise  # containerd may have a login for this mirror, whose image is not that of the next host
             else:
                 self._silent.pop(host.url, None)
                 return found

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 from collections.abc import Awaitable, Callable, Container, Iterable
 from pathlib import Path
 
 from kubewire.runtime.clock import CLOCK
 from kubewire.runtime.recent import remember
+from kubewire.runtime.tasks import now
 from yurthub.config import Settings
 from yurthub.images import eviction
 from yurthub.images.eviction import Disk, Held
@@ -21,6 +23,7 @@ from yurthub.images.files import OpenFile, in_thread
 from yurthub.images.names import is_digest
 
 _PARTIAL_SECONDS = 7 * 86400
+_COMPLAINT_SECONDS = 3600
 _MOST_DAMAGED = 256
 
 InUse = Callable[[], Awaitable[Container[str]]]
@@ -57,6 +60,7 @@ class BlobStore:
         self._damaged: dict[Path, None] = {}
         """Files of containerd's that did not match their digests."""
         self.capacity = 0
+        self._lacked_room_at = -math.inf
 
     async def open(self) -> None:
         """Raises OSError."""
@@ -70,6 +74,12 @@ class BlobStore:
     @property
     def blobs(self) -> int:
         return sum(path.parent == self._whole for path in self._held)
+
+    @property
+    def problem(self) -> str:
+        if now() - self._lacked_room_at > _COMPLAINT_SECONDS:
+            return ""
+        return f"a layer was not shared, for want of room in the store, which leaves {self._min_free}% of the disk free"
 
     async def open_whole(self, digest: str) -> OpenFile | None:
         own = file_in(self._whole, digest)
@@ -120,6 +130,7 @@ class BlobStore:
                 chosen = eviction.victims(others.values(), excess, in_use)
                 is_costly = any(each.digest in in_use for each in chosen)
                 if sum(each.size for each in chosen) < excess or (is_costly and not at_any_cost):
+                    self._lacked_room_at = now() if at_any_cost else self._lacked_room_at
                     return False
                 await self._drop(chosen)
             self._held.pop(own, None)

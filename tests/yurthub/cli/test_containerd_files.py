@@ -49,15 +49,15 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def install(folder, files):
+def install(folder, files, version=(1, 7)):
     """Checks that a second install changes nothing and that all can be undone. Returns a function for the hosts."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.replace("HERE", str(folder)).encode())
-    before, plan = contents(folder), containerd_files.plan(folder / "config.toml", 10280, "a CA")
+    before, plan = contents(folder), containerd_files.plan(folder / "config.toml", 10280, "a CA", version)
     write(plan.files)
     after = contents(folder)
-    write(containerd_files.plan(folder / "config.toml", 10280, "a CA").files)
+    write(containerd_files.plan(folder / "config.toml", 10280, "a CA", version).files)
     assert contents(folder) == after
     write(containerd_files.undone(folder / "config.toml", plan.config_path))
     assert contents(folder) == before
@@ -132,8 +132,33 @@ def test_an_imported_config_path_is_used(tmp_path):
         ),
         ({"config.toml": OLD_STYLE, "certs.d/quay.io/hosts.toml": "server = 'a'"}, "would replace them"),
         ({"certs.d/quay.io/hosts.toml": "capabilities = ['pul']"}, "hosts.toml: unknown capability"),
+        ({"config.toml": f"[{CRI}]\nsandbox_image = 'a'\n"}, "lacks the line `version = 2`"),
     ],
 )
 def test_what_cannot_be_edited_safely_is_left_alone_with_the_reason(tmp_path, files, said):
     with pytest.raises(ConfigError, match=said):
         install(tmp_path, files)
+
+
+TWO_FOLDERS = "version = 3\n[plugins.'io.containerd.cri.v1.images'.registry]\nconfig_path = 'HERE/a:HERE/b'\n"
+
+
+@pytest.mark.parametrize(("files", "folder"), [({}, "a"), ({"b/quay.io/ca.crt": ""}, "b")])
+def test_a_containerd_that_reads_only_one_folder_gets_the_one_that_is_used(tmp_path, files, folder):
+    install(tmp_path, {"config.toml": TWO_FOLDERS} | files, (2, 1))
+    plugin = tomllib.loads((tmp_path / "config.toml").read_text())["plugins"]["io.containerd.cri.v1.images"]
+    assert plugin["registry"]["config_path"] == str(tmp_path / folder)
+    assert (tmp_path / folder / "_default/hosts.toml").exists()
+
+
+def test_that_containerd_is_left_alone_if_both_folders_are_used(tmp_path):
+    with pytest.raises(ConfigError, match="reads only one config_path"):
+        install(tmp_path, {"config.toml": TWO_FOLDERS, "a/ghcr.io/ca.crt": "", "b/quay.io/ca.crt": ""}, (2, 2))
+
+
+def test_a_folder_that_is_added_after_the_mirrors_were_converted_gets_the_hub(tmp_path):
+    hosts = install(tmp_path, {"config.toml": OLD_STYLE})
+    (folder := tmp_path / "certs.d" / "new.invalid").mkdir()
+    (folder / "hosts.toml").write_text('[host."http://near.invalid"]\n')
+    write(containerd_files.plan(tmp_path / "config.toml", 10280, "a CA", (1, 7)).files)
+    assert urls(hosts("new.invalid")) == [HUB, "http://near.invalid/v2", f"{OWN}/v2"]

@@ -48,8 +48,8 @@ async def test_it_gives_way_to_others_and_at_last_ends_its_downloads(store, disk
 
 
 async def test_nothing_is_dropped_for_a_layer_that_would_not_fit_or_may_not_cost_a_used_one(store, tmp_path):
-    assert not await store.reserve(NEW, 301, at_any_cost=True)
-    assert not await store.reserve(NEW, 250, at_any_cost=False)
+    assert (await store.reserve(NEW, 250, at_any_cost=False), store.problem) == (False, "")
+    assert (await store.reserve(NEW, 301, at_any_cost=True), "want of room" in store.problem) == (False, True)
     assert held(tmp_path) == {USED, UNUSED}
     assert await store.reserve(NEW, 250, at_any_cost=True)
     assert (held(tmp_path), store.size) == (set(), 250)

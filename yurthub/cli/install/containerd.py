@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,8 +41,10 @@ class Change:
         return [layout.CONTAINERD] * self.restarts
 
     def preview(self) -> None:
-        if self.note or self.restarts:
-            say(f"Note: {self.note}" if self.note else "Would restart containerd. Pods keep running.")
+        if self.note:
+            say(f"Note: {self.note}")
+        if self.restarts:
+            say("Would restart containerd. Pods keep running.")
 
     def take_effect(self, seconds: float) -> None:
         """Restarts containerd if it must, once the files are written. Raises NotBackError."""
@@ -68,6 +71,14 @@ def _process(pid: int, name: str) -> list[str]:
     return os.fsdecode(Path("/proc", str(pid), name).read_bytes()).split("\0")[:-1]
 
 
+def version_of(program: str) -> tuple[int, int]:
+    """Raises ConfigError or OSError."""
+    said = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace").stdout
+    if not (found := re.search(r" v?(\d+)\.(\d+)\.", said)):
+        raise ConfigError("containerd does not say its version")
+    return int(found[1]), int(found[2])
+
+
 def _for_mirror(settings: Settings) -> Change:
     described, pid = Runtime(None).settings(), units.main_pid(layout.CONTAINERD)
     if not (pid and (own_root := described.get("containerdRootDir"))):
@@ -76,7 +87,9 @@ def _for_mirror(settings: Settings) -> Change:
     named = flag_value(arguments, "--config") or flag_value(arguments, "-c") or flag_value(arguments, "-config")
     config = Path(os.readlink(f"/proc/{pid}/cwd"), named or _DEFAULT_CONFIG)
     tls = earlier.tls if (earlier := ContainerdSetup.read(layout.STATE)) else MirrorCertificate.create()
-    plan = containerd_files.plan(config, settings.image_mirror_secure_port, tls.authority)
+    plan = containerd_files.plan(
+        config, settings.image_mirror_secure_port, tls.authority, version_of(f"/proc/{pid}/exe")
+    )
     changes = files.differing(plan.files)
     if locked := [each for each in changes if not os.access(files.nearest_existing(each.parent), os.W_OK)]:
         raise ConfigError(f"{locked[0]} cannot be written")
@@ -111,7 +124,10 @@ def to_uninstall() -> Change:
     changes = containerd_files.undone(Path(setup.config), setup.config_path)
     # A containerd that is not restarted goes on reading the folder, and finds the operator's own files there.
     is_safe = units.is_active(layout.CONTAINERD) and units.show(layout.CONTAINERD, "KillMode") == "process"
-    return Change(changes | files.differing({_SETUP: None}), is_safe and Path(setup.config).resolve() in changes)
+    loses_path, note = Path(setup.config).resolve() in changes, ""
+    if loses_path and (own := containerd_files.operators_files(setup.config_path)):
+        note = f"the config_path that `install` added is taken out. Add your own if containerd is to read {own[0]}."
+    return Change(changes | files.differing({_SETUP: None}), is_safe and loses_path, note)
 
 
 def would_be_left_behind_by(program: Path) -> bool:

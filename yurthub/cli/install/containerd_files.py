@@ -150,27 +150,50 @@ def _hosts_files(roots: tuple[str, ...]) -> list[Path]:
     return [each / hosts.FILE for root in roots for each in sorted(Path(root).glob("*")) if each.is_dir()]
 
 
-def plan(config: Path, port: int, authority: str) -> Plan:
+def operators_files(roots: tuple[str, ...]) -> list[Path]:
+    return [each for each in _hosts_files(roots) if _own_text(each)]
+
+
+def _only_folder(config: Path, roots: str) -> str:
+    """From 2.1 on, containerd takes a list of folders for the name of one, and so finds none of them."""
+    used = [each for each in roots.split(":") if any(Path(each).glob("*"))]
+    if len(used) > 1:
+        raise ConfigError(f"{config}: this containerd reads only one config_path, so move {used[1]} into {used[0]}")
+    return (used or roots.split(":"))[0]
+
+
+def plan(config: Path, port: int, authority: str, version: tuple[int, int]) -> Plan:
     """`authority` is the mirror's CA. Raises ConfigError or OSError, with the reason to leave containerd alone."""
     text = _own_text(config)
     document = hosts.read_toml(config, text)
     table = _registry_table(document, 1 if text else 2)
     registry, wanted, converted = table_at(document, table), _holding(config, text), {}
+    if table[1] == _PLUGINS[1] and _PLUGINS[2] in table_at(document, ("plugins",)):
+        # containerd 2 would take one of the two sections at random.
+        raise ConfigError(f"{config} has a section of version 2, and lacks the line `version = 2`")
+    own_roots = registry.get("config_path")
     for path, imported in _imports(config, document):
         # containerd 1 takes a plugin's whole section from the last file that has one.
         its = _registry_table(imported, document.get("version", 1))
         if table_at(imported, its[:2]) and not (registry := table_at(imported, its)).get("config_path"):
             raise ConfigError(f"{path}, which it imports, configures its images and sets no config_path")
-    if not (roots := registry.get("config_path")):
+    roots = written = registry.get("config_path")
+    if not roots:
         roots = str(config.parent / "certs.d")
         if table[1] == _LATER_PLUGIN and not registry.get("mirrors") and any(_DOCKERS.glob("*")):
             roots += f":{_DOCKERS}"  # containerd 2 reads both by default
+    if version >= (2, 1) and ":" in str(roots) and not table_at(document, table[:2]).get("use_local_image_pull"):
+        if written != own_roots:
+            raise ConfigError(f"{config} imports a config_path of several folders, and this containerd reads only one")
+        roots = _only_folder(config, str(roots))
+    if roots != written:
         try:
             converted = _converted(registry)
             wanted = _setting_config_path(config, text, table, roots)
         except (TypeError, AttributeError, ValueError):
             raise ConfigError(f"{config}: its registry settings are not of the types that containerd takes") from None
-        if converted and (unread := [each for each in _hosts_files((roots,)) if _own_text(each)]):
+        is_first = (files.read(config.resolve()) or File()).content == text.encode()
+        if converted and is_first and (unread := operators_files((roots,))):
             raise ConfigError(f"{config} has mirrors, and {unread[0]}, which containerd ignores, would replace them")
     folders = tuple(filter(None, str(roots).split(":")))
     if not folders or not all(map(Path.is_absolute, map(Path, folders))):
