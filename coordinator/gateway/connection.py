@@ -18,8 +18,9 @@ from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 from kubewire.server.memory_budget import CLIENT_MEMORY
 from poolapi.deltastream import protocol
-from poolapi.deltastream.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe
+from poolapi.deltastream.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe, Welcome
 
+FEATURES: tuple[str, ...] = ()
 STUCK_SECONDS = 120.0
 _HELLO_SECONDS = 30.0
 _UNUSED_SECONDS = 60.0
@@ -100,6 +101,9 @@ class Connection:
         match message:
             case Hello():
                 self._beat_seconds.set_result(message.beat_seconds)
+                if message.takes_welcome:
+                    self._outbox += protocol.encode(Welcome(FEATURES))
+                    self._flush()
             case Credit():
                 self._credit += message.size
                 self._flush()

@@ -13,7 +13,7 @@ from kubewire.errors import ApiError, LinkError, WireError
 from kubewire.runtime.program import printable
 from kubewire.runtime.tasks import Signal, now
 from poolapi.deltastream import protocol
-from poolapi.deltastream.protocol import Beat, Cancel, Credit, End, FromGateway, Hello, Message, Subscribe
+from poolapi.deltastream.protocol import Cancel, Credit, End, FromGateway, Hello, Message, OnChannel, Subscribe, Welcome
 
 _MOST_QUEUED = limits.MIB
 _UNUSED_SECONDS = 5.0
@@ -76,7 +76,15 @@ class GatewayConnection:
         self._last_channel, self._used_at = 0, now()
         self.failure: LinkError | WireError | None = None
         self.taken = Signal()
-        channel.write(protocol.PREFACE + protocol.encode(Hello(beat_seconds)))
+        self.features: frozenset[str] | None = None
+        """What the gateway offers, once its first message has come. One that sends no Welcome offers nothing."""
+        self._greeted = Signal()
+        channel.write(protocol.PREFACE + protocol.encode(Hello(beat_seconds, takes_welcome=True)))
+
+    async def offers(self, feature: str) -> bool:
+        """A gateway that sends no Welcome may take until its first Beat to show that."""
+        await self._greeted.until(lambda: self.features is not None or self.failure)
+        return feature in (self.features or ())
 
     def subscribe(self, ask: Callable[[int], Subscribe], on_bytes: Callable[[int], None]) -> Subscription:
         """Opens a subscription. `ask` builds the Subscribe message, given the new channel's number."""
@@ -109,6 +117,7 @@ class GatewayConnection:
         finally:
             self.failure = self.failure or self._channel.failure("the connection was closed")
             self._channel.close()
+            self._greeted.notify()
             for subscription in self._subscriptions.values():
                 subscription.arrived.notify()
 
@@ -124,7 +133,10 @@ class GatewayConnection:
             if not data:
                 raise self._channel.failure("it closed the connection")
             for message, size in decoder.feed(data):
-                if not isinstance(message, Beat) and (subscription := self._subscriptions.get(message.channel)):
+                if self.features is None:
+                    self.features = frozenset(message.features if isinstance(message, Welcome) else ())
+                    self._greeted.notify()
+                if isinstance(message, OnChannel) and (subscription := self._subscriptions.get(message.channel)):
                     subscription.put(message, size)
             window.record(len(data), now())
             credit = max(credit - len(data), 0)

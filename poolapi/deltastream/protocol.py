@@ -49,6 +49,7 @@ class Hello(Message, frozen=True, tag=1):
     """The hub's first message. It says after how many seconds of silence the gateway must send a Beat."""
 
     beat_seconds: Annotated[int, msgspec.Meta(ge=1, le=3600)]
+    takes_welcome: bool = False
 
 
 class Credit(Message, frozen=True, tag=2):
@@ -159,8 +160,14 @@ class End(OnChannel, frozen=True, tag=24):
     floor: Version = 0
 
 
+class Welcome(Message, frozen=True, tag=25):
+    """The gateway's first message, for a hub that takes it. A hub uses a feature only if it is named here."""
+
+    features: tuple[str, ...]
+
+
 FromHub = Hello | Credit | Subscribe | Digests | Cancel
-FromGateway = Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End
+FromGateway = Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End
 
 
 def encode(message: Message) -> bytes:

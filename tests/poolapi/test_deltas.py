@@ -22,6 +22,7 @@ FROM_HUB = [
     protocol.Cancel(1),
 ]
 FROM_GATEWAY = [
+    protocol.Welcome(("a",)),
     protocol.Beat(),
     protocol.Resume(1, 7),
     protocol.Compare(1, False),
@@ -126,4 +127,5 @@ def test_a_field_that_a_later_release_adds_is_skipped():
 def test_version_1_stays_as_it_was_released(request, kind, messages):
     name = "hub" if kind is protocol.FromHub else "gateway"
     sample = (request.config.rootpath / "tests" / "formats" / f"delta-stream-1-{name}.hex").read_text()
-    assert [each for each, _ in protocol.Decoder(kind).feed(bytes.fromhex(sample))] == messages
+    released = [each for each in messages if not isinstance(each, protocol.Welcome)]
+    assert [each for each, _ in protocol.Decoder(kind).feed(bytes.fromhex(sample))] == released
