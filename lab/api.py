@@ -6,6 +6,7 @@ import json
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -38,9 +39,13 @@ class Reply:
 class Api:
     """Calls one server through aiohttp's client, independently of the product's own."""
 
-    def __init__(self, url: str, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(self, url: str, tls: ssl.SSLContext | None = None, unix_socket: Path | None = None) -> None:
         self.url = url
-        connector = aiohttp.TCPConnector(ssl=tls or True, limit=0, keepalive_timeout=5)
+        connector = (
+            aiohttp.UnixConnector(str(unix_socket), limit=0, keepalive_timeout=5)
+            if unix_socket
+            else aiohttp.TCPConnector(ssl=tls or True, limit=0, keepalive_timeout=5)
+        )
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
 
     async def close(self) -> None:

@@ -7,7 +7,7 @@ The machines are those of `lab.host`. The internet and each router are network n
 interface to the outside.
 
 - `cluster` runs `kubeadm init`, and is where a test begins. `node` is one machine, and `settings` has its files.
-- `network` makes the internet and the routers.
+- `network` makes the internet and the routers, and `meter` counts the bytes on a site's link.
 - `registry` serves images. `images` makes Kubernetes' own from programs on this computer, since none can be pulled,
   and `base_image` the one that our Containerfile starts from.
 """

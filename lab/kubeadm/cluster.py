@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import lab.host
+from lab.api import Api
 from lab.kubeadm import registry, settings
 from lab.kubeadm.images import Images
 from lab.kubeadm.network import IPV4, Internet, Router, Switch
 from lab.kubeadm.node import KubeadmNode
 from lab.node.machine import PATH
-from lab.processes import Outcome, run
+from lab.processes import Daemon, Outcome, run
 from lab.programs import HELM_PACKAGES, program
 
 _COMMANDS = ("buildah", "docker-registry", "iptables", "jq", "mmdebstrap", "skopeo")
@@ -46,16 +47,16 @@ class KubeadmCluster:
         self._routers = itertools.count(100)
         self._environment: dict[str, str] = {}
 
-    async def start(self, etcd: Path, features: Sequence[str] = ()) -> None:
+    async def start(self, etcd: Path, features: Sequence[str], changes: settings.Changes) -> None:
         self._stack.push_async_callback(self.internet.close)
         await self.internet.start()
         self._stack.push_async_callback((await self.registry.start()).kill)
         version = (await run(await program("kubeadm"), "version", "-o", "short")).checked().strip()
         await self.images.push_kubernetes(version, etcd)
         cloud = self.cloud = await self.add_machine("cloud", self.internet, _CLOUD)
-        await cloud.machine.write(
-            "/etc/kubeadm.yaml", settings.for_init(version, cloud.addresses[0], self.families, features)
-        )
+        for_init = settings.for_init(version, cloud.addresses[0], self.families, features, changes)
+        for path, text in {"/etc/kubeadm.yaml": for_init, **changes.files}.items():
+            await cloud.machine.write(path, text)
         await cloud.kubeadm("kubeadm init --config /etc/kubeadm.yaml")
         await self._set_up_workstation()
         # conda-forge's CoreDNS is older than kubeadm's Corefile.
@@ -110,6 +111,18 @@ class KubeadmCluster:
         """Like `run`, but returns the output, and raises RuntimeError for a failure."""
         return (await self.run(script, stdin, timeout)).checked()
 
+    async def connect(self) -> Api:
+        """Returns the administrator's client, for more requests than kubectl could be started for."""
+        path = self.folder / "admin.socket"
+        server = ("--kubeconfig", self.kubeconfig, "--server", f"https://{self.cloud.addresses[0]}:6443")
+        command = (*self.internet.inside(), await program("kubectl"), *server, "proxy", "--unix-socket", path)
+        proxy = Daemon(self.folder / "kubectl-proxy.log", *command, ready=path.exists)
+        self._stack.push_async_callback(proxy.kill)
+        await proxy.start()
+        api = Api("http://localhost", unix_socket=path)
+        self._stack.push_async_callback(api.close)
+        return api
+
     async def get(self, what: str) -> Any:
         """Returns the JSON of `kubectl get` with these arguments."""
         return json.loads(await self.sh(f"kubectl get {what} -o json"))
@@ -120,12 +133,16 @@ class KubeadmCluster:
 
 @asynccontextmanager
 async def start_kubeadm_cluster(
-    folder: Path, etcd: Path, families: Sequence[str] = (IPV4,), features: Sequence[str] = ()
+    folder: Path,
+    etcd: Path,
+    families: Sequence[str] = (IPV4,),
+    features: Sequence[str] = (),
+    changes: settings.Changes | None = None,
 ) -> AsyncIterator[KubeadmCluster]:
     """Runs a cluster while the block runs. `etcd` is a program of version 3.5, and the first family is the primary."""
     if lacking := missing():
         raise RuntimeError(f"kubeadm needs {'; '.join(lacking)}")
     async with AsyncExitStack() as stack:
         cluster = KubeadmCluster(folder, families, stack)
-        await cluster.start(etcd, features)
+        await cluster.start(etcd, features, changes or settings.Changes())
         yield cluster

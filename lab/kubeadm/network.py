@@ -93,6 +93,8 @@ class Router(Switch):
     def __init__(self, folder: Path, internet: Internet, number: int) -> None:
         super().__init__(folder / f"router-{number}.log", _PRIVATE)
         self._internet, self._number = internet, number
+        self.public_address = internet.address(number, IPV4)
+        """Until it redials."""
 
     async def start(self) -> None:
         await super().start()

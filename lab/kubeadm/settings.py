@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -62,11 +63,23 @@ ExecStart=/usr/local/bin/kubelet {_ARGUMENTS}
 }
 
 
+@dataclass(frozen=True)
+class Changes:
+    """Holds what a cluster sets differently from the lab's usual one."""
+
+    cluster: Mapping[str, object] = field(default_factory=dict)
+    """Replaces these fields of kubeadm's ClusterConfiguration."""
+    kubelet: Mapping[str, object] = field(default_factory=dict)
+    """Replaces these fields of the KubeletConfiguration."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Are written to the control-plane node before kubeadm runs."""
+
+
 def _some(text: str, names: str) -> dict[str, object]:
     return {name: json.loads(text)[name] for name in names.split()}
 
 
-def for_init(version: str, address: str, families: Sequence[str], features: Sequence[str]) -> str:
+def for_init(version: str, address: str, families: Sequence[str], features: Sequence[str], changes: Changes) -> str:
     """Returns the file for `kubeadm init --config`. `features` are gates to turn on, with the alpha APIs."""
     kubeadm = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
     cluster = {
@@ -88,8 +101,8 @@ def for_init(version: str, address: str, families: Sequence[str], features: Sequ
     init = {"kind": "InitConfiguration", "timeouts": timeouts, "localAPIEndpoint": {"advertiseAddress": address}}
     documents = [
         kubeadm | init,
-        kubeadm | {"kind": "ClusterConfiguration", "apiServer": apiserver} | cluster,
-        kubelet | {"enforceNodeAllocatable": ["none"]},
+        kubeadm | {"kind": "ClusterConfiguration", "apiServer": apiserver} | cluster | dict(changes.cluster),
+        kubelet | {"enforceNodeAllocatable": ["none"]} | dict(changes.kubelet),
         _some(settings.kube_proxy(""), _FOR_KUBE_PROXY),
     ]
     return yaml.safe_dump_all(documents)
