@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The cluster tests mostly wait, so three at a time fit on two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo demo-offline demo-failover demo-nfd dist release reference lock check test-unit test test-long test-kubeadm test-lowest compiled bench fuzz lint clean
+.PHONY: demo demo-offline demo-failover demo-nfd dist release reference lock check test-unit test test-long test-kubeadm test-lowest compiled bench bench-shop fuzz lint clean
 
 demo: .venv/lab
 	@$(BIN)/python -m lab.demo
@@ -68,6 +68,10 @@ compiled: .venv/dev
 bench: .venv/bench
 	@$(BIN)/python -m compileall -q kubewire poolapi coordinator yurthub nfd_agent
 	@$(BIN)/python -m bench $(PARTS) $(if $(PEER),--peer "$$PEER")
+
+# A shop's day on the link. As root, on Debian. SHOP has its options: SHOP=--help lists them.
+bench-shop: .venv/bench
+	@$(BIN)/python -m bench.shop $(SHOP)
 
 fuzz: .venv/dev .venv/fuzz
 	$(BIN)/python -m tests.fuzz.guided --seconds $(or $(FUZZ_SECONDS),600)

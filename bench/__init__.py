@@ -7,6 +7,7 @@
 - `scaling`, `filtering`, `coordinator`, `gateway`, `stalled` and `nfd` measure CPU and memory under load. `gateway`,
   `idle` and `consistent` measure link bytes.
 - `failover`, `offline`, `site` and `filters` time the recovery from a fault or a change.
+- `shop` counts the link's bytes in an ordinary day of a site. `make bench-shop` runs it.
 - `limits` sends input past each stated limit, and `soak` looks for leaks.
 - `load` has the shared workloads, and `report` prints results.
 """

@@ -1,8 +1,9 @@
-"""Draws the README's chart of the comparison."""
+"""Draws charts of bars, such as the README's of the comparison."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import matplotlib
@@ -26,11 +27,19 @@ def _colour(name: str) -> str:
 
 
 def draw(figures: Figures, path: Path) -> None:
-    """Writes the chart in the format that the path's suffix names."""
+    panels = {
+        title: {name: found[measure] for name, found in figures.items() if measure in found}
+        for measure, title in _PANELS.items()
+    }
+    draw_panels(panels, path)
+
+
+def draw_panels(panels: Mapping[str, Mapping[str, float]], path: Path) -> None:
+    """Draws six panels, each a title and its contenders' values, in the format that the path's suffix names."""
+    bars_in_panel = max(map(len, panels.values()))
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "yurthub", "font.size": 9}):
-        figure = Figure(figsize=(9, 3 * (0.5 + 0.22 * len(figures))), layout="constrained")
-        for panel, (measure, title) in zip(figure.subplots(3, 2).flat, _PANELS.items(), strict=True):
-            values = {name: found[measure] for name, found in figures.items() if measure in found}
+        figure = Figure(figsize=(9, 3 * (0.5 + 0.22 * bars_in_panel)), layout="constrained")
+        for panel, (title, values) in zip(figure.subplots(3, 2).flat, panels.items(), strict=True):
             widths = [each if math.isfinite(each) else 0 for each in values.values()]
             bars = panel.barh(list(values), widths, color=list(map(_colour, values)))
             panel.bar_label(bars, list(map(shown, values.values())), padding=3)
