@@ -6,7 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import AsyncIterator, Mapping
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Network
 from typing import Any
 
 from bench.shop.workload import ENDPOINTS_IN_SLICE, SEED, SERVICES
@@ -27,7 +27,7 @@ _FIRST_HOST = 20
 class Endpoints:
     """A slice holds the pods of many sites, since the controller fills slices with no regard to topology."""
 
-    def __init__(self, admin: Api, pod_ranges: Mapping[str, IPv4Network | IPv6Network]) -> None:
+    def __init__(self, admin: Api, pod_ranges: Mapping[str, IPv4Network]) -> None:
         """`pod_ranges` has those of all sites' nodes, by name."""
         self._admin, self._ranges, self._random = admin, pod_ranges, random.Random(SEED)
         self.services = [f"app-{each}" for each in range(SERVICES)]
@@ -69,7 +69,7 @@ class Endpoints:
         pod = {"kind": "Pod", "namespace": "default", "name": self._generated_name(service), "uid": uid}
         return {"addresses": [str(self._ranges[node][self._last_host[node]])], "nodeName": node, "targetRef": pod}
 
-    def _endpoint(self, service: str, node: str) -> dict[str, Any]:
+    def _endpoint(self, service: str, node: str) -> Any:
         return next(each for each in self._slices[service, node]["endpoints"] if each["nodeName"] == node)
 
     def ready_address(self, service: str, node: str) -> str | None:

@@ -38,8 +38,9 @@ def _config_map(name: str, data: dict[str, str]) -> dict[str, Any]:
 
 async def _prepare_cloud(site: Site) -> None:
     anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {"group": _GROUP, "scope": "Cluster", "names": {"kind": "NodeBucket", "plural": "nodebuckets"}}
-    spec["versions"] = [{"name": "v1alpha1", "served": True, "storage": True, "schema": anything}]  # type: ignore[assignment]
+    names = {"kind": "NodeBucket", "plural": "nodebuckets"}
+    version = {"name": "v1alpha1", "served": True, "storage": True, "schema": anything}
+    spec = {"group": _GROUP, "scope": "Cluster", "names": names, "versions": [version]}
     definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "spec": spec}
     await site.cluster.apply(definition | {"metadata": {"name": f"nodebuckets.{_GROUP}"}})
     await site.cluster.sh(f"""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import time
 import uuid
-from ipaddress import ip_network
+from ipaddress import IPv4Network
 from typing import Any
 
 from bench.shop.workload import NODES_IN_SITE, OTHER_NODES, SEED
@@ -41,7 +41,7 @@ class OtherSites:
         self._admin, self._random = admin, random.Random(SEED)
         self.names = [f"shop-{1 + each // NODES_IN_SITE:03}-till-{each % NODES_IN_SITE}" for each in range(OTHER_NODES)]
         # From the end, since the controller manager gives the real nodes theirs from the start.
-        ranges = list(ip_network(POD_RANGES[IPV4]).subnets(new_prefix=POD_RANGE_BITS))[-OTHER_NODES:]
+        ranges = list(IPv4Network(POD_RANGES[IPV4]).subnets(new_prefix=POD_RANGE_BITS))[-OTHER_NODES:]
         self.pod_ranges = dict(zip(self.names, ranges, strict=True))
 
     async def create(self) -> None:

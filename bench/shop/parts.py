@@ -101,8 +101,9 @@ class Day:
     async def _report_nodes(self, count: int) -> None:
         """At the real rate. After a delay it does not catch up, so that reports never share a packet."""
         for name in self._site.others.sample(count):
+            due = time.monotonic() + STATUS_SECONDS / workload.OTHER_NODES
             await self._site.others.report(name, time.time())
-            await asyncio.sleep(STATUS_SECONDS / workload.OTHER_NODES)
+            await asyncio.sleep(max(due - time.monotonic(), workload.UPDATE_GAP_SECONDS))
 
     async def _configuration(self) -> int:
         lines, source = price_list(), random.Random(SEED)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import time
 from pathlib import Path
 
 from bench.shop import clients, figures, openyurt, our_hubs
 from bench.shop.contenders import ETCD, FLANNEL, OPENYURT, Contender, named_program
 from bench.shop.parts import Day
 from bench.shop.site import APPLICATION, Site, price_list, start_site, until
-from bench.shop.workload import Part
+from bench.shop.workload import SETTLING_SECONDS, Part
 from lab.processes import run
 from lab.script import ProgressLog, run_script
 from release.bundle import SOURCE
@@ -73,7 +74,10 @@ async def measure(folder: Path, contender: Contender, out: Path, idle_minutes: f
         log.say(f"{contender.label}: setting up the site")
         await _open_shop(site, contender)
         day = Day(site, contender is not Contender.DIRECT, idle_minutes)
+        settled = time.monotonic() + SETTLING_SECONDS - _QUIET_SECONDS
         for part in sorted(parts, key=_ORDER.index):
+            if part is Part.IDLE:
+                await asyncio.sleep(settled - time.monotonic())
             await _settle(site)
             sample = await day.measure(part)
             await _check(site, contender)

@@ -8,7 +8,7 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from ipaddress import ip_network
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,12 @@ _CHANGES = Changes(
 
 
 async def until(condition: Callable[[], Awaitable[object]], what: str) -> Any:
-    return await eventually(condition, what, PATIENCE_SECONDS, longest_pause=1)
+    """Asks only once a second, since most conditions start several processes on every node."""
+
+    async def or_pause() -> object:
+        return await condition() or await asyncio.sleep(1)
+
+    return await eventually(or_pause, what, PATIENCE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -193,7 +198,7 @@ async def start_site(folder: Path, etcd: Path, flannel: Path | None) -> AsyncIte
         if flannel:
             await _install_flannel(cluster, flannel)
         await asyncio.gather(*map(cluster.join, nodes))
-        ranges = {each.name: ip_network(await _give_pods_a_network(admin, each)) for each in nodes}
+        ranges = {each.name: IPv4Network(await _give_pods_a_network(admin, each)) for each in nodes}
         meter, log = LinkMeter(router), audit.AuditLog(cluster, router.public_address)
         await meter.start(cluster, nodes, PORTS)
         yield Site(cluster, admin, nodes, others, Endpoints(admin, ranges | others.pod_ranges), meter, log)

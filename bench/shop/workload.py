@@ -12,12 +12,15 @@ DAY_SECONDS, DAYS_IN_MONTH = 86400, 30
 LEASE_SECONDS, STATUS_SECONDS = 10, 300
 
 IDLE_MINUTES = 10
+SETTLING_SECONDS = 60
+"""The least time from the site's being ready to the idle part."""
 SERVICES, ENDPOINTS_IN_SLICE = 4, 100
 REPLACED_PODS = 100
 """Each takes four updates. One of the pods is in the site."""
 UPDATE_GAP_SECONDS = 0.2
 """Linux delays an acknowledgement by no more than this, so updates do not share one."""
-NODE_REPORTS = 165
+NODE_REPORTS = OTHER_NODES
+"""A whole round. Whatever the idle site does every five minutes then falls into the sample once, and is subtracted."""
 CONFIG_MAP_BYTES, EDITS = 500_000, 3
 LAYER_BYTES = 30_000_000
 
