@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bench.shop.site import PORTS, Site, until
+from bench.shop.site import PORTS, Site, create, until
 from bench.shop.workload import POOL
 from lab.kubeadm import KubeadmNode
 from lab.kubeadm.node import HOME
@@ -42,9 +42,9 @@ async def _prepare_cloud(site: Site) -> None:
     version = {"name": "v1alpha1", "served": True, "storage": True, "schema": anything}
     spec = {"group": _GROUP, "scope": "Cluster", "names": names, "versions": [version]}
     definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "spec": spec}
-    await site.cluster.apply(definition | {"metadata": {"name": f"nodebuckets.{_GROUP}"}})
+    await create(site.cluster, definition | {"metadata": {"name": f"nodebuckets.{_GROUP}"}})
     await site.cluster.sh(f"""
-        kubectl wait crd/nodebuckets.{_GROUP} --for condition=Established
+        kubectl wait crd/nodebuckets.{_GROUP} --for condition=Established --timeout 5m
         kubectl create clusterrole yurt-hub --verb get,list,watch \\
           --resource configmaps,endpoints,endpointslices,events,nodes,nodebuckets
         kubectl create clusterrolebinding yurt-hub --clusterrole yurt-hub --group system:nodes
@@ -55,7 +55,8 @@ async def _prepare_cloud(site: Site) -> None:
         "leaders": f"{site.nodes[0].name}/{site.nodes[0].addresses[0]}",
         "pool-scoped-metadata": ",".join(_SHARED),
     }
-    await site.cluster.apply(
+    await create(
+        site.cluster,
         bucket | {"nodes": [{"name": each.name} for each in site.nodes]},
         _config_map("yurt-hub-cfg", {"cache_agents": ""}),
         _config_map(f"leader-hub-{POOL}", leader | {"interconnectivity": "true", "enable-leader-election": "true"}),

@@ -42,7 +42,8 @@ async def _install_chart(site: Site, gateway: bool) -> None:
         service = {"type": "NodePort", "nodePort": PORTS["gateway"]}  # in place of a load balancer
         values["gateway"] = mounted | {"enabled": True, "tlsSecret": "gateway-tls", "service": service}
     chart = SOURCE / "charts" / "yurthub"
-    await site.cluster.sh(f"helm install yurthub {chart} -n {_NAMESPACE} --wait --values -", json.dumps(values))
+    flags = f"-n {_NAMESPACE} --wait --timeout 10m --disable-openapi-validation --values -"
+    await site.cluster.sh(f"helm install yurthub {chart} {flags}", json.dumps(values), timeout=900)
 
 
 async def _certify_gateway(site: Site) -> None:

@@ -61,6 +61,12 @@ async def until(condition: Callable[[], Awaitable[object]], what: str) -> Any:
     return await eventually(or_pause, what, PATIENCE_SECONDS)
 
 
+async def create(cluster: KubeadmCluster, *objects: object) -> None:
+    """To validate, kubectl would wait for the whole OpenAPI schema, and on a busy machine give up."""
+    listed = {"apiVersion": "v1", "kind": "List", "items": objects}
+    await cluster.sh("kubectl create --validate=false -f -", json.dumps(listed))
+
+
 @dataclass(frozen=True)
 class Site:
     """Holds the real site, the cluster around it, and what measures its link."""
@@ -100,7 +106,7 @@ class Site:
         """Runs a copy of the cluster's CoreDNS on each node, in no Service, as our chart does."""
         spec = (await self.cluster.get("-n kube-system deployment coredns"))["spec"]["template"]["spec"]
         own = {name: value for name, value in spec.items() if name not in ("affinity", "tolerations", "nodeSelector")}
-        await self.cluster.apply(_daemon_set("site-dns", "kube-system", own))
+        await create(self.cluster, _daemon_set("site-dns", "kube-system", own))
 
     async def start_application(self) -> None:
         await self.admin.write("POST", CONFIG_MAP.rpartition("/")[0], config_map(price_list()))
@@ -108,7 +114,7 @@ class Site:
         container = {"name": APPLICATION, "image": images.TOOLS, "volumeMounts": [mount]}
         container["command"] = ["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]
         spec = {"containers": [container], "volumes": [{"name": "prices", "configMap": {"name": "prices"}}]}
-        await self.cluster.apply(_daemon_set(APPLICATION, "default", spec))
+        await create(self.cluster, _daemon_set(APPLICATION, "default", spec))
 
 
 def is_ready(pod: Any) -> bool:
@@ -167,7 +173,7 @@ async def _install_flannel(cluster: KubeadmCluster, program: Path) -> None:
         "containers": [container],
         "volumes": [*volumes, {"name": "cfg", "configMap": {"name": "kube-flannel-cfg"}}],
     }
-    await cluster.apply(_daemon_set("kube-flannel-ds", FLANNEL, spec))
+    await create(cluster, _daemon_set("kube-flannel-ds", FLANNEL, spec))
 
 
 async def _give_pods_a_network(admin: Api, node: KubeadmNode) -> str:
