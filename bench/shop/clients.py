@@ -17,6 +17,17 @@ from lab.kubeadm import KubeadmNode
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
+def destinations(rules: str, service: str) -> set[str]:
+    """Follows the chains from a Service's cluster IP. With over 1,000 endpoints, their rules have no comments."""
+
+    def after(start: str, pattern: str) -> list[str]:
+        return re.findall(rf"^-A {start} .*{pattern}", rules, re.MULTILINE)
+
+    chains = after("KUBE-SERVICES", rf'"default/{service}:http cluster IP".* -j (\S+)')
+    endpoints = [each for chain in chains for each in after(chain, r"-j (KUBE-SEP-\S+)")]
+    return {each for chain in endpoints for each in after(chain, r"--to-destination ([\d.]+)")}
+
+
 async def have_endpoints(site: Site, service: str, filtered: bool) -> None:
     """Waits until each kube-proxy has exactly the site's ready endpoints, and each CoreDNS knows them by name.
 
@@ -30,9 +41,7 @@ async def have_endpoints(site: Site, service: str, filtered: bool) -> None:
         wanted = {at for name, at in ready.items() if filtered or name == node.name}
 
         async def has_rules() -> bool:
-            return (
-                set(re.findall(rf"default/{service}:http -> ([\d.]+)", await node.sh("iptables-save -t nat"))) == wanted
-            )
+            return destinations(await node.sh("iptables-save -t nat"), service) == wanted
 
         async def resolves() -> bool:
             names = (f"{at.replace('.', '-')}.{service}.default.svc.cluster.local" for at in ready.values())

@@ -57,8 +57,8 @@ async def _certify_gateway(site: Site) -> None:
 
 
 async def install(site: Site, gateway: bool) -> None:
-    await _install_chart(site, gateway)
     await site.cluster.sh(f"kubectl label node {' '.join(each.name for each in site.nodes)} {POOL_LABEL}={POOL}")
+    await _install_chart(site, gateway)
     await site.all_run("kube-proxy", "coredns")
     bundle = site.cluster.folder / "bundle"
     make_bundle(bundle, VERSION)

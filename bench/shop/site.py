@@ -201,10 +201,12 @@ async def start_site(folder: Path, etcd: Path, flannel: Path | None) -> AsyncIte
         others = OtherSites(admin)
         machines = (cluster.add_machine(f"{POOL}-till-{each}", router, 10 + each) for each in range(NODES_IN_SITE))
         nodes, _ = await asyncio.gather(asyncio.gather(*machines), others.create())
-        if flannel:
-            await _install_flannel(cluster, flannel)
         await asyncio.gather(*map(cluster.join, nodes))
         ranges = {each.name: IPv4Network(await _give_pods_a_network(admin, each)) for each in nodes}
         meter, log = LinkMeter(router), audit.AuditLog(cluster, router.public_address)
         await meter.start(cluster, nodes, PORTS)
-        yield Site(cluster, admin, nodes, others, Endpoints(admin, ranges | others.pod_ranges), meter, log)
+        site = Site(cluster, admin, nodes, others, Endpoints(admin, ranges | others.pod_ranges), meter, log)
+        if flannel:
+            await site.all_run("kube-proxy")  # or flannel would crash, and wait longer each time
+            await _install_flannel(cluster, flannel)
+        yield site

@@ -4,6 +4,7 @@ import pytest
 
 from bench.shop import figures, tables
 from bench.shop.__main__ import main
+from bench.shop.clients import destinations
 from bench.shop.contenders import Contender
 from bench.shop.figures import Measured, Sample
 from bench.shop.workload import EVENTS_A_DAY, Part
@@ -87,3 +88,19 @@ def test_saved_figures_are_joined_and_a_miss_fails(tmp_path, capsys, monkeypatch
     with pytest.raises(SystemExit):
         main(arguments)
     assert "pool-idle.json does not hold" in capsys.readouterr().err
+
+
+def test_only_endpoints_that_the_service_still_leads_to_count():
+    rules = """\
+-A KUBE-SERVICES -d 10.96.0.7/32 -p tcp -m comment --comment "default/app-0:http cluster IP" -j KUBE-SVC-A
+-A KUBE-SERVICES -d 10.96.0.8/32 -p tcp -m comment --comment "default/app-1:http cluster IP" -j KUBE-SVL-B
+-A KUBE-SVC-A ! -s 10.244.0.0/16 -j KUBE-MARK-MASQ
+-A KUBE-SVC-A -m statistic --mode random --probability 0.5 -j KUBE-SEP-ONE
+-A KUBE-SVC-A -j KUBE-SEP-TWO
+-A KUBE-SVL-B -j KUBE-SEP-OTHER
+""" + "".join(
+        f"-A KUBE-SEP-{name} -p tcp -m tcp -j DNAT --to-destination 10.244.0.{host}:8080\n"
+        for host, name in enumerate(("ONE", "TWO", "OTHER", "GONE"), 1)
+    )
+    assert destinations(rules, "app-0") == {"10.244.0.1", "10.244.0.2"}
+    assert destinations(rules, "app-1") == {"10.244.0.3"}
