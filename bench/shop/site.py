@@ -46,6 +46,7 @@ _CHANGES = Changes(
         "apiServer": _flags(audit.FLAGS) | {"extraVolumes": [audit.VOLUME]},
         "controllerManager": _flags(_ALONE | _CONTROLLERS),
         "scheduler": _flags(_ALONE),
+        "etcd": {"local": {"imageTag": images.ETCD_TAG} | _flags({"unsafe-no-fsync": "true"})},  # the disk is busy
     },
     kubelet={"syncFrequency": "10s"},  # how soon a mounted file follows kubelet's cache, which sends no request
     files=audit.FILES,
