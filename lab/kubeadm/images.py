@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,11 +41,14 @@ class Images:
 
     async def push_kubernetes(self, version: str, etcd: Path) -> None:
         await self._push_tools()
-        for name in ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"):
-            await self.push(f"{name}:{version}", {f"/usr/local/bin/{name}": await program(name)})
-        await self.push(f"etcd:{ETCD_TAG}", {"/usr/local/bin/etcd": etcd})
+        names = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy")
+        programs = {name: await program(name) for name in names}
         dns = {"/coredns": await program("coredns", DNS_PACKAGES)}
-        await self.push(f"coredns:{DNS_TAG}", dns, Entrypoint=["/coredns"])
+        await asyncio.gather(
+            *(self.push(f"{name}:{version}", {f"/usr/local/bin/{name}": path}) for name, path in programs.items()),
+            self.push(f"etcd:{ETCD_TAG}", {"/usr/local/bin/etcd": etcd}),
+            self.push(f"coredns:{DNS_TAG}", dns, Entrypoint=["/coredns"]),
+        )
 
     async def _push_tools(self) -> None:
         programs = {f"usr/sbin/{name}": _installed(name) for name in ("xtables-nft-multi", "nft", "ip")}
