@@ -57,7 +57,9 @@ async def until(condition: Callable[[], Awaitable[object]], what: str) -> Any:
     """Asks only once a second, since most conditions start several processes on every node."""
 
     async def or_pause() -> object:
-        return await condition() or await asyncio.sleep(1)
+        if not (value := await condition()):
+            await asyncio.sleep(1)
+        return value
 
     return await eventually(or_pause, what, PATIENCE_SECONDS)
 
