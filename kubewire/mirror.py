@@ -188,12 +188,17 @@ class Mirror:
     def is_contradicted_by(self, later_state: Iterable[tuple[str, int]]) -> bool:
         """Whether a later list's keys and versions show a write that the mirror should have seen, and has not.
 
-        Such a write is at or before the mirror's version, so the list is from another history.
+        Such a write is at or before the mirror's version, so the list is from another history. A narrowed mirror skips
+        some writes to the objects that it holds, so there an older object proves nothing.
         """
-        return any(
-            version <= self.version and getattr(self._objects.get(key), "version", 0) != version
-            for key, version in later_state
-        )
+        skips = bool(self.shape and self.shape.type.narrowing)
+        return any(not (skips and 0 < held < listed) for held, listed in self.unseen_writes(later_state))
+
+    def unseen_writes(self, later_state: Iterable[tuple[str, int]]) -> Iterator[tuple[int, int]]:
+        """Yields the held and the listed version of each object that differs, and that is no newer than the mirror."""
+        for key, version in later_state:
+            if version <= self.version and (held := getattr(self._objects.get(key), "version", 0)) != version:
+                yield held, version
 
     def fingerprint(self, version: int) -> bytes:
         """Returns the fingerprint of the state at `version`, which must not be below the floor."""

@@ -54,7 +54,7 @@ def _conditions() -> list[dict[str, str]]:
     return [{"type": each, "status": str(each == "Ready"), "lastHeartbeatTime": at} for each in kinds]
 
 
-def _node(name: str, pool: str, address: str) -> dict[str, Any]:
+def node_object(name: str, pool: str, address: str) -> dict[str, Any]:
     """Has what kubelet, kubeadm and flannel put there, with 20 images."""
     digests = [hashlib.sha256(bytes([number])).hexdigest() for number in range(20)]
     images = [(f"registry.example.com/shop/app-{each[:6]}", each) for each in digests]
@@ -111,7 +111,7 @@ class SimulatedFleet:
     async def _add_node(self, number: int) -> None:
         pool, place = f"shop-{number // NODES_IN_POOL:04}", number % NODES_IN_POOL
         name, address = f"{pool}-till-{place}", f"192.168.1.{10 + place}"
-        node = await self._admin.write("POST", "/api/v1/nodes", _node(name, pool, address))
+        node = await self._admin.write("POST", "/api/v1/nodes", node_object(name, pool, address))
         as_node = {"Impersonate-User": f"system:node:{name}", "Impersonate-Group": "system:nodes"}
         self.hubs.append(hub := SimulatedHub(self._admin, name, node["metadata"]["uid"], pool, as_node))
         await self._report(hub)

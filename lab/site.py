@@ -71,14 +71,14 @@ class Hub:
         path.write_text((await self.command("kubeconfig")).checked())
         return path
 
-    async def reads_from(self, resource: str, source: str) -> None:
+    async def reads_from(self, resource: str, source: str, *, narrowed: bool = False) -> None:
         """Waits until the resource's mirror is live and filled from that source."""
 
         async def live() -> bool:
             state = (await self.status())["resources"].get(resource, {})
-            return bool(state.get("live") and state["source"] == source)
+            return bool(state.get("live") and (state["source"], state.get("narrowed", False)) == (source, narrowed))
 
-        await eventually(live, f"{self.name} to read {resource} from the {source}")
+        await eventually(live, f"{self.name} to read {resource}{' narrowed' * narrowed} from the {source}")
 
     def cloud_requests(self, verb: str, resource: str) -> list[AuditEvent]:
         """Returns this node's requests from the audit log, except those for one named object and freshness proofs."""
@@ -102,6 +102,8 @@ class Site:
         """The address that pooled hubs are given. Several can be joined with commas."""
         self.coordinator = self.make_coordinator(self.coordinator_port, "--data-dir", folder / "coordinator")
         self.hubs: list[Hub] = []
+        self.hub_flags: Sequence[str] = ()
+        """Given to each hub that has no `program` of its own."""
 
     @property
     def link_bytes(self) -> int:
@@ -171,6 +173,7 @@ class Site:
         command += ["--root-dir", hub.folder, "--proxy-port", hub.proxy_port, "--serve-port", hub.serve_port]
         # In the machine's own network a hub must make no interface. A test that wants the port says so in `flags`.
         command += ["--proxy-secure-port", 0, "--enable-dummy-if=false"]
+        command += () if program else self.hub_flags
         if pooled:
             pki_dir = self.pki / "nodes" / hub.name
             if not pki_dir.exists():

@@ -14,6 +14,7 @@ a hub need not import.
 - `site_leases` says which Leases live in a site, and has the messages by which hubs read and write them.
   `etcd_roster` is the manager's list of the pods that run their etcd.
 - `identity` reads the pool and node that a certificate names. `members` is the list of nodes that a coordinator admits.
+- `topology` cuts endpoints down to a pool's, and `node_reports` tells a Node's status report from a real change.
 - `contract` has the names and settings that the Helm chart, the manager and the hubs agree on.
 - `deltastream` is the protocol by which the gateway sends a hub changes as deltas, and the hub's end of it.
 """

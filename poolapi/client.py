@@ -118,10 +118,13 @@ class PoolClient:
 
         return await self.call("PUT", f"/resources/{write.shape.type.resource}", body(), ResourceHead, _REPLACE_SECONDS)
 
-    async def read(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
+    async def read(
+        self, target: str, accept: str, epoch: str, fingerprint: bytes = b"", narrowing: str = ""
+    ) -> Response:
         """Sends a list or watch. It carries nothing of the hub's own callers: the pool certificate stands for them."""
         headers = make_headers({"accept": accept, protocol.EPOCH_HEADER: epoch})
         headers += make_headers({protocol.FINGERPRINT_HEADER: fingerprint.hex()} if fingerprint else {})
+        headers += make_headers({protocol.NARROWING_HEADER: narrowing} if narrowing else {})
         return await self.session.open(Request("GET", target, [*headers, *_VERSIONS]))
 
     async def call(self, method: str, route: str, body: object, model: type[T], seconds: float = _CALL_SECONDS) -> T:

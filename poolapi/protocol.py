@@ -12,11 +12,14 @@ from typing import Annotated
 
 import msgspec
 
+from kubewire.api.resources import Resource
 from kubewire.codec.objects import Shape
 from kubewire.errors import ApiError, WireError, bad_request
 
 PREFIX = "/pool/v1"
-OLDEST, NEWEST = 1, 1
+OLDEST, NEWEST = 1, 2
+WITH_NARROWING = 2
+"""The first version in which the coordinator holds narrowed copies, and all members know not to take them for whole."""
 VERSIONS_HEADER = "pool-protocol"
 """On each of a hub's requests: the versions that it speaks, as OLDEST-NEWEST."""
 TIME_HEADER = "pool-time"
@@ -26,6 +29,8 @@ EPOCH_HEADER = "pool-epoch"
 
 FINGERPRINT_HEADER = "pool-fingerprint"
 """On a hub's read: in hex, the fingerprint of its state at the read's version. A mismatch is answered with 410."""
+NARROWING_HEADER = "pool-narrowing"
+"""On a hub's read of a narrowed copy: the narrowing's id. No other read is answered from such a copy."""
 LONGEST_WAIT = 30.0
 MOST_RESOURCES = 256
 BATCH_EVENTS = 48  # with the old records that an append deletes, this fits etcd's 128 operations a transaction
@@ -33,6 +38,11 @@ BATCH_EVENTS = 48  # with the old records that an append deletes, this fits etcd
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
 Names = Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_RESOURCES)]
 Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
+
+
+def copy_name(resource: Resource, narrowing: str = "") -> str:
+    """Returns the name that reports and views have for a resource's copy: GROUP/VERSION/RESOURCE[:NARROWING]."""
+    return f"{resource}:{narrowing}" if narrowing else str(resource)
 
 
 def check_versions(offered: str | None) -> None:
@@ -127,6 +137,8 @@ class MemberReport(msgspec.Struct, frozen=True):
     """The newest protocol version that the member speaks."""
     relay: RelayStatus | None = None
     image_port: ImagePort | None = None
+    awaits: dict[str, Version] = {}
+    """By resource, a version that a read is waiting for, and that the gateway may be holding back from the leader."""
 
 
 class ResourceHead(msgspec.Struct, frozen=True):
@@ -168,6 +180,8 @@ class PoolView(msgspec.Struct, frozen=True):
     """Whether some member that could lead reaches the cloud by a link of its own, and not through a relay."""
     image_ports: dict[str, ImagePort] | None = None
     """By node. None in a brief view whose tag is unchanged."""
+    awaited: dict[str, int] = {}
+    """By resource, the highest version that a member awaits."""
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED

@@ -16,6 +16,7 @@ from kubewire.runtime.logs import configure_logs, log
 from kubewire.runtime.program import EssentialTasks, release
 from kubewire.runtime.tasks import first_of
 from kubewire.server.listener import listen
+from poolapi.topology import Narrowing
 from yurthub.admin.control_socket import serve_control
 from yurthub.admin.handler import AdminHandler
 from yurthub.admin.ota import OtaHandler
@@ -143,18 +144,22 @@ async def _start_components(
 
         gateway = await hub.start(GatewayDialer(settings.gateway_addr, settings, cloud))
 
-    def make_controller(resource: Resource) -> MirrorController:
+    def make_controller(resource: Resource, narrowing: Narrowing | None) -> MirrorController:
         return MirrorController(
-            resource, settings, cloud, link, authorizer, cache.mirrors, restores, membership, gateway
+            resource, settings, cloud, link, authorizer, cache.mirrors, restores, membership, gateway, narrowing
         )
 
-    registry = await hub.start(MirrorRegistry(settings, scope, membership, restores, cloud.meters, make_controller))
+    registry = await hub.start(
+        MirrorRegistry(
+            settings, scope, membership, restores, cloud.meters, link, cache.mirrors, gateway, make_controller
+        )
+    )
     site = await hub.start(PodReportClient(settings, cache.store, pods, coordinators))
     if coordinators and not settings.coordinator_pki_dir:
         from yurthub.witness.component import Witness
 
         site.on_update = (await hub.start(Witness(settings.node_name, cloud, link, identity))).note_pool
-    overlay = await hub.start(Overlay(pods, site, link, registry.running, registry.changed))
+    overlay = await hub.start(Overlay(pods, site, link, registry.controllers, registry.changed))
     inputs = InputTracker(settings, cloud, link, cache.store, registry, identity)
     overlay.on_dns, rejected.withhold = inputs.set_site_dns, inputs.withhold_pods
     filter_manager = await hub.start(FilterManager(settings, link, cache, registry, inputs))

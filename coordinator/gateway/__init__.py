@@ -4,6 +4,8 @@
 
 - `upstream` keeps one mirror for each resource, and computes each delta once for all hubs.
 - `sender` serves one subscription, and `connection` carries all of one hub's subscriptions.
+- `batching` sends Nodes' status reports several at a time, and `narrowing` keeps other sites' endpoints back. `choice`
+  picks the sender for a subscription.
 - `reviews` asks the apiserver whether a hub may read a resource.
 - `tunnels` is a second job, on ports of its own: it carries the apiserver's connections to kubelets behind NAT.
 - `command` has the flags, `listener` the TLS port, and `daemon` puts the parts together.

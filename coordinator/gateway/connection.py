@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+from coordinator.gateway.choice import SenderChoice
 from coordinator.gateway.reviews import AccessReviews, Peer
-from coordinator.gateway.sender import Sender, TooYoungError
+from coordinator.gateway.sender import TooYoungError
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
 from kubewire.api.resources import Resource
@@ -20,7 +21,7 @@ from kubewire.server.memory_budget import CLIENT_MEMORY
 from poolapi.deltastream import protocol
 from poolapi.deltastream.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe, Welcome
 
-FEATURES: tuple[str, ...] = ()
+FEATURES: tuple[str, ...] = (protocol.BATCHES, protocol.NARROWING)
 STUCK_SECONDS = 120.0
 _HELLO_SECONDS = 30.0
 _UNUSED_SECONDS = 60.0
@@ -44,7 +45,8 @@ class Connection:
         self._reader, self._writer, self._peer = reader, writer, peer
         self._upstreams, self._reviews, self._held_by_user = upstreams, reviews, held_by_user
         self._subscriptions: dict[int, tuple[asyncio.Task[None], asyncio.Future[bytes]]] = {}
-        self._senders: dict[Resource, asyncio.Task[object]] = {}
+        self._senders: dict[tuple[Resource, bool], asyncio.Task[object]] = {}
+        self._choice = SenderChoice()
         self._last_channel = self._held = 0
         self._tasks = TaskOwner()
         self._outbox = bytearray(protocol.PREFACE)
@@ -121,6 +123,8 @@ class Connection:
                     found[1].set_result(message.digests)
             case Cancel() if found := self._subscriptions.get(message.channel):
                 found[0].cancel()
+            case protocol.Narrow() | protocol.Flush():
+                self._choice.handle(message)
 
     def _ended(self, channel: int, task: asyncio.Task[None]) -> None:
         del self._subscriptions[channel]
@@ -150,30 +154,31 @@ class Connection:
             upstreams.sent.update({(resource, "stream"): size, (resource, "objects"): stands_for})
 
         await reviews.require(self._peer, resource)
-        with self._alone_on(resource), upstreams.reading(resource, asked.json_only) as upstream:
+        with self._alone_on(resource, bool(asked.narrowing)), upstreams.reading(resource, asked.json_only) as upstream:
             try:
                 await first_of(
-                    Sender(asked, upstream, digests, send).run(), reviews.until_revoked(self._peer, resource)
+                    self._choice.serve(asked, upstream, digests, send), reviews.until_revoked(self._peer, resource)
                 )
             except WireError as error:
                 raise bad_request(str(error)) from None
 
     @contextlib.contextmanager
-    def _alone_on(self, resource: Resource) -> Iterator[None]:
+    def _alone_on(self, resource: Resource, narrowed: bool) -> Iterator[None]:
         """Allows the connection one subscription to a resource at a time, since each can hold a list in memory.
 
         A subscription that was cancelled does not count, although it may not have ended yet.
         """
-        if (other := self._senders.get(resource)) and not other.cancelling():
+        key = (resource, narrowed)
+        if (other := self._senders.get(key)) and not other.cancelling():
             raise conflict(f"this connection already reads {resource}")
         own = asyncio.current_task()
         assert own
-        self._senders[resource] = own
+        self._senders[key] = own
         try:
             yield
         finally:
-            if self._senders.get(resource) is own:
-                del self._senders[resource]
+            if self._senders.get(key) is own:
+                del self._senders[key]
 
     async def _send(self, messages: list[Message]) -> int:
         """Queues messages, and returns their size in bytes.

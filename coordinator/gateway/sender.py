@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from typing import cast
 
-from coordinator.gateway.upstream import Upstream
+from coordinator.gateway.upstream import Delta, Upstream
 from kubewire import limits
-from kubewire.codec.objects import CachedObject
+from kubewire.codec.objects import CachedObject, Shape
 from kubewire.errors import ApiError, conflict, expired, unavailable
 from kubewire.mirror import Event, cluster_of
-from kubewire.runtime.tasks import Pacer
+from kubewire.runtime.tasks import Pacer, now
 from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.protocol import Bookmark, Change, Compare, Live, Message, Objects, Resume, State, Subscribe
 
@@ -29,7 +29,10 @@ class TooYoungError(ApiError):
 
 
 class Sender:
-    """Sends one mirror to one hub: first a resume or a comparison of digests, and then each event as a delta."""
+    """Sends one mirror to one hub: first a resume or a comparison of digests, and then each event as a delta.
+
+    The senders in `batching` and `narrowing` change what is sent, and when.
+    """
 
     def __init__(
         self,
@@ -42,6 +45,14 @@ class Sender:
         self._asked, self._upstream, self._digests, self._send = asked, upstream, digests, send
         self._channel, self._mirror = asked.channel, upstream.mirror
         self._sent_whole: set[str] = set()
+        self._flush_to = 0
+        self._woken = upstream.changed
+
+    def flush(self, version: int) -> None:
+        """Has everything up to that version sent at once, by a sender that holds something back."""
+        self._flush_to = version
+        if self._woken is not self._upstream.changed:
+            self._woken.notify()
 
     async def run(self) -> None:
         """Serves the subscription. It never returns, but raises the ApiError that the hub should be sent."""
@@ -51,7 +62,7 @@ class Sender:
             raise conflict("the gateway reads another cluster than the hub's apiserver serves")
         if held:
             await self._catch_up(held)
-        life, start = self._life(), self._start()
+        life, start = self._life(), await self._start()
         await self._send([start], 0)
         await self._stream(start.version if isinstance(start, Resume) else await self._compare(life), life)
 
@@ -60,31 +71,44 @@ class Sender:
         shape = self._mirror.shape
         return self._mirror.epochs_begun, shape and (shape.type, shape.encoding)
 
+    def _shape(self) -> Shape:
+        assert self._mirror.shape
+        return self._mirror.shape
+
     def _same_form(self, held: protocol.HeldState) -> bool:
-        shape = self._mirror.shape
-        return shape is not None and (shape.type, shape.encoding) == (held.type, held.encoding)
+        shape = self._shape()
+        return (shape.type, shape.encoding) == (held.type, held.encoding)
+
+    async def _fingerprint(self, version: int) -> bytes:
+        return self._mirror.fingerprint(version)
+
+    def _digest(self, entry: CachedObject) -> bytes:
+        return self._upstream.digest(entry)
+
+    def _size(self, entry: CachedObject) -> int:
+        return len(entry.raw)
+
+    async def _packed(self, part: list[CachedObject]) -> bytes:
+        return await self._upstream.packed(part)
 
     async def _catch_up(self, held: protocol.HeldState) -> None:
         """Waits briefly for the gateway's mirror to reach the hub's state.
 
         A hub that comes from the apiserver can be ahead: by an event on its way here, or by a mere bookmark.
         """
-        upstream, mirror = self._upstream, self._mirror
+        mirror, deadline = self._mirror, now() + _CATCH_UP_SECONDS
+        while (seen := mirror.version) < held.version:
+            if self._same_form(held) and await self._fingerprint(seen) == held.fingerprint:
+                return
+            if not await self._upstream.changed.until(lambda: mirror.version != seen, deadline - now()):
+                raise unavailable(f"the gateway is at version {mirror.version}, behind the hub's {held.version}")
 
-        def level() -> bool:
-            return mirror.version >= held.version or (
-                self._same_form(held) and mirror.fingerprint(mirror.version) == held.fingerprint
-            )
-
-        if not await upstream.changed.until(level, _CATCH_UP_SECONDS):
-            raise unavailable(f"the gateway is at version {mirror.version}, behind the hub's {held.version}")
-
-    def _start(self) -> Resume | Compare:
+    async def _start(self) -> Resume | Compare:
         asked, held, mirror = self._asked, self._asked.held, self._mirror
         if not held or not self._same_form(held):
             return Compare(self._channel, diverged=False)
         start = max(held.version, mirror.floor)
-        if start <= max(held.version, asked.bridge) and mirror.fingerprint(start) == held.fingerprint:
+        if start <= max(held.version, asked.bridge) and await self._fingerprint(start) == held.fingerprint:
             return Resume(self._channel, start)
         # A comparison ends clients' watches. But past a history that has filled up, a replay would swamp the link.
         if held.version < mirror.floor == mirror.listed_at and not asked.may_compare:
@@ -99,13 +123,13 @@ class Sender:
         except TimeoutError:
             raise ApiError(408, "Timeout", "the hub has not sent its digests") from None
         mirror, pacer = self._mirror, Pacer()
-        if life != self._life() or not mirror.shape:
+        if life != self._life():
             raise expired("the gateway has listed again")
-        shape, version = mirror.shape, mirror.version
+        shape, version = self._shape(), mirror.version
         kept, added, digest = await self._difference(list(mirror.snapshot().entries()), joined)
         await self._send([State(self._channel, shape, version, deltas.pack(kept), len(added), digest)], 0)
-        for part, size in _parts(added):
-            await self._send([Objects(self._channel, await self._upstream.packed(part))], size)
+        for part, size in _parts(added, self._size):
+            await self._send([Objects(self._channel, await self._packed(part))], size)
             await pacer.breathe()
         return version
 
@@ -117,7 +141,7 @@ class Sender:
         """
         pacer, digests = Pacer(), []
         for entry in entries:
-            digests.append(self._upstream.digest(entry))
+            digests.append(self._digest(entry))
             await pacer.breathe()
         theirs = deltas.split_digests(joined)
         held = set(digests).intersection(theirs)
@@ -133,39 +157,61 @@ class Sender:
             if told_live != (live := upstream.reflector.live and cursor >= live_at):
                 told_live = live
                 await self._send([Live(self._channel, live)], 0)
-            elif events := mirror.events_after(cursor, _BATCH):
-                cursor = events[-1].entry.version
-                await self._send([self._change(each) for each in events], sum(len(each.entry.raw) for each in events))
+            elif cursor < (due := mirror.version if cursor < max(live_at, self._flush_to) else self._due(cursor)):
+                events = [each for each in mirror.events_after(cursor, _BATCH) if each.entry.version <= due]
+                if messages := self._changes(cursor, events) if events else self._bookmark(due):
+                    await self._send(messages, sum(len(each.entry.raw) for each in events))
+                cursor = events[-1].entry.version if events else due
                 await pacer.breathe()
-            elif cursor < mirror.version:
-                cursor = mirror.version
-                await self._send([Bookmark(self._channel, cursor)], 0)
             elif upstream.reflector.live:
-                await upstream.changed.wait()
+                cursor = await self._rest(cursor)
             else:
                 await upstream.until_live()
                 live_at = mirror.version
 
+    def _due(self, cursor: int) -> int:
+        """Returns the version up to which the hub should now be brought."""
+        return self._mirror.version
+
+    async def _rest(self, cursor: int) -> int:
+        """Waits until there may be something to send, and returns the version after which to look for it."""
+        await self._woken.wait()
+        return cursor
+
+    def _bookmark(self, version: int) -> list[Message]:
+        return [Bookmark(self._channel, version)]
+
+    def _changes(self, cursor: int, events: list[Event]) -> list[Message]:
+        return [self._change(each) for each in events]
+
+    def _whole(self, entry: CachedObject) -> Delta:
+        return self._upstream.whole(entry)
+
+    def _delta(self, event: Event) -> Delta:
+        return self._upstream.delta(event)
+
     def _change(self, event: Event) -> Change:
         entry = event.entry
         if self._asked.wary and (entry.key not in self._sent_whole or not event.previous):
-            delta = self._upstream.whole(entry)
+            delta = self._whole(entry)
             self._sent_whole.add(entry.key)
         else:
-            delta = self._upstream.delta(event)
+            delta = self._delta(event)
         if event.type == "DELETED":
             self._sent_whole.discard(entry.key)
         return Change(self._channel, cast(protocol.EventType, event.type[0]), entry.version, *delta)
 
 
-def _parts(entries: list[CachedObject]) -> Iterator[tuple[list[CachedObject], int]]:
+def _parts(
+    entries: list[CachedObject], size_of: Callable[[CachedObject], int]
+) -> Iterator[tuple[list[CachedObject], int]]:
     """Splits the entries into batches, and yields each with its size.
 
     The bytes are not joined here, since a slow hub would hold its copy for as long as it reads.
     """
     start = size = 0
     for end, entry in enumerate(entries, 1):
-        size += 4 + len(entry.raw)
+        size += 4 + size_of(entry)
         if size >= _BATCH or end == len(entries):
             yield entries[start:end], size
             start, size = end, 0

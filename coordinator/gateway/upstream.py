@@ -7,7 +7,7 @@ import contextlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from kubewire.api.negotiation import Encoding
@@ -40,6 +40,18 @@ class Delta(NamedTuple):
     packed: bytes
 
 
+class Helper(Protocol):
+    """Does once, for all senders of one kind, the work that each event of a mirror needs."""
+
+    def __init__(self, upstream: Upstream) -> None: ...
+
+    def mirror_changed(self) -> None:
+        """Called after each change of the mirror or of its reflector's state, before any sender runs."""
+
+
+H = TypeVar("H", bound=Helper)
+
+
 def _pack(part: list[CachedObject]) -> bytes:
     return deltas.pack(b"".join(deltas.parts(each.raw for each in part)))
 
@@ -48,8 +60,9 @@ class Upstream:
     """One resource's mirror and reflector, with the digests and deltas that all of its readers share."""
 
     def __init__(self, client: ApiClient, resource: Resource, json_only: bool, history: int) -> None:
-        self.changed = Signal()
-        self.mirror = Mirror(self.changed.notify, history)
+        self.changed = Signal(on_notify=self._tell_helpers)
+        self._helpers: dict[type[Helper], Helper] = {}
+        self.mirror, self.history = Mirror(self.changed.notify, history), history
         self.reflector = Reflector(resource, self.mirror, self._feed_changed)
         self.reflector.json_only = json_only
         self._source = ApiserverSource(client, resource)
@@ -65,6 +78,16 @@ class Upstream:
         self._deltas: WeakKeyDictionary[CachedObject, Delta] = WeakKeyDictionary()
         self._parts: dict[bytes, bytes] = {}
         self._packing: SingleFlight[bytes] = SingleFlight()
+
+    def helper(self, kind: type[H]) -> H:
+        """Returns this mirror's one helper of that class, which is made on first use."""
+        if kind not in self._helpers:
+            self._helpers[kind] = kind(self)
+        return cast(H, self._helpers[kind])
+
+    def _tell_helpers(self) -> None:
+        for each in self._helpers.values():
+            each.mirror_changed()
 
     async def run(self) -> None:
         try:

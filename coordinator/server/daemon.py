@@ -121,7 +121,9 @@ async def run_coordinator(settings: CoordinatorSettings) -> AsyncIterator[None]:
     authenticator = PeerAuthenticator(credential, settings.members_file)
     async with AsyncExitStack() as stack:
         where = settings.store
-        store: Store = await EmbeddedStore.open(where) if isinstance(where, Path) else EtcdStore(where, pool)
+        store: Store = (
+            await EmbeddedStore.open(where, layout.IN_MEMORY) if isinstance(where, Path) else EtcdStore(where, pool)
+        )
         stack.push_async_callback(store.close)
         replica = Replica(store, pool)
         try:

@@ -6,6 +6,7 @@ up to the head's floor are the state at the floor; those after it are the histor
 
 from __future__ import annotations
 
+from kubewire.api.resources import NODES
 from kubewire.codec.objects import CachedObject
 
 ROOT = "/"
@@ -18,11 +19,18 @@ PROBE = "/probe"
 MEMBERS = "/members/"
 DEMAND = "/demand/"
 RESOURCES = "/resources/"
+IN_MEMORY = f"{RESOURCES}{NODES}/"
+"""The keys that the embedded store keeps off the disk. Nodes change all day, and the leader can write them again."""
 _HEAD = "/head"
 
 
 def resource_prefix(resource: str) -> str:
     return f"{RESOURCES}{resource}/"
+
+
+def narrowed_prefix(resource: str) -> str:
+    """Returns the prefix that all narrowed copies of the resource share."""
+    return f"{RESOURCES}{resource.partition(':')[0]}:"
 
 
 def head_key(resource: str) -> str:
@@ -44,5 +52,5 @@ def record_key(resource: str, generation: str, entry: CachedObject) -> str:
 
 
 def resource_of(key: str) -> str:
-    """Returns the GROUP/VERSION/RESOURCE that a key under RESOURCES belongs to."""
+    """Returns the name of the copy that a key under RESOURCES belongs to."""
     return "/".join(key.removeprefix(RESOURCES).split("/", 3)[:3])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterator
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ from poolapi.protocol import Fence, LeaseRequest, MemberReport, MemberStatus, Po
 T = TypeVar("T")
 _MESSAGE_BYTES = 256 * limits.KIB
 _PIECE = 32 * limits.KIB
+_NARROWING_ID = re.compile("[0-9a-f]{0,64}")
 
 
 class PoolApi:
@@ -90,13 +92,15 @@ class PoolApi:
                 await writer.release(node, await _message(request, Fence))
             case "POST" | "PUT", _ if route.startswith("/resources/"):
                 try:
-                    resource = str(Resource.parse(route.removeprefix("/resources/")))
+                    resource = Resource.parse(route.removeprefix("/resources/"))
                 except ValueError as error:
                     raise bad_request(str(error)) from None
                 frames = _frames(request)
                 write = decode_json(await anext(frames, b""), WriteHeader)
+                if not _NARROWING_ID.fullmatch(narrowing := write.shape.type.narrowing):
+                    raise bad_request("a narrowing's id is at most 64 hex digits")
                 apply = writer.append if request.method == "POST" else writer.replace
-                return await apply(node, resource, write, frames)
+                return await apply(node, protocol.copy_name(resource, narrowing), write, frames)
             case _:
                 raise no_such_path()
         return {}

@@ -16,7 +16,7 @@ from kubewire.server import web
 from kubewire.server.listener import accept_header, json_reply
 from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.query import Query
-from poolapi.protocol import EPOCH_HEADER, FINGERPRINT_HEADER, FeedState
+from poolapi.protocol import EPOCH_HEADER, FINGERPRINT_HEADER, NARROWING_HEADER, FeedState, copy_name
 
 MOST_WATCHES = limits.tls_connections(20_000)
 _START_SECONDS = 10.0
@@ -36,8 +36,8 @@ class ReadApi:
         if info.resource is None:
             return json_reply(self._discovery(info.path.rstrip("/")))
         query = Query(info, parse_options(info), accept_header(request))
-        resource = str(info.resource)
         epoch = request.headers.get(EPOCH_HEADER)
+        resource = copy_name(info.resource, "" if epoch is None else request.headers.get(NARROWING_HEADER, ""))
         if epoch is None:
             await self._ask_leader_for(resource)
 

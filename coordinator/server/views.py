@@ -28,7 +28,9 @@ def make_view(
     }
     offline = bool(leading and not leading.cloud_healthy)
     epochs: dict[str, set[str]] = {}
+    awaited: dict[str, int] = {}
     for report in reports:
+        awaited |= {name: max(version, awaited.get(name, 0)) for name, version in report.awaits.items()}
         for name, epoch in report.held.items():
             epochs.setdefault(name, set()).add(epoch)
     view = PoolView(
@@ -48,6 +50,7 @@ def make_view(
         protocol=min([NEWEST, *(each.protocol for each in reports)]),
         relays={node: each.relay for node, each in members.items() if each.relay},
         image_ports={node: each.image_port for node, each in members.items() if each.image_port},
+        awaited=awaited,
         has_linked_candidate=any(
             each.candidate and each.cloud_healthy and not (each.relay and each.relay.via) for each in reports
         ),

@@ -25,6 +25,7 @@ from poolapi.protocol import (
     MemberReport,
     ResourceHead,
     WriteHeader,
+    copy_name,
     decode_record,
 )
 
@@ -156,6 +157,7 @@ class FencedWriter:
                 raise too_large(limits.LIST_BODY)
         operations += (
             *_all_but(resource, head.generation),
+            *_earlier_narrowings(resource),
             kv.Put(layout.head_key(resource), msgspec.json.encode(head)),
         )
         await self._commit_fenced(node, write, [unchanged, upload], operations)
@@ -171,7 +173,8 @@ class FencedWriter:
 
     async def _head(self, resource: str, write: WriteHeader) -> tuple[ResourceHead | None, kv.Condition]:
         """Returns the head that the write names, and a condition that holds while that head is unchanged."""
-        if str(write.shape.type.resource) != resource or write.through < write.after:
+        written = write.shape.type
+        if copy_name(written.resource, written.narrowing) != resource or write.through < write.after:
             raise bad_request("the write names another resource, or ends before it begins")
         record = await self._store.get(layout.head_key(resource))
         head = msgspec.json.decode(record.value, type=ResourceHead) if record else None
@@ -198,6 +201,14 @@ class FencedWriter:
 
 def _all_but(resource: str, generation: str) -> list[kv.Operation]:
     every, kept = layout.log_prefix(resource), layout.log_prefix(resource, generation or "none")
+    return [kv.Delete(every, kept), kv.Delete(kv.prefix_end(kept), kv.prefix_end(every))]
+
+
+def _earlier_narrowings(resource: str) -> list[kv.Operation]:
+    """A narrowed copy takes the place of the resource's other narrowed copies."""
+    every, kept = layout.narrowed_prefix(resource), layout.resource_prefix(resource)
+    if not kept.startswith(every):
+        return []
     return [kv.Delete(every, kept), kv.Delete(kv.prefix_end(kept), kv.prefix_end(every))]
 
 

@@ -74,6 +74,11 @@ class ResourceType(msgspec.Struct, frozen=True):
     kind: str
     namespaced: bool
     short_names: tuple[str, ...] = ()
+    narrowing: str = ""
+    """Not from discovery. If set, it names a rule by which parts of the objects may be left out.
+
+    A write to such a part is left out too, so an object can have an older resourceVersion than the apiserver's.
+    """
 
 
 SERVICES = Resource("", "v1", "services")

@@ -51,6 +51,10 @@ class ApiserverSource:
         The witness alone may not show one: both histories may have written it at the same version.
         """
         self._listing_floor: int | None = None
+        self.narrowing = ""
+        """For a narrowed mirror, its rule. Whole objects fit any rule, so the apiserver can fill that mirror too."""
+        self.skipped: Witness | None = None
+        """The last event that a narrowed mirror was not sent. It is a more recent witness than the mirror's own."""
 
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
         return await self._cloud.get(target, accept)
@@ -61,7 +65,7 @@ class ApiserverSource:
         return release
 
     async def accept_list(self, entries: list[CachedObject], mirror: Mirror) -> None:
-        self._known_floor = self._listing_floor
+        self._known_floor, self.skipped = self._listing_floor, None
 
     async def _release(self) -> str:
         try:
@@ -71,7 +75,8 @@ class ApiserverSource:
 
     async def locate(self, mirror: Mirror) -> SourcePosition:
         # A watch from a version that the cloud has not reached would wait in silence, so look first.
-        resource_type, reached = await self._discover(), mirror.version
+        resource_type = msgspec.structs.replace(await self._discover(), narrowing=self.narrowing)
+        reached = mirror.version
         uid, version = await self._identify_cluster()
         if not mirror.shape or (uid and not mirror.epoch.startswith(uid)):
             # Another UID may only mean that somebody deleted the `kubernetes` Service, so `on_restore` is not called.
@@ -84,6 +89,7 @@ class ApiserverSource:
 
     def note_restore(self, mirror: Mirror) -> None:
         """Ends the mirror's epoch at once, because the evidence may be gone by the time that a list succeeds."""
+        self.skipped = None
         if mirror.end_epoch():
             self._on_restore()
 
@@ -96,7 +102,10 @@ class ApiserverSource:
         newest, version = self._witness(mirror.snapshot().entries()), mirror.version
         last_event = self._witness(each.entry for each in mirror.events_after(mirror.last_event_at(version) - 1))
         floor = 0
-        if witness := last_event or newest:
+        witness, skipped = last_event or newest, self.skipped
+        if skipped and (witness.version if witness else 0) < skipped.version <= version:
+            witness = skipped
+        if witness:
             replayed, floor = await cluster_history.replay(self._cloud, witness)
             if replayed:
                 return True
@@ -117,7 +126,9 @@ class ApiserverSource:
             self.note_restore(mirror)
             return False
         # An object that has gone may have gone before the mirror's version, in another history.
-        if resumable := all(key in listed for key in mirror.snapshot().keys):
+        # Nor can a write that a narrowed mirror has skipped be told from one of another history.
+        has_gone = any(key not in listed for key in mirror.snapshot().keys)
+        if resumable := not (has_gone or any(mirror.unseen_writes(listed.items()))):
             self._known_floor = present_floor
         return resumable
 

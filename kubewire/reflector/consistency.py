@@ -62,6 +62,8 @@ class Proof:
         self._span = listed and listed[0]
         self._listed = {each.key: each.version for each in listed[1].items} if listed else {}
         self._checked: tuple[int, bool] = (-1, False)
+        self.last_write = max(self._listed.values(), default=0) if listed else version
+        """The version of the newest write that the mirror is known to need."""
 
     @property
     def holds(self) -> bool:
@@ -72,7 +74,11 @@ class Proof:
             return mirror.version >= self._version
         if self._checked[0] != mirror.version:
             held = {each.key: each.version for each in self._span.entries(mirror)}
-            self._checked = (mirror.version, held == self._listed)
+            if mirror.shape and mirror.shape.type.narrowing:  # its objects' versions can be older than the cloud's
+                agrees = held.keys() == self._listed.keys() and mirror.version >= self.last_write
+            else:
+                agrees = held == self._listed
+            self._checked = (mirror.version, agrees)
         return self._checked[1]
 
 

@@ -217,6 +217,8 @@ class Reflector:
     def swap(self, shape: Shape, position: SourcePosition, version: int, entries: list[CachedObject]) -> None:
         """Replaces the mirror's contents with a list. Raises WireError if the list is older, within the same epoch."""
         mirror, epoch = self.mirror, position.epoch
+        if mirror.shape and mirror.shape.type.narrowing != shape.type.narrowing and version < mirror.version:
+            mirror.end_epoch()  # the mirror can be ahead by a bookmark, and cannot go on under its old narrowing
         if mirror.continues(epoch):
             if version < mirror.version:
                 raise WireError(f"the source is at version {version}, behind our {mirror.version}")

@@ -6,6 +6,7 @@ docs/delta-stream.md is the specification, and `coordinator.gateway` is the send
     the gateway -> the link -> `client` -> `receiver` -> the hub's mirror
 
 - `protocol` has the messages and their framing, and `deltas` the compression and the digests. Both ends use them.
+- `essence` says what counts of an object in a narrowed subscription, at both ends.
 - `client` is the hub's end of a connection: it sorts messages by subscription, and does the flow control.
 - `receiver` is the hub's end of one subscription: it rebuilds and verifies objects, and applies them to the mirror.
 """

@@ -79,6 +79,8 @@ class GatewayConnection:
         self.features: frozenset[str] | None = None
         """What the gateway offers, once its first message has come. One that sends no Welcome offers nothing."""
         self._greeted = Signal()
+        self.narrowing = ""
+        """The id of the last Narrow that was sent."""
         channel.write(protocol.PREFACE + protocol.encode(Hello(beat_seconds, takes_welcome=True)))
 
     async def offers(self, feature: str) -> bool:

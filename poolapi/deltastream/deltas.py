@@ -51,12 +51,12 @@ def pack(data: bytes, base: bytes = b"") -> bytes:
     return bytes(memoryview(packed))  # a copy: the library's result keeps its worst-case allocation
 
 
-def unpack(packed: bytes, base: bytes = b"") -> bytes:
+def unpack(packed: bytes, base: bytes = b"", largest: int = LARGEST_UNPACKED) -> bytes:
     """Decompresses data that was packed against `base`. Raises WireError."""
     try:
         # The library allocates whatever size a frame claims.
-        if not 0 <= zstandard.frame_content_size(packed) <= LARGEST_UNPACKED:
-            raise WireError(f"compressed data must state its size, of at most {LARGEST_UNPACKED} bytes")
+        if not 0 <= zstandard.frame_content_size(packed) <= largest:
+            raise WireError(f"compressed data must state its size, of at most {largest} bytes")
         return zstandard.ZstdDecompressor(_dictionary(base)).decompress(packed, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise (MismatchError if base else WireError)(f"bad compressed data: {error}") from None
@@ -80,6 +80,11 @@ def parts(objects: Iterable[bytes]) -> Iterator[bytes]:
             part.clear()
     if part:
         yield bytes(part)
+
+
+def joined(objects: Iterable[bytes]) -> bytes:
+    """Joins objects into one part, however large."""
+    return b"".join(piece for raw in objects for piece in (len(raw).to_bytes(4), raw))
 
 
 def split_part(part: bytes) -> Iterator[bytes]:

@@ -30,6 +30,12 @@ MOST_HELD_FOR_A_USER = 3 * MOST_DIGEST_BYTES
 TOO_YOUNG = "TooYoung"
 """The reason in End when the gateway's history begins after the hub's version. The apiserver's may reach back to it."""
 
+BATCHES, NARROWING = "batches", "narrowing"
+"""Features. A gateway that offers either also takes Flush."""
+REPORT_DELAY = 5.0
+"""For how many seconds a Node's status report may wait for others to share its packet."""
+NARROWED_BOOKMARK_SECONDS = 60.0
+
 Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 EventType = Literal["A", "M", "D"]
 EVENT_TYPES: dict[EventType, str] = {"A": "ADDED", "M": "MODIFIED", "D": "DELETED"}
@@ -80,6 +86,9 @@ class Subscribe(OnChannel, frozen=True, tag=3):
     """Asks for Compare in place of a TOO_YOUNG refusal, because the apiserver cannot resume the hub either."""
     wary: bool = False
     """Asks for each object to be sent whole the first time that it changes. A hub sets it after a wrong digest."""
+    takes_batches: bool = False
+    narrowing: str = ""
+    """The id of the connection's last Narrow, if that is to be applied."""
 
 
 class Digests(OnChannel, frozen=True, tag=4):
@@ -91,6 +100,18 @@ class Digests(OnChannel, frozen=True, tag=4):
 class Cancel(OnChannel, frozen=True, tag=5):
     # From the hub: closes a subscription.
     pass
+
+
+class Narrow(Message, frozen=True, tag=6):
+    """From the hub: the text of a `Narrowing`, compressed, for the subscriptions that follow."""
+
+    packed: bytes
+
+
+class Flush(OnChannel, frozen=True, tag=7):
+    """From the hub: a read is waiting, so nothing up to this version is to be held back."""
+
+    version: Version
 
 
 class Beat(Message, frozen=True, tag=16):
@@ -166,8 +187,26 @@ class Welcome(Message, frozen=True, tag=25):
     features: tuple[str, ...]
 
 
-FromHub = Hello | Credit | Subscribe | Digests | Cancel
-FromGateway = Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End
+class Batch(OnChannel, frozen=True, tag=26):
+    """From the gateway: several MODIFIED events, compressed together against the objects that they replace."""
+
+    bases: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    """The places of those objects among the hub's keys."""
+    digest: bytes
+    packed: bytes
+
+
+class Skipped(OnChannel, frozen=True, tag=27):
+    """From the gateway: nothing that the narrowing keeps has changed up to this version."""
+
+    version: Version
+    last_key: str
+    last_version: Version
+    """With `last_key`, the resource's last event. By it the hub can ask the apiserver whether there was a restore."""
+
+
+FromHub = Hello | Credit | Subscribe | Digests | Cancel | Narrow | Flush
+FromGateway = Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End | Batch | Skipped
 
 
 def encode(message: Message) -> bytes:

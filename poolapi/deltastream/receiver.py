@@ -9,14 +9,28 @@ from typing import TypeVar
 
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
-from kubewire.codec.objects import CachedObject, parse_object
+from kubewire.codec.objects import CachedObject, Shape, parse_object
 from kubewire.errors import WireError
 from kubewire.mirror import cluster_of
 from kubewire.reflector.reflector import Reflector, SourcePosition
 from kubewire.runtime.tasks import Pacer, do_nothing
 from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.client import GatewayConnection, Subscription
-from poolapi.deltastream.protocol import Bookmark, Change, Compare, Digests, Live, Objects, Resume, State
+from poolapi.deltastream.essence import essence, narrowed_fingerprint, split
+from poolapi.deltastream.protocol import (
+    Batch,
+    Bookmark,
+    Change,
+    Compare,
+    Digests,
+    Flush,
+    Live,
+    Objects,
+    Resume,
+    Skipped,
+    State,
+)
+from poolapi.topology import Narrowing
 
 T = TypeVar("T")
 
@@ -33,6 +47,7 @@ class Receiver:
         position: SourcePosition,
         on_object: Callable[[int], None] = lambda _: None,
         check: Callable[[list[CachedObject]], Awaitable[None]] = do_nothing,
+        narrowing: Narrowing | None = None,
     ) -> None:
         """`position` must come from the apiserver: the hub does not trust the gateway for the epoch.
 
@@ -45,6 +60,33 @@ class Receiver:
         self._on_object = on_object
         self._subscription: Subscription | None = None
         self._start: Resume | Compare | None = None
+        self._narrowing = narrowing
+        self._takes_flush = False
+        self._cursor = self._flushed = 0
+        """The version that the stream has reached, which the mirror can be ahead of; that of the last Flush."""
+        self.on_skipped: Callable[[Skipped], None] = lambda _: None
+
+    def flush(self, version: int) -> None:
+        """Asks the gateway for what it is holding back, up to that version."""
+        if self._subscription and self._takes_flush and version > max(self._mirror.version, self._flushed):
+            self._subscription.send(Flush(self._subscription.channel, version))
+            self._flushed = version
+
+    def _essence(self, shape: Shape, entry: CachedObject) -> bytes:
+        return essence(shape, entry, self._narrowing, split) if self._narrowing else entry.raw
+
+    async def _held(self) -> protocol.HeldState | None:
+        mirror, shape, version, position = self._mirror, self._mirror.shape, self._mirror.version, self._position
+        if (
+            not (shape and mirror.continues(position.epoch) and shape.type == position.type)
+            or self._reflector.must_list
+        ):
+            return None
+        if self._narrowing:
+            fingerprint = await narrowed_fingerprint(shape, list(mirror.snapshot().entries()), self._narrowing, split)
+        else:
+            fingerprint = mirror.fingerprint(version)
+        return protocol.HeldState(shape.type, shape.encoding, version, fingerprint)
 
     def close(self) -> None:
         if self._subscription:
@@ -60,24 +102,22 @@ class Receiver:
         wary: bool = False,
     ) -> None:
         """Subscribes, and returns once the gateway has accepted. Raises one of PEER_ERRORS."""
-        reflector, mirror, shape, held = self._reflector, self._mirror, self._mirror.shape, None
-        if (
-            shape
-            and mirror.continues(self._position.epoch)
-            and shape.type == self._position.type
-            and not reflector.must_list
-        ):
-            held = protocol.HeldState(shape.type, shape.encoding, mirror.version, mirror.fingerprint(mirror.version))
+        reflector, narrowing, held = self._reflector, self._narrowing, await self._held()
+        if narrowing and narrowing.id != connection.narrowing:
+            connection.send(protocol.Narrow(deltas.pack(narrowing.text())))
+            connection.narrowing = narrowing.id
         json_only = reflector.json_only or (held is not None and held.encoding is Encoding.JSON)
         about = (str(reflector.resource), cluster_of(self._position.epoch), json_only, held)
+        named = narrowing.id if narrowing else ""
         self._subscription = connection.subscribe(
-            lambda channel: protocol.Subscribe(channel, *about, bridge, may_compare, wary), on_bytes
+            lambda channel: protocol.Subscribe(channel, *about, bridge, may_compare, wary, True, named), on_bytes
         )
         start = await self._subscription.next()
         resumes = isinstance(start, Resume) and held and held.version <= start.version <= max(held.version, bridge)
         if not isinstance(start, Resume | Compare) or (isinstance(start, Resume) and not resumes):
             raise WireError("the gateway's first answer does not fit what was asked")
         self._start = start
+        self._takes_flush = await connection.offers(protocol.NARROWING if narrowing else protocol.BATCHES)
 
     async def run(self) -> None:
         """Applies the gateway's messages to the mirror, until it raises one of PEER_ERRORS.
@@ -91,29 +131,54 @@ class Receiver:
         elif self._reflector.must_list:
             return
         else:
-            self._mirror.advance(self._start.version)
+            self._advance(self._start.version)
         pacer = Pacer()
         while True:
             match await self._subscription.next():
                 case Change() as change:
                     self._apply(change)
+                case Batch() as batch:
+                    self._apply_batch(batch)
                 case Bookmark(version=version):
-                    self._mirror.advance(version)
+                    self._advance(version)
+                case Skipped() as skipped if self._narrowing:
+                    self._advance(skipped.version)
+                    self.on_skipped(skipped)
                 case Live(live=live):
                     self._reflector.set_live(live)
                 case other:
                     raise _out_of_turn(other)
             await pacer.breathe()
 
-    def _apply(self, change: Change) -> None:
+    def _advance(self, version: int) -> None:
+        self._cursor = version
+        self._mirror.advance(version)
+
+    def _apply_batch(self, batch: Batch) -> None:
         mirror = self._mirror
+        assert mirror.shape
+        if self._cursor < mirror.floor:
+            raise deltas.MismatchError("a batch is based on a state that this hub no longer has")
+        state, places = mirror.snapshot(self._cursor), batch.bases
+        if len(set(places)) < len(places) or max(places, default=0) >= len(state.keys):
+            raise deltas.MismatchError("a batch is based on objects that this hub lacks")
+        base = deltas.joined(state.objects[state.keys[each]].raw for each in places)
+        for raw in deltas.split_part(deltas.rebuild(batch.packed, base, batch.digest)):
+            entry = parse_object(mirror.shape, raw)
+            self._cursor = entry.version
+            self._on_object(len(raw))
+            mirror.apply("MODIFIED", entry)
+
+    def _apply(self, change: Change) -> None:
+        mirror, self._cursor = self._mirror, change.version
         assert mirror.shape
         if change.version <= mirror.version:
             return  # the apiserver's watch brought it while this subscription was being opened
         base = mirror.get(change.base) if change.base else None
         if change.base and not base:
             raise deltas.MismatchError("a change is based on an object that this hub lacks")
-        entry = parse_object(mirror.shape, deltas.rebuild(change.packed, base.raw if base else b"", change.digest))
+        against = self._essence(mirror.shape, base) if base else b""
+        entry = parse_object(mirror.shape, deltas.rebuild(change.packed, against, change.digest))
         if entry.version != change.version:
             raise WireError(f"an object of version {entry.version} was sent as version {change.version}")
         self._on_object(len(entry.raw))
@@ -122,9 +187,10 @@ class Receiver:
     async def _compare(self, subscription: Subscription, start: Compare) -> None:
         reflector, mirror, position, pacer = self._reflector, self._mirror, self._position, Pacer()
         reflector.begin_listing()
-        held, digests = list(mirror.snapshot().entries()), []
+        shape, held, digests = mirror.shape, list(mirror.snapshot().entries()), []
         for entry in held:
-            digests.append(deltas.digest(entry.raw))
+            assert shape
+            digests.append(deltas.digest(self._essence(shape, entry)))
             await pacer.breathe()
         subscription.send(Digests(subscription.channel, b"".join(digests)))
 
@@ -142,7 +208,7 @@ class Receiver:
                 raise WireError(f"a list is larger than the limit of {limits.LIST_BODY} bytes")
             for raw in deltas.split_part(part):
                 entries.append(parse_object(state.shape, raw))
-                digests.append(deltas.digest(raw))
+                digests.append(deltas.digest(self._essence(state.shape, entries[-1])))
                 self._on_object(len(raw))
                 await pacer.breathe()
         if deltas.state_digest(digests) != state.digest:
@@ -152,6 +218,7 @@ class Receiver:
             mirror.end_epoch()
             position = replace(position, epoch=mirror.epoch_for_list())
         reflector.swap(state.shape, position, state.version, entries)
+        self._cursor = state.version
 
 
 async def _expect(subscription: Subscription, kind: type[T]) -> T:

@@ -44,9 +44,14 @@ async def kubeadm_cluster(tmp_path_factory):
 
 
 @contextlib.asynccontextmanager
-async def checked_site(cluster, **settings):
-    """A site whose programs must not have logged a bug by the end."""
+async def checked_site(cluster, *, defaults=False, **settings):
+    """A site whose programs must not have logged a bug by the end.
+
+    Tests share a cluster by each reading its own namespace. Unless the hubs have their `defaults`, such a read starts
+    a mirror, as kube-proxy would have done on a real node.
+    """
     async with start_site(cluster, f"pool{next(_numbers)}", **settings) as site:
+        site.hub_flags = () if defaults else ("--selective-reads=mirror",)
         yield site
         logs = {path: path.read_text() for path in product_logs(site.folder)}
     for path, log in logs.items():
@@ -57,6 +62,12 @@ async def checked_site(cluster, **settings):
 @pytest.fixture
 async def site(cluster):
     async with checked_site(cluster) as running:
+        yield running
+
+
+@pytest.fixture
+async def default_site(cluster):
+    async with checked_site(cluster, defaults=True) as running:
         yield running
 
 
@@ -82,7 +93,7 @@ async def follower(shared_site):
 async def node_site(tmp_path_factory):
     """For real nodes, in a cluster of the module's own that has controllers."""
     need_real_node()
-    async with start_cluster(tmp_path_factory.mktemp("nodes")) as own, checked_site(own) as running:
+    async with start_cluster(tmp_path_factory.mktemp("nodes")) as own, checked_site(own, defaults=True) as running:
         await own.start_controllers()
         yield running
 

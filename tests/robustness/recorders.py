@@ -22,29 +22,29 @@ def _body(item):
     return hashlib.sha256(msgspec.json.encode(bare, order="sorted")).digest()
 
 
-def listed(body, **circumstances):
-    items = {item["metadata"]["name"]: _body(item) for item in body["items"]}
+def listed(body, form=_body, **circumstances):
+    items = {item["metadata"]["name"]: form(item) for item in body["items"]}
     return Listed(int(body["metadata"]["resourceVersion"]), items, **circumstances)
 
 
-def change(event):
+def change(event, form=_body):
     metadata = event["object"]["metadata"]
     version = int(metadata["resourceVersion"])
     if event["type"] == "BOOKMARK":
         return Change(version, "BOOKMARK")
-    return Change(version, event["type"], metadata["name"], _body(event["object"]), finished=now())
+    return Change(version, event["type"], metadata["name"], form(event["object"]), finished=now())
 
 
-async def record_truth(api, path, history):
+async def record_truth(api, path, history, form=_body):
     while True:
         position = history.truth[-1].version if history.truth else history.start.version
         async with await api.open("GET", watch_from(path, position)) as response:
             async for frame in frames(response):
-                history.truth.append(change(msgspec.json.decode(frame)))
+                history.truth.append(change(msgspec.json.decode(frame), form))
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def list_once(api, path, client, headers, *, consistent):
+async def list_once(api, path, client, headers, *, consistent, form=_body):
     """Whether it was answered. It waits for as long as the apiserver would let it."""
     began = now()
     with contextlib.suppress(*_UNREACHED):
@@ -52,43 +52,45 @@ async def list_once(api, path, client, headers, *, consistent):
             reply = await api.get(path if consistent else f"{path}?resourceVersion=0", headers)
         if reply.status == 200:
             warned = "out of date" in reply.headers.get("Warning", "")
-            client.reads.append(listed(reply.json, began=began, ended=now(), consistent=consistent, warned=warned))
+            client.reads.append(
+                listed(reply.json, form, began=began, ended=now(), consistent=consistent, warned=warned)
+            )
             return True
     if consistent:
         client.unanswered.append(Unanswered(began, now()))
     return False
 
 
-async def poll(api, path, client, pause, *, headers=None):
+async def poll(api, path, client, pause, *, headers=None, form=_body):
     """Lists with no resourceVersion, for ever, with `pause()` seconds between."""
     while True:
-        await list_once(api, path, client, headers, consistent=True)
+        await list_once(api, path, client, headers, consistent=True, form=form)
         await asyncio.sleep(pause())
 
 
-async def inform(api, path, client, *, headers=None, timeout=3600, retry=_RETRY_SECONDS):
+async def inform(api, path, client, *, headers=None, timeout=3600, retry=_RETRY_SECONDS, form=_body):
     """Lists, watches and resumes as an informer does, for ever."""
     while True:
         with contextlib.suppress(*_UNREACHED):
             if (position := client.position()) is None:
-                if await list_once(api, path, client, headers, consistent=False):
+                if await list_once(api, path, client, headers, consistent=False, form=form):
                     continue
             else:
                 target = watch_from(path, position, f"&allowWatchBookmarks=true&timeoutSeconds={timeout}")
                 async with await api.open("GET", target, headers=headers) as response:
                     if response.status == 200:
                         client.reads.append(Watched(position))
-                        await _record_events(response, client.reads[-1])
+                        await _record_events(response, client.reads[-1], form)
         await asyncio.sleep(retry)
 
 
-async def _record_events(response, watched):
+async def _record_events(response, watched, form):
     async for frame in frames(response):
         event = msgspec.json.decode(frame)
         if event["type"] == "ERROR":
             watched.error = event["object"]["code"]
         else:
-            watched.events.append(change(event))
+            watched.events.append(change(event, form))
 
 
 async def write_through(api, target, headers, history):

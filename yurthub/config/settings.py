@@ -135,7 +135,13 @@ class Settings:
         flags.several(values.pool_scope_resource),
         "G/V/R[,G/V/R]",
         "the resources, as group/version/plural, that are read once and shared",
-        "/v1/services,/v1/endpoints,discovery.k8s.io/v1/endpointslices",
+        ",".join(map(str, values.DEFAULT_POOL_SCOPE)),
+    )
+    selective_reads: str = _setting(
+        flags.one_of("cloud", "mirror"),
+        "cloud|mirror",
+        "what answers a list or watch of one namespace, name or label if no mirror runs: the cloud, or a new mirror",
+        "cloud",
     )
     consistent_reads: str = _setting(
         flags.one_of("mirror", "cloud"),
@@ -157,7 +163,9 @@ class Settings:
     static_pod_dir: Path = _setting(
         flags.path, "DIR", "kubelet's static pods, for upgrades on request", "/etc/kubernetes/manifests"
     )
-    mirror_idle_timeout: float = _setting(_DURATION, "DURATION", "how long a mirror outlasts its last reader", "30m")
+    mirror_idle_timeout: float = _setting(
+        _DURATION, "DURATION", "the longest that a mirror outlasts its last reader", "30m"
+    )
     max_open_watches: int = _setting(
         _COUNT, "N", "the most watches that the node may have open, and as many again for all other callers", "5000"
     )

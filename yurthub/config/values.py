@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kubewire import limits
-from kubewire.api.resources import EVENTS, Resource
+from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, EVENTS, NODES, SERVICES, Resource
 from kubewire.runtime import flags
 from poolapi.pool_settings import ALLOWED
 
@@ -21,6 +21,9 @@ def user(text: str) -> int:
         return pwd.getpwnam(text).pw_uid
     except (KeyError, ValueError):
         raise ValueError(f"this machine has no user {text!r}") from None
+
+
+DEFAULT_POOL_SCOPE = (SERVICES, ENDPOINTS, ENDPOINT_SLICES, NODES)
 
 
 def pool_scope_resource(text: str) -> Resource:

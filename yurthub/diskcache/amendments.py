@@ -115,7 +115,9 @@ def find(
     found = Amendments(mirror.shape, mirror.epoch, mirror.version, selected)
     whole = max(set(object_store.covering(read)).intersection(later), key=lambda each: each.version, default=None)
     if whole:
-        found.version, found.gone = whole.version, selected.keys() - whole.held.keys()
+        # A mirror of Nodes that comes from disk can have objects that are newer than its own version.
+        found.gone = {name for name in selected.keys() - whole.held.keys() if selected[name].version <= whole.version}
+        found.version = whole.version
 
     def rank(source: Collection, name: str) -> tuple[int, bool, bool]:
         form = Form.parse(source.key.form)
@@ -124,7 +126,7 @@ def find(
     for source in later:
         for name, held in source.held.items():
             known_up_to = mirror.version if not whole or name in whole.held else whole.version
-            if held.version > known_up_to and is_asked_for(name):
+            if held.version > max(known_up_to, getattr(mirror.get(name), "version", 0)) and is_asked_for(name):
                 best = found.newer.get(name)
                 found.newer[name] = best if best and rank(best, name) >= rank(source, name) else source
                 found.gone.discard(name)

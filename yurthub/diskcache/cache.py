@@ -64,7 +64,7 @@ class DiskCache(Component):
         self.tokens = TokenOwners(store, cloud, object_store.pod_uids, lambda uid: uid in object_store.gone_pods)
         self.refiller = Refiller(store, object_store, self._recorder, self.tokens, cloud)
         self.purger = Purger(store, self._recorder, self.tokens, self.refiller)
-        self.mirrors = SavedMirrors(store, self.excludes)
+        self.mirrors = SavedMirrors(store, self.excludes, settings.node_name)
         object_store.on_pods_gone.append(self.tokens.forget_pods)
         flushers = [self.tokens.keep, self.mirrors.keep, self._recorder.forget_abandoned]
         self.maintenance = CacheMaintenance(store, object_store, link, settings, flushers)

@@ -227,7 +227,7 @@ class InputTracker:
         return self._pods_port or (None if lost else self.inputs.pods_port)
 
     def _services(self) -> dict[str, str] | None:
-        controller = self._controller = self._registry.use(SERVICES, start=True)
+        controller = self._controller = self._registry.use(SERVICES)
         if controller and controller.cacher.mirror.shape:
             self._read_services()
         elif not controller or controller.problem:

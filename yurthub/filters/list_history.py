@@ -53,6 +53,11 @@ class ListHistory:
         else:
             self._store.replace(_ALTERED, b"", 0, {"\n".join(each): StoredObject(1, "", b"") for each in self._altered})
 
+    def altered(self, component: str, resource: Resource) -> list[str]:
+        """Returns the namespaces in which that component has been shown changed objects, in any run of the hub."""
+        reader = (component, str(resource))
+        return [row[2] for row in self._altered if row[:2] == reader]
+
     def altered_in_earlier_run(self, component: str, resource: Resource) -> list[str]:
         """Returns the namespaces in which an earlier run of the hub showed that component changed objects."""
         return self._earlier.get((component, str(resource)), [])

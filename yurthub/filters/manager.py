@@ -18,6 +18,7 @@ from kubewire.runtime.tasks import Signal, now
 from kubewire.server.listener import accept_header
 from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.views import TransformedView
+from poolapi.topology import service_of
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache.cache import DiskCache
@@ -28,7 +29,7 @@ from yurthub.filters.interface import Filter
 from yurthub.filters.list_history import UNKNOWN, ListHistory, signature_of
 from yurthub.filters.registry import CONFIG_MAP, NOT_IN_THE_CLOUD, RESOURCES, FilterConfiguration, component_of
 from yurthub.filters.response_filter import ResponseFilter
-from yurthub.filters.topology import ServiceTopology, service_of
+from yurthub.filters.topology import ServiceTopology, narrowing_for
 from yurthub.filters.views import FilteredViews
 from yurthub.mirrors.registry import MirrorRegistry
 from yurthub.request.context import RequestContext
@@ -121,6 +122,16 @@ class FilterManager(Component):
         """Whether a filter could change the reply, once `prepare` has returned."""
         return bool(self._filters(context))
 
+    def has_topology(self, context: RequestContext) -> bool:
+        """Whether `servicetopology` filters the reply, so that a narrowed mirror has all that this client is shown."""
+        return self.concerns(context) and any(each.name == ServiceTopology.name for each in self._filters(context))
+
+    def require_list(self, context: RequestContext) -> None:
+        """Has the client's next watch that is passed on end with 410: it holds objects that the cloud never had."""
+        client = self._client(context)
+        self._list_history.note_list(client, UNKNOWN, 0)
+        remember(self._must_relist, (client, context.caller.credential), None, _MOST_REMEMBERED)
+
     def _lacking(self, context: RequestContext) -> str:
         return next(filter(None, (self._tracker.lacks(each.name) for each in self._filters(context))), "")
 
@@ -133,7 +144,7 @@ class FilterManager(Component):
         assert resource
         if self._admit(context):
             self.refresh()
-            if (controller := self._registry.running.get(resource)) is None or controller.cacher is not cacher:
+            if not any(each.cacher is cacher for each in self._registry.controllers(resource)):
                 self._update_view(cacher, component, resource, proven=proven)
             await self._views.settled(cacher, component)
             self._served_by_mirror(context)
@@ -208,19 +219,25 @@ class FilterManager(Component):
 
     def refresh(self) -> None:
         tracker = self._tracker
+        has_topology = ServiceTopology.name in self.configuration.components
+        if has_topology and self._registry.is_asked_to_narrow:
+            tracker.need(ServiceTopology.name)
         if "*" not in self._disabled:
             tracker.gather()
         if (tracker.configuration or {}) != self.configuration.data:
             self.configuration = FilterConfiguration(tracker.configuration or {}, self._disabled)
+            has_topology = ServiceTopology.name in self.configuration.components
+            self._registry.stop_narrowed()  # one of their readers may have lost its filter
         if ended := {key for key in self._presumed if key in tracker.services}:
             self._presumed = {key: None for key in self._presumed if key not in ended}
             self._presumptions_ended += 1
         seen = (self.configuration, tracker.inputs, self._presumptions_ended)
         if seen != self._seen:
             self._seen, self._signatures = seen, {}
+            self._registry.narrow(narrowing_for(tracker.inputs) if has_topology else None)
             self.on_change()
         for component, resource in self._readers:
-            if controller := self._registry.running.get(resource):
+            for controller in self._registry.controllers(resource):
                 self._update_view(controller.cacher, component, resource, proven=controller.proven)
         self._refreshed.notify()
 

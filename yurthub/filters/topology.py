@@ -1,7 +1,6 @@
 """The `servicetopology` filter, which keeps a Service's traffic on the node or in the pool.
 
-It removes from an EndpointSlice or an Endpoints object the endpoints that are on other nodes. That is done for
-thousands of objects at a time, so nothing but the nodes' names is brought into Python.
+It removes from an EndpointSlice or an Endpoints object the endpoints that are on other nodes.
 """
 
 from __future__ import annotations
@@ -11,14 +10,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Raw
 
-from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, Resource
-from kubewire.codec import protobuf
 from kubewire.codec.decoding import decode_item
-from kubewire.codec.objects import CachedObject, decode_json, key_of
+from kubewire.codec.objects import CachedObject
 from kubewire.watchcache.transform_cache import Affects
+from poolapi.topology import Narrowing, Nodes, narrowed, service_of
 from yurthub.filters.interface import Filter, FilterInputs, InputsAndServices, ObjectKind
 
 ANNOTATION = "openyurt.io/topologyKeys"
@@ -26,77 +23,6 @@ NODE, POOL = "node", "pool"
 TOPOLOGIES = {"kubernetes.io/hostname": NODE, "openyurt.io/nodepool": POOL, "kubernetes.io/zone": POOL}
 _MOST_SOUGHT = 8
 """The most node names that are searched for in an object's bytes. Searching for more takes as long as filtering it."""
-_Members = dict[str, Raw]
-_LISTS = ("addresses", "notReadyAddresses")
-
-
-class Nodes(NamedTuple):
-    """A set of node names, as text for JSON and as bytes for protobuf."""
-
-    names: frozenset[str]
-    encoded: frozenset[bytes]
-
-    @classmethod
-    def named(cls, names: frozenset[str]) -> Nodes:
-        return cls(names - {""}, frozenset(name.encode() for name in names if name))
-
-
-class _Placed(msgspec.Struct, rename="camel"):
-    """The nodeName of one endpoint or address."""
-
-    node_name: str | None = None
-
-
-_PLACES, _PARTS, _SUBSETS = list[_Placed] | None, list[Raw], list[_Members] | None
-
-
-def narrowed(kind: ObjectKind, raw: bytes, nodes: Nodes) -> bytes:
-    """Returns the object with only the endpoints on `nodes`; `raw` itself if it has no others. Raises WireError.
-
-    An emptied slice is still sent, or its reader would keep the endpoints that it had.
-    """
-    is_slice = kind.resource == ENDPOINT_SLICES
-    if kind.encoding is Encoding.JSON:
-        members: _Members = decode_json(raw, _Members)
-        changed = _narrow_json(members, "endpoints", nodes) if is_slice else _narrow_json_subsets(members, nodes)
-        return msgspec.json.encode(members) if changed else raw
-    parsed = protobuf.parse("EndpointSlice" if is_slice else "Endpoints", raw)
-    changed = _narrow(parsed.endpoints, nodes) if is_slice else _narrow_subsets(parsed.subsets, nodes)
-    return parsed.SerializeToString() if changed else raw
-
-
-def _narrow(listed: Any, nodes: Nodes) -> bool:
-    near = nodes.encoded
-    far = [place for place, each in enumerate(listed) if each.nodeName not in near]
-    for place in reversed(far):
-        del listed[place]
-    return bool(far)
-
-
-def _narrow_subsets(subsets: Any, nodes: Nodes) -> bool:
-    changed = sum(_narrow(getattr(subset, name), nodes) for subset in subsets for name in _LISTS)
-    for place in reversed(range(len(subsets))) if changed else ():
-        if not (subsets[place].addresses or subsets[place].notReadyAddresses):
-            del subsets[place]
-    return bool(changed)
-
-
-def _narrow_json(holder: _Members, name: str, nodes: Nodes) -> bool:
-    near = [each.node_name in nodes.names for each in decode_json(holder.get(name, b"null"), _PLACES) or ()]
-    if all(near):
-        return False
-    kept = [each for each, stays in zip(decode_json(holder[name], _PARTS), near, strict=True) if stays]
-    holder[name] = Raw(msgspec.json.encode(kept))
-    return True
-
-
-def _narrow_json_subsets(members: _Members, nodes: Nodes) -> bool:
-    subsets: list[_Members] = decode_json(members.get("subsets", b"null"), _SUBSETS) or []
-    if not sum(_narrow_json(subset, name, nodes) for subset in subsets for name in _LISTS):
-        return False
-    kept = [each for each in subsets if any(decode_json(each.get(name, b"null"), _PLACES) for name in _LISTS)]
-    members["subsets"] = Raw(msgspec.json.encode(kept))
-    return True
 
 
 class _Reach(NamedTuple):
@@ -110,11 +36,6 @@ class _Reach(NamedTuple):
 @lru_cache(maxsize=8)
 def _reach(node: str, others: frozenset[str], presumed: bool) -> _Reach:
     return _Reach(Nodes.named(others | {node}), presumed)
-
-
-def service_of(resource: Resource, entry: CachedObject) -> str:
-    name = entry.labels.get("kubernetes.io/service-name", "") if resource == ENDPOINT_SLICES else entry.name
-    return key_of(entry.namespace, name)
 
 
 class _Owner(msgspec.Struct):
@@ -148,6 +69,16 @@ def _changed_services(before: InputsAndServices, after: InputsAndServices) -> se
     return {key for old, new in pairs if old is not new for key, _ in old.items() ^ new.items()}
 
 
+def narrowing_for(inputs: FilterInputs) -> Narrowing | None:
+    """Returns what the filter would remove on every node of the pool, and so need not cross the link.
+
+    A hub learns its pool's nodes only while some Service has pool topology.
+    """
+    if POOL not in inputs.topologies.values():
+        return None
+    return Narrowing.within_limits(inputs.pool_nodes | {inputs.node}, inputs.topologies)
+
+
 class ServiceTopology(Filter[_Reach]):
     """Shows only this node's or this pool's endpoints, as the Service's `openyurt.io/topologyKeys` annotation says."""
 
@@ -171,7 +102,7 @@ class ServiceTopology(Filter[_Reach]):
     def edit(self, kind: ObjectKind, entry: CachedObject, setting: _Reach) -> bytes:
         if setting.presumed and not _made_for_a_service(kind, entry):
             return entry.raw
-        return narrowed(kind, entry.raw, setting.nodes)
+        return narrowed(*kind, entry.raw, setting.nodes)
 
     def affected(self, resource: Resource, before: InputsAndServices, after: InputsAndServices) -> Affects | None:
         """Selects the objects of the Services that have changed, and those that name a node which joined or left."""

@@ -26,6 +26,10 @@ class _ViewState:
 
     view: TransformedView
     job: SlicedJob
+    narrowing: str
+    """That of the mirror, when `formerly` was set."""
+    formerly: list[str]
+    """The namespaces in which clients may hold objects that were changed in another way than this view would."""
     wanted: FilterChain | None = None
     chain: FilterChain | None = None
     """The chain that the view applies. It lags behind `wanted` while the job runs."""
@@ -56,12 +60,21 @@ class FilteredViews:
     def update_view(self, cacher: Cacher, component: str, chain: FilterChain, *, proven: bool) -> None:
         """Starts moving the component's view to that chain. Open watches keep the earlier chain until that is done."""
         states = self._of.setdefault(cacher, {})
-        formerly = self._list_history.altered_in_earlier_run(component, chain.resource)
-        if not (cacher.mirror.shape and (component in states or chain.filters or formerly)):
+        if not (shape := cacher.mirror.shape):
             return
-        if (state := states.get(component)) is None:
-            state = states[component] = _ViewState(TransformedView(cacher.transform), SlicedJob(self._tasks))
-        if not state.wanted == state.chain == chain or state.view.behind or (formerly and proven > state.repeated):
+        state, narrowing = states.get(component), shape.type.narrowing
+        if state is None or state.narrowing != narrowing:
+            formerly = self._list_history.altered(component, chain.resource)
+            if not (state or chain.filters or formerly):
+                return
+            state = state or _ViewState(TransformedView(cacher.transform), SlicedJob(self._tasks), narrowing, formerly)
+            states[component], state.narrowing, state.formerly, state.repeated = state, narrowing, formerly, False
+            state.wanted = None
+        if (
+            not state.wanted == state.chain == chain
+            or state.view.behind
+            or (state.formerly and proven > state.repeated)
+        ):
             state.wanted = chain
             state.job.ask(partial(self._changing_rule, cacher.mirror, component, state, chain, proven))
 
@@ -83,11 +96,10 @@ class FilteredViews:
                 )
         else:
             yield from state.view.catching_up()
-        # Send again what an earlier run of the hub filtered. A client may still hold that, and at a later
-        # resourceVersion than a mirror from disk has.
-        formerly = self._list_history.altered_in_earlier_run(component, chain.resource)
-        if formerly and not state.repeated and (proven or changed):
-            state.view.repeat(_keys_in(mirror, formerly))
+        # Send again what an earlier run of the hub filtered, or another mirror or narrowing. A client may still hold
+        # that, and at a later resourceVersion than a mirror from disk has.
+        if state.formerly and not state.repeated and (proven or changed):
+            state.view.repeat(_keys_in(mirror, state.formerly))
             state.repeated = proven
 
     def _rule(self, component: str, chain: FilterChain) -> Rule:
@@ -97,7 +109,7 @@ class FilteredViews:
             except WireError as error:
                 log.warning("an object that cannot be filtered is hidden", object=entry.key, error=str(error))
                 shown = None
-            if shown is not entry:
+            if shown is not entry or shape.type.narrowing:
                 self._list_history.note_altered(component, chain.resource, entry.namespace)
             return shown
 

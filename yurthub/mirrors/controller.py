@@ -9,7 +9,7 @@ import random
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kubewire.api.resources import Resource
+from kubewire.api.resources import NODES, Resource
 from kubewire.codec.objects import CachedObject
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, unavailable
 from kubewire.reflector.apiserver_source import REFUSALS, ApiserverSource
@@ -19,13 +19,14 @@ from kubewire.reflector.reflector import Reflector
 from kubewire.runtime.logs import FailureLog, log
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
 from kubewire.watchcache.cacher import Cacher
-from poolapi.protocol import FeedState
+from poolapi.protocol import FeedState, copy_name
+from poolapi.topology import Narrowing
 from yurthub.authz.authorizer import DelegatingAuthorizer
 from yurthub.config import Settings
 from yurthub.diskcache.mirrors import SavedMirrors
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.mirrors.coordinator_source import CoordinatorSource
-from yurthub.mirrors.routing import MirrorState
+from yurthub.mirrors.routing import MirrorState, Reader
 from yurthub.mirrors.source_choice import NEVER, SourceChoice, SourceChooser, SourceKind
 from yurthub.pool.facts import Contact, PoolFacts
 from yurthub.pool.membership import Membership
@@ -53,6 +54,8 @@ class MirrorController:
 
     It loads the saved copy, runs the reflector against the source that `SourceChooser` picks, and switches when that
     choice changes. Clients read the mirror through `cacher`.
+
+    With a `narrowing`, the mirror may lack other sites' endpoints, and so answers only some reads: see `answers`.
     """
 
     def __init__(
@@ -66,14 +69,13 @@ class MirrorController:
         restores: RestoreDetector,
         membership: Membership | None,
         gateway: GatewayDialer | None,
+        narrowing: Narrowing | None = None,
     ) -> None:
         self.resource, self._cloud, self._link, self._authorizer = resource, cloud, link, authorizer
         self._saved, self._restores, self._membership = saved, restores, membership
         self.changed = Signal()
         """Notified when the controller's state changes, but not for each event."""
         self._wake = Signal(self.changed, link.changed, *([membership.changed] if membership else []))
-        self.used_at = -NEVER
-        """When one of this node's own clients last read the mirror."""
         self.choice = SourceChoice(None, "it is starting")
         self.problem = ""
         self._failures, self._is_failing = FailureLog("the mirror is not being fed"), False
@@ -105,7 +107,56 @@ class MirrorController:
         self._restored_while_loading = False
         self.loaded = asyncio.Event()
         """Set once the mirror has what was on disk."""
+        self._awaited: list[int] = []
+        self._ahead_of_pool = 0
         self._empty()
+        self.narrowing = narrowing
+        self._tell_sources()
+
+    @property
+    def name(self) -> str:
+        """What the pool calls this mirror."""
+        return copy_name(self.resource, self.narrowing.id if self.narrowing else "")
+
+    @property
+    def has_its_narrowing(self) -> bool:
+        """Whether the mirror's objects were listed under the present narrowing, or like it under none."""
+        shape = self.cacher.mirror.shape
+        return shape is not None and copy_name(self.resource, shape.type.narrowing) == self.name
+
+    def answers(self, reader: Reader) -> bool:
+        """Whether the mirror has everything that this reader is to be shown."""
+        if not self.narrowing or reader.has_topology:
+            return True
+        return self.has_its_narrowing and reader.is_outside(self.narrowing)
+
+    def narrow(self, narrowing: Narrowing) -> None:
+        """Has a narrowed mirror listed again under another rule. Until then it serves what it has."""
+        if narrowing != self.narrowing:
+            self.narrowing = narrowing
+            self._tell_sources()
+            self.reflector.list_again()
+            self.reflector.set_live(False)
+            self.changed.notify()
+
+    def _tell_sources(self) -> None:
+        self.cloud_source.narrowing = self.narrowing.id if self.narrowing else ""
+        if self._pool_source:
+            self._pool_source.narrowing = self.cloud_source.narrowing
+        if self._route:
+            self._route.narrowing = self.narrowing
+
+    @property
+    def awaited(self) -> int:
+        """The version that this hub needs from the pool, and that the gateway may be holding back; 0 if none."""
+        is_delayed = self._route and (self.narrowing or self.resource == NODES)
+        from_pool = self.choice.origin is SourceKind.COORDINATOR
+        return max([self._ahead_of_pool, *self._awaited]) if is_delayed and from_pool else 0
+
+    def flush(self, version: int) -> None:
+        """Asks the gateway, if that is the source, for what it is holding back up to the version."""
+        if self._route:
+            self._route.flush(version)
 
     def _empty(self) -> None:
         self.cacher = Cacher(local_readers=True)
@@ -138,6 +189,7 @@ class MirrorController:
             "resourceVersion": str(mirror.version) if mirror.shape else "",
             "encoding": mirror.shape.encoding.name.lower() if mirror.shape else None,
             "watchers": self.cacher.watchers,
+            "narrowed": bool(self.narrowing),
         }
 
     @property
@@ -152,7 +204,20 @@ class MirrorController:
         Returns None if the cloud gives no proof, or the mirror is still behind after `patience` seconds.
         """
         cacher, proof = self.cacher, await self._prover.prove(span)
-        return proof if proof and await cacher.changed.until(lambda: proof.holds, patience) else None
+        if not proof or proof.holds:
+            return proof
+        self._awaited.append(proof.last_write)
+        try:
+            self.flush(proof.last_write)
+            self._report_awaited()
+            return proof if await cacher.changed.until(lambda: proof.holds, patience) else None
+        finally:
+            self._report_awaited()  # which is acted on only after the next line
+            self._awaited.remove(proof.last_write)
+
+    def _report_awaited(self) -> None:
+        if self.awaited:
+            self.changed.notify()
 
     def forget_history(self) -> None:
         """Ends the mirror's epoch after a restore or a rebuild. Nothing is served until it has been listed again."""
@@ -178,7 +243,8 @@ class MirrorController:
 
     async def run(self) -> None:
         try:
-            await self._saved.resume(self.resource, self.cacher.mirror)
+            if not await self._saved.resume(self.resource, self.cacher.mirror, narrowed=bool(self.narrowing)):
+                self.reflector.list_again()
             self._saved_at = self.cacher.mirror.version
             self.loaded.set()
             if self._restored_while_loading:
@@ -189,9 +255,13 @@ class MirrorController:
                 log.info("choosing a source", resource=str(self.resource), source=self.source, why=self.choice.reason)
                 await first_of(self._read(self.choice.origin), self._until_source_changes())
         finally:
-            self._saved.stop(self.resource, self.cacher.mirror)
-            self.loaded.set()
-            self._close_mirror()
+            self.close()
+
+    def close(self) -> None:
+        """Saves the mirror and ends its watches. `run` must be cancelled too."""
+        self._saved.stop(self.cacher.mirror)
+        self.loaded.set()
+        self._close_mirror()
 
     def _close_mirror(self) -> None:
         self._prover.cancel()
@@ -207,34 +277,43 @@ class MirrorController:
     def reason(self) -> str:
         """Why the mirror reads from its current source, or why it cannot."""
         detour = self._route.why_not if self._route and self.choice.origin is SourceKind.CLOUD else ""
-        return self.problem or self.choice.reason + (f"; the gateway is not used: {detour}" if detour else "")
+        notes = [f"the gateway is not used: {detour}"] if detour else []
+        notes += ["it may lack other pools' endpoints"] if self.narrowing else []
+        return self.problem or "; ".join([self.choice.reason, *notes])
 
     @property
     def gateway_problem(self) -> str:
         route = self._route
         return route.why_not if route and route.at_fault and self.choice.origin is SourceKind.CLOUD else ""
 
+    @property
+    def is_refused_by_gateway(self) -> bool:
+        return bool(self._route and self._route.refused)
+
     def _pool_facts(self) -> PoolFacts:
         membership = self._membership
         if not membership:
             return PoolFacts(Contact.OFF)
         facts = dataclasses.replace(
-            membership.facts(self.resource),
+            membership.facts(self.name),
             cloud_expired=self.reflector.expired_by is self.cloud_source,
             from_disk=self.from_disk or self.cacher.mirror.epoch_over,
         )
+        if self.narrowing and facts.feed is FeedState.DECLINED:
+            # The leader may be about to learn of the same change. If it does not, the registry turns to the whole.
+            facts = dataclasses.replace(facts, feed=FeedState.STARTING)
         return dataclasses.replace(facts, contact=Contact.LOST) if now() < self._shun_until else facts
 
     def _choose(self) -> SourceChoice:
         return self._chooser.choose(now(), self._pool_facts(), self.cacher.mirror)
 
     async def _until_source_changes(self) -> None:
-        origin, seen = self.choice.origin, None
+        origin, narrowing, seen = self.choice.origin, self.narrowing, None
         while True:
             self.choice = self._choose()
             if seen != (seen := (self.reflector.live, self.proven, self.problem)):
                 self.cacher.changed.notify()  # wakes the requests that wait on this mirror
-            if self.choice.origin is not origin:
+            if self.choice.origin is not origin or self.narrowing is not narrowing:
                 return
             wait = self.choice.review_at - now()
             await self._wake.wait(None if wait == NEVER else wait)
@@ -306,7 +385,7 @@ class MirrorController:
 
     def _pool_has_more(self) -> bool:
         membership, mirror = self._membership, self.cacher.mirror
-        head = membership.head(self.resource) if membership and membership.can_resume_from(self.resource) else None
+        head = membership.head(self.name) if membership and membership.can_resume_from(self.name) else None
         if head is None or not mirror.shape:
             return head is not None
         return self.from_disk and mirror.continues(head.epoch) and head.version > mirror.version
@@ -317,6 +396,8 @@ class MirrorController:
         except ApiError as error:
             if error.code != 504:
                 raise
+            self._ahead_of_pool = self.cacher.mirror.version
+            self._report_awaited()
             # A mirror that is ahead of the pool has usually just read from the cloud. But it may have missed a restore.
             if self._link.healthy:
                 with contextlib.suppress(*PEER_ERRORS):
@@ -355,8 +436,9 @@ class MirrorController:
         if self.cacher.mirror.shape and (self.declined or now() - self._broken_since > _BROKEN_SECONDS):
             self._close_mirror()
             self._served_earlier += self.cacher.bytes_served
+            emptied = self.cacher.mirror
             self._empty()
-            self._saved.begin_again(self.resource, self.cacher.mirror)
+            self._saved.begin_again(emptied, self.cacher.mirror)
         self.changed.notify()
 
     def _feed_changed(self) -> None:
@@ -367,5 +449,5 @@ class MirrorController:
                 self._link.check()
             self.proven = not self.cacher.mirror.epoch_over
             self.problem, self.declined, self._broken_since = "", False, NEVER
-            self._is_failing = False
+            self._is_failing, self._ahead_of_pool = False, 0
         self.changed.notify()

@@ -10,7 +10,7 @@ from kubewire.codec.objects import CachedObject
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
 from kubewire.reflector.reflector import SourcePosition
-from poolapi.protocol import ResourceHead
+from poolapi.protocol import ResourceHead, copy_name
 from yurthub.pool.coordinators import Coordinators
 from yurthub.upstream.meters import LinkMeters
 
@@ -30,9 +30,10 @@ class CoordinatorSource:
         """`check` is given each list and its epoch before a mirror takes it, and refuses it by raising."""
         self._check = check
         self._coordinators, self._resource, self._meters = coordinators, resource, meters
+        self.narrowing = ""
 
     async def get(self, target: str, accept: str, epoch: str, fingerprint: bytes = b"") -> Response:
-        reply = await self._coordinators.client.read(target, accept, epoch, fingerprint)
+        reply = await self._coordinators.client.read(target, accept, epoch, fingerprint, self.narrowing)
         reply.on_bytes = self._meters.receiver(self._resource, "coordinator")
         return reply
 
@@ -51,7 +52,7 @@ class CoordinatorSource:
 
     def _head(self) -> ResourceHead:
         view = self._coordinators.view
-        head = view.heads.get(str(self._resource)) if view else None
+        head = view.heads.get(copy_name(self._resource, self.narrowing)) if view else None
         if head is None:
             raise WireError(f"the coordinator has no copy of {self._resource}")
         return head

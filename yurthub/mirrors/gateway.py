@@ -14,8 +14,9 @@ from kubewire.errors import ConfigError, LinkError
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.tls import client_context
 from kubewire.runtime.metrics import Metric, counter
-from kubewire.runtime.tasks import SingleFlight, TaskOwner, first_of
+from kubewire.runtime.tasks import Signal, SingleFlight, TaskOwner, first_of
 from poolapi.deltastream.client import GatewayConnection
+from poolapi.deltastream.protocol import NARROWING
 from yurthub.component import Component
 from yurthub.config import Settings
 from yurthub.upstream.client import CloudClient
@@ -36,6 +37,9 @@ class GatewayDialer(Component):
         self._connection: GatewayConnection | None = None
         self._dials: SingleFlight[GatewayConnection] = SingleFlight()
         self._tasks = TaskOwner()
+        self.changed = Signal()
+        self.narrows = True
+        """False if the gateway that was last reached is of a release that cannot narrow endpoints."""
         if settings.gateway_ca_file:
             Pem.read(settings.gateway_ca_file).certificates()
 
@@ -80,7 +84,14 @@ class GatewayDialer(Component):
         patience = settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry
         self._connection = GatewayConnection(channel, settings.heartbeat_interval_seconds, patience)
         self._tasks.spawn(first_of(self._connection.run(), self._until_renewed(node.key_pair)))
+        self._tasks.spawn(self._learn_features(self._connection))
         return self._connection
+
+    async def _learn_features(self, connection: GatewayConnection) -> None:
+        narrows = await connection.offers(NARROWING)
+        if connection.features is not None:
+            self.narrows = narrows
+            self.changed.notify()
 
     async def _until_renewed(self, used: KeyPair) -> None:
         await self._cloud.changed.until(lambda: self._cloud.credential.key_pair != used)

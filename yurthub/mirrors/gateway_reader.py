@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from kubewire.api.resources import Resource
-from kubewire.errors import PEER_ERRORS, ApiError, LinkError
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError, expired
 from kubewire.reflector.apiserver_source import ApiserverSource
+from kubewire.reflector.cluster_history import Witness
 from kubewire.reflector.reflector import Reflector, SourcePosition
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
@@ -18,6 +19,7 @@ from poolapi.deltastream import protocol
 from poolapi.deltastream.client import EndedError, SilenceError
 from poolapi.deltastream.deltas import MismatchError
 from poolapi.deltastream.receiver import Receiver
+from poolapi.topology import Narrowing
 from yurthub.mirrors.gateway import GatewayDialer
 from yurthub.upstream.meters import LinkMeters
 
@@ -48,6 +50,17 @@ class GatewayReader:
         self.why_not = ""
         self.at_fault = False
         """Whether `why_not` is a problem that needs an operator's attention."""
+        self.refused = False
+        """Whether the gateway answered, and `why_not` is about this resource alone."""
+        self.narrowing: Narrowing | None = None
+
+    def flush(self, version: int) -> None:
+        if self._accepted:
+            self._accepted.flush(version)
+
+    def _note_skipped(self, skipped: protocol.Skipped) -> None:
+        namespace, _, name = skipped.last_key.rpartition("/")
+        self._source.skipped = Witness(self._resource, namespace, name, skipped.last_version) if name else None
 
     async def feed(self, reflector: Reflector, direct: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Feeds the reflector like `Reflector.follow`, through the gateway when possible.
@@ -80,11 +93,15 @@ class GatewayReader:
             position,
             lambda size: meters.rebuilt.update({str(resource): size}),
             self._source.require_present_history,
+            self.narrowing,
         )
+        receiver.on_skipped = self._note_skipped
         try:
             connection = await self._gateway.connection()
-            count, expired = meters.receiver(resource, "gateway"), reflector.expired_by is self._source
-            await receiver.open(connection, count, bridge=bridge, may_compare=expired, wary=self._wary)
+            if self.narrowing and not await connection.offers(protocol.NARROWING):
+                raise connection.failure or expired("it is of a release that cannot narrow endpoints")
+            count, too_old = meters.receiver(resource, "gateway"), reflector.expired_by is self._source
+            await receiver.open(connection, count, bridge=bridge, may_compare=too_old, wary=self._wary)
             self._accepted = receiver
         except PEER_ERRORS as error:
             self._rest(error)
@@ -135,7 +152,8 @@ class GatewayReader:
         delay = self._backoff.delay()
         if young or (isinstance(error, LinkError) and not (error.sent or error.untrusted)):
             delay = min(delay, _LONGEST_CHEAP_REST * random.uniform(0.75, 1))
-        self._rest_until, self.at_fault = now() + delay, not (isinstance(error, EndedError) and error.code == 410)
+        self._rest_until, self.at_fault = now() + delay, not (isinstance(error, ApiError) and error.code == 410)
+        self.refused = isinstance(error, EndedError)
         if str(error) != self.why_not:
             say = log.warning if self.at_fault else log.info
             say("reading from the apiserver, not the gateway", resource=str(self._resource), why=str(error))

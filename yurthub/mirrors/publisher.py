@@ -28,7 +28,7 @@ class Publisher:
     """Keeps the coordinator's copy of one resource equal to this hub's mirror, for one term as leader."""
 
     def __init__(self, controller: MirrorController, coordinators: Coordinators, fence: Fence) -> None:
-        self.controller, self.fence = controller, fence
+        self.controller, self.fence, self.name = controller, fence, controller.name
         self._coordinators = coordinators
         self._in_step = False
         self.problem = ""
@@ -47,6 +47,7 @@ class Publisher:
             self.controller.reflector.following is self.controller.cloud_source
             and self.controller.reflector.live
             and self.controller.proven
+            and self.controller.has_its_narrowing
         )
 
     async def run(self) -> None:
@@ -69,8 +70,7 @@ class Publisher:
     async def _publish(self, backoff: Backoff) -> None:
         """Writes the mirror's changes to the coordinator. Returns if either side drops its copy, or the epoch ends."""
         cacher = self.controller.cacher
-        mirror = cacher.mirror
-        name = str(self.controller.resource)
+        mirror, name = cacher.mirror, self.name
         head = (await self._coordinators.client.view()).heads.get(name)
         if head and head.epoch == mirror.epoch and head.version >= mirror.floor:
             await self._check_for_restore(head, mirror)
@@ -106,9 +106,8 @@ class Publisher:
                     raise unavailable("the cloud has not shown that this hub's mirror is as new as the pool's")
                 same = await self._has_same_state(head, mirror)
         if mirror.shape and not same:
-            log.warning(
-                "the pool's copy is from before the cluster was restored", resource=str(self.controller.resource)
-            )
+            if not self.controller.narrowing:  # two narrowed mirrors also differ if they were listed at other times
+                log.warning("the pool's copy is from before the cluster was restored", resource=self.name)
             mirror.end_epoch()
             mirror.replace(mirror.shape, mirror.epoch_for_list(), mirror.version, list(mirror.snapshot().entries()))
 
@@ -118,7 +117,8 @@ class Publisher:
         query = urlencode(NOTHING | {"resourceVersion": head.version, "resourceVersionMatch": "Exact"})
         target, fingerprint = f"{self.controller.resource.path}?{query}", mirror.fingerprint(head.version)
         with suppress_codes(ApiError, 410):
-            with await self._coordinators.client.read(target, Encoding.JSON.value, head.epoch, fingerprint) as reply:
+            client, narrowing = self._coordinators.client, head.shape.type.narrowing
+            with await client.read(target, Encoding.JSON.value, head.epoch, fingerprint, narrowing) as reply:
                 await reply.read()
             return True
         return False

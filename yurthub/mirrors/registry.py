@@ -3,22 +3,50 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from kubewire.api.resources import Resource
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter, gauge
 from kubewire.runtime.tasks import Signal, TaskOwner, now
+from poolapi.protocol import MOST_RESOURCES, WITH_NARROWING, FeedState, Fence, PoolView, copy_name
+from poolapi.topology import NARROWABLE, Narrowing
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
+from yurthub.diskcache.mirrors import SavedMirrors
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.mirrors.controller import MirrorController
+from yurthub.mirrors.demand import Demand
+from yurthub.mirrors.plan import Interest, Plan, plan
 from yurthub.mirrors.publisher import Publisher
+from yurthub.mirrors.routing import Reader
 from yurthub.mirrors.scope import PoolScope
 from yurthub.pool.membership import Membership, MirrorNeeds
+from yurthub.upstream.link import Link
 from yurthub.upstream.meters import LinkMeters
+
+if TYPE_CHECKING:
+    from yurthub.mirrors.gateway import GatewayDialer
+
+_AGREEMENT_SECONDS = 5.0
+"""How long the leader may take to offer this hub's narrowing. Each learns of a change by itself."""
+
+
+@dataclass(slots=True)
+class _Usage:
+    """Who reads one resource on this hub, and what follows from that."""
+
+    unfiltered: Demand = field(default_factory=Demand)
+    filtered: Demand = field(default_factory=Demand)
+    selective: Demand = field(default_factory=Demand)
+    plan: Plan = field(default_factory=Plan)
+    unoffered_since: float | None = None
+    """Since when the leader has not offered this hub's narrowing."""
+    refused_until: float = float("-inf")
 
 
 class MirrorRegistry(Component):
@@ -33,18 +61,30 @@ class MirrorRegistry(Component):
         membership: Membership | None,
         restores: RestoreDetector,
         meters: LinkMeters,
-        make_controller: Callable[[Resource], MirrorController],
+        link: Link,
+        saved: SavedMirrors,
+        gateway: GatewayDialer | None,
+        make_controller: Callable[[Resource, Narrowing | None], MirrorController],
     ) -> None:
         self.scope, self._membership, self._meters, self._make_controller = scope, membership, meters, make_controller
+        self._link, self._saved, self._gateway = link, saved, gateway
         self._idle_seconds = settings.mirror_idle_timeout
         self.changed = Signal()
         """Notified when the scope changes, a mirror comes into use, or one changes its state."""
-        self._wake = Signal(self.changed)
+        self._wake = Signal(self.changed, link.changed, *([gateway.changed] if gateway else []))
         self._served_by_stopped: Counter[Resource] = Counter()
         self.running: dict[Resource, MirrorController] = {}
-        self.publishers: dict[Resource, Publisher] = {}
+        """The whole mirrors."""
+        self._narrowed: dict[Resource, MirrorController] = {}
+        self._narrowing: Narrowing | None = None
+        self._usage: defaultdict[Resource, _Usage] = defaultdict(_Usage)
+        self._read_offline: dict[MirrorController, float] = {}
+        """When each mirror that no source has confirmed was last read offline. It runs until the link is back."""
+        self._publishers: dict[MirrorController, Publisher] = {}
         self._jobs: dict[MirrorController | Publisher, asyncio.Task[None]] = {}
         self._tasks = TaskOwner()
+        self.is_asked_to_narrow = False
+        """Whether this hub leads, and a member would read a narrowed mirror. It then needs the filters' inputs."""
         restores.on_restore.append(self._forget_history)
         scope.on_change.append(self.changed.notify)
         if membership:
@@ -55,59 +95,139 @@ class MirrorRegistry(Component):
     def loops(self) -> Loops:
         return {"the starting and stopping of mirrors": self.manage}
 
+    def controllers(self, resource: Resource) -> list[MirrorController]:
+        """Returns the resource's running mirrors. Online there are two only while one takes over from the other."""
+        return [each[resource] for each in (self.running, self._narrowed) if resource in each]
+
+    def _all(self) -> list[MirrorController]:
+        return [*self.running.values(), *self._narrowed.values()]
+
+    def _shown(self) -> dict[Resource, MirrorController]:
+        return self._narrowed | self.running
+
     def status(self) -> dict[str, Any]:
-        resources = {str(resource): controller.status() for resource, controller in self.running.items()}
+        resources = {str(resource): controller.status() for resource, controller in self._shown().items()}
         return {"traffic": self.traffic(), "resources": resources}
 
     def problems(self) -> Iterator[str]:
-        for resource, controller in self.running.items():
-            publisher = self.publishers.get(resource)
-            if problem := controller.problem or (publisher and publisher.problem):
-                yield f"{resource}: {problem}"
-        detours = dict.fromkeys(controller.gateway_problem for controller in self.running.values())
-        yield from (f"the gateway is not used: {each}" for each in detours if each)
+        detours: dict[str, None] = {}
+        for controller in self._all():
+            publisher, optional = self._publishers.get(controller), controller.resource in self.scope.optional
+            problem = controller.problem or (publisher and publisher.problem)
+            if problem and not (optional and controller.declined):
+                yield f"{controller.resource}: {problem}"
+            if controller.gateway_problem and not (optional and controller.is_refused_by_gateway):
+                detours[controller.gateway_problem] = None
+        yield from (f"the gateway is not used: {each}" for each in detours)
 
     def metrics(self) -> Iterator[Metric]:
         served = [(resource, each["deliveredBytes"]) for resource, each in self.traffic().items()]
         yield counter("yurthub_mirror_served_bytes", "Body bytes sent to clients from a mirror.", served, "resource")
-        objects = [(resource, len(controller.cacher.mirror)) for resource, controller in self.running.items()]
+        objects = [(resource, len(controller.cacher.mirror)) for resource, controller in self._shown().items()]
         yield gauge("yurthub_mirror_objects", "Objects in a mirror.", objects, "resource")
-        live = [(resource, controller.source, controller.live) for resource, controller in self.running.items()]
+        live = [(resource, controller.source, controller.live) for resource, controller in self._shown().items()]
         yield gauge("yurthub_mirror_live", "1 while the cloud's events reach a mirror.", live, "resource", "source")
 
-    def use(self, resource: Resource, *, start: bool) -> MirrorController | None:
-        """Returns the resource's controller for a local client, and marks it as in use.
+    def shares(self, resource: Resource) -> bool:
+        """Whether the resource is pool-scope, and is not an optional one that this node was lately refused."""
+        return resource in self.scope and now() >= self._usage[resource].refused_until
 
-        A mirror that is not running is started only with `start`, since one get is not worth a whole list.
+    def runs_anyway(self, resource: Resource, reader: Reader, *, or_in_pool: bool) -> bool:
+        """Whether a mirror on this hub, `or_in_pool` the coordinator's, could answer at no cost to the link."""
+        view = self._view if or_in_pool else None
+        in_pool = view and str(resource) in view.wanted and view.feed(str(resource)) is FeedState.LIVE
+        return bool(in_pool) or any(each.answers(reader) for each in self.controllers(resource))
+
+    @contextmanager
+    def reading(self, resource: Resource, reader: Reader, *, starts: bool) -> Iterator[None]:
+        """Counts a local client's read during the block. Only one that `starts` a mirror keeps it on the link."""
+        usage = self._usage[resource]
+        demand = usage.selective if not starts else usage.filtered if reader.has_topology else usage.unfiltered
+        is_new = not self._lasts(resource, demand)
+        demand.open += 1
+        try:
+            if is_new:
+                self._reconcile(resource)
+                self.changed.notify()
+            yield
+        finally:
+            demand.open, demand.ended_at = demand.open - 1, now()
+            demand.version = max((each.cacher.mirror.version for each in self.controllers(resource)), default=0)
+
+    def use(self, resource: Resource) -> MirrorController | None:
+        """Returns the whole mirror for the hub's own use, and starts it if need be. Call again to keep it running."""
+        if not self.shares(resource):
+            return None
+        with self.reading(resource, Reader(), starts=True):
+            return self.running.get(resource)
+
+    def serving(self, resource: Resource, reader: Reader) -> MirrorController | None:
+        """Returns the mirror that should answer the reader, which may have yet to be filled."""
+        found = [each for each in self.controllers(resource) if each.answers(reader)]
+        found = found[::-1] if self._usage[resource].plan.prefers_narrowed else found
+        if proven := next((each for each in found if each.proven), None):
+            return proven
+        return (self._is_offline and found and self.last_known(resource, reader)) or next(iter(found), None)
+
+    def last_known(self, resource: Resource, reader: Reader, saved_since: int = 0) -> MirrorController | None:
+        """Returns the newest mirror that can answer the reader offline, and starts it if it is only on disk.
+
+        A copy on disk does not count unless it is newer than the version `saved_since`.
         """
         if resource not in self.scope:
             return None
-        controller = self.running.get(resource) or (self._start(resource) if start else None)
-        if controller:
-            news = not self._in_use(controller)
-            controller.used_at = now()
-            if news:
-                self.changed.notify()
+        narrowing, ranks = self._narrowing or Narrowing(), {}
+        for narrowed, running in ((True, self._narrowed.get(resource)), (False, self.running.get(resource))):
+            version, saved_as = self._saved.describe(resource, narrowed=narrowed)
+            fits = not narrowed or reader.has_topology or (saved_as == narrowing.id and reader.is_outside(narrowing))
+            if running and running.loaded.is_set():
+                if running.answers(reader) and (running.proven or running.cacher.mirror.version >= saved_since):
+                    ranks[narrowed] = (running.live, running.cacher.mirror.version)
+            elif fits and version > saved_since:
+                ranks[narrowed] = (False, version)
+        if not ranks:
+            return None
+        narrowed = max(ranks, key=ranks.__getitem__)
+        controller = (self._narrowed if narrowed else self.running).get(resource)
+        controller = controller or self._start(resource, narrowing if narrowed else None)
+        if not controller.proven:
+            self._read_offline[controller] = now()
         return controller
 
+    def narrow(self, narrowing: Narrowing | None) -> None:
+        """Sets what the `servicetopology` filter removes from all that it shows; None if nothing can be left out."""
+        if narrowing != self._narrowing:
+            self._narrowing = narrowing
+            for resource in NARROWABLE:
+                self._reconcile(resource)
+            self.changed.notify()
+
+    def stop_narrowed(self) -> None:
+        """Ends the watches of the narrowed mirrors, so that they are routed anew."""
+        for controller in list(self._narrowed.values()):
+            self._stop(controller)
+            self._reconcile(controller.resource)
+
     def needs(self) -> MirrorNeeds:
-        wants = tuple(str(resource) for resource, controller in self.running.items() if self._in_use(controller))
-        feeds = {str(resource): publisher.state for resource, publisher in self.publishers.items()}
-        held = {
-            str(resource): controller.cacher.mirror.epoch
-            for resource, controller in self.running.items()
-            if controller.proven
-        }
-        return MirrorNeeds(wants, tuple(map(str, self.scope.resources)), feeds, held)
+        wants = [str(resource) for resource, usage in self._usage.items() if usage.plan.wants_whole]
+        offers = [str(each) for each in self.scope.resources if self.shares(each)]
+        if self._narrowing and self._may_narrow:
+            narrowable = {each: copy_name(each, self._narrowing.id) for each in NARROWABLE if self.shares(each)}
+            wants += [name for each, name in narrowable.items() if self._lasts(each, self._usage[each].filtered)]
+            offers += narrowable.values()
+        feeds = {each.name: each.state for each in self._publishers.values()}
+        held = {each.name: each.cacher.mirror.epoch for each in self._all() if each.proven and each.has_its_narrowing}
+        awaits = {each.name: each.awaited for each in self._all() if each.awaited}
+        return MirrorNeeds(tuple(wants[:MOST_RESOURCES]), tuple(offers[:MOST_RESOURCES]), feeds, held, awaits)
 
     def traffic(self) -> dict[str, dict[str, int]]:
         """Returns, for each resource that has been mirrored, its bytes on the link and its bytes sent to clients."""
-        delivered = self._served_by_stopped + Counter(
-            {each: controller.bytes_served for each, controller in self.running.items()}
-        )
+        delivered = self._served_by_stopped.copy()
+        for controller in self._all():
+            delivered[controller.resource] += controller.bytes_served
         return {
             str(each): {"linkBytes": self._meters.link_bytes(each), "deliveredBytes": delivered[each]}
-            for each in dict.fromkeys([*self.running, *delivered])
+            for each in dict.fromkeys([*self._shown(), *+delivered])
         }
 
     def bytes_saved(self) -> int:
@@ -115,11 +235,11 @@ class MirrorRegistry(Component):
         return sum(each["deliveredBytes"] - each["linkBytes"] for each in self.traffic().values())
 
     def _forget_history(self) -> None:
-        for controller in self.running.values():
+        for controller in self._all():
             controller.forget_history()
 
     def end_watches(self) -> None:
-        for controller in self.running.values():
+        for controller in self._all():
             controller.cacher.close()
 
     async def close(self) -> None:
@@ -127,42 +247,131 @@ class MirrorRegistry(Component):
 
     async def manage(self) -> None:
         while True:
-            self._reconcile()
-            await self._wake.wait(min(self._idle_seconds / 4, 10))
+            for resource in dict.fromkeys([*self.scope.resources, *self._shown()]):
+                self._reconcile(resource)
+            asked = bool(self._fence and self._gateway) and any(map(self._pool_wants_narrowed, NARROWABLE))
+            if asked != self.is_asked_to_narrow:
+                self.is_asked_to_narrow = asked
+                self.changed.notify()
+            ends = [it + _AGREEMENT_SECONDS - now() for each in self._usage.values() if (it := each.unoffered_since)]
+            await self._wake.wait(min([self._idle_seconds / 4, 10, *(each for each in ends if each > 0)]))
 
-    def _in_use(self, controller: MirrorController) -> bool:
-        return now() - controller.used_at < self._idle_seconds
+    @property
+    def _view(self) -> PoolView | None:
+        return self._membership.view if self._membership else None
 
-    def _reconcile(self) -> None:
-        membership = self._membership
-        fence = membership.fence if membership else None
-        wanted = membership.view.wanted if membership and membership.view and fence else ()
-        for resource in dict.fromkeys([*self.scope.resources, *self.running]):
-            controller, publisher = self.running.get(resource), self.publishers.get(resource)
-            if controller and controller.cacher.watchers:
-                controller.used_at = now()
-            needed = resource in self.scope and ((controller and self._in_use(controller)) or str(resource) in wanted)
-            used_at = controller.used_at if controller else None
+    @property
+    def _fence(self) -> Fence | None:
+        return self._membership.fence if self._membership else None
+
+    @property
+    def _is_offline(self) -> bool:
+        return self._link.down or self._link.unheard
+
+    @property
+    def _may_narrow(self) -> bool:
+        """Whether the gateway, the coordinator and all members are of a release that knows of narrowing."""
+        view = self._view
+        return bool(self._gateway and self._gateway.narrows and (not view or view.protocol >= WITH_NARROWING))
+
+    def _pool_wants_narrowed(self, resource: Resource) -> bool:
+        return any(each.startswith(f"{resource}:") for each in (self._view.wanted if self._view else ()))
+
+    def _lasts(self, resource: Resource, demand: Demand) -> bool:
+        return demand.lasts(now(), self._idle_seconds, (each.cacher.mirror for each in self.controllers(resource)))
+
+    def _can_narrow(self, resource: Resource) -> bool:
+        usage, view = self._usage[resource], self._view
+        if not (self._narrowing and resource in NARROWABLE and self._may_narrow):
+            return False
+        if view and not self._fence and view.feed(copy_name(resource, self._narrowing.id)) is FeedState.DECLINED:
+            if usage.unoffered_since is None and self._lasts(resource, usage.filtered):
+                usage.unoffered_since = now()
+            return usage.unoffered_since is None or now() - usage.unoffered_since < _AGREEMENT_SECONDS
+        usage.unoffered_since = None
+        return True
+
+    def _plan(self, resource: Resource) -> Plan:
+        usage, view = self._usage[resource], self._view
+        whole, narrowed = self.running.get(resource), self._narrowed.get(resource)
+        if whole and whole.declined and resource in self.scope.optional:
+            # Each try costs the link two reviews, for as long as the chart is not changed.
+            usage.refused_until = now() + self._idle_seconds
+        if not self.shares(resource):
+            return Plan()
+        interest = Interest(
+            unfiltered=self._lasts(resource, usage.unfiltered),
+            filtered=self._lasts(resource, usage.filtered),
+            selective=self._lasts(resource, usage.selective),
+            leading=bool(self._fence),
+            pool_wants_whole=bool(view and str(resource) in view.wanted),
+            pool_wants_narrowed=self._pool_wants_narrowed(resource),
+            can_narrow=self._can_narrow(resource),
+            whole_filled=bool(whole and (whole.proven or whole.from_disk)),
+            whole_live=bool(whole and whole.live),
+            narrowed_filled=bool(narrowed and (narrowed.proven or narrowed.from_disk)),
+            narrowed_live=bool(narrowed and narrowed.live),
+        )
+        return plan(interest)
+
+    def _reconcile(self, resource: Resource) -> None:
+        usage = self._usage[resource]
+        if self._narrowing and resource in self._narrowed:
+            self._narrowed[resource].narrow(self._narrowing)
+        earlier, usage.plan = usage.plan, self._plan(resource)
+        for controller in self.controllers(resource):
+            planned = usage.plan.runs_narrowed if controller.narrowing else usage.plan.runs_whole
             # A task ends by itself only through a bug, which its `TaskOwner` has logged. Start it again.
-            if controller and (self._jobs[controller].done() or not needed):
-                log.info("stopping a mirror", resource=str(resource))
-                self._jobs.pop(self.running.pop(resource)).cancel()
-                self._served_by_stopped[resource] += controller.bytes_served
-                controller = None
-            if not controller and needed:
-                controller = self._start(resource)
-                controller.used_at = controller.used_at if used_at is None else used_at
-            if publisher and (
-                self._jobs[publisher].done() or (publisher.controller, publisher.fence) != (controller, fence)
-            ):
-                self._jobs.pop(self.publishers.pop(resource)).cancel()
-                publisher = None
-            if not publisher and controller and membership and fence:
-                publisher = self.publishers[resource] = Publisher(controller, membership.coordinators, fence)
+            if self._jobs[controller].done() or not (planned or self._is_needed_offline(controller)):
+                self._stop(controller)
+        if usage.plan.runs_whole and resource not in self.running:
+            self._start(resource, None)
+        if usage.plan.runs_narrowed and self._narrowing and resource not in self._narrowed:
+            self._start(resource, self._narrowing)
+        for controller in self.controllers(resource):
+            self._publish(controller)
+        if earlier != usage.plan:
+            self.changed.notify()
+
+    def _is_needed_offline(self, controller: MirrorController) -> bool:
+        resource, read_at = controller.resource, self._read_offline.get(controller)
+        if read_at is None or resource not in self.scope:
+            return False
+        if not self._is_offline and self._link.confirmed_at > read_at:
+            del self._read_offline[controller]
+            return False
+        # The pool may be feeding the other mirror, which then takes those readers that it can.
+        usage = self._usage[resource]
+        has_own_readers = not controller.narrowing and (usage.unfiltered.open or usage.selective.open)
+        others = (each for each in self.controllers(resource) if each is not controller)
+        return bool(has_own_readers) or not any(each.live for each in others)
+
+    def _publish(self, controller: MirrorController) -> None:
+        membership, fence, publisher = self._membership, self._fence, self._publishers.get(controller)
+        fence = fence if not controller.narrowing or self._may_narrow else None
+        if publisher and (
+            self._jobs[publisher].done() or (publisher.fence, publisher.name) != (fence, controller.name)
+        ):
+            self._jobs.pop(self._publishers.pop(controller)).cancel()
+        if membership and membership.view and fence:
+            controller.flush(membership.view.awaited.get(controller.name, 0))
+            if controller not in self._publishers:
+                publisher = self._publishers[controller] = Publisher(controller, membership.coordinators, fence)
                 self._jobs[publisher] = self._tasks.spawn(publisher.run())
 
-    def _start(self, resource: Resource) -> MirrorController:
-        controller = self.running[resource] = self._make_controller(resource)
+    def _start(self, resource: Resource, narrowing: Narrowing | None) -> MirrorController:
+        controller = self._make_controller(resource, narrowing)
+        (self._narrowed if narrowing else self.running)[resource] = controller
         self.changed.follow(controller.changed)
         self._jobs[controller] = self._tasks.spawn(controller.run())
         return controller
+
+    def _stop(self, controller: MirrorController) -> None:
+        log.info("stopping a mirror", resource=controller.name)
+        del (self._narrowed if controller.narrowing else self.running)[controller.resource]
+        self._jobs.pop(controller).cancel()
+        if publisher := self._publishers.pop(controller, None):
+            self._jobs.pop(publisher).cancel()
+        controller.close()
+        self._read_offline.pop(controller, None)
+        self._served_by_stopped[controller.resource] += controller.bytes_served

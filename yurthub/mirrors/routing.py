@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from kubewire.api.negotiation import negotiate
 from kubewire.api.request_info import RequestInfo
-from kubewire.api.resources import PROTOBUF_TYPES, Resource, ResourceType
+from kubewire.api.resources import NODES, PROTOBUF_TYPES, Resource, ResourceType
+from kubewire.api.selectors import required_value
 from kubewire.mirror import Mirror
 from kubewire.watchcache.query import Query
+from poolapi.topology import SERVICE_LABEL, Narrowing
 
 # Any member of a pool can forge what is pool-scope, so nothing that kubelet runs or mounts comes from it.
 _RUN_OR_MOUNTED = frozenset(
@@ -41,10 +43,42 @@ class MirrorState:
     """Whether the mirror's watch on its source is open, and has caught up."""
 
 
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """What decides whether a narrowed mirror can answer a read."""
+
+    has_topology: bool = False
+    """Whether the `servicetopology` filter applies to the reply."""
+    namespace: str = ""
+
+    def is_outside(self, narrowing: Narrowing) -> bool:
+        return bool(self.namespace) and self.namespace not in narrowing.namespaces
+
+
 def is_pool_scope_read(info: RequestInfo, pool_scope: Container[Resource], *, from_node: bool) -> bool:
     if info.method != "GET" or not info.plain or info.subresource or info.resource not in pool_scope:
         return False
     return not (from_node and info.resource and info.resource.qualified_name in _RUN_OR_MOUNTED)
+
+
+def is_own_node_read(query: Query, *, from_kubelet: bool) -> bool:
+    """For a read by the node: whether it is of its own Node, which no other member of the pool may be able to forge."""
+    names_one = query.request.name or required_value(query.options.fields, "metadata.name") is not None
+    return query.request.resource == NODES and bool(from_kubelet or names_one)
+
+
+def is_selective(query: Query) -> bool:
+    """Whether the read may be of a small part of the resource, and so is not worth a mirror of all of it.
+
+    Selectors that only exclude, as kube-proxy's do, leave nearly everything. So does the label that all slices have.
+    """
+    request, options = query.request, query.options
+    if request.verb == "get" or request.namespace or request.name or any(each.equal for each in options.fields):
+        return True
+    return any(
+        each.operator not in ("notin", "absent") and (each.operator, each.key) != ("exists", SERVICE_LABEL)
+        for each in options.labels
+    )
 
 
 def wants_mirror(query: Query, *, consistent_from_cloud: bool) -> bool:

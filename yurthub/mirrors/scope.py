@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from kubewire.api.resources import Resource
+from kubewire.api.resources import NODES, Resource
 from kubewire.codec.objects import decode_json
 from kubewire.errors import PEER_ERRORS, ApiError, WireError
 from kubewire.mirror import Mirror
@@ -19,6 +19,7 @@ from kubewire.runtime.tasks import Backoff, first_of
 from poolapi.protocol import MOST_RESOURCES
 from yurthub.component import Component, Loops
 from yurthub.config import Settings, pool_scope_resource
+from yurthub.config.values import DEFAULT_POOL_SCOPE
 from yurthub.diskcache.keys import HUB, Key, Kind
 from yurthub.diskcache.store import CacheStore
 from yurthub.identity.component import NodeIdentity
@@ -53,6 +54,8 @@ class PoolScope(Component):
     def __init__(self, settings: Settings, cloud: CloudClient, store: CacheStore, identity: NodeIdentity) -> None:
         """Starts with the resources that the NodePool named when it was last read."""
         self._fixed = self.resources = settings.pool_scope_resources
+        self.optional = (NODES,) if self._fixed == DEFAULT_POOL_SCOPE else ()
+        """The resources that nobody has asked to share, and that an earlier chart may not grant."""
         self._identity, self._cloud, self._store = identity, cloud, store
         self.problem = ""
         self.on_change: list[Callable[[], None]] = []

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -14,6 +15,7 @@ import msgspec
 from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS, SERVICES, Resource
 from kubewire.codec.decoding import decode_item
 from kubewire.codec.objects import CachedObject, Shape, key_of
+from kubewire.mirror import Mirror
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.sliced_jobs import SlicedJob, Steps
@@ -62,7 +64,7 @@ class Overlay(Component):
         pods: LivePods,
         site: PodReportClient,
         link: Link,
-        mirrors: Mapping[Resource, MirrorController],
+        mirrors: Callable[[Resource], list[MirrorController]],
         mirrors_changed: Signal,
     ) -> None:
         self._pods, self.site, self._link, self._mirrors = pods, site, link, mirrors
@@ -74,6 +76,7 @@ class Overlay(Component):
         self._healthy_since = now()
         self._restarted = pods.ever_used
         self._states: WeakKeyDictionary[Cacher, _TransformState] = WeakKeyDictionary()
+        self._copies: set[Cacher] = set()
         self._tasks = TaskOwner()
         self._failed: WeakSet[CachedObject] = WeakSet()
         self.on_dns: Callable[[tuple[str, ...]], None] = lambda addresses: None
@@ -124,6 +127,18 @@ class Overlay(Component):
         if cacher.mirror.shape and cacher.mirror.shape.type.resource in (ENDPOINT_SLICES, ENDPOINTS):
             await self._update_view(cacher, proven).done()
 
+    @contextmanager
+    def following(self, copy: Cacher) -> Iterator[None]:
+        """Keeps a temporary mirror overlaid during the block."""
+        self._copies.add(copy)
+        try:
+            yield
+        finally:
+            self._copies.remove(copy)
+
+    def _services(self) -> Mirror | None:
+        return next((each.cacher.mirror for each in self._mirrors(SERVICES)), None)
+
     def _update_view(self, cacher: Cacher, proven: bool) -> SlicedJob:
         if self._composed_at != self._pods.revision:
             self._compose()
@@ -131,7 +146,7 @@ class Overlay(Component):
             for closed in [each for each in self._states if each.closed]:
                 del self._states[closed]
             state = self._states[cacher] = _TransformState(SlicedJob(self._tasks))
-        services = self._mirrors[SERVICES].cacher.mirror if self._wanted and SERVICES in self._mirrors else None
+        services = self._services() if self._wanted else None
         of_services = None if services is None else (id(services), services.swaps, services.version)
         inputs = (self._wanted, cacher.mirror.swaps, proven, of_services)
         if not state.wanted == state.inputs == inputs or cacher.transform.behind:
@@ -163,11 +178,12 @@ class Overlay(Component):
 
     async def _show(self) -> None:
         self._compose()
-        for job in [self._update_view(controller.cacher, controller.proven) for controller in self._endpoint_mirrors()]:
+        jobs = [self._update_view(controller.cacher, controller.proven) for controller in self._endpoint_mirrors()]
+        for job in [*jobs, *(self._update_view(each, proven=False) for each in self._copies)]:
             await job.done()
 
     def _endpoint_mirrors(self) -> list[MirrorController]:
-        return [self._mirrors[each] for each in (ENDPOINT_SLICES, ENDPOINTS) if each in self._mirrors]
+        return [*self._mirrors(ENDPOINT_SLICES), *self._mirrors(ENDPOINTS)]
 
     def _caught_up(self) -> bool:
         return all(controller.live or controller.declined for controller in self._endpoint_mirrors())
@@ -237,7 +253,7 @@ class Overlay(Component):
 
     def _publishes_unready(self, shape: Shape, entry: CachedObject) -> bool:
         key = key_of(entry.namespace, service_name(shape, entry))
-        mirror = self._mirrors[SERVICES].cacher.mirror if SERVICES in self._mirrors else None
+        mirror = self._services()
         if mirror is None or not (mirror.shape and (service := mirror.get(key))):
             return False
         return decode_item(service.raw, mirror.shape.encoding, "Service", _Service).spec.publish_not_ready_addresses

@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from kubewire.api.resources import Resource
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
@@ -50,6 +49,7 @@ class MirrorNeeds:
     feeds: dict[str, FeedState]
     held: dict[str, str]
     """The epoch of each of this hub's filled mirrors, by resource."""
+    awaits: dict[str, int] = field(default_factory=dict)
 
 
 def _metrics(leads: bool, has_coordinator: bool) -> Iterator[Metric]:
@@ -133,11 +133,11 @@ class Membership(Component):
             return self._settings.node_name
         return self.view.leader.node if self.view and self.view.leader else None
 
-    def head(self, resource: Resource) -> ResourceHead | None:
-        return self.view.heads.get(str(resource)) if self.view else None
+    def head(self, resource: str) -> ResourceHead | None:
+        return self.view.heads.get(resource) if self.view else None
 
-    def facts(self, resource: Resource) -> PoolFacts:
-        feed = self.view.feed(str(resource)) if self.view else FeedState.UNLED
+    def facts(self, resource: str) -> PoolFacts:
+        feed = self.view.feed(resource) if self.view else FeedState.UNLED
         return PoolFacts(self.coordinators.contact, bool(self.fence), feed, self.head(resource), not self._link.down)
 
     async def take_part(self) -> None:
@@ -193,10 +193,10 @@ class Membership(Component):
             view.leader, view.leader_offline, view.has_successor, view.store, bool(missing), not (needs.held or current)
         )
 
-    def can_resume_from(self, resource: Resource) -> bool:
+    def can_resume_from(self, resource: str) -> bool:
         """Whether the coordinator has a copy, live or not, that no member knows to be from before a restore."""
         head = self.head(resource)
-        return bool(self.view and head and set(self.view.held_epochs.get(str(resource), ())) <= {head.epoch})
+        return bool(self.view and head and set(self.view.held_epochs.get(resource, ())) <= {head.epoch})
 
     async def _elect(self, needs: MirrorNeeds) -> None:
         election, link, client, asked_at = self._election, self._link, self.coordinators.client, now()
@@ -233,7 +233,7 @@ class Membership(Component):
         healthy = self._link.healthy and not self._yields
         report = MemberReport(seconds, needs.wants, healthy, candidate=settings.leader_elect, held=needs.held)
         report = replace(report, release=self._release, protocol=NEWEST, relay=self.relay_status())
-        report = replace(report, image_port=self.image_port())
+        report = replace(report, image_port=self.image_port(), awaits=needs.awaits)
         if fence := self.fence:
             return replace(report, lease=fence.lease, offers=needs.offers, feeds=needs.feeds)
         if self.view and self.view.leader and self._step.action is Action.OFFER:

@@ -6,8 +6,12 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
+from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import PROTOBUF_TYPES
 from kubewire.api.selectors import required_value
+from kubewire.codec.objects import Shape
 from kubewire.errors import ApiError, WireError, forbidden, too_many_requests, unavailable
+from kubewire.mirror import Mirror
 from kubewire.reflector.consistency import Proof, Span
 from kubewire.runtime.tasks import TaskOwner, first_of, now
 from kubewire.server import web
@@ -15,6 +19,7 @@ from kubewire.watchcache.cache_watcher import watch_seconds
 from kubewire.watchcache.cacher import Cacher
 from kubewire.watchcache.query import Query
 from kubewire.watchcache.views import TransformedView
+from poolapi.topology import NARROWABLE
 from yurthub.authz.authorizer import DelegatingAuthorizer, attributes_of
 from yurthub.config import Settings
 from yurthub.diskcache.amendments import Amendments
@@ -23,7 +28,7 @@ from yurthub.filters.manager import FilterManager
 from yurthub.mirrors import routing
 from yurthub.mirrors.controller import MirrorController
 from yurthub.mirrors.registry import MirrorRegistry
-from yurthub.mirrors.routing import Routing
+from yurthub.mirrors.routing import Reader, Routing
 from yurthub.overlay.overlay import Overlay
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
@@ -51,6 +56,7 @@ class MirrorBackend:
         self._link, self._authorizer, self._cache = link, authorizer, cache
         self._registry, self._overlay, self._filter_manager = registry, overlay, filter_manager
         self._strict = settings.consistent_reads == "cloud"
+        self._mirrors_for_all = settings.selective_reads == "mirror"
 
     def wants_mirror(self, context: RequestContext) -> bool:
         """Whether a mirror should answer while the cloud works. An oddly spelt path is left to the cloud."""
@@ -63,26 +69,42 @@ class MirrorBackend:
         query, resource, arrived_at = context.query, context.info.resource, now()
         if not (query and resource and self.wants_mirror(context)):
             return None
-        starts = query.request.verb != "get"
-        if not (starts or resource in self._registry.running):
+        registry, starts, is_get = self._registry, self._starts_mirror(query), query.request.verb == "get"
+        if not registry.shares(resource):
+            return None
+        if not (starts or registry.runs_anyway(resource, self._reader(context), or_in_pool=not is_get)):
             return None
         if not await self._authorizer.allows(context.caller, attributes := attributes_of(query)):
             return None
-        controller = self._registry.use(resource, start=starts)
-        way = await self._wait_for_routing(controller, query) if controller else Routing.CLOUD
-        # Authorize again, because a restore that was noticed meanwhile has voided the first decision.
-        if not controller or way is Routing.CLOUD or not await self._authorizer.allows(context.caller, attributes):
-            return None
-        if way is Routing.MIRROR or controller.reflector.listed_from_cloud_at > arrived_at:
-            return await self._serve(context, controller, query)
-        proof = await controller.prove(_span(query), _CATCH_UP_SECONDS if starts else _GET_SECONDS)
-        return await self._serve(context, controller, query, proof=proof) if proof else None
+        with registry.reading(resource, self._reader(context), starts=starts):
+            controller, way = None, Routing.CLOUD
+            # While a read waits, a whole mirror can take the place of a narrowed one, or the other way round.
+            while way is Routing.CLOUD and controller is not (controller := self._serving(context)) and controller:
+                way = await self._wait_for_routing(controller, query, for_filling=starts)
+            # Authorize again, because a restore that was noticed meanwhile has voided the first decision.
+            if not controller or way is Routing.CLOUD or not await self._authorizer.allows(context.caller, attributes):
+                return None
+            if way is Routing.MIRROR or controller.reflector.listed_from_cloud_at > arrived_at:
+                return await self._serve(context, controller, query)
+            proof = await controller.prove(_span(query), _GET_SECONDS if is_get else _CATCH_UP_SECONDS)
+            return await self._serve(context, controller, query, proof=proof) if proof else None
 
-    async def _wait_for_routing(self, controller: MirrorController, query: Query) -> Routing:
+    def _starts_mirror(self, query: Query) -> bool:
+        return query.request.verb != "get" if self._mirrors_for_all else not routing.is_selective(query)
+
+    def _reader(self, context: RequestContext) -> Reader:
+        return Reader(self._filter_manager.has_topology(context), context.info.namespace)
+
+    def _serving(self, context: RequestContext) -> MirrorController | None:
+        assert context.info.resource
+        return self._registry.serving(context.info.resource, self._reader(context))
+
+    async def _wait_for_routing(self, controller: MirrorController, query: Query, *, for_filling: bool) -> Routing:
         link, deadlines = self._link, dict[Routing, float]()
         while not controller.cacher.closed:
-            controller.used_at = now()  # or the mirror could stop as idle while this request waits for it
             way = routing.route(query, controller.state())
+            if way is Routing.FILLING and not for_filling:
+                break  # the cloud answers a selective read sooner than a list of everything ends
             if way is not Routing.FILLING and query.options.version is None and (link.down or link.unheard):
                 break  # only the cloud can give a proof
             if way not in _PATIENCE:
@@ -107,13 +129,26 @@ class MirrorBackend:
         allowed = await self._allows_offline(context, query)
         if allowed is False:
             raise forbidden(f"{resource.qualified_name} is forbidden: so the apiserver last said, and {problem}")
-        if not (controller := self._registry.use(resource, start=resource in cache.mirrors) if allowed else None):
-            return None
-        await controller.loaded.wait()
         await cache.settled()
+        reader, starts = self._reader(context), self._starts_mirror(query)
+        # A selective reader has been reading the cloud, and a saved mirror may be far older than its own list.
+        own_version = cache.version_for(context) if resource in NARROWABLE and not starts else None
+        if not (controller := self._registry.last_known(resource, reader, own_version or 0) if allowed else None):
+            return await self._serve_cached_endpoints(context, query)
+        with self._registry.reading(resource, reader, starts=starts):
+            await controller.loaded.wait()
+            await cache.settled()
+            return await self._serve_offline(context, controller, query, problem)
+
+    async def _serve_offline(
+        self, context: RequestContext, controller: MirrorController, query: Query, problem: str
+    ) -> web.StreamResponse | None:
+        cache = self._cache
+        if not controller.answers(self._reader(context)):
+            return await self._serve_cached_endpoints(context, query)
         cacher, mirror = controller.cacher, controller.cacher.mirror
         if not routing.serves_offline(query, mirror, consistent_from_cloud=self._strict):
-            if mirror.shape and self._is_mirrored(context):
+            if mirror.shape and self._is_mirrored(query, controller):
                 cached_at = None if mirror.epoch_over else cache.version_for(context)
                 if cached_at is None or (cached_at < mirror.version and not query.options.exact):
                     raise no_copy(problem)
@@ -131,6 +166,27 @@ class MirrorBackend:
             return await self._serve_amended(context, cacher, query, amendments)
         except WireError:
             raise no_copy(problem) from None
+
+    async def _serve_cached_endpoints(self, context: RequestContext, query: Query) -> web.StreamResponse | None:
+        """Serves the caller's own cached endpoints from a temporary mirror, so that they are overlaid.
+
+        Returns None to leave the read to the disk cache.
+        """
+        resource, options = context.info.resource, query.options
+        if resource not in NARROWABLE or not self.wants_mirror(context) or options.exact or options.continuation:
+            return None
+        empty, kind = Mirror(), PROTOBUF_TYPES[resource]
+        empty.replace(Shape(kind, Encoding.PROTOBUF, f"{kind.kind}List"), "", 0, ())
+        cached = self._cache.amendments(context, query, empty)
+        verb = query.request.verb
+        if cached is None or cached.unusable(query) or not (cached.newer if verb == "get" else cached.version):
+            return None
+        if (options.version or 0) > cached.version and (verb != "watch" or options.initial_events):
+            return None
+        try:
+            return await self._serve_amended(context, None, query, cached)
+        except WireError:
+            return None
 
     async def _allows_offline(self, context: RequestContext, query: Query) -> bool | None:
         """Returns the stored access decision.
@@ -157,12 +213,12 @@ class MirrorBackend:
         return self._cache.amendments(context, query, controller.cacher.mirror)
 
     async def _serve_amended(
-        self, context: RequestContext, cacher: Cacher, query: Query, amendments: Amendments
+        self, context: RequestContext, cacher: Cacher | None, query: Query, amendments: Amendments
     ) -> web.StreamResponse:
         """Serves from a temporary copy of the mirror that includes the caller's amendments.
 
-        A list comes in one page, since the copy is not kept. A watch ends when the real mirror changes or the link
-        returns.
+        A list comes in one page, since the copy is not kept. A watch ends when the real mirror, if there is one,
+        changes or the link returns.
         """
         query = replace(query, options=replace(query.options, limit=0))
         async with AsyncExitStack() as stack:
@@ -170,14 +226,22 @@ class MirrorBackend:
             outdated = None
             if query.request.verb == "watch":
                 link_returns = self._link.until_confirmed(watch_seconds(query.options))
-                outdated = tasks.spawn(first_of(cacher.changed.next(), link_returns))
+                outdated = tasks.spawn(first_of(*([cacher.changed.next()] if cacher else []), link_returns))
             copy = await amendments.copy_of_mirror(self._cache.store, query)
             stack.callback(copy.close)
+            if not cacher:
+                stack.enter_context(self._overlay.following(copy))
+                stack.callback(self._relist_if_overlaid, context, copy)
             view = await self._view(context, copy, proven=False)
             if outdated:
                 outdated.add_done_callback(lambda _: copy.close())
             context.answered_by = "mirror"
             return await copy.serve(context.request, query, [replies.offline_warning(context.request)], view)
+
+    def _relist_if_overlaid(self, context: RequestContext, copy: Cacher) -> None:
+        """This client will resume at the cloud, where nothing takes the overlay back."""
+        if copy.transform.changes.by_key and context.info.verb != "get":
+            self._filter_manager.require_list(context)
 
     def allows_cached(self, context: RequestContext) -> bool:
         return not (context.query and self._strict and context.query.options.version is None)
@@ -192,11 +256,13 @@ class MirrorBackend:
     ) -> web.StreamResponse | None:
         """Serves the read.
 
-        Returns None if the mirror closed or lost its history while the filters were getting ready.
+        Returns None if the mirror closed, lost its history or ceased to fit while the filters were getting ready.
         """
         cacher = controller.cacher
         view = await self._view(context, cacher, proven=controller.proven)
         if cacher.closed or cacher.mirror.epoch_over or (proof and not proof.holds):
+            return None
+        if not controller.answers(self._reader(context)):
             return None
         context.answered_by = "mirror"
         return await cacher.serve(context.request, query, warnings, view)
@@ -218,16 +284,16 @@ class MirrorBackend:
         is_shared = routing.is_pool_scope_read(info, self._registry.scope, from_node=context.caller.is_node)
         if is_shared and not replies.asks_upgrade(request):
             try:
-                context.query = Query(info, context.options(), context.accept)
+                query = Query(info, context.options(), context.accept)
             except ApiError as error:
                 context.query_error = error
+                return
+            if not (context.caller.is_node and routing.is_own_node_read(query, from_kubelet=context.is_from_kubelet)):
+                context.query = query
 
-    def _is_mirrored(self, context: RequestContext) -> bool:
+    def _is_mirrored(self, query: Query, controller: MirrorController) -> bool:
         """Whether a mirror answers this read online, so that the caller may have seen newer data than the cache has."""
-        query, resource = context.query, context.info.resource
-        if not (query and resource and resource in self._registry.running) or self._registry.running[resource].declined:
-            return False
-        return routing.wants_mirror(query, consistent_from_cloud=False)
+        return not controller.declined and routing.wants_mirror(query, consistent_from_cloud=False)
 
 
 def no_copy(problem: str) -> ApiError:

@@ -20,7 +20,7 @@ kind: ServiceAccount
 {{- if $gateway.enabled }}
 {{ include "yurthub.grant" (list . "yurthub-gateway" "" $account) }}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-  - {apiGroups: [""], resources: [services, endpoints], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services, endpoints, nodes], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- range .Values.pools.extraResources }}
   - {apiGroups: {{ toJson .apiGroups }}, resources: {{ toJson .resources }}, verbs: [list, watch]}

@@ -28,7 +28,14 @@ _TABLES = """
     CREATE TABLE clock (revision INTEGER NOT NULL);
     INSERT INTO clock VALUES (1)
 """
-_SELECT = "SELECT key, value, revision, lease FROM records"
+_IN_MEMORY = """
+    PRAGMA temp_store = MEMORY;
+    CREATE TEMP TABLE unsaved (key TEXT PRIMARY KEY, revision INTEGER, lease INTEGER, value BLOB);
+    CREATE INDEX temp.unsaved_leased ON unsaved (lease) WHERE lease != 0;
+    CREATE TEMP VIEW everything AS SELECT * FROM records UNION ALL SELECT * FROM unsaved;
+    CREATE TEMP TABLE present AS SELECT revision FROM clock
+"""
+_SELECT = "SELECT key, value, revision, lease FROM everything"
 _HISTORY_BYTES = 4 * limits.MIB
 _RETRY_SECONDS = 1.0
 
@@ -36,9 +43,9 @@ _RETRY_SECONDS = 1.0
 class EmbeddedStore:
     """A `Store` in a local SQLite file, for a coordinator that has no etcd."""
 
-    def __init__(self, database: Database, revision: int, leases: dict[int, float]) -> None:
+    def __init__(self, database: Database, revision: int, leases: dict[int, float], in_memory: str) -> None:
         self.failure = ""
-        self._database = database
+        self._database, self._in_memory = database, in_memory
         self._compacted = revision
         self._history: deque[kv.Commit] = deque()
         self._history_size = 0
@@ -51,13 +58,17 @@ class EmbeddedStore:
         self._tasks.spawn(self._expire_leases())
 
     @classmethod
-    async def open(cls, folder: Path) -> EmbeddedStore:
-        """Opens or creates store.db in the folder. Raises ConfigError."""
+    async def open(cls, folder: Path, in_memory: str = "") -> EmbeddedStore:
+        """Opens or creates store.db in the folder. Raises ConfigError.
+
+        Keys that begin with `in_memory` last only until the store is closed, and writing them does not touch the disk.
+        """
         database = Database(folder / "store.db", _TABLES, FORMAT, reopens=False)
         try:
             await database.open()
+            await database.run(lambda sql: _prepare(sql, in_memory))
             leases = await database.run(lambda sql: dict(sql.execute("SELECT id, seconds FROM leases")))
-            return cls(database, await database.run(_revision), leases)
+            return cls(database, await database.run(_revision), leases, in_memory)
         except DiskError as error:
             await database.close()
             raise (MachineError if error.transient else ConfigError)(str(error)) from None
@@ -81,7 +92,7 @@ class EmbeddedStore:
             leases = {each.lease for each in operations if isinstance(each, kv.Put) and each.lease}
             if not all(_holds(sql, each) for each in conditions) or not all(_lasts(sql, each) for each in leases):
                 return None
-            return [made for operation in operations for made in _apply(sql, operation, revision)]
+            return [made for operation in operations for made in _apply(sql, operation, revision, self._in_memory)]
 
         return await self._write(change)
 
@@ -153,7 +164,9 @@ class EmbeddedStore:
                 changes = change(sql, revision + 1)
                 if not changes:
                     return None if changes is None else 0
-                sql.execute("UPDATE clock SET revision = revision + 1")
+                sql.execute("UPDATE present SET revision = revision + 1")
+                if not all(_is_under(key, self._in_memory) for key, _ in changes):
+                    sql.execute("UPDATE clock SET revision = ?", (revision + 1,))
             # From this thread, so that watchers get commits in order, also those whose caller has gone.
             loop.call_soon_threadsafe(self._publish, kv.Commit(revision + 1, changes))
             return revision + 1
@@ -184,8 +197,21 @@ def _size(commit: kv.Commit) -> int:
     return sum(200 + len(key) + len(value or b"") for key, value in commit.changes)
 
 
+def _is_under(key: str, prefix: str) -> bool:
+    return bool(prefix) and key.startswith(prefix)
+
+
+def _prepare(sql: sqlite3.Connection, in_memory: str) -> None:
+    sql.executescript(_IN_MEMORY)
+    if in_memory:  # an earlier release saved them
+        with sql:
+            span = (in_memory, kv.prefix_end(in_memory))
+            sql.execute("INSERT INTO unsaved SELECT * FROM records WHERE key >= ? AND key < ?", span)
+            sql.execute("DELETE FROM records WHERE key >= ? AND key < ?", span)
+
+
 def _revision(sql: sqlite3.Connection) -> int:
-    return int(sql.execute("SELECT revision FROM clock").fetchone()[0])
+    return int(sql.execute("SELECT revision FROM present").fetchone()[0])
 
 
 def _get(sql: sqlite3.Connection, key: str) -> kv.Record | None:
@@ -204,10 +230,11 @@ def _lasts(sql: sqlite3.Connection, lease: int) -> bool:
     return sql.execute("SELECT 1 FROM leases WHERE id = ?", (lease,)).fetchone() is not None
 
 
-def _apply(sql: sqlite3.Connection, operation: kv.Operation, revision: int) -> Changes:
+def _apply(sql: sqlite3.Connection, operation: kv.Operation, revision: int, in_memory: str) -> Changes:
     if isinstance(operation, kv.Put):
         row = (operation.key, revision, operation.lease, operation.value)
-        sql.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", row)
+        table = "unsaved" if _is_under(operation.key, in_memory) else "records"
+        sql.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?)", row)
         return [(operation.key, operation.value)]
     if operation.end is None:
         return _delete(sql, "key = ?", operation.start)
@@ -215,6 +242,7 @@ def _apply(sql: sqlite3.Connection, operation: kv.Operation, revision: int) -> C
 
 
 def _delete(sql: sqlite3.Connection, where: str, *values: object) -> Changes:
-    keys = sql.execute(f"SELECT key FROM records WHERE {where} ORDER BY key", values).fetchall()
-    sql.execute(f"DELETE FROM records WHERE {where}", values)
+    keys = sql.execute(f"SELECT key FROM everything WHERE {where} ORDER BY key", values).fetchall()
+    for table in ("records", "unsaved"):
+        sql.execute(f"DELETE FROM {table} WHERE {where}", values)
     return [(key, None) for (key,) in keys]

@@ -83,7 +83,7 @@ def test_a_pod_that_the_cloud_never_agrees_on_does_not_keep_its_node_cut_off(mon
     monkeypatch.setattr("yurthub.overlay.overlay.now", lambda: clock[0])
     pods = Mock(by_uid={"uid": pod}, all={"uid": pod}, noted_at={"uid": 0}, kubelet=Mock(silent=False))
     site = Mock(node_name="a", neighbours=Neighbours("a", (), (), 0))
-    overlay = Overlay(pods, site, Mock(down=False, healthy=True), {}, Mock())
+    overlay = Overlay(pods, site, Mock(down=False, healthy=True), lambda _: [], Mock())
     for clock[0], cut_off in ((1, True), (LONGEST_HOLD - 1, True), (3 * LONGEST_HOLD, False)):
         overlay._review()
         site.update_report.assert_called_with(cut_off=cut_off)

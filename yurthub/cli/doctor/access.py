@@ -6,13 +6,14 @@ from datetime import datetime
 
 from cryptography import x509
 
-from kubewire.api.resources import Resource
+from kubewire.api.resources import NODES, Resource
 from kubewire.errors import PEER_ERRORS, ApiError, describe
 from kubewire.pki.pem import Pem
 from yurthub.cli.doctor.findings import CannotTell, Finding, Findings, fault, ok, warning
 from yurthub.cli.doctor.node import Node
 from yurthub.cli.doctor.ways import Step
 from yurthub.cli.install.calls import Server
+from yurthub.config.values import DEFAULT_POOL_SCOPE
 from yurthub.credentials.files import CertificateFile
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -77,7 +78,9 @@ def rbac(node: Node) -> Findings:
         fix = "It is from another cluster, or no longer valid. Run `yurthub install --join-token TOKEN`."
         yield fault(f"the cloud does not accept the node's credential: {error}", fix)
         return
-    if lacking:
+    if lacking == [NODES.qualified_name] and node.settings.pool_scope_resources == DEFAULT_POOL_SCOPE:
+        yield ok("the node may list and watch all that is pool-scope but Nodes, which are therefore not shared")
+    elif lacking:
         fix = "Install the chart, and give system:nodes `list` and `watch` on each resource that you made pool-scope."
         yield fault(
             f"RBAC is missing: the node may not list and watch {', '.join(lacking)}, so the hub cannot share that", fix

@@ -1,0 +1,40 @@
+"""Counts one kind of a resource's readers, and says for how long after the last one its mirror is worth keeping."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kubewire import limits
+from kubewire.mirror import Mirror
+
+_LEAST_SECONDS = 30.0  # a client that restarts is back within that
+_LEAST_BYTES, _MOST_BYTES = 256 * limits.KIB, limits.HISTORY // 4
+_GZIP_RATIO = 4
+
+
+@dataclass(slots=True)
+class Demand:
+    """The reads that are under way, and the last one that has ended."""
+
+    open: int = 0
+    ended_at: float = float("-inf")
+    version: int = 0
+    """The mirror's version at that time."""
+
+    def lasts(self, now: float, longest: float, mirrors: Iterable[Mirror]) -> bool:
+        """Whether the mirror is still wanted.
+
+        That ends early once its events have cost what a new list would, so that one list of a busy resource costs at
+        most about two.
+        """
+        idle = now - self.ended_at
+        if not self.open and _LEAST_SECONDS < idle < longest and any(map(self._has_cost_a_list, mirrors)):
+            self.ended_at = float("-inf")
+        return bool(self.open) or now - self.ended_at < longest
+
+    def _has_cost_a_list(self, mirror: Mirror) -> bool:
+        spent = sum(each.size for each in mirror.events_after(max(self.version, mirror.floor), _MOST_BYTES))
+        if spent < _LEAST_BYTES:
+            return False
+        return spent >= min(sum(len(each.raw) for each in mirror.snapshot().entries()) / _GZIP_RATIO, _MOST_BYTES)
