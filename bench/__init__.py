@@ -5,7 +5,7 @@
 - `compare` is the side-by-side comparison. `contenders` starts what it compares, `figures` holds its measures and
   targets, and `chart` draws them.
 - `scaling`, `filtering`, `coordinator`, `gateway`, `stalled` and `nfd` measure CPU and memory under load. `gateway`,
-  `idle` and `consistent` measure link bytes.
+  `idle`, `consistent` and `sharing` measure link bytes.
 - `failover`, `offline`, `site` and `filters` time the recovery from a fault or a change.
 - `limits` sends input past each stated limit, and `soak` looks for leaks.
 - `load` has the shared workloads, and `report` prints results.

@@ -31,7 +31,7 @@ subjects:
     kind: Group
     name: system:nodes
 ---
-# The servicetopology filter must know the pool's nodes.
+# The servicetopology filter must know the pool's nodes. This also lets a pool share Nodes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from kubewire.api.resources import ResourceType
 from kubewire.client.dial import Endpoint, Traffic, dial
 from kubewire.codec.objects import CachedObject, Shape
@@ -24,6 +26,7 @@ from lab.relay import Relay
 from lab.site import Hub, Site
 from poolapi.deltastream.client import GatewayConnection
 from poolapi.deltastream.receiver import Receiver
+from poolapi.topology import Narrowing
 
 _TRIES = 10
 _LISTED: WeakValueDictionary[bytes, CachedObject] = WeakValueDictionary()
@@ -129,8 +132,17 @@ class DigestMirror(Mirror):
 class SimulatedPool:
     """Reads from the gateway as a pool's leader does, with its own certificate and connection, but serves nobody."""
 
-    def __init__(self, gateway: Gateway, identity: Identity | None, resource_type: ResourceType) -> None:
-        self._gateway, self._type = gateway, resource_type
+    def __init__(
+        self,
+        gateway: Gateway,
+        identity: Identity | None,
+        resource_type: ResourceType,
+        narrowing: Narrowing | None = None,
+    ) -> None:
+        self._gateway, self._narrowing = gateway, narrowing
+        self._type = replace(resource_type, narrowing=narrowing.id if narrowing else "")
+        self.stream_bytes = 0
+        """Those of the subscription's messages."""
         self._tls = client_tls(gateway.site.cluster.ca_file, identity)
         self.mirror = DigestMirror()
         self.reflector = Reflector(resource_type.resource, self.mirror)
@@ -148,9 +160,9 @@ class SimulatedPool:
         connection = GatewayConnection(channel, 10, 60)
         self._tasks.spawn(connection.run())
         for tries_left in reversed(range(_TRIES)):
-            receiver = Receiver(self.reflector, SourcePosition(self._type, cluster_uid, 0))
+            receiver = Receiver(self.reflector, SourcePosition(self._type, cluster_uid, 0), narrowing=self._narrowing)
             try:
-                await receiver.open(connection)
+                await receiver.open(connection, self._count)
                 break
             except ApiError as error:
                 receiver.close()
@@ -158,6 +170,9 @@ class SimulatedPool:
                     raise
                 await asyncio.sleep(1)
         self._tasks.spawn(self._read(receiver))
+
+    def _count(self, size: int) -> None:
+        self.stream_bytes += size
 
     async def _read(self, receiver: Receiver) -> None:
         with contextlib.closing(receiver):

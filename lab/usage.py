@@ -26,6 +26,11 @@ def peak_memory(pid: int) -> float:
     return _megabytes(pid, "VmHWM")
 
 
+def bytes_written(pid: int) -> int:
+    """Returns what the process has had written to a disk, in whole pages."""
+    return int(re.findall(r"^write_bytes: (\d+)", Path(f"/proc/{pid}/io").read_text(), re.MULTILINE)[0])
+
+
 def _megabytes(pid: int, name: str) -> float:
     return int(re.findall(rf"{name}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 / 1e6
 

@@ -51,6 +51,7 @@ ALLOWED = frozenset(
         "max-open-watches",
         "mirror-idle-timeout",
         "pool-scope-resources",
+        "selective-reads",
         "server-addr",
     ]
 )

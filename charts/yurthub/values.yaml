@@ -35,9 +35,9 @@ pools:
   # Also takes a node's pool from apps.openyurt.io/nodepool. A node can set that itself, and so enter any pool.
   trustOpenYurtLabel: false
   certificateLifetime: 8760h
-  # The servicetopology filter needs it, to know which nodes are in its pool.
+  # A pool needs it to share Nodes, and the servicetopology filter to know which nodes are in the pool.
   nodesMayListNodes: true
-  # Rules for resources that you make pool-scope, such as {apiGroups: [""], resources: [nodes]}.
+  # Rules for resources that you make pool-scope, such as {apiGroups: [""], resources: [namespaces]}.
   # All nodes may then get, list and watch them.
   extraResources: []
   # Leases that each site serves for itself, online too, as NAMESPACE/NAME or NAMESPACE/*.

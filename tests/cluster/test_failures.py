@@ -121,7 +121,9 @@ async def test_a_field_that_one_program_does_not_know_is_never_dropped(cluster, 
     await site.issue_certificates("a", "b")
     await site.start_coordinator()
     await site.add_hub("a", pooled=True, program=program("leader", "yurthub"))
-    follower = await site.add_hub("b", "--leader-elect=false", pooled=True, program=program("follower", "yurthub"))
+    follower = await site.add_hub(
+        "b", "--leader-elect=false", *site.hub_flags, pooled=True, program=program("follower", "yurthub")
+    )
     await site.leader()
     slices = slices_in(namespace)
     async with Watcher(follower.api, watch_from(slices, await list_version(follower.api, slices))) as watcher:

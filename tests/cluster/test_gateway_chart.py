@@ -36,7 +36,7 @@ async def test_its_account_reads_what_is_pool_scope_and_no_more(own_cluster, own
     issued = await own_cluster.admin.write("POST", f"{OWN}/serviceaccounts/yurthub-gateway/token", {"spec": {}})
     account = (f"system:serviceaccount:{NAMESPACE}:yurthub-gateway", issued["status"]["token"])
     gateway = await start_gateway(own_site, account=account)
-    shared = (SLICES, "/v1/services", "/v1/endpoints", "/v1/namespaces")
+    shared = (SLICES, "/v1/services", "/v1/endpoints", "/v1/nodes", "/v1/namespaces")
     hub, _ = await gateway.add_hub("a", "--pool-scope-resources", ",".join([*shared, "/v1/limitranges"]))
     for resource in shared:
         await hub.api.read(SLICES_PATH if resource == SLICES else f"/api{resource}")

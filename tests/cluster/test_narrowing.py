@@ -258,7 +258,7 @@ async def test_a_component_that_loses_its_filter_is_shown_everything(shop):
 async def test_a_restore_reaches_the_readers_of_a_narrowed_mirror(own_cluster):
     namespace = await own_cluster.create_namespace("shop")
     async with checked_site(own_cluster, defaults=True) as site, open_shop(site, namespace) as shop:
-        _, _, (leader, follower), clients = await narrowed_pool(shop)
+        *_, clients = await narrowed_pool(shop)
         snapshot = await own_cluster.etcd.snapshot()
         await shop.change_here(clients)
         await shop.changes_elsewhere(5)

@@ -60,7 +60,10 @@ class Scene:
 
 @pytest.fixture
 async def scene(cluster, site, namespace):
-    hub = await site.add_hub("a")
+    return await make_scene(cluster, await site.add_hub("a"), namespace)
+
+
+async def make_scene(cluster, hub, namespace):
     made = Scene(cluster, hub, namespace, await bare_pod(cluster, namespace, "web", hub.name))
     assert await made.kubelet_reports(status(OLD)) == 200
     await cluster.admin.write("POST", made.slices, small_slice("web") | {"endpoints": made.endpoints(OLD)})
@@ -91,7 +94,7 @@ sys.exit(main())
 
 async def test_a_bug_in_the_overlay_leaves_the_hub_serving_the_clouds_endpoints(cluster, namespace):
     async with start_site(cluster, f"faulty-{namespace}") as site:
-        hub = await site.add_hub("a", program=[sys.executable, "-c", FAULTY])
+        hub = await site.add_hub("a", "--selective-reads=mirror", program=[sys.executable, "-c", FAULTY])
         scene = Scene(cluster, hub, namespace, await bare_pod(cluster, namespace, "web", hub.name))
         await cluster.admin.write("POST", scene.slices, small_slice("web") | {"endpoints": scene.endpoints(OLD)})
         (await hub.api.get(own_pods(hub), KUBELET)).checked()
@@ -169,6 +172,29 @@ async def test_a_pod_with_no_live_address_is_not_ready_and_the_overlay_outlasts_
     async with Watcher(hub.api, watch_from(scene.slices, version)) as late:
         await late.wait_for(1)
     assert endpoints_of(late.events[0]["object"]) == [(OLD, True), (REMOTE, True)]
+
+
+async def test_a_reader_of_one_namespace_needs_no_mirror_to_be_overlaid(cluster, default_site, namespace):
+    scene = await make_scene(cluster, hub := await default_site.add_hub("a"), namespace)
+    version = await list_version(hub.api, scene.slices)
+    await reboot_offline(hub)
+    async with Watcher(hub.api, watch_from(scene.slices, version)) as watcher:
+        assert await scene.kubelet_reports(status(NEW, was=OLD)) == 503
+        await watcher.wait_for(1)
+        assert endpoints_of(watcher.events[0]["object"]) == await scene.served() == [(NEW, True), (REMOTE, True)]
+        (subset,) = (await hub.api.read(f"{scene.base}/endpoints/web"))["subsets"]
+        assert [each["ip"] for each in subset["addresses"]] == [NEW, REMOTE]
+        await go_online(hub)
+        await watcher.wait_until_ended()
+
+    # The cloud would never take that address back, so the client must list again.
+    async with Watcher(hub.api, watch_from(scene.slices, version)) as resumed:
+        await resumed.wait_until_ended()
+    assert [each["object"].get("code") for each in resumed.events] == [410]
+    async with Watcher(hub.api, watch_from(scene.slices, await list_version(hub.api, scene.slices))) as again:
+        await cluster.admin.write("DELETE", f"{scene.slices}/web")
+        await again.wait_for(1)
+    assert (again.events[0]["type"], (await hub.status())["resources"]) == ("DELETED", {})
 
 
 async def test_only_the_node_speaks_for_its_pods_and_only_by_their_uid(scene, admin_account):

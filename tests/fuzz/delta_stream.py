@@ -28,7 +28,7 @@ from tests.fuzz.wire import run, wire
 
 _SHAPE = samples.SHAPES[Encoding.PROTOBUF]
 _HELD = samples.entries(Encoding.PROTOBUF, [1, 2])
-_NEW = samples.entries(Encoding.PROTOBUF, [3, 4])
+_NEW = samples.entries(Encoding.PROTOBUF, [3, 4, 12])
 
 
 def _stream(messages):
@@ -37,10 +37,12 @@ def _stream(messages):
 
 def _from_gateway():
     raw, base = _NEW[1].raw, _HELD[0]
+    later = deltas.joined([_NEW[2].raw])
     changes = [
         protocol.Change(1, "A", 4, base.key, deltas.digest(raw), deltas.pack(raw, base.raw)),
         protocol.Live(1, True),
         protocol.Bookmark(1, 9),
+        protocol.Batch(1, (0,), deltas.digest(later), deltas.pack(later, deltas.joined([base.raw]))),
     ]
     total = deltas.state_digest(deltas.digest(each.raw) for each in (_HELD[0], _NEW[0]))
     listing = [
@@ -56,6 +58,7 @@ def _from_hub():
     subscribe = partial(protocol.Subscribe, 1, str(SERVICES), "", False)
     return [
         [protocol.Hello(10), subscribe(held), protocol.Credit(99), protocol.Cancel(1)],
+        [protocol.Hello(10), protocol.Narrow(deltas.pack(b"a\nns/b")), subscribe(held), protocol.Flush(1, 9)],
         [protocol.Hello(1), subscribe(None, 0, True, True), protocol.Digests(1, deltas.digest(_HELD[0].raw))],
     ]
 
@@ -93,6 +96,9 @@ class _Script:
 
     def subscribe(self, *_):
         return self
+
+    async def offers(self, _):
+        return True
 
     def send(self, _):
         pass

@@ -119,11 +119,11 @@ async def test_sharing_more_and_relaying(lab):
         await till.sh(on_node)
         await till.sh(*commands("link", "Relay through a neighbour"))
 
-    async def shares_nodes():
-        sources = [(await status(each))["resources"].get("/v1/nodes", {}).get("source", "") for each in lab.tills]
+    async def shares_namespaces():  # which each node's DNS watches
+        sources = [(await status(each))["resources"].get("/v1/namespaces", {}).get("source", "") for each in lab.tills]
         return sorted(sources) == ["cloud", "coordinator"]
 
-    await until(shares_nodes, "Nodes to be shared")
+    await until(shares_namespaces, "Namespaces to be shared")
     assert shown("link", "text")[0] in await lab.till.sh("yurthub status")
 
 

@@ -129,3 +129,18 @@ def test_version_1_stays_as_it_was_released(request, kind, messages):
     sample = (request.config.rootpath / "tests" / "formats" / f"delta-stream-1-{name}.hex").read_text()
     released = [each for each in messages if not isinstance(each, protocol.Welcome)]
     assert [each for each, _ in protocol.Decoder(kind).feed(bytes.fromhex(sample))] == released
+
+
+FEATURES = [
+    protocol.Narrow(b"n"),
+    protocol.Subscribe(1, "/v1/endpoints", "uid", True, None, takes_batches=True, narrowing="ab12"),
+    protocol.Flush(1, 12),
+    protocol.Batch(1, (0, 300), bytes(8), b"p"),
+    protocol.Skipped(1, 13, "ns/a", 12),
+]
+
+
+def test_batches_and_narrowing_stay_as_they_were_released(request):
+    sample = (request.config.rootpath / "tests" / "formats" / "delta-stream-1-holding-back.hex").read_text()
+    found = protocol.Decoder(protocol.FromHub | protocol.FromGateway).feed(bytes.fromhex(sample))
+    assert [each for each, _ in found] == FEATURES

@@ -120,9 +120,10 @@ class SavedMirrors:
             del self._store.watched[key]
 
     def begin_again(self, emptied: Mirror, mirror: Mirror) -> None:
-        """Drops the saved copy, which must not be served again, and saves this empty mirror in place of the old one."""
+        """Drops the saved copies, which must not be served again, and saves this empty mirror from now on."""
         if key := self._key_of(emptied):
-            self._store.drop(key)
+            for narrowed in (False, True):
+                self._store.drop(_key(Resource.parse(key.resource), narrowed))
             self._running[key] = _Kept(mirror, nodes=self._running[key].nodes and NodeChanges())
 
     def keep(self) -> None:

@@ -40,6 +40,25 @@ async def test_keys_revisions_and_leases_outlast_a_restart(tmp_path):
     assert (tmp_path / "store.db").stat().st_mode & 0o077 == 0
 
 
+async def test_keys_in_memory_are_like_the_others_and_never_touch_the_disk(tmp_path):
+    store = await EmbeddedStore.open(tmp_path)
+    await store.transact([], [Put("/busy/earlier", b"0"), Put("/quiet", b"1")])
+    await store.close()
+    store = await EmbeddedStore.open(tmp_path, "/busy/")
+    files = {each.name: each.read_bytes() for each in tmp_path.glob("store.db*") if "shm" not in each.name}
+    revision = await store.transact([], [Put("/busy/a", b"2"), Put("/busy/b", b"3")])
+    assert await store.transact([HasRevision("/busy/a", revision)], [Delete("/busy/b", "/busy/c")]) == revision + 1
+    assert await content(store) == {"/busy/a": b"2", "/busy/earlier": b"0", "/quiet": b"1"}
+    assert (await anext(store.watch(revision))).changes == [("/busy/b", None)]
+    assert files == {name: (tmp_path / name).read_bytes() for name in files}
+    revision = await store.transact([], [Put("/saved", b"4")])
+    await store.close()
+    store = await EmbeddedStore.open(tmp_path, "/busy/")
+    assert await content(store) == {"/quiet": b"1", "/saved": b"4"}
+    assert await store.transact([HasRevision("/saved", revision)], [Put("/next", b"")]) == revision + 1
+    await store.close()
+
+
 async def test_a_full_disk_is_reported_and_loses_nothing(store):
     await store.transact([], [Put("/a", b"1")])
     await store._database.run(lambda sql: sql.execute("PRAGMA max_page_count = 20").fetchall())
