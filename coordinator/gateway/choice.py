@@ -11,7 +11,7 @@ from coordinator.gateway.narrowing import NarrowingSender
 from coordinator.gateway.sender import Sender
 from coordinator.gateway.upstream import Upstream
 from kubewire.api.resources import NODES
-from kubewire.errors import bad_request, conflict
+from kubewire.errors import WireError, bad_request, conflict
 from poolapi.deltastream import deltas
 from poolapi.deltastream.protocol import Flush, Message, Narrow, Subscribe
 from poolapi.topology import MOST_TEXT, NARROWABLE, Narrowing
@@ -24,17 +24,23 @@ class SenderChoice:
     """Runs one connection's senders, and holds the narrowing that its hub last sent."""
 
     def __init__(self) -> None:
-        self._narrowing: Narrowing | None = None
+        self._packed = b""
         self._by_channel: dict[int, Sender] = {}
 
     def handle(self, message: Narrow | Flush) -> None:
         """Raises WireError."""
         if isinstance(message, Narrow):
-            sent = Narrowing.parse(deltas.unpack(message.packed, largest=MOST_TEXT))
-            services = _SERVICES.setdefault(Narrowing(services=sent.services).id, sent.services)
-            self._narrowing = Narrowing(sent.nodes, services)
+            if len(message.packed) > MOST_TEXT:
+                raise WireError(f"a Narrow may take at most {MOST_TEXT} bytes")
+            self._packed = message.packed
         elif sender := self._by_channel.get(message.channel):
             sender.flush(message.version)
+
+    def _narrowing(self, named: str) -> Narrowing:
+        sent = Narrowing.parse(deltas.unpack(self._packed, largest=MOST_TEXT))
+        if sent.id != named:
+            raise conflict("the subscription names another narrowing than the connection's")
+        return Narrowing(sent.nodes, _SERVICES.setdefault(Narrowing(services=sent.services).id, sent.services))
 
     async def serve(
         self,
@@ -43,14 +49,12 @@ class SenderChoice:
         digests: asyncio.Future[bytes],
         send: Callable[[list[Message], int], Awaitable[None]],
     ) -> None:
-        """As `Sender.run`."""
+        """As `Sender.run`. Raises WireError for a narrowing that cannot be read."""
         resource, sender = upstream.reflector.resource, Sender(asked, upstream, digests, send)
         if asked.narrowing:
             if resource not in NARROWABLE:
                 raise bad_request(f"{resource.qualified_name} cannot be narrowed")
-            if not self._narrowing or self._narrowing.id != asked.narrowing:
-                raise conflict("the subscription names another narrowing than the connection's")
-            sender = NarrowingSender(asked, upstream, digests, send, self._narrowing)
+            sender = NarrowingSender(asked, upstream, digests, send, self._narrowing(asked.narrowing))
         elif asked.takes_batches and resource == NODES:
             sender = BatchingSender(asked, upstream, digests, send)
         self._by_channel[asked.channel] = sender

@@ -8,14 +8,17 @@ from contextlib import AsyncExitStack
 import pytest
 
 from kubewire.api.negotiation import Encoding
+from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS
 from kubewire.codec import protobuf, schema
 from kubewire.codec.decoding import decode_list
 from lab.api import JSON, PROTOBUF
 from lab.cluster import start_cluster
+from lab.gateway import start_gateway
+from lab.many_sites import SpreadService, add_node
 from lab.processes import eventually
 from lab.watchers import Watcher
 from tests.cluster.conftest import checked_site
-from tests.support.accounts import EVERYTHING, make_account
+from tests.support.accounts import EVERYTHING, grant, make_account
 from tests.support.needs import etcd_binary, long_cases
 from tests.support.objects import RESOURCES, SERVICES, Objects, path
 from tests.support.queries import Queries, with_query
@@ -84,14 +87,31 @@ class Pair:
         return reply
 
 
-@pytest.fixture(scope="module", params=[*long_cases("etcd-3.4"), "etcd-3.5"])
+async def start_narrowed_pool(site):
+    admin, names = site.cluster.admin, [site.node_name(each) for each in "ab"]
+    for name in names:
+        await add_node(admin, name, site.pool)
+        await grant(
+            site.cluster, f"system:node:{name}", {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "watch"]}
+        )
+    await SpreadService(admin, await site.cluster.create_namespace("spread"), "web", [*names, "far"]).create()
+    hubs = await site.start_pool("ab", *(await (await start_gateway(site)).add_route()).flags)
+    for resource in (ENDPOINT_SLICES, ENDPOINTS):
+        (await hubs[1].api.get(resource.path, {"User-Agent": "kube-proxy/v1"})).checked()
+        await hubs[1].reads_from(str(resource), "coordinator", narrowed=True)
+    return hubs
+
+
+@pytest.fixture(scope="module", params=[*long_cases("etcd-3.4", "gateway"), "etcd-3.5"])
 async def pair(request, tmp_path_factory):
-    etcd = etcd_binary(request.param)
+    """With the gateway, the pool begins with narrowed mirrors, and fetches the whole for the first unfiltered read."""
+    with_gateway = request.param == "gateway"
+    etcd = etcd_binary("etcd-3.5" if with_gateway else request.param)
     async with (
         start_cluster(tmp_path_factory.mktemp("differential"), etcd=etcd) as cluster,
         checked_site(cluster) as site,
     ):
-        _, follower = await site.start_pool("ab")
+        _, follower = await (start_narrowed_pool(site) if with_gateway else site.start_pool("ab"))
         account = await make_account(cluster, "default", "admin", EVERYTHING)
         minor = int((await cluster.admin.read("/version"))["minor"].rstrip("+"))
         made = Pair(cluster, site, follower, account, minor=minor, new_etcd=etcd is not None)

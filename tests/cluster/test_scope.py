@@ -7,6 +7,7 @@ import pytest
 
 from kubewire.runtime.tasks import TaskOwner
 from lab.processes import eventually
+from lab.rollout import SLICES
 from lab.watchers import Watcher, list_version, watch_from
 from tests.robustness.history import Client, History
 from tests.robustness.promises import violations
@@ -20,7 +21,7 @@ GEESE = f"{GROUP}/v1/geese"
 
 @pytest.fixture
 async def hubs(own_cluster, own_site):
-    made = await own_site.start_pool("abc")
+    made = await own_site.start_pool("abc", "--pool-scope-resources", f"/v1/services,/v1/endpoints,{SLICES}")
     for hub in made:
         for group, plural in (("", "nodes"), (GROUP, "geese")):
             await grant(

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from functools import partial
 
 import pytest
 
 from kubewire.runtime.tasks import TaskOwner
+from lab.api import PROTOBUF
 from lab.gateway import start_gateway
 from lab.many_sites import NODES, add_node, report
 from lab.processes import eventually
@@ -59,17 +61,18 @@ async def test_a_pool_reads_nodes_once_and_kubelet_its_own_from_the_cloud(cluste
     async with Watcher(follower.api, target, headers=flannel) as ours, Watcher(cluster.admin, target) as theirs:
         await leader.reads_from(SHARED, "gateway")
         await follower.reads_from(SHARED, "coordinator")
-        before = (await leader.status())["traffic"][SHARED]["linkBytes"]
+        from_gateway = partial(leader.management.metric, "yurthub_link_bytes_total", source="gateway")
+        before = await from_gateway()
         for name in nodes:
             await report(cluster.admin, name, time.time())
         assert (await follower.api.get(NODES, flannel)).json["items"] == (await cluster.admin.read(NODES))["items"]
         await asyncio.gather(ours.wait_for(len(nodes)), theirs.wait_for(len(nodes)))
         assert ours.events == theirs.events
-        assert (await leader.status())["traffic"][SHARED]["linkBytes"] - before < 150 * len(nodes)
+        assert await from_gateway() - before < 150 * len(nodes)
 
         mirrored = await answered_by_mirror(follower)
         for target in (own, f"{NODES}/{follower.name}?resourceVersion=0"):
-            assert (await follower.api.get(target, KUBELET)).content_type != "application/json"
+            assert (await follower.api.get(target, KUBELET)).headers["Content-Type"] == PROTOBUF
         assert await answered_by_mirror(follower) == mirrored
         assert names(await follower.api.get(own, flannel)) == [follower.name]
         assert await answered_by_mirror(follower) == mirrored + 1
@@ -170,8 +173,10 @@ async def test_a_selective_read_starts_no_mirror_and_is_answered_offline(cluster
     hub, path = await default_site.add_hub("a"), slices_in(namespace)
     await cluster.admin.write("POST", path, small_slice("web"))
     targets = (path, f"{SLICES_PATH}?fieldSelector=metadata.namespace%3D{namespace}")
+    stranger = await make_account(cluster, namespace, "stranger")
     for _ in range(2):
         assert [names(await hub.api.get(each)) for each in targets] == [["web"]] * 2
+        assert (await hub.api.get(path, stranger.headers)).status == 403
         assert (await hub.status())["resources"] == {}
         await reboot_offline(hub)
     assert (await hub.api.get(slices_in("default"))).status == 503

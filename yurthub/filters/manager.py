@@ -143,8 +143,10 @@ class FilterManager(Component):
         component, resource = self._component(context), context.info.resource
         assert resource
         if self._admit(context):
+            if is_running := any(each.cacher is cacher for each in self._registry.controllers(resource)):
+                self._views.note_read(cacher, component, resource)
             self.refresh()
-            if not any(each.cacher is cacher for each in self._registry.controllers(resource)):
+            if not is_running:
                 self._update_view(cacher, component, resource, proven=proven)
             await self._views.settled(cacher, component)
             self._served_by_mirror(context)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
+from kubewire.api.resources import Resource
 from kubewire.codec.objects import CachedObject, Shape
 from kubewire.errors import WireError
 from kubewire.mirror import Mirror
@@ -26,8 +27,8 @@ class _ViewState:
 
     view: TransformedView
     job: SlicedJob
-    narrowing: str
-    """That of the mirror, when `formerly` was set."""
+    narrowing: str | None
+    """That of the mirror when `formerly` was set; None to have it set again."""
     formerly: list[str]
     """The namespaces in which clients may hold objects that were changed in another way than this view would."""
     wanted: FilterChain | None = None
@@ -42,6 +43,7 @@ class FilteredViews:
     def __init__(self, list_history: ListHistory) -> None:
         self._list_history = list_history
         self._of: WeakKeyDictionary[Cacher, dict[str, _ViewState]] = WeakKeyDictionary()
+        self._last_read: dict[tuple[str, Resource], ref[Cacher]] = {}
         self._tasks = TaskOwner()
 
     async def close(self) -> None:
@@ -56,6 +58,12 @@ class FilteredViews:
         for closed in [each for each in self._of if each.closed]:
             del self._of[closed]  # its views refer to it, so it would never be collected
         return lambda: states[component].view if component in states else cacher.view
+
+    def note_read(self, cacher: Cacher, component: str, resource: Resource) -> None:
+        """Call it before `update_view`. A client that comes from another mirror has missed this view's corrections."""
+        earlier, self._last_read[component, resource] = self._last_read.get((component, resource)), ref(cacher)
+        if earlier and earlier() is not cacher and (state := self._of.get(cacher, {}).get(component)):
+            state.narrowing = None
 
     def update_view(self, cacher: Cacher, component: str, chain: FilterChain, *, proven: bool) -> None:
         """Starts moving the component's view to that chain. Open watches keep the earlier chain until that is done."""

@@ -149,9 +149,12 @@ class MirrorController:
     @property
     def awaited(self) -> int:
         """The version that this hub needs from the pool, and that the gateway may be holding back; 0 if none."""
+        return max([self._ahead_of_pool, *self._awaited]) if self._is_held_back_from_pool else 0
+
+    @property
+    def _is_held_back_from_pool(self) -> bool:
         is_delayed = self._route and (self.narrowing or self.resource == NODES)
-        from_pool = self.choice.origin is SourceKind.COORDINATOR
-        return max([self._ahead_of_pool, *self._awaited]) if is_delayed and from_pool else 0
+        return bool(is_delayed) and self.choice.origin is SourceKind.COORDINATOR
 
     def flush(self, version: int) -> None:
         """Asks the gateway, if that is the source, for what it is holding back up to the version."""
@@ -212,11 +215,11 @@ class MirrorController:
             self._report_awaited()
             return proof if await cacher.changed.until(lambda: proof.holds, patience) else None
         finally:
-            self._report_awaited()  # which is acted on only after the next line
             self._awaited.remove(proof.last_write)
+            self._report_awaited()
 
     def _report_awaited(self) -> None:
-        if self.awaited:
+        if self._is_held_back_from_pool:
             self.changed.notify()
 
     def forget_history(self) -> None:

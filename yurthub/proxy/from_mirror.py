@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from kubewire.api.negotiation import Encoding
-from kubewire.api.resources import PROTOBUF_TYPES
+from kubewire.api.resources import NODES, PROTOBUF_TYPES
 from kubewire.api.selectors import required_value
 from kubewire.codec.objects import Shape
 from kubewire.errors import ApiError, WireError, forbidden, too_many_requests, unavailable
@@ -73,6 +73,9 @@ class MirrorBackend:
         if not registry.shares(resource):
             return None
         if not (starts or registry.runs_anyway(resource, self._reader(context), or_in_pool=not is_get)):
+            # The cloud answers, but the decision is what counts offline. kube-proxy's Node alone is not worth that.
+            if resource in self._cache.mirrors or not (is_get or resource == NODES):
+                await self._authorizer.allows(context.caller, attributes_of(query))
             return None
         if not await self._authorizer.allows(context.caller, attributes := attributes_of(query)):
             return None

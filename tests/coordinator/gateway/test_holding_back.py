@@ -26,7 +26,7 @@ from kubewire.runtime.tasks import TaskOwner, do_nothing
 from poolapi.deltastream import deltas, protocol
 from poolapi.deltastream.client import GatewayConnection
 from poolapi.deltastream.receiver import Receiver
-from poolapi.topology import MOST_NAMES, Narrowing
+from poolapi.topology import MOST_NAMES, MOST_TEXT, Narrowing
 from tests.support.mirrors import NODE_SHAPE, node
 from tests.support.virtual_time import run_on_virtual_time
 
@@ -242,17 +242,16 @@ async def test_changes_elsewhere_cost_a_bookmark_a_minute_however_many_they_are(
         assert hub.version == 11 + case
 
 
-@pytest.mark.parametrize("case", ["too many names", "another id", "another resource"])
+@pytest.mark.parametrize("case", ["too large", "too many names", "another id", "another resource"])
 @on_virtual_time
 async def test_a_bad_narrowing_is_refused(case):
     async with Cloud(NODE_SHAPE if case == "another resource" else SHAPES[0]) as cloud:
         connection = await cloud.connect()
-        connection.send(
-            protocol.Narrow(deltas.pack(b"a " * (MOST_NAMES + 1) if case == "too many names" else HERE.text()))
-        )
+        texts = {"too large": random.Random(1).randbytes(MOST_TEXT + 1), "too many names": b"a " * (MOST_NAMES + 1)}
+        connection.send(protocol.Narrow(deltas.pack(texts.get(case, HERE.text()))))
         named, resource = "0" if case == "another id" else HERE.id, str(cloud.shape.type.resource)
         asked = connection.subscribe(lambda it: protocol.Subscribe(it, resource, "", True, None, narrowing=named), id)
-        with pytest.raises(LinkError if case == "too many names" else ApiError):
+        with pytest.raises(LinkError if case == "too large" else ApiError):
             await asked.next()
 
 
