@@ -143,7 +143,7 @@ async def _selective(cluster: Cluster) -> list[Row]:
 
 
 async def _fleet(cluster: Cluster, sites: int) -> list[float]:
-    """Returns a site's bytes for its list and for the updates, and the gateway's CPU for each and its added memory."""
+    """Returns a site's bytes for its list and for the updates, the gateway's CPU for each, its memory, and the time."""
     namespace, names = await cluster.create_namespace(f"sites-{sites}"), _node_names(sites)
     services = [SpreadService(cluster.admin, namespace, f"app-{each}", names) for each in range(_SERVICES)]
     keys, chance = frozenset(f"{namespace}/{each.name}" for each in services), random.Random(1)
@@ -171,8 +171,9 @@ async def _fleet(cluster: Cluster, sites: int) -> list[float]:
             await chance.choice(services).replace_pod(node)
             await asyncio.sleep(began + _UPDATE_SECONDS * number / len(updated) - time.monotonic())
         await eventually(lambda: all(each.mirror.events == _UPDATES_A_SITE for each in pools), "each site's own events")
+        took = time.monotonic() - began
         update_bytes = [each.stream_bytes - before for each, before in zip(pools, listed_bytes, strict=True)]
-        costs = [listed - at_start, usage.cpu_seconds(pid) - listed, usage.memory(pid) - empty]
+        costs = [listed - at_start, usage.cpu_seconds(pid) - listed, usage.memory(pid) - empty, took]
     await cluster.admin.write("DELETE", f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices")
     return [statistics.median(listed_bytes), statistics.median(update_bytes), *costs]
 
@@ -184,6 +185,7 @@ async def _sites(cluster: Cluster) -> list[Row]:
         ("The gateway's CPU for all first lists (s)", 10),
         ("  for all updates (s)", 10),
         ("Its added memory (MB)", 10),
+        ("The updates took, with a bookmark each minute (s)", 0),
     )
     found = zip(measures, await _fleet(cluster, 100), await _fleet(cluster, 1000), strict=True)
     return [

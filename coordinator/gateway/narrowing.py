@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
@@ -38,6 +39,15 @@ class _Group:
     by_node: defaultdict[str, set[NarrowingSender]] = field(default_factory=lambda: defaultdict(set))
 
 
+class _Emptied(NamedTuple):
+    """An object as it is for most sites: those that have none of its `nodes`."""
+
+    entry: CachedObject
+    digest: bytes
+    """That of its essence."""
+    nodes: frozenset[str]
+
+
 class SiteIndex:
     """Finds the sites that an event concerns, and keeps what all of them share of each object."""
 
@@ -45,7 +55,7 @@ class SiteIndex:
         self._mirror, self._reflector = upstream.mirror, upstream.reflector
         self._groups: dict[frozenset[str], _Group] = {}
         self._splits: WeakKeyDictionary[CachedObject, Split] = WeakKeyDictionary()
-        self._emptied: WeakKeyDictionary[CachedObject, bytes] = WeakKeyDictionary()
+        self._emptied: WeakKeyDictionary[CachedObject, _Emptied] = WeakKeyDictionary()
         self._changed_nodes: WeakKeyDictionary[CachedObject, frozenset[str] | None] = WeakKeyDictionary()
         self._seen, self._swaps, self._live = self._mirror.version, self._mirror.swaps, self._reflector.live
         self._newest_listed: tuple[int, CachedObject | None] = (-1, None)
@@ -95,7 +105,8 @@ class SiteIndex:
                     self._changed_nodes[entry] = frozenset(
                         node for node, _ in old.by_node.items() ^ new.by_node.items()
                     )
-            self._splits.pop(previous, None)  # the history would keep it
+            for cache in (self._splits, self._emptied):
+                cache.pop(previous, None)  # the history would keep it
         return self._changed_nodes[entry]
 
     def split(self, shape: Shape, entry: CachedObject) -> Split:
@@ -105,14 +116,13 @@ class SiteIndex:
                 self._splits[entry] = found
         return found
 
-    def narrowed(self, shape: Shape, entry: CachedObject, narrowing: Narrowing) -> bytes:
-        resource = shape.type.resource
-        if not narrowing.applies_to(resource, entry):
-            return entry.raw
-        if not self.split(shape, entry).by_node.keys().isdisjoint(narrowing.nodes):
-            return narrowed(resource, shape.encoding, entry.raw, narrowing.kept)
+    def emptied(self, shape: Shape, entry: CachedObject) -> _Emptied:
         if (found := self._emptied.get(entry)) is None:
-            found = self._emptied[entry] = narrowed(resource, shape.encoding, entry.raw, _NO_NODES)
+            parts, raw = self.split(shape, entry), narrowed(shape.type.resource, shape.encoding, entry.raw, _NO_NODES)
+            digest = deltas.digest(deltas.joined([parts.common]))
+            found = _Emptied(entry.with_raw(raw), digest, frozenset(parts.by_node))
+            if self._mirror.get(entry.key) is entry:
+                self._emptied[entry] = found
         return found
 
     def last_write(self, version: int) -> CachedObject | None:
@@ -188,26 +198,34 @@ class NarrowingSender(Sender):
         return essence(super()._shape(), entry, self._narrowing, self._index.split)
 
     def _narrowed(self, entry: CachedObject) -> bytes:
-        return self._index.narrowed(super()._shape(), entry, self._narrowing)
+        shape = super()._shape()
+        if not self._applies_to(entry):
+            return entry.raw
+        return narrowed(shape.type.resource, shape.encoding, entry.raw, self._narrowing.kept)
 
     async def _fingerprint(self, version: int) -> bytes:
         entries = list(self._mirror.snapshot(version).entries())
         return await narrowed_fingerprint(super()._shape(), entries, self._narrowing, self._index.split)
 
     def _digest(self, entry: CachedObject) -> bytes:
-        return deltas.digest(self._essence(entry)) if self._applies_to(entry) else super()._digest(entry)
+        if not self._applies_to(entry):
+            return super()._digest(entry)
+        emptied = self._index.emptied(super()._shape(), entry)
+        return (
+            emptied.digest if emptied.nodes.isdisjoint(self._narrowing.nodes) else deltas.digest(self._essence(entry))
+        )
 
-    async def _packed(self, part: list[CachedObject]) -> bytes:
-        if not any(map(self._applies_to, part)):
-            return await super()._packed(part)
-        objects, pacer = [], Pacer()
-        for entry in part:
-            objects.append(self._narrowed(entry))
-            await pacer.breathe()
-        return deltas.pack(deltas.joined(objects))
-
-    def _size(self, entry: CachedObject) -> int:
-        return len(self._narrowed(entry))
+    async def _in_groups(self, added: list[CachedObject]) -> list[list[CachedObject]]:
+        """First every object with no endpoints, which is compressed once for all sites. Then the site's own again."""
+        shape, for_all, own, pacer = super()._shape(), [], [], Pacer()
+        for entry in added:
+            emptied = self._index.emptied(shape, entry) if self._applies_to(entry) else None
+            for_all.append(emptied.entry if emptied else entry)
+            if emptied and not emptied.nodes.isdisjoint(self._narrowing.nodes):
+                own.append(entry.with_raw(self._narrowed(entry)))
+            if pacer.due:
+                await pacer.breathe()
+        return [for_all, own]
 
     def _whole(self, entry: CachedObject) -> Delta:
         raw = self._narrowed(entry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from itertools import chain
 from typing import cast
 
 from coordinator.gateway.upstream import Delta, Upstream
@@ -85,11 +86,9 @@ class Sender:
     def _digest(self, entry: CachedObject) -> bytes:
         return self._upstream.digest(entry)
 
-    def _size(self, entry: CachedObject) -> int:
-        return len(entry.raw)
-
-    async def _packed(self, part: list[CachedObject]) -> bytes:
-        return await self._upstream.packed(part)
+    async def _in_groups(self, added: list[CachedObject]) -> list[list[CachedObject]]:
+        """Returns the objects to send for those that the hub lacks. Each group is compressed by itself."""
+        return [added]
 
     async def _catch_up(self, held: protocol.HeldState) -> None:
         """Waits briefly for the gateway's mirror to reach the hub's state.
@@ -127,9 +126,10 @@ class Sender:
             raise expired("the gateway has listed again")
         shape, version = self._shape(), mirror.version
         kept, added, digest = await self._difference(list(mirror.snapshot().entries()), joined)
-        await self._send([State(self._channel, shape, version, deltas.pack(kept), len(added), digest)], 0)
-        for part, size in _parts(added, self._size):
-            await self._send([Objects(self._channel, await self._packed(part))], size)
+        groups = await self._in_groups(added)
+        await self._send([State(self._channel, shape, version, deltas.pack(kept), sum(map(len, groups)), digest)], 0)
+        for part, size in chain.from_iterable(map(_parts, groups)):
+            await self._send([Objects(self._channel, await self._upstream.packed(part))], size)
             await pacer.breathe()
         return version
 
@@ -142,7 +142,8 @@ class Sender:
         pacer, digests = Pacer(), []
         for entry in entries:
             digests.append(self._digest(entry))
-            await pacer.breathe()
+            if pacer.due:
+                await pacer.breathe()
         theirs = deltas.split_digests(joined)
         held = set(digests).intersection(theirs)
         added = [entry for entry, digest in zip(entries, digests, strict=True) if digest not in held]
@@ -202,16 +203,14 @@ class Sender:
         return Change(self._channel, cast(protocol.EventType, event.type[0]), entry.version, *delta)
 
 
-def _parts(
-    entries: list[CachedObject], size_of: Callable[[CachedObject], int]
-) -> Iterator[tuple[list[CachedObject], int]]:
+def _parts(entries: list[CachedObject]) -> Iterator[tuple[list[CachedObject], int]]:
     """Splits the entries into batches, and yields each with its size.
 
     The bytes are not joined here, since a slow hub would hold its copy for as long as it reads.
     """
     start = size = 0
     for end, entry in enumerate(entries, 1):
-        size += 4 + size_of(entry)
+        size += 4 + len(entry.raw)
         if size >= _BATCH or end == len(entries):
             yield entries[start:end], size
             start, size = end, 0

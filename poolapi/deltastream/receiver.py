@@ -200,18 +200,19 @@ class Receiver:
             raise WireError("the gateway holds the resource in another form than was asked for")
         if len(kept) != len(held):
             raise WireError("the gateway compared other digests than were sent")
-        entries, digests = list(compress(held, kept)), list(compress(digests, kept))
-        count, size = len(entries) + state.added, 0
-        while len(entries) < count:
+        listed = {entry.key: (entry, digest) for entry, digest in compress(zip(held, digests, strict=True), kept)}
+        count = size = 0
+        while count < state.added:
             part = deltas.unpack((await _expect(subscription, Objects)).packed)
             if (size := size + len(part)) > limits.LIST_BODY:
                 raise WireError(f"a list is larger than the limit of {limits.LIST_BODY} bytes")
             for raw in deltas.split_part(part):
-                entries.append(parse_object(state.shape, raw))
-                digests.append(deltas.digest(self._essence(state.shape, entries[-1])))
+                entry, count = parse_object(state.shape, raw), count + 1
+                listed[entry.key] = (entry, deltas.digest(self._essence(state.shape, entry)))
                 self._on_object(len(raw))
                 await pacer.breathe()
-        if deltas.state_digest(digests) != state.digest:
+        entries = [entry for entry, _ in listed.values()]
+        if deltas.state_digest(digest for _, digest in listed.values()) != state.digest:
             raise WireError("the objects do not add up to the gateway's digest")
         await self._check(entries)
         if start.diverged:  # there was a restore, and the cluster's version has since passed the mirror's

@@ -298,6 +298,8 @@ async def test_no_promise_is_broken_by_random_faults(shop):
     processes = [gateway.process, gateway.process, site.coordinator, *(hub.process for hub in hubs)]
     strikes = [(each.kill, each.start) for each in processes]
     strikes += [(link.cut, link.restore), (read_unfiltered, partial(updates, 150))]
+    await (another := SpreadService(shop.admin, shop.namespace, "another", [])).create(None)
+    strikes += [(partial(another.set_topology, POOL_TOPOLOGY), partial(another.set_topology, None))] * 2
     for strike, undo in chance.sample(strikes, len(strikes)):
         await asyncio.gather(strike(), updates(chance.choice([10, 50])))
         await asyncio.gather(undo(), updates(30))
