@@ -10,7 +10,7 @@ from kubewire.mirror import Mirror
 
 _LEAST_SECONDS = 30.0  # a client that restarts is back within that
 _LEAST_BYTES, _MOST_BYTES = 256 * limits.KIB, limits.HISTORY // 4
-_GZIP_RATIO = 4
+_GZIP_RATIO = 10  # a list is gzipped, and events are not
 
 
 @dataclass(slots=True)
@@ -25,8 +25,8 @@ class Demand:
     def lasts(self, now: float, longest: float, mirrors: Iterable[Mirror]) -> bool:
         """Whether the mirror is still wanted.
 
-        That ends early once its events have cost what a new list would, so that one list of a busy resource costs at
-        most about two.
+        That ends early once its events have cost what a new list would, so that one list of a busy resource does not
+        cost half an hour of its events.
         """
         idle = now - self.ended_at
         if not self.open and _LEAST_SECONDS < idle < longest and any(map(self._has_cost_a_list, mirrors)):

@@ -77,13 +77,13 @@ def test_reads_of_the_nodes_own_node(target, from_kubelet, own):
 
 
 def test_a_mirror_outlasts_its_reader_until_that_has_cost_as_much_as_a_list():
-    mirror, demand = filled(10, [entry(str(each), 1, padding=10_000) for each in range(200)]), Demand(0, 0, 10)
+    mirror, demand = filled(10, [entry(str(each), 1, padding=10_000) for each in range(400)]), Demand(0, 0, 10)
 
     def after_events(count, at):
         for _ in range(count):
             mirror.apply("MODIFIED", entry("0", mirror.version + 1, padding=10_000))
         return demand.lasts(at, 1800, [mirror])
 
-    assert [after_events(0, 1800), after_events(40, 1799), after_events(20, 10)] == [False, True, True]
+    assert [after_events(0, 1800), after_events(30, 1799), after_events(20, 10)] == [False, True, True]
     assert replace(demand, open=1).lasts(5000, 1800, [mirror])
     assert not after_events(0, 31)
