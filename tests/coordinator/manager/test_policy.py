@@ -234,8 +234,8 @@ def test_wrong_settings_are_named(text, cause):
 
 
 def test_a_hub_is_served_if_it_has_a_version_of_the_protocol_in_common():
-    for offered in (None, "1-1", "1-2"):
+    for offered in (None, "1-1", "1-2", "2-3"):
         check_versions(offered)
-    for offered, cause in (("2-3", "upgrade the coordinator"), ("0-0", "upgrade the hub"), ("x", "two versions")):
+    for offered, cause in (("3-4", "upgrade the coordinator"), ("0-0", "upgrade the hub"), ("x", "two versions")):
         with pytest.raises(ApiError, match=cause):
             check_versions(offered)
