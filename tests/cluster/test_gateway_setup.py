@@ -106,7 +106,7 @@ async def test_a_field_that_one_end_does_not_know_is_never_dropped(cluster, site
         await gateway.process.stop()
         gateway.process.command[:1] = [sys.executable, "-c", OLDER_RELEASE.format(package="coordinator")]
         await gateway.process.start()
-    hub, _ = await gateway.add_hub("a", program=program if older == "hub" else ())
+    hub, _ = await gateway.add_hub("a", *site.hub_flags, program=program if older == "hub" else ())
     slices = slices_in(namespace)
     await cluster.admin.write("POST", slices, small_slice("plain"))  # with no witness, a resume lists the keys
     async with Watcher(hub.api, watch_from(slices, await list_version(hub.api, slices))) as watcher:

@@ -222,7 +222,7 @@ async def test_a_hub_finds_its_coordinator_follows_it_remembers_it_and_is_put_ou
     asking = ("status", "--server", pod.url, "--pki-dir", second.folder / "pki" / "pool", "-o", "json")
     told = json.loads((await run(site.bin / "pool-coordinator", *asking)).checked())
     assert (told["protocol"], [each["release"] for each in told["members"]]) == (
-        1,
+        2,
         [(await first.status())["release"]] * 2,
     )
 
