@@ -5,7 +5,7 @@
 - `compare` is the side-by-side comparison. `contenders` starts what it compares, `figures` holds its measures and
   targets, and `chart` draws them.
 - `scaling`, `filtering`, `coordinator`, `gateway`, `stalled` and `nfd` measure CPU and memory under load. `gateway`,
-  `idle` and `consistent` measure link bytes.
+  `idle`, `consistent` and `sharing` measure link bytes.
 - `failover`, `offline`, `site` and `filters` time the recovery from a fault or a change.
 - `shop` counts the link's bytes in an ordinary day of a site. `make bench-shop` runs it.
 - `limits` sends input past each stated limit, and `soak` looks for leaks.
