@@ -18,7 +18,7 @@ _COMPARISON = "compare"
 _OTHERS = (
     *("scaling", "filtering", "coordinator", "gateway", "limits", "idle", "soak"),
     *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent", "leases", "events"),
-    *("manager", "reports", "tunnel", "images"),
+    *("manager", "reports", "tunnel", "images", "watches", "idle_watches"),
 )
 _README_CHART = Path(__file__).parent.parent / "docs" / "comparison.svg"
 

@@ -30,23 +30,26 @@ from lab.site import Site, start_site
 from lab.traffic import HUB, Category, TrafficBreakdown
 
 _MOST, _MOST_OWN = 20, 4
-_SETTLE_SECONDS = 60
+SETTLE_SECONDS = 60
 _PATIENCE = 300
 _WORTH_A_ROW = 0.05
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 
 
 @dataclass(frozen=True)
-class _Metered:
+class Metered:
+    """A real node, with the breakdown of its link's bytes."""
+
     role: str
     node: Node
     traffic: TrafficBreakdown
 
 
-async def _start(site: Site, role: str, *flags: object) -> _Metered:
+async def start_metered(site: Site, role: str, *flags: object, as_packets: bool = False) -> Metered:
     """Starts a node as `yurthub install` leaves it: joined by a token, with kubelet and add-ons on the TLS port."""
-    cluster, traffic = site.cluster, TrafficBreakdown(site.folder / "keys")
-    join = (await invite_to(cluster, site.pool if flags else "")).flags
+    cluster, traffic = site.cluster, TrafficBreakdown(site.folder / "keys", as_packets=as_packets)
+    leads = "--enable-coordinator" in flags
+    join = (await invite_to(cluster, site.pool if leads else "")).flags
     node = await start_node(
         site, "a", *flags, join=join, program=traffic.program, tap=traffic.tap, tls_port=10268, cluster_dns=DNS_ADDRESS
     )
@@ -57,11 +60,11 @@ async def _start(site: Site, role: str, *flags: object) -> _Metered:
         web_pod(f"kiosk-{site.pool}", node.name),
     ):
         await cluster.admin.write("POST", f"{DEFAULT}/pods", pod)
-    await eventually(lambda: _at_work(node, leads=bool(flags)), f"{node.name} to be at work", _PATIENCE)
-    return _Metered(role, node, traffic)
+    await eventually(lambda: is_at_work(node, leads=leads), f"{node.name} to be at work", _PATIENCE)
+    return Metered(role, node, traffic)
 
 
-async def _at_work(node: Node, *, leads: bool) -> bool:
+async def is_at_work(node: Node, *, leads: bool) -> bool:
     """Returns whether the node is fully working. A broken node would send little, and so look cheap."""
     pods: Any = await node.hub.cluster.admin.read(f"/api/v1/pods?fieldSelector=spec.nodeName%3D{node.name}")
     ready = [
@@ -120,11 +123,11 @@ async def measure(folder: Path, log: ProgressLog, minutes: float = 10) -> list[R
         )
         await asyncio.gather(start_manager(cluster), prepare_add_ons(cluster))
         await create_shop_objects(cluster)
-        alone = await _start(one, "a node with no pool")
+        alone = await start_metered(one, "a node with no pool")
         await register_neighbour(cluster, two.pool)
-        leader = await _start(two, "a pool's leader", "--enable-coordinator", "--nodepool-name", two.pool)
-        log.say(f"Letting them settle for {_SETTLE_SECONDS} s")
-        await asyncio.sleep(_SETTLE_SECONDS)
+        leader = await start_metered(two, "a pool's leader", "--enable-coordinator", "--nodepool-name", two.pool)
+        log.say(f"Letting them settle for {SETTLE_SECONDS} s")
+        await asyncio.sleep(SETTLE_SECONDS)
         log.say(f"Counting for {minutes:g} minutes")
         began, before = (
             time.monotonic(),
@@ -138,7 +141,7 @@ async def measure(folder: Path, log: ProgressLog, minutes: float = 10) -> list[R
         return [
             row
             for each, count, items in used
-            for row in _rows(each.role, count, items, seconds, await _at_work(each.node, leads=each is leader))
+            for row in _rows(each.role, count, items, seconds, await is_at_work(each.node, leads=each is leader))
         ]
 
 

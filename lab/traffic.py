@@ -6,6 +6,7 @@ crosses the link is unchanged.
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -40,8 +41,14 @@ _SUITES: dict[int, tuple[type[AESGCM | ChaCha20Poly1305], int, HashAlgorithm]] =
     0x1303: (ChaCha20Poly1305, 32, SHA256()),
 }
 _APPLICATION_DATA = 23
+_PACKET_HEADERS, _SEGMENT = 52, 1448
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HEADERS, _PING, _CONTINUATION, _END_HEADERS = 1, 6, 9, 4
+
+
+def packet_overhead(size: int) -> int:
+    """Estimates the IPv4 and TCP headers of one write, as if each packet went alone and was acknowledged alone."""
+    return 2 * _PACKET_HEADERS * math.ceil(size / _SEGMENT)
 
 
 class Category(NamedTuple):
@@ -55,8 +62,9 @@ class Category(NamedTuple):
 class TrafficBreakdown:
     """Taps a hub's link, and totals its bytes by category."""
 
-    def __init__(self, keys: Path) -> None:
-        self._keys = keys
+    def __init__(self, keys: Path, *, as_packets: bool = False) -> None:
+        """With `as_packets`, each TLS record also counts its `packet_overhead`."""
+        self._keys, self._as_packets = keys, as_packets
         self._connections: list[_Connection] = []
         self._total: Counter[Category] = Counter()
 
@@ -66,7 +74,7 @@ class TrafficBreakdown:
         return [sys.executable, "-c", _NOTING_KEYS, self._keys]
 
     def tap(self) -> Tap:
-        self._connections.append(_Connection(self._keys))
+        self._connections.append(_Connection(self._keys, self._as_packets))
         return self._connections[-1].take
 
     def so_far(self) -> Counter[Category]:
@@ -80,8 +88,8 @@ class TrafficBreakdown:
 class _Direction:
     """Decrypts one direction of a TLS 1.3 connection, and splits it into HTTP/2 frames."""
 
-    def __init__(self, secret_name: str, preface: bytes) -> None:
-        self.secret_name, self.preface = secret_name, preface
+    def __init__(self, secret_name: str, preface: bytes, as_packets: bool) -> None:
+        self.secret_name, self.preface, self._as_packets = secret_name, preface, as_packets
         self.records, self.hello = bytearray(), b""
         self._opened = self._wrapping = 0
         self._plain = bytearray()
@@ -112,7 +120,7 @@ class _Direction:
             return False
         content, self.preface = inner[:-1].removeprefix(self.preface), b""
         self._plain += content
-        self._wrapping += len(record) - len(content)
+        self._wrapping += len(record) - len(content) + (packet_overhead(len(record)) if self._as_packets else 0)
         return True
 
     def whole_frames(self) -> Iterator[tuple[bytes, int]]:
@@ -124,10 +132,10 @@ class _Direction:
 
 
 class _Connection:
-    def __init__(self, keys: Path) -> None:
+    def __init__(self, keys: Path, as_packets: bool) -> None:
         self._keys = keys
-        self._up = _Direction("CLIENT_TRAFFIC_SECRET_0", _PREFACE)
-        self._down = _Direction("SERVER_TRAFFIC_SECRET_0", b"")
+        self._up = _Direction("CLIENT_TRAFFIC_SECRET_0", _PREFACE, as_packets)
+        self._down = _Direction("SERVER_TRAFFIC_SECRET_0", b"", as_packets)
         self._headers, self._block = hpack.Decoder(), b""
         self._streams: dict[int, Category] = {}
 

@@ -78,7 +78,7 @@ class Watcher:
 
 async def list_version(api: Api, path: str, accept: str = JSON) -> str:
     """Lists as an informer does when it starts, and returns the version to watch from."""
-    target = f"{path}?limit=500&resourceVersion=0"
+    target = with_query(path, "limit=500&resourceVersion=0")
     reply = (await api.get(target, {"Accept": accept})).checked()
     if accept == JSON:
         return str(reply.json["metadata"]["resourceVersion"])
@@ -103,4 +103,8 @@ def _protobuf_field(message: bytes, number: int) -> bytes:
 
 
 def watch_from(path: str, version: str, extra: str = "") -> str:
-    return f"{path}?watch=true&resourceVersion={version}{extra}"
+    return with_query(path, f"watch=true&resourceVersion={version}{extra}")
+
+
+def with_query(path: str, query: str) -> str:
+    return f"{path}{'&' if '?' in path else '?'}{query}"

@@ -61,6 +61,7 @@ from yurthub.proxy.open_watches import OpenWatches
 from yurthub.proxy.pods_port import PodsPort
 from yurthub.proxy.prefetch import Prefetcher
 from yurthub.proxy.stale_watches import StaleWatches
+from yurthub.selections.registry import SharedWatches
 from yurthub.site.events.handler import OfflineEvents
 from yurthub.site.leases.component import SiteLeases
 from yurthub.tunnel.component import Tunnel
@@ -184,7 +185,8 @@ async def _start_components(
     from_site = await hub.start(SiteLeases(identity, coordinators, authorizer, cloud, link))
     stale_watches = StaleWatches(restores)
     from_mirror = MirrorBackend(settings, link, authorizer, cache, registry, overlay, filter_manager)
-    from_cloud = CloudBackend(cloud, link, authorizer, cache, writes, filter_manager, restores, stale_watches)
+    shared = await hub.start(SharedWatches(cloud, cache, restores, gateway))
+    from_cloud = CloudBackend(cloud, link, authorizer, cache, writes, filter_manager, restores, stale_watches, shared)
     from_disk = DiskBackend(link, cache, writes, from_mirror, filter_manager)
     watches = await hub.start(
         OpenWatches(settings.max_open_watches, link, registry, from_mirror, filter_manager, stale_watches, from_site)

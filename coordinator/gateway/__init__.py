@@ -4,6 +4,7 @@
 
 - `upstream` keeps one mirror for each resource, and computes each delta once for all hubs.
 - `sender` serves one subscription, and `connection` carries all of one hub's subscriptions.
+- `fetches` sends a hub one version of a ConfigMap or a Node that its node watches by name.
 - `reviews` asks the apiserver whether a hub may read a resource.
 - `tunnels` is a second job, on ports of its own: it carries the apiserver's connections to kubelets behind NAT.
 - `command` has the flags, `listener` the TLS port, and `daemon` puts the parts together.

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+from coordinator.gateway.fetches import Fetches
 from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.sender import Sender, TooYoungError
 from coordinator.gateway.upstream import Upstreams
@@ -18,12 +19,26 @@ from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
 from kubewire.server.memory_budget import CLIENT_MEMORY
 from poolapi.deltastream import protocol
-from poolapi.deltastream.protocol import Beat, Cancel, Credit, Digests, End, FromHub, Hello, Message, Subscribe, Welcome
+from poolapi.deltastream.protocol import (
+    Beat,
+    Bookmark,
+    Cancel,
+    Credit,
+    Digests,
+    End,
+    Fetch,
+    FromHub,
+    Hello,
+    Message,
+    Subscribe,
+    Welcome,
+)
 
-FEATURES: tuple[str, ...] = ()
+FEATURES: tuple[str, ...] = (protocol.FETCH,)
 STUCK_SECONDS = 120.0
 _HELLO_SECONDS = 30.0
 _UNUSED_SECONDS = 60.0
+_AWAITED_SECONDS = 5.0
 _RECORD = 16 * limits.KIB  # a connection's TLS buffer grows to its largest write, and never shrinks
 _ORDINARY_DIGESTS = 256 * limits.KIB
 
@@ -39,6 +54,7 @@ class Connection:
         upstreams: Upstreams,
         reviews: AccessReviews,
         held_by_user: Counter[str],
+        fetches: Fetches | None = None,
     ) -> None:
         """`held_by_user` counts, over all connections, the bytes of digests and of frames that are not whole yet."""
         self._reader, self._writer, self._peer = reader, writer, peer
@@ -47,6 +63,10 @@ class Connection:
         self._senders: dict[Resource, asyncio.Task[object]] = {}
         self._last_channel = self._held = 0
         self._tasks = TaskOwner()
+        self._fetches, self._fetching = fetches, 0
+        self._awaited_until = 0.0
+        self._bookmarks: dict[int, bytes] = {}
+        """Each channel's last Bookmark, if it waits for the next write. A packet of its own would cost more than it."""
         self._outbox = bytearray(protocol.PREFACE)
         self._credit = protocol.FIRST_CREDIT
         self._flushed = Signal()
@@ -72,6 +92,7 @@ class Connection:
                 if isinstance(message, Subscribe) and size > protocol.LARGEST_SUBSCRIBE:  # it stays in memory
                     raise WireError(f"a Subscribe may take at most {protocol.LARGEST_SUBSCRIBE} bytes")
                 self._handle(message)
+                self._hurry_bookmarks(message)
             self._hold(decoder.buffered + self._digest_bytes())
             await asyncio.sleep(0)  # a read from a full buffer does not yield
 
@@ -114,6 +135,11 @@ class Connection:
                 task = self._tasks.spawn(self._serve(message, digests))
                 self._subscriptions[message.channel] = (task, digests)
                 task.add_done_callback(partial(self._ended, message.channel))
+            case Fetch() if self._fetches:
+                if message.channel <= self._last_channel or self._fetching >= protocol.MOST_FETCHES:
+                    raise WireError(f"channels must rise, and at most {protocol.MOST_FETCHES} Fetches may wait")
+                self._last_channel, self._fetching = message.channel, self._fetching + 1
+                self._tasks.spawn(self._fetch(self._fetches, message)).add_done_callback(self._fetched)
             case Digests() if found := self._subscriptions.get(message.channel):
                 if len(message.digests) + self._digest_bytes() > protocol.MOST_DIGEST_BYTES:
                     raise WireError(f"a connection's digests may take at most {protocol.MOST_DIGEST_BYTES} bytes")
@@ -137,6 +163,23 @@ class Connection:
                 log.info("ending a subscription", user=self._peer.user, resource=asked.resource, why=error.message)
                 floor = error.floor if isinstance(error, TooYoungError) else 0
                 await self._send([End(asked.channel, error.code, error.reason, error.message, floor)])
+
+    async def _fetch(self, fetches: Fetches, asked: Fetch) -> None:
+        with contextlib.suppress(OSError):  # `run` ends too
+            try:
+                resource, answer, stands_for = await fetches.answer(self._peer, asked)
+            except ApiError as error:
+                self._upstreams.endings[error.code] += 1
+                log.info("refusing a Fetch", user=self._peer.user, resource=asked.resource, why=error.message)
+                await self._send([End(asked.channel, error.code, error.reason, error.message)])
+            else:
+                size = await self._send([answer])
+                self._upstreams.sent.update({(resource, "stream"): size, (resource, "objects"): stands_for})
+
+    def _fetched(self, task: asyncio.Task[None]) -> None:
+        self._fetching, self._used_at = self._fetching - 1, now()
+        if not task.cancelled() and task.exception():
+            self._writer.transport.abort()  # or the hub would wait for ever
 
     async def _feed(self, asked: Subscribe, digests: asyncio.Future[bytes]) -> None:
         upstreams, reviews = self._upstreams, self._reviews
@@ -180,12 +223,26 @@ class Connection:
 
         It first waits for the outbox to empty, so a hub that does not read costs only one batch of memory.
         """
+        if len(messages) == 1 and isinstance(bookmark := messages[0], Bookmark) and now() >= self._awaited_until:
+            self._bookmarks[bookmark.channel] = protocol.encode(bookmark)
+            return len(self._bookmarks[bookmark.channel])
         await self._writer.drain()
         await self._flushed.until(lambda: not self._outbox)
         data = b"".join(map(protocol.encode, messages))
-        self._outbox += data
+        self._outbox += self._take_bookmarks() + data
         self._flush()
         return len(data)
+
+    def _hurry_bookmarks(self, message: FromHub) -> None:
+        """A hub that has just spoken on a subscription may be waiting for its version."""
+        if isinstance(message, protocol.OnChannel) and message.channel in self._subscriptions:
+            self._awaited_until = now() + _AWAITED_SECONDS
+            self._outbox += self._take_bookmarks()
+            self._flush()
+
+    def _take_bookmarks(self) -> bytes:
+        waiting, self._bookmarks = self._bookmarks, {}
+        return b"".join(waiting.values())
 
     def _flush(self) -> None:
         if (size := min(self._credit, len(self._outbox))) and not self._writer.is_closing():
@@ -199,12 +256,12 @@ class Connection:
         """Sends heartbeats on a quiet connection. Returns when the connection is stuck, or has been unused too long."""
         async with asyncio.timeout(_HELLO_SECONDS):  # `wait_for` loses a cancellation that comes with the result
             interval = await self._beat_seconds
-        while self._subscriptions or now() - self._used_at < _UNUSED_SECONDS:
+        while self._subscriptions or self._fetching or now() - self._used_at < _UNUSED_SECONDS:
             quiet_for = now() - self._written_at
             if self._outbox and quiet_for > interval + STUCK_SECONDS:
                 return
             if quiet_for >= interval and not self._outbox:
-                self._outbox += protocol.encode(Beat())
+                self._outbox += self._take_bookmarks() or protocol.encode(Beat())
                 self._flush()
             await asyncio.sleep(
                 min(interval - quiet_for if quiet_for < interval else interval, _UNUSED_SECONDS) + 0.001

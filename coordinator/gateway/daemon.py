@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from coordinator.gateway.fetches import Fetches
 from coordinator.gateway.listener import Listener, TlsFiles
 from coordinator.gateway.reviews import AccessReviews
 from coordinator.gateway.tunnels.server import TunnelServer, TunnelSettings
@@ -108,9 +109,10 @@ async def run_gateway(client: ApiClient, settings: GatewaySettings, essentials: 
     async with AsyncExitStack() as stack:
         upstreams = Upstreams(client, settings.history_size, settings.mirror_idle_timeout)
         reviews = AccessReviews(client, settings.review_interval)
-        listener = Listener(settings.files, upstreams, reviews) if settings.files else None
+        fetches = Fetches(client, reviews)
+        listener = Listener(settings.files, upstreams, reviews, fetches) if settings.files else None
         tunnels = TunnelServer(settings.tunnel) if settings.tunnel else None
-        for part in (client, upstreams, reviews, listener, tunnels, essentials):
+        for part in (client, upstreams, reviews, fetches, listener, tunnels, essentials):
             if part:
                 stack.push_async_callback(part.close)
         if listener:

@@ -6,7 +6,8 @@ import asyncio
 import ssl
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,11 @@ class Peer:
         return cls(names[-1] if names else "", (*groups, "system:authenticated"), expires)
 
 
+def _require_valid(peer: Peer) -> None:
+    if not peer.user or peer.expires <= time.time():
+        raise ApiError(401, "Unauthorized", f"the certificate {'has expired' if peer.user else 'names no user'}")
+
+
 class AccessReviews:
     """Authorizes subscriptions with SubjectAccessReviews, and caches the answers briefly."""
 
@@ -58,8 +64,7 @@ class AccessReviews:
 
     async def require(self, peer: Peer, resource: Resource) -> None:
         """Raises ApiError unless the apiserver says that the peer may list and watch all of the resource."""
-        if not peer.user or peer.expires <= time.time():
-            raise ApiError(401, "Unauthorized", f"the certificate {'has expired' if peer.user else 'names no user'}")
+        _require_valid(peer)
         if resource.qualified_name in ("secrets", *EVENTS):
             raise forbidden(f"{resource.qualified_name} are never pool-scope")
         until, allowed = self._recent.get((peer, resource), (0, False))
@@ -67,6 +72,15 @@ class AccessReviews:
             allowed = await self._flights.join((peer, resource), lambda: self._begin(peer, resource))
         if not allowed:
             raise forbidden(f"{peer.user} may not list and watch {resource.qualified_name}")
+
+    async def require_object(self, peer: Peer, resource: Resource, namespace: str, name: str) -> None:
+        """Raises ApiError unless the apiserver says now that the peer may list that one object."""
+        _require_valid(peer)
+        self._count(peer)
+        async with self._reviewing(peer):
+            allowed = await self._ask(peer, resource, "list", namespace=namespace, name=name)
+        if not allowed:
+            raise forbidden(f"{peer.user} may not list that one of {resource.qualified_name}")
 
     async def until_revoked(self, peer: Peer, resource: Resource) -> None:
         """Repeats the review periodically, and raises the ApiError once access is refused.
@@ -79,26 +93,35 @@ class AccessReviews:
                 await self.require(peer, resource)
 
     def _begin(self, peer: Peer, resource: Resource) -> Coroutine[Any, Any, bool]:
+        self._count(peer)
+        return self._review(peer, resource)
+
+    def _count(self, peer: Peer) -> None:
         if self._waiting[peer.user] >= MOST_WAITING:
             raise too_many_requests(f"{peer.user} already has {MOST_WAITING} reviews waiting")
         self._waiting[peer.user] += 1
-        return self._review(peer, resource)
 
-    async def _review(self, peer: Peer, resource: Resource) -> bool:
-        asked_at = now()
+    @asynccontextmanager
+    async def _reviewing(self, peer: Peer) -> AsyncIterator[None]:
+        """Gives a review that has been counted its turn, and its time."""
         try:
             async with self._client.within(_ANSWER_SECONDS), self._turns:
-                allowed = await self._ask(peer, resource, "list") and await self._ask(peer, resource, "watch")
+                yield
         except PEER_ERRORS as error:
             raise unavailable(f"the gateway cannot ask who may read it: {describe(error)}") from None
         finally:
             self._waiting -= Counter([peer.user])
+
+    async def _review(self, peer: Peer, resource: Resource) -> bool:
+        asked_at = now()
+        async with self._reviewing(peer):
+            allowed = await self._ask(peer, resource, "list") and await self._ask(peer, resource, "watch")
         until = asked_at + min(_REUSE_SECONDS, self._interval)
         remember(self._recent, (peer, resource), (until, allowed), _MOST_ANSWERS)
         return allowed
 
-    async def _ask(self, peer: Peer, resource: Resource, verb: str) -> bool:
+    async def _ask(self, peer: Peer, resource: Resource, verb: str, **which: str) -> bool:
         about = {"verb": verb, "group": resource.group, "version": resource.version, "resource": resource.name}
-        review = {"spec": {"user": peer.user, "groups": peer.groups, "resourceAttributes": about}}
+        review = {"spec": {"user": peer.user, "groups": peer.groups, "resourceAttributes": about | which}}
         status = (await self._client.call("POST", _REVIEWS, review)).get("status")
         return isinstance(status, dict) and status.get("allowed") is True

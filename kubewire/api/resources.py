@@ -83,6 +83,13 @@ PODS = Resource("", "v1", "pods")
 ENDPOINTS = Resource("", "v1", "endpoints")
 ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices")
 
+BUILT_IN_GROUPS = (
+    "",
+    "apps",
+    *(f"{each}.k8s.io" for each in ("coordination", "discovery", "networking", "node", "storage")),
+)
+"""The groups that a node commonly reads, and that no aggregated API can serve."""
+
 EVENTS = ("events", "events.events.k8s.io")
 """The qualified names of Events, which cannot be mirrored.
 

@@ -123,6 +123,10 @@ class _Stream(Response):
         self.upload: asyncio.Task[None] | None = None
         self._connection = connection
 
+    @property
+    def retiring(self) -> bool:
+        return not self._connection.usable
+
     def fail(self, error: Exception) -> None:
         # A reset after a whole reply only says that the rest of the request is not wanted.
         if not self.ended and not self.error:

@@ -93,6 +93,11 @@ class Response(ABC):
     async def _read(self) -> bytes:
         """Returns the next piece of the body, or empty bytes at its end. Raises LinkError if it was cut short."""
 
+    @property
+    def retiring(self) -> bool:
+        """Whether its connection takes no more requests, and stays open only for those under way."""
+        return False
+
     def header_values(self, name: str) -> list[str]:
         wanted = name.encode()
         return [value.decode(errors="replace") for each, value in self.headers if each == wanted]

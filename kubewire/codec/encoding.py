@@ -115,3 +115,7 @@ def encode_event(event_type: str, body: Pieces, encoding: Encoding) -> Pieces:
     inner = protobuf.field_header(1, size)
     start = protobuf.field_header(1, len(name)) + name + protobuf.field_header(2, len(inner) + size) + inner
     return [(len(start) + size).to_bytes(4) + start, *body]
+
+
+def error_event(error: ApiError, encoding: Encoding) -> bytes:
+    return b"".join(encode_event("ERROR", encode_status(error, encoding), encoding))

@@ -191,6 +191,12 @@ def _split_table(form: Form, body: bytes) -> Contents:
     return Contents(form, layout, rows, table.metadata.resource_version, table.metadata.continuation)
 
 
+def table_version(body: bytes) -> str:
+    """Returns the resourceVersion of a Table. In a watch event that is the object's. Raises WireError."""
+    found: _Object = decode_json(body, _Object)
+    return found.metadata.resource_version
+
+
 def split_list(body: bytes, encoding: Encoding, info: RequestInfo) -> Contents:
     """Takes a list reply apart. Raises WireError."""
     if encoding is Encoding.PROTOBUF:

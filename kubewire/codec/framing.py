@@ -63,6 +63,11 @@ class Framer:
         return size
 
 
+def framed(frame: bytes, encoding: Encoding) -> bytes:
+    """Returns one of a `Framer`'s frames as it was on the wire."""
+    return frame + b"\n" if encoding is Encoding.JSON else len(frame).to_bytes(4) + frame
+
+
 class FrameEdges:
     """Tracks whether a proxied watch is between two frames or inside one, without buffering any frame."""
 

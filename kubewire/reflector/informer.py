@@ -27,7 +27,6 @@ from kubewire.runtime.tasks import Backoff, Pacer, do_nothing, first_of, now
 T = TypeVar("T")
 
 _PAGE = 500
-_QUIET_SECONDS = 1500.0
 _MOVE_CHECK_SECONDS = 15.0
 _PAGE_LIMITS = (330.0, 64 * limits.MIB)
 _WHOLE_LIST_LIMITS = (86400.0, limits.LIST_BODY)  # in seconds and bytes; a list with no pages cannot be resumed
@@ -122,10 +121,9 @@ class Informer(Generic[T]):
             if must_list:
                 await self.load()
                 await updated()
-            if start := self._position:
+            if self._position:
                 await first_of(self._watch(updated), self._fail_if_moved())
-                # With no bookmarks, a watch that was quiet for so long has left a version that is too old.
-                self._must_list = self.frugal and self._position == start and self.watch_age > _QUIET_SECONDS
+                self._must_list = False
         except PEER_ERRORS as error:
             gone = isinstance(error, ApiError) and error.code == 410
             self._set_state(False, "" if gone else self.failure(error))
@@ -193,11 +191,14 @@ class Informer(Generic[T]):
         seconds, limit = _WHOLE_LIST_LIMITS if self.frugal else _PAGE_LIMITS
         return await self._client.call_as(_Page, "GET", target, accept=accept, seconds=seconds, limit=limit)
 
+    def _watch_client(self) -> RestClient:
+        return self._client
+
     async def _watch(self, updated: Callable[[], Awaitable[None]]) -> None:
         where, seconds = self._listed, watch_timeout()
         query: dict[str, object] = {"watch": "true", "resourceVersion": self._position, "timeoutSeconds": seconds}
         target = where.target(query if self.frugal else query | {"allowWatchBookmarks": "true"})
-        with await self._client.get(target, where.accept(METADATA_OF_ONE)) as reply:
+        with await self._watch_client().get(target, where.accept(METADATA_OF_ONE)) as reply:
             self._watch_began = now()
             self._set_state(True, "")
             async with self._client.within(seconds + OVERDUE_SECONDS):

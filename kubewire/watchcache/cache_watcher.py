@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from kubewire.api.negotiation import Encoding
 from kubewire.api.options import ReadOptions
-from kubewire.codec.encoding import BATCH, Pieces, encode_bookmark, encode_event, encode_object, encode_status, grouped
+from kubewire.codec.encoding import BATCH, Pieces, encode_bookmark, encode_event, encode_object, error_event, grouped
 from kubewire.codec.objects import CachedObject, Shape, restamped
 from kubewire.errors import ApiError, earlier_epoch, expired
 from kubewire.runtime.tasks import Pacer, now
@@ -92,7 +92,7 @@ class CacheWatcher:
         next_bookmark = now() + cacher.bookmark_interval
         while not cacher.closed and now() < self.deadline:
             if error := self._expiry():
-                yield b"".join(encode_event("ERROR", encode_status(error, self._encoding), self._encoding))
+                yield error_event(error, self._encoding)
                 return
             if self._cursor < mirror.floor:
                 return  # too slow: closing is the only way not to skip an event

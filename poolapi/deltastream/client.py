@@ -13,7 +13,7 @@ from kubewire.errors import ApiError, LinkError, WireError
 from kubewire.runtime.program import printable
 from kubewire.runtime.tasks import Signal, now
 from poolapi.deltastream import protocol
-from poolapi.deltastream.protocol import Cancel, Credit, End, FromGateway, Hello, Message, OnChannel, Subscribe, Welcome
+from poolapi.deltastream.protocol import Cancel, Credit, End, Fetched, FromGateway, Hello, Message, OnChannel, Welcome
 
 _MOST_QUEUED = limits.MIB
 _UNUSED_SECONDS = 5.0
@@ -38,11 +38,14 @@ class Subscription:
         self._connection, self.channel, self._on_bytes = connection, channel, on_bytes
         self._queue: deque[tuple[FromGateway, int]] = deque()
         self.queued = 0
+        self.answered = False
+        """Whether the gateway has closed the channel by answering a Fetch."""
         self.arrived = Signal()
 
     def put(self, message: FromGateway, size: int) -> None:
         self._queue.append((message, size))
         self.queued += size
+        self.answered = isinstance(message, Fetched)
         self._on_bytes(size)
         self.arrived.notify()
 
@@ -86,8 +89,8 @@ class GatewayConnection:
         await self._greeted.until(lambda: self.features is not None or self.failure)
         return feature in (self.features or ())
 
-    def subscribe(self, ask: Callable[[int], Subscribe], on_bytes: Callable[[int], None]) -> Subscription:
-        """Opens a subscription. `ask` builds the Subscribe message, given the new channel's number."""
+    def subscribe(self, ask: Callable[[int], OnChannel], on_bytes: Callable[[int], None]) -> Subscription:
+        """Opens a subscription. `ask` builds the Subscribe or Fetch message, given the new channel's number."""
         number = self._last_channel = self._last_channel + 1
         self._subscriptions[number] = Subscription(self, number, on_bytes)
         self.send(ask(number))
@@ -99,7 +102,8 @@ class GatewayConnection:
     def release(self, subscription: Subscription) -> None:
         if self._subscriptions.pop(subscription.channel, None):
             self._used_at = now()
-            self.send(Cancel(subscription.channel))
+            if not subscription.answered:
+                self.send(Cancel(subscription.channel))
             self.taken.notify()
 
     async def run(self) -> None:

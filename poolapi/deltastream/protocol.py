@@ -8,7 +8,7 @@ import msgspec
 
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
-from kubewire.api.resources import ResourceType
+from kubewire.api.resources import CONFIG_MAPS, NODES, ResourceType
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import Shape
 from kubewire.errors import WireError
@@ -29,6 +29,12 @@ MOST_HELD_FOR_A_USER = 3 * MOST_DIGEST_BYTES
 
 TOO_YOUNG = "TooYoung"
 """The reason in End when the gateway's history begins after the hub's version. The apiserver's may reach back to it."""
+
+FETCH = "fetch"
+"""The feature of the messages Fetch and Fetched."""
+FETCHABLE = (CONFIG_MAPS, NODES)
+MOST_FETCHES = 16
+"""The limit on a connection's unanswered Fetches. A Cancel does not end one."""
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 EventType = Literal["A", "M", "D"]
@@ -91,6 +97,19 @@ class Digests(OnChannel, frozen=True, tag=4):
 class Cancel(OnChannel, frozen=True, tag=5):
     # From the hub: closes a subscription.
     pass
+
+
+class Fetch(OnChannel, frozen=True, tag=9):
+    """From the hub: asks for one version of one object. The gateway answers with Fetched or End."""
+
+    resource: Annotated[str, msgspec.Meta(max_length=400)]
+    namespace: Annotated[str, msgspec.Meta(max_length=63)]
+    name: Annotated[str, msgspec.Meta(max_length=253)]
+    version: Version
+    encoding: Encoding
+    metadata_only: bool
+    base: Annotated[bytes, msgspec.Meta(max_length=8)]
+    """The digest of the version that the hub holds, or empty."""
 
 
 class Beat(Message, frozen=True, tag=16):
@@ -166,8 +185,18 @@ class Welcome(Message, frozen=True, tag=25):
     features: tuple[str, ...]
 
 
-FromHub = Hello | Credit | Subscribe | Digests | Cancel
-FromGateway = Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End
+class Fetched(OnChannel, frozen=True, tag=30):
+    """From the gateway: the object of a Fetch, compressed against the hub's if `based`. The channel is closed."""
+
+    api_version: str
+    kind: str
+    based: bool
+    digest: bytes
+    packed: bytes
+
+
+FromHub = Hello | Credit | Subscribe | Digests | Cancel | Fetch
+FromGateway = Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End | Fetched
 
 
 def encode(message: Message) -> bytes:

@@ -10,7 +10,7 @@ import msgspec
 
 from coordinator.server import layout
 from kubewire.runtime.tasks import now
-from lab.watchers import frames, watch_from
+from lab.watchers import frames, watch_from, with_query
 from tests.robustness.history import Change, Listed, StoreWrite, Unanswered, Watched
 
 _UNREACHED = (aiohttp.ClientError, TimeoutError, ConnectionError)
@@ -49,7 +49,7 @@ async def list_once(api, path, client, headers, *, consistent):
     began = now()
     with contextlib.suppress(*_UNREACHED):
         async with asyncio.timeout(_REQUEST_SECONDS):
-            reply = await api.get(path if consistent else f"{path}?resourceVersion=0", headers)
+            reply = await api.get(path if consistent else with_query(path, "resourceVersion=0"), headers)
         if reply.status == 200:
             warned = "out of date" in reply.headers.get("Warning", "")
             client.reads.append(listed(reply.json, began=began, ended=now(), consistent=consistent, warned=warned))

@@ -11,7 +11,8 @@ Online, replies flow through a recorder into `object_store` or `documents`, and 
   `writes`. `cache_request` also recognises a reply that a later change has overtaken.
 - Contents: `object_store` keeps lists and objects consistent, and `object_index` finds the one that answers a read.
   `documents` has the replies that are kept whole, such as discovery and the `health` checks.
-- Reading: `reader` selects a list's objects, and evaluates field selectors with `fields`.
+- Reading: `reader` selects a list's objects, and evaluates field selectors with `fields`. `cached_list` gives
+  a shared watch the object that its client holds.
 - Mirrors: `mirrors` saves them, and `amendments` finds what a caller has that is newer than a mirror.
 - Storage: `store` has the index in memory, and saves changes in batches to the `tables` of one SQLite `file`.
   `encryption` protects Secrets and tokens. `maintenance` decides when to save, and `eviction` what to drop.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.options import ReadOptions
 from kubewire.api.resources import EVENTS, Resource
 from kubewire.client.messages import Response
+from kubewire.codec.forms import Form
 from kubewire.errors import ApiError
 from kubewire.mirror import Mirror
 from kubewire.runtime.metrics import Metric, counter, gauge
@@ -21,6 +22,7 @@ from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache import amendments, health
 from yurthub.diskcache.cache_request import OBJECT_SUBRESOURCES, CacheRequest, InFlight, without_own_namespace
+from yurthub.diskcache.cached_list import CachedList
 from yurthub.diskcache.documents import DocumentCache, canonical_path
 from yurthub.diskcache.encryption import Keyring
 from yurthub.diskcache.keys import Kind
@@ -34,7 +36,7 @@ from yurthub.diskcache.recording import ReplyRecorder
 from yurthub.diskcache.refill import Refiller
 from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tokens import TokenOwners
-from yurthub.diskcache.watch_recorder import RecordedWatch, WatchRecorder
+from yurthub.diskcache.watch_recorder import FindInitialEvents, RecordedWatch, WatchRecorder
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
 from yurthub.upstream.client import CloudClient
@@ -125,11 +127,17 @@ class DiskCache(Component):
         )
 
     async def tap(
-        self, context: RequestContext, reply: Response, until_end: ExitStack, *, gzipped: bool
+        self,
+        context: RequestContext,
+        reply: Response,
+        until_end: ExitStack,
+        *,
+        gzipped: bool,
+        initial: FindInitialEvents | None,
     ) -> replies.Tap | None:
         """Returns a wrapper that records a read's reply as it streams by, or None if the reply is not to be cached.
 
-        A 403 removes what the caller had cached for that read.
+        A 403 removes what the caller had cached for that read. `initial` may know what a watch begins with.
         """
         options = self._options(context) if reply.status in (200, 403, 404) else None
         owner = options and await self.tokens.confirm(context.caller)
@@ -144,7 +152,7 @@ class DiskCache(Component):
             encoding = Encoding.of(reply.header("content-type")) if reply.status == 200 else None
             form = next((each for each in read.forms if each.encoding is encoding), None)
             ask = self._cloud.as_caller(context.caller).get
-            return until_end.enter_context(RecordedWatch(self._watches, read, form, ask)).tap if form else None
+            return until_end.enter_context(RecordedWatch(self._watches, read, form, ask, initial)).tap if form else None
         if reply.status == 403:
             self.object_store.forbidden(read)
             self.documents.forget(read)
@@ -180,6 +188,18 @@ class DiskCache(Component):
         options, owner = self._options(context), self.tokens.owner(context.caller)
         found = self.object_store.find(self.read_of(owner, context, options)) if options and owner else None
         return found.collection.version if found else None
+
+    def finder(self, context: RequestContext, form: Form) -> Callable[[], CachedList | None]:
+        """Returns a function that finds the list which the caller's watch keeps up to date, in that form."""
+        caller, info, options = context.caller, context.info, self._options(context)
+
+        def find() -> CachedList | None:
+            if not (options and (owner := self.tokens.owner(caller))):
+                return None
+            found = self.store.collections.get(CacheRequest(owner, info, options, "").list_key(form))
+            return CachedList(self.store, found) if found else None
+
+        return find
 
     def excludes(self, resource: Resource) -> bool:
         return self._own_state_only or resource.qualified_name in self._excluded

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kubewire.api.resources import Resource
+from kubewire.api.resources import BUILT_IN_GROUPS, Resource
 from kubewire.errors import PEER_ERRORS, ApiError, WireError, suppress_codes
 from kubewire.mirror import cluster_of
 from kubewire.reflector import cluster_history
@@ -34,8 +34,6 @@ _KEY = Key(Kind.STATE, HUB, name="cluster")
 _MOST_WITNESSES = 3
 _RESUME_SECONDS = 3600.0
 _SETTLE_SECONDS = 30.0
-# An aggregated API keeps versions of its own, which say nothing of the cluster.
-_BUILT_IN = ("", "apps", *(f"{each}.k8s.io" for each in ("coordination", "discovery", "networking", "node", "storage")))
 
 
 class ClusterRecord(msgspec.Struct, frozen=True):
@@ -210,7 +208,7 @@ class RestoreDetector(Component):
         try:
             return await cluster_history.examine(self._cloud, witness)
         except ApiError:
-            if witness.resource.group in _BUILT_IN:
+            if witness.resource.group in BUILT_IN_GROUPS:
                 raise
             return Finding.UNKNOWN  # its webhook or its server may stay broken
 
@@ -281,11 +279,12 @@ def _survey(collections: Iterable[Collection]) -> _Survey:
         reached = max(reached, collection.version)
         if held and key.kind is not Kind.MIRROR:
             newest_object = max(newest_object, held.version)
-        if key.owner not in (NODE, HUB) or not (key.kind is Kind.MIRROR or resource.group in _BUILT_IN):
+        # An aggregated API keeps versions of its own, which say nothing of the cluster.
+        if key.owner not in (NODE, HUB) or not (key.kind is Kind.MIRROR or resource.group in BUILT_IN_GROUPS):
             continue
         if key.kind is Kind.MIRROR and is_of_ended_epoch(collection):
             continue  # its restore has been dealt with
-        if resource.group in _BUILT_IN and key.kind is not Kind.OBJECT and not key.selectors:
+        if resource.group in BUILT_IN_GROUPS and key.kind is not Kind.OBJECT and not key.selectors:
             furthest = max(furthest, (collection.version, collection_path(resource, key.namespace)))
         witnesses = mirrored if key.kind is Kind.MIRROR else cached
         if held and (resource not in witnesses or witnesses[resource].version < held.version):

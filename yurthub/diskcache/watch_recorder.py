@@ -5,15 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import quote, urlencode
 
 from kubewire import limits
-from kubewire.api.negotiation import Encoding
 from kubewire.client.messages import Response
 from kubewire.codec import forms
 from kubewire.codec.decoding import split_event
-from kubewire.codec.framing import Framer
+from kubewire.codec.framing import Framer, framed
 from kubewire.codec.objects import parse_version
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError
 from kubewire.runtime.logs import log
@@ -62,6 +61,17 @@ class _Event:
     change: dict[str, StoredObject | None]
 
 
+class InitialEvents(NamedTuple):
+    """The objects of a watch's first events, where the hub has made those from a list."""
+
+    layout: forms.Layout
+    version: int
+    objects: list[forms.Described]
+
+
+FindInitialEvents = Callable[[], Awaitable[InitialEvents | None]]
+
+
 class RecordedWatch:
     """Applies one proxied watch's events to its stored list.
 
@@ -69,7 +79,14 @@ class RecordedWatch:
     watches for months, so nothing else would ever refill a cache that was lost.
     """
 
-    def __init__(self, watches: WatchRecorder, read: CacheRequest, form: forms.Form, ask: Ask) -> None:
+    def __init__(
+        self,
+        watches: WatchRecorder,
+        read: CacheRequest,
+        form: forms.Form,
+        ask: Ask,
+        find_known: FindInitialEvents | None = None,
+    ) -> None:
         self._watches, self._read, self._form, self._ask = watches, read, form, ask
         self._key = read.list_key(form)
         options = read.options
@@ -83,6 +100,10 @@ class RecordedWatch:
         self._deadline = now() + watch_seconds(options)
         self._streams_state = self._initial is not None
         """Whether the client has yet to get the bookmark that ends its initial events."""
+        self._find_known = find_known
+        self._known: InitialEvents | None = None
+        """The initial events if they need not be collected, until `_known_left` more of them have passed."""
+        self._known_left = 0
         self._following = self._overflowed = self._listing = self._stalled = False
         self._resumed = Signal()
 
@@ -111,6 +132,7 @@ class RecordedWatch:
         """Records the events as they pass. It yields only whole events, so the watch can outlast a link failure."""
         framer, backlog = Framer(self._form.encoding), self._watches.backlog
         try:
+            await self._learn_known()
             async for chunk in chunks:
                 self._received += len(chunk)
                 if whole := self._take_frames(framer.feed(chunk)):
@@ -134,9 +156,7 @@ class RecordedWatch:
         """Records the events, and returns them framed again for the client."""
         for frame in frames:
             self._take(frame)
-        if self._form.encoding is Encoding.JSON:
-            return b"\n".join([*frames, b""])
-        return b"".join(piece for frame in frames for piece in (len(frame).to_bytes(4), frame))
+        return b"".join(framed(frame, self._form.encoding) for frame in frames)
 
     def _forget_events(self) -> None:
         """Frees the events that have not reached the store. The hub lists instead, once the client is reading."""
@@ -148,11 +168,34 @@ class RecordedWatch:
 
     def _take(self, frame: bytes) -> None:
         try:
-            if self._following:
+            if self._known_left:
+                self._known_left -= 1
+                self._take_known()
+            elif self._following:
                 self._take_event(*split_event(frame, self._form.encoding))
         except (WireError, ApiError) as error:
             log.debug("a watch is no longer followed", resource=self._read.resource, error=str(error))
             self._stop()
+
+    async def _learn_known(self) -> None:
+        if self._find_known and (known := await self._find_known()):
+            self._initial, self._known, self._known_left = None, known, len(known.objects)
+        self._find_known = None
+        self._take_known()
+        self._watches.store.lost.notify()
+
+    def _take_known(self) -> None:
+        """Stores the known initial events once they have all passed. A client that does not read costs no disk."""
+        if (known := self._known) and not self._known_left:
+            items = {
+                each.entry.key: StoredObject(each.entry.version, each.uid, each.entry.raw) for each in known.objects
+            }
+            if sum(len(item.body) for item in items.values()) > self._watches.recorder.largest:
+                self._watches.store.refuse(self._key)
+            else:
+                self._watches.object_store.take_list(self._key, known.layout, known.version, items)
+            self._known, self._from = None, known.version
+            self._watches.store.lost.notify()
 
     def _take_event(self, event_type: str, body: bytes) -> None:
         contents = forms.split_object(body, self._form.encoding, self._read.info)
@@ -206,7 +249,8 @@ class RecordedWatch:
         return True
 
     def _needs_list(self) -> bool:
-        return self._initial is None and self._key not in self._watches.store.refused and not self._catch_up()
+        has_begun = self._initial is None and not (self._known or self._find_known)
+        return has_begun and self._key not in self._watches.store.refused and not self._catch_up()
 
     async def _fill_when_needed(self) -> None:
         backoff, watches = Backoff(_BEFORE_LISTING, 600), self._watches

@@ -43,6 +43,11 @@ class GatewayDialer(Component):
     def connected(self) -> bool:
         return bool(self._connection and not self._connection.failure)
 
+    @property
+    def features(self) -> frozenset[str] | None:
+        """What the gateway offers, while there is a connection and that has shown it."""
+        return self._connection.features if self._connection and self.connected else None
+
     def status(self) -> dict[str, Any]:
         return {"gateway": {"connected": self.connected, "server": str(self.endpoint)}}
 

@@ -1,6 +1,6 @@
 """The second back end: passes a request on to the cloud, and lets the offline cache see the reply.
 
-Bodies are streamed both ways, with back-pressure.
+Bodies are streamed both ways, with back-pressure. A watch may be read from one that `yurthub.selections` shares.
 """
 
 from __future__ import annotations
@@ -24,11 +24,15 @@ from yurthub.authz.authorizer import DelegatingAuthorizer
 from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.recording import LARGEST_REPLY
 from yurthub.diskcache.restores import RestoreDetector
+from yurthub.diskcache.watch_recorder import FindInitialEvents
 from yurthub.diskcache.writes.handlers import WriteHandlers
 from yurthub.filters.manager import FilterManager
 from yurthub.proxy.stale_watches import StaleWatches
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
+from yurthub.selections.deferred import DeferredReply
+from yurthub.selections.reader import Reader
+from yurthub.selections.registry import SharedWatches
 from yurthub.upstream.client import CloudClient, casts_doubt
 from yurthub.upstream.link import Link
 
@@ -67,9 +71,11 @@ class CloudBackend:
         filter_manager: FilterManager,
         restores: RestoreDetector,
         stale_watches: StaleWatches,
+        shared_watches: SharedWatches,
     ) -> None:
         self._cloud, self._link, self._authorizer, self._cache, self._writes = cloud, link, authorizer, cache, writes
         self._filter_manager, self._restores, self._stale_watches = filter_manager, restores, stale_watches
+        self._shared_watches = shared_watches
 
     async def answer(self, context: RequestContext) -> web.StreamResponse:
         """Proxies the request. Raises LinkError or WireError if the cloud gives no reply, or proves to be broken."""
@@ -94,17 +100,23 @@ class CloudBackend:
             response_filter = await self._filter_manager.response_filter(context, reply.status)
             if answer is None:
                 gzipped = _passes_gzip(request, info, reply) and not response_filter
-                tap = await self._cache.tap(context, reply, until_end, gzipped=gzipped)
+                tap = await self._cache.tap(context, reply, until_end, gzipped=gzipped, initial=_initial_events(reply))
                 answer = _passing_answer(reply, tap, gzipped=gzipped)
             return await replies.deliver(request, answer, context.stopper, response_filter)
 
     async def _send(self, context: RequestContext, outbound: Request) -> Response:
         context.may_have_been_made = True
         try:
+            if context.info.verb == "watch" and (shared := await self._shared_watches.open(context, outbound)):
+                return shared
             return await self._cloud.send(context.caller, outbound, in_turn=True, parsed=context.info)
         except LinkError as error:
             context.may_have_been_made = error.sent
             raise
+
+
+def _initial_events(reply: Response) -> FindInitialEvents | None:
+    return reply.initial_events if isinstance(reply, Reader | DeferredReply) else None
 
 
 def _end_to_end(headers: Headers) -> Headers:

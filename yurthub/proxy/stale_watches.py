@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from multidict import CIMultiDict
 
 from kubewire.api.negotiation import Encoding, negotiate
-from kubewire.codec.encoding import encode_event, encode_status
+from kubewire.codec.encoding import error_event
 from kubewire.errors import ApiError, earlier_epoch
 from kubewire.runtime.recent import remember
 from yurthub.diskcache.keys import name_term, selectors_of
@@ -50,7 +50,7 @@ class StaleWatches:
         if self._admits(context):
             return None
         encoding = negotiate(context.accept, protobuf=True).encoding or Encoding.JSON
-        event = b"".join(encode_event("ERROR", encode_status(earlier_epoch(), encoding), encoding))
+        event = error_event(earlier_epoch(), encoding)
         return PendingReply(200, CIMultiDict({"Content-Type": encoding.watch_content_type}), one_chunk(event))
 
     async def refusal_once_checked(self, context: RequestContext) -> PendingReply | None:

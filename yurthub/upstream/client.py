@@ -97,6 +97,8 @@ class CloudClient(RestClient, Component):
         """The requests that are waiting for their response headers, each with the time when it was sent."""
         self.on_doubt: Callable[[], None] = lambda: None
         """Called on a sign that the cloud may be broken, although it answers."""
+        self.for_informers: RestClient = self
+        """The client for the watches of the hub's own informers. `SharedWatches` replaces it."""
         self._dated = ("", 0.0)
         self._kubeconfig = self._load()
         self.reloader = Reloader("credential", self._kubeconfig, self._load, self._use)

@@ -11,6 +11,7 @@ from kubewire.reflector.informer import Collection, Informer, whole_object
 from kubewire.reflector.listwatch import run_forever
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, Signal, first_of, now
+from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
 _LONGEST_PAUSE = 300.0
@@ -34,11 +35,17 @@ class NodeInformer(Informer[Object]):
         self._refused_at = 0.0
         self.revision = 0
         """A counter that rises with each list, batch of events and failure."""
+        self._runs_for_good = False
 
     @property
     def only(self) -> Object | None:
         """The one object of a collection with `only_name`, or None."""
         return next(iter((self.objects or {}).values()), None)
+
+    def _watch_client(self) -> RestClient:
+        """An informer that runs for good renews its watch at the hub, where its version does not grow too old."""
+        client = self._client
+        return client.for_informers if self._runs_for_good and isinstance(client, CloudClient) else client
 
     async def run_on(
         self, link: Link, ready: Callable[[], bool], changed: Callable[[], Awaitable[None]], steady_seconds: float = 60
@@ -47,6 +54,7 @@ class NodeInformer(Informer[Object]):
 
         The back-off grows for as long as watches end within `steady_seconds`.
         """
+        self._runs_for_good = True
 
         async def updated() -> None:
             self.objects, self.error, self.refusal, self.revision = self.items, None, None, self.revision + 1

@@ -20,6 +20,7 @@ kind: ServiceAccount
 {{- if $gateway.enabled }}
 {{ include "yurthub.grant" (list . "yurthub-gateway" "" $account) }}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps, nodes], verbs: [list]}
   - {apiGroups: [""], resources: [services, endpoints], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- range .Values.pools.extraResources }}

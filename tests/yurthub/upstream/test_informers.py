@@ -47,7 +47,7 @@ def informer_on(asked, list_seconds, watch_seconds, *watch_end):
         pytest.param((90, 0, LinkError("reset")), range(5, 20), id="a slow list is no steady watch"),
         pytest.param((0, 30, LinkError("reset")), range(10, 25), id="watches that are reset back off"),
         pytest.param((0, 120), [1], id="a watch that a proxy ends is resumed"),
-        pytest.param((0, 1900), [2], id="a version that has grown old is not tried"),
+        pytest.param((0, 1900), [1], id="a quiet watch is renewed without a list"),
     ],
 )
 def test_lists_in_an_hour(server, lists):

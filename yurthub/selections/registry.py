@@ -1,0 +1,298 @@
+"""Decides whether a watch joins a shared watch, starts one, or is passed on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from kubewire import limits
+from kubewire.api.negotiation import Encoding
+from kubewire.api.options import parse_options
+from kubewire.api.request_info import parse_request
+from kubewire.client.messages import Request, Response
+from kubewire.codec.encoding import error_event
+from kubewire.codec.forms import METADATA, Form
+from kubewire.errors import ApiError, LinkError, WireError, expired
+from kubewire.runtime.logs import log
+from kubewire.runtime.metrics import Metric, gauge
+from kubewire.runtime.recent import remember
+from kubewire.runtime.tasks import TaskOwner, now
+from kubewire.watchcache.cache_watcher import watch_seconds
+from yurthub.component import Component
+from yurthub.diskcache.cache import DiskCache
+from yurthub.diskcache.restores import RestoreDetector
+from yurthub.request.caller import NODE
+from yurthub.request.context import RequestContext
+from yurthub.selections import initial_state
+from yurthub.selections.deferred import DeferredReply, Outcome
+from yurthub.selections.initial_state import NoRoomError, State, StateBudget
+from yurthub.selections.reader import MetadataReader, Reader
+from yurthub.selections.selection import Selection, WatchRequest, watch_headers
+from yurthub.selections.shared_watch import SharedWatch, WatchOwner
+from yurthub.selections.stored_resources import StoredResources
+from yurthub.upstream.client import CloudClient
+
+if TYPE_CHECKING:
+    from yurthub.mirrors.gateway import GatewayDialer
+
+MOST_WATCHES = 2000
+SHORTEST_SECONDS = 60
+"""A watch that resumes for less is passed on. It gets only its last bookmark, and that may be what it is for."""
+_NEVER_REACHED = 10**17
+_PROBE_SECONDS = 1
+_LARGE_STATE, _UNSENT_SECONDS = limits.MIB, 2.0
+_NO_ROOM_SECONDS = 600.0
+_EXPIRY_SECONDS = 3600.0
+_WHOLE = (Form(Encoding.PROTOBUF), Form(Encoding.JSON))
+_METADATA = (Form(Encoding.JSON, METADATA), Form(Encoding.JSON))
+
+
+class SharedWatches(Component):
+    """Keeps the shared watches. The apiserver has accepted each client's own watch before that client reads one."""
+
+    def __init__(
+        self, cloud: CloudClient, cache: DiskCache, restores: RestoreDetector, gateway: GatewayDialer | None
+    ) -> None:
+        self._cloud, self._cache, self._restores = cloud, cache, restores
+        fetcher = None
+        if gateway:
+            from yurthub.selections.fetcher import DeltaFetcher  # which loads Zstandard
+
+            fetcher = DeltaFetcher(gateway, cloud.meters)
+        self._owner = WatchOwner(TaskOwner(), fetcher, restores.settled, self._expired, self._ended)
+        self._stored, self._budget = StoredResources(cloud), StateBudget(self._forget_states)
+        self._watches: dict[Selection, list[SharedWatch]] = {}
+        """Oldest first. A selection has several while its clients are at versions that no one history covers."""
+        self._count = self._generation = 0
+        self._listing: set[Selection] = set()
+        self._no_room_until: dict[Selection, float] = {}
+        self._expired_at: dict[Selection, tuple[float, ...]] = {}
+        restores.on_stale_versions.append(self._end_all)
+        cloud.for_informers = cloud.as_user(None, self._send_own, [])
+
+    async def close(self) -> None:
+        self._end_all()
+        await self._owner.tasks.close()
+        await self._stored.close()
+
+    def metrics(self) -> Iterator[Metric]:
+        yield gauge("yurthub_shared_watches", "Watches at the apiserver that outlive their clients'.", self._count)
+
+    async def open(self, context: RequestContext, outbound: Request) -> Response | None:
+        """Returns the reply to a client's watch, or None if `outbound` should be sent as it is. Raises LinkError."""
+        if context.caller.impersonation or outbound.body or outbound.upgrades:
+            return None
+        try:
+            options = context.options()
+        except ApiError:
+            return None
+        if not (selection := Selection.of(context.info, options, context.accept)):
+            return None
+        send = partial(self._cloud.send, context.caller, in_turn=True)
+        cached = self._cache.finder(context, selection.forms[0])
+        return await self._open(
+            WatchRequest(
+                selection, context.info, options, context.accept, outbound, now() + watch_seconds(options), send, cached
+            )
+        )
+
+    async def _send_own(self, outbound: Request) -> Response:
+        """Sends a watch of one of the hub's own informers."""
+        info, send = parse_request(outbound.method, outbound.target), partial(self._cloud.send, NODE)
+        options, accept = parse_options(info), dict(outbound.headers)[b"accept"].decode()
+        if not (selection := Selection.of(info, options, accept)):
+            return await send(outbound)
+        request = WatchRequest(
+            selection, info, options, accept, outbound, now() + options.timeout, send, is_hubs_own=True
+        )
+        # kubelet watches its Node whole, and the hub needs only the metadata.
+        for whole in self._covering(replace(selection, forms=_WHOLE), request) if selection.forms == _METADATA else ():
+            if whole.form == _WHOLE[0] and not all(each.request.is_hubs_own for each in whole.readers):
+                return await self._join(MetadataReader(whole, request)) or await send(outbound)
+        return await self._open(request) or await send(outbound)
+
+    async def _open(self, request: WatchRequest) -> Response | None:
+        options, selection = request.options, request.selection
+        is_short = 0 < options.timeout < SHORTEST_SECONDS
+        if not options.initial_events and (is_short or not self._has_pings):
+            return None
+        if not await self._stored.has(selection.resource):
+            return None
+        try:
+            if options.initial_events:
+                return await self._from_state(request)
+            watch = next(self._covering(selection, request), None)
+            joined = await self._join(Reader(watch, request)) if watch else None
+            return joined or await self._start(request, options.version or 0, None, self._generation)
+        except (ApiError, WireError) as error:
+            log.debug("a watch is passed on", resource=str(selection.resource), why=str(error))
+            return None
+
+    def _covering(self, selection: Selection, request: WatchRequest) -> Iterator[SharedWatch]:
+        version = request.options.version or 0
+        return (
+            each for each in self._watches.get(selection, ()) if each.takes_readers and each.history.floor <= version
+        )
+
+    async def _join(self, reader: Reader) -> Response | None:
+        """Returns the reader if the apiserver allows its client to watch, or else the apiserver's refusal.
+
+        Returns None if the shared watch has ended meanwhile.
+        """
+        with ExitStack() as unless_returned:
+            unless_returned.enter_context(reader)
+            reply = await _probe(reader.request)
+            if reply.status != 200:
+                return reply
+            reply.close()
+            if reader.watch.ended:
+                return None
+            reader.allow(reply)
+            unless_returned.pop_all()
+            return reader
+
+    async def _start(
+        self, request: WatchRequest, version: int, state: State | None, generation: int
+    ) -> Response | None:
+        """Opens a shared watch as this client. `generation` is the one in which the client's version was current."""
+        if self._count >= MOST_WATCHES:
+            return None
+        watch = SharedWatch(self._owner, request, version, bookmarks=self._needs_bookmarks(request))
+        with ExitStack() as unless_returned:
+            reply = unless_returned.enter_context(await watch.open())
+            if reply.status != 200 and watch.asks_as_client:
+                unless_returned.pop_all()
+                return reply
+            if state:
+                await self._restores.settled()  # the connection may have broken since the list
+            if reply.status != 200 or generation != self._generation:
+                return None
+            watch.start(reply)
+            unless_returned.pop_all()
+        self._watches.setdefault(request.selection, []).append(watch)
+        self._count += 1
+        reader = Reader(watch, request, state)
+        reader.allow(reply)
+        if state and request.options.version == 0:
+            watch.keep_state(state)
+        if watch.selection.forms == _WHOLE and watch.form == _WHOLE[0]:
+            self._retire_own(replace(watch.selection, forms=_METADATA))
+        return reader
+
+    async def _from_state(self, request: WatchRequest) -> Response | None:
+        """Serves a watch that begins with the objects: from those that are kept, or else from a list."""
+        if kept := await self._join_kept_state(request):
+            return kept
+        if now() < self._no_room_until.get(request.selection, 0) or self._count >= MOST_WATCHES:
+            return None
+        # The first request is a watch, so that a client which may not watch costs no list.
+        reply = await initial_state.stream_nothing(request) if request.options.bookmarks else await _probe(request)
+        end: bytes | None = None
+        if reply.status == 422 and "sendInitialEvents" not in request.info.query:
+            reply.close()  # this apiserver streams no lists, and so marks no end of the initial events
+            reply, end = await _probe(request), b""
+        elif request.options.bookmarks and reply.status not in (401, 429):
+            with reply:
+                end = await initial_state.end_bookmark(request, await reply.successful())
+        if reply.status != 200:
+            return reply
+        reply.close()
+        form = request.selection.form_of(reply)
+        opening = self._owner.tasks.spawn(self._list_or_pass_on(request, form, end))
+        return DeferredReply(watch_headers(reply, form.encoding), opening, finishes_alone=request.options.version == 0)
+
+    async def _join_kept_state(self, request: WatchRequest) -> Response | None:
+        """Only a watch from version 0 may be given a state that was not read for it."""
+        for watch in self._watches.get(request.selection, ()) if request.options.version == 0 else ():
+            if watch.state and watch.takes_readers and watch.state.serves(request):
+                joined = await self._join(Reader(watch, request, watch.state))
+                if isinstance(joined, Reader) and watch.state and self._has_pings:
+                    watch.keep_state(watch.state)
+                return joined
+        return None
+
+    async def _list_or_pass_on(self, request: WatchRequest, form: Form, end: bytes | None) -> Outcome:
+        try:
+            try:
+                if reply := await self._list_in_turn(request, form, end):
+                    return reply
+            except (ApiError, WireError) as error:
+                log.debug("a watch is passed on", resource=str(request.selection.resource), why=str(error))
+                if isinstance(error, NoRoomError):
+                    remember(self._no_room_until, request.selection, now() + _NO_ROOM_SECONDS, MOST_WATCHES)
+            return await request.send(request.outbound)
+        except LinkError as error:
+            return error
+
+    async def _list_in_turn(self, request: WatchRequest, form: Form, end: bytes | None) -> Response | None:
+        """Lists a selection for one client at a time, so that the others may find its state kept."""
+        selection, budget = request.selection, self._budget
+
+        def is_free() -> bool:
+            return selection not in self._listing
+
+        await budget.changed.until(is_free)
+        if kept := await self._join_kept_state(request):
+            return kept
+        # Clients that do not read must not each hold a large state. The apiserver's own stream has back-pressure.
+        await budget.changed.until(lambda: budget.unsent[selection] < _LARGE_STATE, _UNSENT_SECONDS)
+        await budget.changed.until(is_free)
+        if budget.unsent[selection] >= _LARGE_STATE or now() < self._no_room_until.get(selection, 0):
+            return None
+        self._listing.add(selection)
+        try:
+            generation = self._generation
+            state, version = await initial_state.list_state(request, form, end, budget)
+            try:
+                return await self._start(request, version, state, generation)
+            finally:
+                state.release()
+        finally:
+            self._listing.discard(selection)
+            budget.changed.notify()
+
+    @property
+    def _has_pings(self) -> bool:
+        """HTTP/1.1 has none, so there a watch that is quiet for long could die unnoticed."""
+        return self._cloud.node_session.http2_offered
+
+    def _needs_bookmarks(self, request: WatchRequest) -> bool:
+        """Bookmarks are worth their bytes once the lack of them has cost two lists in an hour, as on a bad link."""
+        recent = [at for at in self._expired_at.get(request.selection, ()) if now() - at < _EXPIRY_SECONDS]
+        return request.options.bookmarks and (len(recent) > 1 or not self._has_pings)
+
+    def _retire_own(self, selection: Selection) -> None:
+        """Has the hub's informer of that selection list again, so that it can join the watch of whole objects."""
+        for watch in list(self._watches.get(selection, ())):
+            if watch.readers and all(each.request.is_hubs_own for each in watch.readers):
+                watch.last_frame = error_event(expired("a client watches the same objects"), Encoding.JSON)
+                watch.end()
+
+    def _expired(self, selection: Selection) -> None:
+        remember(self._expired_at, selection, (*self._expired_at.get(selection, ())[-1:], now()), MOST_WATCHES)
+
+    def _ended(self, watch: SharedWatch) -> None:
+        self._watches[watch.selection].remove(watch)
+        self._count -= 1
+        if not self._watches[watch.selection]:
+            del self._watches[watch.selection]
+
+    def _all(self) -> list[SharedWatch]:
+        return [watch for watches in self._watches.values() for watch in watches]
+
+    def _forget_states(self) -> None:
+        for watch in self._all():
+            watch.forget_state()
+
+    def _end_all(self) -> None:
+        self._generation += 1
+        for watch in self._all():
+            watch.end()
+
+
+async def _probe(request: WatchRequest) -> Response:
+    """Has the apiserver authenticate and authorize the client's watch, from a version that brings no events."""
+    return await request.watch(_NEVER_REACHED, _PROBE_SECONDS, {})
