@@ -6,6 +6,7 @@
   targets, and `chart` draws them.
 - `scaling`, `filtering`, `coordinator`, `gateway`, `stalled` and `nfd` measure CPU and memory under load. `gateway`,
   `idle` and `consistent` measure link bytes.
+- `watches` and `idle_watches` measure the watches that no mirror answers.
 - `failover`, `offline`, `site` and `filters` time the recovery from a fault or a change.
 - `limits` sends input past each stated limit, and `soak` looks for leaks.
 - `load` has the shared workloads, and `report` prints results.

@@ -10,6 +10,7 @@ Each line below imports only the lines under it. Folders that are joined by `|` 
     | images        the registry mirror for containerd, which shares layers with the pool
     filters         OpenYurt's filters, which change what some components see
     | overlay       the live state of the site's pods, shown in endpoints during an outage
+    | selections    one long watch at the apiserver for all watches of the same objects that no mirror answers
     | witness       tells the manager whether a node that the cloud has lost is heard on the LAN
     mirrors         one mirror for each pool-scope resource in use, and its publishing by the leader
     certificates    joining the cluster, and renewing certificates through CSRs

@@ -1,6 +1,7 @@
 """The delta stream, by which the gateway sends a hub each change as a delta against an object that the hub holds.
 
-It replaces a list and watch across the link. One TLS connection carries a *subscription* for each resource.
+It replaces a list and watch across the link. One TLS connection carries a *subscription* for each resource,
+and a Fetch for each change of an object that is watched by name.
 docs/delta-stream.md is the specification, and `coordinator.gateway` is the sending end.
 
     the gateway -> the link -> `client` -> `receiver` -> the hub's mirror

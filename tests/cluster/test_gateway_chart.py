@@ -6,6 +6,7 @@ from lab.charts import helm
 from lab.cluster import start_cluster
 from lab.gateway import start_gateway
 from lab.manager import CHART, NAMESPACE, WORKLOAD_CONTROLLERS, install_chart, label_as_in_cloud
+from lab.mounts import MountedConfigMap, as_kubelet
 from lab.node import add_hub_beside, start_node
 from lab.node.image import IMAGE
 from lab.node.product import chart_values
@@ -13,7 +14,7 @@ from lab.processes import eventually
 from lab.rollout import SLICES, SLICES_PATH
 from tests.cluster.conftest import checked_site
 from tests.cluster.test_gateway import has_problem
-from tests.support.accounts import grant
+from tests.support.accounts import Account, grant
 from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.managed import serve_kubernetes_service
 from tests.support.needs import etcd_binary, need_real_node
@@ -47,6 +48,21 @@ async def test_its_account_reads_what_is_pool_scope_and_no_more(own_cluster, own
     await hub.api.read("/api/v1/limitranges")
     await hub.reads_from("/v1/limitranges", "cloud")
     await has_problem(hub, 'yurthub-gateway" cannot list resource "limitranges"')
+
+
+async def test_its_account_can_send_a_config_map_as_a_delta_and_read_no_secret(own_cluster, own_site):
+    await install_chart(own_cluster, {"gateway": ENABLED})
+    issued = await own_cluster.admin.write("POST", f"{OWN}/serviceaccounts/yurthub-gateway/token", {"spec": {}})
+    account = Account(f"system:serviceaccount:{NAMESPACE}:yurthub-gateway", issued["status"]["token"])
+    hub, _ = await (await start_gateway(own_site, account=(account.user, account.token))).add_hub("a")
+    await (prices := MountedConfigMap(own_cluster, "default")).create()
+    await prices.mount_on(hub.name)
+    async with await as_kubelet(hub.api, prices.selected) as watcher:
+        await prices.edit()
+        await watcher.wait_for(1)
+    assert await hub.management.metric("yurthub_delta_rebuilt_bytes_total") > 500_000
+    for target in (f"{OWN}/secrets", f"{OWN}/secrets/a", "/api/v1/pods", "/api/v1/configmaps?watch=1"):
+        assert (await own_cluster.client(None).get(target, account.headers)).status == 403
 
 
 async def test_its_pods_feed_a_hub_through_the_service(tmp_path):

@@ -129,3 +129,11 @@ def test_version_1_stays_as_it_was_released(request, kind, messages):
     sample = (request.config.rootpath / "tests" / "formats" / f"delta-stream-1-{name}.hex").read_text()
     released = [each for each in messages if not isinstance(each, protocol.Welcome)]
     assert [each for each, _ in protocol.Decoder(kind).feed(bytes.fromhex(sample))] == released
+
+
+def test_a_fetch_and_its_answer_stay_as_they_were_released(request):
+    asked = protocol.Fetch(3, "/v1/configmaps", "shop", "prices", 12, Encoding.PROTOBUF, False, b"12345678")
+    answer = protocol.Fetched(3, "v1", "ConfigMap", True, b"87654321", b"packed")
+    samples = (request.config.rootpath / "tests" / "formats" / "delta-stream-1-fetch.hex").read_text().split()
+    for kind, message, sample in zip((protocol.FromHub, protocol.FromGateway), (asked, answer), samples, strict=True):
+        assert protocol.Decoder(kind).feed(protocol.PREFACE + bytes.fromhex(sample))[0][0] == message

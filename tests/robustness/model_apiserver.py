@@ -161,8 +161,15 @@ class Apiserver:
 
     async def _watch(self, stream, resource, kind, show, query):
         """One from a version that has not been reached waits in silence, as the real one does."""
-        position, ends = int(query["resourceVersion"]), now() + int(query.get("timeoutSeconds", 3600))
+        position, ends = int(query.get("resourceVersion", 0)), now() + int(query.get("timeoutSeconds", 3600))
+        if "sendInitialEvents" in query:
+            raise RefusalError(422, "Invalid")  # as where the feature WatchList is off
         stream.start(200)
+        if not position:
+            position = self._cached_version
+            for _, each in sorted(self._state(resource, position).items()):
+                if show(each):
+                    await stream.send(_encoded({"type": "ADDED", "object": kind | show(each)}))
         if position < self.floor:
             expired = RefusalError(410, "Expired", f"too old resource version: {position} ({self.floor})")
             await stream.send(_encoded({"type": "ERROR", "object": expired.status}))

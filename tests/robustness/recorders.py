@@ -78,12 +78,32 @@ async def inform(api, path, client, *, headers=None, timeout=3600, retry=_RETRY_
                 async with await api.open("GET", target, headers=headers) as response:
                     if response.status == 200:
                         client.reads.append(Watched(position))
-                        await _record_events(response, client.reads[-1])
+                        await _record_events(frames(response), client.reads[-1])
         await asyncio.sleep(retry)
 
 
-async def _record_events(response, watched):
-    async for frame in frames(response):
+async def restart_from_zero(api, path, client, seconds, *, headers=None):
+    """Watches from version 0, again and again. The events up to the first bookmark count as its list."""
+    while True:
+        with contextlib.suppress(*_UNREACHED):
+            target, began = watch_from(path, 0, f"&allowWatchBookmarks=true&timeoutSeconds={seconds()}"), now()
+            async with await api.open("GET", target, headers=headers) as response:
+                response.raise_for_status()
+                stream, items = frames(response), []
+                async for frame in stream:
+                    event = msgspec.json.decode(frame)
+                    if event["type"] == "BOOKMARK":
+                        state = listed(event["object"] | {"items": items}, began=began, ended=now())
+                        client.reads += [state, Watched(state.version)]
+                        await _record_events(stream, client.reads[-1])
+                    if event["type"] != "ADDED":
+                        break
+                    items.append(event["object"])
+        await asyncio.sleep(2)
+
+
+async def _record_events(stream, watched):
+    async for frame in stream:
         event = msgspec.json.decode(frame)
         if event["type"] == "ERROR":
             watched.error = event["object"]["code"]

@@ -13,6 +13,7 @@ from tests.robustness.whole_hubs import run_schedule
 from tests.support.virtual_time import run_on_virtual_time
 from yurthub.diskcache.purging import Purger
 from yurthub.proxy.stale_watches import StaleWatches
+from yurthub.selections.initial_state import State
 from yurthub.upstream import health_check, link
 
 FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-4").partition("-")
@@ -20,9 +21,9 @@ ONCE_FAILED = (13, 35, 367, 888, 943)
 SEEDS_OF_ONE_HUB = [seed for seed in range(8) if seed % 8 != 4]
 
 
-def broken_promises(seed, folder, faults=None):
+def broken_promises(seed, folder, faults=None, **settings):
     (folder := folder / str(seed)).mkdir()
-    found, world = run_on_virtual_time(run_schedule(seed, folder, faults))
+    found, world = run_on_virtual_time(run_schedule(seed, folder, faults, **settings))
     print(*world.story, sep="\n")
     assert all(client.reads for history in world.histories.values() for client in history.clients)
     return found
@@ -31,6 +32,18 @@ def broken_promises(seed, folder, faults=None):
 @pytest.mark.parametrize("seed", sorted({*range(int(FIRST), int(END)), *ONCE_FAILED}))
 def test_no_schedule_breaks_a_promise(seed, tmp_path):
     assert broken_promises(seed, tmp_path) == []
+
+
+@pytest.mark.parametrize("seed", range(int(FIRST), int(END)))
+def test_no_schedule_breaks_a_promise_to_clients_that_share_a_watch(seed, tmp_path):
+    assert broken_promises(seed, tmp_path, sharers=True) == []
+
+
+def test_a_shared_state_that_misses_events_is_found(monkeypatch, tmp_path):
+    real = State.apply
+    monkeypatch.setattr(State, "apply", lambda self, kind, found: kind == "ADDED" and real(self, kind, found))
+    found = (each for seed in SEEDS_OF_ONE_HUB for each in broken_promises(seed, tmp_path, ["slow link"], sharers=True))
+    assert any("restless watcher" in each for each in found)
 
 
 async def nothing(*_arguments):

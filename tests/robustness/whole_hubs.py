@@ -20,7 +20,7 @@ from lab.relay import Relay
 from tests.robustness.history import Client, Conditions, History, Listed, during
 from tests.robustness.model_apiserver import Apiserver
 from tests.robustness.promises import NOTICE_SECONDS, violations
-from tests.robustness.recorders import change, inform, list_once, poll, renew_lease
+from tests.robustness.recorders import change, inform, list_once, poll, renew_lease, restart_from_zero
 from yurthub.cli.main import daemon_parser
 from yurthub.config import load_settings
 from yurthub.daemon import run_hub
@@ -101,6 +101,16 @@ class World:
                 self.histories[resource].clients += [informer, poller]
                 tasks.spawn(inform(hub.api, path, informer, headers=POD, timeout=100, retry=2))
                 tasks.spawn(poll(hub.api, path, poller, partial(self.rng.uniform, 3, 15), headers=POD))
+
+    def start_sharers(self):
+        """Clients that share the informers' watch of ConfigMaps: another informer, and one that keeps starting anew."""
+        self._stack.push_async_callback((tasks := TaskOwner()).close)
+        for hub in self.hubs:
+            informer = Client(f"{hub.name}'s second informer of configmaps", conditions=hub.conditions)
+            restless = Client(f"{hub.name}'s restless watcher of configmaps", keeps_up=False, conditions=hub.conditions)
+            self.histories["configmaps"].clients += [informer, restless]
+            tasks.spawn(inform(hub.api, PATHS["configmaps"], informer, timeout=65, retry=2))
+            tasks.spawn(restart_from_zero(hub.api, PATHS["configmaps"], restless, partial(self.rng.randint, 1, 20)))
 
     def _members(self):
         if not self._pooled:
@@ -209,12 +219,14 @@ async def _impair(link, fault, undo):
         link.stall()  # a frozen apiserver's kernel takes connections and bytes, as this does
 
 
-async def run_schedule(seed, folder, faults=None):
+async def run_schedule(seed, folder, faults=None, *, sharers=False):
     """Returns the promises that were broken, and the world. Every eighth seed has a pool of two hubs."""
     random.seed(seed)
     async with AsyncExitStack() as stack:
         world = World(seed, folder, stack, pooled=seed % 8 == 4)
         await world.start_hubs()
         await world.start_clients()
+        if sharers:
+            world.start_sharers()
         await world.run(faults or world.rng.choices(OUTAGES + OTHER_FAULTS, k=3))
     return [each for history in world.histories.values() for each in violations(history)], world

@@ -1,0 +1,127 @@
+"""What a whole hub asks of the apiserver for its clients' watches over a long time, on virtual time."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest.mock import patch
+
+import pytest
+
+from kubewire.runtime.tasks import TaskOwner
+from lab.watchers import Watcher
+from tests.robustness.history import Client, Listed
+from tests.robustness.promises import violations
+from tests.robustness.recorders import inform
+from tests.robustness.whole_hubs import PATHS, POD, World
+from tests.support.virtual_time import run_on_virtual_time
+from yurthub.selections import initial_state
+
+MAPS = PATHS["configmaps"]
+
+
+class Scene:
+    def __init__(self, world, tasks):
+        self.apiserver, self.hub, self.history, self._tasks = (
+            world.apiserver,
+            world.hubs[0],
+            world.histories["configmaps"],
+            tasks,
+        )
+        self.watches, self.open, self.lists = [], 0, 0
+        """The queries of the watches of `MAPS` that last, how many of those are open, and the number of its lists."""
+        real = self.apiserver._answer
+
+        async def noting(stream, path, query):
+            lasts = path == MAPS and int(query.get("timeoutSeconds", 0)) > 60
+            self.watches += [query] * lasts
+            self.lists += path == MAPS and "watch" not in query
+            self.open += lasts
+            try:
+                return await real(stream, path, query)
+            finally:
+                self.open -= lasts
+
+        self.apiserver._answer = noting
+
+    def informer(self, **settings):
+        self.history.clients.append(client := Client("an informer"))
+        return client, self._tasks.spawn(inform(self.hub.api, MAPS, client, **settings))
+
+    async def others_change(self, seconds):
+        """The watch cache then no longer reaches back to anything older."""
+        for _ in range(seconds // 10):
+            self.apiserver.floor = self.apiserver.version
+            self.apiserver.write("configmaps", "elsewhere", "a")
+            self.history.truth.pop()
+            await asyncio.sleep(10)
+
+
+@asynccontextmanager
+async def scene_in(folder):
+    async with AsyncExitStack() as stack:
+        await (world := World(1, folder, stack, pooled=False)).start_hubs()
+        stack.push_async_callback((tasks := TaskOwner()).close)
+        await asyncio.sleep(5)
+        yield (scene := Scene(world, tasks))
+        assert violations(scene.history) == []
+
+
+def test_renewals_share_one_watch_without_bookmarks_which_ends_after_its_last_client(tmp_path):
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            informers = [scene.informer(timeout=100), scene.informer(timeout=130, headers=POD)]
+            for _ in range(2):
+                await scene.others_change(300)
+                scene.apiserver.write("configmaps", "default", "a")
+            await asyncio.sleep(1)
+            assert [len(client.runs()) for client, _ in informers] == [1, 1], "no client has had to list again"
+            assert [len(client.reads) for client, _ in informers] == [1 + 7, 1 + 5], "each watch ends on time"
+            assert ["allowWatchBookmarks" in each for each in scene.watches[:1]] == [False]
+            assert (len(scene.watches) <= 2, scene.open) == (True, 1)
+            for _, task in informers:
+                task.cancel()
+            await asyncio.sleep(20)
+            assert scene.open == 0
+
+    run_on_virtual_time(run())
+
+
+def test_a_link_that_keeps_breaking_gets_its_bookmarks_back(tmp_path):
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            client, _ = scene.informer(timeout=300)
+            for _ in range(5):
+                await scene.others_change(30)
+                await asyncio.sleep(70)
+                await scene.hub.link.reset()
+                await asyncio.sleep(20)
+            assert sum(isinstance(each, Listed) for each in client.reads) == 3
+
+    run_on_virtual_time(run())
+
+
+def test_a_client_that_gives_up_before_its_list_has_crossed_a_slow_link_gets_it_in_the_end(tmp_path):
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            scene.apiserver.write("configmaps", "default", "a", size=100_000)
+            scene.hub.link.throttle(160_000)
+            for _ in range(20):
+                async with Watcher(scene.hub.api, f"{MAPS}?watch=1&resourceVersion=0") as watcher:
+                    await asyncio.sleep(1)
+            assert (len(watcher.events), scene.lists) == (2, 1)
+
+    run_on_virtual_time(run())
+
+
+@pytest.mark.parametrize("query", ["", "&resourceVersion=0"])
+def test_a_state_that_does_not_fit_is_passed_on_and_not_tried_again(tmp_path, query):
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            scene.apiserver.write("configmaps", "default", "a", size=100_000)
+            for _ in range(3):
+                async with Watcher(scene.hub.api, f"{MAPS}?watch=1&timeoutSeconds=99{query}") as watcher:
+                    await watcher.wait_for(2)
+            assert scene.lists == 1
+            assert [each["timeoutSeconds"] for each in scene.watches] == ["99"] * 3
+
+    with patch.object(initial_state, "MOST_BYTES", 50_000):
+        run_on_virtual_time(run())
