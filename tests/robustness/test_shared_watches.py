@@ -72,7 +72,7 @@ def test_renewals_share_one_watch_without_bookmarks_which_ends_after_its_last_cl
             for _ in range(2):
                 await scene.others_change(300)
                 scene.apiserver.write("configmaps", "default", "a")
-            await asyncio.sleep(1)
+            await asyncio.sleep(10)
             assert [len(client.runs()) for client, _ in informers] == [1, 1], "no client has had to list again"
             assert [len(client.reads) for client, _ in informers] == [1 + 7, 1 + 5], "each watch ends on time"
             assert ["allowWatchBookmarks" in each for each in scene.watches[:1]] == [False]

@@ -91,6 +91,8 @@ class SharedWatches(Component):
             return None
         if not (selection := Selection.of(context.info, options, context.accept)):
             return None
+        if selection.name and self._owner.fetcher:
+            await self._cache.settled()  # the client has just listed, and the object's size decides how it is watched
         send = partial(self._cloud.send, context.caller, in_turn=True)
         cached = self._cache.finder(context, selection.forms[0])
         return await self._open(
