@@ -19,7 +19,7 @@ from lab.watchers import Watcher, list_version
 from tests.cluster.conftest import checked_site
 from tests.support.accounts import EVERYTHING, grant, make_account
 from tests.support.definitions import define
-from tests.support.needs import etcd_binary
+from tests.support.needs import etcd_binary, long_cases
 
 STREAMED = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
 METADATA = ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
@@ -81,7 +81,7 @@ def comparable(watcher):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("resource", ["configmaps", "secrets", "custom"])
+@pytest.mark.parametrize("resource", ["configmaps", *long_cases("secrets"), "custom"])
 async def test_every_way_to_watch_gets_the_apiservers_own_events(cloud, hub, admin, inside, resource, seed):
     rng, direct, path, kind = random.Random(seed), cloud.client(None), f"/api/v1/namespaces/{inside}/{resource}", {}
     accepts = [JSON, f"{PROTOBUF},{JSON}", JSON + METADATA, PROTOBUF + METADATA]
@@ -218,6 +218,7 @@ async def test_initial_events_cost_a_gzipped_list_and_are_there_offline(cloud, h
         await hub.becomes_healthy()
 
 
+@pytest.mark.long
 async def test_a_version_that_the_apiserver_has_forgotten_is_confirmed_only_if_nothing_changed(own_cluster, own_site):
     hub = await own_site.add_hub("a")
     same, edited = (MountedConfigMap(own_cluster, "default", name, 20_000) for name in ("same", "edited"))

@@ -9,6 +9,7 @@ import pytest
 from kubewire.runtime.tasks import TaskOwner
 from lab.watchers import Watcher
 from tests.robustness.history import Client, Listed
+from tests.robustness.model_apiserver import RefusalError
 from tests.robustness.promises import violations
 from tests.robustness.recorders import inform
 from tests.robustness.whole_hubs import PATHS, POD, World
@@ -108,6 +109,22 @@ def test_a_client_that_gives_up_before_its_list_has_crossed_a_slow_link_gets_it_
                 async with Watcher(scene.hub.api, f"{MAPS}?watch=1&resourceVersion=0") as watcher:
                     await asyncio.sleep(1)
             assert (len(watcher.events), scene.lists) == (2, 1)
+
+    run_on_virtual_time(run())
+
+
+def test_a_list_that_the_apiserver_cuts_off_gives_way_to_the_watchs_own_events(tmp_path):
+    async def cut_off(_query):
+        await asyncio.sleep(60)
+        raise RefusalError(504, "Timeout")
+
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            scene.apiserver._version_to_read = cut_off
+            for _ in range(2):
+                async with Watcher(scene.hub.api, f"{MAPS}?watch=1&timeoutSeconds=99") as watcher:
+                    await watcher.wait_for(1, timeout=90)
+            assert scene.lists == 1
 
     run_on_virtual_time(run())
 

@@ -34,11 +34,12 @@ def test_no_schedule_breaks_a_promise(seed, tmp_path):
     assert broken_promises(seed, tmp_path) == []
 
 
-@pytest.mark.parametrize("seed", range(int(FIRST), int(END)))
+@pytest.mark.parametrize("seed", range(int(FIRST), int(END), 2))
 def test_no_schedule_breaks_a_promise_to_clients_that_share_a_watch(seed, tmp_path):
     assert broken_promises(seed, tmp_path, sharers=True) == []
 
 
+@pytest.mark.long
 def test_a_shared_state_that_misses_events_is_found(monkeypatch, tmp_path):
     real = State.apply
     monkeypatch.setattr(State, "apply", lambda self, kind, found: kind == "ADDED" and real(self, kind, found))

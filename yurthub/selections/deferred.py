@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from kubewire.client.messages import Headers, Response
 from kubewire.codec.encoding import error_event
@@ -20,8 +20,8 @@ class DeferredReply(Response):
     Its body is that of the reply which `opening` gives, be it a `Reader` or the apiserver's own.
     """
 
-    def __init__(self, headers: Headers, opening: asyncio.Task[Outcome], *, finishes_alone: bool) -> None:
-        """With `finishes_alone` the list goes on if the client leaves, for the sake of its next try."""
+    def __init__(self, headers: Headers, opening: asyncio.Task[Outcome], finishes_alone: Callable[[], bool]) -> None:
+        """`finishes_alone` says, when the client leaves, whether `opening` should go on all the same."""
         super().__init__(200, headers)
         self._opening, self._finishes_alone = opening, finishes_alone
         self._chunks = self._body()
@@ -35,7 +35,7 @@ class DeferredReply(Response):
             _discard(self._opening)
             return
         self._opening.add_done_callback(_discard)
-        if not self._finishes_alone:
+        if not self._finishes_alone():
             self._opening.cancel()
 
     async def _read(self) -> bytes:

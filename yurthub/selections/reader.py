@@ -49,6 +49,10 @@ class Reader(Response):
         self.allowed, self.watch.request = True, self.request
         self.headers = watch_headers(reply, self.watch.form.encoding)
 
+    @property
+    def lends_credential(self) -> bool:
+        return self.allowed and self.request.selection == self.watch.selection
+
     async def initial_events(self) -> InitialEvents | None:
         """Returns what the first events will be. Call it before the first read."""
         return InitialEvents(self._state.layout, self._after, list(self._initial)) if self._state else None

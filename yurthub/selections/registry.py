@@ -15,7 +15,7 @@ from kubewire.api.request_info import parse_request
 from kubewire.client.messages import Request, Response
 from kubewire.codec.encoding import error_event
 from kubewire.codec.forms import METADATA, Form
-from kubewire.errors import ApiError, LinkError, WireError, expired
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, expired
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.recent import remember
@@ -44,7 +44,8 @@ SHORTEST_SECONDS = 60
 _NEVER_REACHED = 10**17
 _PROBE_SECONDS = 1
 _LARGE_STATE, _UNSENT_SECONDS = limits.MIB, 2.0
-_NO_ROOM_SECONDS = 600.0
+_UNLISTABLE_SECONDS = 600.0
+_SLOW_LIST_SECONDS = 30.0  # the apiserver cuts a list off after a minute, and a watch's initial events never
 _EXPIRY_SECONDS = 3600.0
 _WHOLE = (Form(Encoding.PROTOBUF), Form(Encoding.JSON))
 _METADATA = (Form(Encoding.JSON, METADATA), Form(Encoding.JSON))
@@ -67,9 +68,10 @@ class SharedWatches(Component):
         self._watches: dict[Selection, list[SharedWatch]] = {}
         """Oldest first. A selection has several while its clients are at versions that no one history covers."""
         self._count = self._generation = 0
-        self._listing: set[Selection] = set()
-        self._no_room_until: dict[Selection, float] = {}
-        self._expired_at: dict[Selection, tuple[float, ...]] = {}
+        self._listing: dict[Selection, WatchRequest] = {}
+        self._unlistable_until: dict[int, float] = {}
+        """By a selection's hash, as selectors can be long: until when it is not listed, being too large or too slow."""
+        self._expired_at: dict[int, tuple[float, ...]] = {}
         restores.on_stale_versions.append(self._end_all)
         cloud.for_informers = cloud.as_user(None, self._send_own, [])
 
@@ -95,10 +97,9 @@ class SharedWatches(Component):
             await self._cache.settled()  # the client has just listed, and the object's size decides how it is watched
         send = partial(self._cloud.send, context.caller, in_turn=True)
         cached = self._cache.finder(context, selection.forms[0])
+        info, deadline = context.info, now() + watch_seconds(options)
         return await self._open(
-            WatchRequest(
-                selection, context.info, options, context.accept, outbound, now() + watch_seconds(options), send, cached
-            )
+            WatchRequest(selection, info, options, context.accept, outbound, deadline, send, cached)
         )
 
     async def _send_own(self, outbound: Request) -> Response:
@@ -188,7 +189,7 @@ class SharedWatches(Component):
         """Serves a watch that begins with the objects: from those that are kept, or else from a list."""
         if kept := await self._join_kept_state(request):
             return kept
-        if now() < self._no_room_until.get(request.selection, 0) or self._count >= MOST_WATCHES:
+        if self._is_unlistable(request.selection) or self._count >= MOST_WATCHES:
             return None
         # The first request is a watch, so that a client which may not watch costs no list.
         reply = await initial_state.stream_nothing(request) if request.options.bookmarks else await _probe(request)
@@ -204,7 +205,14 @@ class SharedWatches(Component):
         reply.close()
         form = request.selection.form_of(reply)
         opening = self._owner.tasks.spawn(self._list_or_pass_on(request, form, end))
-        return DeferredReply(watch_headers(reply, form.encoding), opening, finishes_alone=request.options.version == 0)
+        return DeferredReply(watch_headers(reply, form.encoding), opening, partial(self._is_worth_finishing, request))
+
+    def _is_worth_finishing(self, request: WatchRequest) -> bool:
+        """Whether a list that is under way could serve its client's next try."""
+        return request.options.version == 0 and self._listing.get(request.selection) is request
+
+    def _is_unlistable(self, selection: Selection) -> bool:
+        return now() < self._unlistable_until.get(hash(selection), 0)
 
     async def _join_kept_state(self, request: WatchRequest) -> Response | None:
         """Only a watch from version 0 may be given a state that was not read for it."""
@@ -217,14 +225,15 @@ class SharedWatches(Component):
         return None
 
     async def _list_or_pass_on(self, request: WatchRequest, form: Form, end: bytes | None) -> Outcome:
+        began, selection = now(), request.selection
         try:
-            try:
-                if reply := await self._list_in_turn(request, form, end):
-                    return reply
-            except (ApiError, WireError) as error:
-                log.debug("a watch is passed on", resource=str(request.selection.resource), why=str(error))
-                if isinstance(error, NoRoomError):
-                    remember(self._no_room_until, request.selection, now() + _NO_ROOM_SECONDS, MOST_WATCHES)
+            if reply := await self._list_in_turn(request, form, end):
+                return reply
+        except PEER_ERRORS as error:
+            log.debug("a watch is passed on", resource=str(selection.resource), why=str(error))
+            if isinstance(error, NoRoomError) or now() - began > _SLOW_LIST_SECONDS:
+                remember(self._unlistable_until, hash(selection), now() + _UNLISTABLE_SECONDS, MOST_WATCHES)
+        try:
             return await request.send(request.outbound)
         except LinkError as error:
             return error
@@ -242,9 +251,9 @@ class SharedWatches(Component):
         # Clients that do not read must not each hold a large state. The apiserver's own stream has back-pressure.
         await budget.changed.until(lambda: budget.unsent[selection] < _LARGE_STATE, _UNSENT_SECONDS)
         await budget.changed.until(is_free)
-        if budget.unsent[selection] >= _LARGE_STATE or now() < self._no_room_until.get(selection, 0):
+        if budget.unsent[selection] >= _LARGE_STATE or self._is_unlistable(selection):
             return None
-        self._listing.add(selection)
+        self._listing[selection] = request
         try:
             generation = self._generation
             state, version = await initial_state.list_state(request, form, end, budget)
@@ -253,7 +262,7 @@ class SharedWatches(Component):
             finally:
                 state.release()
         finally:
-            self._listing.discard(selection)
+            del self._listing[selection]
             budget.changed.notify()
 
     @property
@@ -263,7 +272,7 @@ class SharedWatches(Component):
 
     def _needs_bookmarks(self, request: WatchRequest) -> bool:
         """Bookmarks are worth their bytes once the lack of them has cost two lists in an hour, as on a bad link."""
-        recent = [at for at in self._expired_at.get(request.selection, ()) if now() - at < _EXPIRY_SECONDS]
+        recent = [at for at in self._expired_at.get(hash(request.selection), ()) if now() - at < _EXPIRY_SECONDS]
         return request.options.bookmarks and (len(recent) > 1 or not self._has_pings)
 
     def _retire_own(self, selection: Selection) -> None:
@@ -274,7 +283,8 @@ class SharedWatches(Component):
                 watch.end()
 
     def _expired(self, selection: Selection) -> None:
-        remember(self._expired_at, selection, (*self._expired_at.get(selection, ())[-1:], now()), MOST_WATCHES)
+        key = hash(selection)
+        remember(self._expired_at, key, (*self._expired_at.get(key, ())[-1:], now()), MOST_WATCHES)
 
     def _ended(self, watch: SharedWatch) -> None:
         self._watches[watch.selection].remove(watch)

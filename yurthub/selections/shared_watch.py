@@ -61,7 +61,7 @@ class SharedWatch:
     def __init__(self, owner: WatchOwner, request: WatchRequest, version: int, *, bookmarks: bool) -> None:
         self._owner, self._bookmarks = owner, bookmarks
         self.request = request
-        """The latest that the apiserver has allowed. Further requests are made with its credential."""
+        """One that the apiserver has allowed. Further requests are made with its credential."""
         self.selection, self.history = request.selection, History(version)
         self.form = self.selection.forms[0]
         self.readers: set[Reader] = set()
@@ -145,6 +145,8 @@ class SharedWatch:
         self.readers.discard(reader)
         if reader.allowed:
             self._wanted_until = now() + LINGER_SECONDS
+        if reader.request is self.request:
+            self.request = next((each.request for each in self.readers if each.lends_credential), self.request)
         self._tidy_soon()
 
     def _offsets(self) -> list[int]:
