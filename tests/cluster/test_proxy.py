@@ -218,10 +218,10 @@ async def test_300_watches_all_deliver_and_are_closed_at_the_apiserver_when_thei
 
     before = await open_at_apiserver("configmaps")
     async with AsyncExitStack() as stack:
-        # Watches that the hub passes on, and as many that its mirror serves.
+        # Watches that the hub passes on, for a parameter that it does not know, and as many that its mirror serves.
         watchers = [
-            Watcher(hub.api, f"{path}?watch=1&resourceVersion=0", accept, admin_account.headers)
-            for path in (maps, slices_in(namespace))
+            Watcher(hub.api, f"{path}watch=1&resourceVersion=0", accept, admin_account.headers)
+            for path in (f"{maps}?unknown=1&", f"{slices_in(namespace)}?")
             for accept in (JSON, PROTOBUF)
             for _ in range(150)
         ]
