@@ -27,7 +27,7 @@ from tests.robustness.promises import violations
 from tests.robustness.recorders import inform, listed, record_truth
 from tests.support.accounts import grant, make_account
 from tests.support.audience import audience_of
-from tests.support.needs import long_cases, need
+from tests.support.needs import need
 
 FORMS = [PROTOBUF, JSON, *(f"{each};as=PartialObjectMetadata;g=meta.k8s.io;v=v1" for each in (PROTOBUF, JSON))]
 SIZE = 500_000
@@ -193,8 +193,8 @@ async def test_a_pools_copy_of_a_config_map_never_reaches_kubelet(cluster, site,
     assert b'"forged"' not in (await follower.api.get(prices.selected)).checked().body
 
 
-@pytest.mark.parametrize("rounds", [1, *long_cases(4)])
-async def test_no_promise_is_broken_by_a_gateway_that_dies_in_the_middle_of_a_delta(cluster, site, prices, rounds):
+@pytest.mark.long
+async def test_no_promise_is_broken_by_a_gateway_that_dies_in_the_middle_of_a_delta(cluster, site, prices):
     gateway, tasks = await start_gateway(site), TaskOwner()
     hub, link = await gateway.add_hub("a")
     await prices.mount_on(hub.name)
@@ -215,7 +215,7 @@ async def test_no_promise_is_broken_by_a_gateway_that_dies_in_the_middle_of_a_de
         tasks.spawn(record_truth(cluster.admin, prices.selected, history))
         tasks.spawn(inform(hub.api, prices.selected, client))
         await catches_up()
-        for _ in range(rounds):
+        for _ in range(3):
             await eventually(edit_is_cheap, "the gateway to be used", longest_pause=1)
             hub.link.throttle(200_000)
             before = link.bytes

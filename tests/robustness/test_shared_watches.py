@@ -86,6 +86,22 @@ def test_renewals_share_one_watch_without_bookmarks_which_ends_after_its_last_cl
     run_on_virtual_time(run())
 
 
+def test_a_watch_that_has_no_client_ends_at_its_next_event(tmp_path):
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            client, task = scene.informer()
+            client.keeps_up = False
+            await asyncio.sleep(1)
+            task.cancel()
+            await asyncio.sleep(1)
+            lingering = scene.open
+            scene.apiserver.write("configmaps", "default", "a")
+            await asyncio.sleep(1)
+            assert (lingering, scene.open) == (1, 0)
+
+    run_on_virtual_time(run())
+
+
 def test_a_link_that_keeps_breaking_gets_its_bookmarks_back(tmp_path):
     async def run():
         async with scene_in(tmp_path) as scene:

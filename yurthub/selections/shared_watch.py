@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from yurthub.selections.reader import Reader
 
 LINGER_SECONDS = 10.0
-"""How long the watch goes on after its last client. A client that renews its watch is back within milliseconds."""
+"""How long a quiet watch outlives its last client. A client that renews its watch is back within milliseconds."""
 STATE_SECONDS = 60.0
 """How long the objects are kept after a client has started from version 0, in case it does so again."""
 _LIFE_SECONDS = (12 * 3600, 24 * 3600)
@@ -145,6 +145,7 @@ class SharedWatch:
         self.readers.discard(reader)
         if reader.allowed:
             self._wanted_until = now() + LINGER_SECONDS
+        self._taken.notify()
         if reader.request is self.request:
             self.request = next((each.request for each in self.readers if each.lends_credential), self.request)
         self._tidy_soon()
@@ -191,7 +192,9 @@ class SharedWatch:
             raise WireError("a watch has changed its encoding")
         async for frames in watch_frames(reply, encoding):
             for frame in frames:
-                await self._taken.until(lambda: self.history.has_room(self._offsets()))
+                await self._taken.until(lambda: self.history.has_room(self._offsets()) or not self.readers)
+                if not (self.readers or (self.state and self.history.has_room(()))):
+                    return False  # its clients may never return, and events would cost the link more than their lists
                 try:
                     event_type, body = split_event(frame, encoding)
                 except ApiError as error:
