@@ -6,6 +6,7 @@
   targets, and `chart` draws them.
 - `scaling`, `filtering`, `coordinator`, `gateway`, `stalled` and `nfd` measure CPU and memory under load. `gateway`,
   `idle`, `consistent` and `sharing` measure link bytes.
+- `watches` and `idle_watches` measure the watches that no mirror answers.
 - `failover`, `offline`, `site` and `filters` time the recovery from a fault or a change.
 - `shop` counts the link's bytes in an ordinary day of a site. `make bench-shop` runs it.
 - `limits` sends input past each stated limit, and `soak` looks for leaks.

@@ -8,7 +8,7 @@ import msgspec
 
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
-from kubewire.api.resources import ResourceType
+from kubewire.api.resources import CONFIG_MAPS, NODES, ResourceType
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import Shape
 from kubewire.errors import WireError
@@ -35,6 +35,11 @@ BATCHES, NARROWING = "batches", "narrowing"
 REPORT_DELAY = 5.0
 """For how many seconds a Node's status report may wait for others to share its packet."""
 NARROWED_BOOKMARK_SECONDS = 60.0
+FETCH = "fetch"
+"""The feature of the messages Fetch and Fetched."""
+FETCHABLE = (CONFIG_MAPS, NODES)
+MOST_FETCHES = 16
+"""The limit on a connection's unanswered Fetches. A Cancel does not end one."""
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 EventType = Literal["A", "M", "D"]
@@ -112,6 +117,19 @@ class Flush(OnChannel, frozen=True, tag=7):
     """From the hub: a read is waiting, so nothing up to this version is to be held back."""
 
     version: Version
+
+
+class Fetch(OnChannel, frozen=True, tag=9):
+    """From the hub: asks for one version of one object. The gateway answers with Fetched or End."""
+
+    resource: Annotated[str, msgspec.Meta(max_length=400)]
+    namespace: Annotated[str, msgspec.Meta(max_length=63)]
+    name: Annotated[str, msgspec.Meta(max_length=253)]
+    version: Version
+    encoding: Encoding
+    metadata_only: bool
+    base: Annotated[bytes, msgspec.Meta(max_length=8)]
+    """The digest of the version that the hub holds, or empty."""
 
 
 class Beat(Message, frozen=True, tag=16):
@@ -196,6 +214,16 @@ class Batch(OnChannel, frozen=True, tag=26):
     packed: bytes
 
 
+class Fetched(OnChannel, frozen=True, tag=30):
+    """From the gateway: the object of a Fetch, compressed against the hub's if `based`. The channel is closed."""
+
+    api_version: str
+    kind: str
+    based: bool
+    digest: bytes
+    packed: bytes
+
+
 class Skipped(OnChannel, frozen=True, tag=27):
     """From the gateway: nothing that the narrowing keeps has changed up to this version."""
 
@@ -205,8 +233,10 @@ class Skipped(OnChannel, frozen=True, tag=27):
     """With `last_key`, the resource's last event. By it the hub can ask the apiserver whether there was a restore."""
 
 
-FromHub = Hello | Credit | Subscribe | Digests | Cancel | Narrow | Flush
-FromGateway = Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End | Batch | Skipped
+FromHub = Hello | Credit | Subscribe | Digests | Cancel | Narrow | Flush | Fetch
+FromGateway = (
+    Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End | Batch | Skipped | Fetched
+)
 
 
 def encode(message: Message) -> bytes:
