@@ -297,7 +297,7 @@ async def test_a_node_is_reset_and_joins_again_with_nothing_of_its_earlier_life(
     if is_watched:
 
         async def is_empty():
-            return not await till.sh("find /var/lib/yurthub -type f")
+            return not await till.sh("find /var/lib/yurthub -type f ! -name containerd.json")  # for `uninstall`
 
         await until(is_empty, "the keys and the cache to go", 30)
         assert "the node was reset" in (await findings(till, ""))["fault"][0]
