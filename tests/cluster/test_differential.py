@@ -1,6 +1,7 @@
 """The same generated writes and queries go to the apiserver and to a follower, and the answers must agree."""
 
 import asyncio
+import itertools
 import os
 import random
 from contextlib import AsyncExitStack
@@ -9,7 +10,7 @@ import pytest
 
 from kubewire.api.negotiation import Encoding
 from kubewire.codec import protobuf, schema
-from kubewire.codec.decoding import decode_list
+from kubewire.codec.decoding import decode_list, open_envelope, split_event
 from lab.api import JSON, PROTOBUF
 from lab.cluster import start_cluster
 from lab.processes import eventually
@@ -246,11 +247,28 @@ async def test_the_end_of_initial_events_is_marked_as_the_apiserver_marks_it(pai
         return
     scenario = Scenario(pair, resource, f"-end-{len(accept)}")
     await scenario.begin()
-    async with AsyncExitStack() as stack:
-        ours, theirs = await scenario.watch_both(stack, parameters, path(resource, scenario.namespaces[0]), accept)
-        await ours.wait_for(2)
-        await theirs.wait_for(2)
+    namespace, rounds = scenario.namespaces[0], itertools.count()
+
+    async def both_just_after_a_write():
+        """Any other write in the cluster can move the apiserver's bookmark on, so that round cannot be compared."""
+        change = {"metadata": {"annotations": {"round": str(next(rounds))}}}
+        (await scenario.write("PATCH", path(resource, namespace, "first"), change)).checked()
+        async with AsyncExitStack() as stack:
+            both = await scenario.watch_both(stack, parameters, path(resource, namespace), accept)
+            await asyncio.gather(*(each.wait_for(2) for each in both))
+        versions = [bookmark_version(each.events[1]) for each in both]
+        assert min(versions) >= scenario.latest
+        return both if versions[0] == versions[1] else None
+
+    ours, theirs = await eventually(both_just_after_a_write, "two bookmarks of the same version")
     assert ours.events[:2] == theirs.events[:2]
+
+
+def bookmark_version(event):
+    if isinstance(event, dict):
+        return int(event["object"]["metadata"]["resourceVersion"])
+    body = split_event(event, Encoding.PROTOBUF)[1]
+    return int(protobuf.parse("AnyObject", open_envelope(body).raw).metadata.resourceVersion)
 
 
 async def test_a_list_begun_at_one_goes_on_at_the_other(pair):
