@@ -2,12 +2,14 @@
 
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from kubewire.errors import ConfigError
-from yurthub.cli.install import containerd_files
+from yurthub.cli.install import containerd, containerd_files, units
 from yurthub.images.hosts import Tls, hosts_of
+from yurthub.images.setup import ContainerdSetup
 
 HUB, OWN = "https://127.0.0.1:10280/v2", "https://own.invalid"
 CRI = 'plugins."io.containerd.grpc.v1.cri"'
@@ -162,3 +164,14 @@ def test_a_folder_that_is_added_after_the_mirrors_were_converted_gets_the_hub(tm
     (folder / "hosts.toml").write_text('[host."http://near.invalid"]\n')
     write(containerd_files.plan(tmp_path / "config.toml", 10280, "a CA", (1, 7)).files)
     assert urls(hosts("new.invalid")) == [HUB, "http://near.invalid/v2", f"{OWN}/v2"]
+
+
+def test_uninstall_says_so_if_the_operator_has_come_to_rely_on_the_added_config_path(tmp_path, monkeypatch):
+    install(tmp_path, {"config.toml": AS_DEFAULT})
+    setup = SimpleNamespace(config=str(tmp_path / "config.toml"), config_path=(str(tmp_path / "certs.d"),))
+    monkeypatch.setattr(ContainerdSetup, "read", lambda _: setup)
+    monkeypatch.setattr(units, "is_active", lambda _: False)
+    assert containerd.to_uninstall().note == ""
+    (own := tmp_path / "certs.d/quay.io/hosts.toml").parent.mkdir()
+    own.write_text('[host."https://near.invalid"]\n')
+    assert f"Add your own if containerd is to read {own}" in containerd.to_uninstall().note

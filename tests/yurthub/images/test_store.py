@@ -1,11 +1,13 @@
 """The store under a disk that fills up."""
 
+import asyncio
 import os
 from types import SimpleNamespace
 
 import pytest
 
-from yurthub.images.names import digest_of
+from yurthub.images.downloads import Downloads
+from yurthub.images.names import BLOBS, Pull, digest_of
 from yurthub.images.store import BlobStore, file_in
 
 USED, UNUSED, NEW = (digest_of(bytes(each)) for each in range(3))
@@ -53,3 +55,12 @@ async def test_nothing_is_dropped_for_a_layer_that_would_not_fit_or_may_not_cost
     assert held(tmp_path) == {USED, UNUSED}
     assert await store.reserve(NEW, 250, at_any_cost=True)
     assert (held(tmp_path), store.size) == (set(), 250)
+
+
+async def test_a_download_that_is_given_up_before_it_begins_fails_and_frees_its_room(store):
+    downloads, before = Downloads(store, None, None), store.size
+    download = await downloads.join(Pull("registry.invalid", "app", BLOBS, NEW), 50, at_any_cost=False)
+    assert store.size == before + 50
+    downloads.give_up(NEW, "the disk is full")
+    await asyncio.wait([download.task])
+    assert (downloads.running, download.failure, store.size) == ({}, "the disk is full", before)

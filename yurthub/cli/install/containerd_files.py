@@ -162,30 +162,42 @@ def _only_folder(config: Path, roots: str) -> str:
     return (used or roots.split(":"))[0]
 
 
-def plan(config: Path, port: int, authority: str, version: tuple[int, int]) -> Plan:
-    """`authority` is the mirror's CA. Raises ConfigError or OSError, with the reason to leave containerd alone."""
-    text = _own_text(config)
-    document = hosts.read_toml(config, text)
-    table = _registry_table(document, 1 if text else 2)
-    registry, wanted, converted = table_at(document, table), _holding(config, text), {}
-    if table[1] == _PLUGINS[1] and _PLUGINS[2] in table_at(document, ("plugins",)):
-        # containerd 2 would take one of the two sections at random.
-        raise ConfigError(f"{config} has a section of version 2, and lacks the line `version = 2`")
-    own_roots = registry.get("config_path")
+def _read_settings(config: Path, document: Mapping[str, Any], table: toml_edits.Path) -> Mapping[str, Any]:
+    """Returns the registry settings that containerd goes by: the file's own, or those of a file that it imports."""
+    registry = table_at(document, table)
     for path, imported in _imports(config, document):
         # containerd 1 takes a plugin's whole section from the last file that has one.
         its = _registry_table(imported, document.get("version", 1))
         if table_at(imported, its[:2]) and not (registry := table_at(imported, its)).get("config_path"):
             raise ConfigError(f"{path}, which it imports, configures its images and sets no config_path")
-    roots = written = registry.get("config_path")
-    if not roots:
-        roots = str(config.parent / "certs.d")
-        if table[1] == _LATER_PLUGIN and not registry.get("mirrors") and any(_DOCKERS.glob("*")):
-            roots += f":{_DOCKERS}"  # containerd 2 reads both by default
-    if version >= (2, 1) and ":" in str(roots) and not table_at(document, table[:2]).get("use_local_image_pull"):
-        if written != own_roots:
-            raise ConfigError(f"{config} imports a config_path of several folders, and this containerd reads only one")
-        roots = _only_folder(config, str(roots))
+    return registry
+
+
+def _config_path(config: Path, registry: Mapping[str, Any], table: toml_edits.Path, *, reads_one: bool) -> str:
+    """Returns the config_path that containerd is to have."""
+    if not isinstance(roots := registry.get("config_path") or str(config.parent / "certs.d"), str):
+        raise ConfigError(f"{config}: config_path is not text")
+    reads_dockers = table[1] == _LATER_PLUGIN and not (registry.get("config_path") or registry.get("mirrors"))
+    if reads_dockers and any(_DOCKERS.glob("*")):
+        roots += f":{_DOCKERS}"  # containerd 2 reads both by default
+    return _only_folder(config, roots) if reads_one and ":" in roots else roots
+
+
+def plan(config: Path, port: int, authority: str, version: tuple[int, int]) -> Plan:
+    """`authority` is the mirror's CA. Raises ConfigError or OSError, with the reason to leave containerd alone."""
+    text = _own_text(config)
+    document = hosts.read_toml(config, text)
+    table = _registry_table(document, 1 if text else 2)
+    wanted, converted = _holding(config, text), {}
+    if table[1] == _PLUGINS[1] and _PLUGINS[2] in table_at(document, ("plugins",)):
+        # containerd 2 would take one of the two sections at random.
+        raise ConfigError(f"{config} has a section of version 2, and lacks the line `version = 2`")
+    registry = _read_settings(config, document, table)
+    reads_one = version >= (2, 1) and not table_at(document, table[:2]).get("use_local_image_pull")
+    written = registry.get("config_path")
+    if reads_one and ":" in str(written) and written != table_at(document, table).get("config_path"):
+        raise ConfigError(f"{config} imports a config_path of several folders, and this containerd reads only one")
+    roots = _config_path(config, registry, table, reads_one=reads_one)
     if roots != written:
         try:
             converted = _converted(registry)
@@ -195,7 +207,7 @@ def plan(config: Path, port: int, authority: str, version: tuple[int, int]) -> P
         is_first = (files.read(config.resolve()) or File()).content == text.encode()
         if converted and is_first and (unread := operators_files((roots,))):
             raise ConfigError(f"{config} has mirrors, and {unread[0]}, which containerd ignores, would replace them")
-    folders = tuple(filter(None, str(roots).split(":")))
+    folders = tuple(filter(None, roots.split(":")))
     if not folders or not all(map(Path.is_absolute, map(Path, folders))):
         raise ConfigError(f"{config}: config_path is not an absolute path")
     paths = [*_hosts_files(folders), *(Path(folders[0], name, hosts.FILE) for name in converted)]

@@ -6,7 +6,9 @@ import base64
 import contextlib
 import fnmatch
 import http.client
+import ssl
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +88,10 @@ class SiteImages:
             first = hosts.hosts_of(pull.registry, "https://registry.invalid", setup.config_path)[0]
             if first.url != f"{hosts.mirror_url(setup.mirror_port)}/v2":
                 return "containerd does not pull it through the hub; run `yurthub install` again"
-            why = ""
+            why, ask = "", partial(_ask, setup.mirror_port, setup.tls.client_context())
             for credential in self._credentials(pod, pull.repository):
                 try:
-                    self._walk(setup, Pull(pull.registry, pull.name, MANIFESTS, pull.reference, credential))
+                    self._walk(ask, Pull(pull.registry, pull.name, MANIFESTS, pull.reference, credential))
                 except OciError as error:
                     why = str(error)
                 else:
@@ -111,27 +113,26 @@ class SiteImages:
                 if key in (".dockerconfigjson", ".dockercfg"):
                     yield from credentials_in(base64.b64decode(content), repository)
 
-    def _walk(self, setup: ContainerdSetup, pull: Pull) -> None:
+    def _walk(self, ask: Callable[[str, Pull], bytes], pull: Pull) -> None:
         """Goes from the tag to whatever the node lacks. Raises OciError."""
-        content = _ask(setup, "GET", pull)
+        content = ask("GET", pull)
         if self._image_id(f"{pull.repository}@{digest_of(content)}"):
             return
         found = references(content)
         for _ in range(_MOST_NESTED):
             if found.for_this_machine:
-                found = references(_ask(setup, "GET", pull.of(MANIFESTS, found.for_this_machine[0].digest)))
+                found = references(ask("GET", pull.of(MANIFESTS, found.for_this_machine[0].digest)))
         if not found.blobs:
             raise OciError(404, "MANIFEST_UNKNOWN", "it has no manifest for this machine")
         if not self._image_id(found.blobs[0].digest):  # an image's id is the digest of its configuration
             for each in found.blobs:
-                _ask(setup, "HEAD", pull.of(BLOBS, each.digest))
+                ask("HEAD", pull.of(BLOBS, each.digest))
 
 
-def _ask(setup: ContainerdSetup, method: str, pull: Pull) -> bytes:
+def _ask(port: int, tls: ssl.SSLContext, method: str, pull: Pull) -> bytes:
     headers = {"Cache-Control": "only-if-cached"}
     headers |= {"Authorization": pull.credential.authorization} if pull.credential else {}
-    tls = setup.tls.client_context()
-    connection = http.client.HTTPSConnection(hosts.LOOPBACK, setup.mirror_port, timeout=_SECONDS, context=tls)
+    connection = http.client.HTTPSConnection(hosts.LOOPBACK, port, timeout=_SECONDS, context=tls)
     with contextlib.closing(connection):
         connection.request(method, f"/v2/{pull.name}/{pull.path}?ns={pull.registry}", headers=headers)
         body = (reply := connection.getresponse()).read()
