@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 from typing import NamedTuple
 from urllib.parse import urlencode
+from weakref import WeakValueDictionary
 
 from coordinator.gateway.reviews import AccessReviews, Peer
 from kubewire.api.request_info import parse_request
@@ -22,7 +23,7 @@ from kubewire.runtime.tasks import SingleFlight, now
 from poolapi.deltastream import deltas
 from poolapi.deltastream.protocol import FETCHABLE, Fetch, Fetched
 
-_AT_ONCE = 16
+_AT_ONCE, _AT_ONCE_FOR_ONE = 16, 2
 _ANSWER_SECONDS = 10.0
 _REUSE_SECONDS = 30.0  # a restore gives versions new meanings, and takes longer than this
 _MOST_ANSWERS = 64
@@ -54,6 +55,7 @@ class Fetches:
         self._recent: dict[_Wanted, tuple[float, Answer]] = {}
         self._flights: SingleFlight[Answer] = SingleFlight()
         self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._users_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def close(self) -> None:
         await self._flights.close()
@@ -72,13 +74,14 @@ class Fetches:
         if (kept := self._recent.get(wanted)) and now() < kept[0]:
             answer = remember(self._recent, wanted, kept, _MOST_ANSWERS)[1]
         else:
-            answer = await self._flights.join(wanted, lambda: self._compute(wanted))
+            answer = await self._flights.join(wanted, lambda: self._compute(wanted, peer.user))
         return resource, Fetched(asked.channel, *answer.fields), answer.size
 
-    async def _compute(self, wanted: _Wanted) -> Answer:
+    async def _compute(self, wanted: _Wanted, user: str) -> Answer:
         until, before = now() + _REUSE_SECONDS, b""
+        own_turns = self._users_turns.setdefault(user, asyncio.Semaphore(_AT_ONCE_FOR_ONE))
         try:
-            async with self._client.within(_ANSWER_SECONDS), self._turns:
+            async with self._client.within(_ANSWER_SECONDS), own_turns, self._turns:
                 listed = await self._list(wanted, wanted.version)
                 if len(listed.items) != 1:
                     raise ApiError(404, "NotFound", f"it did not exist at version {wanted.version}")

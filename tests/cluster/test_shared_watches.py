@@ -265,3 +265,28 @@ async def test_a_nodes_change_crosses_the_link_once_for_kubelet_kube_proxy_and_t
 
             await eventually(once, "the hub's informer to have joined")
             assert await once()
+
+
+async def test_custom_objects_are_shared_only_among_one_users_clients(cloud, hub, admin, inside):
+    path = await define(cloud, f"{inside}.example.com", "tills", "Till")
+    other = await make_account(cloud, inside, "other", EVERYTHING)
+    target = f"{path}?watch=true&resourceVersion={await list_version(cloud.admin, path)}"
+    async with AsyncExitStack() as stack:
+        for headers in (admin, admin, other.headers):
+            (await hub.api.get(path, headers)).checked()
+            await stack.enter_async_context(Watcher(hub.api, target, headers=headers))
+        await eventually(lambda: long_watches(cloud, path) >= 2, "a watch for each user")
+    assert long_watches(cloud, path) == 2
+
+
+async def test_a_watch_whose_events_the_hub_cannot_parse_is_passed_on(cloud, hub, admin, inside):
+    path = await define(cloud, f"{inside}.example.com", "statuses", "Status")
+    target = f"{path}?watch=true&resourceVersion={await list_version(cloud.admin, path)}"
+    body = {"apiVersion": f"{inside}.example.com/v1", "kind": "Status", "metadata": {"name": "a"}}
+    (await hub.api.get(path, admin)).checked()
+    await cloud.admin.write("POST", path, body)
+    async with Watcher(hub.api, target, headers=admin) as first:
+        await eventually(lambda: first.ended or first.events, "the first watch")
+    async with Watcher(hub.api, target, headers=admin) as resumed:
+        await resumed.wait_for(1)
+    assert resumed.events[0]["type"] == "ADDED"

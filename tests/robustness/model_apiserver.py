@@ -46,6 +46,8 @@ class Apiserver:
         self.compacted = self.floor = self.version
         """The oldest version that etcd has, and the oldest from which the watch cache can replay."""
         self.etcd = "up"
+        self.streams_lists = False
+        """Whether the feature WatchList is on."""
         self.watch_lag = 0.0
         """Seconds by which the watch cache is behind etcd."""
 
@@ -131,6 +133,8 @@ class Apiserver:
         def show(content):
             """None for an object that is not selected."""
             metadata = content["metadata"]
+            if "yurthub.io/none" in query.get("labelSelector", ""):
+                return None
             if namespace in (None, metadata["namespace"]) and wanted in ("", metadata["name"]):
                 return {"metadata": metadata} if "as=Partial" in stream.headers.get("accept", "") else content
             return None
@@ -162,14 +166,17 @@ class Apiserver:
     async def _watch(self, stream, resource, kind, show, query):
         """One from a version that has not been reached waits in silence, as the real one does."""
         position, ends = int(query.get("resourceVersion", 0)), now() + int(query.get("timeoutSeconds", 3600))
-        if "sendInitialEvents" in query:
-            raise RefusalError(422, "Invalid")  # as where the feature WatchList is off
+        if "sendInitialEvents" in query and not self.streams_lists:
+            raise RefusalError(422, "Invalid")
         stream.start(200)
         if not position:
             position = self._cached_version
             for _, each in sorted(self._state(resource, position).items()):
                 if show(each):
                     await stream.send(_encoded({"type": "ADDED", "object": kind | show(each)}))
+            if self.streams_lists and "allowWatchBookmarks" in query:
+                metadata = {"resourceVersion": str(position), "annotations": {"k8s.io/initial-events-end": "true"}}
+                await stream.send(_encoded({"type": "BOOKMARK", "object": kind | {"metadata": metadata}}))
         if position < self.floor:
             expired = RefusalError(410, "Expired", f"too old resource version: {position} ({self.floor})")
             await stream.send(_encoded({"type": "ERROR", "object": expired.status}))

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from kubewire.runtime.tasks import TaskOwner
+from kubewire.runtime.tasks import TaskOwner, now
 from lab.watchers import Watcher
 from tests.robustness.history import Client, Listed
 from tests.robustness.model_apiserver import RefusalError
@@ -14,7 +14,8 @@ from tests.robustness.promises import violations
 from tests.robustness.recorders import inform
 from tests.robustness.whole_hubs import PATHS, POD, World
 from tests.support.virtual_time import run_on_virtual_time
-from yurthub.selections import initial_state
+from yurthub.selections import initial_state, registry
+from yurthub.selections.registry import SharedWatches
 
 MAPS = PATHS["configmaps"]
 
@@ -157,4 +158,61 @@ def test_a_state_that_does_not_fit_is_passed_on_and_not_tried_again(tmp_path, qu
             assert [each["timeoutSeconds"] for each in scene.watches] == ["99"] * 3
 
     with patch.object(initial_state, "MOST_BYTES", 50_000):
+        run_on_virtual_time(run())
+
+
+@pytest.mark.parametrize(("size", "lists"), [(500_000, 1), (100_000, 3)])
+def test_breaks_that_are_far_apart_cost_few_lists_of_a_large_selection(tmp_path, size, lists):
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            scene.apiserver.write("configmaps", "default", "a", size=size)
+            client, _ = scene.informer(timeout=400)
+            for _ in range(4):
+                await scene.others_change(30)
+                await asyncio.sleep(3700)
+                await scene.hub.link.reset()
+                await asyncio.sleep(20)
+            assert sum(isinstance(each, Listed) for each in client.reads) == lists
+
+    run_on_virtual_time(run())
+
+
+def test_the_initial_events_of_one_small_object_take_one_round_trip(tmp_path):
+    async def run():
+        async with scene_in(tmp_path) as scene:
+            scene.apiserver.write("configmaps", "default", "a")
+            await scene.hub.api.get(MAPS)
+            scene.hub.link.round_trip, began = 0.4, now()
+            async with Watcher(scene.hub.api, f"{MAPS}?watch=1&fieldSelector=metadata.name%3Da") as watcher:
+                await watcher.wait_for(1)
+            assert now() - began < 0.8
+
+    run_on_virtual_time(run())
+
+
+def test_histories_keep_no_large_event_that_was_read_and_are_bounded_together(tmp_path):
+    def held():
+        return sum(each.history.size for each in watches)
+
+    def grew(self, size, real=SharedWatches._grew):
+        real(self, size)
+        watches.update(each for each in self._all() if each.selection.labels)
+
+    async def run():
+        async with scene_in(tmp_path) as scene, AsyncExitStack() as stack:
+            target = f"{MAPS}?watch=1&resourceVersion={scene.apiserver.version}&labelSelector=!k"
+            readers = [await stack.enter_async_context(Watcher(scene.hub.api, f"{target}{n}")) for n in range(10)]
+            scene.apiserver.write("configmaps", "default", "a", size=100_000)
+            await asyncio.gather(*(each.wait_for(1) for each in readers))
+            assert (len(watches), held()) == (10, 0)
+            scene.apiserver.write("configmaps", "default", "a", size=50_000)
+            await asyncio.gather(*(each.wait_for(2) for each in readers))
+            await asyncio.sleep(2)
+            before = held()
+            scene.apiserver.write("configmaps", "default", "b")
+            await asyncio.gather(*(each.wait_for(3) for each in readers))
+            assert held() <= 300_000 < before
+
+    watches = set()
+    with patch.object(SharedWatches, "_grew", grew), patch.object(registry, "MOST_HISTORY", 300_000):
         run_on_virtual_time(run())

@@ -62,6 +62,7 @@ class World:
     def __init__(self, seed, folder, stack, *, pooled):
         self.rng, self.folder, self._stack, self._pooled = random.Random(seed), folder, stack, pooled
         self.cluster, self.apiserver = Cluster(folder, stack), Apiserver(self._record)
+        self.apiserver.streams_lists = seed % 4 < 2
         self.histories = {resource: History(Listed(0, {})) for resource in PATHS}
         self.hubs, self.story, self._writing = [], [], True
 

@@ -10,7 +10,7 @@ from yurthub.diskcache.tables import Collection, ObjectRow
 
 @dataclass(frozen=True, slots=True)
 class CachedList:
-    """A cached list that selects one object by name."""
+    """A cached list. `only_row` and `only_object` are for one that selects an object by name."""
 
     store: CacheStore
     collection: Collection
@@ -21,7 +21,7 @@ class CachedList:
 
     @property
     def size(self) -> int:
-        return row.size if (row := self.only_row) else 0
+        return sum(each.size for each in self.collection.held.values())
 
     async def only_object(self) -> bytes:
         """Returns the object as a list item, or empty bytes if there is none or it cannot be read."""

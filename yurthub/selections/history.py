@@ -5,7 +5,7 @@ A reader's place is an *offset*: the number of bytes that the watch had brought 
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from kubewire import limits
 READ_AHEAD = 256 * limits.KIB
 """How far the watch may be read beyond its fastest reader."""
 KEPT = 64 * limits.KIB
-"""What is kept of the events that all have read, for a client that has listed just before them."""
+"""The most that is kept of the events that all have read, for a client that has listed just before them."""
 MOST_BEHIND = 2 * limits.MIB
 """How far a reader may fall behind the fastest one."""
 
@@ -40,6 +40,10 @@ class History:
         """The offsets of the oldest event that is kept, and of the next one to come."""
         self._events: list[Event] = []
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
     def add(self, version: int, frame: bytes, *, is_bookmark: bool = False) -> None:
         self.version, self.end = max(self.version, version), self.end + len(frame)
         self._events.append(Event(self.version, frame, is_bookmark, self.end))
@@ -62,7 +66,9 @@ class History:
         """Drops events that have been read. With no reader it drops none, since one is about to resume."""
         if not offsets:
             return
-        done = max(min(*offsets, self.end - kept), max(offsets) - MOST_BEHIND)
+        surplus = bisect_left(self._events, self.end - kept, key=_END)
+        is_too_much = self.size > kept
+        done = max(min(*offsets, self._events[surplus].end if is_too_much else self.start), max(offsets) - MOST_BEHIND)
         if count := bisect_right(self._events, done, key=_END):
             dropped = self._events[:count]
             self.floor = max((each.version for each in dropped if not each.is_bookmark), default=self.floor)

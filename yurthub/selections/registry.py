@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.api.options import parse_options
 from kubewire.api.request_info import parse_request
+from kubewire.api.resources import BUILT_IN_GROUPS
 from kubewire.client.messages import Request, Response
 from kubewire.codec.encoding import error_event
 from kubewire.codec.forms import METADATA, Form
@@ -28,6 +30,7 @@ from yurthub.request.caller import NODE
 from yurthub.request.context import RequestContext
 from yurthub.selections import initial_state
 from yurthub.selections.deferred import DeferredReply, Outcome
+from yurthub.selections.expiries import Expiries
 from yurthub.selections.initial_state import NoRoomError, State, StateBudget
 from yurthub.selections.reader import MetadataReader, Reader
 from yurthub.selections.selection import Selection, WatchRequest, watch_headers
@@ -44,9 +47,12 @@ SHORTEST_SECONDS = 60
 _NEVER_REACHED = 10**17
 _PROBE_SECONDS = 1
 _LARGE_STATE, _UNSENT_SECONDS = limits.MIB, 2.0
-_UNLISTABLE_SECONDS = 600.0
+_PASSED_ON_SECONDS = 600.0
 _SLOW_LIST_SECONDS = 30.0  # the apiserver cuts a list off after a minute, and a watch's initial events never
-_EXPIRY_SECONDS = 3600.0
+_STALLED_SECONDS = 1.0
+_SMALL_OBJECT = 8 * limits.KIB
+MOST_HISTORY = 16 * limits.MIB
+"""For all watches together."""
 _WHOLE = (Form(Encoding.PROTOBUF), Form(Encoding.JSON))
 _METADATA = (Form(Encoding.JSON, METADATA), Form(Encoding.JSON))
 
@@ -58,12 +64,12 @@ class SharedWatches(Component):
         self, cloud: CloudClient, cache: DiskCache, restores: RestoreDetector, gateway: GatewayDialer | None
     ) -> None:
         self._cloud, self._cache, self._restores = cloud, cache, restores
-        fetcher = None
+        self._expiries, fetcher = Expiries(MOST_WATCHES), None
         if gateway:
             from yurthub.selections.fetcher import DeltaFetcher  # which loads Zstandard
 
             fetcher = DeltaFetcher(gateway, cloud.meters)
-        self._owner = WatchOwner(TaskOwner(), fetcher, restores.settled, self._expired, self._ended)
+        self._owner = WatchOwner(TaskOwner(), fetcher, restores.settled, self._grew, self._expiries.note, self._ended)
         self._stored, self._budget = StoredResources(cloud), StateBudget(self._forget_states)
         self._watches: dict[Selection, list[SharedWatch]] = {}
         """Oldest first. A selection has several while its clients are at versions that no one history covers."""
@@ -71,7 +77,10 @@ class SharedWatches(Component):
         self._listing: dict[Selection, WatchRequest] = {}
         self._unlistable_until: dict[int, float] = {}
         """By a selection's hash, as selectors can be long: until when it is not listed, being too large or too slow."""
-        self._expired_at: dict[int, tuple[float, ...]] = {}
+        self._unreadable_until: dict[int, float] = {}
+        """Likewise, until when it is passed on, since it has an event that the hub cannot parse."""
+        self._history_bound = 0
+        """At least the size of all histories."""
         restores.on_stale_versions.append(self._end_all)
         cloud.for_informers = cloud.as_user(None, self._send_own, [])
 
@@ -93,8 +102,11 @@ class SharedWatches(Component):
             return None
         if not (selection := Selection.of(context.info, options, context.accept)):
             return None
-        if selection.name and self._owner.fetcher:
-            await self._cache.settled()  # the client has just listed, and the object's size decides how it is watched
+        if selection.resource.group not in BUILT_IN_GROUPS:
+            if not (owner := self._cache.tokens.owner(context.caller)):
+                return None
+            selection = replace(selection, owner=owner)
+        await self._cache.settled()  # the client has just listed, and the list's size decides how it is watched
         send = partial(self._cloud.send, context.caller, in_turn=True)
         cached = self._cache.finder(context, selection.forms[0])
         info, deadline = context.info, now() + watch_seconds(options)
@@ -121,6 +133,10 @@ class SharedWatches(Component):
         options, selection = request.options, request.selection
         is_short = 0 < options.timeout < SHORTEST_SECONDS
         if not options.initial_events and (is_short or not self._has_pings):
+            return None
+        if options.initial_events and selection.name and request.cached_size < _SMALL_OBJECT:
+            return None  # a list would save nothing, and kubelet gives a ConfigMap only a second
+        if now() < self._unreadable_until.get(hash(selection), 0):
             return None
         if not await self._stored.has(selection.resource):
             return None
@@ -163,7 +179,7 @@ class SharedWatches(Component):
         """Opens a shared watch as this client. `generation` is the one in which the client's version was current."""
         if self._count >= MOST_WATCHES:
             return None
-        watch = SharedWatch(self._owner, request, version, bookmarks=self._needs_bookmarks(request))
+        watch = SharedWatch(self._owner, request, version, bookmarks=self._needs_bookmarks(request, state))
         with ExitStack() as unless_returned:
             reply = unless_returned.enter_context(await watch.open())
             if reply.status != 200 and watch.asks_as_client:
@@ -232,7 +248,7 @@ class SharedWatches(Component):
         except PEER_ERRORS as error:
             log.debug("a watch is passed on", resource=str(selection.resource), why=str(error))
             if isinstance(error, NoRoomError) or now() - began > _SLOW_LIST_SECONDS:
-                remember(self._unlistable_until, hash(selection), now() + _UNLISTABLE_SECONDS, MOST_WATCHES)
+                remember(self._unlistable_until, hash(selection), now() + _PASSED_ON_SECONDS, MOST_WATCHES)
         try:
             return await request.send(request.outbound)
         except LinkError as error:
@@ -270,10 +286,9 @@ class SharedWatches(Component):
         """HTTP/1.1 has none, so there a watch that is quiet for long could die unnoticed."""
         return self._cloud.node_session.http2_offered
 
-    def _needs_bookmarks(self, request: WatchRequest) -> bool:
-        """Bookmarks are worth their bytes once the lack of them has cost two lists in an hour, as on a bad link."""
-        recent = [at for at in self._expired_at.get(hash(request.selection), ()) if now() - at < _EXPIRY_SECONDS]
-        return request.options.bookmarks and (len(recent) > 1 or not self._has_pings)
+    def _needs_bookmarks(self, request: WatchRequest, state: State | None) -> bool:
+        size = state.size if state else request.cached_size
+        return request.options.bookmarks and (not self._has_pings or self._expiries.outweigh(request.selection, size))
 
     def _retire_own(self, selection: Selection) -> None:
         """Has the hub's informer of that selection list again, so that it can join the watch of whole objects."""
@@ -282,11 +297,19 @@ class SharedWatches(Component):
                 watch.last_frame = error_event(expired("a client watches the same objects"), Encoding.JSON)
                 watch.end()
 
-    def _expired(self, selection: Selection) -> None:
-        key = hash(selection)
-        remember(self._expired_at, key, (*self._expired_at.get(key, ())[-1:], now()), MOST_WATCHES)
+    def _grew(self, size: int) -> None:
+        """Keeps the histories within their bound, at the cost of the readers that have been stalled for longest."""
+        self._history_bound += size
+        if self._history_bound > MOST_HISTORY:
+            self._history_bound = sum(each.history.size for each in self._all())
+            for each in sorted(self._all(), key=attrgetter("event_at")):
+                if now() - each.event_at > _STALLED_SECONDS and self._history_bound > MOST_HISTORY * 3 // 4:
+                    self._history_bound -= each.history.size
+                    each.drop_events()
 
     def _ended(self, watch: SharedWatch) -> None:
+        if isinstance(watch.failure, WireError):
+            remember(self._unreadable_until, hash(watch.selection), now() + _PASSED_ON_SECONDS, MOST_WATCHES)
         self._watches[watch.selection].remove(watch)
         self._count -= 1
         if not self._watches[watch.selection]:

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from kubewire.api.negotiation import Encoding, clauses
 from kubewire.api.options import ReadOptions
 from kubewire.api.request_info import RequestInfo
-from kubewire.api.resources import NODES, Resource
+from kubewire.api.resources import EVENTS, NODES, Resource
 from kubewire.api.selectors import required_value
 from kubewire.client.messages import Headers, Request, Response
 from kubewire.codec import forms
@@ -26,7 +26,7 @@ _OWN_HEADERS = (b"accept", b"accept-encoding", b"content-length")
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """Watches of an equal selection get the same events, whoever makes them."""
+    """Watches of an equal selection get the same events."""
 
     resource: Resource
     namespace: str
@@ -34,6 +34,8 @@ class Selection:
     fields: str
     forms: tuple[Form, ...]
     """The forms that the client accepts, the most preferred first."""
+    owner: str = ""
+    """The user, outside the built-in groups: an aggregated API may show each user other objects."""
     name: str = field(default="", compare=False)
     """The name of the one object that is selected, whatever it contains. Empty for any other selection."""
 
@@ -45,6 +47,8 @@ class Selection:
             return None
         if info.path != collection_path(resource, info.namespace) or "includeObject" in query:
             return None
+        if resource.qualified_name in EVENTS:
+            return None  # many expire under one version, which so marks no place among them
         if "sendInitialEvents" in query and not (options.initial_events and options.bookmarks):
             return None
         if _UNKNOWN_PARAMETER.search(accept):
@@ -54,7 +58,7 @@ class Selection:
         by_name = len(options.fields) == 1 and not options.labels and (info.namespace or resource == NODES)
         name = required_value(options.fields, "metadata.name") if by_name else ""
         selectors = query.get("labelSelector", ""), query.get("fieldSelector", "")
-        return cls(resource, info.namespace, *selectors, tuple(forms.accepted(accept, info)), name or "")
+        return cls(resource, info.namespace, *selectors, tuple(forms.accepted(accept, info)), name=name or "")
 
     def form_of(self, reply: Response) -> Form:
         """Returns the form that the apiserver has chosen for a watch. Raises WireError."""
@@ -78,6 +82,10 @@ class WatchRequest:
     cached: Callable[[], CachedList | None] = lambda: None
     """Finds what the offline cache has of the selection for this client."""
     is_hubs_own: bool = False
+
+    @property
+    def cached_size(self) -> int:
+        return found.size if (found := self.cached()) else 0
 
     async def watch(self, version: int, seconds: int, more: Mapping[str, object], accept: str = "") -> Response:
         """Opens a watch, and returns the reply whatever its status. Raises LinkError."""

@@ -47,6 +47,8 @@ class WatchOwner:
     fetcher: DeltaFetcher | None
     history_checked: Callable[[], Awaitable[None]]
     """Waits while the cluster may have been restored. If it was, the registry ends every watch."""
+    on_event: Callable[[int], None]
+    """Is told of the bytes that each event adds to a history."""
     on_expired: Callable[[Selection], None]
     on_ended: Callable[[SharedWatch], None]
 
@@ -75,11 +77,10 @@ class SharedWatch:
         self._reply: Response | None = None
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._state_until = self._wanted_until = self._event_at = self._fetch_after = self._ends_at = 0.0
+        self._state_until = self._wanted_until = self.event_at = self._fetch_after = self._ends_at = 0.0
         self._fetch_backoff = Backoff(5, 3600)
         self._base = b""
-        cached = request.cached() if self.selection.name else None
-        self._as_rows = self._worth_fetching(cached.size if cached else 0)
+        self._as_rows = bool(self.selection.name) and self._worth_fetching(request.cached_size)
 
     async def open(self) -> Response:
         """Asks the apiserver for the events after `history.version`, and returns its reply. Raises LinkError."""
@@ -136,6 +137,12 @@ class SharedWatch:
             self.state.release()
         self.state = None
 
+    def drop_events(self) -> None:
+        """Frees the history. A reader that has yet to take some of it is closed, and its client resumes."""
+        self.history.trim([self.history.end], kept=0)
+        self._taken.notify()
+        self.changed.notify()
+
     def moved(self) -> None:
         """Call it when a reader has come, or has taken events."""
         self.history.trim(self._offsets())
@@ -165,7 +172,7 @@ class SharedWatch:
             return
         if now() >= self._state_until:
             self.forget_state()
-        if quiet := now() >= self._event_at + LINGER_SECONDS:
+        if quiet := now() >= self.event_at + LINGER_SECONDS:
             self.history.trim(self._offsets(), kept=0)
             self._base = self._base if len(self._base) <= _LARGEST_BASE_IN_MEMORY else b""
         if self.state or not (quiet and self.readers):
@@ -219,7 +226,8 @@ class SharedWatch:
                 self.forget_state()
             self._as_rows = event_type != "DELETED" and self._worth_fetching(len(item))
             self._base = item if self._as_rows else b""
-        self._event_at = now()
+        self.event_at = now()
+        self._owner.on_event(len(frame))
         self._tidy_soon()
         self.changed.notify()
 

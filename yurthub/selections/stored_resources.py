@@ -25,7 +25,7 @@ class _ResourceList(msgspec.Struct):
 
 
 class StoredResources:
-    """Only a stored resource is sure to be the same for every caller, and to have a watch that continues its list.
+    """Only a stored resource is sure to have a watch that continues its list.
 
     Discovery gives such a resource a `storageVersionHash`.
     """
