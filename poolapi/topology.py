@@ -61,10 +61,6 @@ class Narrowing:
         return hashlib.sha256(self.text()).hexdigest()[:16]
 
     @cached_property
-    def namespaces(self) -> frozenset[str]:
-        return frozenset(each.partition("/")[0] for each in self.services)
-
-    @cached_property
     def kept(self) -> Nodes:
         return Nodes.named(self.nodes)
 

@@ -105,12 +105,12 @@ async def start_narrowed_pool(site):
 
 @pytest.fixture(scope="module", params=[*long_cases("etcd-3.4", "gateway"), "etcd-3.5"])
 async def pair(request, tmp_path_factory):
-    """With the gateway, the pool begins with narrowed mirrors, and fetches the whole for the first unfiltered read."""
+    """With the gateway, hubs have their defaults, and go from narrowed mirrors to whole ones at the first list."""
     with_gateway = request.param == "gateway"
     etcd = etcd_binary("etcd-3.5" if with_gateway else request.param)
     async with (
         start_cluster(tmp_path_factory.mktemp("differential"), etcd=etcd) as cluster,
-        checked_site(cluster) as site,
+        checked_site(cluster, defaults=with_gateway) as site,
     ):
         _, follower = await (start_narrowed_pool(site) if with_gateway else site.start_pool("ab"))
         account = await make_account(cluster, "default", "admin", EVERYTHING)

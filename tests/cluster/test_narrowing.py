@@ -132,8 +132,7 @@ async def test_a_change_elsewhere_costs_nothing_and_every_reader_gets_its_truth(
     assert int(reply.json["metadata"]["resourceVersion"]) >= version
     assert lists_on_the_link(shop.site) == 0
 
-    # The narrowed mirror answers for a namespace that it has whole, and not for the other.
-    for namespace, asked in (("default", 0), (shop.namespace, 1)):
+    for namespace, asked in (("default", 1), (shop.namespace, 2)):
         target = f"{slices_in(namespace)}?resourceVersion=0"
         assert (await follower.api.read(target))["items"] == (await shop.admin.read(target))["items"]
         assert lists_on_the_link(shop.site) == asked
@@ -369,3 +368,48 @@ async def test_with_a_part_of_the_last_release_the_pool_shares_the_whole(shop, t
         await shop.admin.write("PATCH", f"{NODES}/{hub.name}", {"metadata": {"labels": {"changed": "yes"}}})
         await eventually(partial(has_the_truth, hub), "a change of a Node")
         await hub.becomes_healthy()
+
+
+@pytest.mark.long
+async def test_a_consistent_list_is_whole_as_soon_as_the_last_topology_has_gone(shop):
+    hub, _ = await (await start_gateway(shop.site)).add_hub("a")
+    client = shop.kube_proxy(hub)
+    await hub.reads_from(SLICES, "gateway", narrowed=True)
+    await shop.change_here([client])
+    hub.link.round_trip = 0.6
+    await shop.service.set_topology(None)
+
+    async def has_learnt():
+        return not (await hub.status())["resources"][SLICES]["narrowed"]
+
+    await eventually(has_learnt, "the whole mirror to start")
+    items = (await hub.api.get(slices_in(shop.namespace), KUBE_PROXY)).json["items"]
+    assert sum(len(each["endpoints"] or ()) for each in items) == len(shop.nodes + shop.elsewhere)
+
+
+@pytest.mark.long
+async def test_without_the_gateway_changes_of_topology_cost_one_list_in_all(shop):
+    gateway, _, (leader, follower), clients = await narrowed_pool(shop)
+    await gateway.process.kill()
+    await all_read(leader, [follower], "cloud", narrowed=True)
+    for number in range(3):
+        await SpreadService(shop.admin, shop.namespace, f"new-{number}", []).create()
+        await all_read(leader, [follower], "cloud", narrowed=False)
+        await shop.change_here(clients)
+    assert lists_on_the_link(shop.site) == 1
+    await gateway.process.start()
+    await all_read(leader, [follower], narrowed=True)
+    await shop.change_here(clients)
+
+
+@pytest.mark.long
+async def test_a_hub_that_loses_the_coordinator_goes_on_with_the_pools_whole_mirror(shop):
+    gateway, _, (leader, follower), clients = await narrowed_pool(shop, *QUICK)
+    shop.tasks.spawn(inform(leader.api, SLICES_PATH, Client("unfiltered")))
+    await all_read(leader, [follower], narrowed=False)
+    await gateway.process.kill()
+    await leader.reads_from(SLICES, "cloud")
+    await shop.site.coordinator.kill()
+    await follower.reads_from(SLICES, "cloud", narrowed=False)
+    await shop.change_here(clients)
+    assert lists_on_the_link(shop.site) == 0

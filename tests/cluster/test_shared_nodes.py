@@ -7,11 +7,12 @@ from functools import partial
 import pytest
 
 from kubewire.runtime.tasks import TaskOwner
-from lab.api import PROTOBUF
+from lab.api import JSON, PROTOBUF
 from lab.gateway import start_gateway
 from lab.many_sites import NODES, add_node, report
 from lab.processes import eventually
 from lab.rollout import SLICES, SLICES_PATH, Rollout, slices_in
+from lab.simulated_hubs import STRATEGIC_MERGE
 from lab.watchers import Watcher, list_version, watch_from
 from tests.robustness.history import Client, History
 from tests.robustness.promises import violations
@@ -213,3 +214,46 @@ async def test_a_selective_watch_uses_the_pools_mirror_and_does_not_keep_it(clus
     await tasks.close()
     assert violations(history) == []
     assert lists_on_the_link(default_site) <= 2
+
+
+@pytest.mark.long
+async def test_after_a_power_cut_a_callers_own_entries_do_not_outrank_the_saved_nodes(
+    cluster, default_site, namespace, nodes, flannel
+):
+    await allow(cluster, nodes[0])
+    rule = READ_NODES | {"resources": ["nodes", "nodes/status"], "verbs": ["list", "patch"]}
+    writer = (await make_account(cluster, namespace, "cni", rule)).headers | {"Accept": f"{PROTOBUF},{JSON}"}
+    hub, listing = await default_site.add_hub("a"), f"{NODES}?resourceVersion=0"
+    for headers in (writer, flannel):
+        (await hub.api.get(listing, headers)).checked()
+    await hub.cache_saved()
+    await report(cluster.admin, nodes[1], time.time())
+    (await hub.api.get(f"{NODES}?fieldSelector=spec.unschedulable%3Dfalse", flannel)).checked()
+    await cluster.admin.write("DELETE", f"{NODES}/{nodes[5]}")
+    beat = {"status": {"conditions": [{"type": "Ready", "lastHeartbeatTime": "2027-01-01T12:00:00Z"}]}}
+    (await hub.api.call("PATCH", f"{NODES}/{nodes[0]}/status", beat, writer | STRATEGIC_MERGE)).checked()
+    assert nodes[5] not in names(await hub.api.get(NODES, flannel))
+    await reboot_offline(hub)
+    assert nodes[5] not in names(await hub.api.get(listing, flannel))
+    assert (await hub.api.get(listing, writer)).status == 200
+    await add_node(cluster.admin, nodes[5], default_site.pool)
+
+
+@pytest.mark.long
+async def test_a_client_that_only_polls_busy_nodes_soon_costs_no_more_than_its_lists(
+    cluster, default_site, nodes, flannel
+):
+    await allow(cluster, nodes[0])
+    hub, listing = await default_site.add_hub("a"), f"{NODES}?resourceVersion=0"
+    (await hub.api.get(listing, flannel)).checked()
+    for number in range(45):
+        await report(cluster.admin, nodes[number % len(nodes)], number)
+
+    async def has_no_mirror():
+        return not (await hub.status())["resources"]
+
+    await eventually(has_no_mirror, "the mirror to stop")
+    (await hub.api.get(listing, flannel)).checked()
+    assert await has_no_mirror()
+    async with Watcher(hub.api, watch_from(NODES, await list_version(hub.api, NODES)), headers=flannel):
+        await hub.reads_from(SHARED, "cloud")

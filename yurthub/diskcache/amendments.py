@@ -92,16 +92,16 @@ class Amendments:
 
 
 def find(
-    store: CacheStore, object_store: ObjectStore, read: CacheRequest, query: Query, mirror: Mirror
+    store: CacheStore, object_store: ObjectStore, read: CacheRequest, query: Query, mirror: Mirror, reached: int
 ) -> Amendments | None:
-    """Compares the caller's cached objects with the mirror, which must be filled.
+    """Compares the caller's cached objects with the mirror, which must be filled, and has `reached` that version.
 
     Returns None if the caller has nothing of that resource that could be newer than the mirror.
     """
     assert mirror.shape
     lists, objects = (store.group(kind, read.owner, read.resource) for kind in (Kind.LIST, Kind.OBJECT))
     absences = [each for each in objects if not each.held]
-    later = [each for each in (*lists, *objects) if each.version > mirror.version]
+    later = [each for each in (*lists, *objects) if each.version > reached]
     if not (later or absences):
         return None
     namespace = read.info.namespace
@@ -125,7 +125,7 @@ def find(
 
     for source in later:
         for name, held in source.held.items():
-            known_up_to = mirror.version if not whole or name in whole.held else whole.version
+            known_up_to = reached if not whole or name in whole.held else whole.version
             if held.version > max(known_up_to, getattr(mirror.get(name), "version", 0)) and is_asked_for(name):
                 best = found.newer.get(name)
                 found.newer[name] = best if best and rank(best, name) >= rank(source, name) else source

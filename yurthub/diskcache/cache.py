@@ -175,9 +175,8 @@ class DiskCache(Component):
         if not (owner := self.tokens.owner(context.caller)):
             return None
         self.mirrors.keep()  # which drops cached entries from an earlier epoch than the mirror's
-        return amendments.find(
-            self.store, self.object_store, self.read_of(owner, context, query.options), query, mirror
-        )
+        read = self.read_of(owner, context, query.options)
+        return amendments.find(self.store, self.object_store, read, query, mirror, self.mirrors.reached(mirror))
 
     async def settled(self) -> None:
         """Waits until every reply that a client has had is in the store."""

@@ -13,7 +13,7 @@ from kubewire.errors import WireError
 from kubewire.mirror import Mirror
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Pacer
-from yurthub.diskcache.keys import HUB, NODE, Key, Kind
+from yurthub.diskcache.keys import HUB, NODE, Key, Kind, name_term
 from yurthub.diskcache.node_changes import NodeChanges
 from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.tables import Collection
@@ -27,6 +27,8 @@ class _About(msgspec.Struct, omit_defaults=True):
     epoch_over: bool
     ahead: bool = False
     """Whether some objects were written after the collection's version, so that the mirror cannot be resumed."""
+    reached: int = 0
+    """The version up to which the copy lacks nothing but Nodes' status reports."""
 
 
 def _key(resource: Resource, narrowed: bool = False) -> Key:
@@ -63,6 +65,8 @@ class _Kept:
     nodes: NodeChanges | None = None
     ahead_at: int = -1
     """The version under which the mirror was loaded, if the copy was `ahead` of that."""
+    loaded: tuple[int, int] = (-1, 0)
+    """The version under which it was loaded, and that which the copy had `reached`."""
 
 
 class SavedMirrors:
@@ -79,11 +83,15 @@ class SavedMirrors:
     def __contains__(self, resource: Resource) -> bool:
         return any(_key(resource, each) in self._store.collections for each in (False, True))
 
-    def describe(self, resource: Resource, *, narrowed: bool) -> tuple[int, str]:
-        """Returns the saved copy's resourceVersion and narrowing; 0 if there is none."""
+    def version(self, resource: Resource, *, narrowed: bool) -> int:
+        """Returns the saved copy's resourceVersion; 0 if there is none."""
         saved = self._store.collections.get(_key(resource, narrowed))
-        about = saved and _about(saved)
-        return (saved.version, about.shape.type.narrowing) if saved and about else (0, "")
+        return saved.version if saved and _about(saved) else 0
+
+    def reached(self, mirror: Mirror) -> int:
+        """Returns the version up to which no caller's entry is newer than the mirror, status reports aside."""
+        version, reached = self._running[key].loaded if (key := self._key_of(mirror)) else (-1, 0)
+        return max(mirror.version, reached if version == mirror.version else 0)
 
     def version_of(self, resource: Resource, name: str) -> int:
         """Returns the object's newest resourceVersion in the mirrors and their saved copies; 0 if it is in none."""
@@ -147,7 +155,7 @@ class SavedMirrors:
         kept.mirror.replace(about.shape, about.epoch, version, entries)
         if about.epoch_over:
             kept.mirror.end_epoch()
-        kept.ahead_at = version if about.ahead else -1
+        kept.ahead_at, kept.loaded = version if about.ahead else -1, (version, about.reached)
 
     def _keep(self, key: Key, kept: _Kept, *, last: bool = False) -> None:
         mirror, store = kept.mirror, self._store
@@ -179,11 +187,24 @@ class SavedMirrors:
     def _keep_nodes(self, key: Key, changes: NodeChanges, mirror: Mirror, about: _About, *, last: bool) -> None:
         store, saved = self._store, self._store.collections.get(key)
         earlier = saved and _about(saved)
-        is_same_history = earlier and msgspec.structs.replace(earlier, ahead=about.ahead) == about
+        is_same_history = earlier and msgspec.structs.replace(earlier, ahead=about.ahead, reached=0) == about
         if saved and earlier and is_same_history and not (last and saved.version < mirror.version):
-            if found := changes.take(mirror, saved):
-                store.set_about(saved, msgspec.json.encode(msgspec.structs.replace(about, ahead=True)))
+            found, reached = changes.take(mirror, saved), max(saved.version, earlier.reached)
+            if changes.are_all_taken and mirror.version > reached and (found or self._has_newer_entry(key, reached)):
+                reached = mirror.version
+            if found or reached > max(saved.version, earlier.reached):
+                about = msgspec.structs.replace(earlier, ahead=earlier.ahead or bool(found), reached=reached)
+                store.set_about(saved, msgspec.json.encode(about))
                 store.update(saved, saved.version, dict.fromkeys(found) | _items(filter(None, found.values())))
             return
         store.replace(key, msgspec.json.encode(about), mirror.version, _items(mirror.snapshot().entries()))
         changes.begin_again()
+
+    def _has_newer_entry(self, mirrored: Key, version: int) -> bool:
+        """Whether a caller has an entry that would, after a power cut, pass for newer than the saved Nodes.
+
+        The node's own entries and watches of its Node do not count: they change with each report, and do no harm.
+        """
+        entries, own = self._store.collections.values(), name_term(self._node_name)
+        newer = (each.key for each in entries if each.version > version and each.key.resource == mirrored.resource)
+        return any(each.owner != NODE and own not in each.selectors for each in newer)

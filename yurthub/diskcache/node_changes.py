@@ -21,6 +21,10 @@ class NodeChanges:
         self._unchecked: dict[str, None] = {}
         self._swaps, self._version = -1, 0
 
+    @property
+    def are_all_taken(self) -> bool:
+        return not self._unchecked
+
     def note_saved(self, node: CachedObject) -> None:
         self._saved[node.key] = substance(node)
 

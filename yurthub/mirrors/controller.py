@@ -26,7 +26,7 @@ from yurthub.config import Settings
 from yurthub.diskcache.mirrors import SavedMirrors
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.mirrors.coordinator_source import CoordinatorSource
-from yurthub.mirrors.routing import MirrorState, Reader
+from yurthub.mirrors.routing import MirrorState
 from yurthub.mirrors.source_choice import NEVER, SourceChoice, SourceChooser, SourceKind
 from yurthub.pool.facts import Contact, PoolFacts
 from yurthub.pool.membership import Membership
@@ -124,11 +124,9 @@ class MirrorController:
         shape = self.cacher.mirror.shape
         return shape is not None and copy_name(self.resource, shape.type.narrowing) == self.name
 
-    def answers(self, reader: Reader) -> bool:
-        """Whether the mirror has everything that this reader is to be shown."""
-        if not self.narrowing or reader.has_topology:
-            return True
-        return self.has_its_narrowing and reader.is_outside(self.narrowing)
+    def answers(self, has_topology: bool) -> bool:
+        """Whether the mirror has all that a reader is shown, with or without the `servicetopology` filter."""
+        return has_topology or not self.narrowing
 
     def narrow(self, narrowing: Narrowing) -> None:
         """Has a narrowed mirror listed again under another rule. Until then it serves what it has."""

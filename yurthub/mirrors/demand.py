@@ -21,6 +21,8 @@ class Demand:
     ended_at: float = float("-inf")
     version: int = 0
     """The mirror's version at that time."""
+    polled_at: float = float("-inf")
+    """When the mirror was last stopped early, or a list has come since."""
 
     def lasts(self, now: float, longest: float, mirrors: Iterable[Mirror]) -> bool:
         """Whether the mirror is still wanted.
@@ -30,8 +32,14 @@ class Demand:
         """
         idle = now - self.ended_at
         if not self.open and _LEAST_SECONDS < idle < longest and any(map(self._has_cost_a_list, mirrors)):
-            self.ended_at = float("-inf")
+            self.ended_at, self.polled_at = float("-inf"), now
         return bool(self.open) or now - self.ended_at < longest
+
+    def is_polled(self, now: float, longest: float) -> bool:
+        """Notes a list. Once a mirror has not been worth its events, it is not worth them for the next list either."""
+        if is_recent := not self.open and now - self.polled_at < longest:
+            self.polled_at = now
+        return is_recent
 
     def _has_cost_a_list(self, mirror: Mirror) -> bool:
         spent = sum(each.size for each in mirror.events_after(max(self.version, mirror.floor), _MOST_BYTES))

@@ -23,7 +23,6 @@ from yurthub.mirrors.controller import MirrorController
 from yurthub.mirrors.demand import Demand
 from yurthub.mirrors.plan import Interest, Plan, plan
 from yurthub.mirrors.publisher import Publisher
-from yurthub.mirrors.routing import Reader
 from yurthub.mirrors.scope import PoolScope
 from yurthub.pool.membership import Membership, MirrorNeeds
 from yurthub.upstream.link import Link
@@ -46,6 +45,8 @@ class _Usage:
     plan: Plan = field(default_factory=Plan)
     unoffered_since: float | None = None
     """Since when the leader has not offered this hub's narrowing."""
+    pool_has_whole: bool = False
+    """Whether the pool read the whole when this hub last heard of it."""
     refused_until: float = float("-inf")
 
 
@@ -77,6 +78,8 @@ class MirrorRegistry(Component):
         """The whole mirrors."""
         self._narrowed: dict[Resource, MirrorController] = {}
         self._narrowing: Narrowing | None = None
+        self._awaits_gateway = False
+        """Whether the narrowing has changed while the gateway was failing. Each change would then cost a whole list."""
         self._usage: defaultdict[Resource, _Usage] = defaultdict(_Usage)
         self._read_offline: dict[MirrorController, float] = {}
         """When each mirror that no source has confirmed was last read offline. It runs until the link is back."""
@@ -132,17 +135,17 @@ class MirrorRegistry(Component):
         """Whether the resource is pool-scope, and is not an optional one that this node was lately refused."""
         return resource in self.scope and now() >= self._usage[resource].refused_until
 
-    def runs_anyway(self, resource: Resource, reader: Reader, *, or_in_pool: bool) -> bool:
+    def runs_anyway(self, resource: Resource, has_topology: bool, *, or_in_pool: bool) -> bool:
         """Whether a mirror on this hub, `or_in_pool` the coordinator's, could answer at no cost to the link."""
         view = self._view if or_in_pool else None
         in_pool = view and str(resource) in view.wanted and view.feed(str(resource)) is FeedState.LIVE
-        return bool(in_pool) or any(each.answers(reader) for each in self.controllers(resource))
+        return bool(in_pool) or any(each.answers(has_topology) for each in self.controllers(resource))
 
     @contextmanager
-    def reading(self, resource: Resource, reader: Reader, *, starts: bool) -> Iterator[None]:
+    def reading(self, resource: Resource, has_topology: bool, *, starts: bool) -> Iterator[None]:
         """Counts a local client's read during the block. Only one that `starts` a mirror keeps it on the link."""
         usage = self._usage[resource]
-        demand = usage.selective if not starts else usage.filtered if reader.has_topology else usage.unfiltered
+        demand = usage.selective if not starts else usage.filtered if has_topology else usage.unfiltered
         is_new = not self._lasts(resource, demand)
         demand.open += 1
         try:
@@ -158,18 +161,18 @@ class MirrorRegistry(Component):
         """Returns the whole mirror for the hub's own use, and starts it if need be. Call again to keep it running."""
         if not self.shares(resource):
             return None
-        with self.reading(resource, Reader(), starts=True):
+        with self.reading(resource, has_topology=False, starts=True):
             return self.running.get(resource)
 
-    def serving(self, resource: Resource, reader: Reader) -> MirrorController | None:
+    def serving(self, resource: Resource, has_topology: bool) -> MirrorController | None:
         """Returns the mirror that should answer the reader, which may have yet to be filled."""
-        found = [each for each in self.controllers(resource) if each.answers(reader)]
+        found = [each for each in self.controllers(resource) if each.answers(has_topology)]
         found = found[::-1] if self._usage[resource].plan.prefers_narrowed else found
         if proven := next((each for each in found if each.proven), None):
             return proven
-        return (self._is_offline and found and self.last_known(resource, reader)) or next(iter(found), None)
+        return (self._is_offline and found and self.last_known(resource, has_topology)) or next(iter(found), None)
 
-    def last_known(self, resource: Resource, reader: Reader, saved_since: int = 0) -> MirrorController | None:
+    def last_known(self, resource: Resource, has_topology: bool, saved_since: int = 0) -> MirrorController | None:
         """Returns the newest mirror that can answer the reader offline, and starts it if it is only on disk.
 
         A copy on disk does not count unless it is newer than the version `saved_since`.
@@ -178,12 +181,11 @@ class MirrorRegistry(Component):
             return None
         narrowing, ranks = self._narrowing or Narrowing(), {}
         for narrowed, running in ((True, self._narrowed.get(resource)), (False, self.running.get(resource))):
-            version, saved_as = self._saved.describe(resource, narrowed=narrowed)
-            fits = not narrowed or reader.has_topology or (saved_as == narrowing.id and reader.is_outside(narrowing))
+            version = self._saved.version(resource, narrowed=narrowed)
             if running and running.loaded.is_set():
-                if running.answers(reader) and (running.proven or running.cacher.mirror.version >= saved_since):
+                if running.answers(has_topology) and (running.proven or running.cacher.mirror.version >= saved_since):
                     ranks[narrowed] = (running.live, running.cacher.mirror.version)
-            elif fits and version > saved_since:
+            elif (has_topology or not narrowed) and version > saved_since:
                 ranks[narrowed] = (False, version)
         if not ranks:
             return None
@@ -198,9 +200,19 @@ class MirrorRegistry(Component):
         """Sets what the `servicetopology` filter removes from all that it shows; None if nothing can be left out."""
         if narrowing != self._narrowing:
             self._narrowing = narrowing
+            self._awaits_gateway |= any(each.gateway_problem for each in self._all() if each.resource in NARROWABLE)
             for resource in NARROWABLE:
                 self._reconcile(resource)
             self.changed.notify()
+
+    def is_outdated(self, controller: MirrorController) -> bool:
+        """Whether the mirror may lack endpoints that the filter no longer removes. Another is about to replace it."""
+        return controller.narrowing not in (None, self._narrowing)
+
+    def is_polled(self, resource: Resource) -> bool:
+        """Call it for each list. Whether lists alone have kept a mirror that cost more than they would have."""
+        usage = self._usage[resource]
+        return any(each.is_polled(now(), self._idle_seconds) for each in (usage.filtered, usage.unfiltered))
 
     def stop_narrowed(self) -> None:
         """Ends the watches of the narrowed mirrors, so that they are routed anew."""
@@ -247,6 +259,9 @@ class MirrorRegistry(Component):
 
     async def manage(self) -> None:
         while True:
+            if self._awaits_gateway:
+                fed = (each.source for each in self._all() if each.resource in NARROWABLE and each.live)
+                self._awaits_gateway = all(each == "cloud" for each in fed)
             for resource in dict.fromkeys([*self.scope.resources, *self._shown()]):
                 self._reconcile(resource)
             asked = bool(self._fence and self._gateway) and any(map(self._pool_wants_narrowed, NARROWABLE))
@@ -270,9 +285,9 @@ class MirrorRegistry(Component):
 
     @property
     def _may_narrow(self) -> bool:
-        """Whether the gateway, the coordinator and all members are of a release that knows of narrowing."""
-        view = self._view
-        return bool(self._gateway and self._gateway.narrows and (not view or view.protocol >= WITH_NARROWING))
+        """Whether the gateway, the coordinator and all members know of narrowing, and the gateway can be used."""
+        view, can_be_used = self._view, self._gateway and self._gateway.narrows and not self._awaits_gateway
+        return bool(can_be_used) and (not view or view.protocol >= WITH_NARROWING)
 
     def _pool_wants_narrowed(self, resource: Resource) -> bool:
         return any(each.startswith(f"{resource}:") for each in (self._view.wanted if self._view else ()))
@@ -299,12 +314,14 @@ class MirrorRegistry(Component):
             usage.refused_until = now() + self._idle_seconds
         if not self.shares(resource):
             return Plan()
+        usage.pool_has_whole = str(resource) in view.wanted if view else usage.pool_has_whole
+        filtered = self._lasts(resource, usage.filtered)
         interest = Interest(
             unfiltered=self._lasts(resource, usage.unfiltered),
-            filtered=self._lasts(resource, usage.filtered),
+            filtered=filtered,
             selective=self._lasts(resource, usage.selective),
             leading=bool(self._fence),
-            pool_wants_whole=bool(view and str(resource) in view.wanted),
+            pool_wants_whole=usage.pool_has_whole and bool(view or filtered),
             pool_wants_narrowed=self._pool_wants_narrowed(resource),
             can_narrow=self._can_narrow(resource),
             whole_filled=bool(whole and (whole.proven or whole.from_disk)),
@@ -316,7 +333,7 @@ class MirrorRegistry(Component):
 
     def _reconcile(self, resource: Resource) -> None:
         usage = self._usage[resource]
-        if self._narrowing and resource in self._narrowed:
+        if self._narrowing and resource in self._narrowed and not self._awaits_gateway:
             self._narrowed[resource].narrow(self._narrowing)
         earlier, usage.plan = usage.plan, self._plan(resource)
         for controller in self.controllers(resource):

@@ -12,7 +12,7 @@ from kubewire.api.resources import NODES, PROTOBUF_TYPES, Resource, ResourceType
 from kubewire.api.selectors import required_value
 from kubewire.mirror import Mirror
 from kubewire.watchcache.query import Query
-from poolapi.topology import SERVICE_LABEL, Narrowing
+from poolapi.topology import SERVICE_LABEL
 
 # Any member of a pool can forge what is pool-scope, so nothing that kubelet runs or mounts comes from it.
 _RUN_OR_MOUNTED = frozenset(
@@ -41,18 +41,6 @@ class MirrorState:
     """Whether the mirror has been live, and so is not merely an old copy."""
     watching: bool = False
     """Whether the mirror's watch on its source is open, and has caught up."""
-
-
-@dataclass(frozen=True, slots=True)
-class Reader:
-    """What decides whether a narrowed mirror can answer a read."""
-
-    has_topology: bool = False
-    """Whether the `servicetopology` filter applies to the reply."""
-    namespace: str = ""
-
-    def is_outside(self, narrowing: Narrowing) -> bool:
-        return bool(self.namespace) and self.namespace not in narrowing.namespaces
 
 
 def is_pool_scope_read(info: RequestInfo, pool_scope: Container[Resource], *, from_node: bool) -> bool:

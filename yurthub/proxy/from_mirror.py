@@ -28,7 +28,7 @@ from yurthub.filters.manager import FilterManager
 from yurthub.mirrors import routing
 from yurthub.mirrors.controller import MirrorController
 from yurthub.mirrors.registry import MirrorRegistry
-from yurthub.mirrors.routing import Reader, Routing
+from yurthub.mirrors.routing import Routing
 from yurthub.overlay.overlay import Overlay
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
@@ -72,14 +72,15 @@ class MirrorBackend:
         registry, starts, is_get = self._registry, self._starts_mirror(query), query.request.verb == "get"
         if not registry.shares(resource):
             return None
-        if not (starts or registry.runs_anyway(resource, self._reader(context), or_in_pool=not is_get)):
+        starts = starts and (query.request.verb == "watch" or not registry.is_polled(resource))
+        if not (starts or registry.runs_anyway(resource, self._has_topology(context), or_in_pool=not is_get)):
             # The cloud answers, but the decision is what counts offline. kube-proxy's Node alone is not worth that.
             if resource in self._cache.mirrors or not (is_get or resource == NODES):
                 await self._authorizer.allows(context.caller, attributes_of(query))
             return None
         if not await self._authorizer.allows(context.caller, attributes := attributes_of(query)):
             return None
-        with registry.reading(resource, self._reader(context), starts=starts):
+        with registry.reading(resource, self._has_topology(context), starts=starts):
             controller, way = None, Routing.CLOUD
             # While a read waits, a whole mirror can take the place of a narrowed one, or the other way round.
             while way is Routing.CLOUD and controller is not (controller := self._serving(context)) and controller:
@@ -95,12 +96,12 @@ class MirrorBackend:
     def _starts_mirror(self, query: Query) -> bool:
         return query.request.verb != "get" if self._mirrors_for_all else not routing.is_selective(query)
 
-    def _reader(self, context: RequestContext) -> Reader:
-        return Reader(self._filter_manager.has_topology(context), context.info.namespace)
+    def _has_topology(self, context: RequestContext) -> bool:
+        return self._filter_manager.has_topology(context)
 
     def _serving(self, context: RequestContext) -> MirrorController | None:
         assert context.info.resource
-        return self._registry.serving(context.info.resource, self._reader(context))
+        return self._registry.serving(context.info.resource, self._has_topology(context))
 
     async def _wait_for_routing(self, controller: MirrorController, query: Query, *, for_filling: bool) -> Routing:
         link, deadlines = self._link, dict[Routing, float]()
@@ -133,12 +134,12 @@ class MirrorBackend:
         if allowed is False:
             raise forbidden(f"{resource.qualified_name} is forbidden: so the apiserver last said, and {problem}")
         await cache.settled()
-        reader, starts = self._reader(context), self._starts_mirror(query)
+        has_topology, starts = self._has_topology(context), self._starts_mirror(query)
         # A selective reader has been reading the cloud, and a saved mirror may be far older than its own list.
         own_version = cache.version_for(context) if resource in NARROWABLE and not starts else None
-        if not (controller := self._registry.last_known(resource, reader, own_version or 0) if allowed else None):
+        if not (controller := self._registry.last_known(resource, has_topology, own_version or 0) if allowed else None):
             return await self._serve_cached_endpoints(context, query)
-        with self._registry.reading(resource, reader, starts=starts):
+        with self._registry.reading(resource, has_topology, starts=starts):
             await controller.loaded.wait()
             await cache.settled()
             return await self._serve_offline(context, controller, query, problem)
@@ -147,7 +148,7 @@ class MirrorBackend:
         self, context: RequestContext, controller: MirrorController, query: Query, problem: str
     ) -> web.StreamResponse | None:
         cache = self._cache
-        if not controller.answers(self._reader(context)):
+        if not controller.answers(self._has_topology(context)):
             return await self._serve_cached_endpoints(context, query)
         cacher, mirror = controller.cacher, controller.cacher.mirror
         if not routing.serves_offline(query, mirror, consistent_from_cloud=self._strict):
@@ -265,7 +266,9 @@ class MirrorBackend:
         view = await self._view(context, cacher, proven=controller.proven)
         if cacher.closed or cacher.mirror.epoch_over or (proof and not proof.holds):
             return None
-        if not controller.answers(self._reader(context)):
+        if not controller.answers(self._has_topology(context)):
+            return None
+        if query.options.version is None and not warnings and self._registry.is_outdated(controller):
             return None
         context.answered_by = "mirror"
         return await cacher.serve(context.request, query, warnings, view)

@@ -89,6 +89,6 @@ async def test_a_narrowed_copy_is_never_loaded_as_the_whole(store):
     saved, mirror, _ = await started(store, ENDPOINTS, narrowed=True)
     mirror.replace(replace(SHAPE, type=replace(SHAPE.type, narrowing="ab12")), "one", 10, [entry("a", 1)])
     saved.stop(mirror)
-    assert [saved.describe(ENDPOINTS, narrowed=each) for each in (False, True)] == [(0, ""), (10, "ab12")]
+    assert [saved.version(ENDPOINTS, narrowed=each) for each in (False, True)] == [0, 10]
     assert (await started(store, ENDPOINTS))[1].shape is None
     assert (await started(store, ENDPOINTS, narrowed=True))[1].shape == mirror.shape
