@@ -35,7 +35,7 @@ class Pattern:
     def __init__(self, source: str, budget: Budget) -> None:
         if len(source) > limits.PATTERN:
             raise ValueError(f"a regular expression is longer than the limit of {limits.PATTERN} characters")
-        self._budget = budget
+        self.source, self._budget = source, budget
         budget.spend(len(source))
         try:
             self._compiled = _compile(source)

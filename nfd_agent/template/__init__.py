@@ -4,6 +4,6 @@ The Python packages that offer this wrap Go itself, where a template that loops 
 runs under a budget, and every mistake in it is a ValueError.
 
 - `lexer` and `parser` turn source into the nodes of `tree`, and `execution` runs them.
-- `functions` has Go's built-in functions, and `sprig` has Sprig's.
+- `functions` has Go's built-in functions, and `sprig` has Sprig's, with `conversions` and `semver`.
 - `values` prints values as Go does, and bounds their size.
 """

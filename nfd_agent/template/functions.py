@@ -8,8 +8,8 @@ from typing import Any
 
 from nfd_agent.budget import Budget
 from nfd_agent.patterns import Pattern
-from nfd_agent.template.sprig import SPRIG, Function
-from nfd_agent.template.values import kind_of, show, sprint, sprintf, weigh
+from nfd_agent.template.sprig import SPRIG
+from nfd_agent.template.values import Function, kind_of, show, sprint, sprintf, weigh
 
 # These do not walk a list or map, so they are not charged for its size, and a loop may call them on a large one.
 _SHALLOW = frozenset(["and", "or", "not", "len", "index", "first", "last", "get", "set", "hasKey", "default", "empty"])
@@ -73,6 +73,25 @@ FUNCTIONS: dict[str, Function] = SPRIG | {
     "println": ("any*", lambda *values: " ".join(map(show, values)) + "\n"),
     "printf": ("string any*", sprintf),
 }
+
+_REASONS = {
+    "a label must not depend on the time": """
+        ago date dateInZone dateModify date_in_zone date_modify duration durationRound htmlDate htmlDateInZone
+        mustDateModify mustToDate must_date_modify now toDate unixEpoch
+    """,
+    "a label must not depend on chance": """
+        randAlpha randAlphaNum randAscii randBytes randInt randNumeric shuffle uuidv4
+    """,
+    "a label must not hold keys or passwords": """
+        bcrypt buildCustomCert decryptAES derivePassword encryptAES genCA genCAWithKey genPrivateKey genSelfSignedCert
+        genSelfSignedCertWithKey genSignedCert genSignedCertWithKey htpasswd
+    """,
+    "NFD leaves it out too": "env expandenv getHostByName",
+    "it needs Go's own types": "call typeIs typeIsLike typeOf",
+    "it is made for prose and web pages": "abbrevboth hello html js urlJoin urlParse urlquery wrap wrapWith",
+}
+LEFT_OUT = {name: reason for reason, names in _REASONS.items() for name in names.split()}
+"""The other functions of Go and Sprig, each with the reason."""
 
 
 def call(name: str, values: list[Any], budget: Budget) -> Any:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from kubewire.runtime.flags import suggestion
 from nfd_agent import limits
 from nfd_agent.api.fields import quoted
-from nfd_agent.template.functions import FUNCTIONS
+from nfd_agent.template.functions import FUNCTIONS, LEFT_OUT
 from nfd_agent.template.lexer import Token, tokens, unquote
 from nfd_agent.template.tree import Action, Call, Constant, Fields, Node, Operand, Pipeline, Template, Variable
 
@@ -157,6 +157,8 @@ class _Parser:
             return Constant(_literal(token))
         if token.text in _CONSTANTS:
             return Constant(_CONSTANTS[token.text])
+        if token.text in LEFT_OUT:
+            raise ValueError(f"the function {token.text} is left out, since {LEFT_OUT[token.text]}")
         if token.text not in FUNCTIONS:
             raise ValueError(f"there is no function {quoted(token.text)}{suggestion(token.text[:40], FUNCTIONS)}")
         return Call(token.text)

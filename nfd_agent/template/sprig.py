@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
+import copy
 import math
+import operator
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 from kubewire.api.selectors import parse_int64
 from nfd_agent import limits
 from nfd_agent.patterns import Pattern
-from nfd_agent.template.values import check_length, kind_of, quote, show
+from nfd_agent.template import semver
+from nfd_agent.template.conversions import CONVERSIONS
+from nfd_agent.template.values import Function, check_length, kind_of, quote, show
 
-Function = tuple[str, Callable[..., Any]]
-"""The kinds of a function's arguments, and the function. A last kind that ends in `*` may come any number of times."""
-
+_MOST_BITS = 4096
+_GO_KINDS = {"list": "slice", "nil": "invalid"}
 _GROUP = re.compile(r"\$(\$|\{\w+\}|\w+)", re.ASCII)
 
 
@@ -55,6 +58,50 @@ def _real(value: Any) -> float:
         return 0.0
 
 
+def _exactly(combine: Callable[[Fraction, Fraction], Fraction]) -> Callable[..., float]:
+    """Returns a function that computes on its arguments' decimal digits, so that 0.1 and 0.2 make 0.3."""
+
+    def compute(*values: Any) -> float:
+        result, *others = (Fraction(repr(_real(each))) for each in values)
+        for other in others:
+            result = combine(result, other)
+            if max(result.numerator.bit_length(), result.denominator.bit_length()) > _MOST_BITS:
+                raise ValueError("the result has too many digits")
+        return float(result)
+
+    return compute
+
+
+def _decimal_quotient(dividend: Fraction, divisor: Fraction) -> Fraction:
+    if not divisor:
+        raise ValueError("it divides by zero")
+    return round(dividend / divisor, 16)
+
+
+def _round(value: Any, places: int, *up_from: float) -> float:
+    scale = 10.0**places
+    scaled = _real(value) * scale
+    return (math.ceil if math.modf(scaled)[0] >= (*up_from, 0.5)[0] else math.floor)(scaled) / scale
+
+
+def _octal(value: Any) -> int:
+    return int(show(value), 8) if re.fullmatch("[+-]?[0-7]{1,21}", show(value)) else 0
+
+
+def _sequence(*given: int) -> str:
+    """Takes the arguments of the shell's `seq`: the last number, or the first and the last, or a step between them."""
+    if not 1 <= len(given) <= 3:
+        return ""
+    first, last = given[0] if len(given) > 1 else 1, given[-1]
+    direction = -1 if last < first else 1
+    return " ".join(map(str, _steps(first, last + direction, given[1] if len(given) == 3 else direction)))
+
+
+def _indent(columns: int, text: str) -> str:
+    margin = _repeat(columns, " ")
+    return margin + _replace("\n", "\n" + margin, text)
+
+
 def _repeat(count: int, text: str) -> str:
     if count < 0:
         raise ValueError("the count is negative")
@@ -75,6 +122,17 @@ def _substring(start: int, end: int, text: str) -> str:
 
 def _split(separator: str, text: str) -> list[str]:
     return text.split(separator) if separator else list(text)
+
+
+def _numbered(pieces: list[str]) -> dict[str, str]:
+    return {f"_{place}": each for place, each in enumerate(pieces)}
+
+
+def _split_at_most(separator: str, most: int, text: str) -> dict[str, str]:
+    pieces = _split(separator, text)
+    if 0 < most < len(pieces):
+        pieces[most - 1 :] = [separator.join(pieces[most - 1 :])]
+    return _numbered(pieces if most else [])
 
 
 def _strings(value: Any) -> list[str]:
@@ -122,6 +180,65 @@ def _set(target: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     return target
 
 
+def _unset(target: dict[str, Any], key: str) -> dict[str, Any]:
+    target.pop(key, None)
+    return target
+
+
+def _omit(found: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: found[key] for key in sorted(found.keys() - keys)}
+
+
+def _dig(*given: Any) -> Any:
+    *keys, fallback, found = given
+    for key in keys:
+        if not (isinstance(found, dict) and isinstance(key, str)):
+            raise ValueError(f"cannot index {kind_of(found)} with {kind_of(key)}")
+        if key not in found:
+            return fallback
+        found = found[key]
+    return found
+
+
+def _merge(target: dict[str, Any], *sources: dict[str, Any], overwrite: bool = False) -> dict[str, Any]:
+    # Copies, because a source may hold the target, and would then grow with it.
+    for source in [copy.deepcopy(each) for each in sources]:
+        for key, value in source.items():
+            if isinstance(value, dict) and isinstance(target.get(key), dict):
+                _merge(target[key], value, overwrite=overwrite)
+            elif overwrite or (not target.get(key) and value is not None):
+                target[key] = value
+    return target
+
+
+def _chunks(size: int, items: list[Any]) -> list[list[Any]]:
+    if size < 1:
+        raise ValueError("the size is less than 1")
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _same(left: Any, right: Any) -> bool:
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(_same, left, right))
+    return type(left) is type(right) and bool(left == right)
+
+
+def _go_kind(value: Any) -> str:
+    return _GO_KINDS.get(kind_of(value), kind_of(value))
+
+
+def _split_on(pattern: Pattern, text: str, most: int) -> list[str]:
+    if not text:
+        return [""] if most and pattern.source else []
+    # An empty match at either end of the text separates nothing.
+    cuts = [found.span() for found in pattern.matches(text) if found.end() and found.start() < len(text)]
+    cuts = cuts[: most - 1] if most > 0 else cuts
+    starts, ends = [0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(text)]
+    return [text[start:end] for start, end in zip(starts, ends, strict=True)] if most else []
+
+
 def _find_all(pattern: Pattern, text: str, most: int) -> list[str]:
     return [found.group() for found in pattern.matches(text)][: most if most >= 0 else None]
 
@@ -162,6 +279,12 @@ _TEXT: dict[str, Function] = {
     "upper": ("string", str.upper),
     "lower": ("string", str.lower),
     "title": ("string", lambda text: re.sub(r"\b\w", lambda first: first[0].upper(), text)),
+    "untitle": ("string", lambda text: re.sub(r"(?<!\S)\S", lambda first: first[0].lower(), text)),
+    "initials": ("string", lambda text: "".join(word[0] for word in text.split())),
+    "abbrev": ("int string", lambda width, text: f"{text[: width - 3]}..." if 4 <= width < len(text) else text),
+    "indent": ("int string", _indent),
+    "nindent": ("int string", lambda *given: "\n" + _indent(*given)),
+    "plural": ("string string int", lambda one, many, count: one if count == 1 else many),
     "nospace": ("string", lambda text: "".join(text.split())),
     "repeat": ("int string", _repeat),
     "replace": ("string string string", _replace),
@@ -173,12 +296,16 @@ _TEXT: dict[str, Function] = {
     "quote": ("any*", lambda *values: " ".join(map(quote, _strings(list(values))))),
     "squote": ("any*", lambda *values: " ".join(f"'{each}'" for each in _strings(list(values)))),
     "cat": ("any*", lambda *values: " ".join(_strings(list(values)))),
-    "split": ("string string", lambda *given: {f"_{place}": each for place, each in enumerate(_split(*given))}),
+    "split": ("string string", lambda *given: _numbered(_split(*given))),
+    "splitn": ("string int string", _split_at_most),
     "splitList": ("string string", _split),
     "join": ("string any", _join),
     "toString": ("any", show),
     "toStrings": ("any", _strings),
-    "sha256sum": ("string", lambda text: hashlib.sha256(text.encode()).hexdigest()),
+    "semver": ("string", semver.parts),
+    "semverCompare": ("string string", semver.compare),
+    "regexSplit": ("regexp string int", _split_on),
+    "regexQuoteMeta": ("string", lambda text: re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)),
     "regexMatch": ("regexp string", Pattern.found_in),
     "regexFind": ("regexp string", lambda pattern, text: next((each.group() for each in pattern.matches(text)), "")),
     "regexFindAll": ("regexp string int", _find_all),
@@ -198,6 +325,16 @@ _NUMBERS: dict[str, Function] = {
     "mod": ("any any", lambda left, right: _integer(left) - _quotient(left, right) * _integer(right)),
     "max": ("any any*", lambda *values: max(map(_integer, values))),
     "min": ("any any*", lambda *values: min(map(_integer, values))),
+    "addf": ("any*", lambda *values: _exactly(operator.add)(0, *values)),
+    "add1f": ("any", lambda value: _exactly(operator.add)(value, 1)),
+    "subf": ("any any*", _exactly(operator.sub)),
+    "mulf": ("any any*", _exactly(operator.mul)),
+    "divf": ("any any*", _exactly(_decimal_quotient)),
+    "maxf": ("any any*", lambda *values: max(map(_real, values))),
+    "minf": ("any any*", lambda *values: min(map(_real, values))),
+    "round": ("any int float64*", _round),
+    "toDecimal": ("any", _octal),
+    "seq": ("int*", _sequence),
     "floor": ("any", lambda value: float(math.floor(_real(value)))),
     "ceil": ("any", lambda value: float(math.ceil(_real(value)))),
     "until": ("int", lambda count: _steps(0, count, 1 if count >= 0 else -1)),
@@ -218,10 +355,18 @@ _COLLECTIONS: dict[str, Function] = {
     "has": ("any list", lambda item, items: _identity(item) in map(_identity, items)),
     "compact": ("list", lambda items: [each for each in items if each]),
     "slice": ("list any*", _slice),
+    "chunk": ("int list", _chunks),
     "sortAlpha": ("any", lambda items: sorted(_strings(items))),
     "dict": ("any*", _dictionary),
     "get": ("map string", lambda found, key: found.get(key, "")),
     "set": ("map string any", _set),
+    "unset": ("map string", _unset),
+    "dig": ("string any any any*", _dig),
+    "pick": ("map string*", lambda found, *keys: {key: found[key] for key in keys if key in found}),
+    "omit": ("map string*", _omit),
+    "merge": ("map map*", _merge),
+    "mergeOverwrite": ("map map*", lambda *maps: _merge(*maps, overwrite=True)),
+    "deepCopy": ("any", copy.deepcopy),
     "hasKey": ("map string", lambda found, key: key in found),
     "keys": ("map*", lambda *maps: [key for each in maps for key in sorted(each)]),
     "values": ("map", lambda found: [found[key] for key in sorted(found)]),
@@ -234,6 +379,17 @@ _CHOICES: dict[str, Function] = {
     "all": ("any*", lambda *values: all(values)),
     "any": ("any*", lambda *values: any(values)),
     "ternary": ("any any bool", lambda yes, no, condition: yes if condition else no),
+    "deepEqual": ("any any", _same),
+    "kindOf": ("any", _go_kind),
+    "kindIs": ("string any", lambda kind, value: kind == _go_kind(value)),
     "fail": ("string", _fail),
 }
-SPRIG = _TEXT | _NUMBERS | _COLLECTIONS | _CHOICES
+_SYNONYMS = {"biggest": "max", "push": "append", "mustPush": "append", "trimall": "trimAll", "tuple": "list"}
+# Each of these already fails on a wrong argument, as Sprig's `must` form of it does.
+_WITH_MUST = """
+    append chunk compact deepCopy first has initial last merge mergeOverwrite prepend regexFind regexFindAll regexMatch
+    regexReplaceAll regexReplaceAllLiteral regexSplit rest reverse slice toJson toPrettyJson toRawJson uniq without
+"""
+SPRIG = _TEXT | _NUMBERS | _COLLECTIONS | _CHOICES | CONVERSIONS
+SPRIG |= {synonym: SPRIG[name] for synonym, name in _SYNONYMS.items()}
+SPRIG |= {f"must{name[0].upper()}{name[1:]}": SPRIG[name] for name in _WITH_MUST.split()}

@@ -5,12 +5,21 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from nfd_agent import limits
 from nfd_agent.api.fields import quoted
 from nfd_agent.budget import Budget
+
+Function = tuple[str, Callable[..., Any]]
+"""The kinds of a function's arguments, and the function. A last kind that ends in `*` may come any number of times."""
+
+
+class Struct(dict[str, Any]):
+    """Stands for a Go value that has fields, and that prints as its field `String`."""
+
 
 _KINDS = {str: "string", int: "int", float: "float64", bool: "bool", list: "list", dict: "map", type(None): "nil"}
 _VERB = re.compile(r"%([-+ #0]*+)([0-9]{0,3})(?:\.([0-9]{0,3}))?(.?)", re.DOTALL)
@@ -19,7 +28,7 @@ _CHARACTERS_A_STEP = 16
 
 
 def kind_of(value: object) -> str:
-    return _KINDS[type(value)]
+    return "map" if isinstance(value, Struct) else _KINDS[type(value)]
 
 
 def check_length(length: int) -> None:
@@ -49,6 +58,8 @@ def show(value: object) -> str:
         return _show_float(value)
     if isinstance(value, list):
         return f"[{' '.join(map(show, value))}]"
+    if isinstance(value, Struct) and isinstance(value.get("String"), str):
+        return str(value["String"])
     if isinstance(value, dict):
         return f"map[{' '.join(f'{key}:{show(value[key])}' for key in sorted(value))}]"
     return "<nil>" if value is None else str(value)
