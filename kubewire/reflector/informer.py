@@ -47,6 +47,8 @@ class Collection:
     """A label selector."""
     names_only: bool = False
     """Whether to read a Table, whose rows are a fraction of the metadata's size. Each object is then an empty dict."""
+    page: int = _PAGE
+    """How many objects to list at a time."""
 
     def target(self, query: dict[str, object]) -> str:
         selectors = {"labelSelector": self.labels, "includeObject": "None" if self.names_only else ""}
@@ -173,7 +175,7 @@ class Informer(Generic[T]):
 
     async def _list(self, where: Collection) -> tuple[int, dict[str, tuple[int, T]]]:
         found: dict[str, tuple[int, T]] = {}
-        query: dict[str, object] = {} if self.frugal else {"limit": _PAGE}
+        query: dict[str, object] = {} if self.frugal else {"limit": where.page}
         pacer = Pacer()
         while True:
             page = await self._page(where, query)

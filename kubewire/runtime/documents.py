@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class _Loader(yaml.SafeLoader):
     """Keeps each scalar as it was written, so that a node named `no` or `1.10` keeps its name."""
 
     depth = merged_keys = 0
+    text_of: Callable[[yaml.ScalarNode], str]
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -67,7 +69,7 @@ class _Loader(yaml.SafeLoader):
         `done` caches the results, so that an alias costs nothing however often it is used.
         """
         if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in _NULLS else node.value
+            return None if node.style is None and node.value in _NULLS else self.text_of(node)
         if id(node) not in done:
             done[id(node)] = None
             many = isinstance(node, yaml.SequenceNode)
@@ -84,7 +86,7 @@ class _Loader(yaml.SafeLoader):
             if key.tag == _MERGE:
                 merged |= self._merged(key, self.plain(value, done))
             else:
-                own[key.value] = self.plain(value, done)
+                own[self.text_of(key)] = self.plain(value, done)
         return merged | own
 
     def _merged(self, key: yaml.Node, value: Any) -> dict[str, Any]:
@@ -112,8 +114,11 @@ def _unseen_cause(text: str, line: int) -> str:
     return ""
 
 
-def read_documents(path: Path) -> list[Any]:
-    """Returns the file's non-empty YAML or JSON documents, made of dicts, lists, strings and None."""
+def read_documents(path: Path, text_of: Callable[[yaml.ScalarNode], str] = lambda node: node.value) -> list[Any]:
+    """Returns the file's non-empty YAML or JSON documents, made of dicts, lists, strings and None.
+
+    `text_of` makes the string for each key and value, for a caller that needs to know how it was quoted.
+    """
     # Files that were joined with `cat` keep their byte-order marks.
     text = read_text(path).replace("\n\ufeff", "\n")
     if "\t" in text:
@@ -122,7 +127,7 @@ def read_documents(path: Path) -> list[Any]:
             text = json.dumps(json.loads(text, parse_float=str), ensure_ascii=False)
     try:
         loader = _Loader(text)
-        documents = []
+        loader.text_of, documents = text_of, []
         while loader.check_node():
             node = loader.get_node()
             if node and (document := loader.plain(node, {})) is not None:
