@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -12,15 +13,17 @@ from typing import Any
 
 from kubewire.api.resources import NODES, Resource
 from kubewire.reflector.metadata import collection_path
+from kubewire.runtime.clock import rfc3339
 from lab.api import Api
 from lab.cluster import Cluster
 from lab.processes import Daemon, Outcome, eventually, free_port, run
-from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, RULES, SUBSCRIPTIONS
+from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS, NODE_FEATURES, RULES, SUBSCRIPTIONS
 
 NFD_AGENT = Path(sys.executable).parent / "nfd-agent"
 _DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 _KINDS = {
     RULES: ("NodeFeatureRule", "Cluster"),
+    NODE_FEATURES: ("NodeFeature", "Namespaced"),
     MANAGED_CLUSTERS: ("ManagedCluster", "Namespaced"),
     SUBSCRIPTIONS: ("Subscription", "Namespaced"),
 }
@@ -62,7 +65,15 @@ def subscription(name: str, match_labels: Mapping[str, str], *rules: str) -> dic
 
 
 async def add_node(cluster: Cluster, name: str, labels: Mapping[str, str], **spec: Any) -> None:
-    await cluster.admin.write("POST", NODES.path, {"metadata": {"name": name, "labels": labels}, "spec": spec})
+    """Adds a Node that is ready. No controller runs, so it keeps the taint that the apiserver gives a new one."""
+    node = {"metadata": {"name": name, "labels": labels}, "spec": spec, "status": readiness("True")}
+    await cluster.admin.write("POST", NODES.path, node)
+
+
+def readiness(status: str, *more: Mapping[str, str]) -> dict[str, Any]:
+    """Returns a Node's status with that Ready condition, and any other conditions, all as of now."""
+    conditions = ({"type": "Ready", "status": status}, *more)
+    return {"conditions": [{"lastTransitionTime": rfc3339(time.time()), **each} for each in conditions]}
 
 
 async def relabel(cluster: Cluster, path: str, labels: Mapping[str, str | None]) -> None:

@@ -7,6 +7,7 @@
 Each line below imports only the lines under it:
 
 - `cli` parses the command line and starts a job or prints a report.
+- `preview` tries rules on every node, with the decisions of the jobs.
 - `aggregate`, `discover` and `sync_rules` are the three jobs. Each has informers and a reconcile step in its `job`
   module, and keeps its decisions in modules that do no I/O.
 - `controller` runs a job, `clusters` connects to the child and the parent, and `rules` evaluates NodeFeatureRules.

@@ -16,6 +16,10 @@ TEMPLATE_TEXT = 256 * KIB
 
 ENTRIES = 1000
 """The most labels, annotations, taints or extended resources that are set on one object, for each kind."""
+DERIVED_LABELS = 500
+"""The most labels that list or count on one ManagedCluster, beside its ENTRIES."""
+LISTED_VALUES = 32
+"""A label with more values, such as a serial number, has none of them listed or counted."""
 ANNOTATION_VALUE = 1 * KIB
 RECORD = 96 * KIB
 """The ownership record's size. Annotations are stored again in it, and an object's may take only 256 KiB in all."""

@@ -15,7 +15,7 @@ from lab.machines import make_machine
 from lab.processes import run
 from nfd_agent.cli.arguments import build_parser
 from nfd_agent.features import machine
-from nfd_agent.template.functions import FUNCTIONS
+from nfd_agent.template.functions import FUNCTIONS, LEFT_OUT
 from poolapi.pool_settings import ALLOWED
 from release import bundle, reference
 from tests.support.manual import blocks
@@ -164,7 +164,8 @@ def test_nfd_agents_reference_names_every_feature_function_and_metric():
     metrics = set(re.findall(r'"(nfd_agent_[a-z_]+)"', (ROOT / "nfd_agent/controller/management.py").read_text()))
     assert len(metrics) > 5
     named = {word.removesuffix("_total") for word in re.findall(r"`([\w.-]+)", NFD_REFERENCE.read_text())}
-    assert {*metrics, *FUNCTIONS, *machine.FLAGS, *machine.ATTRIBUTES, *machine.INSTANCES} - named == set()
+    functions = {name for name in (*FUNCTIONS, *LEFT_OUT) if not name.startswith("must")}
+    assert {*metrics, *functions, *machine.FLAGS, *machine.ATTRIBUTES, *machine.INSTANCES} - named == set()
 
 
 async def test_the_rule_in_nfd_agents_manual_gives_what_the_manual_shows(tmp_path):

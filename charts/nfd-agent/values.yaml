@@ -25,6 +25,10 @@ aggregate:
   threshold: "0.8"
   prefixes: [node.clusternet.io/] # each may end in =SHARE or =any
   removalDelay: 30s
+  sameNode: {} # NAME: SELECTOR, such as fast-gpu: "nvidia.com/gpu.present=true,example.com/sriov"
+  countNodes: [] # labels' keys, or their beginnings
+  countFree: [] # extended resources, such as nvidia.com/gpu. With any, `aggregate` may read all pods
+  poolDuration: 72h # as autonomy.poolDuration of yurthub's chart, or "never" where that keeps no pods
   extraArgs: []
   nodeSelector: {}
   tolerations:
@@ -49,6 +53,8 @@ syncRules:
 discover:
   enabled: true
   nodesMayReadRules: true
+  clusterFeatures: true # with that, they also read vendors' NodeFeature objects
+  publishFeatures: false # each node writes its own NodeFeature object here, for `nfd-agent preview`
   # kubelet's credential, and the folders of the files that it names. These are kubeadm's.
   kubeconfig: /etc/kubernetes/kubelet.conf
   credentialFolders: [/var/lib/kubelet/pki]
@@ -56,6 +62,7 @@ discover:
   hostFolders: [/proc, /sys, /boot, /lib/modules, /usr/lib, /usr/src, /etc/kubernetes/node-feature-discovery/features.d]
   interval: 10s
   builtinLabels: false
+  workerConfig: {} # as worker.config of NFD's chart. It turns builtinLabels on
   enableTaints: false
   extraArgs: []
   nodeSelector:

@@ -2,6 +2,8 @@
 
 - `job` watches both clusters and writes the ManagedCluster.
 - `planner` decides which labels to set, hold, remove or leave to another writer.
-- `label_counts` counts the nodes' labels, and `nodes` says which nodes are counted.
-- `thresholds` says which labels are lifted, and what fraction of the nodes each needs.
+- `census` counts the nodes for each kind of label, with `label_counts` for the commonest value.
+- `nodes` says what is kept of a node, `availability` whether it can take a pod, and `free_resources` what pods hold.
+- `vendors` notices labels that the operator may have meant to lift.
+- `settings` holds the flags, and `thresholds` what fraction of the nodes each label needs.
 """

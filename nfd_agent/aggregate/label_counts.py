@@ -42,16 +42,16 @@ class ValueCount:
     having: int
     nodes: int
     needed: int
-    covered: bool = True
+    wording: str = ""
+    """What to say in place of these numbers."""
+    known: bool = True
 
     @property
     def enough(self) -> bool:
         return self.having >= self.needed
 
     def __str__(self) -> str:
-        if not self.covered:
-            return "no --labels-aggregate-prefix covers it any more"
-        return f"{self.having} of {self.nodes} nodes have it; it needs {self.needed}"
+        return self.wording or f"{self.having} of {self.nodes} nodes have it; it needs {self.needed}"
 
 
 class LabelCounts:
@@ -84,16 +84,13 @@ class LabelCounts:
         if not values.counts:
             del self._values[key]
 
-    def all_keys(self) -> list[str]:
-        return list(self._values)
-
     def common_keys(self) -> list[str]:
         """Returns the keys of which enough nodes have the same value."""
         return [key for share, keys in self._keys.items() for key in keys.at_least(needed(share, len(self)))]
 
     def count_of(self, key: str, value: str) -> ValueCount:
         if not self.thresholds.covers(key):
-            return ValueCount(value, 0, len(self), 1, covered=False)
+            return ValueCount(value, 0, len(self), 1, "no --labels-aggregate-prefix covers it any more")
         values, least = self._values.get(key), needed(self.thresholds.share(key), len(self))
         return ValueCount(value, values.counts.get(value, 0) if values else 0, len(self), least)
 

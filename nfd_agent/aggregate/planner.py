@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from nfd_agent import limits
-from nfd_agent.aggregate.label_counts import LabelCounts, ValueCount
+from nfd_agent.aggregate.census import Census
+from nfd_agent.aggregate.label_counts import ValueCount
+from nfd_agent.api.derived_labels import Derived
 
 State = Literal["lifted", "held", "below-threshold", "foreign", "contested", "over-limit"]
 _LONGEST_BACKOFF = 24 * 3600.0
@@ -58,8 +61,12 @@ class LabelPlanner:
     """Plans label changes, and remembers removal delays and conflicts with other writers from one plan to the next."""
 
     def __init__(self, removal_delay: float, backoff: float) -> None:
-        self._removal_delay, self._backoff = removal_delay, backoff
+        self.removal_delay, self._backoff = removal_delay, backoff
         self._held_since: dict[str, tuple[str, float]] = {}
+        self._nodes_when_lifted: dict[str, int] = {}
+        """How many nodes there were when each label last had enough of them."""
+        self._replaced: dict[str, tuple[str, float]] = {}
+        """The value that each label had before, and until when its return counts as flapping."""
         self._conflicts: dict[str, _Conflict] = {}
         self._written: dict[str, str] = {}
         """The labels that we last wrote. They tell us what was ours if a writer deletes the ownership record too."""
@@ -69,20 +76,19 @@ class LabelPlanner:
         """Starts every removal delay again. Call it after a gap in watching, when a label may have come back unseen."""
         self._held_since.clear()
 
-    def node_changed(self, counts: LabelCounts) -> None:
+    def node_changed(self, counts: Census) -> None:
         """Ends the removal delay of each label that enough nodes have again.
 
         Call it at every change of a node, so that a label that comes back only between two plans also gets a new delay.
         """
-        self._held_since = {
-            key: held for key, held in self._held_since.items() if not counts.count_of(key, held[0]).enough
-        }
+        self._held_since = {key: held for key, held in self._held_since.items() if not _stands(counts, key, held[0])}
 
-    def plan(self, counts: LabelCounts, labels: Mapping[str, str], owned: Mapping[str, str], now: float) -> Plan:
+    def plan(self, counts: Census, labels: Mapping[str, str], owned: Mapping[str, str], now: float) -> Plan:
         plan = Plan()
         held_since, self._held_since, self._undone = self._held_since, {}, set()
-        room = limits.ENTRIES - len(owned)
-        for key in sorted({*counts.common_keys(), *owned}):
+        # Labels that list or count have a limit of their own, so that they never crowd out the others.
+        used = Counter(map(_limit_for, owned))
+        for key in sorted({*counts.common_keys(), *owned}, key=_lowest_step_first):
             present = labels.get(key)
             best = counts.best(key, owned.get(key, present))
             if present is not None and present == owned.get(key):
@@ -93,11 +99,17 @@ class LabelPlanner:
                 self._restore(plan, key, best, present, now)
             elif present is not None:
                 plan.decisions[key] = LabelDecision("foreign", best, f"another writer has set it to {present!r}")
-            elif (room := room - 1) < 0:
-                plan.decisions[key] = LabelDecision("over-limit", best, f"the limit is {limits.ENTRIES} labels")
+            elif used[limit := _limit_for(key)] >= limit:
+                plan.decisions[key] = LabelDecision("over-limit", best, f"the limit is {limit} such labels")
             else:
+                used[limit] += 1
                 _lift(plan, key, best, present)
         self._written = {key: value for key, value in self._written.items() if key in plan.owned}
+        self._nodes_when_lifted = {
+            key: each.count.nodes if each.state == "lifted" else self._nodes_when_lifted.get(key, 0)
+            for key, each in plan.decisions.items()
+        }
+        self._replaced = {key: each for key, each in self._replaced.items() if now < each[1]}
         self._conflicts = {key: each for key, each in self._conflicts.items() if _lasts(each, now)}
         return plan
 
@@ -121,25 +133,36 @@ class LabelPlanner:
         self, plan: Plan, key: str, own: ValueCount, best: ValueCount, held: tuple[str, float] | None, now: float
     ) -> None:
         """Decides on a label of ours that still has the value that we wrote."""
-        # Only a majority replaces a value at once: with a low threshold, one node's restart can put another ahead.
-        if best.enough and 2 * best.having > best.nodes:
-            _lift(plan, key, best, own.value)
-            return
-        if own.enough:
+        if own.enough and not _outvotes(best, own):
             _lift(plan, key, own, own.value)
+            return
+        if not own.known:
+            plan.owned[key], plan.decisions[key] = own.value, LabelDecision("held", own, "it stays until they can")
+            return
+        # A majority that only comes of other nodes' leaving waits, since those may be back.
+        outvoted = _outvotes(best, own) and 2 * best.having > self._nodes_when_lifted.get(key, 0)
+        if outvoted and not own.enough and not self._swings_back(key, own.value, best.value, now):
+            _lift(plan, key, best, own.value)
             return
         since = held[1] if held and held[0] == own.value else now
         self._held_since[key] = own.value, since  # also when it is due, since the write may fail
-        if now < since + self._removal_delay:
+        if now < since + self.removal_delay:
             plan.owned[key] = own.value
             plan.decisions[key] = LabelDecision("held", own, "it stays until --removal-delay has passed")
-            plan.due_by(since + self._removal_delay)
+            plan.due_by(since + self.removal_delay)
             return
         plan.ends_held_value = True
         if best.enough:
             _lift(plan, key, best, own.value)
         else:
             plan.changes[key], plan.decisions[key] = None, LabelDecision("below-threshold", best)
+
+    def _swings_back(self, key: str, present: str, wanted: str, now: float) -> bool:
+        """Returns whether the nodes want again the value that was only just replaced, as those that flap do."""
+        replaced, until = self._replaced.get(key, (present, now))
+        swings = replaced == wanted and now < until
+        self._replaced[key] = wanted if swings else present, now + 2 * self.removal_delay
+        return swings
 
     def _restore(self, plan: Plan, key: str, best: ValueCount, present: str | None, now: float) -> None:
         """Decides on a label of ours that another writer removed or changed.
@@ -160,6 +183,24 @@ class LabelPlanner:
         if present != best.value:
             self._undone.add(key)
         _lift(plan, key, best, present, "another writer undid it, and it is put back" if key in self._undone else "")
+
+
+def _outvotes(best: ValueCount, own: ValueCount) -> bool:
+    """Only a majority counts: with a low threshold, one node's restart can put another value ahead."""
+    return best.value != own.value and best.enough and 2 * best.having > best.nodes
+
+
+def _stands(counts: Census, key: str, value: str) -> bool:
+    own = counts.count_of(key, value)
+    return own.enough and not _outvotes(counts.best(key, value), own)
+
+
+def _limit_for(key: str) -> int:
+    return limits.DERIVED_LABELS if Derived.parse(key) else limits.ENTRIES
+
+
+def _lowest_step_first(key: str) -> tuple[int, str]:
+    return derived.step if (derived := Derived.parse(key)) else 0, key
 
 
 def _lift(plan: Plan, key: str, count: ValueCount, present: str | None, note: str = "") -> None:

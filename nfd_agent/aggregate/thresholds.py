@@ -8,11 +8,12 @@ from fractions import Fraction
 from math import ceil
 
 from kubewire.api.selectors import is_label_key
+from nfd_agent.api.derived_labels import SAME_NODE
 from nfd_agent.api.fields import quoted
 
 DEFAULT_PREFIX = "node.clusternet.io/"
 # Never lifted: a node can give itself these labels, and on a ManagedCluster they state its identity and its creator.
-_RESERVED = ("clusters.clusternet.io/", "apps.clusternet.io/", "clusternet.io/")
+_RESERVED = ("clusters.clusternet.io/", "apps.clusternet.io/", "clusternet.io/", SAME_NODE)
 
 
 def parse_share(text: str) -> Fraction:
@@ -40,7 +41,8 @@ class Thresholds:
     """Maps label prefixes to the share of the nodes that a label needs in order to be lifted."""
 
     def __init__(self, shares: Mapping[str, Fraction]) -> None:
-        self._shares = dict(sorted(shares.items(), key=lambda pair: -len(pair[0])))
+        self.shares = dict(shares)
+        self._longest_first = dict(sorted(shares.items(), key=lambda pair: -len(pair[0])))
         self._prefixes = tuple(shares)
 
     def covers(self, key: str) -> bool:
@@ -48,4 +50,4 @@ class Thresholds:
 
     def share(self, key: str) -> Fraction:
         """Returns the share of the longest prefix that matches. The key must be one that `covers` accepts."""
-        return next(share for prefix, share in self._shares.items() if key.startswith(prefix))
+        return next(share for prefix, share in self._longest_first.items() if key.startswith(prefix))

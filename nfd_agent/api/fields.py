@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -67,3 +68,11 @@ def texts(value: Any, name: str) -> list[str]:
 def text_mapping(value: Any, name: str) -> dict[str, str]:
     found = mapping(value, name).items()
     return {text(key, f"a key of {name}"): text(each, f"{quoted(key)} in {name}") for key, each in found}
+
+
+def moment(value: Any) -> float | None:
+    """Returns a timestamp in seconds since 1970, or None if there is none. A node may have written any year."""
+    try:
+        return datetime.fromisoformat(value).timestamp()
+    except (TypeError, ValueError):
+        return None

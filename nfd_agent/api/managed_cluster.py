@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from kubewire.client.rest import Object
-from nfd_agent.api import ownership
+from nfd_agent.api import node_groups, ownership
 from nfd_agent.api.resources import CLUSTER_ID_LABEL
+
+_OURS = (ownership.ANNOTATION, node_groups.ANNOTATION)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +20,10 @@ class ManagedCluster:
     id: str = ""
     labels: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
-    """Only the ownership annotation is kept."""
+    """Only nfd-agent's own are kept."""
     taints: tuple[Object, ...] = ()
     version: str = ""
+    deleting: bool = False
 
     @classmethod
     def of(cls, found: Object) -> ManagedCluster:
@@ -31,9 +34,10 @@ class ManagedCluster:
             name=metadata["name"],
             id=labels.get(CLUSTER_ID_LABEL) or spec.get("clusterId", ""),
             labels=labels,
-            annotations={key: value for key, value in annotations.items() if key == ownership.ANNOTATION},
+            annotations={key: value for key, value in annotations.items() if key in _OURS},
             taints=tuple(spec.get("taints") or ()),
             version=metadata["resourceVersion"],
+            deleting=bool(metadata.get("deletionTimestamp")),
         )
 
     def __str__(self) -> str:

@@ -17,7 +17,10 @@ _ALIKE = 0.9  # NodeFeature and NodeFeatureRule, which both exist, are 0.85 alik
 
 def read_objects(path: Path, kind: str) -> list[dict[str, Any]]:
     """Returns the file's objects of one kind. Raises ConfigError if it has none, or cannot be read."""
-    documents = read_documents(path)
+    return objects_among(read_documents(path), path, kind)
+
+
+def objects_among(documents: list[Any], path: Path, kind: str) -> list[dict[str, Any]]:
     objects = []
     with prefix_errors(path, ConfigError):
         if _expanded_size(documents, {}) > limits.EXPANDED_FILE:
@@ -50,7 +53,7 @@ def _objects_in(document: Any, wanted: str) -> list[dict[str, Any]]:
 
 def _expanded_size(value: Any, sizes: dict[int, int], depth: int = 0) -> int:
     if not isinstance(value, dict | list):
-        return 1 + len(value or "")
+        return 1 + len(str(value or ""))
     if depth > wire_limits.DOCUMENT_DEPTH:
         raise ValueError(f"nested deeper than the limit of {wire_limits.DOCUMENT_DEPTH}")
     if id(value) not in sizes:

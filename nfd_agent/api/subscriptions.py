@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,8 +45,14 @@ class Selector:
     affinities: tuple[Affinity | None, ...]
     """One for each subscriber. None, for a subscriber with no affinity, selects nothing; an empty one selects all."""
     tolerations: tuple[dict[str, str], ...] = ()
+    scheduler: str = "default"
+    is_divided: bool = False
+    """Whether its replicas are divided among the clusters. Clusternet then does not move it when labels change."""
+    by_subgroup: bool = False
 
-    def select(self, labels: Mapping[str, str], taints: tuple[dict[str, Any], ...]) -> Selection:
+    def select(
+        self, labels: Mapping[str, str], taints: Sequence[dict[str, Any]], *, deleting: bool = False
+    ) -> Selection:
         failures = [list(_failures(each, labels)) for each in self.affinities]
         if all(failures):
             several = len(failures) > 1
@@ -59,6 +65,7 @@ class Selector:
             and not any(_tolerates(each, taint) for each in self.tolerations)
         ]
         reasons = [f"the taint {each.get('key')}:{each['effect']} is not tolerated" for each in barring]
+        reasons += ["it is being deleted"] * deleting
         return Selection(tuple(reasons), may_stay=all(each["effect"] == "NoSchedule" for each in barring))
 
 
@@ -77,7 +84,13 @@ def parse_selector(spec: Any) -> Selector:
             raw = mapping(each, "it", ("clusterAffinity", "weight", "subGroupStrategy")).get("clusterAffinity")
             affinities.append(None if raw is None else _affinity(raw))
     tolerations = sequence(found.get("clusterTolerations"), "spec.clusterTolerations")
-    return Selector(tuple(affinities), tuple(map(_toleration, tolerations)))
+    return Selector(
+        tuple(affinities),
+        tuple(map(_toleration, tolerations)),
+        scheduler=text(found.get("schedulerName"), "spec.schedulerName") or "default",
+        is_divided=found.get("schedulingStrategy") == "Dividing",
+        by_subgroup=text(found.get("schedulingBySubGroup"), "spec.schedulingBySubGroup").lower() == "true",
+    )
 
 
 def rule_feeds(spec: Any) -> frozenset[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from kubewire.api.durations import parse_duration
@@ -9,7 +10,9 @@ from kubewire.api.resources import is_dns_label
 from kubewire.api.selectors import is_label_value, parse_labels
 from kubewire.runtime import flags, logs
 from kubewire.runtime.program import release
+from nfd_agent.aggregate.settings import parse_combination, parse_counted, parse_resource
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX, parse_prefix, parse_share
+from nfd_agent.features.node_feature import DEFAULT_NAMESPACE
 
 _SWITCH = "BOOL"
 
@@ -46,6 +49,10 @@ def _cluster_id(text: str) -> str:
     return text
 
 
+def _pool_duration(text: str) -> float:
+    return 0 if text in ("never", "") else parse_duration(text) or math.inf
+
+
 def _both_clusters(parser: flags.Parser) -> None:
     parser.flag("--kubeconfig", flags.path, "FILE", "the child cluster (default: the pod's service account)")
     parser.flag("--parent-kubeconfig", flags.path, "FILE", "the parent cluster")
@@ -56,11 +63,22 @@ def _both_clusters(parser: flags.Parser) -> None:
     )
 
 
-def _aggregate(parser: flags.Parser) -> None:
+def _lifting(parser: flags.Parser) -> None:
     share = "the share of nodes that must have a label's value, or `any`"
     parser.flag("--labels-aggregate-threshold", parse_share, "SHARE", share, default="0.8")
     prefix = f"labels to lift, and their own threshold; repeatable (default: {DEFAULT_PREFIX})"
     parser.flag("--labels-aggregate-prefix", flags.several(parse_prefix), "PREFIX[=SHARE]", prefix, action="extend")
+    combination = "lift a label of this name if one node matches the whole selector; repeatable"
+    parser.flag("--same-node", parse_combination, "NAME:SELECTOR", combination, action="append")
+    counted = "count the nodes that have each label with this beginning; repeatable"
+    parser.flag("--count-nodes", flags.several(parse_counted), "PREFIX", counted, action="extend")
+    free = "count how much of this extended resource is free, by watching all pods; repeatable"
+    parser.flag("--count-free", flags.several(parse_resource), "RESOURCE", free, action="extend")
+    kept = "how long a pool's node counts while it is cut off, as autonomy.poolDuration; 0 for ever, or `never`"
+    parser.flag("--pool-duration", _pool_duration, "DURATION", kept, default="72h")
+
+
+def _aggregate(parser: flags.Parser) -> None:
     parser.flag("--removal-delay", parse_duration, "DURATION", "how long a label outlasts its nodes", default="30s")
     backoff = "how long to leave a label that another writer keeps undoing"
     parser.flag("--conflict-backoff", flags.positive_duration, "DURATION", backoff, default="1h")
@@ -71,16 +89,31 @@ def _discover(parser: flags.Parser) -> None:
     parser.flag("--node-name", flags.dns_name, "NAME", "the Node (default: the host name)")
     parser.flag("--rules", flags.path, "FILE", "NodeFeatureRules, or a folder of them; repeatable", action="append")
     parser.flag("--cluster-rules", flags.boolean, _SWITCH, "watch the cluster's rules (default: true without --rules)")
+    vendors = "add the node's NodeFeature objects in the cluster (default: as --cluster-rules)"
+    parser.flag("--cluster-features", flags.boolean, _SWITCH, vendors)
+    parser.flag("--publish-features", _namespace, "NAMESPACE", "keep the node's features there, for `preview`")
     parser.flag("--features", flags.path, "FILE", "read a NodeFeature object instead of the machine")
     parser.flag("--host-root", flags.path, "DIR", "where the machine's /proc, /sys and /etc are (default: /)")
     parser.flag(
         "--interval", flags.positive_duration, "DURATION", "between reads of the machine and files", default="10s"
     )
     parser.flag("--builtin-labels", flags.boolean, _SWITCH, "also set the labels that NFD sets without rules")
+    parser.flag("--worker-config", flags.path, "FILE", "NFD's nfd-worker.conf; it turns --builtin-labels on")
     parser.flag("--enable-taints", flags.boolean, _SWITCH, "set the rules' taints")
     parser.flag("--taint-kubeconfig", flags.path, "FILE", "a service account for taints, which a node may not set")
     parser.flag("--print-features", flags.boolean, _SWITCH, "print the machine as a NodeFeature object, and end")
     parser.flag("--prune", flags.boolean, _SWITCH, "remove from the Node all that nfd-agent set, and end")
+
+
+def _nfd_namespace(parser: flags.Parser) -> None:
+    first = "whose NodeFeature objects are merged first"
+    parser.flag("--nfd-namespace", _namespace, "NAME", f"the namespace {first}", default=DEFAULT_NAMESPACE)
+
+
+def _preview(parser: flags.Parser) -> None:
+    rules = "NodeFeatureRules, or a folder of them; repeatable"
+    parser.flag("-f --filename", flags.path, "FILE", rules, action="append", required=True)
+    parser.flag("--strict", flags.boolean, _SWITCH, "end with exit code 1 if it found any problem")
 
 
 def _election(parser: flags.Parser) -> None:
@@ -127,13 +160,22 @@ COMMANDS: dict[str, tuple[Any, ...]] = {
     "aggregate": (
         "lift the nodes' common labels to the ManagedCluster",
         _both_clusters,
+        _lifting,
         _aggregate,
         _election,
         _running,
         _output,
     ),
-    "discover": ("label this node by its hardware and the rules", _discover, _running, _output),
+    "discover": ("label this node by its hardware and the rules", _discover, _nfd_namespace, _running, _output),
     "sync-rules": ("bring subscribed NodeFeatureRules from the parent", _both_clusters, _election, _running, _output),
+    "preview": (
+        "show what rules would change on each node, and which Subscriptions would move",
+        _preview,
+        _both_clusters,
+        _lifting,
+        _nfd_namespace,
+        _output,
+    ),
     "match": ("show which clusters a Subscription selects, and why not the others", _question, _match, _output),
     "clusters": ("show each cluster's hardware", _question, _clusters, _output),
 }

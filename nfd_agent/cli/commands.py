@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import sys
+import time
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -27,9 +28,10 @@ from kubewire.runtime.program import EssentialTasks, release, run_command, run_d
 from kubewire.server.listener import listen
 from nfd_agent.aggregate.job import Aggregate
 from nfd_agent.aggregate.planner import LabelPlanner
+from nfd_agent.aggregate.settings import Settings
 from nfd_agent.aggregate.thresholds import DEFAULT_PREFIX, Thresholds
 from nfd_agent.api.fields import prefix_errors
-from nfd_agent.cli import cluster_reports
+from nfd_agent.cli import cluster_reports, preview_report
 from nfd_agent.cli.arguments import build_parser
 from nfd_agent.cli.printing import complain, print_json, print_rows
 from nfd_agent.clusters.credentials import connect
@@ -38,10 +40,15 @@ from nfd_agent.controller.job import Job
 from nfd_agent.controller.management import Management
 from nfd_agent.controller.runner import Runner, run_once
 from nfd_agent.discover.job import Discover, Sources, Target
+from nfd_agent.discover.worker_labels import configured
 from nfd_agent.features.machine import read_machine
 from nfd_agent.features.model import Machine
 from nfd_agent.features.node_feature import as_node_feature, read_node_feature
+from nfd_agent.features.worker_config import WorkerConfig, read_worker_config
+from nfd_agent.preview.effects import effects_of
+from nfd_agent.preview.snapshot import read_snapshot
 from nfd_agent.rules.files import RuleFiles
+from nfd_agent.rules.schema import cluster_problems
 from nfd_agent.sync_rules.job import SyncRules
 
 log = structlog.get_logger()
@@ -68,13 +75,22 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def _aggregate(parsed: Namespace) -> int:
+    settings = _settings(parsed)
+    child, parent = _both_clusters(parsed)
+    job = Aggregate(child, parent, settings, LabelPlanner(parsed.removal_delay, parsed.conflict_backoff))
+    return _run(job, parsed, _election(parsed, child))
+
+
+def _settings(parsed: Namespace) -> Settings:
     if parsed.labels_aggregate_prefix == []:
         raise ConfigError("--labels-aggregate-prefix: it is empty")
     prefixes = parsed.labels_aggregate_prefix or [(DEFAULT_PREFIX, None)]
     shares = {prefix: parsed.labels_aggregate_threshold if share is None else share for prefix, share in prefixes}
-    child, parent = _both_clusters(parsed)
-    job = Aggregate(child, parent, Thresholds(shares), LabelPlanner(parsed.removal_delay, parsed.conflict_backoff))
-    return _run(job, parsed, _election(parsed, child))
+    combinations = dict(parsed.same_node or ())
+    if len(combinations) < len(parsed.same_node or ()):
+        raise ConfigError("--same-node: a name is given twice")
+    counted, resources = (tuple(dict.fromkeys(each or ())) for each in (parsed.count_nodes, parsed.count_free))
+    return Settings(Thresholds(shares), combinations, counted, resources, parsed.pool_duration)
 
 
 def _sync_rules(parsed: Namespace) -> int:
@@ -110,32 +126,44 @@ def _discover(parsed: Namespace) -> int:
     if parsed.features and parsed.host_root:
         raise ConfigError("--features cannot go with --host-root")
     node_name = parsed.node_name or socket.gethostname().lower()
-    read = _machine_reader(parsed, node_name)
+    read = partial(_read_machine, parsed, node_name)
     if parsed.print_features:
         machine = read()
         print_json(as_node_feature(machine, node_name))
         return _conclude(machine.problems, failed=parsed.strict)
     if parsed.prune:
         parsed.once = True
-        sources = Sources(Machine, RuleFiles([]), False, parsed.interval)
-    else:
-        cluster_rules = not parsed.rules if parsed.cluster_rules is None else parsed.cluster_rules
-        sources = Sources(read, RuleFiles(parsed.rules or []), cluster_rules, parsed.interval)
-    return _run(Discover(sources, _target(parsed, node_name)), parsed)
+        nothing = Sources(Machine, RuleFiles([]), False, parsed.interval)
+        return _run(Discover(nothing, _target(parsed, node_name)), parsed)
+    files = RuleFiles(parsed.rules or [])
+    cluster_rules = not parsed.rules if parsed.cluster_rules is None else parsed.cluster_rules
+    cluster_features = cluster_rules if parsed.cluster_features is None else parsed.cluster_features
+    sources = Sources(read, files, cluster_rules, parsed.interval, cluster_features, parsed.nfd_namespace)
+    refusals = _refusals(files) if parsed.strict and (parsed.once or parsed.dry_run) else []
+    return _run(Discover(sources, _target(parsed, node_name)), parsed, known_problems=refusals)
 
 
-def _machine_reader(parsed: Namespace, node_name: str) -> Callable[[], Machine]:
-    builtin = bool(parsed.builtin_labels)
+def _refusals(files: RuleFiles) -> list[str]:
+    return [problem for path in files.paths for problem in cluster_problems(path)]
+
+
+def _read_machine(parsed: Namespace, node_name: str) -> Machine:
+    """Reads the worker's configuration each time too, so that a change of it needs no restart."""
+    config = read_worker_config(parsed.worker_config) if parsed.worker_config else WorkerConfig()
     if parsed.features:
-        return partial(read_node_feature, parsed.features, with_builtin_labels=builtin)
-    return partial(read_machine, parsed.host_root or Path("/"), node_name, with_builtin_labels=builtin)
+        machine = read_node_feature(parsed.features, parsed.nfd_namespace)
+    else:
+        machine = read_machine(parsed.host_root or Path("/"), node_name, config)
+    builtin = bool(parsed.worker_config) if parsed.builtin_labels is None else parsed.builtin_labels
+    with prefix_errors("--worker-config", ConfigError):
+        return configured(machine, config, with_builtin_labels=builtin)
 
 
 def _target(parsed: Namespace, node_name: str) -> Target:
     enable_taints = bool(parsed.enable_taints)
     if parsed.dry_run and not parsed.kubeconfig:
-        if parsed.cluster_rules or parsed.prune:
-            raise ConfigError("--cluster-rules and --prune need --kubeconfig, in a dry run too")
+        if parsed.cluster_rules or parsed.cluster_features or parsed.prune:
+            raise ConfigError("--cluster-rules, --cluster-features and --prune need --kubeconfig, in a dry run too")
         return Target(node_name, None, None, enable_taints)
     if not is_dns_subdomain(node_name):
         raise ConfigError(f"the host name {node_name!r} cannot be a Node's; give --node-name")
@@ -144,23 +172,30 @@ def _target(parsed: Namespace, node_name: str) -> Target:
         taint_client = connect(parsed.taint_kubeconfig)
     elif enable_taints:
         taint_client = connect(None) if in_pod(os.environ) else client
-    return Target(node_name, client, taint_client, enable_taints)
+    publish_in = "" if parsed.prune else parsed.publish_features or ""
+    return Target(node_name, client, taint_client, enable_taints, publish_in, bool(parsed.prune))
 
 
-def _run(job: Job, parsed: Namespace, election: LeaderElection | None = None) -> int:
+def _run(
+    job: Job, parsed: Namespace, election: LeaderElection | None = None, known_problems: Sequence[str] = ()
+) -> int:
     logs.configure_logs(parsed.log_level, parsed.log_format)
     if not (parsed.once or parsed.dry_run):
         return run_daemon(partial(_serve, Runner(job, election), parsed))
     uvloop.run(run_once(job, dry=bool(parsed.dry_run)))
+    problems = [*job.problems, *known_problems]
     if parsed.output == "json":
-        print_json(job.status() | {"problems": job.problems})
+        print_json(job.status() | {"problems": problems})
     elif not job.blocked:
         print_rows(job.report())
-    return _conclude(job.problems, failed=job.blocked or parsed.strict)
+    for note in job.notes:
+        complain(note)
+    return _conclude(problems, failed=job.blocked or parsed.strict)
 
 
 def _conclude(problems: Sequence[str], *, failed: bool) -> int:
     """Prints the problems and returns the exit code. `failed` says whether a problem makes the run fail."""
+    sys.stdout.flush()
     for problem in problems:
         complain(problem)
     return FAILED if problems and failed else 0
@@ -177,14 +212,28 @@ async def _serve(runner: Runner, parsed: Namespace, essentials: EssentialTasks) 
         yield
 
 
+def _preview(parsed: Namespace) -> int:
+    files, settings = RuleFiles(parsed.filename), _settings(parsed)
+    if any((parsed.parent_kubeconfig, parsed.namespace, parsed.cluster_id, parsed.parent_secret)):
+        child, parent = _both_clusters(parsed)
+    else:
+        child, parent = connect(parsed.kubeconfig), None
+    snapshot = uvloop.run(read_snapshot(child, parent, settings))
+    effects = effects_of(files.objects, snapshot, settings, parsed.nfd_namespace, time.time())
+    effects.problems += _refusals(files)
+    _answer(parsed, preview_report.as_json(effects, snapshot.cluster), preview_report.table)
+    return _conclude(effects.problems, failed=parsed.strict)
+
+
 def _match(parsed: Namespace) -> int:
-    name, selector = cluster_reports.read_subscription(parsed.filename, parsed.name)
-    result = cluster_reports.match(name, selector, _list_clusters(parsed))
-    return _answer(parsed, result, cluster_reports.match_table)
+    subscription = cluster_reports.read_subscription(parsed.filename, parsed.name)
+    result = cluster_reports.match(*subscription, _list_clusters(parsed), time.time())
+    _answer(parsed, result, cluster_reports.match_table)
+    return _conclude(result["warnings"], failed=False)
 
 
 def _clusters(parsed: Namespace) -> int:
-    result = cluster_reports.hardware(_list_clusters(parsed), parsed.selector or ())
+    result = cluster_reports.hardware(_list_clusters(parsed), parsed.selector or (), time.time())
     return _answer(parsed, result, cluster_reports.hardware_table)
 
 
@@ -204,6 +253,7 @@ _COMMANDS = {
     "aggregate": _aggregate,
     "discover": _discover,
     "sync-rules": _sync_rules,
+    "preview": _preview,
     "match": _match,
     "clusters": _clusters,
 }

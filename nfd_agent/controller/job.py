@@ -21,6 +21,8 @@ class Job(ABC):
         self.informers, self.clients = informers, clients
         self.problems: list[str] = []
         """What the last step found wrong."""
+        self.notes: list[str] = []
+        """What the operator may want to know, though it may be as they meant it."""
         self.blocked = False
         """Whether a problem kept the last step from doing its work."""
         self.writes: Counter[str] = Counter()
@@ -60,11 +62,9 @@ class Job(ABC):
         """Whether a run with --once should wait for the next step that is due."""
         return False
 
-    async def write(
-        self, client: ApiClient, method: str, path: str, body: Object, *, query: dict[str, str] | None = None
-    ) -> Object:
+    async def write(self, client: ApiClient, method: str, path: str, body: object, **options: Any) -> Object:
         try:
-            reply = await client.call(method, path, body, query=query)
+            reply = await client.call(method, path, body, **options)
         except PEER_ERRORS as error:
             self.writes["stale" if is_stale(error) else "failed"] += 1
             raise

@@ -31,6 +31,7 @@ class Runner:
         self._changed, self._due = Signal(), True
         self._failure = ""
         self._logged: set[str] = set()
+        self._noted: set[str] = set()
         job.wake = self._wake
         job.may_write = lambda: not election or election.leading
         self._sources: list[Informer[Any] | LeaderElection] = [
@@ -78,7 +79,7 @@ class Runner:
             await asyncio.sleep(_GATHER_SECONDS)
 
     def _log_problems(self) -> None:
-        """Logs each problem once when it begins, and logs one line when the last has ended."""
+        """Logs each problem and note once when it begins, and logs one line when the last has ended."""
         problems = self.problems
         for problem in problems:
             if problem not in self._logged:
@@ -86,6 +87,10 @@ class Runner:
         if self._logged and not problems:
             log.info("all problems are over")
         self._logged = set(problems)
+        for note in self.job.notes:
+            if note not in self._noted:
+                log.warning(note)
+        self._noted = set(self.job.notes)
 
 
 async def run_once(job: Job, *, dry: bool) -> None:

@@ -7,26 +7,33 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import structlog
 
 from kubewire.api.resources import NODES
+from kubewire.api.selectors import is_label_value
 from kubewire.client.apiclient import ApiClient
-from kubewire.client.rest import Object
-from kubewire.errors import PEER_ERRORS, ConfigError
+from kubewire.errors import PEER_ERRORS, ConfigError, describe
 from kubewire.reflector.informer import Collection, Informer
 from nfd_agent.api import ownership
-from nfd_agent.api.resources import RULES
+from nfd_agent.api.resources import NODE_FEATURES, RULES
 from nfd_agent.controller.job import Job
-from nfd_agent.discover.node_patches import Node, Patch, metadata_patch, resources_patch, taint_of, taints_patch
+from nfd_agent.discover import node_patches, takeover
+from nfd_agent.discover.nfd_presence import NfdPresence
+from nfd_agent.discover.node_patches import Node, Patch, taint_of
+from nfd_agent.discover.publishing import Publisher
 from nfd_agent.features.model import Machine
+from nfd_agent.features.node_feature import DEFAULT_NAMESPACE, NODE_LABEL, NodeFeature, merged
 from nfd_agent.rules.evaluation import Evaluation, evaluate
 from nfd_agent.rules.files import RuleFiles
 from nfd_agent.rules.model import RuleObject
 from nfd_agent.rules.outputs import Outputs
 
 log = structlog.get_logger()
+
+_SCANS_A_CHECK_FOR_NFD = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +45,8 @@ class Sources:
     files: RuleFiles
     cluster_rules: bool
     interval: float
+    cluster_features: bool = False
+    nfd_namespace: str = DEFAULT_NAMESPACE
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +58,10 @@ class Target:
     """None for a dry run without a cluster."""
     taint_client: ApiClient | None = None
     enable_taints: bool = False
+    features_namespace: str = ""
+    """Where to publish the node's features. Empty for nowhere."""
+    prune: bool = False
+    """Whether the run only removes what is ours, and so takes over nothing."""
 
 
 class Discover(Job):
@@ -61,18 +74,29 @@ class Discover(Job):
         self._scan_problems: list[str] = []
         self._node: Informer[Node] | None = None
         self._rules: Informer[RuleObject] | None = None
+        self._features: Informer[NodeFeature] | None = None
+        self._publisher: Publisher | None = None
         informers: dict[str, Informer[Any]] = {}
         if target.client:
+            self._nfd = NfdPresence(target.client, target.node_name, _SCANS_A_CHECK_FOR_NFD * sources.interval)
             own_node = Collection(NODES.path, only_name=target.node_name)
             self._node = informers["nodes"] = Informer("the Node", target.client, lambda: own_node, Node.of)
             if sources.cluster_rules:
                 rules = Collection(RULES.path, may_be_undefined=True)
-                self._rules = Informer("the NodeFeatureRules", target.client, lambda: rules, _rule_object)
+                self._rules = Informer("the NodeFeatureRules", target.client, lambda: rules, RuleObject.of)
                 informers["rules"] = self._rules
+            if sources.cluster_features and is_label_value(target.node_name):  # no object can name a longer one
+                own = Collection(NODE_FEATURES.path, may_be_undefined=True, labels=f"{NODE_LABEL}={target.node_name}")
+                self._features = Informer("the NodeFeatures", target.client, lambda: own, NodeFeature.of)
+                informers["features"] = self._features
+            if target.features_namespace:
+                write = partial(self.write, target.client)
+                self._publisher = Publisher(write, target.features_namespace, target.node_name)
         super().__init__(informers, list(filter(None, [target.client, target.taint_client])))
         self._evaluated: tuple[list[RuleObject], Machine] | None = None
         self._evaluation = Evaluation()
         self._changes: dict[str, Any] = {}
+        self._took_over = False
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
         return [self._rescan()]
@@ -93,7 +117,11 @@ class Discover(Job):
     async def step(self) -> float | None:
         if not self.live:
             return None
-        inputs = [*(self._rules.items.values() if self._rules else ()), *self._sources.files.objects], self.machine
+        # What NFD's worker found is left out: it is either what we find too, or out of date.
+        objects = self._features.items.values() if self._features else ()
+        vendors = [each for each in objects if each.writer == "vendor"]
+        machine = merged(self.machine, vendors, self._sources.nfd_namespace) if vendors else self.machine
+        inputs = [*(self._rules.items.values() if self._rules else ()), *self._sources.files.objects], machine
         if inputs != self._evaluated:
             # In a thread, so that health checks and pings are answered while a costly rule runs.
             self._evaluation, self._evaluated = await asyncio.to_thread(evaluate, *inputs), inputs
@@ -102,25 +130,30 @@ class Discover(Job):
             self.problems.append("nothing is changed or removed until all that the rules need can be read and run")
         if self._node and self.live:
             try:
-                await self._publish(self._node)
+                await self._update_node(self._node, machine)
             except ValueError as error:
                 self.problems, self.blocked = [*self.problems, str(error)], True
         return None
 
-    async def _publish(self, informer: Informer[Node]) -> None:
-        """Sends the three patches. One that is refused does not hold back the others."""
+    async def _update_node(self, informer: Informer[Node], machine: Machine) -> None:
+        """Sends the patches. One that is refused does not hold back the others."""
         target, outputs = self._target, self._evaluation.outputs
+        node = informer.items.get(target.node_name)
+        if not node:
+            raise ValueError(f"the cluster has no Node {target.node_name}; check --node-name")
         parts: list[tuple[Callable[[Node, Outputs, bool], Patch], ApiClient | None, str]] = [
-            (metadata_patch, target.client, ""),
-            (resources_patch, target.client, "/status"),
-            (taints_patch, target.taint_client, ""),
+            (node_patches.metadata_patch, target.client, ""),
+            (node_patches.resources_patch, target.client, "/status"),
+            (node_patches.taints_patch, target.taint_client, ""),
         ]
+        if target.prune:
+            parts.append((node_patches.builtin_labels_forgotten, target.client, ""))
+        else:
+            node = await self._take_over(informer, node)
+            outputs = takeover.with_inherited_labels(outputs, node, machine)
         wanted = outputs if target.enable_taints else dataclasses.replace(outputs, taints={})
         self._changes, failures = {}, []
         for make, client, subresource in parts:
-            node = informer.items.get(target.node_name)
-            if not node:
-                raise ValueError(f"the cluster has no Node {target.node_name}; check --node-name")
             patch = make(node, wanted, self._evaluation.complete)
             self.problems += patch.conflicts
             self._changes |= patch.changes
@@ -130,13 +163,50 @@ class Discover(Job):
                 )
             elif patch.body and client and self.may_write():
                 try:
-                    path = f"{NODES.path}/{target.node_name}{subresource}"
-                    informer.absorb(await self.write(client, "PATCH", path, patch.body))
+                    node = await self._patch(informer, client, subresource, patch)
                     log.info("patched the node", **patch.changes)
                 except PEER_ERRORS as error:
                     failures.append(error)
+        if self._publisher and self.may_write():
+            await self._publish_features(self._publisher, node)
         if failures:
             raise failures[0]
+
+    async def _patch(self, informer: Informer[Node], client: ApiClient, subresource: str, patch: Patch) -> Node:
+        written = await self.write(client, "PATCH", f"{NODES.path}/{self._target.node_name}{subresource}", patch.body)
+        informer.absorb(written)
+        return Node.of(written)
+
+    async def _publish_features(self, publisher: Publisher, node: Node) -> None:
+        """A failure is tried again after the next scan. It must not slow down the Node's own patches."""
+        try:
+            await publisher.publish(self.machine, node.uid)
+        except PEER_ERRORS as error:
+            self.problems.append(f"cannot publish the features in {self._target.features_namespace}: {describe(error)}")
+
+    async def _take_over(self, informer: Informer[Node], node: Node) -> Node:
+        """Takes over what NFD has set, unless NFD still runs. Returns the Node as it is then, or would be."""
+        if not (self._target.client and any(takeover.nfds_entries(node))):
+            return node
+        if reason := await self._why_left_to_nfd():
+            self.problems.append(f"what NFD has set on this node is left to it: {reason}")
+            return node
+        patch, taken_over = takeover.take_over(node)
+        if not self.may_write():
+            return taken_over
+        node, self._took_over = await self._patch(informer, self._target.client, "", patch), True
+        log.info("took over what NFD has left on the node")
+        return node
+
+    async def _why_left_to_nfd(self) -> str:
+        try:
+            sign = await self._nfd.sign()
+        except PEER_ERRORS as error:
+            return f"cannot tell whether NFD still runs: {describe(error)}"
+        if sign:
+            self._took_over = False
+            return f"NFD still runs here, as {sign} shows. Remove NFD and that object, or stop `discover`"
+        return "NFD still runs, since it has set them again. Remove it, and restart `discover`" * self._took_over
 
     def status(self) -> dict[str, Any]:
         outputs = self._evaluation.outputs
@@ -170,7 +240,3 @@ class Discover(Job):
 
     def states(self) -> Counter[str]:
         return Counter(each.result for each in self._evaluation.rule_results)
-
-
-def _rule_object(found: Object) -> RuleObject:
-    return RuleObject(found["metadata"]["name"], found.get("spec"))

@@ -16,6 +16,8 @@ from nfd_agent.api.quantities import parse_quantity
 from nfd_agent.rules.outputs import Outputs
 
 Changes = dict[str, str | None]
+BUILTIN = "builtinLabels"
+"""The record's section that names the built-in labels that were taken over from NFD."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +29,15 @@ class Node:
     annotations: dict[str, str]
     capacity: dict[str, str]
     taints: list[dict[str, str]]
+    uid: str = ""
 
     @classmethod
     def of(cls, found: dict[str, Any]) -> Node:
         metadata, spec, status = found["metadata"], found.get("spec") or {}, found.get("status") or {}
         held = (metadata.get("labels"), metadata.get("annotations"), status.get("capacity"))
         labels, annotations, capacity = (each or {} for each in held)
-        return cls(metadata["resourceVersion"], labels, annotations, capacity, spec.get("taints") or [])
+        taints = spec.get("taints") or []
+        return cls(metadata["resourceVersion"], labels, annotations, capacity, taints, metadata.get("uid", ""))
 
 
 @dataclass(slots=True)
@@ -50,9 +54,9 @@ class Patch:
 class _Draft:
     """Builds one Patch, together with the ownership record that goes in it."""
 
-    def __init__(self, node: Node, complete: bool) -> None:
+    def __init__(self, node: Node, outputs: Outputs, complete: bool) -> None:
         """Raises ValueError if the record cannot be read."""
-        self._node, self._complete = node, complete
+        self._node, self._undecided, self._complete = node, outputs.undecided, complete
         self.earlier = ownership.read_record(node.annotations)
         self._record, self._patch = dict(self.earlier), Patch()
 
@@ -71,7 +75,8 @@ class _Draft:
             if key in present and (present[key] == blank or meaning(present[key]) == meaning(value))
         }
         # After an incomplete evaluation our entries stay as they are: the unreadable input may have set them.
-        wanted = wanted if self._complete else {**wanted, **owned}
+        undecided = {key: value for key, value in owned.items() if key in self._undecided}
+        wanted = {**undecided, **wanted} if self._complete else {**wanted, **owned}
         changes: Changes = {key: None for key in owned if key not in wanted}
         record = self._record[section] = {}
         for key, value in wanted.items():
@@ -86,6 +91,9 @@ class _Draft:
             self._patch.changes[section] = changes
         return changes
 
+    def forget(self, section: str) -> None:
+        self._record.pop(section, None)
+
     def finish(self, *, metadata: dict[str, Changes] | None = None, **parts: dict[str, Any]) -> Patch:
         record = ownership.write_record(self._record)
         if self._patch.changes or record != ownership.write_record(self.earlier):
@@ -96,22 +104,29 @@ class _Draft:
 
 
 def metadata_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
-    draft = _Draft(node, complete)
+    draft = _Draft(node, outputs, complete)
     labels = draft.settle("labels", outputs.labels, node.labels)
     annotations = draft.settle("annotations", outputs.annotations, node.annotations)
     return draft.finish(metadata={"labels": labels, "annotations": annotations})
 
 
+def builtin_labels_forgotten(node: Node, outputs: Outputs, complete: bool) -> Patch:
+    """Returns the patch after which the built-in labels that came from NFD are no longer kept."""
+    draft = _Draft(node, outputs, complete)
+    draft.forget(BUILTIN)
+    return draft.finish()
+
+
 def resources_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
     """Returns the patch of extended resources, which goes to the `status` subresource."""
-    draft = _Draft(node, complete)
+    draft = _Draft(node, outputs, complete)
     # kubelet sets every extended resource to 0 when it registers again. That does not make them its own.
     changes = draft.settle("resources", outputs.resources, node.capacity, parse_quantity, blank="0")
     return draft.finish(status={"capacity": changes, "allocatable": changes})
 
 
 def taints_patch(node: Node, outputs: Outputs, complete: bool) -> Patch:
-    draft = _Draft(node, complete)
+    draft = _Draft(node, outputs, complete)
     present = {f"{each['key']}:{each['effect']}": each for each in node.taints}
     changes = draft.settle("taints", outputs.taints, {name: each.get("value", "") for name, each in present.items()})
     kept = [each for name, each in present.items() if name not in changes]

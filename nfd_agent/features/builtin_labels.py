@@ -1,77 +1,121 @@
-"""Makes the labels that NFD, in its default configuration, gives a node without any rule."""
+"""Makes the labels that NFD gives a node without any rule."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from nfd_agent.api.resources import FEATURE_NAMESPACE
+from nfd_agent.features.devices import PCI_IDENTITY, USB_IDENTITY
 from nfd_agent.features.model import Features
+from nfd_agent.features.worker_config import DeviceLabels, WorkerConfig
 
-_COMMON_CPU_FLAGS = """
-    BMI1 BMI2 CLMUL CMOV CX16 ERMS F16C HTT LZCNT MMX MMXEXT NX POPCNT RDRAND RDSEED RDTSCP SGX SGXLC SSE SSE2 SSE3
-    SSE4 SSE42 SSSE3 TDX_GUEST
-"""
-_COPIED: dict[str, tuple[str, tuple[str, ...]]] = {
-    "cpu.model": ("cpu-model.", ()),
-    "cpu.cstate": ("cpu-cstate.", ()),
-    "cpu.pstate": ("cpu-pstate.", ()),
-    "cpu.sst": ("cpu-power.sst_", ()),
-    "cpu.coprocessor": ("cpu-coprocessor.", ()),
-    "cpu.topology": ("cpu-", ("hardware_multithreading",)),
-    "kernel.version": ("kernel-version.", ()),
-    "system.osrelease": ("system-os_release.", ("ID", "VERSION_ID", "VERSION_ID.major", "VERSION_ID.minor")),
-}
-"""For each feature whose attributes become labels: the labels' prefix, and the attributes to copy (empty for all)."""
-_SWITCHES = {
-    "kernel-selinux.enabled": ("kernel.selinux", "enabled"),
-    "memory-numa": ("memory.numa", "is_numa"),
-    "memory-swap": ("memory.swap", "enabled"),
-}
-_KERNEL_OPTIONS = ("NO_HZ", "NO_HZ_IDLE", "NO_HZ_FULL", "PREEMPT")
-_PCI_CLASSES = ("03", "0b40", "12")  # displays, coprocessors, accelerators
-_USB_CLASSES = ("0e", "ef", "fe", "ff")  # video, and the three that accelerators use
+Labels = Iterator[tuple[str, str]]
 _MELLANOX = "15b3"
 
 
-def builtin_labels(features: Features) -> dict[str, str]:
-    labels = dict.fromkeys((*_present(features), *_devices(features)), "true")
-    for feature, (prefix, only) in _COPIED.items():
-        attributes = features.attributes.get(feature, {})
-        labels |= {prefix + name: value for name, value in attributes.items() if not only or name in only}
-    return labels
+def _copied(features: Features, feature: str, prefix: str, *only: str) -> Labels:
+    attributes = features.attributes.get(feature, {})
+    return ((prefix + name, value) for name, value in attributes.items() if not only or name in only)
 
 
-def _present(features: Features) -> Iterator[str]:
-    flags, attributes = features.flags, features.attributes
-    uncommon = set(flags.get("cpu.cpuid", ())) - set(_COMMON_CPU_FLAGS.split())
-    yield from (f"cpu-cpuid.{flag}" for flag in sorted(uncommon))
-    yield from (f"cpu-security.{name}" for name, value in attributes.get("cpu.security", {}).items() if value == "true")
-    yield from (f"kernel-config.{name}" for name in _KERNEL_OPTIONS if name in attributes.get("kernel.config", {}))
-    for label, (feature, name) in _SWITCHES.items():
-        if attributes.get(feature, {}).get(name) == "true":
-            yield label
-    if {"ib_uverbs", "rdma_ucm"} <= flags.get("kernel.loadedmodule", frozenset()):
-        yield "rdma.available"
+def _if_true(features: Features, feature: str, attribute: str, label: str) -> Labels:
+    if features.attributes.get(feature, {}).get(attribute) == "true":
+        yield label, "true"
 
 
-def _devices(features: Features) -> Iterator[str]:
+def _cpu(features: Features, config: WorkerConfig) -> Labels:
+    flags = features.flags.get("cpu.cpuid", frozenset())
+    shown = flags & config.only_cpu_flags if config.only_cpu_flags else flags - config.denied_cpu_flags
+    yield from ((f"cpu-cpuid.{flag}", "true") for flag in sorted(shown))
+    yield from (pair for pair in _copied(features, "cpu.security", "cpu-security.") if pair[1] == "true")
+    for name in ("cpuid", "model", "cstate", "pstate", "coprocessor"):
+        yield from _copied(features, f"cpu.{name}", f"cpu-{name}.")
+    yield from _copied(features, "cpu.sst", "cpu-power.sst_")
+    yield from _copied(features, "cpu.topology", "cpu-", "hardware_multithreading")
+
+
+def _kernel(features: Features, config: WorkerConfig) -> Labels:
+    options = features.attributes.get("kernel.config", {})
+    for name in config.kernel_options:
+        if name in options:
+            yield f"kernel-config.{name}", "true" if options[name] in ("y", "m") else options[name]
+    yield from _copied(features, "kernel.version", "kernel-version.")
+    yield from _if_true(features, "kernel.selinux", "enabled", "kernel-selinux.enabled")
+
+
+def _memory(features: Features, _: WorkerConfig) -> Labels:
+    yield from _if_true(features, "memory.numa", "is_numa", "memory-numa")
+    yield from _if_true(features, "memory.swap", "enabled", "memory-swap")
     for device in features.instances.get("memory.nv", ()):
-        yield "memory-nv.present"
+        yield "memory-nv.present", "true"
         if device.get("devtype") == "nd_dax":
-            yield "memory-nv.dax"
+            yield "memory-nv.dax", "true"
+
+
+def _network(features: Features, _: WorkerConfig) -> Labels:
     for device in features.instances.get("network.device", ()):
         for attribute, label in (("sriov_totalvfs", "capable"), ("sriov_numvfs", "configured")):
             if device.get(attribute, "0") != "0":
-                yield f"network-sriov.{label}"
-    for device in features.instances.get("pci.device", ()):
-        if device.get("vendor") == _MELLANOX:
-            yield "rdma.capable"
-        if device.get("class", "").startswith(_PCI_CLASSES):
-            name = f"pci-{device['class']}_{device.get('vendor', '')}"
-            yield f"{name}.present"
+                yield f"network-sriov.{label}", "true"
+
+
+def _bus(features: Features, bus: str, wanted: DeviceLabels) -> Labels:
+    for device in features.instances.get(f"{bus}.device", ()):
+        if device.get("class", "").startswith(wanted.classes):
+            name = f"{bus}-" + "_".join(device.get(each, "") for each in wanted.fields)
+            yield f"{name}.present", "true"
             if "sriov_totalvfs" in device:
-                yield f"{name}.sriov.capable"
-    for device in features.instances.get("usb.device", ()):
-        if device.get("class") in _USB_CLASSES:
-            yield f"usb-{device['class']}_{device.get('vendor', '')}_{device.get('device', '')}.present"
+                yield f"{name}.sriov.capable", "true"
+
+
+def _storage(features: Features, _: WorkerConfig) -> Labels:
     if any(disk.get("rotational") == "0" for disk in features.instances.get("storage.block", ())):
-        yield "storage-nonrotationaldisk"
+        yield "storage-nonrotationaldisk", "true"
+
+
+def _system(features: Features, _: WorkerConfig) -> Labels:
+    names = ("ID", "VERSION_ID", "VERSION_ID.major", "VERSION_ID.minor")
+    return _copied(features, "system.osrelease", "system-os_release.", *names)
+
+
+def _rdma(features: Features, _: WorkerConfig) -> Labels:
+    if any(device.get("vendor") == _MELLANOX for device in features.instances.get("pci.device", ())):
+        yield "rdma.capable", "true"
+    if {"ib_uverbs", "rdma_ucm"} <= features.flags.get("kernel.loadedmodule", frozenset()):
+        yield "rdma.available", "true"
+
+
+_SOURCES: Mapping[str, Callable[[Features, WorkerConfig], Labels]] = {
+    "cpu": _cpu,
+    "kernel": _kernel,
+    "memory": _memory,
+    "network": _network,
+    "pci": lambda features, config: _bus(features, "pci", config.pci),
+    "storage": _storage,
+    "system": _system,
+    "usb": lambda features, config: _bus(features, "usb", config.usb),
+    "custom": _rdma,
+}
+PREFIXES = (*(f"{FEATURE_NAMESPACE}/{source}-" for source in _SOURCES), f"{FEATURE_NAMESPACE}/rdma.")
+"""Each built-in label begins with one of these."""
+
+
+def builtin_labels(features: Features, config: WorkerConfig) -> dict[str, str]:
+    """Returns the labels by their names, without NFD's namespace."""
+    enabled = [source for name, source in _SOURCES.items() if name in config.label_sources]
+    return dict(pair for source in enabled for pair in source(features, config))
+
+
+def possible_labels(features: Features) -> dict[str, str]:
+    """Returns every built-in label that some configuration of NFD would give the machine."""
+    options = tuple(features.attributes.get("kernel.config", ()))
+    labels = builtin_labels(features, WorkerConfig(denied_cpu_flags=frozenset(), kernel_options=options))
+    for bus, identity in (("pci", PCI_IDENTITY), ("usb", USB_IDENTITY)):
+        for fields in _subsets(identity):
+            labels.update(_bus(features, bus, DeviceLabels(("",), fields)))
+    return labels
+
+
+def _subsets(items: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    return (each for size in range(len(items)) for each in itertools.combinations(items, size + 1))

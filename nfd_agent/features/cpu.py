@@ -61,7 +61,12 @@ def _linux_flags(host: Host) -> set[str]:
 def cpuid(host: Host) -> frozenset[str] | None:
     fields = _first_cpu(host)
     if "flags" in fields:
-        return x86_flags(set(fields["flags"].split()))
+        family, number = (parse_int64(fields.get(name, "")) or 0 for name in ("cpu family", "model"))
+        vendor = _X86_VENDORS.get(fields.get("vendor_id", ""), "")
+        linux = set(fields["flags"].split()) | ({"hybrid_cpu"} if host.exists("sys/devices/cpu_atom") else set())
+        if "siblings" in fields and fields["siblings"] == fields.get("cpu cores"):
+            linux.discard("ht")  # Linux shows it for any CPU with several cores
+        return x86_flags(linux, vendor, family, number)
     return arm_flags(set(fields.get("Features", "").split())) if fields else None
 
 

@@ -7,8 +7,11 @@ from nfd_agent.features.host import Host
 Instances = list[dict[str, str]]
 
 _INTERFACES = "sys/class/net"
-_PCI_IDENTITY = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
+PCI_IDENTITY = ("class", "vendor", "device", "subsystem_vendor", "subsystem_device")
+PCI_OPTIONAL = ("sriov_totalvfs", "iommu_group/type", "iommu/intel-iommu/version")
 _USB_FILES = {"bDeviceClass": "class", "idVendor": "vendor", "idProduct": "device", "serial": "serial"}
+USB_IDENTITY = tuple(_USB_FILES.values())
+DISK_FILES = ("dax", "rotational", "nr_zones", "zoned")
 
 
 def _interfaces(host: Host, *, physical: bool) -> Instances | None:
@@ -38,11 +41,10 @@ def pci(host: Host) -> Instances | None:
     found = []
     for address in host.names(bus):
         folder = f"{bus}/{address}"
-        device = {name: value.removeprefix("0x") for name, value in host.values(folder, *_PCI_IDENTITY).items()}
+        device = {name: value.removeprefix("0x") for name, value in host.values(folder, *PCI_IDENTITY).items()}
         if "class" in device:
             device["class"] = device["class"][:4]  # without the programming interface
-            optional = host.values(folder, "sriov_totalvfs", "iommu_group/type", "iommu/intel-iommu/version")
-            found.append(device | optional)
+            found.append(device | host.values(folder, *PCI_OPTIONAL))
     return found
 
 
@@ -65,5 +67,4 @@ def usb(host: Host) -> Instances:
 def disks(host: Host) -> Instances | None:
     if not host.exists("sys/block"):
         return None
-    files = ("dax", "rotational", "nr_zones", "zoned")
-    return [{"name": name} | host.values(f"sys/block/{name}/queue", *files) for name in host.names("sys/block")]
+    return [{"name": name} | host.values(f"sys/block/{name}/queue", *DISK_FILES) for name in host.names("sys/block")]

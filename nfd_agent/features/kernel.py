@@ -9,6 +9,7 @@ from nfd_agent import limits
 from nfd_agent.features.host import Host, truth
 
 _CONFIGS = (
+    "proc/config.gz",
     "boot/config-{}",
     "usr/lib/modules/{}/config",
     "lib/modules/{}/config",
@@ -37,18 +38,25 @@ def version(host: Host) -> dict[str, str] | None:
     return {"full": full} | dict(parts)
 
 
-def config(host: Host) -> dict[str, str] | None:
-    if packed := host.content("proc/config.gz"):
-        inflater = zlib.decompressobj(wbits=31)
-        try:
-            content: bytes | None = inflater.decompress(packed, limits.HOST_FILE)
-        except zlib.error as error:
-            raise ValueError(f"proc/config.gz: {error}") from None
-        if not inflater.eof:
-            raise ValueError(f"proc/config.gz is cut short, or larger than the limit of {limits.HOST_FILE} bytes")
-    else:
-        release = _release(host)
-        content = next(filter(None, (host.content(each.format(release)) for each in _CONFIGS)), None)
+def _unpacked(host: Host, path: str) -> bytes | None:
+    packed = host.content(path)
+    if not (packed and path.endswith(".gz")):
+        return packed
+    inflater = zlib.decompressobj(wbits=31)
+    try:
+        content = inflater.decompress(packed, limits.HOST_FILE)
+    except zlib.error as error:
+        raise ValueError(f"{path}: {error}") from None
+    if not inflater.eof:
+        raise ValueError(f"{path} is cut short, or larger than the limit of {limits.HOST_FILE} bytes")
+    return content
+
+
+def config(host: Host, preferred: str = "") -> dict[str, str] | None:
+    """`preferred` is a file to try before the usual ones."""
+    release = _release(host)
+    paths = filter(None, [preferred.lstrip("/"), *(each.format(release) for each in _CONFIGS)])
+    content = next(filter(None, (_unpacked(host, each) for each in paths)), None)
     if content is None:
         return None
     options = re.findall(r"^CONFIG_(\w+)=(.*)$", content.decode(errors="replace"), re.MULTILINE)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from kubewire.errors import ConfigError, describe
-from nfd_agent.features import cpu, devices, kernel, memory, system
-from nfd_agent.features.builtin_labels import builtin_labels
+from nfd_agent.features import cpu, cpu_flags, devices, kernel, memory, system
 from nfd_agent.features.host import Host
 from nfd_agent.features.local import read_local
 from nfd_agent.features.model import Machine
+from nfd_agent.features.worker_config import WorkerConfig
 
 T = TypeVar("T")
 Readers = Mapping[str, Callable[[Host], T | None]]
@@ -53,33 +54,37 @@ INSTANCES: Readers[devices.Instances] = {
 }
 
 
-def read_machine(root: Path, node_name: str, *, with_builtin_labels: bool = False) -> Machine:
-    """Reads the features of the machine under `root`.
+def read_machine(root: Path, node_name: str, config: WorkerConfig | None = None) -> Machine:
+    """Reads the features of the machine under `root`. Its labels are those of the local feature files.
 
     Raises ConfigError if `root` holds no machine's files, so that a missing mount is not taken for missing hardware.
     """
     if not any(os.path.isdir(root / folder) for folder in ("proc", "sys", "etc", "boot")):
         raise ConfigError(f"--host-root: {root} is not a folder that holds proc, sys, etc or boot")
-    host, machine = Host(root), Machine()
-    features = machine.features
-    features.flags = _read(FLAGS, host, machine)
-    features.attributes = _read(ATTRIBUTES, host, machine)
-    features.instances = _read(INSTANCES, host, machine)
-    local = read_local(host, datetime.now(UTC))
-    features.attributes |= {"system.name": {"nodename": node_name}, "local.label": local.labels}
-    features.attributes["local.feature"] = local.features
-    machine.labels = (builtin_labels(features) if with_builtin_labels else {}) | local.labels
-    machine.labels_complete = local.complete and not (with_builtin_labels and machine.unreadable)
-    machine.partial = set() if local.complete else {"local.label", "local.feature"}
-    machine.problems += local.problems
+    host, machine, config = Host(root), Machine(), config or WorkerConfig()
+    features, sources = machine.features, config.feature_sources
+    attributes = dict(ATTRIBUTES)
+    attributes["kernel.config"] = partial(kernel.config, preferred=config.kernel_config_file)
+    attributes["system.name"] = lambda _: {"nodename": node_name}
+    features.flags = _read(FLAGS, sources, host, machine)
+    features.attributes = _read(attributes, sources, host, machine)
+    features.instances = _read(INSTANCES, sources, host, machine)
+    if hidden := cpu_flags.hidden(features.flags.get("cpu.cpuid", frozenset())):
+        machine.hidden["cpu.cpuid"] = hidden
+    if "local" in sources:
+        local = read_local(host, datetime.now(UTC))
+        features.attributes |= {"local.label": local.labels, "local.feature": local.features}
+        machine.labels, machine.labels_complete = dict(local.labels), local.complete
+        machine.partial = set() if local.complete else {"local.label", "local.feature"}
+        machine.problems += local.problems
     return machine
 
 
-def _read(readers: Readers[T], host: Host, machine: Machine) -> dict[str, T]:
+def _read(readers: Readers[T], sources: Set[str], host: Host, machine: Machine) -> dict[str, T]:
     found = {}
     for name, reader in readers.items():
         try:
-            if (value := reader(host)) is not None:
+            if name.partition(".")[0] in sources and (value := reader(host)) is not None:
                 found[name] = value
         except (OSError, ValueError) as error:
             file = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,17 @@ class Features:
 
     def __contains__(self, name: str) -> bool:
         return name in self.flags or name in self.attributes or name in self.instances
+
+    def has(self, feature: str, element: str) -> bool:
+        holders = (self.flags.get(feature, ()), self.attributes.get(feature, ()), *self.instances.get(feature, ()))
+        return any(element in each for each in holders)
+
+    def only(self, wanted: Callable[[str], bool]) -> Features:
+        return Features(
+            {name: each for name, each in self.flags.items() if wanted(name)},
+            {name: each for name, each in self.attributes.items() if wanted(name)},
+            {name: each for name, each in self.instances.items() if wanted(name)},
+        )
 
     def as_spec(self) -> dict[str, Any]:
         """Returns the features in the form of a NodeFeature's `spec.features`."""
@@ -37,8 +49,12 @@ class Machine:
     labels: dict[str, str] = field(default_factory=dict)
     """The labels that are set without a rule."""
     labels_complete: bool = True
+    undecided: set[str] = field(default_factory=set)
+    """Labels that it might have without a rule, if all could be known."""
     unreadable: set[str] = field(default_factory=set)
     """Features that the machine may have, but that could not be read."""
     partial: set[str] = field(default_factory=set)
     """Features of which only a part could be read."""
+    hidden: dict[str, frozenset[str]] = field(default_factory=dict)
+    """By feature, the elements that Linux does not show. The machine may have them or not."""
     problems: list[str] = field(default_factory=list)

@@ -13,6 +13,7 @@ _DMI = {
     "product": ("family", "name", "sku", "version"),
     "sys": ("vendor",),
 }
+DMI_FILES = tuple(f"{part}_{detail}" for part, details in _DMI.items() for detail in details)
 
 
 def os_release(host: Host) -> dict[str, str] | None:
@@ -26,5 +27,4 @@ def os_release(host: Host) -> dict[str, str] | None:
 
 
 def dmi(host: Host) -> dict[str, str] | None:
-    files = [f"{part}_{detail}" for part, details in _DMI.items() for detail in details]
-    return host.values("sys/devices/virtual/dmi/id", *files) or None
+    return host.values("sys/devices/virtual/dmi/id", *DMI_FILES) or None

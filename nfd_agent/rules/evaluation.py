@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nfd_agent import limits
 from nfd_agent.api.fields import prefix_errors, quoted
+from nfd_agent.api.resources import qualified
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features, Machine
 from nfd_agent.rules.matching import Match, match_terms
 from nfd_agent.rules.model import BACK_REFERENCES, Rule, RuleObject, parse_rule
 from nfd_agent.rules.outputs import OutputCollector, Outputs
+from nfd_agent.rules.spelling import misspellings
 from nfd_agent.rules.unreadable import UnreadableInputs
 from nfd_agent.template.execution import render
 from nfd_agent.template.tree import Template
 
 _MOST_PROBLEMS = 100
+_MOST_MISSPELLINGS = 5
 _STEPS_AN_ENTRY = 25  # each entry that a template makes is kept, so this bounds memory too
 
 
@@ -61,6 +65,7 @@ class _Pass:
         self._collector = OutputCollector()
         self._collector.add("the machine's own labels", Outputs(machine.labels))
         self._result = Evaluation(problems=list(machine.problems), complete=machine.labels_complete)
+        self._undecided = set(machine.undecided)
         self._steps_left = limits.PASS_STEPS
 
     def run_object(self, found: RuleObject) -> None:
@@ -98,10 +103,16 @@ class _Pass:
         """Runs a rule and collects its outputs. Returns why it did not match, or an empty string if it did."""
         if rule.features & self._unreadable:
             self._result.complete = False
-        matches, why_not = _match(rule, self._features, self._unreadable_inputs, budget)
-        self._unreadable_inputs.rule_ran(rule, matched=not why_not)
-        if why_not:
-            return why_not
+        mistakes = itertools.islice(misspellings(rule, self._features, budget), _MOST_MISSPELLINGS)
+        self._result.problems += [f"{origin}: {each}" for each in dict.fromkeys(mistakes)]
+        matches, verdict = _match(rule, self._features, self._unreadable_inputs, budget)
+        self._unreadable_inputs.rule_ran(rule, matched=not verdict.why_not, undecided=verdict.undecided)
+        if verdict.undecided:
+            self._undecided |= {*qualified(rule.labels | rule.annotations | rule.resources), *rule.taints}
+            if self._result.complete:  # otherwise the cause is a problem already
+                self._result.problems.append(f"{origin} cannot be decided: {verdict.why_not}")
+        if verdict.why_not:
+            return verdict.why_not
         with prefix_errors("labelsTemplate"):
             labels = _expand(rule.labels_template, matches, budget) | rule.labels
         with prefix_errors("varsTemplate"):
@@ -113,26 +124,28 @@ class _Pass:
 
     def finish(self) -> Evaluation:
         self._result.outputs, refused = self._collector.allowed(self._features)
+        self._result.outputs.undecided = self._undecided
         problems = self._result.problems = self._result.problems + refused
         if len(problems) > _MOST_PROBLEMS:
             problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more problems"]
         return self._result
 
 
-def _match(rule: Rule, features: Features, unreadable: UnreadableInputs, budget: Budget) -> tuple[list[Match], str]:
-    """Returns the matches that the rule's templates run on, and why the rule does not match, if it does not."""
+def _match(rule: Rule, features: Features, unreadable: UnreadableInputs, budget: Budget) -> tuple[list[Match], Match]:
+    """Returns the matches that the rule's templates run on, and one that says whether the rule as a whole matches."""
     tried = []
     for terms in rule.any_of:
         tried.append(match_terms(terms, features, unreadable, budget))
         if not tried[-1].why_not and not (rule.labels_template or rule.variables_template):
             break
     matches = [each for each in tried if not each.why_not]
-    if tried and not matches:
-        return [], f"nothing in matchAny matches: {'; '.join(each.why_not for each in tried[:5])}"
+    undecided = None if matches else next((each for each in tried if each.undecided), None)
+    if tried and not (matches or undecided):
+        return [], Match(f"nothing in matchAny matches: {'; '.join(each.why_not for each in tried[:5])}")
     if not rule.all_of:
-        return matches, ""
+        return matches, undecided or Match()
     match = match_terms(rule.all_of, features, unreadable, budget)
-    return [*matches, match], match.why_not
+    return [*matches, match], undecided if undecided and not match.why_not else match
 
 
 def _expand(template: Template | None, matches: Sequence[Match], budget: Budget) -> dict[str, str]:

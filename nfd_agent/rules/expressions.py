@@ -44,7 +44,11 @@ class Expression:
     op: str
     accepts: Callable[[str], bool]
     """Tests the value of an element that exists."""
-    wording: str
+    values: list[str]
+
+    @property
+    def wording(self) -> str:
+        return " ".join([self.op, *map(quoted, self.values[:5])])
 
     def holds(self, value: str | None) -> bool:
         """Tests a value. None is a missing element, which satisfies only DoesNotExist, and not even NotIn."""
@@ -68,7 +72,7 @@ def parse_expression(raw: Any, budget: Budget) -> Expression:
         raise ValueError(f"{quoted(op)} is not an operator{hint}")
     if kind not in ("", "version"):
         raise ValueError(f"type can only be version, not {quoted(kind)}")
-    return Expression(op, _test(op, values, kind, budget), " ".join([op, *map(quoted, values[:5])]))
+    return Expression(op, _test(op, values, kind, budget), values)
 
 
 def _test(op: str, values: list[str], kind: str, budget: Budget) -> Callable[[str], bool]:

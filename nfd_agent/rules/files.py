@@ -28,6 +28,10 @@ class RuleFiles:
     def objects(self) -> list[RuleObject]:
         return [each for found in self._objects.values() for each in found]
 
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._objects)
+
     def reload(self) -> list[str]:
         """Reads the files again, and returns the problems."""
         return [f"{each}; its earlier rules stay in use" for each in self._reload()]

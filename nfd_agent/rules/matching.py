@@ -24,33 +24,41 @@ class Match:
     """Why a term did not match. Empty if all did."""
     elements: dict[str, dict[str, list[Element]]] = field(default_factory=dict)
     """The elements that matched, by domain and feature. Templates run on this."""
+    undecided: bool = False
+    """Whether the terms might match if all could be known."""
 
 
 def match_terms(terms: Sequence[Term], features: Features, unreadable: UnreadableInputs, budget: Budget) -> Match:
-    match = Match()
+    match, unknown = Match(), ""
     for term in terms:
         budget.spend()
         if reason := unreadable.why_undecidable(term):
-            return Match(reason)
+            return Match(reason, undecided=True)
         name = term.feature.lower()
         if name not in features:
             return Match(f"this machine has no feature {quoted(name)}")
-        feature = _Feature(features, name, budget)
+        feature, hidden = _Feature(features, name, budget), unreadable.hidden(name)
         found: list[Element] = []
+        # A hidden element leaves the terms undecided only if all the rest match.
+        needed = [element for element in term.expressions or () if element in hidden]
         with prefix_errors(name):
             if term.expressions is not None:
-                found, why_not = feature.satisfying(term.expressions)
+                shown = {element: each for element, each in term.expressions.items() if element not in hidden}
+                found, why_not = feature.satisfying(shown)
                 if why_not:
                     return Match(f"{name}: {why_not}")
             if term.name:
                 named = feature.named(term.name)
-                if not named:
+                might = [] if named else sorted(filter(term.name.holds, hidden))
+                if not (named or might):
                     return Match(f"{name}: no name satisfies {term.name.wording}")
-                found += named
+                found, needed = found + named, needed + might
+        if needed:
+            unknown = unknown or f"{name}: Linux does not show {', '.join(needed[:5])}"
         for spelling in {name, term.feature}:
             domain, _, rest = spelling.partition(".")
             match.elements.setdefault(domain, {}).setdefault(rest, []).extend(found)
-    return match
+    return Match(unknown, undecided=True) if unknown else match
 
 
 class _Feature:

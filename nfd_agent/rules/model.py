@@ -24,6 +24,10 @@ class RuleObject:
     origin: str = ""
     """The file that it came from. Empty if it came from the cluster."""
 
+    @classmethod
+    def of(cls, found: dict[str, Any]) -> RuleObject:
+        return cls(found["metadata"]["name"], found.get("spec"))
+
     def rules(self) -> list[Any]:
         spec = mapping(self.spec, "spec", ("rules",))
         if "rules" not in spec:
@@ -38,6 +42,11 @@ class Term:
     feature: str
     expressions: dict[str, Expression] | None
     name: Expression | None
+
+    @property
+    def elements(self) -> list[str]:
+        """The elements that it asks for by their exact names."""
+        return [*(self.expressions or ()), *(self.name.values if self.name and self.name.op == "In" else ())]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,11 +69,15 @@ class Rule:
         return [term for terms in (self.all_of, *self.any_of) for term in terms]
 
     @property
+    def references(self) -> list[tuple[str, str]]:
+        """The feature and the element of each `@` value."""
+        values = [each[1:] for each in (*self.labels.values(), *self.resources.values()) if each.startswith("@")]
+        return [(".".join(parts[:2]), parts[2]) for each in values if len(parts := each.split(".", 2)) == 3]
+
+    @property
     def features(self) -> set[str]:
         """The features that the rule matches on, or takes an `@` value from."""
-        values = [each for each in (*self.labels.values(), *self.resources.values()) if each.startswith("@")]
-        matched = {term.feature.lower() for term in self.terms}
-        return matched | {".".join(each[1:].split(".")[:2]) for each in values}
+        return {term.feature.lower() for term in self.terms} | {feature for feature, _ in self.references}
 
 
 def parse_rule(raw: Any, budget: Budget) -> Rule:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kubewire.api.selectors import is_label_key, is_label_value
@@ -10,9 +10,9 @@ from nfd_agent import limits
 from nfd_agent.api import ownership
 from nfd_agent.api.fields import quoted
 from nfd_agent.api.quantities import parse_quantity
+from nfd_agent.api.resources import FEATURE_NAMESPACE, qualified
 from nfd_agent.features.model import Features
 
-FEATURE_NAMESPACE = "feature.node.kubernetes.io"
 _PROFILE_NAMESPACE = "profile.node.kubernetes.io"
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _NAME_FORM = "at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -28,6 +28,8 @@ class Outputs:
     resources: dict[str, str] = field(default_factory=dict)
     taints: dict[str, str] = field(default_factory=dict)
     """The taints' values by `key:effect`."""
+    undecided: set[str] = field(default_factory=set)
+    """The keys, of any of these kinds, that depend on something unknown. A node keeps those that it has."""
 
 
 class OutputCollector:
@@ -39,7 +41,7 @@ class OutputCollector:
     def add(self, origin: str, outputs: Outputs) -> None:
         named = {"label": outputs.labels, "annotation": outputs.annotations, "extended resource": outputs.resources}
         for kind, entries in named.items():
-            self._asked[kind] |= {key: (value, origin) for key, value in _qualified(entries).items()}
+            self._asked[kind] |= {key: (value, origin) for key, value in qualified(entries).items()}
         self._asked["taint"] |= {key: (value, origin) for key, value in outputs.taints.items()}
 
     def allowed(self, features: Features) -> tuple[Outputs, list[str]]:
@@ -60,12 +62,6 @@ class OutputCollector:
                     break
                 kept[kind][key], size = value, size + needed
         return Outputs(kept["label"], kept["annotation"], kept["extended resource"], kept["taint"]), problems
-
-
-def _qualified(entries: Mapping[str, str]) -> dict[str, str]:
-    """Puts keys with no namespace into NFD's. A key written in full wins over the same one written short."""
-    short = {f"{FEATURE_NAMESPACE}/{key}": value for key, value in entries.items() if "/" not in key}
-    return short | {key: value for key, value in entries.items() if "/" in key}
 
 
 def _within(key: str, *namespaces: str) -> bool:
@@ -98,10 +94,15 @@ def _looked_up(value: str, features: Features) -> str:
     return found
 
 
-def _label(key: str, value: str, features: Features) -> str:
+def check_label_key(key: str) -> None:
+    """Raises ValueError unless both NFD and the apiserver let a node set this label."""
     _check_key(key, FEATURE_NAMESPACE, _PROFILE_NAMESPACE)
     if _within(key, "k8s.io"):
         raise ValueError("a node may not label itself under k8s.io")  # the apiserver would refuse the whole patch
+
+
+def _label(key: str, value: str, features: Features) -> str:
+    check_label_key(key)
     return _check_value(_looked_up(value, features))
 
 

@@ -15,10 +15,18 @@ class UnreadableInputs:
 
     def __init__(self, machine: Machine) -> None:
         self._unreadable = machine.unreadable
+        self._hidden = {
+            feature: frozenset(each for each in elements if not machine.features.has(feature, each))
+            for feature, elements in machine.hidden.items()
+        }
         self._partial = set(machine.partial)
         """Features that may have more elements than they show."""
         self._outputs: set[str] = set()
         """The labels and vars that an earlier rule might have set."""
+
+    def hidden(self, feature: str) -> frozenset[str]:
+        """Returns the elements that Linux does not show, and that no NodeFeature object has told of."""
+        return self._hidden.get(feature, frozenset())
 
     def why_undecidable(self, term: Term) -> str:
         """Returns why the term cannot be decided, or an empty string if it can."""
@@ -31,9 +39,10 @@ class UnreadableInputs:
                 return f"{feature}: {quoted(name)} depends on something that cannot be read"
         return ""
 
-    def rule_ran(self, rule: Rule, *, matched: bool) -> None:
+    def rule_ran(self, rule: Rule, *, matched: bool, undecided: bool) -> None:
         """Marks the rule's results as unknown if it depends on anything unknown. Call it after each rule."""
-        if rule.features & (self._unreadable | self._partial) or any(map(self.why_undecidable, rule.terms)):
+        incomplete = rule.features & (self._unreadable | self._partial)
+        if undecided or incomplete or any(map(self.why_undecidable, rule.terms)):
             if rule.labels_template or rule.variables_template:
                 self._partial.add(BACK_REFERENCES)
             if not matched:

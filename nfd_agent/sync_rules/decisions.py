@@ -53,7 +53,8 @@ def decide(
     wanted: dict[str, str] = {}
     for name, subscription in sorted(subscriptions.items()):
         feeds: Iterable[str] = ours if subscription.feeds is None else subscription.feeds
-        selection = subscription.selector.select(cluster.labels, cluster.taints) if subscription.selector else None
+        selector = subscription.selector
+        selection = selector.select(cluster.labels, cluster.taints, deleting=cluster.deleting) if selector else None
         if selection and selection.selected:
             wanted |= {rule: name for rule in feeds if rule not in wanted}
         elif not selection or selection.may_stay:

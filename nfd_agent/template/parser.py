@@ -158,7 +158,7 @@ class _Parser:
         if token.text in _CONSTANTS:
             return Constant(_CONSTANTS[token.text])
         if token.text in LEFT_OUT:
-            raise ValueError(f"the function {token.text} is left out, since {LEFT_OUT[token.text]}")
+            raise ValueError(f"there is no function {quoted(token.text)} here, since {LEFT_OUT[token.text]}")
         if token.text not in FUNCTIONS:
             raise ValueError(f"there is no function {quoted(token.text)}{suggestion(token.text[:40], FUNCTIONS)}")
         return Call(token.text)

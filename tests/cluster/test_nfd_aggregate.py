@@ -7,17 +7,19 @@ import signal
 
 import pytest
 
+from coordinator.manager.node_conditions import CONDITION
 from kubewire.api.resources import NODES
 from kubewire.reflector.metadata import collection_path
 from kubewire.runtime.tasks import TaskOwner
 from lab import charts
 from lab.cluster import start_cluster
-from lab.fleet import add_node, nfd_agent, relabel
+from lab.fleet import add_node, nfd_agent, readiness, relabel, subscription
 from lab.processes import eventually
 from nfd_agent.api.ownership import ANNOTATION
 from nfd_agent.api.resources import CLUSTER_ID_LABEL, MANAGED_CLUSTERS
 from nfd_agent.clusters.credentials import connect
 from nfd_agent.clusters.parent import Parent
+from poolapi.contract import AUTONOMY_DURATION, POOL_LABEL
 from tests.support import fleet
 from tests.support.fleet import problem_with, status_when, values_since, version_of, writes
 
@@ -85,7 +87,7 @@ async def test_it_lifts_by_threshold_says_why_and_writes_only_on_change(child, m
     await label(child, "n3", {GPU: "t4"})
     await member.wait_for({GPU: "t4", "node.clusternet.io/admins": "own"})
     await label(child, "n0", {FPGA: "u250"})
-    await member.wait_for({GPU: "t4", FPGA: "u250", "node.clusternet.io/admins": "own"})
+    await member.wait_for({GPU: "t4", FPGA: "u250", f"has.{FPGA}--u250": "true", "node.clusternet.io/admins": "own"})
     assert len(writes(member.parent, "managedclusters")) - before == 2
     await child.admin.write("DELETE", NODES.path)
     await member.wait_for({"node.clusternet.io/admins": "own"})
@@ -157,7 +159,7 @@ async def test_a_restart_with_the_child_down_or_slow_removes_nothing_and_outages
         await problem_with(agent, "cannot read the parent's")
         await label(child, "n000", {FPGA: "u250"})
         await to_parent.restore()
-        await member.wait_for({GPU: "t4", FPGA: "u250", "wake": "up"})
+        await member.wait_for({GPU: "t4", FPGA: "u250", f"has.{FPGA}--u250": "true", "wake": "up"})
     assert await values_since(member, version, GPU) == ["t4"]
 
 
@@ -193,7 +195,7 @@ async def test_labels_do_not_flap_against_clusternets_agent(child, member, agent
     version = await version_of(member.parent, member.path)
     flags = [*await clusters(child, member), "--labels-aggregate-prefix=node.clusternet.io/=any,any.example.com/=any"]
     agent = await agents.start("aggregate", *flags)
-    await member.wait_for({GPU: "t4"})
+    await member.wait_for({GPU: "t4", f"has.{GPU}--t4": "true"})
     for number in range(8):
         await clusternet_round()
         # A label that the other writer leaves alone is still kept up, which also shows that the round was seen.
@@ -205,6 +207,62 @@ async def test_labels_do_not_flap_against_clusternets_agent(child, member, agent
     await problem_with(agent, "--labels-aggregate-prefix=unused.invalid/")
     assert agent.process.log().count("another writer keeps undoing") == 1
     assert await agent.api.metric("nfd_agent_items", state="contested") == 1
+
+
+async def test_labels_follow_the_nodes_that_can_take_a_pod_and_match_knows_which_share_a_node(
+    child, member, agents, tmp_path
+):
+    sriov, both = "any.example.com/sriov", "same-node.nfd-agent.yurthub/both"
+    await add_node(child, "a", {FPGA: "u250", "nvidia.com/gpu.product": "T4"})
+    await add_node(child, "b", {sriov: "true"})
+    await add_node(child, "c", {FPGA: "u50", sriov: "true", POOL_LABEL: "shop"}, unschedulable=True)
+    flags = [*await clusters(child, member), "--labels-aggregate-prefix=any.example.com/=any", "--removal-delay=0s"]
+    agent = await agents.start("aggregate", *flags, f"--same-node=both:{FPGA},{sriov}=true", f"--count-nodes={sriov}")
+    apart = {FPGA: "u250"} | dict.fromkeys([sriov, f"has.{FPGA}--u250", f"has.{sriov}", f"at-least-1.{sriov}"], "true")
+    together = apart | dict.fromkeys([both, f"has.{FPGA}--u50", f"at-least-2.{sriov}"], "true")
+    await member.wait_for(apart)
+    status = await agent.status()
+    assert status["decisions"][both]["reason"] == "0 of 3 nodes have it; it needs 1; not counted: 1 cordoned"
+    assert (status["problems"], status["notes"][0].endswith("any.example.com/=any,nvidia.com/=any")) == ([], True)
+    assert not [each for each in child.audited() if each.resource == "pods" and each.agent.startswith("nfd-agent")]
+
+    (tmp_path / "app.json").write_text(json.dumps(subscription("app", {FPGA: "u250", sriov: "true"})))
+    parent = ("--parent-kubeconfig", member.parent.admin_kubeconfig, "--namespace", member.name)
+    matched = await nfd_agent("match", *parent, "-f", tmp_path / "app.json")
+    assert (matched.code, f"no single node has {FPGA} and {sriov}" in matched.err) == (0, True)
+
+    await child.admin.write("PATCH", f"{NODES.path}/c", {"spec": {"unschedulable": False}})
+    await member.wait_for(together)
+    await child.admin.write("PATCH", f"{NODES.path}/c/status", {"status": readiness("Unknown")})
+    await label(child, "b", {"any.example.com/seen": "true"})
+    seen = {"any.example.com/seen": "true", "has.any.example.com/seen": "true"}
+    await member.wait_for(together | seen)
+    verdict = {"type": CONDITION, "status": "True"}
+    await child.admin.write("PATCH", f"{NODES.path}/c/status", {"status": readiness("Unknown", verdict)})
+    await member.wait_for(apart | seen)
+    # A node that is kept for a while stops counting by the clock alone.
+    await child.admin.write("PATCH", f"{NODES.path}/b", {"metadata": {"annotations": {AUTONOMY_DURATION: "2s"}}})
+    await child.admin.write("PATCH", f"{NODES.path}/b/status", {"status": readiness("Unknown")})
+    await member.wait_for({FPGA: "u250", f"has.{FPGA}--u250": "true"})
+
+
+async def test_free_resources_need_the_right_to_read_pods_and_without_it_hold_back_nothing_else(child, member, agents):
+    card = "example.com/card"
+    await add_node(child, "n", {GPU: "t4"})
+    await child.admin.write("PATCH", f"{NODES.path}/n/status", {"status": {"allocatable": {card: "2"}}})
+    agent = await agents.start("aggregate", *await clusters(child, member), "--count-free", card, "--removal-delay=0s")
+    await problem_with(agent, "cannot read the pods")
+    await member.wait_for({GPU: "t4"})
+    await charts.install(child, "default", {"aggregate": {"replicas": 2, "countFree": [card]}})
+
+    def free(amount):
+        return {f"{kind}-{step + 1}.{card}": "true" for kind in ("free", "fits") for step in range(amount)}
+
+    await member.wait_for({GPU: "t4"} | free(2))
+    await fleet.add_pod(child, "holder", "n", {card: "1"})
+    await member.wait_for({GPU: "t4"} | free(1))
+    await child.admin.write("DELETE", "/api/v1/namespaces/default/pods/holder?gracePeriodSeconds=0")
+    await member.wait_for({GPU: "t4"} | free(2))
 
 
 async def has_label(member, key):

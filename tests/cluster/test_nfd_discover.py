@@ -7,13 +7,15 @@ import pytest
 import yaml
 
 from kubewire.api.resources import NODES
+from kubewire.reflector.metadata import collection_path
 from lab import charts
-from lab.fleet import add_node, nfd_agent, node_kubeconfig, relabel
+from lab.fleet import add_node, custom_object, nfd_agent, node_kubeconfig, relabel
 from lab.machines import load_modules, make_machine, write_tree
 from lab.processes import eventually
 from nfd_agent.api.ownership import ANNOTATION
-from nfd_agent.api.resources import RULES
+from nfd_agent.api.resources import NODE_FEATURES, RULES
 from nfd_agent.features.local import FOLDER
+from nfd_agent.features.node_feature import NODE_LABEL
 from tests.support import fleet
 from tests.support.fleet import problem_with, writes
 from tests.support.rules import op, rule, rule_object, term
@@ -29,6 +31,7 @@ EVERYTHING = rule(
     taints=[TAINT],
 )
 LABELS = {"example.com/dummy": "true", "feature.node.kubernetes.io/short": "6"}
+FEATURES, NFD = collection_path(NODE_FEATURES, NAMESPACE), "feature.node.kubernetes.io/"
 _numbers = itertools.count(1)
 
 
@@ -77,7 +80,8 @@ async def node(charted, tmp_path):
     await add_node(charted, made.name, {})
     yield made
     await charted.admin.call("DELETE", made.path)
-    await charted.admin.write("DELETE", RULES.path)
+    for path in (RULES.path, FEATURES):
+        await charted.admin.write("DELETE", path)
 
 
 @pytest.fixture
@@ -205,3 +209,70 @@ async def test_a_dry_run_shows_the_changes_and_a_missing_node_is_named(cluster, 
     await cluster.admin.write("DELETE", node.path)
     gone = await nfd_agent("discover", *node.flags, "--once")
     assert (gone.code, gone.err) == (1, f"nfd-agent: the cluster has no Node {node.name}; check --node-name\n")
+
+
+async def add_features(node, name, spec, **annotations):
+    body = custom_object(NODE_FEATURES, name, spec, labels={NODE_LABEL: node.name}, annotations=annotations)
+    await node.cluster.admin.write("POST", FEATURES, body)
+
+
+async def test_vendors_objects_add_features_and_labels(cluster, node, agents):
+    card = {"features": {"attributes": {"vendor.card": {"elements": {"memory": "16"}}}}}
+    large = rule(DUMMY, term("vendor.card", memory=op("Gt", "8")), labels={"example.com/large": "true"})
+    await cluster.admin.write("POST", RULES.path, rule_object("all", large))
+    await add_features(node, "b", card | {"labels": {"model": "b"}})
+    await add_features(node, "a", {"labels": {f"{NFD}model": "a"}})
+    await add_features(Node(cluster, node.root), "another-nodes", {"labels": {"theirs": "true"}})
+    await agents.start("discover", *node.flags)
+    await node.wait_for({"example.com/large": "true", f"{NFD}model": "b"})
+    await cluster.admin.write("DELETE", f"{FEATURES}/b")
+    await node.wait_for({f"{NFD}model": "a"})
+
+
+async def test_what_nfd_has_set_is_left_while_it_runs_and_follows_the_machine_once_it_is_gone(cluster, node, agents):
+    stale = {f"{NFD}gpu": "true", f"{NFD}kernel": "5", f"{NFD}kernel-version.major": "5"}
+    listed = {"nfd.node.kubernetes.io/feature-labels": "gpu,kernel,kernel-version.major"}
+    as_nfd_would = ("PATCH", node.path, {"metadata": {"labels": stale, "annotations": listed}})
+    await cluster.admin.write(*as_nfd_would)
+    gpu = rule(term("kernel.loadedmodule", nvidia=op("Exists")), labels={"gpu": "true"})
+    await cluster.admin.write(
+        "POST", RULES.path, rule_object("all", gpu, rule(labels={"kernel": "@kernel.version.major"}))
+    )
+    pods = f"/api/v1/namespaces/{NAMESPACE}/pods"
+    await cluster.admin.write("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts", {"metadata": {"name": "nfd"}})
+    spec = {"nodeName": node.name, "serviceAccountName": "nfd"}
+    spec["containers"] = [{"name": "worker", "image": "nfd", "command": ["nfd-worker"]}]
+    await cluster.admin.write("POST", pods, {"metadata": {"name": "worker"}, "spec": spec})
+    old_kernel = {"features": {"attributes": {"kernel.version": {"elements": {"major": "5"}}}}}
+    await add_features(node, node.name, old_kernel, **{"nfd.node.kubernetes.io/worker.version": "v0.19.0"})
+
+    agent = await agents.start("discover", *node.flags, "--interval=50ms")
+    await problem_with(agent, f"NFD still runs here, as the pod {NAMESPACE}/worker shows")
+    await fleet.more_steps(agent, 15)
+    assert (
+        len(
+            [
+                each
+                for each in cluster.audited()
+                if each.resource == "pods" and each.verb == "list" and node.name in each.user
+            ]
+        )
+        == 1
+    )
+    await cluster.admin.write("DELETE", f"{pods}/worker?gracePeriodSeconds=0")
+    status = await problem_with(agent, f"as the NodeFeature {NAMESPACE}/{node.name} shows")
+    assert (status["labels"], await node.state()) == ({f"{NFD}kernel": "6"}, (stale, listed, {}, []))
+
+    await cluster.admin.write("DELETE", FEATURES)
+    await node.wait_for({f"{NFD}kernel": "6", f"{NFD}kernel-version.major": "6"})
+    await cluster.admin.write(*as_nfd_would)
+    await problem_with(agent, "NFD still runs, since it has set them again")
+    await fleet.more_steps(agent, 2)
+    assert await node.state() == (stale, listed, {}, [])
+    await agent.process.stop()
+
+    dry = json.loads((await nfd_agent("discover", *node.flags, "--dry-run", "-o", "json")).checked())
+    assert (dry["changes"]["labels"][f"{NFD}gpu"], (await node.state())[0]) == (None, stale)
+    for flag in ("--once", "--prune"):
+        (await nfd_agent("discover", *node.flags, flag)).checked()
+    assert not (await cluster.admin.read(node.path))["metadata"].keys() & {"labels", "annotations"}

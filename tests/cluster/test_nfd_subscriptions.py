@@ -14,9 +14,13 @@ from nfd_agent.api.resources import RULES, SUBSCRIPTIONS
 from nfd_agent.cli.arguments import build_parser
 from tests.support import fleet
 from tests.support.fleet import problem_with, status_when, writes
+from tests.support.manual import shown
 from tests.support.rules import rule, rule_object
 
 FULL = {"syncRules": {"enabled": True, "replicas": 2}, "discover": {"enableTaints": True}}
+(COUNTING,) = [yaml.safe_load(each) for each in shown("nfd-agent", "yaml") if each.startswith("aggregate:")]
+WORKER = {"sources": {"pci": {"deviceClassWhitelist": ["0200"]}}}
+OPTIONAL = COUNTING | {"discover": {"workerConfig": WORKER, "publishFeatures": True}}
 BY_KUBECONFIG = {"parent": {"kubeconfigSecret": "parent", "clusterId": 1234, "namespace": "site"}}
 
 
@@ -172,8 +176,8 @@ async def test_match_and_clusters_and_the_parents_least_privilege(member, tmp_pa
     ]
     table = (await nfd_agent("clusters", *admin, "-l", f"test={member.name}")).checked()
     assert sorted(line.split()[1:] for line in table.splitlines()[1:]) == [
-        [member.name, "2/3", "8", "16.0Gi", "node.clusternet.io/gpu=t4"],
-        [tainted.name, "-", "-", "-", "node.clusternet.io/gpu=t4"],
+        [member.name, "2/3", "8", "16.0Gi", "-", "node.clusternet.io/gpu=t4"],
+        [tainted.name, "-", "-", "-", "-", "node.clusternet.io/gpu=t4"],
     ]
 
     async def may_patch(component, path):
@@ -186,7 +190,7 @@ async def test_match_and_clusters_and_the_parents_least_privilege(member, tmp_pa
     assert not await may_patch("sync-rules", f"{RULES.path}/any")
 
 
-@pytest.mark.parametrize("values", [FULL, FULL | BY_KUBECONFIG], ids=["by-secret", "by-kubeconfig"])
+@pytest.mark.parametrize("values", [FULL, FULL | BY_KUBECONFIG | OPTIONAL], ids=["by-secret", "by-kubeconfig"])
 async def test_helm_the_apiserver_and_the_agent_accept_the_chart(child, values):
     (await charts.helm("lint", "--strict", charts.CHART, "--values", "-", stdin=json.dumps(values))).checked()
     rendered = await charts.render("default", values)
@@ -206,3 +210,20 @@ async def test_helm_the_apiserver_and_the_agent_accept_the_chart(child, values):
         "discover",
         "sync-rules",
     ]
+
+
+async def test_the_chart_grants_only_what_is_asked_for_and_passes_on_the_workers_configuration(tmp_path):
+    async def rendered(values):
+        return list(filter(None, yaml.safe_load_all(await charts.render("default", values))))
+
+    def rights(objects):
+        rules = [each for found in objects for each in found.get("rules", ())]
+        return {f"{verb} {name}" for each in rules for name in each["resources"] for verb in each["verbs"]}
+
+    least, default, full = [await rendered(each) for each in ({"discover": {"clusterFeatures": False}}, {}, OPTIONAL)]
+    assert rights(default) - rights(least) == {"list nodefeatures", "watch nodefeatures"}
+    assert rights(full) - rights(default) == {"list pods", "watch pods", "create nodefeatures", "patch nodefeatures"}
+    (config,) = [each["data"]["nfd-worker.conf"] for each in full if each["kind"] == "ConfigMap"]
+    assert yaml.safe_load(config) == WORKER
+    with pytest.raises(RuntimeError, match="put each class in quotes"):
+        await rendered({"discover": {"workerConfig": {"sources": {"pci": {"deviceClassWhitelist": [128]}}}}})

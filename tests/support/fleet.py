@@ -1,17 +1,21 @@
 """What nfd-agent's tests on real clusters share."""
 
 import contextlib
+import io
 import itertools
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 from kubewire.reflector.metadata import collection_path
+from kubewire.runtime import logs
 from lab import charts
 from lab.fleet import Member, agents_in, define_kinds
-from lab.processes import eventually
+from lab.processes import Outcome, eventually
 from lab.relay import Relay
 from nfd_agent.api.resources import MANAGED_CLUSTERS
+from nfd_agent.cli import main
 
 _READS = ("get", "list", "watch")
 _numbers = itertools.count(1)
@@ -34,6 +38,22 @@ async def make_member(parent):
     return member
 
 
+def run_in_process(*arguments):
+    """As `nfd_agent`, without the cost of starting Python. It blocks, so an async test needs a thread for it."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), mock.patch.object(logs, "configure_logs"):
+        code = main([str(each) for each in arguments])
+    return Outcome(code, out.getvalue(), err.getvalue())
+
+
+async def add_pod(cluster, name, node, resources):
+    """In `default`, bound to the node, and holding those extended resources."""
+    container = {"name": "app", "image": "app", "resources": {"limits": resources}}
+    await cluster.admin.call("POST", "/api/v1/namespaces/default/serviceaccounts", {"metadata": {"name": "default"}})
+    pod = {"metadata": {"name": name}, "spec": {"nodeName": node, "containers": [container]}}
+    await cluster.admin.write("POST", "/api/v1/namespaces/default/pods", pod)
+
+
 async def wait_for_account(cluster, namespace, component, verb, group, resource, allowed=True):
     user = f"system:serviceaccount:{namespace}:{charts.RELEASE}-{component}"
     await cluster.wait_for_access(user, [], {"verb": verb, "group": group, "resource": resource}, allowed)
@@ -44,9 +64,9 @@ async def checked_agents(folder):
     """They must not have logged a bug or a token by the end."""
     async with agents_in(folder) as agents:
         yield agents
-    logs = [each.process.log() for each in agents.started]
-    print(*logs, sep="\n---\n")
-    assert not [log for log in logs if "Traceback" in log or "eyJhbGci" in log]
+    written = [each.process.log() for each in agents.started]
+    print(*written, sep="\n---\n")
+    assert not [log for log in written if "Traceback" in log or "eyJhbGci" in log]
 
 
 @contextlib.asynccontextmanager

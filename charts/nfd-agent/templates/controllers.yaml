@@ -15,6 +15,9 @@ rules:
   {{- if eq $command "aggregate" }}
   # `get` tells whether a control-plane node is schedulable, on a site without workers.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  {{- if $values.countFree }}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- end }}
   {{- else }}
   - {apiGroups: [nfd.k8s-sigs.io], resources: [nodefeaturerules], verbs: [list, watch, create, update, delete]}
   {{- end }}
@@ -112,6 +115,20 @@ spec:
             - {{ printf "--removal-delay=%v" $values.removalDelay | quote }}
             {{- range $values.prefixes }}
             - {{ printf "--labels-aggregate-prefix=%s" . | quote }}
+            {{- end }}
+            {{- range $name, $selector := $values.sameNode }}
+            {{- if not (kindIs "string" $selector) }}
+            {{- fail (printf "aggregate.sameNode.%v must be a selector in one string, such as a=b,c" $name) }}
+            {{- end }}
+            - {{ printf "--same-node=%v:%s" $name $selector | quote }}
+            {{- end }}
+            {{- range $flag, $listed := dict "count-nodes" $values.countNodes "count-free" $values.countFree }}
+            {{- with $listed }}
+            - {{ printf "--%s=%s" $flag (join "," .) | quote }}
+            {{- end }}
+            {{- end }}
+            {{- if hasKey $values "poolDuration" }}
+            - {{ printf "--pool-duration=%v" $values.poolDuration | quote }}
             {{- end }}
             {{- end }}
             {{- range $values.extraArgs }}

@@ -9,10 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nfd_agent import limits
+from nfd_agent.aggregate.census import Census
+from nfd_agent.aggregate.free_resources import Claims
 from nfd_agent.aggregate.label_counts import LabelCounts
 from nfd_agent.aggregate.nodes import Node
 from nfd_agent.aggregate.planner import LabelPlanner
+from nfd_agent.aggregate.settings import Settings
 from nfd_agent.aggregate.thresholds import Thresholds, parse_share
+from nfd_agent.api.derived_labels import Derived
 
 SHARES = {"most/": Fraction(4, 5), "most/all-": Fraction(1), "any/": Fraction(0)}
 DELAY, BACKOFF = 30, 3600
@@ -20,13 +24,13 @@ DELAY, BACKOFF = 30, 3600
 
 class Site:
     def __init__(self, **nodes):
-        self.counts, self.planner = LabelCounts(Thresholds(SHARES)), LabelPlanner(DELAY, BACKOFF)
+        self.counts, self.planner = Census(Settings(Thresholds(SHARES)), Claims()), LabelPlanner(DELAY, BACKOFF)
         self.labels, self.owned, self.now = {}, {}, 0
         for name, labels in nodes.items():
             self.put(name, labels)
 
     def put(self, node, labels):
-        self.counts.put(node, labels)
+        self.counts.put(node, None if labels is None else Node(labels), 0)
         self.planner.node_changed(self.counts)
 
     def step(self, after=0):
@@ -35,7 +39,7 @@ class Site:
         self.labels = {key: value for key, value in (self.labels | self.plan.changes).items() if value is not None}
         self.owned = self.plan.owned
         self.planner.applied(self.plan, self.now)
-        return self.labels
+        return {key: value for key, value in self.labels.items() if not Derived.parse(key)}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,7 @@ def test_the_threshold_is_met_exactly(share, having, nodes):
 
 def test_only_prefixed_labels_are_kept_and_never_the_clusters_identity():
     labels = {"c.example/a": "1", "kubernetes.io/os": "linux", "clusters.clusternet.io/cluster-id": "another"}
-    node = Node.of({"metadata": {"labels": labels}}, Thresholds({"c": Fraction(0)}))
+    node = Node.of({"metadata": {"labels": labels}}, Settings(Thresholds({"c": Fraction(0)})))
     assert node.labels == {"c.example/a": "1"}
 
 
@@ -134,6 +138,7 @@ def test_a_label_whose_prefix_was_dropped_goes_and_says_why():
 def test_the_number_of_labels_is_bounded():
     site = Site(a={f"any/{number}": "1" for number in range(limits.ENTRIES + 5)})
     assert len(site.step()) == len(site.step()) == limits.ENTRIES
+    assert len(site.labels) == limits.ENTRIES + limits.DERIVED_LABELS
 
 
 KEYS = ["most/a", "most/all-b", "any/c"]
@@ -155,7 +160,7 @@ def test_whatever_the_nodes_do_labels_follow_them_and_never_go_early(history):
         site.now += pause
         site.put(node, labels)
         nodes = {name: each for name, each in (nodes | {node: labels}).items() if each is not None}
-        before, enough = dict(site.labels), qualifying(nodes)
+        before, enough = {key: site.labels[key] for key in KEYS if key in site.labels}, qualifying(nodes)
         short_since = {pair: short_since.get(pair, site.now) for pair in before.items() if pair not in enough}
         after = site.step()
         assert {key for key, _ in enough} <= after.keys()

@@ -9,8 +9,10 @@ import pytest
 
 from lab.fleet import nfd_agent
 from lab.machines import write_tree
+from nfd_agent.features.builtin_labels import builtin_labels
 from nfd_agent.features.local import FOLDER, parse_local
 from nfd_agent.features.machine import read_machine
+from nfd_agent.features.worker_config import WorkerConfig
 from tests.support.rules import op, rule, rule_object, term
 
 CPUS = "sys/devices/system/cpu"
@@ -107,9 +109,8 @@ def test_an_arm64_machine_gives_its_features(arm64):
 
 def test_nfds_own_labels_come_only_when_asked_for(arm64):
     assert read_machine(arm64, "board").labels == {"example.com/camera": "front"}
-    labels = read_machine(arm64, "board", with_builtin_labels=True).labels
+    labels = builtin_labels(read_machine(arm64, "board").features, WorkerConfig())
     assert {key for key in labels if not key.startswith(("cpu-", "kernel-version.", "system-os_release."))} == {
-        "example.com/camera",
         "kernel-config.PREEMPT",
         "memory-swap",
         "network-sriov.capable",

@@ -37,3 +37,9 @@ def test_only_feeds_that_are_rules_count_and_only_while_the_subscription_lasts()
 def test_a_copy_of_our_rule_under_another_name_is_not_ours():
     copy = OURS | {"metadata": OURS["metadata"] | {"name": "copy"}}
     assert decide(ManagedCluster("n", "c"), {}, {}, {"copy": copy}) == {}
+
+
+def test_a_cluster_that_is_being_deleted_gets_no_new_rule_and_keeps_its_own():
+    cluster, found = ManagedCluster("n", "c", deleting=True), {"s": Subscription.of(subscription("s", {}, "r"))}
+    assert decide(cluster, found, {"r": {}}, {}) == {}
+    assert decide(cluster, found, {"r": {}}, {"r": OURS})["r"].action == "kept"

@@ -17,6 +17,66 @@ DEVICES = [
 ]
 
 OUTPUTS = [
+    (
+        '{{ semverCompare ">=1.2, <2 || ^3.1" "v3.4" }} {{ semverCompare "~1.2" "1.3.0" }}'
+        ' {{ semverCompare "1 - 2.x" "2.9" }}',
+        "true false true",
+    ),
+    ('{{ semverCompare ">=6" "6.1.0-18-amd64" }} {{ semverCompare ">=6-0" "6.1.0-18-amd64" }}', "false true"),
+    (
+        '{{ semverCompare ">1.2" "1.2.9" }} {{ semverCompare "^0.2.1" "0.3.0" }} {{ semverCompare "!=1.x" "2.0.0" }}',
+        "false false true",
+    ),
+    (
+        '{{ semverCompare ">1.0.0-rc.9" "1.0.0-rc.10" }} {{ semver "v1.2-rc+b" }} {{ (semver "6.1.0").Minor }}',
+        "true 1.2.0-rc+b 1",
+    ),
+    (
+        '{{ regexSplit "[-.]" "6.1.0-18" -1 }} {{ regexSplit "" "abc" 2 }} {{ regexQuoteMeta "a.b" }}',
+        "[6 1 0 18] [a bc] a\\.b",
+    ),
+    (
+        '{{ kebabcase "NVIDIA A100 HTTPServer" }} {{ snakecase "Disk2tb" }} {{ camelcase "big_HTTP-server" }}',
+        "nvidia-a100-http-server disk_2tb BigHttpServer",
+    ),
+    (
+        '{{ toJson (dict "b" (list 1 1.5 nil) "a" "<") }} {{ toRawJson "<" }} {{ toPrettyJson (list (dict)) }}',
+        '{"a":"\\u003c","b":[1,1.5,null]} "<" [\n  {}\n]',
+    ),
+    (
+        '{{ (fromJson `{"a": [2]}`).a }} {{ fromJson "{" }} {{ kindOf (fromJson "1") }} {{ kindIs "slice" list }}',
+        "[2] <no value> float64 true",
+    ),
+    (
+        '{{ b64enc "gpu" }} {{ b64dec "Z3B1" }} {{ b32enc "a" }} {{ adler32sum "a" }} {{ sha1sum "a" | trunc 8 }}',
+        "Z3B1 gpu ME====== 6422626 86f7e437",
+    ),
+    (
+        '{{ $d := dict "a" (dict "b" 1) }}{{ dig "a" "b" 0 $d }} {{ dig "a" "c" "none" $d }} {{ omit $d "a" }}',
+        "1 none map[]",
+    ),
+    (
+        '{{ merge (dict "a" 1 "b" "") (dict "a" 2 "b" 3) }} {{ mergeOverwrite (dict "a" 1) (dict "a" 2) }}',
+        "map[a:1 b:3] map[a:2]",
+    ),
+    (
+        '{{ addf 0.1 0.2 }} {{ divf 1 3 }} {{ round 2.567 2 }} {{ maxf 1 "1.5" }} {{ seq 5 -2 0 }}'
+        ' {{ toDecimal "17" }}',
+        "0.3 0.3333333333333333 2.57 1.5 5 3 1 15",
+    ),
+    (
+        '{{ base "/dev/dri/card0" }} {{ dir "a/b/../c" }} {{ ext "a.ko.xz" }} {{ splitn "." 2 "6.1.0" }}',
+        "card0 a .xz map[_0:6 _1:1.0]",
+    ),
+    (
+        "{{ chunk 2 (tuple 1 2 3) }} {{ mustFirst (list 1) }} {{ deepEqual (list 1) (list true) }}"
+        ' {{ abbrev 5 "abcdef" }}',
+        "[[1 2] [3]] 1 false ab...",
+    ),
+    (
+        '{{ plural "gpu" "gpus" 2 }} {{ initials "a b" }} {{ untitle "Ab Cd" }} {{ nindent 1 "a" }}',
+        "gpus ab ab cd \n a",
+    ),
     ("a {{- 1 }} {{ 2 -}} \n b", "a1 2b"),
     ("a {{- /* gone */ -}} b{{/* }} */}}{{-3}}", "ab-3"),
     ('{{ "\\x41\\u00e9\\101\\"" }}{{ `\\n}}` }}{{ \'a\' }}', 'AéA"\\n}}97'),
@@ -127,6 +187,10 @@ OUTPUTS = [
 ]
 
 MISTAKES = {
+    "{{ now }}": "must not depend on the time",
+    '{{ semverCompare "newest" "1.0" }}': "'newest' is not a constraint",
+    '{{ semver "6.1.0_rpt" }}': "is not a semantic version",
+    "{{ divf 1 0 }}": "divides by zero",
     "{{ .usb.device }}": "line 1: there is no 'usb' here, only 'pci'",
     "a\n{{ range .pci.device }}\n{{ .serial }}{{ end }}": "line 3: there is no 'serial' here",
     "{{ .pci.device.class }}": "a list has no field 'class'",
