@@ -14,6 +14,7 @@ Everything listens on loopback. A hub holds only a node's credential, under the 
 - Clients: `api` and `watchers` use none of the product's HTTP or decoding code, so that they can check it. `stalling`
   reads nothing, and `followers` simulates many hubs. `go_clients` builds those that use client-go.
 - Workloads: `rollout` and `comparison` for link bytes; `shop`, `two_nodes`, `failover` and `topology` on real nodes.
-- nfd-agent: `fleet` runs it, `charts` installs its chart, and `machines` makes up hardware.
+- nfd-agent: `fleet` runs it, `charts` installs its chart, and `machines` makes up hardware. `clusternet` runs
+  the real Clusternet.
 - Demos: `demo`, `demo_offline`, `demo_failover` and `demo_nfd`, which `script` runs.
 """
