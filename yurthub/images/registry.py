@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode, urljoin, urlsplit
@@ -102,9 +102,13 @@ class Registries:
     """Asks the listed registries. Each call raises one of REGISTRY_ERRORS."""
 
     def __init__(
-        self, connections: Connections, config_path: Sequence[str], own_port: int, is_cut_off: Callable[[], bool]
+        self,
+        connections: Connections,
+        config_path: Sequence[str],
+        own_ports: Container[int],
+        is_cut_off: Callable[[], bool],
     ) -> None:
-        self._connections, self._config_path, self._own_port = connections, config_path, own_port
+        self._connections, self._config_path, self._own_ports = connections, config_path, own_ports
         self._is_cut_off = is_cut_off
         self.listed: Mapping[str, str] = {}
         """Each registry's URL, by its name."""
@@ -119,23 +123,33 @@ class Registries:
         """Asks whether the caller may have this manifest or blob, and what it is."""
 
         async def ask(host: Host) -> Answer:
-            reply, _ = await self._request(host, pull, "HEAD")
+            try:
+                reply, _ = await self._request(host, pull, "HEAD")
+            except RefusedError as error:
+                if pull.kind != BLOBS or not error.is_denial:
+                    raise
+                return await ask_by_get(host)  # ECR Public denies every HEAD of a blob
             await _finish(reply)
             digest = reply.header("docker-content-digest") if pull.is_tag else pull.reference
             size = _number(reply.header("content-length")) if reply.status == 200 else None
-            if pull.kind == BLOBS and not size:  # a URL may be signed for GET alone
-                reply, _ = await self._succeeding(host, pull, "bytes=0-0")
-                await _finish(reply) if reply.status == 206 else reply.close()
-                whole = reply.header("content-range").rpartition("/")[2]
-                size = _number(whole if reply.status == 206 else reply.header("content-length"))
-            elif not (size and is_digest(digest)):
+            if pull.kind == BLOBS and not size:
+                return await ask_by_get(host)  # a URL may be signed for GET alone
+            if not (size and is_digest(digest)):
                 reply, _ = await self._succeeding(host, pull)
                 content = await _body(reply, LARGEST_MANIFEST)
                 digest, size = digest_of(content) if pull.is_tag else digest, len(content)
             media_type = reply.header("content-type").partition(";")[0].strip() if pull.kind == MANIFESTS else ""
-            if size is None or (pull.kind == MANIFESTS and media_type not in _MANIFEST_TYPES):
-                raise WireError(f"{pull.registry} has sent no size, or no image's manifest")
+            if pull.kind == MANIFESTS and media_type not in _MANIFEST_TYPES:
+                raise WireError(f"{pull.registry} has sent no image's manifest")
             return Answer(CLOCK.now(), True, digest, size, media_type)
+
+        async def ask_by_get(host: Host) -> Answer:
+            reply, _ = await self._succeeding(host, pull, "bytes=0-0")
+            await _finish(reply) if reply.status == 206 else reply.close()
+            whole = reply.header("content-range").rpartition("/")[2]
+            if (size := _number(whole if reply.status == 206 else reply.header("content-length"))) is None:
+                raise WireError(f"{pull.registry} has sent no size")
+            return Answer(CLOCK.now(), True, pull.reference, size)
 
         # A host that was silent a moment ago is not waited for again, unless a tag is resolved online.
         return await self._first(pull, ask, skip_silent=not pull.is_tag or self._is_cut_off())
@@ -185,7 +199,7 @@ class Registries:
         failures: list[Exception] = []
         for host in await in_thread(hosts.hosts_of, pull.registry, url, self._config_path):
             origin = Origin.of(host.url)
-            is_own = hosts.is_loopback(origin.host) and origin.port == self._own_port
+            is_own = hosts.is_loopback(origin.host) and origin.port in self._own_ports
             if is_own or not (host.resolves if pull.is_tag else host.pulls):
                 continue
             why, since = self._silent.get(host.url, ("", 0))
@@ -200,6 +214,8 @@ class Registries:
                     remember(self._silent, host.url, (str(error), now()), 64)
                     continue
                 self._silent.pop(host.url, None)
+                if isinstance(error, RefusedError) and error.status == 401 and not pull.credential:
+                    raise  # containerd may have a login for this mirror, whose image is not that of the next host
             else:
                 self._silent.pop(host.url, None)
                 return found

@@ -143,7 +143,7 @@ class DaemonSetRollouts(RolloutController):
         state, by_pool = self._state, defaultdict[str, list[Target]](list)
         turns, ours = (before.turns, {*before.turns, *before.failed, *before.mend}) if before else ({}, set())
         # A node has no pod for a moment in its turn. It has none for good if the template no longer selects it.
-        lacks_pods = len(seen.pods) < seen.daemon_set["status"]["desiredNumberScheduled"]
+        lacks_pods = daemon_sets.lacks_pods(seen.daemon_set, len(seen.pods))
         for name in sorted({*seen.pods, *(turns if lacks_pods else ())} & state.nodes.items.keys()):
             node, pods = state.nodes.items[name], seen.pods.get(name, [])
             # A Node that is not Ready is skipped, unless the rollout may be why.
@@ -174,7 +174,8 @@ class DaemonSetRollouts(RolloutController):
             pod, uid = seen.pods[node][0], seen.daemon_set["metadata"]["uid"]
             owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid, "controller": True}
             wanted = pull_pods.pull_pod(seen.pull_name(node, revision), uid, node, workload, owner)
-            if not await self._create(seen.key, seen.namespace, wanted, workload):
+            attempts = pull_pods.attempts(wanted, workload, has_pull_secrets=pod.has_pull_secrets)
+            if not await self._create(seen.key, seen.namespace, *attempts):
                 break  # the others are in the same namespace
 
     async def _mark(self, seen: _Seen, marks: Mapping[str, ota_marks.Marks]) -> None:

@@ -93,6 +93,12 @@ def most_at_once(written: str, nodes: int) -> int:
     return max(1, math.ceil(nodes * number / 100) if is_share else number)
 
 
+def lacks_pods(daemon_set: Object, nodes_with_one: int) -> bool:
+    """A pod stays on a node that has since got a NoSchedule taint, but that node does not count as desired."""
+    counts = daemon_set["status"]
+    return bool(nodes_with_one - counts["numberMisscheduled"] < counts["desiredNumberScheduled"])
+
+
 def selector_of(daemon_set: Object) -> str:
     selector = daemon_set["spec"]["selector"]
     terms = [f"{key}={value}" for key, value in (selector.get("matchLabels") or {}).items()]
@@ -133,6 +139,8 @@ class DaemonPod:
     crash: str
     detail: str
     marks: ota_marks.Marks
+    has_pull_secrets: bool
+    """Those of its service account too, which admission has added."""
 
     @classmethod
     def of(cls, pod: Object) -> DaemonPod:
@@ -154,6 +162,7 @@ class DaemonPod:
             crash=crash_in(containers),
             detail=_why_not_ready(containers, conditions.values()),
             marks=ota_marks.marks_in(conditions),
+            has_pull_secrets=bool(pod["spec"].get("imagePullSecrets")),
         )
 
     def is_updated(self, daemon_set: Object, revision: str) -> bool:
@@ -204,4 +213,6 @@ def target(node: str, pods: Sequence[DaemonPod], *, online: bool, updated: bool,
         return Target(node, online, changing=True, ready=False, detail=detail)
     pod = pods[0]
     failure = pod.crash if updated else ""
-    return Target(node, online, updated, False, pod.ready, pod.restarts, failure, pod.detail, pull)
+    return Target(
+        node, online, updated, False, pod.ready, pod.restarts, failure, pod.detail, pull, revision=pod.revision
+    )

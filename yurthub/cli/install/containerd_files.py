@@ -25,6 +25,7 @@ from yurthub.images import hosts
 
 _PLUGINS = {1: "cri", 2: "io.containerd.grpc.v1.cri"}
 _LATER_PLUGIN = "io.containerd.cri.v1.images"
+_AUTHORITY = "yurthub.crt"
 _DOCKERS = Path("/etc/docker/certs.d")
 
 
@@ -105,14 +106,14 @@ def _converted(registry: Mapping[str, Any]) -> dict[str, tuple[dict[str, object]
     return found
 
 
-def _with_hub(path: Path, port: int, own: Mapping[str, object], mirrors: list[str]) -> Files:
+def _with_hub(path: Path, port: int, authority: Path, own: Mapping[str, object], mirrors: list[str]) -> Files:
     """`own` and `mirrors` are for a folder that has no hosts.toml yet."""
     text, url = _own_text(path), hosts.mirror_url(port)
     document = hosts.read_toml(path, text)
     hosts.parse_hosts(path, text, "https://registry.invalid")
     if url in table_at(document, ("host",)):
         return _holding(path, text)
-    lines = [f"[host.{quoted(url)}]", *assignments({"capabilities": ["pull", "resolve"]})]
+    lines = [f"[host.{quoted(url)}]", *assignments({"capabilities": ["pull", "resolve"], "ca": [str(authority)]})]
     if not text:
         lines = [*assignments(own or _tls_settings(hosts.certificate_files(path.parent))), *lines, *mirrors]
     (editor := Editor(text)).add_before_tables(lines)
@@ -149,27 +150,50 @@ def _hosts_files(roots: tuple[str, ...]) -> list[Path]:
     return [each / hosts.FILE for root in roots for each in sorted(Path(root).glob("*")) if each.is_dir()]
 
 
-def plan(config: Path, port: int) -> Plan:
-    """Raises ConfigError or OSError, with the reason why containerd is better left alone."""
+def operators_files(roots: tuple[str, ...]) -> list[Path]:
+    return [each for each in _hosts_files(roots) if _own_text(each)]
+
+
+def _only_folder(config: Path, roots: str) -> str:
+    """From 2.1 on, containerd takes a list of folders for the name of one, and so finds none of them."""
+    used = [each for each in roots.split(":") if any(Path(each).glob("*"))]
+    if len(used) > 1:
+        raise ConfigError(f"{config}: this containerd reads only one config_path, so move {used[1]} into {used[0]}")
+    return (used or roots.split(":"))[0]
+
+
+def plan(config: Path, port: int, authority: str, version: tuple[int, int]) -> Plan:
+    """`authority` is the mirror's CA. Raises ConfigError or OSError, with the reason to leave containerd alone."""
     text = _own_text(config)
     document = hosts.read_toml(config, text)
     table = _registry_table(document, 1 if text else 2)
     registry, wanted, converted = table_at(document, table), _holding(config, text), {}
+    if table[1] == _PLUGINS[1] and _PLUGINS[2] in table_at(document, ("plugins",)):
+        # containerd 2 would take one of the two sections at random.
+        raise ConfigError(f"{config} has a section of version 2, and lacks the line `version = 2`")
+    own_roots = registry.get("config_path")
     for path, imported in _imports(config, document):
         # containerd 1 takes a plugin's whole section from the last file that has one.
         its = _registry_table(imported, document.get("version", 1))
         if table_at(imported, its[:2]) and not (registry := table_at(imported, its)).get("config_path"):
             raise ConfigError(f"{path}, which it imports, configures its images and sets no config_path")
-    if not (roots := registry.get("config_path")):
+    roots = written = registry.get("config_path")
+    if not roots:
         roots = str(config.parent / "certs.d")
         if table[1] == _LATER_PLUGIN and not registry.get("mirrors") and any(_DOCKERS.glob("*")):
             roots += f":{_DOCKERS}"  # containerd 2 reads both by default
+    if version >= (2, 1) and ":" in str(roots) and not table_at(document, table[:2]).get("use_local_image_pull"):
+        if written != own_roots:
+            raise ConfigError(f"{config} imports a config_path of several folders, and this containerd reads only one")
+        roots = _only_folder(config, str(roots))
+    if roots != written:
         try:
             converted = _converted(registry)
             wanted = _setting_config_path(config, text, table, roots)
         except (TypeError, AttributeError, ValueError):
             raise ConfigError(f"{config}: its registry settings are not of the types that containerd takes") from None
-        if converted and (unread := [each for each in _hosts_files((roots,)) if _own_text(each)]):
+        is_first = (files.read(config.resolve()) or File()).content == text.encode()
+        if converted and is_first and (unread := operators_files((roots,))):
             raise ConfigError(f"{config} has mirrors, and {unread[0]}, which containerd ignores, would replace them")
     folders = tuple(filter(None, str(roots).split(":")))
     if not folders or not all(map(Path.is_absolute, map(Path, folders))):
@@ -177,8 +201,10 @@ def plan(config: Path, port: int) -> Plan:
     paths = [*_hosts_files(folders), *(Path(folders[0], name, hosts.FILE) for name in converted)]
     if not any(each.parent.name == hosts.DEFAULT_FOLDER for each in paths):
         paths.append(Path(folders[-1], hosts.DEFAULT_FOLDER, hosts.FILE))  # in an earlier one it would hide the later
+    # It is written first and removed last, because containerd fails a pull whose hosts.toml names a missing file.
+    wanted[ca_file := Path(folders[0], _AUTHORITY)] = File(authority.encode())
     for path in dict.fromkeys(paths):
-        wanted |= _with_hub(path, port, *converted.get(path.parent.name, ({}, [])))
+        wanted |= _with_hub(path, port, ca_file, *converted.get(path.parent.name, ({}, [])))
     return Plan(wanted, folders)
 
 
@@ -189,4 +215,4 @@ def undone(config: Path, config_path: tuple[str, ...]) -> Files:
         content = (files.read(path.resolve()) or File()).content.decode(errors="replace")
         if without_edits(content) != content:
             found |= _holding(path, _own_text(path))
-    return found
+    return found | files.differing(dict.fromkeys(Path(each, _AUTHORITY) for each in config_path))

@@ -31,7 +31,7 @@ def test_a_pull_has_each_image_once_and_nothing_else_of_the_workload():
     ]
     assert (spec["volumes"], spec["imagePullSecrets"]) == (WORKLOAD["volumes"][:1], WORKLOAD["imagePullSecrets"])
     assert [each["name"] for each in spec["containers"][0]["volumeMounts"]] == ["model"]
-    larger = pull_pods.with_resources_of(POD, WORKLOAD)["spec"]["containers"]
+    larger = pull_pods.attempts(POD, WORKLOAD, has_pull_secrets=True)[-1]["spec"]["containers"]
     assert [each["resources"] for each in larger] == [{"limits": {"memory": "1Gi"}}] * 2
 
 
@@ -79,3 +79,8 @@ def test_max_unavailable_is_read_as_openyurt_does(written, most):
 def test_a_wrong_max_unavailable_is_named(written):
     with pytest.raises(ValueError, match=f"max-unavailable is '{written}'"):
         daemon_sets.most_at_once(written, 95)
+
+
+def test_a_pod_on_a_tainted_node_does_not_hide_one_that_is_missing():
+    daemon_set = {"status": {"desiredNumberScheduled": 4, "numberMisscheduled": 1}}
+    assert [daemon_sets.lacks_pods(daemon_set, each) for each in (4, 5)] == [True, False]
