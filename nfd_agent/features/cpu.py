@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from kubewire.api.selectors import parse_int64
-from nfd_agent.features.cpu_flags import arm_flags, x86_flags
+from nfd_agent.features import kernel
+from nfd_agent.features.cpu_flags import arm_flags, hidden, numbered_flags, x86_flags
 from nfd_agent.features.host import Host, truth
 
 _CPUS = "sys/devices/system/cpu"
@@ -66,8 +67,25 @@ def cpuid(host: Host) -> frozenset[str] | None:
         linux = set(fields["flags"].split()) | ({"hybrid_cpu"} if host.exists("sys/devices/cpu_atom") else set())
         if "siblings" in fields and fields["siblings"] == fields.get("cpu cores"):
             linux.discard("ht")  # Linux shows it for any CPU with several cores
-        return x86_flags(linux, vendor, family, number)
+        return x86_flags(linux, vendor, family, number) | {flag for flag, has in _numbered(host).items() if has}
     return arm_flags(set(fields.get("Features", "").split())) if fields else None
+
+
+def _numbered(host: Host) -> dict[str, bool]:
+    fields = _first_cpu(host)
+    try:
+        alias, version = host.text(f"{_CPUS}/modalias") or "", kernel.version(host) or {}
+    except OSError:
+        return {}  # they then stay unknown
+    numbers = {int(each, 16) for each in re.findall(r",([0-9A-F]{4})\b", alias) if alias.startswith("cpu:type:x86,")}
+    release = tuple(parse_int64(version.get(part, "")) or 0 for part in ("major", "minor"))
+    vendor = _X86_VENDORS.get(fields.get("vendor_id", ""), "")
+    return numbered_flags(numbers, release, vendor, set(fields.get("flags", "").split()))
+
+
+def hidden_flags(host: Host, shown: frozenset[str]) -> frozenset[str]:
+    """Returns the flags that the CPU may have or not, beside those that `cpuid` has found."""
+    return hidden(shown, _numbered(host).keys()) if shown else frozenset()
 
 
 def model(host: Host) -> dict[str, str] | None:

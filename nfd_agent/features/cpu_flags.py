@@ -1,11 +1,13 @@
 """Translates Linux's names for CPU capabilities into NFD's.
 
-NFD asks the CPU itself. We read /proc/cpuinfo, which shows only what the kernel knows of and has left on.
+NFD asks the CPU itself. We read /proc/cpuinfo, which names only what the kernel knows of and has left on, and the CPU's
+modalias, which numbers each bit of some CPUID registers whether or not it has a name.
 """
 
 from __future__ import annotations
 
 from collections.abc import Set
+from typing import NamedTuple
 
 _X86_SAME = """
     adx amx_bf16 amx_int8 amx_tile avx avx2 avx512_bf16 avx512_bitalg avx512_fp16 avx512_vbmi2 avx512_vnni
@@ -73,6 +75,47 @@ _X86_HIDDEN = """
     SRBDS_CTRL SRSO_MSR_FIX SRSO_NO SRSO_USER_KERNEL_NO STIBP_ALWAYSON STOSB_SHORT TLB_FLUSH_NESTED TSA_L1_NO TSA_SQ_NO
     TSA_VERW_CLEAR VMPL VMSA_REGPROT VTE WRMSRNS
 """
+
+
+class _Register(NamedTuple):
+    """Says which of Linux's words of capabilities is a copy of a CPUID register, and which flags are in it."""
+
+    word: int
+    since: tuple[int, int]
+    """A release of Linux from which on that holds. Before, the word may be missing or mean something else."""
+    flags: str
+    """Each is its bit, a colon and its name."""
+
+
+_REGISTERS = (
+    _Register(  # leaf 7.1, EAX
+        12,
+        (5, 3),
+        """1:SM3_X86 2:SM4_X86 7:CMPCCXADD 10:MOVSB_ZL 11:STOSB_SHORT 12:CMPSB_SCADBS_SHORT 19:WRMSRNS 21:AMXFP16
+        22:HRESET 23:AVXIFMA 27:MSRLIST""",
+    ),
+    _Register(  # leaf 0x80000008, EBX
+        13,
+        (5, 3),
+        """3:INVLPGB 8:MCOMMIT 13:INT_WBINVD 17:STIBP_ALWAYSON 18:IBRS_PREFERRED 19:IBRS_PROVIDES_SMP 20:EFER_LMSLE_UNS
+        21:TLB_FLUSH_NESTED 28:PSFD""",
+    ),
+    _Register(16, (5, 3), "7:CETSS 23:KEYLOCKER"),  # leaf 7, ECX
+    _Register(18, (5, 3), "9:SRBDS_CTRL 11:RTM_ALWAYS_ABORT 30:IA32_CORE_CAP"),  # leaf 7, EDX
+    _Register(  # leaf 0x8000001f, EAX
+        19,
+        (5, 12),
+        """2:MSR_PAGEFLUSH 5:VMPL 10:SME_COHERENT 11:SEV_64BIT 12:SEV_RESTRICTED 13:SEV_ALTERNATIVE 15:IBS_PREVENTHOST
+        16:VTE 24:VMSA_REGPROT""",
+    ),
+    _Register(  # leaf 0x80000021, EAX
+        20,
+        (6, 3),
+        "5:TSA_VERW_CLEAR 23:AVX512BMM 27:SBPB 28:IBPB_BRTYPE 29:SRSO_NO 30:SRSO_USER_KERNEL_NO 31:SRSO_MSR_FIX",
+    ),
+)
+_NEEDS = {"AMX": "AMXTILE", "IBS": "IBS", "KEYLOCKERW": "KEYLOCKER", "SGXPQC": "SGX"}
+"""A flag that begins so extends that one, and is absent without it."""
 _ARM32 = {"vfpv3": "VFPv3", "vfpv3d16": "VFPv3D16", "vfpv4": "VFPv4"}
 _ARM = """
     26BIT AES AFP ASIMD ASIMDDP ASIMDFHM ASIMDHP ASIMDRDM ATOMICS BF16 BTI CPUID CRC32 CRUNCH DCPODP DCPOP DGH DIT EBF16
@@ -106,10 +149,30 @@ def x86_flags(linux: Set[str], vendor: str, family: int, model: int) -> frozense
     return frozenset(flags)
 
 
-def hidden(shown: Set[str]) -> frozenset[str]:
-    """Returns the flags that NFD might find on a CPU of which Linux shows these."""
-    is_x86 = not shown.isdisjoint(set(X86.values()) - set(_ARM.split()))
-    return frozenset(_X86_HIDDEN.split()) - shown if is_x86 else frozenset()
+def numbered_flags(numbers: Set[int], release: tuple[int, ...], vendor: str, linux: Set[str]) -> dict[str, bool]:
+    """Returns whether the CPU has each flag that the modalias, with these numbers, settles."""
+    found = {
+        name: 32 * register.word + int(bit) in numbers
+        for register in _REGISTERS
+        if numbers and release >= register.since
+        for bit, name in (each.split(":") for each in register.flags.split())
+    }
+    if vendor != "AMD" and not found.get("PSFD"):
+        found.pop("PSFD", None)  # Intel has it in a register that Linux does not copy
+    if vendor == "AMD" and "fsrm" in linux:
+        found.pop("STOSB_SHORT", None)  # Linux then sets it whatever the CPU says
+    return found
+
+
+def hidden(shown: Set[str], settled: Set[str] = frozenset()) -> frozenset[str]:
+    """Returns the flags that NFD might find on a CPU of which Linux shows these, and rules on the `settled` ones."""
+    if shown.isdisjoint(set(X86.values()) - set(_ARM.split())):
+        return frozenset()
+    unknown = frozenset(_X86_HIDDEN.split()) - shown - settled
+    absent = (start for start, base in _NEEDS.items() if base not in shown | unknown)
+    impossible = tuple(start for start in absent if not any(flag.startswith(start) for flag in shown))
+    # IBS_PREVENTHOST belongs to SEV, despite its name.
+    return frozenset(flag for flag in unknown if flag == "IBS_PREVENTHOST" or not flag.startswith(impossible))
 
 
 def arm_flags(linux: Set[str]) -> frozenset[str]:

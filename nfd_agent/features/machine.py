@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kubewire.errors import ConfigError, describe
-from nfd_agent.features import cpu, cpu_flags, devices, kernel, memory, system
+from nfd_agent.features import cpu, devices, kernel, memory, system
 from nfd_agent.features.host import Host
 from nfd_agent.features.local import read_local
 from nfd_agent.features.model import Machine
@@ -69,7 +69,7 @@ def read_machine(root: Path, node_name: str, config: WorkerConfig | None = None)
     features.flags = _read(FLAGS, sources, host, machine)
     features.attributes = _read(attributes, sources, host, machine)
     features.instances = _read(INSTANCES, sources, host, machine)
-    if hidden := cpu_flags.hidden(features.flags.get("cpu.cpuid", frozenset())):
+    if hidden := cpu.hidden_flags(host, features.flags.get("cpu.cpuid", frozenset())):
         machine.hidden["cpu.cpuid"] = hidden
     if "local" in sources:
         local = read_local(host, datetime.now(UTC))

@@ -237,3 +237,31 @@ def test_a_bad_local_file_is_named_and_the_others_are_read(tmp_path):
     machine = read_machine(tmp_path, "n")
     assert machine.labels == {"x": "1", "y": "2"}
     assert [Path(each.partition(": ")[0]).name for each in machine.problems] == ["binary", "large"]
+
+
+@pytest.mark.parametrize(
+    ("release", "vendor", "numbers", "has", "lacks", "unknown"),
+    [
+        ("6.8.0", "GenuineIntel", ",0195,0249,029D", "AMXFP16 SRBDS_CTRL SRSO_NO", "AVXIFMA VMPL", "PSFD AVX10"),
+        (
+            "6.1.0",
+            "AuthenticAMD",
+            ",018B,0207,0265,029D",
+            "CETSS VMPL",
+            "AMXFP16 PSFD IBS_ZEN4 KEYLOCKERW",
+            "SRSO_NO STOSB_SHORT",
+        ),
+        ("4.18.0", "GenuineIntel", ",0195", "", "SGXPQC", "AMXFP16 KEYLOCKERW"),
+        ("6.8.0", "GenuineIntel", "", "", "IBSFFV", "AMXFP16 AVXIFMA"),
+    ],
+)
+def test_flags_without_a_name_in_linux_come_from_the_modalias(tmp_path, release, vendor, numbers, has, lacks, unknown):
+    files = {
+        "proc/cpuinfo": f"vendor_id: {vendor}\ncpu family: 25\nflags: fpu fsrm amx_tile\n",
+        "proc/sys/kernel/osrelease": release,
+        f"{CPUS}/modalias": f"cpu:type:x86,ven0000fam0006mod00AD:feature:{numbers}\n",
+    }
+    machine = read_machine(write_tree(tmp_path, files), "n")
+    asked = set(f"{has} {lacks} {unknown}".split())
+    found = [asked & each for each in (machine.features.flags["cpu.cpuid"], machine.hidden["cpu.cpuid"])]
+    assert found == [set(has.split()), set(unknown.split())]
