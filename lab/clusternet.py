@@ -110,6 +110,9 @@ class Clusternet:
         path = f"{_SHADOW}{f'/namespaces/{namespace}' if namespace else ''}/{resource}"
         await self.parent.admin.write("POST", path, found)
 
+    async def patch_feed(self, resource: str, namespace: str, name: str, patch: dict[str, Any]) -> None:
+        await self.parent.admin.write("PATCH", f"{_SHADOW}/namespaces/{namespace}/{resource}/{name}", patch)
+
     async def bound(self, subscription: str) -> list[str] | None:
         """Returns the clusters that the scheduler chose for a Subscription in `default`. None until it has chosen."""
         found = await self.parent.admin.read(f"{collection_path(SUBSCRIPTIONS, 'default')}/{subscription}")

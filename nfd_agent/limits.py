@@ -17,7 +17,7 @@ TEMPLATE_TEXT = 256 * KIB
 ENTRIES = 1000
 """The most labels, annotations, taints or extended resources that are set on one object, for each kind."""
 DERIVED_LABELS = 500
-"""The most labels that list or count on one ManagedCluster, beside its ENTRIES."""
+"""The most labels of each kind that lists, combines or counts on one ManagedCluster, beside its ENTRIES."""
 LISTED_VALUES = 32
 """A label with more values, such as a serial number, has none of them listed or counted."""
 ANNOTATION_VALUE = 1 * KIB

@@ -21,6 +21,8 @@ class Availability(NamedTuple):
     until: float = math.inf
     """In seconds since 1970."""
     why_not: str = ""
+    back_at: float | None = None
+    """When it became ready, if that was after it was created."""
 
 
 def availability(node: dict[str, Any], pool_seconds: float) -> Availability:
@@ -40,7 +42,10 @@ def availability(node: dict[str, Any], pool_seconds: float) -> Availability:
         return _cut_off(node, moment(ready.get("lastTransitionTime")), by_type.get(_VERDICT), pool_seconds)
     if "unreachable" in evicting:
         return _cut_off(node, moment(evicting["unreachable"].get("timeAdded")), by_type.get(_VERDICT), pool_seconds)
-    return Availability() if ready.get("status") == "True" and "not-ready" not in evicting else _never("not ready")
+    if ready.get("status") != "True" or "not-ready" in evicting:
+        return _never("not ready")
+    since, created = moment(ready.get("lastTransitionTime")), moment(node["metadata"].get("creationTimestamp"))
+    return Availability(back_at=since if since is not None and created is not None and since > created + 1 else None)
 
 
 def _never(why: str) -> Availability:

@@ -1,13 +1,14 @@
-"""Works out how much of an extended resource a pod holds, as kube-scheduler does."""
+"""Works out how much of an extended resource a pod holds, as kube-scheduler does, and how much is left."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nfd_agent.api.derived_labels import APPLICATION_LABEL, FREE, subject_of
 from nfd_agent.api.quantities import parse_quantity
 
 _LARGEST = 2**63 - 1
@@ -24,6 +25,8 @@ class Claim(NamedTuple):
 
     node: str
     held: tuple[tuple[str, int], ...]
+    user: str
+    """Its namespace, followed by its application if it names one."""
 
     @classmethod
     def of(cls, pod: dict[str, Any], resources: Sequence[str]) -> Claim | None:
@@ -41,7 +44,11 @@ class Claim(NamedTuple):
         for container in spec.get("containers") or ():
             running += _requests(container, resources)
         held = (running | peak) + Counter(amounts(spec.get("overhead"), resources))
-        return cls(sys.intern(spec["nodeName"]), tuple(sorted(held.items()))) if held else None
+        if not held:
+            return None
+        namespace, labels = pod["metadata"]["namespace"], pod["metadata"].get("labels") or {}
+        user = f"{namespace}.{labels[APPLICATION_LABEL]}" if labels.get(APPLICATION_LABEL) else namespace
+        return cls(sys.intern(spec["nodeName"]), tuple(sorted(held.items())), sys.intern(user))
 
 
 def _requests(container: dict[str, Any], resources: Sequence[str]) -> Counter[str]:
@@ -52,16 +59,47 @@ class Claims:
     """Adds up what the pods on each node hold."""
 
     def __init__(self) -> None:
-        self._held: Counter[tuple[str, str]] = Counter()
+        self._held: dict[str, Counter[tuple[str, str]]] = {}
+        """By node, and then by resource and user."""
 
     def replace(self, old: Claim | None, new: Claim | None) -> None:
         for claim, sign in ((old, -1), (new, 1)):
             if not claim:
                 continue
-            for resource, amount in claim.held:
-                self._held[claim.node, resource] += sign * amount
-                if not self._held[claim.node, resource]:
-                    del self._held[claim.node, resource]
+            on_node = self._held.setdefault(claim.node, Counter())
+            on_node += Counter({(resource, claim.user): sign * amount for resource, amount in claim.held})
+            if not on_node:
+                del self._held[claim.node]
 
-    def held(self, node: str, resource: str) -> int:
-        return self._held[node, resource]
+    def free(self, node: str, allocatable: Mapping[str, int]) -> dict[str, int]:
+        left = dict(allocatable)
+        for (resource, _), amount in self._held.get(node, Counter()).items():
+            if resource in left:
+                left[resource] = max(left[resource] - amount, 0)
+        return left
+
+    def users(self, node: str) -> tuple[str, ...]:
+        """Returns the subjects of the node's `used-by` labels."""
+        return tuple(sys.intern(subject_of(*each)) for each in self._held.get(node, ()))
+
+
+class FreeCounts:
+    """Counts, for each resource, how many nodes have each amount of it free."""
+
+    def __init__(self, resources: Sequence[str]) -> None:
+        self._nodes: dict[str, Counter[int]] = {each: Counter() for each in resources}
+        self._free_on: dict[str, Mapping[str, int]] = {}
+
+    def put(self, node: str, free: Mapping[str, int]) -> None:
+        for resource, amount in self._free_on.pop(node, {}).items():
+            self._nodes[resource][amount] -= 1
+            if not self._nodes[resource][amount]:
+                del self._nodes[resource][amount]
+        for resource, amount in free.items():
+            self._nodes[resource][amount] += 1
+            self._free_on[node] = free
+
+    def amount(self, kind: str, resource: str) -> int:
+        """Returns all that is free, or for `fits` the most on one node."""
+        free = self._nodes[resource]
+        return sum(amount * nodes for amount, nodes in free.items()) if kind == FREE else max(free, default=0)

@@ -57,7 +57,10 @@ class Aggregate(Job):
         self._child, self._parent, self._settings, self._planner = child, parent, settings, planner
         self._claims = Claims()
         self._workers = self._counted = Census(settings, self._claims)
+        self._without_workers = Census(settings, self._claims)
         self._control_plane: dict[str, Node] = {}
+        self._was_schedulable: dict[str, bool] = {}
+        """Each control-plane node, as `_without_workers` last heard of it."""
         self._schedulable: dict[tuple[str, str], bool] = {}
         """Whether each control-plane node is schedulable, by its name and resourceVersion."""
         self._cluster: ManagedCluster | None = None
@@ -76,6 +79,7 @@ class Aggregate(Job):
         self._claims.replace(old, new)
         for claim in filter(None, (old, new)):
             self._workers.recount_free(claim.node)
+            self._without_workers.recount_free(claim.node)
         self._planner.node_changed(self._workers)
 
     async def step(self) -> float | None:
@@ -135,11 +139,12 @@ class Aggregate(Job):
         self._schedulable = {each: self._schedulable[each] for each in versions}
         if len(self._workers):
             return self._workers  # a worker joined during the reads
-        counts = Census(self._settings, self._claims)
-        for (name, _), schedulable in self._schedulable.items():
-            if schedulable:
-                counts.put(name, self._control_plane[name], time.time())
-        return counts
+        states = {name: schedulable for (name, _), schedulable in self._schedulable.items()}
+        for name in self._was_schedulable | states:
+            node = self._control_plane[name] if states.get(name) else None
+            self._without_workers.put(name, node, time.time(), returns=name in self._was_schedulable)
+        self._was_schedulable = states
+        return self._without_workers
 
     async def _is_schedulable(self, name: str) -> bool:
         try:

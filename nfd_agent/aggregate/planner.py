@@ -10,7 +10,7 @@ from typing import Literal
 from nfd_agent import limits
 from nfd_agent.aggregate.census import Census
 from nfd_agent.aggregate.label_counts import ValueCount
-from nfd_agent.api.derived_labels import Derived
+from nfd_agent.api.derived_labels import SAME_NODE, Derived
 
 State = Literal["lifted", "held", "below-threshold", "foreign", "contested", "over-limit"]
 _LONGEST_BACKOFF = 24 * 3600.0
@@ -86,8 +86,8 @@ class LabelPlanner:
     def plan(self, counts: Census, labels: Mapping[str, str], owned: Mapping[str, str], now: float) -> Plan:
         plan = Plan()
         held_since, self._held_since, self._undone = self._held_since, {}, set()
-        # Labels that list or count have a limit of their own, so that they never crowd out the others.
-        used = Counter(map(_limit_for, owned))
+        # Each kind has a limit of its own, so that none crowds out another.
+        used = Counter(map(_kind_of, owned))
         for key in sorted({*counts.common_keys(), *owned}, key=_lowest_step_first):
             present = labels.get(key)
             best = counts.best(key, owned.get(key, present))
@@ -99,10 +99,12 @@ class LabelPlanner:
                 self._restore(plan, key, best, present, now)
             elif present is not None:
                 plan.decisions[key] = LabelDecision("foreign", best, f"another writer has set it to {present!r}")
-            elif used[limit := _limit_for(key)] >= limit:
-                plan.decisions[key] = LabelDecision("over-limit", best, f"the limit is {limit} such labels")
+            elif used[kind := _kind_of(key)] >= (limit := limits.DERIVED_LABELS if kind else limits.ENTRIES):
+                plan.decisions[key] = LabelDecision(
+                    "over-limit", best, f"the limit is {limit} {kind or 'plain'} labels"
+                )
             else:
-                used[limit] += 1
+                used[kind] += 1
                 _lift(plan, key, best, present)
         self._written = {key: value for key, value in self._written.items() if key in plan.owned}
         self._nodes_when_lifted = {
@@ -195,8 +197,11 @@ def _stands(counts: Census, key: str, value: str) -> bool:
     return own.enough and not _outvotes(counts.best(key, value), own)
 
 
-def _limit_for(key: str) -> int:
-    return limits.DERIVED_LABELS if Derived.parse(key) else limits.ENTRIES
+def _kind_of(key: str) -> str:
+    """Empty for a label that is lifted as the nodes have it."""
+    if derived := Derived.parse(key):
+        return derived.kind
+    return "same-node" if key.startswith(SAME_NODE) else ""
 
 
 def _lowest_step_first(key: str) -> tuple[int, str]:

@@ -28,6 +28,8 @@ class Settings:
     """The extended resources whose free amount is counted."""
     pool_seconds: float = 0
     """How long a pool's node counts while it is cut off."""
+    settle_seconds: float = 0
+    """How long a node must be back before it gives a new label."""
 
     def is_listed(self, key: str) -> bool:
         """Returns whether each value gets a key of its own, because several can have enough nodes at once."""

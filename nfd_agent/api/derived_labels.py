@@ -7,6 +7,7 @@ its own, and a cluster has the keys of all steps up to its count:
     at-least-4.nvidia.com/gpu.product--T4     so have four nodes
     free-4.nvidia.com/gpu                     four of the extended resource nvidia.com/gpu are free
     fits-4.nvidia.com/gpu                     four are free on one node
+    used-by.nvidia.com/gpu--shop              pods in the namespace shop hold some
 """
 
 from __future__ import annotations
@@ -23,8 +24,10 @@ from nfd_agent.api import ownership
 TRUE = "true"
 SAME_NODE = f"same-node.{ownership.NAMESPACE}/"
 """The prefix of each combination that the operator has named."""
-HAS, AT_LEAST, FREE, FITS = "has", "at-least", "free", "fits"
-_KEY = re.compile(rf"(?:{HAS}|({AT_LEAST}|{FREE}|{FITS})-([1-9][0-9]{{0,18}}))\.([^/]+/.+)")
+APPLICATION_LABEL = f"{ownership.NAMESPACE}/application"
+"""A pod's label that tells apart the applications of one namespace."""
+HAS, AT_LEAST, FREE, FITS, USED_BY = "has", "at-least", "free", "fits", "used-by"
+_KEY = re.compile(rf"(?:({HAS}|{USED_BY})|({AT_LEAST}|{FREE}|{FITS})-([1-9][0-9]{{0,18}}))\.([^/]+/.+)")
 _LONGEST_DOMAIN, _LONGEST_NAME, _DIGEST = 220, 63, 8
 
 
@@ -34,16 +37,17 @@ class Derived(NamedTuple):
     kind: str
     step: int
     subject: str
-    """A resource's name, or what `subject_of` makes of a node's label."""
+    """A resource's name, or what `subject_of` makes of a node's label, or of a resource and its user."""
 
     @classmethod
     def parse(cls, key: str) -> Derived | None:
         found = _KEY.fullmatch(key)
-        return cls(found[1] or HAS, int(found[2] or 1), found[3]) if found else None
+        return cls(found[1] or found[2], int(found[3] or 1), found[4]) if found else None
 
     @property
     def key(self) -> str:
-        return f"{HAS}.{self.subject}" if self.kind == HAS else f"{self.kind}-{self.step}.{self.subject}"
+        step = "" if self.kind in (HAS, USED_BY) else f"-{self.step}"
+        return f"{self.kind}{step}.{self.subject}"
 
 
 def subject_of(key: str, value: str) -> str:

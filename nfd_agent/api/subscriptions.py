@@ -47,8 +47,10 @@ class Selector:
     tolerations: tuple[dict[str, str], ...] = ()
     scheduler: str = "default"
     is_divided: bool = False
-    """Whether its replicas are divided among the clusters. Clusternet then does not move it when labels change."""
+    """Whether its replicas are divided. Clusternet then places it again only when it is edited or scaled."""
     by_subgroup: bool = False
+    namespaces: tuple[str, ...] = ()
+    """Those of its feeds."""
 
     def select(
         self, labels: Mapping[str, str], taints: Sequence[dict[str, Any]], *, deleting: bool = False
@@ -90,7 +92,15 @@ def parse_selector(spec: Any) -> Selector:
         scheduler=text(found.get("schedulerName"), "spec.schedulerName") or "default",
         is_divided=found.get("schedulingStrategy") == "Dividing",
         by_subgroup=text(found.get("schedulingBySubGroup"), "spec.schedulingBySubGroup").lower() == "true",
+        namespaces=_namespaces(found.get("feeds")),
     )
+
+
+def _namespaces(feeds: Any) -> tuple[str, ...]:
+    """They serve only for advice, so a wrong feed is passed over. A HelmChart's is not that of its pods."""
+    objects = [each for each in feeds if isinstance(each, dict)] if isinstance(feeds, list) else []
+    named = [each.get("namespace") for each in objects if each.get("kind") != "HelmChart"]
+    return tuple(dict.fromkeys(each for each in named if each and isinstance(each, str)))
 
 
 def rule_feeds(spec: Any) -> frozenset[str]:

@@ -79,7 +79,8 @@ def _lifting(parser: flags.Parser) -> None:
 
 
 def _aggregate(parser: flags.Parser) -> None:
-    parser.flag("--removal-delay", parse_duration, "DURATION", "how long a label outlasts its nodes", default="30s")
+    delay = "how long a label outlasts its nodes, and a node must be back to give a new one"
+    parser.flag("--removal-delay", parse_duration, "DURATION", delay, default="30s")
     backoff = "how long to leave a label that another writer keeps undoing"
     parser.flag("--conflict-backoff", flags.positive_duration, "DURATION", backoff, default="1h")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import secrets
 import signal
@@ -75,7 +76,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def _aggregate(parsed: Namespace) -> int:
-    settings = _settings(parsed)
+    settings = dataclasses.replace(_settings(parsed), settle_seconds=parsed.removal_delay)
     child, parent = _both_clusters(parsed)
     job = Aggregate(child, parent, settings, LabelPlanner(parsed.removal_delay, parsed.conflict_backoff))
     return _run(job, parsed, _election(parsed, child))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 from nfd_agent.api import node_groups
-from nfd_agent.api.derived_labels import FITS, FREE, HAS, Derived, steps, steps_up_to, subject_of
+from nfd_agent.api.derived_labels import FITS, FREE, HAS, USED_BY, Derived, steps, steps_up_to, subject_of
 from nfd_agent.api.fields import quoted
 from nfd_agent.api.managed_cluster import ManagedCluster
 from nfd_agent.api.subscriptions import Affinity, Selector
@@ -25,9 +25,31 @@ def about_subscription(selector: Selector) -> Iterator[str]:
         if derived and (below := steps_up_to(derived.step)[-1]) != derived.step:
             above = next(each for each in steps() if each > derived.step)
             yield f"no cluster gets {key}: the nearest steps are {below} and {above}"
-        if derived and derived.kind in (FREE, FITS) and not selector.is_divided:
-            remedy = "use schedulingStrategy: Dividing, which is placed once"
-            yield f"its own pods can use up {key}, and Clusternet would then remove them again and again; {remedy}"
+        if derived and derived.kind in (FREE, FITS) and not _stays(selector, derived.subject):
+            namespace = selector.namespaces[0] if len(selector.namespaces) == 1 else "NAMESPACE"
+            stay = Derived(USED_BY, 1, subject_of(derived.subject, namespace)).key
+            when = "when it is next edited or scaled" if selector.is_divided else "again and again"
+            remedy = f"add a subscriber that selects on {stay} instead"
+            yield f"its own pods can use up {key}, and Clusternet would then remove them {when}; {remedy}"
+
+
+def _stays(selector: Selector, resource: str) -> bool:
+    """Returns whether a subscriber selects the clusters where its pods hold the resource, with none of it free."""
+    for affinity in filter(None, selector.affinities):
+        needs = list(filter(None, (Derived.parse(each.key) for each in _needs(affinity))))
+        needs_free = any(each.kind in (FREE, FITS) and each.subject == resource for each in needs)
+        used = (each.subject for each in needs if each.kind == USED_BY)
+        if not needs_free and any(_is_own(each, resource, selector.namespaces) for each in used):
+            return True
+    return False
+
+
+def _is_own(subject: str, resource: str, namespaces: Sequence[str]) -> bool:
+    if not namespaces:
+        return subject.startswith(f"{resource}--")
+    return any(
+        subject == subject_of(resource, each) or subject.startswith(f"{resource}--{each}.") for each in namespaces
+    )
 
 
 def about_quoting(marked: Any) -> Iterator[str]:

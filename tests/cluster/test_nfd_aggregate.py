@@ -209,6 +209,7 @@ async def test_labels_do_not_flap_against_clusternets_agent(child, member, agent
     assert await agent.api.metric("nfd_agent_items", state="contested") == 1
 
 
+@pytest.mark.long
 async def test_labels_follow_the_nodes_that_can_take_a_pod_and_match_knows_which_share_a_node(
     child, member, agents, tmp_path
 ):
@@ -246,6 +247,7 @@ async def test_labels_follow_the_nodes_that_can_take_a_pod_and_match_knows_which
     await member.wait_for({FPGA: "u250", f"has.{FPGA}--u250": "true"})
 
 
+@pytest.mark.long
 async def test_free_resources_need_the_right_to_read_pods_and_without_it_hold_back_nothing_else(child, member, agents):
     card = "example.com/card"
     await add_node(child, "n", {GPU: "t4"})
@@ -260,7 +262,7 @@ async def test_free_resources_need_the_right_to_read_pods_and_without_it_hold_ba
 
     await member.wait_for({GPU: "t4"} | free(2))
     await fleet.add_pod(child, "holder", "n", {card: "1"})
-    await member.wait_for({GPU: "t4"} | free(1))
+    await member.wait_for({GPU: "t4", f"used-by.{card}--default": "true"} | free(1))
     await child.admin.write("DELETE", "/api/v1/namespaces/default/pods/holder?gracePeriodSeconds=0")
     await member.wait_for({GPU: "t4"} | free(2))
 
@@ -280,6 +282,19 @@ async def test_without_workers_the_schedulable_control_plane_counts(child, membe
     await member.wait_for({})
     await add_node(child, "worker", {MARK: "1"})
     await member.wait_for({MARK: "1"})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("role", [{}, CONTROL_PLANE], ids=["worker", "control-plane"])
+async def test_a_node_that_has_just_come_back_gives_no_label_until_it_has_stayed(child, member, agents, role):
+    await add_node(child, "n", role | {FPGA: "true"}, unschedulable=True)
+    flags = [*await clusters(child, member), "--labels-aggregate-prefix=any.example.com/=any", "--removal-delay=5s"]
+    agent = await agents.start("aggregate", *flags)
+    await status_when(agent, lambda status: status["cluster"], "the first plan")
+    await child.admin.write("PATCH", f"{NODES.path}/n", {"spec": {"unschedulable": False}})
+    status = await status_when(agent, lambda status: "1 back for less than" in str(status), "the node's return")
+    assert status["labels"] == {}
+    await member.wait_for({FPGA: "true", f"has.{FPGA}": "true"})
 
 
 async def clusternet_secret(member):

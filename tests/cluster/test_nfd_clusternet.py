@@ -106,23 +106,42 @@ async def test_an_application_lands_only_where_the_rule_matches_and_leaves_with_
         listed = (await nfd_agent("clusters", "--parent-kubeconfig", parent.admin_kubeconfig, "-o", "json")).checked()
         assert [(each["readyNodes"], each["stale"]) for each in json.loads(listed)["clusters"]] == [(1, False)] * 2
 
-        # A Subscription that is placed once stays where its own pod has taken the last GPU. One that is not, leaves.
+        # Where its own pod takes the last GPU, only an application with the manual's second subscriber stays.
         await shop.admin.write("PATCH", f"{NODES.path}/n/status", {"status": {"allocatable": {GPU: "1"}}})
         await becomes(lambda: lifted("shop", f"free-1.{GPU}"), "true", "the shop's free GPU")
+        (advised,) = [each for each in shown("nfd-agent", "yaml") if "used-by." in each]
+        either = yaml.safe_load(advised.replace("nvidia.com/gpu", GPU).replace("--camera", "--default"))["subscribers"]
         divided = {"schedulingStrategy": "Dividing", "dividingScheduling": {"type": "Static"}}
-        divided["subscribers"] = [{"clusterAffinity": {"matchLabels": {f"free-1.{GPU}": "true"}}, "weight": 1}]
-        await deliver(clusternet, "divided", {}, **divided)
-        await deliver(clusternet, "replicated", {f"free-1.{GPU}": "true"})
-        await becomes(lambda: deployments(shop), ["divided", "everywhere", "replicated"], "the shop's Deployments")
+        weighted = [each | {"weight": 1} for each in either]
+        applications = {
+            "divided": divided | {"subscribers": weighted[:1]},
+            "divided-stays": divided | {"subscribers": weighted},
+            "replicated": {"subscribers": either[:1]},
+            "replicated-stays": {"subscribers": either},
+        }
+        for name, spec in applications.items():
+            await deliver(clusternet, name, {}, **spec)
+        staying = ["divided-stays", "everywhere", "replicated-stays"]
+        await becomes(lambda: deployments(shop), sorted([*applications, "everywhere"]), "the shop's Deployments")
+        uid = (await shop.admin.read(f"{DEPLOYMENTS}/replicated-stays"))["metadata"]["uid"]
         await fleet.add_pod(shop, "holder", "n", {GPU: "1"})
-        await becomes(lambda: deployments(shop), ["divided", "everywhere"], "the shop's Deployments")
+        await becomes(lambda: deployments(shop), ["divided", *staying], "the shop's Deployments")
+        for name in ("divided", "divided-stays"):
+            await clusternet.patch_feed("deployments", "default", name, {"spec": {"replicas": 2}})
+        await becomes(lambda: deployments(shop), staying, "the shop's Deployments, after scaling")
+
+        async def replicas():
+            return (await shop.admin.read(f"{DEPLOYMENTS}/divided-stays"))["spec"]["replicas"]
+
+        await becomes(replicas, 2, "the replicas")
+        assert (await shop.admin.read(f"{DEPLOYMENTS}/replicated-stays"))["metadata"]["uid"] == uid
 
         load_modules(tmp_path / "factory-n", [])
         held = lambda status: status["decisions"].get(LABEL, {}).get("state") == "held"  # noqa: E731
         await fleet.status_when(aggregates["factory"], held, "the removal delay")
         await becomes(lambda: clusternet.bound("ha"), [], "the scheduler's choice")
         await becomes(lambda: deployments(factory), ["everywhere"], "the factory's Deployments")
-        assert (await lifted("factory"), await clusternet.bound("divided")) == (None, ["shop/shop"])
+        assert (await lifted("factory"), await clusternet.bound("divided-stays")) == (None, ["shop/shop"])
         for each in aggregates.values():
             assert "another writer" not in each.process.log()
 

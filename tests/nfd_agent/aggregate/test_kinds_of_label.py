@@ -21,7 +21,7 @@ from nfd_agent.aggregate.nodes import Node
 from nfd_agent.aggregate.planner import LabelPlanner
 from nfd_agent.aggregate.settings import Settings, parse_combination
 from nfd_agent.aggregate.thresholds import Thresholds
-from nfd_agent.api.derived_labels import AT_LEAST, Derived, subject_of
+from nfd_agent.api.derived_labels import APPLICATION_LABEL, AT_LEAST, Derived, subject_of
 from nfd_agent.api.node_groups import ANNOTATION, read_groups, write_groups
 from poolapi.contract import AUTONOMY_DURATION, AUTONOMY_FOR_EVER, POOL_LABEL
 
@@ -29,8 +29,8 @@ DELAY, HOUR = 30, 3600
 GPU, SRIOV, OS, CARDS = "any.io/gpu", "any.io/sriov", "most.io/os", "any.io/cards"
 BOTH = "same-node.nfd-agent.yurthub/both"
 SHARES = Thresholds({"any.io/": Fraction(0), "most.io/": Fraction(4, 5)})
-PLAIN = Settings(SHARES, pool_seconds=72 * HOUR)
-FULL = Settings(SHARES, dict([parse_combination(f"both:{GPU},{SRIOV}=true")]), (GPU, BOTH), (CARDS,), 72 * HOUR)
+PLAIN = Settings(SHARES, pool_seconds=72 * HOUR, settle_seconds=DELAY)
+FULL = Settings(SHARES, dict([parse_combination(f"both:{GPU},{SRIOV}=true")]), (GPU, BOTH), (CARDS,), 72 * HOUR, DELAY)
 IN_POOL = {POOL_LABEL: "shop"}
 
 
@@ -46,8 +46,12 @@ def container(cards, **more):
     return {"resources": {"requests": {CARDS: str(cards), "cpu": "100m"}}, **more}
 
 
-def pod(on, cards, phase="Running", **spec):
-    return {"spec": {"nodeName": on, "containers": [container(cards)], **spec}, "status": {"phase": phase}}
+def pod(on, cards, phase="Running", namespace="shop", labels=None, **spec):
+    return {
+        "metadata": {"namespace": namespace, "labels": labels},
+        "spec": {"nodeName": on, "containers": [container(cards)], **spec},
+        "status": {"phase": phase},
+    }
 
 
 class Site:
@@ -131,7 +135,9 @@ def test_a_dead_node_gives_no_label_and_one_that_dies_keeps_it_for_the_delay():
     assert site.settled() == {OS: "6"}  # a share counts nodes, ready or not
     assert str(site.census.best(GPU, None)) == "0 of 1 nodes have it; it needs 1; not counted: 1 unreachable"
     site.put("a", node({GPU: "T4", OS: "6"}))
-    assert site.step()[GPU] == "T4"
+    assert site.step(DELAY - 1) == {OS: "6"}
+    assert str(site.census.best(GPU, None)).endswith("not counted: 1 back for less than --removal-delay")
+    assert site.step(1)[GPU] == "T4"
     site.put("a", node({GPU: "T4", OS: "6"}, unschedulable=True))
     site.step()
     assert GPU in site.step(DELAY - 1)
@@ -172,14 +178,14 @@ def test_a_combination_needs_one_node_that_has_all_of_it():
     site = Site(a=node({GPU: "T4", BOTH: "true"}), b=node({SRIOV: "true"}), c=node({GPU: "T4", SRIOV: "true"}, "False"))
     assert {GPU, SRIOV, BOTH} & site.step().keys() == {GPU, SRIOV}
     site.put("c", node({GPU: "T4", SRIOV: "true"}))
-    assert (site.step()[BOTH], site.highest(AT_LEAST, BOTH)) == ("true", 1)
+    assert (site.settled()[BOTH], site.highest(AT_LEAST, BOTH)) == ("true", 1)
 
 
 def test_a_count_has_every_step_up_to_it_rises_at_once_and_falls_after_the_delay():
     site = Site(**{str(number): node({GPU: "T4"}) for number in range(15)}, off=node({GPU: "T4"}, unschedulable=True))
     counts = sorted(each.step for each in filter(None, map(Derived.parse, site.step())) if each.kind == AT_LEAST)
     assert counts == [1, 2, 3, 4, 5, 6, 7, 8, 12]
-    site.put("off", node({GPU: "T4"}))
+    site.put("new", node({GPU: "T4"}))
     assert site.step()["at-least-16.any.io/gpu--T4"] == "true"
     site.put("0", None)
     assert "at-least-16.any.io/gpu--T4" in site.step()
@@ -211,7 +217,7 @@ def test_what_is_free_is_what_available_nodes_have_and_no_pod_holds():
     ],
 )
 def test_a_pod_holds_what_the_scheduler_reserves_for_it(spec, held):
-    assert Claim.of(pod("a", 1, **spec), [CARDS]) == ("a", ((CARDS, held),))
+    assert Claim.of(pod("a", 1, **spec), [CARDS]) == ("a", ((CARDS, held),), "shop")
 
 
 def test_while_the_pods_are_unknown_no_free_label_comes_or_goes_and_the_others_do():
@@ -222,10 +228,37 @@ def test_while_the_pods_are_unknown_no_free_label_comes_or_goes_and_the_others_d
     site.put_pod("p", pod("a", 8))
     assert site.settled() == site.step(HOUR) == before | {OS: "6"}
     site.census.claims_known = True
-    assert (site.step(), site.step(DELAY)) == (before | {OS: "6"}, {OS: "6"})
+    now = {OS: "6", f"used-by.{CARDS}--shop": "true"}
+    assert (site.step(), site.step(DELAY)) == (before | now, now)
+
+
+def test_whoever_takes_the_last_card_has_a_label_to_stay_by_before_the_free_one_goes():
+    site = Site(a=node(cards=2), b=node(cards=1))
+    site.step()
+    site.put_pod("p", pod("a", 2))
+    site.put_pod("q", pod("b", 1, labels={APPLICATION_LABEL: "camera"}))
+    site.put_pod("waits", pod("", 1, "Pending", "office"))
+    shop, camera = f"used-by.{CARDS}--shop", f"used-by.{CARDS}--shop.camera"
+    assert {shop, camera, f"free-3.{CARDS}"} <= site.step().keys()
+    assert site.step(HOUR).keys() == {shop, camera}
+    site.put_pod("p", None)  # as between the pods of two releases
+    assert {shop, f"fits-2.{CARDS}"} <= site.step().keys()
+    site.put("b", node(cards=1, ready="False"))
+    assert [key for key in site.settled() if key.startswith("used-by")] == []
+
+
+def test_no_kind_of_label_crowds_out_another():
+    many = {f"any.io/{number}": "true" for number in range(limits.ENTRIES)}
+    site = Site(a=node(many | {GPU: "T4", SRIOV: "true"}, cards=5))
+    site.put_pod("p", pod("a", 1))
+    assert {BOTH, f"at-least-1.{BOTH}", f"free-4.{CARDS}", f"fits-4.{CARDS}", f"used-by.{CARDS}--shop"} <= {
+        *site.step()
+    }
+    assert sum(key.startswith("has.") for key in site.labels) == limits.DERIVED_LABELS
 
 
 EQUIPPED = {GPU: "T4", SRIOV: "true", OS: "6"}
+MORE_CARDS = [["A100"], ["V100"], ["A100", "T4"], ["A100", "A100"]]
 
 
 @pytest.mark.parametrize(
@@ -242,19 +275,74 @@ EQUIPPED = {GPU: "T4", SRIOV: "true", OS: "6"}
     ],
     ids=["not-ready", "unreachable", "silent", "cordoned", "no-cards", "no-labels", "deleted", "a-pod"],
 )
-@pytest.mark.parametrize("others", [[], ["A100"], ["V100"], ["A100", "T4"], ["A100", "A100"]], ids=str)
+@pytest.mark.parametrize("others", [[], *(pytest.param(each, marks=pytest.mark.long) for each in MORE_CARDS)], ids=str)
 def test_a_node_that_flaps_every_ten_seconds_for_ten_minutes_changes_no_label(down, others):
     up = node(EQUIPPED, cards=4)
     site = Site(flapping=up, **{str(place): node({GPU: each, OS: "6"}, cards=1) for place, each in enumerate(others)})
     before = site.settled()
     assert {BOTH, "has.any.io/gpu--T4", "at-least-1.any.io/gpu--T4", f"free-4.{CARDS}", f"fits-4.{CARDS}"} <= {*before}
-    for second in range(600 + 2 * DELAY):
+    for second in range(0, 600 + 2 * DELAY, 10):
         is_down = second < 600 and second // 10 % 2 == 0
-        if second % 10 == 0 and down and "metadata" not in down:
+        if down and "metadata" not in down:
             site.put_pod("p", down if is_down else None)
-        elif second % 10 == 0:
+        else:
             site.put("flapping", down if is_down else up)
-        assert (site.step(1), site.plan.changes) == (before, {})
+        for after in (0, 10):
+            # The pod's first coming is a change of its own, and gives it a label to stay by.
+            assert {key: value for key, value in site.step(after).items() if "used-by" not in key} == before
+
+
+STEADY = node({OS: "6"}, cards=1)
+
+
+@pytest.mark.parametrize("flaps", [4, pytest.param(30, marks=pytest.mark.long)])
+@pytest.mark.parametrize("starts_up", [False, True])
+@pytest.mark.parametrize(
+    ("up", "down", "others"),
+    [
+        *(
+            (node(EQUIPPED, cards=4), node(EQUIPPED | IN_POOL, **{"cards": 4} | state), others)
+            for state in (
+                {"ready": "False"},
+                {"ready": "Unknown", "verdict": "True"},
+                {"unschedulable": True},
+                {"cards": 0},
+                {"cards": 3},
+            )
+            for others in ([], [node({GPU: "T4"}, cards=1)], [node({GPU: "A100"}, cards=1)])
+        ),
+        (node(), None, [STEADY] * 3),  # without it, the others are a large enough share
+    ],
+)
+def test_a_flapping_node_gives_no_new_label_whichever_state_it_starts_in(up, down, others, starts_up, flaps):
+    first, second = (up, down) if starts_up else (down, up)
+    site = Site(flapping=first, **{str(place): each for place, each in enumerate(others)})
+    site.put_pod("p", down and pod("flapping", 1))
+    before = site.settled()
+    for state in [second, first] * flaps:
+        site.put("flapping", state)
+        assert site.step() == site.step(10) == before
+    site.put("flapping", second)
+    assert site.settled() != before
+
+
+def test_a_node_that_had_only_just_come_back_when_the_agent_started_must_settle_too():
+    def ready_since(seconds):
+        found = node({GPU: "T4"})
+        found["status"]["conditions"][0]["lastTransitionTime"] = rfc3339(HOUR + seconds)
+        found["metadata"]["creationTimestamp"] = rfc3339(0)
+        site = Site(PLAIN)
+        site.now = HOUR
+        site.put("a", found)
+        return [GPU in site.step(each) for each in (0, DELAY)]
+
+    assert [ready_since(each) for each in (-DELAY, -5, HOUR)] == [[True, True], [False, True], [False, True]]
+
+
+def test_a_node_that_is_known_to_return_must_settle_before_it_makes_up_a_share():
+    site = Site(PLAIN)
+    site.census.put("a", Node.of(STEADY, PLAIN), 0, returns=True)
+    assert (site.step(DELAY - 1), site.step(1)) == ({}, {OS: "6"})
 
 
 def test_a_node_that_tips_the_majority_every_ten_seconds_changes_no_value():
@@ -268,6 +356,7 @@ def test_a_node_that_tips_the_majority_every_ten_seconds_changes_no_value():
 
 
 def test_a_value_that_swings_back_and_forth_is_followed_once():
+    """Its first change cannot be told from one that lasts, which must arrive at once."""
     site, seen = Site(PLAIN, only=node({OS: "5"})), []
     for value in ["5", "6"] * 30 + ["5"]:
         site.put("only", node({OS: value}))
@@ -284,6 +373,7 @@ states = st.none() | st.builds(
 )
 
 
+@pytest.mark.long
 @given(st.lists(st.tuples(st.sampled_from("abcd"), states, st.integers(0, 2)), max_size=20))
 def test_whatever_came_before_the_labels_say_what_the_nodes_can_run_now(history):
     site, nodes = Site(), {}
@@ -295,7 +385,9 @@ def test_whatever_came_before_the_labels_say_what_the_nodes_can_run_now(history)
     ready = [pair for pair in nodes.values() if pair[0] and pair[0]["status"]["conditions"][0]["status"] == "True"]
     labels = [each["metadata"]["labels"] for each, _ in ready]
     free = [max(int(each["status"]["allocatable"][CARDS]) - held, 0) for each, held in ready]
+    site.step(DELAY)
     found = site.settled()
+    assert (f"used-by.{CARDS}--shop" in found) == any(held for _, held in ready)
     for value in ("T4", "A100"):
         having = sum(each.get(GPU) == value for each in labels)
         assert (f"has.{GPU}--{value}" in found, site.highest(AT_LEAST, f"{GPU}--{value}")) == (having > 0, having)

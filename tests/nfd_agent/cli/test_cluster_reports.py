@@ -75,14 +75,35 @@ def test_match_warns_of_what_it_cannot_know_and_of_what_will_not_work(matched):
     assert "is not known whether" in warning(needing("a.io/ssd", "a.io/fpga"), on=cluster(groups='{"version":2}'))
     assert "last heard 24h ago" in warning(needing(), status=heard(86400))
     assert "the nearest steps are 8 and 12" in warning(needing("at-least-10.a.io/ssd"))
-    assert "use schedulingStrategy: Dividing" in warning(needing("free-1.a.io/gpu"))
-    assert matched(needing("free-1.a.io/gpu"), schedulingStrategy="Dividing")["warnings"] == []
     assert "the scheduler 'other'" in warning(needing(), schedulerName="other")
     assert "minClusters" in warning(needing(), schedulingBySubGroup=True)
     unquoted = (
         "kind: Subscription\nspec: {subscribers: [{weight: 1, clusterAffinity: {matchLabels: {a.io/ssd: true}}}]}"
     )
     assert warning(text=unquoted).endswith('write "true"')
+
+
+@pytest.mark.parametrize("strategy", ["Replication", "Dividing"])
+@pytest.mark.parametrize(
+    ("second", "is_safe"),
+    [
+        (["region"], False),
+        (["used-by.a.io/gpu--shop"], True),
+        (["used-by.a.io/gpu--shop.camera"], True),
+        (["used-by.a.io/gpu--office"], False),
+        (["used-by.a.io/fpga--shop"], False),
+        (["used-by.a.io/gpu--shop", "fits-1.a.io/gpu"], False),
+    ],
+)
+def test_match_names_the_label_that_keeps_an_application_where_it_took_the_last_card(
+    matched, strategy, second, is_safe
+):
+    feeds = [{"kind": "Deployment", "namespace": "shop"}]
+    warnings = matched(needing("fits-1.a.io/gpu"), needing(*second), schedulingStrategy=strategy, feeds=feeds)[
+        "warnings"
+    ]
+    remedy = "add a subscriber that selects on used-by.a.io/gpu--shop instead"
+    assert [each.rpartition("; ")[2] for each in warnings] == ([] if is_safe else [remedy])
 
 
 @pytest.mark.parametrize(
