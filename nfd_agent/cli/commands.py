@@ -45,7 +45,7 @@ from nfd_agent.discover.worker_labels import configured
 from nfd_agent.features.machine import read_machine
 from nfd_agent.features.model import Machine
 from nfd_agent.features.node_feature import as_node_feature, read_node_feature
-from nfd_agent.features.worker_config import WorkerConfig, read_worker_config
+from nfd_agent.features.worker_config import read_worker_config
 from nfd_agent.preview.effects import effects_of
 from nfd_agent.preview.snapshot import read_snapshot
 from nfd_agent.rules.files import RuleFiles
@@ -150,7 +150,7 @@ def _refusals(files: RuleFiles) -> list[str]:
 
 def _read_machine(parsed: Namespace, node_name: str) -> Machine:
     """Reads the worker's configuration each time too, so that a change of it needs no restart."""
-    config = read_worker_config(parsed.worker_config) if parsed.worker_config else WorkerConfig()
+    config = read_worker_config(parsed.worker_config) if parsed.worker_config else None
     if parsed.features:
         machine = read_node_feature(parsed.features, parsed.nfd_namespace)
     else:

@@ -34,6 +34,8 @@ from nfd_agent.rules.outputs import Outputs
 log = structlog.get_logger()
 
 _SCANS_A_CHECK_FOR_NFD = 6
+_MOST_NAMES = 5
+_FORBIDDEN = "the node may not list NodeFeatures, so it cannot tell whether NFD still runs or what they give"
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +98,7 @@ class Discover(Job):
         self._evaluated: tuple[list[RuleObject], Machine] | None = None
         self._evaluation = Evaluation()
         self._changes: dict[str, Any] = {}
-        self._took_over = False
+        self._taken: set[takeover.Entry] = set()
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
         return [self._rescan()]
@@ -149,7 +151,7 @@ class Discover(Job):
         if target.prune:
             parts.append((node_patches.builtin_labels_forgotten, target.client, ""))
         else:
-            node = await self._take_over(informer, node)
+            node = await self._take_over(informer, node, machine)
             outputs = takeover.with_inherited_labels(outputs, node, machine)
         wanted = outputs if target.enable_taints else dataclasses.replace(outputs, taints={})
         self._changes, failures = {}, []
@@ -184,29 +186,50 @@ class Discover(Job):
         except PEER_ERRORS as error:
             self.problems.append(f"cannot publish the features in {self._target.features_namespace}: {describe(error)}")
 
-    async def _take_over(self, informer: Informer[Node], node: Node) -> Node:
+    async def _take_over(self, informer: Informer[Node], node: Node, machine: Machine) -> Node:
         """Takes over what NFD has set, unless NFD still runs. Returns the Node as it is then, or would be."""
-        if not (self._target.client and any(takeover.nfds_entries(node))):
+        entries = set(takeover.nfds_entries(node))
+        if not (self._target.client and entries):
             return node
-        if reason := await self._why_left_to_nfd():
+        if reason := await self._why_left_to_nfd(entries):
             self.problems.append(f"what NFD has set on this node is left to it: {reason}")
             return node
-        patch, taken_over = takeover.take_over(node)
+        if doubt := self._what_may_give_more():
+            known = takeover.explained(node, self._evaluation, machine)
+            if left := sorted(key for _, key in entries - known):
+                names = ", ".join(left[:_MOST_NAMES]) + " and more" * (len(left) > _MOST_NAMES)
+                self.problems.append(f"what NFD has set and no rule explains is left as it is ({names}): {doubt}")
+            entries = known
+        if not entries:
+            return node
+        patch, taken_over = takeover.take_over(node, entries)
         if not self.may_write():
             return taken_over
-        node, self._took_over = await self._patch(informer, self._target.client, "", patch), True
+        node = await self._patch(informer, self._target.client, "", patch)
+        self._taken |= entries
         log.info("took over what NFD has left on the node")
         return node
 
-    async def _why_left_to_nfd(self) -> str:
+    async def _why_left_to_nfd(self, entries: set[takeover.Entry]) -> str:
         try:
             sign = await self._nfd.sign()
         except PEER_ERRORS as error:
             return f"cannot tell whether NFD still runs: {describe(error)}"
         if sign:
-            self._took_over = False
+            self._taken.clear()
             return f"NFD still runs here, as {sign} shows. Remove NFD and that object, or stop `discover`"
-        return "NFD still runs, since it has set them again. Remove it, and restart `discover`" * self._took_over
+        if self._nfd.may_be_restarting:
+            return f"its pod has only just gone, and {_FORBIDDEN}"
+        again = entries & self._taken
+        return "NFD still runs, since it has set them again. Remove it, and restart `discover`" if again else ""
+
+    def _what_may_give_more(self) -> str:
+        """Returns why NFD may have had rules or features that we lack. Empty if we have all."""
+        if self._nfd.is_forbidden:
+            return _FORBIDDEN
+        if self._nfd.has_vendors_objects and not self._features:
+            return "it may come from the node's NodeFeature objects, which only --cluster-features reads"
+        return "it may come from a rule that is skipped" if self._evaluation.has_skipped else ""
 
     def status(self) -> dict[str, Any]:
         outputs = self._evaluation.outputs

@@ -56,7 +56,7 @@ class _Draft:
 
     def __init__(self, node: Node, outputs: Outputs, complete: bool) -> None:
         """Raises ValueError if the record cannot be read."""
-        self._node, self._undecided, self._complete = node, outputs.undecided, complete
+        self._node, self._outputs, self._complete = node, outputs, complete
         self.earlier = ownership.read_record(node.annotations)
         self._record, self._patch = dict(self.earlier), Patch()
 
@@ -75,7 +75,7 @@ class _Draft:
             if key in present and (present[key] == blank or meaning(present[key]) == meaning(value))
         }
         # After an incomplete evaluation our entries stay as they are: the unreadable input may have set them.
-        undecided = {key: value for key, value in owned.items() if key in self._undecided}
+        undecided = {key: owned[key] for key in sorted(self._outputs.undecided_among(owned))}
         wanted = {**undecided, **wanted} if self._complete else {**wanted, **owned}
         changes: Changes = {key: None for key in owned if key not in wanted}
         record = self._record[section] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from nfd_agent.api.resources import FEATURE_NAMESPACE
 from nfd_agent.features.devices import PCI_IDENTITY, USB_IDENTITY
-from nfd_agent.features.model import Features
+from nfd_agent.features.model import Features, Machine
 from nfd_agent.features.worker_config import DeviceLabels, WorkerConfig
 
 Labels = Iterator[tuple[str, str]]
@@ -99,12 +99,33 @@ _SOURCES: Mapping[str, Callable[[Features, WorkerConfig], Labels]] = {
 }
 PREFIXES = (*(f"{FEATURE_NAMESPACE}/{source}-" for source in _SOURCES), f"{FEATURE_NAMESPACE}/rdma.")
 """Each built-in label begins with one of these."""
+_MADE_FROM = {
+    "cpu.sst": ("cpu-power.",),
+    "cpu.topology": ("cpu-hardware_",),
+    "kernel.loadedmodule": ("rdma.available",),
+    "network.device": ("network-",),
+    "pci.device": ("pci-", "rdma.capable"),
+    "storage.block": ("storage-",),
+    "system.osrelease": ("system-",),
+    "usb.device": ("usb-",),
+}
+"""How the labels that come from a feature begin, where that is not the feature's name with a hyphen."""
 
 
 def builtin_labels(features: Features, config: WorkerConfig) -> dict[str, str]:
     """Returns the labels by their names, without NFD's namespace."""
     enabled = [source for name, source in _SOURCES.items() if name in config.label_sources]
     return dict(pair for source in enabled for pair in source(features, config))
+
+
+def unknown_labels(machine: Machine, config: WorkerConfig) -> dict[str, str]:
+    """Returns the labels that hang on a hidden CPU flag or an unreadable feature. One that ends in `*` is a prefix."""
+    labels = builtin_labels(Features({"cpu.cpuid": machine.hidden.get("cpu.cpuid", frozenset())}), config)
+    for feature in machine.unreadable:
+        for start in _MADE_FROM.get(feature, (feature.replace(".", "-"),)):
+            if ("custom" if start.startswith("rdma.") else start.partition("-")[0]) in config.label_sources:
+                labels[f"{start}*"] = ""
+    return labels
 
 
 def possible_labels(features: Features) -> dict[str, str]:

@@ -50,7 +50,11 @@ class Machine:
     """The labels that are set without a rule."""
     labels_complete: bool = True
     undecided: set[str] = field(default_factory=set)
-    """Labels that it might have without a rule, if all could be known."""
+    """Labels that it might have without a rule, if all could be known. One that ends in `*` is a prefix."""
+    has_skipped_rules: bool = False
+    """Whether one of the worker configuration's own rules could not be run."""
+    inheritable: dict[str, str] | None = None
+    """The built-in labels that the worker's configuration allows. None if there is no configuration."""
     unreadable: set[str] = field(default_factory=set)
     """Features that the machine may have, but that could not be read."""
     partial: set[str] = field(default_factory=set)

@@ -26,13 +26,17 @@ _WORKER_VERSION = f"{NFD_ANNOTATIONS}/worker.version"
 _UNKNOWN = f"{ownership.NAMESPACE}/unknown"
 
 
-class _Unknown(msgspec.Struct, frozen=True):
-    """The annotation that says what `discover` could not find out. It is a stored format."""
+class _Unknown(msgspec.Struct, frozen=True, rename="camel"):
+    """The annotation that says what `discover` could not find out: a stored format, with `Machine`'s fields."""
 
     version: int = 1
     unreadable: list[str] = []
     partial: list[str] = []
     hidden: dict[str, list[str]] = {}
+    labels_complete: bool = True
+    undecided: list[str] = []
+    has_skipped_rules: bool = False
+    inheritable: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +104,8 @@ def merged(first: Machine, objects: Iterable[NodeFeature], nfd_namespace: str) -
         machine.labels |= qualified(part.labels)
         machine.labels_complete &= part.labels_complete
         machine.undecided |= part.undecided
+        machine.has_skipped_rules |= part.has_skipped_rules
+        machine.inheritable = part.inheritable if machine.inheritable is None else machine.inheritable
         machine.unreadable |= part.unreadable
         machine.partial |= part.partial
         machine.hidden |= part.hidden
@@ -148,12 +154,22 @@ def _add_unknown(written: str, machine: Machine) -> None:
         raise ValueError(f"its annotation {_UNKNOWN} has version {unknown.version}, from another release of nfd-agent")
     machine.unreadable, machine.partial = set(unknown.unreadable), set(unknown.partial)
     machine.hidden = {feature: frozenset(elements) for feature, elements in unknown.hidden.items()}
+    machine.labels_complete, machine.undecided = unknown.labels_complete, set(unknown.undecided)
+    machine.has_skipped_rules, machine.inheritable = unknown.has_skipped_rules, unknown.inheritable
 
 
 def as_node_feature(machine: Machine, node_name: str) -> dict[str, Any]:
     """Returns the machine as a NodeFeature object, which `read_node_feature` can read back."""
     hidden = {feature: sorted(elements) for feature, elements in machine.hidden.items()}
-    unknown = _Unknown(unreadable=sorted(machine.unreadable), partial=sorted(machine.partial), hidden=hidden)
+    unknown = _Unknown(
+        unreadable=sorted(machine.unreadable),
+        partial=sorted(machine.partial),
+        hidden=hidden,
+        labels_complete=machine.labels_complete,
+        undecided=sorted(machine.undecided),
+        has_skipped_rules=machine.has_skipped_rules,
+        inheritable=machine.inheritable,
+    )
     annotations = {_UNKNOWN: msgspec.json.encode(unknown).decode()}
     return {
         "apiVersion": NODE_FEATURES.api_version,

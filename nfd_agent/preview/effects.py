@@ -106,13 +106,17 @@ def _changes(found: Object, machine: Machine, rules: Iterable[RuleObject]) -> tu
     """NFD changes its own entries as `discover` would once it had taken them over."""
     evaluation = evaluate(rules, machine)
     try:
-        _, node = takeover.take_over(node_patches.Node.of(found))
+        node = node_patches.Node.of(found)
+        _, node = takeover.take_over(
+            node, takeover.explained(node, evaluation, machine) if evaluation.has_skipped else None
+        )
         outputs = takeover.with_inherited_labels(evaluation.outputs, node, machine)
         patches = [make(node, outputs, evaluation.complete) for make in _PATCHES]
     except ValueError as error:
         return {}, [f"{_UNWRITABLE}: {error}"]
     changes = {section: each for patch in patches for section, each in patch.changes.items()}
-    return changes, [*evaluation.problems, *(each for patch in patches for each in patch.conflicts)]
+    held = [] if evaluation.complete else [f"{_UNWRITABLE} or go until all that the rules need can be read and run"]
+    return changes, [*evaluation.problems, *held, *(each for patch in patches for each in patch.conflicts)]
 
 
 def _applied(entries: Mapping[str, str] | None, changes: Changes) -> dict[str, str]:
@@ -168,5 +172,5 @@ def _moves(cluster: ManagedCluster, labels: dict[str, str], snapshot: Snapshot, 
         )
         if was.selected != will.selected:
             reason = "; ".join(will.reasons) or f"until now {'; '.join(was.reasons)}"
-            late = "; it is Dividing, so once placed it moves only when it is edited" * selector.is_divided
+            late = "; it is Dividing, so once placed it moves only when it is edited or scaled" * selector.is_divided
             yield Move(name, "arrives" if will.selected else "leaves", reason + late)

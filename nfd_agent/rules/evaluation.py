@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from nfd_agent.api.fields import prefix_errors, quoted
 from nfd_agent.api.resources import qualified
 from nfd_agent.budget import Budget
 from nfd_agent.features.model import Features, Machine
-from nfd_agent.rules.matching import Match, match_terms
+from nfd_agent.rules.matching import Elements, Match, match_terms
 from nfd_agent.rules.model import BACK_REFERENCES, Rule, RuleObject, parse_rule
 from nfd_agent.rules.outputs import OutputCollector, Outputs
 from nfd_agent.rules.spelling import misspellings
@@ -46,6 +47,10 @@ class Evaluation:
     problems: list[str] = field(default_factory=list)
     complete: bool = True
     """False if something that could not be read or run might have given more outputs."""
+    has_skipped: bool = False
+    """Whether a rule could not be run. NFD may be able to run it."""
+    named: set[str] = field(default_factory=set)
+    """The keys, of any kind, that the rules spell out, whether or not they match, and that no skipped rule does."""
 
 
 def evaluate(objects: Iterable[RuleObject], machine: Machine) -> Evaluation:
@@ -66,6 +71,8 @@ class _Pass:
         self._collector.add("the machine's own labels", Outputs(machine.labels))
         self._result = Evaluation(problems=list(machine.problems), complete=machine.labels_complete)
         self._undecided = set(machine.undecided)
+        self._named_by_skipped: set[str] = set()
+        self._result.has_skipped = machine.has_skipped_rules
         self._steps_left = limits.PASS_STEPS
 
     def run_object(self, found: RuleObject) -> None:
@@ -93,10 +100,12 @@ class _Pass:
             cause = str(error) if isinstance(error, ValueError) else "its template is nested too deeply"
             self._result.rule_results.append(RuleResult(owner, name, "error", cause))
             self._result.problems.append(f"{origin} is skipped: {cause}")
+            self._named_by_skipped |= _spelt_out(raw)
         else:
             self._result.rule_results.append(RuleResult(owner, name, "unmatched" if why_not else "matched", why_not))
             # As in NFD, the feature is there once any rule has run, whether or not that matched.
             self._features.attributes[BACK_REFERENCES] = self._earlier
+            self._result.named |= _spelt_out(raw)
         self._steps_left -= budget.spent
 
     def _apply(self, rule: Rule, origin: str, budget: Budget) -> str:
@@ -106,41 +115,66 @@ class _Pass:
         mistakes = itertools.islice(misspellings(rule, self._features, budget), _MOST_MISSPELLINGS)
         self._result.problems += [f"{origin}: {each}" for each in dict.fromkeys(mistakes)]
         matches, verdict = _match(rule, self._features, self._unreadable_inputs, budget)
-        self._unreadable_inputs.rule_ran(rule, matched=not verdict.why_not, undecided=verdict.undecided)
-        if verdict.undecided:
+        labels: dict[str, str] = {}
+        variables: dict[str, str] = {}
+        if not verdict.why_not:
+            certain = [each.elements for each in matches if not each.why_not]
+            with prefix_errors("labelsTemplate"):
+                labels = _expand(rule.labels_template, certain, budget) | rule.labels
+            with prefix_errors("varsTemplate"):
+                variables = _expand(rule.variables_template, certain, budget) | rule.variables
+            self._collector.add(origin, Outputs(labels, rule.annotations, rule.resources, rule.taints))
+            self._earlier |= labels | variables
+            self._result.variables |= variables
+        doubt = verdict.doubt if verdict.why_not else next((each.doubt for each in matches if each.doubt), "")
+        possible = self._possible_outputs(rule, matches, budget) if doubt else {}
+        refers_to_unknown = any(name in self._unreadable_inputs.unknown(feature) for feature, name in rule.references)
+        if verdict.undecided or (refers_to_unknown and not verdict.why_not):
             self._undecided |= {*qualified(rule.labels | rule.annotations | rule.resources), *rule.taints}
-            if self._result.complete:  # otherwise the cause is a problem already
-                self._result.problems.append(f"{origin} cannot be decided: {verdict.why_not}")
-        if verdict.why_not:
-            return verdict.why_not
-        with prefix_errors("labelsTemplate"):
-            labels = _expand(rule.labels_template, matches, budget) | rule.labels
-        with prefix_errors("varsTemplate"):
-            variables = _expand(rule.variables_template, matches, budget) | rule.variables
-        self._collector.add(origin, Outputs(labels, rule.annotations, rule.resources, rule.taints))
-        self._earlier |= labels | variables
-        self._result.variables |= variables
-        return ""
+        if (verdict.undecided or possible) and self._result.complete:  # otherwise the cause is a problem already
+            self._result.problems.append(f"{origin} cannot be decided{' in full' * (not verdict.why_not)}: {doubt}")
+        self._unreadable_inputs.rule_ran(rule, labels | variables, possible, matched=not verdict.why_not)
+        return verdict.why_not
+
+    def _possible_outputs(self, rule: Rule, matches: Sequence[Match], budget: Budget) -> dict[str, str]:
+        """Returns the labels and vars that would differ if all that is unknown matched. Those labels are undecided."""
+        labels, variables, possible = rule.labels, rule.variables, [each.possible for each in matches]
+        with contextlib.suppress(ValueError):  # the rule would then set nothing
+            labels = _expand(rule.labels_template, possible, budget) | labels
+            variables = _expand(rule.variables_template, possible, budget) | variables
+        self._undecided |= qualified(labels).keys()
+        return {key: value for key, value in (labels | variables).items() if self._earlier.get(key) != value}
 
     def finish(self) -> Evaluation:
         self._result.outputs, refused = self._collector.allowed(self._features)
         self._result.outputs.undecided = self._undecided
+        self._result.has_skipped |= any(each.result == "error" for each in self._result.rule_results)
+        self._result.named -= self._named_by_skipped
         problems = self._result.problems = self._result.problems + refused
         if len(problems) > _MOST_PROBLEMS:
             problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS} more problems"]
         return self._result
 
 
+def _spelt_out(raw: Any) -> set[str]:
+    """Returns the keys that a rule sets without a template, as far as they can be read from one that may be wrong."""
+    found = raw if isinstance(raw, dict) else {}
+    sections = (found.get(name) for name in ("labels", "annotations", "extendedResources"))
+    keys = qualified({str(key): "" for each in sections if isinstance(each, dict) for key in each})
+    taints = found["taints"] if isinstance(found.get("taints"), list) else []
+    return {*keys, *(f"{each.get('key')}:{each.get('effect')}" for each in taints if isinstance(each, dict))}
+
+
 def _match(rule: Rule, features: Features, unreadable: UnreadableInputs, budget: Budget) -> tuple[list[Match], Match]:
-    """Returns the matches that the rule's templates run on, and one that says whether the rule as a whole matches."""
+    """Returns the matches that the rule's templates run on, or might, and one that stands for the whole rule."""
     tried = []
     for terms in rule.any_of:
         tried.append(match_terms(terms, features, unreadable, budget))
         if not tried[-1].why_not and not (rule.labels_template or rule.variables_template):
             break
-    matches = [each for each in tried if not each.why_not]
-    undecided = None if matches else next((each for each in tried if each.undecided), None)
-    if tried and not (matches or undecided):
+    matches = [each for each in tried if each.undecided or not each.why_not]
+    undecided = matches[0] if matches and all(each.undecided for each in matches) else None
+    if tried and not matches:
         return [], Match(f"nothing in matchAny matches: {'; '.join(each.why_not for each in tried[:5])}")
     if not rule.all_of:
         return matches, undecided or Match()
@@ -148,12 +182,12 @@ def _match(rule: Rule, features: Features, unreadable: UnreadableInputs, budget:
     return [*matches, match], undecided if undecided and not match.why_not else match
 
 
-def _expand(template: Template | None, matches: Sequence[Match], budget: Budget) -> dict[str, str]:
+def _expand(template: Template | None, matches: Sequence[Elements], budget: Budget) -> dict[str, str]:
     entries: dict[str, str] = {}
     if not template:
         return entries
-    for match in matches:
-        lines = render(template, match.elements, budget).split("\n")
+    for elements in matches:
+        lines = render(template, elements, budget).split("\n")
         budget.spend(len(lines))
         for line in filter(None, map(str.strip, lines)):
             budget.spend(_STEPS_AN_ENTRY)

@@ -13,6 +13,8 @@ from nfd_agent.rules.model import Term
 from nfd_agent.rules.unreadable import UnreadableInputs
 
 Element = dict[str, str]
+Elements = dict[str, dict[str, list[Element]]]
+"""By domain and feature. Templates run on this."""
 _PRESENCE = ("Exists", "DoesNotExist")
 
 
@@ -22,43 +24,63 @@ class Match:
 
     why_not: str = ""
     """Why a term did not match. Empty if all did."""
-    elements: dict[str, dict[str, list[Element]]] = field(default_factory=dict)
-    """The elements that matched, by domain and feature. Templates run on this."""
-    undecided: bool = False
-    """Whether the terms might match if all could be known."""
+    elements: Elements = field(default_factory=dict)
+    """The elements that matched."""
+    doubt: str = ""
+    """What cannot be known, if that might make the terms match, or match more elements."""
+    possible: Elements = field(default_factory=dict)
+    """The elements that would then match."""
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the terms might match if all could be known."""
+        return bool(self.why_not and self.doubt)
 
 
 def match_terms(terms: Sequence[Term], features: Features, unreadable: UnreadableInputs, budget: Budget) -> Match:
-    match, unknown = Match(), ""
+    """Something unknown leaves the terms undecided only if all the rest match."""
+    match = Match()
     for term in terms:
         budget.spend()
-        if reason := unreadable.why_undecidable(term):
-            return Match(reason, undecided=True)
         name = term.feature.lower()
+        if unreadable.is_unreadable(name):
+            match.why_not = match.doubt = match.why_not or f"{name} cannot be read"
+            continue
         if name not in features:
             return Match(f"this machine has no feature {quoted(name)}")
-        feature, hidden = _Feature(features, name, budget), unreadable.hidden(name)
+        feature, unknown = _Feature(features, name, budget), unreadable.unknown(name)
         found: list[Element] = []
-        # A hidden element leaves the terms undecided only if all the rest match.
-        needed = [element for element in term.expressions or () if element in hidden]
+        needed = might = unreadable.needed_by(term)
         with prefix_errors(name):
             if term.expressions is not None:
-                shown = {element: each for element, each in term.expressions.items() if element not in hidden}
-                found, why_not = feature.satisfying(shown)
+                known = dict(term.expressions)
+                for each in needed:
+                    del known[each]
+                found, why_not = feature.satisfying(known)
                 if why_not:
                     return Match(f"{name}: {why_not}")
             if term.name:
-                named = feature.named(term.name)
-                might = [] if named else sorted(filter(term.name.holds, hidden))
-                if not (named or might):
+                budget.spend(len(unknown))
+                named, more = feature.named(term.name), list(filter(term.name.holds, unknown))
+                if not (named or more):
                     return Match(f"{name}: no name satisfies {term.name.wording}")
-                found, needed = found + named, needed + might
-        if needed:
-            unknown = unknown or f"{name}: Linux does not show {', '.join(needed[:5])}"
+                found, might, needed = found + named, might + more, needed + ([] if named else more)
+        if needed and not match.why_not:
+            match.why_not = match.doubt = _cannot_know(name, needed)
+        elif might and not match.doubt:
+            match.doubt = _cannot_know(name, might)
+        guessed = [{"Name": each, "Value": unknown.get(each, "")} for each in might]
         for spelling in {name, term.feature}:
             domain, _, rest = spelling.partition(".")
             match.elements.setdefault(domain, {}).setdefault(rest, []).extend(found)
-    return Match(unknown, undecided=True) if unknown else match
+            match.possible.setdefault(domain, {}).setdefault(rest, []).extend(found + guessed)
+    return match
+
+
+def _cannot_know(feature: str, elements: Sequence[str]) -> str:
+    if feature == "cpu.cpuid":
+        return f"{feature}: Linux does not show {', '.join(elements[:5])}"
+    return f"{feature}: {quoted(elements[0])} depends on something that cannot be read"
 
 
 class _Feature:

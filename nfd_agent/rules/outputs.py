@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kubewire.api.selectors import is_label_key, is_label_value
@@ -29,7 +29,14 @@ class Outputs:
     taints: dict[str, str] = field(default_factory=dict)
     """The taints' values by `key:effect`."""
     undecided: set[str] = field(default_factory=set)
-    """The keys, of any of these kinds, that depend on something unknown. A node keeps those that it has."""
+    """The keys, of any of these kinds, that depend on something unknown. A node keeps those that it has.
+
+    One that ends in `*` stands for all that begin so.
+    """
+
+    def undecided_among(self, keys: Iterable[str]) -> set[str]:
+        prefixes = tuple(each[:-1] for each in self.undecided if each.endswith("*"))
+        return {key for key in keys if key in self.undecided or key.startswith(prefixes)}
 
 
 class OutputCollector:

@@ -5,7 +5,8 @@ Otherwise "taint the node unless an earlier rule found its GPU" would evict the 
 
 from __future__ import annotations
 
-from nfd_agent.api.fields import quoted
+from collections.abc import Mapping
+
 from nfd_agent.features.model import Machine
 from nfd_agent.rules.model import BACK_REFERENCES, Rule, Term
 
@@ -15,35 +16,39 @@ class UnreadableInputs:
 
     def __init__(self, machine: Machine) -> None:
         self._unreadable = machine.unreadable
-        self._hidden = {
-            feature: frozenset(each for each in elements if not machine.features.has(feature, each))
+        self._unknown = {
+            feature: {each: "" for each in sorted(elements) if not machine.features.has(feature, each)}
             for feature, elements in machine.hidden.items()
         }
-        self._partial = set(machine.partial)
-        """Features that may have more elements than they show."""
-        self._outputs: set[str] = set()
+        self._outputs = self._unknown[BACK_REFERENCES] = {}
         """The labels and vars that an earlier rule might have set."""
+        self._partial = set(machine.partial)
+        """Features that may have more elements than they show, of which not even the names are known."""
 
-    def hidden(self, feature: str) -> frozenset[str]:
-        """Returns the elements that Linux does not show, and that no NodeFeature object has told of."""
-        return self._hidden.get(feature, frozenset())
+    def is_unreadable(self, feature: str) -> bool:
+        return feature in self._unreadable
 
-    def why_undecidable(self, term: Term) -> str:
-        """Returns why the term cannot be decided, or an empty string if it can."""
+    def unknown(self, feature: str) -> Mapping[str, str]:
+        """Returns the elements that the feature may have or not, each with the value that it would have."""
+        return self._unknown.get(feature, {})
+
+    def needed_by(self, term: Term) -> list[str]:
+        """Returns the elements on which the term's expressions cannot be decided."""
         feature = term.feature.lower()
-        if feature in self._unreadable:
-            return f"{feature} cannot be read"
-        for name, expression in (term.expressions or {}).items():
-            may_be_there = feature in self._partial and expression.op == "DoesNotExist"
-            if may_be_there or (feature == BACK_REFERENCES and name in self._outputs):
-                return f"{feature}: {quoted(name)} depends on something that cannot be read"
-        return ""
+        return [
+            name
+            for name, expression in (term.expressions or {}).items()
+            if name in self.unknown(feature) or (feature in self._partial and expression.op == "DoesNotExist")
+        ]
 
-    def rule_ran(self, rule: Rule, *, matched: bool, undecided: bool) -> None:
-        """Marks the rule's results as unknown if it depends on anything unknown. Call it after each rule."""
-        incomplete = rule.features & (self._unreadable | self._partial)
-        if undecided or incomplete or any(map(self.why_undecidable, rule.terms)):
+    def rule_ran(self, rule: Rule, certain: Mapping[str, str], possible: Mapping[str, str], *, matched: bool) -> None:
+        """Takes the labels and vars that the rule has set, and the others that it might have. Call it after each."""
+        for name in certain:
+            self._outputs.pop(name, None)
+        self._outputs |= possible
+        # What such a feature holds cannot be tried out, so nothing says what the rule might have set.
+        if rule.features & (self._unreadable | self._partial):
             if rule.labels_template or rule.variables_template:
                 self._partial.add(BACK_REFERENCES)
             if not matched:
-                self._outputs |= {*rule.labels, *rule.variables}
+                self._outputs |= rule.labels | rule.variables

@@ -18,4 +18,6 @@ def test_what_a_node_could_not_know_in_version_1():
     machine = NodeFeature.parse({"metadata": {"annotations": annotations}}).content
     assert (machine.unreadable, machine.partial) == ({"pci.device"}, {"local.label"})
     assert machine.hidden == {"cpu.cpuid": {"AVX10"}}
+    assert (machine.labels_complete, machine.has_skipped_rules) == (False, True)
+    assert (machine.undecided, machine.inheritable) == ({"a.test/pci-*"}, {"a.test/kernel": "6"})
     assert as_node_feature(machine, "a")["metadata"]["annotations"] == annotations
