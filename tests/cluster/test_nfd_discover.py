@@ -229,6 +229,7 @@ async def test_vendors_objects_add_features_and_labels(cluster, node, agents):
     await node.wait_for({f"{NFD}model": "a"})
 
 
+@pytest.mark.long
 async def test_what_nfd_has_set_is_left_while_it_runs_and_follows_the_machine_once_it_is_gone(cluster, node, agents):
     stale = {f"{NFD}gpu": "true", f"{NFD}kernel": "5", f"{NFD}kernel-version.major": "5"}
     listed = {"nfd.node.kubernetes.io/feature-labels": "gpu,kernel,kernel-version.major"}

@@ -19,6 +19,7 @@ from tests.support import fleet
 from tests.support.manual import ROOT, commands, shown
 from tests.support.rules import op, rule, rule_object, term
 
+pytestmark = pytest.mark.long
 OLD, NEW = "node.clusternet.io/old", "node.clusternet.io/new"
 PUBLISHED = collection_path(NODE_FEATURES, "default")
 LIFTING = "--labels-aggregate-prefix=node.clusternet.io/=any"

@@ -212,6 +212,7 @@ async def test_helm_the_apiserver_and_the_agent_accept_the_chart(child, values):
     ]
 
 
+@pytest.mark.long
 async def test_the_chart_grants_only_what_is_asked_for_and_passes_on_the_workers_configuration(tmp_path):
     async def rendered(values):
         return list(filter(None, yaml.safe_load_all(await charts.render("default", values))))
