@@ -9,8 +9,10 @@ import pytest
 
 from lab.fleet import nfd_agent
 from lab.machines import write_tree
+from nfd_agent.features.builtin_labels import builtin_labels
 from nfd_agent.features.local import FOLDER, parse_local
 from nfd_agent.features.machine import read_machine
+from nfd_agent.features.worker_config import WorkerConfig
 from tests.support.rules import op, rule, rule_object, term
 
 CPUS = "sys/devices/system/cpu"
@@ -107,9 +109,8 @@ def test_an_arm64_machine_gives_its_features(arm64):
 
 def test_nfds_own_labels_come_only_when_asked_for(arm64):
     assert read_machine(arm64, "board").labels == {"example.com/camera": "front"}
-    labels = read_machine(arm64, "board", with_builtin_labels=True).labels
+    labels = builtin_labels(read_machine(arm64, "board").features, WorkerConfig())
     assert {key for key in labels if not key.startswith(("cpu-", "kernel-version.", "system-os_release."))} == {
-        "example.com/camera",
         "kernel-config.PREEMPT",
         "memory-swap",
         "network-sriov.capable",
@@ -236,3 +237,31 @@ def test_a_bad_local_file_is_named_and_the_others_are_read(tmp_path):
     machine = read_machine(tmp_path, "n")
     assert machine.labels == {"x": "1", "y": "2"}
     assert [Path(each.partition(": ")[0]).name for each in machine.problems] == ["binary", "large"]
+
+
+@pytest.mark.parametrize(
+    ("release", "vendor", "numbers", "has", "lacks", "unknown"),
+    [
+        ("6.8.0", "GenuineIntel", ",0195,0249,029D", "AMXFP16 SRBDS_CTRL SRSO_NO", "AVXIFMA VMPL", "PSFD AVX10"),
+        (
+            "6.1.0",
+            "AuthenticAMD",
+            ",018B,0207,0265,029D",
+            "CETSS VMPL",
+            "AMXFP16 PSFD IBS_ZEN4 KEYLOCKERW",
+            "SRSO_NO STOSB_SHORT",
+        ),
+        ("4.18.0", "GenuineIntel", ",0195", "", "SGXPQC", "AMXFP16 KEYLOCKERW"),
+        ("6.8.0", "GenuineIntel", "", "", "IBSFFV", "AMXFP16 AVXIFMA"),
+    ],
+)
+def test_flags_without_a_name_in_linux_come_from_the_modalias(tmp_path, release, vendor, numbers, has, lacks, unknown):
+    files = {
+        "proc/cpuinfo": f"vendor_id: {vendor}\ncpu family: 25\nflags: fpu fsrm amx_tile\n",
+        "proc/sys/kernel/osrelease": release,
+        f"{CPUS}/modalias": f"cpu:type:x86,ven0000fam0006mod00AD:feature:{numbers}\n",
+    }
+    machine = read_machine(write_tree(tmp_path, files), "n")
+    asked = set(f"{has} {lacks} {unknown}".split())
+    found = [asked & each for each in (machine.features.flags["cpu.cpuid"], machine.hidden["cpu.cpuid"])]
+    assert found == [set(has.split()), set(unknown.split())]
