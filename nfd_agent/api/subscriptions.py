@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -45,8 +45,16 @@ class Selector:
     affinities: tuple[Affinity | None, ...]
     """One for each subscriber. None, for a subscriber with no affinity, selects nothing; an empty one selects all."""
     tolerations: tuple[dict[str, str], ...] = ()
+    scheduler: str = "default"
+    is_divided: bool = False
+    """Whether its replicas are divided. Clusternet then places it again only when it is edited or scaled."""
+    by_subgroup: bool = False
+    namespaces: tuple[str, ...] = ()
+    """Those of its feeds."""
 
-    def select(self, labels: Mapping[str, str], taints: tuple[dict[str, Any], ...]) -> Selection:
+    def select(
+        self, labels: Mapping[str, str], taints: Sequence[dict[str, Any]], *, deleting: bool = False
+    ) -> Selection:
         failures = [list(_failures(each, labels)) for each in self.affinities]
         if all(failures):
             several = len(failures) > 1
@@ -59,6 +67,7 @@ class Selector:
             and not any(_tolerates(each, taint) for each in self.tolerations)
         ]
         reasons = [f"the taint {each.get('key')}:{each['effect']} is not tolerated" for each in barring]
+        reasons += ["it is being deleted"] * deleting
         return Selection(tuple(reasons), may_stay=all(each["effect"] == "NoSchedule" for each in barring))
 
 
@@ -77,7 +86,21 @@ def parse_selector(spec: Any) -> Selector:
             raw = mapping(each, "it", ("clusterAffinity", "weight", "subGroupStrategy")).get("clusterAffinity")
             affinities.append(None if raw is None else _affinity(raw))
     tolerations = sequence(found.get("clusterTolerations"), "spec.clusterTolerations")
-    return Selector(tuple(affinities), tuple(map(_toleration, tolerations)))
+    return Selector(
+        tuple(affinities),
+        tuple(map(_toleration, tolerations)),
+        scheduler=text(found.get("schedulerName"), "spec.schedulerName") or "default",
+        is_divided=found.get("schedulingStrategy") == "Dividing",
+        by_subgroup=text(found.get("schedulingBySubGroup"), "spec.schedulingBySubGroup").lower() == "true",
+        namespaces=_namespaces(found.get("feeds")),
+    )
+
+
+def _namespaces(feeds: Any) -> tuple[str, ...]:
+    """They serve only for advice, so a wrong feed is passed over. A HelmChart's is not that of its pods."""
+    objects = [each for each in feeds if isinstance(each, dict)] if isinstance(feeds, list) else []
+    named = [each.get("namespace") for each in objects if each.get("kind") != "HelmChart"]
+    return tuple(dict.fromkeys(each for each in named if each and isinstance(each, str)))
 
 
 def rule_feeds(spec: Any) -> frozenset[str]:
