@@ -112,12 +112,16 @@ async def test_a_node_comes_as_deltas_over_a_connection_that_is_there(cluster, g
             target = f"{selected}&watch=1&resourceVersion={await list_version(cluster.admin, selected)}"
             pair = [await stack.enter_async_context(Watcher(api, target, accept)) for api in (hub.api, cluster.admin)]
             watches.append(pair)
-        for count in range(1, 6):
-            before = hub.link.bytes
+
+        async def is_cheap():
+            """The first changes come whole, and the hub's own informers may list the Node meanwhile."""
+            before, count = hub.link.bytes, len(watches[0][0].digests) + 1
             await cluster.admin.write("PATCH", f"/api/v1/nodes/{hub.name}", {"metadata": {"labels": {"n": str(count)}}})
             await asyncio.gather(*(each.wait_for(count) for pair in watches for each in pair))
+            return hub.link.bytes - before < 20_000
+
+        await eventually(is_cheap, "a change to cost less than one of the four")
         assert all(ours.digests == truth.digests for ours, truth in watches)
-    assert hub.link.bytes - before < 20_000, "less than one of the four"
 
 
 async def test_the_gateway_gives_a_node_only_what_the_apiserver_would(cluster, gateway, prices, namespace):

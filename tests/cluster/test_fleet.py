@@ -89,6 +89,7 @@ async def test_a_hub_reports_itself_its_outage_and_its_stop_and_its_counts_outli
     assert " MB in that month; sharing saved 0.0 MB\n" in shown
 
 
+@pytest.mark.long
 async def test_a_wrong_pool_and_a_pod_that_would_not_survive_a_reboot_are_reported_unasked(cloud, site):
     hub = await add_hub(site, "a", "--nodepool-name", "wrong")
     found = await reported(hub, lambda it: it.health == "degraded")
@@ -156,6 +157,7 @@ async def start_pool(site, letters):
     return hubs
 
 
+@pytest.mark.long
 async def test_settings_reach_a_site_node_by_node_and_a_bad_one_stops_at_the_first(cloud, site):
     hubs = await start_pool(site, "ab")
     good = {"cache-max-size": "1Gi", "log-format": "json"}

@@ -44,6 +44,7 @@ async def same_objects(hub, cluster, path=SLICES_PATH):
     await eventually(same, f"{hub.name} to hold the cloud's objects")
 
 
+@pytest.mark.long
 async def test_the_rollout_costs_a_quarter_megabyte_and_an_outage_a_tenth_of_a_list(own_cluster, own_site):
     admin = own_cluster.admin
     rollout = Rollout(admin, await own_cluster.create_namespace("rollout"))

@@ -52,6 +52,7 @@ async def make_hub(site, short, *flags, proxy_url=None, env=None, **settings):
     return hub
 
 
+@pytest.mark.long
 async def test_the_pool_works_through_a_proxy_that_wants_a_password_and_drops_idle_tunnels(
     cluster, site, namespace, tinyproxy
 ):

@@ -41,6 +41,7 @@ async def shows(hub, **wanted):
     return await eventually(does, f"{hub.name} to show {wanted}")
 
 
+@pytest.mark.long
 async def test_a_hub_follows_its_label_into_a_pool_and_out_and_remembers_it_offline(managed):
     async with checked_site(managed) as site:
         hub, deployment = await unnamed_hub(site, "a"), f"{DEPLOYMENTS}/pool-{site.pool}"

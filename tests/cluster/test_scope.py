@@ -132,6 +132,7 @@ async def test_nodes_and_a_custom_resource_become_pool_scope_and_then_cross_the_
     assert [(await hub.status())["resources"] for hub in hubs] == [{}, {}, {}]
 
 
+@pytest.mark.long
 async def test_a_definition_can_appear_change_go_and_come_back_as_another_kind(own_cluster, own_site, hubs):
     admin, follower, path = own_cluster.admin, hubs[1], f"/apis/{GEESE}"
     await name_in_node_pool(own_cluster, own_site, GEESE)

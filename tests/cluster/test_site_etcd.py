@@ -66,6 +66,7 @@ async def says(pod, text):
     await eventually(so, f"{pod.host} to say {text!r}", 90)
 
 
+@pytest.mark.long
 async def test_three_outlast_the_loss_of_any_one_and_take_back_one_that_was_wiped(site):
     pods, writer = await start(site, 3)
     store, number = await writer.count()

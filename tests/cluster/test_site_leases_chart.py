@@ -35,6 +35,7 @@ async def test_the_chart_refuses_just_the_entries_that_hubs_would():
     assert "set coordinator.etcd.image" in (await rendered(["a/b"])).err
 
 
+@pytest.mark.long
 async def test_a_lone_node_gets_a_coordinator_with_the_control_planes_etcd_and_its_pod_a_roster(tmp_path):
     async with managed_cluster(tmp_path) as cluster:
         write = cluster.admin.write

@@ -64,6 +64,7 @@ async def test_the_pool_moves_to_the_standby_and_back_without_a_list(cluster, si
     assert lists_on_the_link(site) == 1
 
 
+@pytest.mark.long
 async def test_a_returning_coordinators_old_copy_does_not_undo_a_restore(own_cluster, own_site):
     await own_cluster.admin.write("POST", slices_in("default"), small_slice("kept"))
     snapshot = await own_cluster.etcd.snapshot()

@@ -7,6 +7,7 @@ from coordinator.manager import verdicts
 from poolapi.absences import Finding
 from tests.robustness.dead_or_cut_off import LONGEST_BOOT, World
 from tests.robustness.promises import violations
+from tests.support.needs import long_cases
 from yurthub.witness import hearing
 
 SCHEDULES = int(os.environ.get("YURTHUB_TEST_SCHEDULES", "1000"))
@@ -87,10 +88,11 @@ def deaf_to_objections(answers, *more, judge=verdicts._judge, **named):
 
 
 LIVE, LATE = "no_live_node_is_released", "of a dead node was evicted after"
+RARE = "reports never go stale"
 PLANTED = {
     "no time to boot": (LIVE, (hearing, "BOOT_SECONDS", 0)),
     "a hub's start is taken for its kubelet's": (LIVE, (hearing, "VOUCHING_SECONDS", -1)),
-    "reports never go stale": (LIVE, (verdicts, "FRESH_SECONDS", 1e9)),
+    RARE: (LIVE, (verdicts, "FRESH_SECONDS", 1e9)),
     "one report is enough": (LIVE, (verdicts, "quorum", lambda size: 1)),
     "a node that hears it is outvoted": (LIVE, (verdicts, "_judge", deaf_to_objections)),
     "no probe": (LIVE, None),
@@ -100,7 +102,7 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("planted", PLANTED)
+@pytest.mark.parametrize("planted", [*(each for each in PLANTED if each != RARE), *long_cases(RARE)])
 def test_the_simulation_finds_a_planted_fault(planted, monkeypatch):
     named, change = PLANTED[planted]
     if change:

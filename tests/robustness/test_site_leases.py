@@ -97,8 +97,12 @@ def a_write_does_not_compare(patch):
     "plant",
     [
         a_new_store_grants_at_once,
-        a_silent_pod_counts_as_empty,
-        *long_cases(the_roster_drops_an_evicted_pod, a_pod_admits_on_hearsay, a_write_does_not_compare),
+        *long_cases(
+            a_silent_pod_counts_as_empty,
+            the_roster_drops_an_evicted_pod,
+            a_pod_admits_on_hearsay,
+            a_write_does_not_compare,
+        ),
     ],
 )
 def test_the_simulation_finds_a_planted_bug(plant, monkeypatch):

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import json
 
 import pytest
@@ -15,9 +16,14 @@ POD = Caller(False, [(b"authorization", b"Bearer any")])
 REJECTED = {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
 
 
+@functools.cache
+def mocked(method, target):
+    """Making one takes milliseconds, and a test sends thousands."""
+    return make_mocked_request(method, target, {"User-Agent": "kubelet/v1.34"})
+
+
 def request(method, target, caller=NODE, body=None):
-    made = make_mocked_request(method, target, {"User-Agent": "kubelet/v1.34"})
-    context = RequestContext(made, parse_request(method, target), [], caller)
+    context = RequestContext(mocked(method, target), parse_request(method, target), [], caller)
     context.body = json.dumps(body).encode()
     return context
 
