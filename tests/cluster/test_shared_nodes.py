@@ -199,6 +199,7 @@ async def test_a_selective_watch_uses_the_pools_mirror_and_does_not_keep_it(clus
         return [(await each.status())["resources"] for each in (leader, follower)]
 
     async def has_a_watcher():
+        await rollout.update(1)  # or a client that began at the cloud would stay ahead of the mirror
         return (await mirrors())[1].get(SLICES, {}).get("watchers")
 
     async def none_runs():
