@@ -19,8 +19,7 @@ from urllib.parse import quote
 import msgspec
 import uvloop
 
-from kubewire.api.negotiation import Encoding
-from kubewire.api.resources import ENDPOINT_SLICES, PROTOBUF_TYPES, SERVICES, Resource
+from kubewire.api.resources import ENDPOINT_SLICES, NODES, SERVICES, Resource
 from kubewire.client.messages import Request
 from kubewire.codec.decoding import decode_event, decode_list, item_stamp
 from kubewire.codec.framing import Framer
@@ -31,13 +30,13 @@ from lab.usage import allow_many_sockets
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.pod_reports import NO_UPDATE, POLL_SECONDS, PodReport, PodReportUpdate, PodState
-from poolapi.protocol import PREFIX, MemberReport, PoolView
+from poolapi.protocol import PREFIX, ImagePort, MemberReport, PoolView
 
 PODS = 20
 _PERIOD = 2.0
 _JOINING_AT_ONCE = 8
 _PATIENCE = 300
-_READ = (ENDPOINT_SLICES, SERVICES)
+_READ = (ENDPOINT_SLICES, SERVICES, NODES)
 
 
 class FollowerResult(msgspec.Struct):
@@ -46,6 +45,8 @@ class FollowerResult(msgspec.Struct):
     digest: bytes
     """A digest of the digests of its EndpointSlice events, which are made as `lab.watchers.Watcher` makes them."""
     times: list[float]
+    node_times: list[float]
+    """When each event of a Node arrived."""
     neighbours: int
     """How many of the simulated followers it has had a pod report from."""
     failures: int
@@ -69,9 +70,12 @@ class Follower:
         self._last_frame: dict[Resource, bytes] = {}
         self._watching: set[Resource] = set()
         self._digest, self.times, self._failures = hashlib.sha256(), list[float](), 0
+        self._node_times: list[float] = []
+        self._image_port = ImagePort("192.168.1.10", 10274, hashlib.sha256(folder.name.encode()).hexdigest())
 
     def result(self) -> FollowerResult:
-        return FollowerResult(self._digest.digest(), self.times, len(self._neighbours & self._pool), self._failures)
+        neighbours = len(self._neighbours & self._pool)
+        return FollowerResult(self._digest.digest(), self.times, self._node_times, neighbours, self._failures)
 
     async def join(self, tasks: TaskOwner) -> None:
         for step in (self._poll_view, self._report_membership, self._report_pods, self._poll_pod_reports):
@@ -95,7 +99,8 @@ class Follower:
 
     async def _report_membership(self) -> None:
         held = {str(each): self._view.heads[str(each)].epoch for each in self._versions if self._view}
-        await self._client.report(MemberReport(3 * _PERIOD, tuple(map(str, _READ)), cloud_healthy=True, held=held))
+        report = MemberReport(3 * _PERIOD, tuple(map(str, _READ)), True, held=held, image_port=self._image_port)
+        await self._client.report(report)
         await asyncio.sleep(_PERIOD)
 
     async def _report_pods(self) -> None:
@@ -115,15 +120,16 @@ class Follower:
 
     async def _read(self, read: Resource) -> None:
         """Lists once and then watches. It never lists again, so an event that a resumed watch misses stays lost."""
-        head, encoding = self._view.heads.get(str(read)) if self._view else None, Encoding.PROTOBUF
+        head = self._view.heads.get(str(read)) if self._view else None
         if not head:
             await asyncio.sleep(0.1)
             return
+        encoding = head.shape.encoding
         if read not in self._versions:
             with await self._client.read(read.path, encoding.value, head.epoch) as reply:
                 self._versions[read] = decode_list(await reply.read(), encoding).version
         if last := self._last_frame.get(read):
-            self._versions[read] = item_stamp(decode_event(last, encoding, PROTOBUF_TYPES[read])[1], encoding).version
+            self._versions[read] = item_stamp(decode_event(last, encoding, head.shape.type)[1], encoding).version
         target = f"{read.path}?watch=true&allowWatchBookmarks=true&resourceVersion={self._versions[read]}"
         with await self._client.read(target, encoding.value, head.epoch) as reply:
             self._watching.add(read)
@@ -131,7 +137,11 @@ class Follower:
             async for chunk in reply.plain_chunks():
                 for frame in framer.feed(chunk):
                     self._last_frame[read] = frame
-                    if read == ENDPOINT_SLICES and b"BOOKMARK" not in frame[:10]:
+                    if b"BOOKMARK" in frame[:20]:
+                        continue
+                    if read == NODES:
+                        self._node_times.append(time.monotonic())
+                    elif read == ENDPOINT_SLICES:
                         self._digest.update(hashlib.sha256(frame).digest())
                         self.times.append(time.monotonic())
 
