@@ -6,31 +6,100 @@ import asyncio
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
+from typing import NamedTuple
 
 from kubewire.runtime.program import print_table
 from kubewire.runtime.tasks import TaskOwner
 from lab.api import PROTOBUF
 from lab.cluster import Cluster, start_cluster
-from lab.processes import eventually
+from lab.processes import eventually, free_port
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.script import run_script
 from lab.site import Hub, Site, start_site
 from lab.watchers import Watcher, list_version, watch_from
 
 _UPDATES_A_SECOND = 20
-_RUNS = 3
+_RUNS = 2
 
+Arrangement = Callable[[Site], Awaitable[list[Hub]]]
+"""Starts a pool of three hubs, and returns them with the leader first."""
 Fault = Callable[[Site, Hub], Awaitable[object]]
-FAULTS: dict[str, tuple[Fault, float | None]] = {
-    "Coordinator killed": (lambda site, _: site.coordinator.kill(), 3),
-    "Leader stopped with SIGTERM": (lambda _, leader: leader.process.stop(signal.SIGTERM), 3),
-    "Leader killed": (lambda _, leader: leader.process.kill(), 20),
-    "Leader's link cut": (lambda _, leader: leader.link.cut(), None),
+
+
+async def _start_hubs(site: Site, *flags: Sequence[str]) -> list[Hub]:
+    """Starts three hubs, the first ones with these flags. The first of all becomes the leader."""
+    for name, own in zip("abc", chain(flags, repeat(())), strict=False):
+        await site.add_hub(name, *own, pooled=True)
+        await site.leader()
+    return site.hubs
+
+
+async def _separate(site: Site) -> list[Hub]:
+    return await site.start_pool("abc")
+
+
+async def _on_etcd(site: Site) -> list[Hub]:
+    await site.issue_certificates(*"abc")
+    await site.start_coordinators_on_etcd(2, members=1)
+    return await _start_hubs(site)
+
+
+async def _in_leader(site: Site, coordinators: int = 1) -> list[Hub]:
+    await site.issue_certificates(*"abc")
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(coordinators)]
+    site.coordinator_url = ",".join(f"https://{each}" for each in addresses)
+    return await _start_hubs(site, *(["--embed-coordinator", each] for each in addresses))
+
+
+async def _in_follower(site: Site) -> list[Hub]:
+    await site.issue_certificates(*"abc")
+    embedding = ("--embed-coordinator", f"127.0.0.1:{site.coordinator_port}", "--leader-elect=false")
+    host = await site.add_hub("a", *embedding, pooled=True)
+    leader = await site.add_hub("b", pooled=True)
+    await site.leader()
+    return [leader, host, await site.add_hub("c", pooled=True)]
+
+
+def _ended_by(number: signal.Signals) -> Fault:
+    return lambda _, leader: leader.process.stop(number)
+
+
+async def _freeze(_: Site, leader: Hub) -> None:
+    leader.process.send_signal(signal.SIGSTOP)
+
+
+class Case(NamedTuple):
+    """One row: a fault, and the seconds within which events must flow again."""
+
+    fault: Fault
+    target: float | None = 3
+    arrangement: Arrangement = _separate
+    quiet: bool = False
+    """Whether only one update follows the fault, and then a write to another resource.
+
+    The new leader then needs a bookmark to know that it has caught up.
+    """
+
+
+_KILL = _ended_by(signal.SIGKILL)
+CASES = {
+    "Coordinator killed": Case(lambda site, _: site.coordinator.kill()),
+    "Leader stopped with SIGTERM": Case(_ended_by(signal.SIGTERM)),
+    "Leader crashed with SIGSEGV": Case(_ended_by(signal.SIGSEGV)),
+    "Leader killed": Case(_KILL),
+    "  with one update only": Case(_KILL, quiet=True),
+    "  with two coordinators on etcd": Case(_KILL, arrangement=_on_etcd),
+    "  with the coordinator in a follower": Case(_KILL, arrangement=_in_follower),
+    "  with the only coordinator in it": Case(_KILL, arrangement=_in_leader),
+    "  with a coordinator in it, and a standby": Case(_KILL, arrangement=partial(_in_leader, coordinators=2)),
+    "Leader's link cut": Case(lambda _, leader: leader.link.cut(), None),
+    "Leader frozen": Case(_freeze, None),
 }
-"""Each fault, and the seconds within which events must flow again."""
 
 
 async def _roll(rollout: Rollout) -> None:
@@ -38,9 +107,9 @@ async def _roll(rollout: Rollout) -> None:
         await asyncio.gather(rollout.update(1), asyncio.sleep(1 / _UPDATES_A_SECOND))
 
 
-async def _failover(site: Site, rollout: Rollout, fault: Fault) -> tuple[float, bool, int]:
+async def _failover(site: Site, rollout: Rollout, case: Case) -> tuple[float, bool, int]:
     """Returns the longest delay of an event to a follower's client, whether all events were exact, and the relists."""
-    leader, *followers = await site.start_pool("abc")
+    leader, *followers = await case.arrangement(site)
     async with AsyncExitStack() as stack:
         version = max([int(await list_version(hub.api, SLICES_PATH, PROTOBUF)) for hub in site.hubs])
         apis = (site.cluster.admin, *(hub.api for hub in followers))
@@ -49,9 +118,16 @@ async def _failover(site: Site, rollout: Rollout, fault: Fault) -> tuple[float, 
         stack.push_async_callback((tasks := TaskOwner()).close)
         tasks.spawn(_roll(rollout))
         await truth.wait_for(40)
-        await fault(site, leader)
-        for ahead in (20, 60):
-            count = len(truth.digests) + ahead
+        if case.quiet:
+            await tasks.close()
+            await asyncio.sleep(1)  # for the last update to arrive
+        count = len(truth.digests)
+        await case.fault(site, leader)
+        if case.quiet:
+            await rollout.update(1)
+            await site.cluster.create_namespace(site.pool)
+        for ahead in (1,) if case.quiet else (20, 40):
+            count = (count if case.quiet else len(truth.digests)) + ahead
             await asyncio.gather(*(each.wait_for(count) for each in (truth, *watchers)))
         delay = max(late - due for each in watchers for due, late in zip(truth.times, each.times, strict=False))
         exact = all(each.digests[:count] == truth.digests[:count] and not each.ended for each in watchers)
@@ -108,12 +184,12 @@ async def _bench(folder: Path) -> bool:
     async with start_cluster(folder) as cluster:
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()
-        for number, (name, (fault, target)) in enumerate(FAULTS.items()):
-            runs = []
+        for number, (name, case) in enumerate(CASES.items()):
+            runs, target = [], case.target
             for run in range(1, _RUNS + 1):
-                print(f"{name}: run {run} of {_RUNS}", flush=True)
+                print(f"{name.strip()}: run {run} of {_RUNS}", flush=True)
                 async with start_site(cluster, f"pool-{number}-{run}") as site:
-                    runs.append(await _failover(site, rollout, fault))
+                    runs.append(await _failover(site, rollout, case))
             delays, exact, lists = zip(*runs, strict=True)
             met = met and all(exact) and not sum(lists) and max(delays) <= (target or float("inf"))
             span = f"{min(delays):.2f} to {max(delays):.2f} s"

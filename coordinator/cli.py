@@ -23,7 +23,7 @@ from kubewire.client.kubeconfig import in_pod, load_kubeconfig, load_service_acc
 from kubewire.errors import PEER_ERRORS, ConfigError
 from kubewire.pki.pem import KeyPair, Pem
 from kubewire.pki.tls import client_context
-from kubewire.runtime import flags, logs
+from kubewire.runtime import flags, footprint, logs
 from kubewire.runtime.program import print_table, release, run_command, run_daemon
 from poolapi.client import PoolClient
 from poolapi.identity import COORDINATOR, PoolCredential, PoolIdentity
@@ -136,6 +136,7 @@ def _serve(parsed: argparse.Namespace) -> int:
         roster_file=parsed.etcd_roster,
         etcd_port=parsed.etcd_port,
     )
+    footprint.expect_many_tls_connections()
     return run_daemon(lambda _: run_coordinator(settings))
 
 

@@ -14,13 +14,11 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
 
 import msgspec
 import uvloop
 
 from kubewire.api.resources import ENDPOINT_SLICES, NODES, SERVICES, Resource
-from kubewire.client.messages import Request
 from kubewire.codec.decoding import decode_event, decode_list, item_stamp
 from kubewire.codec.framing import Framer
 from kubewire.errors import PEER_ERRORS
@@ -29,8 +27,9 @@ from lab.processes import eventually
 from lab.usage import allow_many_sockets
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
-from poolapi.pod_reports import NO_UPDATE, POLL_SECONDS, PodReport, PodReportUpdate, PodState
-from poolapi.protocol import PREFIX, ImagePort, MemberReport, PoolView
+from poolapi.pod_reports import PodReport, PodReportUpdate, PodState
+from poolapi.protocol import ImagePort, MemberReport, PoolView
+from poolapi.stream import News
 
 PODS = 20
 _PERIOD = 2.0
@@ -59,13 +58,22 @@ class _UndecodedUpdate(PodReportUpdate, frozen=True):
     statements: dict[str, msgspec.Raw]  # type: ignore[assignment]
 
 
+class _UndecodedView(PoolView, frozen=True):
+    image_ports: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)  # type: ignore[assignment]
+
+
+class _UndecodedNews(News, frozen=True):
+    view: _UndecodedView
+    pods: _UndecodedUpdate | None = None
+
+
 class Follower:
     """Makes the calls that a hub makes to its coordinator, but keeps a digest of the events in place of a mirror."""
 
     def __init__(self, url: str, folder: Path, pool: frozenset[str]) -> None:
         self._client, self._name, self._pool = PoolClient(url, PoolCredential.load(folder)), folder.name, pool
         self._view: PoolView | None = None
-        self._update, self._neighbours = NO_UPDATE, set[str]()
+        self._neighbours: set[str] = set()
         self._versions: dict[Resource, int] = {}
         self._last_frame: dict[Resource, bytes] = {}
         self._watching: set[Resource] = set()
@@ -78,7 +86,7 @@ class Follower:
         return FollowerResult(self._digest.digest(), self.times, self._node_times, neighbours, self._failures)
 
     async def join(self, tasks: TaskOwner) -> None:
-        for step in (self._poll_view, self._report_membership, self._report_pods, self._poll_pod_reports):
+        for step in (self._follow_view, self._report_membership, self._report_pods, self._follow_pod_reports):
             tasks.spawn(self._repeat(step))
         for read in _READ:
             tasks.spawn(self._repeat(partial(self._read, read)))
@@ -94,8 +102,10 @@ class Follower:
                 self._failures += 1
                 await asyncio.sleep(0.5)
 
-    async def _poll_view(self) -> None:
-        self._view = await (self._client.view_after(self._view, _PERIOD) if self._view else self._client.view())
+    async def _follow_view(self) -> None:
+        self._view = await self._client.view()
+        async for view in self._client.views(self._view, _PERIOD, _UndecodedNews):
+            self._view = view
 
     async def _report_membership(self) -> None:
         held = {str(each): self._view.heads[str(each)].epoch for each in self._versions if self._view}
@@ -110,13 +120,9 @@ class Follower:
         await self._client.put_pod_report(PodReport(tuple(pods)))
         await asyncio.sleep(random.expovariate(1 / len(self._pool)))
 
-    async def _poll_pod_reports(self) -> None:
-        target = f"{PREFIX}/pods?after={quote(self._update.brief_tag)}&wait={POLL_SECONDS}s"
-        with await self._client.session.open(Request("GET", target, [])) as reply:
-            self._update = msgspec.json.decode(await reply.read(), type=_UndecodedUpdate).following(self._update)
-        self._neighbours.update(self._update.statements)
-        self._update = msgspec.structs.replace(self._update, statements={})
-        await asyncio.sleep(self._update.pause)
+    async def _follow_pod_reports(self) -> None:
+        async for update in self._client.pod_report_updates(streams=True):
+            self._neighbours.update(update.statements)
 
     async def _read(self, read: Resource) -> None:
         """Lists once and then watches. It never lists again, so an event that a resumed watch misses stays lost."""

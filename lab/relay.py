@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 
 from kubewire.runtime.tasks import TaskOwner, first_of, now
@@ -13,6 +14,7 @@ from lab.processes import free_port
 
 _DOWN, _UP = 0, 1
 _MOST_IN_FLIGHT = 1024
+_SEND_RST = struct.pack("ii", 1, 0)
 _InFlight = asyncio.Queue[tuple[float, bytes]]
 """Pieces of data on their way, each with the time at which it arrives."""
 Network = Callable[[], socket.socket]
@@ -58,6 +60,7 @@ class Relay:
         """Makes the tap for each new connection."""
         self._flowing = asyncio.Event()
         self._listener: asyncio.Server | None = None
+        self._open: set[asyncio.StreamWriter] = set()
         self._tasks = TaskOwner()
 
     @property
@@ -85,8 +88,11 @@ class Relay:
         self._is_cut = True
         await self._hang_up()
 
-    async def reset(self) -> None:
-        """Resets every connection. New ones are taken as before."""
+    async def reset(self, *, abruptly: bool = False) -> None:
+        """Closes every connection as a proxy would, or `abruptly` as a firewall does. New ones are taken as before."""
+        for writer in self._open if abruptly else ():
+            if not writer.is_closing():
+                writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _SEND_RST)
         await self._tasks.close()
 
     async def move(self, near: Network | None) -> None:
@@ -132,11 +138,13 @@ class Relay:
                 await asyncio.sleep(self._wire.round_trip)  # TCP's handshake
             far_reader, far_writer = await self._dial()
             tap = self.tap()
+            self._open |= {near_writer, far_writer}
             try:
                 await first_of(
                     self._pump(far_reader, near_writer, _DOWN, tap), self._pump(near_reader, far_writer, _UP, tap)
                 )
             finally:
+                self._open -= {near_writer, far_writer}
                 far_writer.close()
 
     async def _dial(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

@@ -12,8 +12,8 @@ from kubewire.api.resources import parse_ip
 MOST_PODS = 2048
 POD_REPORT_BYTES = 2 * limits.MIB
 POLL_SECONDS = 2.0
-"""The longest that a hub's poll for pod reports waits. Polling also keeps the hub's own report from expiring."""
-_POLLS_A_SECOND = 500  # of all the pool's hubs together
+"""The longest that a hub waits for an update. Its polls, or its stream's beats, keep its own report from expiring."""
+_UPDATES_A_SECOND = 500  # to all the pool's hubs together
 _SHORTEST_PAUSE = 0.05
 
 _Name = Annotated[str, msgspec.Meta(max_length=253)]
@@ -75,13 +75,10 @@ class PodReportUpdate(msgspec.Struct, frozen=True):
             return self
         return msgspec.structs.replace(self, members=earlier.members, stated=earlier.stated, same_names=False)
 
-    @property
-    def pause(self) -> float:
-        """Seconds to wait before the next poll.
 
-        Each report wakes every hub, so in a large pool they wait longer and get more at a time.
-        """
-        return min(max(len(self.members) / _POLLS_A_SECOND, _SHORTEST_PAUSE), POLL_SECONDS)
+def pause_between_updates(members: int) -> float:
+    """Each report goes to every hub, so in a large pool they wait longer and get more at a time."""
+    return min(max(members / _UPDATES_A_SECOND, _SHORTEST_PAUSE), POLL_SECONDS)
 
 
 NO_UPDATE = PodReportUpdate("", (), (), {})

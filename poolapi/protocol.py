@@ -175,13 +175,24 @@ class PoolView(msgspec.Struct, frozen=True):
     protocol: int = 1
     """The newest version that the coordinator and all its members speak. A leader writes nothing newer."""
     relays: dict[str, RelayStatus] | None = None
-    """By node. None in a brief view whose tag is unchanged."""
+    """By node. None in a brief view, which says that they have not changed."""
     has_linked_candidate: bool = True
     """Whether some member that could lead reaches the cloud by a link of its own, and not through a relay."""
     image_ports: dict[str, ImagePort] | None = None
-    """By node. None in a brief view whose tag is unchanged."""
+    """By node. None in a brief view."""
     awaited: dict[str, int] = {}
     """By resource, the highest version that a member awaits."""
+    streams: bool = False
+    """Whether this coordinator has the routes under /streams. With one that has not, a hub polls."""
+
+    def brief(self) -> PoolView:
+        return msgspec.structs.replace(self, relays=None, image_ports=None)
+
+    def following(self, earlier: PoolView) -> PoolView:
+        """Returns this view, with what a brief one leaves out copied from the view before it."""
+        if self.relays is not None or self.image_ports is not None:
+            return self
+        return msgspec.structs.replace(self, relays=earlier.relays, image_ports=earlier.image_ports)
 
     def feed(self, resource: str) -> FeedState:
         return self.feeds.get(resource, FeedState.DECLINED) if self.leader_heard else FeedState.UNLED

@@ -6,6 +6,8 @@
   their certificates' expiry against `pool_time`.
 - `pool_api` serves the hubs' own routes: reports, the leader's lease and its writes. `pod_reports` passes on what each
   hub says of its pods, from memory.
+- `broadcast` streams the view and the pod reports to all hubs. `lifeline` notices that the leader's
+  process has died.
 - `writer` makes the changes that those routes ask for. Each of the leader's writes is a transaction that also checks
   that it still leads.
 - `store` is an etcd-like key-value store, embedded or real etcd, and `layout` says what the pool keeps in it.

@@ -32,6 +32,8 @@ from poolapi.identity import PoolCredential
 if TYPE_CHECKING:
     from coordinator.server.leases.service import LeaseService
 
+_STREAMS = f"{protocol.PREFIX}/streams/"
+
 
 @dataclass(frozen=True, slots=True)
 class CoordinatorSettings:
@@ -63,7 +65,8 @@ class _Coordinator:
     ) -> None:
         writer, self._leases = FencedWriter(store, replica), leases
         self._authenticator, self._store, self._replica = authenticator, store, replica
-        self._pool_api, self._read_api = PoolApi(pool, replica, writer), ReadApi(replica, writer)
+        self._pool_api = PoolApi(pool, replica, writer, tasks, lambda: not self._trouble(reading=True))
+        self._read_api = ReadApi(replica, writer)
         self._following = tasks.spawn(replica.follow())
         tasks.spawn(writer.check_store())
         for files in authenticator.reloaders:
@@ -79,11 +82,8 @@ class _Coordinator:
             if not self._leases:
                 raise unavailable("this coordinator has no etcd in which to keep the site's Leases")
             return await self._leases.handle(request, info, caller)
-        # Answer 503 while the store is unusable: a leader's end would go unseen, and followers would trust a dead one.
-        if self._following.done() or self._replica.behind:
-            raise unavailable("the coordinator is not following its store")
-        if self._store.failure and info.method == "GET":
-            raise unavailable(f"the coordinator has failed: {self._store.failure}")
+        if trouble := self._trouble(reading=info.method == "GET" or info.path.startswith(_STREAMS)):
+            raise unavailable(trouble)
         if info.path in ("/healthz", "/readyz"):
             return web.Response(text="ok\n")
         try:
@@ -92,6 +92,12 @@ class _Coordinator:
             return await self._read_api.handle(request, info)
         except StoreError as error:
             raise unavailable(f"the coordinator has failed: {error}") from None
+
+    def _trouble(self, *, reading: bool) -> str:
+        """Says why the store is unusable. A leader's end would then go unseen, and followers would trust a dead one."""
+        if self._following.done() or self._replica.behind:
+            return "the coordinator is not following its store"
+        return f"the coordinator has failed: {self._store.failure}" if self._store.failure and reading else ""
 
     def stop(self) -> None:
         self._pool_api.close()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
-from msgspec.structs import replace
-
+from coordinator.server.broadcast import Broadcast
+from coordinator.server.lifeline import Lifelines
 from coordinator.server.pod_reports import PodReportTable
 from coordinator.server.replica import Replica
 from coordinator.server.writer import FencedWriter
@@ -19,9 +19,9 @@ from kubewire.api.resources import Resource
 from kubewire.codec.framing import Framer
 from kubewire.codec.objects import decode_json
 from kubewire.errors import ApiError, UnknownFieldError, WireError, bad_request, forbidden, no_such_path
-from kubewire.runtime.tasks import now
+from kubewire.runtime.tasks import TaskOwner, now
 from kubewire.server import web
-from kubewire.server.listener import Body, json_reply
+from kubewire.server.listener import TLS_PIECE, Body, json_reply, write_in_pieces
 from poolapi import protocol
 from poolapi.identity import NODE, PoolIdentity
 from poolapi.pod_reports import POD_REPORT_BYTES, PodReport
@@ -29,22 +29,28 @@ from poolapi.protocol import Fence, LeaseRequest, MemberReport, MemberStatus, Po
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 256 * limits.KIB
-_PIECE = 32 * limits.KIB
 _NARROWING_ID = re.compile("[0-9a-f]{0,64}")
 
 
 class PoolApi:
     """Handles the routes under /pool/v1. Any pool certificate may read, but only a node's may write."""
 
-    def __init__(self, pool: str, replica: Replica, writer: FencedWriter) -> None:
+    def __init__(
+        self, pool: str, replica: Replica, writer: FencedWriter, tasks: TaskOwner, is_serving: Callable[[], bool]
+    ) -> None:
         self._pool, self._replica, self._writer = pool, replica, writer
         self._pod_reports = PodReportTable(replica)
         self._closed = False
+        self._lifelines = Lifelines(replica, writer, tasks)
+        self._broadcast = Broadcast(replica, self._pod_reports, writer, lambda: is_serving() and not self._closed)
+        tasks.spawn(self._broadcast.run())
 
     def close(self) -> None:
         self._closed = True
         self._pod_reports.close()
+        self._lifelines.close()
         self._replica.view_changed.notify()
+        self._broadcast.begin_round()
 
     async def handle(self, request: web.BaseRequest, info: RequestInfo, caller: PoolIdentity) -> web.StreamResponse:
         route = info.path.removeprefix(protocol.PREFIX)
@@ -53,6 +59,10 @@ class PoolApi:
                 return await _in_pieces(request, json_reply(await self._read(route, info.query, caller.node)))
             if caller.role != NODE:
                 raise forbidden("only a node's certificate may write")
+            if (info.method, route) == ("POST", "/streams/news"):
+                return await self._broadcast.serve(request, caller.node, info.query.get("pods"))
+            if (info.method, route) == ("POST", "/streams/lifeline"):
+                return await self._lifelines.hold(request, caller.node, await _message(request, Fence))
             return json_reply(await self._write(request, route, caller.node))
         except UnknownFieldError as error:
             raise ApiError(415, "UnsupportedMediaType", str(error)) from None
@@ -73,7 +83,7 @@ class PoolApi:
             return await self._pod_reports.news(node, query.get("after", ""), wait)
         await replica.view_changed.until(lambda: self._closed or replica.tag != query.get("after"), wait)
         brief = "brief" in query and replica.tag == query.get("after")
-        return replace(replica.view(), relays=None, image_ports=None) if brief else replica.view()
+        return replica.view().brief() if brief else replica.view()
 
     async def _write(self, request: web.BaseRequest, route: str, node: str) -> object:
         writer = self._writer
@@ -128,17 +138,13 @@ class PoolApi:
 
 
 async def _in_pieces(request: web.BaseRequest, whole: web.Response) -> web.StreamResponse:
-    """Sends a large reply in small writes.
-
-    A connection's TLS buffer grows to its largest write and never shrinks, and a new member is sent all pod reports.
-    """
-    if not isinstance(whole.body, bytes) or len(whole.body) <= _PIECE:
+    """Sends a large reply, such as all pod reports, in small writes."""
+    if not isinstance(whole.body, bytes) or len(whole.body) <= TLS_PIECE:
         return whole
     reply = web.StreamResponse(headers=whole.headers)
     reply.content_length = len(whole.body)
     await reply.prepare(request)
-    for start in range(0, len(whole.body), _PIECE):
-        await reply.write(whole.body[start : start + _PIECE])
+    await write_in_pieces(request, reply, whole.body)
     return reply
 
 

@@ -59,6 +59,8 @@ class Replica:
         """Whether the replica has lost its place in the store's watch, and is loading everything again."""
         self.store_id = ""
         self.leader: Leader | None = None
+        self.lifeline: bytes | None = None
+        """The name of the leader's latest lifeline."""
         self.members: dict[str, MemberReport] = {}
         self.copies: dict[str, ResourceCopy] = {}
         self.advanced = Signal()
@@ -95,7 +97,7 @@ class Replica:
                 stored.setdefault(layout.resource_of(record.key), []).append(record)
         for resource, records in stored.items():
             await self._load_copy(resource, kv.Range(everything.revision, records))
-        self.leader, self.members, self._demand = None, {}, set()
+        self.leader, self.lifeline, self.members, self._demand = None, None, {}, set()
         for key, value in values.items():
             self._set(key, value)
         self.revision = everything.revision
@@ -149,6 +151,8 @@ class Replica:
             self.store_id = (value or b"").decode()
         elif key == layout.LEADER:
             self.leader = msgspec.json.decode(value, type=Leader) if value else None
+        elif key == layout.LIFELINE:
+            self.lifeline = value
         elif key.startswith(layout.MEMBERS):
             node = key.removeprefix(layout.MEMBERS)
             if value is None:

@@ -51,6 +51,7 @@ def make_view(
         relays={node: each.relay for node, each in members.items() if each.relay},
         image_ports={node: each.image_port for node, each in members.items() if each.image_port},
         awaited=awaited,
+        streams=True,
         has_linked_candidate=any(
             each.candidate and each.cloud_healthy and not (each.relay and each.relay.via) for each in reports
         ),

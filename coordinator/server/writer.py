@@ -7,6 +7,7 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 
@@ -34,6 +35,12 @@ _TRANSACTION_BYTES = 512 * limits.KIB
 _CHECK_SECONDS = 5.0
 _VISIBLE_SECONDS = 2.0
 _DEMAND_SECONDS = 3600.0  # as long as a watch lasts by default
+_LAPSED_REPORTS = 1000
+
+
+class _Stored(NamedTuple):
+    report: MemberReport
+    lease: int
 
 
 class FencedWriter:
@@ -44,7 +51,7 @@ class FencedWriter:
 
     def __init__(self, store: kv.Store, replica: Replica) -> None:
         self._store, self._replica = store, replica
-        self._member_leases: dict[str, int] = {}
+        self._reports: dict[str, _Stored] = {}
 
     async def acquire(self, node: str, campaign: LeaseRequest) -> Fence:
         if held := await self._store.get(layout.LEADER):
@@ -67,23 +74,52 @@ class FencedWriter:
         if await self._commit(_fenced(node, fence), [kv.Delete(layout.LEADER)]):
             await self._store.revoke(fence.lease)
 
+    async def name_lifeline(self, node: str, fence: Fence) -> bytes:
+        """Records that the leader has a new lifeline, and returns its name."""
+        name = secrets.token_hex(8).encode()
+        if not await self._commit(_fenced(node, fence), [kv.Put(layout.LIFELINE, name, fence.lease)]):
+            raise conflict("the lease has ended")
+        return name
+
+    async def depose(self, node: str, fence: Fence, lifeline: bytes) -> bool:
+        """Ends the term, unless it is over or has a later lifeline. Returns whether it did.
+
+        The node stays a member while it may be restarting, but nobody is to wait for it to lead.
+        """
+        held = await self._store.get(layout.MEMBERS + node)
+        is_latest = [*_fenced(node, fence), kv.HasValue(layout.LIFELINE, lifeline)]
+        if not await self._commit(is_latest, [kv.Delete(layout.LEADER)]):
+            return False
+        if held:
+            report = msgspec.structs.replace(msgspec.json.decode(held.value, type=MemberReport), candidate=False)
+            change = kv.Put(held.key, msgspec.json.encode(report), held.lease)
+            await self._commit([kv.HasRevision(held.key, held.revision)], [change])
+        await self._store.revoke(fence.lease)
+        return True
+
     async def report(self, node: str, report: MemberReport) -> None:
         """Stores a member's report, under a lease that ends when the member falls silent.
 
         An unchanged report only renews the lease, without queueing for the store. Otherwise a busy coordinator's
         members would expire, and then all have to write.
         """
-        members, lease = self._replica.members, self._member_leases.get(node)
-        if lease and members.get(node) == report and await self._store.keep_alive(lease):
+        members, last = self._replica.members, self._reports.get(node)
+        if last and members.get(node) == report == last.report and await self._store.keep_alive(last.lease):
             return
-        self._member_leases.pop(node, None)
+        self._reports.pop(node, None)
         lease = await self._keep(layout.MEMBERS + node, msgspec.json.encode(report), report.seconds)
-        if len(self._member_leases) > 2 * len(members):
-            self._member_leases = {name: each for name, each in self._member_leases.items() if name in members}
-        self._member_leases[node] = lease
+        if len(self._reports) > 2 * len(members) + _LAPSED_REPORTS:
+            self._reports = {name: each for name, each in self._reports.items() if name in members}
+        self._reports[node] = _Stored(report, lease)
+
+    async def repeat_report(self, node: str) -> bool:
+        """As `report`, with the one that the member last sent to this coordinator. Returns False if there is none."""
+        if last := self._reports.get(node):
+            await self.report(node, last.report)
+        return last is not None
 
     async def leave(self, node: str) -> None:
-        self._member_leases.pop(node, None)
+        self._reports.pop(node, None)
         if held := await self._store.get(layout.MEMBERS + node):
             # A report that came through another coordinator since the read is of the member's next run.
             await self._commit([kv.HasRevision(held.key, held.revision)], [kv.Delete(held.key)])

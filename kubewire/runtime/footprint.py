@@ -9,9 +9,9 @@ import importlib
 import os
 from pathlib import Path
 
-from kubewire.limits import MIB
+from kubewire.limits import KIB, MIB
 
-_M_ARENA_MAX = -8
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _TRIM_SECONDS = 2.0
 _TRIM_AFTER_GROWTH = MIB
 _COLLECT_SECONDS = 120.0
@@ -39,6 +39,16 @@ def settle() -> None:
     # Else glibc gives each thread a heap of its own, which `malloc_trim` shrinks only in part.
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def expect_many_tls_connections() -> None:
+    """Keeps large blocks off the heap, at the cost of a few system calls for each.
+
+    The event loop gives each TLS connection 256 KiB, and uses a page or two. On the heap, much of that block would be
+    memory that an earlier one had used, and that then stays resident.
+    """
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 128 * KIB)
 
 
 def _resident() -> int:

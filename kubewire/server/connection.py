@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, cast
 
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
@@ -15,7 +15,7 @@ from kubewire.server.memory_budget import CLIENT_MEMORY
 _ORDINARY_REQUEST = 16 * limits.KIB
 _LARGEST_HEAD = limits.REQUEST_LINE + limits.HEADERS_TOTAL + limits.KIB
 _UNFINISHED_REQUEST = 32 * limits.KIB  # the request's tasks, and its stream to the apiserver
-_UNREAD = 64 * limits.KIB  # as without TLS; the loop would keep 512 KiB before it said that a client had stalled
+_UNREAD = 8 * limits.KIB  # beyond the socket's own 64; the loop would keep 512 KiB, in a buffer that never shrinks
 _STALLED_REPLY = 512 * limits.KIB  # a batch, the pieces of its list, and a compressor
 
 
@@ -29,7 +29,9 @@ class MeteredConnection(web.RequestHandler, ABC):
     _own_size = limits.CONNECTION
     _received = _head = _stalled = 0
     _answering: web.BaseRequest | None = None
-    _dismissed = _answered = False
+    _dismissed = _answered = _endless_body = False
+    ended_without_error = False
+    """Whether the connection has been closed, as opposed to being open, reset or timed out."""
     _socket: asyncio.Transport | None = None
     """aiohttp forgets its `transport` on closing it, but that stays open until the client has read the rest."""
     _body: StreamReader = EMPTY_PAYLOAD
@@ -51,8 +53,13 @@ class MeteredConnection(web.RequestHandler, ABC):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         CLIENT_MEMORY.release(self._dismiss)
-        self._socket = None
+        self._socket, self.ended_without_error = None, exc is None
         super().connection_lost(exc)
+
+    def expect_endless_body(self) -> None:
+        """Stops charging for the unfinished body, while that stays small. The handler must limit such requests."""
+        self._endless_body = True
+        self._account()
 
     def data_received(self, data: bytes) -> None:
         if data and self._earlier is None and not self._messages and self._body.is_eof():
@@ -83,7 +90,7 @@ class MeteredConnection(web.RequestHandler, ABC):
         try:
             return await super()._handle_request(request, *rest)
         finally:
-            self._answering, self._answered = None, True
+            self._answering, self._answered, self._endless_body = None, True, False
             if not self._messages:
                 self._received, self._earlier = 0, None
             self._account()
@@ -93,7 +100,11 @@ class MeteredConnection(web.RequestHandler, ABC):
             return
         request, size = self._answering, self._own_size + self._stalled
         if request is not None:
-            if not self._stalled and self._received <= _ORDINARY_REQUEST and request.content.is_eof():
+            if (
+                not self._stalled
+                and self._received <= _ORDINARY_REQUEST
+                and (self._endless_body or request.content.is_eof())
+            ):
                 CLIENT_MEMORY.release(self._dismiss)
                 return
             size += _UNFINISHED_REQUEST
@@ -107,3 +118,7 @@ class MeteredConnection(web.RequestHandler, ABC):
         self._dismissed = True
         if self._socket:
             self._socket.abort()
+
+
+def connection_of(request: web.BaseRequest) -> MeteredConnection:
+    return cast(MeteredConnection, request.protocol)

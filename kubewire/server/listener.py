@@ -32,6 +32,9 @@ Delivery = Callable[[int, CIMultiDict[str], AsyncIterator[bytes]], Awaitable[web
 DELIVERY: web.RequestKey[Delivery] = web.RequestKey("delivery")
 """Set on a request whose reply must not be written as it is, such as a watch over a WebSocket."""
 
+TLS_PIECE = 8 * limits.KIB
+"""A TLS connection's buffer grows to its largest write, and never shrinks."""
+_EVENT_PIECE = 2 * TLS_PIECE  # so that an ordinary event still takes one system call
 _DRAIN_SECONDS = 3.0
 _IDLE_SECONDS = 120.0  # longer than client-go's 90, so that the client is the one to close
 
@@ -57,12 +60,20 @@ def abort(request: web.BaseRequest) -> None:
         request.transport.abort()
 
 
+async def write_in_pieces(request: web.BaseRequest, reply: web.StreamResponse, data: bytes) -> None:
+    """Writes to a streamed reply in a way that keeps its TLS buffer small."""
+    for start in range(0, len(data), TLS_PIECE):
+        await reply.write(data[start : start + TLS_PIECE])
+        if request.protocol.writing_paused:
+            await request.writer.drain()
+
+
 class DirectWriter:
     """Writes straight to a streamed reply's socket with no `await`, between two of aiohttp's own writes."""
 
     def __init__(self, request: web.BaseRequest) -> None:
         self._protocol, self._transport = request.protocol, request.transport
-        self._chunked = request.version >= HttpVersion11
+        self._chunked, self._tls = request.version >= HttpVersion11, request.secure
 
     @property
     def has_room(self) -> bool:
@@ -75,7 +86,10 @@ class DirectWriter:
         return data and b"%x\r\n%b\r\n" % (len(data), data)
 
     def write(self, framed: bytes) -> None:
-        if framed and self._transport:
+        if self._tls and len(framed) > _EVENT_PIECE:
+            for start in range(0, len(framed), _EVENT_PIECE):
+                self.write(framed[start : start + _EVENT_PIECE])
+        elif framed and self._transport:
             self._transport.write(framed)
 
 

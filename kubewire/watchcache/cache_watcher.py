@@ -76,6 +76,8 @@ class CacheWatcher:
         """Keys whose corrections wait for the mirror to be live, or to reach this watch's version."""
         resent = () if options.initial_events else cacher.transform.sent_stale(self._cursor)
         self._sent_while_ahead = {entry.key: entry for entry in resent if query.matches(entry)}
+        self._waits_for_version = False
+        """Whether the task has no bookmark to send and no timer for one, and must be woken when it has."""
         self.deadline = now() + watch_seconds(options)
 
     async def batches(self) -> AsyncIterator[bytes]:
@@ -106,6 +108,11 @@ class CacheWatcher:
                 await pacer.breathe()
             elif not options.bookmarks:
                 await cacher.fanout.wait(self, self.deadline - now())
+            elif self._cursor <= self._last_sent and now() < last_bookmark:
+                self._waits_for_version = True
+                await cacher.fanout.wait(self, last_bookmark - now())
+                self._waits_for_version = False
+                next_bookmark = max(next_bookmark, now() + (next_bookmark - now()) % cacher.bookmark_interval)
             elif now() >= min(next_bookmark, last_bookmark):
                 if self._cursor > (self._start if now() >= last_bookmark else self._last_sent):
                     yield self._bookmark()
@@ -131,7 +138,7 @@ class CacheWatcher:
         self._direct_writer.write(step.data)
         cacher.bytes_served += step.size
         self._take(step)
-        return self._cursor == mirror.version
+        return self._cursor == mirror.version and not (self._waits_for_version and self._cursor > self._last_sent)
 
     def _expiry(self) -> ApiError | None:
         mirror = self._cacher.mirror

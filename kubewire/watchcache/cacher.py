@@ -15,7 +15,7 @@ from kubewire.errors import ApiError, not_found
 from kubewire.mirror import Mirror
 from kubewire.runtime.tasks import Signal, now, paced
 from kubewire.server import web
-from kubewire.server.listener import DELIVERY, DirectWriter, abort
+from kubewire.server.listener import DELIVERY, DirectWriter, abort, write_in_pieces
 from kubewire.watchcache.cache_watcher import CacheWatcher
 from kubewire.watchcache.fanout import Fanout
 from kubewire.watchcache.lists import ListBody, ListCache
@@ -114,7 +114,7 @@ class Cacher:
                 await reply.prepare(request)
                 async for batch in batches:
                     self.bytes_served += len(batch)
-                    await reply.write(batch)
+                    await (reply.write(batch) if self._local_readers else write_in_pieces(request, reply, batch))
         except TimeoutError:
             abort(request)  # the client has stopped reading
         return reply

@@ -53,10 +53,12 @@ async def test_a_coordinator_that_falls_silent_is_left(cluster, site, namespace)
     assert lists_on_the_link(site) == 1
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, *long_cases(signal.SIGTERM, signal.SIGSTOP)], ids=lambda how: how.name)
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, *long_cases(signal.SIGSEGV, signal.SIGTERM, signal.SIGSTOP)], ids=lambda how: how.name
+)
 async def test_a_new_leader_takes_over_without_a_list_or_a_lost_event(cluster, site, namespace, how):
-    # With a lease of an hour, only a handover can pass the test for SIGTERM.
-    timings = ["--leader-elect-lease-duration=1h"] if how == signal.SIGTERM else QUICK
+    # Only a frozen leader's lease has to run out.
+    timings = QUICK if how == signal.SIGSTOP else ["--leader-elect-lease-duration=1h"]
     leader, *followers = await site.start_pool("abc", *timings)
     async with audience_of(cluster, namespace, followers) as audience:
         leader.process.send_signal(how)

@@ -5,6 +5,7 @@ from msgspec import NODEFAULT, inspect
 from coordinator.server.leases import local_etcd, member
 from poolapi import pod_reports, protocol, site_leases
 from poolapi.deltastream import protocol as stream
+from poolapi.stream import News
 from tests.support.golden import assert_golden
 from yurthub.images import choice, neighbours, records
 
@@ -13,6 +14,7 @@ POOL_MESSAGES = {
     "GET /status": protocol.PoolStatus,
     "PUT /member": protocol.MemberReport,
     "POST /lease": protocol.LeaseRequest,
+    "POST /streams/news": News,
     "PUT /lease": protocol.Fence,
     "PUT /pods": pod_reports.PodReport,
     "GET /pods": pod_reports.PodReportUpdate,

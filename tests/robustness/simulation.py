@@ -78,6 +78,11 @@ class Coordinator:
         self.ends = 0 if action is Action.RELEASE else self.world.now + LEASE
         return Fence(self.id, self.holder.lease) if self.ends else None
 
+    def lose_lifeline(self, node):
+        if self.leader and self.leader.node == node:
+            self.ends = min(self.ends, self.world.now + 2 * TICK)
+            self.world.lost_lifeline.add(self.leader.lease)
+
     def write(self, node, fence, seen, floor, base, events, through):
         follows = self.head == seen or (
             self.head and seen and (self.head.generation, self.head.version) == (seen.generation, seen.version)
@@ -213,7 +218,7 @@ class World:
         """`broken` plants faults in the model, to show that a run would find them."""
         self.rng, self.broken = random.Random(seed), broken
         self.now = self.elections = self.lists = 0
-        self.faults, self.cloud_readers = {}, set()
+        self.faults, self.cloud_readers, self.lost_lifeline = {}, set(), set()
         self.cloud = mirror_of(40)
         self.cloud.replace(SHAPE, EPOCH, 1, [])
         self.history = History(Listed(1, {}))
@@ -251,6 +256,9 @@ class World:
             self.inflict(seconds, "paused" if kind == "killed" else kind, hub.name)
             if kind == "killed":
                 hub.start()
+            # The process has died, or a proxy has closed the connections of one that cannot come back in time.
+            if kind != "link" and self.rng.random() < 0.5:
+                self.coordinator.lose_lifeline(hub.name)
 
     def run(self, seconds, *, fault_rate=0.0, write_rate=0.7):
         for _ in range(seconds // TICK):
@@ -264,7 +272,9 @@ class World:
             for hub in self.rng.sample(self.hubs, len(self.hubs)):
                 if not self.has("paused", hub.name):
                     hub.tick()
-            assert len(self.leaders()) <= 1, "two hubs believe that they lead"
+            # One that was taken for dead learns of it late, and only the fence stops it.
+            believers = [hub for hub in self.leaders() if hub.election.fence.lease not in self.lost_lifeline]
+            assert len(believers) <= 1, "two hubs believe that they lead"
 
     def settle(self):
         self.faults.clear()

@@ -13,15 +13,7 @@ from kubewire.errors import PEER_ERRORS
 from kubewire.runtime.logs import FailureLog
 from kubewire.runtime.tasks import Signal, first_of, now
 from poolapi.client import PoolClient
-from poolapi.pod_reports import (
-    MOST_PODS,
-    NO_UPDATE,
-    POLL_SECONDS,
-    PodReport,
-    PodReportUpdate,
-    PodState,
-    is_endpoint_address,
-)
+from poolapi.pod_reports import MOST_PODS, PodReport, PodReportUpdate, PodState, is_endpoint_address
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.diskcache.keys import HUB, Key, Kind
@@ -54,7 +46,7 @@ class NodePods(msgspec.Struct, frozen=True):
 
 
 class PodReportClient(Component):
-    """Sends this node's pod report to the coordinator, and long-polls it for the other nodes' reports."""
+    """Sends this node's pod report to the coordinator, and follows the other nodes' reports there."""
 
     def __init__(
         self, settings: Settings, store: CacheStore, pods: LivePods, coordinators: Coordinators | None
@@ -114,8 +106,9 @@ class PodReportClient(Component):
         while True:
             await coordinators.changed.until(lambda: coordinators.view)
             client, pause, self._posted = coordinators.client, 0.0, None
+            streams = bool(coordinators.view and coordinators.view.streams)
             try:
-                await first_of(self._post(client), self._listen(client), until_left(client))
+                await first_of(self._post(client), self._listen(client, streams), until_left(client))
                 self.problem = coordinators.problem or "the hub is moving to another coordinator"
             except PEER_ERRORS as error:
                 self._failures.note(str(error), goes_on=self.problem)
@@ -133,23 +126,22 @@ class PodReportClient(Component):
             await client.put_pod_report(report)
             self._posted = report
 
-    async def _listen(self, client: PoolClient) -> None:
+    async def _listen(self, client: PoolClient, streams: bool) -> None:
         def heard() -> object:
             return [(name, each.report, each.silent, each.current) for name, each in self.neighbours.nodes.items()]
 
-        news = NO_UPDATE
-        while True:
-            posted = self._posted
-            news = (await client.pod_reports(news.brief_tag, POLL_SECONDS)).following(news)
-            before, self.problem = heard(), ""
-            self.neighbours.take(news, now())
-            self.on_update(news)
-            if heard() != before:
-                self.changed.notify()
-            if posted and self.node_name not in news.stated:
-                self._posted = None
-                self._due.notify()
-            await asyncio.sleep(news.pause)
+        posted = self._posted
+        async with contextlib.aclosing(client.pod_report_updates(streams=streams)) as updates:
+            async for news in updates:
+                before, self.problem = heard(), ""
+                self.neighbours.take(news, now())
+                self.on_update(news)
+                if heard() != before:
+                    self.changed.notify()
+                if posted and self.node_name not in news.stated:
+                    self._posted = None
+                    self._due.notify()
+                posted = self._posted
 
     def _recall(self) -> SavedRoster:
         with contextlib.suppress(KeyError, msgspec.DecodeError):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
 from itertools import takewhile
 
 from kubewire.errors import PEER_ERRORS, LinkError
 from kubewire.runtime.logs import FailureLog, log
-from kubewire.runtime.tasks import Backoff, Signal, TaskOwner
+from kubewire.runtime.tasks import Backoff, Signal, TaskOwner, first_of
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.protocol import PoolView
@@ -88,16 +89,22 @@ class Coordinators(Component):
                     await asyncio.sleep(backoff.delay())
                 continue
             try:
-                view = await client.view_after(self.view, self._period)
+                await first_of(self._take_views(client, self.view, backoff), self._until_left(client))
             except PEER_ERRORS as error:
                 if client is self.client:
                     client.session.disconnect("the coordinator stopped answering")
                     # Try the others first: if one answers, no mirror has to fall back to the cloud.
                     await self._search([each for each in self._clients if each is not client], [str(error)])
-                continue
-            if client is self.client:
-                self._use(client, view)
-                backoff.reset()
+
+    async def _take_views(self, client: PoolClient, first: PoolView, backoff: Backoff) -> None:
+        async with aclosing(client.views(first, self._period)) as views:
+            async for view in views:
+                if client is self.client:
+                    self._use(client, view)
+                    backoff.reset()
+
+    async def _until_left(self, client: PoolClient) -> None:
+        await self.changed.until(lambda: client is not self._client or client not in self._clients)
 
     async def return_to_preferred(self, farewell: Callable[[], Awaitable[None]]) -> None:
         """Moves back to a preferred coordinator once it answers again.

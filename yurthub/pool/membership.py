@@ -32,6 +32,7 @@ from yurthub.config import Settings
 from yurthub.pool.coordinators import Coordinators
 from yurthub.pool.election import Action, Election, LeaseFacts, LinkFacts, Step
 from yurthub.pool.facts import PoolFacts
+from yurthub.pool.lifeline import keep_lifeline
 from yurthub.upstream.link import Link
 
 _MISSED_REPORTS = 3
@@ -97,7 +98,8 @@ class Membership(Component):
 
     def loops(self) -> Loops:
         move = partial(self.coordinators.return_to_preferred, self.leave)
-        return {"the election": self.take_part, "the choice of a coordinator": move}
+        lifeline = partial(keep_lifeline, self.coordinators, lambda: self._election.fence, self.changed)
+        return {"the election": self.take_part, "the choice of a coordinator": move, "the leader's lifeline": lifeline}
 
     def status(self) -> dict[str, Any]:
         coordinator = {"healthy": bool(self.view), "server": self.coordinators.server}

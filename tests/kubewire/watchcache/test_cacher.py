@@ -31,6 +31,15 @@ async def test_a_watch_ahead_of_the_mirror_gets_nothing_at_or_below_its_version(
     assert summary(ahead) == [("MODIFIED", 21)]
 
 
+async def test_a_watch_that_was_idle_gets_a_bookmark_when_the_version_moves_without_it(cacher, api):
+    async with Watcher(api, f"{WATCH}&allowWatchBookmarks=true&resourceVersion=10&labelSelector=nothing") as watcher:
+        cacher.mirror.advance(11)
+        await watcher.wait_for(1)
+        cacher.mirror.apply("ADDED", entry("b", 12))
+        await watcher.wait_for(2)
+    assert summary(watcher) == [("BOOKMARK", 11), ("BOOKMARK", 12)]
+
+
 async def test_a_bookmark_comes_before_the_timeout_and_only_if_asked_for(cacher, api):
     cacher.bookmark_interval = 3600
     cacher.mirror.apply("ADDED", entry("b", 11))
