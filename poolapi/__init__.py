@@ -8,6 +8,7 @@ a hub need not import.
     a hub -> `deltastream` -> the gateway (in the cloud)
 
 - `protocol` has the messages between hubs and the coordinator, and `client` sends them.
+  `stream` is the long request on which a hub gets the view and the pod reports.
 - `pod_reports` has the messages by which hubs tell each other of their nodes' pods, for use during an outage.
 - `fleet` has what a hub reports of itself in its Hub object, and `pool_settings` the settings that it gets in return.
 - `absences` has the manager's question about a pool's absent nodes, and the hubs' reports in answer.

@@ -17,6 +17,7 @@ from kubewire.client.messages import Request, Response, make_headers
 from kubewire.client.rest import RestClient
 from kubewire.client.session import Route, Session, Timeouts
 from kubewire.codec.objects import decode_json
+from kubewire.errors import ApiError
 from kubewire.pki.tls import client_context
 from kubewire.runtime.clock import CLOCK
 from kubewire.runtime.tasks import now
@@ -125,7 +126,12 @@ class PoolClient:
                 return
             stream.beat(BEAT)
         self._reported = None
-        await self.call("PUT", "/member", report, dict[str, Any])
+        try:
+            await self.call("PUT", "/member", report, dict[str, Any])
+        except ApiError as error:
+            if stream and error.code == 401:  # the certificate has expired since the stream began
+                stream.reopen()
+            raise
         self._reported = report, asked_at
 
     async def leave(self) -> None:

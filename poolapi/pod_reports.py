@@ -56,7 +56,7 @@ class PodReport(msgspec.Struct, frozen=True):
 
 
 class PodReportUpdate(msgspec.Struct, frozen=True):
-    """The coordinator's answer to a poll: the new pod reports, and which nodes are present."""
+    """The coordinator's message to a hub: the new pod reports, and which nodes are present."""
 
     tag: str
     members: tuple[str, ...]

@@ -155,7 +155,7 @@ class ResourceHead(msgspec.Struct, frozen=True):
 
 
 class PoolView(msgspec.Struct, frozen=True):
-    """The state of the pool that hubs poll for: who leads, what is wanted, and where each resource's copy stands."""
+    """The state of the pool that hubs follow: who leads, what is wanted, and where each resource's copy stands."""
 
     tag: str
     """A hash for long polling. It changes with everything but the heads' versions and floors."""

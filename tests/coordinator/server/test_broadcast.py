@@ -1,11 +1,13 @@
 """The stream of news, through the real client and server, on virtual time."""
 
 import asyncio
+import time
 from contextlib import AsyncExitStack
 
 import pytest
 
 from coordinator.server import broadcast, pool_api
+from coordinator.server.pool_time import PoolTime
 from kubewire.errors import ApiError, LinkError
 from kubewire.runtime.tasks import TaskOwner, now
 from kubewire.server.memory_budget import CLIENT_MEMORY
@@ -146,6 +148,13 @@ async def test_a_new_listener_gets_all_pod_reports_again(pool, hub, monkeypatch)
     hub.tasks.spawn(hub.listen())
     await asyncio.sleep(0.1)
     assert (hub.updates[0].members, hub.updates[0].statements) == (("a",), {"a": PODS})
+
+
+@with_a_hub
+async def test_a_hub_whose_certificate_expires_loses_its_stream_with_its_next_whole_report(pool, hub, monkeypatch):
+    monkeypatch.setattr(PoolTime, "now_for", lambda *_: time.time() + 2 * 86400)
+    async with asyncio.timeout(32):
+        assert "certificate has expired" in str(await hub.following)
 
 
 @with_a_hub
