@@ -33,7 +33,7 @@ from poolapi.stream import News
 
 PODS = 20
 _PERIOD = 2.0
-_JOINING_AT_ONCE = 8
+_JOINING_AT_ONCE = 4
 _PATIENCE = 300
 _READ = (ENDPOINT_SLICES, SERVICES, NODES)
 
@@ -58,12 +58,7 @@ class _UndecodedUpdate(PodReportUpdate, frozen=True):
     statements: dict[str, msgspec.Raw]  # type: ignore[assignment]
 
 
-class _UndecodedView(PoolView, frozen=True):
-    image_ports: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)  # type: ignore[assignment]
-
-
 class _UndecodedNews(News, frozen=True):
-    view: _UndecodedView
     pods: _UndecodedUpdate | None = None
 
 

@@ -105,7 +105,7 @@ class PoolClient:
                     update = news.pods.following(self._pods)
                     self._pods = msgspec.structs.replace(update, statements={})
                     self._pod_updates.put_nowait(update)
-                tag, view = view.tag, news.view.following(view)
+                tag, view = view.tag, news.view_after(view)
                 if view.tag != tag or now() - yielded_at > ROUND_SECONDS / 2:
                     yielded_at = now()
                     yield view

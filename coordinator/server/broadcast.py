@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable
+from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -21,12 +22,12 @@ from kubewire.server import web
 from kubewire.server.connection import connection_of
 from kubewire.server.listener import Body, abort, write_in_pieces
 from poolapi.pod_reports import pause_between_updates
-from poolapi.protocol import frame
-from poolapi.stream import ROUND_SECONDS, SAME_REPORT, News
+from poolapi.protocol import PoolView, frame
+from poolapi.stream import ROUND_SECONDS, SAME_REPORT, News, Ports
 
 MOST_STREAMS = limits.tls_connections(20_000) // 2
 _MESSAGES_A_SECOND, _BYTES_A_SECOND = 2000, 10 * limits.MIB
-"""The pace of rounds. While hundreds of hubs join, each round tells each of them about all the others."""
+"""The pace of rounds. While hundreds of hubs join, each round brings each of them many pod reports."""
 _LIFE_SECONDS = (300, 600)
 """A stream's caller is authenticated only when it begins."""
 
@@ -34,10 +35,35 @@ _LIFE_SECONDS = (300, 600)
 class _Position(NamedTuple):
     """What a hub has been sent."""
 
-    ports: int
-    """The serial number of the relays and image ports."""
+    ports: int | None
+    """The number of the last change to a node's ports. None before the first message."""
     pods: str | None
     """The tag of the pod reports. None if it wants none."""
+
+
+class _PortChanges:
+    """Numbers the changes to the nodes' relays and image ports."""
+
+    def __init__(self) -> None:
+        self._tag, self._serial = "", 0
+        self._latest: dict[str, tuple[int, Ports]] = {}
+        """By node, with the last change at the end."""
+
+    def update(self, view: PoolView) -> int:
+        """Takes the present view, and returns the number of the last change."""
+        if view.tag != self._tag:
+            self._tag, relays, image_ports = view.tag, view.relays or {}, view.image_ports or {}
+            for node in {*self._latest, *relays, *image_ports}:
+                ports = Ports(relays.get(node), image_ports.get(node))
+                if node not in self._latest or self._latest[node][1] != ports:
+                    self._serial += 1
+                    self._latest.pop(node, None)
+                    self._latest[node] = self._serial, ports
+        return self._serial
+
+    def since(self, serial: int) -> dict[str, Ports]:
+        later = takewhile(lambda each: each[1][0] > serial, reversed(self._latest.items()))
+        return {node: ports for node, (_, ports) in later}
 
 
 class Broadcast:
@@ -51,8 +77,8 @@ class Broadcast:
     ) -> None:
         """Streams end at the first round in which `is_serving` is false."""
         self._replica, self._pod_reports, self._writer, self._is_serving = replica, pod_reports, writer, is_serving
-        self._streams = self._rounds = self._round_bytes = self._ports_serial = 0
-        self._ports: object = None
+        self._streams = self._rounds = self._round_bytes = 0
+        self._ports = _PortChanges()
         self._changed = Signal(replica.view_changed, pod_reports.changed)
         self._round = Signal()
         self._encoded: dict[_Position, tuple[bytes, _Position]] = {}
@@ -91,7 +117,7 @@ class Broadcast:
         self._changed.notify()
         try:
             await reply.prepare(request)
-            await first_of(self._send(request, reply, _Position(0, pods_after)), self._listen(request, node))
+            await first_of(self._send(request, reply, _Position(None, pods_after)), self._listen(request, node))
         finally:
             self._streams -= 1
         abort(request)  # an orderly end would wait for the rest of the body
@@ -119,7 +145,6 @@ class Broadcast:
 
     def _encode(self, at: _Position) -> tuple[bytes, _Position]:
         view, pods = self._replica.view(), None if at.pods is None else self._pod_reports.update(at.pods)
-        if (ports := (view.relays, view.image_ports)) != self._ports:
-            self._ports, self._ports_serial = ports, self._ports_serial + 1
-        news = News(view.brief() if at.ports == self._ports_serial else view, pods)
-        return frame(msgspec.json.encode(news)), _Position(self._ports_serial, pods.brief_tag if pods else None)
+        serial = self._ports.update(view)
+        news = News(view, {}, pods) if at.ports is None else News(view.brief(), self._ports.since(at.ports), pods)
+        return frame(msgspec.json.encode(news)), _Position(serial, pods.brief_tag if pods else None)

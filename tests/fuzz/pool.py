@@ -14,7 +14,7 @@ from poolapi import protocol
 from poolapi.members import Members
 from poolapi.pod_reports import PodReport, PodReportUpdate, PodState
 from poolapi.protocol import FeedState, Fence, Leader, MemberReport, PoolView, RelayStatus, ResourceHead, WriteHeader
-from poolapi.stream import News
+from poolapi.stream import News, Ports
 from tests.fuzz import samples
 from tests.fuzz.target import Target, chunks, outcome, text_of
 from tests.fuzz.wire import run, wire
@@ -30,7 +30,7 @@ _MESSAGES = {
     "write": WriteHeader(Fence("s", 1), "g", 1, 2, _SHAPE, "e"),
     "news": PodReportUpdate("t-1", ("a",), ("a",), {"a": _STATEMENT}),
 }
-_MESSAGES["stream"] = News(_MESSAGES["view"], _MESSAGES["news"])
+_MESSAGES["stream"] = News(_MESSAGES["view"], {"a": Ports(_NOTE)}, _MESSAGES["news"])
 
 
 def message(model, data):

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 _AGREEMENT_SECONDS = 5.0
 """How long the leader may take to offer this hub's narrowing. Each learns of a change by itself."""
+_LINGER_SECONDS = 15.0
+"""How long a mirror outlasts the pool's need of it. On a bad LAN, reports lapse and views are lost for a moment."""
 
 
 @dataclass(slots=True)
@@ -47,6 +49,7 @@ class _Usage:
     unoffered_since: float | None = None
     """Since when the leader has not offered this hub's narrowing."""
     refused_until: float = float("-inf")
+    lingers_until: float = float("-inf")
 
 
 class MirrorRegistry(Component):
@@ -319,8 +322,12 @@ class MirrorRegistry(Component):
         if self._narrowing and resource in self._narrowed:
             self._narrowed[resource].narrow(self._narrowing)
         earlier, usage.plan = usage.plan, self._plan(resource)
+        runs_any = usage.plan.runs_whole or usage.plan.runs_narrowed
+        if runs_any and self._fence:
+            usage.lingers_until = now() + min(_LINGER_SECONDS, self._idle_seconds)
+        lingers = not runs_any and self.shares(resource) and now() < usage.lingers_until
         for controller in self.controllers(resource):
-            planned = usage.plan.runs_narrowed if controller.narrowing else usage.plan.runs_whole
+            planned = lingers or (usage.plan.runs_narrowed if controller.narrowing else usage.plan.runs_whole)
             # A task ends by itself only through a bug, which its `TaskOwner` has logged. Start it again.
             if self._jobs[controller].done() or not (planned or self._is_needed_offline(controller)):
                 self._stop(controller)

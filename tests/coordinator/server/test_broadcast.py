@@ -15,7 +15,7 @@ from lab.relay import Relay
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.pod_reports import MOST_PODS, PodReport, PodState
-from poolapi.protocol import MemberReport, RelayStatus
+from poolapi.protocol import ImagePort, MemberReport, RelayStatus
 from tests.coordinator.server.test_writer import Pool
 from tests.support.virtual_time import run_on_virtual_time
 
@@ -116,6 +116,16 @@ async def test_silence_ends_the_stream_at_the_hub_and_both_reports_at_the_coordi
 
 
 @with_a_hub
+async def test_time_in_which_the_hub_stood_still_is_not_the_coordinators_silence(pool, hub, monkeypatch):
+    hub.lan.stall()
+    asyncio.get_running_loop()._jumping.time += 20
+    await asyncio.sleep(1)
+    await hub.lan.restore()
+    await asyncio.sleep(10)
+    assert not hub.following.done()
+
+
+@with_a_hub
 async def test_a_change_arrives_at_once_and_every_view_has_the_relays(pool, hub, monkeypatch):
     hub.views.clear()
     await pool.b.report(MemberReport(60, wants=("/v1/services",)))
@@ -127,6 +137,11 @@ async def test_a_change_arrives_at_once_and_every_view_has_the_relays(pool, hub,
     await pool.b.put_pod_report(PODS)
     await asyncio.sleep(0.1)
     assert (hub.views[-1].relays.keys(), hub.reports_of("b")) == ({"a", "b"}, [PODS])
+    for report in (MemberReport(60, image_port=ImagePort("", 3, "")), MemberReport(1, relay=RelayStatus(port=4)), None):
+        await (pool.b.report(report) if report else asyncio.sleep(2))
+        await asyncio.sleep(0.1)
+        assert hub.views[-1] == await pool.b.view()
+    assert hub.views[-1].relays.keys() == {"a"}
 
 
 @with_a_hub
