@@ -82,7 +82,7 @@ class Case(NamedTuple):
     quiet: bool = False
     """Whether only one update follows the fault, and then a write to another resource.
 
-    The new leader then needs a bookmark to know that it has caught up.
+    No event then tells the new leader that it has caught up.
     """
 
 

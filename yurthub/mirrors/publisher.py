@@ -43,9 +43,21 @@ class Publisher:
         return FeedState.STALLED if self.problem or self.controller.problem else FeedState.STARTING
 
     def _reads_cloud(self) -> bool:
+        return self._follows_cloud() and self.controller.reflector.live
+
+    def _may_write(self) -> bool:
+        """Whether the mirror is live, or the cloud has resumed it and it can add to the pool's copy.
+
+        On a quiet resource it takes seconds to show that a mirror is live, and events need not wait for that.
+        """
+        view, mirror = self._coordinators.view, self.controller.cacher.mirror
+        head = view.heads.get(self.name) if view else None
+        adds = head and mirror.continues(head.epoch) and head.version >= mirror.floor
+        return self._reads_cloud() or bool(adds and self._follows_cloud() and self.controller.reflector.watching)
+
+    def _follows_cloud(self) -> bool:
         return (
             self.controller.reflector.following is self.controller.cloud_source
-            and self.controller.reflector.live
             and self.controller.proven
             and self.controller.has_its_narrowing
         )
@@ -54,7 +66,7 @@ class Publisher:
         backoff = Backoff(0.1, 5)
         while True:
             # Only what the cloud has confirmed since this hub began to lead is published.
-            await self.controller.changed.until(self._reads_cloud)
+            await self.controller.changed.until(self._may_write)
             try:
                 await self._publish(backoff)
             except PEER_ERRORS as error:
