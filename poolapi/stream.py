@@ -138,6 +138,7 @@ class Stream:
 async def _timeout_while_running(seconds: float) -> AsyncIterator[None]:
     """As `asyncio.timeout`, but the last seconds pass in steps, so a process that has stood still gets time to read."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def step(left: int) -> None:
         nonlocal timer
