@@ -27,7 +27,7 @@ from lab import many_sites, usage
 from lab.api import PROTOBUF, Api
 from lab.cluster import start_cluster
 from lab.followers import FollowerResult
-from lab.processes import spawn
+from lab.processes import eventually, spawn
 from lab.rollout import SLICES, SLICES_PATH, Rollout
 from lab.script import ProgressLog
 from lab.simulated_fleet import for_each
@@ -131,6 +131,16 @@ async def measure(folder: Path, log: ProgressLog, sizes: Sequence[int] = _SIZES)
             await list_version(leader.api, path, PROTOBUF)
         await leader.reads_from(SLICES, "cloud")
         await rollout.update(limits.HISTORY // _EVENT_BYTES)
+        # A follower that joined before the last of these had arrived would have more events than the others.
+        latest = max(
+            int(each["metadata"]["resourceVersion"]) for each in (await cluster.admin.read(SLICES_PATH))["items"]
+        )
+        coordinator = site.coordinator_client()
+
+        async def is_published() -> bool:
+            return bool((await coordinator.read("/pool/v1/view"))["heads"][SLICES]["version"] >= latest)
+
+        await eventually(is_published, "the leader to publish the updates", 300)
         rows = [Row("A coordinator's memory with its history full", f"{usage.memory(site.coordinator.pid):.0f} MB")]
         for count in sizes:
             log.say(f"{count} followers join, and are sent {_UPDATES} updates")
