@@ -14,14 +14,11 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
 
 import msgspec
 import uvloop
 
-from kubewire.api.negotiation import Encoding
-from kubewire.api.resources import ENDPOINT_SLICES, PROTOBUF_TYPES, SERVICES, Resource
-from kubewire.client.messages import Request
+from kubewire.api.resources import ENDPOINT_SLICES, NODES, SERVICES, Resource
 from kubewire.codec.decoding import decode_event, decode_list, item_stamp
 from kubewire.codec.framing import Framer
 from kubewire.errors import PEER_ERRORS
@@ -30,14 +27,15 @@ from lab.processes import eventually
 from lab.usage import allow_many_sockets
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
-from poolapi.pod_reports import NO_UPDATE, POLL_SECONDS, PodReport, PodReportUpdate, PodState
-from poolapi.protocol import PREFIX, MemberReport, PoolView
+from poolapi.pod_reports import PodReport, PodReportUpdate, PodState
+from poolapi.protocol import ImagePort, MemberReport, PoolView
+from poolapi.stream import News
 
 PODS = 20
 _PERIOD = 2.0
-_JOINING_AT_ONCE = 8
+_JOINING_AT_ONCE = 4
 _PATIENCE = 300
-_READ = (ENDPOINT_SLICES, SERVICES)
+_READ = (ENDPOINT_SLICES, SERVICES, NODES)
 
 
 class FollowerResult(msgspec.Struct):
@@ -46,6 +44,8 @@ class FollowerResult(msgspec.Struct):
     digest: bytes
     """A digest of the digests of its EndpointSlice events, which are made as `lab.watchers.Watcher` makes them."""
     times: list[float]
+    node_times: list[float]
+    """When each event of a Node arrived."""
     neighbours: int
     """How many of the simulated followers it has had a pod report from."""
     failures: int
@@ -58,23 +58,30 @@ class _UndecodedUpdate(PodReportUpdate, frozen=True):
     statements: dict[str, msgspec.Raw]  # type: ignore[assignment]
 
 
+class _UndecodedNews(News, frozen=True):
+    pods: _UndecodedUpdate | None = None
+
+
 class Follower:
     """Makes the calls that a hub makes to its coordinator, but keeps a digest of the events in place of a mirror."""
 
     def __init__(self, url: str, folder: Path, pool: frozenset[str]) -> None:
         self._client, self._name, self._pool = PoolClient(url, PoolCredential.load(folder)), folder.name, pool
         self._view: PoolView | None = None
-        self._update, self._neighbours = NO_UPDATE, set[str]()
+        self._neighbours: set[str] = set()
         self._versions: dict[Resource, int] = {}
         self._last_frame: dict[Resource, bytes] = {}
         self._watching: set[Resource] = set()
         self._digest, self.times, self._failures = hashlib.sha256(), list[float](), 0
+        self._node_times: list[float] = []
+        self._image_port = ImagePort("192.168.1.10", 10274, hashlib.sha256(folder.name.encode()).hexdigest())
 
     def result(self) -> FollowerResult:
-        return FollowerResult(self._digest.digest(), self.times, len(self._neighbours & self._pool), self._failures)
+        neighbours = len(self._neighbours & self._pool)
+        return FollowerResult(self._digest.digest(), self.times, self._node_times, neighbours, self._failures)
 
     async def join(self, tasks: TaskOwner) -> None:
-        for step in (self._poll_view, self._report_membership, self._report_pods, self._poll_pod_reports):
+        for step in (self._follow_view, self._report_membership, self._report_pods, self._follow_pod_reports):
             tasks.spawn(self._repeat(step))
         for read in _READ:
             tasks.spawn(self._repeat(partial(self._read, read)))
@@ -90,12 +97,15 @@ class Follower:
                 self._failures += 1
                 await asyncio.sleep(0.5)
 
-    async def _poll_view(self) -> None:
-        self._view = await (self._client.view_after(self._view, _PERIOD) if self._view else self._client.view())
+    async def _follow_view(self) -> None:
+        self._view = await self._client.view()
+        async for view in self._client.views(self._view, _PERIOD, _UndecodedNews):
+            self._view = view
 
     async def _report_membership(self) -> None:
         held = {str(each): self._view.heads[str(each)].epoch for each in self._versions if self._view}
-        await self._client.report(MemberReport(3 * _PERIOD, tuple(map(str, _READ)), cloud_healthy=True, held=held))
+        report = MemberReport(3 * _PERIOD, tuple(map(str, _READ)), True, held=held, image_port=self._image_port)
+        await self._client.report(report)
         await asyncio.sleep(_PERIOD)
 
     async def _report_pods(self) -> None:
@@ -105,25 +115,22 @@ class Follower:
         await self._client.put_pod_report(PodReport(tuple(pods)))
         await asyncio.sleep(random.expovariate(1 / len(self._pool)))
 
-    async def _poll_pod_reports(self) -> None:
-        target = f"{PREFIX}/pods?after={quote(self._update.brief_tag)}&wait={POLL_SECONDS}s"
-        with await self._client.session.open(Request("GET", target, [])) as reply:
-            self._update = msgspec.json.decode(await reply.read(), type=_UndecodedUpdate).following(self._update)
-        self._neighbours.update(self._update.statements)
-        self._update = msgspec.structs.replace(self._update, statements={})
-        await asyncio.sleep(self._update.pause)
+    async def _follow_pod_reports(self) -> None:
+        async for update in self._client.pod_report_updates(streams=True):
+            self._neighbours.update(update.statements)
 
     async def _read(self, read: Resource) -> None:
         """Lists once and then watches. It never lists again, so an event that a resumed watch misses stays lost."""
-        head, encoding = self._view.heads.get(str(read)) if self._view else None, Encoding.PROTOBUF
+        head = self._view.heads.get(str(read)) if self._view else None
         if not head:
             await asyncio.sleep(0.1)
             return
+        encoding = head.shape.encoding
         if read not in self._versions:
             with await self._client.read(read.path, encoding.value, head.epoch) as reply:
                 self._versions[read] = decode_list(await reply.read(), encoding).version
         if last := self._last_frame.get(read):
-            self._versions[read] = item_stamp(decode_event(last, encoding, PROTOBUF_TYPES[read])[1], encoding).version
+            self._versions[read] = item_stamp(decode_event(last, encoding, head.shape.type)[1], encoding).version
         target = f"{read.path}?watch=true&allowWatchBookmarks=true&resourceVersion={self._versions[read]}"
         with await self._client.read(target, encoding.value, head.epoch) as reply:
             self._watching.add(read)
@@ -131,7 +138,11 @@ class Follower:
             async for chunk in reply.plain_chunks():
                 for frame in framer.feed(chunk):
                     self._last_frame[read] = frame
-                    if read == ENDPOINT_SLICES and b"BOOKMARK" not in frame[:10]:
+                    if b"BOOKMARK" in frame[:20]:
+                        continue
+                    if read == NODES:
+                        self._node_times.append(time.monotonic())
+                    elif read == ENDPOINT_SLICES:
                         self._digest.update(hashlib.sha256(frame).digest())
                         self.times.append(time.monotonic())
 
