@@ -6,6 +6,8 @@
   targets, and `chart` draws them.
 - `scaling`, `filtering`, `coordinator`, `gateway`, `stalled` and `nfd` measure CPU and memory under load. `gateway`,
   `idle`, `consistent` and `sharing` measure link bytes.
+- `gets`, `dense` and `disk` set a hub against other proxies: a GET's delay, a node with 110 pods, and an idle node's
+  writes. `node_clients` simulates kubelet and the add-ons for them, and `loop_timer` times a hub's event loop.
 - `watches` and `idle_watches` measure the watches that no mirror answers.
 - `failover`, `offline`, `site` and `filters` time the recovery from a fault or a change.
 - `shop` counts the link's bytes in an ordinary day of a site. `make bench-shop` runs it.

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from bench import chart, figures
 from bench.compare import compare
-from bench.contenders import ALONE, DIRECT, GATEWAY, PLACEHOLDERS, POOL, Contender, other_proxy
+from bench.contenders import ALONE, DIRECT, GATEWAY, POOL, Contender, add_peer_option, peers_of
 from bench.report import report
 from kubewire.runtime.program import print_table
 from lab.script import ProgressLog, run_script
 
 _COMPARISON = "compare"
+_WITH_PEERS = ("gets", "dense", "disk")
 _OTHERS = (
+    *_WITH_PEERS,
     *("scaling", "filtering", "coordinator", "gateway", "limits", "idle", "soak"),
     *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent", "leases", "events"),
     *("manager", "reports", "tunnel", "images", "sharing", "watches", "idle_watches"),
@@ -23,31 +25,25 @@ _OTHERS = (
 _README_CHART = Path(__file__).parent.parent / "docs" / "comparison.svg"
 
 
-def _parse(arguments: list[str]) -> tuple[list[str], list[Contender], Path]:
+def _parse(arguments: list[str]) -> tuple[list[str], list[Contender], argparse.Namespace]:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parts = (_COMPARISON, *_OTHERS)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"all, or some of: {', '.join(parts)}")
-    placeholders = " ".join(f"{{{each}}}" for each in PLACEHOLDERS)
-    about = f"another proxy to compare, started once for each node with {placeholders} filled in; may be repeated"
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help=about)
+    add_peer_option(parser)
     parser.add_argument("--chart", type=Path, default=_README_CHART, metavar="FILE", help="an .svg or .png to draw")
     given = parser.parse_args(arguments)
     if unknown := set(given.parts) - {"all", *parts}:
         parser.error(f"no such part: {', '.join(sorted(unknown))}; there are all, {', '.join(parts)}")
     if given.chart.suffix not in (".svg", ".png") or not given.chart.parent.is_dir():
         parser.error("--chart: name an .svg or .png file in a folder that exists")
-    try:
-        contenders = [DIRECT, ALONE, POOL, GATEWAY, *map(other_proxy, given.peer)]
-    except ValueError as error:
-        parser.error(f"--peer: {error}")
-    if len({each.name for each in contenders}) < len(contenders):
-        parser.error("--peer: two contenders have the same name")
-    return list(parts) if "all" in given.parts else given.parts or [_COMPARISON], contenders, given.chart
+    contenders = [DIRECT, ALONE, POOL, GATEWAY, *peers_of(parser, given.peer)]
+    return list(parts) if "all" in given.parts else given.parts or [_COMPARISON], contenders, given
 
 
 def main(arguments: list[str]) -> int:
     """Runs the chosen parts. Returns 1 if one of them failed or missed a target."""
-    parts, contenders, chart_file = _parse(arguments)
+    parts, contenders, given = _parse(arguments)
+    chart_file, peers = given.chart, [f"--peer={each}" for each in given.peer]
 
     async def comparison(folder: Path) -> bool:
         found = await compare(folder, ProgressLog(), contenders)
@@ -60,9 +56,8 @@ def main(arguments: list[str]) -> int:
     missed = []
     for number, part in enumerate(parts, 1):
         print(f"\n=== {part} ({number} of {len(parts)}) ===", flush=True)
-        code = (
-            run_script(comparison) if part == _COMPARISON else subprocess.call([sys.executable, "-m", f"bench.{part}"])
-        )
+        command = [sys.executable, "-m", f"bench.{part}", *(peers if part in _WITH_PEERS else ())]
+        code = run_script(comparison) if part == _COMPARISON else subprocess.call(command)
         if code > 128:  # interrupted
             return code
         missed += [part] if code else []

@@ -21,7 +21,6 @@ from lab.script import ProgressLog
 from lab.usage import memory, peak_memory
 
 _NODES, _WATCHERS, _ROUNDS = 10, 100, 3
-_PROXIED = "/api/v1/namespaces/default/configmaps/proxied"
 _SAVE_SECONDS = 5
 _COLLECT_SECONDS = 150  # Go collects an idle heap every two minutes
 _START_SECONDS = 20
@@ -54,7 +53,7 @@ async def _delays(cloud: Api, api: Api, rollout: Rollout) -> Found:
     return {
         Measure.DELAY_P50: load.percentile(delays, 50) * 1e3,
         Measure.DELAY_P99: load.percentile(delays, 99) * 1e3,
-        Measure.GET: await load.added_to_get(cloud, api, _PROXIED) * 1e3,
+        Measure.GET: (await load.added_to_get(cloud, [api]))[0] * 1e3,
     }
 
 
@@ -80,7 +79,7 @@ async def speed(cluster: Cluster, rollout: Rollout, contender: Contender) -> Fou
 async def _use(servers: Sequence[NodeServer], size: int) -> None:
     for server in servers:
         await load.fill(server.api, size)
-        (await server.api.get(_PROXIED)).checked()
+        (await server.api.get(load.PROXIED)).checked()
 
 
 async def _first_answer(server: NodeServer, size: int) -> float:
@@ -126,15 +125,6 @@ async def large_footprints(cluster: Cluster, contenders: Sequence[Contender]) ->
         ]
 
 
-async def _allow_proxied(cluster: Cluster) -> None:
-    for command in (
-        "create configmap proxied --from-literal=key=value",
-        "create role proxied --verb=get --resource=configmaps --resource-name=proxied",
-        "create rolebinding proxied --role=proxied --group=system:nodes",
-    ):
-        (await cluster.kubectl(*command.split())).checked()
-
-
 async def compare(folder: Path, log: ProgressLog, contenders: Sequence[Contender]) -> Figures:
     figures: Figures = {each.name: {} for each in contenders}
     proxies = [each for each in contenders if each is not DIRECT]
@@ -146,7 +136,7 @@ async def compare(folder: Path, log: ProgressLog, contenders: Sequence[Contender
     count = len(steps) + 1
     log.say("Starting etcd and kube-apiserver, and creating 1,000 EndpointSlices")
     async with start_cluster(folder) as cluster:
-        await _allow_proxied(cluster)
+        await load.allow_proxied(cluster)
         rollout = Rollout(cluster.admin, await cluster.create_namespace("rollout"))
         await rollout.create()
         for number, (stage, contender, what) in enumerate(steps, 1):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import os
 import re
 import shlex
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -27,10 +28,11 @@ _sites = count(1)
 
 @dataclass(frozen=True)
 class NodeServer:
-    """Holds the server that one node's clients talk to: a client of it, and its process."""
+    """Holds the server that one node's clients talk to: a client of it, its process, and the node's name."""
 
     api: Api
     process: Daemon
+    node: str
 
 
 @dataclass(frozen=True)
@@ -52,18 +54,24 @@ class Contender:
     @asynccontextmanager
     async def nodes(self, cluster: Cluster, number: int, *, linked: bool) -> AsyncIterator[Nodes]:
         """Starts that many nodes. Without `linked` they bypass the lab's relays, which count bytes but add delay."""
-        async with start_site(cluster, f"site{next(_sites)}") as site:
+        async with start_next_site(cluster) as site:
             yield await self.start(site, ascii_lowercase[:number], linked)
+
+
+def start_next_site(cluster: Cluster) -> AbstractAsyncContextManager[Site]:
+    return start_site(cluster, f"site{next(_sites)}")
 
 
 async def _direct(site: Site, names: str, linked: bool) -> Nodes:
     cluster, links = site.cluster, [await site.link() for _ in names]
     apis = [cluster.client(cluster.node_identity("direct"), link.url if linked else None) for link in links]
-    return Nodes([NodeServer(api, cluster.apiserver) for api in apis], links)
+    return Nodes([NodeServer(api, cluster.apiserver, "direct") for api in apis], links)
 
 
 def _of_hubs(hubs: list[Hub], *more_links: Relay) -> Nodes:
-    return Nodes([NodeServer(hub.api, hub.process) for hub in hubs], [*(hub.link for hub in hubs), *more_links])
+    return Nodes(
+        [NodeServer(hub.api, hub.process, hub.name) for hub in hubs], [*(hub.link for hub in hubs), *more_links]
+    )
 
 
 def _route(site: Site, linked: bool) -> list[str]:
@@ -106,7 +114,7 @@ async def _start_other(command: list[str], site: Site, short: str, server: str) 
     site.on_close(process.kill)
     site.on_close(api.close)
     await process.start()
-    return NodeServer(api, process)
+    return NodeServer(api, process, node)
 
 
 def other_proxy(given: str) -> Contender:
@@ -118,6 +126,30 @@ def other_proxy(given: str) -> Contender:
     if not (program := shutil.which(words[0])):
         raise ValueError(f"there is no program {words[0]}")
     return Contender(name.strip(), partial(_other, [os.path.abspath(program), *words[1:]]))
+
+
+def add_peer_option(parser: argparse.ArgumentParser) -> None:
+    placeholders = " ".join(f"{{{each}}}" for each in PLACEHOLDERS)
+    about = f"another proxy to compare, started once for each node with {placeholders} filled in; may be repeated"
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help=about)
+
+
+def peers_of(parser: argparse.ArgumentParser, given: list[str]) -> list[Contender]:
+    """Returns the contenders that `--peer` has named, or exits with the parser's usage."""
+    try:
+        peers = list(map(other_proxy, given))
+    except ValueError as error:
+        parser.error(f"--peer: {error}")
+    names = [each.name for each in (DIRECT, ALONE, POOL, GATEWAY, *peers)]
+    if len(set(names)) < len(names):
+        parser.error("--peer: two contenders have the same name")
+    return peers
+
+
+def parse_peers(description: str) -> list[Contender]:
+    """Reads the command line of a benchmark whose only option is `--peer`."""
+    add_peer_option(parser := argparse.ArgumentParser(description=description))
+    return peers_of(parser, parser.parse_args().peer)
 
 
 DIRECT = Contender("Direct", _direct)

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from bench.contenders import NodeServer
 from lab.api import PROTOBUF, Api
+from lab.cluster import Cluster
 from lab.processes import eventually
 from lab.rollout import SLICES_PATH, Rollout
 from lab.usage import cpu_seconds
@@ -17,6 +18,7 @@ from lab.watchers import Watcher, list_version, watch_from
 
 FIRST_LIST = f"{SLICES_PATH}?limit=500&resourceVersion=0"
 """The list with which an informer starts. A watch cache ignores the limit."""
+PROXIED = "/api/v1/namespaces/default/configmaps/proxied"
 _READERS, _WHOLE = 2, 0.8
 
 
@@ -95,12 +97,21 @@ async def event_delays(cloud: Api, api: Api, rollout: Rollout, updates: int, a_s
     return [late - due for due, late in zip(truth.times, ours.times, strict=True)]
 
 
-async def added_to_get(cloud: Api, api: Api, target: str, times: int = 500) -> float:
-    """Returns the median time that `api` adds to a GET. The two servers take turns, so both meet the same noise."""
-    taken: dict[Api, list[float]] = {cloud: [], api: []}
+async def allow_proxied(cluster: Cluster) -> None:
+    for command in (
+        "create configmap proxied --from-literal=key=value",
+        "create role proxied --verb=get --resource=configmaps --resource-name=proxied",
+        "create rolebinding proxied --role=proxied --group=system:nodes",
+    ):
+        (await cluster.kubectl(*command.split())).checked()
+
+
+async def added_to_get(cloud: Api, proxies: Sequence[Api], times: int = 500) -> list[float]:
+    """Returns the median time that each proxy adds to a GET. The servers take turns, so all meet the same noise."""
+    taken: dict[Api, list[float]] = {each: [] for each in (cloud, *proxies)}
     for _ in range(times):
         for each, seconds in taken.items():
             began = time.perf_counter()
-            (await each.get(target, {"Accept": PROTOBUF})).checked()
+            (await each.get(PROXIED, {"Accept": PROTOBUF})).checked()
             seconds.append(time.perf_counter() - began)
-    return statistics.median(taken[api]) - statistics.median(taken[cloud])
+    return [statistics.median(taken[each]) - statistics.median(taken[cloud]) for each in proxies]

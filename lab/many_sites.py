@@ -26,10 +26,14 @@ async def add_node(admin: Api, name: str, pool: str, address: str = "192.168.1.1
     await report(admin, name, time.time() - random.Random(name).uniform(290, 310))
 
 
+def heartbeat(at: float) -> dict[str, Any]:
+    """Returns the patch that kubelet sends when nothing has changed."""
+    return {"status": {"conditions": [{"type": each, "lastHeartbeatTime": rfc3339(at)} for each in _CONDITIONS]}}
+
+
 async def report(admin: Api, node: str, at: float) -> None:
-    """Writes what kubelet does when nothing has changed."""
-    change = {"status": {"conditions": [{"type": each, "lastHeartbeatTime": rfc3339(at)} for each in _CONDITIONS]}}
-    (await admin.call("PATCH", f"{NODES}/{node}/status?fieldManager=kubelet", change, STRATEGIC_MERGE)).checked()
+    target = f"{NODES}/{node}/status?fieldManager=kubelet"
+    (await admin.call("PATCH", target, heartbeat(at), STRATEGIC_MERGE)).checked()
 
 
 class SpreadService:

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from kubewire.runtime.tasks import TaskOwner
-from lab.api import JSON, PROTOBUF, Api
+from lab.api import JSON, PROTOBUF, Api, Reply
 from lab.processes import eventually
 
 
@@ -79,8 +79,11 @@ class Watcher:
 async def list_version(api: Api, path: str, accept: str = JSON) -> str:
     """Lists as an informer does when it starts, and returns the version to watch from."""
     target = with_query(path, "limit=500&resourceVersion=0")
-    reply = (await api.get(target, {"Accept": accept})).checked()
-    if accept == JSON:
+    return version_of_list((await api.get(target, {"Accept": accept})).checked())
+
+
+def version_of_list(reply: Reply) -> str:
+    if not reply.body.startswith(b"k8s"):
         return str(reply.json["metadata"]["resourceVersion"])
     # The envelope's object, the list's metadata, and its resourceVersion.
     return _protobuf_field(_protobuf_field(_protobuf_field(reply.body[4:], 2), 1), 2).decode()
