@@ -86,7 +86,7 @@ async def _start_components(
     """
     given = change.settings
     settings = with_learnt(given, learnt)
-    await hub.start(Timekeeper(settings.root_dir, CLOCK))
+    timekeeper = await hub.start(Timekeeper(settings.root_dir, CLOCK))
 
     # The connection to the cloud, and the hub's credentials.
     also_known_as = settings.host_name if "node_name" in settings.defaulted else ""
@@ -95,6 +95,7 @@ async def _start_components(
     cloud = await hub.start(CloudClient(settings, credential))
     await hub.start(OriginGuard(origin, cloud, partial(start_again, "the cluster has another CA", Learnt())))
     link = Link(cloud, settings)
+    timekeeper.is_offline = lambda: link.down
     await hub.start(PluginRunner(credential, cloud, link))
     published = await hub.start(PublishedSettings(cloud, link))
     moved = partial(start_again, "the node's pool, its coordinator or its addresses have changed")

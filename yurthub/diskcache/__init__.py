@@ -17,6 +17,7 @@ Online, replies flow through a recorder into `object_store` or `documents`, and 
   caller has that is newer than a mirror.
 - Storage: `store` has the index in memory, and saves changes in batches to the `tables` of one SQLite `file`.
   `encryption` protects Secrets and tokens. `maintenance` decides when to save, and `eviction` what to drop.
+  `own_node` recognises the Node's heartbeats, which can wait.
 - Validity: `origin` sets aside the cache of another node or cluster. `restores` detects a restored cluster, `purging`
   drops what that made invalid, and `refill` fetches it again.
 """

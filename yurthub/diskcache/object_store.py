@@ -20,6 +20,7 @@ from kubewire.codec.forms import Form, Layout
 from yurthub.diskcache.cache_request import CacheRequest
 from yurthub.diskcache.keys import NODE, Key, Kind, rules_out
 from yurthub.diskcache.object_index import ObjectIndex, unseen_writes
+from yurthub.diskcache.own_node import OwnNode
 from yurthub.diskcache.store import CacheStore, StoredObject
 from yurthub.diskcache.tables import Collection
 
@@ -52,6 +53,7 @@ class ObjectStore(ObjectIndex):
     def __init__(self, store: CacheStore, node_name: str) -> None:
         super().__init__(store, node_name)
         self._holders: dict[tuple[Key, str], tuple[str, str | None]] = {}
+        self._own_node = OwnNode(node_name)
         self.on_pods_gone: list[Callable[[Container[str]], None]] = []
         """Callbacks that get the UIDs of this node's pods that have been deleted."""
         self.gone_pods: dict[str, None] = {}
@@ -79,22 +81,24 @@ class ObjectStore(ObjectIndex):
         key, name = read.object_key(form), read.object_name
         if read.in_flight and item.version < read.in_flight.oldest_valid(read.owner, name):
             return
-        copies = self._single_entries(key)
+        copies, lists = self._single_entries(key), self._lists(read)
         if any(_outdates(each, key, item) for each in copies):
             return
-        if all(each.held[name].version < item.version for each in self._copies(read)):
+        held = [each for each in (*copies, *lists) if name in each.held]
+        if all(each.held[name].version < item.version for each in held):
             self.requests.note(read.owner, read.resource, name, item.version, exists=True)
         for alone in copies:
             if not alone.held:
                 self._store.drop(alone.key)
-        for listed in self._lists(read):
+        for listed in lists:
             if listed.key.form == key.form and name in listed.held and listed.held[name].version >= item.version:
                 self._store.drop(key)
                 self._store.touch(listed)
                 return
         # A Lease renewal's reply can arrive before its watch event, and then gets a new entry of its own.
         renews = written and self.only_renews(read, form, item)
-        due = not self._is_renewal(key, name, item) and not renews
+        beats = self._own_node.only_beats(key, name, item, held)
+        due = not (self._is_renewal(key, name, item) or renews or beats)
         self._store.replace(key, msgspec.json.encode(layout), item.version, {name: item}, due=due)
         self._store.collections[key].written = written
 
@@ -218,9 +222,14 @@ class ObjectStore(ObjectIndex):
             if _supersedes(key, version, change[name], alone):
                 store.drop(alone.key)
         if key.resource != _LEASES:
-            return bool(change)
+            return bool(change) and not self._only_beats(key, change)
         renewals = [item is not None and self._is_renewal(key, name, item) for name, item in change.items()]
         return not all(renewals)
+
+    def _only_beats(self, key: Key, change: Mapping[str, StoredObject | None]) -> bool:
+        """Whether a change to a list is no more than a heartbeat of this node's Node."""
+        (name, item), before = next(iter(change.items())), self._store.collections.get(key)
+        return bool(len(change) == 1 and item and self._own_node.only_beats(key, name, item, filter(None, [before])))
 
     def _pods_gone(self, uids: Container[str]) -> None:
         for listener in self.on_pods_gone:

@@ -21,7 +21,7 @@ from yurthub.upstream.link import Link
 
 MOST_OUTAGES = 10
 _LOOK_SECONDS = 10.0
-_SAVE_SECONDS = 600.0  # what a power cut may lose, against wear on flash
+_SAVE_SECONDS, _SAVE_SECONDS_OFFLINE = 3600.0, 600.0  # what a power cut may lose, against wear on flash
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Saving = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, lt=2**37)]
@@ -135,7 +135,7 @@ class Usage(Component):
         saved_at, saved_state = now(), self._record.offline_since
         while True:
             state = self.current().offline_since
-            if state != saved_state or now() - saved_at >= _SAVE_SECONDS:
+            if state != saved_state or now() - saved_at >= (_SAVE_SECONDS if state is None else _SAVE_SECONDS_OFFLINE):
                 saved_at, saved_state = now(), state
                 await asyncio.shield(self._save())
             await self._link.changed.wait(_LOOK_SECONDS)

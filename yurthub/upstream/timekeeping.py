@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,8 @@ from kubewire.runtime.logs import log
 from yurthub.component import Component, Loops
 
 _LOOK_SECONDS = 1.0
-_SAVE_SECONDS = 600.0  # what a power cut may lose, against wear on flash
+# What a power cut may lose, against wear on flash. The time is also saved when an outage begins.
+_SAVE_SECONDS, _SAVE_SECONDS_OFFLINE = 3600.0, 600.0
 
 
 class _Saved(msgspec.Struct, frozen=True):
@@ -31,7 +33,8 @@ class Timekeeper(Component):
 
     def __init__(self, root_dir: Path, clock: Clock) -> None:
         self._path, self._clock = root_dir / "time.json", clock
-        self._saved, self._was_set = 0, False
+        self._saved, self._saved_state = 0, (False, False)
+        self.is_offline: Callable[[], bool] = lambda: False
         with contextlib.suppress(OSError, msgspec.DecodeError):
             self._saved = msgspec.json.decode(self._path.read_bytes(), type=_Saved).reached
             clock.has_reached(self._saved)
@@ -45,11 +48,15 @@ class Timekeeper(Component):
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            if self._clock.is_set != self._was_set or abs(self._clock.reached - self._saved) >= _SAVE_SECONDS:
+            period = _SAVE_SECONDS_OFFLINE if self.is_offline() else _SAVE_SECONDS
+            if self._state() != self._saved_state or abs(self._clock.reached - self._saved) >= period:
                 await self.save()
 
+    def _state(self) -> tuple[bool, bool]:
+        return self._clock.is_set, self.is_offline()
+
     async def save(self) -> None:
-        self._saved, self._was_set = int(self._clock.reached), self._clock.is_set
+        self._saved, self._saved_state = int(self._clock.reached), self._state()
         try:
             if self._saved:
                 await asyncio.to_thread(replace_file, self._path, msgspec.json.encode(_Saved(self._saved)))

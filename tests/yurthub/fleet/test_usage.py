@@ -58,13 +58,13 @@ def lengths(hub):
     return [each["seconds"] for each in hub.status()["outages"]]
 
 
-def test_the_counts_outlive_a_restart_and_a_power_cut_loses_ten_minutes_at_most(tmp_path):
+def test_the_counts_outlive_a_restart_and_a_power_cut_loses_an_hour_at_most(tmp_path):
     async def run():
         for crashes in (False, True):
             async with running(tmp_path, crashes=crashes) as hub:
-                await hub.spend(1000, online=True)
+                await hub.spend(4000, online=True)
         async with running(tmp_path) as hub:
-            assert 14_000 <= hub.status()["linkBytes"]["thisMonth"] < 20_000
+            assert 76_000 <= hub.status()["linkBytes"]["thisMonth"] < 80_000
         async with running(tmp_path, node="clone") as hub:
             assert hub.status()["linkBytes"] is None
 
