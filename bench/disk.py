@@ -27,11 +27,13 @@ from lab.rollout import SLICES_PATH
 from lab.script import ProgressLog
 from lab.simulated_fleet import NODE_STATUS_SECONDS, for_each
 from lab.site import Site
+from yurthub.diskcache.tokens import MOST_FOR_A_POD
 
 _MOST_MB, _DAY = 20, 86400
 _STEADY_SECONDS, _SETTLE_SECONDS, _OUTAGE_SECONDS = 600, 20, 20
 _TOKEN_SECONDS = 2880  # kubelet renews a token of an hour at four fifths of its life
 _BETWEEN_TOKENS = 3
+_AS_KUBEADM = "--experimental-watch-progress-notify-interval=5s"  # with which each bookmark has a new version
 _ADD_ONS = {
     "kube-proxy": (SERVICES, SLICES_PATH),
     "coredns": (SERVICES, SLICES_PATH, "/api/v1/namespaces"),
@@ -72,6 +74,8 @@ class _Node:
             for path in _ADD_ONS.get(pod, ()):
                 await self.add_ons[pod].follow(path)
         await self.add_ons["kube-proxy"].follow(self.kubelet.own_node)
+        for _ in range(MOST_FOR_A_POD):  # from then on, each new token makes a hub forget an old one
+            await for_each(_PODS, self.renew_token)
         await self.kubelet.report()
 
     async def renew_token(self, pod: str) -> None:
@@ -140,9 +144,9 @@ def _rows(node: _Node, peers: Sequence[_Node]) -> list[Row]:
 
 
 async def _measure(peers: Sequence[Contender], folder: Path, log: ProgressLog) -> list[Row]:
-    if os.geteuid():
-        return [Row("Bytes written by an idle node", "needs root", f"under {_MOST_MB} MB a day", met=False)]
-    async with start_cluster(folder) as cluster, AsyncExitStack() as stack:
+    if os.geteuid() or not (etcd := os.environ.get("YURTHUB_TEST_ETCD")):
+        return [Row("It needs root, and etcd 3.5 in YURTHUB_TEST_ETCD", "not measured", met=False)]
+    async with start_cluster(folder, etcd=Path(etcd), etcd_flags=[_AS_KUBEADM]) as cluster, AsyncExitStack() as stack:
         log.say(f"Creating {len(_OTHERS)} other Nodes, and starting each contender's")
         await _fill(cluster)
         nodes = []

@@ -273,11 +273,13 @@ async def _is_ready(api: Api) -> bool:
 
 
 @asynccontextmanager
-async def start_cluster(folder: Path, *apiserver_flags: str, etcd: Path | None = None) -> AsyncIterator[Cluster]:
+async def start_cluster(
+    folder: Path, *apiserver_flags: str, etcd: Path | None = None, etcd_flags: Sequence[str] = ()
+) -> AsyncIterator[Cluster]:
     async with AsyncExitStack() as stack:
         folder.mkdir(parents=True, exist_ok=True)
         cluster = Cluster(folder, stack)
-        cluster.etcd = await stack.enter_async_context(start_etcd(folder / "etcd", binary=etcd))
+        cluster.etcd = await stack.enter_async_context(start_etcd(folder / "etcd", binary=etcd, flags=etcd_flags))
         cluster.apiserver = await cluster.start_apiserver(cluster.port, *apiserver_flags)
         await cluster.allow_pool_scope_reads()
         yield cluster

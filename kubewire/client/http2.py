@@ -286,9 +286,10 @@ class Http2Connection:
         if not self._streams.pop(stream.id, None):
             return
         self._last_used = now()
-        with contextlib.suppress(h2.exceptions.ProtocolError):  # if both sides had finished already
-            self._state.reset_stream(stream.id, h2.errors.ErrorCodes.CANCEL)
-        self._flush()
+        if stream.upload or not stream.ended:
+            with contextlib.suppress(h2.exceptions.ProtocolError):  # if both sides had finished already
+                self._state.reset_stream(stream.id, h2.errors.ErrorCodes.CANCEL)
+            self._flush()
         if self._retired:
             self.retire()
 

@@ -122,6 +122,8 @@ class CacheMaintenance:
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             self.gather()
+            if store.due:
+                await asyncio.sleep(0)  # taking in a large mirror is one long step, and so is beginning to save it
             elapsed, looked_at = now() - looked_at, now()
             if not (link.down or link.unheard):
                 await self._make_room()

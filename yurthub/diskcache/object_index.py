@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +18,7 @@ from yurthub.diskcache.store import CacheStore
 from yurthub.diskcache.tables import Collection
 
 _SELECTABLE = ("label ", "field metadata.name=", "field metadata.name!=", "field metadata.namespace", "parameter ")
+_FORMS = tuple(map(str, forms.ALL))
 
 
 class Found(NamedTuple):
@@ -47,6 +49,8 @@ class ObjectIndex:
     def newest_copy(self, listed: Collection, name: str) -> Collection:
         """Returns the collection with the newest copy of a list's object: its own entry in that form, or the list."""
         key = listed.key
+        if not self._store.group(Kind.OBJECT, key.owner, key.resource):
+            return listed
         namespace, _, short_name = name.rpartition("/")
         alone = self._store.collections.get(
             Key(Kind.OBJECT, key.owner, key.resource, namespace, short_name, (), key.form)
@@ -55,8 +59,8 @@ class ObjectIndex:
 
     def is_read(self, read: CacheRequest) -> bool:
         """Whether the owner has read, or is reading, something that a write to this object could change."""
-        keys = [each.key for each in self._lists(read)]
-        keys += (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
+        watched = (key for key in self._store.watched if (key.owner, key.resource) == (read.owner, read.resource))
+        keys = chain((each.key for each in self._lists(read)), watched)
         own = name_term(read.info.name)
         return (
             bool(self._single_entries(read.object_key(forms.ALL[0])))
@@ -139,7 +143,7 @@ class ObjectIndex:
 
     def _single_entries(self, key: Key) -> list[Collection]:
         """Returns the object's own entries (Kind.OBJECT), one for each form that is cached."""
-        found = (self._store.collections.get(msgspec.structs.replace(key, form=str(form))) for form in forms.ALL)
+        found = (self._store.collections.get(msgspec.structs.replace(key, form=form)) for form in _FORMS)
         return [each for each in found if each]
 
     def _is_pod_list(self, key: Key) -> bool:

@@ -7,13 +7,13 @@ writes each changed collection as it stands, which is always a state that it rea
 from __future__ import annotations
 
 import asyncio
-import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, ValuesView
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from kubewire.limits import MIB
 from kubewire.runtime.database import DiskError
@@ -68,8 +68,7 @@ class CacheStore:
         """The keys that there was no room for, each with the time on `clock` until which the hub does not list it."""
         self._pauses: dict[Key, float] = {}
         self.watched: Counter[Key] = Counter()
-        self.lost = Signal()
-        """Notified when a collection is dropped or goes back to an older version, so that its watch can refill it."""
+        self._lost: WeakValueDictionary[Key, Signal] = WeakValueDictionary()
         self.clock = 0.0
         """Seconds that the hub has been online, over all of its runs. The wall clock may be wrong."""
         self.size = self.bytes_written = 0
@@ -129,6 +128,13 @@ class CacheStore:
         await self.save(everything=True)
         await self.disk.close()
 
+    def lost(self, key: Key) -> Signal:
+        """Returns the signal that this collection was dropped or went back in time, so that its watch can refill it.
+
+        Each has its own, since kubelet has hundreds of watches.
+        """
+        return self._lost.setdefault(key, Signal())
+
     def group(self, kind: Kind, owner: str, resource: str = "") -> ValuesView[Collection]:
         return self._groups.get((kind, owner, resource), {}).values()
 
@@ -146,7 +152,7 @@ class CacheStore:
             self._dropped.discard(key)
             self.locked.discard(key)
         elif version < collection.version:
-            self.lost.notify()
+            self.lost(key).notify()
         self.set_about(collection, about, due=due)
         self.update(collection, version, dict.fromkeys(collection.held.keys() - items.keys()) | dict(items), due=due)
 
@@ -160,8 +166,9 @@ class CacheStore:
         self, collection: Collection, version: int, items: Mapping[str, StoredObject | None], *, due: bool = True
     ) -> None:
         """Sets some of a collection's objects, and its resourceVersion. An item of None removes that object."""
+        sealed, changed = collection.key.sealed, dict[str, bytes | None]()
         for name, item in items.items():
-            before, after = collection.held.get(name), item and tables.describe_object(collection.key, *item)
+            before, after = collection.held.get(name), item and tables.describe_object(*item, sealed)
             if before == after and (not after or after.checksum or after.version):
                 continue
             self.size += weight(after) - weight(before)
@@ -169,7 +176,9 @@ class CacheStore:
                 collection.held[name] = after
             else:
                 del collection.held[name]
-            self._edit(collection, due=due).bodies[name] = item and item.body
+            changed[name] = item and item.body
+        if changed:
+            self._edit(collection, due=due).bodies.update(changed)
         collection.version = version
         self.touch(collection)
 
@@ -185,7 +194,7 @@ class CacheStore:
             del self._groups[group][key]
             if not self._groups[group]:
                 del self._groups[group]
-            self.lost.notify()
+            self.lost(key).notify()
         if key in self._on_disk or not self._indexed:
             self._dropped.add(key)
             self.locked.discard(key)
@@ -202,13 +211,12 @@ class CacheStore:
 
     def end_refusals(self) -> None:
         """Lets the hub fetch watched collections again after their back-off, since no client will relist them."""
-        self._reconsider([key for key in self.watched if self.refused.get(key, math.inf) <= self.clock])
+        self._reconsider([key for key in self.refused.keys() & self.watched.keys() if self.refused[key] <= self.clock])
 
     def _reconsider(self, keys: list[Key]) -> None:
         for key in keys:
             del self.refused[key]
-        if keys:
-            self.lost.notify()
+            self.lost(key).notify()
 
     async def read(self, collection: Collection, names: Iterable[str] | None = None) -> dict[str, bytes] | None:
         """Returns the bodies as of this call, whatever changes during the read. None if they cannot be read."""
@@ -251,7 +259,7 @@ class CacheStore:
             try:
                 if not self.disk.writable:
                     raise DiskError(self._failure)
-                self._on_disk = self._on_disk.union(change.key for change in changes)
+                self._on_disk.update(change.key for change in changes)
                 await self.disk.run(lambda sql: self._write(sql, clock, dropped, changes))
             except DiskError as error:
                 self._failed(error)

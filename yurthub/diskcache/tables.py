@@ -6,7 +6,6 @@ import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import msgspec
 
@@ -35,8 +34,8 @@ class DamagedError(Exception):
     """One collection on disk differs from what was written. The rest of the file may be intact."""
 
 
-class ObjectRow(NamedTuple):
-    """The index's record of a stored object, without its body."""
+class ObjectRow(msgspec.Struct, frozen=True, order=True, gc=False):
+    """The index's record of a stored object, without its body. There are too many for the collector to visit."""
 
     version: int
     uid: str
@@ -94,8 +93,8 @@ def size_of(collection: Collection) -> int:
     return len(collection.about) + sum(map(weight, collection.held.values()))
 
 
-def describe_object(key: Key, version: int, uid: str, body: bytes) -> ObjectRow:
-    return ObjectRow(version, uid, len(body), 0 if key.sealed else zlib.crc32(body))
+def describe_object(version: int, uid: str, body: bytes, sealed: bool) -> ObjectRow:
+    return ObjectRow(version, uid, len(body), 0 if sealed else zlib.crc32(body))
 
 
 def _text(key: Key) -> str:
@@ -179,7 +178,8 @@ def _write_change(sql: sqlite3.Connection, seal: Cipher | None, change: Change) 
             sql.execute("DELETE FROM objects WHERE collection = ? AND name = ?", (row, name))
         else:
             body = seal.encrypt(put[1], _place(text, name)) if seal else put[1]
-            columns = (row, name, *put[0], _row_sum(name, *put[0]), body)
+            held = msgspec.structs.astuple(put[0])
+            columns = (row, name, *held, _row_sum(name, *held), body)
             sql.execute("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?)", columns)
 
 

@@ -89,6 +89,7 @@ class RecordedWatch:
     ) -> None:
         self._watches, self._read, self._form, self._ask = watches, read, form, ask
         self._key = read.list_key(form)
+        self._lost = watches.store.lost(self._key)
         options = read.options
         self._from = None if options.initial_events else options.version or None
         """The resourceVersion after which every event is in `_waiting` or still to come. None while that is unknown."""
@@ -164,7 +165,7 @@ class RecordedWatch:
         self._watches.others_backlog.release(self._forget_events)
         self._initial, self._from, self._overflowed = None, None, True
         self._waiting, self._waiting_size = [], 0
-        self._watches.store.lost.notify()
+        self._lost.notify()
 
     def _take(self, frame: bytes) -> None:
         try:
@@ -182,7 +183,7 @@ class RecordedWatch:
             self._initial, self._known, self._known_left = None, known, len(known.objects)
         self._find_known = None
         self._take_known()
-        self._watches.store.lost.notify()
+        self._lost.notify()
 
     def _take_known(self) -> None:
         """Stores the known initial events once they have all passed. A client that does not read costs no disk."""
@@ -195,7 +196,7 @@ class RecordedWatch:
             else:
                 self._watches.object_store.take_list(self._key, known.layout, known.version, items)
             self._known, self._from = None, known.version
-            self._watches.store.lost.notify()
+            self._lost.notify()
 
     def _take_event(self, event_type: str, body: bytes) -> None:
         contents = forms.split_object(body, self._form.encoding, self._read.info)
@@ -223,7 +224,7 @@ class RecordedWatch:
         elif found.ends_initial_events:
             self._watches.object_store.take_list(self._key, contents.layout, entry.version, self._initial)
             self._initial, self._from, self._waiting_size = None, entry.version, 0
-            self._watches.store.lost.notify()
+            self._lost.notify()
         elif event_type != "BOOKMARK":
             raise WireError("an event came before the end of its state")
 
@@ -256,7 +257,7 @@ class RecordedWatch:
         backoff, watches = Backoff(_BEFORE_LISTING, 600), self._watches
         turn = watches.nodes_lists if self._read.owner == NODE else watches.others_lists
         while True:
-            await self._watches.store.lost.until(self._needs_list)
+            await self._lost.until(self._needs_list)
             await self._pause(backoff.delay())
             await self._watches.recorder.settled()
             try:
