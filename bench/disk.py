@@ -56,8 +56,9 @@ async def _mount_disk(site: Site) -> None:
 class _Node:
     """One contender's node: its disk, its clients, and what each part of a day writes."""
 
-    def __init__(self, contender: Contender, folder: Path, nodes: Nodes) -> None:
-        self.contender, self._folder, self.server, self.links = contender, folder, nodes.servers[0], nodes.links
+    def __init__(self, contender: Contender, site: Site, nodes: Nodes) -> None:
+        self.contender, self.site, self._folder = contender, site, site.folder
+        self.server, self.links = nodes.servers[0], nodes.links
         api = self.server.api
         self.kubelet = Kubelet(api, self.server.node)
         self.add_ons = {name: Client(api, name, JSON if name == "flanneld" else PROTOBUF) for name in _ADD_ONS}
@@ -153,7 +154,7 @@ async def _measure(peers: Sequence[Contender], folder: Path, log: ProgressLog) -
         for contender in (ALONE, POOL, *peers):
             site = await stack.enter_async_context(start_next_site(cluster))
             await _mount_disk(site)
-            nodes.append(node := _Node(contender, site.folder, await contender.start(site, "a", True)))
+            nodes.append(node := _Node(contender, site, await contender.start(site, "a", True)))
             for client in node.clients:
                 stack.push_async_callback(client.close)
             await node.start(cluster.admin)
@@ -171,7 +172,8 @@ async def _measure(peers: Sequence[Contender], folder: Path, log: ProgressLog) -
             client.check()
             await client.close()
 
-        # A hub that loses its link saves at once all that it would otherwise save hourly.
+        # A hub that loses its link saves at once all that it would otherwise save hourly. A coordinator has no such saves.
+        await asyncio.gather(*(each.site.coordinator.kill() for each in ours))
         log.say("Cutting the links, and restarting our hubs")
         async with _counting(ours, _HOURLY, 24):
             await asyncio.gather(*(link.cut() for each in ours for link in each.links), asyncio.sleep(_OUTAGE_SECONDS))

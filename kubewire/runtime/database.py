@@ -20,6 +20,8 @@ from kubewire.runtime.logs import log
 T = TypeVar("T")
 
 _CACHE_KIB = 128  # the kernel caches the file already
+SMALL_PAGES = 1024
+"""For a file that gets small commits all day. Each writes a whole page for every row and index that it touches."""
 _PARTS = ("", "-wal", "-shm")
 
 
@@ -73,8 +75,12 @@ class Database:
     Calls run on one thread, in the order in which they are made, and to their end even if the caller is cancelled.
     """
 
-    def __init__(self, path: Path, tables: str, version: int, *, reopens: bool = True) -> None:
-        """An owner that `reopens` calls `open` after a failure. For any other, a file in use is never set aside."""
+    def __init__(self, path: Path, tables: str, version: int, *, reopens: bool = True, page_size: int = 4096) -> None:
+        """An owner that `reopens` calls `open` after a failure. For any other, a file in use is never set aside.
+
+        `page_size` is for a new file.
+        """
+        self._page_size = page_size
         self.path, self._tables, self._version, self._reopens = path, tables, version, reopens
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
         self._connection: sqlite3.Connection | None = None
@@ -159,6 +165,7 @@ class Database:
     def _connect(self) -> None:
         os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
         connection = self._connection = sqlite3.connect(self.path, check_same_thread=False)
+        connection.execute(f"PRAGMA page_size = {self._page_size}")
         connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         found = _format(connection, self._version)
         if connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):

@@ -7,7 +7,7 @@ import contextlib
 import sqlite3
 from pathlib import Path
 
-from kubewire.runtime.database import Database, DiskError
+from kubewire.runtime.database import SMALL_PAGES, Database, DiskError
 from kubewire.runtime.logs import log
 from kubewire.runtime.tasks import Backoff, TaskOwner
 
@@ -32,7 +32,7 @@ class DecisionStore:
 
     def __init__(self, folder: Path, capacity: int = MOST_DECISIONS) -> None:
         self._capacity = capacity
-        self._database = Database(folder / _FILE, _TABLES, FORMAT)
+        self._database = Database(folder / _FILE, _TABLES, FORMAT, page_size=SMALL_PAGES)
         self._tasks, self._saving = TaskOwner(), asyncio.Lock()
         self._retrying: asyncio.Task[None] | None = None
         # The changes that are not in the file yet, numbered so that a save can tell which ones came while it ran.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kubewire.limits import MIB
-from kubewire.runtime.database import Database
+from kubewire.runtime.database import SMALL_PAGES, Database
 from yurthub.diskcache import tables
 from yurthub.diskcache.encryption import Keyring
 
@@ -20,7 +20,7 @@ class CacheFile(Database):
     """
 
     def __init__(self, folder: Path, keyring: Keyring, on_replaced: Callable[[], None]) -> None:
-        super().__init__(folder / tables.FILE, tables.TABLES, tables.FORMAT)
+        super().__init__(folder / tables.FILE, tables.TABLES, tables.FORMAT, page_size=SMALL_PAGES)
         self._keyring, self.on_replaced = keyring, on_replaced
 
     @property
