@@ -125,8 +125,10 @@ class FencedWriter:
             for version, keys in islice((each for each in copy.garbage if each[0] > head.floor), _RETIRED_PER_WRITE):
                 floor = version
                 operations += map(kv.Delete, keys)
+        # A bookmark comes each minute for ever. After a crash, the leader writes the last one again.
+        is_bookmark = not operations and head.writer == write.fence.lease
         head = msgspec.structs.replace(head, floor=floor, version=write.through, writer=write.fence.lease)
-        operations.append(kv.Put(layout.head_key(resource), msgspec.json.encode(head)))
+        operations.append(kv.Put(layout.head_key(resource), msgspec.json.encode(head), can_wait=is_bookmark))
         await self._commit_fenced(node, write, [unchanged], operations)
         return head
 

@@ -74,6 +74,7 @@ class Publisher:
         head = (await self._coordinators.client.view()).heads.get(name)
         if head and head.epoch == mirror.epoch and head.version >= mirror.floor:
             await self._check_for_restore(head, mirror)
+        checked = None
         while not (cacher.closed or mirror.epoch_over):
             move = next_step(head, mirror)
             if move is PublishStep.REPLACE or not head:
@@ -87,6 +88,9 @@ class Publisher:
                 view = self._coordinators.view
                 if view and view.feed(name) is FeedState.STALLED and name not in view.heads:
                     return
+                # A coordinator that has crashed lacks the last bookmarks. But the view may also just be old.
+                if view and view is not checked and view.heads.get(name, head).version < head.version == mirror.version:
+                    checked, head = view, (await self._coordinators.client.view()).heads.get(name)
                 continue
             backoff.reset()
             if mirror.version >= head.version and len(mirror.events_after(head.version, _BATCH_BYTES)) < BATCH_EVENTS:

@@ -66,6 +66,8 @@ class Put:
     value: bytes
     lease: int = 0
     """The key is deleted when this lease ends."""
+    can_wait: bool = False
+    """Whether a crash may bring back the key's earlier value, which spares the embedded store a write to the disk."""
 
 
 @dataclass(frozen=True, slots=True)

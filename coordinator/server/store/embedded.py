@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import secrets
 import sqlite3
 from collections import deque
@@ -32,7 +33,8 @@ _IN_MEMORY = """
     PRAGMA temp_store = MEMORY;
     CREATE TEMP TABLE unsaved (key TEXT PRIMARY KEY, revision INTEGER, lease INTEGER, value BLOB);
     CREATE INDEX temp.unsaved_leased ON unsaved (lease) WHERE lease != 0;
-    CREATE TEMP VIEW everything AS SELECT * FROM records UNION ALL SELECT * FROM unsaved;
+    CREATE TEMP VIEW everything AS
+        SELECT * FROM records WHERE key NOT IN (SELECT key FROM unsaved) UNION ALL SELECT * FROM unsaved;
     CREATE TEMP TABLE present AS SELECT revision FROM clock
 """
 _SELECT = "SELECT key, value, revision, lease FROM everything"
@@ -75,6 +77,8 @@ class EmbeddedStore:
 
     async def close(self) -> None:
         await self._tasks.close()
+        with contextlib.suppress(DiskError):
+            await self._database.run(lambda sql: _save_waiting(sql, self._in_memory))
         await self._database.close()
 
     async def get(self, key: str) -> kv.Record | None:
@@ -165,7 +169,7 @@ class EmbeddedStore:
                 if not changes:
                     return None if changes is None else 0
                 sql.execute("UPDATE present SET revision = revision + 1")
-                if not all(_is_under(key, self._in_memory) for key, _ in changes):
+                if not all(_is_unsaved(sql, key, self._in_memory) for key, _ in changes):
                     sql.execute("UPDATE clock SET revision = ?", (revision + 1,))
             # From this thread, so that watchers get commits in order, also those whose caller has gone.
             loop.call_soon_threadsafe(self._publish, kv.Commit(revision + 1, changes))
@@ -201,6 +205,18 @@ def _is_under(key: str, prefix: str) -> bool:
     return bool(prefix) and key.startswith(prefix)
 
 
+def _is_unsaved(sql: sqlite3.Connection, key: str, in_memory: str) -> bool:
+    return _is_under(key, in_memory) or bool(sql.execute("SELECT 1 FROM unsaved WHERE key = ?", (key,)).fetchone())
+
+
+def _save_waiting(sql: sqlite3.Connection, in_memory: str) -> None:
+    keys = [(key,) for (key,) in sql.execute("SELECT key FROM unsaved") if not _is_under(key, in_memory)]
+    if keys:
+        with sql:
+            sql.executemany("INSERT OR REPLACE INTO records SELECT * FROM unsaved WHERE key = ?", keys)
+            sql.execute("UPDATE clock SET revision = ?", (_revision(sql),))
+
+
 def _prepare(sql: sqlite3.Connection, in_memory: str) -> None:
     sql.executescript(_IN_MEMORY)
     if in_memory:  # an earlier release saved them
@@ -233,7 +249,8 @@ def _lasts(sql: sqlite3.Connection, lease: int) -> bool:
 def _apply(sql: sqlite3.Connection, operation: kv.Operation, revision: int, in_memory: str) -> Changes:
     if isinstance(operation, kv.Put):
         row = (operation.key, revision, operation.lease, operation.value)
-        table = "unsaved" if _is_under(operation.key, in_memory) else "records"
+        table = "unsaved" if operation.can_wait or _is_under(operation.key, in_memory) else "records"
+        sql.execute("DELETE FROM unsaved WHERE key = ?", (operation.key,))
         sql.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?)", row)
         return [(operation.key, operation.value)]
     if operation.end is None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import shutil
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from types import SimpleNamespace
@@ -20,13 +21,15 @@ from kubewire.api.negotiation import Encoding
 from kubewire.codec.decoding import decode_list
 from kubewire.codec.objects import parse_object
 from kubewire.errors import ApiError, ConfigError, LinkError
-from kubewire.runtime.tasks import Signal
+from kubewire.runtime.tasks import Signal, TaskOwner
+from kubewire.watchcache.cacher import Cacher
 from lab.etcd import start_etcd
 from lab.processes import eventually, free_port
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.protocol import SNAPSHOT, FeedState, Fence, LeaseRequest, MemberReport, WriteHeader, encode_record
 from tests.support.mirrors import SHAPE, entry
+from yurthub.mirrors.publisher import Publisher
 
 RESOURCE = str(SHAPE.type.resource)
 HOUR = LeaseRequest(3600)
@@ -166,6 +169,48 @@ async def test_state_and_history_outlast_restarts_and_the_store_stays_bounded(po
                 assert await pool.state(remembered) == states[remembered]
     await refused(410, pool.state(100))
     assert await stored_records(pool) <= 40 + 5 + 1
+
+
+async def stored_version(pool):
+    return (await pool.b.view()).heads[RESOURCE].version
+
+
+async def test_a_bookmark_is_saved_only_with_the_next_event_or_at_a_clean_stop(pool):
+    def files():
+        return [(pool.folder / "data" / name).read_bytes() for name in ("store.db", "store.db-wal")]
+
+    write = await lead(pool)
+    before = files()
+    await pool.a.append(write, [])
+    assert (await stored_version(pool), files()) == (11, before)
+    await pool.a.append(replace(write, after=11, through=12), [record("ADDED", "y", 12)])
+    await pool.a.append(replace(write, after=12, through=13), [])
+    shutil.copytree(pool.folder / "data", pool.folder / "crashed")
+    for data, version in (("data", 13), ("crashed", 12)):
+        await pool.restart(data)
+        assert (await stored_version(pool), await pool.state()) == (version, {"x": 4, "y": 12})
+
+
+async def test_the_leader_writes_a_bookmark_again_that_a_crash_has_lost(pool):
+    cacher, tasks, coordinators = Cacher(), TaskOwner(), SimpleNamespace(client=pool.a, view=None)
+    cacher.mirror.replace(SHAPE, "one", 10, [entry("x", 4)])
+    live = {"reflector": SimpleNamespace(following=None, live=True), "cloud_source": None, "has_its_narrowing": True}
+    controller = SimpleNamespace(name=RESOURCE, cacher=cacher, changed=Signal(), proven=True, **live)
+
+    async def published():
+        coordinators.view = await pool.a.view()
+        cacher.changed.notify()
+        return getattr(coordinators.view.heads.get(RESOURCE), "version", 0) == cacher.mirror.version
+
+    tasks.spawn(Publisher(controller, coordinators, await pool.a.acquire(HOUR)).run())
+    await eventually(published, "the list")
+    cacher.mirror.advance(20)
+    await eventually(published, "the bookmark")
+    shutil.copytree(pool.folder / "data", pool.folder / "crashed")
+    await pool.restart("crashed")
+    assert await stored_version(pool) == 10
+    await eventually(published, "the bookmark again")
+    await tasks.close()
 
 
 async def test_a_feed_is_live_only_while_the_present_leader_says_so(pool):
