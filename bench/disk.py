@@ -172,7 +172,7 @@ async def _measure(peers: Sequence[Contender], folder: Path, log: ProgressLog) -
             client.check()
             await client.close()
 
-        # A hub that loses its link saves at once all that it would otherwise save hourly. A coordinator has no such saves.
+        # A hub that loses its link saves at once all that it would otherwise save hourly. A coordinator does not.
         await asyncio.gather(*(each.site.coordinator.kill() for each in ours))
         log.say("Cutting the links, and restarting our hubs")
         async with _counting(ours, _HOURLY, 24):
