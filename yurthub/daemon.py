@@ -139,11 +139,13 @@ async def _start_components(
 
     # The mirrors, and the overlay and filters that change what clients see.
     scope = await hub.start(PoolScope(settings, cloud, cache.store, identity))
-    gateway = None
+    gateway = node_lease = None
     if settings.gateway_addr:
         from yurthub.mirrors.gateway import GatewayDialer
+        from yurthub.node_lease.component import NodeLease
 
         gateway = await hub.start(GatewayDialer(settings.gateway_addr, settings, cloud))
+        node_lease = await hub.start(NodeLease(settings.node_name, gateway, cloud, link))
 
     def make_controller(resource: Resource, narrowing: Narrowing | None) -> MirrorController:
         return MirrorController(
@@ -191,7 +193,9 @@ async def _start_components(
     stale_watches = StaleWatches(restores)
     from_mirror = MirrorBackend(settings, link, authorizer, cache, registry, overlay, filter_manager)
     shared = await hub.start(SharedWatches(cloud, cache, restores, gateway))
-    from_cloud = CloudBackend(cloud, link, authorizer, cache, writes, filter_manager, restores, stale_watches, shared)
+    from_cloud = CloudBackend(
+        cloud, link, authorizer, cache, writes, filter_manager, restores, stale_watches, shared, node_lease
+    )
     from_disk = DiskBackend(link, cache, writes, from_mirror, filter_manager)
     watches = await hub.start(
         OpenWatches(settings.max_open_watches, link, registry, from_mirror, filter_manager, stale_watches, from_site)

@@ -120,6 +120,8 @@ gateway:
   tlsSecret: ""
   # The CA of the nodes' certificates. With kubeadm that is the cluster's own, which every pod is given.
   clientCAFile: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
+  # Lets it write a node's Lease when that kubelet asks. Without the right, hubs send renewals to the apiserver.
+  renewsLeases: true
   replicas: 2
   # Its load balancer must pass TCP on, and not end TLS.
   service:

@@ -7,7 +7,8 @@
 - `batching` sends Nodes' status reports several at a time, and `narrowing` keeps other sites' endpoints back. `choice`
   picks the sender for a subscription.
 - `fetches` sends a hub one version of a ConfigMap or a Node that its node watches by name.
-- `reviews` asks the apiserver whether a hub may read a resource.
+- `leases` writes a node's Lease each time that its kubelet asks.
+- `reviews` asks the apiserver whether a hub may read a resource, or write its Lease.
 - `tunnels` is a second job, on ports of its own: it carries the apiserver's connections to kubelets behind NAT.
 - `command` has the flags, `listener` the TLS port, and `daemon` puts the parts together.
 

@@ -7,9 +7,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from coordinator.gateway.choice import SenderChoice
 from coordinator.gateway.fetches import Fetches
+from coordinator.gateway.leases import LeaseRenewals
 from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.sender import TooYoungError
 from coordinator.gateway.upstream import Upstreams
@@ -30,18 +32,28 @@ from poolapi.deltastream.protocol import (
     Fetch,
     FromHub,
     Hello,
+    HoldLease,
     Message,
+    Renew,
     Subscribe,
     Welcome,
 )
 
-FEATURES: tuple[str, ...] = (protocol.BATCHES, protocol.NARROWING, protocol.FETCH)
+FEATURES: tuple[str, ...] = (protocol.BATCHES, protocol.NARROWING, protocol.FETCH, protocol.LEASES)
 STUCK_SECONDS = 120.0
 _HELLO_SECONDS = 30.0
 _UNUSED_SECONDS = 60.0
 _AWAITED_SECONDS = 5.0
 _RECORD = 16 * limits.KIB  # a connection's TLS buffer grows to its largest write, and never shrinks
 _ORDINARY_DIGESTS = 256 * limits.KIB
+
+
+class _LeaseChannel(NamedTuple):
+    """A connection's one channel for its node's Lease."""
+
+    number: int
+    task: asyncio.Task[None]
+    renewals: asyncio.Queue[Renew]
 
 
 class Connection:
@@ -56,6 +68,7 @@ class Connection:
         reviews: AccessReviews,
         held_by_user: Counter[str],
         fetches: Fetches | None = None,
+        leases: LeaseRenewals | None = None,
     ) -> None:
         """`held_by_user` counts, over all connections, the bytes of digests and of frames that are not whole yet."""
         self._reader, self._writer, self._peer = reader, writer, peer
@@ -66,6 +79,8 @@ class Connection:
         self._last_channel = self._held = 0
         self._tasks = TaskOwner()
         self._fetches, self._fetching = fetches, 0
+        self._leases = leases
+        self._lease: _LeaseChannel | None = None
         self._awaited_until = 0.0
         self._bookmarks: dict[int, bytes] = {}
         """Each channel's last Bookmark, if it waits for the next write. A packet of its own would cost more than it."""
@@ -151,6 +166,37 @@ class Connection:
                 found[0].cancel()
             case protocol.Narrow() | protocol.Flush():
                 self._choice.handle(message)
+            case HoldLease() | Renew() | Cancel() if self._leases:
+                self._handle_for_lease(self._leases, message)
+
+    def _handle_for_lease(self, leases: LeaseRenewals, message: HoldLease | Renew | Cancel) -> None:
+        held = self._lease
+        if isinstance(message, HoldLease):
+            if message.channel <= self._last_channel or (held and not (held.task.done() or held.task.cancelling())):
+                raise WireError("channels must rise, and only one may be open for a Lease")
+            renewals = asyncio.Queue[Renew]()
+            task = self._tasks.spawn(self._hold_lease(leases, message, renewals))
+            task.add_done_callback(self._lease_ended)
+            self._last_channel, self._lease = message.channel, _LeaseChannel(message.channel, task, renewals)
+        elif held and held.number == message.channel:
+            if isinstance(message, Cancel):
+                held.task.cancel()
+            elif held.renewals.empty():
+                held.renewals.put_nowait(message)
+            else:
+                raise WireError("a Renew must wait for the answer to the last")
+
+    async def _hold_lease(self, leases: LeaseRenewals, asked: HoldLease, renewals: asyncio.Queue[Renew]) -> None:
+        with contextlib.suppress(OSError):  # `run` ends too
+            try:
+                await leases.serve(self._peer, asked, renewals, self._send)
+            except ApiError as error:
+                log.info("leaving a Lease to the apiserver", user=self._peer.user, why=error.message)
+                await self._send([End(asked.channel, error.code, error.reason, error.message)])
+
+    def _lease_ended(self, task: asyncio.Task[None]) -> None:
+        if self._lease and self._lease.task is task:
+            self._lease, self._used_at = None, now()
 
     def _ended(self, channel: int, task: asyncio.Task[None]) -> None:
         del self._subscriptions[channel]
@@ -196,11 +242,12 @@ class Connection:
             size = await self._send(messages)
             upstreams.sent.update({(resource, "stream"): size, (resource, "objects"): stands_for})
 
-        await reviews.require(self._peer, resource)
+        require = partial(reviews.require, self._peer, resource)
+        await require()
         with self._alone_on(resource, bool(asked.narrowing)), upstreams.reading(resource, asked.json_only) as upstream:
             try:
                 await first_of(
-                    self._choice.serve(asked, upstream, digests, send), reviews.until_revoked(self._peer, resource)
+                    self._choice.serve(asked, upstream, digests, send), reviews.until_revoked(self._peer, require)
                 )
             except WireError as error:
                 raise bad_request(str(error)) from None
@@ -261,7 +308,7 @@ class Connection:
         """Sends heartbeats on a quiet connection. Returns when the connection is stuck, or has been unused too long."""
         async with asyncio.timeout(_HELLO_SECONDS):  # `wait_for` loses a cancellation that comes with the result
             interval = await self._beat_seconds
-        while self._subscriptions or self._fetching or now() - self._used_at < _UNUSED_SECONDS:
+        while self._subscriptions or self._fetching or self._lease or now() - self._used_at < _UNUSED_SECONDS:
             quiet_for = now() - self._written_at
             if self._outbox and quiet_for > interval + STUCK_SECONDS:
                 return

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from coordinator.gateway.fetches import Fetches
-from coordinator.gateway.listener import Listener, TlsFiles
+from coordinator.gateway.leases import LeaseRenewals
+from coordinator.gateway.listener import MOST_CONNECTIONS, Listener, TlsFiles
 from coordinator.gateway.reviews import AccessReviews
 from coordinator.gateway.tunnels.server import TunnelServer, TunnelSettings
 from coordinator.gateway.upstream import Upstreams
@@ -99,6 +100,8 @@ class _Management(ManagementHandler):
         yield counter("yurthub_gateway_sent_bytes", text, sent, "resource", "form")
         text = "Subscriptions that the gateway refused or ended."
         yield counter("yurthub_gateway_endings", text, upstreams.endings.items(), "code")
+        yield gauge("yurthub_gateway_leases", "Nodes whose Lease it renews when asked.", listener.leases.held)
+        yield counter("yurthub_gateway_lease_renewals", "Renewals that it has written.", listener.leases.renewals)
         text = "When its serving certificate ends."
         yield gauge("yurthub_gateway_certificate_expiry_timestamp_seconds", text, listener.expires)
 
@@ -110,7 +113,8 @@ async def run_gateway(client: ApiClient, settings: GatewaySettings, essentials: 
         upstreams = Upstreams(client, settings.history_size, settings.mirror_idle_timeout)
         reviews = AccessReviews(client, settings.review_interval)
         fetches = Fetches(client, reviews)
-        listener = Listener(settings.files, upstreams, reviews, fetches) if settings.files else None
+        leases = LeaseRenewals(client, reviews, MOST_CONNECTIONS // 2)
+        listener = Listener(settings.files, upstreams, reviews, fetches, leases) if settings.files else None
         tunnels = TunnelServer(settings.tunnel) if settings.tunnel else None
         for part in (client, upstreams, reviews, fetches, listener, tunnels, essentials):
             if part:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from coordinator.gateway.connection import STUCK_SECONDS, Connection
 from coordinator.gateway.fetches import Fetches
+from coordinator.gateway.leases import LeaseRenewals
 from coordinator.gateway.reviews import AccessReviews, Peer
 from coordinator.gateway.upstream import Upstreams
 from kubewire import limits
@@ -42,9 +43,11 @@ class TlsFiles:
 class Listener:
     """Accepts hubs' TLS connections up to the limits, and starts a `Connection` for each."""
 
-    def __init__(self, files: TlsFiles, upstreams: Upstreams, reviews: AccessReviews, fetches: Fetches) -> None:
+    def __init__(
+        self, files: TlsFiles, upstreams: Upstreams, reviews: AccessReviews, fetches: Fetches, leases: LeaseRenewals
+    ) -> None:
         """Raises ConfigError."""
-        self._upstreams, self._reviews, self._fetches = upstreams, reviews, fetches
+        self._upstreams, self._reviews, self._fetches, self.leases = upstreams, reviews, fetches, leases
         self._tls, self._tasks = ReloadableContext(), TaskOwner()
         self._server: TlsPort | None = None
         self.users: Counter[str] = Counter()
@@ -87,5 +90,7 @@ class Listener:
             connection = writer.get_extra_info("socket")
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STUCK_SECONDS * 1000))
         self.users[peer.user] += 1
-        serving = Connection(reader, writer, peer, self._upstreams, self._reviews, self._held_by_user, self._fetches)
+        serving = Connection(
+            reader, writer, peer, self._upstreams, self._reviews, self._held_by_user, self._fetches, self.leases
+        )
         self._tasks.spawn(serving.run()).add_done_callback(leave)

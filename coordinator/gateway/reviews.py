@@ -1,4 +1,4 @@
-"""Who a hub's certificate names, and what the apiserver lets that user read."""
+"""Who a hub's certificate names, and what the apiserver lets that user do."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 import ssl
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -43,10 +43,9 @@ class Peer:
         expires = ssl.cert_time_to_seconds(certificate["notAfter"])
         return cls(names[-1] if names else "", (*groups, "system:authenticated"), expires)
 
-
-def _require_valid(peer: Peer) -> None:
-    if not peer.user or peer.expires <= time.time():
-        raise ApiError(401, "Unauthorized", f"the certificate {'has expired' if peer.user else 'names no user'}")
+    def require_valid(self) -> None:
+        if not self.user or self.expires <= time.time():
+            raise ApiError(401, "Unauthorized", f"the certificate {'has expired' if self.user else 'names no user'}")
 
 
 class AccessReviews:
@@ -64,7 +63,7 @@ class AccessReviews:
 
     async def require(self, peer: Peer, resource: Resource) -> None:
         """Raises ApiError unless the apiserver says that the peer may list and watch all of the resource."""
-        _require_valid(peer)
+        peer.require_valid()
         if resource.qualified_name in ("secrets", *EVENTS):
             raise forbidden(f"{resource.qualified_name} are never pool-scope")
         until, allowed = self._recent.get((peer, resource), (0, False))
@@ -73,24 +72,26 @@ class AccessReviews:
         if not allowed:
             raise forbidden(f"{peer.user} may not list and watch {resource.qualified_name}")
 
-    async def require_object(self, peer: Peer, resource: Resource, namespace: str, name: str) -> None:
-        """Raises ApiError unless the apiserver says now that the peer may list that one object."""
-        _require_valid(peer)
+    async def require_object(
+        self, peer: Peer, resource: Resource, namespace: str, name: str, verb: str = "list"
+    ) -> None:
+        """Raises ApiError unless the apiserver says now that the peer may list, or else `verb`, that one object."""
+        peer.require_valid()
         self._count(peer)
         async with self._reviewing(peer):
-            allowed = await self._ask(peer, resource, "list", namespace=namespace, name=name)
+            allowed = await self._ask(peer, resource, verb, namespace=namespace, name=name)
         if not allowed:
-            raise forbidden(f"{peer.user} may not list that one of {resource.qualified_name}")
+            raise forbidden(f"{peer.user} may not {verb} that one of {resource.qualified_name}")
 
-    async def until_revoked(self, peer: Peer, resource: Resource) -> None:
-        """Repeats the review periodically, and raises the ApiError once access is refused.
+    async def until_revoked(self, peer: Peer, require: Callable[[], Awaitable[None]]) -> None:
+        """Repeats a review periodically, and raises the ApiError once access is refused.
 
         A review that gets no answer ends nothing, just as an open watch at the apiserver would go on.
         """
         while True:
             await asyncio.sleep(max(min(self._interval, peer.expires - time.time()), 0.01))
             with suppress_codes(ApiError, 503):
-                await self.require(peer, resource)
+                await require()
 
     def _begin(self, peer: Peer, resource: Resource) -> Coroutine[Any, Any, bool]:
         self._count(peer)

@@ -25,6 +25,8 @@ from kubewire.runtime.clock import CLOCK
 from kubewire.runtime.tasks import now
 
 READ_SIZE = 128 * limits.KIB
+LATENESS = 1.0
+"""kubelet renews its Lease up to 0.4 s late. A ping that was sent on time would always come just before it."""
 DIAL_ERRORS = (OSError, ValueError, EOFError, asyncio.LimitOverrunError)
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 _TCP_INFO = struct.Struct("=120xQQII")
@@ -87,8 +89,13 @@ class Traffic:
     received: int = 0
     sent: int = 0
     last_received_at: float = float("-inf")
+    vouched_at: float = float("-inf")
+    """When a periodic request last succeeded. Until the next is due, these connections need not prove that they work."""
     on_wire: int = 0
     """The IP bytes that carried them, both ways: with TLS, headers and acknowledgements, but no data sent again."""
+
+    def vouched_until(self, interval: float) -> float:
+        return self.vouched_at + interval + LATENESS
 
     def by_direction(self) -> list[tuple[str, int]]:
         return [("received", self.received), ("sent", self.sent)]
@@ -126,6 +133,10 @@ class Channel:
     @property
     def open(self) -> bool:
         return not (self._closed_because or self._writer.is_closing() or self._reader.at_eof())
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._traffic
 
     def failure(self, cause: str) -> LinkError:
         return LinkError(f"{self.endpoint}: {self._closed_because or cause}")

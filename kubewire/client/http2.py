@@ -14,10 +14,11 @@ import h2.errors
 import h2.events
 import h2.exceptions
 import h2.settings
-import hpack
 
 from kubewire import limits
 from kubewire.client.dial import Channel
+from kubewire.client.header_table import HeaderEncoder
+from kubewire.client.keep_alive import KeepAlive
 from kubewire.client.messages import Request, Response
 from kubewire.errors import ApiError, LinkError, bad_request
 from kubewire.runtime.tasks import Signal, TaskOwner, first_of, now
@@ -27,19 +28,8 @@ _SMALLEST_WINDOW = 64 * limits.KIB
 _LARGEST_WINDOW = 4 * limits.MIB
 _UNUSED_SECONDS = 600.0
 _LAST_STREAM_ID = 2**31 - 3
-_LONGEST_HUFFMAN = 4 * limits.KIB
 _FRAME_HEAD = 9  # bytes: three of length, one of type, and five more
 _GOAWAY, _LAST_STANDARD_FRAME = 7, 9
-
-
-class _HeaderEncoder(hpack.Encoder):
-    """Skips Huffman coding for long headers.
-
-    hpack's takes quadratic time: a URL of 60 KB would stop the event loop for a second.
-    """
-
-    def add(self, to_add: tuple[bytes, bytes], sensitive: bool, huffman: bool = False) -> bytes:
-        return super().add(to_add, sensitive, huffman and len(to_add[0]) + len(to_add[1]) <= _LONGEST_HUFFMAN)
 
 
 class TolerantConnection(h2.connection.H2Connection):
@@ -163,11 +153,15 @@ class Http2Connection:
         *,
         ping_interval: float,
         ping_patience: float,
+        when_vouched: KeepAlive,
         on_close: Callable[[Http2Connection], None],
     ) -> None:
         self.channel = channel
         self._tasks, self._on_close = tasks, on_close
         self._ping_interval, self._ping_patience = ping_interval, ping_patience
+        self._when_vouched, self._survived_idling, self._lost_after = when_vouched, False, 0.0
+        self._asked = False
+        """Whether a request has been sent since the last bytes arrived."""
         self._streams: dict[int, _Stream] = {}
         self._window = ReceiveWindow(now())
         self._heard = Signal()
@@ -176,7 +170,7 @@ class Http2Connection:
         self._failure: LinkError | None = None
         self._last_used = now()
         self._state = _DrainingConnection(h2.config.H2Configuration(client_side=True, header_encoding=None))
-        self._state.encoder = _HeaderEncoder()
+        self._state.encoder = HeaderEncoder()
         self._state.initiate_connection()
         codes = h2.settings.SettingCodes
         self._state.update_settings({codes.ENABLE_PUSH: 0, codes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW})
@@ -231,7 +225,7 @@ class Http2Connection:
         except h2.exceptions.ProtocolError:
             self.retire()  # the table of header compression may now be ahead of the server's
             raise bad_request("a header of the request cannot be sent over HTTP/2") from None
-        self._streams[stream.id] = stream
+        self._streams[stream.id], self._asked = stream, True
         self._retired = self._retired or stream.id >= _LAST_STREAM_ID
         try:
             if request.body:
@@ -328,6 +322,7 @@ class Http2Connection:
         except h2.exceptions.ProtocolError as error:
             failure = self.channel.failure(f"it broke the HTTP/2 protocol ({type(error).__name__})")
         finally:
+            self._note_end()
             self._failure = failure
             self.channel.close()
             for stream in self._streams.values():
@@ -341,14 +336,34 @@ class Http2Connection:
         The pings also keep proxies and NATs from dropping a connection whose watches are quiet.
         """
         while self._streams or now() - self._last_used < _UNUSED_SECONDS:
-            quiet_for = now() - self.channel.last_received_at
-            if quiet_for < self._ping_interval:
-                await asyncio.sleep(self._ping_interval - quiet_for + 0.001)
-            elif not await self.ping(self._ping_patience):
+            if (left := self._ping_due() - now()) > 0:
+                await asyncio.sleep(left + 0.001)
+                continue
+            self._lost_after = self._spared_for()
+            if not await self.ping(self._ping_patience):
                 raise self.channel.failure(f"no answer to a PING in {self._ping_patience:g}s")
+            self._survived_idling |= self._lost_after >= self._when_vouched.seconds
+            self._lost_after = 0
+
+    def _ping_due(self) -> float:
+        """A connection that only waits for events is pinged less often while other traffic vouches for the link."""
+        heard_at, vouched_until = self.channel.last_received_at, self.channel.traffic.vouched_until(self._ping_interval)
+        spared_until = heard_at if self._asked else min(vouched_until, heard_at + self._when_vouched.seconds)
+        return max(heard_at + self._ping_interval, spared_until)
+
+    def _spared_for(self) -> float:
+        """Returns how long the connection has been quiet, or 0 unless the link is known to work."""
+        is_vouched = now() < self.channel.traffic.vouched_until(self._ping_interval)
+        return now() - self.channel.last_received_at if is_vouched else 0
+
+    def _note_end(self) -> None:
+        """A server closes a connection that has no streams, or that it has retired. Any other loss may be the path's."""
+        lost_after = (self._lost_after or self._spared_for()) if self._streams and not self._retired else 0
+        self._when_vouched.note_end(now(), lost_after=lost_after, survived_idling=self._survived_idling)
 
     async def _receive(self) -> None:
         while data := await self.channel.read():
+            self._asked = False
             for event in self._state.receive_data(data):
                 self._handle(event)
             self._window.record(len(data), now())

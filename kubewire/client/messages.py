@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from kubewire import limits
@@ -49,13 +49,14 @@ class Request:
     headers: Headers = field(default_factory=list, repr=False)
     body: bytes | AsyncIterable[bytes] = field(default=b"", repr=False)
     """For a streamed body, the caller sets the content-length header if there is to be one."""
+    needs_http1: bool = False
 
     @property
     def upgrades(self) -> bool:
         return any(name == b"upgrade" for name, _ in self.headers)
 
     def with_headers(self, more: Headers) -> Request:
-        return Request(self.method, self.target, [*self.headers, *more], self.body) if more else self
+        return replace(self, headers=[*self.headers, *more]) if more else self
 
     def may_repeat(self, error: LinkError) -> bool:
         """Whether the request can be sent again after that error, with no risk of repeating its effect."""
@@ -138,3 +139,24 @@ class Response(ABC):
         if wait.isascii() and wait.isdigit() and len(wait) < 6:
             error.details = (error.details or {}) | {"retryAfterSeconds": int(wait)}
         raise error
+
+
+class BufferedResponse(Response):
+    """A response whose whole body is in memory."""
+
+    def __init__(self, status: int, headers: Headers, body: bytes) -> None:
+        super().__init__(status, headers)
+        self.body = self._unread = body
+
+    @classmethod
+    async def of(cls, reply: Response) -> Self:
+        """Reads a small reply to its end, as it was sent. Raises LinkError or WireError."""
+        body = await read_whole(reply.chunks(), limits.WATCH_EVENT, "a reply is larger than the limit of")
+        return cls(reply.status, reply.headers, body)
+
+    def close(self) -> None:
+        self._unread = b""
+
+    async def _read(self) -> bytes:
+        unread, self._unread = self._unread, b""
+        return unread

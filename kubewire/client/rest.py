@@ -58,8 +58,10 @@ class RestClient:
         """
         headers = {"accept": accept, "accept-encoding": "gzip"}
         if body is not None and not isinstance(body, bytes | AsyncIterable):
-            headers["content-type"] = content_type or ("application/merge-patch+json" if method == "PATCH" else JSON)
+            content_type = content_type or ("application/merge-patch+json" if method == "PATCH" else JSON)
             body = msgspec.json.encode(body)
+        if content_type and body is not None:
+            headers["content-type"] = content_type
         request = Request(method, target, [*make_headers(headers), *self._headers], body or b"")
         with self._retry_after.honoured((self._user, method, target.partition("?")[0])):
             return await (await self._send(request)).successful()

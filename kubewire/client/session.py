@@ -11,6 +11,7 @@ from functools import cache
 from kubewire.client.dial import Channel, Endpoint, Hop, Traffic, dial
 from kubewire.client.http1 import Http1Connection
 from kubewire.client.http2 import Http2Connection
+from kubewire.client.keep_alive import KeepAlive
 from kubewire.client.messages import Request, Response
 from kubewire.errors import LinkError
 from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
@@ -18,6 +19,8 @@ from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
 _IDLE_HTTP1 = 8
 _IDLE_HTTP1_SECONDS = 60.0
 _ATTEMPTS = 3
+_LONGEST_QUIET = 60.0
+"""The longest that a connection goes without a PING because other traffic vouches for the link."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +55,7 @@ class Session:
     def __init__(self, route: Route, timeouts: Timeouts, traffic: Traffic | None = None) -> None:
         self._timeouts = timeouts
         self._traffic = traffic or Traffic()
+        self._when_vouched = KeepAlive(_LONGEST_QUIET, timeouts.ping_interval)
         self._tasks = TaskOwner()
         self._dials: SingleFlight[Http2Connection | None] = SingleFlight()
         self._http2: list[Http2Connection] = []
@@ -150,7 +154,8 @@ class Session:
 
     async def _connection(self, request: Request) -> Http1Connection | Http2Connection:
         wasted = 0
-        while self.http2_offered and not request.upgrades:
+        may_share = not (request.upgrades or request.needs_http1)
+        while self.http2_offered and may_share:
             if shared := next((each for each in self._http2 if each.has_room), None):
                 return shared
             # Dialling goes on while connections fill up, but not while they die as fast as they are made.
@@ -164,7 +169,7 @@ class Session:
                 return connection
             self._drop(connection)
         # The server that had no HTTP/2 may have been a balancer's stand-in for one that was down.
-        channel = await self._dial(offer_http2=self.route.http2 and not request.upgrades)
+        channel = await self._dial(offer_http2=self.route.http2 and may_share)
         return await self._adopt_http2(channel) if _speaks_http2(channel) else self._adopt(channel)
 
     async def _add_connection(self) -> Http2Connection | None:
@@ -197,6 +202,7 @@ class Session:
             self._tasks,
             ping_interval=timeouts.ping_interval,
             ping_patience=timeouts.ping,
+            when_vouched=self._when_vouched,
             on_close=self._closed,
         )
         self._http2.append(connection)

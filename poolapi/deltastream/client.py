@@ -82,6 +82,8 @@ class GatewayConnection:
         self.features: frozenset[str] | None = None
         """What the gateway offers, once its first message has come. One that sends no Welcome offers nothing."""
         self._greeted = Signal()
+        self.mid_frame = False
+        """Whether a message has only partly arrived. A large one can hold up those behind it for seconds."""
         self.narrowing = ""
         """The id of the last Narrow that was sent."""
         channel.write(protocol.PREFACE + protocol.encode(Hello(beat_seconds, takes_welcome=True)))
@@ -92,7 +94,7 @@ class GatewayConnection:
         return feature in (self.features or ())
 
     def subscribe(self, ask: Callable[[int], OnChannel], on_bytes: Callable[[int], None]) -> Subscription:
-        """Opens a subscription. `ask` builds the Subscribe or Fetch message, given the new channel's number."""
+        """Opens a subscription. `ask` builds its first message, given the new channel's number."""
         number = self._last_channel = self._last_channel + 1
         self._subscriptions[number] = Subscription(self, number, on_bytes)
         self.send(ask(number))
@@ -144,6 +146,7 @@ class GatewayConnection:
                     self._greeted.notify()
                 if isinstance(message, OnChannel) and (subscription := self._subscriptions.get(message.channel)):
                     subscription.put(message, size)
+            self.mid_frame = bool(decoder.buffered)
             window.record(len(data), now())
             credit = max(credit - len(data), 0)
             if credit <= window.size // 2:

@@ -40,6 +40,12 @@ FETCH = "fetch"
 FETCHABLE = (CONFIG_MAPS, NODES)
 MOST_FETCHES = 16
 """The limit on a connection's unanswered Fetches. A Cancel does not end one."""
+LEASES = "leases"
+"""The feature of the messages HoldLease, Renew, Lease and Renewed."""
+RENEWAL_SECONDS = 3.0
+"""How long after kubelet has asked the gateway may still write, and the hub waits for it. kubelet waits for 10 s."""
+LATEST_TIME = 2**62
+LONGEST_BEAT = 3600
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
 EventType = Literal["A", "M", "D"]
@@ -59,7 +65,7 @@ class OnChannel(Message, frozen=True):
 class Hello(Message, frozen=True, tag=1):
     """The hub's first message. It says after how many seconds of silence the gateway must send a Beat."""
 
-    beat_seconds: Annotated[int, msgspec.Meta(ge=1, le=3600)]
+    beat_seconds: Annotated[int, msgspec.Meta(ge=1, le=LONGEST_BEAT)]
     takes_welcome: bool = False
 
 
@@ -130,6 +136,21 @@ class Fetch(OnChannel, frozen=True, tag=9):
     metadata_only: bool
     base: Annotated[bytes, msgspec.Meta(max_length=8)]
     """The digest of the version that the hub holds, or empty."""
+
+
+class HoldLease(OnChannel, frozen=True, tag=10):
+    """From the hub: opens the channel for its node's Lease. The gateway answers with Lease or End."""
+
+    node: Annotated[str, msgspec.Meta(max_length=253)]
+
+
+class Renew(OnChannel, frozen=True, tag=11):
+    """From the hub: kubelet has just asked to renew the Lease. The gateway answers with Renewed, Lease or End."""
+
+    waited_ms: Version
+    """The time since the hub got the last answer on this channel. By it the gateway tells a Renew that was delayed."""
+    renew_time: Annotated[int, msgspec.Meta(ge=0, le=LATEST_TIME)]
+    """`spec.renewTime`, in microseconds."""
 
 
 class Beat(Message, frozen=True, tag=16):
@@ -233,9 +254,38 @@ class Skipped(OnChannel, frozen=True, tag=27):
     """With `last_key`, the resource's last event. By it the hub can ask the apiserver whether there was a restore."""
 
 
-FromHub = Hello | Credit | Subscribe | Digests | Cancel | Narrow | Flush | Fetch
+class Lease(OnChannel, frozen=True, tag=28):
+    """From the gateway: the apiserver's whole reply in protobuf, to its read of the Lease or to a renewal."""
+
+    body: bytes
+    warnings: tuple[str, ...] = ()
+
+
+class Renewed(OnChannel, frozen=True, tag=29):
+    """From the gateway: the apiserver has stored the renewal, and its reply differs from it only in these fields."""
+
+    version: Version
+    written_at: Version
+    """The time of kubelet's managed fields, in seconds."""
+
+
+FromHub = Hello | Credit | Subscribe | Digests | Cancel | Narrow | Flush | Fetch | HoldLease | Renew
 FromGateway = (
-    Welcome | Beat | Resume | Compare | State | Objects | Change | Bookmark | Live | End | Batch | Skipped | Fetched
+    Welcome
+    | Beat
+    | Resume
+    | Compare
+    | State
+    | Objects
+    | Change
+    | Bookmark
+    | Live
+    | End
+    | Batch
+    | Skipped
+    | Fetched
+    | Lease
+    | Renewed
 )
 
 

@@ -23,7 +23,7 @@ from poolapi.tunnel.connection import RefusedError, TunnelConnection
 from poolapi.tunnel.names import ANNOTATION, MOST_STREAMS_OF_A_NODE, SERVER_NAME
 from tests.cluster.conftest import checked_site
 from tests.support.needs import need_program
-from yurthub.tunnel.keep_alive import SHORTEST_SECONDS
+from yurthub.tunnel.client import SHORTEST_QUIET
 
 PODS = "/api/v1/namespaces/default/pods"
 LARGE = base64.b64encode(os.urandom(3 * 2**20))
@@ -327,7 +327,7 @@ async def test_a_hub_learns_to_ping_more_often_behind_a_proxy_that_drops_idle_co
     await hub.start()
 
     async def has_learnt():
-        return (await hub.status()).get("tunnel", {}).get("keepAliveSeconds") == SHORTEST_SECONDS
+        return (await hub.status()).get("tunnel", {}).get("keepAliveSeconds") == SHORTEST_QUIET
 
     await eventually(has_learnt, "the hub to lose two idle connections", 180, longest_pause=1)
     await node.becomes_routed()

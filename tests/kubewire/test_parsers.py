@@ -17,7 +17,8 @@ from kubewire.api.paging import Continuation
 from kubewire.api.request_info import parse_request
 from kubewire.api.resources import PROTOBUF_TYPES, SERVICES
 from kubewire.api.selectors import parse_fields, parse_labels
-from kubewire.client.http2 import ReceiveWindow, _HeaderEncoder
+from kubewire.client.header_table import HeaderEncoder
+from kubewire.client.http2 import ReceiveWindow
 from kubewire.codec.decoding import decode_event, decode_list, object_stamp
 from kubewire.codec.framing import Framer, gunzip
 from kubewire.codec.objects import Shape, parse_object
@@ -235,7 +236,7 @@ def test_merges_cannot_multiply_a_document(tmp_path, merges):
 
 def test_a_long_header_is_not_huffman_coded():
     headers = [(b":path", b"/" + b"a" * 60_000), (b"accept", b"application/json")]
-    encoded = _HeaderEncoder().encode(headers)
+    encoded = HeaderEncoder().encode(headers)
     assert headers[0][1] in encoded
     assert headers[1][1] not in encoded
     assert hpack.Decoder(100_000).decode(encoded, raw=True) == headers

@@ -128,7 +128,7 @@ class Usage(Component):
             record.begin_outage(time, now() - self._worked_at)
         # A broken cloud goes on sending, so its bytes count only until a heartbeat has failed.
         if link.healthy and link.failed_at <= link.confirmed_at:
-            self._worked_at = max(self._worked_at, self._cloud.traffic.last_received_at)
+            self._worked_at = max(self._worked_at, self._cloud.traffic.last_received_at, self._cloud.traffic.vouched_at)
         return record
 
     async def _run(self) -> None:

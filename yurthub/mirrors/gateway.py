@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from kubewire.client.dial import Endpoint, Traffic, dial
+from kubewire.client.dial import LATENESS, Endpoint, Traffic, dial
 from kubewire.client.proxies import proxy_from_environment
 from kubewire.client.session import Timeouts
 from kubewire.errors import ConfigError, LinkError
@@ -16,7 +16,7 @@ from kubewire.pki.tls import client_context
 from kubewire.runtime.metrics import Metric, counter
 from kubewire.runtime.tasks import Signal, SingleFlight, TaskOwner, first_of
 from poolapi.deltastream.client import GatewayConnection
-from poolapi.deltastream.protocol import NARROWING
+from poolapi.deltastream.protocol import LONGEST_BEAT, NARROWING
 from yurthub.component import Component
 from yurthub.config import Settings
 from yurthub.upstream.client import CloudClient
@@ -25,7 +25,7 @@ from yurthub.upstream.client import CloudClient
 class GatewayDialer(Component):
     """Dials and shares the hub's one connection to the gateway.
 
-    The connection authenticates as the node, and is kept only while a mirror reads through it.
+    The connection authenticates as the node, and is kept only while a mirror or kubelet's Lease uses it.
     """
 
     def __init__(self, url: str, settings: Settings, cloud: CloudClient) -> None:
@@ -87,7 +87,9 @@ class GatewayDialer(Component):
         endpoint = dataclasses.replace(plain, proxy=proxy, proxy_authority=node.authority)
         channel = await dial(endpoint, context, self.traffic, Timeouts().dial)
         patience = settings.heartbeat_timeout_seconds * settings.heartbeat_failed_retry
-        self._connection = GatewayConnection(channel, settings.heartbeat_interval_seconds, patience)
+        # The answer to kubelet's renewal then takes a Beat's place, and a silent gateway is given up no later.
+        beat = min(settings.heartbeat_interval_seconds + int(min(LATENESS, patience / 2)), LONGEST_BEAT)
+        self._connection = GatewayConnection(channel, beat, settings.heartbeat_interval_seconds + patience - beat)
         self._tasks.spawn(first_of(self._connection.run(), self._until_renewed(node.key_pair)))
         self._tasks.spawn(self._learn_features(self._connection))
         return self._connection

@@ -8,6 +8,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
 
 from multidict import CIMultiDict
 
@@ -35,6 +37,9 @@ from yurthub.selections.reader import Reader
 from yurthub.selections.registry import SharedWatches
 from yurthub.upstream.client import CloudClient, casts_doubt
 from yurthub.upstream.link import Link
+
+if TYPE_CHECKING:
+    from yurthub.node_lease.component import NodeLease
 
 _LEASE_SECONDS = 8.0  # kubelet gives a renewal 10 s
 _HOP_BY_HOP = frozenset(
@@ -72,10 +77,11 @@ class CloudBackend:
         restores: RestoreDetector,
         stale_watches: StaleWatches,
         shared_watches: SharedWatches,
+        node_lease: NodeLease | None,
     ) -> None:
         self._cloud, self._link, self._authorizer, self._cache, self._writes = cloud, link, authorizer, cache, writes
         self._filter_manager, self._restores, self._stale_watches = filter_manager, restores, stale_watches
-        self._shared_watches = shared_watches
+        self._shared_watches, self._node_lease = shared_watches, node_lease
 
     async def answer(self, context: RequestContext) -> web.StreamResponse:
         """Proxies the request. Raises LinkError or WireError if the cloud gives no reply, or proves to be broken."""
@@ -109,7 +115,12 @@ class CloudBackend:
         try:
             if context.info.verb == "watch" and (shared := await self._shared_watches.open(context, outbound)):
                 return shared
-            return await self._cloud.send(context.caller, outbound, in_turn=True, parsed=context.info)
+            if context.info.verb == "patch" and (reply := await self._shared_watches.report_status(context, outbound)):
+                return reply
+            send = partial(self._cloud.send, context.caller, in_turn=True, parsed=context.info)
+            if self._node_lease and self._node_lease.concerns(context):
+                return await self._node_lease.send(outbound, partial(send, outbound))
+            return await send(outbound)
         except LinkError as error:
             context.may_have_been_made = error.sent
             raise

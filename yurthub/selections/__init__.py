@@ -12,5 +12,6 @@ authorizes each of them. The result looks like the apiserver's own reply, so the
 - `initial_state` reads what a watch begins with as a list, since the apiserver compresses only lists. The client has a
   `deferred` reply meanwhile.
 - `fetcher` gets a changed ConfigMap or Node from the gateway, as a delta.
+- `node_status` takes the reply to kubelet's status report from the watch of its Node.
 - `stored_resources` tells the resources that are in etcd from those that an aggregated API makes up.
 """

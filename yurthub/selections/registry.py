@@ -12,6 +12,7 @@ from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.api.options import parse_options
 from kubewire.api.request_info import parse_request
+from kubewire.api.resources import NODES
 from kubewire.client.messages import Request, Response
 from kubewire.codec.encoding import error_event
 from kubewire.codec.forms import METADATA, Form
@@ -26,7 +27,7 @@ from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.request.caller import NODE
 from yurthub.request.context import RequestContext
-from yurthub.selections import initial_state
+from yurthub.selections import initial_state, node_status
 from yurthub.selections.deferred import DeferredReply, Outcome
 from yurthub.selections.initial_state import NoRoomError, State, StateBudget
 from yurthub.selections.reader import MetadataReader, Reader
@@ -101,6 +102,16 @@ class SharedWatches(Component):
         return await self._open(
             WatchRequest(selection, info, options, context.accept, outbound, deadline, send, cached)
         )
+
+    async def report_status(self, context: RequestContext, outbound: Request) -> Response | None:
+        """Returns the reply to kubelet's patch of its status, or None if `outbound` should be sent as it is."""
+        if not node_status.is_status_report(context):
+            return None
+        for watch in self._watches.get(Selection(NODES, "", "", f"metadata.name={context.info.name}", _WHOLE), ()):
+            if watch.takes_readers and watch.form == _WHOLE[0]:
+                send = partial(self._cloud.send, context.caller, in_turn=True)
+                return await node_status.report(watch, outbound, send)
+        return None
 
     async def _send_own(self, outbound: Request) -> Response:
         """Sends a watch of one of the hub's own informers."""

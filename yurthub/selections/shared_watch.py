@@ -36,7 +36,7 @@ _LIFE_SECONDS = (12 * 3600, 24 * 3600)
 _TIDY_SECONDS = 5.0
 _WORTH_CONFIRMING = 8 * limits.KIB
 _LARGEST_BASE_IN_MEMORY = 32 * limits.KIB
-_ROWS = "application/json;as=Table;g=meta.k8s.io;v=v1"
+ROWS = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +87,7 @@ class SharedWatch:
         seconds = watch_timeout() if bookmarks else random.randint(*_LIFE_SECONDS)
         query = {"includeObject": "None"} if self._as_rows else {"allowWatchBookmarks": "true"} if bookmarks else {}
         self._ends_at = now() + seconds
-        return await self.request.watch(self.history.version, seconds, query, _ROWS if self._as_rows else "")
+        return await self.request.watch(self.history.version, seconds, query, ROWS if self._as_rows else "")
 
     @property
     def asks_as_client(self) -> bool:

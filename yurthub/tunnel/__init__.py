@@ -1,9 +1,8 @@
 """Keeps a connection to the gateway, through which the apiserver reaches this node's kubelet.
 
-- `component`: decides whether this node has a tunnel, and reports on it. The next three are loaded only if it has.
+- `component`: decides whether this node has a tunnel, and reports on it. The next two are loaded only if it has.
 - `client`: keeps the connection, and joins each of its streams to kubelet.
 - `kubelet`: the connection to kubelet.
-- `keep_alive`: how often an idle connection is pinged.
 - `annotation`: tells the egress proxies, on the Node, to use the tunnel.
 
 `poolapi.tunnel` has the protocol.

@@ -6,6 +6,7 @@ import asyncio
 import random
 
 from kubewire.client.dial import Traffic, dial
+from kubewire.client.keep_alive import KeepAlive
 from kubewire.client.session import Timeouts
 from kubewire.errors import ConfigError, LinkError
 from kubewire.pki.pem import Pem
@@ -18,7 +19,6 @@ from poolapi.tunnel.connection import RefusedError, Stream, TunnelConnection
 from poolapi.tunnel.names import MOST_STREAMS_OF_A_NODE
 from poolapi.tunnel.splice import splice, why_not_connected
 from yurthub.config import Settings
-from yurthub.tunnel.keep_alive import KeepAlive
 from yurthub.tunnel.kubelet import KubeletEnd
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
@@ -27,6 +27,8 @@ from yurthub.upstream.tunnel_endpoint import tunnel_endpoint
 _KUBELET_SECONDS = 3.0
 _STEADY_SECONDS = 15.0
 _SHORTEST_CEILING, _LONGEST_CEILING = 5.0, 600.0
+USUAL_QUIET, SHORTEST_QUIET = 150.0, 20.0
+"""Common NATs, load balancers and proxies drop an idle connection after three minutes or more."""
 
 
 class TunnelClient:
@@ -46,7 +48,7 @@ class TunnelClient:
         self._traffic, self._changed = traffic, changed
         self._connection: TunnelConnection | None = None
         self._failures = FailureLog("the tunnel is down")
-        self.keep_alive = KeepAlive()
+        self.keep_alive = KeepAlive(USUAL_QUIET, SHORTEST_QUIET)
         self.server = self._failure = ""
         self.dials = self._failed_attempts = 0
 

@@ -27,12 +27,14 @@ from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, counter
 from kubewire.runtime.program import release
 from kubewire.runtime.tasks import Signal, now
+from poolapi.site_leases import NODE_LEASES
 from yurthub.component import Component, Loops
 from yurthub.config import Settings
 from yurthub.credentials.node import NodeCredential
 from yurthub.request.caller import NODE, Caller
 from yurthub.upstream.balancer import LoadBalancer
 from yurthub.upstream.meters import LinkMeters
+from yurthub.upstream.refusals import Refusals
 from yurthub.upstream.tenant import TenantTokenSwapper
 
 _RELOAD_SECONDS = 1.0
@@ -110,6 +112,7 @@ class CloudClient(RestClient, Component):
         self.node_session = Session(node_route, timeouts, self.traffic)
         self._others_session = Session(others_route, timeouts, self.traffic)
         self.balancer = LoadBalancer(self.node_session, self._others_session, timeouts, self.traffic)
+        self._node_refusals, self._others_refusals = Refusals(), Refusals()
         self.tenant = TenantTokenSwapper(settings.hub_cert_organizations, self)
         if not self._kubeconfig.verify:
             log.warning("the kubeconfig turns off the check of the apiserver's certificate")
@@ -151,11 +154,14 @@ class CloudClient(RestClient, Component):
         if caller.is_node:
             request = request.with_headers(self._node_token())
         used, sent_at = self._kubeconfig, now()
+        info = parsed or parse_request(request.method, request.target)
+        refusals = self._node_refusals if caller.is_node else self._others_refusals
         try:
             async with asyncio.timeout(None) as waiting:
                 self._unanswered[waiting] = sent_at
                 send = partial(self.balancer.send, as_node=caller.is_node, in_turn=in_turn)
-                reply = await self.tenant.send(caller, request, send)
+                unless_refused = partial(refusals.send, info=info, as_node=caller.is_node, send=send)
+                reply = await self.tenant.send(caller, request, unless_refused)
         except TimeoutError:
             raise LinkError(f"{self.node_session.endpoint}: {_LINK_DOWN}") from None
         except (asyncio.CancelledError, LinkError):
@@ -166,13 +172,18 @@ class CloudClient(RestClient, Component):
             self._unanswered.pop(waiting, None)
         if casts_doubt(reply):
             self.on_doubt()
-        info = parsed or parse_request(request.method, request.target)
+        if caller.is_node and info.namespace == NODE_LEASES and (info.verb, reply.status) == ("update", 200):
+            self.note_renewal()
         if _dated_by_apiserver(info) and (date := reply.header("date")):
             self._dated = (date, now())
         if caller.is_node and info.subresource != "proxy" and (info.resource or reply.status == 401):
             self._note_answer(reply, used)
         reply.on_bytes = self.meters.receiver(info.resource if reply.status < 300 else None, "cloud")
         return reply
+
+    def note_renewal(self) -> None:
+        """kubelet's Lease has just crossed the link and reached etcd. That takes the place of the next pings."""
+        self.traffic.vouched_at = now()
 
     def as_caller(self, caller: Caller) -> RestClient:
         """Returns a client for the hub's own requests on behalf of `caller`. `self` makes them as the node."""
@@ -260,6 +271,8 @@ class CloudClient(RestClient, Component):
         held, refused = self._node.held, reply.status == 401
         if used.key_pair != self._kubeconfig.key_pair:
             return
+        if not refused:
+            self._node_refusals.clear()
         if refused != self.refused:
             self.refused = refused
             self.changed.notify()
@@ -342,6 +355,7 @@ class CloudClient(RestClient, Component):
         self.changed.notify()
         if (kubeconfig.key_pair, kubeconfig.token) != (earlier.key_pair, earlier.token):
             self.refused, self._lapsed = False, ""
+            self._node_refusals = Refusals()  # a late 401 for the old credential goes to the old one
         if kubeconfig.authority != earlier.authority:
             self.distrusts = False
         if dataclasses.replace(kubeconfig, token=earlier.token) != earlier:

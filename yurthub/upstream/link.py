@@ -149,8 +149,10 @@ class Link(Component):
             last_sign = max(since, traffic.last_received_at) if self.healthy else since
             # Most outages are short, so a link that has just fallen is tried more often.
             eagerness = (since - self._down_since) / 4 if self.down else float("inf")
-            left = last_sign + min(settings.heartbeat_interval_seconds, eagerness) - now()
-            if left <= 0:
+            due = last_sign + min(settings.heartbeat_interval_seconds, eagerness)
+            if self.healthy:
+                due = max(due, traffic.vouched_until(settings.heartbeat_interval_seconds))
+            if (left := due - now()) <= 0:
                 return
             await self._wake.wait(min(left, ANSWER_SECONDS))
             if self._cloud.longest_wait > ANSWER_SECONDS:
@@ -161,7 +163,9 @@ class Link(Component):
 
         Counting failures is not enough, because heartbeats that have to dial fail too slowly.
         """
-        return max(0, max(self._began, self._cloud.traffic.last_received_at) + self._settings.longest_silence - now())
+        traffic = self._cloud.traffic
+        last_sign = max(self._began, traffic.last_received_at, traffic.vouched_at)
+        return max(0, last_sign + self._settings.longest_silence - now())
 
     async def _time_out(self, seconds: float) -> None:
         """Raises TimeoutError after `seconds`, or later if an unhealthy link is still receiving bytes.

@@ -26,6 +26,10 @@ kind: ServiceAccount
   {{- range .Values.pools.extraResources }}
   - {apiGroups: {{ toJson .apiGroups }}, resources: {{ toJson .resources }}, verbs: [list, watch]}
   {{- end }}
+{{- if ne (toString $gateway.renewsLeases) "false" }}
+{{ include "yurthub.grant" (list . "yurthub-gateway" "kube-node-lease" $account) }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update]}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -1,12 +1,9 @@
-"""Chooses how often an idle tunnel is pinged. Pure: the caller gives the time."""
+"""Chooses how long a connection may stay quiet before it is pinged. Pure: the caller gives the time."""
 
 from __future__ import annotations
 
 import math
 
-USUAL_SECONDS = 150.0
-"""Shorter than the idle timeouts of common NATs, load balancers and proxies, which begin at about three minutes."""
-SHORTEST_SECONDS = 20.0
 _REMEMBERED_SECONDS = 86400.0
 
 
@@ -17,15 +14,15 @@ class KeepAlive:
     interval is tried again with the next connection.
     """
 
-    def __init__(self) -> None:
-        self.seconds = USUAL_SECONDS
-        self._suspects, self._shortened_at = False, -math.inf
+    def __init__(self, usual: float, shortest: float) -> None:
+        self.seconds = self._usual = usual
+        self._shortest, self._suspects, self._shortened_at = shortest, False, -math.inf
 
     def note_end(self, at: float, *, lost_after: float, survived_idling: bool) -> None:
         """`lost_after` is how long the connection had been idle, or 0 if its end has some other explanation."""
         if at > self._shortened_at + _REMEMBERED_SECONDS:
-            self.seconds = USUAL_SECONDS
-        suspected, self._suspects = self._suspects and not survived_idling, lost_after > SHORTEST_SECONDS
+            self.seconds = self._usual
+        suspected, self._suspects = self._suspects and not survived_idling, lost_after > self._shortest
         if suspected and self._suspects:
-            self.seconds = max(SHORTEST_SECONDS, min(self.seconds, lost_after) / 2)
+            self.seconds = max(self._shortest, min(self.seconds, lost_after) / 2)
             self._suspects, self._shortened_at = False, at

@@ -1,9 +1,11 @@
-from yurthub.tunnel.keep_alive import SHORTEST_SECONDS, USUAL_SECONDS, KeepAlive
+from kubewire.client.keep_alive import KeepAlive
+
+USUAL_SECONDS, SHORTEST_SECONDS = 150, 20
 
 
 def after(*ends):
     """The interval, after connections that each ended as (idle seconds, whether it had survived an idle period)."""
-    made = KeepAlive()
+    made = KeepAlive(USUAL_SECONDS, SHORTEST_SECONDS)
     for lost_after, survived in ends:
         made.note_end(0, lost_after=lost_after, survived_idling=survived)
     return made

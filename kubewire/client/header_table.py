@@ -1,0 +1,46 @@
+"""Chooses which request headers go into HTTP/2's table, from which a later request names one in a byte."""
+
+from __future__ import annotations
+
+import hpack
+from hpack.table import table_entry_size
+
+from kubewire import limits
+
+_LONGEST_HUFFMAN = 4 * limits.KIB
+_UNGUESSABLE = 100
+_AUTHORIZATION = b"authorization"
+
+
+class HeaderEncoder(hpack.Encoder):
+    """Keeps pods' tokens in the table. Each is over a kilobyte, and the apiserver's table holds only four.
+
+    h2 keeps every credential out of the table, because a peer that sees the requests' sizes could test guesses at one.
+    It would have to guess the whole value (RFC 7541, 7.1.3), so a long token is safe. client-go stores it too.
+    """
+
+    def add(self, to_add: tuple[bytes, bytes], sensitive: bool, huffman: bool = False) -> bytes:
+        name, value = to_add
+        size = table_entry_size(name, value)
+        if name == _AUTHORIZATION:
+            is_token = value.startswith(b"Bearer ") and len(value) >= _UNGUESSABLE
+            unstored = not is_token or size > self.header_table_size
+        else:
+            unstored = sensitive or _changes(name, value) or self._would_evict_token(size)
+        # hpack's Huffman coding takes quadratic time: a URL of 60 KB would stop the event loop for a second.
+        return super().add(to_add, unstored, huffman and size <= _LONGEST_HUFFMAN)
+
+    def _would_evict_token(self, size: int) -> bool:
+        lacking = size + self.header_table._current_size - self.header_table_size
+        for name, value in reversed(self.header_table.dynamic_entries):
+            if lacking <= 0:
+                break
+            if name == _AUTHORIZATION:
+                return True
+            lacking -= table_entry_size(name, value)
+        return False
+
+
+def _changes(name: bytes, value: bytes) -> bool:
+    """Whether the next request is unlikely to have this header again. client-go's watches have a random timeout."""
+    return name == b":path" and b"allowWatchBookmarks=" in value

@@ -1,0 +1,140 @@
+"""Sends each of kubelet's renewals through the gateway if that can carry it, and otherwise to the apiserver."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from kubewire.api.negotiation import Encoding
+from kubewire.client.messages import BufferedResponse, Request, Response, make_headers
+from kubewire.errors import PEER_ERRORS, LinkError, describe
+from kubewire.runtime.logs import log
+from kubewire.runtime.tasks import Backoff, TaskOwner, now
+from poolapi.deltastream import leases, protocol
+from yurthub.component import Component
+from yurthub.mirrors.gateway import GatewayDialer
+from yurthub.node_lease.channel import LeaseChannel
+from yurthub.request.context import RequestContext
+from yurthub.upstream.client import CloudClient
+from yurthub.upstream.link import Link
+
+_PROTOBUF = Encoding.PROTOBUF.value
+_OPEN_SECONDS = 30.0
+_FIRST_REST, _LONGEST_REST = 10.0, 3600.0  # a try that gets as far as a handshake costs kilobytes
+
+Directly = Callable[[], Awaitable[Response]]
+
+
+class NodeLease(Component):
+    """Only a success comes from the gateway. Every refusal and conflict is the apiserver's own answer to the node.
+
+    A renewal that goes to the apiserver outdates the gateway's copy, so a new channel is opened after it.
+    """
+
+    def __init__(self, node: str, gateway: GatewayDialer, cloud: CloudClient, link: Link) -> None:
+        self._node, self._gateway, self._cloud, self._link = node, gateway, cloud, link
+        self._path = leases.lease_path(node)
+        self._channel: LeaseChannel | None = None
+        """The open channel, unless a renewal is using it."""
+        self._busy = False
+        """Whether a channel is being opened, or is in use."""
+        self._backoff, self._rest_until = Backoff(_FIRST_REST, _LONGEST_REST), 0.0
+        self._tasks, self._why_not = TaskOwner(), ""
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def status(self) -> dict[str, Any]:
+        return {"gateway": {"holdsLease": bool(self._channel and self._channel.is_open)}}
+
+    def concerns(self, context: RequestContext) -> bool:
+        """Whether the request is kubelet's update of its own Lease, in protobuf and with no option but a timeout."""
+        info = context.info
+        if info.method != "PUT" or info.path != self._path or not context.is_from_kubelet:
+            return False
+        in_protobuf = {context.accept.partition(",")[0], context.request.headers.get("Content-Type")} == {_PROTOBUF}
+        return in_protobuf and info.plain and info.query.keys() <= {"timeout"} and not context.caller.impersonation
+
+    async def send(self, request: Request, directly: Directly) -> Response:
+        """Returns the apiserver's reply to a request that it `concerns`. Raises LinkError."""
+        if self._busy or not isinstance(body := request.body, bytes):
+            return await directly()
+        channel, self._channel = self._channel, None
+        if not (channel and self._reaches_apiserver and channel.can_carry(body)):
+            if channel:
+                channel.close()
+            reply = await directly()
+        elif renewed := await self._through_gateway(channel, body):
+            return renewed
+        else:
+            reply = await self._repeat(body, directly)
+        if reply.status == 200 and not (self._busy or self._channel) and now() >= self._rest_until:
+            self._busy, self._rest_until = True, now() + self._backoff.delay()
+            self._tasks.spawn(self._open())
+        return reply
+
+    @property
+    def _reaches_apiserver(self) -> bool:
+        """A node that reaches only the gateway could get no new pod, and must not look Ready."""
+        link = self._link
+        return link.healthy and link.failed_at <= link.confirmed_at and not (link.relayed or self._cloud.refused)
+
+    async def _through_gateway(self, channel: LeaseChannel, body: bytes) -> Response | None:
+        try:
+            self._busy = True
+            async with asyncio.timeout(protocol.RENEWAL_SECONDS):
+                lease = await channel.renew(body)
+            self._channel = channel
+        except (*PEER_ERRORS, TimeoutError) as error:
+            self._note(error)
+            return None
+        finally:
+            self._busy = False
+            if not self._channel:
+                channel.close()
+        self._backoff.reset()
+        self._rest_until, self._why_not = 0.0, ""
+        self._cloud.note_renewal()
+        warnings = [(b"warning", each.encode()) for each in lease.warnings if each.isprintable()]
+        headers = {"cache-control": "no-cache, private", "content-type": _PROTOBUF}
+        return BufferedResponse(200, [*make_headers(headers), *warnings], lease.body)
+
+    async def _repeat(self, body: bytes, directly: Directly) -> Response:
+        """Sends the apiserver a renewal that the gateway may have written, and which would then conflict with itself."""
+        try:
+            reply = await directly()
+        except LinkError as error:
+            raise LinkError(str(error), sent=True) from None
+        if reply.status != 409:
+            return reply
+        with reply:
+            conflict = await BufferedResponse.of(reply)
+        with contextlib.suppress(*PEER_ERRORS), await self._cloud.get(self._path, _PROTOBUF) as found:
+            if leases.same_spec((present := await BufferedResponse.of(found)).body, body):
+                return present
+        return conflict
+
+    async def _open(self) -> None:
+        channel = None
+        try:
+            async with asyncio.timeout(_OPEN_SECONDS):
+                connection = await self._gateway.connection()
+                if not await connection.offers(protocol.LEASES):
+                    raise LinkError(str(connection.failure or "its release is too old for that"))
+                channel = LeaseChannel(connection, self._node, self._cloud.meters.receiver(leases.LEASES, "gateway"))
+                await channel.opened()
+            self._channel = channel
+        except (*PEER_ERRORS, TimeoutError) as error:
+            self._note(error)
+        finally:
+            self._busy = False
+            if channel and not self._channel:
+                channel.close()
+
+    def _note(self, error: Exception) -> None:
+        why = "it is slow" if isinstance(error, TimeoutError) else describe(error)
+        if why != self._why_not:
+            log.info("renewing kubelet's Lease at the apiserver, not the gateway", why=why)
+        self._why_not = why

@@ -1,0 +1,99 @@
+"""Keeps a caller that the apiserver does not know from filling the link with its retries.
+
+The apiserver closes an HTTP/2 connection after a 401, and after any anonymous request. So such callers are sent over
+HTTP/1.1, which it keeps open, and where they cannot retire the connection that other pods share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field, replace
+
+from kubewire import limits
+from kubewire.api.request_info import RequestInfo
+from kubewire.client.messages import BufferedResponse, Request, Response
+from kubewire.runtime.recent import remember
+from kubewire.runtime.tasks import now
+from yurthub.request.caller import digest
+
+LONGEST_REPEAT = 10.0
+_MOST_CREDENTIALS, _MOST_REPLIES, _LARGEST_REPLY = 256, 8, 2 * limits.KIB
+_CREDENTIALS = (b"authorization", b"sec-websocket-protocol")
+_OF_ONE_REQUEST = (b"audit-id", b"date")
+_FROM_KUBELET_OR_POD = ("attach", "exec", "log", "portforward", "proxy")
+
+
+@dataclass(slots=True)
+class _Refused:
+    """A credential that has had only 401s `since` some time, and the replies to repeat `until` it is tried again."""
+
+    since: float
+    until: float = 0.0
+    replies: dict[Hashable, BufferedResponse] = field(default_factory=dict)
+
+    def postpone(self) -> None:
+        self.until = now() + min(now() - self.since, LONGEST_REPEAT)
+
+
+class Refusals:
+    """Repeats the apiserver's 401 for as long as that credential has already been refused, and at most 10 s.
+
+    A token that was used a moment too early so works a moment later.
+    """
+
+    def __init__(self) -> None:
+        self._refused: dict[bytes, _Refused] = {}
+
+    def clear(self) -> None:
+        self._refused.clear()
+
+    async def send(
+        self, request: Request, *, info: RequestInfo, as_node: bool, send: Callable[[Request], Awaitable[Response]]
+    ) -> Response:
+        """Raises LinkError. The node stays on its connection, whose pings are the link's heartbeat."""
+        refused = self._refused.get(_key(request)) if self._refused else None
+        if refused and now() >= refused.until:
+            refused.postpone()  # this request is the one try, and those that come meanwhile are not sent
+        elif refused and (kept := refused.replies.get(_kind(request, info))):
+            return BufferedResponse(kept.status, kept.headers, kept.body)
+        if not as_node and (refused or not any(name in _CREDENTIALS for name, _ in request.headers)):
+            request = replace(request, needs_http1=True)
+        reply = await send(request)
+        if _refuses_credential(reply, info):
+            with reply:
+                whole = await BufferedResponse.of(reply)
+            self._keep(request, info, whole)
+            return whole
+        if refused and reply.status < 500:
+            self._refused.pop(_key(request), None)
+        return reply
+
+    def _keep(self, request: Request, info: RequestInfo, reply: BufferedResponse) -> None:
+        key = _key(request)
+        refused = remember(self._refused, key, self._refused.get(key) or _Refused(now()), _MOST_CREDENTIALS)
+        refused.postpone()
+        headers = [each for each in reply.headers if each[0] not in _OF_ONE_REQUEST]
+        remember(refused.replies, _kind(request, info), BufferedResponse(401, headers, reply.body), _MOST_REPLIES)
+
+
+def _key(request: Request) -> bytes:
+    return digest([each for each in request.headers if each[0] in _CREDENTIALS])
+
+
+def _kind(request: Request, info: RequestInfo) -> Hashable:
+    """Returns what the reply depends on. The API group is in it, so one aggregated API never speaks for another."""
+    accept = [value for name, value in request.headers if name == b"accept"]
+    where = info.path.split("/")[:3]
+    return digest([request.method == "HEAD", accept, where, info.subresource, info.query.get("pretty")])
+
+
+def _refuses_credential(reply: Response, info: RequestInfo) -> bool:
+    """Whether this is the apiserver's own 401, and not that of a balancer, or of a server behind the apiserver.
+
+    A request gets its flow schema only after it has been authenticated.
+    """
+    if reply.status != 401 or info.subresource in _FROM_KUBELET_OR_POD:
+        return False
+    size = reply.header("content-length")
+    is_small = size.isascii() and size.isdigit() and len(size) < 6 and int(size) <= _LARGEST_REPLY
+    return is_small and bool(reply.header("audit-id")) and not reply.header("x-kubernetes-pf-flowschema-uid")
