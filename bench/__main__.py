@@ -18,7 +18,7 @@ _COMPARISON = "compare"
 _OTHERS = (
     *("scaling", "filtering", "coordinator", "gateway", "limits", "idle", "soak"),
     *("failover", "offline", "site", "filters", "nfd", "stalled", "consistent", "leases", "events"),
-    *("manager", "reports", "tunnel", "images", "sharing", "watches", "idle_watches"),
+    *("manager", "reports", "tunnel", "images", "sharing", "watches", "idle_watches", "refusals", "renewals"),
 )
 _README_CHART = Path(__file__).parent.parent / "docs" / "comparison.svg"
 

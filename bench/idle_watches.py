@@ -32,6 +32,9 @@ from lab.traffic import Category, packet_overhead
 
 _TARGET = 1.0
 _BEAT = 28
+_RENEWAL = range(36, 46)
+"""The sizes of a Renew and a Renewed with TLS."""
+_LEASE = Category("kubelet", "update leases through the gateway")
 _GATEWAY, _BEATS = Category("yurthub", "watch through the gateway"), Category("yurthub", "the gateway's heartbeat")
 
 
@@ -53,12 +56,13 @@ def _rows(role: str, items: Counter[Category], seconds: float, *, working: bool,
     # The hub lists only for its own watches, and to resume its clients'.
     watches = {": ".join(each): size for each, size in daily.items() if each.what.startswith(("watch ", "list "))}
     total = sum(watches.values())
-    heartbeats = sum(size for each, size in daily.items() if "heartbeat" in each.what)
+    others = {name: size for each, size in daily.items() if (name := ": ".join(each)) not in watches}
     wanted = f"about {target:g}" if target else ""
     return [
         Row(f"Watches of {role} (MB a day)", f"{total:.2f}", wanted, not target or total <= 1.1 * target),
         *(Row(f"    {name}", f"{size:.2f}") for name, size in watches.items()),
-        Row("  heartbeats, not counted above", f"{heartbeats:.2f}"),
+        Row("  all else", f"{sum(others.values()):.2f}"),
+        *(Row(f"    {name}", f"{size:.2f}") for name, size in others.items()),
         Row("  the whole link", f"{sum(daily.values()):.2f}"),
         Row("  the node was still at work", str(working), "True", working),
     ]
@@ -84,7 +88,8 @@ async def measure(folder: Path, log: ProgressLog, minutes: float = 20) -> list[R
         route, streamed = await (await start_gateway(two)).add_route(), Counter[Category]()
 
         def tap(_up: bool, data: bytes) -> None:
-            streamed[_BEATS if len(data) == _BEAT else _GATEWAY] += len(data) + packet_overhead(len(data))
+            category = _BEATS if len(data) == _BEAT else _LEASE if len(data) in _RENEWAL else _GATEWAY
+            streamed[category] += len(data) + packet_overhead(len(data))
 
         route.link.tap = lambda: tap
         plain = await start_metered(one, "a node with no gateway", as_packets=True)

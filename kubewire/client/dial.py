@@ -90,7 +90,7 @@ class Traffic:
     sent: int = 0
     last_received_at: float = float("-inf")
     vouched_at: float = float("-inf")
-    """When a periodic request last succeeded. Until the next is due, these connections need not prove that they work."""
+    """When a periodic request last succeeded. Until the next is due, it vouches for all these connections."""
     on_wire: int = 0
     """The IP bytes that carried them, both ways: with TLS, headers and acknowledgements, but no data sent again."""
 

@@ -13,11 +13,13 @@ _AUTHORIZATION = b"authorization"
 
 
 class HeaderEncoder(hpack.Encoder):
-    """Keeps pods' tokens in the table. Each is over a kilobyte, and the apiserver's table holds only four.
+    """Keeps pods' tokens in the table. Each is over a kilobyte, and the apiserver's table holds only 4 KiB.
 
     h2 keeps every credential out of the table, because a peer that sees the requests' sizes could test guesses at one.
     It would have to guess the whole value (RFC 7541, 7.1.3), so a long token is safe. client-go stores it too.
     """
+
+    _has_tokens = False
 
     def add(self, to_add: tuple[bytes, bytes], sensitive: bool, huffman: bool = False) -> bytes:
         name, value = to_add
@@ -25,8 +27,11 @@ class HeaderEncoder(hpack.Encoder):
         if name == _AUTHORIZATION:
             is_token = value.startswith(b"Bearer ") and len(value) >= _UNGUESSABLE
             unstored = not is_token or size > self.header_table_size
+            self._has_tokens |= not unstored
+        elif name == b":path":  # client-go's watches have a random timeout, so their paths never come again
+            unstored = self._has_tokens or b"allowWatchBookmarks=" in value
         else:
-            unstored = sensitive or _changes(name, value) or self._would_evict_token(size)
+            unstored = sensitive or self._would_evict_token(size)
         # hpack's Huffman coding takes quadratic time: a URL of 60 KB would stop the event loop for a second.
         return super().add(to_add, unstored, huffman and size <= _LONGEST_HUFFMAN)
 
@@ -39,8 +44,3 @@ class HeaderEncoder(hpack.Encoder):
                 return True
             lacking -= table_entry_size(name, value)
         return False
-
-
-def _changes(name: bytes, value: bytes) -> bool:
-    """Whether the next request is unlikely to have this header again. client-go's watches have a random timeout."""
-    return name == b":path" and b"allowWatchBookmarks=" in value

@@ -357,7 +357,7 @@ class Http2Connection:
         return now() - self.channel.last_received_at if is_vouched else 0
 
     def _note_end(self) -> None:
-        """A server closes a connection that has no streams, or that it has retired. Any other loss may be the path's."""
+        """A server closes a connection that is retired or has no streams. Any other loss may be the path's."""
         lost_after = (self._lost_after or self._spared_for()) if self._streams and not self._retired else 0
         self._when_vouched.note_end(now(), lost_after=lost_after, survived_idling=self._survived_idling)
 

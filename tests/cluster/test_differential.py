@@ -11,6 +11,7 @@ from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import ENDPOINT_SLICES, ENDPOINTS
 from kubewire.codec import protobuf, schema
 from kubewire.codec.decoding import decode_list
+from kubewire.runtime.tasks import TaskOwner
 from lab.api import JSON, PROTOBUF
 from lab.cluster import start_cluster
 from lab.gateway import start_gateway
@@ -22,6 +23,7 @@ from tests.support.accounts import EVERYTHING, grant, make_account
 from tests.support.needs import etcd_binary, long_cases
 from tests.support.objects import RESOURCES, SERVICES, Objects, path
 from tests.support.queries import Queries, with_query
+from tests.support.renewals import Renewer, until_through_gateway
 
 SEEDS = range(int(os.environ.get("YURTHUB_TEST_SEEDS", "1")))
 NAMES = ["a", "a-b", "ab", "b", "c", "d"]
@@ -99,7 +101,17 @@ async def start_narrowed_pool(site):
     for resource in (ENDPOINT_SLICES, ENDPOINTS):
         (await hubs[1].api.get(resource.path, {"User-Agent": "kube-proxy/v1"})).checked()
         await hubs[1].reads_from(str(resource), "coordinator", narrowed=True)
+    site.on_close((kubelets := TaskOwner()).close)
+    for hub in hubs:
+        await until_through_gateway(hub, kubelet := await Renewer(hub.api, hub.name).create())
+        kubelets.spawn(keep_renewing(kubelet))
     return hubs
+
+
+async def keep_renewing(kubelet):
+    while True:
+        await kubelet.renew()
+        await asyncio.sleep(2)
 
 
 @pytest.fixture(scope="module", params=[*long_cases("etcd-3.4", "gateway"), "etcd-3.5"])

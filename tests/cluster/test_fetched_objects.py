@@ -28,6 +28,7 @@ from tests.robustness.recorders import inform, listed, record_truth
 from tests.support.accounts import grant, make_account
 from tests.support.audience import audience_of
 from tests.support.needs import need
+from tests.support.renewals import Renewer, renews_through_gateway
 
 FORMS = [PROTOBUF, JSON, *(f"{each};as=PartialObjectMetadata;g=meta.k8s.io;v=v1" for each in (PROTOBUF, JSON))]
 SIZE = 500_000
@@ -245,7 +246,9 @@ async def test_the_last_release_works_with_this_one(cluster, site, prices, names
     site.bin = own
     hub, _ = await gateway.add_hub("a", program=[released / "yurthub"] if old == "hub" else ())
     await prices.mount_on(hub.name)
+    kubelet = await Renewer(hub.api, hub.name).create()
     async with compared(cluster, hub, prices.selected) as sees:
+        assert not await renews_through_gateway(hub, kubelet)
         await prices.edit()
         await sees(1)
         async with audience_of(cluster, namespace, [hub]) as audience:
@@ -254,4 +257,8 @@ async def test_the_last_release_works_with_this_one(cluster, site, prices, names
             await audience.sees_updates()
             await sees(2)
             await hub.reads_from(SLICES, "gateway")
+            if old == "gateway":
+                await eventually(lambda: "too old for that" in hub.process.log(), "the hub to give up on the Lease")
+            assert not any([await renews_through_gateway(hub, kubelet) for _ in range(3)])
+            await hub.becomes_healthy()
     assert "closing a hub's connection" not in gateway.process.log()

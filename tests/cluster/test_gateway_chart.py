@@ -18,6 +18,7 @@ from tests.support.accounts import Account, grant
 from tests.support.audience import audience_of, lists_on_the_link
 from tests.support.managed import serve_kubernetes_service
 from tests.support.needs import etcd_binary, need_real_node
+from tests.support.renewals import LEASES, Renewer, renews_through_gateway, until_through_gateway
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
@@ -63,6 +64,26 @@ async def test_its_account_can_send_a_config_map_as_a_delta_and_read_no_secret(o
     assert await hub.management.metric("yurthub_delta_rebuilt_bytes_total") > 500_000
     for target in (f"{OWN}/secrets", f"{OWN}/secrets/a", "/api/v1/pods", "/api/v1/configmaps?watch=1"):
         assert (await own_cluster.client(None).get(target, account.headers)).status == 403
+
+
+async def test_its_account_renews_nodes_leases_and_without_that_right_hubs_fall_back(own_cluster, own_site):
+    await install_chart(own_cluster, {"gateway": ENABLED})
+    issued = await own_cluster.admin.write("POST", f"{OWN}/serviceaccounts/yurthub-gateway/token", {"spec": {}})
+    account = Account(f"system:serviceaccount:{NAMESPACE}:yurthub-gateway", issued["status"]["token"])
+    hub, link = await (await start_gateway(own_site, account=(account.user, account.token))).add_hub("a")
+    kubelet = await Renewer(hub.api, hub.name).create()
+    await until_through_gateway(hub, kubelet)
+    elsewhere, lease = LEASES.replace("kube-node-lease", "kube-system"), {"metadata": {"name": "b"}}
+    for asked in (("POST", LEASES, lease), ("PUT", f"{LEASES}/b", lease), ("PUT", f"{elsewhere}/b", lease)):
+        assert (await own_cluster.client(None).call(*asked, account.headers)).status == 403
+
+    await install_chart(own_cluster, {"gateway": ENABLED | {"renewsLeases": False}})
+    about = {"verb": "update", "group": "coordination.k8s.io", "resource": "leases", "namespace": "kube-node-lease"}
+    await own_cluster.wait_for_access(account.user, [], about, allowed=False)
+    before = link.bytes
+    assert not any([await renews_through_gateway(hub, kubelet) for _ in range(20)])
+    assert link.bytes - before < 2000, "it does not ask again at each renewal"
+    await hub.becomes_healthy()
 
 
 async def test_its_pods_feed_a_hub_through_the_service(tmp_path):

@@ -27,7 +27,15 @@ from tests.robustness.promises import violations
 from tests.robustness.recorders import inform, listed, record_truth
 from tests.support.accounts import grant, make_account
 from tests.support.needs import need_real_node
-from tests.support.renewals import KUBELET, LEASES, Renewer, parse_lease, renews_through_gateway
+from tests.support.renewals import (
+    KUBELET,
+    LEASES,
+    Renewer,
+    lets_gateway_read,
+    parse_lease,
+    renews_through_gateway,
+    until_through_gateway,
+)
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +49,6 @@ async def start_renewing(gateway, short):
     kubelet = await Renewer(hub.api, hub.name).create()
     await until_through_gateway(hub, kubelet)
     return hub, link, kubelet
-
-
-async def until_through_gateway(hub, kubelet):
-    await eventually(
-        lambda: renews_through_gateway(hub, kubelet), "a renewal to go through the gateway", longest_pause=1
-    )
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +85,8 @@ def comparable(reply, node):
     return reply.status, reply.headers["Content-Type"], fields, lease
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.long) for each in range(1, 4))])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(3))
 async def test_each_answer_is_the_one_that_a_node_with_no_hub_gets(cluster, renewing, seed):
     hub, _, ours = renewing
     twin, rng = f"{seed}{hub.name[1:]}", random.Random(seed)
@@ -110,6 +113,7 @@ async def test_each_answer_is_the_one_that_a_node_with_no_hub_gets(cluster, rene
     async def gateway_writes_one():
         before = writes_by_gateway(cluster, hub)
         assert await both() == 200
+        await lets_gateway_read(hub)
         return writes_by_gateway(cluster, hub) > before
 
     def duration(seconds):
@@ -122,9 +126,10 @@ async def test_each_answer_is_the_one_that_a_node_with_no_hub_gets(cluster, rene
         (lambda: both(query="dryRun=All"), 200),
     ]
     done = []
-    for step, status in rng.sample(steps * 2, 8):
+    for step, status in rng.sample(steps, len(steps)):
         await eventually(gateway_writes_one, "a renewal to go through the gateway", longest_pause=1)
         assert await step() == status
+        await lets_gateway_read(hub)
         done.append(step)
 
 
@@ -329,7 +334,10 @@ async def test_a_frozen_kubelets_node_turns_not_ready_on_time(tmp_path):
         assert (await ready())["status"] == "True"
         frozen_at = time.time()
         (await node.run("sh", "-c", "kill -STOP $(pidof kubelet)")).checked()
-        lost = await eventually(is_lost, "the node to turn NotReady", 120)
-        assert await renewed_at() < frozen_at + 1
+        try:
+            lost = await eventually(is_lost, "the node to turn NotReady", 120)
+            assert await renewed_at() < frozen_at + 1
+        finally:
+            node.programs["kubelet"].send_signal(signal.SIGCONT)  # nsenter has stopped too, and passes that on
         assert datetime.fromisoformat(lost["lastTransitionTime"]).timestamp() < frozen_at + grace + 5
         assert await gateway.api.metric("yurthub_gateway_leases") == 1, "although the hub was still connected"

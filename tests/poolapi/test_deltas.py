@@ -146,6 +146,17 @@ def test_batches_and_narrowing_stay_as_they_were_released(request):
     assert [each for each, _ in found] == FEATURES
 
 
+def test_the_messages_for_a_lease_stay_as_they_were_released(request):
+    sample = (request.config.rootpath / "tests/formats/delta-stream-1-lease.hex").read_text()
+    found = protocol.Decoder(protocol.FromHub | protocol.FromGateway).feed(protocol.PREFACE + bytes.fromhex(sample))
+    assert [each for each, _ in found] == [
+        protocol.HoldLease(2, "till"),
+        protocol.Renew(2, 10_200, 1_798_761_600_123_456),
+        protocol.Lease(2, b"k8s", ("299 - a",)),
+        protocol.Renewed(2, 12, 1_798_761_600),
+    ]
+
+
 def test_a_fetch_and_its_answer_stay_as_they_were_released(request):
     asked = protocol.Fetch(3, "/v1/configmaps", "shop", "prices", 12, Encoding.PROTOBUF, False, b"12345678")
     answer = protocol.Fetched(3, "v1", "ConfigMap", True, b"87654321", b"packed")

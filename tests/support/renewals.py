@@ -1,9 +1,11 @@
 """Renews a node's Lease with the requests that kubelet makes."""
 
+import contextlib
 import time
 
 from kubewire.codec import protobuf
 from lab.api import PROTOBUF
+from lab.processes import eventually
 
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 KUBELET = {"User-Agent": "kubelet/v1.34.3 (linux/amd64)", "Accept": f"{PROTOBUF},application/json"}
@@ -55,3 +57,22 @@ async def renews_through_gateway(hub, renewer):
     before = direct()
     (await renewer.renew()).checked()
     return direct() == before
+
+
+async def lets_gateway_read(hub):
+    """Gives the gateway a moment to read the Lease after a direct renewal. kubelet gives it ten seconds."""
+
+    async def holds_it():
+        return (await hub.status())["gateway"]["holdsLease"]
+
+    with contextlib.suppress(TimeoutError):
+        await eventually(holds_it, "the gateway to hold the Lease", 2)
+
+
+async def until_through_gateway(hub, renewer):
+    async def is_used():
+        if renewer.renewed:
+            await lets_gateway_read(hub)
+        return await renews_through_gateway(hub, renewer)
+
+    await eventually(is_used, "a renewal to go through the gateway")

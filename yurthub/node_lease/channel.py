@@ -22,9 +22,9 @@ class LeaseChannel:
     def close(self) -> None:
         self._subscription.close()
 
-    async def opened(self) -> None:
+    async def opened(self) -> Lease:
         """Waits for the gateway to send the Lease. Raises one of PEER_ERRORS."""
-        await self._answer(b"")
+        return await self._answer(b"")
 
     @property
     def is_open(self) -> bool:

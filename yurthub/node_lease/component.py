@@ -37,7 +37,6 @@ class NodeLease(Component):
         self._node, self._gateway, self._cloud, self._link = node, gateway, cloud, link
         self._path = leases.lease_path(node)
         self._channel: LeaseChannel | None = None
-        """The open channel, unless a renewal is using it."""
         self._busy = False
         """Whether a channel is being opened, or is in use."""
         self._backoff, self._rest_until = Backoff(_FIRST_REST, _LONGEST_REST), 0.0
@@ -61,10 +60,8 @@ class NodeLease(Component):
         """Returns the apiserver's reply to a request that it `concerns`. Raises LinkError."""
         if self._busy or not isinstance(body := request.body, bytes):
             return await directly()
-        channel, self._channel = self._channel, None
-        if not (channel and self._reaches_apiserver and channel.can_carry(body)):
-            if channel:
-                channel.close()
+        if not ((channel := self._channel) and self._reaches_apiserver and channel.can_carry(body)):
+            self._drop()
             reply = await directly()
         elif renewed := await self._through_gateway(channel, body):
             return renewed
@@ -82,18 +79,17 @@ class NodeLease(Component):
         return link.healthy and link.failed_at <= link.confirmed_at and not (link.relayed or self._cloud.refused)
 
     async def _through_gateway(self, channel: LeaseChannel, body: bytes) -> Response | None:
+        self._busy, lease = True, None
         try:
-            self._busy = True
             async with asyncio.timeout(protocol.RENEWAL_SECONDS):
                 lease = await channel.renew(body)
-            self._channel = channel
         except (*PEER_ERRORS, TimeoutError) as error:
             self._note(error)
             return None
         finally:
             self._busy = False
-            if not self._channel:
-                channel.close()
+            if not lease:  # also if kubelet has left, so that the gateway gives up too
+                self._drop()
         self._backoff.reset()
         self._rest_until, self._why_not = 0.0, ""
         self._cloud.note_renewal()
@@ -102,7 +98,7 @@ class NodeLease(Component):
         return BufferedResponse(200, [*make_headers(headers), *warnings], lease.body)
 
     async def _repeat(self, body: bytes, directly: Directly) -> Response:
-        """Sends the apiserver a renewal that the gateway may have written, and which would then conflict with itself."""
+        """Sends the apiserver a renewal that the gateway may have written, so that it conflicts with itself."""
         try:
             reply = await directly()
         except LinkError as error:
@@ -132,6 +128,11 @@ class NodeLease(Component):
             self._busy = False
             if channel and not self._channel:
                 channel.close()
+
+    def _drop(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
 
     def _note(self, error: Exception) -> None:
         why = "it is slow" if isinstance(error, TimeoutError) else describe(error)

@@ -59,21 +59,23 @@ class Refusals:
         if not as_node and (refused or not any(name in _CREDENTIALS for name, _ in request.headers)):
             request = replace(request, needs_http1=True)
         reply = await send(request)
-        if _refuses_credential(reply, info):
-            with reply:
-                whole = await BufferedResponse.of(reply)
-            self._keep(request, info, whole)
-            return whole
+        if reply.status == 401:
+            return await self._note(request, info, reply)
         if refused and reply.status < 500:
             self._refused.pop(_key(request), None)
         return reply
 
-    def _keep(self, request: Request, info: RequestInfo, reply: BufferedResponse) -> None:
+    async def _note(self, request: Request, info: RequestInfo, reply: Response) -> Response:
         key = _key(request)
         refused = remember(self._refused, key, self._refused.get(key) or _Refused(now()), _MOST_CREDENTIALS)
+        if not _is_apiservers_own(reply, info):
+            return reply
+        with reply:
+            whole = await BufferedResponse.of(reply)
         refused.postpone()
-        headers = [each for each in reply.headers if each[0] not in _OF_ONE_REQUEST]
-        remember(refused.replies, _kind(request, info), BufferedResponse(401, headers, reply.body), _MOST_REPLIES)
+        headers = [each for each in whole.headers if each[0] not in _OF_ONE_REQUEST]
+        remember(refused.replies, _kind(request, info), BufferedResponse(401, headers, whole.body), _MOST_REPLIES)
+        return whole
 
 
 def _key(request: Request) -> bytes:
@@ -87,12 +89,12 @@ def _kind(request: Request, info: RequestInfo) -> Hashable:
     return digest([request.method == "HEAD", accept, where, info.subresource, info.query.get("pretty")])
 
 
-def _refuses_credential(reply: Response, info: RequestInfo) -> bool:
-    """Whether this is the apiserver's own 401, and not that of a balancer, or of a server behind the apiserver.
+def _is_apiservers_own(reply: Response, info: RequestInfo) -> bool:
+    """Whether a 401 is sure to be the apiserver's, and not that of a balancer, or of a server behind the apiserver.
 
     A request gets its flow schema only after it has been authenticated.
     """
-    if reply.status != 401 or info.subresource in _FROM_KUBELET_OR_POD:
+    if info.subresource in _FROM_KUBELET_OR_POD:
         return False
     size = reply.header("content-length")
     is_small = size.isascii() and size.isdigit() and len(size) < 6 and int(size) <= _LARGEST_REPLY
