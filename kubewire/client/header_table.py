@@ -31,16 +31,14 @@ class HeaderEncoder(hpack.Encoder):
         elif name == b":path":  # client-go's watches have a random timeout, so their paths never come again
             unstored = self._has_tokens or b"allowWatchBookmarks=" in value
         else:
-            unstored = sensitive or self._would_evict_token(size)
+            unstored = sensitive or (self._has_tokens and self._would_evict_token(size))
         # hpack's Huffman coding takes quadratic time: a URL of 60 KB would stop the event loop for a second.
         return super().add(to_add, unstored, huffman and size <= _LONGEST_HUFFMAN)
 
     def _would_evict_token(self, size: int) -> bool:
-        lacking = size + self.header_table._current_size - self.header_table_size
-        for name, value in reversed(self.header_table.dynamic_entries):
-            if lacking <= 0:
-                break
-            if name == _AUTHORIZATION:
+        """The oldest entries are evicted, so a token goes once it no longer fits with all that is newer."""
+        for name, value in self.header_table.dynamic_entries:
+            size += table_entry_size(name, value)
+            if name == _AUTHORIZATION and size > self.header_table_size:
                 return True
-            lacking -= table_entry_size(name, value)
         return False
