@@ -19,8 +19,8 @@ from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
 _IDLE_HTTP1 = 8
 _IDLE_HTTP1_SECONDS = 60.0
 _ATTEMPTS = 3
-_LONGEST_QUIET = 60.0
-"""The longest that a connection goes without a PING because other traffic vouches for the link."""
+_LONGEST_QUIET = 55.0
+"""The longest without a PING while other traffic vouches for the link. Many balancers allow a minute of silence."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -124,7 +124,9 @@ async def test_every_way_to_watch_gets_the_apiservers_own_events(cloud, hub, adm
         for _ in range(15):
             await write(rng.choice(["a", "a", "b", "d"]), deletes=rng.random() < 0.3)
         await write("z", deletes=False)
-        await agree(lambda: all(b"z" in repr(b.events[-1:]).encode() for target, _, b in pairs if "%3Dz" in target))
+        await agree(
+            lambda: all(b"z" in repr([*comparable(b)][-1:]).encode() for target, _, b in pairs if "%3Dz" in target)
+        )
     for target, ours, theirs in pairs:
         assert ours.response.headers["Content-Type"] == theirs.response.headers["Content-Type"], target
     assert len(accepts) * len(selectors) <= long_watches(cloud, path) < len(pairs)

@@ -56,13 +56,13 @@ def test_renewals_take_the_place_of_most_pings(tmp_path, renewing, pings):
         async with quiet_server(tmp_path, renewing=renewing) as it:
             with await it.session.send(WATCH):
                 before = it.traffic.sent
-                await asyncio.sleep(605)
+                await asyncio.sleep(602)
                 return it.traffic.sent - before
 
     assert run_on_virtual_time(run()) == pings * PING
 
 
-@pytest.mark.parametrize(("dead", "seconds"), [("the link", 17), ("a connection in use", 17), ("a quiet one", 66)])
+@pytest.mark.parametrize(("dead", "seconds"), [("the link", 17), ("a connection in use", 17), ("a quiet one", 61)])
 def test_what_is_dead_is_noticed(tmp_path, dead, seconds):
     async def run():
         async with quiet_server(tmp_path, renewing=True) as it:
@@ -78,7 +78,7 @@ def test_what_is_dead_is_noticed(tmp_path, dead, seconds):
     assert 16 <= run_on_virtual_time(run()) < seconds + 0.1
 
 
-@pytest.mark.parametrize("timeout", [12, 35, 55])
+@pytest.mark.parametrize("timeout", [12, 35, 50])
 def test_a_proxy_that_drops_idle_connections_does_so_only_twice(tmp_path, timeout):
     async def run():
         async with quiet_server(tmp_path, renewing=True) as it:
