@@ -63,7 +63,7 @@ async def lets_gateway_read(hub):
     """Gives the gateway a moment to read the Lease after a direct renewal. kubelet gives it ten seconds."""
 
     async def holds_it():
-        return (await hub.status())["gateway"]["holdsLease"]
+        return (await hub.status())["nodeLease"]["throughGateway"]
 
     with contextlib.suppress(TimeoutError):
         await eventually(holds_it, "the gateway to hold the Lease", 2)

@@ -46,7 +46,7 @@ class NodeLease(Component):
         await self._tasks.close()
 
     def status(self) -> dict[str, Any]:
-        return {"gateway": {"holdsLease": bool(self._channel and self._channel.is_open)}}
+        return {"nodeLease": {"throughGateway": bool(self._channel and self._channel.is_open)}}
 
     def concerns(self, context: RequestContext) -> bool:
         """Whether the request is kubelet's update of its own Lease, in protobuf and with no option but a timeout."""
