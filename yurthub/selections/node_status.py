@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.api.resources import NODES
 from kubewire.client.messages import BufferedResponse, Headers, Request, Response
@@ -21,6 +22,8 @@ from kubewire.errors import ApiError, LinkError, WireError, describe
 from yurthub.request.context import RequestContext
 from yurthub.selections.shared_watch import ROWS, SharedWatch
 
+WORTH_A_ROW = 4 * limits.KIB
+"""A smaller Node comes in the reply, since a Table describes its columns in about 3 KB."""
 _PROTOBUF = Encoding.PROTOBUF
 _EVENT_SECONDS = 2.0
 

@@ -108,7 +108,7 @@ class SharedWatches(Component):
         if not node_status.is_status_report(context):
             return None
         for watch in self._watches.get(Selection(NODES, "", "", f"metadata.name={context.info.name}", _WHOLE), ()):
-            if watch.takes_readers and watch.form == _WHOLE[0]:
+            if watch.takes_readers and watch.form == _WHOLE[0] and watch.object_size >= node_status.WORTH_A_ROW:
                 send = partial(self._cloud.send, context.caller, in_turn=True)
                 return await node_status.report(watch, outbound, send)
         return None

@@ -79,7 +79,9 @@ class SharedWatch:
         self._fetch_backoff = Backoff(5, 3600)
         self._base = b""
         cached = request.cached() if self.selection.name else None
-        self._as_rows = self._worth_fetching(cached.size if cached else 0)
+        self.object_size = cached.size if cached else 0
+        """The size of the last event's object. Until then, of the one that is selected by name, or 0 if unknown."""
+        self._as_rows = self._worth_fetching(self.object_size)
 
     async def open(self) -> Response:
         """Asks the apiserver for the events after `history.version`, and returns its reply. Raises LinkError."""
@@ -217,6 +219,7 @@ class SharedWatch:
                     self.state.apply(event_type, found)
             except NoRoomError:
                 self.forget_state()
+            self.object_size = len(item)
             self._as_rows = event_type != "DELETED" and self._worth_fetching(len(item))
             self._base = item if self._as_rows else b""
         self._event_at = now()
