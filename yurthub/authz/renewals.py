@@ -1,6 +1,6 @@
-"""Authorizes an informer's next watch by opening it at the apiserver, which costs a third of an access review.
+"""Authorizes an informer's next watch by opening it at the apiserver, which costs about half of an access review.
 
-These renewals are all the decisions that an idle node needs. Any answer but a yes is left to a review.
+These renewals are most of the decisions that an idle node needs. Any answer but a yes is left to a review.
 """
 
 from __future__ import annotations
