@@ -13,5 +13,6 @@ The result looks like the apiserver's own reply, so the proxy records and filter
   `deferred` reply meanwhile.
 - `expiries` decides whether a watch is better off with bookmarks.
 - `fetcher` gets a changed ConfigMap or Node from the gateway, as a delta.
+- `node_status` takes the reply to kubelet's status report from the watch of its Node.
 - `stored_resources` tells the resources that are in etcd from those that an aggregated API makes up.
 """

@@ -13,11 +13,12 @@ from kubewire import limits
 from kubewire.api.negotiation import Encoding
 from kubewire.api.options import parse_options
 from kubewire.api.request_info import parse_request
-from kubewire.api.resources import BUILT_IN_GROUPS
+from kubewire.api.resources import BUILT_IN_GROUPS, NODES
 from kubewire.client.messages import Request, Response
 from kubewire.codec.encoding import error_event
 from kubewire.codec.forms import METADATA, Form
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, expired
+from kubewire.reflector.listwatch import NEVER_REACHED
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.recent import remember
@@ -28,7 +29,7 @@ from yurthub.diskcache.cache import DiskCache
 from yurthub.diskcache.restores import RestoreDetector
 from yurthub.request.caller import NODE
 from yurthub.request.context import RequestContext
-from yurthub.selections import initial_state
+from yurthub.selections import initial_state, node_status
 from yurthub.selections.deferred import DeferredReply, Outcome
 from yurthub.selections.expiries import Expiries
 from yurthub.selections.initial_state import NoRoomError, State, StateBudget
@@ -44,7 +45,6 @@ if TYPE_CHECKING:
 MOST_WATCHES = 2000
 SHORTEST_SECONDS = 60
 """A watch that resumes for less is passed on. It gets only its last bookmark, and that may be what it is for."""
-_NEVER_REACHED = 10**17
 _PROBE_SECONDS = 1
 _LARGE_STATE, _UNSENT_SECONDS = limits.MIB, 2.0
 _PASSED_ON_SECONDS = 600.0
@@ -113,6 +113,16 @@ class SharedWatches(Component):
         return await self._open(
             WatchRequest(selection, info, options, context.accept, outbound, deadline, send, cached)
         )
+
+    async def report_status(self, context: RequestContext, outbound: Request) -> Response | None:
+        """Returns the reply to kubelet's patch of its status, or None if `outbound` should be sent as it is."""
+        if not node_status.is_status_report(context):
+            return None
+        for watch in self._watches.get(Selection(NODES, "", "", f"metadata.name={context.info.name}", _WHOLE), ()):
+            if watch.takes_readers and watch.form == _WHOLE[0] and watch.object_size >= node_status.WORTH_A_ROW:
+                send = partial(self._cloud.send, context.caller, in_turn=True)
+                return await node_status.report(watch, outbound, send)
+        return None
 
     async def _send_own(self, outbound: Request) -> Response:
         """Sends a watch of one of the hub's own informers."""
@@ -330,4 +340,4 @@ class SharedWatches(Component):
 
 async def _probe(request: WatchRequest) -> Response:
     """Has the apiserver authenticate and authorize the client's watch, from a version that brings no events."""
-    return await request.watch(_NEVER_REACHED, _PROBE_SECONDS, {})
+    return await request.watch(NEVER_REACHED, _PROBE_SECONDS, {})

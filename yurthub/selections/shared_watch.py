@@ -36,7 +36,7 @@ _LIFE_SECONDS = (12 * 3600, 24 * 3600)
 _TIDY_SECONDS = 5.0
 _WORTH_CONFIRMING = 8 * limits.KIB
 _LARGEST_BASE_IN_MEMORY = 32 * limits.KIB
-_ROWS = "application/json;as=Table;g=meta.k8s.io;v=v1"
+ROWS = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,9 @@ class SharedWatch:
         self._state_until = self._wanted_until = self.event_at = self._fetch_after = self._ends_at = 0.0
         self._fetch_backoff = Backoff(5, 3600)
         self._base = b""
-        self._as_rows = bool(self.selection.name) and self._worth_fetching(request.cached_size)
+        self.object_size = request.cached_size if self.selection.name else 0
+        """The size of the last event's object. Until then, of the one that is selected by name, or 0 if unknown."""
+        self._as_rows = self._worth_fetching(self.object_size)
 
     async def open(self) -> Response:
         """Asks the apiserver for the events after `history.version`, and returns its reply. Raises LinkError."""
@@ -88,7 +90,7 @@ class SharedWatch:
         seconds = watch_timeout() if bookmarks else random.randint(*_LIFE_SECONDS)
         query = {"includeObject": "None"} if self._as_rows else {"allowWatchBookmarks": "true"} if bookmarks else {}
         self._ends_at = now() + seconds
-        return await self.request.watch(self.history.version, seconds, query, _ROWS if self._as_rows else "")
+        return await self.request.watch(self.history.version, seconds, query, ROWS if self._as_rows else "")
 
     @property
     def asks_as_client(self) -> bool:
@@ -224,6 +226,7 @@ class SharedWatch:
                     self.state.apply(event_type, found)
             except NoRoomError:
                 self.forget_state()
+            self.object_size = len(item)
             self._as_rows = event_type != "DELETED" and self._worth_fetching(len(item))
             self._base = item if self._as_rows else b""
         self.event_at = now()
