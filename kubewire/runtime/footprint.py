@@ -7,11 +7,7 @@ import ctypes
 import gc
 import importlib
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from kubewire.limits import KIB, MIB
 
@@ -20,18 +16,6 @@ _TRIM_SECONDS = 2.0
 _TRIM_AFTER_GROWTH = MIB
 _COLLECT_SECONDS = 120.0
 _libc = ctypes.CDLL(None)
-
-
-@contextmanager
-def hiding(package: str) -> Iterator[None]:
-    """Has a package that is not loaded yet seem absent, so that a library goes without an optional dependency."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault(package, None)
-    try:
-        yield
-    finally:
-        if modules[package] is None:
-            del modules[package]
 
 
 def import_aiohttp_as_server() -> None:

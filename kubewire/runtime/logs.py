@@ -8,12 +8,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kubewire.runtime.footprint import hiding
-from kubewire.runtime.systemd import logs_to_journal
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
 
-with hiding("rich"):  # wherever that is installed, structlog would load 4 MB of it for colours that we do not use
-    import structlog
-    from structlog.typing import EventDict, Processor, WrappedLogger
+from kubewire.runtime.systemd import logs_to_journal
 
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
 LEVELS = tuple(_PRIORITIES)

@@ -22,6 +22,6 @@ async def test_the_daemon_loads_only_what_every_hub_needs():
     unwanted = {"aiohttp.web", "prometheus_client", "python_socks", "re2", "zstandard", "coordinator.server.daemon"}
     unwanted |= {"google.protobuf.descriptor_pb2", "yurthub.site.events.backlog", "yurthub.site.events.journal"}
     unwanted |= {"yurthub.witness", "poolapi.absences", "yurthub.site.leases.server", "jsonpatch"}
-    unwanted |= {"yurthub.tunnel.client", "poolapi.tunnel.connection", "yurthub.images", "rich", "pygments"}
+    unwanted |= {"yurthub.tunnel.client", "poolapi.tunnel.connection", "yurthub.images"}
     assert not unwanted.intersection(modules.split())
     assert authorities == "/the/operators.pem"
