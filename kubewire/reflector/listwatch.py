@@ -14,8 +14,6 @@ from kubewire.codec.framing import Framer
 from kubewire.errors import PEER_ERRORS, ApiError
 from kubewire.runtime.tasks import Backoff, Pacer, Signal, now
 
-NEVER_REACHED = 10**17
-"""A watch from this resourceVersion is authorized like any other, and brings no events."""
 OVERDUE_SECONDS = 60
 """How long a watch may outlive its timeoutSeconds before it counts as lost."""
 

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import os
-import sys
 from datetime import timedelta
 
 import aiohttp
@@ -18,7 +17,7 @@ from kubewire.runtime.tasks import first_of
 from lab.api import PROTOBUF
 from lab.processes import eventually, run
 from lab.rollout import SLICES, SLICES_PATH, slices_in
-from lab.watchers import Watcher, list_version
+from lab.watchers import Watcher
 from tests.support import raw_http
 from tests.support.accounts import READ_SLICES, grant, make_account
 from tests.support.certificates import is_healthy
@@ -260,40 +259,3 @@ async def test_the_coordinator_refuses_every_certificate_but_its_own_pools(site,
         for method, target in (("GET", "/api/v1/services"), ("GET", "/pool/v1/view"), ("POST", "/pool/v1/lease")):
             assert (await client.call(method, target)).status == 403
     assert (await site.coordinator_client().call("POST", "/pool/v1/lease", {"seconds": 1})).status == 403
-
-
-EVERY_WATCH_RENEWS = """
-import sys
-from yurthub.authz import authorizer, renewals
-from yurthub.cli.main import main
-authorizer.REUSE_SECONDS, renewals.SHORTEST_WATCH = 0.5, 0
-sys.exit(main())
-"""
-
-
-async def test_a_renewed_watch_needs_no_review_and_is_still_refused_once_the_right_is_gone(cluster, site, namespace):
-    hub = await site.add_hub("a", "--selective-reads=mirror", program=[sys.executable, "-c", EVERY_WATCH_RENEWS])
-    pod, path = await make_account(cluster, namespace, "pod"), slices_in(namespace)
-    revoke = await grant(cluster, pod.user, READ_SLICES, only_in=namespace)
-    version = await list_version(hub.api, path)
-
-    async def watch():
-        target = f"{path}?watch=1&labelSelector=a%3Db&resourceVersion={version}"
-        async with await hub.api.open("GET", target, headers=pod.headers) as reply:
-            return reply.status
-
-    def asked():
-        return [each for each in cluster.audited() if each.user == pod.user]
-
-    async def was_renewed_twice():
-        assert await watch() == 200
-        return len(asked()) >= 3
-
-    async def is_refused():
-        return await watch() == 403
-
-    await eventually(was_renewed_twice, "two renewals")
-    assert [each.resource for each in asked()[:3]] == ["selfsubjectaccessreviews", "endpointslices", "endpointslices"]
-    assert asked()[1].uri == f"{path}?watch=1&resourceVersion={10**17}&timeoutSeconds=1&labelSelector=a%3Db"
-    await revoke()
-    await eventually(is_refused, "the watch to be refused", 5)

@@ -8,6 +8,5 @@ The apiserver never sees a read that a mirror answers, so the hub first makes a 
 - `peers`: finds the socket and the user at the other end of a loopback connection.
 - `containers`: decides whether that socket is a container's, from `cgroups` and `processes`.
 - `authorizer`: makes the access reviews, and reuses their results for a short time.
-- `renewals`: a cheaper question for an informer that renews its watch.
 - `decisions`: stores the last results on disk, for use offline.
 """

@@ -15,10 +15,8 @@ from kubewire.api.resources import Resource
 from kubewire.api.selectors import required_value
 from kubewire.errors import ApiError, LinkError, WireError, suppress_codes
 from kubewire.pki.pem import common_name
-from kubewire.runtime.recent import remember
 from kubewire.runtime.tasks import SingleFlight, TaskOwner, now
 from kubewire.watchcache.query import Query
-from yurthub.authz import renewals
 from yurthub.authz.decisions import THE_NODE, DecisionStore
 from yurthub.component import Component
 from yurthub.diskcache import keys
@@ -29,7 +27,7 @@ from yurthub.upstream.link import Link
 
 REUSE_SECONDS = 10.0
 _REVIEW_SECONDS = 15.0
-_MOST_ANSWERS, _MOST_WATCHES = 10_000, 1000
+_MOST_ANSWERS = 10_000
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 Attributes = dict[str, Any]
@@ -95,7 +93,6 @@ class DelegatingAuthorizer(Component):
         if tokens:
             tokens.on_forgotten = self._forget_token
         self._recent: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
-        self._watch_allowed_at: dict[tuple[bytes, bytes], float] = {}
         self._reviews: SingleFlight[bool | None] = SingleFlight()
         self.on_forgotten: list[Callable[[bytes | None], None]] = []
         """Called with a credential whose decisions are void, or with None if all are."""
@@ -199,8 +196,7 @@ class DelegatingAuthorizer(Component):
     async def _decide(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool:
         """Makes a review, and stores its result. Raises one of PEER_ERRORS."""
         try:
-            asked_at = now()
-            allowed = await self._renews(caller, attributes, key) or await self._ask(caller, attributes)
+            asked_at, allowed = now(), await self._ask(caller, attributes)
             if not allowed and await self.remembers(caller, attributes):
                 await self._cloud.until_ready()  # an apiserver that is starting forbids what RBAC allows
                 asked_at, allowed = now(), await self._ask(caller, attributes)
@@ -208,8 +204,6 @@ class DelegatingAuthorizer(Component):
             if error.code == 401:
                 await self.rejected(caller)
             raise
-        if allowed and attributes["verb"] == "watch":
-            remember(self._watch_allowed_at, key, asked_at, _MOST_WATCHES)
         self._recent.pop(key, None)
         self._recent[key] = (asked_at + REUSE_SECONDS, allowed)
         while len(self._recent) > _MOST_ANSWERS or (self._recent and next(iter(self._recent.values()))[0] < now()):
@@ -217,13 +211,6 @@ class DelegatingAuthorizer(Component):
         for holder in _holders(caller, await self._tokens.confirm(caller) if self._tokens else None):
             await self._decisions.record(holder, key[1], allowed)
         return allowed
-
-    async def _renews(self, caller: Caller, attributes: Attributes, key: tuple[bytes, bytes]) -> bool:
-        """Whether this is an informer's next watch, and the apiserver has just allowed that."""
-        allowed_at = self._watch_allowed_at.pop(key, None)
-        if allowed_at is None or now() - allowed_at < renewals.SHORTEST_WATCH:
-            return False
-        return await renewals.may_watch(self._cloud.as_caller(caller), attributes, _REVIEW_SECONDS)
 
     async def _ask(self, caller: Caller, attributes: Attributes) -> bool:
         review = {"kind": "SelfSubjectAccessReview", "apiVersion": "authorization.k8s.io/v1"}

@@ -18,7 +18,6 @@ from kubewire.client.messages import Request, Response
 from kubewire.codec.encoding import error_event
 from kubewire.codec.forms import METADATA, Form
 from kubewire.errors import PEER_ERRORS, ApiError, LinkError, WireError, expired
-from kubewire.reflector.listwatch import NEVER_REACHED
 from kubewire.runtime.logs import log
 from kubewire.runtime.metrics import Metric, gauge
 from kubewire.runtime.recent import remember
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
 MOST_WATCHES = 2000
 SHORTEST_SECONDS = 60
 """A watch that resumes for less is passed on. It gets only its last bookmark, and that may be what it is for."""
+_NEVER_REACHED = 10**17
 _PROBE_SECONDS = 1
 _LARGE_STATE, _UNSENT_SECONDS = limits.MIB, 2.0
 _PASSED_ON_SECONDS = 600.0
@@ -340,4 +340,4 @@ class SharedWatches(Component):
 
 async def _probe(request: WatchRequest) -> Response:
     """Has the apiserver authenticate and authorize the client's watch, from a version that brings no events."""
-    return await request.watch(NEVER_REACHED, _PROBE_SECONDS, {})
+    return await request.watch(_NEVER_REACHED, _PROBE_SECONDS, {})
