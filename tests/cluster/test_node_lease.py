@@ -71,6 +71,37 @@ async def test_a_renewal_takes_a_hundred_bytes_and_its_reply_is_what_the_apiserv
     assert [each.manager for each in parse_lease(kubelet.latest).metadata.managedFields] == [b"kubelet"]
 
 
+async def test_a_renewal_with_no_gateway_leaves_its_managed_fields_out_and_the_lease_keeps_them(cluster, site):
+    hub = await site.add_hub("plain")
+    await eventually(hub.reaches_cloud, "the link to be up")
+    kubelet = await Renewer(hub.api, hub.name).create()
+    await cluster.admin.write("PATCH", f"{kubelet.path}?fieldManager=other", {"metadata": {"labels": {"a": "b"}}})
+
+    def managed_fields():
+        return parse_lease(kubelet.latest).metadata.managedFields
+
+    async def least_bytes(query):
+        counts = []
+        for _ in range(5):
+            body, before = await kubelet.body(), hub.link.bytes
+            (await kubelet.put(body, query)).checked()
+            counts.append(hub.link.bytes - before)
+        return min(counts), {each.manager: each.fieldsV1.SerializeToString() for each in managed_fields()}
+
+    as_it_came, expected = await least_bytes("timeout=10s&fieldValidation=Warn")
+    shortened, fields = await least_bytes("timeout=10s")
+    assert fields == expected
+    assert set(fields) == {b"kubelet", b"other"}
+    assert as_it_came - shortened >= sum(each.ByteSize() for each in managed_fields())
+
+    def remove_all(lease):
+        lease.metadata.ClearField("managedFields")
+        lease.metadata.managedFields.add()
+
+    (await kubelet.put(await kubelet.body(change=remove_all))).checked()
+    assert not managed_fields()
+
+
 def comparable(reply, node):
     """All of a reply but what differs between two Leases that were written alike."""
     if reply.status >= 300:

@@ -16,7 +16,6 @@ from poolapi.deltastream import leases, protocol
 from yurthub.component import Component
 from yurthub.mirrors.gateway import GatewayDialer
 from yurthub.node_lease.channel import LeaseChannel
-from yurthub.request.context import RequestContext
 from yurthub.upstream.client import CloudClient
 from yurthub.upstream.link import Link
 
@@ -48,17 +47,10 @@ class NodeLease(Component):
     def status(self) -> dict[str, Any]:
         return {"nodeLease": {"throughGateway": bool(self._channel and self._channel.is_open)}}
 
-    def concerns(self, context: RequestContext) -> bool:
-        """Whether the request is kubelet's update of its own Lease, in protobuf and with no option but a timeout."""
-        info = context.info
-        if info.method != "PUT" or info.path != self._path or not context.is_from_kubelet:
-            return False
-        in_protobuf = {context.accept.partition(",")[0], context.request.headers.get("Content-Type")} == {_PROTOBUF}
-        return in_protobuf and info.plain and info.query.keys() <= {"timeout"} and not context.caller.impersonation
-
     async def send(self, request: Request, directly: Directly) -> Response:
-        """Returns the apiserver's reply to a request that it `concerns`. Raises LinkError."""
-        if self._busy or not isinstance(body := request.body, bytes):
+        """Returns the apiserver's reply to a renewal. Raises LinkError."""
+        is_own = request.target.partition("?")[0] == self._path
+        if self._busy or not is_own or not isinstance(body := request.body, bytes):
             return await directly()
         if not ((channel := self._channel) and self._reaches_apiserver and channel.can_carry(body)):
             self._drop()

@@ -29,6 +29,7 @@ from yurthub.diskcache.restores import RestoreDetector
 from yurthub.diskcache.watch_recorder import FindInitialEvents
 from yurthub.diskcache.writes.handlers import WriteHandlers
 from yurthub.filters.manager import FilterManager
+from yurthub.node_lease import renewals
 from yurthub.proxy.stale_watches import StaleWatches
 from yurthub.request import replies
 from yurthub.request.context import RequestContext
@@ -118,9 +119,10 @@ class CloudBackend:
             if context.info.verb == "patch" and (reply := await self._shared_watches.report_status(context, outbound)):
                 return reply
             send = partial(self._cloud.send, context.caller, in_turn=True, parsed=context.info)
-            if self._node_lease and self._node_lease.concerns(context):
-                return await self._node_lease.send(outbound, partial(send, outbound))
-            return await send(outbound)
+            if not renewals.is_renewal(context):
+                return await send(outbound)
+            directly = partial(send, renewals.shortened(outbound))
+            return await (self._node_lease.send(outbound, directly) if self._node_lease else directly())
         except LinkError as error:
             context.may_have_been_made = error.sent
             raise
