@@ -73,7 +73,10 @@ class ObjectStore(ObjectIndex):
         self._store.replace(key, msgspec.json.encode(layout), version, items, due=due)
 
     def take_event(self, collection: Collection, version: int, change: Mapping[str, StoredObject | None]) -> None:
-        self._store.update(collection, version, change, due=self._prepare(collection.key, version, change))
+        due = self._prepare(collection.key, version, change)
+        self._store.update(collection, version, change, due=due)
+        if due and not change:  # `update` lets every bookmark wait
+            self._store.touch(collection, due=True)
 
     def take_object(
         self, read: CacheRequest, form: Form, layout: Layout, item: StoredObject, *, written: bool = False
@@ -222,9 +225,16 @@ class ObjectStore(ObjectIndex):
             if _supersedes(key, version, change[name], alone):
                 store.drop(alone.key)
         if key.resource != _LEASES:
-            return bool(change) and not self._only_beats(key, change)
-        renewals = [item is not None and self._is_renewal(key, name, item) for name, item in change.items()]
-        return not all(renewals)
+            can_wait = not change or self._only_beats(key, change)
+        else:
+            renewals = [item is not None and self._is_renewal(key, name, item) for name, item in change.items()]
+            can_wait = all(renewals)
+        return not can_wait or self._catches_up(key, version)
+
+    def _catches_up(self, key: Key, version: int) -> bool:
+        """Whether that version takes a list past a write that it could not apply. The saved list cannot answer yet."""
+        before = self._store.collections.get(key)
+        return bool(before and any(each <= version for each in unseen_writes(before, before.version).values()))
 
     def _only_beats(self, key: Key, change: Mapping[str, StoredObject | None]) -> bool:
         """Whether a change to a list is no more than a heartbeat of this node's Node."""

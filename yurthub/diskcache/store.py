@@ -182,9 +182,9 @@ class CacheStore:
         collection.version = version
         self.touch(collection)
 
-    def touch(self, collection: Collection) -> None:
+    def touch(self, collection: Collection, *, due: bool = False) -> None:
         collection.used = self.clock
-        self._edit(collection, due=False)
+        self._edit(collection, due=due)
 
     def drop(self, key: Key) -> None:
         if collection := self.collections.pop(key, None):

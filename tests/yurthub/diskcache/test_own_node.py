@@ -92,3 +92,22 @@ async def test_a_write_that_undoes_what_the_watch_brought_is_due(cache):
     await cache.store.save()
     cache.writes(cache.node(13))
     assert cache.store.due
+
+
+@pytest.mark.parametrize("event", ["heartbeat", "bookmark"])
+async def test_an_event_is_due_if_the_saved_list_would_not_answer_without_it(tmp_path, event):
+    cache = Cache(tmp_path, Encoding.JSON)
+    await cache.lists(cache.node(10))
+    cache.objects.outdate(cache.read, 11, None, None)  # a write whose reply is in another form
+    await cache.store.save()
+    assert not cache.objects.find(cache.read)
+    change = {"a": cache.node(11)} if event == "heartbeat" else {}
+    cache.objects.take_event(cache.store.collections[cache.key], 11, change)
+    await cache.store.save()
+    cache.sees(cache.node(12))
+    assert not cache.store.due
+    await cache.store.disk.close()  # the power fails
+    restarted = Cache(tmp_path, Encoding.JSON)
+    await restarted.store.open()
+    assert restarted.objects.find(restarted.read)
+    await restarted.store.close()
