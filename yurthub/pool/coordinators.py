@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from itertools import takewhile
 
-from kubewire.errors import PEER_ERRORS, LinkError
+from kubewire.errors import PEER_ERRORS, ApiError, LinkError
 from kubewire.runtime.logs import FailureLog, log
-from kubewire.runtime.tasks import Backoff, Signal, TaskOwner, first_of
+from kubewire.runtime.tasks import Backoff, Signal, TaskOwner, first_of, now
 from poolapi.client import PoolClient
 from poolapi.identity import PoolCredential
 from poolapi.protocol import PoolView
@@ -17,6 +17,8 @@ from yurthub.component import Component, Loops
 from yurthub.pool.facts import Contact
 
 _ANSWERS_BEFORE_RETURN = 2
+_FULL_SECONDS = 30.0
+"""How long to stay away from a coordinator that has no room for a stream. It would still answer a search."""
 
 
 class Coordinators(Component):
@@ -34,6 +36,8 @@ class Coordinators(Component):
         self._client: PoolClient | None = None
         self._closing = TaskOwner()
         self._lacking = ""
+        self._full: dict[str, tuple[float, str]] = {}
+        """By URL: until when a coordinator counts as full, and what it said."""
         self._failures = FailureLog("the coordinator cannot be used")
         self.credential: PoolCredential | None = None
         self.contact = Contact.PENDING
@@ -91,6 +95,8 @@ class Coordinators(Component):
             try:
                 await first_of(self._take_views(client, self.view, backoff), self._until_left(client))
             except PEER_ERRORS as error:
+                if isinstance(error, ApiError) and error.code == 429:
+                    self._full[client.url] = now() + _FULL_SECONDS, str(error)
                 if client is self.client:
                     client.session.disconnect("the coordinator stopped answering")
                     # Try the others first: if one answers, no mirror has to fall back to the cloud.
@@ -138,6 +144,9 @@ class Coordinators(Component):
         self, clients: Sequence[PoolClient], failures: list[str]
     ) -> tuple[PoolClient, PoolView] | None:
         for client in clients:
+            if (full := self._full.get(client.url)) and now() < full[0]:
+                failures.append(full[1])
+                continue
             try:
                 return client, await client.view()
             except PEER_ERRORS as error:
