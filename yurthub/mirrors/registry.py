@@ -344,7 +344,8 @@ class MirrorRegistry(Component):
             usage.lingers_until = now() + min(_LINGER_SECONDS, self._idle_seconds)
         lingers = not runs_any and self.shares(resource) and now() < usage.lingers_until
         for controller in self.controllers(resource):
-            planned = lingers or (usage.plan.runs_narrowed if controller.narrowing else usage.plan.runs_whole)
+            planned = usage.plan.runs_narrowed if controller.narrowing else usage.plan.runs_whole
+            planned = planned or (lingers and not self.is_outdated(controller))
             # A task ends by itself only through a bug, which its `TaskOwner` has logged. Start it again.
             if self._jobs[controller].done() or not (planned or self._is_needed_offline(controller)):
                 self._stop(controller)
