@@ -88,6 +88,11 @@ class Link(Component):
         self._wake.notify()
 
     @property
+    def is_confirmed(self) -> bool:
+        """Whether the link is healthy, and no heartbeat has failed since the last that succeeded."""
+        return self.healthy and self.failed_at <= self.confirmed_at
+
+    @property
     def relayed(self) -> bool:
         return self._cloud.hop is not None
 
@@ -146,11 +151,11 @@ class Link(Component):
         settings, traffic = self._settings, self._cloud.traffic
         await asyncio.sleep(max(0, since + _SOONEST_SECONDS - now()))
         while not (in_doubt or self._check_asked):
-            last_sign = max(since, traffic.last_received_at) if self.healthy else since
+            last_sign = max(since, traffic.last_received_at) if self.is_confirmed else since
             # Most outages are short, so a link that has just fallen is tried more often.
             eagerness = (since - self._down_since) / 4 if self.down else float("inf")
             due = last_sign + min(settings.heartbeat_interval_seconds, eagerness)
-            if self.healthy:
+            if self.is_confirmed:
                 due = max(due, traffic.vouched_until(settings.heartbeat_interval_seconds))
             if (left := due - now()) <= 0:
                 return
