@@ -304,11 +304,14 @@ async def test_no_renewal_is_lost_or_invented_by_a_gateway_that_fails_in_the_mid
 async def test_a_node_that_reaches_only_the_gateway_is_not_vouched_for(cluster, gateway):
     hub, _, kubelet = await start_renewing(gateway, "half")
     await hub.link.cut()
-    assert (await hub.api.get("/api/v1/nodes/unknown")).status == 503
+
+    async def is_refused():  # no other request shows the hub that the apiserver is gone
+        return (await kubelet.renew()).status == 503
 
     async def is_down():
         return not await hub.reaches_cloud()
 
+    await eventually(is_refused, "a renewal to fail", longest_pause=0.2)
     await eventually(is_down, "the link to count as down")
     before = await stored(cluster, kubelet)
     assert (await kubelet.renew()).status == 503

@@ -59,16 +59,21 @@ class NodeLease(Component):
             return renewed
         else:
             reply = await self._repeat(body, directly)
-        if reply.status == 200 and not (self._busy or self._channel) and now() >= self._rest_until:
+        is_due = not (self._busy or self._channel) and now() >= self._rest_until
+        if reply.status == 200 and is_due and self._reaches_apiserver:
             self._busy, self._rest_until = True, now() + self._backoff.delay()
             self._tasks.spawn(self._open())
         return reply
 
     @property
     def _reaches_apiserver(self) -> bool:
-        """A node that reaches only the gateway could get no new pod, and must not look Ready."""
-        link = self._link
-        return link.healthy and link.failed_at <= link.confirmed_at and not (link.relayed or self._cloud.refused)
+        """A node that reaches only the gateway could get no new pod, and must not look Ready.
+
+        The gateway's renewals take the heartbeats' place, so only the pings of an open connection still show that.
+        """
+        link, session = self._link, self._cloud.node_session
+        is_pinged = session.http2_offered and session.connected
+        return is_pinged and link.is_confirmed and not (link.relayed or self._cloud.refused)
 
     async def _through_gateway(self, channel: LeaseChannel, body: bytes) -> Response | None:
         self._busy, lease = True, None
