@@ -159,7 +159,9 @@ class Http2Connection:
         self.channel = channel
         self._tasks, self._on_close = tasks, on_close
         self._ping_interval, self._ping_patience = ping_interval, ping_patience
-        self._when_vouched, self._survived_idling, self._lost_after = when_vouched, False, 0.0
+        self._when_vouched, self._lost_after = when_vouched, 0.0
+        self._longest_quiet = 0.0
+        """The longest silence that the connection has survived."""
         self._asked = False
         """Whether a request has been sent since the last bytes arrived."""
         self._streams: dict[int, _Stream] = {}
@@ -343,13 +345,13 @@ class Http2Connection:
             self._lost_after = self._spared_for()
             if not await self.ping(self._ping_patience):
                 raise self.channel.failure(f"no answer to a PING in {self._ping_patience:g}s")
-            self._survived_idling |= self._lost_after >= self._when_vouched.seconds
             self._lost_after = 0
 
     def _ping_due(self) -> float:
         """A connection that only waits for events is pinged less often while other traffic vouches for the link."""
         heard_at, vouched_until = self.channel.last_received_at, self.channel.traffic.vouched_until(self._ping_interval)
-        spared_until = heard_at if self._asked else min(vouched_until, heard_at + self._when_vouched.seconds)
+        is_awaited = self._asked or not all(each.status for each in self._streams.values())
+        spared_until = heard_at if is_awaited else min(vouched_until, heard_at + self._when_vouched.seconds)
         return max(heard_at + self._ping_interval, spared_until)
 
     def _spared_for(self) -> float:
@@ -360,11 +362,15 @@ class Http2Connection:
     def _note_end(self) -> None:
         """A server closes a connection that is retired or has no streams. Any other loss may be the path's."""
         lost_after = (self._lost_after or self._spared_for()) if self._streams and not self._retired else 0
-        self._when_vouched.note_end(now(), lost_after=lost_after, survived_idling=self._survived_idling)
+        lost_after = lost_after if lost_after > self._longest_quiet else 0  # else the silence was not the cause
+        survived_idling = self._longest_quiet >= self._when_vouched.seconds
+        self._when_vouched.note_end(now(), lost_after=lost_after, survived_idling=survived_idling)
 
     async def _receive(self) -> None:
+        heard_at = self.channel.last_received_at
         while data := await self.channel.read():
-            self._asked = False
+            self._longest_quiet = max(self._longest_quiet, self.channel.last_received_at - heard_at)
+            self._asked, heard_at = False, self.channel.last_received_at
             for event in self._state.receive_data(data):
                 self._handle(event)
             self._window.record(len(data), now())

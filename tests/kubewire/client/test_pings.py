@@ -18,7 +18,7 @@ from tests.robustness.http2_server import Connection
 from tests.support.virtual_time import run_on_virtual_time
 
 PING = 17
-WATCH = Request("GET", "/watch")
+WATCH, UNANSWERED = Request("GET", "/watch"), Request("POST", "/slow")
 
 
 @asynccontextmanager
@@ -26,7 +26,8 @@ async def quiet_server(folder, *, renewing):
     """Yields a session, and its link to a server that never ends a reply. Renewals come as late as kubelet's can."""
 
     async def answer(stream):
-        stream.start(200)
+        if stream.headers[":path"] != UNANSWERED.target:
+            stream.start(200)
         await asyncio.Future()
 
     async def renew():
@@ -47,7 +48,7 @@ async def quiet_server(folder, *, renewing):
         for closing in (tasks.close, link.cut, session.close):
             stack.push_async_callback(closing)
         renewals = tasks.spawn(renew()) if renewing else None
-        yield SimpleNamespace(session=session, link=link, traffic=traffic, renewals=renewals)
+        yield SimpleNamespace(session=session, link=link, traffic=traffic, renewals=renewals, tasks=tasks)
 
 
 @pytest.mark.parametrize(("renewing", "pings"), [(False, 60), (True, 10)])
@@ -78,6 +79,21 @@ def test_what_is_dead_is_noticed(tmp_path, dead, seconds):
     assert 16 <= run_on_virtual_time(run()) < seconds + 0.1
 
 
+def test_a_request_is_not_left_waiting_because_other_bytes_came_after_it(tmp_path):
+    async def run():
+        async with quiet_server(tmp_path, renewing=True) as it:
+            waiting = it.tasks.spawn(it.session.send(UNANSWERED))
+            await asyncio.sleep(1)
+            with await it.session.send(WATCH):
+                began = now()
+                it.link.stall()
+                with pytest.raises(LinkError, match="no answer to a PING"):
+                    await waiting
+                return now() - began
+
+    assert run_on_virtual_time(run()) < 17.1
+
+
 @pytest.mark.parametrize("timeout", [12, 35, 50])
 def test_a_proxy_that_drops_idle_connections_does_so_only_twice(tmp_path, timeout):
     async def run():
@@ -94,3 +110,21 @@ def test_a_proxy_that_drops_idle_connections_does_so_only_twice(tmp_path, timeou
             return it.link.connections
 
     assert run_on_virtual_time(run()) == 3
+
+
+def test_resets_of_connections_that_had_survived_longer_silences_bring_no_more_pings(tmp_path):
+    async def run():
+        async with quiet_server(tmp_path, renewing=True) as it:
+            for _ in range(2):
+                with await it.session.send(WATCH):
+                    await asyncio.sleep(40)
+                    with await it.session.send(WATCH):
+                        await asyncio.sleep(20)
+                        await it.link.reset()
+                        await asyncio.sleep(0.1)
+            with await it.session.send(WATCH):
+                before = it.traffic.sent
+                await asyncio.sleep(602)
+                return it.traffic.sent - before
+
+    assert run_on_virtual_time(run()) == 10 * PING
