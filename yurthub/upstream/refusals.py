@@ -6,14 +6,16 @@ HTTP/1.1, which it keeps open, and where they cannot retire the connection that 
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from kubewire import limits
 from kubewire.api.request_info import RequestInfo
 from kubewire.client.messages import BufferedResponse, Request, Response
 from kubewire.runtime.recent import remember
-from kubewire.runtime.tasks import now
+from kubewire.runtime.tasks import Signal, now
 from yurthub.request.caller import digest
 
 LONGEST_REPEAT = 10.0
@@ -30,9 +32,26 @@ class _Refused:
     since: float
     until: float = 0.0
     replies: dict[Hashable, BufferedResponse] = field(default_factory=dict)
+    tries: int = 0
+    """How many of its requests are waiting for the apiserver."""
+    answered: Signal = field(default_factory=Signal)
 
-    def postpone(self) -> None:
-        self.until = now() + min(now() - self.since, LONGEST_REPEAT)
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        self.tries += 1
+        try:
+            yield
+        finally:
+            self.tries -= 1
+            self.answered.notify()
+
+
+class _Repeated(BufferedResponse):
+    """A kept reply. It does not cross the link again, and so is not metered."""
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        if body := await self._read():
+            yield body
 
 
 class Refusals:
@@ -51,30 +70,33 @@ class Refusals:
         self, request: Request, *, info: RequestInfo, as_node: bool, send: Callable[[Request], Awaitable[Response]]
     ) -> Response:
         """Raises LinkError. The node stays on its connection, whose pings are the link's heartbeat."""
+        is_anonymous = not as_node and not any(name in _CREDENTIALS for name, _ in request.headers)
+        kind = partial(_kind, request, info, is_anonymous=is_anonymous)
         refused = self._refused.get(_key(request)) if self._refused else None
-        if refused and now() >= refused.until:
-            refused.postpone()  # this request is the one try, and those that come meanwhile are not sent
-        elif refused and (kept := refused.replies.get(_kind(request, info))):
-            return BufferedResponse(kept.status, kept.headers, kept.body)
-        if not as_node and (refused or not any(name in _CREDENTIALS for name, _ in request.headers)):
+        if refused and refused.tries and now() >= refused.until and kind() in refused.replies:
+            await refused.answered.wait(LONGEST_REPEAT)  # one try speaks for all that come meanwhile
+            refused = self._refused.get(_key(request))
+        if refused and now() < refused.until and (kept := refused.replies.get(kind())):
+            return _Repeated(kept.status, kept.headers, kept.body)
+        if is_anonymous or (refused and not as_node):
             request = replace(request, needs_http1=True)
-        reply = await send(request)
-        if reply.status == 401:
-            return await self._note(request, info, reply)
-        if refused and reply.status < 500:
-            self._refused.pop(_key(request), None)
-        return reply
+        with refused.trying() if refused else nullcontext():
+            reply = await send(request)
+            if reply.status == 401:
+                return await self._note(_key(request), kind(), info, reply)
+            if refused and reply.status < 500:
+                self._refused.pop(_key(request), None)
+            return reply
 
-    async def _note(self, request: Request, info: RequestInfo, reply: Response) -> Response:
-        key = _key(request)
+    async def _note(self, key: bytes, kind: Hashable, info: RequestInfo, reply: Response) -> Response:
         refused = remember(self._refused, key, self._refused.get(key) or _Refused(now()), _MOST_CREDENTIALS)
         if not _is_apiservers_own(reply, info):
             return reply
         with reply:
             whole = await BufferedResponse.of(reply)
-        refused.postpone()
+        refused.until = now() + min(now() - refused.since, LONGEST_REPEAT)
         headers = [each for each in whole.headers if each[0] not in _OF_ONE_REQUEST]
-        remember(refused.replies, _kind(request, info), BufferedResponse(401, headers, whole.body), _MOST_REPLIES)
+        remember(refused.replies, kind, BufferedResponse(401, headers, whole.body), _MOST_REPLIES)
         return whole
 
 
@@ -82,10 +104,13 @@ def _key(request: Request) -> bytes:
     return digest([each for each in request.headers if each[0] in _CREDENTIALS])
 
 
-def _kind(request: Request, info: RequestInfo) -> Hashable:
-    """Returns what the reply depends on. The API group is in it, so one aggregated API never speaks for another."""
+def _kind(request: Request, info: RequestInfo, *, is_anonymous: bool) -> Hashable:
+    """Returns what the reply depends on. The API group is in it, so one aggregated API never speaks for another.
+
+    An apiserver may take anonymous requests for some paths alone.
+    """
     accept = [value for name, value in request.headers if name == b"accept"]
-    where = info.path.split("/")[:3]
+    where = info.path if is_anonymous else info.path.split("/")[:3]
     return digest([request.method == "HEAD", accept, where, info.subresource, info.query.get("pretty")])
 
 

@@ -16,6 +16,7 @@ APISERVERS = {"audit-id": "1", "content-length": "2"}
 class Caller:
     def __init__(self, valid_from, headers=APISERVERS):
         self.refusals, self.sent, self._valid_from, self._headers = Refusals(), [], valid_from, headers
+        self.metered = []
 
     async def _send(self, request):
         self.sent.append(request)
@@ -23,8 +24,9 @@ class Caller:
         return BufferedResponse(200 if now() >= self._valid_from else 401, make_headers(self._headers), b"{}")
 
     async def get(self, target="/api/v1/pods", token="a"):
-        request = Request("GET", target, make_headers({"authorization": token}))
+        request = Request("GET", target, make_headers({"authorization": token} if token else {}))
         reply = await self.refusals.send(request, info=parse_request("GET", target), as_node=False, send=self._send)
+        reply.on_bytes = self.metered.append
         assert await reply.read() == b"{}"
         return reply.status
 
@@ -53,6 +55,44 @@ def test_of_many_retries_at_once_one_is_sent_and_another_token_is_not_held():
         return [(each.headers[0][1], each.needs_http1) for each in caller.sent]
 
     assert run_on_virtual_time(run()) == [(b"a", False), (b"a", True), (b"b", False)]
+
+
+def test_an_old_401_is_not_repeated_while_the_apiserver_is_asked_again():
+    async def run():
+        caller = Caller(valid_from=1)
+        assert await caller.get() == 401
+        await asyncio.sleep(3600)
+        return await asyncio.gather(*(caller.get() for _ in range(5)))
+
+    assert run_on_virtual_time(run()) == [200] * 5
+
+
+def test_a_401_for_an_anonymous_caller_speaks_only_for_its_path():
+    """An apiserver can be set to take anonymous requests for some paths alone."""
+    allowed = "/api/v1/namespaces/kube-public/configmaps/cluster-info"
+
+    async def run():
+        caller = Caller(float("inf"))
+        for _ in range(2):
+            await asyncio.sleep(60)
+            await caller.get(token="")
+        for target in ("/api/v1/pods", allowed):
+            await caller.get(target, token="")
+        return [each.target for each in caller.sent]
+
+    assert run_on_virtual_time(run()) == ["/api/v1/pods", "/api/v1/pods", allowed]
+
+
+def test_a_repeated_401_does_not_count_as_bytes_of_the_link():
+    async def run():
+        caller = Caller(float("inf"))
+        for _ in range(50):
+            await caller.get()
+            await asyncio.sleep(0.1)
+        return caller
+
+    caller = run_on_virtual_time(run())
+    assert len(caller.metered) == len(caller.sent) < 10
 
 
 @pytest.mark.parametrize(
