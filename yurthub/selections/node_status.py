@@ -42,7 +42,8 @@ async def report(watch: SharedWatch, patch: Request, send: Callable[[Request], A
     headers = [each for each in patch.headers if each[0] not in (b"accept", b"accept-encoding")]
     target = f"{patch.target}{'&' if '?' in patch.target else '?'}includeObject=None"
     reply = await send(replace(patch, target=target, headers=[*headers, (b"accept", ROWS.encode())]))
-    if Encoding.of(reply.header("content-type")) is not Encoding.JSON or not reply.header("audit-id"):
+    is_json = Encoding.of(reply.header("content-type")) is Encoding.JSON
+    if not (is_json and (reply.status == 200 or reply.header("audit-id"))):
         return reply  # a balancer's
     try:
         with reply:
