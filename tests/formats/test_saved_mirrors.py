@@ -12,7 +12,9 @@ async def test_mirrors_in_a_cache_of_format_1(tmp_path):
     restore("cache-1-mirrors.sql", tmp_path / "cache.db")
     await (store := CacheStore(tmp_path, Keyring(None, tmp_path))).open()
     saved = SavedMirrors(store, lambda _: False, "a")
-    assert [saved.describe(ENDPOINTS, narrowed=each) for each in (False, True)] == [(0, ""), (10, "ab12")]
+    assert [saved.version(ENDPOINTS, narrowed=each) for each in (False, True)] == [0, 10]
+    assert await saved.resume(ENDPOINTS, endpoints := Mirror(), narrowed=True)
+    assert endpoints.shape.type.narrowing == "ab12"
     assert not await saved.resume(NODES, nodes := Mirror())
     assert (nodes.version, nodes.get("a").version) == (10, 11)
     await store.close()
