@@ -17,7 +17,7 @@ from lab.api import PROTOBUF
 from lab.cluster import client_tls, start_cluster
 from lab.gateway import start_gateway
 from lab.node import start_node
-from lab.processes import eventually
+from lab.processes import eventually, free_port
 from lab.watchers import Watcher, list_version
 from poolapi.deltastream.client import EndedError, GatewayConnection
 from poolapi.deltastream.protocol import RENEWAL_SECONDS, HoldLease, Lease, Renew
@@ -316,6 +316,23 @@ async def test_a_node_that_reaches_only_the_gateway_is_not_vouched_for(cluster, 
     before = await stored(cluster, kubelet)
     assert (await kubelet.renew()).status == 503
     assert await stored(cluster, kubelet) == before
+
+
+@pytest.mark.long
+async def test_a_hub_whose_own_apiserver_has_lost_etcd_notices_although_the_gateway_renews(cluster, gateway):
+    port, to_etcd = free_port(), await gateway.site.link(cluster.etcd.ports[0])
+    apiserver = await cluster.start_apiserver(port, etcd_url=f"http://127.0.0.1:{to_etcd.port}")
+    hub, _ = await gateway.add_hub("apart", "--server-addr", f"https://127.0.0.1:{port}")
+    await eventually(hub.reaches_cloud, "the link to be up")
+    kubelet = await Renewer(hub.api, hub.name).create()
+    await until_through_gateway(hub, kubelet)
+    await to_etcd.cut()
+
+    async def is_refused():
+        return (await kubelet.renew()).status == 503
+
+    await eventually(is_refused, "a renewal to fail", longest_pause=1)
+    await apiserver.kill()
 
 
 async def test_the_reply_to_a_status_report_is_the_apiservers_and_the_node_crosses_the_link_once(cluster, site):

@@ -21,6 +21,7 @@ from yurthub.upstream.link import Link
 
 _PROTOBUF = Encoding.PROTOBUF.value
 _OPEN_SECONDS = 30.0
+_RENEWALS_PER_CHECK = 5  # so that the check comes just before a quiet connection's ping, and replaces it
 _FIRST_REST, _LONGEST_REST = 10.0, 3600.0  # a try that gets as far as a handshake costs kilobytes
 
 Directly = Callable[[], Awaitable[Response]]
@@ -39,7 +40,7 @@ class NodeLease(Component):
         self._busy = False
         """Whether a channel is being opened, or is in use."""
         self._backoff, self._rest_until = Backoff(_FIRST_REST, _LONGEST_REST), 0.0
-        self._tasks, self._why_not = TaskOwner(), ""
+        self._tasks, self._why_not, self._renewals = TaskOwner(), "", 0
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -90,9 +91,19 @@ class NodeLease(Component):
         self._backoff.reset()
         self._rest_until, self._why_not = 0.0, ""
         self._cloud.note_renewal()
+        self._renewals += 1
+        if not self._renewals % _RENEWALS_PER_CHECK:
+            self._tasks.spawn(self._check_apiserver())
         warnings = [(b"warning", each.encode()) for each in lease.warnings if each.isprintable()]
         headers = {"cache-control": "no-cache, private", "content-type": _PROTOBUF}
         return BufferedResponse(200, [*make_headers(headers), *warnings], lease.body)
+
+    async def _check_apiserver(self) -> None:
+        """Ours may have lost its etcd while the gateway's has not. `Link` follows up a 5xx or a long wait."""
+        with contextlib.suppress(*PEER_ERRORS):
+            async with self._cloud.within(_OPEN_SECONDS):
+                with await self._cloud.get("/readyz") as reply:
+                    await reply.read()
 
     async def _repeat(self, body: bytes, directly: Directly) -> Response:
         """Sends the apiserver a renewal that the gateway may have written, so that it conflicts with itself."""
