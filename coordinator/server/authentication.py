@@ -14,6 +14,7 @@ from kubewire.pki.reloading import Reloader
 from kubewire.pki.tls import ReloadableContext, check_expiry, disable_date_check, peer_expiry
 from kubewire.runtime.documents import read_text
 from kubewire.server import web
+from kubewire.server.connection import MeteredConnection, connection_of
 from poolapi.identity import NODE, PoolCredential, PoolIdentity
 from poolapi.members import Members
 from poolapi.protocol import TIME_HEADER
@@ -36,7 +37,7 @@ class PeerAuthenticator:
             Reloader("list of members", self._members, read_members, self._use_members),
             Reloader("certificate", credential, lambda: self.credential.reloaded(), self._use_credential),
         )
-        self._inside: WeakKeyDictionary[web.RequestHandler, Any] = WeakKeyDictionary()
+        self._inside: WeakKeyDictionary[MeteredConnection, Any] = WeakKeyDictionary()
         self._ends: WeakKeyDictionary[web.RequestHandler, float] = WeakKeyDictionary()
         self._time = PoolTime()
         self.tls = ReloadableContext()
@@ -48,7 +49,7 @@ class PeerAuthenticator:
         peer = request.get_extra_info("peercert")
         caller = self._check(peer)
         self._check_dates(request, caller)
-        self._inside[request.protocol] = peer
+        self._inside[connection_of(request)] = peer
         return caller
 
     def _check_dates(self, request: web.BaseRequest, caller: PoolIdentity) -> None:
@@ -79,15 +80,10 @@ class PeerAuthenticator:
             try:
                 self._check(peer)
             except ApiError:
-                _hang_up(connection)
+                connection.dismiss()
 
     def _use_credential(self, credential: PoolCredential) -> None:
         if self.tls.use(credential.key_pair, [credential.authority]):
             for connection in list(self._inside):
-                _hang_up(connection)
+                connection.dismiss()
         self.credential = credential
-
-
-def _hang_up(connection: web.RequestHandler) -> None:
-    if connection.transport:
-        connection.transport.abort()

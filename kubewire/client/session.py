@@ -97,9 +97,9 @@ class Session:
             try:
                 return await connection.send(request)
             except LinkError as error:
+                self._drop_idle()  # the idle connections are as old as the one that failed
                 if not (attempts_left and request.may_repeat(error)):
                     raise
-                self._drop_idle()  # the idle connections are as old as the one that failed
         raise AssertionError("unreachable")
 
     async def open(self, request: Request) -> Response:

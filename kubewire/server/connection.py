@@ -31,7 +31,7 @@ class MeteredConnection(web.RequestHandler, ABC):
     _answering: web.BaseRequest | None = None
     _dismissed = _answered = _endless_body = False
     ended_without_error = False
-    """Whether the connection has been closed, as opposed to being open, reset or timed out."""
+    """Whether the connection has been closed, as opposed to being open, reset, timed out or dismissed."""
     _socket: asyncio.Transport | None = None
     """aiohttp forgets its `transport` on closing it, but that stays open until the client has read the rest."""
     _body: StreamReader = EMPTY_PAYLOAD
@@ -52,8 +52,8 @@ class MeteredConnection(web.RequestHandler, ABC):
         self._account()
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        CLIENT_MEMORY.release(self._dismiss)
-        self._socket, self.ended_without_error = None, exc is None
+        CLIENT_MEMORY.release(self.dismiss)
+        self._socket, self.ended_without_error = None, exc is None and not self._dismissed
         super().connection_lost(exc)
 
     def expect_endless_body(self) -> None:
@@ -85,7 +85,7 @@ class MeteredConnection(web.RequestHandler, ABC):
     async def _handle_request(self, request: web.BaseRequest, *rest: Any) -> Any:
         self._received -= self._earlier or 0
         self._answering, self._body, self._head, self._earlier = request, request.content, 0, None
-        CLIENT_MEMORY.release(self._dismiss)  # each request starts as the budget's newest client
+        CLIENT_MEMORY.release(self.dismiss)  # each request starts as the budget's newest client
         self._account()
         try:
             return await super()._handle_request(request, *rest)
@@ -105,16 +105,16 @@ class MeteredConnection(web.RequestHandler, ABC):
                 and self._received <= _ORDINARY_REQUEST
                 and (self._endless_body or request.content.is_eof())
             ):
-                CLIENT_MEMORY.release(self._dismiss)
+                CLIENT_MEMORY.release(self.dismiss)
                 return
             size += _UNFINISHED_REQUEST
         # Bytes beyond `kept` are streamed or discarded. The rest are held twice: as they came, and as they are used.
         kept = _LARGEST_HEAD + (limits.WATCH_EVENT if request is not None or self._messages else 0)
         resting = self._answered and request is None and not (self._received or self._stalled)
-        CLIENT_MEMORY.hold(self._dismiss, size + 2 * min(self._received, kept), resting=resting)
+        CLIENT_MEMORY.hold(self.dismiss, size + 2 * min(self._received, kept), resting=resting)
 
-    def _dismiss(self) -> None:
-        # No Status: a reply may have begun, or a write may have been passed on.
+    def dismiss(self) -> None:
+        """Hangs up with no Status: a reply may have begun, or a write may have been passed on."""
         self._dismissed = True
         if self._socket:
             self._socket.abort()

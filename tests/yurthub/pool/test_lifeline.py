@@ -10,8 +10,9 @@ import pytest
 
 from coordinator.certs import init_pool
 from coordinator.server.daemon import CoordinatorSettings, run_coordinator
-from coordinator.server.lifeline import GRACE_SECONDS
+from coordinator.server.lifeline import GRACE_SECONDS, Lifelines
 from kubewire.runtime.tasks import Signal, TaskOwner, now
+from kubewire.server.connection import connection_of
 from lab.processes import free_port
 from lab.relay import Relay
 from poolapi.identity import PoolCredential
@@ -156,3 +157,21 @@ def test_a_leader_that_was_taken_for_dead_follows_its_successor(pki, tmp_path):
             return leader.membership.role, follower.membership.role
 
     assert run_on_virtual_time(scenario()) == ("follower", "leader")
+
+
+def test_a_leader_on_which_the_coordinator_hangs_up_keeps_its_term(pki, tmp_path, monkeypatch):
+    held, hold = [], Lifelines.hold
+
+    def noting(self, request, *rest):
+        held.append(connection_of(request))
+        return hold(self, request, *rest)
+
+    async def scenario():
+        async with pool_of_two(pki, tmp_path) as (leader, follower, _):
+            held[-1].dismiss()
+            await stall(leader.lan, 2 * GRACE_SECONDS)
+            await asyncio.sleep(PERIOD)
+            return leader.membership.role, follower.membership.role
+
+    monkeypatch.setattr(Lifelines, "hold", noting)
+    assert run_on_virtual_time(scenario()) == ("leader", "follower")
