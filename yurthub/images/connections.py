@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import ipaddress
 import socket
 import ssl
 import struct
+import sys
+import termios
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -128,6 +131,11 @@ class Connection(Http1Connection):
     way: Way
     socket: socket.socket
 
+    @property
+    def unread(self) -> int:
+        """The bytes that wait in the kernel. They have crossed the link, and closing would discard them."""
+        return int.from_bytes(fcntl.ioctl(self.socket, termios.FIONREAD, bytes(4)), sys.byteorder)
+
 
 class Connections:
     """Dials, directly or through containerd's proxy, and keeps a few idle connections for a moment."""
@@ -195,7 +203,7 @@ class Connections:
                 self.is_fast = wide_periods > 2 or (connection.way.scaled and size > window.UNSCALED)
                 if not connection.way.scaled:
                     size = min(size, window.UNSCALED)
-                    if self.is_fast:
+                    if self.is_fast and connection.unread <= window.FIRST:
                         on_fast()
 
     def _measure(self, connection: Connection) -> tuple[int, int, float]:
