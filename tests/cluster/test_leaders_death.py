@@ -100,6 +100,14 @@ async def test_on_a_lan_that_loses_packets_and_resets_connections(cluster, site,
             assert await term_of(site) == term
         assert "packets 0 " not in (await lan.run("nft", "list", "ruleset")).checked()
 
+        # The leader may have missed a reset, and so have no lifeline. This one is sure to reach it.
+        (await lan.run("nft", "flush", "ruleset")).checked()
+        for relay in (firewall, cable):
+            await relay.reset(abruptly=True)
+        await audience.sees_updates()
+        assert await term_of(site) == term
+        (await lan.run("nft", LOSS)).checked()
+
         await leader.process.kill()
         await audience.sees_updates()
         assert await site.leader() is heir

@@ -18,7 +18,7 @@ from tests.robustness.history import Client, History
 from tests.robustness.promises import violations
 from tests.robustness.recorders import inform, list_once, listed, poll, record_truth
 from tests.support.accounts import grant, make_account
-from tests.support.audience import QUICK, lists_on_the_link
+from tests.support.audience import QUICK
 from tests.support.objects import small_slice
 from tests.support.offline import KUBELET, go_online, names, reboot_offline
 
@@ -185,7 +185,7 @@ async def test_a_selective_read_starts_no_mirror_and_is_answered_offline(cluster
 
 @pytest.mark.long
 async def test_a_selective_watch_uses_the_pools_mirror_and_does_not_keep_it(cluster, default_site, namespace):
-    leader, follower = await default_site.start_pool("ab", "--mirror-idle-timeout=2s")
+    leader, follower = await default_site.start_pool("ab", "--mirror-idle-timeout=5s")
     rollout, client, tasks = Rollout(cluster.admin, namespace, large=1, small=5), Client("selective"), TaskOwner()
     await rollout.create()
     history = History(listed(await cluster.admin.read(rollout.path)), clients=[client])
@@ -207,14 +207,19 @@ async def test_a_selective_watch_uses_the_pools_mirror_and_does_not_keep_it(clus
 
     tasks.spawn(record_truth(cluster.admin, rollout.path, history))
     async with Watcher(leader.api, watch_from(SLICES_PATH, await list_version(leader.api, SLICES_PATH))):
-        tasks.spawn(inform(follower.api, rollout.path, client, timeout=2))
+        # As with the defaults, the mirror that a watch has started must outlast that watch.
+        tasks.spawn(inform(follower.api, rollout.path, client, timeout=1))
         await eventually(has_a_watcher, "the follower to use the pool's copy")
         await sees_updates()
     await eventually(none_runs, "the mirrors to stop")
     await sees_updates()
     await tasks.close()
     assert violations(history) == []
-    assert lists_on_the_link(default_site) <= 2
+    # The follower may list for its client, and for the cache once the mirror has gone, but only the namespace.
+    lists = [[each.uri for each in hub.cloud_requests("list", "endpointslices")] for hub in (leader, follower)]
+    assert lists[0] == [SLICES_PATH]
+    assert len(lists[1]) <= 2
+    assert all(each.startswith(rollout.path) for each in lists[1])
 
 
 @pytest.mark.long
