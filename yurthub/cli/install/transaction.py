@@ -89,11 +89,11 @@ def _undo(before: record.Snapshot) -> None:
     moved = layout.KUBELET_DROP_IN in changed or (uses_hub and layout.KUBELET_KUBECONFIG in before.files)
     try:
         return_to(before)
+        if before.restarted_units and changed:
+            units.systemctl("restart", *before.restarted_units)
     finally:
-        if moved:
+        if moved:  # last, since a kubelet that starts without its container runtime exits
             units.systemctl("restart", layout.KUBELET)
-    if before.restarted_units and changed:
-        units.systemctl("restart", *before.restarted_units)
     if layout.CURRENT in changed and (others := units.running(*layout.OTHER_SERVICES)):
         units.systemctl("try-restart", "--no-block", *others)  # they may run from the release that is about to go
     files.put(layout.UNDO, None)
