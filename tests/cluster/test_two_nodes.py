@@ -72,10 +72,10 @@ async def accepted(shop, token):
 async def test_the_add_ons_reach_the_cloud_through_the_hub_as_their_own_accounts(shop):
     asked = {(each.user, each.verb, each.resource) for each in shop.cluster.audited()}
     proxy, dns, cni = (f"system:serviceaccount:{NAMESPACE}:{each}" for each in ("kube-proxy", "coredns", "cni"))
-    assert {(cni, "get", "pods"), (cni, "list", "nodes"), (cni, "patch", "nodes"), (dns, "list", "namespaces")} <= asked
-    for account in (proxy, dns):
+    assert {(cni, "get", "pods"), (cni, "patch", "nodes"), (dns, "list", "namespaces")} <= asked
+    for account, shared in ((proxy, "endpointslices"), (dns, "endpointslices"), (cni, "nodes")):
         assert (account, "create", "selfsubjectaccessreviews") in asked
-        assert (account, "list", "endpointslices") not in asked
+        assert (account, "list", shared) not in asked
 
 
 async def test_an_outage_past_the_toleration_restarts_nothing_and_no_request_fails_as_the_link_returns(shop):
