@@ -17,7 +17,7 @@ from yurthub.selections.initial_state import State
 from yurthub.upstream import health_check, link
 
 FIRST, _, END = os.environ.get("YURTHUB_TEST_HUB_SEEDS", "0-4").partition("-")
-ONCE_FAILED = (13, 35, 367, 888, 943)
+ONCE_FAILED, ONCE_FAILED_SHARING = (13, 35, 367, 888, 943), (268,)
 SEEDS_OF_ONE_HUB = [seed for seed in range(8) if seed % 8 != 4]
 
 
@@ -34,7 +34,7 @@ def test_no_schedule_breaks_a_promise(seed, tmp_path):
     assert broken_promises(seed, tmp_path) == []
 
 
-@pytest.mark.parametrize("seed", range(int(FIRST), int(END), 2))
+@pytest.mark.parametrize("seed", sorted({*range(int(FIRST), int(END), 2), *ONCE_FAILED_SHARING}))
 def test_no_schedule_breaks_a_promise_to_clients_that_share_a_watch(seed, tmp_path):
     assert broken_promises(seed, tmp_path, sharers=True) == []
 

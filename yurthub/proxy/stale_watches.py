@@ -79,16 +79,16 @@ class StaleWatches:
         if options.continuation and not reader.has_listed:
             raise earlier_epoch()
         if info.verb != "watch" or not options.version or options.initial_events:
+            # A watch that begins with the state counts only as a list, and so lets no other informer resume.
             reader.has_listed = True
         elif options.version > stale_up_to:
             return True
         elif reader.may_resume and reader.has_listed:
             reader.may_resume -= 1
+            self._admitted[context] = reader
         else:
             reader.may_resume, reader.has_listed = reader.may_resume + 1, False
             return False
-        if info.verb == "watch":
-            self._admitted[context] = reader
         return True
 
     def _reader(self, context: RequestContext, selectors: tuple[str, ...]) -> _Reader:
