@@ -203,7 +203,7 @@ async def test_pods_are_kept_while_the_manager_is_down_and_it_catches_up(cloud):
 
 @pytest.mark.long
 async def test_turned_off_the_manager_has_no_right_to_pods_and_no_problem(cloud):
-    await install_chart(cloud, {"autonomy": {"enabled": False}})
+    await install_chart(cloud, {"autonomy": {"enabled": False}, "rollouts": {"enabled": False}})
     account = f"system:serviceaccount:{NAMESPACE}:yurthub-manager"
     await cloud.wait_for_access(account, [], {"verb": "list", "resource": "pods"}, allowed=False)
     off = await add_node(cloud, "off", "1h")

@@ -201,8 +201,10 @@ async def test_a_yes_does_not_return_when_a_full_disk_has_lost_the_no(cluster, s
     await crash_offline(hub)
     assert (await review(hub.api, *maps))["allowed"]
     await go_online(hub)
+    # A small write would still fit in the last block of the file. This one waits, and the next is saved with it.
+    (await hub.api.get("/apis/apps/v1")).checked()
+    await has_problem(hub, "disk is full")
     await revoke()
     assert not (await review(hub.api, *maps))["allowed"]
-    await has_problem(hub, "disk is full")
     await crash_offline(hub)
     assert await review(hub.api, *maps) == 503
