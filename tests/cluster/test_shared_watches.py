@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 
@@ -41,6 +42,13 @@ async def hub(cloud):
         made = await site.add_hub("a")
         await made.becomes_healthy()
         yield made
+
+
+@pytest.fixture
+async def own_hub(cloud):
+    """No earlier test has broken its link."""
+    async with checked_site(cloud) as site:
+        yield await site.add_hub("a")
 
 
 @pytest.fixture(scope="module")
@@ -242,22 +250,30 @@ async def test_a_version_that_the_apiserver_has_forgotten_is_confirmed_only_if_n
         assert [int(each["object"]["metadata"]["resourceVersion"]) for each in confirmed.events] == [version]
 
 
-async def test_a_nodes_change_crosses_the_link_once_for_kubelet_kube_proxy_and_the_hub(cloud, hub, admin):
+async def test_a_nodes_change_crosses_the_link_once_for_kubelet_kube_proxy_and_the_hub(cloud, own_hub, admin):
+    hub, pool = own_hub, "node-restriction.kubernetes.io/nodepool"
     padding = {"annotations": {"padding": os.urandom(10_000).hex()}}
     await cloud.admin.write("POST", "/api/v1/nodes", {"metadata": {"name": hub.name} | padding})
     selected = f"/api/v1/nodes?fieldSelector=metadata.name%3D{hub.name}"
+
+    async def is_in(name):
+        return (await hub.status())["pool"] == name
 
     async def cost_of_a_change():
         before, seen = hub.link.bytes, len(kubelet.events)
         await cloud.admin.write("PATCH", f"/api/v1/nodes/{hub.name}", {"metadata": {"labels": {pool: f"p{seen}"}}})
 
         async def all_know():
-            return len(kubelet.events) == len(proxy.events) > seen and (await hub.status())["pool"] == f"p{seen}"
+            return len(kubelet.events) == len(proxy.events) > seen and await is_in(f"p{seen}")
 
         await eventually(all_know, "the change to arrive")
         return hub.link.bytes - before
 
-    pool = "node-restriction.kubernetes.io/nodepool"
+    # An informer that is between two watches when kubelet's begins joins only at its next renewal.
+    for name in ("listed", "watched"):
+        await cloud.admin.write("PATCH", f"/api/v1/nodes/{hub.name}", {"metadata": {"labels": {pool: name}}})
+        await eventually(partial(is_in, name), "the hub's informer to follow its Node")
+
     async with await as_kubelet(hub.api, selected, f"{PROTOBUF},{JSON}") as kubelet:
         target = f"{selected}&watch=true&resourceVersion={await list_version(cloud.admin, selected)}"
         async with Watcher(hub.api, target, f"{PROTOBUF}, */*", admin) as proxy:
